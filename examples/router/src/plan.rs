@@ -1,0 +1,113 @@
+//! What all the Routes of one RouterConfig come to: one file, and a verdict on each Route.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+};
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_core::{ClusterError, ErrorKind, prelude::*};
+
+use crate::{
+    api::{Route, RouterConfig, Status},
+    nginx::{Backend, Config, Host, Path},
+};
+
+const FILE: &str = "nginx.conf";
+/// What a ConfigMap can hold.
+const LARGEST_FILE: usize = (1 << 20) - FILE.len();
+
+/// The reason and the message of a condition that is `False`.
+type Refusal = (&'static str, String);
+
+pub struct Plan {
+    /// The ConfigMap's name and the file, or why nothing is published.
+    outcome: Result<(String, String), Refusal>,
+    refusals: HashMap<Key<Route>, Refusal>,
+    has_router: bool,
+}
+
+impl Plan {
+    pub fn new(router: Option<&RouterConfig>, routes: &Group<Route, Key<RouterConfig>>) -> Self {
+        let Some(router) = router.filter(|router| router.metadata.deletion_timestamp.is_none()) else {
+            let refusal =
+                ("RouterNotFound", "There is no such RouterConfig in this namespace. Create it.".into());
+            return Self { outcome: Err(refusal), refusals: HashMap::new(), has_router: false };
+        };
+        // Creation times are whole seconds. Within one, a Route that is being served counts as the older.
+        let mut by_age: Vec<_> = routes.iter().collect();
+        by_age.sort_by_key(|route| (route.creation_timestamp(), Reverse(is_accepted(route))));
+
+        let mut config = Config { router: &router.spec, servers: BTreeMap::new() };
+        let (mut holders, mut refusals) = (BTreeMap::new(), HashMap::new());
+        for route in by_age {
+            let added = parse(route).and_then(|(host, path, backend)| {
+                let holder = *holders.entry((host.clone(), path.clone())).or_insert(route);
+                if !std::ptr::eq(holder, route) {
+                    return Err((
+                        "Conflict",
+                        format!("The older Route {} has this host and path.", holder.name_any()),
+                    ));
+                }
+                config.servers.entry(host).or_default().insert(path, backend);
+                Ok(())
+            });
+            refusals.extend(added.err().map(|refusal| (Key::of(route), refusal)));
+        }
+        let file = config.to_string();
+        let outcome = if file.len() <= LARGEST_FILE {
+            Ok((format!("{}-nginx", router.name_any()), file))
+        } else {
+            let message = "The file is too large for a ConfigMap (1 MiB), so the last good one stays. Move Routes to another RouterConfig.";
+            Err(("ConfigTooLarge", message.into()))
+        };
+        Self { outcome, refusals, has_router: true }
+    }
+
+    /// What to publish, if anything.
+    pub fn config_map(&self) -> Option<ConfigMap> {
+        let (name, file) = self.outcome.clone().ok()?;
+        let mut config_map = ConfigMap { data: Some([(FILE.into(), file)].into()), ..ConfigMap::default() };
+        config_map.metadata.name = Some(name);
+        Some(config_map)
+    }
+
+    /// Takes a failure to publish that only a person can mend into the statuses, and returns any other.
+    pub fn absorb(&mut self, error: ClusterError) -> Result<(), ClusterError> {
+        if !matches!(error.kind(), ErrorKind::NotOwned | ErrorKind::Invalid) {
+            return Err(error);
+        }
+        self.outcome = Err(("ConfigNotPublished", error.to_string()));
+        Ok(())
+    }
+
+    pub fn status_of_router(&self) -> Status {
+        status("Ready", "Published", self.outcome.as_ref().err())
+    }
+
+    pub fn status_of(&self, route: &Route) -> Status {
+        // While the last good file stays, the Routes that are in it go on being served.
+        let unpublished = self.outcome.as_ref().err().filter(|_| !(self.has_router && is_accepted(route)));
+        status("Accepted", "Accepted", self.refusals.get(&Key::of(route)).or(unpublished))
+    }
+}
+
+fn parse(route: &Route) -> Result<(Host, Path, Backend), Refusal> {
+    let refusal = |reason| move |message: &str| (reason, message.to_owned());
+    let host = route.spec.host.parse().map_err(refusal("InvalidHost"))?;
+    let path = route.spec.path.parse().map_err(refusal("InvalidPath"))?;
+    Ok((host, path, route.spec.backend.parse().map_err(refusal("InvalidBackend"))?))
+}
+
+/// Whether the Route, as it is now, has been published.
+fn is_accepted(route: &Route) -> bool {
+    let accepted = route.status.as_ref().and_then(|status| status.conditions.get("Accepted"));
+    accepted.is_some_and(|accepted| {
+        accepted.status == "True" && accepted.observed_generation == route.metadata.generation
+    })
+}
+
+fn status(type_: &str, reason_if_true: &str, refusal: Option<&Refusal>) -> Status {
+    let (reason, message) = refusal.map_or((reason_if_true, ""), |(reason, message)| (reason, message));
+    Status { conditions: Conditions::new().with(type_, refusal.is_none(), reason, message) }
+}

@@ -1,0 +1,164 @@
+//! A record, decoded as one Rust type. Decoding runs user code, so it happens outside every lock.
+
+use std::{
+    any::Any,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use super::record::Record;
+use crate::vocabulary::{
+    cluster_error::{ClusterError, ErrorKind},
+    key::ObjectKey,
+    kind::{Kind, KindInfo},
+};
+
+pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
+
+/// Gives the groups of an object, for one `#[reconcile_all]` hook.
+pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Sync>;
+
+/// The position of a [`Grouping`] in its [`Decoder`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GroupingId(pub(crate) usize);
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    /// The newest version.
+    pub(crate) record: Arc<Record>,
+    /// The newest version that decoded.
+    pub(crate) good: Option<Decoded>,
+    /// Why the newest version did not decode.
+    pub(crate) error: Option<Arc<DecodeError>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Decoded {
+    pub(crate) object: AnyObject,
+    pub(crate) groups: Box<[(GroupingId, ObjectKey)]>,
+}
+
+impl Entry {
+    /// The newest version that decoded.
+    pub(crate) fn object<K: Kind>(&self) -> Option<Arc<K>> {
+        self.good.as_ref()?.object.clone().downcast().ok()
+    }
+
+    /// As [`object`](Self::object), with an error that says why there is none.
+    pub(crate) fn require<K: Kind>(&self) -> Result<Arc<K>, ClusterError> {
+        self.object().ok_or_else(|| match &self.error {
+            Some(error) => error.about(&KindInfo::of::<K>(), &self.record.key),
+            None => {
+                ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context")
+            }
+        })
+    }
+
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &(GroupingId, ObjectKey)> {
+        self.good.iter().flat_map(|good| &good.groups)
+    }
+}
+
+/// Turns records into entries.
+pub(crate) struct Decoder {
+    decode: fn(&Record) -> Result<AnyObject, DecodeError>,
+    groupings: Vec<Grouping>,
+}
+
+impl Decoder {
+    pub(crate) fn of<K: Kind>() -> Self {
+        Self { decode: |record| Ok(Arc::new(decode::<K>(record)?)), groupings: Vec::new() }
+    }
+
+    pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
+        self.groupings.push(grouping);
+        GroupingId(self.groupings.len() - 1)
+    }
+
+    pub(crate) fn entry(&self, record: Arc<Record>) -> Entry {
+        let decoded = catch_unwind(AssertUnwindSafe(|| self.decoded(&record)));
+        let decoded = decoded.unwrap_or_else(|_| {
+            Err(DecodeError {
+                path: ".".into(),
+                problem: "its `Deserialize` or a `group_by` panicked".into(),
+            })
+        });
+        match decoded {
+            Ok(good) => Entry { record, good: Some(good), error: None },
+            Err(error) => Entry { record, good: None, error: Some(Arc::new(error)) },
+        }
+    }
+
+    fn decoded(&self, record: &Record) -> Result<Decoded, DecodeError> {
+        let object = (self.decode)(record)?;
+        let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
+            grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
+        });
+        Ok(Decoded { groups: groups.collect(), object })
+    }
+}
+
+pub(crate) fn decode<K: Kind>(record: &Record) -> Result<K, DecodeError> {
+    // Tracking the path costs time, so it is done only to explain a failure.
+    serde_json::from_str(record.json()).or_else(|_| {
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(record.json()))
+            .map_err(|error| DecodeError::new(error.path().to_string(), &error.inner().to_string()))
+    })
+}
+
+/// Where an object failed to decode. It never quotes a value, which could be a Secret's.
+#[derive(Debug)]
+pub(crate) struct DecodeError {
+    pub(crate) path: String,
+    problem: String,
+}
+
+impl DecodeError {
+    fn new(mut path: String, serde_message: &str) -> Self {
+        path.truncate(path.floor_char_boundary(200));
+        let message = serde_message.rsplit_once(" at line ").map_or(serde_message, |(message, _)| message);
+        let quotes_nothing =
+            ["missing field", "recursion limit"].iter().any(|start| message.starts_with(start));
+        let is_serdes_own =
+            ["invalid type", "invalid value", "invalid length", "unknown variant", "unknown field"]
+                .iter()
+                .any(|start| message.starts_with(start));
+        let problem = match message.rsplit_once(", expected ") {
+            _ if quotes_nothing => message.to_owned(),
+            Some((_, expected)) if is_serdes_own => format!("expected {expected}"),
+            _ => "the Rust type refuses the value".to_owned(),
+        };
+        Self { path, problem }
+    }
+
+    pub(crate) fn about(&self, kind: &KindInfo, key: &ObjectKey) -> ClusterError {
+        let message = format!("{} {key} does not decode: {self}. Correct or delete the object", kind.kind);
+        ClusterError::new(ErrorKind::Undecodable, message)
+    }
+}
+
+impl fmt::Display for DecodeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "at `{}`, {}", self.path.escape_debug(), self.problem)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{Secret, Service};
+
+    use super::*;
+
+    fn error_of<K: Kind>(json: &str) -> String {
+        decode::<K>(&Record::parse(json, "test").unwrap()).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn a_decode_error_names_the_field_and_never_the_value() {
+        let service = r#"{"metadata":{"name":"a"},"spec":{"ports":[{"port":"marker"}]}}"#;
+        assert_eq!(error_of::<Service>(service), "at `spec.ports[0].port`, expected i32");
+        let secret = r#"{"metadata":{"name":"a"},"data":{"key":"marker, expected marker"}}"#;
+        assert_eq!(error_of::<Secret>(secret), "at `data.key`, the Rust type refuses the value");
+    }
+}

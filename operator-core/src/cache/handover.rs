@@ -1,0 +1,112 @@
+//! Proving that a new leader's caches hold all that earlier leaders wrote.
+//!
+//! A fresh list always proves it. It is quicker to compare the cache with the note that a departing
+//! leader left on the lock. That leader's caches were current, so its note covers its forerunners too.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    feed::{Feed, Presence},
+    shared::Caches,
+    store::Store,
+};
+use crate::vocabulary::version::Version;
+
+/// How long a watch gets to catch up with the note, before a list takes over.
+const PATIENCE: Duration = Duration::from_millis(500);
+const RECHECK: Duration = Duration::from_millis(5);
+
+/// The note, which is stored in the cluster. A feed that it does not name is listed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Handover(BTreeMap<String, Position>);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Position {
+    /// A watch that has come this far has seen everything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    version: Option<Version>,
+    /// A quiet watch never reaches the version of a list, but equal contents prove as much.
+    contents: String,
+}
+
+impl Handover {
+    /// `feeds` must have been current, and every write must have had its reply.
+    pub(crate) fn of(caches: &Caches, feeds: &[Arc<Feed>]) -> Self {
+        let positions = feeds.iter().filter_map(|feed| {
+            let position = read_listed(caches, feed, |store| Position {
+                version: store.newest_version(&feed.shard).cloned(),
+                contents: digest(store, feed),
+            })?;
+            Some((name_of(feed), position))
+        });
+        Self(positions.collect())
+    }
+
+    /// Asks for the lists that are needed at once. The future ends when every feed is current.
+    pub(crate) fn catch_up(&self, caches: &Caches, feeds: &[Arc<Feed>]) -> impl Future<Output = ()> {
+        let proofs = feeds.iter().map(|feed| {
+            let is_warm = matches!(feed.presence(), Presence::Present(_));
+            let proof = self.0.get(&name_of(feed)).filter(|_| is_warm).ok_or_else(|| feed.relist());
+            async move {
+                match proof {
+                    Err(list) => list.await,
+                    Ok(position) => {
+                        if tokio::time::timeout(PATIENCE, position.reached(caches, feed)).await.is_err() {
+                            feed.relist().await;
+                        }
+                    }
+                }
+            }
+        });
+        let all = join_all(proofs.collect::<Vec<_>>());
+        async move { drop(all.await) }
+    }
+}
+
+impl Position {
+    async fn reached(&self, caches: &Caches, feed: &Feed) {
+        let mut compared_at = None;
+        let mut is_reached = |store: &Store| {
+            let progress = store.progress(&feed.shard).cloned();
+            if self.version.is_some() && progress >= self.version {
+                return true;
+            }
+            let has_moved = std::mem::replace(&mut compared_at, progress.clone()) != progress;
+            has_moved && digest(store, feed) == self.contents
+        };
+        while read_listed(caches, feed, &mut is_reached) != Some(true) {
+            tokio::time::sleep(RECHECK).await;
+        }
+    }
+}
+
+/// The stores of a kind are fed in order, so the last is the one that knows least.
+fn read_listed<T>(caches: &Caches, feed: &Feed, read: impl FnOnce(&Store) -> T) -> Option<T> {
+    let shared = caches.stores_of(&feed.kind).last()?;
+    shared.read(|store| store.progress(&feed.shard).is_some().then(|| read(store)))
+}
+
+fn name_of(feed: &Feed) -> String {
+    match &feed.shard {
+        Some(namespace) => format!("{}/{namespace}", feed.kind),
+        None => feed.kind.to_string(),
+    }
+}
+
+/// FNV-1a over each UID and version, in the order of the keys. Two builds must agree on it, which
+/// the hashers of the standard library do not promise.
+fn digest(store: &Store, feed: &Feed) -> String {
+    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
+    for entry in store.entries(feed.shard.as_deref()) {
+        for part in [&entry.record.uid, entry.record.version.as_str()] {
+            for byte in part.as_bytes().iter().chain(b"\n") {
+                hash = (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
+            }
+        }
+    }
+    format!("{hash:016x}")
+}

@@ -1,0 +1,258 @@
+//! The objects of one kind, as one Rust type: a pure state machine.
+//!
+//! Three sources feed it: lists, the watch, and the server's replies to this process's own requests.
+//! A reply is usually ahead of the watch. The store shows it at once, and never steps back to what
+//! the watch brings in the meantime.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use super::{
+    entry::{Entry, GroupingId},
+    record::Record,
+};
+use crate::vocabulary::{key::ObjectKey, version::Version};
+
+/// The share of a kind that one watch covers: one namespace, or with `None` all of it.
+pub(crate) type Shard = Option<Arc<str>>;
+
+/// What happened to one name. With both sides present, the UIDs may differ.
+#[derive(Clone)]
+pub(crate) struct Change {
+    pub(crate) key: ObjectKey,
+    pub(crate) old: Option<Arc<Entry>>,
+    pub(crate) new: Option<Arc<Entry>>,
+}
+
+impl Change {
+    pub(crate) fn sides(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.old.iter().chain(&self.new)
+    }
+
+    /// The object that vanished, whether or not another took its name.
+    pub(crate) fn vanished(&self) -> Option<&Arc<Entry>> {
+        self.old.as_ref().filter(|old| self.new.as_ref().is_none_or(|new| new.record.uid != old.record.uid))
+    }
+}
+
+/// A point in the sequence of replies. It tells which replies a list may have missed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub(crate) struct ReplyMark(u64);
+
+/// What a reply showed about a name that the watch has not shown yet.
+struct Ahead {
+    /// Events up to this version are old news.
+    version: Version,
+    /// This object is gone, so every event about it is old news.
+    gone: Option<Box<str>>,
+    mark: ReplyMark,
+}
+
+impl Ahead {
+    fn supersedes(&self, record: &Record) -> bool {
+        record.version <= self.version || self.gone.as_ref() == Some(&record.uid)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Store {
+    entries: BTreeMap<ObjectKey, Arc<Entry>>,
+    groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeSet<ObjectKey>>>,
+    undecodable: BTreeSet<ObjectKey>,
+    ahead: BTreeMap<ObjectKey, Ahead>,
+    /// How far the watch of each listed shard has come.
+    progress: BTreeMap<Shard, Version>,
+    replies: ReplyMark,
+}
+
+impl Store {
+    pub(crate) fn get(&self, key: &ObjectKey) -> Option<&Arc<Entry>> {
+        self.entries.get(key)
+    }
+
+    /// The entries of one namespace, or of all, in the order of their keys.
+    pub(crate) fn entries<'a>(&'a self, namespace: Option<&'a str>) -> impl Iterator<Item = &'a Arc<Entry>> {
+        self.entries
+            .range(ObjectKey::new(namespace, "")..)
+            .take_while(move |(key, _)| key.is_within(namespace))
+            .map(|(_, entry)| entry)
+    }
+
+    /// The entries whose newest version does not decode.
+    pub(crate) fn undecodable(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.undecodable.iter().filter_map(|key| self.get(key))
+    }
+
+    /// The groups that have members.
+    pub(crate) fn groups(&self, grouping: GroupingId) -> impl Iterator<Item = &ObjectKey> {
+        self.groups.get(&grouping).into_iter().flat_map(BTreeMap::keys)
+    }
+
+    pub(crate) fn members(
+        &self,
+        grouping: GroupingId,
+        group: &ObjectKey,
+    ) -> impl Iterator<Item = &Arc<Entry>> {
+        let keys = self.groups.get(&grouping).and_then(|groups| groups.get(group));
+        keys.into_iter().flatten().filter_map(|key| self.get(key))
+    }
+
+    pub(crate) fn progress(&self, shard: &Shard) -> Option<&Version> {
+        self.progress.get(shard)
+    }
+
+    /// A version that is at least as new as all that the store shows of `shard`. There is none
+    /// while it shows a deletion that the watch has yet to put a version on.
+    pub(crate) fn newest_version(&self, shard: &Shard) -> Option<&Version> {
+        let mut replies = self.ahead.iter().filter(|(key, _)| key.is_within(shard.as_deref()));
+        replies.try_fold(self.progress(shard)?, |newest, (_, ahead)| match ahead.gone {
+            Some(_) => None,
+            None if ahead.version > *newest => Some(&ahead.version),
+            None => Some(newest),
+        })
+    }
+
+    /// To be taken before a list is requested, and given to [`listed`](Self::listed).
+    pub(crate) fn reply_mark(&self) -> ReplyMark {
+        self.replies
+    }
+
+    /// Replaces a shard by a complete list, and returns only what differs.
+    pub(crate) fn listed(
+        &mut self,
+        shard: &Shard,
+        entries: Vec<Arc<Entry>>,
+        version: Version,
+        requested_at: ReplyMark,
+    ) -> Vec<Change> {
+        let mut listed: BTreeMap<_, _> =
+            entries.into_iter().map(|entry| (entry.record.key.clone(), entry)).collect();
+        // A reply from before the request is in the list, even if a restore took versions backwards.
+        self.ahead.retain(|key, ahead| {
+            let still_listed = || listed.get(key).is_some_and(|entry| ahead.supersedes(&entry.record));
+            let missed = ahead.version > version || (ahead.gone.is_some() && still_listed());
+            !key.is_within(shard.as_deref()) || (ahead.mark > requested_at && missed)
+        });
+        listed.retain(|key, _| !self.ahead.contains_key(key));
+        let vanished: Vec<_> = self
+            .entries(shard.as_deref())
+            .map(|entry| entry.record.key.clone())
+            .filter(|key| !listed.contains_key(key) && !self.ahead.contains_key(key))
+            .collect();
+        self.progress.insert(shard.clone(), version);
+        let mut changes: Vec<_> = vanished.iter().filter_map(|key| self.remove(key)).collect();
+        changes.extend(listed.into_values().filter_map(|entry| self.put(entry)));
+        changes
+    }
+
+    /// Empties a shard whose kind is gone. It takes no replies until it is listed again.
+    pub(crate) fn unlisted(&mut self, shard: &Shard) -> Vec<Change> {
+        let changes = self.listed(shard, Vec::new(), "".into(), self.replies);
+        self.progress.remove(shard);
+        changes
+    }
+
+    pub(crate) fn bookmarked(&mut self, shard: &Shard, version: Version) {
+        self.progress.insert(shard.clone(), version);
+    }
+
+    pub(crate) fn watched_put(&mut self, shard: &Shard, entry: Arc<Entry>) -> Option<Change> {
+        if self.is_old_news(shard, &entry.record, false) { None } else { self.put(entry) }
+    }
+
+    /// `last` is the object as the deletion left it, which can be newer than any event before.
+    pub(crate) fn watched_delete(&mut self, shard: &Shard, last: &Record) -> Option<Change> {
+        if self.is_old_news(shard, last, true) { None } else { self.remove(&last.key) }
+    }
+
+    pub(crate) fn replied_put(&mut self, entry: Arc<Entry>) -> Option<Change> {
+        let record = &entry.record;
+        let is_news = record.version > *self.progress_at(&record.key)?
+            && !self.ahead.get(&record.key).is_some_and(|ahead| ahead.supersedes(record));
+        if !is_news {
+            return None;
+        }
+        self.run_ahead(record, record.version.clone(), None);
+        self.put(entry)
+    }
+
+    /// The object of which `last` is a version is gone.
+    pub(crate) fn replied_gone(&mut self, last: &Record) -> Option<Change> {
+        let progress = self.progress_at(&last.key)?;
+        let shown = self.get(&last.key).map(|entry| &entry.record).filter(|shown| shown.uid == last.uid);
+        let version = match shown {
+            Some(shown) if shown.version > last.version => shown.version.clone(),
+            Some(_) => last.version.clone(),
+            None => {
+                let superseded = self.ahead.get(&last.key).is_some_and(|ahead| ahead.supersedes(last));
+                (last.version > *progress && !superseded).then(|| last.version.clone())?
+            }
+        };
+        self.run_ahead(last, version, Some(last.uid.clone()));
+        self.remove(&last.key)
+    }
+
+    /// `None` if no listed shard covers `key`. No watch would ever correct a reply about such a key.
+    fn progress_at(&self, key: &ObjectKey) -> Option<&Version> {
+        self.progress.iter().find(|(shard, _)| key.is_within(shard.as_deref())).map(|(_, version)| version)
+    }
+
+    fn run_ahead(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {
+        self.replies.0 += 1;
+        self.ahead.insert(record.key.clone(), Ahead { version, gone, mark: self.replies });
+    }
+
+    /// Notes the watch's progress, and whether a reply has overtaken this event.
+    fn is_old_news(&mut self, shard: &Shard, event: &Record, is_deletion: bool) -> bool {
+        self.bookmarked(shard, event.version.clone());
+        let Some(ahead) = self.ahead.get(&event.key) else { return false };
+        let superseded = ahead.supersedes(event);
+        let caught_up = match &ahead.gone {
+            Some(uid) => is_deletion && *uid == event.uid,
+            None => event.version == ahead.version,
+        };
+        if caught_up || !superseded {
+            self.ahead.remove(&event.key);
+        }
+        superseded && !(caught_up && is_deletion)
+    }
+
+    fn put(&mut self, mut entry: Arc<Entry>) -> Option<Change> {
+        let key = entry.record.key.clone();
+        if let Some(old) = self.get(&key) {
+            if old.record.is_same_version(&entry.record) {
+                return None;
+            }
+            if entry.good.is_none() && old.record.uid == entry.record.uid {
+                Arc::make_mut(&mut entry).good = old.good.clone();
+            }
+        }
+        let old = self.remove(&key).and_then(|change| change.old);
+        for (grouping, group) in entry.groups() {
+            self.groups.entry(*grouping).or_default().entry(group.clone()).or_default().insert(key.clone());
+        }
+        if entry.error.is_some() {
+            self.undecodable.insert(key.clone());
+        }
+        self.entries.insert(key.clone(), entry.clone());
+        Some(Change { key, old, new: Some(entry) })
+    }
+
+    fn remove(&mut self, key: &ObjectKey) -> Option<Change> {
+        let old = self.entries.remove(key)?;
+        self.undecodable.remove(key);
+        for (grouping, group) in old.groups() {
+            let Some(groups) = self.groups.get_mut(grouping) else { continue };
+            if groups.get_mut(group).is_some_and(|members| members.remove(key) && members.is_empty()) {
+                groups.remove(group);
+            }
+        }
+        Some(Change { key: key.clone(), old: Some(old), new: None })
+    }
+}
+
+#[cfg(test)]
+#[path = "store_tests.rs"]
+mod tests;

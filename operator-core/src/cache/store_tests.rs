@@ -1,0 +1,208 @@
+//! The store against a model of the server, with a watch that lags and replies that come late.
+
+use std::collections::VecDeque;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use proptest::prelude::*;
+
+use super::*;
+use crate::{cache::entry::Decoder, testing};
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// `ours` says that the store gets a reply. A group of `None` does not decode.
+    Put {
+        name: u8,
+        group: Option<u8>,
+        ours: bool,
+    },
+    Delete {
+        name: u8,
+        ours: bool,
+    },
+    DeliverEvent,
+    DeliverReply(usize),
+    RequestList,
+    SnapshotList,
+    DeliverList,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let step = prop_oneof![
+        4 => (0..3u8, proptest::option::weighted(0.8, 0..3u8), any::<bool>())
+            .prop_map(|(name, group, ours)| Step::Put { name, group, ours }),
+        2 => (0..3u8, any::<bool>()).prop_map(|(name, ours)| Step::Delete { name, ours }),
+        3 => Just(Step::DeliverEvent),
+        3 => (0..4usize).prop_map(Step::DeliverReply),
+        1 => Just(Step::RequestList),
+        1 => Just(Step::SnapshotList),
+        1 => Just(Step::DeliverList),
+    ];
+    proptest::collection::vec(step, 0..80)
+}
+
+/// One write: its version, the object as it left it, and for a deletion the version before.
+#[derive(Clone)]
+struct Write {
+    version: u64,
+    record: Arc<Record>,
+    deleted: Option<Arc<Record>>,
+}
+
+struct World {
+    store: Store,
+    decoder: Decoder,
+    version: u64,
+    server: BTreeMap<ObjectKey, Arc<Record>>,
+    history: Vec<Write>,
+    events: VecDeque<Write>,
+    replies: Vec<Write>,
+    requested: Option<ReplyMark>,
+    snapshot: Option<(u64, Vec<Arc<Record>>)>,
+    /// For each name, the newest write whose reply the store has had.
+    acknowledged: BTreeMap<ObjectKey, u64>,
+    /// What a subscriber knows from the changes alone.
+    mirror: BTreeMap<ObjectKey, Version>,
+}
+
+impl World {
+    fn new() -> Self {
+        let mut store = Store::default();
+        store.listed(&None, Vec::new(), "1".into(), ReplyMark::default());
+        Self {
+            store,
+            decoder: testing::grouping_decoder(),
+            version: 1,
+            server: BTreeMap::new(),
+            history: Vec::new(),
+            events: VecDeque::new(),
+            replies: Vec::new(),
+            requested: None,
+            snapshot: None,
+            acknowledged: BTreeMap::new(),
+            mirror: BTreeMap::new(),
+        }
+    }
+
+    fn entry(&self, record: &Arc<Record>) -> Arc<Entry> {
+        Arc::new(self.decoder.entry(record.clone()))
+    }
+
+    fn write(&mut self, name: u8, group: Option<u8>, delete: bool, ours: bool) {
+        let key = testing::key(name);
+        let old = self.server.remove(&key);
+        if delete && old.is_none() {
+            return;
+        }
+        self.version += 1;
+        let uid = old.as_ref().map_or(format!("uid-{}", self.version), |old| old.uid.to_string());
+        let record = testing::record(name, &uid, self.version, group);
+        if !delete {
+            self.server.insert(key, record.clone());
+        }
+        let write = Write { version: self.version, record, deleted: old.filter(|_| delete) };
+        self.history.push(write.clone());
+        self.events.push_back(write.clone());
+        self.replies.extend(ours.then_some(write));
+    }
+
+    fn step(&mut self, step: Step) {
+        let mut changes = Vec::new();
+        match step {
+            Step::Put { name, group, ours } => self.write(name, group, false, ours),
+            Step::Delete { name, ours } => self.write(name, Some(0), true, ours),
+            Step::DeliverEvent if self.requested.is_none() => {
+                let Some(event) = self.events.pop_front() else { return };
+                changes.extend(match event.deleted {
+                    Some(_) => self.store.watched_delete(&None, &event.record),
+                    None => self.store.watched_put(&None, self.entry(&event.record)),
+                });
+            }
+            Step::DeliverReply(position) if position < self.replies.len() => {
+                let reply = self.replies.remove(position);
+                let newest = self.acknowledged.entry(reply.record.key.clone()).or_default();
+                *newest = reply.version.max(*newest);
+                changes.extend(match &reply.deleted {
+                    Some(last) => self.store.replied_gone(last),
+                    None => self.store.replied_put(self.entry(&reply.record)),
+                });
+            }
+            Step::RequestList if self.requested.is_none() => self.requested = Some(self.store.reply_mark()),
+            Step::SnapshotList if self.requested.is_some() => {
+                self.snapshot = Some((self.version, self.server.values().cloned().collect()));
+            }
+            Step::DeliverList => {
+                let Some((version, records)) = self.snapshot.take() else { return };
+                let entries = records.iter().map(|record| self.entry(record)).collect();
+                let mark = self.requested.take().unwrap();
+                changes = self.store.listed(&None, entries, version.to_string().as_str().into(), mark);
+                self.events.retain(|event| event.version > version);
+            }
+            _ => {}
+        }
+        changes.into_iter().for_each(|change| self.mirror(change));
+        self.check();
+    }
+
+    fn mirror(&mut self, change: Change) {
+        let old = match &change.new {
+            Some(new) => self.mirror.insert(change.key.clone(), new.record.version.clone()),
+            None => self.mirror.remove(&change.key),
+        };
+        assert_eq!(old, change.old.as_ref().map(|old| old.record.version.clone()));
+        if let (Some(old), Some(new)) = (&change.old, &change.new) {
+            assert!(new.record.version > old.record.version, "a change must move forwards");
+            assert!(new.good.is_some() || old.good.is_none() || change.vanished().is_some());
+        }
+    }
+
+    fn check(&self) {
+        for (key, acknowledged) in &self.acknowledged {
+            let mut since =
+                self.history.iter().filter(|w| w.record.key == *key && w.version >= *acknowledged);
+            let shown = self.store.get(key).map(|entry| &entry.record.version);
+            let is_recent =
+                since.any(|write| shown == write.deleted.is_none().then_some(&write.record.version));
+            assert!(is_recent, "{key} shows {shown:?}, which is older than write {acknowledged}");
+        }
+        let mut groups = BTreeMap::<ObjectKey, BTreeSet<ObjectKey>>::new();
+        for entry in self.store.entries(None) {
+            assert_eq!(self.mirror.get(&entry.record.key), Some(&entry.record.version));
+            assert_eq!(self.store.undecodable.contains(&entry.record.key), entry.error.is_some());
+            for group in entry.object::<ConfigMap>().iter().flat_map(|object| testing::groups_of(object)) {
+                groups.entry(group).or_default().insert(entry.record.key.clone());
+            }
+        }
+        assert_eq!(self.mirror.len(), self.store.entries.len());
+        assert_eq!(self.store.groups.get(&GroupingId(0)).cloned().unwrap_or_default(), groups);
+    }
+}
+
+proptest! {
+    #![proptest_config(testing::seeded(1500))]
+
+    #[test]
+    fn it_never_shows_less_than_was_acknowledged_and_ends_equal_to_the_server(steps in steps()) {
+        let mut world = World::new();
+        steps.into_iter().for_each(|step| world.step(step));
+        world.step(Step::SnapshotList);
+        world.step(Step::DeliverList);
+        while !world.events.is_empty() || !world.replies.is_empty() {
+            world.step(Step::DeliverEvent);
+            world.step(Step::DeliverReply(0));
+        }
+        let server: BTreeMap<_, _> =
+            world.server.iter().map(|(key, record)| (key.clone(), record.version.clone())).collect();
+        prop_assert_eq!(&world.mirror, &server);
+        prop_assert!(world.store.ahead.is_empty());
+    }
+}
+
+#[test]
+fn a_list_from_a_restored_server_replaces_newer_replies() {
+    let mut world = World::new();
+    world.store.replied_put(world.entry(&testing::record(0, "a", 90, Some(0))));
+    let restored = vec![world.entry(&testing::record(0, "a", 5, Some(1)))];
+    world.store.listed(&None, restored, "6".into(), world.store.reply_mark());
+    assert_eq!(world.store.get(&testing::key(0)).unwrap().record.version.as_str(), "5");
+}

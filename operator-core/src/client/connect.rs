@@ -1,0 +1,67 @@
+//! Making clients.
+
+use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
+
+use http::{HeaderValue, header::USER_AGENT};
+use kube::{Config, client::ClientBuilder};
+
+use super::http::HttpApi;
+use crate::{election::fence::Fence, vocabulary::error::describe};
+
+/// What clients are made from. Each has connections of its own.
+#[derive(Clone)]
+pub(crate) struct Connector(Config);
+
+impl Connector {
+    /// A User-Agent that `config` has already is kept.
+    pub(crate) fn new(mut config: Config, program: &str) -> Self {
+        // rustls panics if it finds two providers compiled in and none installed.
+        #[allow(deprecated, reason = "ring is kube's default, and a program can install another first")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        config.default_retry = false;
+        let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+        let agent = format!("{program} ({os}/{arch}) operator-core/{}", env!("CARGO_PKG_VERSION"));
+        if !config.headers.iter().any(|(name, _)| name == USER_AGENT) {
+            config.headers.extend(HeaderValue::try_from(agent).map(|agent| (USER_AGENT, agent)));
+        }
+        Self(config)
+    }
+
+    pub(crate) fn server(&self) -> &http::Uri {
+        &self.0.cluster_url
+    }
+
+    pub(crate) fn default_namespace(&self) -> &str {
+        &self.0.default_namespace
+    }
+
+    /// A client that lives on the current runtime.
+    pub(crate) fn client(&self) -> Result<HttpApi, String> {
+        self.fenced_client(Fence::without_lock())
+    }
+
+    /// A client that sends nothing once `fence` has closed.
+    pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
+        let builder = ClientBuilder::try_from((self.0.clone(), FencedExecutor(fence)))
+            .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
+        Ok(HttpApi::new(builder.build()))
+    }
+}
+
+type Connection = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Drives a client's connections only while the fence is open.
+///
+/// A request can wait in the client's buffers, or for a handshake, long after it passed the fence. If
+/// the process is frozen just then, this is what keeps the request off the wire when it thaws.
+#[derive(Clone)]
+struct FencedExecutor(Arc<Fence>);
+
+impl hyper::rt::Executor<Connection> for FencedExecutor {
+    fn execute(&self, mut connection: Connection) {
+        let fence = self.0.clone();
+        tokio::spawn(poll_fn(
+            move |cx| if fence.is_open() { connection.as_mut().poll(cx) } else { Poll::Ready(()) },
+        ));
+    }
+}

@@ -1,0 +1,170 @@
+//! Single requests.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::{Method, Response, header};
+use kube::{
+    client::Body,
+    core::{Status, response::StatusDetails},
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::{
+    vocabulary::{
+        cluster_error::ErrorKind,
+        error::{describe, sources},
+        kind::KindInfo,
+    },
+    write::api::{Api, Failure, Request, Verb},
+};
+
+const PAGE_SIZE: &str = "500";
+const JSON: &str = "application/json";
+const APPLY: &str = "application/apply-patch+yaml";
+
+const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+#[derive(Clone)]
+pub(crate) struct HttpApi(kube::Client);
+
+impl HttpApi {
+    pub(super) fn new(client: kube::Client) -> Self {
+        Self(client)
+    }
+
+    /// The server's version, which shows that it can be reached and takes our credentials.
+    pub(crate) async fn server_version(&self, timeout: Duration) -> Result<String, Failure> {
+        let body = self.exchange(http::Request::get("/version").body(Body::empty()), timeout).await?;
+        let info: k8s_openapi::apimachinery::pkg::version::Info =
+            serde_json::from_str(&body).map_err(Failure::garbled)?;
+        Ok(info.git_version)
+    }
+
+    /// Sends a request, and returns a successful reply with its body still to come.
+    pub(super) async fn open(
+        &self,
+        request: http::Result<http::Request<Body>>,
+    ) -> Result<Response<Body>, Failure> {
+        let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
+        let reply = self.0.send(request).await.map_err(transport_failure)?;
+        if reply.status().is_success() {
+            return Ok(reply);
+        }
+        let (head, body) = reply.into_parts();
+        let body = body.collect_bytes().await.unwrap_or_default();
+        // A missing API group, or a proxy, answers in plain text.
+        let mut status = serde_json::from_slice::<Status>(&body).unwrap_or_default();
+        status.code = head.status.as_u16();
+        if status.message.is_empty() {
+            status.message = head.status.to_string();
+        }
+        if let Some(seconds) =
+            head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok())
+        {
+            status.details.get_or_insert_with(no_details).retry_after_seconds = seconds;
+        }
+        Err(Failure::Status(status.boxed()))
+    }
+
+    async fn exchange(
+        &self,
+        request: http::Result<http::Request<Body>>,
+        timeout: Duration,
+    ) -> Result<String, Failure> {
+        let exchange = async {
+            let body =
+                self.open(request).await?.into_body().collect_bytes().await.map_err(transport_failure)?;
+            String::from_utf8(body.into()).map_err(|_| Failure::NoReply("the reply is not text".into()))
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(no_reply_within(timeout)))
+    }
+}
+
+#[async_trait]
+impl Api for HttpApi {
+    async fn send(
+        &self,
+        Request { verb, kind, key, manager }: &Request,
+        timeout: Duration,
+    ) -> Result<String, Failure> {
+        let (method, content_type, body) = match verb {
+            Verb::Get | Verb::List(_) => (Method::GET, JSON, None),
+            Verb::Create(body) => (Method::POST, JSON, Some(body)),
+            Verb::Replace(body) => (Method::PUT, JSON, Some(body)),
+            Verb::Apply(body) | Verb::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
+            Verb::MergePatch(body) => (Method::PATCH, "application/merge-patch+json", Some(body)),
+            Verb::Delete(body) => (Method::DELETE, JSON, Some(body)),
+        };
+        let mut path = collection_path(kind, key.namespace())?;
+        if !matches!(verb, Verb::List(_) | Verb::Create(_)) {
+            path = format!("{path}/{}", segment(key.name())?);
+        }
+        if matches!(verb, Verb::ApplyStatus(_)) {
+            path.push_str("/status");
+        }
+        let server_timeout = format!("{}ms", timeout.as_millis());
+        let mut query = vec![("timeout", server_timeout.as_str())];
+        query.extend(
+            manager.as_deref().filter(|_| method != Method::DELETE).map(|manager| ("fieldManager", manager)),
+        );
+        query.extend((content_type == APPLY).then_some(("force", "true")));
+        if let Verb::List(token) = verb {
+            query.push(("limit", PAGE_SIZE));
+            query.extend(token.as_deref().map(|token| ("continue", token)));
+        }
+        let request = http::Request::builder()
+            .method(method)
+            .uri(with_query(&path, &query))
+            .header(header::ACCEPT, JSON)
+            .header(header::CONTENT_TYPE, content_type)
+            .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()));
+        self.exchange(request, timeout).await
+    }
+}
+
+pub(super) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Result<String, Failure> {
+    let root = if kind.group.is_empty() { "api" } else { "apis" };
+    let KindInfo { api_version, plural, .. } = kind;
+    Ok(match namespace {
+        Some(namespace) => format!("/{root}/{api_version}/namespaces/{}/{plural}", segment(namespace)?),
+        None => format!("/{root}/{api_version}/{plural}"),
+    })
+}
+
+pub(super) fn with_query(path: &str, query: &[(&str, &str)]) -> String {
+    format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
+}
+
+/// A name can come from a field that anyone may fill in. One that no object can have is not found,
+/// and never becomes part of another path.
+fn segment(name: &str) -> Result<String, Failure> {
+    if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
+        let status = Status::failure(&format!("no object can be called {name:?}"), "NotFound");
+        return Err(Failure::Status(status.with_code(404).boxed()));
+    }
+    Ok(utf8_percent_encode(name, IN_SEGMENT).to_string())
+}
+
+pub(super) fn no_reply_within(timeout: Duration) -> Failure {
+    Failure::NoReply(format!("the API server did not answer within {:.1} s", timeout.as_secs_f64()))
+}
+
+fn transport_failure(error: kube::Error) -> Failure {
+    let client_error =
+        sources(&error).find_map(|error| error.downcast_ref::<hyper_util::client::legacy::Error>());
+    // kube's own variants add only their names, and hyper's the phase.
+    let cause = client_error.and_then(std::error::Error::source).unwrap_or(&error);
+    match error {
+        kube::Error::Auth(_) => Failure::NotSent(ErrorKind::Forbidden, describe(cause)),
+        _ if client_error.is_some_and(|error| error.is_connect()) => {
+            Failure::NotSent(ErrorKind::Unavailable, describe(cause))
+        }
+        _ => Failure::NoReply(describe(cause)),
+    }
+}
+
+fn no_details() -> StatusDetails {
+    let (name, group, kind, uid, causes) = Default::default();
+    StatusDetails { name, group, kind, uid, causes, retry_after_seconds: 0 }
+}

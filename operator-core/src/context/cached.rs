@@ -1,0 +1,78 @@
+//! The context of the hooks that run once the caches are current.
+
+use std::{ops::Deref, time::Duration};
+
+use super::{live::LiveCx, term::now};
+use crate::{
+    cache::{StoreId, store::Store},
+    queue::dependencies::{Dependency, Scope},
+    vocabulary::cause::Cause,
+};
+
+/// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
+///
+/// A cached read through it is a subscription: when the object changes, appears or goes, the key
+/// runs again. `#[on_init]` and tasks have no key, so there reads subscribe to nothing, and
+/// [`rerun_after`](Self::rerun_after) and [`wait_for`](Self::wait_for) do nothing.
+#[derive(Clone, Debug)]
+pub struct Cx(pub(crate) LiveCx);
+
+impl Cx {
+    /// Runs this key again after `delay`, or sooner if something wakes it.
+    ///
+    /// It holds only if this run succeeds, and only until the next run, which must ask again.
+    pub fn rerun_after(&self, delay: Duration) {
+        self.schedule(|scheduler, run| scheduler.rerun_after(run, delay));
+    }
+
+    /// Runs this key again when `topic` is notified. It is for what no cache shows, such as a freed
+    /// address.
+    ///
+    /// The controllers of an operator share their topics. A notice that came earlier in this run
+    /// counts too, so a hook can look first and wait afterwards.
+    pub fn wait_for(&self, topic: impl AsRef<str>) {
+        let topic = topic.as_ref().into();
+        self.schedule(|scheduler, run| scheduler.wait_for(run, topic));
+    }
+
+    /// Wakes the key that has waited longest for `topic`. If that key is gone or fails, the next
+    /// one is woken.
+    pub fn notify_one(&self, topic: impl AsRef<str>) {
+        let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
+        self.term().schedule(|scheduler| scheduler.notify_one(now(), sender, topic));
+    }
+
+    /// Wakes every key that waits for `topic`.
+    pub fn notify_all(&self, topic: impl AsRef<str>) {
+        let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
+        self.term().schedule(|scheduler| scheduler.notify_all(now(), sender, topic));
+    }
+
+    /// Why this run happened.
+    pub fn cause(&self) -> &Cause {
+        self.keyed().map_or(&Cause::FirstPass, |(_, ticket)| &ticket.cause)
+    }
+
+    /// Whether this key was there at init, and has not run successfully since.
+    pub fn is_first_pass(&self) -> bool {
+        self.keyed().is_none_or(|(_, ticket)| ticket.first_pass)
+    }
+
+    /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
+    pub(crate) fn read<T>(&self, store: StoreId, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
+        self.depend(store, scope);
+        self.term().caches.store(store).read(read)
+    }
+
+    pub(crate) fn depend(&self, store: StoreId, scope: Scope) {
+        self.schedule(|scheduler, run| scheduler.depend(run, Dependency { store, scope }));
+    }
+}
+
+impl Deref for Cx {
+    type Target = LiveCx;
+
+    fn deref(&self) -> &LiveCx {
+        &self.0
+    }
+}

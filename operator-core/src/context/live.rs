@@ -1,0 +1,220 @@
+//! The context for live reads and writes, which every hook has.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::term::{Ending, Term};
+use crate::{
+    cache::{
+        feed::Presence,
+        record::{Record, Sighting},
+    },
+    queue::{
+        lane::Ticket,
+        scheduler::{RunId, Scheduler},
+    },
+    vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
+    write::{
+        api::{Failure, READ_TIMEOUT, Request, Verb},
+        ledger::WriteLedger,
+    },
+};
+
+/// One controller, in one term.
+#[derive(Clone)]
+pub(crate) struct Author {
+    pub(crate) term: Arc<Term>,
+    pub(crate) manager: Arc<str>,
+    pub(crate) ledger: WriteLedger,
+}
+
+/// What kind of run a context belongs to.
+pub(crate) enum Occasion {
+    /// `#[on_elected]`, when the caches may be empty or behind.
+    Elected {
+        attempt: u32,
+    },
+    /// `#[on_init]` or a task, which have no key.
+    Keyless {
+        attempt: u32,
+    },
+    Keyed(RunId, Ticket),
+}
+
+struct Run {
+    author: Author,
+    occasion: Occasion,
+    cancel: CancellationToken,
+    stale: AtomicBool,
+    /// By UID, the replies to this run's status writes.
+    statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
+}
+
+/// The context of one run of a hook, good for live reads and for writes.
+///
+/// `#[on_elected]` gets one, because it runs before the caches are current. Every other hook gets a
+/// [`Cx`](crate::Cx), which serves wherever a `LiveCx` does.
+///
+/// A clone can be moved into a spawned task. It can write for as long as its term lasts.
+#[derive(Clone)]
+pub struct LiveCx(Arc<Run>);
+
+impl LiveCx {
+    /// Which try this is: 1, plus the failures since the hook last succeeded.
+    pub fn attempt(&self) -> u32 {
+        match &self.0.occasion {
+            Occasion::Elected { attempt } | Occasion::Keyless { attempt } => *attempt,
+            Occasion::Keyed(_, ticket) => ticket.attempt,
+        }
+    }
+
+    /// Ends when this run should stop: the term is ending, the controller pauses, or the run is over.
+    ///
+    /// A hook that ignores this is dropped at its next `.await` once the grace period has passed.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + 'static + use<> {
+        self.0.cancel.clone().cancelled_owned()
+    }
+
+    /// Whether [`cancelled`](Self::cancelled) has ended.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.cancel.is_cancelled()
+    }
+
+    /// Whether this replica surely still holds the lock, as checked before every write.
+    ///
+    /// Ask just before acting on an outside system. Without leader election it is true for as long as
+    /// the term lasts.
+    pub fn holds_lock(&self) -> bool {
+        self.term().fence.is_open()
+    }
+
+    /// A number that is larger in each term than in any before it, on whichever replica.
+    ///
+    /// An outside system that refuses numbers below the largest that it has seen is safe from a
+    /// deposed leader. There is none without leader election.
+    pub fn fencing_token(&self) -> Option<u64> {
+        self.term().fence.token()
+    }
+
+    /// Ends the term: running hooks finish, the lock is released, and another replica may take it.
+    pub fn step_down(&self) {
+        self.term().end(Ending::StepDown);
+    }
+
+    /// The operator's own namespace, where its lock lives.
+    pub fn operator_namespace(&self) -> &str {
+        &self.term().namespace
+    }
+
+    pub(crate) fn new(author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
+        let (stale, statuses) = Default::default();
+        Self(Arc::new(Run { author, occasion, cancel: parent.child_token(), stale, statuses }))
+    }
+
+    pub(crate) fn term(&self) -> &Term {
+        &self.0.author.term
+    }
+
+    pub(crate) fn manager(&self) -> &Arc<str> {
+        &self.0.author.manager
+    }
+
+    pub(crate) fn ledger(&self) -> &WriteLedger {
+        &self.0.author.ledger
+    }
+
+    pub(crate) fn keyed(&self) -> Option<(&RunId, &Ticket)> {
+        match &self.0.occasion {
+            Occasion::Keyed(run, ticket) => Some((run, ticket)),
+            Occasion::Elected { .. } | Occasion::Keyless { .. } => None,
+        }
+    }
+
+    /// Does nothing in a run that has no key.
+    pub(crate) fn schedule(&self, act: impl FnOnce(&mut Scheduler, &RunId)) {
+        if let Some((run, _)) = self.keyed() {
+            self.term().schedule(|scheduler| act(scheduler, run));
+        }
+    }
+
+    /// Cancels the run when it is dropped.
+    pub(crate) fn cancel_on_drop(&self) -> tokio_util::sync::DropGuard {
+        self.0.cancel.clone().drop_guard()
+    }
+
+    pub(crate) fn mark_stale(&self) {
+        self.0.stale.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_stale(&self) -> bool {
+        self.0.stale.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_status(&self, reply: Arc<Record>) {
+        if self.keyed().is_some() {
+            self.0.statuses.lock().insert(reply.uid.clone(), reply);
+        }
+    }
+
+    pub(crate) fn status_written(&self, uid: &str) -> Option<Arc<Record>> {
+        self.0.statuses.lock().get(uid).cloned()
+    }
+
+    /// The object as a current cache shows it, or else as the server does.
+    pub(crate) async fn newest_known(
+        &self,
+        kind: &Arc<KindInfo>,
+        key: &ObjectKey,
+    ) -> Result<Option<Arc<Record>>, ClusterError> {
+        let Term { caches, feeds, .. } = self.term();
+        let is_current = caches.feed_covering(kind, key.namespace()).is_some_and(|feed| {
+            matches!(feed.presence(), Presence::Present(_))
+                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed))
+        });
+        match self.0.occasion {
+            Occasion::Keyless { .. } | Occasion::Keyed(..) if is_current => Ok(caches.record(kind, key)),
+            _ => self.read_live(kind, key).await,
+        }
+    }
+
+    /// Asks the server, and brings the caches up to its answer.
+    pub(crate) async fn read_live(
+        &self,
+        kind: &Arc<KindInfo>,
+        key: &ObjectKey,
+    ) -> Result<Option<Arc<Record>>, ClusterError> {
+        let Term { caches, api, .. } = self.term();
+        let cached = caches.record(kind, key);
+        let request = Request::new(Verb::Get, kind, key);
+        let reply = api.send(&request, READ_TIMEOUT).await;
+        match reply.and_then(|body| Record::parse(&body, &caches.operator).map_err(Failure::garbled)) {
+            Ok(record) => {
+                let record = Arc::new(record);
+                caches.replied(kind, &Sighting::Present(record.clone()));
+                Ok(Some(record))
+            }
+            Err(failure) if failure.code() == Some(404) => {
+                if let Some(cached) = cached {
+                    caches.replied(kind, &Sighting::Gone(cached));
+                }
+                Ok(None)
+            }
+            Err(failure) => Err(request.error(&failure)),
+        }
+    }
+}
+
+impl fmt::Debug for LiveCx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LiveCx").field("manager", self.manager()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,5 @@
+//! What a hook is given besides its object: the contexts, and the term behind them.
+
+pub(crate) mod cached;
+pub(crate) mod live;
+pub(crate) mod term;

@@ -1,0 +1,153 @@
+//! A controller with its types erased, which is all that the runtime knows of it.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::{
+    Cleanup, Hooks,
+    access::{Access, Hold, StateCell},
+    group::Members,
+    options::Limits,
+};
+use crate::{
+    cache::{StoreId, entry::Entry},
+    context::{cached::Cx, live::LiveCx},
+    queue::{lane::Pacing, triggers::Trigger},
+    vocabulary::error::Result,
+};
+
+pub(crate) struct Blueprint {
+    pub(crate) name: &'static str,
+    pub(crate) every_replica: bool,
+    pub(crate) spans_namespaces: bool,
+    /// The stores that the controller cannot work without.
+    pub(crate) stores: BTreeSet<StoreId>,
+    pub(crate) lifecycle: Arc<dyn Lifecycle>,
+    pub(crate) on_elected: Limits,
+    pub(crate) on_init: Limits,
+    pub(crate) lanes: Vec<Arc<LanePlan>>,
+    pub(crate) tasks: Vec<Arc<TaskPlan>>,
+}
+
+pub(crate) struct LanePlan {
+    pub(crate) trigger: Trigger,
+    pub(crate) pacing: Pacing,
+    pub(crate) every: Option<Duration>,
+    pub(crate) hooks: LaneHooks,
+}
+
+pub(crate) enum LaneHooks {
+    Objects(ObjectHooks),
+    Groups(Hook<Members, ()>),
+}
+
+/// The hooks of one controller for one kind. They share a lane, so that a key is in one at a time.
+#[derive(Default)]
+pub(crate) struct ObjectHooks {
+    pub(crate) reconcile: Option<Hook<Arc<Entry>, ()>>,
+    pub(crate) finalizers: Vec<(String, Hook<Arc<Entry>, Cleanup>)>,
+    pub(crate) on_gone: Option<Hook<Arc<Entry>, ()>>,
+}
+
+pub(crate) struct TaskPlan {
+    pub(crate) name: &'static str,
+    pub(crate) hook: Hook<(), ()>,
+}
+
+#[async_trait]
+pub(crate) trait Lifecycle: Send + Sync {
+    async fn on_elected(&self, _: &LiveCx) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs `#[on_init]` and keeps its state.
+    async fn on_init(&self, _: &Cx) -> Result<()> {
+        Ok(())
+    }
+
+    async fn drop_state(&self) {}
+}
+
+/// The lifecycle of `#[while_running]` tasks, which have no init and no state.
+pub(super) struct Stateless;
+
+impl Lifecycle for Stateless {}
+
+pub(super) struct Instance<C: Hooks> {
+    pub(super) controller: C,
+    pub(super) state: StateCell<C::State>,
+}
+
+#[async_trait]
+impl<C: Hooks> Lifecycle for Instance<C> {
+    async fn on_elected(&self, cx: &LiveCx) -> Result<()> {
+        self.controller.on_elected(cx).await
+    }
+
+    async fn on_init(&self, cx: &Cx) -> Result<()> {
+        let state = self.controller.on_init(cx).await?;
+        self.state.replace(Some(state)).await;
+        Ok(())
+    }
+
+    async fn drop_state(&self) {
+        self.state.replace(None).await;
+    }
+}
+
+/// One hook, which takes an `I` and gives an `O`.
+pub(crate) struct Hook<I, O> {
+    pub(crate) limits: Limits,
+    pub(crate) hold: Hold,
+    method: Box<dyn Method<I, O>>,
+}
+
+/// A hook that holds the state, and can be called once.
+pub(crate) type Armed<I, O> = Box<dyn FnOnce(Cx, I) -> BoxFuture<'static, Result<O>> + Send>;
+
+pub(super) type Call<C, A, I, O> = for<'a> fn(&'a C, &'a Cx, I, &'a mut A) -> BoxFuture<'a, Result<O>>;
+
+impl<I: Send + 'static, O: Send + 'static> Hook<I, O> {
+    pub(super) fn new<C: Hooks, A: Access<C::State>>(
+        instance: &Arc<Instance<C>>,
+        limits: Limits,
+        call: Call<C, A, I, O>,
+    ) -> Self {
+        Self { limits, hold: A::HOLD, method: Box::new(Bound { instance: instance.clone(), call }) }
+    }
+
+    /// Waits for the state. Its input should be read only afterwards, so that it is not stale by the
+    /// time of the call. `None` means that the controller has lost its state.
+    pub(crate) async fn arm(&self) -> Option<Armed<I, O>> {
+        self.method.arm().await
+    }
+}
+
+#[async_trait]
+trait Method<I, O>: Send + Sync {
+    async fn arm(&self) -> Option<Armed<I, O>>;
+}
+
+struct Bound<C: Hooks, A, I, O> {
+    instance: Arc<Instance<C>>,
+    call: Call<C, A, I, O>,
+}
+
+#[async_trait]
+impl<C: Hooks, A: Access<C::State>, I: Send + 'static, O: Send + 'static> Method<I, O> for Bound<C, A, I, O> {
+    async fn arm(&self) -> Option<Armed<I, O>> {
+        let mut access = A::acquire(&self.instance.state).await?;
+        let (instance, call) = (self.instance.clone(), self.call);
+        Some(Box::new(move |cx, input| {
+            Box::pin(async move {
+                let set_sound = |sound| (A::HOLD == Hold::Exclusive).then(|| instance.state.set_sound(sound));
+                set_sound(false);
+                let result = call(&instance.controller, &cx, input, &mut access).await;
+                set_sound(true);
+                result
+            })
+        }))
+    }
+}

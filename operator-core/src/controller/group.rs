@@ -1,0 +1,171 @@
+//! Groups of objects, and their keys.
+
+use std::{collections::BTreeSet, fmt, iter::Map, slice, sync::Arc};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    cache::{StoreId, entry::Entry},
+    context::cached::Cx,
+    handle::{Fields, listing::Undecodable},
+    queue::dependencies::Scope,
+    vocabulary::{
+        key::{Key, ObjectKey},
+        kind::Kind,
+    },
+};
+
+/// All the objects of kind `K` that share the key `G`, as `#[reconcile_all]` gets them.
+///
+/// The members are a snapshot, ordered by namespace and name. They include objects that are being
+/// deleted. A group can be empty: that is how a hook learns that the last member has left.
+pub struct Group<K, G = ()> {
+    key: G,
+    members: Vec<Arc<K>>,
+    store: StoreId,
+}
+
+/// A group, as the runtime knows it.
+pub(crate) struct Members {
+    pub(crate) key: ObjectKey,
+    pub(crate) entries: Vec<Arc<Entry>>,
+    pub(crate) store: StoreId,
+}
+
+impl<K: Kind, G: GroupKey> Group<K, G> {
+    pub(crate) fn new(Members { key, entries, store }: Members) -> Option<Self> {
+        let members = entries.iter().filter_map(|entry| entry.object()).collect();
+        Some(Self { key: G::from_queue_key(&key)?, members, store })
+    }
+
+    /// What the members have in common.
+    pub fn key(&self) -> &G {
+        &self.key
+    }
+
+    /// The members, in order.
+    pub fn iter(&self) -> <&Self as IntoIterator>::IntoIter {
+        self.into_iter()
+    }
+
+    /// The number of members.
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Whether there is no member.
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// The objects of kind `K` that never decoded, and so are in no group though they may be meant
+    /// for this one. The group runs again when they change.
+    pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
+        cx.read(self.store, Scope::Undecodable, |store| {
+            store.undecodable().filter(|entry| entry.good.is_none()).cloned().map(Undecodable::new).collect()
+        })
+    }
+}
+
+impl<'a, K, G> IntoIterator for &'a Group<K, G> {
+    type Item = &'a K;
+    type IntoIter = Map<slice::Iter<'a, Arc<K>>, fn(&'a Arc<K>) -> &'a K>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.members.iter().map(|member| member)
+    }
+}
+
+impl<K, G: fmt::Debug> fmt::Debug for Group<K, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("key", &self.key).field("len", &self.members.len()).finish()
+    }
+}
+
+/// The key of a group: a [`Key`], or any value that serde can write and read, such as a `String`.
+///
+/// With a `Key<R>`, every object of kind `R` has a group, even one with no members.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the key of a group",
+    note = "use a `Key<K>`, a `String`, or another type that is `Serialize + Deserialize`"
+)]
+pub trait GroupKey: Sized + Send + Sync + 'static {
+    #[doc(hidden)]
+    fn to_queue_key(&self) -> Option<ObjectKey>;
+
+    #[doc(hidden)]
+    fn from_queue_key(key: &ObjectKey) -> Option<Self>;
+
+    /// The store of the objects that such keys name.
+    #[doc(hidden)]
+    fn named_store(_: &mut Fields<'_>) -> Option<StoreId> {
+        None
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<R: Kind> GroupKey for Key<R> {
+    fn to_queue_key(&self) -> Option<ObjectKey> {
+        Some(self.untyped.clone())
+    }
+
+    fn from_queue_key(key: &ObjectKey) -> Option<Self> {
+        Some(Self::typed(key.clone()))
+    }
+
+    fn named_store(fields: &mut Fields<'_>) -> Option<StoreId> {
+        Some(fields.watch::<R>())
+    }
+}
+
+/// How the key `()` shows in logs. It is not JSON, so no other key can be spelled like it.
+const EVERYTHING: &str = "all";
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> GroupKey for T {
+    fn to_queue_key(&self) -> Option<ObjectKey> {
+        // Going through `Value` sorts the members of a map, so that equal keys are spelled alike.
+        let mut value = serde_json::to_value(self).ok()?;
+        value.sort_all_objects();
+        Some(if value.is_null() { everything() } else { ObjectKey::new(None, &value.to_string()) })
+    }
+
+    fn from_queue_key(key: &ObjectKey) -> Option<Self> {
+        serde_json::from_str(if key.name() == EVERYTHING { "null" } else { key.name() }).ok()
+    }
+}
+
+pub(crate) fn everything() -> ObjectKey {
+    ObjectKey::new(None, EVERYTHING)
+}
+
+/// What a `group_by` function returns: one key, or an `Option`, `Vec`, array or `BTreeSet` of them.
+#[diagnostic::on_unimplemented(
+    message = "`group_by` returns `{Self}`, but the hook's group has keys of type `{G}`",
+    label = "expected a function that returns `{G}`, or an `Option` or `Vec` of it",
+    note = "the key's type is the second parameter of `Group<K, G>`"
+)]
+pub trait GroupKeys<G> {
+    /// The keys.
+    fn into_group_keys(self) -> impl IntoIterator<Item = G>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<G> GroupKeys<G> for G {
+    fn into_group_keys(self) -> impl IntoIterator<Item = G> {
+        [self]
+    }
+}
+
+macro_rules! collections_of_keys {
+    ($([$($generics:tt)*] $collection:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<G, $($generics)*> GroupKeys<G> for $collection {
+            fn into_group_keys(self) -> impl IntoIterator<Item = G> {
+                self
+            }
+        }
+    )*};
+}
+
+collections_of_keys!([] Option<G>, [] Vec<G>, [] BTreeSet<G>, [const N: usize] [G; N]);

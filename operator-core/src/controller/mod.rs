@@ -1,0 +1,165 @@
+//! The traits that make a struct a controller. The macros only implement these.
+
+pub(crate) mod access;
+pub(crate) mod blueprint;
+pub(crate) mod gone;
+pub(crate) mod group;
+pub(crate) mod options;
+pub(crate) mod registry;
+
+use self::{
+    access::{Access, ReadOnly},
+    gone::Gone,
+    group::{Group, GroupKey},
+    registry::Registry,
+};
+use crate::{
+    context::{cached::Cx, live::LiveCx},
+    handle::Fields,
+    vocabulary::{
+        error::{Error, Result},
+        kind::Kind,
+    },
+};
+
+/// A struct of handles. `#[derive(Controller)]` implements this.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a controller",
+    note = "put `#[derive(Controller)]` on the struct"
+)]
+pub trait Controller: Sized + Send + Sync + 'static {
+    /// The controller's name in logs, and in its field manager `<operator>/<controller>`. The cluster
+    /// remembers it, so it should not change.
+    const NAME: &'static str;
+
+    /// Whether it runs on every replica, and not only on the leader.
+    const EVERY_REPLICA: bool = false;
+
+    /// Whether its state spans namespaces, so that it must see them all.
+    const SPANS_NAMESPACES: bool = false;
+
+    /// Makes the struct, asking `fields` for each handle.
+    fn declare(fields: &mut Fields<'_>) -> Self;
+}
+
+/// A controller's init hooks, and the list of its others. `#[hooks]` implements this.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no hooks",
+    note = "put `#[hooks]` on the `impl {Self}` block that holds its `#[reconcile]` or other hooks"
+)]
+pub trait Hooks: Controller {
+    /// What [`on_init`](Self::on_init) returns. It is dropped when the term ends.
+    type State: Send + Sync + 'static;
+
+    /// Names the controller's hooks, and gives their options.
+    fn register(hooks: &mut Registry<'_, Self>);
+
+    /// Runs in each term, right after the lock is taken and before the caches are current.
+    fn on_elected(&self, _cx: &LiveCx) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Runs in each term, once the caches are current and before any reconcile.
+    fn on_init(&self, cx: &Cx) -> impl Future<Output = Result<Self::State>> + Send;
+}
+
+/// The hook that runs for each object of kind `K` that is not being deleted.
+pub trait Reconcile<K: Kind>: Hooks {
+    /// How the hook holds the controller's state.
+    type Access: Access<Self::State>;
+
+    /// Brings the world in line with `object`.
+    fn reconcile(
+        &self,
+        cx: &Cx,
+        object: &K,
+        state: &mut Self::Access,
+    ) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// The hook that runs for each group of objects of kind `K`. `ID` tells apart several such hooks.
+pub trait ReconcileAll<K: Kind, G: GroupKey = (), const ID: usize = 0>: Hooks {
+    /// How the hook holds the controller's state.
+    type Access: Access<Self::State>;
+
+    /// Brings the world in line with the whole of `group`.
+    fn reconcile_all(
+        &self,
+        cx: &Cx,
+        group: &Group<K, G>,
+        state: &mut Self::Access,
+    ) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// The hook that runs for each object of kind `K` that is being deleted and has its finalizer. `ID`
+/// tells apart several such hooks.
+pub trait Finalize<K: Kind, const ID: usize = 0>: Hooks {
+    /// How the hook holds the controller's state.
+    type Access: Access<Self::State>;
+
+    /// Cleans up after `object`, and says whether the finalizer may come off.
+    fn finalize(
+        &self,
+        cx: &Cx,
+        object: &K,
+        state: &mut Self::Access,
+    ) -> impl Future<Output = Result<Cleanup>> + Send;
+}
+
+/// What a `#[finalize]` hook has achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cleanup {
+    /// The finalizer comes off.
+    Done,
+    /// The finalizer stays. The hook runs again when something that it read changes, or as it asked
+    /// with [`Cx::wait_for`] or [`Cx::rerun_after`].
+    Pending,
+}
+
+/// The hook that runs for each object of kind `K` that vanishes during the term.
+pub trait OnGone<K: Kind>: Hooks {
+    /// How the hook holds the controller's state.
+    type Access: Access<Self::State>;
+
+    /// Forgets `gone`. The object may have vanished just before init looked, and so be unknown.
+    fn on_gone(
+        &self,
+        cx: &Cx,
+        gone: &Gone<K>,
+        state: &mut Self::Access,
+    ) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// A long task that runs from the end of init to the end of the term. `ID` tells apart several.
+pub trait WhileLeading<const ID: usize = 0>: Hooks {
+    /// How the task holds the controller's state.
+    type Access: ReadOnly<Self::State>;
+
+    /// The task. It is started again after an error, but not after it returns `Ok`.
+    fn while_leading(&self, cx: &Cx, state: &mut Self::Access) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// A long task that runs on every replica, leader or not. `ID` tells apart several.
+pub trait WhileRunning<const ID: usize = 0>: Hooks {
+    /// The task. It is started again after an error, but not after it returns `Ok`.
+    fn while_running(&self, cx: &Cx) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// What a method marked as a hook may return: a `Result` whose error converts into [`Error`].
+#[diagnostic::on_unimplemented(
+    message = "this hook must return `Result<{T}>`, not `{Self}`",
+    label = "expected `Result<{T}>`",
+    note = "the error can be `operator_core::Error`, `anyhow::Error`, or any `std::error::Error + Send + Sync`"
+)]
+pub trait HookResult<T> {
+    /// Converts the error.
+    fn into_hook_result(self) -> Result<T>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E: Into<Error>> HookResult<T> for Result<T, E> {
+    fn into_hook_result(self) -> Result<T> {
+        self.map_err(Into::into)
+    }
+}

@@ -1,0 +1,247 @@
+//! Runs the election's state machine against the clock and the API server.
+//!
+//! It has a thread, a runtime and a client of its own, so that neither blocking user code nor a queue
+//! of writes can hold up a renewal.
+
+use std::{convert::Infallible, pin::pin, sync::Arc};
+
+use futures::TryStreamExt;
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{
+    clock::Moment,
+    fence::Fence,
+    machine::{Answer, Machine, Role, Step},
+    objects::{LockError, LockObjects},
+    record::Snapshot,
+    settings::{ElectionError, Lock, Timings},
+};
+use crate::{
+    client::{
+        http::HttpApi,
+        watch::{Event, WatchRequest},
+    },
+    vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version},
+};
+
+pub(super) enum Command {
+    Campaign {
+        won: oneshot::Sender<Result<Grant, ElectionError>>,
+        /// Told if the lock cannot be had at once.
+        waiting: oneshot::Sender<()>,
+    },
+    Release {
+        handover: Option<Value>,
+        /// Dropped when the release has succeeded or been given up.
+        done: oneshot::Sender<()>,
+    },
+    Abandon,
+}
+
+pub(super) struct Grant {
+    pub(super) fence: Arc<Fence>,
+    pub(super) handover: Option<Value>,
+}
+
+pub(super) struct Driver {
+    key: ObjectKey,
+    timings: Timings,
+    identity: String,
+    api: HttpApi,
+    machine: Machine,
+    objects: LockObjects,
+    fence: Option<Arc<Fence>>,
+    won: Option<oneshot::Sender<Result<Grant, ElectionError>>>,
+    waiting: Option<oneshot::Sender<()>>,
+    releasing: Vec<oneshot::Sender<()>>,
+    /// The note that was on the lock before our last write, or the one to leave on it.
+    handover: Option<Value>,
+    last_said: Option<String>,
+}
+
+impl Driver {
+    pub(super) fn new(api: HttpApi, lock: &Lock, key: ObjectKey, identity: String) -> Self {
+        let timings = lock.timings;
+        Self {
+            machine: Machine::new(identity.clone(), timings, fastrand::u64(..)),
+            objects: LockObjects::new(api.clone(), key.clone(), lock.lock_type, timings.call_timeout()),
+            key,
+            timings,
+            identity,
+            api,
+            fence: None,
+            won: None,
+            waiting: None,
+            releasing: Vec::new(),
+            handover: None,
+            last_said: None,
+        }
+    }
+
+    /// Runs until nobody can send a command any more, and a release under way has ended.
+    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        let (hint, mut hints) = watch::channel(None);
+        tokio::spawn(watch_lease(self.api.clone(), self.key.clone(), self.timings, hint));
+        let mut is_orphaned = false;
+        loop {
+            if hints.has_changed().unwrap_or_default() {
+                hints.borrow_and_update().iter().for_each(|version| self.machine.hint(version.clone()));
+            }
+            let step = self.machine.next(Moment::now(), Timestamp::now());
+            self.publish();
+            if is_orphaned && self.releasing.is_empty() {
+                return;
+            }
+            // A command drops the request under way, so that a hung renewal cannot delay a release.
+            let command = tokio::select! {
+                command = commands.recv(), if !is_orphaned => command,
+                () = self.take(step, &mut hints) => continue,
+            };
+            match command {
+                Some(command) => self.obey(command),
+                None => is_orphaned = true,
+            }
+        }
+    }
+
+    async fn take(&mut self, step: Step, hints: &mut watch::Receiver<Option<Version>>) {
+        let result = match step {
+            Step::Read => self.objects.read().await,
+            Step::Write(record) if record.holder.is_empty() => {
+                self.objects.write(&record, self.handover.as_ref()).await
+            }
+            Step::Write(record) => {
+                self.handover = self.objects.handover();
+                self.objects.write(&record, None).await
+            }
+            Step::Wait(until) => {
+                if self.machine.role() == Role::Candidate {
+                    self.stand_by();
+                }
+                tokio::select! {
+                    Ok(()) = hints.changed() => hints.mark_changed(),
+                    () = until.unwrap_or_default().arrival(), if until.is_some() => {}
+                }
+                return;
+            }
+        };
+        let answer = self.interpret(result);
+        self.machine.answered(Moment::now(), answer);
+        self.publish();
+    }
+
+    fn interpret(&mut self, result: Result<Snapshot, LockError>) -> Answer {
+        match result {
+            Ok(snapshot) => return Answer::Lock(snapshot),
+            Err(LockError::Conflict) => return Answer::Conflict,
+            Err(LockError::Passing(error)) if self.is_news(&error.to_string()) => tracing::warn!("{error}"),
+            Err(LockError::Passing(_)) => {}
+            Err(LockError::Fatal(error)) => {
+                self.machine.abandon();
+                self.won.take().map(|won| won.send(Err(error)));
+            }
+        }
+        Answer::Failed
+    }
+
+    fn obey(&mut self, command: Command) {
+        let was_leading = self.fence.take().is_some_and(|fence| {
+            let was_open = fence.is_open();
+            fence.close();
+            was_open
+        });
+        (self.won, self.waiting, self.handover, self.last_said) = (None, None, None, None);
+        match command {
+            Command::Campaign { won, waiting } => {
+                (self.won, self.waiting) = (Some(won), Some(waiting));
+                self.releasing.clear();
+                self.machine.campaign();
+            }
+            Command::Release { handover, done } => {
+                self.handover = handover.filter(|_| was_leading);
+                self.releasing.push(done);
+                self.machine.release(Moment::now());
+            }
+            Command::Abandon => self.machine.abandon(),
+        }
+    }
+
+    /// Brings the fence, and those who wait, in line with the machine.
+    fn publish(&mut self) {
+        match (self.machine.role(), &self.fence) {
+            (Role::Leader(deadline), Some(fence)) if fence.extend(deadline) => {}
+            (Role::Leader(deadline), None) => self.grant(deadline),
+            (_, Some(fence)) => {
+                fence.close();
+                self.fence = None;
+                self.machine.depose();
+                match self.machine.rival() {
+                    Some(rival) => tracing::warn!("lost the lock {} to {rival:?}", self.key),
+                    None => tracing::warn!(
+                        "lost the lock {}: it was deleted, cleared or not renewed in time",
+                        self.key
+                    ),
+                }
+            }
+            (Role::Idle, None) => self.releasing.clear(),
+            (Role::Candidate | Role::Releasing(_), None) => {}
+        }
+    }
+
+    /// `leaseTransitions` starts again with a new Lease, so the version is what numbers the term.
+    fn grant(&mut self, deadline: Moment) {
+        let token = self.machine.seen().and_then(Snapshot::lease).and_then(|lease| lease.version.number());
+        let fence = Fence::new(deadline, self.timings.overhang(), token);
+        tracing::info!("took the lock {} as {}", self.key, self.identity);
+        (self.fence, self.last_said) = (Some(fence.clone()), None);
+        self.won.take().map(|won| won.send(Ok(Grant { fence, handover: self.handover.take() })));
+    }
+
+    fn stand_by(&mut self) {
+        self.waiting.take().map(|waiting| waiting.send(()));
+        let Some(rival) = self.machine.rival().filter(|_| self.machine.is_fresh()) else { return };
+        let news = format!("standing by: {rival:?} holds the lock {}", self.key);
+        if self.is_news(&news) {
+            tracing::info!("{news}");
+        }
+    }
+
+    fn is_news(&mut self, message: &str) -> bool {
+        self.last_said.replace(message.to_owned()).as_deref() != Some(message)
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.fence.iter().for_each(|fence| fence.close());
+    }
+}
+
+/// Reports each new version of the Lease. The election works without this, only more slowly.
+async fn watch_lease(
+    api: HttpApi,
+    key: ObjectKey,
+    timings: Timings,
+    hint: watch::Sender<Option<Version>>,
+) -> Infallible {
+    let kind = KindInfo::of::<Lease>();
+    let backoff = Backoff::new(timings.retry_period() / 8, timings.lease_duration());
+    let mut failures = 0;
+    loop {
+        let request =
+            WatchRequest { kind: &kind, namespace: key.namespace(), name: Some(key.name()), since: None };
+        if let Ok(events) = api.watch(request, Arc::default()).await {
+            let mut events = pin!(events);
+            while let Ok(Some(event)) = events.try_next().await {
+                failures = 0;
+                if !matches!(event, Event::Bookmark(_)) {
+                    hint.send_replace(Some(event.version().clone()));
+                }
+            }
+        }
+        failures = u32::saturating_add(failures, 1);
+        tokio::time::sleep(backoff.delay(failures)).await;
+    }
+}

@@ -1,0 +1,177 @@
+//! The election, as its users hold it.
+
+use std::{fmt, sync::Arc};
+
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
+use tracing::instrument::WithSubscriber;
+
+use super::{
+    driver::{Command, Driver, Grant},
+    fence::Fence,
+    settings::{ElectionError, Lock},
+};
+use crate::{client::connect::Connector, vocabulary::key::ObjectKey};
+
+/// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
+pub struct Elector {
+    identity: String,
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+impl Elector {
+    /// Prepares to compete for `lock`. Nothing is written before [`campaign`](Self::campaign).
+    pub fn start(config: kube::Config, lock: Lock) -> Result<Self, ElectionError> {
+        let connector = Connector::new(config, &lock.name);
+        Self::start_with(&connector, &lock)
+    }
+
+    pub(crate) fn start_with(connector: &Connector, lock: &Lock) -> Result<Self, ElectionError> {
+        lock.check()?;
+        let cannot_start = |error| ElectionError(format!("cannot start the election's thread: {error}"));
+        let identity = lock.unique_identity()?;
+        let key =
+            ObjectKey::new(lock.namespace.as_deref().or(Some(connector.default_namespace())), &lock.name);
+        let (connector, lock, name) = (connector.clone(), lock.clone(), identity.clone());
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let (report, started) = std::sync::mpsc::channel();
+        let run = async move {
+            match connector.client() {
+                Ok(api) => {
+                    let _ = report.send(Ok(()));
+                    Driver::new(api, &lock, key, name).run(inbox).await;
+                }
+                Err(error) => drop(report.send(Err(ElectionError(error)))),
+            }
+        };
+        let run = run.with_current_subscriber();
+        // A runtime must not be dropped inside another, so it is made on the thread that uses it.
+        let thread = move || {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map(|rt| rt.block_on(run))
+        };
+        std::thread::Builder::new().name("election".into()).spawn(thread).map_err(cannot_start)?;
+        started.recv().unwrap_or_else(|_| Err(stopped()))?;
+        Ok(Self { identity, commands })
+    }
+
+    /// The name that this candidate writes into the lock.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// Waits until this candidate holds the lock. Dropping the future withdraws it.
+    ///
+    /// Call it only once all the work of an earlier term has stopped.
+    pub async fn campaign(&mut self) -> Result<Leadership<'_>, ElectionError> {
+        self.campaign_with(|| ()).await
+    }
+
+    /// `on_standby` is called if the lock cannot be had at once.
+    pub(crate) async fn campaign_with(
+        &mut self,
+        on_standby: impl FnOnce(),
+    ) -> Result<Leadership<'_>, ElectionError> {
+        let ((won, victory), (waiting, wait)) = (oneshot::channel(), oneshot::channel());
+        self.send(Command::Campaign { won, waiting });
+        let mut withdrawal = Withdrawal(Some(self));
+        let outcome = async {
+            if wait.await.is_ok() {
+                on_standby();
+            }
+            std::future::pending().await
+        };
+        let grant = tokio::select! { victory = victory => victory, never = outcome => never };
+        withdrawal.0 = None;
+        let Grant { fence, handover } = grant.unwrap_or_else(|_| Err(stopped()))?;
+        Ok(Leadership { elector: self, fence, handover, is_released: false })
+    }
+
+    /// Ends the election. If a dropped campaign had just won, this waits until the lock is released.
+    pub async fn stop(self) {
+        let _ = self.release(None).await;
+    }
+
+    fn release(&self, handover: Option<Value>) -> oneshot::Receiver<()> {
+        let (done, released) = oneshot::channel();
+        self.send(Command::Release { handover, done });
+        released
+    }
+
+    /// If the thread has ended, the command's own channel closes and says so.
+    fn send(&self, command: Command) {
+        let _ = self.commands.send(command);
+    }
+}
+
+fn stopped() -> ElectionError {
+    ElectionError("the election's thread has stopped".into())
+}
+
+struct Withdrawal<'a>(Option<&'a Elector>);
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.0.map(|elector| elector.release(None));
+    }
+}
+
+/// One unbroken spell as leader. The lock is renewed for as long as this is kept.
+///
+/// Dropping it does not release the lock, since work may still be running. The lock then expires.
+#[must_use = "the lock is renewed only while this is kept"]
+pub struct Leadership<'a> {
+    elector: &'a Elector,
+    pub(crate) fence: Arc<Fence>,
+    /// What the last leader left on the lock.
+    pub(crate) handover: Option<Value>,
+    is_released: bool,
+}
+
+impl Leadership<'_> {
+    /// Whether the lock is surely still held. It reads the clock, so it is right even just after the
+    /// process was frozen. Once false, it stays false.
+    pub fn is_held(&self) -> bool {
+        self.fence.is_open()
+    }
+
+    /// Ends when [`is_held`](Self::is_held) turns false.
+    pub async fn lost(&self) {
+        self.fence.closed().await;
+    }
+
+    /// A number that is larger in each term than in any before it, unless etcd is restored. There is
+    /// none if the server's resource versions are not numbers.
+    pub fn fencing_token(&self) -> Option<u64> {
+        self.fence.token()
+    }
+
+    /// Hands the lock on. Call it only once all work has stopped. A successor's lock is left alone.
+    pub async fn release(self) {
+        self.release_with(None).await;
+    }
+
+    pub(crate) async fn release_with(mut self, handover: Option<Value>) {
+        self.is_released = true;
+        let _ = self.elector.release(handover).await;
+    }
+}
+
+impl Drop for Leadership<'_> {
+    fn drop(&mut self) {
+        if !self.is_released {
+            self.elector.send(Command::Abandon);
+        }
+    }
+}
+
+impl fmt::Debug for Elector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Elector").field("identity", &self.identity).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Leadership<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Leadership").field("is_held", &self.is_held()).finish_non_exhaustive()
+    }
+}

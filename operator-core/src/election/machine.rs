@@ -1,0 +1,230 @@
+//! The election of one candidate: a pure state machine.
+//!
+//! It has one request under way at a time. Every write is conditional on the versions last seen, so a
+//! request that arrives late can do no harm.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use super::{
+    clock::Moment,
+    observer::Observer,
+    record::{LockRecord, Snapshot},
+    settings::Timings,
+};
+use crate::vocabulary::version::Version;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Step {
+    Read,
+    /// Writes the record to every object, each only if it is still as last seen.
+    Write(LockRecord),
+    /// Nothing to do until that moment, a hint or a command.
+    Wait(Option<Moment>),
+}
+
+#[derive(Debug)]
+pub(super) enum Answer {
+    Lock(Snapshot),
+    /// The write was refused, because the lock has changed.
+    Conflict,
+    /// An error or no reply in time. A write may have landed, or may yet.
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Role {
+    /// Sends nothing.
+    Idle,
+    Candidate,
+    /// Nobody else can lead before this deadline, and for a margin after it.
+    Leader(Moment),
+    /// Tries until this moment to clear the lock, if it names us.
+    Releasing(Moment),
+}
+
+pub(super) struct Machine {
+    identity: String,
+    timings: Timings,
+    random: fastrand::Rng,
+    role: Role,
+    observer: Observer,
+    /// Whether the lock is believed to be as the observer last saw it.
+    is_fresh: bool,
+    /// Whether the lock may name us, because we wrote it and have not released it.
+    may_hold: bool,
+    /// When the request under way was sent, and whether it is a write.
+    sent: Option<(Moment, bool)>,
+    /// When to renew, or to look again.
+    due: Moment,
+    /// No request goes out before this, after a failure.
+    not_before: Moment,
+    conflicts: u32,
+    /// The version that the watch last showed.
+    hint: Option<Version>,
+}
+
+impl Machine {
+    pub(super) fn new(identity: String, timings: Timings, seed: u64) -> Self {
+        Self {
+            identity,
+            timings,
+            random: fastrand::Rng::with_seed(seed),
+            role: Role::Idle,
+            observer: Observer::default(),
+            is_fresh: false,
+            may_hold: false,
+            sent: None,
+            due: Moment::default(),
+            not_before: Moment::default(),
+            conflicts: 0,
+            hint: None,
+        }
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.role
+    }
+
+    pub(super) fn seen(&self) -> Option<&Snapshot> {
+        self.observer.seen()
+    }
+
+    pub(super) fn is_fresh(&self) -> bool {
+        self.is_fresh
+    }
+
+    /// Another candidate, if the lock names one.
+    pub(super) fn rival(&self) -> Option<&str> {
+        self.seen()?.holder_other_than(&self.identity)
+    }
+
+    /// Only once the work of the last term has stopped. This and the next two drop the request under way.
+    pub(super) fn campaign(&mut self) {
+        self.switch(Role::Candidate);
+        self.is_fresh = false;
+    }
+
+    /// Only once the work of the term has stopped.
+    pub(super) fn release(&mut self, now: Moment) {
+        let give_up_at = now + self.timings.call_timeout().min(Duration::from_secs(5)) * 2;
+        self.switch(if self.may_hold { Role::Releasing(give_up_at) } else { Role::Idle });
+    }
+
+    /// Stops renewing, and leaves the lock to expire, because work may still be running.
+    pub(super) fn abandon(&mut self) {
+        self.switch(Role::Idle);
+        self.may_hold = false;
+    }
+
+    /// The term has ended for a reason that the machine cannot see.
+    pub(super) fn depose(&mut self) {
+        self.switch(Role::Idle);
+    }
+
+    /// The watch may lag, so it is never believed: it only prompts a read.
+    pub(super) fn hint(&mut self, version: Version) {
+        self.hint = Some(version);
+    }
+
+    /// `wall` goes into records for people to read. No decision rests on it.
+    pub(super) fn next(&mut self, now: Moment, wall: Timestamp) -> Step {
+        let limit = match self.role {
+            Role::Leader(limit) | Role::Releasing(limit) => Some(limit),
+            Role::Idle | Role::Candidate => None,
+        };
+        if limit.is_some_and(|limit| now >= limit) {
+            self.role = Role::Idle;
+        }
+        if let Some(hint) = self.hint.take() {
+            self.is_fresh &= self.seen().and_then(Snapshot::lease).is_some_and(|lease| lease.version == hint);
+        }
+        let wait = |until: Moment| Step::Wait(Some(limit.map_or(until, |limit| limit.min(until))));
+        let step = match self.role {
+            Role::Idle => Step::Wait(None),
+            _ if now < self.not_before => wait(self.not_before),
+            _ if !self.is_fresh => Step::Read,
+            Role::Leader(_) if now >= self.due => Step::Write(self.claim(wall, false)),
+            Role::Leader(_) => wait(self.due),
+            Role::Candidate => match self.observer.free_at(&self.identity) {
+                free_at if now >= free_at => Step::Write(self.claim(wall, true)),
+                _ if now >= self.due => Step::Read,
+                free_at => wait(free_at.min(self.due)),
+            },
+            Role::Releasing(_) => self.release_step(wall),
+        };
+        match step {
+            Step::Read => self.sent = Some((now, false)),
+            Step::Write(_) => (self.sent, self.may_hold) = (Some((now, true)), true),
+            Step::Wait(_) => {}
+        }
+        step
+    }
+
+    pub(super) fn answered(&mut self, now: Moment, answer: Answer) {
+        let Some((sent, was_write)) = self.sent.take() else { return };
+        let retry_period = self.timings.retry_period();
+        self.is_fresh = matches!(answer, Answer::Lock(_));
+        let snapshot = match answer {
+            Answer::Lock(snapshot) => snapshot,
+            Answer::Conflict if self.conflicts == 0 => return self.conflicts = 1,
+            Answer::Conflict | Answer::Failed => {
+                let pause = if self.role == Role::Candidate { retry_period } else { retry_period / 4 };
+                return self.not_before = sent + pause;
+            }
+        };
+        let is_ours = snapshot.is_held_by(&self.identity);
+        self.observer.observe(now, snapshot);
+        // The lock's time runs from when the write was sent, since it may have landed at once.
+        let deadline = sent + self.timings.renew_deadline();
+        if was_write {
+            (self.conflicts, self.due) = (0, sent + retry_period);
+        }
+        match self.role {
+            Role::Leader(old) if now >= old || !is_ours => self.role = Role::Idle,
+            Role::Leader(_) | Role::Candidate if was_write && is_ours && now < deadline => {
+                self.role = Role::Leader(deadline);
+            }
+            Role::Candidate => self.due = now + retry_period.mul_f64(1.0 + self.random.f64() / 5.0),
+            Role::Releasing(_) if was_write => self.abandon(),
+            Role::Leader(_) | Role::Releasing(_) | Role::Idle => {}
+        }
+    }
+
+    fn switch(&mut self, role: Role) {
+        self.is_fresh &= self.sent.take().is_none();
+        (self.role, self.not_before, self.conflicts) = (role, Moment::default(), 0);
+    }
+
+    fn release_step(&mut self, wall: Timestamp) -> Step {
+        let names_us =
+            self.seen().is_some_and(|seen| seen.records().any(|record| record.holder == self.identity));
+        if !names_us || self.rival().is_some() {
+            self.abandon();
+            return Step::Wait(None);
+        }
+        Step::Write(LockRecord {
+            holder: String::new(),
+            duration: Duration::from_secs(1),
+            ..self.claim(wall, false)
+        })
+    }
+
+    fn claim(&self, wall: Timestamp, is_new_term: bool) -> LockRecord {
+        let last = self.seen().and_then(|seen| seen.records().last());
+        let ours = last.filter(|last| last.holder == self.identity);
+        // client-go compares records to the whole second, so each renewal must show another one.
+        let next_second = ours
+            .and_then(|ours| Timestamp::from_second(ours.renewed?.as_second()).ok())
+            .and_then(|second| second.checked_add(SignedDuration::from_secs(1)).ok());
+        let takes_over = last.is_some() && ours.is_none();
+        LockRecord {
+            holder: self.identity.clone(),
+            duration: self.timings.stated_duration(),
+            acquired: last.filter(|_| !is_new_term).map_or(Some(wall), |last| last.acquired),
+            renewed: next_second.max(Some(wall)),
+            transitions: last.map_or(0, |last| last.transitions).saturating_add(takes_over.into()),
+        }
+    }
+}

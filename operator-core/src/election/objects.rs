@@ -1,0 +1,232 @@
+//! The Lease and the ConfigMap of a lock, in the formats that client-go reads and writes.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    api::{coordination::v1::Lease, core::v1::ConfigMap},
+    jiff::Timestamp,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    record::{LockRecord, Snapshot, Stored},
+    settings::{ElectionError, LockType},
+};
+use crate::{
+    client::http::HttpApi,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+    },
+    write::{
+        api::{Api, Failure, Request, Verb},
+        body::{self, Fields},
+    },
+};
+
+const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
+const HANDOVER_ANNOTATION: &str = "operator-core/handover";
+const MANAGER: &str = "leader-election";
+
+/// How the record is spelled in one kind of object.
+struct Dialect {
+    transitions: &'static str,
+    time_format: &'static str,
+}
+
+/// A Lease's times need exactly six fractional digits.
+const LEASE: Dialect = Dialect { transitions: "leaseTransitions", time_format: "%Y-%m-%dT%H:%M:%S.%6fZ" };
+const CONFIG_MAP: Dialect = Dialect { transitions: "leaderTransitions", time_format: "%Y-%m-%dT%H:%M:%SZ" };
+
+impl Dialect {
+    fn read(&self, fields: &Value) -> LockRecord {
+        let text = |name| fields.get(name).and_then(Value::as_str);
+        let number =
+            |name| fields.get(name).and_then(Value::as_i64).and_then(|number| i32::try_from(number).ok());
+        let seconds = number("leaseDurationSeconds").and_then(|seconds| u64::try_from(seconds).ok());
+        LockRecord {
+            holder: text("holderIdentity").unwrap_or_default().to_owned(),
+            duration: Duration::from_secs(seconds.unwrap_or_default()),
+            acquired: text("acquireTime").and_then(|time| time.parse().ok()),
+            renewed: text("renewTime").and_then(|time| time.parse().ok()),
+            transitions: number(self.transitions).unwrap_or_default(),
+        }
+    }
+
+    fn write(&self, record: &LockRecord) -> Value {
+        json!({
+            "holderIdentity": record.holder,
+            "leaseDurationSeconds": record.duration.as_secs(),
+            "acquireTime": self.time(record.acquired),
+            "renewTime": self.time(record.renewed),
+            self.transitions: record.transitions,
+        })
+    }
+
+    fn time(&self, time: Option<Timestamp>) -> Option<String> {
+        time.map(|time| time.strftime(self.time_format).to_string())
+    }
+}
+
+/// What a departing leader leaves on the Lease. Another program can hold and release the lock without
+/// erasing it, so it says which release it belongs to.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    released: String,
+    caches: Value,
+}
+
+pub(super) enum LockError {
+    Conflict,
+    Passing(ClusterError),
+    Fatal(ElectionError),
+}
+
+struct Object {
+    kind: Arc<KindInfo>,
+    is_lease: bool,
+    /// The object as last seen, so that a write keeps whatever else it holds.
+    seen: Option<Fields>,
+}
+
+pub(super) struct LockObjects {
+    api: HttpApi,
+    key: ObjectKey,
+    timeout: Duration,
+    objects: Vec<Object>,
+}
+
+impl LockObjects {
+    pub(super) fn new(api: HttpApi, key: ObjectKey, lock_type: LockType, timeout: Duration) -> Self {
+        let config_map = Object { kind: KindInfo::of::<ConfigMap>(), is_lease: false, seen: None };
+        let lease = Object { kind: KindInfo::of::<Lease>(), is_lease: true, seen: None };
+        let objects = match lock_type {
+            LockType::Leases => vec![lease],
+            LockType::ConfigMapsLeases => vec![config_map, lease],
+        };
+        Self { api, key, timeout, objects }
+    }
+
+    pub(super) async fn read(&mut self) -> Result<Snapshot, LockError> {
+        for object in &mut self.objects {
+            let request = Request::new(Verb::Get, &object.kind, &self.key);
+            object.seen = match exchange(&self.api, &request, self.timeout).await {
+                Err(failure) if failure.code() == Some(404) => None,
+                reply => Some(reply.map_err(|failure| LockError::Passing(request.error(&failure)))?),
+            };
+        }
+        let spec = self.lease().and_then(|lease| lease.get("spec"));
+        if ["strategy", "preferredHolder"]
+            .iter()
+            .any(|name| spec.is_some_and(|spec| spec.get(name).is_some()))
+        {
+            return Err(LockError::Fatal(ElectionError(format!(
+                "the Lease {} has a `strategy` or `preferredHolder`, so it belongs to coordinated leader election. \
+                 Choose another name for the lock",
+                self.key
+            ))));
+        }
+        Ok(self.snapshot())
+    }
+
+    /// Every write without `caches` erases the last leader's note.
+    pub(super) async fn write(
+        &mut self,
+        record: &LockRecord,
+        caches: Option<&Value>,
+    ) -> Result<Snapshot, LockError> {
+        let note = LEASE.time(record.renewed).zip(caches.cloned());
+        let note = note.map(|(released, caches)| json!(Note { released, caches }).to_string());
+        for object in &mut self.objects {
+            let mut fields = object
+                .seen
+                .clone()
+                .unwrap_or_else(|| body::identified(Fields::new(), &object.kind, &self.key));
+            if object.is_lease {
+                fields.insert("spec".into(), LEASE.write(record));
+                annotate(&mut fields, HANDOVER_ANNOTATION, note.clone());
+            } else {
+                annotate(&mut fields, LEADER_ANNOTATION, Some(CONFIG_MAP.write(record).to_string()));
+            }
+            let verb = if object.seen.is_some() {
+                Verb::Replace(fields.into())
+            } else {
+                Verb::Create(fields.into())
+            };
+            let request =
+                Request { manager: Some(MANAGER.into()), ..Request::new(verb, &object.kind, &self.key) };
+            object.seen = Some(exchange(&self.api, &request, self.timeout).await.map_err(|failure| {
+                let error = request.error(&failure);
+                match error.kind() {
+                    ErrorKind::Stale | ErrorKind::AlreadyExists => LockError::Conflict,
+                    _ => LockError::Passing(error),
+                }
+            })?);
+        }
+        Ok(self.snapshot())
+    }
+
+    /// What the last leader left, if the lock is still just as that leader released it.
+    pub(super) fn handover(&self) -> Option<Value> {
+        let note: Note = serde_json::from_str(annotation(self.lease()?, HANDOVER_ANNOTATION)?).ok()?;
+        let released = note.released.parse().ok();
+        let is_that_release = |object: &Object| {
+            let dialect = if object.is_lease { LEASE } else { CONFIG_MAP };
+            let record = object.stored().map(|stored| stored.record);
+            record.is_some_and(|record| {
+                record.holder.is_empty() && dialect.time(record.renewed) == dialect.time(released)
+            })
+        };
+        (released.is_some() && self.objects.iter().all(is_that_release)).then_some(note.caches)
+    }
+
+    fn lease(&self) -> Option<&Fields> {
+        self.objects.last()?.seen.as_ref()
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        Snapshot(self.objects.iter().map(Object::stored).collect())
+    }
+}
+
+impl Object {
+    fn stored(&self) -> Option<Stored> {
+        let object = self.seen.as_ref()?;
+        let meta = |name| {
+            object.get("metadata").and_then(|metadata| metadata.get(name)?.as_str()).unwrap_or_default()
+        };
+        let record = if self.is_lease {
+            object.get("spec").map(|spec| LEASE.read(spec))
+        } else {
+            let annotation =
+                annotation(object, LEADER_ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
+            annotation.map(|fields| CONFIG_MAP.read(&fields))
+        };
+        Some(Stored {
+            uid: meta("uid").into(),
+            version: meta("resourceVersion").into(),
+            record: record.unwrap_or_default(),
+        })
+    }
+}
+
+async fn exchange(api: &HttpApi, request: &Request, timeout: Duration) -> Result<Fields, Failure> {
+    serde_json::from_str(&api.send(request, timeout).await?).map_err(Failure::garbled)
+}
+
+fn annotation<'a>(object: &'a Fields, name: &str) -> Option<&'a str> {
+    object.get("metadata")?.get("annotations")?.get(name)?.as_str()
+}
+
+fn annotate(object: &mut Fields, name: &str, value: Option<String>) {
+    body::edit_metadata(object, |metadata| {
+        if let Value::Object(annotations) = metadata.entry("annotations").or_insert_with(|| json!({})) {
+            match value {
+                Some(value) => annotations.insert(name.into(), value.into()),
+                None => annotations.remove(name),
+            };
+        }
+    });
+}

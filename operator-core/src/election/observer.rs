@@ -1,0 +1,56 @@
+//! When a lock may be taken, judged only by when this candidate saw it change.
+
+use std::time::Duration;
+
+use super::{
+    clock::Moment,
+    record::{Snapshot, Stored},
+};
+
+#[derive(Default)]
+pub(super) struct Observer {
+    seen: Option<Snapshot>,
+    changed_at: Moment,
+    /// A holder whose object was deleted does not know that yet, and may work until this moment.
+    orphan_until: Moment,
+}
+
+impl Observer {
+    pub(super) fn observe(&mut self, now: Moment, snapshot: Snapshot) {
+        let Some(Snapshot(before)) = self.seen.replace(snapshot.clone()) else {
+            self.changed_at = now;
+            return;
+        };
+        for (old, new) in before.iter().zip(&snapshot.0) {
+            // A new version with the same record, as after an edit of a label, is no sign of life.
+            let content = |part: &Option<Stored>| {
+                part.as_ref().map(|stored| (stored.uid.clone(), stored.record.clone()))
+            };
+            if content(old) != content(new) {
+                self.changed_at = now;
+            }
+            if let Some(old) = old.as_ref().filter(|old| !old.record.holder.is_empty())
+                && new.as_ref().is_none_or(|new| new.uid != old.uid)
+            {
+                self.orphan_until = self.orphan_until.max(now + old.record.duration);
+            }
+        }
+    }
+
+    pub(super) fn seen(&self) -> Option<&Snapshot> {
+        self.seen.as_ref()
+    }
+
+    /// From when `identity` may write itself into the lock as it was last seen.
+    pub(super) fn free_at(&self, identity: &str) -> Moment {
+        let records = || self.seen.iter().flat_map(Snapshot::records);
+        let is_unanimous = |holder: &str| records().all(|record| record.holder == holder);
+        // Where the objects name different holders nobody holds the lock for sure, and everyone waits.
+        let wait = if is_unanimous("") || is_unanimous(identity) {
+            Duration::ZERO
+        } else {
+            records().map(|record| record.duration).max().unwrap_or_default()
+        };
+        self.orphan_until.max(self.changed_at + wait)
+    }
+}

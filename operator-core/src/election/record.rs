@@ -1,0 +1,51 @@
+//! What a lock says, whichever objects hold it.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::vocabulary::version::Version;
+
+/// client-go's `LeaderElectionRecord`. Its times are only ever compared for equality.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct LockRecord {
+    /// Empty once the lock is released.
+    pub(super) holder: String,
+    pub(super) duration: Duration,
+    pub(super) acquired: Option<Timestamp>,
+    pub(super) renewed: Option<Timestamp>,
+    pub(super) transitions: i32,
+}
+
+/// One object of a lock.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Stored {
+    pub(super) uid: Box<str>,
+    pub(super) version: Version,
+    pub(super) record: LockRecord,
+}
+
+/// Every object of a lock, in the order of writing. The Lease is the last. A missing one is `None`.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Snapshot(pub(super) Vec<Option<Stored>>);
+
+impl Snapshot {
+    pub(super) fn records(&self) -> impl Iterator<Item = &LockRecord> {
+        self.0.iter().flatten().map(|stored| &stored.record)
+    }
+
+    pub(super) fn lease(&self) -> Option<&Stored> {
+        self.0.last()?.as_ref()
+    }
+
+    /// Whether every object exists and names `identity`.
+    pub(super) fn is_held_by(&self, identity: &str) -> bool {
+        self.0.iter().all(|part| part.as_ref().is_some_and(|stored| stored.record.holder == identity))
+    }
+
+    pub(super) fn holder_other_than(&self, identity: &str) -> Option<&str> {
+        self.records()
+            .map(|record| record.holder.as_str())
+            .find(|holder| !holder.is_empty() && *holder != identity)
+    }
+}

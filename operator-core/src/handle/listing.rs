@@ -1,0 +1,98 @@
+//! The result of a list, and the objects in it that do not decode.
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    cache::entry::Entry,
+    vocabulary::{cluster_error::ClusterError, key::Key, kind::Kind},
+};
+
+/// A snapshot of objects, ordered by namespace and name.
+///
+/// Some may not decode as a `K`. Leaving those out in silence is how an allocator hands out an
+/// address twice, so the reader has to choose what becomes of them.
+#[must_use = "choose `all`, `decoded` or `with_undecodable`"]
+pub struct Listing<K> {
+    entries: Vec<Arc<Entry>>,
+    marker: PhantomData<fn() -> K>,
+}
+
+impl<K: Kind> Listing<K> {
+    pub(crate) fn new(entries: Vec<Arc<Entry>>) -> Self {
+        Self { entries, marker: PhantomData }
+    }
+
+    /// Every object in its last good version, or an error that names one that never decoded.
+    pub fn all(self) -> Result<Vec<Arc<K>>, ClusterError> {
+        self.entries.iter().map(|entry| entry.require()).collect()
+    }
+
+    /// Every object in its last good version, without those that never decoded.
+    pub fn decoded(self) -> Vec<Arc<K>> {
+        self.entries.iter().filter_map(|entry| entry.object()).collect()
+    }
+
+    /// Every object in its newest version: those that decode, and the rest as JSON.
+    pub fn with_undecodable(self) -> (Vec<Arc<K>>, Vec<Undecodable<K>>) {
+        let (good, bad): (Vec<_>, Vec<_>) = self.entries.into_iter().partition(|entry| entry.error.is_none());
+        (Self::new(good).decoded(), bad.into_iter().map(Undecodable::new).collect())
+    }
+}
+
+impl<K> fmt::Debug for Listing<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.entries.iter().map(|entry| &entry.record.key)).finish()
+    }
+}
+
+/// An object whose newest version does not decode as a `K`. It prints as the reason.
+pub struct Undecodable<K> {
+    entry: Arc<Entry>,
+    marker: PhantomData<fn() -> K>,
+}
+
+impl<K: Kind> Undecodable<K> {
+    pub(crate) fn new(entry: Arc<Entry>) -> Self {
+        Self { entry, marker: PhantomData }
+    }
+
+    /// The object's key.
+    pub fn key(&self) -> Key<K> {
+        Key::typed(self.entry.record.key.clone())
+    }
+
+    /// The object's UID.
+    pub fn uid(&self) -> &str {
+        &self.entry.record.uid
+    }
+
+    /// The object as JSON, without its `managedFields`.
+    pub fn json(&self) -> &str {
+        self.entry.record.json()
+    }
+
+    /// One field, as in `field(&["status", "address"])`, or `None` if it is absent or not a `T`.
+    pub fn field<T: DeserializeOwned>(&self, path: &[&str]) -> Option<T> {
+        self.entry.record.field(path)
+    }
+
+    /// The last version that this process could decode.
+    pub fn last_good(&self) -> Option<Arc<K>> {
+        self.entry.object()
+    }
+}
+
+impl<K> fmt::Display for Undecodable<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} does not decode", self.entry.record.key)?;
+        self.entry.error.iter().try_for_each(|error| write!(f, ": {error}"))
+    }
+}
+
+impl<K> fmt::Debug for Undecodable<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,146 @@
+//! The handle for objects that have no owner.
+
+use std::{marker::PhantomData, sync::Arc};
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
+use crate::{
+    context::live::LiveCx,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        kind::{Kind, KindInfo},
+    },
+    write::{api::Verb, body, guarded::Target, unchanged::patch_changes_nothing},
+};
+
+/// Creates, applies, patches and deletes objects of kind `K` that have no owner.
+///
+/// It watches nothing, so a later change to what it wrote runs no hook. For that, read the object
+/// through a [`Cache`](crate::Cache), or make it a child through [`Owned`](crate::Owned).
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Node;
+/// use operator_core::prelude::*;
+/// use serde_json::json;
+///
+/// #[derive(Controller)]
+/// struct Labeller {
+///     nodes: Writer<Node>,
+/// }
+///
+/// #[hooks]
+/// impl Labeller {
+///     #[reconcile]
+///     async fn label(&self, cx: &Cx, node: &Node) -> Result<()> {
+///         let patch = json!({"metadata": {"labels": {"example.com/seen": "true"}}});
+///         self.nodes.patch(cx, node, patch).await?;
+///         Ok(())
+///     }
+/// }
+/// ```
+pub struct Writer<K> {
+    kind: Arc<KindInfo>,
+    marker: PhantomData<fn() -> K>,
+}
+
+impl_clone_and_debug!(Writer { kind });
+
+impl<K: Kind + Serialize> Handle for Writer<K> {
+    fn declare(_: &mut Fields<'_>, _: Seal) -> Self {
+        Self { kind: KindInfo::of::<K>(), marker: PhantomData }
+    }
+}
+
+impl<K: Kind + Serialize> Writer<K> {
+    /// Creates `object`, which has a name or a `generateName`. A name that is taken gives
+    /// [`ErrorKind::AlreadyExists`].
+    pub async fn create(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
+        let target = Target::of(cx, &self.kind, object.meta());
+        let mut fields = body::desired(&object, &self.kind)?;
+        match &object.meta().generate_name {
+            Some(prefix) => {
+                target.check_placed()?;
+                body::edit_metadata(&mut fields, |metadata| {
+                    drop(metadata.insert("generateName".into(), json!(prefix)))
+                });
+            }
+            None => target.check_named()?,
+        }
+        decoded(&*target.create(fields).await?, &self.kind)
+    }
+
+    /// Creates `object` unless its name is taken, and returns whether it did.
+    pub async fn create_if_absent(&self, cx: &LiveCx, object: K) -> Result<bool, ClusterError> {
+        let target = Target::of(cx, &self.kind, object.meta());
+        target.check_named()?;
+        if cx.newest_known(&self.kind, &target.key).await?.is_some() {
+            return Ok(false);
+        }
+        match target.create(body::desired(&object, &self.kind)?).await {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// Creates or updates `object` by server-side apply, and returns it as the server has it.
+    ///
+    /// The fields that `object` sets become ours, even if another manager had them. Those that it no
+    /// longer sets are removed. Nothing is sent if nothing would change. If `object` has a UID or a
+    /// `resourceVersion`, the write lands only on that object or version.
+    pub async fn apply(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
+        let (meta, target) = (object.meta(), Target::of(cx, &self.kind, object.meta()));
+        target.check_named()?;
+        let desired = body::desired(&object, &self.kind)?;
+        let applied = target.apply(&desired, |current| {
+            if let Some(uid) = &meta.uid {
+                target.same_object(current, uid)?;
+            }
+            match meta.resource_version.as_deref() {
+                Some(seen) if current.is_none_or(|current| current.version.as_str() != seen) => {
+                    Err(target.stale("it changed since it was read"))
+                }
+                _ => Ok(()),
+            }
+        });
+        decoded(&*applied.await?, &self.kind)
+    }
+
+    /// Sends a JSON merge patch, in which a null removes a field. It lands only on `object`, never on
+    /// a later object of the same name. Nothing is sent if nothing would change.
+    pub async fn patch(
+        &self,
+        cx: &LiveCx,
+        object: &K,
+        patch: impl Serialize,
+    ) -> Result<Arc<K>, ClusterError> {
+        let target = Target::of(cx, &self.kind, object.meta());
+        let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
+        let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
+        let patched = target.write(|current| {
+            let current = target.same_object(current, uid)?;
+            if required.is_some_and(|required| required != current.version.as_str()) {
+                return Err(target.stale("it changed since it was read"));
+            }
+            let is_needless = patch_changes_nothing(&patch, current);
+            Ok((!is_needless).then(|| Verb::MergePatch(body::guarded(patch.clone(), Some(current)))))
+        });
+        decoded(&*target.record_of(patched.await?)?, &self.kind)
+    }
+
+    /// Deletes `object`, and in the background its children. It is no error if it is gone already, and
+    /// a later object of the same name is left alone.
+    pub async fn delete(&self, cx: &LiveCx, object: &K) -> Result<(), ClusterError> {
+        let target = Target::of(cx, &self.kind, object.meta());
+        let uid = target.uid_in(object.meta())?;
+        let deleted = target.write(|current| {
+            let doomed = current.filter(|current| *current.uid == *uid && !current.deleting);
+            Ok(doomed.map(|doomed| {
+                let preconditions = json!({"uid": uid, "resourceVersion": doomed.version});
+                Verb::Delete(json!({"propagationPolicy": "Background", "preconditions": preconditions}))
+            }))
+        });
+        deleted.await.map(drop)
+    }
+}

@@ -1,0 +1,134 @@
+//! A Kubernetes operator framework in which the short code is the correct code.
+//!
+//! A controller is a struct whose fields say what it may touch, and whose marked methods are its
+//! hooks. The runtime elects a leader, brings the caches up to date, runs init, and then reconciles.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
+//! use operator_core::prelude::*;
+//!
+//! /// Keeps a ConfigMap in each namespace that lists its Services.
+//! #[derive(Controller)]
+//! struct Directory {
+//!     services: Cache<Service>,
+//!     configs: Owned<ConfigMap>,
+//! }
+//!
+//! #[hooks]
+//! impl Directory {
+//!     #[reconcile]
+//!     async fn publish(&self, cx: &Cx, namespace: &Namespace) -> Result<()> {
+//!         // Reading subscribes: a change to a Service there runs this again.
+//!         let services = self.services.list_in(cx, namespace.name_any())?.all()?;
+//!         let names: Vec<_> = services.iter().map(|service| service.name_any()).collect();
+//!
+//!         let mut directory = ConfigMap::default();
+//!         directory.metadata.name = Some("directory".into());
+//!         directory.metadata.namespace = Some(namespace.name_any());
+//!         directory.data = Some([("services".into(), names.join("\n"))].into());
+//!         self.configs.apply(cx, namespace, directory).await?;
+//!         Ok(())
+//!     }
+//! }
+//!
+//! fn main() -> ExitCode {
+//!     Operator::new("directory").controller::<Directory>().main()
+//! }
+//! ```
+//!
+//! # Where to look
+//!
+//! - The fields of a controller: [`Cache`], [`Owned`], [`StatusWriter`], [`Writer`], [`Flags`], [`Given`].
+//! - Its hooks, and their options: [`macro@hooks`].
+//! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
+//! - Running it: [`Operator`], and [`election`] for its lock.
+//! - The same without macros: [`trait@Controller`] and [`Hooks`].
+
+#![warn(clippy::unwrap_used, clippy::expect_used)]
+
+// The modules, in reading order.
+mod vocabulary;
+
+mod cache;
+pub mod election;
+mod queue;
+
+mod context;
+mod controller;
+mod handle;
+mod write;
+
+mod client;
+
+mod runtime;
+
+mod operator;
+
+#[cfg(test)]
+mod testing;
+
+//MACROS
+
+pub use crate::{
+    context::{cached::Cx, live::LiveCx},
+    controller::{
+        Cleanup, Controller, Finalize, HookResult, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading,
+        WhileRunning,
+        access::{Access, Exclusive, ReadOnly, Shared},
+        gone::Gone,
+        group::{Group, GroupKey, GroupKeys},
+        options::{FinalizeHook, GoneHook, GroupHook, InitHook, ReconcileHook, TaskHook},
+        registry::Registry,
+    },
+    handle::{
+        Fields, Handle,
+        cache::Cache,
+        listing::{Listing, Undecodable},
+        owned::Owned,
+        status::{StatusWriter, WithStatus},
+        values::{Flags, Given},
+        writer::Writer,
+    },
+    operator::{Operator, RunError},
+    vocabulary::{
+        cause::{Cause, ChangedObject},
+        cluster_error::{ClusterError, ErrorKind},
+        conditions::Conditions,
+        error::{Error, Result, ResultExt},
+        key::{IntoKey, Key},
+        kind::{AsObject, ClusterScoped, Kind, Namespaced},
+        part::Part,
+    },
+};
+
+/// What nearly every operator needs, for `use operator_core::prelude::*`.
+pub mod prelude {
+    #[doc(no_inline)]
+    pub use std::process::ExitCode;
+
+    #[doc(no_inline)]
+    pub use kube::{Resource as _, ResourceExt as _};
+
+    #[doc(no_inline)]
+    pub use crate::{
+        Cache,
+        Cleanup,
+        Conditions,
+        Controller,
+        Cx,
+        Error,
+        Flags,
+        Given,
+        Gone,
+        Group,
+        Key,
+        LiveCx,
+        Operator,
+        Owned,
+        Result,
+        ResultExt as _,
+        StatusWriter,
+        Writer,
+        //HOOKS
+    };
+}

@@ -1,0 +1,100 @@
+//! The whole `main` of an operator's binary.
+
+use std::{io::Write, process::ExitCode};
+
+use clap::{Args, Command, FromArgMatches, Subcommand};
+
+use super::{
+    Operator,
+    flags::{Action, StandardFlags},
+    kubeconfig, logging, signals,
+};
+
+/// The exit code for a wrong command line, as clap has it.
+const USAGE: u8 = 2;
+
+/// Why the binary stops, before there are logs to say it in.
+struct Refusal {
+    message: String,
+    code: u8,
+}
+
+impl From<String> for Refusal {
+    fn from(message: String) -> Self {
+        Self { message, code: 1 }
+    }
+}
+
+impl Operator {
+    /// Runs the operator as a program: reads the flags, sets up logs and signals, and starts a runtime.
+    ///
+    /// Call it from a plain `fn main() -> ExitCode`. The code is 0 after a shutdown on SIGTERM or
+    /// SIGINT, 2 for a wrong flag, and 1 for any other failure.
+    #[must_use = "return this from `main`, so that a failure shows in the exit code"]
+    pub fn main(self) -> ExitCode {
+        self.try_main().unwrap_or_else(|Refusal { message, code }| {
+            let _ = writeln!(std::io::stderr(), "error: {message}");
+            ExitCode::from(code)
+        })
+    }
+
+    fn try_main(mut self) -> Result<ExitCode, Refusal> {
+        let command =
+            Action::augment_subcommands(StandardFlags::augment_args(Command::new(self.name.clone())))
+                .about("A Kubernetes operator. With no subcommand, it runs.")
+                .args_override_self(true)
+                .subcommand_required(false)
+                .arg_required_else_help(false)
+                .subcommand_negates_reqs(true);
+        let matches = self.declarations.values.augment(command)?.get_matches();
+        if matches.subcommand().is_some() {
+            return match Action::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+                Action::Crds => self.print_crds().map(|()| ExitCode::SUCCESS).map_err(Refusal::from),
+            };
+        }
+        let flags = StandardFlags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        self.declarations.values.parse(&matches).unwrap_or_else(|error| error.exit());
+        flags.apply(&mut self).map_err(|message| Refusal { message, code: USAGE })?;
+        self.check()?;
+        if tokio::runtime::Handle::try_current().is_ok() {
+            let message = "`Operator::main` starts a runtime of its own. Call it from a `main` that is not async, or use `Operator::run`";
+            return Err(message.to_owned().into());
+        }
+
+        logging::start(flags.log_format, &flags.log_level);
+        let cannot_start = |error| format!("cannot start: {error}");
+        let shutdown = signals::listen().map_err(cannot_start)?;
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)?;
+        let config =
+            runtime.block_on(kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref()))?;
+        let result = runtime.block_on(self.run(config, shutdown.cancelled()));
+        // Dropping the runtime would wait for a hook that blocks.
+        runtime.shutdown_background();
+        match result {
+            Ok(()) => Ok(ExitCode::SUCCESS),
+            Err(error) if tracing::enabled!(tracing::Level::ERROR) => {
+                tracing::error!("{error}");
+                Ok(ExitCode::FAILURE)
+            }
+            Err(error) => Err(error.to_string().into()),
+        }
+    }
+
+    fn print_crds(&self) -> Result<(), String> {
+        let mut yaml = String::new();
+        for crd in &self.crds {
+            yaml.push_str("---\n");
+            yaml.push_str(
+                &serde_saphyr::to_string(crd)
+                    .map_err(|error| format!("cannot write a CRD as YAML: {error}"))?,
+            );
+        }
+        match std::io::stdout().write_all(yaml.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(format!("cannot print the CRDs: {error}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

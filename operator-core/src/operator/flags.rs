@@ -1,0 +1,143 @@
+//! The flags of every operator binary.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{
+    Args, Subcommand, ValueEnum,
+    builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
+};
+
+use super::{Operator, logging};
+use crate::{
+    election::{LockType, Timings},
+    vocabulary::names,
+};
+
+#[derive(Subcommand)]
+pub(super) enum Action {
+    /// Print the operator's CustomResourceDefinitions as YAML
+    Crds,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub(super) struct StandardFlags {
+    /// The kubeconfig to use [default: as kubectl, then the in-cluster config] [env: KUBECONFIG]
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    pub(super) kubeconfig: Option<PathBuf>,
+
+    /// The context of the kubeconfig to use
+    #[arg(long, env = "KUBE_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
+    pub(super) context: Option<String>,
+
+    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's]
+    #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = namespace_or_empty, help_heading = "Cluster")]
+    namespace: Option<String>,
+
+    /// Watch only this namespace. Repeat it, or use commas, for several [default: all]
+    #[arg(long, env = "WATCH_NAMESPACE", value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = namespace_or_empty, help_heading = "Cluster")]
+    watch_namespace: Vec<String>,
+
+    /// Whether to hold an election. Without one, only one replica may ever run [default: true]
+    #[arg(long, env = "LEADER_ELECT", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Leader election")]
+    leader_elect: Option<bool>,
+
+    /// The objects that hold the lock [default: leases]
+    #[arg(long, env = "LEADER_ELECT_RESOURCE_LOCK", value_name = "TYPE", value_parser = lock_type())]
+    #[arg(help_heading = "Leader election")]
+    leader_elect_resource_lock: Option<LockType>,
+
+    /// The name of the lock [default: the operator's name]
+    #[arg(long, env = "LEADER_ELECT_RESOURCE_NAME", value_name = "NAME", value_parser = lock_name)]
+    #[arg(help_heading = "Leader election")]
+    leader_elect_resource_name: Option<String>,
+
+    /// What this replica is called. A random suffix is added [default: the pod's or the host's name]
+    #[arg(long, env = "LEADER_ELECT_IDENTITY", value_name = "NAME", help_heading = "Leader election")]
+    leader_elect_identity: Option<String>,
+
+    /// How long the lock must stand unchanged before another replica takes it [default: 15s]
+    #[arg(long, env = "LEADER_ELECT_LEASE_DURATION", value_name = "DURATION", value_parser = duration)]
+    #[arg(help_heading = "Leader election")]
+    leader_elect_lease_duration: Option<Duration>,
+
+    /// How long the leader may fail to renew before it stops [default: 10s]
+    #[arg(long, env = "LEADER_ELECT_RENEW_DEADLINE", value_name = "DURATION", value_parser = duration)]
+    #[arg(help_heading = "Leader election")]
+    leader_elect_renew_deadline: Option<Duration>,
+
+    /// How often the lock is renewed [default: 2s]
+    #[arg(long, env = "LEADER_ELECT_RETRY_PERIOD", value_name = "DURATION", value_parser = duration)]
+    #[arg(help_heading = "Leader election")]
+    leader_elect_retry_period: Option<Duration>,
+
+    /// How log lines look
+    #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
+    pub(super) log_format: LogFormat,
+
+    /// A level (error, warn, info, debug, trace), or a list such as `info,my_operator=debug`
+    #[arg(long, env = "RUST_LOG", value_name = "LEVEL", default_value = "info", value_parser = logging::checked)]
+    #[arg(help_heading = "Logs")]
+    pub(super) log_level: String,
+
+    #[arg(long, hide = true)]
+    activity_file: Option<PathBuf>,
+}
+
+impl StandardFlags {
+    /// Overrides the settings that `operator` was built with.
+    pub(super) fn apply(&self, operator: &mut Operator) -> Result<(), String> {
+        let lock = &mut operator.candidacy.lock;
+        lock.timings = Timings::new(
+            self.leader_elect_lease_duration.unwrap_or(lock.timings.lease_duration()),
+            self.leader_elect_renew_deadline.unwrap_or(lock.timings.renew_deadline()),
+            self.leader_elect_retry_period.unwrap_or(lock.timings.retry_period()),
+        )
+        .map_err(|error| {
+            format!(
+                "{error}. Change --leader-elect-lease-duration, --leader-elect-renew-deadline or \
+                 --leader-elect-retry-period"
+            )
+        })?;
+        lock.namespace = self.namespace.clone().filter(|name| !name.is_empty()).or(lock.namespace.take());
+        lock.identity = self.leader_elect_identity.clone().or(lock.identity.take());
+        lock.lock_type = self.leader_elect_resource_lock.unwrap_or(lock.lock_type);
+        if let Some(name) = &self.leader_elect_resource_name {
+            lock.name.clone_from(name);
+        }
+        if !self.watch_namespace.is_empty() {
+            operator.watched = self.watch_namespace.iter().filter(|name| !name.is_empty()).cloned().collect();
+        }
+        operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
+        operator.activity_file.clone_from(&self.activity_file);
+        Ok(())
+    }
+}
+
+/// Manifests often set a variable to the empty string, to mean that it is not set.
+fn namespace_or_empty(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    if name.is_empty() || names::is_label(name) { Ok(name.to_owned()) } else { Err(names::LABEL_RULE) }
+}
+
+fn lock_name(name: &str) -> Result<String, &'static str> {
+    if names::is_subdomain(name) { Ok(name.to_owned()) } else { Err(names::SUBDOMAIN_RULE) }
+}
+
+fn lock_type() -> impl TypedValueParser<Value = LockType> {
+    PossibleValuesParser::new(["leases", "configmapsleases"])
+        .map(|name| if name == "leases" { LockType::Leases } else { LockType::ConfigMapsLeases })
+}
+
+/// humantime reads `M` as months, which nobody who types it here means.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
+    parsed.ok_or("Write a duration as in 500ms, 15s or 1m30s")
+}

@@ -1,0 +1,234 @@
+//! [`Operator`], and the command line of its binary.
+
+mod activity_file;
+mod binary;
+mod flags;
+mod kubeconfig;
+mod logging;
+
+mod signals;
+
+use std::{collections::BTreeSet, fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    cache::shared::Caches,
+    client::connect::Connector,
+    controller::{Hooks, blueprint::Blueprint, registry::blueprints_of},
+    election::Lock,
+    handle::Declarations,
+    runtime::supervisor::{Candidacy, Patience, Process},
+    vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
+};
+
+const FIRST_CONTACT: Duration = Duration::from_secs(15);
+
+/// Why an operator could not start, or had to stop.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct RunError(String);
+
+/// A set of controllers that run in one process, under one lock.
+///
+/// The settings made here are defaults: in [`main`](Self::main), a flag overrides each.
+#[must_use = "an operator does nothing until `main` or `run` is called"]
+pub struct Operator {
+    name: String,
+    declarations: Declarations,
+    blueprints: Vec<Blueprint>,
+    crds: Vec<CustomResourceDefinition>,
+    candidacy: Candidacy,
+    leader_elect: bool,
+    watched: BTreeSet<String>,
+    patience: Patience,
+    activity_file: Option<PathBuf>,
+}
+
+impl Operator {
+    /// `name` names the lock and starts each field manager. The cluster remembers it, so it should not
+    /// change.
+    pub fn new(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self {
+            declarations: Declarations::default(),
+            blueprints: Vec::new(),
+            crds: Vec::new(),
+            candidacy: Candidacy { lock: Lock::new(&name), warm_standby: true, exit_on_loss: false },
+            leader_elect: true,
+            watched: BTreeSet::new(),
+            // With the abort and the release, this fits in the 30 s that Kubernetes gives a pod.
+            patience: Patience {
+                grace_period: Duration::from_secs(20),
+                init_deadline: Duration::from_mins(2),
+            },
+            activity_file: None,
+            name,
+        }
+    }
+
+    /// Adds a CRD to those that the `crds` subcommand prints. The operator never installs it.
+    pub fn crd<K: CustomResourceExt>(mut self) -> Self {
+        self.crds.push(K::crd());
+        self
+    }
+
+    /// Adds a controller. Init hooks run in the order of these calls.
+    pub fn controller<C: Hooks>(mut self) -> Self {
+        if self.blueprints.iter().any(|blueprint| blueprint.name == C::NAME) {
+            let problem = format!(
+                "two controllers are called `{}`. Rename one with `#[controller(name = \"...\")]`",
+                C::NAME
+            );
+            self.declarations.problems.push(problem);
+        }
+        self.blueprints.extend(blueprints_of::<C>(&mut self.declarations));
+        self
+    }
+
+    /// Passes `value` to every [`Given<T>`](crate::Given) and [`Flags<T>`](crate::Flags) field.
+    pub fn given<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.declarations.values.give(value);
+        self
+    }
+
+    /// The lock to compete for. Its namespace is the operator's own. The default is a Lease with the
+    /// operator's name.
+    pub fn lock(mut self, lock: Lock) -> Self {
+        self.candidacy.lock = lock;
+        self
+    }
+
+    /// Whether to hold an election, as by default. Without one, only one replica may ever run.
+    pub fn leader_elect(self, leader_elect: bool) -> Self {
+        Self { leader_elect, ..self }
+    }
+
+    /// Whether a standby keeps its caches in sync, as by default. That costs memory, and makes a
+    /// hand-over quick.
+    pub fn warm_standby(mut self, warm: bool) -> Self {
+        self.candidacy.warm_standby = warm;
+        self
+    }
+
+    /// Whether to stop with an error when the lock is lost. By default the replica campaigns again.
+    pub fn exit_on_loss(mut self, exit: bool) -> Self {
+        self.candidacy.exit_on_loss = exit;
+        self
+    }
+
+    /// Adds a namespace to watch. By default all are. Cluster-scoped kinds are always watched.
+    pub fn watch_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.watched.insert(namespace.into());
+        self
+    }
+
+    /// How long a cancelled hook may go on before it is aborted. The default is 20 s. After the lock
+    /// is lost it is shorter, so that no hook outlasts the lease.
+    pub fn grace_period(mut self, grace_period: Duration) -> Self {
+        self.patience.grace_period = grace_period.min(LONGEST_DELAY);
+        self
+    }
+
+    /// How long an init hook may keep failing before the replica steps down. The default is 2 minutes.
+    pub fn init_deadline(mut self, deadline: Duration) -> Self {
+        self.patience.init_deadline = deadline;
+        self
+    }
+
+    /// Runs the operator inside another program, until `shutdown` ends or a fatal error occurs.
+    ///
+    /// It reads no command line, handles no signal and sets up no logging. It takes a configuration
+    /// rather than a client, because the election and each term need clients of their own.
+    pub async fn run(
+        mut self,
+        config: kube::Config,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), RunError> {
+        self.read_flags_from_environment().and_then(|()| self.check()).map_err(RunError)?;
+        let stop = CancellationToken::new();
+        let forward_shutdown = async {
+            shutdown.await;
+            tracing::info!("shutting down");
+            stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            never = forward_shutdown => never,
+            result = self.supervise(config, stop.clone()) => result.map_err(RunError),
+        }
+    }
+
+    async fn supervise(self, config: kube::Config, shutdown: CancellationToken) -> Result<(), String> {
+        let Self { name, declarations, blueprints, candidacy, .. } = self;
+        declarations.values.fill()?;
+        let connector = Connector::new(config, &name);
+        let Some(version) = shutdown.run_until_cancelled(make_contact(&connector)).await.transpose()? else {
+            return Ok(());
+        };
+        tracing::info!("{name} is connected to Kubernetes {version} at {}", connector.server());
+        let process = Process {
+            caches: Arc::new(Caches::new(name.into(), declarations.catalog, &self.watched)),
+            namespace: candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into(),
+            connector,
+            patience: self.patience,
+            activity: Arc::default(),
+            shutdown,
+        };
+        let _reporter = self
+            .activity_file
+            .map(|path| activity_file::keep(path, process.activity.clone(), blueprints.len()));
+        process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await
+    }
+
+    /// Gives each `Flags<T>` that has no value yet its defaults and environment variables.
+    fn read_flags_from_environment(&mut self) -> Result<(), String> {
+        let values = &mut self.declarations.values;
+        let matches =
+            values.augment(clap::Command::new(self.name.clone()))?.try_get_matches_from([&self.name]);
+        matches.and_then(|matches| values.parse(&matches)).map_err(|error| error.render().to_string())
+    }
+
+    /// Finds every mistake that needs no cluster to find.
+    fn check(&self) -> Result<(), String> {
+        let mut problems = self.declarations.problems.clone();
+        if names::is_label(&self.name) {
+            problems.extend(self.candidacy.lock.check().err().map(|error| error.to_string()));
+        } else {
+            problems.push(format!("an operator cannot be called {:?}. {}", self.name, names::LABEL_RULE));
+        }
+        if self.blueprints.is_empty() {
+            problems.push("the operator has no controller. Add one with `Operator::controller`".into());
+        }
+        for namespace in self.watched.iter().filter(|namespace| !names::is_label(namespace)) {
+            problems.push(format!("cannot watch the namespace {namespace:?}. {}", names::LABEL_RULE));
+        }
+        if let Some(spanning) =
+            self.blueprints.iter().find(|blueprint| blueprint.spans_namespaces && !self.watched.is_empty())
+        {
+            problems.push(format!(
+                "--watch-namespace cannot be used: the state of the controller `{}` spans namespaces, so it must see \
+                 them all. Remove the flag, or unset WATCH_NAMESPACE",
+                spanning.name
+            ));
+        }
+        if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
+    }
+}
+
+async fn make_contact(connector: &Connector) -> Result<String, String> {
+    connector.client()?.server_version(FIRST_CONTACT).await.map_err(|failure| {
+        let action = format_args!("reach the API server at {}", connector.server());
+        let error = failure.to_error(action, &KindInfo::of::<CustomResourceDefinition>());
+        let remedy = ". Check that the cluster is running, or choose another with --kubeconfig or --context";
+        format!("{error}{}", if failure.code() == Some(401) { "" } else { remedy })
+    })
+}
+
+impl fmt::Debug for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operator").field("name", &self.name).finish_non_exhaustive()
+    }
+}

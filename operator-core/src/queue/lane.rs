@@ -1,0 +1,203 @@
+//! One queue: which key runs next, with debouncing, timers and bounded concurrency.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
+
+use crate::vocabulary::{
+    backoff::{Backoff, LONGEST_DELAY},
+    cause::Cause,
+    key::ObjectKey,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pacing {
+    pub(crate) concurrency: usize,
+    /// A woken key runs once it has been left alone for this long,
+    pub(crate) debounce: Duration,
+    /// or this long after it was first woken.
+    pub(crate) max_wait: Duration,
+}
+
+/// Leave to run a key. It must be returned through [`Lane::finish`].
+#[derive(Clone, Debug)]
+pub(crate) struct Ticket {
+    pub(crate) key: ObjectKey,
+    pub(crate) cause: Cause,
+    /// Whether the run has further causes.
+    pub(crate) has_other_causes: bool,
+    pub(crate) attempt: u32,
+    pub(crate) first_pass: bool,
+}
+
+/// What becomes of a key after a run, unless something wakes it sooner.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sequel {
+    /// It succeeded, and may run again after a delay.
+    Rest(Option<Duration>),
+    Retry(Backoff),
+    /// It failed for good.
+    Stall,
+    /// It never got to run, and goes back in line.
+    Requeue,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    Live,
+    Background,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+enum Place {
+    #[default]
+    Nowhere,
+    Waiting(Instant),
+    Ready(Priority, u64),
+    Running,
+}
+
+/// The wake-ups since the key last started.
+struct Woken {
+    cause: Cause,
+    has_other_causes: bool,
+    first: Instant,
+    last: Instant,
+}
+
+#[derive(Default)]
+struct Slot {
+    place: Place,
+    woken: Option<Woken>,
+    timer: Option<(Instant, Cause)>,
+    failures: u32,
+    first_pass: bool,
+}
+
+pub(crate) struct Lane {
+    pacing: Pacing,
+    /// Only keys that wait, run or have failed. A key at rest costs nothing.
+    slots: HashMap<ObjectKey, Slot>,
+    waiting: BTreeSet<(Instant, ObjectKey)>,
+    ready: BTreeMap<(Priority, u64), ObjectKey>,
+    running: usize,
+    turns: u64,
+}
+
+impl Lane {
+    pub(crate) fn new(pacing: Pacing) -> Self {
+        let (slots, waiting, ready) = Default::default();
+        Self { pacing, slots, waiting, ready, running: 0, turns: 0 }
+    }
+
+    /// Adds `key` to the pass that follows init. A key that is failing keeps its backoff.
+    pub(crate) fn seed(&mut self, now: Instant, key: ObjectKey) {
+        let slot = self.slots.entry(key.clone()).or_default();
+        slot.first_pass = true;
+        if slot.failures == 0 {
+            slot.timer = Some((now, Cause::FirstPass));
+            self.place(now, key);
+        }
+    }
+
+    /// `at` is when the cause arose, which may be before earlier calls.
+    pub(crate) fn wake(&mut self, at: Instant, key: ObjectKey, cause: Cause) {
+        match &mut self.slots.entry(key.clone()).or_default().woken {
+            Some(woken) => {
+                woken.has_other_causes |= woken.cause != cause;
+                (woken.first, woken.last) = (woken.first.min(at), woken.last.max(at));
+            }
+            none => *none = Some(Woken { cause, has_other_causes: false, first: at, last: at }),
+        }
+        self.place(at, key);
+    }
+
+    /// The next key to run, if one is due and a worker is free.
+    pub(crate) fn start(&mut self, now: Instant) -> Option<Ticket> {
+        while let Some((_, key)) = self.waiting.first().filter(|(due, _)| *due <= now).cloned() {
+            self.place(now, key);
+        }
+        if self.running >= self.pacing.concurrency {
+            return None;
+        }
+        let (_, key) = self.ready.pop_first()?;
+        let slot = self.slots.get_mut(&key)?;
+        let timer = slot.timer.take().filter(|(due, _)| *due <= now).map(|(_, cause)| cause);
+        let (cause, has_other_causes) = match slot.woken.take() {
+            Some(woken) => (woken.cause, woken.has_other_causes || timer.is_some()),
+            None => (timer.unwrap_or(Cause::Timer), false),
+        };
+        slot.place = Place::Running;
+        self.running += 1;
+        let attempt = slot.failures.saturating_add(1);
+        Some(Ticket { key, cause, has_other_causes, attempt, first_pass: slot.first_pass })
+    }
+
+    pub(crate) fn finish(&mut self, now: Instant, ticket: &Ticket, sequel: Sequel) {
+        let Some(slot) = self.slots.get_mut(&ticket.key) else { return };
+        self.running -= 1;
+        slot.place = Place::Nowhere;
+        match sequel {
+            Sequel::Rest(delay) => {
+                (slot.failures, slot.first_pass) = (0, false);
+                slot.timer = delay.map(|delay| (now + delay.min(LONGEST_DELAY), Cause::Timer));
+            }
+            Sequel::Retry(backoff) => {
+                slot.failures = ticket.attempt;
+                slot.timer = Some((now + backoff.delay(slot.failures), Cause::Retry));
+            }
+            Sequel::Stall => slot.failures = ticket.attempt,
+            Sequel::Requeue => slot.timer = Some((now, ticket.cause.clone())),
+        }
+        self.place(now, ticket.key.clone());
+    }
+
+    /// When a waiting key falls due.
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        self.waiting.first().map(|(due, _)| *due)
+    }
+
+    /// Whether a key runs, or will run for a reason other than a timer.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.running > 0 || !self.ready.is_empty() || self.slots.values().any(|slot| slot.woken.is_some())
+    }
+
+    /// Puts `key` where its slot says that it belongs.
+    fn place(&mut self, now: Instant, key: ObjectKey) {
+        let Some(slot) = self.slots.get_mut(&key) else { return };
+        let is_live = slot.woken.is_some() || matches!(slot.timer, Some((_, Cause::Retry)));
+        let priority = if is_live { Priority::Live } else { Priority::Background };
+        let was_ready = match slot.place {
+            Place::Running => return,
+            Place::Ready(held, _) if held <= priority => return,
+            Place::Ready(held, turn) => self.ready.remove(&(held, turn)).is_some(),
+            Place::Waiting(due) => {
+                self.waiting.remove(&(due, key.clone()));
+                false
+            }
+            Place::Nowhere => false,
+        };
+        let Pacing { debounce, max_wait, .. } = self.pacing;
+        let settled = slot.woken.as_ref().map(|woken| (woken.last + debounce).min(woken.first + max_wait));
+        match settled.into_iter().chain(slot.timer.as_ref().map(|(due, _)| *due)).min() {
+            Some(due) if due <= now || was_ready => {
+                self.turns += 1;
+                slot.place = Place::Ready(priority, self.turns);
+                self.ready.insert((priority, self.turns), key);
+            }
+            Some(due) => {
+                slot.place = Place::Waiting(due);
+                self.waiting.insert((due, key));
+            }
+            None if slot.failures == 0 => {
+                self.slots.remove(&key);
+            }
+            None => slot.place = Place::Nowhere,
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "lane_tests.rs"]
+mod tests;

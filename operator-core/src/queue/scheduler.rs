@@ -1,0 +1,316 @@
+//! All the queues of one term. It turns changes and notices into wake-ups, and keeps a key from
+//! being woken by its own writes.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    LaneId, Task,
+    dependencies::{Dependencies, Dependency},
+    lane::{Lane, Pacing, Sequel, Ticket},
+    topics::{Topic, Topics},
+    triggers::{Keys, Trigger},
+};
+use crate::{
+    cache::{StoreId, entry::Entry, record::Sighting, store::Change},
+    vocabulary::{
+        backoff::Backoff,
+        cause::{Cause, ChangedObject},
+        key::ObjectKey,
+        kind::KindInfo,
+    },
+};
+
+/// One run of a task. A context can outlive its run, and must then affect no later one.
+#[derive(Clone, Debug)]
+pub(crate) struct RunId {
+    pub(crate) task: Task,
+    pub(crate) number: u64,
+}
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// The hooks succeeded. `every` is the lane's period.
+    Done {
+        every: Option<Duration>,
+    },
+    /// The object is being deleted. Whatever the key was notified of, no reconcile has taken it.
+    Finalizing,
+    /// The key no longer stands for anything, unless the run asked to be woken.
+    Gone,
+    Retry {
+        backoff: Backoff,
+        error: String,
+    },
+    Stalled {
+        error: String,
+    },
+    /// The controller lost its state before the hook could start.
+    Interrupted,
+}
+
+/// A write in flight, or one whose outcome is unknown. A generated name is not known beforehand.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct WriteTarget {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) key: Option<ObjectKey>,
+}
+
+impl WriteTarget {
+    fn covers(&self, object: &ChangedObject) -> bool {
+        self.key.as_ref().is_none_or(|key| *key == object.key) && self.kind == object.kind
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum WriteEffect<'a> {
+    /// The write made this change. Being guarded by a version, it hides nobody else's.
+    Changed(&'a Sighting),
+    None,
+    Unknown,
+}
+
+/// A change that may be the run's own write. The watch can show a write before its reply does.
+struct Suspect {
+    at: Instant,
+    object: ChangedObject,
+    change: Change,
+}
+
+impl Suspect {
+    fn is(&self, written: &Sighting) -> bool {
+        match (written, &self.change.old, &self.change.new) {
+            (Sighting::Present(record), _, Some(new)) => new.record.is_same_version(record),
+            (Sighting::Gone(record), Some(old), None) => old.record.uid == record.uid,
+            _ => false,
+        }
+    }
+}
+
+struct Run {
+    number: u64,
+    ticket: Ticket,
+    rerun_after: Option<Duration>,
+    writes: Vec<WriteTarget>,
+    suspects: Vec<Suspect>,
+}
+
+#[derive(Default)]
+pub(crate) struct Scheduler {
+    lanes: Vec<(Trigger, Lane)>,
+    runs: HashMap<Task, Run>,
+    dependencies: Dependencies,
+    topics: Topics,
+    /// The vanished objects that `#[on_gone]` has yet to see, oldest first.
+    gone: HashMap<Task, VecDeque<Arc<Entry>>>,
+    /// The objects that a key must read live before it runs again.
+    doubts: HashMap<Task, Vec<WriteTarget>>,
+    errors: BTreeMap<Task, String>,
+    /// The lanes with news since [`take_stirred`](Self::take_stirred).
+    stirred: Vec<LaneId>,
+    runs_started: u64,
+}
+
+impl Scheduler {
+    pub(crate) fn add_lane(&mut self, trigger: Trigger, pacing: Pacing) -> LaneId {
+        self.lanes.push((trigger, Lane::new(pacing)));
+        LaneId(self.lanes.len() - 1)
+    }
+
+    pub(crate) fn seed(&mut self, now: Instant, lane: LaneId, keys: Vec<ObjectKey>) {
+        if let Some(lane) = self.lane(lane) {
+            keys.into_iter().for_each(|key| lane.seed(now, key));
+        }
+    }
+
+    pub(crate) fn changed(&mut self, now: Instant, kind: &Arc<KindInfo>, store: StoreId, change: &Change) {
+        let object = ChangedObject { kind: kind.clone(), key: change.key.clone() };
+        let mut tasks: Vec<_> = self.dependencies.readers(store, change).cloned().collect();
+        let mut mourners = Vec::new();
+        for (position, (trigger, _)) in self.lanes.iter().enumerate() {
+            let task = |key| Task { lane: LaneId(position), key };
+            tasks.extend(trigger.keys_woken_by(store, change).into_iter().map(task));
+            if let (Some(gone), Keys::Objects { reports_gone }) = (change.vanished(), &trigger.keys)
+                && trigger.store == store
+            {
+                mourners.push((task(change.key.clone()), reports_gone.then(|| gone.clone())));
+            }
+        }
+        // Even after its own deletion a key runs: to report it, and to drop what the key holds.
+        for (task, gone) in mourners {
+            if let Some(gone) = gone {
+                self.gone.entry(task.clone()).or_default().push_back(gone);
+            }
+            self.wake(now, task, Cause::Change(object.clone()));
+        }
+        for task in tasks {
+            match self.runs.get_mut(&task).filter(|run| run.writes.iter().any(|write| write.covers(&object)))
+            {
+                Some(run) => {
+                    run.suspects.push(Suspect { at: now, object: object.clone(), change: change.clone() })
+                }
+                None => self.wake(now, task, Cause::Change(object.clone())),
+            }
+        }
+    }
+
+    pub(crate) fn start(&mut self, now: Instant, lane: LaneId) -> Option<(RunId, Ticket)> {
+        let ticket = self.lane(lane)?.start(now)?;
+        let task = Task { lane, key: ticket.key.clone() };
+        self.runs_started += 1;
+        let number = self.runs_started;
+        self.topics.start(&task);
+        let run = Run { number, ticket: ticket.clone(), rerun_after: None, writes: vec![], suspects: vec![] };
+        self.runs.insert(task.clone(), run);
+        Some((RunId { task, number }, ticket))
+    }
+
+    pub(crate) fn finish(&mut self, now: Instant, id: &RunId, outcome: Outcome) {
+        let task = &id.task;
+        let Some(run) = self.runs.remove(task) else { return };
+        let asked_to_stay = run.rerun_after.is_some() || self.topics.wants_any(task);
+        let served = matches!(outcome, Outcome::Done { .. }) && !run.ticket.has_other_causes;
+        match outcome {
+            Outcome::Gone if !asked_to_stay => self.dependencies.forget(task),
+            _ => self
+                .dependencies
+                .finish(task, matches!(outcome, Outcome::Done { .. } | Outcome::Finalizing | Outcome::Gone)),
+        }
+        let (sequel, error) = match outcome {
+            Outcome::Done { every } => (Sequel::Rest(run.rerun_after.into_iter().chain(every).min()), None),
+            Outcome::Finalizing | Outcome::Gone => (Sequel::Rest(run.rerun_after), None),
+            Outcome::Retry { backoff, error } => (Sequel::Retry(backoff), Some(error)),
+            Outcome::Stalled { error } => (Sequel::Stall, Some(error)),
+            Outcome::Interrupted => (Sequel::Requeue, self.errors.get(task).cloned()),
+        };
+        match error {
+            Some(error) => self.errors.insert(task.clone(), error),
+            None => self.errors.remove(task),
+        };
+        if let Some(lane) = self.lane(task.lane) {
+            lane.finish(now, &run.ticket, sequel);
+        }
+        run.writes.into_iter().for_each(|unanswered| self.doubt(task, unanswered));
+        for suspect in run.suspects {
+            self.wake(suspect.at, task.clone(), Cause::Change(suspect.object));
+        }
+        for (task, topic) in self.topics.finish(task, served) {
+            self.wake(now, task, Cause::Topic(topic));
+        }
+    }
+
+    pub(crate) fn depend(&mut self, id: &RunId, dependency: Dependency) {
+        if self.run(id).is_some() {
+            self.dependencies.record(&id.task, dependency);
+        }
+    }
+
+    /// Of several delays in one run, the shortest holds.
+    pub(crate) fn rerun_after(&mut self, id: &RunId, delay: Duration) {
+        if let Some(run) = self.run(id) {
+            run.rerun_after = Some(run.rerun_after.map_or(delay, |earlier| earlier.min(delay)));
+        }
+    }
+
+    pub(crate) fn wait_for(&mut self, id: &RunId, topic: Topic) {
+        if self.run(id).is_some() {
+            self.topics.wait(&id.task, topic);
+        }
+    }
+
+    pub(crate) fn notify_one(&mut self, now: Instant, sender: Option<&RunId>, topic: Topic) {
+        if let Some(task) = self.topics.notify_one(&topic, self.running_task(sender)) {
+            self.wake(now, task, Cause::Topic(topic));
+        }
+    }
+
+    pub(crate) fn notify_all(&mut self, now: Instant, sender: Option<&RunId>, topic: Topic) {
+        for task in self.topics.notify_all(&topic, self.running_task(sender)) {
+            self.wake(now, task, Cause::Topic(topic.clone()));
+        }
+    }
+
+    pub(crate) fn begin_write(&mut self, id: &RunId, target: WriteTarget) {
+        if let Some(run) = self.run(id) {
+            run.writes.push(target);
+        }
+    }
+
+    pub(crate) fn end_write(&mut self, id: &RunId, target: &WriteTarget, effect: WriteEffect) {
+        let Some(Run { writes, suspects, .. }) = self.run(id) else { return };
+        if let Some(position) = writes.iter().position(|write| write == target) {
+            writes.swap_remove(position);
+        }
+        suspects.retain(|suspect| !matches!(effect, WriteEffect::Changed(own) if suspect.is(own)));
+        let is_cleared = |suspect: &mut Suspect| !writes.iter().any(|write| write.covers(&suspect.object));
+        for suspect in suspects.extract_if(.., is_cleared).collect::<Vec<_>>() {
+            self.wake(suspect.at, id.task.clone(), Cause::Change(suspect.object));
+        }
+        if matches!(effect, WriteEffect::Unknown) {
+            self.doubt(&id.task, target.clone());
+        }
+    }
+
+    /// Notes a write of `task` that may or may not have landed.
+    pub(crate) fn doubt(&mut self, task: &Task, target: WriteTarget) {
+        let doubts = self.doubts.entry(task.clone()).or_default();
+        if !doubts.contains(&target) {
+            doubts.push(target);
+        }
+    }
+
+    pub(crate) fn take_doubts(&mut self, task: &Task) -> Vec<WriteTarget> {
+        self.doubts.remove(task).unwrap_or_default()
+    }
+
+    pub(crate) fn oldest_gone(&self, task: &Task) -> Option<Arc<Entry>> {
+        self.gone.get(task)?.front().cloned()
+    }
+
+    pub(crate) fn pop_gone(&mut self, task: &Task) {
+        if self.gone.get_mut(task).is_some_and(|gone| gone.pop_front().is_some() && gone.is_empty()) {
+            self.gone.remove(task);
+        }
+    }
+
+    pub(crate) fn next_due(&self, lane: LaneId) -> Option<Instant> {
+        self.lanes.get(lane.0)?.1.next_due()
+    }
+
+    pub(crate) fn take_stirred(&mut self) -> Vec<LaneId> {
+        std::mem::take(&mut self.stirred)
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.lanes.iter().any(|(_, lane)| lane.is_busy())
+    }
+
+    /// The keys whose last run failed, and why.
+    pub(crate) fn errors(&self) -> impl Iterator<Item = (&Task, &String)> {
+        self.errors.iter()
+    }
+
+    pub(crate) fn wake(&mut self, at: Instant, task: Task, cause: Cause) {
+        if let Some(lane) = self.lane(task.lane) {
+            lane.wake(at, task.key, cause);
+        }
+        if !self.stirred.contains(&task.lane) {
+            self.stirred.push(task.lane);
+        }
+    }
+
+    fn lane(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(id.0).map(|(_, lane)| lane)
+    }
+
+    fn run(&mut self, id: &RunId) -> Option<&mut Run> {
+        self.runs.get_mut(&id.task).filter(|run| run.number == id.number)
+    }
+
+    fn running_task<'a>(&self, id: Option<&'a RunId>) -> Option<&'a Task> {
+        id.filter(|id| self.runs.get(&id.task).is_some_and(|run| run.number == id.number)).map(|id| &id.task)
+    }
+}

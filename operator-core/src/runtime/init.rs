@@ -1,0 +1,104 @@
+//! The two init hooks, which are retried until they succeed or the replica gives up.
+
+use std::{pin::pin, time::Duration};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{
+    attempt::{HookFailure, attempt},
+    worker::Worker,
+};
+use crate::{
+    context::{
+        cached::Cx,
+        live::{LiveCx, Occasion},
+        term::Ending,
+    },
+    vocabulary::error::Severity,
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum InitStage {
+    Elected,
+    Init,
+}
+
+impl Worker {
+    /// Returns whether the hook succeeded. If it did not, the term is ending or `give_up` has ended.
+    pub(super) async fn run_init_hook(&self, stage: InitStage, give_up: impl Future<Output = ()>) -> bool {
+        let (term, controller) = (&self.author.term, self.blueprint.name);
+        let (hook, limits) = match stage {
+            InitStage::Elected => ("on_elected", self.blueprint.on_elected),
+            InitStage::Init => ("on_init", self.blueprint.on_init),
+        };
+        let (began, mut give_up) = (Instant::now(), pin!(give_up));
+        for number in 1..=u32::MAX {
+            if term.closing.is_cancelled() {
+                break;
+            }
+            let span = tracing::info_span!("init", controller, hook, attempt = number);
+            let Err(failure) =
+                self.try_init_hook(stage, number, limits.timeout, &term.closing).instrument(span).await
+            else {
+                return true;
+            };
+            let problem = format!("`{hook}` of the controller `{controller}` {failure}");
+            self.activity.init_failed(controller, &problem);
+            let time_left = self.patience.init_deadline.saturating_sub(began.elapsed());
+            if failure.severity() != Severity::Transient {
+                term.end(Ending::Fatal(problem));
+            } else if term.closing.is_cancelled() {
+                break;
+            } else if time_left.is_zero() {
+                tracing::error!("{problem}. Stepping down, so that another replica can try");
+                term.end(Ending::StepDown);
+            } else {
+                let delay = limits.backoff.delay(number).min(time_left);
+                tracing::error!("{problem}. Trying again in {delay:.1?}");
+                tokio::select! {
+                    () = tokio::time::sleep(delay) => {}
+                    () = term.closing.cancelled() => {}
+                    () = &mut give_up => break,
+                }
+            }
+        }
+        false
+    }
+
+    async fn try_init_hook(
+        &self,
+        stage: InitStage,
+        number: u32,
+        timeout: Duration,
+        parent: &CancellationToken,
+    ) -> Result<(), HookFailure> {
+        let occasion = match stage {
+            InitStage::Elected => Occasion::Elected { attempt: number },
+            InitStage::Init => Occasion::Keyless { attempt: number },
+        };
+        let cx = Cx(LiveCx::new(self.author.clone(), occasion, parent));
+        let _cancel = cx.cancel_on_drop();
+        let lifecycle = &self.blueprint.lifecycle;
+        match stage {
+            InitStage::Elected => attempt(timeout, lifecycle.on_elected(&cx)).await?,
+            InitStage::Init => {
+                parent.run_until_cancelled(self.settle_writes()).await;
+                if parent.is_cancelled() {
+                    return Err(HookFailure::Error("the term is over".into()));
+                }
+                attempt(timeout, lifecycle.on_init(&cx)).await?;
+            }
+        }
+        self.activity.init_succeeded(self.blueprint.name);
+        Ok(())
+    }
+
+    /// Init must see the controller's own earlier writes, even those whose reply was lost.
+    async fn settle_writes(&self) {
+        if !self.author.ledger.settle().await {
+            futures::future::join_all(self.feeds.iter().map(|feed| feed.relist())).await;
+        }
+    }
+}

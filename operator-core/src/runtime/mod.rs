@@ -1,0 +1,14 @@
+//! What runs the controllers.
+//!
+//! From the outside in: the [`supervisor`] campaigns, a [`spell`] is one term from its init to its
+//! wind-down, a [`worker`] serves one controller in it, and a [`run`] is one turn of one key.
+
+pub(crate) mod activity;
+mod attempt;
+mod crew;
+mod init;
+mod run;
+mod spell;
+pub(crate) mod supervisor;
+mod task;
+mod worker;

@@ -1,0 +1,247 @@
+//! One turn of one key: which hooks it calls, and what becomes of the key afterwards.
+
+use std::{fmt, sync::Arc};
+
+use tokio_util::sync::CancellationToken;
+
+use super::attempt::{HookFailure, attempt};
+use crate::{
+    cache::{entry::Entry, shared::SharedStore},
+    context::{cached::Cx, term::Ending},
+    controller::{
+        Cleanup,
+        access::Hold,
+        blueprint::{Armed, Hook, LaneHooks, LanePlan, ObjectHooks},
+        group::Members,
+    },
+    queue::{
+        Task,
+        scheduler::Outcome,
+        triggers::{Keys, Standing},
+    },
+    vocabulary::{
+        backoff::Backoff,
+        cluster_error::{ClusterError, ErrorKind},
+        error::Severity,
+    },
+    write::guarded::Target,
+};
+
+/// A key that keeps losing races is worth a warning after this many tries.
+const QUIET_RERUNS: u32 = 8;
+
+pub(super) struct Run<'a> {
+    pub(super) cx: &'a Cx,
+    pub(super) task: &'a Task,
+    pub(super) plan: &'a LanePlan,
+    pub(super) controller: &'static str,
+    /// Cancelled to say that the controller's state can no longer be trusted.
+    pub(super) spoiled: &'a CancellationToken,
+}
+
+/// A step of a run gives `Err` to end the run with that outcome.
+type Step<T> = Result<T, Outcome>;
+
+impl Run<'_> {
+    pub(super) async fn perform(&self) -> Outcome {
+        let steps = async {
+            self.resolve_doubts().await?;
+            match &self.plan.hooks {
+                LaneHooks::Objects(hooks) => self.run_object(hooks).await,
+                LaneHooks::Groups(hook) => self.run_group(hook).await,
+            }
+        };
+        steps.await.unwrap_or_else(|outcome| outcome)
+    }
+
+    /// Reads live each object that an earlier run may or may not have written.
+    async fn resolve_doubts(&self) -> Step<()> {
+        let term = self.cx.term();
+        let mut doubts = term.schedule(|scheduler| scheduler.take_doubts(self.task));
+        while let Some(doubt) = doubts.pop() {
+            // Only a cache can be out of date.
+            let feeds = term.feeds.iter().filter(|feed| feed.kind == doubt.kind);
+            let result = match &doubt.key {
+                Some(key) if feeds.clone().next().is_some() => {
+                    self.cx.read_live(&doubt.kind, key).await.map(drop)
+                }
+                Some(_) => Ok(()),
+                None => {
+                    futures::future::join_all(feeds.map(|feed| feed.relist())).await;
+                    Ok(())
+                }
+            };
+            if let Err(error) = result {
+                doubts.push(doubt);
+                term.schedule(|scheduler| {
+                    doubts.into_iter().for_each(|doubt| scheduler.doubt(self.task, doubt))
+                });
+                return Err(self.own_failure("the read after a lost reply", error));
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_group(&self, hook: &Hook<Members, ()>) -> Step<Outcome> {
+        let Keys::Groups { grouping, standing } = &self.plan.trigger.keys else { return Ok(Outcome::Gone) };
+        let (armed, key) = (self.arm(hook).await?, &self.task.key);
+        let entries: Vec<_> = self.store().read(|store| store.members(*grouping, key).cloned().collect());
+        let exists = !entries.is_empty()
+            || match standing {
+                Standing::None => false,
+                Standing::One(_) => true,
+                Standing::PerObject(named) => {
+                    self.cx.term().caches.store(*named).read(|store| store.get(key).is_some())
+                }
+            };
+        let members = Members { key: key.clone(), entries, store: self.plan.trigger.store };
+        self.call("reconcile_all", hook, armed, members).await?;
+        Ok(if exists { Outcome::Done { every: self.plan.every } } else { Outcome::Gone })
+    }
+
+    async fn run_object(&self, hooks: &ObjectHooks) -> Step<Outcome> {
+        loop {
+            // The object is read first. If it is a namesake, its forerunner is then known to be gone.
+            let entry = self.entry();
+            if let Some(hook) = &hooks.on_gone
+                && let Some(gone) = self.cx.term().schedule(|scheduler| scheduler.oldest_gone(self.task))
+            {
+                self.report_gone(hook, gone).await?;
+                continue;
+            }
+            let Some(entry) = entry.filter(|entry| entry.good.is_some()) else { return Ok(Outcome::Gone) };
+            let outcome = if entry.record.deleting {
+                self.finalize(hooks, &entry).await?
+            } else {
+                self.reconcile(hooks, &entry).await?
+            };
+            if let Some(outcome) = outcome {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> Step<()> {
+        match self.call("on_gone", hook, self.arm(hook).await?, gone).await {
+            // An object that is gone will never change, so a permanent error is the last word on it.
+            Ok(()) | Err(Outcome::Stalled { .. }) => {
+                Ok(self.cx.term().schedule(|scheduler| scheduler.pop_gone(self.task)))
+            }
+            Err(outcome) => Err(outcome),
+        }
+    }
+
+    /// `None` if the object was replaced or marked for deletion before the hook could start.
+    async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
+        if !hooks.finalizers.is_empty() {
+            let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
+            let added = self.target().add_finalizers(&entry.record.uid, &names).await;
+            added.map_err(|error| self.own_failure("adding the finalizer", error))?;
+        }
+        if let Some(hook) = &hooks.reconcile {
+            let armed = self.arm(hook).await?;
+            let Some(entry) = self.newest_of(entry) else { return Ok(None) };
+            self.call("reconcile", hook, armed, entry).await?;
+        }
+        Ok(Some(Outcome::Done { every: self.plan.every }))
+    }
+
+    /// `None` if the object went before a hook could start.
+    async fn finalize(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
+        for (name, hook) in
+            hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
+        {
+            let armed = self.arm(hook).await?;
+            let Some(newest) = self.newest_of(entry) else { return Ok(None) };
+            if self.call("finalize", hook, armed, newest).await? == Cleanup::Done {
+                let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
+                removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
+            }
+        }
+        Ok(Some(Outcome::Finalizing))
+    }
+
+    async fn arm<I: Send + 'static, O: Send + 'static>(&self, hook: &Hook<I, O>) -> Step<Armed<I, O>> {
+        let armed = tokio::select! { biased; () = self.cx.cancelled() => None, armed = hook.arm() => armed };
+        armed.ok_or(Outcome::Interrupted)
+    }
+
+    async fn call<I, O>(&self, name: &str, hook: &Hook<I, O>, armed: Armed<I, O>, input: I) -> Step<O> {
+        let backoff = hook.limits.backoff;
+        match attempt(hook.limits.timeout, armed(self.cx.clone(), input)).await {
+            Ok(_) if self.cx.is_stale() => {
+                Err(self.rerun("an object changed during the run".into(), backoff))
+            }
+            Ok(output) => Ok(output),
+            Err(failure) => {
+                let outcome = self.judge(format_args!("`{name}`"), &failure, backoff);
+                if failure.was_cut_short() && hook.hold == Hold::Exclusive {
+                    self.spoiled.cancel();
+                }
+                Err(outcome)
+            }
+        }
+    }
+
+    /// The failure of a request that the runtime made for the key.
+    fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
+        self.judge(what, &HookFailure::Error(error.into()), Backoff::RECONCILE)
+    }
+
+    fn judge(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
+        let error = format!("{what} {failure}");
+        let is_other_trouble = |error: &ClusterError| error.kind() != ErrorKind::Stale;
+        match (failure.severity(), failure) {
+            (Severity::Fatal, _) => {
+                let problem = format!("{error} (controller `{}`, key {})", self.controller, self.task.key);
+                self.cx.term().end(Ending::Fatal(problem));
+                Outcome::Interrupted
+            }
+            (_, HookFailure::Error(_)) if self.cx.is_cancelled() || !self.cx.holds_lock() => {
+                tracing::debug!("{error}");
+                Outcome::Interrupted
+            }
+            (_, HookFailure::Error(cause))
+                if self.cx.is_stale() && !cause.downcast_ref().is_some_and(is_other_trouble) =>
+            {
+                self.rerun(error, backoff)
+            }
+            (Severity::Permanent, _) => {
+                tracing::error!("{error}. It will not be retried until something changes");
+                Outcome::Stalled { error }
+            }
+            (Severity::Transient, _) => {
+                tracing::error!("{error}. Trying again in {:.1?}", backoff.delay(self.cx.attempt()));
+                Outcome::Retry { backoff, error }
+            }
+        }
+    }
+
+    /// The run lost a race, which is nobody's fault. It still backs off, in case it always loses.
+    fn rerun(&self, error: String, backoff: Backoff) -> Outcome {
+        if self.cx.attempt() < QUIET_RERUNS {
+            tracing::debug!("{error}. Running again");
+        } else {
+            tracing::warn!("{error}. Running again");
+        }
+        Outcome::Retry { backoff: Backoff { first: Backoff::RECONCILE.first, ..backoff }, error }
+    }
+
+    fn store(&self) -> &SharedStore {
+        self.cx.term().caches.store(self.plan.trigger.store)
+    }
+
+    fn entry(&self) -> Option<Arc<Entry>> {
+        self.store().read(|store| store.get(&self.task.key).cloned())
+    }
+
+    /// The newest version of `seen`, if that is still the same object at the same stage of its life.
+    fn newest_of(&self, seen: &Entry) -> Option<Arc<Entry>> {
+        self.entry()
+            .filter(|now| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target { cx: self.cx, kind: &self.store().kind, key: self.task.key.clone() }
+    }
+}

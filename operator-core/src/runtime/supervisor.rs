@@ -1,0 +1,139 @@
+//! The life of a process: standby, term, standby, until it is told to stop.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{
+    activity::Activity,
+    spell::{Ended, Spell, feeds_of},
+};
+use crate::{
+    cache::{
+        feed::{Feed, FeedHold},
+        follow::follow,
+        handover::Handover,
+        shared::Caches,
+    },
+    client::connect::Connector,
+    context::term::Ending,
+    controller::blueprint::Blueprint,
+    election::{Elector, Lock, Timings, fence::Fence},
+};
+
+/// How long the runtime bears with hooks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience {
+    /// From cancelling a hook to aborting it.
+    pub(crate) grace_period: Duration,
+    /// From the first try of an init hook to stepping down.
+    pub(crate) init_deadline: Duration,
+}
+
+/// How a process competes for its lock.
+pub(crate) struct Candidacy {
+    pub(crate) lock: Lock,
+    pub(crate) warm_standby: bool,
+    pub(crate) exit_on_loss: bool,
+}
+
+/// What outlives every term.
+pub(crate) struct Process {
+    pub(crate) caches: Arc<Caches>,
+    pub(crate) connector: Connector,
+    pub(crate) namespace: Arc<str>,
+    pub(crate) patience: Patience,
+    pub(crate) activity: Arc<Activity>,
+    pub(crate) shutdown: CancellationToken,
+}
+
+impl Process {
+    /// Runs the controllers until shutdown or a fatal error. With no `candidacy`, it always leads.
+    pub(crate) async fn supervise(
+        &self,
+        blueprints: Vec<Blueprint>,
+        candidacy: Option<Candidacy>,
+    ) -> Result<(), String> {
+        let api = self.connector.client()?;
+        let follow = |feed: &Arc<Feed>| {
+            AbortOnDropHandle::new(tokio::spawn(follow(self.caches.clone(), feed.clone(), api.clone())))
+        };
+        let _followers: Vec<_> = self.caches.feeds().iter().map(follow).collect();
+
+        let (everywhere, leading): (Vec<_>, Vec<_>) =
+            blueprints.into_iter().map(Arc::new).partition(|blueprint| blueprint.every_replica);
+        let leading = async {
+            match candidacy.filter(|_| !leading.is_empty()) {
+                Some(candidacy) => self.campaign(&leading, candidacy).await,
+                None => self.serve_without_lock(&leading).await,
+            }
+        };
+        let stop_all = |_: &String| self.shutdown.cancel();
+        let (everywhere, leading) =
+            tokio::join!(async { self.serve_without_lock(&everywhere).await.inspect_err(stop_all) }, async {
+                leading.await.inspect_err(stop_all)
+            },);
+        leading.and(everywhere)
+    }
+
+    async fn serve_without_lock(&self, blueprints: &[Arc<Blueprint>]) -> Result<(), String> {
+        while !blueprints.is_empty() && !self.shutdown.is_cancelled() {
+            let fence = Fence::without_lock();
+            let ended = Spell::new(self, blueprints, fence.clone())?.run(self, Handover::default()).await;
+            fence.close();
+            self.conclude(ended, Timings::default()).await?;
+        }
+        Ok(())
+    }
+
+    async fn campaign(&self, blueprints: &[Arc<Blueprint>], candidacy: Candidacy) -> Result<(), String> {
+        let mut elector =
+            Elector::start_with(&self.connector, &candidacy.lock).map_err(|error| error.to_string())?;
+        let feeds = feeds_of(&self.caches, blueprints);
+        // Nothing is listed until the first round is decided, since a leader lists anyway.
+        let mut warmth: Vec<FeedHold> = Vec::new();
+        let mut keep_warm = || {
+            if candidacy.warm_standby && warmth.is_empty() {
+                warmth.extend(feeds.iter().map(Feed::hold));
+            }
+        };
+        while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
+            let mut leadership = won.map_err(|error| error.to_string())?;
+            let handover = leadership.handover.take().and_then(|note| serde_json::from_value(note).ok());
+            let spell = Spell::new(self, blueprints, leadership.fence.clone())?;
+            let mut ended = spell.run(self, handover.unwrap_or_default()).await;
+            if !self.shutdown.is_cancelled() {
+                keep_warm();
+            }
+            if ended.is_quiet {
+                // After a loss the lock may still name us. If it does not, it is left alone.
+                let note = ended.handover.take().and_then(|handover| serde_json::to_value(handover).ok());
+                leadership.release_with(note).await;
+                tracing::info!("the term is over");
+            }
+            drop(spell);
+            if ended.reason == Ending::Lost && candidacy.exit_on_loss {
+                return Err("the lock was lost, and the operator is set to exit when that happens".into());
+            }
+            self.conclude(ended, candidacy.lock.timings).await?;
+        }
+        elector.stop().await;
+        Ok(())
+    }
+
+    /// Returns when the next term may be sought.
+    async fn conclude(&self, ended: Ended, timings: Timings) -> Result<(), String> {
+        match ended.reason {
+            Ending::Fatal(problem) => return Err(problem),
+            _ if !ended.is_quiet => return Err("a hook did not stop, so the lock is left to expire".into()),
+            // Long enough for a rival that only polls, with client-go's jitter, to see the release.
+            Ending::StepDown => {
+                self.shutdown
+                    .run_until_cancelled(tokio::time::sleep(timings.retry_period().mul_f64(2.5)))
+                    .await;
+            }
+            Ending::Shutdown | Ending::Lost => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! Long tasks, which are started again when they fail.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::attempt::attempt;
+use crate::{
+    context::{
+        cached::Cx,
+        live::{Author, LiveCx, Occasion},
+        term::Ending,
+    },
+    controller::blueprint::TaskPlan,
+    vocabulary::error::Severity,
+};
+
+/// Runs a task until it succeeds or fails for good, or until `stop` is cancelled.
+pub(super) async fn keep_running(
+    author: Author,
+    controller: &'static str,
+    plan: Arc<TaskPlan>,
+    stop: CancellationToken,
+) {
+    let (name, limits) = (plan.name, plan.hook.limits);
+    let mut number = 1;
+    while !stop.is_cancelled() {
+        let Some(armed) = plan.hook.arm().await else { return };
+        let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyless { attempt: number }, &stop));
+        let (cancel, began) = (cx.cancel_on_drop(), Instant::now());
+        let span = tracing::info_span!("task", controller, task = name, attempt = number);
+        let Err(failure) = attempt(limits.timeout, armed(cx, ())).instrument(span).await else { return };
+        drop(cancel);
+        // A task that ran for longer than its longest backoff was healthy, and starts afresh.
+        let failures = if began.elapsed() > limits.backoff.longest { 1 } else { number };
+        let problem = format!("the task `{name}` of the controller `{controller}` {failure}");
+        let delay = limits.backoff.delay(failures);
+        match failure.severity() {
+            Severity::Fatal => return author.term.end(Ending::Fatal(problem)),
+            _ if stop.is_cancelled() => return tracing::debug!("{problem}"),
+            Severity::Permanent => {
+                return tracing::error!("{problem}. It will not be started again in this term");
+            }
+            Severity::Transient => tracing::error!("{problem}. Starting it again in {delay:.1?}"),
+        }
+        number = failures.saturating_add(1);
+        stop.run_until_cancelled(tokio::time::sleep(delay)).await;
+    }
+}

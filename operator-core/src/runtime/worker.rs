@@ -1,0 +1,196 @@
+//! One controller in one term: it starts the runs that are due, pauses, and inits again.
+
+use std::sync::Arc;
+
+use futures::future::{FutureExt, select_all};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{
+    activity::Activity,
+    attempt::attempt,
+    crew::{Crew, Subcrew},
+    init::InitStage,
+    run::Run,
+    supervisor::Patience,
+    task::keep_running,
+};
+use crate::{
+    cache::feed::{Feed, Presence},
+    context::{
+        cached::Cx,
+        live::{Author, LiveCx, Occasion},
+        term::now,
+    },
+    controller::blueprint::{Blueprint, LanePlan},
+    queue::{
+        LaneId,
+        lane::Ticket,
+        scheduler::{Outcome, RunId},
+    },
+};
+
+pub(super) struct Worker {
+    pub(super) author: Author,
+    pub(super) blueprint: Arc<Blueprint>,
+    pub(super) lanes: Vec<(LaneId, Arc<LanePlan>)>,
+    /// The feeds that the controller cannot work without.
+    pub(super) feeds: Vec<Arc<Feed>>,
+    /// Rung when one of its lanes gets work, or a run ends.
+    pub(super) bell: Arc<Notify>,
+    pub(super) crew: Crew,
+    pub(super) patience: Patience,
+    pub(super) activity: Arc<Activity>,
+}
+
+/// Which installation of each kind a controller's state was built from.
+pub(super) type Installs = Vec<Presence>;
+
+impl Worker {
+    /// `None` if a kind is absent or goes meanwhile, or if the term ends.
+    pub(super) async fn init(&self) -> Option<Installs> {
+        let installs: Installs = self.feeds.iter().map(|feed| feed.presence()).collect();
+        let is_complete = installs.iter().all(|presence| matches!(presence, Presence::Present(_)));
+        (is_complete && self.run_init_hook(InitStage::Init, self.kind_gone(&installs)).await)
+            .then_some(installs)
+    }
+
+    /// Serves the controller until the term ends. `installs` is what its first init gave.
+    pub(super) async fn serve(self: Arc<Self>, mut installs: Option<Installs>) {
+        let closing = &self.author.term.closing;
+        loop {
+            if let Some(installs) = installs {
+                self.work(&installs).await;
+            }
+            let all_present = async {
+                for feed in &self.feeds {
+                    feed.until(|state| matches!(state.presence, Presence::Present(_))).await;
+                }
+            };
+            if closing.is_cancelled() || closing.run_until_cancelled(all_present).await.is_none() {
+                return;
+            }
+            installs = self.init().await;
+        }
+    }
+
+    /// The state's `Drop` is user code, too.
+    pub(super) async fn drop_state(&self) {
+        let dropped = self.blueprint.lifecycle.drop_state().map(Ok);
+        if let Err(failure) = attempt(self.blueprint.on_init.timeout, dropped).await {
+            tracing::error!("dropping the state of the controller `{}` {failure}", self.blueprint.name);
+        }
+    }
+
+    /// Works from one init until the state has to go.
+    async fn work(self: &Arc<Self>, installs: &Installs) {
+        let (term, name) = (&self.author.term, self.blueprint.name);
+        let (crew, stop, spoiled) =
+            (self.crew.subcrew(), term.closing.child_token(), CancellationToken::new());
+        self.seed();
+        for task in &self.blueprint.tasks {
+            crew.spawn(keep_running(self.author.clone(), name, task.clone(), stop.clone()));
+        }
+        let serving = self.activity.serving();
+        tokio::select! {
+            biased;
+            () = stop.cancelled() => {}
+            () = spoiled.cancelled() => {
+                tracing::warn!("the controller `{name}` inits again, because a hook was stopped while it could change the state");
+            }
+            () = self.kind_gone(installs) => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
+            () = self.dispatch(&crew, &stop, &spoiled) => {}
+        }
+        drop(serving);
+        stop.cancel();
+        crew.wind_down(tokio::time::sleep(self.patience.grace_period)).await;
+        self.drop_state().await;
+    }
+
+    /// Queues the pass over everything.
+    fn seed(&self) {
+        let term = &self.author.term;
+        for (lane, plan) in &self.lanes {
+            for id in plan.trigger.stores() {
+                let keys = term.caches.store(id).read(|store| plan.trigger.keys_in(id, store));
+                term.schedule(|scheduler| scheduler.seed(now(), *lane, keys));
+            }
+        }
+    }
+
+    async fn dispatch(
+        self: &Arc<Self>,
+        crew: &Subcrew,
+        stop: &CancellationToken,
+        spoiled: &CancellationToken,
+    ) {
+        let term = &self.author.term;
+        while !stop.is_cancelled() && !spoiled.is_cancelled() {
+            for (lane, plan) in &self.lanes {
+                while let Some((id, ticket)) = term.schedule(|scheduler| scheduler.start(now(), *lane)) {
+                    let turn = Turn { worker: self.clone(), id, outcome: None };
+                    crew.spawn(turn.take(plan.clone(), ticket, stop.clone(), spoiled.clone()));
+                }
+            }
+            let due = term.schedule(|scheduler| {
+                self.lanes.iter().filter_map(|(lane, _)| scheduler.next_due(*lane)).min()
+            });
+            match due {
+                Some(due) => drop(tokio::time::timeout_at(due.into(), self.bell.notified()).await),
+                None => self.bell.notified().await,
+            }
+        }
+        // The caller says why the work stops.
+        std::future::pending().await
+    }
+
+    async fn kind_gone(&self, installs: &Installs) {
+        let changes = self
+            .feeds
+            .iter()
+            .zip(installs)
+            .map(|(feed, then)| feed.until(|state| state.presence != *then).boxed());
+        select_all(changes.chain([std::future::pending().boxed()])).await;
+    }
+}
+
+/// A key's turn to run. It goes back to the queue however the run ends, even if it is aborted.
+struct Turn {
+    worker: Arc<Worker>,
+    id: RunId,
+    outcome: Option<Outcome>,
+}
+
+impl Turn {
+    async fn take(
+        mut self,
+        plan: Arc<LanePlan>,
+        ticket: Ticket,
+        stop: CancellationToken,
+        spoiled: CancellationToken,
+    ) {
+        let (author, controller, task) = (&self.worker.author, self.worker.blueprint.name, &self.id.task);
+        let span = tracing::info_span!(
+            "run",
+            controller,
+            kind = &*author.term.caches.store(plan.trigger.store).kind.kind,
+            key = %task.key,
+            id = self.id.number,
+            attempt = ticket.attempt,
+            cause = %ticket.cause,
+        );
+        let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyed(self.id.clone(), ticket), &stop));
+        let _cancel = cx.cancel_on_drop();
+        let run = Run { cx: &cx, task, plan: &plan, controller, spoiled: &spoiled };
+        self.outcome = Some(run.perform().instrument(span).await);
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let outcome = self.outcome.take().unwrap_or(Outcome::Interrupted);
+        self.worker.author.term.schedule(|scheduler| scheduler.finish(now(), &self.id, outcome));
+        self.worker.bell.notify_one();
+    }
+}

@@ -1,0 +1,59 @@
+//! Why a hook runs.
+
+use std::{fmt, sync::Arc};
+
+use super::{
+    key::{Key, ObjectKey},
+    kind::{Kind, KindInfo},
+};
+
+/// Why a run happened. Where several reasons came together, this is the first of them.
+///
+/// It is for logs and diagnosis. A hook that does the same whatever the cause misses nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The pass over everything that follows init.
+    FirstPass,
+    /// The hook's own object, or one that it read, changed.
+    Change(ChangedObject),
+    /// The run before this one failed.
+    Retry,
+    /// The hook's `every`, or a delay that it asked for, ran out.
+    Timer,
+    /// Someone notified this topic, which the hook waited for.
+    Topic(Arc<str>),
+}
+
+/// The object whose change caused a run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ChangedObject {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) key: ObjectKey,
+}
+
+impl ChangedObject {
+    /// The object's key, if it is a `K`.
+    pub fn key<K: Kind>(&self) -> Option<Key<K>> {
+        (*self.kind.kind == *K::kind(&()) && self.kind.group == K::group(&()))
+            .then(|| Key::typed(self.key.clone()))
+    }
+}
+
+impl fmt::Display for ChangedObject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind.kind, self.key)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::FirstPass => f.write_str("first pass"),
+            Self::Change(object) => write!(f, "change to {object}"),
+            Self::Retry => f.write_str("retry"),
+            Self::Timer => f.write_str("timer"),
+            Self::Topic(topic) => write!(f, "topic {topic:?}"),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The error that handles return. Its message never holds the body of an object.
+
+use std::fmt;
+
+/// Why a read or a write through a handle failed.
+///
+/// The message says what failed, on which object, and what to do. [`kind`](Self::kind) is for code.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ClusterError {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The kinds of [`ClusterError`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The object, its namespace or its kind does not exist.
+    NotFound,
+    /// An object of that name exists already.
+    AlreadyExists,
+    /// The object changed or went since the hook read it. The hook runs again by itself.
+    Stale,
+    /// The operator lacks a right, or its credentials were refused.
+    Forbidden,
+    /// The request is not valid, and sending it again will not help.
+    Invalid,
+    /// An object does not decode into its Rust type.
+    Undecodable,
+    /// The name of a child is held by an object that its owner does not control.
+    NotOwned,
+    /// The object lies outside the namespaces that the operator watches.
+    NotWatched,
+    /// The term is over or the run was cancelled, so the write was not sent.
+    Cancelled,
+    /// The API server failed, or did not answer in time. A write may have landed all the same.
+    Unavailable,
+}
+
+impl ClusterError {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// An error in the form "cannot `action`: `reason`".
+    pub(crate) fn cannot(kind: ErrorKind, action: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        Self::new(kind, format!("cannot {action}: {reason}"))
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}

@@ -1,0 +1,157 @@
+//! The catch-all error that hooks return.
+
+use std::{error::Error as StdError, fmt};
+
+/// What a hook returns.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a hook failed, and what the runtime should do about it.
+///
+/// `?` makes one from any `std::error::Error + Send + Sync`, an `anyhow::Error` or a string. Such an
+/// error is retried with backoff, unless it is marked [permanent](Self::permanent) or
+/// [fatal](Self::fatal).
+///
+/// ```
+/// use operator_core::prelude::*;
+///
+/// fn port(text: &str) -> Result<u16> {
+///     // The same text will never parse, so there is no point in retrying.
+///     text.parse().permanent()
+/// }
+/// assert!(port("http").is_err_and(|error| error.is_permanent()));
+/// ```
+// It must never implement `std::error::Error`: that would overlap with its `From`.
+pub struct Error {
+    severity: Severity,
+    source: Box<dyn StdError + Send + Sync>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Severity {
+    Transient,
+    Permanent,
+    Fatal,
+}
+
+impl Error {
+    /// An error that is not retried until something that the hook read changes. In an init hook it
+    /// is fatal.
+    pub fn permanent(error: impl Into<Self>) -> Self {
+        Self { severity: Severity::Permanent, ..error.into() }
+    }
+
+    /// An error that stops the operator: it releases its lock and exits with a failure.
+    pub fn fatal(error: impl Into<Self>) -> Self {
+        Self { severity: Severity::Fatal, ..error.into() }
+    }
+
+    /// Whether the error is marked permanent.
+    pub fn is_permanent(&self) -> bool {
+        self.severity == Severity::Permanent
+    }
+
+    /// Whether the error is marked fatal.
+    pub fn is_fatal(&self) -> bool {
+        self.severity == Severity::Fatal
+    }
+
+    /// The first error of type `E` among this one and its sources.
+    pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
+        sources(self.source.as_ref()).find_map(|error| error.downcast_ref())
+    }
+
+    pub(crate) fn severity(&self) -> Severity {
+        self.severity
+    }
+}
+
+impl<E: Into<Box<dyn StdError + Send + Sync>>> From<E> for Error {
+    fn from(error: E) -> Self {
+        Self { severity: Severity::Transient, source: error.into() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&describe(self.source.as_ref()))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.severity)
+    }
+}
+
+/// Marks the error of a `Result`.
+pub trait ResultExt<T>: Sized {
+    /// As [`Error::permanent`].
+    fn permanent(self) -> Result<T>;
+
+    /// As [`Error::fatal`].
+    fn fatal(self) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> ResultExt<T> for Result<T, E> {
+    fn permanent(self) -> Result<T> {
+        self.map_err(Error::permanent)
+    }
+
+    fn fatal(self) -> Result<T> {
+        self.map_err(Error::fatal)
+    }
+}
+
+/// `error`, then each of its sources.
+pub(crate) fn sources<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source()).take(32)
+}
+
+/// `error` and its sources in one line. Many errors repeat their source, which is then left out.
+pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
+    let mut line = String::new();
+    for message in sources(error).map(ToString::to_string) {
+        if !line.contains(&message) {
+            line.push_str(if line.is_empty() { "" } else { ": " });
+            line.push_str(&message);
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::Context;
+
+    use super::*;
+
+    fn through_question_mark<E>(error: E) -> Result<()>
+    where
+        Error: From<E>,
+    {
+        Ok(Err(error)?)
+    }
+
+    #[test]
+    fn errors_of_the_usual_types_pass_through_the_question_mark() {
+        let boxed: Box<dyn StdError + Send + Sync> = "boxed".into();
+        let with_context = Err::<(), _>(std::io::Error::other("disk")).context("saving").unwrap_err();
+        let messages = [
+            through_question_mark("text"),
+            through_question_mark(String::from("owned")),
+            through_question_mark(boxed),
+            through_question_mark(std::io::Error::other("io")),
+            through_question_mark(with_context),
+        ]
+        .map(|result| result.unwrap_err().to_string());
+        assert_eq!(messages, ["text", "owned", "boxed", "io", "saving: disk"]);
+    }
+
+    #[test]
+    fn a_mark_survives_the_question_mark() {
+        assert!(through_question_mark(Error::permanent("no")).unwrap_err().is_permanent());
+        assert!(through_question_mark(Error::fatal("no")).unwrap_err().is_fatal());
+    }
+}

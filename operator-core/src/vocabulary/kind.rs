@@ -1,0 +1,111 @@
+//! Kinds: the Rust types that stand for them, and how the API server addresses them.
+
+use std::{any::TypeId, fmt, sync::Arc};
+
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use kube::Resource;
+use serde::de::DeserializeOwned;
+
+/// A Rust type that stands for one kind of Kubernetes object.
+///
+/// The types of k8s-openapi, and those made by kube's `CustomResource` and `Resource` derives, all
+/// implement it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a Kubernetes kind",
+    label = "not a kind",
+    note = "use a type of k8s-openapi, or the one named by `#[kube(kind = \"...\")]` rather than its spec"
+)]
+pub trait Kind: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static {}
+
+#[diagnostic::do_not_recommend]
+impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static> Kind for K {}
+
+/// An object of any kind, plain or in the `Arc` that a cache returns.
+///
+/// `Form` only tells the two apart. It is always inferred.
+pub trait AsObject<Form>: Sync {
+    /// The kind of the object.
+    type Kind: Kind;
+
+    /// The object itself.
+    fn as_object(&self) -> &Self::Kind;
+}
+
+pub enum Plain {}
+pub enum InArc {}
+
+impl<K: Kind> AsObject<Plain> for K {
+    type Kind = K;
+
+    fn as_object(&self) -> &K {
+        self
+    }
+}
+
+impl<K: Kind> AsObject<InArc> for Arc<K> {
+    type Kind = K;
+
+    fn as_object(&self) -> &K {
+        self
+    }
+}
+
+/// A kind, as the API server addresses it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct KindInfo {
+    pub(crate) group: String,
+    pub(crate) api_version: String,
+    pub(crate) kind: Arc<str>,
+    pub(crate) plural: String,
+    pub(crate) namespaced: bool,
+}
+
+impl KindInfo {
+    pub(crate) fn of<K: Kind>() -> Arc<Self> {
+        Arc::new(Self {
+            group: K::group(&()).into_owned(),
+            api_version: K::api_version(&()).into_owned(),
+            kind: K::kind(&()).into(),
+            plural: K::plural(&()).into_owned(),
+            namespaced: is_namespaced::<K>(),
+        })
+    }
+
+    pub(crate) fn is_secret(&self) -> bool {
+        self.group.is_empty() && self.plural == "secrets"
+    }
+}
+
+/// The name that kubectl and RBAC use, such as `routes.router.example.com`.
+impl fmt::Display for KindInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.group.as_str() {
+            "" => f.write_str(&self.plural),
+            group => write!(f, "{}.{group}", self.plural),
+        }
+    }
+}
+
+fn is_namespaced<K: Kind>() -> bool {
+    TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>()
+}
+
+/// A kind whose objects live in namespaces.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is cluster-scoped, so its objects have no namespace",
+    note = "name the object without a namespace, as in `Key::cluster(name)`"
+)]
+pub trait Namespaced: Kind {}
+
+#[diagnostic::do_not_recommend]
+impl<K: Kind<Scope = NamespaceResourceScope>> Namespaced for K {}
+
+/// A kind whose objects have no namespace.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is namespaced, so a name alone does not identify one",
+    note = "use `Key::new(namespace, name)`, or `Key::beside(object, name)` for the namespace of another object"
+)]
+pub trait ClusterScoped: Kind {}
+
+#[diagnostic::do_not_recommend]
+impl<K: Kind<Scope = ClusterResourceScope>> ClusterScoped for K {}

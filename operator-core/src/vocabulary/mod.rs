@@ -1,0 +1,14 @@
+//! The words that every other module uses: kinds, keys, versions, errors and settings.
+//!
+//! Nothing here does I/O or depends on another module of the crate.
+
+pub(crate) mod backoff;
+pub(crate) mod cause;
+pub(crate) mod cluster_error;
+pub(crate) mod conditions;
+pub(crate) mod error;
+pub(crate) mod key;
+pub(crate) mod kind;
+pub(crate) mod names;
+pub(crate) mod part;
+pub(crate) mod version;

@@ -1,0 +1,17 @@
+//! The parts of an object whose change runs a hook.
+
+/// A part of an object, for a hook that only some changes should run.
+///
+/// An object's creation and deletion, and a change to its finalizers, always count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    /// Everything outside `metadata` and `status`, such as `spec` or a ConfigMap's `data`.
+    Spec,
+    /// `status`.
+    Status,
+    /// `metadata.labels`.
+    Labels,
+    /// `metadata.annotations`.
+    Annotations,
+}

@@ -1,0 +1,211 @@
+//! What the runtime asks of an API server, and the ways in which that fails.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use kube::core::Status;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    cache::record::Record,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+        version::Version,
+    },
+};
+
+pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Verb {
+    Get,
+    /// One page, after the one that gave this token.
+    List(Option<String>),
+    Create(Value),
+    Replace(Value),
+    Apply(Value),
+    ApplyStatus(Value),
+    MergePatch(Value),
+    Delete(Value),
+}
+
+impl Verb {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::List(_) => "list",
+            Self::Create(_) => "create",
+            Self::Replace(_) => "update",
+            Self::Apply(_) => "apply",
+            Self::ApplyStatus(_) => "set the status of",
+            Self::MergePatch(_) => "patch",
+            Self::Delete(_) => "delete",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub(crate) verb: Verb,
+    pub(crate) kind: Arc<KindInfo>,
+    /// For a list or a create, only the namespace counts.
+    pub(crate) key: ObjectKey,
+    pub(crate) manager: Option<Arc<str>>,
+}
+
+impl Request {
+    pub(crate) fn new(verb: Verb, kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
+        Self { verb, kind: kind.clone(), key: key.clone(), manager: None }
+    }
+
+    pub(crate) fn error(&self, failure: &Failure) -> ClusterError {
+        failure.to_error(format_args!("{} {} {}", self.verb.name(), self.kind.kind, self.key), &self.kind)
+    }
+}
+
+#[async_trait]
+pub(crate) trait Api: Send + Sync {
+    /// Sends `request` once, and returns the reply's body. The server is told of `timeout` too.
+    async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure>;
+}
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    Status(Box<Status>),
+    /// The request never left this process.
+    NotSent(ErrorKind, String),
+    NoReply(String),
+}
+
+impl Failure {
+    /// The error of serde_json is left out, because it can quote the body.
+    pub(crate) fn garbled(_: serde_json::Error) -> Self {
+        Self::NoReply("the reply is cut short, or not from a Kubernetes API server".into())
+    }
+
+    pub(crate) fn code(&self) -> Option<u16> {
+        self.status().map(|status| status.code)
+    }
+
+    /// Whether a write that failed in this way may have landed, or may yet land.
+    pub(crate) fn is_inconclusive(&self) -> bool {
+        match self {
+            Self::Status(status) => status.code >= 500 && !is_schema_error(status),
+            Self::NotSent(..) => false,
+            Self::NoReply(_) => true,
+        }
+    }
+
+    /// Whether the object may have changed, gone or been replaced since the write was planned.
+    pub(crate) fn may_be_a_race(&self) -> bool {
+        matches!(self.code(), Some(404 | 409)) || self.causes().any(|cause| cause.field == "metadata.uid")
+    }
+
+    /// Whether a watch cannot resume: its version is too old, too new after a restore, or its kind is gone.
+    pub(crate) fn needs_relist(&self) -> bool {
+        matches!(self.code(), Some(404 | 410))
+            || self.causes().any(|cause| cause.reason == "ResourceVersionTooLarge")
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        let seconds = self.status()?.details.as_ref()?.retry_after_seconds;
+        (seconds > 0).then(|| Duration::from_secs(seconds.min(60).into()))
+    }
+
+    pub(crate) fn to_error(&self, action: impl fmt::Display, kind: &KindInfo) -> ClusterError {
+        let status = match self {
+            Self::Status(status) => status,
+            Self::NotSent(error, reason) => return ClusterError::cannot(*error, action, reason),
+            Self::NoReply(reason) => return ClusterError::cannot(ErrorKind::Unavailable, action, reason),
+        };
+        let lacks_right = status.code == 403 && status.message.contains(" cannot ");
+        let (error, remedy) = match status.code {
+            401 => (ErrorKind::Forbidden, ". Check the credentials"),
+            403 if lacks_right => (ErrorKind::Forbidden, ". Grant that right to the operator's role"),
+            403 => (ErrorKind::Forbidden, ""),
+            404 => (ErrorKind::NotFound, ""),
+            409 if status.is_already_exists() => (ErrorKind::AlreadyExists, ""),
+            409 => (ErrorKind::Stale, ""),
+            400 | 405 | 406 | 413 | 415 | 422 => (ErrorKind::Invalid, ""),
+            _ if is_schema_error(status) => {
+                (ErrorKind::Invalid, ". Check that the installed CRD matches the Rust type")
+            }
+            _ => (ErrorKind::Unavailable, ""),
+        };
+        // The server quotes the values that it refuses.
+        if kind.is_secret() && !lacks_right && !matches!(status.code, 401 | 404 | 409) {
+            let fields: String = self.causes().map(|cause| format!(", at `{}`", cause.field)).collect();
+            return ClusterError::cannot(
+                error,
+                action,
+                format_args!("{} {}{fields}", status.code, status.reason),
+            );
+        }
+        ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message))
+    }
+
+    fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Status(status) => Some(status),
+            Self::NotSent(..) | Self::NoReply(_) => None,
+        }
+    }
+
+    fn causes(&self) -> impl Iterator<Item = &kube::core::response::StatusCause> {
+        self.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes)
+    }
+}
+
+/// An apply that does not fit the schema is refused with a 500.
+fn is_schema_error(status: &Status) -> bool {
+    status.message.starts_with("failed to create typed patch object")
+}
+
+/// A consistent list, page by page.
+pub(crate) struct Pages<'a> {
+    api: &'a dyn Api,
+    operator: &'a str,
+    next: Option<Request>,
+    version: Version,
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: kube::api::ListMeta,
+    #[serde(default, borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+impl<'a> Pages<'a> {
+    pub(crate) fn new(
+        api: &'a dyn Api,
+        kind: &Arc<KindInfo>,
+        namespace: Option<&str>,
+        operator: &'a str,
+    ) -> Self {
+        let first = Request::new(Verb::List(None), kind, &ObjectKey::new(namespace, ""));
+        Self { api, operator, next: Some(first), version: "".into() }
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
+        let Some(request) = self.next.take() else { return Ok(None) };
+        let body = self.api.send(&request, READ_TIMEOUT).await?;
+        let page: Page = serde_json::from_str(&body).map_err(Failure::garbled)?;
+        self.version = page.metadata.resource_version.unwrap_or_default().as_str().into();
+        let token = page.metadata.continue_.filter(|token| !token.is_empty());
+        self.next = token.map(|token| Request { verb: Verb::List(Some(token)), ..request });
+        let records = page
+            .items
+            .into_iter()
+            .flatten()
+            .map(|item| Record::parse(item.get(), self.operator).map(Arc::new));
+        records.collect::<Result<_, _>>().map(Some).map_err(Failure::garbled)
+    }
+
+    pub(crate) fn version(self) -> Version {
+        self.version
+    }
+}

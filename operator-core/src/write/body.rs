@@ -1,0 +1,93 @@
+//! The JSON that an apply sends: what the hook set, and nothing else.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    cache::record::Record,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+    },
+};
+
+pub(crate) type Fields = Map<String, Value>;
+
+/// No object can have this version, since it is that of an empty etcd. An apply that carries it
+/// creates a missing object, and meets a conflict on one that exists.
+const NO_OBJECTS_VERSION: &str = "1";
+
+/// `value` as a JSON object, nulls and all.
+pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<Fields, ClusterError> {
+    let invalid = |reason: &dyn std::fmt::Display| {
+        ClusterError::cannot(ErrorKind::Invalid, format_args!("write a {}", kind.kind), reason)
+    };
+    match serde_json::to_value(value).map_err(|error| invalid(&error))? {
+        Value::Object(fields) => Ok(fields),
+        _ => Err(invalid(&"the value does not serialize as a JSON object")),
+    }
+}
+
+/// Drops every null member. To an apply, a null is a claim on the field and not its absence.
+pub(crate) fn drop_unset(fields: &mut Fields) {
+    fn descend(value: &mut Value) {
+        match value {
+            Value::Object(fields) => drop_unset(fields),
+            Value::Array(items) => items.iter_mut().for_each(descend),
+            _ => {}
+        }
+    }
+    fields.retain(|_, value| !value.is_null());
+    fields.values_mut().for_each(descend);
+}
+
+/// The fields of `object` that a writer can own: no identity, no status, nothing that the server sets.
+pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields, ClusterError> {
+    let mut fields = to_fields(object, kind)?;
+    drop_unset(&mut fields);
+    fields.retain(|name, value| match (name.as_str(), value) {
+        ("metadata", Value::Object(metadata)) => {
+            metadata.retain(|name, _| {
+                matches!(&**name, "labels" | "annotations" | "ownerReferences" | "finalizers")
+            });
+            !metadata.is_empty()
+        }
+        (name, _) => !matches!(name, "apiVersion" | "kind" | "status"),
+    });
+    Ok(fields)
+}
+
+/// Changes `metadata`, which is added if it is missing.
+pub(crate) fn edit_metadata(fields: &mut Fields, edit: impl FnOnce(&mut Fields)) {
+    let mut metadata = match fields.remove("metadata") {
+        Some(Value::Object(metadata)) => metadata,
+        _ => Fields::new(),
+    };
+    edit(&mut metadata);
+    fields.insert("metadata".into(), metadata.into());
+}
+
+/// `fields` as a whole object of that kind and name.
+pub(crate) fn identified(mut fields: Fields, kind: &KindInfo, key: &ObjectKey) -> Fields {
+    fields.insert("apiVersion".into(), json!(kind.api_version));
+    fields.insert("kind".into(), json!(*kind.kind));
+    edit_metadata(&mut fields, |metadata| {
+        metadata.extend((!key.name().is_empty()).then(|| ("name".into(), json!(key.name()))));
+        metadata.extend(key.namespace().map(|namespace| ("namespace".into(), json!(namespace))));
+    });
+    fields
+}
+
+/// A body that lands only on `basis`, or with no basis only where there is no object.
+///
+/// Both guards are needed. The UID does not guard a custom resource's status, and the version does
+/// not stop an apply from creating a deleted object again.
+pub(crate) fn guarded(mut fields: Fields, basis: Option<&Record>) -> Value {
+    edit_metadata(&mut fields, |metadata| {
+        let version = basis.map_or(NO_OBJECTS_VERSION, |basis| basis.version.as_str());
+        metadata.insert("resourceVersion".into(), json!(version));
+        metadata.extend(basis.map(|basis| ("uid".into(), json!(basis.uid))));
+    });
+    fields.into()
+}

@@ -1,0 +1,45 @@
+//! Putting our finalizers on an object and taking them off, without touching anyone else's.
+
+use serde_json::json;
+
+use super::{
+    api::Verb,
+    body::{self, Fields},
+    guarded::Target,
+};
+use crate::{cache::record::Record, vocabulary::cluster_error::ClusterError};
+
+impl Target<'_> {
+    /// An object that is being deleted takes no new finalizer, and is left alone.
+    pub(crate) async fn add_finalizers(&self, uid: &str, names: &[&str]) -> Result<(), ClusterError> {
+        self.edit_finalizers(uid, |current, finalizers| {
+            for name in names {
+                if !current.deleting && !finalizers.iter().any(|present| present == name) {
+                    finalizers.push((*name).to_owned());
+                }
+            }
+        })
+        .await
+    }
+
+    pub(crate) async fn remove_finalizer(&self, uid: &str, name: &str) -> Result<(), ClusterError> {
+        self.edit_finalizers(uid, |_, finalizers| finalizers.retain(|present| present != name)).await
+    }
+
+    /// The patch replaces the whole list, which is safe only because it is guarded.
+    async fn edit_finalizers(
+        &self,
+        uid: &str,
+        edit: impl Fn(&Record, &mut Vec<String>),
+    ) -> Result<(), ClusterError> {
+        let written = self.write(|current| {
+            let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
+            let mut finalizers = current.finalizers();
+            edit(current, &mut finalizers);
+            let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
+            Ok((finalizers != current.finalizers())
+                .then(|| Verb::MergePatch(body::guarded(patch, Some(current)))))
+        });
+        written.await.map(drop)
+    }
+}

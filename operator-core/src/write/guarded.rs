@@ -1,0 +1,219 @@
+//! The one path that every write takes.
+//!
+//! A write is planned from the newest known version of its object, and lands only on that version.
+//! So it never hits a namesake, and its reply holds our change and nobody else's. If the object has
+//! moved on, it is read live and the write is planned again.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::api::ObjectMeta;
+use tracing::Instrument;
+
+use super::{
+    api::{Failure, Request, Verb},
+    body::{self, Fields},
+    unchanged::changes_nothing,
+};
+use crate::{
+    cache::record::{Record, Sighting},
+    context::live::LiveCx,
+    queue::scheduler::{WriteEffect, WriteTarget},
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+    },
+};
+
+/// After this many lost races or refusals for load, the hook runs again instead.
+const MOST_TRIES: usize = 8;
+
+/// The object that a write is about.
+pub(crate) struct Target<'a> {
+    pub(crate) cx: &'a LiveCx,
+    pub(crate) kind: &'a Arc<KindInfo>,
+    pub(crate) key: ObjectKey,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) fn of(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, meta: &ObjectMeta) -> Self {
+        let namespace = meta.namespace.as_deref().filter(|_| kind.namespaced);
+        Self { cx, kind, key: ObjectKey::new(namespace, meta.name.as_deref().unwrap_or_default()) }
+    }
+
+    /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
+    pub(crate) async fn write(
+        &self,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Verb>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
+        let mut basis = self.cx.newest_known(self.kind, &self.key).await?;
+        for _ in 0..MOST_TRIES {
+            let Some(verb) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
+            let request = self.request(verb);
+            let failure = match self.send(&request, basis.clone()).await {
+                Ok(sighting) => return Ok(Some(sighting)),
+                Err(failure) if failure.may_be_a_race() => failure,
+                Err(failure) => return Err(request.error(&failure)),
+            };
+            let live = self.cx.read_live(self.kind, &self.key).await?;
+            if live.as_ref().map(|live| &live.version) == basis.as_ref().map(|basis| &basis.version) {
+                return Err(request.error(&failure));
+            }
+            basis = live;
+        }
+        Err(self.stale("it keeps changing"))
+    }
+
+    /// Applies `desired`, provided that `check` accepts the object that is there.
+    pub(crate) async fn apply(
+        &self,
+        desired: &Fields,
+        check: impl Fn(Option<&Record>) -> Result<(), ClusterError>,
+    ) -> Result<Arc<Record>, ClusterError> {
+        let written = self.write(|current| {
+            check(current)?;
+            let is_needless = current.is_some_and(|current| self.would_not_change(desired, current, false));
+            Ok((!is_needless).then(|| Verb::Apply(self.body(desired.clone(), current))))
+        });
+        self.record_of(written.await?)
+    }
+
+    pub(crate) async fn create(&self, object: Fields) -> Result<Arc<Record>, ClusterError> {
+        let request = self.request(Verb::Create(body::identified(object, self.kind, &self.key).into()));
+        let created = self.send(&request, None).await.map_err(|failure| request.error(&failure))?;
+        Ok(created.record().clone())
+    }
+
+    pub(crate) fn check_named(&self) -> Result<(), ClusterError> {
+        if self.key.name().is_empty() {
+            return Err(self.error(ErrorKind::Invalid, "it has no name. Set `metadata.name`"));
+        }
+        self.check_placed()
+    }
+
+    pub(crate) fn check_placed(&self) -> Result<(), ClusterError> {
+        if self.kind.namespaced && self.key.namespace().is_none() {
+            return Err(self.error(ErrorKind::Invalid, "it has no namespace. Set `metadata.namespace`"));
+        }
+        Ok(())
+    }
+
+    /// The UID of an object that a hook says it has read.
+    pub(crate) fn uid_in<'m>(&self, meta: &'m ObjectMeta) -> Result<&'m str, ClusterError> {
+        let reason = "it has no UID. Pass the object as it was read from the cluster";
+        meta.uid.as_deref().ok_or_else(|| self.error(ErrorKind::Invalid, reason))
+    }
+
+    pub(crate) fn would_not_change(&self, desired: &Fields, current: &Record, to_status: bool) -> bool {
+        changes_nothing(desired, current, current.applied_by(self.cx.manager(), to_status), self.kind)
+    }
+
+    pub(crate) fn body(&self, fields: Fields, basis: Option<&Record>) -> serde_json::Value {
+        body::guarded(body::identified(fields, self.kind, &self.key), basis)
+    }
+
+    /// `current`, if it is the object with that UID.
+    pub(crate) fn same_object<'r>(
+        &self,
+        current: Option<&'r Record>,
+        uid: &str,
+    ) -> Result<&'r Record, ClusterError> {
+        current.filter(|current| *current.uid == *uid).ok_or_else(|| self.stale("it is gone"))
+    }
+
+    pub(crate) fn record_of(&self, written: Option<Sighting>) -> Result<Arc<Record>, ClusterError> {
+        written.map(|sighting| sighting.record().clone()).ok_or_else(|| self.stale("it is gone"))
+    }
+
+    /// The hook acted on something that no longer holds. It runs again, whatever it does with the error.
+    pub(crate) fn stale(&self, reason: &str) -> ClusterError {
+        self.cx.mark_stale();
+        self.error(ErrorKind::Stale, reason)
+    }
+
+    pub(crate) fn error(&self, kind: ErrorKind, reason: impl std::fmt::Display) -> ClusterError {
+        ClusterError::cannot(kind, format_args!("write {} {}", self.kind.kind, self.key), reason)
+    }
+
+    fn request(&self, verb: Verb) -> Request {
+        Request { manager: Some(self.cx.manager().clone()), ..Request::new(verb, self.kind, &self.key) }
+    }
+
+    async fn send(&self, request: &Request, basis: Option<Arc<Record>>) -> Result<Sighting, Failure> {
+        let mut tries = 1;
+        loop {
+            // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
+            let exchange = exchange(self.cx.clone(), request.clone(), basis.clone());
+            let result = tokio::spawn(exchange.in_current_span()).await;
+            match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
+                Err(failure)
+                    if failure.code() == Some(429) && tries < MOST_TRIES && !self.cx.is_cancelled() =>
+                {
+                    tries += 1;
+                    tokio::time::sleep(failure.retry_after().unwrap_or(Duration::from_secs(1))).await;
+                }
+                result => return result,
+            }
+        }
+    }
+}
+
+/// One request, fenced and accounted for.
+async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> Result<Sighting, Failure> {
+    let term = cx.term();
+    let admitted =
+        term.fence.write_timeout().and_then(|timeout| Some((timeout, cx.ledger().begin(timeout)?)));
+    let Some((timeout, pending)) = admitted else {
+        return Err(Failure::NotSent(ErrorKind::Cancelled, "this replica's term is over".into()));
+    };
+    let key = Some(request.key.clone()).filter(|key| !key.name().is_empty());
+    let target = WriteTarget { kind: request.kind.clone(), key };
+    cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
+
+    let reply = term.api.send(&request, timeout).await;
+    let result =
+        reply.and_then(|reply| interpret(&request.verb, &reply, basis.as_ref(), &term.caches.operator));
+    if let Ok(sighting) = &result {
+        term.caches.replied(&request.kind, sighting);
+    }
+    let effect = match &result {
+        Ok(Sighting::Present(record)) if basis.is_some_and(|basis| basis.is_same_version(record)) => {
+            WriteEffect::None
+        }
+        Ok(sighting) => WriteEffect::Changed(sighting),
+        Err(failure) if failure.is_inconclusive() => WriteEffect::Unknown,
+        Err(_) => WriteEffect::None,
+    };
+    cx.schedule(|scheduler, run| scheduler.end_write(run, &target, effect));
+    if !matches!(effect, WriteEffect::Unknown) {
+        pending.conclude();
+    }
+    result
+}
+
+/// What the reply to a successful write says about the object.
+fn interpret(
+    verb: &Verb,
+    reply: &str,
+    basis: Option<&Arc<Record>>,
+    operator: &str,
+) -> Result<Sighting, Failure> {
+    let is_delete = matches!(verb, Verb::Delete(_));
+    let record = match (Record::parse(reply, operator), basis) {
+        (Ok(record), _) => Arc::new(record),
+        // Most kinds answer a deletion with a Status, which has no name.
+        (Err(_), Some(basis)) if is_delete => return Ok(Sighting::Gone(basis.clone())),
+        (Err(error), _) => return Err(Failure::garbled(error)),
+    };
+    let is_gone = if !record.deleting {
+        is_delete
+    } else if !record.finalizers().is_empty() {
+        false
+    } else if is_delete {
+        record.field(&["metadata", "deletionGracePeriodSeconds"]) == Some(0)
+    } else {
+        // Removing the last finalizer deletes the object, and returns it under its previous version.
+        basis.is_some_and(|basis| basis.is_same_version(&record) && !basis.finalizers().is_empty())
+    };
+    Ok(if is_gone { Sighting::Gone(record) } else { Sighting::Present(record) })
+}

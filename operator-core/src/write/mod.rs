@@ -1,0 +1,12 @@
+//! How writes are made safe and cheap, whichever handle they come through.
+//!
+//! [`api`] is the seam to the server. [`guarded`] ties each write to the version that it was planned
+//! from, and [`unchanged`] finds the ones that need not be sent.
+
+pub(crate) mod api;
+pub(crate) mod body;
+pub(crate) mod finalizer;
+pub(crate) mod guarded;
+pub(crate) mod ledger;
+pub(crate) mod status;
+pub(crate) mod unchanged;

@@ -1,0 +1,125 @@
+//! A private folder and a process group that go when this process does, however it dies.
+//!
+//! No destructor runs after SIGKILL, but the kernel does close pipes. So a shell leads the group and
+//! waits on a pipe from us, and kills its group when that closes. A second shell waits on a pipe from
+//! the first, and then removes the folder. Neither holds a process id that could be reused.
+
+use std::{
+    fs::{DirBuilder, File},
+    io::Write,
+    net::{Ipv4Addr, TcpListener},
+    os::unix::{
+        fs::{DirBuilderExt, OpenOptionsExt},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use crate::{
+    error::{Context, Result},
+    process::Process,
+};
+
+const KILL_GROUP: &str = "trap '' HUP INT TERM; read -r _; kill -s KILL 0";
+/// A process that has been killed can still finish the write that it was in.
+const REMOVE_FOLDER: &str =
+    r#"trap '' HUP INT TERM; read -r _; for _ in 1 2 3; do rm -rf -- "$1" && exit; sleep 1; done"#;
+
+pub(crate) struct Sandbox {
+    folder: PathBuf,
+    leader: Child,
+    janitor: Child,
+    spawned: AtomicUsize,
+}
+
+impl Sandbox {
+    pub(crate) fn new() -> Result<Self> {
+        let temporary = std::path::absolute(std::env::temp_dir()).cannot("find the temporary folder")?;
+        let folder = temporary.join(format!("operator-testing-{}", random_hex::<8>()?));
+        let mut leader =
+            shell(KILL_GROUP).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().cannot("run /bin/sh")?;
+        let pipe = leader.stdout.take().map_or_else(Stdio::null, Stdio::from);
+        let janitor = shell(REMOVE_FOLDER).arg(&folder).stdin(pipe).spawn().cannot("run /bin/sh")?;
+        let sandbox = Self { folder, leader, janitor, spawned: AtomicUsize::new(0) };
+        DirBuilder::new()
+            .mode(0o700)
+            .create(&sandbox.folder)
+            .cannot(format_args!("create {}", sandbox.folder.display()))?;
+        Ok(sandbox)
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Writes a file that only this user can read.
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
+        let (path, mut file) = self.create(name)?;
+        file.write_all(content.as_ref()).cannot(format_args!("write {}", path.display()))?;
+        Ok(path)
+    }
+
+    /// Starts `command` in the group. With `capture`, its output goes to a file in the folder.
+    pub(crate) fn spawn(&self, mut command: Command, capture: bool) -> Result<Process> {
+        let program = Path::new(command.get_program()).to_owned();
+        let name = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let mut log = None;
+        if capture {
+            let (path, file) =
+                self.create(&format!("{name}-{}.log", self.spawned.fetch_add(1, Ordering::Relaxed)))?;
+            command.stdout(file.try_clone().cannot("open a log")?).stderr(file);
+            log = Some(File::open(path).cannot("open a log")?);
+        }
+        command.stdin(Stdio::null()).process_group(self.leader.id().cast_signed());
+        let child = command.spawn().cannot(format_args!("run {}", program.display()))?;
+        Ok(Process::new(name, child, log))
+    }
+
+    fn create(&self, name: &str) -> Result<(PathBuf, File)> {
+        let path = self.folder.join(name);
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        Ok((path.clone(), file.cannot(format_args!("create {}", path.display()))?))
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // `wait` closes the leader's input first.
+        let _ = self.leader.wait();
+        let _ = self.janitor.wait();
+    }
+}
+
+/// In a group of its own, where neither Ctrl-C nor a test runner's kill reaches it.
+fn shell(script: &str) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    let mut path = std::env::var_os("PATH").unwrap_or_default();
+    path.push(":/usr/bin:/bin");
+    shell.args(["-c", script, "sh"]).env("PATH", path).process_group(0);
+    shell.stdout(Stdio::null()).stderr(Stdio::null());
+    shell
+}
+
+pub(crate) fn random_hex<const BYTES: usize>() -> Result<String> {
+    let mut bytes = [0; BYTES];
+    getrandom::getrandom(&mut bytes).cannot("get random numbers")?;
+    Ok(hex::encode(bytes))
+}
+
+/// A loopback port that is free now, for a server that cannot be told to choose its own.
+///
+/// It lies below the range from which the kernel serves connections and port 0, so that nothing takes
+/// it by chance before the server binds it.
+pub fn free_port() -> Result<u16> {
+    let mut refusal = Ok(());
+    for _ in 0..100 {
+        let port = 10_000 + u16::from_str_radix(&random_hex::<2>()?, 16).unwrap_or_default() % 22_000;
+        refusal = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(drop);
+        if refusal.is_ok() {
+            return Ok(port);
+        }
+    }
+    refusal.map(|()| 0).cannot("find a free loopback port")
+}
