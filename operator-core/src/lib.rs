@@ -67,7 +67,10 @@ mod operator;
 #[cfg(test)]
 mod testing;
 
-//MACROS
+pub use operator_macros::{
+    Controller, finalize, hooks, on_elected, on_gone, on_init, reconcile, reconcile_all, while_leading,
+    while_running,
+};
 
 pub use crate::{
     context::{cached::Cx, live::LiveCx},
@@ -111,24 +114,8 @@ pub mod prelude {
 
     #[doc(no_inline)]
     pub use crate::{
-        Cache,
-        Cleanup,
-        Conditions,
-        Controller,
-        Cx,
-        Error,
-        Flags,
-        Given,
-        Gone,
-        Group,
-        Key,
-        LiveCx,
-        Operator,
-        Owned,
-        Result,
-        ResultExt as _,
-        StatusWriter,
-        Writer,
-        //HOOKS
+        Cache, Cleanup, Conditions, Controller, Cx, Error, Flags, Given, Gone, Group, Key, LiveCx, Operator,
+        Owned, Result, ResultExt as _, StatusWriter, Writer, finalize, hooks, on_elected, on_gone, on_init,
+        reconcile, reconcile_all, while_leading, while_running,
     };
 }

@@ -1,1 +1,123 @@
-//! x
+//! The macros of `operator-core`, which re-exports them. Use them from there.
+//!
+//! They parse, check and expand. Their output only implements public traits, and holds no logic.
+//! After a mistake they still emit the user's items and a stub, so that it gives one error.
+
+// In reading order.
+mod options;
+
+mod controller;
+mod hooks;
+
+use proc_macro::TokenStream;
+
+use crate::hooks::kind::HookKind;
+
+/// Makes a struct of handles a controller. Its hooks go in an impl block marked [`macro@hooks`].
+///
+/// | `#[controller(...)]` | Meaning |
+/// |---|---|
+/// | `name = "..."` | Its name in logs and in its field manager. The default is the struct's, in kebab-case |
+/// | `every_replica` | It runs on every replica, leader or not, and its writes are not fenced |
+/// | `spans_namespaces` | Its state covers all namespaces, so `--watch-namespace` is refused |
+#[proc_macro_derive(Controller, attributes(controller))]
+pub fn derive_controller(input: TokenStream) -> TokenStream {
+    controller::expand(&syn::parse_macro_input!(input)).into()
+}
+
+/// Marks the one impl block that holds a controller's hooks.
+///
+/// | Hook | Runs |
+/// |---|---|
+/// | [`macro@on_elected`] | in each term, before the caches are current |
+/// | [`macro@on_init`] | in each term, before any reconcile; it returns the state |
+/// | [`macro@reconcile`] | for each object |
+/// | [`macro@reconcile_all`] | for each group of objects |
+/// | [`macro@finalize`] | for each object that is being deleted |
+/// | [`macro@on_gone`] | for each object that has vanished |
+/// | [`macro@while_leading`] | from the end of init to the end of the term |
+/// | [`macro@while_running`] | on every replica, all the time |
+///
+/// A hook that runs after init may take the state as its last parameter. With `&State` it runs beside
+/// others, and with `&mut State` it runs alone.
+///
+/// A duration is a string such as `"250ms"` or `"1m30s"`, or an expression of type `Duration`.
+///
+/// | Option | Meaning | Default |
+/// |---|---|---|
+/// | `timeout` | A run that takes longer is dropped, and counts as failed | 10m |
+/// | `backoff` | The delay before the first retry, which then doubles | 5ms; 100ms for init and tasks |
+/// | `max_backoff` | The longest such delay | 1000s; 30s for init and tasks |
+/// | `concurrency` | How many keys run at once | 16; 1 with `&mut State` |
+/// | `every` | Each key runs again this long after its last success | never |
+/// | `changes` | Which of `[spec, status, labels, annotations]` run the hook when they change | any change |
+#[proc_macro_attribute]
+pub fn hooks(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    hooks::expand(arguments.into(), item.into()).into()
+}
+
+macro_rules! hook_attributes {
+    ($($(#[$doc:meta])* $name:ident => $kind:ident,)*) => {$(
+        $(#[$doc])*
+        #[proc_macro_attribute]
+        pub fn $name(_: TokenStream, item: TokenStream) -> TokenStream {
+            hooks::expand_stray(HookKind::$kind, item.into()).into()
+        }
+    )*};
+}
+
+hook_attributes! {
+    /// `async fn(&self, cx: &LiveCx) -> Result<()>` runs in each term, right after the lock is taken.
+    ///
+    /// The caches are not current yet, so it can only read live, and write. It is for migrations.
+    /// Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    on_elected => OnElected,
+
+    /// `async fn(&self, cx: &Cx) -> Result<State>` runs in each term, once the caches are current and
+    /// before any reconcile. What it returns is the controller's state until the term ends.
+    ///
+    /// Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    on_init => OnInit,
+
+    /// `async fn(&self, cx: &Cx, object: &K) -> Result<()>` runs for each object that is not being
+    /// deleted: after init, when it changes, and when something that the hook read changes.
+    ///
+    /// It takes every option of [`macro@hooks`].
+    reconcile => Reconcile,
+
+    /// `async fn(&self, cx: &Cx, group: &Group<K, G>) -> Result<()>` runs for each group, with all its
+    /// members. It takes every option of [`macro@hooks`], and these:
+    ///
+    /// | Option | Meaning | Default |
+    /// |---|---|---|
+    /// | `group_by` | A function from `&K` to a `G`, or to an `Option` or `Vec` of them | one `Group<K>` of everything |
+    /// | `debounce` | How long a group must be left alone before it runs | 100ms |
+    /// | `max_wait` | How long after its first change it runs at the latest | ten debounces |
+    reconcile_all => ReconcileAll,
+
+    /// `async fn(&self, cx: &Cx, object: &K) -> Result<Cleanup>` runs for each object that is being
+    /// deleted. Write it as `#[finalize("example.com/cleanup")]`.
+    ///
+    /// That finalizer goes on before the object's first reconcile, and comes off when the hook returns
+    /// `Cleanup::Done`. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    finalize => Finalize,
+
+    /// `async fn(&self, cx: &Cx, gone: &Gone<K>) -> Result<()>` runs for each object that vanishes during
+    /// the term, before any reconcile of a later object of the same name.
+    ///
+    /// It is for state in memory. What must be cleaned up even if the operator is down needs
+    /// [`macro@finalize`]. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    on_gone => OnGone,
+
+    /// `async fn(&self, cx: &Cx) -> Result<()>` is a task that starts after init and is cancelled when
+    /// the term ends. It may take `&State` if no hook takes `&mut State`.
+    ///
+    /// It starts again after an error. Its options are `backoff` and `max_backoff`: see [`macro@hooks`].
+    while_leading => WhileLeading,
+
+    /// `async fn(&self, cx: &Cx) -> Result<()>` is a task that runs on every replica, leader or not. It
+    /// has no state, and its writes are not fenced.
+    ///
+    /// It starts again after an error. Its options are `backoff` and `max_backoff`: see [`macro@hooks`].
+    while_running => WhileRunning,
+}

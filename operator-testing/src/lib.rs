@@ -26,6 +26,7 @@ pub mod manifests;
 mod process;
 pub mod programs;
 mod sandbox;
+mod tls;
 mod wait;
 
 mod control_plane;

@@ -4,13 +4,12 @@ mod api;
 mod ledger;
 mod legacy;
 
-use operator_core::{
-    Exclusive, Fields, Finalize, FinalizeHook, GoneHook, Hooks, OnGone, Reconcile, ReconcileHook, Registry,
-    Shared, prelude::*,
-};
+use operator_core::prelude::*;
 
 use crate::{api::*, ledger::*};
 
+#[derive(Controller)]
+#[controller(spans_namespaces)]
 struct Allocator {
     pools: Cache<Pool>,
     claims: Cache<Claim>,
@@ -19,46 +18,23 @@ struct Allocator {
     migration: Flags<legacy::Migration>,
 }
 
-impl Controller for Allocator {
-    const NAME: &str = "allocator";
-    const SPANS_NAMESPACES: bool = true;
-
-    fn declare(fields: &mut Fields) -> Self {
-        Self {
-            pools: fields.handle(),
-            claims: fields.handle(),
-            status: fields.handle(),
-            new_pools: fields.handle(),
-            migration: fields.handle(),
-        }
-    }
-}
-
-impl Hooks for Allocator {
-    type State = Ledger;
-
-    fn register(hooks: &mut Registry<Self>) {
-        hooks.reconcile(ReconcileHook::<Claim>::default());
-        hooks.on_gone(GoneHook::<Claim>::default());
-        hooks.finalize(FinalizeHook::<Pool>::new(IN_USE));
-    }
-
-    async fn on_elected(&self, cx: &LiveCx) -> Result<()> {
+#[hooks]
+impl Allocator {
+    #[on_elected]
+    async fn migrate(&self, cx: &LiveCx) -> Result<()> {
         for pool in self.migration.pools()? {
             self.new_pools.create_if_absent(cx, pool).await?;
         }
         Ok(())
     }
 
-    async fn on_init(&self, cx: &Cx) -> Result<Ledger> {
+    #[on_init]
+    async fn rebuild(&self, cx: &Cx) -> Result<Ledger> {
         Ok(Ledger::of(self.claims.list(cx)))
     }
-}
 
-impl Reconcile<Claim> for Allocator {
-    type Access = Exclusive<Ledger>;
-
-    async fn reconcile(&self, cx: &Cx, claim: &Claim, ledger: &mut Exclusive<Ledger>) -> Result<()> {
+    #[reconcile]
+    async fn assign(&self, cx: &Cx, claim: &Claim, ledger: &mut Ledger) -> Result<()> {
         let pool = self.pools.get(cx, &claim.spec.pool)?;
         let Some(answer) = ledger.reserve(claim, pool.as_deref()) else { return Ok(()) };
         if answer == Answer::PoolFull {
@@ -66,24 +42,18 @@ impl Reconcile<Claim> for Allocator {
         }
         Ok(self.status.set(cx, claim, answer.into()).await?)
     }
-}
 
-impl OnGone<Claim> for Allocator {
-    type Access = Exclusive<Ledger>;
-
-    async fn on_gone(&self, cx: &Cx, claim: &Gone<Claim>, ledger: &mut Exclusive<Ledger>) -> Result<()> {
+    #[on_gone]
+    async fn release(&self, cx: &Cx, claim: &Gone<Claim>, ledger: &mut Ledger) -> Result<()> {
         let Some(address) = ledger.release(claim.uid()) else { return Ok(()) };
         for pool in self.pools.list(cx).decoded().iter().filter(|pool| pool.contains(address)) {
             cx.notify_one(pool.name_any());
         }
         Ok(())
     }
-}
 
-impl Finalize<Pool> for Allocator {
-    type Access = Shared<Ledger>;
-
-    async fn finalize(&self, cx: &Cx, pool: &Pool, ledger: &mut Shared<Ledger>) -> Result<Cleanup> {
+    #[finalize(IN_USE)]
+    async fn drain(&self, cx: &Cx, pool: &Pool, ledger: &Ledger) -> Result<Cleanup> {
         if ledger.draws_on(pool) {
             cx.wait_for(pool.name_any());
             return Ok(Cleanup::Pending);

@@ -4,13 +4,12 @@ mod api;
 mod nginx;
 mod plan;
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::ConfigMap;
-use operator_core::{Fields, GroupHook, Hooks, ReconcileAll, Registry, prelude::*};
+use operator_core::prelude::*;
 
 use crate::api::{Route, RouterConfig};
 
+#[derive(Controller)]
 struct Routing {
     routers: Cache<RouterConfig>,
     configs: Owned<ConfigMap>,
@@ -18,41 +17,10 @@ struct Routing {
     route_status: StatusWriter<Route>,
 }
 
-impl Controller for Routing {
-    const NAME: &str = "routing";
-
-    fn declare(fields: &mut Fields) -> Self {
-        Self {
-            routers: fields.handle(),
-            configs: fields.handle(),
-            router_status: fields.handle(),
-            route_status: fields.handle(),
-        }
-    }
-}
-
-impl Hooks for Routing {
-    type State = ();
-
-    fn register(hooks: &mut Registry<Self>) {
-        let by_router = GroupHook::<Route, Key<RouterConfig>>::by(Route::router);
-        hooks.reconcile_all(by_router.debounce(Duration::from_millis(250)).max_wait(Duration::from_secs(2)));
-    }
-
-    async fn on_init(&self, _: &Cx) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl ReconcileAll<Route, Key<RouterConfig>> for Routing {
-    type Access = ();
-
-    async fn reconcile_all(
-        &self,
-        cx: &Cx,
-        routes: &Group<Route, Key<RouterConfig>>,
-        (): &mut (),
-    ) -> Result<()> {
+#[hooks]
+impl Routing {
+    #[reconcile_all(group_by = Route::router, debounce = "250ms", max_wait = "2s")]
+    async fn render(&self, cx: &Cx, routes: &Group<Route, Key<RouterConfig>>) -> Result<()> {
         let router = self.routers.get(cx, routes.key())?;
         let mut plan = plan::Plan::new(router.as_deref(), routes);
         if let Some(router) = &router {

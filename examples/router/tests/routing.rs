@@ -91,7 +91,8 @@ impl Site {
         std::fs::write(folder.join("nginx.conf"), self.file_of("edge").await.unwrap()).unwrap();
         let mut command = Command::new(Program::NGINX.find().await.unwrap());
         command.arg("-p").arg(folder).arg("-c").arg(folder.join("nginx.conf"));
-        command.args(["-e", "stderr", "-g", "daemon off; master_process off;"]);
+        // Only under root does nginx look a user up, and its default group is not on every system.
+        command.args(["-e", "stderr", "-g", "daemon off; master_process off; user root;"]);
         let nginx = self.cluster.spawn(command).unwrap();
         until("nginx listens", async || {
             assert!(nginx.status().is_none(), "nginx refused the file");

@@ -177,9 +177,7 @@ impl Operator {
             activity: Arc::default(),
             shutdown,
         };
-        let _reporter = self
-            .activity_file
-            .map(|path| activity_file::keep(path, process.activity.clone(), blueprints.len()));
+        let _reporter = self.activity_file.map(|path| activity_file::keep(path, &process, blueprints.len()));
         process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await
     }
 

@@ -30,6 +30,7 @@ pub(crate) struct Activity {
 /// The format of `--activity-file`, which `cargo operator dev` reads.
 #[derive(Default, PartialEq, Serialize)]
 pub(crate) struct Report {
+    operator: String,
     /// Whether every controller is past its init, and has nothing to do until a change or a timer.
     idle: bool,
     writes: u64,
@@ -76,8 +77,9 @@ impl Activity {
     }
 
     /// `controllers` is how many workers there are when the process leads.
-    pub(crate) fn report(&self, controllers: usize) -> Report {
+    pub(crate) fn report(&self, operator: &str, controllers: usize) -> Report {
         let mut report = Report {
+            operator: operator.to_owned(),
             idle: self.serving.load(Ordering::Relaxed) == controllers,
             writes: 0,
             problems: self.init_problems.lock().values().cloned().collect(),

@@ -111,8 +111,7 @@ pub(super) async fn start_garbage_collector(sandbox: &Sandbox, kubeconfig: &Path
 
 /// A proxy from the environment must never get loopback traffic.
 pub(crate) async fn config_of(kubeconfig: Value) -> Result<Config> {
-    #[allow(deprecated, reason = "ring is kube's default, and a test can install another first")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::tls::ensure_provider();
     let kubeconfig: Kubeconfig = serde_json::from_value(kubeconfig).cannot("make a kubeconfig")?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default())
         .await

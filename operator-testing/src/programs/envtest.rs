@@ -58,6 +58,7 @@ pub(super) fn platform() -> String {
 }
 
 fn download(url: &str, progress: &ProgressBar) -> Result<Vec<u8>> {
+    crate::tls::ensure_provider();
     let config = ureq::Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .timeout_connect(Some(Duration::from_secs(20)))

@@ -1,0 +1,90 @@
+//! `#[derive(Controller)]`. It never looks at the name of a field's type: the `Handle` trait decides.
+
+use heck::ToKebabCase;
+use proc_macro2::TokenStream;
+use quote::{quote, quote_spanned};
+use syn::{Data, DeriveInput, Error, Result, ext::IdentExt, spanned::Spanned};
+
+use crate::options::{Given, Known, Literal, Options, Takes, arguments_of};
+
+const OPTIONS: &[Known] =
+    &[("name", Takes::Text), ("every_replica", Takes::Nothing), ("spans_namespaces", Takes::Nothing)];
+
+pub(crate) fn expand(input: &DeriveInput) -> TokenStream {
+    let (error, items) = match items(input) {
+        Ok(items) => (None, items),
+        Err(error) => (Some(error.into_compile_error()), stub()),
+    };
+    let (name, (generics, arguments, bounds)) = (&input.ident, input.generics.split_for_impl());
+    quote! {
+        #error
+        #[automatically_derived]
+        impl #generics ::operator_core::Controller for #name #arguments #bounds { #items }
+    }
+}
+
+fn items(input: &DeriveInput) -> Result<TokenStream> {
+    let Data::Struct(data) = &input.data else {
+        return Err(Error::new(
+            input.ident.span(),
+            "a controller is a struct of handles. Make this a struct",
+        ));
+    };
+    let mut on_fields = data.fields.iter().flat_map(|field| &field.attrs);
+    if let Some(stray) = on_fields.find(|attribute| attribute.path().is_ident("controller")) {
+        return Err(Error::new_spanned(stray, "`#[controller]` belongs on the struct. Move it there"));
+    }
+    let mut arguments = Vec::new();
+    for attribute in input.attrs.iter().filter(|attribute| attribute.path().is_ident("controller")) {
+        arguments.extend(arguments_of(attribute)?);
+    }
+    let options = Options::parse(arguments, OPTIONS, "controller")?;
+    let name = name(input, options.get("name"))?;
+    let [every_replica, spans_namespaces] =
+        ["every_replica", "spans_namespaces"].map(|flag| options.get(flag).is_some());
+    let fields = data.fields.members().zip(&data.fields).map(|(member, field)| {
+        let handle = &field.ty;
+        let declaration = quote_spanned!(handle.span()=> ::operator_core::Fields::handle::<#handle>);
+        quote!(#member: #declaration(_fields))
+    });
+    Ok(quote! {
+        const NAME: &'static str = #name;
+        const EVERY_REPLICA: bool = #every_replica;
+        const SPANS_NAMESPACES: bool = #spans_namespaces;
+
+        fn declare(_fields: &mut ::operator_core::Fields<'_>) -> Self {
+            Self { #(#fields),* }
+        }
+    })
+}
+
+fn name(input: &DeriveInput, given: Option<&Given>) -> Result<TokenStream> {
+    const RULE: &str = "up to 63 lower-case letters, digits and dashes";
+    let is_label = |name: &str| {
+        let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+        (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) && name.trim_matches('-') == name
+    };
+    match given {
+        Some(Given { literal: Some(Literal::Text(name)), argument, .. }) if !is_label(name) => {
+            Err(Error::new_spanned(argument, format!("a controller cannot be called {name:?}. Use {RULE}")))
+        }
+        Some(given) => Ok(given.argument.clone()),
+        None => match input.ident.unraw().to_string().to_kebab_case() {
+            name if is_label(&name) => Ok(quote!(#name)),
+            _ => Err(Error::new(
+                input.ident.span(),
+                format!("this controller needs a name of {RULE}. Add `#[controller(name = \"...\")]`"),
+            )),
+        },
+    }
+}
+
+fn stub() -> TokenStream {
+    quote! {
+        const NAME: &'static str = "";
+
+        fn declare(_: &mut ::operator_core::Fields<'_>) -> Self {
+            ::core::unreachable!()
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The trait impls for checked hooks. Each type keeps the user's span, so that an error lands on it.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{quote, quote_spanned};
+use syn::{Error, ItemImpl, spanned::Spanned};
+
+use super::{hook::Hook, kind::HookKind};
+
+pub(super) fn traits(block: &ItemImpl, hooks: &[Hook]) -> TokenStream {
+    let init: Vec<_> = hooks.iter().filter(|hook| hook.kind.is_init()).collect();
+    let init_methods = init.iter().map(|hook| {
+        let (conditions, method) = (&hook.conditions, method(hook));
+        quote!(#(#conditions)* #method)
+    });
+    let state = match init.iter().find_map(|hook| hook.signature.new_state.as_ref()) {
+        Some(state) => quote!(type State = #state;),
+        None => no_state(),
+    };
+    let registrations = hooks.iter().enumerate().map(|(id, hook)| registration(hook, id));
+    let items = quote! {
+        #state
+        #(#init_methods)*
+        fn register(_hooks: &mut ::operator_core::Registry<'_, Self>) { #(#registrations)* }
+    };
+    let mut tokens = implement(block, quote!(::operator_core::Hooks), items);
+    for (id, hook) in hooks.iter().enumerate().filter(|(_, hook)| !hook.kind.is_init()) {
+        let (conditions, access, method) = (&hook.conditions, access(hook), method(hook));
+        let implementation = implement(block, trait_of(hook, id), quote!(#access #method));
+        tokens.extend(quote!(#(#conditions)* #implementation));
+    }
+    tokens
+}
+
+/// Stands in after a mistake, so that `Operator::controller` adds no second error.
+pub(super) fn stub(block: &ItemImpl) -> TokenStream {
+    let state = no_state();
+    let items = quote!(#state fn register(_: &mut ::operator_core::Registry<'_, Self>) {});
+    implement(block, quote!(::operator_core::Hooks), items)
+}
+
+/// As [`stub`], where the controller's type is out of sight. The error takes the place of the type,
+/// and the compiler lets an impl for a faulty type pass for any.
+pub(super) fn stand_in(error: Error) -> TokenStream {
+    let error = error.into_compile_error();
+    quote!(impl ::operator_core::Hooks for #error {})
+}
+
+fn implement(block: &ItemImpl, name: TokenStream, items: TokenStream) -> TokenStream {
+    let (controller, (generics, _, bounds)) = (&block.self_ty, block.generics.split_for_impl());
+    quote!(#[automatically_derived] impl #generics #name for #controller #bounds { #items })
+}
+
+fn no_state() -> TokenStream {
+    quote! {
+        type State = ();
+        async fn on_init(&self, _: &::operator_core::Cx) -> ::operator_core::Result<()> {
+            ::core::result::Result::Ok(())
+        }
+    }
+}
+
+/// The generic arguments that a hook's trait and its options share. `id` tells apart hooks that could
+/// otherwise have the same.
+fn arguments(hook: &Hook, id: usize) -> TokenStream {
+    let subject = hook.signature.subject.as_ref();
+    let (kind, key) =
+        (subject.map(|subject| &subject.kind), subject.map(|subject| subject.group_key_or_unit()));
+    match hook.kind {
+        HookKind::OnElected | HookKind::OnInit => quote!(),
+        HookKind::Reconcile | HookKind::OnGone => quote!(#kind),
+        HookKind::ReconcileAll => quote!(#kind, #key, #id),
+        HookKind::Finalize => quote!(#kind, #id),
+        HookKind::WhileLeading | HookKind::WhileRunning => quote!(#id),
+    }
+}
+
+fn trait_of(hook: &Hook, id: usize) -> TokenStream {
+    let name = Ident::new(&heck::AsUpperCamelCase(hook.kind.name()).to_string(), Span::call_site());
+    let arguments = arguments(hook, id);
+    quote!(::operator_core::#name<#arguments>)
+}
+
+fn registration(hook: &Hook, id: usize) -> TokenStream {
+    let Hook { kind, method, options, seed, conditions, .. } = hook;
+    let (arguments, task) = (arguments(hook, id), method.to_string());
+    let start = match (kind, seed) {
+        (HookKind::OnElected | HookKind::OnInit, _) => quote!(InitHook::default()),
+        (HookKind::Reconcile, _) => quote!(ReconcileHook::<#arguments>::default()),
+        (HookKind::ReconcileAll, None) => quote!(GroupHook::<#arguments>::default()),
+        (HookKind::ReconcileAll, Some(group_by)) => quote!(GroupHook::<#arguments>::by(#group_by)),
+        (HookKind::Finalize, finalizer) => quote!(FinalizeHook::<#arguments>::new(#finalizer)),
+        (HookKind::OnGone, _) => quote!(GoneHook::<#arguments>::default()),
+        (HookKind::WhileLeading | HookKind::WhileRunning, _) => quote!(TaskHook::<#arguments>::new(#task)),
+    };
+    let register = Ident::new(kind.name(), Span::call_site());
+    quote!(#(#conditions)* _hooks.#register(::operator_core::#start #options);)
+}
+
+fn access(hook: &Hook) -> TokenStream {
+    match &hook.signature.state {
+        _ if !hook.kind.may_take_state() => quote!(),
+        None => quote!(
+            type Access = ();
+        ),
+        Some(reference) => {
+            let (state, span) = (&reference.elem, reference.elem.span());
+            let holder = Ident::new(if hook.signature.is_exclusive() { "Exclusive" } else { "Shared" }, span);
+            let access = quote_spanned!(span=> ::operator_core::#holder<#state>);
+            quote!(type Access = #access;)
+        }
+    }
+}
+
+/// The trait's method, which calls the user's.
+fn method(hook: &Hook) -> TokenStream {
+    let Hook { kind, method, signature, .. } = hook;
+    let [name, context] = [kind.name(), kind.context()].map(|name| Ident::new(name, Span::call_site()));
+    let (mut parameters, mut passed) = (vec![quote!(cx: &::operator_core::#context)], vec![quote!(cx)]);
+    if let Some(subject) = &signature.subject {
+        let (object, key) = (&subject.kind, subject.group_key_or_unit());
+        let written = match kind {
+            HookKind::ReconcileAll => quote_spanned!(subject.span=> ::operator_core::Group<#object, #key>),
+            HookKind::OnGone => quote_spanned!(subject.span=> ::operator_core::Gone<#object>),
+            _ => quote!(#object),
+        };
+        parameters.push(quote!(subject: &#written));
+        passed.push(quote!(subject));
+    }
+    parameters.extend(kind.may_take_state().then(|| quote!(_state: &mut Self::Access)));
+    passed.extend(signature.state.as_ref().map(|_| quote!(_state)));
+    let output = match (&signature.new_state, kind) {
+        (Some(_), _) => quote!(Self::State),
+        (None, HookKind::Finalize) => quote!(::operator_core::Cleanup),
+        (None, _) => quote!(()),
+    };
+    let result = Ident::new("result", signature.output);
+    quote! {
+        async fn #name(&self, #(#parameters),*) -> ::operator_core::Result<#output> {
+            let #result = Self::#method(self, #(#passed),*).await;
+            ::operator_core::HookResult::<#output>::into_hook_result(#result)
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The options of an attribute. Each becomes a call of the builder method of the same name.
+
+use std::time::Duration;
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::{Attribute, Error, Expr, Lit, Meta, Result, Token, punctuated::Punctuated, spanned::Spanned};
+
+/// What an option takes. All but a flag and the parts may also be given as a constant.
+#[derive(Clone, Copy)]
+pub(crate) enum Takes {
+    Nothing,
+    Text,
+    Count,
+    /// A duration that may be zero.
+    Delay,
+    Duration,
+    Parts,
+    Function,
+}
+
+pub(crate) type Known = (&'static str, Takes);
+
+pub(crate) struct Given {
+    pub(crate) name: Ident,
+    /// The argument of the builder method, with the span of what the user wrote.
+    pub(crate) argument: TokenStream,
+    pub(crate) literal: Option<Literal>,
+}
+
+/// A value that is known here, and so can be checked against others.
+#[derive(PartialEq, PartialOrd)]
+pub(crate) enum Literal {
+    Text(String),
+    Count(usize),
+    Duration(Duration),
+}
+
+#[derive(Default)]
+pub(crate) struct Options(Vec<Given>);
+
+/// What stands between the parentheses of `attribute`.
+pub(crate) fn arguments_of(attribute: &Attribute) -> Result<Vec<Expr>> {
+    match &attribute.meta {
+        Meta::Path(_) => Ok(Vec::new()),
+        Meta::List(list) => match list.parse_args_with(Punctuated::<Expr, Token![,]>::parse_terminated) {
+            Ok(arguments) => Ok(arguments.into_iter().collect()),
+            Err(error) => {
+                Err(Error::new(error.span(), format!("{error}. Write options as `name = value, ...`")))
+            }
+        },
+        Meta::NameValue(pair) => Err(Error::new(pair.eq_token.span, "put the arguments in parentheses")),
+    }
+}
+
+impl Options {
+    /// `attribute` is what errors call the attribute.
+    pub(crate) fn parse(arguments: Vec<Expr>, known: &[Known], attribute: &str) -> Result<Self> {
+        let mut options = Self::default();
+        for argument in arguments {
+            let (left, value) = match argument {
+                Expr::Assign(assignment) => (*assignment.left, Some(*assignment.right)),
+                alone => (alone, None),
+            };
+            let name = word(&left).ok_or_else(|| {
+                Error::new_spanned(&left, format!("expected an option. {}", list(known, attribute)))
+            })?;
+            let (_, takes) = known.iter().find(|(known, _)| name == known).ok_or_else(|| {
+                let remedy = closest(name, known.iter().map(|(known, _)| *known))
+                    .map_or_else(|| list(known, attribute), |known| format!("Did you mean `{known}`?"));
+                Error::new(name.span(), format!("`#[{attribute}]` has no option `{name}`. {remedy}"))
+            })?;
+            if options.get(&name.to_string()).is_some() {
+                return Err(Error::new(name.span(), format!("`{name}` is given twice. Remove one")));
+            }
+            let (argument, literal) = takes.parse(name, value.as_ref().map(ungrouped))?;
+            options.0.push(Given { name: name.clone(), argument, literal });
+        }
+        Ok(options)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Given> {
+        self.0.iter().find(|given| given.name == name)
+    }
+
+    pub(crate) fn take(&mut self, name: &str) -> Option<Given> {
+        self.0.extract_if(.., |given| given.name == name).next()
+    }
+
+    /// Refuses a ceiling that lies below its floor.
+    pub(crate) fn check_order(&self, floor: &str, ceiling: &str) -> Result<()> {
+        match (self.get(floor).and_then(|low| low.literal.as_ref()), self.get(ceiling)) {
+            (Some(low), Some(Given { literal: Some(high), argument, .. })) if high < low => Err(
+                Error::new_spanned(argument, format!("`{ceiling}` is shorter than `{floor}`. Lengthen it")),
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The calls, as in `.timeout(..).every(..)`.
+impl ToTokens for Options {
+    fn to_tokens(&self, tokens: &mut TokenStream) {
+        tokens.extend(self.0.iter().map(|Given { name, argument, .. }| quote!(.#name(#argument))));
+    }
+}
+
+impl Takes {
+    fn example(self) -> &'static str {
+        match self {
+            Self::Nothing => "",
+            Self::Text => r#" = "...""#,
+            Self::Count => " = 4",
+            Self::Delay | Self::Duration => r#" = "30s""#,
+            Self::Parts => " = [spec, labels]",
+            Self::Function => " = Type::method",
+        }
+    }
+
+    fn parse(self, name: &Ident, value: Option<&Expr>) -> Result<(TokenStream, Option<Literal>)> {
+        let wrong =
+            |at: &dyn ToTokens| Error::new_spanned(at, format!("write this as `{name}{}`", self.example()));
+        let value = match (self, value) {
+            (Self::Nothing, None) => return Ok((TokenStream::new(), None)),
+            (Self::Nothing, Some(value)) => return Err(wrong(value)),
+            (_, None) => return Err(wrong(name)),
+            (Self::Parts, Some(value)) => return Ok((parts(value, wrong)?, None)),
+            (_, Some(Expr::Lit(value))) => &value.lit,
+            (_, Some(constant)) => return Ok((constant.to_token_stream(), None)),
+        };
+        let zero = || Error::new(value.span(), format!("`{name}` cannot be zero. Raise it, or leave it out"));
+        match (self, value) {
+            (Self::Text, Lit::Str(text)) => Ok((quote!(#text), Some(Literal::Text(text.value())))),
+            (Self::Count, Lit::Int(count)) => match count.base10_parse().map_err(|_| wrong(count))? {
+                0 => Err(zero()),
+                number => Ok((quote!(#count), Some(Literal::Count(number)))),
+            },
+            (Self::Delay | Self::Duration, Lit::Str(text)) => {
+                let time = duration(text)?;
+                if time.is_zero() && matches!(self, Self::Duration) {
+                    return Err(zero());
+                }
+                let (seconds, nanos) = (time.as_secs(), time.subsec_nanos());
+                let argument = quote_spanned!(text.span()=> ::core::time::Duration::new(#seconds, #nanos));
+                Ok((argument, Some(Literal::Duration(time))))
+            }
+            _ => Err(wrong(value)),
+        }
+    }
+}
+
+/// humantime reads `M` as months, which nobody who types it here means.
+fn duration(text: &syn::LitStr) -> Result<Duration> {
+    let written = text.value();
+    humantime::parse_duration(&written).ok().filter(|_| !written.contains('M')).ok_or_else(|| {
+        Error::new(
+            text.span(),
+            format!(r#"{written:?} is not a duration. Write one as "250ms", "30s" or "1h30m""#),
+        )
+    })
+}
+
+fn parts(value: &Expr, wrong: impl Fn(&dyn ToTokens) -> Error) -> Result<TokenStream> {
+    const PARTS: [(&str, &str); 4] =
+        [("spec", "Spec"), ("status", "Status"), ("labels", "Labels"), ("annotations", "Annotations")];
+    let names = match value {
+        Expr::Array(array) => array.elems.iter().collect(),
+        alone => vec![alone],
+    };
+    let part = |name: &Expr| {
+        let name = word(name).ok_or_else(|| wrong(name))?;
+        let (_, variant) = PARTS.iter().find(|(part, _)| name == part).ok_or_else(|| {
+            let message = format!("`{name}` is not a part. Use `spec`, `status`, `labels` or `annotations`");
+            Error::new(name.span(), message)
+        })?;
+        let variant = Ident::new(variant, name.span());
+        Ok(quote!(::operator_core::Part::#variant))
+    };
+    let parts = names.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+    Ok(quote_spanned!(value.span()=> [#(#parts),*]))
+}
+
+fn word(expression: &Expr) -> Option<&Ident> {
+    match ungrouped(expression) {
+        Expr::Path(path) => path.path.get_ident(),
+        _ => None,
+    }
+}
+
+/// What a `macro_rules!` passes on is wrapped in invisible brackets.
+fn ungrouped(expression: &Expr) -> &Expr {
+    match expression {
+        Expr::Group(group) => ungrouped(&group.expr),
+        plain => plain,
+    }
+}
+
+fn closest<'a>(name: &Ident, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let distances = known.map(|known| (strsim::damerau_levenshtein(&name.to_string(), known), known));
+    distances.filter(|(distance, known)| distance * 3 <= known.len()).min().map(|(_, known)| known)
+}
+
+fn list(known: &[Known], attribute: &str) -> String {
+    let names: Vec<_> = known.iter().map(|(name, _)| format!("`{name}`")).collect();
+    format!("The options of `#[{attribute}]` are {}", names.join(", "))
+}
