@@ -1,0 +1,97 @@
+//! An operator that misbehaves on request, for the scenarios that need a real process.
+//!
+//! It copies each Widget's value into its status. A value of `slow`, `hang` or `block` makes that
+//! reconcile take long, never end, or block its thread.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_core::prelude::*;
+use operator_scenarios::{Shelf, Widget, WidgetStatus};
+use tokio::time::sleep;
+use tracing::info;
+
+#[derive(clap::Args)]
+struct Behaviour {
+    /// Keep writing this ConfigMap from a task that ignores cancellation
+    #[arg(long)]
+    scribble: Option<String>,
+}
+
+#[derive(Controller)]
+struct Subject {
+    widgets: Cache<Widget>,
+    status: StatusWriter<Widget>,
+    configs: Writer<ConfigMap>,
+    behaviour: Flags<Behaviour>,
+}
+
+/// Says when the future or the state that holds it is dropped.
+struct Farewell(&'static str);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        info!("dropped {}", self.0);
+    }
+}
+
+#[hooks]
+impl Subject {
+    #[on_init]
+    async fn init(&self, cx: &Cx) -> Result<Farewell> {
+        let served = self.widgets.list(cx).all()?.iter().filter(|widget| widget.seen().is_some()).count();
+        info!("init sees {served} served, with the token {}", cx.fencing_token().unwrap_or_default());
+        Ok(Farewell("the state"))
+    }
+
+    #[reconcile]
+    async fn copy(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let value = &widget.spec.value;
+        if widget.seen() != Some(value) {
+            info!("working on {}", widget.name_any());
+            let _farewell = Farewell("a reconcile");
+            match value.as_str() {
+                "slow" => sleep(Duration::from_secs(2)).await,
+                "hang" => std::future::pending().await,
+                "block" => std::thread::sleep(Duration::MAX),
+                _ => {}
+            }
+        }
+        Ok(self.status.set(cx, widget, WidgetStatus::seen(value)).await?)
+    }
+
+    #[while_leading]
+    async fn scribble(&self, cx: &Cx) -> Result<()> {
+        let Some(name) = &self.behaviour.scribble else { return Ok(()) };
+        let _farewell = Farewell("the scribbler");
+        for count in 0u64.. {
+            let mut page =
+                ConfigMap { data: Some([("count".into(), count.to_string())].into()), ..Default::default() };
+            (page.metadata.name, page.metadata.namespace) = (Some(name.clone()), Some("default".into()));
+            if let Err(error) = self.configs.apply(cx, page).await {
+                info!("cannot scribble: {error}");
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
+    }
+
+    #[while_leading]
+    async fn listen(&self, cx: &Cx) -> Result<()> {
+        cx.cancelled().await;
+        info!("the listener was cancelled");
+        Ok(())
+    }
+}
+
+fn main() -> ExitCode {
+    // `Operator` takes this before it reads any flag.
+    let grace_period =
+        std::env::var("GRACE_SECONDS").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(20);
+    Operator::new("subject")
+        .crd::<Widget>()
+        .crd::<Shelf>()
+        .controller::<Subject>()
+        .grace_period(Duration::from_secs(grace_period))
+        .main()
+}

@@ -1,0 +1,217 @@
+//! G3: when a key runs.
+
+use std::time::Duration;
+
+use operator_core::{Fields, Hooks, Part, Reconcile, ReconcileHook, Registry};
+
+use crate::support::*;
+
+/// Runs three keys at a time.
+#[derive(Controller)]
+struct Gated(Given<Journal>);
+
+#[hooks]
+impl Gated {
+    #[reconcile(concurrency = 3)]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let (name, value) = (widget.name_any(), &widget.spec.value);
+        self.0.pass(format!("start {name} {value} first={}", cx.is_first_pass())).await;
+        self.0.note(format!("end {name}"));
+        Ok(())
+    }
+}
+
+/// Its entries show that the cache, and so every queue, has heard of a change.
+#[derive(Controller)]
+struct Witness(Given<Journal>);
+
+#[hooks]
+impl Witness {
+    #[reconcile]
+    async fn run(&self, _: &Cx, widget: &Widget) -> Result<()> {
+        self.0.note(format!("witness {} {}", widget.name_any(), widget.spec.value));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn changes_during_a_run_cause_exactly_one_more_and_never_a_second_at_once() {
+    let site = Site::new().await;
+    site.journal.close("start a");
+    site.widget("a", "1").await;
+    let operator = site.run(site.operator::<Gated>().controller::<Witness>());
+    site.journal.has("start a 1").await;
+    for value in ["2", "3", "4"] {
+        site.widget("a", value).await;
+    }
+    site.widget("b", "1").await;
+    site.journal.has("end b").await;
+    assert_eq!(site.journal.entries("start a").len(), 1);
+
+    site.journal.open("start a");
+    site.journal.has_many("end a", 2).await;
+    site.widget("b", "2").await;
+    site.journal.has_many("end b", 2).await;
+    operator.stop().await;
+    assert_eq!(site.journal.entries("start a"), ["start a 1 first=true", "start a 4 first=false"]);
+}
+
+#[tokio::test]
+async fn concurrency_is_bounded_and_a_live_change_goes_ahead_of_the_first_pass() {
+    let site = Site::new().await;
+    site.cluster.apply_all((10..40).map(|number| Widget::with(&format!("old-{number}"), "1"))).await.unwrap();
+    site.journal.close("start");
+    let _operator = site.run(site.operator::<Gated>().controller::<Witness>());
+    site.journal.has_many("start", 3).await;
+    site.widget("young", "1").await;
+    site.journal.has("witness young").await;
+    assert_eq!(site.journal.entries("start").len(), 3);
+
+    site.journal.open("start");
+    site.journal.has_many("end", 31).await;
+    assert_eq!(site.journal.entries("start")[3], "start young 1 first=false");
+}
+
+#[derive(Controller)]
+struct Timed(Given<Journal>);
+
+const PERIOD: Duration = Duration::from_millis(100);
+
+#[hooks]
+impl Timed {
+    #[reconcile(every = PERIOD)]
+    async fn periodic(&self, cx: &Cx, _: &Shelf) -> Result<()> {
+        self.0.note(format!("periodic {}", cx.cause()));
+        Ok(())
+    }
+
+    #[reconcile]
+    async fn once_more(&self, cx: &Cx, _: &Widget) -> Result<()> {
+        self.0.note(format!("asked {}", cx.cause()));
+        if cx.is_first_pass() {
+            cx.rerun_after(PERIOD);
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_key_runs_again_by_its_period_or_once_when_it_asks() {
+    let site = Site::new().await;
+    site.widget("a", "1").await;
+    site.put(Shelf::with("top", "1")).await;
+    let _operator = site.start::<Timed>();
+    site.journal.has("asked timer").await;
+    site.journal.has_many("periodic timer", site.journal.entries("periodic timer").len() + 4).await;
+    assert!(site.journal.times("periodic timer").windows(2).all(|pair| pair[1] - pair[0] >= PERIOD));
+    assert_eq!(site.journal.entries("asked"), ["asked first pass", "asked timer"]);
+}
+
+#[derive(Controller)]
+struct Picky(Given<Journal>);
+
+#[hooks]
+impl Picky {
+    #[reconcile(changes = [spec, labels], concurrency = 1)]
+    async fn run(&self, _: &Cx, widget: &Widget) -> Result<()> {
+        self.0.note(format!("{} {} labels={}", widget.name_any(), widget.spec.value, widget.labels().len()));
+        Ok(())
+    }
+}
+
+/// [`Picky`], with no macro.
+struct PlainPicky(Given<Journal>);
+
+impl Controller for PlainPicky {
+    const NAME: &str = "plain";
+
+    fn declare(fields: &mut Fields) -> Self {
+        Self(fields.handle())
+    }
+}
+
+impl Hooks for PlainPicky {
+    type State = ();
+
+    fn register(hooks: &mut Registry<Self>) {
+        hooks
+            .reconcile(ReconcileHook::<Widget>::default().changes([Part::Spec, Part::Labels]).concurrency(1));
+    }
+
+    async fn on_init(&self, _: &Cx) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Reconcile<Widget> for PlainPicky {
+    type Access = ();
+
+    async fn reconcile(&self, cx: &Cx, widget: &Widget, (): &mut ()) -> Result<()> {
+        Picky(self.0.clone()).run(cx, widget).await
+    }
+}
+
+async fn only_the_chosen_changes_run<C: Hooks>() {
+    let site = Site::new().await;
+    site.widget("a", "1").await;
+    let _operator = site.start::<C>();
+    site.journal.has("a 1").await;
+    site.patch("a", json!({"metadata": {"annotations": {"note": "ignored"}}})).await;
+    site.widget("marker", "1").await;
+    site.journal.has("marker").await;
+    site.patch("a", json!({"metadata": {"labels": {"tier": "gold"}}})).await;
+    site.journal.has("a 1 labels=1").await;
+    site.widget("a", "2").await;
+    site.journal.has("a 2").await;
+    assert_eq!(site.journal.entries("a"), ["a 1 labels=0", "a 1 labels=1", "a 2 labels=1"]);
+}
+
+#[tokio::test]
+async fn only_the_chosen_changes_run_a_hook() {
+    only_the_chosen_changes_run::<Picky>().await;
+}
+
+#[tokio::test]
+async fn a_controller_on_the_plain_traits_does_the_same() {
+    only_the_chosen_changes_run::<PlainPicky>().await;
+}
+
+#[derive(Controller)]
+struct Patient(Given<Journal>);
+
+#[hooks]
+impl Patient {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let (journal, name, cancelled) = (self.0.clone(), widget.name_any(), cx.cancelled());
+        journal.note(format!("waiting {name}"));
+        let helper = tokio::spawn(async move {
+            cancelled.await;
+            journal.note(format!("cancelled {name}"));
+        });
+        if widget.spec.value == "long" {
+            helper.await?;
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn each_run_has_its_own_span_and_cancellation_signal() {
+    let site = Site::new().await;
+    site.widget("a", "long").await;
+    site.widget("b", "short").await;
+    let operator = site.start::<Patient>();
+    site.journal.has("cancelled b").await;
+    assert_eq!(site.journal.entries("cancelled"), ["cancelled b"]);
+    operator.stop().await;
+    assert_eq!(site.journal.entries("cancelled"), ["cancelled b", "cancelled a"]);
+
+    let line = site.log.lines_with("waiting a").remove(0);
+    assert!(
+        line.contains(
+            r#"run{controller="patient" kind="Widget" key=default/a id=1 attempt=1 cause=first pass}"#
+        ),
+        "{line}"
+    );
+}

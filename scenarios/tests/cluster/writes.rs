@@ -1,0 +1,132 @@
+//! What the writing handles send.
+
+use kube::api::{Patch, PatchParams};
+use operator_core::ErrorKind;
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Its status differs in every run, so a run that its own write caused would never end.
+#[derive(Controller)]
+struct Restless {
+    status: StatusWriter<Widget>,
+    configs: Owned<ConfigMap>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Restless {
+    #[reconcile(concurrency = 1)]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let run = self.journal.note(format!("run {}", widget.name_any())).to_string();
+        self.configs.apply(cx, widget, config_map(&widget.name_any(), &[("run", &run)])).await?;
+        let conditions = Conditions::new().with("Ready", true, "Done", "");
+        Ok(self.status.set(cx, widget, WidgetStatus { conditions, ..WidgetStatus::seen(run) }).await?)
+    }
+}
+
+#[tokio::test]
+async fn a_key_is_not_woken_by_its_own_writes_whether_the_reply_or_the_event_comes_first() {
+    let site = Site::new().await;
+    let _operator = site.start::<Restless>();
+    site.widget("a", "").await;
+    site.shows("a", "1").await;
+    let slow = Fault::DelayReply(std::time::Duration::from_millis(200));
+    let _replies_come_last = site.proxy.inject(Requests::writes().except("leases"), slow);
+    for name in ["b", "c"] {
+        site.widget(name, "").await;
+        site.shows(name, "1").await;
+    }
+    assert_eq!(site.journal.entries(""), ["run a", "run b", "run c"]);
+}
+
+#[tokio::test]
+async fn status_and_children_go_by_apply_under_the_controllers_name_with_no_unset_field() {
+    let site = Site::new().await;
+    let _operator = site.start::<Restless>();
+    site.widget("a", "").await;
+    let widget = site.shows("a", "1").await;
+    let writes = site.proxy.requests(Requests::writes().except("leases"));
+    assert_eq!(
+        writes.iter().map(|write| &*write.resource).collect::<Vec<_>>(),
+        ["configmaps", "widgets/status"]
+    );
+    for write in &writes {
+        assert!(write.query.contains(&("fieldManager".into(), "test/restless".into())), "{write:?}");
+        assert!(!write.body.contains("null") && !write.body.contains("spec"), "{}", write.body);
+    }
+    let child = site.configs.get("a").await.unwrap();
+    assert_eq!(child.managed_fields()[0].operation.as_deref(), Some("Apply"));
+    let owner = &child.owner_references()[0];
+    assert_eq!((Some(&owner.uid), owner.controller), (widget.uid().as_ref(), Some(true)));
+}
+
+#[tokio::test]
+async fn a_child_that_changes_or_goes_runs_its_owner_again() {
+    let site = Site::new().await;
+    let _operator = site.start::<Restless>();
+    site.widget("a", "").await;
+    site.shows("a", "1").await;
+    site.put(config_map("a", &[("run", "edited")])).await;
+    site.shows("a", "2").await;
+    site.configs.delete("a", &Default::default()).await.unwrap();
+    site.shows("a", "3").await;
+    assert_eq!(site.configs.get("a").await.unwrap().data.unwrap()["run"], "3");
+}
+
+#[tokio::test]
+async fn conditions_are_a_map_list_so_another_managers_condition_stays() {
+    let site = Site::new().await;
+    site.widget("a", "").await;
+    let condition = json!({"type": "Audited", "status": "True", "reason": "Ok", "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    let theirs =
+        json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "status": {"conditions": [condition]}});
+    site.widgets.patch_status("a", &PatchParams::apply("auditor"), &Patch::Apply(theirs)).await.unwrap();
+    let _operator = site.start::<Restless>();
+    let conditions = site.shows("a", "1").await.status.unwrap().conditions;
+    assert!(conditions.is_true("Audited") && conditions.is_true("Ready"));
+}
+
+#[derive(Controller)]
+struct Clerk {
+    writer: Writer<ConfigMap>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Clerk {
+    #[while_leading]
+    async fn work(&self, cx: &Cx) -> Result<()> {
+        let note = async |step: &str, result: Value| self.journal.pass(format!("{step} {result}")).await;
+        let created = self.writer.create(cx, config_map("a", &[("one", "1")])).await?;
+        let again = self.writer.create(cx, config_map("a", &[])).await;
+        note("again", json!(again.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists))).await;
+        self.writer.apply(cx, config_map("a", &[("two", "2"), ("three", "3")])).await?;
+        note("applied", json!(self.writer.apply(cx, config_map("a", &[("two", "2")])).await?.data)).await;
+        note("patched", json!(self.writer.patch(cx, &created, json!({"data": {"one": null}})).await?.data))
+            .await;
+        self.writer.delete(cx, &created).await?;
+        note("deleted", json!(self.writer.create_if_absent(cx, config_map("a", &[("new", "1")])).await?))
+            .await;
+        self.writer.delete(cx, &created).await?;
+        let late = self.writer.patch(cx, &created, json!({"data": {"late": "1"}})).await;
+        note("late", json!(late.is_err_and(|error| error.kind() == ErrorKind::Stale))).await;
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_writer_creates_applies_patches_and_deletes_but_never_hits_a_namesake() {
+    let site = Site::new().await;
+    let _operator = site.start::<Clerk>();
+    site.journal.has("late").await;
+    let expected = [
+        "again true",
+        r#"applied {"one":"1","two":"2"}"#,
+        r#"patched {"two":"2"}"#,
+        "deleted true",
+        "late true",
+    ];
+    assert_eq!(site.journal.entries(""), expected);
+    assert_eq!(json!(site.configs.get("a").await.unwrap().data), json!({"new": "1"}));
+}
