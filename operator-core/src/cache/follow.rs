@@ -18,7 +18,7 @@ use super::{
 use crate::{
     client::{
         http::HttpApi,
-        watch::{Event, WatchRequest},
+        watch::{Event, SOUND_WATCH, WatchRequest},
     },
     vocabulary::{backoff::Backoff, version::Version},
     write::api::{Failure, Pages},
@@ -26,9 +26,6 @@ use crate::{
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 const WHILE_ABSENT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
-
-/// A watch that lasted this long was sound, however it ended.
-const SOUND_WATCH: Duration = Duration::from_secs(5);
 
 /// Keeps the stores of `feed` current while anyone holds it, and empty otherwise.
 pub(crate) async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) -> Infallible {

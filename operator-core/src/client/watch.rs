@@ -26,12 +26,15 @@ use crate::{
 const SECONDS: std::ops::Range<u64> = 65..95;
 const OVERDUE: Duration = Duration::from_secs(10);
 
+/// A watch that lasted this long was sound, however it ended.
+pub(crate) const SOUND_WATCH: Duration = Duration::from_secs(5);
+
 pub(crate) struct WatchRequest<'a> {
     pub(crate) kind: &'a KindInfo,
     pub(crate) namespace: Option<&'a str>,
     /// A DNS subdomain, which needs no escaping in a field selector.
     pub(crate) name: Option<&'a str>,
-    /// Without it, the watch starts with the objects as they are now.
+    /// Without it, the watch starts with the objects as the server's own cache has them.
     pub(crate) since: Option<&'a Version>,
 }
 
@@ -61,9 +64,10 @@ impl HttpApi {
         let deadline = Instant::now() + patience;
         let (seconds, selector) =
             (seconds.to_string(), request.name.map(|name| format!("metadata.name={name}")));
-        let mut query =
-            vec![("watch", "true"), ("allowWatchBookmarks", "true"), ("timeoutSeconds", &seconds)];
-        query.extend(request.since.map(|version| ("resourceVersion", version.as_str())));
+        let mut query = vec![("watch", "true"), ("timeoutSeconds", &seconds)];
+        query.push(("resourceVersion", request.since.map_or("0", Version::as_str)));
+        // From the start and with bookmarks, the server takes it for a streaming list, which etcd 3.4 lacks.
+        query.extend(request.since.map(|_| ("allowWatchBookmarks", "true")));
         query.extend(selector.as_deref().map(|selector| ("fieldSelector", selector)));
         // With its gzip feature, kube decodes only the first event of a compressed watch.
         let request =

@@ -1,4 +1,7 @@
 //! The traits that make a struct a controller. The macros only implement these.
+//!
+//! `Controller` and `Kind` are asked for once, where a controller or a hook is registered. As bounds
+//! here they would turn one mistake into several errors.
 
 pub(crate) mod access;
 pub(crate) mod blueprint;
@@ -16,10 +19,7 @@ use self::{
 use crate::{
     context::{cached::Cx, live::LiveCx},
     handle::Fields,
-    vocabulary::{
-        error::{Error, Result},
-        kind::Kind,
-    },
+    vocabulary::error::{Error, Result},
 };
 
 /// A struct of handles. `#[derive(Controller)]` implements this.
@@ -47,7 +47,7 @@ pub trait Controller: Sized + Send + Sync + 'static {
     message = "`{Self}` has no hooks",
     note = "put `#[hooks]` on the `impl {Self}` block that holds its `#[reconcile]` or other hooks"
 )]
-pub trait Hooks: Controller {
+pub trait Hooks: Sized + Send + Sync + 'static {
     /// What [`on_init`](Self::on_init) returns. It is dropped when the term ends.
     type State: Send + Sync + 'static;
 
@@ -64,7 +64,7 @@ pub trait Hooks: Controller {
 }
 
 /// The hook that runs for each object of kind `K` that is not being deleted.
-pub trait Reconcile<K: Kind>: Hooks {
+pub trait Reconcile<K>: Hooks {
     /// How the hook holds the controller's state.
     type Access: Access<Self::State>;
 
@@ -78,7 +78,7 @@ pub trait Reconcile<K: Kind>: Hooks {
 }
 
 /// The hook that runs for each group of objects of kind `K`. `ID` tells apart several such hooks.
-pub trait ReconcileAll<K: Kind, G: GroupKey = (), const ID: usize = 0>: Hooks {
+pub trait ReconcileAll<K, G: GroupKey = (), const ID: usize = 0>: Hooks {
     /// How the hook holds the controller's state.
     type Access: Access<Self::State>;
 
@@ -93,7 +93,7 @@ pub trait ReconcileAll<K: Kind, G: GroupKey = (), const ID: usize = 0>: Hooks {
 
 /// The hook that runs for each object of kind `K` that is being deleted and has its finalizer. `ID`
 /// tells apart several such hooks.
-pub trait Finalize<K: Kind, const ID: usize = 0>: Hooks {
+pub trait Finalize<K, const ID: usize = 0>: Hooks {
     /// How the hook holds the controller's state.
     type Access: Access<Self::State>;
 
@@ -118,7 +118,7 @@ pub enum Cleanup {
 }
 
 /// The hook that runs for each object of kind `K` that vanishes during the term.
-pub trait OnGone<K: Kind>: Hooks {
+pub trait OnGone<K>: Hooks {
     /// How the hook holds the controller's state.
     type Access: Access<Self::State>;
 

@@ -7,7 +7,6 @@ use crate::{
     cache::entry::Grouping,
     vocabulary::{
         backoff::{Backoff, LONGEST_DELAY},
-        kind::Kind,
         part::Part,
     },
 };
@@ -148,7 +147,7 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
     /// Puts each object in the groups that `group_by` names, which must follow from the object alone.
     pub fn by<Keys: GroupKeys<G>>(group_by: impl Fn(&K) -> Keys + Send + Sync + 'static) -> Self
     where
-        K: Kind,
+        K: 'static,
         G: GroupKey,
     {
         Self::new(Some(Box::new(move |object| {

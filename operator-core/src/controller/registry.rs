@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
+    Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
     access::{Hold, StateCell},
     blueprint::{Blueprint, Hook, Instance, LaneHooks, LanePlan, ObjectHooks, Stateless, TaskPlan},
     gone::Gone,
@@ -38,12 +38,13 @@ pub struct Registry<'a, C: Hooks> {
     leader_tasks: Vec<Arc<TaskPlan>>,
     replica_tasks: Vec<Arc<TaskPlan>>,
     has_exclusive_hook: bool,
+    every_replica: bool,
 }
 
 impl<C: Hooks> Registry<'_, C> {
     /// Sets the options of [`Hooks::on_elected`], which runs with or without this call.
     pub fn on_elected(&mut self, hook: InitHook) {
-        if C::EVERY_REPLICA {
+        if self.every_replica {
             self.refuse("runs on every replica, so it is never elected. Remove its `on_elected`");
         }
         self.on_elected = hook.limits;
@@ -145,7 +146,7 @@ impl<C: Hooks> Registry<'_, C> {
     where
         C: WhileLeading<ID>,
     {
-        if C::EVERY_REPLICA {
+        if self.every_replica {
             self.refuse(format!("runs on every replica. Make its task `{}` a `while_running`", options.name));
         }
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, (), state| {
@@ -199,12 +200,15 @@ impl<C: Hooks> Registry<'_, C> {
     }
 
     fn refuse(&mut self, problem: impl std::fmt::Display) {
-        self.fields.declarations.problems.push(format!("the controller `{}` {problem}", C::NAME));
+        self.fields
+            .declarations
+            .problems
+            .push(format!("the controller `{}` {problem}", self.fields.controller));
     }
 }
 
 /// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
-pub(crate) fn blueprints_of<C: Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
+pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
     let mut fields = Fields { declarations, controller: C::NAME, stores: BTreeSet::new() };
     let instance = Arc::new(Instance { controller: C::declare(&mut fields), state: StateCell::empty() });
     let stores_of_handles = fields.stores.clone();
@@ -218,6 +222,7 @@ pub(crate) fn blueprints_of<C: Hooks>(declarations: &mut Declarations) -> Vec<Bl
         leader_tasks: Vec::new(),
         replica_tasks: Vec::new(),
         has_exclusive_hook: false,
+        every_replica: C::EVERY_REPLICA,
     };
     C::register(&mut registry);
     if !names::is_label(C::NAME) {

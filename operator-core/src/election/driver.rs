@@ -21,7 +21,7 @@ use super::{
 use crate::{
     client::{
         http::HttpApi,
-        watch::{Event, WatchRequest},
+        watch::{Event, SOUND_WATCH, WatchRequest},
     },
     vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version},
 };
@@ -232,16 +232,20 @@ async fn watch_lease(
     loop {
         let request =
             WatchRequest { kind: &kind, namespace: key.namespace(), name: Some(key.name()), since: None };
+        let began = Moment::now();
         if let Ok(events) = api.watch(request, Arc::default()).await {
             let mut events = pin!(events);
             while let Ok(Some(event)) = events.try_next().await {
-                failures = 0;
                 if !matches!(event, Event::Bookmark(_)) {
                     hint.send_replace(Some(event.version().clone()));
                 }
             }
         }
-        failures = u32::saturating_add(failures, 1);
-        tokio::time::sleep(backoff.delay(failures)).await;
+        if Moment::now().since(began) >= SOUND_WATCH {
+            failures = 0;
+        } else {
+            failures = u32::saturating_add(failures, 1);
+            tokio::time::sleep(backoff.delay(failures)).await;
+        }
     }
 }

@@ -108,6 +108,8 @@ impl Machine {
 
     /// Only once the work of the term has stopped.
     pub(super) fn release(&mut self, now: Moment) {
+        // After a term that lapsed, the lock is likely someone else's by now.
+        self.is_fresh &= matches!(self.role, Role::Leader(deadline) if now < deadline);
         let give_up_at = now + self.timings.call_timeout().min(Duration::from_secs(5)) * 2;
         self.switch(if self.may_hold { Role::Releasing(give_up_at) } else { Role::Idle });
     }

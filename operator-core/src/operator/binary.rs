@@ -3,6 +3,7 @@
 use std::{io::Write, process::ExitCode};
 
 use clap::{Args, Command, FromArgMatches, Subcommand};
+use tokio::runtime::Builder;
 
 use super::{
     Operator,
@@ -64,12 +65,16 @@ impl Operator {
         logging::start(flags.log_format, &flags.log_level);
         let cannot_start = |error| format!("cannot start: {error}");
         let shutdown = signals::listen().map_err(cannot_start)?;
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)?;
+        // The watches and the supervisor get this thread, so that a hook which blocks stops neither.
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
+        let hooks =
+            Builder::new_multi_thread().thread_name("hooks").enable_all().build().map_err(cannot_start)?;
         let config =
             runtime.block_on(kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref()))?;
-        let result = runtime.block_on(self.run(config, shutdown.cancelled()));
-        // Dropping the runtime would wait for a hook that blocks.
+        let result =
+            runtime.block_on(self.run_hooks_on(hooks.handle().clone(), config, shutdown.cancelled()));
+        // Dropping a runtime would wait for whatever blocks in it.
+        hooks.shutdown_background();
         runtime.shutdown_background();
         match result {
             Ok(()) => Ok(ExitCode::SUCCESS),

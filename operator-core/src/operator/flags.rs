@@ -7,7 +7,7 @@ use clap::{
     builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
 
-use super::{Operator, logging};
+use super::{Operator, logging, probes::BindAddress};
 use crate::{
     election::{LockType, Timings},
     vocabulary::names,
@@ -78,6 +78,10 @@ pub(super) struct StandardFlags {
     #[arg(help_heading = "Leader election")]
     leader_elect_retry_period: Option<Duration>,
 
+    /// Where to serve /healthz, such as `:8081` or `127.0.0.1:8081`. `0` is nowhere [default: nowhere]
+    #[arg(long, env = "HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Probes")]
+    health_probe_bind_address: Option<BindAddress>,
+
     /// How log lines look
     #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
     pub(super) log_format: LogFormat,
@@ -117,6 +121,7 @@ impl StandardFlags {
         }
         operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
         operator.activity_file.clone_from(&self.activity_file);
+        operator.probe_address.clone_from(&self.health_probe_bind_address);
         Ok(())
     }
 }

@@ -5,19 +5,21 @@ mod binary;
 mod flags;
 mod kubeconfig;
 mod logging;
-
+mod probes;
 mod signals;
 
 use std::{collections::BTreeSet, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use self::probes::BindAddress;
 use crate::{
     cache::shared::Caches,
     client::connect::Connector,
-    controller::{Hooks, blueprint::Blueprint, registry::blueprints_of},
+    controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
     handle::Declarations,
     runtime::supervisor::{Candidacy, Patience, Process},
@@ -45,6 +47,7 @@ pub struct Operator {
     watched: BTreeSet<String>,
     patience: Patience,
     activity_file: Option<PathBuf>,
+    probe_address: Option<BindAddress>,
 }
 
 impl Operator {
@@ -65,6 +68,7 @@ impl Operator {
                 init_deadline: Duration::from_mins(2),
             },
             activity_file: None,
+            probe_address: None,
             name,
         }
     }
@@ -76,7 +80,7 @@ impl Operator {
     }
 
     /// Adds a controller. Init hooks run in the order of these calls.
-    pub fn controller<C: Hooks>(mut self) -> Self {
+    pub fn controller<C: Controller + Hooks>(mut self) -> Self {
         if self.blueprints.iter().any(|blueprint| blueprint.name == C::NAME) {
             let problem = format!(
                 "two controllers are called `{}`. Rename one with `#[controller(name = \"...\")]`",
@@ -142,8 +146,13 @@ impl Operator {
     ///
     /// It reads no command line, handles no signal and sets up no logging. It takes a configuration
     /// rather than a client, because the election and each term need clients of their own.
-    pub async fn run(
+    pub async fn run(self, config: kube::Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
+        self.run_hooks_on(Handle::current(), config, shutdown).await
+    }
+
+    async fn run_hooks_on(
         mut self,
+        hook_runtime: Handle,
         config: kube::Config,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), RunError> {
@@ -157,13 +166,21 @@ impl Operator {
         };
         tokio::select! {
             never = forward_shutdown => never,
-            result = self.supervise(config, stop.clone()) => result.map_err(RunError),
+            result = self.supervise(hook_runtime, config, stop.clone()) => result.map_err(RunError),
         }
     }
 
-    async fn supervise(self, config: kube::Config, shutdown: CancellationToken) -> Result<(), String> {
+    async fn supervise(
+        self,
+        hook_runtime: Handle,
+        config: kube::Config,
+        shutdown: CancellationToken,
+    ) -> Result<(), String> {
         let Self { name, declarations, blueprints, candidacy, .. } = self;
         declarations.values.fill()?;
+        let activity = Arc::default();
+        let _probes =
+            self.probe_address.map(|address| probes::serve(&address, Arc::clone(&activity))).transpose()?;
         let connector = Connector::new(config, &name);
         let Some(version) = shutdown.run_until_cancelled(make_contact(&connector)).await.transpose()? else {
             return Ok(());
@@ -174,8 +191,9 @@ impl Operator {
             namespace: candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into(),
             connector,
             patience: self.patience,
-            activity: Arc::default(),
+            activity,
             shutdown,
+            hook_runtime,
         };
         let _reporter = self.activity_file.map(|path| activity_file::keep(path, &process, blueprints.len()));
         process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await

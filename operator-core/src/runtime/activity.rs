@@ -68,6 +68,10 @@ impl Activity {
         Counted::new(&self.hung)
     }
 
+    pub(crate) fn is_hung(&self) -> bool {
+        self.hung.load(Ordering::Relaxed) > 0
+    }
+
     pub(super) fn init_failed(&self, controller: &'static str, problem: &str) {
         self.init_problems.lock().insert(controller, problem.to_owned());
     }

@@ -1,23 +1,30 @@
 //! A set of tasks that can be aborted and joined together.
 
+use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Crew {
+    runtime: Handle,
     tasks: TaskTracker,
     abort: CancellationToken,
 }
 
 impl Crew {
+    pub(super) fn on(runtime: Handle) -> Self {
+        Self { runtime, tasks: TaskTracker::new(), abort: CancellationToken::new() }
+    }
+
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let abort = self.abort.clone();
-        self.tasks.spawn(async move {
+        let abortable = async move {
             tokio::select! {
                 biased;
                 () = abort.cancelled() => {}
                 () = task => {}
             }
-        });
+        };
+        self.tasks.spawn_on(abortable, &self.runtime);
     }
 
     /// Drops every task at its next `.await`.
@@ -34,7 +41,7 @@ impl Crew {
     pub(super) fn subcrew(&self) -> Subcrew {
         Subcrew {
             parent: self.clone(),
-            own: Self { tasks: TaskTracker::new(), abort: self.abort.child_token() },
+            own: Self { abort: self.abort.child_token(), ..Self::on(self.runtime.clone()) },
         }
     }
 

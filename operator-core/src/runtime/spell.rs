@@ -72,6 +72,7 @@ impl Spell {
             queues.push((lanes.collect::<Vec<_>>(), bell.clone()));
             bells.extend(blueprint.lanes.iter().map(|_| bell.clone()));
         }
+        let _hooks_drive_their_own_connections = process.hook_runtime.enter();
         let term = Arc::new(Term {
             caches: process.caches.clone(),
             feeds: feeds_of(&process.caches, blueprints),
@@ -83,7 +84,7 @@ impl Spell {
             closing: CancellationToken::new(),
             ending: Mutex::new(None),
         });
-        let crew = Crew::default();
+        let crew = Crew::on(process.hook_runtime.clone());
         let workers = blueprints.iter().zip(queues).map(|(blueprint, (lanes, bell))| {
             let manager = format!("{}/{}", process.caches.operator, blueprint.name).into();
             Arc::new(Worker {

@@ -45,6 +45,8 @@ pub(crate) struct Process {
     pub(crate) patience: Patience,
     pub(crate) activity: Arc<Activity>,
     pub(crate) shutdown: CancellationToken,
+    /// Where hooks run. If that is not where the supervisor does, no hook can hold the supervisor up.
+    pub(crate) hook_runtime: tokio::runtime::Handle,
 }
 
 impl Process {

@@ -33,21 +33,24 @@ pub(super) fn traits(block: &ItemImpl, hooks: &[Hook]) -> TokenStream {
 
 /// Stands in after a mistake, so that `Operator::controller` adds no second error.
 pub(super) fn stub(block: &ItemImpl) -> TokenStream {
-    let state = no_state();
-    let items = quote!(#state fn register(_: &mut ::operator_core::Registry<'_, Self>) {});
-    implement(block, quote!(::operator_core::Hooks), items)
+    implement(block, quote!(::operator_core::Hooks), no_hooks())
 }
 
-/// As [`stub`], where the controller's type is out of sight. The error takes the place of the type,
-/// and the compiler lets an impl for a faulty type pass for any.
+/// As [`stub`], where the controller's type is out of sight. The error is made part of a type, and the
+/// compiler lets an impl for a faulty type pass for one for any type.
 pub(super) fn stand_in(error: Error) -> TokenStream {
-    let error = error.into_compile_error();
-    quote!(impl ::operator_core::Hooks for #error {})
+    let (error, items) = (error.into_compile_error(), no_hooks());
+    quote!(impl ::operator_core::Hooks for <[(); #error] as ::core::iter::IntoIterator>::Item { #items })
 }
 
 fn implement(block: &ItemImpl, name: TokenStream, items: TokenStream) -> TokenStream {
     let (controller, (generics, _, bounds)) = (&block.self_ty, block.generics.split_for_impl());
     quote!(#[automatically_derived] impl #generics #name for #controller #bounds { #items })
+}
+
+fn no_hooks() -> TokenStream {
+    let state = no_state();
+    quote!(#state fn register(_: &mut ::operator_core::Registry<'_, Self>) {})
 }
 
 fn no_state() -> TokenStream {
@@ -83,17 +86,24 @@ fn trait_of(hook: &Hook, id: usize) -> TokenStream {
 fn registration(hook: &Hook, id: usize) -> TokenStream {
     let Hook { kind, method, options, seed, conditions, .. } = hook;
     let (arguments, task) = (arguments(hook, id), method.to_string());
-    let start = match (kind, seed) {
-        (HookKind::OnElected | HookKind::OnInit, _) => quote!(InitHook::default()),
-        (HookKind::Reconcile, _) => quote!(ReconcileHook::<#arguments>::default()),
-        (HookKind::ReconcileAll, None) => quote!(GroupHook::<#arguments>::default()),
-        (HookKind::ReconcileAll, Some(group_by)) => quote!(GroupHook::<#arguments>::by(#group_by)),
-        (HookKind::Finalize, finalizer) => quote!(FinalizeHook::<#arguments>::new(#finalizer)),
-        (HookKind::OnGone, _) => quote!(GoneHook::<#arguments>::default()),
-        (HookKind::WhileLeading | HookKind::WhileRunning, _) => quote!(TaskHook::<#arguments>::new(#task)),
+    let span = hook.signature.subject.as_ref().map_or(method.span(), |subject| subject.kind.span());
+    let start = |span: Span, hook: &str, constructor: &str| {
+        let [hook, constructor] = [hook, constructor].map(|name| Ident::new(name, span));
+        quote_spanned!(span=> ::operator_core::#hook::<#arguments>::#constructor(#seed))
     };
-    let register = Ident::new(kind.name(), Span::call_site());
-    quote!(#(#conditions)* _hooks.#register(::operator_core::#start #options);)
+    let start = match (kind, seed) {
+        (HookKind::OnElected | HookKind::OnInit, _) => start(span, "InitHook", "default"),
+        (HookKind::Reconcile, _) => start(span, "ReconcileHook", "default"),
+        (HookKind::ReconcileAll, None) => start(span, "GroupHook", "default"),
+        (HookKind::ReconcileAll, Some(group_by)) => start(group_by.span(), "GroupHook", "by"),
+        (HookKind::Finalize, _) => start(span, "FinalizeHook", "new"),
+        (HookKind::OnGone, _) => start(span, "GoneHook", "default"),
+        (HookKind::WhileLeading | HookKind::WhileRunning, _) => {
+            quote!(::operator_core::TaskHook::<#arguments>::new(#task))
+        }
+    };
+    let register = Ident::new(kind.name(), span);
+    quote!(#(#conditions)* _hooks.#register::<#arguments>(#start #options);)
 }
 
 fn access(hook: &Hook) -> TokenStream {

@@ -31,6 +31,7 @@ pub struct ControlPlaneBuilder {
     crds: Vec<Value>,
     operators: Vec<PathBuf>,
     garbage_collection: bool,
+    apiserver_flags: Vec<String>,
 }
 
 impl ControlPlaneBuilder {
@@ -52,6 +53,12 @@ impl ControlPlaneBuilder {
         Self { garbage_collection, ..self }
     }
 
+    /// Passes kube-apiserver one more flag, such as `--feature-gates=...`.
+    pub fn apiserver_flag(mut self, flag: impl Into<String>) -> Self {
+        self.apiserver_flags.push(flag.into());
+        self
+    }
+
     /// Starts it, which takes a few seconds.
     pub async fn start(mut self) -> Result<ControlPlane> {
         for binary in &self.operators {
@@ -59,7 +66,7 @@ impl ControlPlaneBuilder {
         }
         let sandbox = Sandbox::new()?;
         let credentials = Credentials::generate(&sandbox)?;
-        let servers = servers::start(&sandbox, &credentials).await?;
+        let servers = servers::start(&sandbox, &credentials, &self.apiserver_flags).await?;
         let kubeconfig = sandbox
             .write("kubeconfig", credentials.kubeconfig(&servers.url, &credentials.token).to_string())?;
         let mut cluster = ControlPlane {

@@ -24,11 +24,11 @@ pub(super) struct Servers {
     pub(super) client: Client,
 }
 
-pub(super) async fn start(sandbox: &Sandbox, credentials: &Credentials) -> Result<Servers> {
+pub(super) async fn start(sandbox: &Sandbox, credentials: &Credentials, flags: &[String]) -> Result<Servers> {
     let (etcd, apiserver) = (Program::ETCD.find().await?, Program::KUBE_APISERVER.find().await?);
     let mut tries = 1;
     loop {
-        match try_start(sandbox, credentials, &etcd, &apiserver).await {
+        match try_start(sandbox, credentials, &etcd, &apiserver, flags).await {
             Err(error) if tries < TRIES && error.0.contains("address already in use") => tries += 1,
             result => return result,
         }
@@ -40,6 +40,7 @@ async fn try_start(
     credentials: &Credentials,
     etcd: &Path,
     apiserver: &Path,
+    flags: &[String],
 ) -> Result<Servers> {
     let (etcd_port, peer_port, port) = (free_port()?, free_port()?, free_port()?);
     let (etcd_url, peer_url) =
@@ -79,6 +80,7 @@ async fn try_start(
         "--disable-admission-plugins=ServiceAccount",
         "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
     ]);
+    command.args(flags);
     for (flag, file) in &credentials.files {
         command.arg(flag).arg(file);
     }

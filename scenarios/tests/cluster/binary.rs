@@ -61,6 +61,7 @@ fn a_wrong_value_is_refused_at_once_with_the_name_of_its_flag() {
         ("--leader-elect-resource-name", "My Lock"),
         ("--namespace", "a/b"),
         ("--watch-namespace", "Shop"),
+        ("--health-probe-bind-address", "8081"),
         ("--log-format", "xml"),
         ("--log-level", "loud"),
     ];
@@ -116,8 +117,7 @@ async fn without_an_election_no_lease_is_touched_and_json_logs_are_json() {
 async fn a_second_signal_exits_at_once_and_leaves_the_lock_to_expire() {
     let site = Site::new().await;
     site.widget("a", "block").await;
-    let (subject, _proxy) =
-        site.replica(|command| command.env("GRACE_SECONDS", "3600").env("TOKIO_WORKER_THREADS", "2")).await;
+    let (subject, _proxy) = site.replica(|command| command.env("GRACE_SECONDS", "3600")).await;
     subject.logged("working on a").await;
     subject.signal(Signal::Terminate);
     subject.logged("shutting down").await;

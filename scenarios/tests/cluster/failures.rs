@@ -114,7 +114,7 @@ async fn a_fatal_error_releases_the_lock_and_stops_the_operator() {
 }
 
 /// R3
-async fn the_others_go_on<C: operator_core::Hooks>() -> Site {
+async fn the_others_go_on<C: Controller + operator_core::Hooks>() -> Site {
     let site = Site::new().await;
     site.widget("a", "panic").await;
     site.widget("b", "hang").await;

@@ -4,9 +4,13 @@ mod support;
 
 mod binary;
 mod deletion;
+mod election;
 mod failures;
 mod groups;
 mod init;
+mod leadership;
+mod migration;
 mod queue;
 mod reads;
+mod terms;
 mod writes;

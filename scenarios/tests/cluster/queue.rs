@@ -151,7 +151,7 @@ impl Reconcile<Widget> for PlainPicky {
     }
 }
 
-async fn only_the_chosen_changes_run<C: Hooks>() {
+async fn only_the_chosen_changes_run<C: Controller + Hooks>() {
     let site = Site::new().await;
     site.widget("a", "1").await;
     let _operator = site.start::<C>();

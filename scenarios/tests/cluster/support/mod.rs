@@ -20,6 +20,32 @@ pub use self::{journal::Journal, log::Log};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
+/// A lease that a successor need not wait long for.
+pub const SHORT_LEASE: [&str; 3] = [
+    "--leader-elect-lease-duration=6s",
+    "--leader-elect-renew-deadline=4s",
+    "--leader-elect-retry-period=500ms",
+];
+
+/// So many renewals take longer than [`SHORT_LEASE`] lasts.
+pub const RENEWALS_IN_A_LEASE: usize = 15;
+
+pub fn renewals() -> Requests {
+    Requests::verb(Verb::Update).to("leases")
+}
+
+/// Every write but those of the election.
+pub fn work() -> Requests {
+    Requests::writes().except("leases")
+}
+
+/// Waits until `count` more such requests have passed.
+pub async fn more(proxy: &Proxy, requests: Requests, count: usize) {
+    let goal = proxy.count(requests.clone()) + count;
+    until(&format!("{count} more of {requests:?} are sent"), async || proxy.count(requests.clone()) >= goal)
+        .await;
+}
+
 pub struct Site {
     pub log: Log,
     pub journal: Journal,
@@ -50,11 +76,11 @@ impl Site {
     }
 
     /// An operator called `test`, whose controllers get the journal.
-    pub fn operator<C: Hooks>(&self) -> Operator {
+    pub fn operator<C: Controller + Hooks>(&self) -> Operator {
         Operator::new("test").given(self.journal.clone()).controller::<C>()
     }
 
-    pub fn start<C: Hooks>(&self) -> Running {
+    pub fn start<C: Controller + Hooks>(&self) -> Running {
         self.run(self.operator::<C>())
     }
 
@@ -90,6 +116,30 @@ impl Site {
     pub async fn shows(&self, name: &str, seen: &str) -> Widget {
         let found = async || self.widgets.get(name).await.ok().filter(|widget| widget.seen() == Some(seen));
         eventually(&format!("{name} shows {seen:?}"), found).await
+    }
+
+    /// Writes another holder into a Lease, as an administrator might.
+    pub async fn usurp(&self, lock: &str, holder: &str) {
+        let patch = Patch::Merge(json!({"spec": {"holderIdentity": holder}}));
+        self.leases.patch(lock, &PatchParams::default(), &patch).await.unwrap();
+    }
+
+    /// Gives the ServiceAccount `limited` these rights and no others, and returns its kubeconfig.
+    pub async fn grant(&self, rules: Value) -> std::path::PathBuf {
+        let (rbac, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "limited"}));
+        self.put(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})).await;
+        self.put(json!({"apiVersion": rbac, "kind": "ClusterRole", "metadata": metadata, "rules": rules}))
+            .await;
+        let subjects = json!([{"kind": "ServiceAccount", "name": "limited", "namespace": "default"}]);
+        let role = json!({"kind": "ClusterRole", "name": "limited", "apiGroup": "rbac.authorization.k8s.io"});
+        self.put(json!({"apiVersion": rbac, "kind": "ClusterRoleBinding", "metadata": metadata, "subjects": subjects, "roleRef": role})).await;
+        let accounts =
+            Api::<k8s_openapi::api::core::v1::ServiceAccount>::default_namespaced(self.cluster.client());
+        let reply: Value = accounts
+            .create_subresource("token", "limited", &Default::default(), &json!({"spec": {}}))
+            .await
+            .unwrap();
+        self.cluster.kubeconfig_with_token(reply["status"]["token"].as_str().unwrap()).unwrap()
     }
 
     /// The holder of the Lease, or nothing once it is released.

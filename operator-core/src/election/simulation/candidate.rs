@@ -1,0 +1,93 @@
+//! One process: its machine, its own clocks, and the exchange that it has under way.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    DRIFT,
+    server::{Call, Reply},
+};
+use crate::election::{
+    clock::Moment,
+    machine::{Answer, Machine},
+    record::{LockRecord, Snapshot, Stored},
+    settings::Timings,
+};
+
+pub(super) struct Candidate {
+    pub(super) machine: Machine,
+    /// Tells this process from the one that it replaced.
+    pub(super) life: u64,
+    /// Counts what it has begun or dropped, so that a late reply or timer is known as such.
+    pub(super) turn: u64,
+    pub(super) frozen_until: Duration,
+    /// The position of its term in the history, while that lasts.
+    pub(super) term: Option<usize>,
+    /// Whether it campaigns again once its release is over.
+    pub(super) is_leaving: bool,
+    /// The object that it has asked about, and for a write the record.
+    pub(super) exchange: Option<(usize, Option<LockRecord>)>,
+    seen: Vec<Option<Stored>>,
+    speed: f64,
+    uptime: Duration,
+    wall: Timestamp,
+}
+
+impl Candidate {
+    pub(super) fn new(random: &mut fastrand::Rng, timings: Timings, objects: usize) -> Self {
+        let life = random.u64(..);
+        let mut machine = Machine::new(format!("{life:x}"), timings, life);
+        machine.campaign();
+        Self {
+            machine,
+            life,
+            turn: 0,
+            frozen_until: Duration::ZERO,
+            term: None,
+            is_leaving: false,
+            exchange: None,
+            seen: vec![None; objects],
+            speed: 1.0 + DRIFT * [-1.0, 1.0, random.f64() * 2.0 - 1.0][random.usize(..3)],
+            uptime: Duration::from_secs(random.u64(1..100_000)),
+            wall: Timestamp::from_second(1_800_000_000 + random.i64(-100_000..100_000)).unwrap(),
+        }
+    }
+
+    pub(super) fn clock(&self, now: Duration) -> Moment {
+        Moment::default() + self.uptime + now.mul_f64(self.speed)
+    }
+
+    pub(super) fn wall(&self, now: Duration) -> Timestamp {
+        self.wall + now
+    }
+
+    /// The true time at which its clock has reached `moment`.
+    pub(super) fn true_time(&self, moment: Moment) -> Duration {
+        moment.since(Moment::default() + self.uptime).div_f64(self.speed) + Duration::from_micros(1)
+    }
+
+    /// The next request of its exchange. Each object gets one, in order.
+    pub(super) fn call(&self) -> Option<(usize, Call)> {
+        let (object, record) = self.exchange.clone()?;
+        let basis = self.seen[object].as_ref().map(|seen| seen.version.clone());
+        Some((object, record.map_or(Call::Get, |record| Call::Put(basis, record))))
+    }
+
+    /// Takes a reply, or with `None` a timeout.
+    pub(super) fn replied(&mut self, now: Duration, reply: Option<Reply>) {
+        let Some((object, record)) = self.exchange.take() else { return };
+        let answer = match reply {
+            None => Answer::Failed,
+            Some(Reply::Conflict) => Answer::Conflict,
+            Some(Reply::Object(stored)) => {
+                self.seen[object] = stored;
+                if object + 1 < self.seen.len() {
+                    return self.exchange = Some((object + 1, record));
+                }
+                Answer::Lock(Snapshot(self.seen.clone()))
+            }
+        };
+        self.machine.answered(self.clock(now), answer);
+    }
+}

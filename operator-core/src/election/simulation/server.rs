@@ -1,0 +1,48 @@
+//! The objects of a lock, with the API server's rule for conditional writes.
+
+use crate::{
+    election::record::{LockRecord, Stored},
+    vocabulary::version::Version,
+};
+
+pub(super) enum Call {
+    Get,
+    /// With no version, it creates.
+    Put(Option<Version>, LockRecord),
+}
+
+pub(super) enum Reply {
+    Object(Option<Stored>),
+    Conflict,
+}
+
+pub(super) struct Server {
+    pub(super) objects: Vec<Option<Stored>>,
+    pub(super) revision: u64,
+}
+
+impl Server {
+    pub(super) fn serve(&mut self, object: usize, call: Call) -> Reply {
+        match call {
+            Call::Get => {}
+            Call::Put(basis, record)
+                if basis.as_ref() == self.objects[object].as_ref().map(|now| &now.version) =>
+            {
+                self.store(object, Some(record));
+            }
+            Call::Put(..) => return Reply::Conflict,
+        }
+        Reply::Object(self.objects[object].clone())
+    }
+
+    /// `None` deletes.
+    pub(super) fn store(&mut self, object: usize, record: Option<LockRecord>) {
+        self.revision += 1;
+        let uid = self.objects[object].take().map_or_else(|| self.revision.to_string().into(), |old| old.uid);
+        self.objects[object] = record.map(|record| Stored { uid, version: self.version(), record });
+    }
+
+    pub(super) fn version(&self) -> Version {
+        self.revision.to_string().as_str().into()
+    }
+}

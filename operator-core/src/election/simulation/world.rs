@@ -1,0 +1,272 @@
+//! True time, the network, and the faults. It plays the driver's and the supervisor's parts.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    candidate::Candidate,
+    server::{Call, Reply, Server},
+};
+use crate::{
+    election::{
+        machine::{Role, Step},
+        record::LockRecord,
+        settings::Timings,
+    },
+    vocabulary::version::Version,
+};
+
+/// From the grant until the last moment at which a write of the term could land.
+#[derive(Debug)]
+pub(super) struct Term {
+    pub(super) began: Duration,
+    pub(super) ended: Duration,
+    pub(super) token: Option<u64>,
+}
+
+pub(super) struct History {
+    pub(super) timings: Timings,
+    pub(super) terms: Vec<Term>,
+    /// When something other than a candidate changed the lock.
+    pub(super) tamperings: Vec<Duration>,
+    /// From when no request is late and no process frozen.
+    pub(super) calm_from: Duration,
+    pub(super) ended: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Address {
+    slot: usize,
+    life: u64,
+    turn: u64,
+}
+
+enum Event {
+    Arrival(Address, usize, Call),
+    Delivery(Address, Input),
+    Fault,
+}
+
+enum Input {
+    Reply(Reply),
+    /// A timeout, or the end of a wait.
+    Timer,
+    Hint(Version),
+    /// The work of its term has stopped.
+    Quiet,
+}
+
+pub(super) struct World {
+    random: fastrand::Rng,
+    now: Duration,
+    events: BTreeMap<(Duration, u64), Event>,
+    scheduled: u64,
+    server: Server,
+    candidates: Vec<Candidate>,
+    history: History,
+    /// The share of messages that are lost or late, while there are faults.
+    unreliability: f64,
+    may_tamper: bool,
+    is_told: bool,
+}
+
+impl World {
+    pub(super) fn new(seed: u64, timings: Timings, is_told: bool) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (objects, lease) = (random.usize(1..=2), timings.lease_duration());
+        Self {
+            now: Duration::ZERO,
+            events: BTreeMap::new(),
+            scheduled: 0,
+            server: Server { objects: vec![None; objects], revision: 0 },
+            candidates: (0..random.usize(2..=4))
+                .map(|_| Candidate::new(&mut random, timings, objects))
+                .collect(),
+            history: History {
+                timings,
+                terms: vec![],
+                tamperings: vec![],
+                calm_from: lease * 8,
+                ended: lease * 12,
+            },
+            unreliability: [0.0, 0.05, 0.2, 0.4][random.usize(..4)],
+            may_tamper: random.bool(),
+            is_told,
+            random,
+        }
+    }
+
+    pub(super) fn run(mut self) -> History {
+        (0..self.candidates.len()).for_each(|slot| self.drive(slot));
+        self.schedule(Duration::ZERO, Event::Fault);
+        while let Some(((at, _), event)) =
+            self.events.pop_first().filter(|((at, _), _)| *at < self.history.ended)
+        {
+            self.now = at;
+            match event {
+                Event::Arrival(from, object, call) => {
+                    let revision = self.server.revision;
+                    let reply = self.server.serve(object, call);
+                    self.send(Event::Delivery(from, Input::Reply(reply)));
+                    if self.server.revision != revision {
+                        self.announce(object);
+                    }
+                }
+                Event::Delivery(to, input) => self.deliver(to, input),
+                Event::Fault if self.is_stormy() => self.strike(),
+                Event::Fault => {}
+            }
+        }
+        self.history
+    }
+
+    /// No delay is longer than two leases, so the last has passed when the calm begins.
+    fn is_stormy(&self) -> bool {
+        self.now + self.history.timings.lease_duration() * 2 < self.history.calm_from
+    }
+
+    fn leases(&mut self, most: f64) -> Duration {
+        self.history.timings.lease_duration().mul_f64(self.random.f64() * most)
+    }
+
+    fn schedule(&mut self, at: Duration, event: Event) {
+        self.scheduled += 1;
+        self.events.insert((at.max(self.now), self.scheduled), event);
+    }
+
+    fn send(&mut self, event: Event) {
+        let is_struck = self.is_stormy() && self.random.f64() < self.unreliability;
+        let most = if is_struck { [0.3, 2.0][self.random.usize(..2)] } else { 0.003 };
+        if !is_struck || self.random.bool() {
+            let at = self.now + self.leases(most);
+            self.schedule(at, event);
+        }
+    }
+
+    fn address(&self, slot: usize) -> Address {
+        Address { slot, life: self.candidates[slot].life, turn: self.candidates[slot].turn }
+    }
+
+    fn announce(&mut self, object: usize) {
+        self.tell(|| format!("object {object} is {:?}", self.server.objects[object]));
+        if object + 1 == self.server.objects.len() {
+            for slot in 0..self.candidates.len() {
+                self.send(Event::Delivery(self.address(slot), Input::Hint(self.server.version())));
+            }
+        }
+    }
+
+    fn tell(&self, news: impl FnOnce() -> String) {
+        if self.is_told {
+            println!("{:>12.3?} {}", self.now, news());
+        }
+    }
+
+    fn strike(&mut self) {
+        let leader = self.candidates.iter().position(|candidate| candidate.term.is_some());
+        let anyone = self.random.usize(..self.candidates.len());
+        let slot = leader.filter(|_| self.random.bool()).unwrap_or(anyone);
+        match self.random.usize(..4) {
+            0 => self.candidates[slot].frozen_until = self.now + self.leases(2.0),
+            1 => {
+                // Its term is left as it stands, since writes that it has sent may still land.
+                self.candidates[slot] =
+                    Candidate::new(&mut self.random, self.history.timings, self.server.objects.len());
+                self.drive(slot);
+            }
+            2 if self.candidates[slot].frozen_until <= self.now => {
+                if let Some(term) = self.candidates[slot].term.take() {
+                    self.history.terms[term].ended = self.history.terms[term].ended.min(self.now);
+                    self.deliver(self.address(slot), Input::Quiet);
+                }
+            }
+            3 if self.may_tamper => {
+                let (object, duration) = (self.random.usize(..self.server.objects.len()), self.leases(1.0));
+                let holder = [None, Some(""), Some("intruder")][self.random.usize(..3)];
+                self.server.store(
+                    object,
+                    holder.map(|holder| LockRecord {
+                        holder: holder.into(),
+                        duration,
+                        ..LockRecord::default()
+                    }),
+                );
+                self.history.tamperings.push(self.now);
+                self.tell(|| "the lock is tampered with".into());
+                self.announce(object);
+            }
+            _ => {}
+        }
+        let next = self.now + self.leases(1.0);
+        self.schedule(next, Event::Fault);
+    }
+
+    fn deliver(&mut self, to: Address, input: Input) {
+        let candidate = &mut self.candidates[to.slot];
+        match input {
+            _ if candidate.life != to.life => return,
+            _ if candidate.frozen_until > self.now => {
+                let thaw = candidate.frozen_until;
+                return self.schedule(thaw, Event::Delivery(to, input));
+            }
+            Input::Reply(_) | Input::Timer if candidate.turn != to.turn => return,
+            Input::Reply(reply) => candidate.replied(self.now, Some(reply)),
+            Input::Timer => candidate.replied(self.now, None),
+            Input::Hint(version) if candidate.exchange.is_some() => return candidate.machine.hint(version),
+            Input::Hint(version) => candidate.machine.hint(version),
+            Input::Quiet => {
+                candidate.machine.release(candidate.clock(self.now));
+                (candidate.exchange, candidate.is_leaving) = (None, true);
+            }
+        }
+        self.drive(to.slot);
+    }
+
+    /// Has a candidate send its next request, or wait.
+    fn drive(&mut self, slot: usize) {
+        self.publish(slot);
+        let candidate = &mut self.candidates[slot];
+        let clock = candidate.clock(self.now);
+        candidate.turn += 1;
+        let mut until = Some(clock + self.history.timings.call_timeout());
+        if candidate.exchange.is_none() {
+            match candidate.machine.next(clock, candidate.wall(self.now)) {
+                Step::Read => candidate.exchange = Some((0, None)),
+                Step::Write(record) => candidate.exchange = Some((0, Some(record))),
+                Step::Wait(moment) => until = moment,
+            }
+        }
+        if candidate.is_leaving && candidate.machine.role() == Role::Idle {
+            candidate.is_leaving = false;
+            candidate.machine.campaign();
+            return self.drive(slot);
+        }
+        let (call, until) = (candidate.call(), until.map(|until| candidate.true_time(until)));
+        self.publish(slot);
+        if let Some((object, call)) = call {
+            self.send(Event::Arrival(self.address(slot), object, call));
+        }
+        if let Some(until) = until {
+            self.schedule(until, Event::Delivery(self.address(slot), Input::Timer));
+        }
+    }
+
+    /// Brings the history in line with a candidate's role.
+    fn publish(&mut self, slot: usize) {
+        let (candidate, terms) = (&mut self.candidates[slot], &mut self.history.terms);
+        if let Role::Leader(deadline) = candidate.machine.role() {
+            let term = *candidate.term.get_or_insert_with(|| {
+                let token = candidate.machine.seen().and_then(|seen| seen.lease()?.version.number());
+                terms.push(Term { began: self.now, ended: self.now, token });
+                terms.len() - 1
+            });
+            terms[term].ended = candidate.true_time(deadline + self.history.timings.overhang());
+        } else if let Some(term) = candidate.term.take() {
+            // With no write under way, its work stops at once.
+            if self.random.bool() {
+                terms[term].ended = terms[term].ended.min(self.now);
+            }
+            let quiet = terms[term].ended;
+            self.schedule(quiet, Event::Delivery(self.address(slot), Input::Quiet));
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! G2, G5 and G6 on real processes: `a` leads, `b` stands by, and something goes wrong.
+
+use std::time::{Duration, Instant};
+
+use operator_testing::Request;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::support::*;
+
+/// No test waits as long as this lasts, so a hand-over under it was not an expiry.
+const LONG_LEASE: [&str; 2] = ["--leader-elect-lease-duration=1h", "--leader-elect-renew-deadline=50m"];
+/// With this, only the watch on the Lease can bring news in time.
+const NO_POLLING: &str = "--leader-elect-retry-period=20m";
+
+struct Pair {
+    a: Process,
+    b: Process,
+    a_proxy: Proxy,
+    b_proxy: Proxy,
+    site: Site,
+}
+
+impl Pair {
+    async fn new(flags: &[&[&str]], grace_seconds: &str) -> Self {
+        let site = Site::new().await;
+        let start = async || {
+            site.replica(|command| {
+                command.args(flags.concat()).env("GRACE_SECONDS", grace_seconds).env("POD_NAME", "twin")
+            })
+            .await
+        };
+        let (a, a_proxy) = start().await;
+        a.logged("init is done").await;
+        let (b, b_proxy) = start().await;
+        b.logged("standing by").await;
+        until("b is warm", async || b_proxy.count(Requests::verb(Verb::Watch).to("widgets")) > 0).await;
+        Self { a, b, a_proxy, b_proxy, site }
+    }
+}
+
+/// The time stamp of the first line with `text`. Such stamps sort as their times do.
+fn time_of(process: &Process, text: &str) -> String {
+    process.log().lines().find(|line| line.contains(text)).unwrap().split(' ').next().unwrap().to_owned()
+}
+
+fn tokens(process: &Process) -> Vec<u64> {
+    process.log().lines().filter_map(|line| line.split_once("with the token ")?.1.parse().ok()).collect()
+}
+
+fn server_timeout(request: &Request) -> Duration {
+    let (_, timeout) = request.query.iter().find(|(name, _)| name == "timeout").unwrap();
+    Duration::from_millis(timeout.trim_end_matches("ms").parse().unwrap())
+}
+
+/// L1
+async fn last_write_comes_before_the_successors_first(lost: Requests) {
+    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE, &["--scribble=page"]], "20").await;
+    site.widget("w", "hang").await;
+    a.logged("working on w").await;
+    let cut = a_proxy.inject(lost, Fault::Stall);
+    more(b_proxy, work(), 3).await;
+    drop(cut);
+    a.logged("standing by").await;
+
+    let first_of_b = b_proxy.requests(work())[0].received;
+    let writes = a_proxy.requests(work());
+    assert!(writes.iter().any(|write| write.answer.is_some()));
+    assert!(writes.iter().all(|write| write.answer.is_none_or(|(_, at)| at < first_of_b)));
+    assert!(writes.iter().all(|write| server_timeout(write) < Duration::from_secs(6)));
+    for dropped in ["a reconcile", "the scribbler", "the state"] {
+        a.logged(&format!("dropped {dropped}")).await;
+    }
+    assert!(tokens(a)[0] < tokens(b)[0]);
+}
+
+#[tokio::test]
+async fn a_leader_that_is_cut_off_writes_last_before_its_successor_writes_first() {
+    last_write_comes_before_the_successors_first(Requests::all()).await;
+}
+
+#[tokio::test]
+async fn a_leader_that_can_still_write_but_not_renew_stops_before_its_successor_starts() {
+    last_write_comes_before_the_successors_first(Requests::all().to("leases")).await;
+}
+
+/// L2
+#[tokio::test]
+async fn all_tasks_stop_as_soon_as_the_leader_sees_another_holder_whose_lock_it_leaves_alone() {
+    let Pair { a, a_proxy, site, .. } =
+        &Pair::new(&[&LONG_LEASE, &[NO_POLLING, "--scribble=page"]], "2").await;
+    more(a_proxy, work(), 2).await;
+    site.usurp("subject", "intruder").await;
+    a.logged("the listener was cancelled").await;
+    a.logged("cannot scribble: cannot apply ConfigMap default/page: this replica's term is over").await;
+    let writes = a_proxy.count(work());
+    a.logged("dropped the scribbler").await;
+    a.logged("the term is over").await;
+    assert_eq!((a_proxy.count(work()), &*site.holder("subject").await), (writes, "intruder"));
+}
+
+/// L3
+#[tokio::test]
+async fn a_leader_renews_while_it_drains_and_releases_only_when_the_work_has_stopped() {
+    let Pair { a, b, site, .. } = &Pair::new(&[&SHORT_LEASE], "9").await;
+    site.widget("stuck", "hang").await;
+    site.widget("finishing", "slow").await;
+    a.logged("working on finishing").await;
+    a.signal(Signal::Terminate);
+    assert!(a.exited().await.success());
+    b.logged("working on stuck").await;
+    assert!(time_of(a, "dropped the state") < time_of(b, "took the lock"));
+    assert!(a.log().contains("aborting the hooks") && !a.log().contains("lost the lock"));
+    assert!(b.log().contains("init sees 1 served"));
+}
+
+/// L3
+#[tokio::test]
+async fn the_lock_is_never_released_over_a_hook_that_cannot_be_stopped() {
+    let Pair { a, site, .. } = &Pair::new(&[&LONG_LEASE], "0").await;
+    let holder = site.holder("subject").await;
+    site.widget("w", "block").await;
+    a.logged("working on w").await;
+    a.signal(Signal::Terminate);
+    assert_eq!(a.exited().await.code(), Some(1));
+    assert_eq!(site.holder("subject").await, holder);
+}
+
+/// L4
+#[tokio::test]
+async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
+    let Pair { a, b, a_proxy, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
+    let hung = a_proxy.inject_once(renewals(), Fault::StallReply);
+    hung.struck().await;
+    until("it has landed", async || a_proxy.requests(renewals()).last().unwrap().answer.is_some()).await;
+    a.signal(Signal::Terminate);
+    b.logged("init is done").await;
+    assert!(a.exited().await.success());
+}
+
+/// L5
+#[tokio::test]
+async fn of_two_replicas_with_one_name_exactly_one_works() {
+    let Pair { b, b_proxy, site, .. } =
+        &Pair::new(&[&LONG_LEASE, &["--leader-elect-retry-period=100ms"]], "20").await;
+    site.widget("w", "1").await;
+    site.shows("w", "1").await;
+    more(b_proxy, Requests::verb(Verb::Get).to("leases"), 10).await;
+    assert!(b.log().contains("standing by: \"twin_"));
+    assert_eq!(b_proxy.count(Requests::writes()), 0);
+}
+
+/// L6
+#[tokio::test]
+async fn work_stops_without_the_right_to_the_lease_and_the_same_process_inits_again_when_it_is_back() {
+    let site = Site::new().await;
+    let rights = |groups: &[&str]| json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
+    let kubeconfig = site.grant(rights(&["*"])).await;
+    let (a, _) = site.replica(|command| command.args(SHORT_LEASE).env("KUBECONFIG", &kubeconfig)).await;
+    a.logged("init is done").await;
+    site.grant(rights(&["test.example.com", "apiextensions.k8s.io"])).await;
+    a.logged("Grant that right to the operator's role").await;
+    a.logged("dropped the state").await;
+    site.widget("w", "1").await;
+    a.logged("the term is over").await;
+    assert_eq!(site.widgets.get("w").await.unwrap().seen(), None);
+
+    site.grant(rights(&["*"])).await;
+    site.shows("w", "1").await;
+    assert!(matches!(tokens(&a)[..], [first, second] if first < second));
+}
+
+/// L7
+#[tokio::test]
+async fn a_leader_that_thaws_after_its_lease_starts_no_write() {
+    let Pair { a, a_proxy, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    site.widget("begun", "slow").await;
+    a.logged("working on begun").await;
+    a.signal(Signal::Freeze);
+    site.widget("unseen", "1").await;
+    site.shows("unseen", "1").await;
+    let writes = a_proxy.count(Requests::writes());
+    a.signal(Signal::Thaw);
+    a.logged("standing by").await;
+    assert_eq!(a_proxy.count(Requests::writes()), writes);
+}
+
+/// L8
+async fn init_sees_the_last_leaders_writes(timings: &[&str], signal: Signal) {
+    let Pair { a, b, b_proxy, site, .. } = &Pair::new(&[timings], "20").await;
+    let _lag = b_proxy.inject(Requests::verb(Verb::Watch).to("widgets"), Fault::Stall);
+    for name in ["x", "y", "z"] {
+        site.widget(name, "1").await;
+        site.shows(name, "1").await;
+    }
+    a.signal(signal);
+    b.logged("init sees").await;
+    assert!(b.log().contains("init sees 3 served"));
+}
+
+#[tokio::test]
+async fn init_sees_what_the_last_leader_wrote_however_far_the_watches_lag() {
+    init_sees_the_last_leaders_writes(&LONG_LEASE, Signal::Terminate).await;
+}
+
+#[tokio::test]
+async fn init_sees_what_a_killed_leader_wrote_however_far_the_watches_lag() {
+    init_sees_the_last_leaders_writes(&SHORT_LEASE, Signal::Kill).await;
+}
+
+/// L9
+#[tokio::test]
+async fn the_successor_does_not_init_while_a_write_of_an_aborted_hook_is_on_its_way() {
+    let Pair { a, b, a_proxy, site, .. } = &Pair::new(&[&LONG_LEASE], "0").await;
+    let late = a_proxy.inject(work(), Fault::DelayRequest(Duration::from_secs(3)));
+    site.widget("w", "1").await;
+    late.struck().await;
+    a.signal(Signal::Terminate);
+    b.logged("init sees").await;
+    assert!(b.log().contains("init sees 1 served"));
+}
+
+/// L9
+#[tokio::test]
+async fn a_write_with_no_reply_holds_the_lock_until_its_deadline_on_the_server() {
+    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let lost = a_proxy.inject(work(), Fault::LoseReply);
+    let before_the_write = Instant::now();
+    site.widget("w", "1").await;
+    lost.struck().await;
+    a.signal(Signal::Terminate);
+    b.logged("init sees").await;
+    let deadline = before_the_write + server_timeout(&a_proxy.requests(work())[0]);
+    assert!(b_proxy.requests(renewals())[0].received >= deadline);
+}
+
+#[tokio::test]
+async fn a_warm_standby_takes_a_released_lock_at_once_and_lists_nothing() {
+    let Pair { a, b, b_proxy, site, .. } = &Pair::new(&[&LONG_LEASE, &[NO_POLLING]], "20").await;
+    site.widget("w", "1").await;
+    site.shows("w", "1").await;
+    let lists = b_proxy.count(Requests::verb(Verb::List));
+    a.signal(Signal::Terminate);
+    b.logged("init sees 1 served").await;
+    assert_eq!(b_proxy.count(Requests::verb(Verb::List)), lists);
+    assert!(site.leases.get("subject").await.unwrap().annotations().is_empty(), "the note must be erased");
+}
+
+#[tokio::test]
+async fn a_write_that_is_retried_passes_the_fence_again() {
+    let Pair { a, a_proxy, site, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
+    let _busy = a_proxy.inject(work(), Fault::Refuse(429));
+    site.widget("w", "1").await;
+    more(a_proxy, work(), 2).await;
+    site.usurp("subject", "intruder").await;
+    a.logged("lost the lock").await;
+    let writes = a_proxy.count(work());
+    a.logged("the term is over").await;
+    assert_eq!(a_proxy.count(work()), writes);
+}
+
+#[tokio::test]
+async fn neither_blocked_workers_nor_a_hung_request_cost_the_lease_but_a_hung_join_fails_liveness() {
+    let site = Site::new().await;
+    let timings = ["--leader-elect-lease-duration=9s", "--leader-elect-renew-deadline=8s", SHORT_LEASE[2]];
+    let (a, proxy) = site
+        .replica(|command| {
+            command
+                .args(timings)
+                .arg("--health-probe-bind-address=127.0.0.1:0")
+                .env("TOKIO_WORKER_THREADS", "1")
+        })
+        .await;
+    site.widget("w", "block").await;
+    a.logged("working on w").await;
+    let hung = proxy.inject_once(renewals(), Fault::Stall);
+    hung.struck().await;
+    more(&proxy, renewals(), RENEWALS_IN_A_LEASE).await;
+    assert!(!a.log().contains("lost the lock"));
+
+    let address =
+        a.log().lines().find_map(|line| Some(line.split_once("serving probes on ")?.1.to_owned())).unwrap();
+    let liveness = async || {
+        let (mut stream, mut reply) =
+            (tokio::net::TcpStream::connect(&address).await.unwrap(), String::new());
+        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        reply.split(' ').nth(1).unwrap().to_owned()
+    };
+    assert_eq!(liveness().await, "200");
+    site.usurp("subject", "").await;
+    until("liveness fails", async || liveness().await == "500").await;
+    assert_eq!((&*site.holder("subject").await, tokens(&a).len()), ("", 1));
+}
