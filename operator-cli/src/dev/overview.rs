@@ -1,0 +1,124 @@
+//! What the operator made of the samples, in the tables that kubectl would print.
+//!
+//! Of an object's body it shows only a ConfigMap's data, and so never a Secret's.
+
+use std::fmt::Write;
+
+use anyhow::{Context, Result};
+use kube::{
+    Client, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject},
+    discovery::{Discovery, verbs},
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+const AS_TABLE: &str = "application/json;as=Table;g=meta.k8s.io;v=v1";
+const MOST_ROWS: usize = 30;
+const MOST_LINES: usize = 60;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Table {
+    column_definitions: Option<Vec<Column>>,
+    rows: Option<Vec<Row>>,
+}
+
+#[derive(Deserialize)]
+struct Column {
+    name: String,
+    /// Above zero for those of `kubectl get -o wide`.
+    priority: u32,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    cells: Vec<Value>,
+    object: DynamicObject,
+}
+
+/// Every custom object, and every other that `operator` has written.
+pub(super) async fn of(client: Client, operator: &str) -> Result<String> {
+    let discovery = Discovery::new(client.clone()).run().await.context("cannot list the cluster's kinds")?;
+    let mut kinds: Vec<_> = discovery.groups().flat_map(|group| group.recommended_resources()).collect();
+    kinds.retain(|(_, abilities)| abilities.supports_operation(verbs::WATCH));
+    kinds.sort_by_key(|(kind, _)| (!is_custom(kind), kind.kind.clone()));
+    let (mut text, manager) = (String::new(), format!("{operator}/"));
+    let is_written = |row: &Row| {
+        row.object
+            .managed_fields()
+            .iter()
+            .flat_map(|entry| &entry.manager)
+            .any(|name| name.starts_with(&manager))
+    };
+    for (kind, _) in kinds {
+        let path = format!("{}?includeObject=Object", DynamicObject::url_path(&kind, None));
+        let request = http::Request::get(path).header(http::header::ACCEPT, AS_TABLE).body(Vec::new())?;
+        let table: Table =
+            client.request(request).await.with_context(|| format!("cannot list {}", kind.plural))?;
+        let rows: Vec<_> =
+            table.rows.into_iter().flatten().filter(|row| is_custom(&kind) || is_written(row)).collect();
+        if !rows.is_empty() {
+            show(&mut text, &kind, &table.column_definitions.unwrap_or_default(), &rows)?;
+        }
+    }
+    Ok(text.trim_end().to_owned() + "\n")
+}
+
+fn is_custom(kind: &ApiResource) -> bool {
+    kind.group.contains('.') && !kind.group.ends_with(".k8s.io")
+}
+
+fn show(text: &mut String, kind: &ApiResource, columns: &[Column], rows: &[Row]) -> std::fmt::Result {
+    let is_shown = |column: &Column| column.priority == 0 && column.name != "Age";
+    let is_spread = rows.iter().any(|row| row.object.namespace().is_some_and(|name| name != "default"));
+    let headings = columns.iter().filter(|column| is_shown(column)).map(|column| column.name.to_uppercase());
+    let mut lines =
+        vec![is_spread.then(|| "NAMESPACE".to_owned()).into_iter().chain(headings).collect::<Vec<_>>()];
+    for row in rows.iter().take(MOST_ROWS) {
+        let cells =
+            columns.iter().zip(&row.cells).filter(|(column, _)| is_shown(column)).map(
+                |(_, cell)| match cell {
+                    Value::Null => String::new(),
+                    Value::String(cell) => printable(cell),
+                    other => other.to_string(),
+                },
+            );
+        lines.push(row.object.namespace().filter(|_| is_spread).into_iter().chain(cells).collect());
+    }
+    let width = |column: usize| lines.iter().filter_map(|line| Some(line.get(column)?.chars().count())).max();
+    writeln!(text, "{}", kind.kind)?;
+    for line in &lines {
+        let cells =
+            line.iter().enumerate().map(|(column, cell)| format!("  {cell:0$} ", width(column).unwrap_or(0)));
+        writeln!(text, "{}", cells.collect::<String>().trim_end())?;
+    }
+    if rows.len() > MOST_ROWS {
+        writeln!(text, "  and {} more", rows.len() - MOST_ROWS)?;
+    }
+    if kind.api_version == "v1" && kind.kind == "ConfigMap" {
+        rows.iter().take(MOST_ROWS).try_for_each(|row| show_data(text, &row.object))?;
+    }
+    writeln!(text)
+}
+
+fn show_data(text: &mut String, config_map: &DynamicObject) -> std::fmt::Result {
+    for (key, value) in config_map.data["data"].as_object().into_iter().flatten() {
+        let lines: Vec<_> = value.as_str().unwrap_or_default().lines().map(printable).collect();
+        if let [only] = lines.as_slice() {
+            writeln!(text, "  {key} of {}: {only}", config_map.name_any())?;
+            continue;
+        }
+        writeln!(text, "\n  {key} of {}:", config_map.name_any())?;
+        lines.iter().take(MOST_LINES).try_for_each(|line| writeln!(text, "    | {line}"))?;
+        if lines.len() > MOST_LINES {
+            writeln!(text, "    and {} more lines", lines.len() - MOST_LINES)?;
+        }
+    }
+    Ok(())
+}
+
+/// An object's text must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\t', "\u{fffd}")
+}
