@@ -1,1 +1,24 @@
-//! x
+//! Compiles the code in the README and the manual.
+
+macro_rules! pages {
+    ($($name:ident: $file:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!($file)]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "../README.md",
+    controllers: "controllers.md",
+    getting_started: "getting-started.md",
+    guarantees: "guarantees.md",
+    leadership: "leadership.md",
+    lifecycle: "lifecycle.md",
+    performance: "performance.md",
+    reading: "reading.md",
+    reconciling: "reconciling.md",
+    running: "running.md",
+    testing: "testing.md",
+    writing: "writing.md",
+}

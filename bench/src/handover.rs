@@ -1,0 +1,63 @@
+//! From SIGTERM to the successor's first reconcile, at the default timings.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use operator_testing::{ControlPlane, Process, Requests, Signal, Verb, until};
+
+use crate::subject::{FIRST_RECONCILE, PASS_IS_OVER, Route, Standby};
+
+const TARGET: Duration = Duration::from_millis(250);
+
+pub async fn measure(objects: usize, rounds: u16) -> Result<()> {
+    let cluster = ControlPlane::builder().crd::<Route>().start().await?;
+    eprintln!("creating {objects} Routes");
+    cluster.apply_all((0..objects).map(Route::numbered)).await?;
+    let mut leader = cluster.spawn(Standby::Warm.command()?)?;
+    leader.logged(PASS_IS_OVER).await;
+
+    let mut cases = [(Standby::Warm, Vec::new()), (Standby::Cold, Vec::new())];
+    let mut proxies = Vec::new();
+    for round in 1..=rounds {
+        eprintln!("round {round} of {rounds}");
+        for (standby, times) in &mut cases {
+            // The proxy shows when the standby has finished its list and begun to watch.
+            let (proxy, mut command) = (cluster.proxy().await?, standby.command()?);
+            command.env("KUBECONFIG", proxy.kubeconfig());
+            let successor = cluster.spawn(command)?;
+            successor.logged("standing by").await;
+            let watches = || proxy.count(Requests::verb(Verb::Watch).to("routes"));
+            until("the standby is warm", async || *standby == Standby::Cold || watches() > 0).await;
+            times.push(hand_over(&leader, &successor).await?);
+            leader = successor;
+            proxies.push(proxy);
+        }
+    }
+
+    println!("SIGTERM to the successor's first reconcile, {objects} objects, {rounds} rounds\n");
+    println!("| Standby | Median | Least | Most |\n|---|---|---|---|");
+    let [warm, cold] = cases.map(|(standby, mut times)| {
+        times.sort();
+        let [median, least, most] =
+            [times.len() / 2, 0, times.len() - 1].map(|position| times[position].as_secs_f64());
+        println!("| {standby:?} | {median:.3} s | {least:.3} s | {most:.3} s |");
+        median
+    });
+    println!(
+        "\nWarm is {:.3} of cold, and {:.2} of the target of {TARGET:?}.",
+        warm / cold,
+        warm / TARGET.as_secs_f64()
+    );
+    Ok(())
+}
+
+async fn hand_over(leader: &Process, successor: &Process) -> Result<Duration> {
+    let signalled = UNIX_EPOCH.elapsed()?;
+    leader.signal(Signal::Terminate);
+    successor.logged(PASS_IS_OVER).await;
+    leader.exited().await;
+    let log = successor.log();
+    let micros =
+        log.lines().find_map(|line| line.strip_prefix(FIRST_RECONCILE)).context("no first reconcile")?;
+    Ok(Duration::from_micros(micros.parse()?).saturating_sub(signalled))
+}
