@@ -26,7 +26,7 @@ pub async fn measure(objects: usize, rounds: u16) -> Result<()> {
             command.env("KUBECONFIG", proxy.kubeconfig());
             let successor = cluster.spawn(command)?;
             successor.logged("standing by").await;
-            let watches = || proxy.count(Requests::verb(Verb::Watch).to("routes"));
+            let watches = || proxy.count(Requests::verb(Verb::Watch).to("routes").with("resourceVersion"));
             until("the standby is warm", async || *standby == Standby::Cold || watches() > 0).await;
             times.push(hand_over(&leader, &successor).await?);
             leader = successor;

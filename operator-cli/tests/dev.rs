@@ -47,7 +47,7 @@ fn once_shows_what_the_operator_made_of_its_samples() {
 #[test]
 fn once_fails_with_the_reason_if_the_samples_do_not_settle() {
     let samples = folder_with(
-        "claim.yaml",
+        "unserved.yaml",
         r#"
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -63,7 +63,10 @@ spec:
     let mut command = dev(&["--package", "router", "--once", "--timeout", "8s", "--samples"]);
     command.arg(samples.path());
     let (succeeded, _, log) = finished(command);
-    assert!(!succeeded && log.contains("error: not settled within 8s"), "{log}");
+    assert!(
+        !succeeded && log.contains("not settled within 8s:\n- routing waits for routes.router.example.com"),
+        "{log}"
+    );
 }
 
 #[test]

@@ -38,7 +38,8 @@
 //!
 //! # Where to look
 //!
-//! - The fields of a controller: [`Cache`], [`Owned`], [`StatusWriter`], [`Writer`], [`Flags`], [`Given`].
+//! - The fields of a controller: [`Cache`], [`Index`] and [`Watches`] read; [`Owned`], [`StatusWriter`],
+//!   [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in.
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
 //! - Running it: [`Operator`], and [`election`] for its lock.
@@ -84,12 +85,18 @@ pub use crate::{
         registry::Registry,
     },
     handle::{
-        Fields, Handle,
-        cache::Cache,
+        Fields, Handle, NoOptions,
+        cache::{Cache, CacheOptions},
+        events::Events,
+        index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
         owned::Owned,
+        raw::{Raw, RawOptions},
         status::{StatusWriter, WithStatus},
         values::{Flags, Given},
+        waker::Waker,
+        watch::{Notice, Subscription, Watch, WatchState},
+        watches::{WatchSpec, Watches},
         writer::Writer,
     },
     operator::{Operator, RunError},
@@ -101,6 +108,7 @@ pub use crate::{
         key::{IntoKey, Key},
         kind::{AsObject, ClusterScoped, Kind, Namespaced},
         part::Part,
+        verb::Verb,
     },
 };
 
@@ -114,8 +122,8 @@ pub mod prelude {
 
     #[doc(no_inline)]
     pub use crate::{
-        Cache, Cleanup, Conditions, Controller, Cx, Error, Flags, Given, Gone, Group, Key, LiveCx, Operator,
-        Owned, Result, ResultExt as _, StatusWriter, Writer, finalize, hooks, on_elected, on_gone, on_init,
-        reconcile, reconcile_all, while_leading, while_running,
+        Cache, Cleanup, Conditions, Controller, Cx, Error, Events, Flags, Given, Gone, Group, Index, Key,
+        LiveCx, Operator, Owned, Raw, Result, ResultExt as _, StatusWriter, Waker, Watches, Writer, finalize,
+        hooks, on_elected, on_gone, on_init, reconcile, reconcile_all, while_leading, while_running,
     };
 }

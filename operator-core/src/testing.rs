@@ -25,11 +25,12 @@ pub(crate) fn key(name: u8) -> ObjectKey {
     ObjectKey::new(Some(&format!("space-{}", name % 2)), &format!("name-{name}"))
 }
 
-/// A ConfigMap in `group`. With no group, it does not decode.
+/// A ConfigMap with `group` in its data and its labels. With no group, it does not decode.
 pub(crate) fn record(name: u8, uid: &str, version: u64, group: Option<u8>) -> Arc<Record> {
     let key = key(name);
     let metadata = json!({
         "namespace": key.namespace(), "name": key.name(), "uid": uid, "resourceVersion": version.to_string(),
+        "labels": group.map(|group| json!({"group": group.to_string()})),
     });
     let group = group.map_or(json!(false), |group| json!(group.to_string()));
     let object = json!({"metadata": metadata, "data": {"group": group}});

@@ -3,12 +3,24 @@
 use heck::ToKebabCase;
 use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
-use syn::{Data, DeriveInput, Error, Result, ext::IdentExt, spanned::Spanned};
+use syn::{Attribute, Data, DeriveInput, Error, Result, ext::IdentExt, spanned::Spanned};
 
-use crate::options::{Given, Known, Literal, Options, Takes, arguments_of};
+use crate::options::{Given, Known, Literal, Options, SELECTION, Takes, arguments_of};
 
-const OPTIONS: &[Known] =
-    &[("name", Takes::Text), ("every_replica", Takes::Nothing), ("spans_namespaces", Takes::Nothing)];
+const OPTIONS: &[Known] = &[
+    ("name", Takes::Text),
+    ("every_replica", Takes::Nothing),
+    ("spans_namespaces", Takes::Nothing),
+    ("serial_group", Takes::Text),
+];
+
+/// Which of these a handle takes is for its options' type to say.
+const HANDLE_OPTIONS: &[Known] = &[
+    ("optional", Takes::Nothing),
+    ("by", Takes::Function),
+    ("verbs", Takes::Verbs),
+    ("subresource", Takes::Text),
+];
 
 pub(crate) fn expand(input: &DeriveInput) -> TokenStream {
     let (error, items) = match items(input) {
@@ -34,20 +46,29 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     if let Some(stray) = on_fields.find(|attribute| attribute.path().is_ident("controller")) {
         return Err(Error::new_spanned(stray, "`#[controller]` belongs on the struct. Move it there"));
     }
-    let mut arguments = Vec::new();
-    for attribute in input.attrs.iter().filter(|attribute| attribute.path().is_ident("controller")) {
-        arguments.extend(arguments_of(attribute)?);
+    if let Some(stray) = input.attrs.iter().find(|attribute| attribute.path().is_ident("handle")) {
+        return Err(Error::new_spanned(stray, "`#[handle]` belongs on a field. Move it there"));
     }
-    let options = Options::parse(arguments, OPTIONS, "controller")?;
+    let options = options_in(&input.attrs, "controller", OPTIONS)?;
     let name = name(input, options.get("name"))?;
     let [every_replica, spans_namespaces] =
         ["every_replica", "spans_namespaces"].map(|flag| options.get(flag).is_some());
-    let fields = data.fields.members().zip(&data.fields).map(|(member, field)| {
-        let handle = &field.ty;
-        let declaration = quote_spanned!(handle.span()=> ::operator_core::Fields::handle::<#handle>);
-        quote!(#member: #declaration(_fields))
+    let serial_group = options.get("serial_group").map(|Given { argument, .. }| {
+        quote!(const SERIAL_GROUP: ::core::option::Option<&'static str> = ::core::option::Option::Some(#argument);)
     });
+    let fields = data.fields.members().zip(&data.fields).map(|(member, field)| {
+        let (handle, options) =
+            (&field.ty, options_in(&field.attrs, "handle", &[SELECTION, HANDLE_OPTIONS].concat())?);
+        Ok(if options.is_empty() {
+            let declare = quote_spanned!(handle.span()=> ::operator_core::Fields::handle::<#handle>);
+            quote!(#member: #declare(_fields))
+        } else {
+            quote!(#member: _fields.handle_with::<#handle>(|options| options #options))
+        })
+    });
+    let fields = fields.collect::<Result<Vec<_>>>()?;
     Ok(quote! {
+        #serial_group
         const NAME: &'static str = #name;
         const EVERY_REPLICA: bool = #every_replica;
         const SPANS_NAMESPACES: bool = #spans_namespaces;
@@ -56,6 +77,14 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
             Self { #(#fields),* }
         }
     })
+}
+
+fn options_in(attributes: &[Attribute], name: &str, known: &[Known]) -> Result<Options> {
+    let mut arguments = Vec::new();
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident(name)) {
+        arguments.extend(arguments_of(attribute)?);
+    }
+    Options::parse(arguments, known, name)
 }
 
 fn name(input: &DeriveInput, given: Option<&Given>) -> Result<TokenStream> {

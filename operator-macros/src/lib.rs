@@ -20,7 +20,16 @@ use crate::hooks::kind::HookKind;
 /// | `name = "..."` | Its name in logs and in its field manager. The default is the struct's, in kebab-case |
 /// | `every_replica` | It runs on every replica, leader or not, and its writes are not fenced |
 /// | `spans_namespaces` | Its state covers all namespaces, so `--watch-namespace` is refused |
-#[proc_macro_derive(Controller, attributes(controller))]
+/// | `serial_group = "..."` | The controllers that share this name run one hook at a time between them |
+///
+/// | `#[handle(...)]` on a field | Of | Meaning |
+/// |---|---|---|
+/// | `labels = "..."`, `fields = "..."` | `Cache`, `Index`, `Owned` | Only the objects that match these selectors |
+/// | `namespaces = [...]`, `own_namespace` | the same | Only those in these namespaces, or in the operator's |
+/// | `optional` | the same | The controller does not wait for the kind |
+/// | `by = ...` | `Index` | A function from an object to its keys |
+/// | `verbs = [...]`, `subresource = "..."` | `Raw` | What it may do |
+#[proc_macro_derive(Controller, attributes(controller, handle))]
 pub fn derive_controller(input: TokenStream) -> TokenStream {
     controller::expand(&syn::parse_macro_input!(input)).into()
 }
@@ -51,6 +60,7 @@ pub fn derive_controller(input: TokenStream) -> TokenStream {
 /// | `concurrency` | How many keys run at once | 16; 1 with `&mut State` |
 /// | `every` | Each key runs again this long after its last success | never |
 /// | `changes` | Which of `[spec, status, labels, annotations]` run the hook when they change | any change |
+/// | `labels`, `fields`, `namespaces`, `own_namespace` | Which objects the hook is for, as in [`macro@Controller`] | all |
 #[proc_macro_attribute]
 pub fn hooks(arguments: TokenStream, item: TokenStream) -> TokenStream {
     hooks::expand(arguments.into(), item.into()).into()
@@ -82,7 +92,8 @@ hook_attributes! {
     /// `async fn(&self, cx: &Cx, object: &K) -> Result<()>` runs for each object that is not being
     /// deleted: after init, when it changes, and when something that the hook read changes.
     ///
-    /// It takes every option of [`macro@hooks`].
+    /// It takes every option of [`macro@hooks`]. With `error_condition = "Ready"`, its error also shows in
+    /// that condition of the object.
     reconcile => Reconcile,
 
     /// `async fn(&self, cx: &Cx, group: &Group<K, G>) -> Result<()>` runs for each group, with all its

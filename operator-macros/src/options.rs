@@ -6,7 +6,7 @@ use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Attribute, Error, Expr, Lit, Meta, Result, Token, punctuated::Punctuated, spanned::Spanned};
 
-/// What an option takes. All but a flag and the parts may also be given as a constant.
+/// What an option takes. All but a flag, the parts and the verbs may also be given as a constant.
 #[derive(Clone, Copy)]
 pub(crate) enum Takes {
     Nothing,
@@ -16,8 +16,22 @@ pub(crate) enum Takes {
     Delay,
     Duration,
     Parts,
+    Verbs,
+    /// An array of strings.
+    Names,
     Function,
 }
+
+/// The options that narrow a cache.
+pub(crate) const SELECTION: &[Known] = &[
+    ("labels", Takes::Text),
+    ("fields", Takes::Text),
+    ("namespaces", Takes::Names),
+    ("own_namespace", Takes::Nothing),
+];
+
+const PARTS: &[&str] = &["Spec", "Status", "Labels", "Annotations"];
+const VERBS: &[&str] = &["Get", "List", "Watch", "Create", "Update", "Patch", "Delete", "DeleteCollection"];
 
 pub(crate) type Known = (&'static str, Takes);
 
@@ -79,6 +93,10 @@ impl Options {
         Ok(options)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&Given> {
         self.0.iter().find(|given| given.name == name)
     }
@@ -113,6 +131,8 @@ impl Takes {
             Self::Count => " = 4",
             Self::Delay | Self::Duration => r#" = "30s""#,
             Self::Parts => " = [spec, labels]",
+            Self::Verbs => " = [get, patch]",
+            Self::Names => r#" = ["a", "b"]"#,
             Self::Function => " = Type::method",
         }
     }
@@ -124,7 +144,8 @@ impl Takes {
             (Self::Nothing, None) => return Ok((TokenStream::new(), None)),
             (Self::Nothing, Some(value)) => return Err(wrong(value)),
             (_, None) => return Err(wrong(name)),
-            (Self::Parts, Some(value)) => return Ok((parts(value, wrong)?, None)),
+            (Self::Parts, Some(value)) => return Ok((variants("Part", PARTS, value, wrong)?, None)),
+            (Self::Verbs, Some(value)) => return Ok((variants("Verb", VERBS, value, wrong)?, None)),
             (_, Some(Expr::Lit(value))) => &value.lit,
             (_, Some(constant)) => return Ok((constant.to_token_stream(), None)),
         };
@@ -160,24 +181,28 @@ fn duration(text: &syn::LitStr) -> Result<Duration> {
     })
 }
 
-fn parts(value: &Expr, wrong: impl Fn(&dyn ToTokens) -> Error) -> Result<TokenStream> {
-    const PARTS: [(&str, &str); 4] =
-        [("spec", "Spec"), ("status", "Status"), ("labels", "Labels"), ("annotations", "Annotations")];
+/// An array of the variants of one of the core's enums, which users write in lower case.
+fn variants(
+    type_: &str,
+    known: &[&str],
+    value: &Expr,
+    wrong: impl Fn(&dyn ToTokens) -> Error,
+) -> Result<TokenStream> {
     let names = match value {
         Expr::Array(array) => array.elems.iter().collect(),
         alone => vec![alone],
     };
-    let part = |name: &Expr| {
+    let variant = |name: &Expr| {
         let name = word(name).ok_or_else(|| wrong(name))?;
-        let (_, variant) = PARTS.iter().find(|(part, _)| name == part).ok_or_else(|| {
-            let message = format!("`{name}` is not a part. Use `spec`, `status`, `labels` or `annotations`");
-            Error::new(name.span(), message)
+        let variant = known.iter().find(|variant| *name == variant.to_lowercase()).ok_or_else(|| {
+            let (noun, choices) = (type_.to_lowercase(), known.join("`, `").to_lowercase());
+            Error::new(name.span(), format!("`{name}` is not a {noun}. Use one of `{choices}`"))
         })?;
-        let variant = Ident::new(variant, name.span());
-        Ok(quote!(::operator_core::Part::#variant))
+        let [type_, variant] = [type_, variant].map(|word| Ident::new(word, name.span()));
+        Ok(quote!(::operator_core::#type_::#variant))
     };
-    let parts = names.into_iter().map(part).collect::<Result<Vec<_>>>()?;
-    Ok(quote_spanned!(value.span()=> [#(#parts),*]))
+    let variants = names.into_iter().map(variant).collect::<Result<Vec<_>>>()?;
+    Ok(quote_spanned!(value.span()=> [#(#variants),*]))
 }
 
 fn word(expression: &Expr) -> Option<&Ident> {

@@ -33,7 +33,7 @@ mod control_plane;
 mod proxy;
 
 pub use crate::{
-    control_plane::{ControlPlane, ControlPlaneBuilder},
+    control_plane::{Backup, ControlPlane, ControlPlaneBuilder},
     error::Error,
     process::{Process, Signal},
     proxy::{

@@ -210,6 +210,49 @@ async fn two_thousand_claims_cost_one_write_each_and_a_restart_costs_none() {
 }
 
 #[tokio::test]
+async fn with_late_watches_two_hundred_claims_cost_two_hundred_writes_and_none_waits_for_its_event() {
+    let site = Site::new().await;
+    site.pool("large", "198.18.0.0/20").await;
+    let watches = || Requests::verb(Verb::Watch).to("claims");
+    let late = site.proxy.inject(watches(), Fault::DelayReply(std::time::Duration::from_millis(1500)));
+    let ipam = site.start(&[]);
+    ipam.logged("init is done").await;
+    let claims =
+        |range: std::ops::Range<u32>| range.map(|number| claim(&format!("claim-{number:03}"), "large"));
+    site.cluster.apply_all(claims(0..200)).await.unwrap();
+    until("all have addresses", async || site.addresses().await.len() == 200).await;
+    site.claim("last", "large", "Assigned").await;
+    assert_eq!(site.claim_writes(), 200 + 1);
+    ipam.signal(Signal::Terminate);
+    ipam.exited().await;
+    drop(late);
+
+    let _never = site.proxy.inject(watches().with("resourceVersion"), Fault::Stall);
+    site.cluster.apply_all(claims(200..220)).await.unwrap();
+    let _ipam = site.start(&[]);
+    let mut wait = Command::new(operator_testing::programs::Program::KUBECTL.find().await.unwrap());
+    wait.args(["wait", "--for=condition=Ready", "claim/claim-219", "--timeout=2m", "--cache-dir"])
+        .arg(site.cluster.folder());
+    assert!(site.cluster.spawn(wait).unwrap().exited().await.success());
+    assert_eq!(site.claim_writes(), 201 + 20);
+}
+
+#[tokio::test]
+async fn a_404_from_something_other_than_the_api_server_frees_no_address() {
+    let site = Site::new().await;
+    site.pool("single", "192.0.2.7/32").await;
+    let _ipam = site.start(&[]);
+    site.claim("a", "single", "Assigned").await;
+    site.claim("b", "single", "PoolFull").await;
+    let lies = [Verb::Patch, Verb::Get]
+        .map(|verb| site.proxy.inject_once(Requests::verb(verb).to("claims"), Fault::Refuse(404)));
+    site.claim("a", "missing", "Assigned").await;
+    lies[1].struck().await;
+    site.claim("c", "single", "PoolFull").await;
+    assert_eq!(site.addresses().await.len(), 1);
+}
+
+#[tokio::test]
 async fn a_lost_reply_neither_moves_nor_leaks_an_address() {
     let site = Site::new().await;
     site.pool("office", "192.0.2.0/30").await;

@@ -7,6 +7,9 @@ use std::{
     sync::Arc,
 };
 
+use kube::{api::DynamicObject, core::TypeMeta};
+use serde::de::DeserializeOwned;
+
 use super::record::Record;
 use crate::vocabulary::{
     cluster_error::{ClusterError, ErrorKind},
@@ -16,7 +19,7 @@ use crate::vocabulary::{
 
 pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
 
-/// Gives the groups of an object, for one `#[reconcile_all]` hook.
+/// Gives the groups of an object, for one `#[reconcile_all]` hook or index.
 pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Sync>;
 
 /// The position of a [`Grouping`] in its [`Decoder`].
@@ -41,14 +44,14 @@ pub(crate) struct Decoded {
 
 impl Entry {
     /// The newest version that decoded.
-    pub(crate) fn object<K: Kind>(&self) -> Option<Arc<K>> {
+    pub(crate) fn object<K: Any + Send + Sync>(&self) -> Option<Arc<K>> {
         self.good.as_ref()?.object.clone().downcast().ok()
     }
 
     /// As [`object`](Self::object), with an error that says why there is none.
-    pub(crate) fn require<K: Kind>(&self) -> Result<Arc<K>, ClusterError> {
+    pub(crate) fn require<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
         self.object().ok_or_else(|| match &self.error {
-            Some(error) => error.about(&KindInfo::of::<K>(), &self.record.key),
+            Some(error) => error.about(&self.record.key),
             None => {
                 ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context")
             }
@@ -62,13 +65,31 @@ impl Entry {
 
 /// Turns records into entries.
 pub(crate) struct Decoder {
-    decode: fn(&Record) -> Result<AnyObject, DecodeError>,
+    kind: Arc<KindInfo>,
+    decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
     groupings: Vec<Grouping>,
 }
 
 impl Decoder {
     pub(crate) fn of<K: Kind>() -> Self {
-        Self { decode: |record| Ok(Arc::new(decode::<K>(record)?)), groupings: Vec::new() }
+        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(record, kind)?)))
+    }
+
+    /// A list of a built-in kind leaves its items' types out, and a metadata-only one names its own.
+    pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
+        Self::new(kind, |record, kind| {
+            let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
+            Ok(Arc::new(DynamicObject { types, ..decode(record, kind)? }))
+        })
+    }
+
+    /// For a reader that looks only at the records.
+    pub(crate) fn none(kind: Arc<KindInfo>) -> Self {
+        Self::new(kind, |_, _| Ok(Arc::new(())))
+    }
+
+    fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {
+        Self { kind, decode, groupings: Vec::new() }
     }
 
     pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
@@ -80,8 +101,9 @@ impl Decoder {
         let decoded = catch_unwind(AssertUnwindSafe(|| self.decoded(&record)));
         let decoded = decoded.unwrap_or_else(|_| {
             Err(DecodeError {
+                kind: self.kind.kind.clone(),
                 path: ".".into(),
-                problem: "its `Deserialize` or a `group_by` panicked".into(),
+                problem: "its `Deserialize` or a function that groups it panicked".into(),
             })
         });
         match decoded {
@@ -91,7 +113,7 @@ impl Decoder {
     }
 
     fn decoded(&self, record: &Record) -> Result<Decoded, DecodeError> {
-        let object = (self.decode)(record)?;
+        let object = (self.decode)(record, &self.kind)?;
         let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
@@ -99,23 +121,24 @@ impl Decoder {
     }
 }
 
-pub(crate) fn decode<K: Kind>(record: &Record) -> Result<K, DecodeError> {
+pub(crate) fn decode<K: DeserializeOwned>(record: &Record, kind: &KindInfo) -> Result<K, DecodeError> {
     // Tracking the path costs time, so it is done only to explain a failure.
     serde_json::from_str(record.json()).or_else(|_| {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(record.json()))
-            .map_err(|error| DecodeError::new(error.path().to_string(), &error.inner().to_string()))
+            .map_err(|error| DecodeError::new(kind, error.path().to_string(), &error.inner().to_string()))
     })
 }
 
 /// Where an object failed to decode. It never quotes a value, which could be a Secret's.
 #[derive(Debug)]
 pub(crate) struct DecodeError {
-    pub(crate) path: String,
+    kind: Arc<str>,
+    path: String,
     problem: String,
 }
 
 impl DecodeError {
-    fn new(mut path: String, serde_message: &str) -> Self {
+    fn new(kind: &KindInfo, mut path: String, serde_message: &str) -> Self {
         path.truncate(path.floor_char_boundary(200));
         let message = serde_message.rsplit_once(" at line ").map_or(serde_message, |(message, _)| message);
         let quotes_nothing =
@@ -129,11 +152,11 @@ impl DecodeError {
             Some((_, expected)) if is_serdes_own => format!("expected {expected}"),
             _ => "the Rust type refuses the value".to_owned(),
         };
-        Self { path, problem }
+        Self { kind: kind.kind.clone(), path, problem }
     }
 
-    pub(crate) fn about(&self, kind: &KindInfo, key: &ObjectKey) -> ClusterError {
-        let message = format!("{} {key} does not decode: {self}. Correct or delete the object", kind.kind);
+    pub(crate) fn about(&self, key: &ObjectKey) -> ClusterError {
+        let message = format!("{} {key} does not decode: {self}. Correct or delete the object", self.kind);
         ClusterError::new(ErrorKind::Undecodable, message)
     }
 }
@@ -151,7 +174,7 @@ mod tests {
     use super::*;
 
     fn error_of<K: Kind>(json: &str) -> String {
-        decode::<K>(&Record::parse(json, "test").unwrap()).err().unwrap().to_string()
+        decode::<K>(&Record::parse(json, "test").unwrap(), &KindInfo::of::<K>()).err().unwrap().to_string()
     }
 
     #[test]

@@ -1,11 +1,16 @@
 //! The state of one list-and-watch loop: who needs it, and how current it is.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
 
-use super::store::Shard;
-use crate::vocabulary::kind::KindInfo;
+use super::{shared::SharedStore, store::Shard};
+use crate::vocabulary::{cluster_error::ClusterError, view::Source};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Presence {
@@ -17,31 +22,87 @@ pub(crate) enum Presence {
     Present(u64),
 }
 
+/// Who first asked for a feed. Only a declared one counts for readiness, or has metrics of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Declared,
+    Opened,
+    /// The CRD of another feed's kind. The process does without it if it must.
+    Lookout,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct FeedState {
     pub(crate) holders: usize,
+    has_follower: bool,
     /// How many times a fresh list was asked for.
     pub(crate) lists_wanted: u64,
     /// What `lists_wanted` was when the last complete list was requested.
     pub(crate) lists_served: u64,
     pub(crate) presence: Presence,
+    pub(crate) installs: u64,
+    /// The last failure since a watch was last accepted.
+    pub(crate) trouble: Option<ClusterError>,
 }
 
 pub(crate) struct Feed {
-    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) source: Arc<Source>,
     pub(crate) shard: Shard,
+    pub(crate) origin: Origin,
     pub(crate) state: watch::Sender<FeedState>,
+    /// When the server last sent anything for it.
+    pub(crate) heard_at: Mutex<Instant>,
+    stores: Mutex<Vec<Weak<SharedStore>>>,
+    /// Takes the feeds that need a follower.
+    followers: mpsc::UnboundedSender<Arc<Self>>,
 }
 
 impl Feed {
-    pub(crate) fn new(kind: Arc<KindInfo>, shard: Shard) -> Arc<Self> {
-        Arc::new(Self { kind, shard, state: watch::Sender::default() })
+    pub(super) fn new(
+        source: Source,
+        shard: Shard,
+        origin: Origin,
+        followers: mpsc::UnboundedSender<Arc<Self>>,
+    ) -> Arc<Self> {
+        let (state, stores) = Default::default();
+        let heard_at = Mutex::new(Instant::now());
+        Arc::new(Self { source: Arc::new(source), shard, origin, state, heard_at, stores, followers })
     }
 
     /// The watch runs for as long as someone holds it.
     pub(crate) fn hold(self: &Arc<Self>) -> FeedHold {
-        self.state.send_modify(|state| state.holders += 1);
+        self.state.send_modify(|state| {
+            state.holders += 1;
+            if !std::mem::replace(&mut state.has_follower, true) {
+                *self.heard_at.lock() = Instant::now();
+                let _ = self.followers.send(self.clone());
+            }
+        });
         FeedHold(self.clone())
+    }
+
+    /// Whether the follower may end, because there is still no holder.
+    pub(super) fn dismiss_follower(&self) -> bool {
+        self.state.send_if_modified(|state| {
+            state.has_follower = state.holders > 0;
+            !state.has_follower
+        })
+    }
+
+    /// The store is filled from the next list on.
+    pub(super) fn attach(&self, store: &Arc<SharedStore>) {
+        let mut stores = self.stores.lock();
+        stores.retain(|store| store.strong_count() > 0);
+        stores.push(Arc::downgrade(store));
+    }
+
+    /// In the order in which they are fed.
+    pub(crate) fn stores(&self) -> Vec<Arc<SharedStore>> {
+        self.stores.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn covers(&self, namespace: Option<&str>) -> bool {
+        self.shard.is_none() || self.shard.as_deref() == namespace
     }
 
     pub(crate) fn presence(&self) -> Presence {
@@ -50,12 +111,25 @@ impl Feed {
 
     /// Asks for a list that starts no earlier than this call. The future ends when it is applied.
     pub(crate) fn relist(&self) -> impl Future<Output = ()> {
+        let wanted = self.ask_for_list();
+        self.until(move |state| state.lists_served >= wanted)
+    }
+
+    /// As [`relist`](Self::relist), but it lets a list that was asked for finish, and shares the next.
+    pub(crate) async fn relist_soon(&self) {
+        let before = self.state.borrow().lists_wanted;
+        self.until(|state| state.lists_served >= before || state.holders == 0).await;
+        self.state.send_modify(|state| state.lists_wanted = state.lists_wanted.max(before + 1));
+        self.until(|state| state.lists_served > before || state.holders == 0).await;
+    }
+
+    pub(super) fn ask_for_list(&self) -> u64 {
         let mut wanted = 0;
         self.state.send_modify(|state| {
             state.lists_wanted += 1;
             wanted = state.lists_wanted;
         });
-        self.until(move |state| state.lists_served >= wanted)
+        wanted
     }
 
     pub(crate) async fn until(&self, condition: impl FnMut(&FeedState) -> bool) {
@@ -67,8 +141,8 @@ impl Feed {
 impl fmt::Display for Feed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.shard {
-            Some(namespace) => write!(f, "{} in {namespace}", self.kind),
-            None => write!(f, "{}", self.kind),
+            Some(namespace) => write!(f, "{} in {namespace}", self.source),
+            None => write!(f, "{}", self.source),
         }
     }
 }

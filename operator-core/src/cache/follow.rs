@@ -4,41 +4,67 @@
 
 use std::{
     convert::Infallible,
-    pin::pin,
-    sync::Arc,
+    sync::{Arc, Weak, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use futures::TryStreamExt;
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
 use super::{
-    feed::{Feed, Presence},
-    shared::Caches,
+    catalog::Caches,
+    entry::Entry,
+    feed::{Feed, FeedState, Origin, Presence},
+    lookout::Lookout,
+    record::Record,
+    shared::SharedStore,
+    store::ReplyMark,
 };
 use crate::{
     client::{
         http::HttpApi,
-        watch::{Event, SOUND_WATCH, WatchRequest},
+        watch::{Event, Events, SOUND_WATCH, Start},
     },
     vocabulary::{backoff::Backoff, version::Version},
     write::api::{Failure, Pages},
 };
 
-const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
-const WHILE_ABSENT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
-/// Keeps the stores of `feed` current while anyone holds it, and empty otherwise.
-pub(crate) async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) -> Infallible {
-    let mut follower = Follower { caches: &caches, feed: &feed, api, failures: 0, installs: 0 };
+/// A server that takes a streaming list for a plain watch never says that the list is over.
+const STREAM_SILENCE: Duration = Duration::from_secs(10);
+
+/// Follows each feed that comes from `wanted`, for as long as it is held.
+pub(crate) async fn follow_all(
+    caches: Arc<Caches>,
+    mut wanted: mpsc::UnboundedReceiver<Arc<Feed>>,
+    api: HttpApi,
+) {
+    let mut followers = JoinSet::new();
     loop {
-        feed.until(|state| state.holders > 0).await;
+        tokio::select! {
+            Some(feed) = wanted.recv() => drop(followers.spawn(follow(caches.clone(), feed, api.clone()))),
+            Some(_) = followers.join_next() => {}
+            else => return,
+        }
+    }
+}
+
+async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) {
+    let mut lookout = Lookout::new(&caches, feed.source.kind.clone(), api.clone());
+    let mut follower = Follower { caches: &caches, feed: &feed, api, stores: Vec::new(), failures: 0 };
+    loop {
         let wanted = feed.state.borrow().lists_wanted;
         tokio::select! {
-            never = follower.list_and_watch(wanted) => match never {},
+            biased;
             () = feed.until(|state| state.lists_wanted > wanted || state.holders == 0) => {}
+            never = follower.follow_installs(&mut lookout, wanted) => match never {},
         }
         if feed.state.borrow().holders == 0 {
             follower.empty(Presence::Unknown);
+            if feed.dismiss_follower() {
+                return;
+            }
         }
     }
 }
@@ -47,84 +73,179 @@ struct Follower<'a> {
     caches: &'a Caches,
     feed: &'a Feed,
     api: HttpApi,
+    /// Those that had the last list. One that came since must get no event before a list.
+    stores: Vec<Weak<SharedStore>>,
     failures: u32,
-    installs: u64,
+}
+
+/// A list on its way in, for each store.
+struct Draft(Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>);
+
+impl Draft {
+    fn new(feed: &Feed) -> Self {
+        Self(Vec::from_iter(feed.stores().into_iter().map(|shared| {
+            let mark = shared.read(|store| store.reply_mark());
+            (shared, mark, Vec::new())
+        })))
+    }
+
+    fn add(&mut self, record: &Arc<Record>) {
+        self.0.iter_mut().for_each(|(shared, _, entries)| entries.push(shared.entry(record)));
+    }
 }
 
 impl Follower<'_> {
-    async fn list_and_watch(&mut self, wanted: u64) -> Infallible {
+    async fn follow_installs(&mut self, lookout: &mut Lookout, wanted: u64) -> Infallible {
         loop {
-            let mut version = match self.list().await {
-                Ok(version) => version,
-                Err(failure) if failure.code() == Some(404) => {
-                    if self.feed.presence() != Presence::Absent {
-                        tracing::warn!(
-                            "waiting for {}, which the cluster does not serve. Install its CRD",
-                            self.feed.kind
-                        );
-                    }
-                    self.empty(Presence::Absent);
-                    self.feed.state.send_modify(|state| state.lists_served = wanted);
-                    self.pause(WHILE_ABSENT, &failure).await;
-                    continue;
-                }
-                Err(failure) => {
-                    self.complain("list", &failure).await;
-                    continue;
-                }
+            while !lookout.is_served().await {
+                self.mark_absent(wanted);
+                self.failures = 0;
+                lookout.news().await;
+            }
+            let refusal = tokio::select! {
+                biased;
+                () = lookout.gone() => None,
+                not_found = self.list_and_watch(wanted) => Some(not_found),
             };
-            self.mark_listed(wanted);
-            self.keep_watching(&mut version).await;
+            self.mark_absent(wanted);
+            if let Some(not_found) = refusal {
+                lookout.doubt();
+                self.pause(Some(&not_found)).await;
+            }
+        }
+    }
+
+    /// Returns only if the server does not know the kind.
+    async fn list_and_watch(&mut self, wanted: u64) -> Failure {
+        loop {
+            let ending = match self.list().await {
+                Ok((version, events)) => {
+                    self.mark_listed(wanted);
+                    self.keep_watching(version, events).await.map_err(|failure| ("watch", failure))
+                }
+                Err(failure) => Err(("list", failure)),
+            };
+            match ending {
+                Err((_, failure)) if failure.code() == Some(404) => return failure,
+                Err((verb, failure)) if !failure.is_about_version() => self.complain(verb, &failure).await,
+                Ok(()) | Err(_) => self.pause(None).await,
+            }
         }
     }
 
     /// Returns when only a new list can go on from here.
-    async fn keep_watching(&mut self, version: &mut Version) {
+    ///
+    /// A restore of etcd takes versions backwards, and a watch from a version that is yet to come just
+    /// stays silent. So a server that was down is listed again, and one that broke off is asked first.
+    async fn keep_watching(&mut self, mut version: Version, mut open: Option<Events>) -> Result<(), Failure> {
         loop {
             let began = Instant::now();
-            let ending = self.watch(version).await;
+            let events = match open.take() {
+                Some(events) => Ok(events),
+                None => self.open(Start::After(&version)).await,
+            };
+            let ending = match events {
+                Ok(events) => self.watch(events, &mut version).await,
+                Err(failure) if matches!(failure.code(), Some(401 | 403 | 429)) => Err(failure),
+                Err(failure) => return Err(failure),
+            };
             let was_sound = began.elapsed() >= SOUND_WATCH;
             if was_sound {
                 self.failures = 0;
             }
             match ending {
-                Ok(()) if was_sound => {}
-                Ok(()) => self.pause(AFTER_FAILURE, &Failure::NoReply("the watch ended early".into())).await,
-                Err(failure) if failure.needs_relist() => {
-                    tracing::debug!("listing {} again", self.feed);
-                    return self.pause(AFTER_FAILURE, &failure).await;
+                Ok(()) if was_sound => continue,
+                Ok(()) => self.pause(None).await,
+                Err(failure) if failure.is_about_version() || failure.code() == Some(404) => {
+                    return Err(failure);
                 }
-                Err(failure) => self.complain("watch", &failure).await,
+                Err(failure) => {
+                    self.complain("watch", &failure).await;
+                    if failure.code().is_none()
+                        && self.api.current_version(&self.feed.source, &self.feed.shard).await? < version
+                    {
+                        return Ok(());
+                    }
+                }
             }
         }
     }
 
-    async fn list(&self) -> Result<Version, Failure> {
-        let Feed { kind, shard, .. } = self.feed;
-        let mut lists: Vec<_> = self
-            .caches
-            .stores_of(kind)
-            .map(|shared| (shared, shared.read(|s| s.reply_mark()), Vec::new()))
-            .collect();
-        let mut pages = Pages::new(&self.api, kind, shard.as_deref(), &self.caches.operator);
-        while let Some(records) = pages.next().await? {
-            for (shared, _, entries) in &mut lists {
-                entries.extend(records.iter().map(|record| shared.entry(record)));
+    /// With a streaming list, the watch that follows it is open already.
+    async fn list(&mut self) -> Result<(Version, Option<Events>), Failure> {
+        if self.caches.may_stream.load(Ordering::Relaxed) {
+            match self.stream_list().await {
+                Ok(Some((version, events))) => return Ok((version, Some(events))),
+                Err(failure) if failure.is_throttling() || failure.code() == Some(404) => {
+                    return Err(failure);
+                }
+                Err(failure) if failure.refuses_streaming() => {
+                    self.caches.may_stream.store(false, Ordering::Relaxed)
+                }
+                Ok(None) | Err(_) => {}
             }
         }
-        let version = pages.version();
-        for (shared, mark, entries) in lists {
-            shared.update(|store| store.listed(shard, entries, version.clone(), mark));
+        let mut draft = Draft::new(self.feed);
+        let mut pages = Pages::new(&self.api, &self.feed.source, &self.feed.shard, &self.caches.operator);
+        while let Some(records) = pages.next().await? {
+            self.hear();
+            records.iter().for_each(|record| draft.add(record));
         }
-        Ok(version)
+        let version = pages.version();
+        self.publish(draft, &version);
+        Ok((version, None))
+    }
+
+    /// `None` if the stream stops before the list is whole.
+    async fn stream_list(&mut self) -> Result<Option<(Version, Events)>, Failure> {
+        let mut draft = Draft::new(self.feed);
+        let Ok(events) = timeout(STREAM_SILENCE, self.open(Start::List)).await else { return Ok(None) };
+        let mut events = events?;
+        loop {
+            let Some(event) = timeout(STREAM_SILENCE, events.try_next()).await.unwrap_or(Ok(None))? else {
+                return Ok(None);
+            };
+            self.hear();
+            match event {
+                Event::Put(record) => draft.add(&record),
+                // The server may catch up with the present before it ends the list.
+                Event::Deleted(last) => {
+                    draft
+                        .0
+                        .iter_mut()
+                        .for_each(|(.., entries)| entries.retain(|entry| entry.record.key != last.key));
+                }
+                Event::Bookmark(_) => {}
+                Event::EndOfList(version) => {
+                    self.publish(draft, &version);
+                    return Ok(Some((version, events)));
+                }
+            }
+        }
+    }
+
+    fn publish(&mut self, Draft(lists): Draft, version: &Version) {
+        self.stores = lists.iter().map(|(shared, ..)| Arc::downgrade(shared)).collect();
+        for (shared, mark, entries) in lists {
+            shared.update(|store| store.listed(&self.feed.shard, entries, version.clone(), mark));
+        }
+    }
+
+    async fn open(&self, start: Start<'_>) -> Result<Events, Failure> {
+        self.api
+            .watch(&self.feed.source, self.feed.shard.as_deref(), start, self.caches.operator.clone())
+            .await
     }
 
     /// Follows one watch request to its end, and keeps `version` at the last event.
-    async fn watch(&self, version: &mut Version) -> Result<(), Failure> {
-        let Feed { kind, shard, .. } = self.feed;
-        let request = WatchRequest { kind, namespace: shard.as_deref(), name: None, since: Some(version) };
-        let mut events = pin!(self.api.watch(request, self.caches.operator.clone()).await?);
+    async fn watch(&self, mut events: Events, version: &mut Version) -> Result<(), Failure> {
+        self.hear();
+        if self.feed.state.borrow().trouble.is_some() {
+            self.log(|| tracing::info!("watching {} again", self.feed));
+            self.announce(|state| state.trouble = None);
+        }
         while let Some(event) = events.try_next().await? {
+            self.hear();
             self.apply(&event);
             version.clone_from(event.version());
         }
@@ -132,53 +253,99 @@ impl Follower<'_> {
     }
 
     fn apply(&self, event: &Event) {
-        let Feed { kind, shard, .. } = self.feed;
-        for shared in self.caches.stores_of(kind) {
+        let shard = &self.feed.shard;
+        for shared in self.stores.iter().filter_map(Weak::upgrade) {
             match event {
                 Event::Put(record) => {
                     let entry = shared.entry(record);
                     shared.update(|store| store.watched_put(shard, entry));
                 }
                 Event::Deleted(last) => shared.update(|store| store.watched_delete(shard, last)),
-                Event::Bookmark(version) => shared.update(|store| {
-                    store.bookmarked(shard, version.clone());
-                    None
-                }),
+                Event::Bookmark(version) | Event::EndOfList(version) => {
+                    shared.update(|store| store.bookmarked(shard, version.clone()));
+                }
             }
         }
     }
 
+    fn hear(&self) {
+        *self.feed.heard_at.lock() = Instant::now();
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut FeedState)) {
+        self.feed.state.send_modify(change);
+        self.feed.stores().iter().for_each(|shared| shared.announce_state());
+    }
+
     fn mark_listed(&mut self, wanted: u64) {
         let presence = self.feed.presence();
-        if presence == Presence::Absent {
-            tracing::info!("{} is served now", self.feed.kind);
+        if presence == Presence::Absent && self.speaks_for_its_kind() {
+            tracing::info!("{} is served now", self.feed.source.kind);
         }
-        if !matches!(presence, Presence::Present(_)) {
-            self.installs += 1;
-            self.failures = 0;
-        }
+        let is_new = !matches!(presence, Presence::Present(_));
         self.feed.state.send_modify(|state| {
-            state.presence = Presence::Present(self.installs);
-            state.lists_served = wanted;
+            state.installs += u64::from(is_new);
+            (state.presence, state.lists_served) = (Presence::Present(state.installs), wanted);
         });
+        // To a declared store, a relist is no news.
+        let stores = self.stores.iter().filter_map(Weak::upgrade);
+        stores
+            .filter(|shared| is_new || !self.caches.is_declared(shared.id))
+            .for_each(|shared| shared.announce_state());
+    }
+
+    fn mark_absent(&self, wanted: u64) {
+        if self.feed.presence() != Presence::Absent {
+            if self.speaks_for_its_kind() {
+                let (kind, version) = (&self.feed.source.kind, self.feed.source.kind.version());
+                tracing::warn!(
+                    "waiting for {kind}, which the cluster does not serve at {version}. Install its CRD"
+                );
+            }
+            self.empty(Presence::Absent);
+        }
+        self.feed.state.send_modify(|state| state.lists_served = wanted);
     }
 
     /// The controllers hear first, so that they pause and do not act on an empty cache.
     fn empty(&self, presence: Presence) {
-        self.feed.state.send_modify(|state| state.presence = presence);
-        for shared in self.caches.stores_of(&self.feed.kind) {
-            shared.update(|store| store.unlisted(&self.feed.shard));
+        self.announce(|state| (state.presence, state.trouble) = (presence, None));
+        self.feed.stores().iter().for_each(|shared| shared.update(|store| store.unlisted(&self.feed.shard)));
+    }
+
+    /// Of the declared feeds of a kind, the first does.
+    fn speaks_for_its_kind(&self) -> bool {
+        let is_fellow =
+            |feed: &Arc<Feed>| feed.origin == Origin::Declared && feed.source.kind == self.feed.source.kind;
+        self.caches
+            .held_feeds()
+            .into_iter()
+            .find(is_fellow)
+            .is_some_and(|first| std::ptr::eq(&*first, self.feed))
+    }
+
+    fn log(&self, log: impl FnOnce()) {
+        if self.feed.origin != Origin::Lookout {
+            log();
         }
     }
 
+    /// The same trouble is logged once.
     async fn complain(&mut self, verb: &str, failure: &Failure) {
-        tracing::warn!("{}", failure.to_error(format_args!("{verb} {}", self.feed), &self.feed.kind));
-        self.pause(AFTER_FAILURE, failure).await;
+        if !failure.is_warming_up() {
+            let error = failure.to_error(format_args!("{verb} {}", self.feed), &self.feed.source.kind);
+            if self.feed.state.borrow().trouble.as_ref() != Some(&error) {
+                self.log(|| tracing::warn!("{error}"));
+            }
+            self.announce(|state| state.trouble = Some(error));
+        }
+        self.pause(Some(failure)).await;
     }
 
-    async fn pause(&mut self, backoff: Backoff, failure: &Failure) {
+    async fn pause(&mut self, after: Option<&Failure>) {
         self.failures = self.failures.saturating_add(1);
-        let delay = backoff.delay(self.failures).mul_f64(0.5 + fastrand::f64() / 2.0);
-        tokio::time::sleep(delay.max(failure.retry_after().unwrap_or_default())).await;
+        let delay = AFTER_FAILURE.delay(self.failures).mul_f64(0.5 + fastrand::f64() / 2.0);
+        let asked = after.filter(|failure| !failure.is_warming_up()).and_then(Failure::retry_after);
+        tokio::time::sleep(delay.max(asked.unwrap_or_default())).await;
     }
 }

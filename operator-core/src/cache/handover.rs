@@ -9,8 +9,8 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    catalog::Caches,
     feed::{Feed, Presence},
-    shared::Caches,
     store::Store,
 };
 use crate::vocabulary::version::Version;
@@ -84,16 +84,16 @@ impl Position {
     }
 }
 
-/// The stores of a kind are fed in order, so the last is the one that knows least.
+/// The stores of a feed are fed in order, so the last is the one that knows least.
 fn read_listed<T>(caches: &Caches, feed: &Feed, read: impl FnOnce(&Store) -> T) -> Option<T> {
-    let shared = caches.stores_of(&feed.kind).last()?;
+    let shared = feed.stores().into_iter().rfind(|shared| caches.is_declared(shared.id))?;
     shared.read(|store| store.progress(&feed.shard).is_some().then(|| read(store)))
 }
 
 fn name_of(feed: &Feed) -> String {
     match &feed.shard {
-        Some(namespace) => format!("{}/{namespace}", feed.kind),
-        None => feed.kind.to_string(),
+        Some(namespace) => format!("{}/{namespace}", feed.source),
+        None => feed.source.to_string(),
     }
 }
 

@@ -1,17 +1,22 @@
 //! The caches: what the process knows of the cluster.
 //!
-//! In reading order: a [`record`] is one object as sent, an [`entry`] is a record decoded, a
-//! [`store`] holds the entries of one type, and [`shared`] holds every store of the process. A
-//! [`feed`] is the state of one watch, and [`follow`] is the loop behind it.
+//! In reading order: a [`record`] is one object as sent, an [`entry`] is a record decoded, and a
+//! [`store`] holds the entries of one type and view. A [`feed`] is the state of one watch. [`shared`]
+//! puts a store behind a lock and ties it to its feeds, and the [`catalog`] has those of the whole
+//! process, of which the [`opened`] ones were chosen at run time. [`follow`] is the loop behind a
+//! feed, and its [`lookout`] knows whether the kind is served.
 
+pub(crate) mod catalog;
 pub(crate) mod entry;
 pub(crate) mod feed;
 pub(crate) mod follow;
 pub(crate) mod handover;
+mod lookout;
+pub(crate) mod opened;
 pub(crate) mod record;
 pub(crate) mod shared;
 pub(crate) mod store;
 
-/// The store of one Rust type. Several types, each with its store, can share one kind's watch.
+/// The store of one Rust type and view. Several stores can share one watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StoreId(pub(crate) usize);

@@ -81,6 +81,17 @@ impl Record {
         self.field(&["metadata", "finalizers"]).unwrap_or_default()
     }
 
+    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
+        self.field(&["metadata", "labels"]).unwrap_or_default()
+    }
+
+    /// As a metadata-only watch would bring it.
+    pub(crate) fn without_body(&self) -> Self {
+        let json = format!(r#"{{"metadata":{}}}"#, self.text_at(&["metadata"]).unwrap_or("{}"));
+        let (key, uid, version) = (self.key.clone(), self.uid.clone(), self.version.clone());
+        Self { key, uid, version, deleting: self.deleting, json: json.into(), applied: Box::default() }
+    }
+
     pub(crate) fn applied_by(&self, manager: &str, to_status: bool) -> Option<&Applied> {
         self.applied.iter().find(|applied| *applied.manager == *manager && applied.to_status == to_status)
     }

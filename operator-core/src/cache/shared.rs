@@ -1,64 +1,97 @@
-//! Every store of a process, behind locks, and the subscribers that hear of each change.
+//! A store behind a lock, with its feeds and the subscribers that hear of each change.
 //!
 //! Subscribers are told while the store is still locked, so whoever sees a change in a store can
 //! count on the queues having heard of it. They must never read a store in return.
 
-use std::{
-    any::TypeId,
-    collections::BTreeSet,
-    sync::{Arc, Weak},
-};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
 
 use super::{
     StoreId,
-    entry::{Decoder, Entry, Grouping, GroupingId},
-    feed::Feed,
+    entry::{Decoder, Entry},
+    feed::{Feed, Presence},
     record::{Record, Sighting},
-    store::{Change, Shard, Store},
+    store::{Change, Store},
 };
 use crate::vocabulary::{
+    cluster_error::{ClusterError, ErrorKind},
     key::ObjectKey,
-    kind::{Kind, KindInfo},
+    kind::KindInfo,
+    view::Source,
 };
 
-/// The types that an operator's controllers read. It is filled in with no cluster at hand.
-#[derive(Default)]
-pub(crate) struct Catalog {
-    types: Vec<(TypeId, Arc<KindInfo>, Decoder)>,
-}
-
-impl Catalog {
-    pub(crate) fn store_of<K: Kind>(&mut self) -> StoreId {
-        let position = self.types.iter().position(|(id, ..)| *id == TypeId::of::<K>());
-        StoreId(position.unwrap_or_else(|| {
-            self.types.push((TypeId::of::<K>(), KindInfo::of::<K>(), Decoder::of::<K>()));
-            self.types.len() - 1
-        }))
-    }
-
-    pub(crate) fn add_grouping<K: Kind>(&mut self, grouping: Grouping) -> GroupingId {
-        let StoreId(position) = self.store_of::<K>();
-        self.types[position].2.add_grouping(grouping)
-    }
-}
-
 pub(crate) trait Subscriber: Send + Sync {
-    fn changed(&self, kind: &Arc<KindInfo>, store: StoreId, changes: &[Change]);
+    fn changed(&self, store: &SharedStore, changes: &[Change]);
+
+    /// The store was listed for the first time or lost its kind, or a watch failed or recovered. It is
+    /// not locked now.
+    fn state_changed(&self, store: &SharedStore);
 }
+
+/// Those who hear of every store.
+pub(super) type Subscribers = Arc<RwLock<Vec<Weak<dyn Subscriber>>>>;
 
 pub(crate) struct SharedStore {
     pub(crate) id: StoreId,
     pub(crate) kind: Arc<KindInfo>,
+    /// One for each of its namespaces, or one for all.
+    pub(crate) feeds: Vec<Arc<Feed>>,
+    pub(crate) source: Source,
+    /// Marked on each change, of an object or of the state.
+    pub(super) ticks: watch::Sender<()>,
+    /// Hears of this store alone.
+    pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
     decoder: Decoder,
     store: Mutex<Store>,
-    subscribers: Arc<RwLock<Vec<Weak<dyn Subscriber>>>>,
+    subscribers: Subscribers,
 }
 
 impl SharedStore {
+    pub(super) fn attached(
+        id: StoreId,
+        source: Source,
+        decoder: Decoder,
+        feeds: Vec<Arc<Feed>>,
+        subscribers: Subscribers,
+    ) -> Arc<Self> {
+        let (kind, (ticks, listener, store)) = (source.kind.clone(), Default::default());
+        let shared = Arc::new(Self { id, kind, feeds, source, ticks, listener, decoder, store, subscribers });
+        shared.feeds.iter().for_each(|feed| feed.attach(&shared));
+        shared
+    }
+
     pub(crate) fn read<T>(&self, read: impl FnOnce(&Store) -> T) -> T {
         read(&self.store.lock())
+    }
+
+    pub(crate) fn record(&self, key: &ObjectKey) -> Option<Arc<Record>> {
+        self.read(|store| Some(store.get(key)?.record.clone()))
+    }
+
+    pub(crate) fn is_listed(&self) -> bool {
+        let is_present = |feed: &Arc<Feed>| matches!(feed.presence(), Presence::Present(_));
+        self.feeds.iter().all(is_present)
+            && self.read(|store| self.feeds.iter().all(|feed| store.progress(&feed.shard).is_some()))
+    }
+
+    pub(crate) fn is_absent(&self) -> bool {
+        self.feeds.iter().any(|feed| feed.presence() == Presence::Absent)
+    }
+
+    pub(crate) fn trouble(&self) -> Option<ClusterError> {
+        self.feeds.iter().find_map(|feed| feed.state.borrow().trouble.clone())
+    }
+
+    /// What lies outside the watched namespaces must not pass for absent.
+    pub(crate) fn check_watched(&self, namespace: Option<&str>) -> Result<(), ClusterError> {
+        if self.feeds.iter().any(|feed| feed.covers(namespace)) {
+            return Ok(());
+        }
+        let action = format_args!("use {} in the namespace {:?}", self.kind, namespace.unwrap_or_default());
+        let reason = "it is not watched. Add it to --watch-namespace, or to the cache's `namespaces`";
+        Err(ClusterError::cannot(ErrorKind::NotWatched, action, reason))
     }
 
     /// The entry for `record`. If the store has that version already, it is not decoded again.
@@ -78,95 +111,38 @@ impl SharedStore {
         if changes.is_empty() {
             return;
         }
-        let subscribers: Vec<_> = self.subscribers.read().iter().filter_map(Weak::upgrade).collect();
-        for subscriber in &subscribers {
-            subscriber.changed(&self.kind, self.id, &changes);
-        }
+        let subscribers = self.subscribers();
+        subscribers.iter().for_each(|subscriber| subscriber.changed(self, &changes));
         drop(store);
+        self.ticks.send_replace(());
         for new in changes.iter().filter_map(|change| change.new.as_ref()) {
             if let Some(error) = &new.error {
-                tracing::warn!("{}", error.about(&self.kind, &new.record.key));
+                tracing::warn!("{}", error.about(&new.record.key));
             }
         }
     }
-}
 
-pub(crate) struct Caches {
-    /// The operator's name, which its field managers start with.
-    pub(crate) operator: Arc<str>,
-    stores: Vec<SharedStore>,
-    feeds: Vec<Arc<Feed>>,
-    subscribers: Arc<RwLock<Vec<Weak<dyn Subscriber>>>>,
-}
-
-impl Caches {
-    /// With no `namespaces`, all are watched.
-    pub(crate) fn new(operator: Arc<str>, catalog: Catalog, namespaces: &BTreeSet<String>) -> Self {
-        let subscribers = Arc::default();
-        let mut feeds = Vec::<Arc<Feed>>::new();
-        let mut stores = Vec::new();
-        for (position, (_, kind, decoder)) in catalog.types.into_iter().enumerate() {
-            if !feeds.iter().any(|feed| feed.kind == kind) {
-                let shards: Vec<Shard> = if kind.namespaced && !namespaces.is_empty() {
-                    namespaces.iter().map(|namespace| Some(namespace.as_str().into())).collect()
-                } else {
-                    vec![None]
-                };
-                feeds.extend(shards.into_iter().map(|shard| Feed::new(kind.clone(), shard)));
-            }
-            let (id, subscribers) = (StoreId(position), Arc::clone(&subscribers));
-            stores.push(SharedStore { id, kind, decoder, store: Mutex::default(), subscribers });
-        }
-        Self { operator, stores, feeds, subscribers }
-    }
-
-    /// An id comes only from the catalog that these caches were made of.
-    pub(crate) fn store(&self, id: StoreId) -> &SharedStore {
-        &self.stores[id.0]
-    }
-
-    pub(crate) fn stores_of<'a>(&'a self, kind: &'a KindInfo) -> impl Iterator<Item = &'a SharedStore> {
-        self.stores.iter().filter(move |store| *store.kind == *kind)
-    }
-
-    pub(crate) fn feeds(&self) -> &[Arc<Feed>] {
-        &self.feeds
-    }
-
-    /// The feeds behind `stores`, each once.
-    pub(crate) fn feeds_of(&self, stores: &BTreeSet<StoreId>) -> Vec<Arc<Feed>> {
-        let is_needed =
-            |feed: &&Arc<Feed>| self.stores_of(&feed.kind).any(|store| stores.contains(&store.id));
-        self.feeds.iter().filter(is_needed).cloned().collect()
-    }
-
-    /// The feed that covers `namespace`, if the kind is watched there.
-    pub(crate) fn feed_covering(&self, kind: &KindInfo, namespace: Option<&str>) -> Option<&Arc<Feed>> {
-        self.feeds
-            .iter()
-            .find(|feed| *feed.kind == *kind && (feed.shard.is_none() || feed.shard.as_deref() == namespace))
-    }
-
-    pub(crate) fn record(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Arc<Record>> {
-        self.stores_of(kind).next()?.read(|store| Some(store.get(key)?.record.clone()))
-    }
-
-    pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
-        let mut subscribers = self.subscribers.write();
-        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
-        subscribers.push(subscriber);
-    }
-
-    /// Shows a reply in every store of its kind, without waiting for the watch.
-    pub(crate) fn replied(&self, kind: &KindInfo, sighting: &Sighting) {
-        for shared in self.stores_of(kind) {
-            match sighting {
-                Sighting::Present(record) => {
-                    let entry = shared.entry(record);
-                    shared.update(|store| store.replied_put(entry));
-                }
-                Sighting::Gone(last) => shared.update(|store| store.replied_gone(last)),
+    /// Shows a reply without waiting for the watch.
+    pub(super) fn replied(&self, sighting: &Sighting) {
+        let is_inside = self.source.selectors.admit(|path| sighting.record().field(path));
+        match sighting {
+            _ if !is_inside => self.update(|store| store.replied_outside(sighting.record())),
+            Sighting::Gone(last) => self.update(|store| store.replied_gone(last)),
+            Sighting::Present(record) => {
+                let is_slim = self.feeds.iter().all(|feed| feed.source.metadata_only);
+                let slim = is_slim.then(|| Arc::new(record.without_body()));
+                let entry = self.entry(slim.as_ref().unwrap_or(record));
+                self.update(|store| store.replied_put(entry));
             }
         }
+    }
+
+    pub(super) fn announce_state(&self) {
+        self.subscribers().iter().for_each(|subscriber| subscriber.state_changed(self));
+        self.ticks.send_replace(());
+    }
+
+    fn subscribers(&self) -> Vec<Arc<dyn Subscriber>> {
+        self.subscribers.read().iter().chain(self.listener.get()).filter_map(Weak::upgrade).collect()
     }
 }

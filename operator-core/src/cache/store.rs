@@ -85,6 +85,10 @@ impl Store {
         self.undecodable.iter().filter_map(|key| self.get(key))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     /// The groups that have members.
     pub(crate) fn groups(&self, grouping: GroupingId) -> impl Iterator<Item = &ObjectKey> {
         self.groups.get(&grouping).into_iter().flat_map(BTreeMap::keys)
@@ -154,8 +158,14 @@ impl Store {
         changes
     }
 
-    pub(crate) fn bookmarked(&mut self, shard: &Shard, version: Version) {
+    /// The watch has come this far. A reply that it passed in silence lay outside its selectors.
+    pub(crate) fn bookmarked(&mut self, shard: &Shard, version: Version) -> Vec<Change> {
+        let is_passed = |key: &ObjectKey, ahead: &mut Ahead| {
+            key.is_within(shard.as_deref()) && ahead.gone.is_none() && ahead.version <= version
+        };
+        let passed: Vec<_> = self.ahead.extract_if(.., is_passed).collect();
         self.progress.insert(shard.clone(), version);
+        passed.iter().filter_map(|(key, _)| self.remove(key)).collect()
     }
 
     pub(crate) fn watched_put(&mut self, shard: &Shard, entry: Arc<Entry>) -> Option<Change> {
@@ -168,14 +178,22 @@ impl Store {
     }
 
     pub(crate) fn replied_put(&mut self, entry: Arc<Entry>) -> Option<Change> {
-        let record = &entry.record;
-        let is_news = record.version > *self.progress_at(&record.key)?
+        self.take_reply(&entry.record).then(|| self.put(entry))?
+    }
+
+    /// The object lies outside the store's selectors, as of this version.
+    pub(crate) fn replied_outside(&mut self, record: &Record) -> Option<Change> {
+        self.take_reply(record).then(|| self.remove(&record.key))?
+    }
+
+    /// Notes a reply, if it is news.
+    fn take_reply(&mut self, record: &Record) -> bool {
+        let is_news = self.progress_at(&record.key).is_some_and(|progress| record.version > *progress)
             && !self.ahead.get(&record.key).is_some_and(|ahead| ahead.supersedes(record));
-        if !is_news {
-            return None;
+        if is_news {
+            self.run_ahead(record, record.version.clone(), None);
         }
-        self.run_ahead(record, record.version.clone(), None);
-        self.put(entry)
+        is_news
     }
 
     /// The object of which `last` is a version is gone.
@@ -206,17 +224,18 @@ impl Store {
 
     /// Notes the watch's progress, and whether a reply has overtaken this event.
     fn is_old_news(&mut self, shard: &Shard, event: &Record, is_deletion: bool) -> bool {
-        self.bookmarked(shard, event.version.clone());
+        self.progress.insert(shard.clone(), event.version.clone());
         let Some(ahead) = self.ahead.get(&event.key) else { return false };
         let superseded = ahead.supersedes(event);
         let caught_up = match &ahead.gone {
-            Some(uid) => is_deletion && *uid == event.uid,
+            // An older deletion is the object leaving the selectors, and it may have come back.
+            Some(uid) => is_deletion && *uid == event.uid && event.version >= ahead.version,
             None => event.version == ahead.version,
         };
         if caught_up || !superseded {
             self.ahead.remove(&event.key);
         }
-        superseded && !(caught_up && is_deletion)
+        superseded && !caught_up
     }
 
     fn put(&mut self, mut entry: Arc<Entry>) -> Option<Change> {

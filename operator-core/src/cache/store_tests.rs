@@ -8,9 +8,12 @@ use proptest::prelude::*;
 use super::*;
 use crate::{cache::entry::Decoder, testing};
 
+const OUTSIDE: u8 = 3;
+
 #[derive(Clone, Debug)]
 enum Step {
-    /// `ours` says that the store gets a reply. A group of `None` does not decode.
+    /// `ours` says that the store gets a reply. A group of `None` does not decode, and one of
+    /// [`OUTSIDE`] lies outside the selectors.
     Put {
         name: u8,
         group: Option<u8>,
@@ -21,6 +24,7 @@ enum Step {
         ours: bool,
     },
     DeliverEvent,
+    DeliverBookmark,
     DeliverReply(usize),
     RequestList,
     SnapshotList,
@@ -29,11 +33,12 @@ enum Step {
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
-        4 => (0..3u8, proptest::option::weighted(0.8, 0..3u8), any::<bool>())
+        4 => (0..3u8, proptest::option::weighted(0.8, 0..=OUTSIDE), any::<bool>())
             .prop_map(|(name, group, ours)| Step::Put { name, group, ours }),
         2 => (0..3u8, any::<bool>()).prop_map(|(name, ours)| Step::Delete { name, ours }),
         3 => Just(Step::DeliverEvent),
         3 => (0..4usize).prop_map(Step::DeliverReply),
+        1 => Just(Step::DeliverBookmark),
         1 => Just(Step::RequestList),
         1 => Just(Step::SnapshotList),
         1 => Just(Step::DeliverList),
@@ -47,6 +52,10 @@ struct Write {
     version: u64,
     record: Arc<Record>,
     deleted: Option<Arc<Record>>,
+}
+
+fn is_inside(record: &Record) -> bool {
+    record.field(&["data", "group"]) != Some(OUTSIDE.to_string())
 }
 
 struct World {
@@ -100,9 +109,14 @@ impl World {
         if !delete {
             self.server.insert(key, record.clone());
         }
-        let write = Write { version: self.version, record, deleted: old.filter(|_| delete) };
+        let was_inside = old.as_deref().is_some_and(is_inside);
+        let write = Write { version: self.version, record, deleted: old.clone().filter(|_| delete) };
         self.history.push(write.clone());
-        self.events.push_back(write.clone());
+        if !delete && is_inside(&write.record) {
+            self.events.push_back(write.clone());
+        } else if was_inside {
+            self.events.push_back(Write { deleted: old, ..write.clone() });
+        }
         self.replies.extend(ours.then_some(write));
     }
 
@@ -123,13 +137,22 @@ impl World {
                 let newest = self.acknowledged.entry(reply.record.key.clone()).or_default();
                 *newest = reply.version.max(*newest);
                 changes.extend(match &reply.deleted {
-                    Some(last) => self.store.replied_gone(last),
+                    Some(last) if is_inside(last) => self.store.replied_gone(last),
+                    Some(last) => self.store.replied_outside(last),
+                    None if !is_inside(&reply.record) => self.store.replied_outside(&reply.record),
                     None => self.store.replied_put(self.entry(&reply.record)),
                 });
             }
+            Step::DeliverBookmark if self.requested.is_none() => {
+                let version = self.events.front().map_or(self.version, |next| next.version - 1);
+                changes = self.store.bookmarked(&None, version.to_string().as_str().into());
+            }
             Step::RequestList if self.requested.is_none() => self.requested = Some(self.store.reply_mark()),
             Step::SnapshotList if self.requested.is_some() => {
-                self.snapshot = Some((self.version, self.server.values().cloned().collect()));
+                self.snapshot = Some((
+                    self.version,
+                    self.server.values().filter(|record| is_inside(record)).cloned().collect(),
+                ));
             }
             Step::DeliverList => {
                 let Some((version, records)) = self.snapshot.take() else { return };
@@ -161,8 +184,10 @@ impl World {
             let mut since =
                 self.history.iter().filter(|w| w.record.key == *key && w.version >= *acknowledged);
             let shown = self.store.get(key).map(|entry| &entry.record.version);
-            let is_recent =
-                since.any(|write| shown == write.deleted.is_none().then_some(&write.record.version));
+            let is_recent = since.any(|write| {
+                shown
+                    == (write.deleted.is_none() && is_inside(&write.record)).then_some(&write.record.version)
+            });
             assert!(is_recent, "{key} shows {shown:?}, which is older than write {acknowledged}");
         }
         let mut groups = BTreeMap::<ObjectKey, BTreeSet<ObjectKey>>::new();
@@ -191,6 +216,8 @@ proptest! {
             world.step(Step::DeliverEvent);
             world.step(Step::DeliverReply(0));
         }
+        world.step(Step::DeliverBookmark);
+        world.server.retain(|_, record| is_inside(record));
         let server: BTreeMap<_, _> =
             world.server.iter().map(|(key, record)| (key.clone(), record.version.clone())).collect();
         prop_assert_eq!(&world.mirror, &server);
@@ -205,4 +232,15 @@ fn a_list_from_a_restored_server_replaces_newer_replies() {
     let restored = vec![world.entry(&testing::record(0, "a", 5, Some(1)))];
     world.store.listed(&None, restored, "6".into(), world.store.reply_mark());
     assert_eq!(world.store.get(&testing::key(0)).unwrap().record.version.as_str(), "5");
+}
+
+#[test]
+fn the_watch_corrects_a_reply_that_was_misjudged_either_way() {
+    let mut world = World::new();
+    let [inside, outside] = [0, 1].map(|name| testing::record(name, "a", u64::from(name) + 2, Some(0)));
+    world.store.replied_outside(&inside);
+    world.store.replied_put(world.entry(&outside));
+    world.store.watched_put(&None, world.entry(&inside));
+    world.store.bookmarked(&None, "3".into());
+    assert_eq!(Vec::from_iter(world.store.entries.keys()), [&inside.key]);
 }

@@ -5,12 +5,15 @@ use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 use http::{HeaderValue, header::USER_AGENT};
 use kube::{Config, client::ClientBuilder};
 
-use super::http::HttpApi;
+use super::{http::HttpApi, pacer::Pacer};
 use crate::{election::fence::Fence, vocabulary::error::describe};
 
 /// What clients are made from. Each has connections of its own.
 #[derive(Clone)]
-pub(crate) struct Connector(Config);
+pub(crate) struct Connector {
+    config: Config,
+    pacer: Arc<Pacer>,
+}
 
 impl Connector {
     /// A User-Agent that `config` has already is kept.
@@ -24,15 +27,20 @@ impl Connector {
         if !config.headers.iter().any(|(name, _)| name == USER_AGENT) {
             config.headers.extend(HeaderValue::try_from(agent).map(|agent| (USER_AGENT, agent)));
         }
-        Self(config)
+        Self { config, pacer: Arc::default() }
+    }
+
+    /// Its clients share `pacer`, and no longer that of `self`.
+    pub(crate) fn paced_by(&self, pacer: Pacer) -> Self {
+        Self { config: self.config.clone(), pacer: Arc::new(pacer) }
     }
 
     pub(crate) fn server(&self) -> &http::Uri {
-        &self.0.cluster_url
+        &self.config.cluster_url
     }
 
     pub(crate) fn default_namespace(&self) -> &str {
-        &self.0.default_namespace
+        &self.config.default_namespace
     }
 
     /// A client that lives on the current runtime.
@@ -42,9 +50,9 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
-        let builder = ClientBuilder::try_from((self.0.clone(), FencedExecutor(fence)))
+        let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence)))
             .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
-        Ok(HttpApi::new(builder.build()))
+        Ok(HttpApi::new(builder.build(), self.pacer.clone()))
     }
 }
 

@@ -1,44 +1,41 @@
 //! Single requests.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use http::{Method, Response, header};
+use http::{Method, Response, StatusCode, header, response::Parts};
 use kube::{
     client::Body,
     core::{Status, response::StatusDetails},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::pacer::Pacer;
 use crate::{
     vocabulary::{
         cluster_error::ErrorKind,
         error::{describe, sources},
         kind::KindInfo,
     },
-    write::api::{Api, Failure, Request, Verb},
+    write::api::{Api, Call, Failure, Request},
 };
 
-const PAGE_SIZE: &str = "500";
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 const APPLY: &str = "application/apply-patch+yaml";
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Clone)]
-pub(crate) struct HttpApi(kube::Client);
+pub(crate) struct HttpApi {
+    client: kube::Client,
+    pacer: Arc<Pacer>,
+}
 
 impl HttpApi {
-    pub(super) fn new(client: kube::Client) -> Self {
-        Self(client)
-    }
-
-    /// The server's version, which shows that it can be reached and takes our credentials.
-    pub(crate) async fn server_version(&self, timeout: Duration) -> Result<String, Failure> {
-        let body = self.exchange(http::Request::get("/version").body(Body::empty()), timeout).await?;
-        let info: k8s_openapi::apimachinery::pkg::version::Info =
-            serde_json::from_str(&body).map_err(Failure::garbled)?;
-        Ok(info.git_version)
+    pub(super) fn new(client: kube::Client, pacer: Arc<Pacer>) -> Self {
+        Self { client, pacer }
     }
 
     /// Sends a request, and returns a successful reply with its body still to come.
@@ -47,14 +44,18 @@ impl HttpApi {
         request: http::Result<http::Request<Body>>,
     ) -> Result<Response<Body>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
-        let reply = self.0.send(request).await.map_err(transport_failure)?;
+        let reply = self.client.send(request).await.map_err(transport_failure)?;
         if reply.status().is_success() {
             return Ok(reply);
         }
         let (head, body) = reply.into_parts();
-        let body = body.collect_bytes().await.unwrap_or_default();
+        Err(self.refusal(&head, &body.collect_bytes().await.unwrap_or_default()))
+    }
+
+    /// Reads a reply that is no success, and brakes the process if it says to.
+    fn refusal(&self, head: &Parts, body: &[u8]) -> Failure {
         // A missing API group, or a proxy, answers in plain text.
-        let mut status = serde_json::from_slice::<Status>(&body).unwrap_or_default();
+        let mut status = serde_json::from_slice::<Status>(body).unwrap_or_default();
         status.code = head.status.as_u16();
         if status.message.is_empty() {
             status.message = head.status.to_string();
@@ -64,10 +65,14 @@ impl HttpApi {
         {
             status.details.get_or_insert_with(no_details).retry_after_seconds = seconds;
         }
-        Err(Failure::Status(status.boxed()))
+        let failure = Failure::Status(status.boxed());
+        if failure.is_throttling() {
+            self.pacer.brake(failure.retry_after().unwrap_or(Duration::from_secs(1)));
+        }
+        failure
     }
 
-    async fn exchange(
+    pub(super) async fn exchange(
         &self,
         request: http::Result<http::Request<Body>>,
         timeout: Duration,
@@ -83,40 +88,57 @@ impl HttpApi {
 
 #[async_trait]
 impl Api for HttpApi {
+    async fn admit(&self) {
+        self.pacer.admit().await;
+    }
+
+    async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+        let (head, mut body) = self.client.send(request).await?.into_parts();
+        if head.status == StatusCode::TOO_MANY_REQUESTS {
+            let bytes = body.collect_bytes().await?;
+            self.refusal(&head, &bytes);
+            body = bytes.into();
+        }
+        Ok(Response::from_parts(head, body))
+    }
+
     async fn send(
         &self,
-        Request { verb, kind, key, manager }: &Request,
+        Request { call, kind, key, manager }: &Request,
         timeout: Duration,
     ) -> Result<String, Failure> {
-        let (method, content_type, body) = match verb {
-            Verb::Get | Verb::List(_) => (Method::GET, JSON, None),
-            Verb::Create(body) => (Method::POST, JSON, Some(body)),
-            Verb::Replace(body) => (Method::PUT, JSON, Some(body)),
-            Verb::Apply(body) | Verb::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
-            Verb::MergePatch(body) => (Method::PATCH, "application/merge-patch+json", Some(body)),
-            Verb::Delete(body) => (Method::DELETE, JSON, Some(body)),
+        let (method, content_type, body) = match call {
+            Call::Get | Call::List { .. } => (Method::GET, JSON, None),
+            Call::Create(body) => (Method::POST, JSON, Some(body)),
+            Call::Replace(body) => (Method::PUT, JSON, Some(body)),
+            Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
+            Call::MergePatch(body) | Call::MergePatchStatus(body) => {
+                (Method::PATCH, "application/merge-patch+json", Some(body))
+            }
+            Call::Delete(body) => (Method::DELETE, JSON, Some(body)),
         };
         let mut path = collection_path(kind, key.namespace())?;
-        if !matches!(verb, Verb::List(_) | Verb::Create(_)) {
+        if !matches!(call, Call::List { .. } | Call::Create(_)) {
             path = format!("{path}/{}", segment(key.name())?);
         }
-        if matches!(verb, Verb::ApplyStatus(_)) {
+        if matches!(call, Call::ApplyStatus(_) | Call::MergePatchStatus(_)) {
             path.push_str("/status");
         }
-        let server_timeout = format!("{}ms", timeout.as_millis());
-        let mut query = vec![("timeout", server_timeout.as_str())];
-        query.extend(
-            manager.as_deref().filter(|_| method != Method::DELETE).map(|manager| ("fieldManager", manager)),
-        );
-        query.extend((content_type == APPLY).then_some(("force", "true")));
-        if let Verb::List(token) = verb {
-            query.push(("limit", PAGE_SIZE));
-            query.extend(token.as_deref().map(|token| ("continue", token)));
+        let mut query = vec![("timeout", format!("{}ms", timeout.as_millis()))];
+        let manager = manager.as_deref().filter(|_| method != Method::DELETE);
+        query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
+        query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
+        let mut accept = JSON;
+        if let Call::List { source, limit, after } = call {
+            query.push(("limit", limit.to_string()));
+            query.extend(after.clone().map(|token| ("continue", token)));
+            query.extend(source.selectors.query());
+            accept = if source.metadata_only { METADATA_LIST } else { JSON };
         }
         let request = http::Request::builder()
             .method(method)
             .uri(with_query(&path, &query))
-            .header(header::ACCEPT, JSON)
+            .header(header::ACCEPT, accept)
             .header(header::CONTENT_TYPE, content_type)
             .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()));
         self.exchange(request, timeout).await
@@ -132,7 +154,7 @@ pub(super) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Resul
     })
 }
 
-pub(super) fn with_query(path: &str, query: &[(&str, &str)]) -> String {
+pub(super) fn with_query(path: &str, query: &[(&str, String)]) -> String {
     format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
 }
 
@@ -140,7 +162,8 @@ pub(super) fn with_query(path: &str, query: &[(&str, &str)]) -> String {
 /// and never becomes part of another path.
 fn segment(name: &str) -> Result<String, Failure> {
     if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
-        let status = Status::failure(&format!("no object can be called {name:?}"), "NotFound");
+        let mut status = Status::failure(&format!("no object can be called {name:?}"), "NotFound");
+        status.details = Some(StatusDetails { name: format!("{name:?}"), ..no_details() });
         return Err(Failure::Status(status.with_code(404).boxed()));
     }
     Ok(utf8_percent_encode(name, IN_SEGMENT).to_string())

@@ -4,5 +4,7 @@
 //! decode. Its retries are off, because a retry must pass the fence again.
 
 pub(crate) mod connect;
+mod discovery;
 pub(crate) mod http;
+pub(crate) mod pacer;
 pub(crate) mod watch;

@@ -1,10 +1,10 @@
 //! The context of the hooks that run once the caches are current.
 
-use std::{ops::Deref, time::Duration};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use super::{live::LiveCx, term::now};
 use crate::{
-    cache::{StoreId, store::Store},
+    cache::{StoreId, opened::OpenWatch, shared::SharedStore, store::Store},
     queue::dependencies::{Dependency, Scope},
     vocabulary::cause::Cause,
 };
@@ -59,9 +59,20 @@ impl Cx {
     }
 
     /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
-    pub(crate) fn read<T>(&self, store: StoreId, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
-        self.depend(store, scope);
-        self.term().caches.store(store).read(read)
+    pub(crate) fn read<T>(&self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
+        self.depend(store.id, scope);
+        store.read(read)
+    }
+
+    /// Keeps `watch` running for as long as this key goes on opening it.
+    pub(crate) fn keep_open(&self, watch: &Arc<OpenWatch>) {
+        self.depend(watch.id, Scope::State);
+        let Some((run, _)) = self.keyed().filter(|_| !self.is_cancelled()) else { return };
+        let mut watches = self.term().watches.lock();
+        let held = watches.entry(run.task.clone()).or_default();
+        if !held.iter().any(|held| Arc::ptr_eq(held, watch)) {
+            held.push(watch.clone());
+        }
     }
 
     pub(crate) fn depend(&self, store: StoreId, scope: Scope) {

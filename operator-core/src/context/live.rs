@@ -15,16 +15,16 @@ use tokio_util::sync::CancellationToken;
 use super::term::{Ending, Term};
 use crate::{
     cache::{
-        feed::Presence,
+        feed::{Feed, Presence},
         record::{Record, Sighting},
     },
     queue::{
         lane::Ticket,
-        scheduler::{RunId, Scheduler},
+        scheduler::{RunId, Scheduler, WriteTarget},
     },
     vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
     write::{
-        api::{Failure, READ_TIMEOUT, Request, Verb},
+        api::{Call, Failure, READ_TIMEOUT, Request},
         ledger::WriteLedger,
     },
 };
@@ -37,7 +37,20 @@ pub(crate) struct Author {
     pub(crate) ledger: WriteLedger,
 }
 
+impl Author {
+    /// Waits until no write so far can land any more, and brings the caches up to those that had no reply.
+    pub(crate) async fn settle(&self) -> Result<(), ClusterError> {
+        let cx = LiveCx::new(self.clone(), Occasion::Keyless { attempt: 1 }, &self.term.closing);
+        for target in self.ledger.come_to_rest().await {
+            cx.refresh(&target).await?;
+            self.ledger.resolve(&target);
+        }
+        Ok(())
+    }
+}
+
 /// What kind of run a context belongs to.
+#[derive(Clone)]
 pub(crate) enum Occasion {
     /// `#[on_elected]`, when the caches may be empty or behind.
     Elected {
@@ -112,12 +125,17 @@ impl LiveCx {
 
     /// The operator's own namespace, where its lock lives.
     pub fn operator_namespace(&self) -> &str {
-        &self.term().namespace
+        &self.term().caches.namespaces.own
     }
 
     pub(crate) fn new(author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
         let (stale, statuses) = Default::default();
         Self(Arc::new(Run { author, occasion, cancel: parent.child_token(), stale, statuses }))
+    }
+
+    /// The same run, writing as another field manager.
+    pub(crate) fn under_manager(&self, manager: Arc<str>) -> Self {
+        Self::new(Author { manager, ..self.0.author.clone() }, self.0.occasion.clone(), &self.0.cancel)
     }
 
     pub(crate) fn term(&self) -> &Term {
@@ -175,15 +193,46 @@ impl LiveCx {
         kind: &Arc<KindInfo>,
         key: &ObjectKey,
     ) -> Result<Option<Arc<Record>>, ClusterError> {
-        let Term { caches, feeds, .. } = self.term();
-        let is_current = caches.feed_covering(kind, key.namespace()).is_some_and(|feed| {
-            matches!(feed.presence(), Presence::Present(_))
-                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed))
-        });
-        match self.0.occasion {
-            Occasion::Keyless { .. } | Occasion::Keyed(..) if is_current => Ok(caches.record(kind, key)),
-            _ => self.read_live(kind, key).await,
+        match self.cached(kind, key) {
+            Some(record) => Ok(record),
+            None => self.read_live(kind, key).await,
         }
+    }
+
+    /// The object or its absence, if a current cache can tell.
+    pub(crate) fn cached(&self, kind: &Arc<KindInfo>, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
+        let Term { caches, feeds, .. } = self.term();
+        let is_current = |feed: &Arc<Feed>| {
+            feed.covers(key.namespace())
+                && !feed.source.metadata_only
+                && matches!(feed.presence(), Presence::Present(_))
+                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed))
+        };
+        let stores = caches
+            .declared()
+            .iter()
+            .filter(|store| store.kind == *kind && store.feeds.iter().any(is_current));
+        // What a narrowed cache lacks may still exist.
+        let mut answers = stores.filter_map(|store| {
+            let record = store.record(key);
+            (record.is_some() || store.source.selectors.is_empty()).then_some(record)
+        });
+        answers.next().filter(|_| !matches!(self.0.occasion, Occasion::Elected { .. }))
+    }
+
+    /// Brings the caches up to a write whose reply they did not get.
+    pub(crate) async fn refresh(&self, WriteTarget { kind, key }: &WriteTarget) -> Result<(), ClusterError> {
+        let stores = self.term().caches.stores_of(kind);
+        let feeds =
+            stores.iter().flat_map(|store| &store.feeds).filter(|feed| feed.state.borrow().holders > 0);
+        match key {
+            _ if feeds.clone().next().is_none() => {}
+            Some(key) => drop(self.read_live(kind, key).await?),
+            None => {
+                drop(futures::future::join_all(Vec::from_iter(feeds.map(|feed| feed.relist_soon()))).await)
+            }
+        }
+        Ok(())
     }
 
     /// Asks the server, and brings the caches up to its answer.
@@ -193,19 +242,22 @@ impl LiveCx {
         key: &ObjectKey,
     ) -> Result<Option<Arc<Record>>, ClusterError> {
         let Term { caches, api, .. } = self.term();
-        let cached = caches.record(kind, key);
-        let request = Request::new(Verb::Get, kind, key);
-        let reply = api.send(&request, READ_TIMEOUT).await;
+        api.admit().await;
+        let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));
+        let request = Request::new(Call::Get, kind, key);
+        let reply = if self.holds_lock() {
+            api.send(&request, READ_TIMEOUT).await
+        } else {
+            Err(Failure::term_is_over())
+        };
         match reply.and_then(|body| Record::parse(&body, &caches.operator).map_err(Failure::garbled)) {
             Ok(record) => {
                 let record = Arc::new(record);
                 caches.replied(kind, &Sighting::Present(record.clone()));
                 Ok(Some(record))
             }
-            Err(failure) if failure.code() == Some(404) => {
-                if let Some(cached) = cached {
-                    caches.replied(kind, &Sighting::Gone(cached));
-                }
+            Err(failure) if failure.is_missing_object() => {
+                cached.into_iter().for_each(|last| caches.replied(kind, &Sighting::Gone(last)));
                 Ok(None)
             }
             Err(failure) => Err(request.error(&failure)),

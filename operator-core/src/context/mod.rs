@@ -2,4 +2,5 @@
 
 pub(crate) mod cached;
 pub(crate) mod live;
+pub(crate) mod switchboard;
 pub(crate) mod term;

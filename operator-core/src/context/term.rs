@@ -1,22 +1,32 @@
 //! What the runs of one term share. It is made when the term begins and dropped when it ends.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Instant,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::switchboard::LaneAddress;
 use crate::{
     cache::{
         StoreId,
+        catalog::Caches,
+        entry::Entry,
         feed::Feed,
-        shared::{Caches, Subscriber},
+        opened::OpenWatch,
+        shared::{SharedStore, Subscriber},
         store::Change,
     },
     election::fence::Fence,
-    queue::scheduler::Scheduler,
-    vocabulary::kind::KindInfo,
-    write::api::Api,
+    queue::{
+        Task,
+        scheduler::{Outcome, RunId, Scheduler},
+    },
+    write::{api::Api, event_log::Happening, recorder::Recorder},
 };
 
 /// Why a term ends.
@@ -34,11 +44,16 @@ pub(crate) struct Term {
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) api: Arc<dyn Api>,
     pub(crate) fence: Arc<Fence>,
-    /// The operator's own namespace.
-    pub(crate) namespace: Arc<str>,
+    pub(crate) recorder: Recorder,
+    /// The stores whose undecodable objects this term reports in Events.
+    pub(crate) reported: BTreeSet<StoreId>,
+    /// The field managers of all the operator's controllers.
+    pub(crate) managers: Vec<Arc<str>>,
+    /// The watches that each key has opened, and so keeps running.
+    pub(crate) watches: Mutex<HashMap<Task, Vec<Arc<OpenWatch>>>>,
     pub(crate) scheduler: Mutex<Scheduler>,
-    /// For each lane, what wakes the loop that serves it.
-    pub(crate) bells: Vec<Arc<Notify>>,
+    /// For each lane, what it is for and what wakes the loop that serves it.
+    pub(crate) lanes: Vec<(LaneAddress, Arc<Notify>)>,
     /// Cancelled when the term takes no new work.
     pub(crate) closing: CancellationToken,
     pub(crate) ending: Mutex<Option<Ending>>,
@@ -51,8 +66,43 @@ impl Term {
         let result = act(&mut scheduler);
         let stirred = scheduler.take_stirred();
         drop(scheduler);
-        stirred.iter().filter_map(|lane| self.bells.get(lane.0)).for_each(|bell| bell.notify_one());
+        stirred.iter().filter_map(|lane| self.lanes.get(lane.0)).for_each(|(_, bell)| bell.notify_one());
         result
+    }
+
+    /// Returns a key to its queue, and lets go of the watches that it no longer opens.
+    pub(crate) fn finish_run(&self, run: &RunId, outcome: Outcome) {
+        // They are dropped outside the locks, since freeing a cache takes a while.
+        let _released = self.schedule(|scheduler| {
+            scheduler.finish(now(), run, outcome);
+            let mut watches = self.watches.lock();
+            let held = watches.remove(&run.task)?;
+            let (kept, released): (Vec<_>, Vec<_>) =
+                held.into_iter().partition(|watch| scheduler.depends_on(&run.task, watch.id));
+            watches.extend((!kept.is_empty()).then(|| (run.task.clone(), kept)));
+            Some(released)
+        });
+    }
+
+    /// Warns of `entry` in an Event.
+    pub(crate) fn report(&self, store: &SharedStore, entry: &Entry, reason: &str, note: String) {
+        let (kind, key, uid) = (store.kind.clone(), entry.record.key.clone(), entry.record.uid.clone());
+        let reporter = self.caches.operator.clone();
+        self.recorder.record(Happening {
+            kind,
+            key,
+            uid,
+            reporter,
+            is_warning: true,
+            reason: reason.into(),
+            note,
+        });
+    }
+
+    pub(crate) fn report_if_undecodable(&self, store: &SharedStore, entry: &Entry) {
+        if let Some(error) = entry.error.as_ref().filter(|_| self.reported.contains(&store.id)) {
+            self.report(store, entry, "Undecodable", error.about(&entry.record.key).to_string());
+        }
     }
 
     /// The first reason stands, except that the first fatal error overrides any other.
@@ -68,11 +118,19 @@ impl Term {
 }
 
 impl Subscriber for Term {
-    fn changed(&self, kind: &Arc<KindInfo>, store: StoreId, changes: &[Change]) {
+    fn changed(&self, store: &SharedStore, changes: &[Change]) {
         let now = now();
         self.schedule(|scheduler| {
-            changes.iter().for_each(|change| scheduler.changed(now, kind, store, change))
+            changes.iter().for_each(|change| scheduler.changed(now, &store.kind, store.id, change))
         });
+        changes
+            .iter()
+            .flat_map(|change| &change.new)
+            .for_each(|entry| self.report_if_undecodable(store, entry));
+    }
+
+    fn state_changed(&self, store: &SharedStore) {
+        self.schedule(|scheduler| scheduler.state_changed(now(), &store.kind, store.id));
     }
 }
 

@@ -1,6 +1,6 @@
 //! A controller with its types erased, which is all that the runtime knows of it.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cache::{StoreId, entry::Entry},
-    context::{cached::Cx, live::LiveCx},
+    context::{cached::Cx, live::LiveCx, switchboard::LaneAddress},
     queue::{lane::Pacing, triggers::Trigger},
     vocabulary::error::Result,
 };
@@ -22,8 +22,10 @@ pub(crate) struct Blueprint {
     pub(crate) name: &'static str,
     pub(crate) every_replica: bool,
     pub(crate) spans_namespaces: bool,
-    /// The stores that the controller cannot work without.
-    pub(crate) stores: BTreeSet<StoreId>,
+    /// The stores that the controller reads, and for each whether it cannot work without.
+    pub(crate) stores: BTreeMap<StoreId, bool>,
+    /// Held during each run, if the controller is in a serial group.
+    pub(crate) turnstile: Option<Arc<tokio::sync::Mutex<()>>>,
     pub(crate) lifecycle: Arc<dyn Lifecycle>,
     pub(crate) on_elected: Limits,
     pub(crate) on_init: Limits,
@@ -31,7 +33,19 @@ pub(crate) struct Blueprint {
     pub(crate) tasks: Vec<Arc<TaskPlan>>,
 }
 
+impl Blueprint {
+    pub(crate) fn manager(&self, operator: &str) -> Arc<str> {
+        format!("{operator}/{}", self.name).into()
+    }
+
+    /// Waits until no other controller of its serial group runs, and keeps them waiting.
+    pub(crate) async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        Some(self.turnstile.as_ref()?.lock().await)
+    }
+}
+
 pub(crate) struct LanePlan {
+    pub(crate) address: LaneAddress,
     pub(crate) trigger: Trigger,
     pub(crate) pacing: Pacing,
     pub(crate) every: Option<Duration>,
@@ -49,6 +63,7 @@ pub(crate) struct ObjectHooks {
     pub(crate) reconcile: Option<Hook<Arc<Entry>, ()>>,
     pub(crate) finalizers: Vec<(String, Hook<Arc<Entry>, Cleanup>)>,
     pub(crate) on_gone: Option<Hook<Arc<Entry>, ()>>,
+    pub(crate) error_condition: Option<String>,
 }
 
 pub(crate) struct TaskPlan {

@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, fmt, iter::Map, slice, sync::Arc};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    cache::{StoreId, entry::Entry},
+    cache::{
+        StoreId,
+        entry::{Entry, Grouping},
+    },
     context::cached::Cx,
     handle::{Fields, listing::Undecodable},
     queue::dependencies::Scope,
@@ -61,7 +64,7 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     /// The objects of kind `K` that never decoded, and so are in no group though they may be meant
     /// for this one. The group runs again when they change.
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
-        cx.read(self.store, Scope::Undecodable, |store| {
+        cx.read(cx.term().caches.store(self.store), Scope::Undecodable, |store| {
             store.undecodable().filter(|entry| entry.good.is_none()).cloned().map(Undecodable::new).collect()
         })
     }
@@ -114,7 +117,7 @@ impl<R: Kind> GroupKey for Key<R> {
     }
 
     fn named_store(fields: &mut Fields<'_>) -> Option<StoreId> {
-        Some(fields.watch::<R>())
+        Some(fields.usual_store::<R>())
     }
 }
 
@@ -135,15 +138,24 @@ impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> GroupKey for T {
     }
 }
 
+pub(crate) fn grouping_by<K: 'static, G: GroupKey, Keys: GroupKeys<G>>(
+    keys_of: impl Fn(&K) -> Keys + Send + Sync + 'static,
+) -> Grouping {
+    Box::new(move |object| {
+        let keys = object.downcast_ref().into_iter().flat_map(|object| keys_of(object).into_group_keys());
+        keys.filter_map(|key| key.to_queue_key()).collect()
+    })
+}
+
 pub(crate) fn everything() -> ObjectKey {
     ObjectKey::new(None, EVERYTHING)
 }
 
 /// What a `group_by` function returns: one key, or an `Option`, `Vec`, array or `BTreeSet` of them.
 #[diagnostic::on_unimplemented(
-    message = "`group_by` returns `{Self}`, but the hook's group has keys of type `{G}`",
+    message = "this function returns `{Self}`, but the keys are of type `{G}`",
     label = "expected a function that returns `{G}`, or an `Option` or `Vec` of it",
-    note = "the key's type is the second parameter of `Group<K, G>`"
+    note = "the key's type is the second parameter of `Group<K, G>` or `Index<K, G>`"
 )]
 pub trait GroupKeys<G> {
     /// The keys.

@@ -38,6 +38,9 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether its state spans namespaces, so that it must see them all.
     const SPANS_NAMESPACES: bool = false;
 
+    /// The controllers that share this name run one hook at a time between them, tasks apart.
+    const SERIAL_GROUP: Option<&'static str> = None;
+
     /// Makes the struct, asking `fields` for each handle.
     fn declare(fields: &mut Fields<'_>) -> Self;
 }

@@ -2,12 +2,13 @@
 
 use std::{marker::PhantomData, time::Duration};
 
-use super::group::{GroupKey, GroupKeys, everything};
+use super::group::{GroupKey, GroupKeys, everything, grouping_by};
 use crate::{
     cache::entry::Grouping,
     vocabulary::{
         backoff::{Backoff, LONGEST_DELAY},
         part::Part,
+        view::{Selection, selection_options},
     },
 };
 
@@ -88,6 +89,7 @@ macro_rules! schedule_options {
         }
 
         limit_options!("5 ms", "1000 s");
+        selection_options!();
     };
 }
 
@@ -113,16 +115,25 @@ impl InitHook {
 pub struct ReconcileHook<K> {
     pub(crate) limits: Limits,
     pub(crate) schedule: Schedule,
+    pub(crate) selection: Selection,
+    pub(crate) error_condition: Option<String>,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K> Default for ReconcileHook<K> {
     fn default() -> Self {
-        Self { limits: Limits::RECONCILE, schedule: Schedule::default(), marker: PhantomData }
+        let (schedule, selection, error_condition) = Default::default();
+        Self { limits: Limits::RECONCILE, schedule, selection, error_condition, marker: PhantomData }
     }
 }
 
 impl<K> ReconcileHook<K> {
+    /// While this hook or a finalizer of its kind fails, the object's condition of that type is `False`,
+    /// with the error as its message. The kind's status must have [`Conditions`](crate::Conditions).
+    pub fn error_condition(self, type_: impl Into<String>) -> Self {
+        Self { error_condition: Some(type_.into()), ..self }
+    }
+
     schedule_options!();
 }
 
@@ -132,6 +143,7 @@ impl<K> ReconcileHook<K> {
 pub struct GroupHook<K, G = (), const ID: usize = 0> {
     pub(crate) limits: Limits,
     pub(crate) schedule: Schedule,
+    pub(crate) selection: Selection,
     /// `None` for one group of everything.
     pub(crate) grouping: Option<Grouping>,
     marker: PhantomData<fn() -> (K, G)>,
@@ -150,11 +162,7 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
         K: 'static,
         G: GroupKey,
     {
-        Self::new(Some(Box::new(move |object| {
-            let keys =
-                object.downcast_ref().into_iter().flat_map(|object| group_by(object).into_group_keys());
-            keys.filter_map(|key| key.to_queue_key()).collect()
-        })))
+        Self::new(Some(grouping_by(group_by)))
     }
 
     /// How long a group must be left alone before it runs. The default is 100 ms.
@@ -172,7 +180,13 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
     schedule_options!();
 
     fn new(grouping: Option<Grouping>) -> Self {
-        Self { limits: Limits::RECONCILE, schedule: Schedule::default(), grouping, marker: PhantomData }
+        Self {
+            limits: Limits::RECONCILE,
+            schedule: Schedule::default(),
+            selection: Selection::default(),
+            grouping,
+            marker: PhantomData,
+        }
     }
 
     pub(crate) fn take_grouping(&mut self) -> Grouping {

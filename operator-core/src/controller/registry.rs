@@ -1,6 +1,7 @@
 //! Collects a controller's hooks, checks them, and makes its blueprint.
 
 use std::{
+    any::TypeId,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
@@ -19,12 +20,13 @@ use super::{
 };
 use crate::{
     cache::{StoreId, entry::Entry},
+    context::switchboard::LaneAddress,
     handle::{Declarations, Fields},
     queue::{
         lane::Pacing,
         triggers::{Keys, Standing, Trigger},
     },
-    vocabulary::{error::Error, kind::Kind, names},
+    vocabulary::{error::Error, kind::Kind, names, view::Selection},
 };
 
 /// Takes a controller's hooks, in [`Hooks::register`].
@@ -33,12 +35,22 @@ pub struct Registry<'a, C: Hooks> {
     instance: Arc<Instance<C>>,
     on_elected: Limits,
     on_init: Limits,
-    objects: BTreeMap<StoreId, (Schedule, ObjectHooks)>,
+    objects: Vec<ObjectLane>,
     groups: Vec<LanePlan>,
     leader_tasks: Vec<Arc<TaskPlan>>,
     replica_tasks: Vec<Arc<TaskPlan>>,
     has_exclusive_hook: bool,
     every_replica: bool,
+    is_serial: bool,
+}
+
+/// The hooks for the objects of one Rust type. They all see those that its `#[reconcile]` selects.
+struct ObjectLane {
+    object: TypeId,
+    watch: fn(&mut Fields<'_>, &Selection) -> StoreId,
+    selection: Selection,
+    schedule: Schedule,
+    hooks: ObjectHooks,
 }
 
 impl<C: Hooks> Registry<'_, C> {
@@ -63,9 +75,10 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, entry: Arc<Entry>, state| {
             Box::pin(async move { controller.reconcile(cx, &*entry.require::<K>()?, state).await })
         });
-        let (schedule, hooks) = self.objects_of::<K>(hook.hold);
-        *schedule = options.schedule;
-        if hooks.reconcile.replace(hook).is_some() {
+        let lane = self.objects_of::<K>(hook.hold);
+        (lane.schedule, lane.selection, lane.hooks.error_condition) =
+            (options.schedule, options.selection, options.error_condition);
+        if lane.hooks.reconcile.replace(hook).is_some() {
             self.refuse(format!("reconciles {} twice. Merge the two hooks", K::kind(&())));
         }
     }
@@ -85,16 +98,17 @@ impl<C: Hooks> Registry<'_, C> {
             })
         });
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;
-        let store = self.fields.watch::<K>();
+        let store = self.fields.watch::<K>(&options.selection, true);
         let standing = match (&options.grouping, G::named_store(&mut self.fields)) {
             (None, _) => Standing::One(everything()),
             (Some(_), Some(named)) => Standing::PerObject(named),
             (Some(_), None) => Standing::None,
         };
-        let grouping = self.fields.declarations.catalog.add_grouping::<K>(options.take_grouping());
+        let grouping = self.fields.declarations.catalog.add_grouping(store, options.take_grouping());
         let mut schedule = options.schedule;
         schedule.debounce.get_or_insert(DEFAULT_DEBOUNCE.min(schedule.max_wait.unwrap_or(Duration::MAX)));
         let lane = self.lane(
+            (TypeId::of::<K>(), Some(TypeId::of::<G>())),
             store,
             Keys::Groups { grouping, standing },
             schedule,
@@ -125,7 +139,7 @@ impl<C: Hooks> Registry<'_, C> {
                 "has the finalizer {name:?}, which another hook of that kind has too. Rename one"
             ));
         }
-        self.objects_of::<K>(hook.hold).1.finalizers.push((name, hook));
+        self.objects_of::<K>(hook.hold).hooks.finalizers.push((name, hook));
     }
 
     /// Adds the controller's [`OnGone<K>`].
@@ -136,7 +150,7 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, entry, state| {
             Box::pin(async move { controller.on_gone(cx, &Gone::<K>::new(entry), state).await })
         });
-        if self.objects_of::<K>(hook.hold).1.on_gone.replace(hook).is_some() {
+        if self.objects_of::<K>(hook.hold).hooks.on_gone.replace(hook).is_some() {
             self.refuse(format!("has two `on_gone` hooks for {}. Merge them", K::kind(&())));
         }
     }
@@ -166,13 +180,37 @@ impl<C: Hooks> Registry<'_, C> {
         self.replica_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
 
-    fn objects_of<K: Kind>(&mut self, hold: Hold) -> &mut (Schedule, ObjectHooks) {
+    fn objects_of<K: Kind>(&mut self, hold: Hold) -> &mut ObjectLane {
         self.has_exclusive_hook |= hold == Hold::Exclusive;
-        self.objects.entry(self.fields.watch::<K>()).or_default()
+        let object = TypeId::of::<K>();
+        let position = self.objects.iter().position(|lane| lane.object == object).unwrap_or_else(|| {
+            let (selection, schedule, hooks) = Default::default();
+            let watch = |fields: &mut Fields<'_>, selection: &Selection| fields.watch::<K>(selection, true);
+            self.objects.push(ObjectLane { object, watch, selection, schedule, hooks });
+            self.objects.len() - 1
+        });
+        &mut self.objects[position]
+    }
+
+    fn object_lane(
+        &mut self,
+        ObjectLane { object, watch, selection, schedule, hooks }: ObjectLane,
+    ) -> LanePlan {
+        if !hooks.finalizers.is_empty() && (!selection.labels.is_empty() || !selection.fields.is_empty()) {
+            self.refuse(
+                "has a finalizer on objects that it selects by `labels` or `fields`. One that left the selection \
+                 would keep the finalizer for good. Remove the selector, and filter in the hook",
+            );
+        }
+        let (store, keys) =
+            (watch(&mut self.fields, &selection), Keys::Objects { reports_gone: hooks.on_gone.is_some() });
+        let hold = hooks.reconcile.as_ref().map_or(Hold::None, |hook| hook.hold);
+        self.lane((object, None), store, keys, schedule, hold, LaneHooks::Objects(hooks))
     }
 
     fn lane(
         &mut self,
+        (object, group_key): (TypeId, Option<TypeId>),
         store: StoreId,
         keys: Keys,
         schedule: Schedule,
@@ -181,13 +219,13 @@ impl<C: Hooks> Registry<'_, C> {
     ) -> LanePlan {
         let debounce = schedule.debounce.unwrap_or_default();
         let max_wait = schedule.max_wait.unwrap_or(debounce * 10);
-        let concurrency =
-            schedule.concurrency.unwrap_or(if hold == Hold::Exclusive { 1 } else { DEFAULT_CONCURRENCY });
+        let runs_alone = hold == Hold::Exclusive || self.is_serial;
+        let concurrency = schedule.concurrency.unwrap_or(if runs_alone { 1 } else { DEFAULT_CONCURRENCY });
         let mistakes = [
             (concurrency == 0, "a concurrency of 0. Make it 1 or more"),
             (
-                concurrency > 1 && hold == Hold::Exclusive,
-                "exclusive state and a concurrency above 1. Drop one of them",
+                concurrency > 1 && runs_alone,
+                "a concurrency above 1, though exclusive state or a serial group makes it run alone. Remove it",
             ),
             (max_wait < debounce, "a `max_wait` below its `debounce`. Lengthen it"),
             (schedule.every == Some(Duration::ZERO), "an `every` of 0. Lengthen it"),
@@ -196,20 +234,27 @@ impl<C: Hooks> Registry<'_, C> {
             self.refuse(format!("has a hook with {mistake}"));
         }
         let trigger = Trigger { store, parts: schedule.parts, keys };
-        LanePlan { trigger, pacing: Pacing { concurrency, debounce, max_wait }, every: schedule.every, hooks }
+        let address = LaneAddress { controller: self.fields.controller, object, group_key };
+        self.fields.declarations.switchboard.addresses.lock().push(address);
+        LanePlan {
+            address,
+            trigger,
+            pacing: Pacing { concurrency, debounce, max_wait },
+            every: schedule.every,
+            hooks,
+        }
     }
 
     fn refuse(&mut self, problem: impl std::fmt::Display) {
-        self.fields
-            .declarations
-            .problems
-            .push(format!("the controller `{}` {problem}", self.fields.controller));
+        self.fields.refuse(problem);
     }
 }
 
 /// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
 pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
-    let mut fields = Fields { declarations, controller: C::NAME, stores: BTreeSet::new() };
+    let turnstile = C::SERIAL_GROUP.map(|name| declarations.turnstiles.entry(name).or_default().clone());
+    let mut fields =
+        Fields { declarations, controller: C::NAME, stores: BTreeMap::new(), of_fields: BTreeSet::new() };
     let instance = Arc::new(Instance { controller: C::declare(&mut fields), state: StateCell::empty() });
     let stores_of_handles = fields.stores.clone();
     let mut registry = Registry {
@@ -217,12 +262,13 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         instance,
         on_elected: Limits::INIT,
         on_init: Limits::INIT,
-        objects: BTreeMap::new(),
+        objects: Vec::new(),
         groups: Vec::new(),
         leader_tasks: Vec::new(),
         replica_tasks: Vec::new(),
         has_exclusive_hook: false,
         every_replica: C::EVERY_REPLICA,
+        is_serial: turnstile.is_some(),
     };
     C::register(&mut registry);
     if !names::is_label(C::NAME) {
@@ -233,16 +279,13 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     }
 
     let mut lanes = std::mem::take(&mut registry.groups);
-    for (store, (schedule, hooks)) in std::mem::take(&mut registry.objects) {
-        let keys = Keys::Objects { reports_gone: hooks.on_gone.is_some() };
-        let hold = hooks.reconcile.as_ref().map_or(Hold::None, |hook| hook.hold);
-        lanes.push(registry.lane(store, keys, schedule, hold, LaneHooks::Objects(hooks)));
-    }
+    lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
     let controller = Blueprint {
         name: C::NAME,
         every_replica: C::EVERY_REPLICA,
         spans_namespaces: C::SPANS_NAMESPACES,
         stores: registry.fields.stores,
+        turnstile,
         lifecycle: registry.instance,
         on_elected: registry.on_elected,
         on_init: registry.on_init,
@@ -252,6 +295,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| Blueprint {
         every_replica: true,
         stores: stores_of_handles,
+        turnstile: None,
         lifecycle: Arc::new(Stateless),
         lanes: Vec::new(),
         tasks: registry.replica_tasks,

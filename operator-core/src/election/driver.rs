@@ -3,7 +3,7 @@
 //! It has a thread, a runtime and a client of its own, so that neither blocking user code nor a queue
 //! of writes can hold up a renewal.
 
-use std::{convert::Infallible, pin::pin, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use futures::TryStreamExt;
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
@@ -21,9 +21,9 @@ use super::{
 use crate::{
     client::{
         http::HttpApi,
-        watch::{Event, SOUND_WATCH, WatchRequest},
+        watch::{Event, SOUND_WATCH, Start},
     },
-    vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version},
+    vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version, view::Source},
 };
 
 pub(super) enum Command {
@@ -226,15 +226,12 @@ async fn watch_lease(
     timings: Timings,
     hint: watch::Sender<Option<Version>>,
 ) -> Infallible {
-    let kind = KindInfo::of::<Lease>();
+    let source = Source::named(KindInfo::of::<Lease>(), key.name());
     let backoff = Backoff::new(timings.retry_period() / 8, timings.lease_duration());
     let mut failures = 0;
     loop {
-        let request =
-            WatchRequest { kind: &kind, namespace: key.namespace(), name: Some(key.name()), since: None };
         let began = Moment::now();
-        if let Ok(events) = api.watch(request, Arc::default()).await {
-            let mut events = pin!(events);
+        if let Ok(mut events) = api.watch(&source, key.namespace(), Start::Anywhere, Arc::default()).await {
             while let Ok(Some(event)) = events.try_next().await {
                 if !matches!(event, Event::Bookmark(_)) {
                     hint.send_replace(Some(event.version().clone()));

@@ -11,7 +11,10 @@ use super::{
     fence::Fence,
     settings::{ElectionError, Lock},
 };
-use crate::{client::connect::Connector, vocabulary::key::ObjectKey};
+use crate::{
+    client::{connect::Connector, pacer::Pacer},
+    vocabulary::key::ObjectKey,
+};
 
 /// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
 pub struct Elector {
@@ -32,7 +35,7 @@ impl Elector {
         let identity = lock.unique_identity()?;
         let key =
             ObjectKey::new(lock.namespace.as_deref().or(Some(connector.default_namespace())), &lock.name);
-        let (connector, lock, name) = (connector.clone(), lock.clone(), identity.clone());
+        let (connector, lock, name) = (connector.paced_by(Pacer::default()), lock.clone(), identity.clone());
         let (commands, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::channel();
         let run = async move {

@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::clock::Moment;
 
-/// The longest that a write may take. The API server allows no more either.
-const LONGEST_WRITE: Duration = Duration::from_secs(30);
+/// The longest that a write may take, and so the longest that one with no reply holds up a release.
+const LONGEST_WRITE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Fence {
     /// No write starts from this moment on. `None` where there is no lock to expire.

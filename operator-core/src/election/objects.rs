@@ -21,7 +21,7 @@ use crate::{
         kind::KindInfo,
     },
     write::{
-        api::{Api, Failure, Request, Verb},
+        api::{Api, Call, Failure, Request},
         body::{self, Fields},
     },
 };
@@ -111,9 +111,9 @@ impl LockObjects {
 
     pub(super) async fn read(&mut self) -> Result<Snapshot, LockError> {
         for object in &mut self.objects {
-            let request = Request::new(Verb::Get, &object.kind, &self.key);
+            let request = Request::new(Call::Get, &object.kind, &self.key);
             object.seen = match exchange(&self.api, &request, self.timeout).await {
-                Err(failure) if failure.code() == Some(404) => None,
+                Err(failure) if failure.is_missing_object() => None,
                 reply => Some(reply.map_err(|failure| LockError::Passing(request.error(&failure)))?),
             };
         }
@@ -150,13 +150,13 @@ impl LockObjects {
             } else {
                 annotate(&mut fields, LEADER_ANNOTATION, Some(CONFIG_MAP.write(record).to_string()));
             }
-            let verb = if object.seen.is_some() {
-                Verb::Replace(fields.into())
+            let call = if object.seen.is_some() {
+                Call::Replace(fields.into())
             } else {
-                Verb::Create(fields.into())
+                Call::Create(fields.into())
             };
             let request =
-                Request { manager: Some(MANAGER.into()), ..Request::new(verb, &object.kind, &self.key) };
+                Request { manager: Some(MANAGER.into()), ..Request::new(call, &object.kind, &self.key) };
             object.seen = Some(exchange(&self.api, &request, self.timeout).await.map_err(|failure| {
                 let error = request.error(&failure);
                 match error.kind() {

@@ -1,6 +1,8 @@
 //! The handle for reading.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{any::TypeId, marker::PhantomData, sync::Arc};
+
+use kube::core::Selector;
 
 use super::{Fields, Handle, Seal, impl_clone_and_debug, listing::Listing};
 use crate::{
@@ -8,6 +10,7 @@ use crate::{
         StoreId,
         entry::{Decoder, decode},
         record::Record,
+        shared::SharedStore,
     },
     context::{cached::Cx, live::LiveCx},
     queue::dependencies::Scope,
@@ -15,6 +18,7 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         key::{IntoKey, ObjectKey},
         kind::{Kind, KindInfo, Namespaced},
+        view::{Selection, selection_options},
     },
     write::api::Pages,
 };
@@ -23,6 +27,9 @@ use crate::{
 ///
 /// Every cached read subscribes the running key to what it asked for, found or not. It never shows
 /// less than this process has written, and never waits.
+///
+/// `K` can also be a `PartialObjectMeta<K>`, or a struct of your own with only the fields that you need.
+/// [`CacheOptions`] narrow it.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -47,32 +54,55 @@ use crate::{
 pub struct Cache<K> {
     pub(super) store: StoreId,
     pub(super) kind: Arc<KindInfo>,
+    pub(super) is_optional: bool,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Cache { store, kind });
+impl_clone_and_debug!(Cache { store, kind, is_optional });
+
+/// The options of a [`Cache`] or an [`Owned`](crate::Owned), as in `#[handle(labels = "tier=web", optional)]`.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct CacheOptions {
+    pub(super) selection: Selection,
+    pub(super) is_optional: bool,
+}
+
+impl CacheOptions {
+    selection_options!();
+
+    /// The controller does not wait for the kind. While that is not served, it reads as having no objects.
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
 
 impl<K: Kind> Handle for Cache<K> {
-    fn declare(fields: &mut Fields<'_>, _: Seal) -> Self {
-        Self { store: fields.watch::<K>(), kind: KindInfo::of::<K>(), marker: PhantomData }
+    type Options = CacheOptions;
+
+    fn declare(
+        fields: &mut Fields<'_>,
+        CacheOptions { selection, is_optional }: CacheOptions,
+        _: Seal,
+    ) -> Self {
+        let store = fields.watch::<K>(&selection, !is_optional);
+        fields.of_fields.insert((TypeId::of::<K>(), store));
+        Self { store, kind: KindInfo::of::<K>(), is_optional, marker: PhantomData }
     }
 }
 
 impl<K: Kind> Cache<K> {
-    /// The object of that name, or `None` if there is none.
+    /// The object of that name, or `None` if there is none within the cache's selectors.
     ///
     /// An object that no longer decodes reads as its last good version. It is an error if it never
     /// decoded, or if its namespace is not watched: neither may pass for absent.
     pub fn get(&self, cx: &Cx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
-        let key = key.into_key().untyped;
-        self.check_watched(cx, key.namespace())?;
-        let entry = cx.read(self.store, Scope::Name(key.clone()), |store| store.get(&key).cloned());
-        entry.map(|entry| entry.require()).transpose()
+        get(cx, self.open(cx), key.into_key().untyped)
     }
 
     /// Every object in the watched namespaces.
     pub fn list(&self, cx: &Cx) -> Listing<K> {
-        Listing::new(cx.read(self.store, Scope::All, |store| store.entries(None).cloned().collect()))
+        Listing::read(cx, self.open(cx), None, None)
     }
 
     /// Every object in `namespace`. It is an error if that namespace is not watched.
@@ -80,51 +110,85 @@ impl<K: Kind> Cache<K> {
     where
         K: Namespaced,
     {
-        let namespace = namespace.as_ref();
-        self.check_watched(cx, Some(namespace))?;
-        let scope = Scope::Namespace(namespace.into());
-        Ok(Listing::new(
-            cx.read(self.store, scope, |store| store.entries(Some(namespace)).cloned().collect()),
-        ))
+        self.select_in(cx, namespace, Selector::default())
     }
 
-    /// Asks the API server for the object. This subscribes to nothing.
+    /// The objects whose labels match. Only a change to one that matches, before or after, runs the key again.
+    pub fn select(&self, cx: &Cx, labels: impl Into<Selector>) -> Listing<K> {
+        Listing::read(cx, self.open(cx), None, Some(labels.into()))
+    }
+
+    /// As [`select`](Self::select), in one namespace. It is an error if that is not watched.
+    pub fn select_in(
+        &self,
+        cx: &Cx,
+        namespace: impl AsRef<str>,
+        labels: impl Into<Selector>,
+    ) -> Result<Listing<K>, ClusterError>
+    where
+        K: Namespaced,
+    {
+        let (store, namespace) = (self.open(cx), Some(namespace.as_ref()));
+        store.check_watched(namespace)?;
+        Ok(Listing::read(cx, store, namespace, Some(labels.into())))
+    }
+
+    /// Whether the cluster serves the kind, which is in doubt only for an [optional](CacheOptions::optional) one.
+    pub fn is_served(&self, cx: &Cx) -> bool {
+        self.open(cx).is_listed()
+    }
+
+    /// Asks the API server for the object, whatever the cache's selectors. This subscribes to nothing.
     pub async fn get_live(&self, cx: &LiveCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
-        let record = cx.read_live(&self.kind, &key.into_key().untyped).await?;
-        record.map(|record| decoded(&record, &self.kind)).transpose()
+        if self.is_optional && cx.term().caches.store(self.store).is_absent() {
+            return Ok(None);
+        }
+        match cx.read_live(&self.kind, &key.into_key().untyped).await {
+            Err(error) if self.is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
+            record => record?.map(|record| decoded(&record, &self.kind)).transpose(),
+        }
     }
 
-    /// Asks the API server for every object in the watched namespaces. This subscribes to nothing.
+    /// Asks the API server for all that [`list`](Self::list) covers. This subscribes to nothing.
     pub async fn list_live(&self, cx: &LiveCx) -> Result<Listing<K>, ClusterError> {
         let (term, decoder) = (cx.term(), Decoder::of::<K>());
-        let mut entries = Vec::new();
-        for feed in term.caches.feeds().iter().filter(|feed| feed.kind == self.kind) {
-            let mut pages = Pages::new(&*term.api, &self.kind, feed.shard.as_deref(), &term.caches.operator);
-            while let Some(records) = pages
-                .next()
-                .await
-                .map_err(|failure| failure.to_error(format_args!("list {feed}"), &self.kind))?
-            {
-                entries.extend(records.into_iter().map(|record| Arc::new(decoder.entry(record))));
+        let (store, mut entries) = (term.caches.store(self.store), Vec::new());
+        for feed in store.feeds.iter().filter(|_| !(self.is_optional && store.is_absent())) {
+            let mut pages = Pages::new(&*term.api, &feed.source, &feed.shard, &term.caches.operator);
+            loop {
+                match pages.next().await {
+                    Ok(Some(records)) => {
+                        entries.extend(records.into_iter().map(|record| Arc::new(decoder.entry(record))))
+                    }
+                    Ok(None) => break,
+                    Err(failure) if self.is_optional && failure.code() == Some(404) => break,
+                    Err(failure) => return Err(failure.to_error(format_args!("list {feed}"), &self.kind)),
+                }
             }
         }
         entries.sort_by(|a, b| ObjectKey::cmp(&a.record.key, &b.record.key));
         Ok(Listing::new(entries))
     }
 
-    pub(super) fn check_watched(&self, cx: &LiveCx, namespace: Option<&str>) -> Result<(), ClusterError> {
-        if cx.term().caches.feed_covering(&self.kind, namespace).is_some() {
-            return Ok(());
+    /// Any read of an optional kind also subscribes to its coming and going.
+    pub(super) fn open<'a>(&self, cx: &'a Cx) -> &'a SharedStore {
+        if self.is_optional {
+            cx.depend(self.store, Scope::State);
         }
-        let action = format_args!("use {} in the namespace {:?}", self.kind, namespace.unwrap_or_default());
-        Err(ClusterError::cannot(
-            ErrorKind::NotWatched,
-            action,
-            "it is not watched. Add it with --watch-namespace",
-        ))
+        cx.term().caches.store(self.store)
     }
 }
 
+pub(super) fn get<K: Send + Sync + 'static>(
+    cx: &Cx,
+    store: &SharedStore,
+    key: ObjectKey,
+) -> Result<Option<Arc<K>>, ClusterError> {
+    store.check_watched(key.namespace())?;
+    let entry = cx.read(store, Scope::Name(key.clone()), |store| store.get(&key).cloned());
+    entry.map(|entry| entry.require()).transpose()
+}
+
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
-    decode(record).map(Arc::new).map_err(|error| error.about(kind, &record.key))
+    decode(record, kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }

@@ -2,11 +2,17 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
+use kube::{
+    Resource, ResourceExt,
+    core::{Selector, SelectorExt},
+};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    cache::entry::Entry,
-    vocabulary::{cluster_error::ClusterError, key::Key, kind::Kind},
+    cache::{entry::Entry, shared::SharedStore},
+    context::cached::Cx,
+    queue::dependencies::{Labels, Scope},
+    vocabulary::{cluster_error::ClusterError, key::Key},
 };
 
 /// A snapshot of objects, ordered by namespace and name.
@@ -19,9 +25,40 @@ pub struct Listing<K> {
     marker: PhantomData<fn() -> K>,
 }
 
-impl<K: Kind> Listing<K> {
+impl<K: Send + Sync + 'static> Listing<K> {
     pub(crate) fn new(entries: Vec<Arc<Entry>>) -> Self {
         Self { entries, marker: PhantomData }
+    }
+
+    /// Reads one namespace or all, or of those the objects that match `labels`, and subscribes to just that.
+    pub(super) fn read(
+        cx: &Cx,
+        store: &SharedStore,
+        namespace: Option<&str>,
+        labels: Option<Selector>,
+    ) -> Self
+    where
+        K: Resource,
+    {
+        let labels = labels.filter(|labels| !labels.selects_all()).map(Arc::new);
+        let scope = match (namespace.map(Arc::from), &labels) {
+            (namespace, Some(labels)) => Scope::Labels(namespace, Labels(labels.clone())),
+            (Some(namespace), None) => Scope::Namespace(namespace),
+            (None, None) => Scope::All,
+        };
+        let mut entries: Vec<_> = cx.read(store, scope, |store| store.entries(namespace).cloned().collect());
+        entries.retain(|entry| labels.as_ref().is_none_or(|labels| has_labels::<K>(entry, labels)));
+        Self::new(entries)
+    }
+
+    /// How many objects there are, whether or not they decode.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there is no object, not even one that does not decode.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     /// Every object in its last good version, or an error that names one that never decoded.
@@ -41,6 +78,14 @@ impl<K: Kind> Listing<K> {
     }
 }
 
+/// The newest version's labels count, even if it does not decode.
+fn has_labels<K: Resource + Send + Sync + 'static>(entry: &Entry, selector: &Selector) -> bool {
+    match entry.object::<K>().filter(|_| entry.error.is_none()) {
+        Some(object) => selector.matches(object.labels()),
+        None => selector.matches(&entry.record.labels()),
+    }
+}
+
 impl<K> fmt::Debug for Listing<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.entries.iter().map(|entry| &entry.record.key)).finish()
@@ -53,7 +98,7 @@ pub struct Undecodable<K> {
     marker: PhantomData<fn() -> K>,
 }
 
-impl<K: Kind> Undecodable<K> {
+impl<K: Send + Sync + 'static> Undecodable<K> {
     pub(crate) fn new(entry: Arc<Entry>) -> Self {
         Self { entry, marker: PhantomData }
     }

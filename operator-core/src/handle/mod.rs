@@ -2,31 +2,53 @@
 //! and writes follows from its types.
 
 pub(crate) mod cache;
+pub(crate) mod events;
+pub(crate) mod index;
 pub(crate) mod listing;
 pub(crate) mod owned;
+pub(crate) mod raw;
 pub(crate) mod status;
 pub(crate) mod values;
+pub(crate) mod waker;
+pub(crate) mod watch;
+pub(crate) mod watches;
 pub(crate) mod writer;
 
-use std::collections::BTreeSet;
+use std::{
+    any::TypeId,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use self::values::ValueSlots;
 use crate::{
-    cache::{StoreId, shared::Catalog},
-    vocabulary::kind::Kind,
+    cache::{StoreId, catalog::Catalog},
+    context::switchboard::Switchboard,
+    vocabulary::{
+        kind::{Kind, KindInfo},
+        view::{Selection, Source, View},
+    },
 };
 
 /// A type that can be a field of a controller.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handle, so it cannot be a field of a controller",
     label = "not a handle",
-    note = "the handles are `Cache<K>`, `Owned<K>`, `StatusWriter<K>`, `Writer<K>`, `Flags<T>` and `Given<T>`",
+    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Flags` and `Given`",
     note = "wrap a value from `main` as `Given<{Self}>`, and return state that changes from `#[on_init]`"
 )]
 pub trait Handle: Sized + Send + Sync + 'static {
+    /// What `#[handle(...)]` on the field can set.
+    type Options: Default;
+
     #[doc(hidden)]
-    fn declare(fields: &mut Fields<'_>, seal: Seal) -> Self;
+    fn declare(fields: &mut Fields<'_>, options: Self::Options, seal: Seal) -> Self;
 }
+
+/// The options of a handle that has none.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct NoOptions;
 
 /// Other crates cannot name this, and so cannot implement [`Handle`].
 pub struct Seal(());
@@ -38,6 +60,9 @@ pub(crate) struct Declarations {
     pub(crate) values: ValueSlots,
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,
+    pub(crate) switchboard: Arc<Switchboard>,
+    /// For each serial group, what its controllers take turns on.
+    pub(crate) turnstiles: BTreeMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
     /// Mistakes that stop the operator from starting.
     pub(crate) problems: Vec<String>,
 }
@@ -46,20 +71,46 @@ pub(crate) struct Declarations {
 pub struct Fields<'a> {
     pub(crate) declarations: &'a mut Declarations,
     pub(crate) controller: &'static str,
-    /// The stores that the controller cannot work without.
-    pub(crate) stores: BTreeSet<StoreId>,
+    /// The stores that the controller reads, and for each whether it cannot work without.
+    pub(crate) stores: BTreeMap<StoreId, bool>,
+    /// The Rust type of each store that a field reads.
+    pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
 }
 
 impl Fields<'_> {
     /// Declares one handle.
     pub fn handle<H: Handle>(&mut self) -> H {
-        H::declare(self, Seal(()))
+        self.handle_with(|options| options)
     }
 
-    pub(crate) fn watch<K: Kind>(&mut self) -> StoreId {
-        let store = self.declarations.catalog.store_of::<K>();
-        self.stores.insert(store);
+    /// Declares one handle, as in `handle_with::<Cache<Pod>>(|options| options.labels("tier=web"))`.
+    pub fn handle_with<H: Handle>(&mut self, set: impl FnOnce(H::Options) -> H::Options) -> H {
+        H::declare(self, set(H::Options::default()), Seal(()))
+    }
+
+    pub(crate) fn watch<K: Kind>(&mut self, selection: &Selection, is_required: bool) -> StoreId {
+        let (kind, metadata_only) = (KindInfo::of::<K>(), K::metadata_api());
+        let view = View::new(kind.clone(), metadata_only, selection).unwrap_or_else(|problem| {
+            self.refuse(format_args!("cannot narrow its {kind}: {problem}"));
+            View::of(Source { kind, selectors: Default::default(), metadata_only })
+        });
+        let store = self.declarations.catalog.store_of::<K>(view);
+        *self.stores.entry(store).or_default() |= is_required;
         store
+    }
+
+    /// The store of the controller's one cache of `K`, or else one of every `K`.
+    pub(crate) fn usual_store<K: Kind>(&mut self) -> StoreId {
+        match Vec::from_iter(self.of_fields.iter().filter(|(type_id, _)| *type_id == TypeId::of::<K>()))
+            .as_slice()
+        {
+            [(_, only)] => *only,
+            _ => self.watch::<K>(&Selection::default(), true),
+        }
+    }
+
+    pub(crate) fn refuse(&mut self, problem: impl std::fmt::Display) {
+        self.declarations.problems.push(format!("the controller `{}` {problem}", self.controller));
     }
 }
 

@@ -5,10 +5,10 @@ use std::{borrow::Borrow, marker::PhantomData, sync::Arc};
 use futures::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::{api, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::core::object::HasStatus;
-use serde::Serialize;
+use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
+use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
     cache::record::Record,
     context::live::LiveCx,
@@ -17,7 +17,7 @@ use crate::{
         kind::{Kind, KindInfo},
         version::Version,
     },
-    write::{api::Verb, body, guarded::Target, status},
+    write::{api::Call, body, guarded::Target, status},
 };
 
 /// How many writes of one [`StatusWriter::set_each`] are in flight at once.
@@ -101,7 +101,9 @@ pub struct StatusWriter<K> {
 impl_clone_and_debug!(StatusWriter { kind });
 
 impl<K: Kind + Serialize> Handle for StatusWriter<K> {
-    fn declare(_: &mut Fields<'_>, _: Seal) -> Self {
+    type Options = NoOptions;
+
+    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
         Self { kind: KindInfo::of::<K>(), marker: PhantomData }
     }
 }
@@ -120,8 +122,9 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         body::drop_unset(&mut status);
         let target = Target::of(cx, &self.kind, object.meta());
         let uid = target.uid_in(object.meta())?;
-        let written = target
-            .write(|current| self.plan(&target, object, status.clone(), target.same_object(current, uid)?));
+        let written = target.write_to(uid, |current| {
+            self.plan(&target, object, status.clone(), target.same_object(current, uid)?)
+        });
         match written.await {
             Ok(written) => target.record_of(written).map(|reply| cx.note_status(reply)),
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -170,13 +173,39 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         first_failure.or_else(|| objects.next().map(|_| cut_short())).map_or(Ok(()), Err)
     }
 
+    /// Removes a field of the status, whoever owns it, as in `remove(cx, service, &["loadBalancer", "ingress"])`.
+    ///
+    /// It lands only if the field is still as in `object`. Otherwise the error is [`ErrorKind::Stale`].
+    pub async fn remove(&self, cx: &LiveCx, object: &K, path: &[&str]) -> Result<(), ClusterError> {
+        let (target, path) = (Target::of(cx, &self.kind, object.meta()), [&["status"], path].concat());
+        let uid = target.uid_in(object.meta())?;
+        let value_in = |object: &K| {
+            let whole = Value::Object(body::to_fields(object, &self.kind)?);
+            Ok::<_, ClusterError>(path.iter().try_fold(&whole, |value, name| value.get(name)).cloned())
+        };
+        let removal = body::to_fields(
+            &path.iter().rfold(Value::Null, |inner, name| json!({*name: inner})),
+            &self.kind,
+        )?;
+        let written = target.write_to(uid, |current| {
+            let current = target.same_object(current, uid)?;
+            if current.field::<IgnoredAny>(&path).is_none() {
+                return Ok(None);
+            } else if value_in(object)? != value_in(&*decoded(current, &self.kind)?)? {
+                return Err(target.stale("it changed since it was read"));
+            }
+            Ok(Some(Call::MergePatchStatus(body::guarded(removal.clone(), Some(current)))))
+        });
+        target.record_of(written.await?).map(|reply| cx.note_status(reply))
+    }
+
     fn plan(
         &self,
         target: &Target,
         seen: &K,
         mut status: body::Fields,
         current: &Record,
-    ) -> Result<Option<Verb>, ClusterError> {
+    ) -> Result<Option<Call>, ClusterError> {
         let conditions: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
         status::stamp_conditions(&mut status, &conditions, seen.meta().generation, &Time(Timestamp::now()));
         let desired = body::Fields::from_iter((!status.is_empty()).then(|| ("status".into(), status.into())));
@@ -189,7 +218,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         {
             return Err(target.stale("it changed since it was read"));
         }
-        Ok(Some(Verb::ApplyStatus(target.body(desired, Some(current)))))
+        Ok(Some(Call::ApplyStatus(target.body(desired, Some(current)))))
     }
 
     /// Whether `current` differs from `seen` in anything that `desired` rests on or would overwrite.

@@ -10,7 +10,7 @@ use std::{
 
 use clap::{ArgMatches, Args, Command};
 
-use super::{Fields, Handle, Seal};
+use super::{Fields, Handle, NoOptions, Seal};
 
 type AnyValue = Arc<dyn Any + Send + Sync>;
 
@@ -43,13 +43,17 @@ pub struct Given<T>(Arc<OnceLock<Arc<T>>>);
 pub struct Flags<T>(Given<T>);
 
 impl<T: Send + Sync + 'static> Handle for Given<T> {
-    fn declare(fields: &mut Fields<'_>, _: Seal) -> Self {
+    type Options = NoOptions;
+
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
         Self::declare_slot(fields, None)
     }
 }
 
 impl<T: Args + Send + Sync + 'static> Handle for Flags<T> {
-    fn declare(fields: &mut Fields<'_>, _: Seal) -> Self {
+    type Options = NoOptions;
+
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
         let parse = |matches: &ArgMatches| Ok(Arc::new(T::from_arg_matches(matches)?) as AnyValue);
         Self(Given::declare_slot(fields, Some(FlagSet { augment: T::augment_args, parse })))
     }

@@ -5,14 +5,14 @@ use std::{marker::PhantomData, sync::Arc};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
+use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
     context::live::LiveCx,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         kind::{Kind, KindInfo},
     },
-    write::{api::Verb, body, guarded::Target, unchanged::patch_changes_nothing},
+    write::{api::Call, body, guarded::Target, unchanged::patch_changes_nothing},
 };
 
 /// Creates, applies, patches and deletes objects of kind `K` that have no owner.
@@ -48,7 +48,9 @@ pub struct Writer<K> {
 impl_clone_and_debug!(Writer { kind });
 
 impl<K: Kind + Serialize> Handle for Writer<K> {
-    fn declare(_: &mut Fields<'_>, _: Seal) -> Self {
+    type Options = NoOptions;
+
+    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
         Self { kind: KindInfo::of::<K>(), marker: PhantomData }
     }
 }
@@ -118,13 +120,13 @@ impl<K: Kind + Serialize> Writer<K> {
         let target = Target::of(cx, &self.kind, object.meta());
         let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
-        let patched = target.write(|current| {
+        let patched = target.write_to(uid, |current| {
             let current = target.same_object(current, uid)?;
             if required.is_some_and(|required| required != current.version.as_str()) {
                 return Err(target.stale("it changed since it was read"));
             }
             let is_needless = patch_changes_nothing(&patch, current);
-            Ok((!is_needless).then(|| Verb::MergePatch(body::guarded(patch.clone(), Some(current)))))
+            Ok((!is_needless).then(|| Call::MergePatch(body::guarded(patch.clone(), Some(current)))))
         });
         decoded(&*target.record_of(patched.await?)?, &self.kind)
     }
@@ -134,13 +136,6 @@ impl<K: Kind + Serialize> Writer<K> {
     pub async fn delete(&self, cx: &LiveCx, object: &K) -> Result<(), ClusterError> {
         let target = Target::of(cx, &self.kind, object.meta());
         let uid = target.uid_in(object.meta())?;
-        let deleted = target.write(|current| {
-            let doomed = current.filter(|current| *current.uid == *uid && !current.deleting);
-            Ok(doomed.map(|doomed| {
-                let preconditions = json!({"uid": uid, "resourceVersion": doomed.version});
-                Verb::Delete(json!({"propagationPolicy": "Background", "preconditions": preconditions}))
-            }))
-        });
-        deleted.await.map(drop)
+        target.delete(uid, |_| true).await
     }
 }

@@ -1,13 +1,13 @@
 //! The flags of every operator binary.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{
     Args, Subcommand, ValueEnum,
     builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
 
-use super::{Operator, logging, probes::BindAddress};
+use super::{Operator, RATE_RULE, is_rate, logging, server::BindAddress};
 use crate::{
     election::{LockType, Timings},
     vocabulary::names,
@@ -44,6 +44,14 @@ pub(super) struct StandardFlags {
     #[arg(value_parser = namespace_or_empty, help_heading = "Cluster")]
     watch_namespace: Vec<String>,
 
+    /// The most requests to send in a second, apart from the election's. 0 is no limit [default: 0]
+    #[arg(long, env = "KUBE_API_QPS", value_name = "NUMBER", value_parser = rate, help_heading = "Cluster")]
+    kube_api_qps: Option<f64>,
+
+    /// How many requests may go at once under --kube-api-qps [default: 30]
+    #[arg(long, env = "KUBE_API_BURST", value_name = "NUMBER", help_heading = "Cluster")]
+    kube_api_burst: Option<NonZeroU32>,
+
     /// Whether to hold an election. Without one, only one replica may ever run [default: true]
     #[arg(long, env = "LEADER_ELECT", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Leader election")]
@@ -78,9 +86,18 @@ pub(super) struct StandardFlags {
     #[arg(help_heading = "Leader election")]
     leader_elect_retry_period: Option<Duration>,
 
-    /// Where to serve /healthz, such as `:8081` or `127.0.0.1:8081`. `0` is nowhere [default: nowhere]
-    #[arg(long, env = "HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Probes")]
+    /// Where to serve /healthz and /readyz, such as `:8081` or `127.0.0.1:8081`. `0` is nowhere [default: nowhere]
+    #[arg(
+        long,
+        env = "HEALTH_PROBE_BIND_ADDRESS",
+        value_name = "ADDRESS",
+        help_heading = "Probes and metrics"
+    )]
     health_probe_bind_address: Option<BindAddress>,
+
+    /// Where to serve /metrics, such as `:8080` [default: nowhere]
+    #[arg(long, env = "METRICS_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Probes and metrics")]
+    metrics_bind_address: Option<BindAddress>,
 
     /// How log lines look
     #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
@@ -116,12 +133,18 @@ impl StandardFlags {
         if let Some(name) = &self.leader_elect_resource_name {
             lock.name.clone_from(name);
         }
-        if !self.watch_namespace.is_empty() {
-            operator.watched = self.watch_namespace.iter().filter(|name| !name.is_empty()).cloned().collect();
+        let watched: BTreeSet<_> =
+            self.watch_namespace.iter().filter(|name| !name.is_empty()).cloned().collect();
+        if !watched.is_empty() {
+            operator.watched = watched;
         }
         operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
         operator.activity_file.clone_from(&self.activity_file);
-        operator.probe_address.clone_from(&self.health_probe_bind_address);
+        operator.probe_address = self.health_probe_bind_address.clone().unwrap_or_default();
+        operator.metrics_address = self.metrics_bind_address.clone().unwrap_or_default();
+        let (per_second, burst) = operator.rate_limit;
+        operator.rate_limit =
+            (self.kube_api_qps.unwrap_or(per_second), self.kube_api_burst.map_or(burst, NonZeroU32::get));
         Ok(())
     }
 }
@@ -130,6 +153,10 @@ impl StandardFlags {
 fn namespace_or_empty(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     if name.is_empty() || names::is_label(name) { Ok(name.to_owned()) } else { Err(names::LABEL_RULE) }
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| is_rate(*rate)).ok_or(RATE_RULE)
 }
 
 fn lock_name(name: &str) -> Result<String, &'static str> {

@@ -5,7 +5,9 @@ mod binary;
 mod flags;
 mod kubeconfig;
 mod logging;
+mod metrics;
 mod probes;
+mod server;
 mod signals;
 
 use std::{collections::BTreeSet, fmt, path::PathBuf, sync::Arc, time::Duration};
@@ -13,20 +15,21 @@ use std::{collections::BTreeSet, fmt, path::PathBuf, sync::Arc, time::Duration};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::probes::BindAddress;
+use self::server::BindAddress;
 use crate::{
-    cache::shared::Caches,
-    client::connect::Connector,
+    cache::{
+        catalog::{Caches, Namespaces},
+        follow::follow_all,
+    },
+    client::{connect::Connector, pacer::Pacer},
     controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
     handle::Declarations,
     runtime::supervisor::{Candidacy, Patience, Process},
     vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
 };
-
-const FIRST_CONTACT: Duration = Duration::from_secs(15);
 
 /// Why an operator could not start, or had to stop.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -47,7 +50,10 @@ pub struct Operator {
     watched: BTreeSet<String>,
     patience: Patience,
     activity_file: Option<PathBuf>,
-    probe_address: Option<BindAddress>,
+    probe_address: BindAddress,
+    metrics_address: BindAddress,
+    /// Requests a second, where 0 is no limit, and the burst.
+    rate_limit: (f64, u32),
 }
 
 impl Operator {
@@ -62,13 +68,15 @@ impl Operator {
             candidacy: Candidacy { lock: Lock::new(&name), warm_standby: true, exit_on_loss: false },
             leader_elect: true,
             watched: BTreeSet::new(),
-            // With the abort and the release, this fits in the 30 s that Kubernetes gives a pod.
+            // Unless a write is left with no reply, this fits in the 30 s that Kubernetes gives a pod.
             patience: Patience {
                 grace_period: Duration::from_secs(20),
                 init_deadline: Duration::from_mins(2),
             },
             activity_file: None,
-            probe_address: None,
+            probe_address: BindAddress::default(),
+            metrics_address: BindAddress::default(),
+            rate_limit: (0.0, 30),
             name,
         }
     }
@@ -142,6 +150,12 @@ impl Operator {
         self
     }
 
+    /// Sends at most `burst` requests at once, and `per_second` in the long run. The election's are not
+    /// counted. By default, or with a rate of 0, there is no limit but the API server's own.
+    pub fn rate_limit(self, per_second: f64, burst: u32) -> Self {
+        Self { rate_limit: (per_second, burst), ..self }
+    }
+
     /// Runs the operator inside another program, until `shutdown` ends or a fatal error occurs.
     ///
     /// It reads no command line, handles no signal and sets up no logging. It takes a configuration
@@ -178,23 +192,36 @@ impl Operator {
     ) -> Result<(), String> {
         let Self { name, declarations, blueprints, candidacy, .. } = self;
         declarations.values.fill()?;
-        let activity = Arc::default();
-        let _probes =
-            self.probe_address.map(|address| probes::serve(&address, Arc::clone(&activity))).transpose()?;
-        let connector = Connector::new(config, &name);
-        let Some(version) = shutdown.run_until_cancelled(make_contact(&connector)).await.transpose()? else {
-            return Ok(());
+        let pacer = match self.rate_limit {
+            (0.0, _) => Pacer::default(),
+            (per_second, burst) => Pacer::limited(Duration::from_secs(1).div_f64(per_second), burst),
         };
-        tracing::info!("{name} is connected to Kubernetes {version} at {}", connector.server());
+        let connector = Connector::new(config, &name).paced_by(pacer);
+        let own = candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into();
+        let (followers, feeds) = tokio::sync::mpsc::unbounded_channel();
+        let namespaces = Namespaces { own, watched: self.watched };
         let process = Process {
-            caches: Arc::new(Caches::new(name.into(), declarations.catalog, &self.watched)),
-            namespace: candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into(),
+            caches: Arc::new(Caches::new(name.as_str().into(), declarations.catalog, namespaces, followers)),
+            switchboard: declarations.switchboard,
+            managers: blueprints.iter().map(|blueprint| blueprint.manager(&name)).collect(),
             connector,
             patience: self.patience,
-            activity,
+            activity: Arc::default(),
             shutdown,
             hook_runtime,
         };
+
+        let (activity, caches) = (process.activity.clone(), process.caches.clone());
+        let _metrics =
+            server::serve(&self.metrics_address, "--metrics-bind-address", metrics::pages(caches.clone()))?;
+        let probes = move |path: &str| probes::page(path, &activity, &caches);
+        let _probes = server::serve(&self.probe_address, "--health-probe-bind-address", probes)?;
+        let contact = process.shutdown.run_until_cancelled(make_contact(&process.connector));
+        let Some(version) = contact.await.transpose()? else { return Ok(()) };
+        tracing::info!("{name} is connected to Kubernetes {version} at {}", process.connector.server());
+
+        let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
+        let _followers = AbortOnDropHandle::new(tokio::spawn(followers));
         let _reporter = self.activity_file.map(|path| activity_file::keep(path, &process, blueprints.len()));
         process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await
     }
@@ -215,6 +242,9 @@ impl Operator {
         } else {
             problems.push(format!("an operator cannot be called {:?}. {}", self.name, names::LABEL_RULE));
         }
+        if !is_rate(self.rate_limit.0) || self.rate_limit.1 == 0 {
+            problems.push(format!("the rate limit is not valid. {RATE_RULE}, and a burst of 1 or more"));
+        }
         if self.blueprints.is_empty() {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
@@ -234,8 +264,14 @@ impl Operator {
     }
 }
 
+const RATE_RULE: &str = "Use 0 for no limit, or 0.001 or more requests a second";
+
+fn is_rate(per_second: f64) -> bool {
+    per_second == 0.0 || per_second >= 0.001
+}
+
 async fn make_contact(connector: &Connector) -> Result<String, String> {
-    connector.client()?.server_version(FIRST_CONTACT).await.map_err(|failure| {
+    connector.client()?.server_version().await.map_err(|failure| {
         let action = format_args!("reach the API server at {}", connector.server());
         let error = failure.to_error(action, &KindInfo::of::<CustomResourceDefinition>());
         let remedy = ". Check that the cluster is running, or choose another with --kubeconfig or --context";

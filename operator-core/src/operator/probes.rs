@@ -1,82 +1,36 @@
-//! `/healthz`, which fails only for what a restart would cure.
+//! `/healthz` fails only for what a restart would cure. `/readyz` fails while this replica lacks a cache
+//! or a right that it needs. Neither fails for an outage of the API server.
 
-use std::{
-    convert::Infallible,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
-    str::FromStr,
-    sync::Arc,
-    time::Duration,
+use super::server::Page;
+use crate::{
+    cache::{
+        catalog::Caches,
+        feed::{Origin, Presence},
+    },
+    runtime::activity::Activity,
+    vocabulary::cluster_error::ErrorKind,
 };
 
-use http::{Response, StatusCode};
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, task::JoinSet};
-use tokio_util::task::AbortOnDropHandle;
-
-use crate::runtime::activity::Activity;
-
-/// A client that says nothing for this long is dropped.
-const PATIENCE: Duration = Duration::from_secs(10);
-
-/// The addresses to try in turn. With none, nothing is served.
-#[derive(Clone, Debug)]
-pub(super) struct BindAddress(Vec<SocketAddr>);
-
-impl FromStr for BindAddress {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let addresses = match text.strip_prefix(':').map(u16::from_str) {
-            _ if matches!(text, "" | "0") => Some(Vec::new()),
-            // The first takes IPv4 too, and the second is for a machine with no IPv6.
-            Some(Ok(port)) => {
-                Some(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()])
-            }
-            _ => text.to_socket_addrs().ok().map(Iterator::collect),
-        };
-        addresses.map(Self).ok_or("Write an address as in :8081 or 127.0.0.1:8081")
-    }
-}
-
-/// Serves until the result is dropped.
-pub(super) fn serve(
-    BindAddress(addresses): &BindAddress,
-    activity: Arc<Activity>,
-) -> Result<Option<AbortOnDropHandle<Infallible>>, String> {
-    let Some(last) = addresses.last() else { return Ok(None) };
-    let listener = std::net::TcpListener::bind(addresses.as_slice())
-        .and_then(|listener| listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)))
-        .map_err(|error| format!("cannot listen on {last}: {error}. Change --health-probe-bind-address"))?;
-    tracing::info!("serving probes on {}", listener.local_addr().unwrap_or(*last));
-    Ok(Some(AbortOnDropHandle::new(tokio::spawn(accept(listener, activity)))))
-}
-
-async fn accept(listener: TcpListener, activity: Arc<Activity>) -> Infallible {
-    let mut connections = JoinSet::new();
-    loop {
-        while connections.try_join_next().is_some() {}
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let activity = activity.clone();
-        let service = service_fn(move |request| std::future::ready(answer(request.uri().path(), &activity)));
-        let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-        connections.spawn(server.serve_connection(TokioIo::new(stream), service));
-    }
-}
-
-fn answer(path: &str, activity: &Activity) -> http::Result<Response<String>> {
-    let (status, text) = match path {
-        "/healthz" if activity.is_hung() => (
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "a hook of the last term blocks its thread, and cannot be stopped\n",
-        ),
-        "/healthz" => (StatusCode::OK, "ok"),
-        _ => (StatusCode::NOT_FOUND, "not found\n"),
+pub(super) fn page(path: &str, activity: &Activity, caches: &Caches) -> Option<Page> {
+    let hung = "a hook of the last term blocks its thread, and cannot be stopped";
+    let problems = match path {
+        "/healthz" => Vec::from_iter(activity.is_hung().then(|| hung.to_owned())),
+        "/readyz" => unreadiness(activity, caches),
+        _ => return None,
     };
-    Response::builder().status(status).header(http::header::CONTENT_TYPE, "text/plain").body(text.to_owned())
+    let text = if problems.is_empty() { "ok".into() } else { problems.join("\n") + "\n" };
+    Some(Page { is_success: problems.is_empty(), content_type: "text/plain; charset=utf-8", text })
+}
+
+fn unreadiness(activity: &Activity, caches: &Caches) -> Vec<String> {
+    let feeds = caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
+    let problems = feeds.filter_map(|feed| {
+        let state = feed.state.borrow();
+        let is_listed = state.presence != Presence::Unknown;
+        match &state.trouble {
+            Some(error) if !is_listed || error.kind() == ErrorKind::Forbidden => Some(error.to_string()),
+            _ => (!is_listed).then(|| format!("{feed} is not listed yet")),
+        }
+    });
+    problems.chain((!activity.has_role()).then(|| "it neither leads nor stands by yet".into())).collect()
 }

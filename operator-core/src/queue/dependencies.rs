@@ -3,13 +3,16 @@
 //! Dependencies are data, never closures, and they go when their key does.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
+    hash::{Hash, Hasher},
     sync::Arc,
 };
 
+use kube::core::{Selector, SelectorExt};
+
 use super::Task;
 use crate::{
-    cache::{StoreId, store::Change},
+    cache::{StoreId, entry::GroupingId, store::Change},
     vocabulary::key::ObjectKey,
 };
 
@@ -21,16 +24,38 @@ const MOST_PER_KIND: usize = 256;
 pub(crate) enum Scope {
     Name(ObjectKey),
     Namespace(Arc<str>),
+    /// In one namespace, or in all.
+    Labels(Option<Arc<str>>, Labels),
+    /// The objects that have this key in an index.
+    Indexed(GroupingId, ObjectKey),
     Undecodable,
     All,
+    /// No object, but whether the store is listed, absent or failing.
+    State,
+}
+
+/// A label selector that can be a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Labels(pub(crate) Arc<Selector>);
+
+impl Hash for Labels {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.to_string().hash(state);
+    }
 }
 
 impl Scope {
-    /// Every scope that holds the old or the new object.
+    /// Every scope that holds the old or the new object, except those by label.
     fn touched_by(change: &Change) -> impl Iterator<Item = Self> {
         let namespace = change.key.namespace().map(|namespace| Self::Namespace(namespace.into()));
         let undecodable = change.sides().any(|entry| entry.error.is_some()).then_some(Self::Undecodable);
-        [Self::Name(change.key.clone()), Self::All].into_iter().chain(namespace).chain(undecodable)
+        let keys = change.sides().flat_map(|entry| entry.groups());
+        let indexed = keys.map(|(grouping, key)| Self::Indexed(*grouping, key.clone()));
+        [Self::Name(change.key.clone()), Self::All]
+            .into_iter()
+            .chain(namespace)
+            .chain(undecodable)
+            .chain(indexed)
     }
 }
 
@@ -50,24 +75,33 @@ struct Read {
 pub(crate) struct Dependencies {
     reads: HashMap<Task, Vec<Read>>,
     readers: HashMap<Dependency, BTreeSet<Task>>,
+    /// The selectors that have readers, by store and namespace. A change is tried against each.
+    selectors: HashMap<(StoreId, Option<Arc<str>>), HashSet<Labels>>,
 }
 
 impl Dependencies {
     /// To be called before the read, so that no change can fall between the two.
     pub(crate) fn record(&mut self, task: &Task, mut dependency: Dependency) {
         let store = dependency.store;
-        let reads = self.reads.entry(task.clone()).or_default();
-        let mut on_kind = 0;
-        for read in reads.iter_mut().filter(|read| read.dependency.store == store) {
+        // A dependency on all objects stands in for any other, but not for one on the state.
+        let is_about_objects = dependency.scope != Scope::State;
+        let is_alike = |read: &Read| {
+            read.dependency.store == store && (read.dependency.scope != Scope::State) == is_about_objects
+        };
+        let mut alike = 0;
+        for read in self.reads.entry(task.clone()).or_default().iter_mut().filter(|read| is_alike(read)) {
             if read.dependency == dependency || (read.is_fresh && read.dependency.scope == Scope::All) {
                 read.is_fresh = true;
                 return;
             }
-            on_kind += 1;
+            alike += 1;
         }
-        if on_kind >= MOST_PER_KIND {
-            self.retain(task, |read| read.dependency.store != store);
+        if alike >= MOST_PER_KIND {
+            self.retain(task, |read| !is_alike(read));
             dependency.scope = Scope::All;
+        }
+        if let Scope::Labels(namespace, labels) = &dependency.scope {
+            self.selectors.entry((store, namespace.clone())).or_default().insert(labels.clone());
         }
         self.readers.entry(dependency.clone()).or_default().insert(task.clone());
         self.reads.entry(task.clone()).or_default().push(Read { dependency, is_fresh: true });
@@ -82,18 +116,55 @@ impl Dependencies {
         self.retain(task, |_| false);
     }
 
+    pub(crate) fn forget_store(&mut self, task: &Task, store: StoreId) {
+        self.retain(task, |read| read.dependency.store != store);
+    }
+
+    pub(crate) fn reads_state(&self, task: &Task, store: StoreId) -> bool {
+        self.readers.get(&Dependency { store, scope: Scope::State }).is_some_and(|tasks| tasks.contains(task))
+    }
+
+    pub(crate) fn has(&self, task: &Task) -> bool {
+        self.reads.contains_key(task)
+    }
+
     /// The keys that read the old or the new object. One may come more than once.
     pub(crate) fn readers(&self, store: StoreId, change: &Change) -> impl Iterator<Item = &Task> {
-        Scope::touched_by(change)
-            .filter_map(move |scope| self.readers.get(&Dependency { store, scope }))
-            .flatten()
+        let scopes = Scope::touched_by(change).chain(self.selectors_matching(store, change));
+        scopes.filter_map(move |scope| self.readers.get(&Dependency { store, scope })).flatten()
+    }
+
+    pub(crate) fn readers_of_state(&self, store: StoreId) -> impl Iterator<Item = &Task> {
+        self.readers.get(&Dependency { store, scope: Scope::State }).into_iter().flatten()
+    }
+
+    fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<Scope> {
+        let (mut scopes, mut sides) = (Vec::new(), None);
+        for namespace in [None].into_iter().chain(change.key.namespace().map(|name| Some(Arc::from(name)))) {
+            for labels in self.selectors.get(&(store, namespace.clone())).into_iter().flatten() {
+                let sides = sides
+                    .get_or_insert_with(|| Vec::from_iter(change.sides().map(|side| side.record.labels())));
+                if sides.iter().any(|side| labels.0.matches(side)) {
+                    scopes.push(Scope::Labels(namespace.clone(), labels.clone()));
+                }
+            }
+        }
+        scopes
     }
 
     fn retain(&mut self, task: &Task, mut keep: impl FnMut(&mut Read) -> bool) {
         let Some(reads) = self.reads.get_mut(task) else { return };
         for Read { dependency, .. } in reads.extract_if(.., |read| !keep(read)) {
-            if self.readers.get_mut(&dependency).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty()) {
-                self.readers.remove(&dependency);
+            if !self.readers.get_mut(&dependency).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty())
+            {
+                continue;
+            }
+            self.readers.remove(&dependency);
+            if let Scope::Labels(namespace, labels) = dependency.scope {
+                let place = (dependency.store, namespace);
+                if self.selectors.get_mut(&place).is_some_and(|all| all.remove(&labels) && all.is_empty()) {
+                    self.selectors.remove(&place);
+                }
             }
         }
         if reads.is_empty() {
@@ -103,79 +174,5 @@ impl Dependencies {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::{queue::LaneId, testing};
-
-    fn task(name: u8) -> Task {
-        Task { lane: LaneId(0), key: testing::key(name) }
-    }
-
-    fn readers_of(dependencies: &Dependencies, store: usize, key: ObjectKey) -> BTreeSet<Task> {
-        dependencies.readers(StoreId(store), &Change { key, old: None, new: None }).cloned().collect()
-    }
-
-    fn covers(dependency: &Dependency, store: usize, key: &ObjectKey) -> bool {
-        dependency.store == StoreId(store)
-            && match &dependency.scope {
-                Scope::Name(name) => name == key,
-                Scope::Namespace(namespace) => key.namespace() == Some(namespace),
-                Scope::Undecodable => false,
-                Scope::All => true,
-            }
-    }
-
-    fn dependency() -> impl Strategy<Value = Dependency> {
-        let scope = prop_oneof![
-            6 => (0..5u8).prop_map(|name| Scope::Name(testing::key(name))),
-            2 => (0..2u8).prop_map(|space| Scope::Namespace(format!("space-{space}").into())),
-            1 => Just(Scope::All),
-        ];
-        (0..2usize, scope).prop_map(|(store, scope)| Dependency { store: StoreId(store), scope })
-    }
-
-    proptest! {
-        #![proptest_config(testing::seeded(300))]
-
-        #[test]
-        fn a_change_wakes_exactly_the_keys_that_read_it(
-            runs in proptest::collection::vec((0..4u8, proptest::collection::vec(dependency(), 0..4), any::<bool>()), 0..30),
-        ) {
-            let mut dependencies = Dependencies::default();
-            let mut model = BTreeMap::<Task, Vec<Dependency>>::new();
-            for (name, reads, succeeded) in runs {
-                reads.iter().for_each(|read| dependencies.record(&task(name), read.clone()));
-                dependencies.finish(&task(name), succeeded);
-                let kept = model.entry(task(name)).or_default();
-                kept.retain(|_| !succeeded);
-                kept.extend(reads);
-                for (store, key) in (0..10u8).map(|n| (usize::from(n / 5), testing::key(n % 5))) {
-                    let expected = model.iter().filter(|(_, reads)| reads.iter().any(|read| covers(read, store, &key)));
-                    let expected: BTreeSet<_> = expected.map(|(task, _)| task.clone()).collect();
-                    prop_assert_eq!(readers_of(&dependencies, store, key), expected);
-                }
-            }
-            model.keys().for_each(|task| dependencies.forget(task));
-            prop_assert!(dependencies.reads.is_empty() && dependencies.readers.is_empty());
-        }
-    }
-
-    #[test]
-    fn many_reads_of_one_kind_collapse_into_one_and_narrow_again() {
-        let name = |number: usize| ObjectKey::new(None, &number.to_string());
-        let read = |number| Dependency { store: StoreId(0), scope: Scope::Name(name(number)) };
-        let mut dependencies = Dependencies::default();
-        (0..1000).for_each(|number| dependencies.record(&task(0), read(number)));
-        dependencies.finish(&task(0), true);
-        assert_eq!(dependencies.readers.len(), 1);
-        assert_eq!(readers_of(&dependencies, 0, name(3)).len(), 1);
-
-        dependencies.record(&task(0), read(7));
-        dependencies.finish(&task(0), true);
-        assert_eq!(readers_of(&dependencies, 0, name(3)).len(), 0);
-    }
-}
+#[path = "dependencies_tests.rs"]
+mod tests;

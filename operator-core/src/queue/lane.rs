@@ -153,6 +153,10 @@ impl Lane {
         self.place(now, ticket.key.clone());
     }
 
+    pub(crate) fn is_woken(&self, key: &ObjectKey) -> bool {
+        self.slots.get(key).is_some_and(|slot| slot.woken.is_some())
+    }
+
     /// When a waiting key falls due.
     pub(crate) fn next_due(&self) -> Option<Instant> {
         self.waiting.first().map(|(due, _)| *due)

@@ -2,7 +2,7 @@
 //! being woken by its own writes.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -44,6 +44,8 @@ pub(crate) enum Outcome {
     Retry {
         backoff: Backoff,
         error: String,
+        /// Whether the run only lost a race, which is nobody's fault.
+        is_quiet: bool,
     },
     Stalled {
         error: String,
@@ -60,6 +62,10 @@ pub(crate) struct WriteTarget {
 }
 
 impl WriteTarget {
+    pub(crate) fn new(kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
+        Self { kind: kind.clone(), key: Some(key.clone()).filter(|key| !key.name().is_empty()) }
+    }
+
     fn covers(&self, object: &ChangedObject) -> bool {
         self.key.as_ref().is_none_or(|key| *key == object.key) && self.kind == object.kind
     }
@@ -111,6 +117,8 @@ pub(crate) struct Scheduler {
     errors: BTreeMap<Task, String>,
     /// The lanes with news since [`take_stirred`](Self::take_stirred).
     stirred: Vec<LaneId>,
+    /// The lanes of controllers that wait for a kind.
+    paused: BTreeSet<LaneId>,
     runs_started: u64,
 }
 
@@ -123,6 +131,21 @@ impl Scheduler {
     pub(crate) fn seed(&mut self, now: Instant, lane: LaneId, keys: Vec<ObjectKey>) {
         if let Some(lane) = self.lane(lane) {
             keys.into_iter().for_each(|key| lane.seed(now, key));
+        }
+    }
+
+    /// A paused lane does not grow. Init and the pass after it make up for what it lets go by.
+    pub(crate) fn set_paused(&mut self, lane: LaneId, is_paused: bool) {
+        if is_paused {
+            self.paused.insert(lane)
+        } else {
+            self.paused.remove(&lane)
+        };
+    }
+
+    pub(crate) fn state_changed(&mut self, now: Instant, kind: &KindInfo, store: StoreId) {
+        for task in Vec::from_iter(self.dependencies.readers_of_state(store).cloned()) {
+            self.wake(now, task, Cause::Kind(kind.kind.clone()));
         }
     }
 
@@ -141,7 +164,7 @@ impl Scheduler {
         }
         // Even after its own deletion a key runs: to report it, and to drop what the key holds.
         for (task, gone) in mourners {
-            if let Some(gone) = gone {
+            if let Some(gone) = gone.filter(|_| !self.paused.contains(&task.lane)) {
                 self.gone.entry(task.clone()).or_default().push_back(gone);
             }
             self.wake(now, task, Cause::Change(object.clone()));
@@ -172,7 +195,11 @@ impl Scheduler {
         let task = &id.task;
         let Some(run) = self.runs.remove(task) else { return };
         let asked_to_stay = run.rerun_after.is_some() || self.topics.wants_any(task);
-        let served = matches!(outcome, Outcome::Done { .. }) && !run.ticket.has_other_causes;
+        // A hook that may have seen a change since the notice may no longer have wanted it.
+        let was_disturbed = run.ticket.has_other_causes
+            || !run.suspects.is_empty()
+            || self.lane(task.lane).is_some_and(|lane| lane.is_woken(&task.key));
+        let served = matches!(outcome, Outcome::Done { .. }) && !was_disturbed;
         match outcome {
             Outcome::Gone if !asked_to_stay => self.dependencies.forget(task),
             _ => self
@@ -182,7 +209,7 @@ impl Scheduler {
         let (sequel, error) = match outcome {
             Outcome::Done { every } => (Sequel::Rest(run.rerun_after.into_iter().chain(every).min()), None),
             Outcome::Finalizing | Outcome::Gone => (Sequel::Rest(run.rerun_after), None),
-            Outcome::Retry { backoff, error } => (Sequel::Retry(backoff), Some(error)),
+            Outcome::Retry { backoff, error, .. } => (Sequel::Retry(backoff), Some(error)),
             Outcome::Stalled { error } => (Sequel::Stall, Some(error)),
             Outcome::Interrupted => (Sequel::Requeue, self.errors.get(task).cloned()),
         };
@@ -205,6 +232,17 @@ impl Scheduler {
     pub(crate) fn depend(&mut self, id: &RunId, dependency: Dependency) {
         if self.run(id).is_some() {
             self.dependencies.record(&id.task, dependency);
+        }
+    }
+
+    /// Whether `task` runs again when the state of `store` changes.
+    pub(crate) fn depends_on(&self, task: &Task, store: StoreId) -> bool {
+        self.dependencies.reads_state(task, store)
+    }
+
+    pub(crate) fn forget_store(&mut self, id: &RunId, store: StoreId) {
+        if self.run(id).is_some() {
+            self.dependencies.forget_store(&id.task, store);
         }
     }
 
@@ -294,6 +332,12 @@ impl Scheduler {
     }
 
     pub(crate) fn wake(&mut self, at: Instant, task: Task, cause: Cause) {
+        // A key that holds something must still run, if only to drop it.
+        let holds_something =
+            || self.dependencies.has(&task) || self.topics.has(&task) || self.errors.contains_key(&task);
+        if self.paused.contains(&task.lane) && !holds_something() {
+            return;
+        }
         if let Some(lane) = self.lane(task.lane) {
             lane.wake(at, task.key, cause);
         }

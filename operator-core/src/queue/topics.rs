@@ -97,6 +97,10 @@ impl Topics {
         woken
     }
 
+    pub(super) fn has(&self, task: &Task) -> bool {
+        self.turns.contains_key(task)
+    }
+
     pub(super) fn wants_any(&self, task: &Task) -> bool {
         self.runs.get(task).is_some_and(|run| !run.wanted.is_empty())
     }

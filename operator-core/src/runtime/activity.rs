@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, Weak,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -24,6 +24,8 @@ pub(crate) struct Activity {
     serving: AtomicUsize,
     /// How many terms have a hook that could not be aborted.
     hung: AtomicUsize,
+    /// Whether the process has come as far as leading with current caches, or standing by.
+    has_role: AtomicBool,
     init_problems: Mutex<BTreeMap<&'static str, String>>,
 }
 
@@ -68,6 +70,14 @@ impl Activity {
         Counted::new(&self.hung)
     }
 
+    pub(super) fn found_its_role(&self) {
+        self.has_role.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_role(&self) -> bool {
+        self.has_role.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn is_hung(&self) -> bool {
         self.hung.load(Ordering::Relaxed) > 0
     }
@@ -92,22 +102,22 @@ impl Activity {
         for worker in workers {
             let (term, name) = (&worker.author.term, worker.blueprint.name);
             report.writes += worker.author.ledger.sent();
-            for feed in &worker.feeds {
-                if feed.presence() == Presence::Absent {
-                    report
-                        .problems
-                        .push(format!("{name} waits for {}, which the cluster does not serve", feed.kind));
-                }
-                let undecodable = term.caches.stores_of(&feed.kind).flat_map(|shared| {
-                    shared.read(|store| {
-                        let errors = store.undecodable().filter_map(|entry| {
-                            Some(entry.error.as_ref()?.about(&feed.kind, &entry.record.key))
-                        });
-                        errors.take(MOST_PROBLEMS).map(|error| error.to_string()).collect::<Vec<_>>()
-                    })
-                });
-                report.problems.extend(undecodable);
+            for feed in worker.feeds.iter().filter(|feed| feed.presence() == Presence::Absent) {
+                let kind = &feed.source.kind;
+                report.problems.push(format!("{name} waits for {kind}, which the cluster does not serve"));
             }
+            for shared in worker.blueprint.stores.keys().map(|id| term.caches.store(*id)) {
+                report.problems.extend(shared.trouble().map(|error| error.to_string()));
+                shared.read(|store| {
+                    let errors = store
+                        .undecodable()
+                        .filter_map(|entry| Some(entry.error.as_ref()?.about(&entry.record.key)));
+                    report.problems.extend(errors.take(MOST_PROBLEMS).map(|error| error.to_string()));
+                });
+            }
+            let watches =
+                Vec::from_iter(term.watches.lock().values().flatten().filter_map(|watch| watch.store().ok()));
+            report.idle &= watches.iter().all(|store| store.is_listed() || store.is_absent());
             term.schedule(|scheduler| {
                 report.idle &= !scheduler.is_busy();
                 let ours = scheduler

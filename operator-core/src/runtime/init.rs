@@ -84,7 +84,10 @@ impl Worker {
         match stage {
             InitStage::Elected => attempt(timeout, lifecycle.on_elected(&cx)).await?,
             InitStage::Init => {
-                parent.run_until_cancelled(self.settle_writes()).await;
+                // Init must see the controller's own earlier writes, even those whose reply was lost.
+                let settled = parent.run_until_cancelled(self.author.settle()).await.transpose();
+                settled.map_err(|error| HookFailure::Error(error.into()))?;
+                let _turn = parent.run_until_cancelled(self.blueprint.turn()).await;
                 if parent.is_cancelled() {
                     return Err(HookFailure::Error("the term is over".into()));
                 }
@@ -93,12 +96,5 @@ impl Worker {
         }
         self.activity.init_succeeded(self.blueprint.name);
         Ok(())
-    }
-
-    /// Init must see the controller's own earlier writes, even those whose reply was lost.
-    async fn settle_writes(&self) {
-        if !self.author.ledger.settle().await {
-            futures::future::join_all(self.feeds.iter().map(|feed| feed.relist())).await;
-        }
     }
 }

@@ -51,7 +51,33 @@ impl Run<'_> {
                 LaneHooks::Groups(hook) => self.run_group(hook).await,
             }
         };
-        steps.await.unwrap_or_else(|outcome| outcome)
+        let outcome = steps.await.unwrap_or_else(|outcome| outcome);
+        match &self.plan.hooks {
+            LaneHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
+                self.show(type_, outcome).await
+            }
+            _ => outcome,
+        }
+    }
+
+    /// Shows a failure on the object, or withdraws the last one.
+    async fn show(&self, type_: &str, outcome: Outcome) -> Outcome {
+        let error = match &outcome {
+            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error } => {
+                Some(error.as_str())
+            }
+            Outcome::Done { .. } | Outcome::Finalizing => None,
+            Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
+        };
+        let Some(entry) = self.entry() else { return outcome };
+        match self.target().show_error(&entry.record.uid, type_, error).await {
+            Ok(()) => outcome,
+            Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
+            Err(failure) => {
+                tracing::warn!("the error does not show on the object: {failure}");
+                outcome
+            }
+        }
     }
 
     /// Reads live each object that an earlier run may or may not have written.
@@ -59,24 +85,16 @@ impl Run<'_> {
         let term = self.cx.term();
         let mut doubts = term.schedule(|scheduler| scheduler.take_doubts(self.task));
         while let Some(doubt) = doubts.pop() {
-            // Only a cache can be out of date.
-            let feeds = term.feeds.iter().filter(|feed| feed.kind == doubt.kind);
-            let result = match &doubt.key {
-                Some(key) if feeds.clone().next().is_some() => {
-                    self.cx.read_live(&doubt.kind, key).await.map(drop)
-                }
-                Some(_) => Ok(()),
-                None => {
-                    futures::future::join_all(feeds.map(|feed| feed.relist())).await;
-                    Ok(())
-                }
-            };
-            if let Err(error) = result {
+            let refreshed = tokio::select! { () = self.cx.cancelled() => None, read = self.cx.refresh(&doubt) => Some(read) };
+            if refreshed != Some(Ok(())) {
                 doubts.push(doubt);
                 term.schedule(|scheduler| {
                     doubts.into_iter().for_each(|doubt| scheduler.doubt(self.task, doubt))
                 });
-                return Err(self.own_failure("the read after a lost reply", error));
+                let failure = refreshed
+                    .and_then(Result::err)
+                    .map(|error| self.own_failure("the read after a lost reply", error));
+                return Err(failure.unwrap_or(Outcome::Interrupted));
             }
         }
         Ok(())
@@ -109,7 +127,10 @@ impl Run<'_> {
                 self.report_gone(hook, gone).await?;
                 continue;
             }
-            let Some(entry) = entry.filter(|entry| entry.good.is_some()) else { return Ok(Outcome::Gone) };
+            let Some(entry) = entry else { return Ok(Outcome::Gone) };
+            if entry.good.is_none() {
+                return Ok(self.set_aside(hooks, &entry));
+            }
             let outcome = if entry.record.deleting {
                 self.finalize(hooks, &entry).await?
             } else {
@@ -121,17 +142,34 @@ impl Run<'_> {
         }
     }
 
+    /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
+    fn set_aside(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
+        let present = entry.record.finalizers();
+        let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
+        let Some((name, _)) = ours else { return Outcome::Gone };
+        let error = format!(
+            "{} {} waits for the finalizer {name}, which cannot run because the object does not decode. \
+             Correct the object, or clean up by hand and remove the finalizer",
+            self.store().kind.kind,
+            self.task.key
+        );
+        tracing::error!("{error}");
+        self.cx.term().report(self.store(), entry, "FinalizerBlocked", error.clone());
+        Outcome::Stalled { error }
+    }
+
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> Step<()> {
         match self.call("on_gone", hook, self.arm(hook).await?, gone).await {
             // An object that is gone will never change, so a permanent error is the last word on it.
             Ok(()) | Err(Outcome::Stalled { .. }) => {
-                Ok(self.cx.term().schedule(|scheduler| scheduler.pop_gone(self.task)))
+                self.cx.term().schedule(|scheduler| scheduler.pop_gone(self.task));
+                Ok(())
             }
             Err(outcome) => Err(outcome),
         }
     }
 
-    /// `None` if the object was replaced or marked for deletion before the hook could start.
+    /// `None` if the object was replaced or marked for deletion meanwhile.
     async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
         if !hooks.finalizers.is_empty() {
             let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
@@ -143,7 +181,10 @@ impl Run<'_> {
             let Some(entry) = self.newest_of(entry) else { return Ok(None) };
             self.call("reconcile", hook, armed, entry).await?;
         }
-        Ok(Some(Outcome::Done { every: self.plan.every }))
+        // The hook may have deleted the object itself, and a key is not woken by its own write.
+        let is_finalizing =
+            self.entry().is_some_and(|now| now.record.deleting) && !hooks.finalizers.is_empty();
+        Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
     }
 
     /// `None` if the object went before a hook could start.
@@ -191,6 +232,7 @@ impl Run<'_> {
     fn judge(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
         let error = format!("{what} {failure}");
         let is_other_trouble = |error: &ClusterError| error.kind() != ErrorKind::Stale;
+        let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
         match (failure.severity(), failure) {
             (Severity::Fatal, _) => {
                 let problem = format!("{error} (controller `{}`, key {})", self.controller, self.task.key);
@@ -206,13 +248,16 @@ impl Run<'_> {
             {
                 self.rerun(error, backoff)
             }
+            (_, HookFailure::Error(cause)) if cause.downcast_ref().is_some_and(is_not_synced) => {
+                self.rerun(error, backoff)
+            }
             (Severity::Permanent, _) => {
                 tracing::error!("{error}. It will not be retried until something changes");
                 Outcome::Stalled { error }
             }
             (Severity::Transient, _) => {
                 tracing::error!("{error}. Trying again in {:.1?}", backoff.delay(self.cx.attempt()));
-                Outcome::Retry { backoff, error }
+                Outcome::Retry { backoff, error, is_quiet: false }
             }
         }
     }
@@ -224,7 +269,11 @@ impl Run<'_> {
         } else {
             tracing::warn!("{error}. Running again");
         }
-        Outcome::Retry { backoff: Backoff { first: Backoff::RECONCILE.first, ..backoff }, error }
+        Outcome::Retry {
+            backoff: Backoff { first: Backoff::RECONCILE.first, ..backoff },
+            error,
+            is_quiet: true,
+        }
     }
 
     fn store(&self) -> &SharedStore {

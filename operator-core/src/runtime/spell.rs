@@ -1,7 +1,6 @@
 //! One term, from its first hook to the moment when nothing of it can act any more.
 
 use std::{
-    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,14 +11,15 @@ use std::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{crew::Crew, init::InitStage, supervisor::Process, worker::Worker};
 use crate::{
     cache::{
+        catalog::Caches,
         feed::{Feed, FeedHold},
         handover::Handover,
-        shared::{Caches, Subscriber},
+        shared::Subscriber,
     },
     context::{
         live::Author,
@@ -28,11 +28,15 @@ use crate::{
     controller::blueprint::Blueprint,
     election::fence::Fence,
     queue::scheduler::Scheduler,
-    write::ledger::WriteLedger,
+    vocabulary::cluster_error::ClusterError,
+    write::{ledger::WriteLedger, recorder::Recorder},
 };
 
 /// An aborted task ends at its next `.await`. One that takes longer than this is blocking its thread.
 const ABORT_TIME: Duration = Duration::from_secs(3);
+
+/// How long each of the last Events, and the reads for the hand-over note, may hold up a release.
+const PARTING_TIME: Duration = Duration::from_secs(1);
 
 /// How a term ended.
 pub(super) struct Ended {
@@ -52,7 +56,7 @@ pub(super) struct Spell {
 }
 
 pub(super) fn feeds_of(caches: &Caches, blueprints: &[Arc<Blueprint>]) -> Vec<Arc<Feed>> {
-    caches.feeds_of(&BTreeSet::from_iter(blueprints.iter().flat_map(|blueprint| &blueprint.stores).copied()))
+    caches.feeds_of(blueprints.iter().flat_map(|blueprint| blueprint.stores.keys()))
 }
 
 impl Spell {
@@ -61,7 +65,7 @@ impl Spell {
         blueprints: &[Arc<Blueprint>],
         fence: Arc<Fence>,
     ) -> Result<Arc<Self>, String> {
-        let (mut scheduler, mut bells) = (Scheduler::default(), Vec::new());
+        let (mut scheduler, mut addresses) = (Scheduler::default(), Vec::new());
         let mut queues = Vec::new();
         for blueprint in blueprints {
             let bell = Arc::new(Notify::new());
@@ -70,28 +74,35 @@ impl Spell {
                 .iter()
                 .map(|plan| (scheduler.add_lane(plan.trigger.clone(), plan.pacing), plan.clone()));
             queues.push((lanes.collect::<Vec<_>>(), bell.clone()));
-            bells.extend(blueprint.lanes.iter().map(|_| bell.clone()));
+            addresses.extend(blueprint.lanes.iter().map(|plan| (plan.address, bell.clone())));
         }
+        let leading = blueprints.iter().filter(|blueprint| !blueprint.every_replica);
         let _hooks_drive_their_own_connections = process.hook_runtime.enter();
         let term = Arc::new(Term {
             caches: process.caches.clone(),
             feeds: feeds_of(&process.caches, blueprints),
             api: Arc::new(process.connector.fenced_client(fence.clone())?),
             fence,
-            namespace: process.namespace.clone(),
+            recorder: Recorder::default(),
+            reported: leading.flat_map(|blueprint| blueprint.stores.keys().copied()).collect(),
+            managers: process.managers.clone(),
+            watches: Mutex::default(),
             scheduler: Mutex::new(scheduler),
-            bells,
+            lanes: addresses,
             closing: CancellationToken::new(),
             ending: Mutex::new(None),
         });
+        process.switchboard.connect(&term);
         let crew = Crew::on(process.hook_runtime.clone());
         let workers = blueprints.iter().zip(queues).map(|(blueprint, (lanes, bell))| {
-            let manager = format!("{}/{}", process.caches.operator, blueprint.name).into();
+            let manager = blueprint.manager(&process.caches.operator);
+            let required =
+                blueprint.stores.iter().filter(|(_, is_required)| **is_required).map(|(store, _)| store);
             Arc::new(Worker {
                 author: Author { term: term.clone(), manager, ledger: WriteLedger::default() },
                 blueprint: blueprint.clone(),
                 lanes,
-                feeds: process.caches.feeds_of(&blueprint.stores),
+                feeds: process.caches.feeds_of(required),
                 bell,
                 crew: crew.clone(),
                 patience: process.patience,
@@ -112,7 +123,10 @@ impl Spell {
     /// Runs the term. `handover` is what the last leader left.
     pub(super) async fn run(self: &Arc<Self>, process: &Process, handover: Handover) -> Ended {
         let _abort = (self.crew.abort_on_drop(), self.term.closing.clone().drop_guard());
-        self.crew.spawn(self.clone().start(handover));
+        let term = self.term.clone();
+        let publish = async move { term.recorder.publish(&*term.api, &term.fence).await };
+        let _publisher = AbortOnDropHandle::new(process.hook_runtime.spawn(publish));
+        self.crew.spawn(self.clone().start(handover, process.patience.init_deadline));
         tokio::select! {
             () = process.shutdown.cancelled() => self.term.end(Ending::Shutdown),
             () = self.term.fence.closed() => self.term.end(Ending::Lost),
@@ -122,16 +136,18 @@ impl Spell {
         self.workers.iter().for_each(|worker| worker.author.ledger.close());
         let mut is_accounted_for = is_quiet && self.was_current.load(Ordering::Relaxed);
         if is_quiet {
+            let _ = tokio::time::timeout(PARTING_TIME, self.term.recorder.drained()).await;
             join_all(self.workers.iter().map(|worker| worker.drop_state())).await;
-            let settled = join_all(self.workers.iter().map(|worker| worker.author.ledger.settle())).await;
-            is_accounted_for &= settled.iter().all(|every_reply_came| *every_reply_came);
+            join_all(self.workers.iter().map(|worker| worker.author.ledger.come_to_rest())).await;
+            let settled = tokio::time::timeout(PARTING_TIME, self.settle()).await;
+            is_accounted_for &= settled.is_ok_and(|settled| settled);
         }
         let handover = is_accounted_for.then(|| Handover::of(&self.term.caches, &self.term.feeds));
         Ended { reason: self.term.ending.lock().clone().unwrap_or(Ending::Lost), is_quiet, handover }
     }
 
     /// Every `#[on_elected]`, then the caches, then every `#[on_init]`, and only then any work.
-    async fn start(self: Arc<Self>, handover: Handover) {
+    async fn start(self: Arc<Self>, handover: Handover, patience: Duration) {
         let Term { caches, feeds, closing, .. } = &*self.term;
         for worker in self.workers.iter().filter(|worker| !worker.blueprint.every_replica) {
             if !worker.run_init_hook(InitStage::Elected, std::future::pending()).await {
@@ -139,19 +155,29 @@ impl Spell {
             }
         }
         let catch_up = async {
-            let settled = join_all(self.workers.iter().map(|worker| worker.author.ledger.settle())).await;
-            let handover = if settled.contains(&false) { Handover::default() } else { handover };
+            let handover = if self.settle().await { handover } else { Handover::default() };
             let current = handover.catch_up(caches, feeds);
             self.holds.lock().extend(feeds.iter().map(Feed::hold));
             current.await;
         };
-        if closing.run_until_cancelled(catch_up).await.is_none() {
-            return;
+        tokio::select! {
+            () = catch_up => {}
+            () = closing.cancelled() => return,
+            trouble = self.lasting_trouble(patience) => {
+                tracing::error!("the caches are not current: {trouble}. Stepping down, so that another replica can try");
+                return self.term.end(Ending::StepDown);
+            }
         }
         self.was_current.store(true, Ordering::Relaxed);
+        self.workers.iter().for_each(|worker| worker.activity.found_its_role());
         tracing::info!("the caches are current");
         // Before init, so that nothing can vanish between init's reads and the first `#[on_gone]`.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);
+        for store in self.term.reported.iter().map(|id| caches.store(*id)) {
+            store.read(|objects| {
+                objects.undecodable().for_each(|entry| self.term.report_if_undecodable(store, entry))
+            });
+        }
         let mut installs = Vec::new();
         for worker in &self.workers {
             installs.push(worker.init().await);
@@ -162,6 +188,22 @@ impl Spell {
         tracing::info!("init is done, reconciling");
         for (worker, installs) in self.workers.iter().zip(installs) {
             self.crew.spawn(worker.clone().serve(installs));
+        }
+    }
+
+    /// Returns whether the caches now show every write that the term has made.
+    async fn settle(&self) -> bool {
+        join_all(self.workers.iter().map(|worker| worker.author.settle())).await.iter().all(Result::is_ok)
+    }
+
+    /// A list that is only slow is waited for, since another replica's would be no quicker.
+    async fn lasting_trouble(&self, patience: Duration) -> ClusterError {
+        loop {
+            sleep(patience.max(Duration::from_millis(100))).await;
+            if let Some(trouble) = self.term.feeds.iter().find_map(|feed| feed.state.borrow().trouble.clone())
+            {
+                return trouble;
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     activity::Activity,
@@ -10,13 +10,12 @@ use super::{
 };
 use crate::{
     cache::{
+        catalog::Caches,
         feed::{Feed, FeedHold},
-        follow::follow,
         handover::Handover,
-        shared::Caches,
     },
     client::connect::Connector,
-    context::term::Ending,
+    context::{switchboard::Switchboard, term::Ending},
     controller::blueprint::Blueprint,
     election::{Elector, Lock, Timings, fence::Fence},
 };
@@ -41,7 +40,8 @@ pub(crate) struct Candidacy {
 pub(crate) struct Process {
     pub(crate) caches: Arc<Caches>,
     pub(crate) connector: Connector,
-    pub(crate) namespace: Arc<str>,
+    pub(crate) switchboard: Arc<Switchboard>,
+    pub(crate) managers: Vec<Arc<str>>,
     pub(crate) patience: Patience,
     pub(crate) activity: Arc<Activity>,
     pub(crate) shutdown: CancellationToken,
@@ -56,12 +56,6 @@ impl Process {
         blueprints: Vec<Blueprint>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
-        let api = self.connector.client()?;
-        let follow = |feed: &Arc<Feed>| {
-            AbortOnDropHandle::new(tokio::spawn(follow(self.caches.clone(), feed.clone(), api.clone())))
-        };
-        let _followers: Vec<_> = self.caches.feeds().iter().map(follow).collect();
-
         let (everywhere, leading): (Vec<_>, Vec<_>) =
             blueprints.into_iter().map(Arc::new).partition(|blueprint| blueprint.every_replica);
         let leading = async {
@@ -98,6 +92,7 @@ impl Process {
             if candidacy.warm_standby && warmth.is_empty() {
                 warmth.extend(feeds.iter().map(Feed::hold));
             }
+            self.activity.found_its_role();
         };
         while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
             let mut leadership = won.map_err(|error| error.to_string())?;

@@ -52,8 +52,15 @@ impl Worker {
     pub(super) async fn init(&self) -> Option<Installs> {
         let installs: Installs = self.feeds.iter().map(|feed| feed.presence()).collect();
         let is_complete = installs.iter().all(|presence| matches!(presence, Presence::Present(_)));
+        self.set_paused(!is_complete);
         (is_complete && self.run_init_hook(InitStage::Init, self.kind_gone(&installs)).await)
             .then_some(installs)
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        self.author.term.schedule(|scheduler| {
+            self.lanes.iter().for_each(|(lane, _)| scheduler.set_paused(*lane, is_paused))
+        });
     }
 
     /// Serves the controller until the term ends. `installs` is what its first init gave.
@@ -65,6 +72,9 @@ impl Worker {
             }
             let all_present = async {
                 for feed in &self.feeds {
+                    if !matches!(feed.presence(), Presence::Present(_)) {
+                        self.set_paused(true);
+                    }
                     feed.until(|state| matches!(state.presence, Presence::Present(_))).await;
                 }
             };
@@ -183,6 +193,7 @@ impl Turn {
         let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyed(self.id.clone(), ticket), &stop));
         let _cancel = cx.cancel_on_drop();
         let run = Run { cx: &cx, task, plan: &plan, controller, spoiled: &spoiled };
+        let Some(_turn) = stop.run_until_cancelled(self.worker.blueprint.turn()).await else { return };
         self.outcome = Some(run.perform().instrument(span).await);
     }
 }
@@ -190,7 +201,7 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let outcome = self.outcome.take().unwrap_or(Outcome::Interrupted);
-        self.worker.author.term.schedule(|scheduler| scheduler.finish(now(), &self.id, outcome));
+        self.worker.author.term.finish_run(&self.id, outcome);
         self.worker.bell.notify_one();
     }
 }

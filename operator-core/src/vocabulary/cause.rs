@@ -17,12 +17,16 @@ pub enum Cause {
     FirstPass,
     /// The hook's own object, or one that it read, changed.
     Change(ChangedObject),
+    /// A kind that the hook read came or went, or a [`Watch`](crate::Watch) of it changed its state.
+    Kind(Arc<str>),
     /// The run before this one failed.
     Retry,
     /// The hook's `every`, or a delay that it asked for, ran out.
     Timer,
     /// Someone notified this topic, which the hook waited for.
     Topic(Arc<str>),
+    /// A [`Waker`](crate::Waker) asked for the run.
+    Outside,
 }
 
 /// The object whose change caused a run.
@@ -51,7 +55,9 @@ impl fmt::Display for Cause {
         match self {
             Self::FirstPass => f.write_str("first pass"),
             Self::Change(object) => write!(f, "change to {object}"),
+            Self::Kind(kind) => write!(f, "news of the kind {kind}"),
             Self::Retry => f.write_str("retry"),
+            Self::Outside => f.write_str("outside trigger"),
             Self::Timer => f.write_str("timer"),
             Self::Topic(topic) => write!(f, "topic {topic:?}"),
         }

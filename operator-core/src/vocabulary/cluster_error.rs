@@ -5,7 +5,7 @@ use std::fmt;
 /// Why a read or a write through a handle failed.
 ///
 /// The message says what failed, on which object, and what to do. [`kind`](Self::kind) is for code.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ClusterError {
     kind: ErrorKind,
@@ -32,6 +32,10 @@ pub enum ErrorKind {
     NotOwned,
     /// The object lies outside the namespaces that the operator watches.
     NotWatched,
+    /// A [`Watch`](crate::Watch) has not finished its first list. The hook runs again when it has.
+    NotSynced,
+    /// A [`Watch`](crate::Watch) was stopped.
+    Stopped,
     /// The term is over or the run was cancelled, so the write was not sent.
     Cancelled,
     /// The API server failed, or did not answer in time. A write may have landed all the same.

@@ -71,6 +71,22 @@ impl KindInfo {
         })
     }
 
+    /// Whether the kind is part of Kubernetes, and so has no CRD. Other groups under `k8s.io` do.
+    pub(crate) fn is_built_in(&self) -> bool {
+        const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication authorization \
+            certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
+            rbac.authorization resource scheduling storage storagemigration";
+        let is_listed = |group: &str| GROUPS.split(' ').any(|listed| listed == group);
+        !self.group.contains('.') || self.group.strip_suffix(".k8s.io").is_some_and(is_listed)
+    }
+
+    pub(crate) fn version(&self) -> &str {
+        self.api_version
+            .strip_prefix(&self.group)
+            .and_then(|rest| rest.strip_prefix('/'))
+            .unwrap_or(&self.api_version)
+    }
+
     pub(crate) fn is_secret(&self) -> bool {
         self.group.is_empty() && self.plural == "secrets"
     }

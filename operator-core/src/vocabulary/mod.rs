@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or depends on another module of the crate.
 
+pub(crate) mod allowance;
 pub(crate) mod backoff;
 pub(crate) mod cause;
 pub(crate) mod cluster_error;
@@ -11,4 +12,7 @@ pub(crate) mod key;
 pub(crate) mod kind;
 pub(crate) mod names;
 pub(crate) mod part;
+pub(crate) mod selectors;
+pub(crate) mod verb;
 pub(crate) mod version;
+pub(crate) mod view;

@@ -18,9 +18,12 @@ pub(crate) fn is_subdomain(name: &str) -> bool {
 
 /// A name under a domain, as a finalizer is.
 pub(crate) fn is_qualified(name: &str) -> bool {
-    name.split_once('/').is_some_and(|(domain, name)| {
-        is_subdomain(domain) && name.len() <= 63 && is_word(name, u8::is_ascii_alphanumeric, b"-_.")
-    })
+    name.split_once('/').is_some_and(|(domain, name)| is_subdomain(domain) && is_label_value(name))
+}
+
+/// The value of a label, or the part of its key after the domain.
+pub(crate) fn is_label_value(text: &str) -> bool {
+    text.len() <= 63 && is_word(text, u8::is_ascii_alphanumeric, b"-_.")
 }
 
 fn is_word(word: &str, is_letter: fn(&u8) -> bool, joiners: &[u8]) -> bool {

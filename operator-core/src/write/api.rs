@@ -3,44 +3,51 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use kube::core::Status;
+use kube::{client::Body, core::Status};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use crate::{
-    cache::record::Record,
+    cache::{record::Record, store::Shard},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         key::ObjectKey,
         kind::KindInfo,
         version::Version,
+        view::Source,
     },
 };
 
+const PAGE_SIZE: u32 = 500;
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
-pub(crate) enum Verb {
+pub(crate) enum Call {
     Get,
-    /// One page, after the one that gave this token.
-    List(Option<String>),
+    /// One page, after the one that gave that token.
+    List {
+        source: Arc<Source>,
+        limit: u32,
+        after: Option<String>,
+    },
     Create(Value),
     Replace(Value),
     Apply(Value),
     ApplyStatus(Value),
     MergePatch(Value),
+    MergePatchStatus(Value),
     Delete(Value),
 }
 
-impl Verb {
+impl Call {
     fn name(&self) -> &'static str {
         match self {
             Self::Get => "get",
-            Self::List(_) => "list",
+            Self::List { .. } => "list",
             Self::Create(_) => "create",
             Self::Replace(_) => "update",
             Self::Apply(_) => "apply",
-            Self::ApplyStatus(_) => "set the status of",
+            Self::ApplyStatus(_) | Self::MergePatchStatus(_) => "set the status of",
             Self::MergePatch(_) => "patch",
             Self::Delete(_) => "delete",
         }
@@ -49,7 +56,7 @@ impl Verb {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
-    pub(crate) verb: Verb,
+    pub(crate) call: Call,
     pub(crate) kind: Arc<KindInfo>,
     /// For a list or a create, only the namespace counts.
     pub(crate) key: ObjectKey,
@@ -57,19 +64,25 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn new(verb: Verb, kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
-        Self { verb, kind: kind.clone(), key: key.clone(), manager: None }
+    pub(crate) fn new(call: Call, kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
+        Self { call, kind: kind.clone(), key: key.clone(), manager: None }
     }
 
     pub(crate) fn error(&self, failure: &Failure) -> ClusterError {
-        failure.to_error(format_args!("{} {} {}", self.verb.name(), self.kind.kind, self.key), &self.kind)
+        failure.to_error(format_args!("{} {} {}", self.call.name(), self.kind.kind, self.key), &self.kind)
     }
 }
 
 #[async_trait]
 pub(crate) trait Api: Send + Sync {
+    /// Waits until the process may send one more request. A write passes the fence only afterwards.
+    async fn admit(&self);
+
     /// Sends `request` once, and returns the reply's body. The server is told of `timeout` too.
     async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure>;
+
+    /// Sends a user's own request, and returns the reply with its body still to come.
+    async fn pass(&self, request: http::Request<Body>) -> kube::Result<http::Response<Body>>;
 }
 
 #[derive(Debug)]
@@ -86,6 +99,17 @@ impl Failure {
         Self::NoReply("the reply is cut short, or not from a Kubernetes API server".into())
     }
 
+    pub(crate) fn term_is_over() -> Self {
+        Self::NotSent(ErrorKind::Cancelled, "this replica's term is over".into())
+    }
+
+    /// Whether the API server itself says that the object does not exist. Any proxy can send a 404.
+    pub(crate) fn is_missing_object(&self) -> bool {
+        let details =
+            self.status().filter(|status| status.code == 404).and_then(|status| status.details.as_ref());
+        details.is_some_and(|details| !details.name.is_empty())
+    }
+
     pub(crate) fn code(&self) -> Option<u16> {
         self.status().map(|status| status.code)
     }
@@ -93,7 +117,12 @@ impl Failure {
     /// Whether a write that failed in this way may have landed, or may yet land.
     pub(crate) fn is_inconclusive(&self) -> bool {
         match self {
-            Self::Status(status) => status.code >= 500 && !is_schema_error(status),
+            Self::Status(status) => {
+                // Admission comes before storage.
+                status.code >= 500
+                    && !is_schema_error(status)
+                    && !status.message.contains("failed calling webhook")
+            }
             Self::NotSent(..) => false,
             Self::NoReply(_) => true,
         }
@@ -104,10 +133,27 @@ impl Failure {
         matches!(self.code(), Some(404 | 409)) || self.causes().any(|cause| cause.field == "metadata.uid")
     }
 
-    /// Whether a watch cannot resume: its version is too old, too new after a restore, or its kind is gone.
-    pub(crate) fn needs_relist(&self) -> bool {
-        matches!(self.code(), Some(404 | 410))
-            || self.causes().any(|cause| cause.reason == "ResourceVersionTooLarge")
+    /// Whether a watch or a list cannot go on from its version, which is too old, or too new after a restore.
+    pub(crate) fn is_about_version(&self) -> bool {
+        self.code() == Some(410) || self.causes().any(|cause| cause.reason == "ResourceVersionTooLarge")
+    }
+
+    /// Whether the server is still filling its own cache of the kind, as after a CRD's install.
+    pub(crate) fn is_warming_up(&self) -> bool {
+        self.status().is_some_and(|status| status.code == 429 && status.message.contains("(re)initializing"))
+    }
+
+    /// Whether the server asks this client to slow down. It also refuses an eviction with a 429.
+    pub(crate) fn is_throttling(&self) -> bool {
+        self.code() == Some(429)
+            && !self.is_warming_up()
+            && !self.causes().any(|cause| cause.reason == "DisruptionBudget")
+    }
+
+    /// Whether the server, or its etcd, is too old for streaming lists or has them switched off.
+    pub(crate) fn refuses_streaming(&self) -> bool {
+        self.code() == Some(422)
+            || self.status().is_some_and(|status| status.message.contains("RequestWatchProgress"))
     }
 
     pub(crate) fn retry_after(&self) -> Option<Duration> {
@@ -180,23 +226,23 @@ struct Page<'a> {
 }
 
 impl<'a> Pages<'a> {
-    pub(crate) fn new(
-        api: &'a dyn Api,
-        kind: &Arc<KindInfo>,
-        namespace: Option<&str>,
-        operator: &'a str,
-    ) -> Self {
-        let first = Request::new(Verb::List(None), kind, &ObjectKey::new(namespace, ""));
+    pub(crate) fn new(api: &'a dyn Api, source: &Arc<Source>, shard: &Shard, operator: &'a str) -> Self {
+        let list = Call::List { source: source.clone(), limit: PAGE_SIZE, after: None };
+        let first = Request::new(list, &source.kind, &ObjectKey::new(shard.as_deref(), ""));
         Self { api, operator, next: Some(first), version: "".into() }
     }
 
     pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
-        let Some(request) = self.next.take() else { return Ok(None) };
+        let Some(mut request) = self.next.take() else { return Ok(None) };
+        self.api.admit().await;
         let body = self.api.send(&request, READ_TIMEOUT).await?;
         let page: Page = serde_json::from_str(&body).map_err(Failure::garbled)?;
         self.version = page.metadata.resource_version.unwrap_or_default().as_str().into();
         let token = page.metadata.continue_.filter(|token| !token.is_empty());
-        self.next = token.map(|token| Request { verb: Verb::List(Some(token)), ..request });
+        if let (Call::List { after, .. }, Some(_)) = (&mut request.call, &token) {
+            *after = token;
+            self.next = Some(request);
+        }
         let records = page
             .items
             .into_iter()

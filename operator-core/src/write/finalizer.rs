@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{
-    api::Verb,
+    api::Call,
     body::{self, Fields},
     guarded::Target,
 };
@@ -38,7 +38,7 @@ impl Target<'_> {
             edit(current, &mut finalizers);
             let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
             Ok((finalizers != current.finalizers())
-                .then(|| Verb::MergePatch(body::guarded(patch, Some(current)))))
+                .then(|| Call::MergePatch(body::guarded(patch, Some(current)))))
         });
         written.await.map(drop)
     }

@@ -7,11 +7,13 @@
 use std::{sync::Arc, time::Duration};
 
 use kube::api::ObjectMeta;
+use serde_json::json;
 use tracing::Instrument;
 
 use super::{
-    api::{Failure, Request, Verb},
+    api::{Call, Failure, Request},
     body::{self, Fields},
+    ledger::PendingWrite,
     unchanged::changes_nothing,
 };
 use crate::{
@@ -44,12 +46,33 @@ impl<'a> Target<'a> {
     /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
     pub(crate) async fn write(
         &self,
-        plan: impl Fn(Option<&Record>) -> Result<Option<Verb>, ClusterError>,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
     ) -> Result<Option<Sighting>, ClusterError> {
-        let mut basis = self.cx.newest_known(self.kind, &self.key).await?;
+        self.write_from(self.cx.newest_known(self.kind, &self.key).await?, plan).await
+    }
+
+    /// As [`write`](Self::write), for an object that the hook has read, perhaps live and ahead of the cache.
+    pub(crate) async fn write_to(
+        &self,
+        uid: &str,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
+        let basis = match self.cx.cached(self.kind, &self.key).flatten().filter(|cached| *cached.uid == *uid)
+        {
+            None => self.cx.read_live(self.kind, &self.key).await?,
+            cached => cached,
+        };
+        self.write_from(basis, plan).await
+    }
+
+    async fn write_from(
+        &self,
+        mut basis: Option<Arc<Record>>,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
         for _ in 0..MOST_TRIES {
-            let Some(verb) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
-            let request = self.request(verb);
+            let Some(call) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
+            let request = self.request(call);
             let failure = match self.send(&request, basis.clone()).await {
                 Ok(sighting) => return Ok(Some(sighting)),
                 Err(failure) if failure.may_be_a_race() => failure,
@@ -73,15 +96,32 @@ impl<'a> Target<'a> {
         let written = self.write(|current| {
             check(current)?;
             let is_needless = current.is_some_and(|current| self.would_not_change(desired, current, false));
-            Ok((!is_needless).then(|| Verb::Apply(self.body(desired.clone(), current))))
+            Ok((!is_needless).then(|| Call::Apply(self.body(desired.clone(), current))))
         });
         self.record_of(written.await?)
     }
 
     pub(crate) async fn create(&self, object: Fields) -> Result<Arc<Record>, ClusterError> {
-        let request = self.request(Verb::Create(body::identified(object, self.kind, &self.key).into()));
+        let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
         let created = self.send(&request, None).await.map_err(|failure| request.error(&failure))?;
         Ok(created.record().clone())
+    }
+
+    /// It is no error if the object is gone. One that `is_meant` does not accept is left alone.
+    pub(crate) async fn delete(
+        &self,
+        uid: &str,
+        is_meant: impl Fn(&Record) -> bool,
+    ) -> Result<(), ClusterError> {
+        let deleted = self.write_to(uid, |current| {
+            Ok(current.filter(|current| *current.uid == *uid && !current.deleting && is_meant(current)).map(
+                |doomed| {
+                    let preconditions = json!({"uid": doomed.uid, "resourceVersion": doomed.version});
+                    Call::Delete(json!({"propagationPolicy": "Background", "preconditions": preconditions}))
+                },
+            ))
+        });
+        deleted.await.map(drop)
     }
 
     pub(crate) fn check_named(&self) -> Result<(), ClusterError> {
@@ -135,22 +175,21 @@ impl<'a> Target<'a> {
         ClusterError::cannot(kind, format_args!("write {} {}", self.kind.kind, self.key), reason)
     }
 
-    fn request(&self, verb: Verb) -> Request {
-        Request { manager: Some(self.cx.manager().clone()), ..Request::new(verb, self.kind, &self.key) }
+    fn request(&self, call: Call) -> Request {
+        Request { manager: Some(self.cx.manager().clone()), ..Request::new(call, self.kind, &self.key) }
     }
 
     async fn send(&self, request: &Request, basis: Option<Arc<Record>>) -> Result<Sighting, Failure> {
         let mut tries = 1;
         loop {
+            self.cx.term().api.admit().await;
             // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
             let exchange = exchange(self.cx.clone(), request.clone(), basis.clone());
             let result = tokio::spawn(exchange.in_current_span()).await;
             match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
-                Err(failure)
-                    if failure.code() == Some(429) && tries < MOST_TRIES && !self.cx.is_cancelled() =>
-                {
-                    tries += 1;
-                    tokio::time::sleep(failure.retry_after().unwrap_or(Duration::from_secs(1))).await;
+                // The refusal has braked the pacer, which does the waiting.
+                Err(failure) if failure.is_throttling() && tries < MOST_TRIES && !self.cx.is_cancelled() => {
+                    tries += 1
                 }
                 result => return result,
             }
@@ -158,21 +197,26 @@ impl<'a> Target<'a> {
     }
 }
 
+/// Enters a write in the ledger if the term still allows one, and says how long it may take.
+pub(super) fn pass_fence(cx: &LiveCx, target: &WriteTarget) -> Result<(Duration, PendingWrite), Failure> {
+    let passed = cx
+        .term()
+        .fence
+        .write_timeout()
+        .and_then(|timeout| Some((timeout, cx.ledger().begin(target, timeout)?)));
+    passed.ok_or_else(Failure::term_is_over)
+}
+
 /// One request, fenced and accounted for.
 async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> Result<Sighting, Failure> {
     let term = cx.term();
-    let admitted =
-        term.fence.write_timeout().and_then(|timeout| Some((timeout, cx.ledger().begin(timeout)?)));
-    let Some((timeout, pending)) = admitted else {
-        return Err(Failure::NotSent(ErrorKind::Cancelled, "this replica's term is over".into()));
-    };
-    let key = Some(request.key.clone()).filter(|key| !key.name().is_empty());
-    let target = WriteTarget { kind: request.kind.clone(), key };
+    let target = WriteTarget::new(&request.kind, &request.key);
+    let (timeout, pending) = pass_fence(&cx, &target)?;
     cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
 
     let reply = term.api.send(&request, timeout).await;
     let result =
-        reply.and_then(|reply| interpret(&request.verb, &reply, basis.as_ref(), &term.caches.operator));
+        reply.and_then(|reply| interpret(&request.call, &reply, basis.as_ref(), &term.caches.operator));
     if let Ok(sighting) = &result {
         term.caches.replied(&request.kind, sighting);
     }
@@ -193,12 +237,12 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
 
 /// What the reply to a successful write says about the object.
 fn interpret(
-    verb: &Verb,
+    call: &Call,
     reply: &str,
     basis: Option<&Arc<Record>>,
     operator: &str,
 ) -> Result<Sighting, Failure> {
-    let is_delete = matches!(verb, Verb::Delete(_));
+    let is_delete = matches!(call, Call::Delete(_));
     let record = match (Record::parse(reply, operator), basis) {
         (Ok(record), _) => Arc::new(record),
         // Most kinds answer a deletion with a Status, which has no name.

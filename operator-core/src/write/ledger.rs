@@ -5,6 +5,11 @@ use std::time::Duration;
 
 use tokio::{sync::watch, time::Instant};
 
+use crate::queue::scheduler::WriteTarget;
+
+/// Past this many objects in doubt, their whole kinds are.
+const MOST_DOUBTS: usize = 64;
+
 #[derive(Debug, Default)]
 struct State {
     closed: bool,
@@ -12,6 +17,8 @@ struct State {
     in_flight: usize,
     /// The last deadline among the writes whose outcome is unknown.
     may_land_until: Option<Instant>,
+    /// What those writes were for, until the caches are known to show it.
+    doubts: Vec<WriteTarget>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -19,7 +26,7 @@ pub(crate) struct WriteLedger(watch::Sender<State>);
 
 impl WriteLedger {
     /// Enters a write that the server gives up on after `timeout`, unless the ledger is closed.
-    pub(crate) fn begin(&self, timeout: Duration) -> Option<PendingWrite> {
+    pub(crate) fn begin(&self, target: &WriteTarget, timeout: Duration) -> Option<PendingWrite> {
         let admitted = self.0.send_if_modified(|state| {
             if !state.closed {
                 state.sent += 1;
@@ -27,8 +34,10 @@ impl WriteLedger {
             }
             !state.closed
         });
-        admitted
-            .then(|| PendingWrite { ledger: self.clone(), may_land_until: Some(Instant::now() + timeout) })
+        admitted.then(|| PendingWrite {
+            ledger: self.clone(),
+            doubt: Some((target.clone(), Instant::now() + timeout)),
+        })
     }
 
     pub(crate) fn close(&self) {
@@ -39,31 +48,38 @@ impl WriteLedger {
         self.0.borrow().sent
     }
 
-    /// Waits until no write so far can land any more. Returns whether every reply since the
-    /// last call arrived. If not, the caches may be missing a write.
-    pub(crate) async fn settle(&self) -> bool {
+    /// Waits until no write so far can land any more. Returns those that the caches may be missing.
+    pub(crate) async fn come_to_rest(&self) -> Vec<WriteTarget> {
         let mut state = self.0.subscribe();
-        let deadline =
-            state.wait_for(|state| state.in_flight == 0).await.ok().and_then(|state| state.may_land_until);
-        let Some(deadline) = deadline else { return true };
-        if deadline > Instant::now() {
+        let idle = state.wait_for(|state| state.in_flight == 0).await;
+        let (deadline, doubts) =
+            idle.map(|state| (state.may_land_until, state.doubts.clone())).unwrap_or_default();
+        if let Some(deadline) = deadline.filter(|deadline| *deadline > Instant::now()) {
             tracing::info!("waiting until a write of unknown outcome can no longer land");
+            tokio::time::sleep_until(deadline).await;
         }
-        tokio::time::sleep_until(deadline).await;
-        self.0.send_modify(|state| state.may_land_until.take_if(|last| *last == deadline).map_or((), drop));
-        false
+        doubts
+    }
+
+    /// The caches have been brought up to `target`. A write that has been left in doubt since still counts.
+    pub(crate) fn resolve(&self, target: &WriteTarget) {
+        self.0.send_modify(|state| {
+            if state.may_land_until <= Some(Instant::now()) {
+                state.doubts.retain(|doubt| doubt != target);
+            }
+        });
     }
 }
 
 /// A write whose outcome counts as unknown, unless it is [`concluded`](Self::conclude).
 pub(crate) struct PendingWrite {
     ledger: WriteLedger,
-    may_land_until: Option<Instant>,
+    doubt: Option<(WriteTarget, Instant)>,
 }
 
 impl PendingWrite {
     pub(crate) fn conclude(mut self) {
-        self.may_land_until = None;
+        self.doubt = None;
     }
 }
 
@@ -71,7 +87,12 @@ impl Drop for PendingWrite {
     fn drop(&mut self) {
         self.ledger.0.send_modify(|state| {
             state.in_flight -= 1;
-            state.may_land_until = state.may_land_until.max(self.may_land_until);
+            let Some((mut target, deadline)) = self.doubt.take() else { return };
+            state.may_land_until = state.may_land_until.max(Some(deadline));
+            target.key = target.key.filter(|_| state.doubts.len() < MOST_DOUBTS);
+            if !state.doubts.contains(&target) {
+                state.doubts.push(target);
+            }
         });
     }
 }

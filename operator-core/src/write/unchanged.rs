@@ -3,7 +3,7 @@
 //! It would not if it sets exactly the fields that our last apply set, to the values that they have.
 //! In doubt the answer is "it might".
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::body::Fields;
 use crate::{
@@ -70,8 +70,12 @@ fn same(desired: &Value, current: &Value, owned: &Value) -> bool {
 fn same_members(desired: &Fields, current: &Value, owned: &Value) -> bool {
     children(owned).count() == desired.len()
         && children(owned).all(|(step, owned)| {
-            let pair = step.strip_prefix("f:").and_then(|name| desired.get(name).zip(current.get(name)));
-            pair.is_some_and(|(desired, current)| same(desired, current, owned))
+            match step.strip_prefix("f:").map(|name| (desired.get(name), current.get(name))) {
+                Some((Some(desired), Some(current))) => same(desired, current, owned),
+                // We own it and it is not there, so the server leaves it out of what it stores.
+                Some((Some(desired), None)) => is_empty(desired) && children(owned).next().is_none(),
+                _ => false,
+            }
         })
 }
 
@@ -88,6 +92,11 @@ fn same_items(count: usize, desired: &Value, current: &Value, owned: &Value) -> 
     })
 }
 
+/// What Go's `omitempty` omits.
+fn is_empty(value: &Value) -> bool {
+    [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
+}
+
 /// The server writes `1.0` as `1`.
 fn same_value(desired: &Value, current: &Value) -> bool {
     desired == current || (desired.is_f64() && desired.as_f64() == current.as_f64())
@@ -95,8 +104,6 @@ fn same_value(desired: &Value, current: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn skips(desired: Value, current: Value, owned: Value) -> bool {

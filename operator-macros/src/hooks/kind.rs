@@ -2,7 +2,7 @@
 
 use syn::Attribute;
 
-use crate::options::{Known, Takes};
+use crate::options::{Known, SELECTION, Takes};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HookKind {
@@ -51,8 +51,10 @@ impl HookKind {
     pub(super) fn options(self) -> Vec<Known> {
         match self {
             OnElected | OnInit | Finalize | OnGone => [TIMEOUT, BACKOFF].concat(),
-            Reconcile => [SCHEDULE, TIMEOUT, BACKOFF].concat(),
-            ReconcileAll => [GROUPING, SCHEDULE, TIMEOUT, BACKOFF].concat(),
+            Reconcile => {
+                [SCHEDULE, TIMEOUT, BACKOFF, SELECTION, &[("error_condition", Takes::Text)]].concat()
+            }
+            ReconcileAll => [GROUPING, SCHEDULE, TIMEOUT, BACKOFF, SELECTION].concat(),
             WhileLeading | WhileRunning => BACKOFF.to_vec(),
         }
     }

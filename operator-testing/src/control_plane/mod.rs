@@ -15,7 +15,11 @@ use kube::{Client, Config, CustomResourceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::{credentials::Credentials, objects::Objects, servers::Servers};
+use self::{
+    credentials::Credentials,
+    objects::Objects,
+    servers::{Choices, Servers},
+};
 use crate::{
     error::{Context, Error, Result},
     manifests,
@@ -31,7 +35,7 @@ pub struct ControlPlaneBuilder {
     crds: Vec<Value>,
     operators: Vec<PathBuf>,
     garbage_collection: bool,
-    apiserver_flags: Vec<String>,
+    choices: Choices,
 }
 
 impl ControlPlaneBuilder {
@@ -55,7 +59,13 @@ impl ControlPlaneBuilder {
 
     /// Passes kube-apiserver one more flag, such as `--feature-gates=...`.
     pub fn apiserver_flag(mut self, flag: impl Into<String>) -> Self {
-        self.apiserver_flags.push(flag.into());
+        self.choices.apiserver_flags.push(flag.into());
+        self
+    }
+
+    /// Runs this etcd, and not the one that would be found.
+    pub fn etcd(mut self, program: impl Into<PathBuf>) -> Self {
+        self.choices.etcd = Some(program.into());
         self
     }
 
@@ -66,11 +76,12 @@ impl ControlPlaneBuilder {
         }
         let sandbox = Sandbox::new()?;
         let credentials = Credentials::generate(&sandbox)?;
-        let servers = servers::start(&sandbox, &credentials, &self.apiserver_flags).await?;
+        let servers = Servers::start(&sandbox, &credentials, &self.choices).await?;
         let kubeconfig = sandbox
             .write("kubeconfig", credentials.kubeconfig(&servers.url, &credentials.token).to_string())?;
         let mut cluster = ControlPlane {
             objects: Objects::new(servers.client.clone()),
+            collector: None,
             servers,
             credentials,
             kubeconfig,
@@ -81,7 +92,7 @@ impl ControlPlaneBuilder {
         }
         if self.garbage_collection {
             let collector = servers::start_garbage_collector(&cluster.sandbox, &cluster.kubeconfig).await?;
-            cluster.servers.processes.push(collector);
+            cluster.collector = Some(collector);
         }
         Ok(cluster)
     }
@@ -105,12 +116,22 @@ async fn crds_of(binary: &Path) -> Result<Vec<Value>> {
     manifests::parse(&String::from_utf8_lossy(&output.stdout), &format!("the output of {origin}"))
 }
 
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    let status = Command::new("cp").arg("-Rp").args([from, to]).status().cannot("run cp")?;
+    status.success().then_some(()).ok_or(status).cannot("copy etcd's data")
+}
+
+/// etcd's data at one moment. It goes with its control plane.
+#[derive(Debug)]
+pub struct Backup(PathBuf);
+
 /// A running etcd and kube-apiserver. There are no nodes, so no pod ever runs.
 ///
 /// It listens only on loopback, and the API server wants a random token that only this user can read.
 /// Its processes and its folder go when it is dropped, or when this process dies in any way.
 pub struct ControlPlane {
     objects: Objects,
+    collector: Option<Process>,
     servers: Servers,
     credentials: Credentials,
     kubeconfig: PathBuf,
@@ -168,6 +189,39 @@ impl ControlPlane {
     pub async fn apply_all<T: Serialize>(&self, objects: impl IntoIterator<Item = T>) -> Result<()> {
         let apply = async |object: T| self.apply(&object).await.map(drop);
         futures::stream::iter(objects).map(apply).buffer_unordered(8).try_collect().await
+    }
+
+    /// How many watches of the kinds of one API group are open, by the API server's own count.
+    pub async fn open_watches(&self, group: &str) -> Result<usize> {
+        let request = http::Request::get("/metrics").body(Vec::new()).cannot("make a request")?;
+        let metrics = self.client().request_text(request).await.cannot("read the API server's metrics")?;
+        let label = format!("group={group:?}");
+        let series = metrics
+            .lines()
+            .filter(|line| line.starts_with("apiserver_longrunning_requests") && line.contains(&label));
+        Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok()).sum())
+    }
+
+    /// Kills etcd and the API server, and starts them again on the same ports and data.
+    pub async fn restart(&self) -> Result<()> {
+        self.servers.halt();
+        self.servers.launch(&self.sandbox, &self.credentials).await
+    }
+
+    /// Copies etcd's data, for which the servers are restarted.
+    pub async fn back_up(&self) -> Result<Backup> {
+        let backup = self.folder().join(format!("backup-{}", random_hex::<4>()?));
+        self.servers.halt();
+        copy_folder(&self.servers.data, &backup)?;
+        self.restart().await.map(|()| Backup(backup))
+    }
+
+    /// Restarts the servers on older data, so that resource versions go backwards.
+    pub async fn restore(&self, Backup(backup): &Backup) -> Result<()> {
+        self.servers.halt();
+        std::fs::remove_dir_all(&self.servers.data).cannot("remove etcd's data")?;
+        copy_folder(backup, &self.servers.data)?;
+        self.restart().await
     }
 
     /// Starts a program that cannot outlive the control plane, and keeps its output as its log.

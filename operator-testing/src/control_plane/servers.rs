@@ -1,8 +1,13 @@
-//! Starting etcd, kube-apiserver and the garbage collector.
+//! Starting and stopping etcd, kube-apiserver and the garbage collector.
 
-use std::{path::Path, process::Command, time::Instant};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    time::Instant,
+};
 
 use kube::{Client, Config, config::Kubeconfig};
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::credentials::Credentials;
@@ -17,86 +22,125 @@ use crate::{
 /// A port that was free can be taken before its server binds it.
 const TRIES: usize = 3;
 
+/// What a test has chosen about the servers.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Choices {
+    pub(super) etcd: Option<PathBuf>,
+    pub(super) apiserver_flags: Vec<String>,
+}
+
 pub(super) struct Servers {
-    pub(super) processes: Vec<Process>,
+    processes: Mutex<Vec<Process>>,
+    choices: Choices,
+    /// Of etcd for clients, of etcd for peers, and of the API server.
+    ports: [u16; 3],
+    /// Should another test's etcd have taken the port, this keeps their data apart.
+    prefix: String,
+    pub(super) data: PathBuf,
     pub(super) url: String,
     pub(super) config: Config,
     pub(super) client: Client,
 }
 
-pub(super) async fn start(sandbox: &Sandbox, credentials: &Credentials, flags: &[String]) -> Result<Servers> {
-    let (etcd, apiserver) = (Program::ETCD.find().await?, Program::KUBE_APISERVER.find().await?);
-    let mut tries = 1;
-    loop {
-        match try_start(sandbox, credentials, &etcd, &apiserver, flags).await {
-            Err(error) if tries < TRIES && error.0.contains("address already in use") => tries += 1,
-            result => return result,
+impl Servers {
+    pub(super) async fn start(
+        sandbox: &Sandbox,
+        credentials: &Credentials,
+        choices: &Choices,
+    ) -> Result<Self> {
+        let mut tries = 1;
+        loop {
+            let (ports, prefix) = ([free_port()?, free_port()?, free_port()?], random_hex::<4>()?);
+            let url = format!("https://127.0.0.1:{}", ports[2]);
+            let config = config_of(credentials.kubeconfig(&url, &credentials.token)).await?;
+            let client = Client::try_from(config.clone()).cannot("make a client")?;
+            let data = sandbox.folder().join(format!("etcd-{prefix}"));
+            let servers = Self {
+                processes: Mutex::default(),
+                choices: choices.clone(),
+                ports,
+                prefix,
+                data,
+                url,
+                config,
+                client,
+            };
+            match servers.launch(sandbox, credentials).await {
+                Err(error) if tries < TRIES && error.0.contains("address already in use") => tries += 1,
+                result => return result.map(|()| servers),
+            }
         }
     }
-}
 
-async fn try_start(
-    sandbox: &Sandbox,
-    credentials: &Credentials,
-    etcd: &Path,
-    apiserver: &Path,
-    flags: &[String],
-) -> Result<Servers> {
-    let (etcd_port, peer_port, port) = (free_port()?, free_port()?, free_port()?);
-    let (etcd_url, peer_url) =
-        (format!("http://127.0.0.1:{etcd_port}"), format!("http://127.0.0.1:{peer_port}"));
-    let run = random_hex::<4>()?;
-
-    let mut command = Command::new(etcd);
-    command
-        .env_clear()
-        .env("ETCD_UNSUPPORTED_ARCH", "arm64")
-        .arg("--data-dir")
-        .arg(sandbox.folder().join(format!("etcd-{run}")));
-    command.args([
-        "--listen-client-urls",
-        &etcd_url,
-        "--advertise-client-urls",
-        &etcd_url,
-        "--listen-peer-urls",
-        &peer_url,
-    ]);
-    // A lone member elects itself after one timeout, which is a second by default.
-    command.args(["--unsafe-no-fsync", "--heartbeat-interval=10", "--election-timeout=100"]);
-    let mut processes = vec![spawn(sandbox, command)?];
-    let is_listening = async || tokio::net::TcpStream::connect(("127.0.0.1", etcd_port)).await.is_ok();
-    await_ready(&processes, is_listening).await?;
-
-    let mut command = Command::new(apiserver);
-    command.env_clear().args(["--etcd-servers", &etcd_url, "--secure-port", &port.to_string()]);
-    // Should another test's etcd have taken the port, its data stays apart.
-    command.args(["--etcd-prefix", &format!("/{run}")]).args([
-        "--bind-address=127.0.0.1",
-        "--advertise-address=127.0.0.1",
-        "--endpoint-reconciler-type=none",
-        "--authorization-mode=RBAC",
-        "--service-account-issuer=https://kubernetes.default.svc",
-        "--service-cluster-ip-range=10.0.0.0/16",
-        "--disable-admission-plugins=ServiceAccount",
-        "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
-    ]);
-    command.args(flags);
-    for (flag, file) in &credentials.files {
-        command.arg(flag).arg(file);
+    /// Kills both servers. Their data stays.
+    pub(super) fn halt(&self) {
+        self.processes.lock().clear();
     }
-    processes.push(spawn(sandbox, command)?);
 
-    let url = format!("https://127.0.0.1:{port}");
-    let config = config_of(credentials.kubeconfig(&url, &credentials.token)).await?;
-    let client = Client::try_from(config.clone()).cannot("make a client")?;
-    let probe = Client::try_from(without_retries(&config)).cannot("make a client")?;
-    let answers = async |path| match http::Request::get(path).body(Vec::new().into()) {
-        Ok(request) => probe.send(request).await.is_ok_and(|reply| reply.status().is_success()),
-        Err(_) => false,
-    };
-    await_ready(&processes, async || answers("/readyz").await && answers("/api/v1/namespaces/default").await)
+    pub(super) async fn launch(&self, sandbox: &Sandbox, credentials: &Credentials) -> Result<()> {
+        let etcd = match &self.choices.etcd {
+            Some(chosen) => chosen.clone(),
+            None => Program::ETCD.find().await?,
+        };
+        let apiserver = Program::KUBE_APISERVER.find().await?;
+        let mut processes = vec![spawn(sandbox, self.etcd(&etcd))?];
+        await_ready(&processes, async || {
+            tokio::net::TcpStream::connect(("127.0.0.1", self.ports[0])).await.is_ok()
+        })
         .await?;
-    Ok(Servers { processes, url, config, client })
+
+        processes.push(spawn(sandbox, self.apiserver(&apiserver, credentials))?);
+        let probe = Client::try_from(without_retries(&self.config)).cannot("make a client")?;
+        let answers = async |path| match http::Request::get(path).body(Vec::new().into()) {
+            Ok(request) => probe.send(request).await.is_ok_and(|reply| reply.status().is_success()),
+            Err(_) => false,
+        };
+        await_ready(&processes, async || {
+            answers("/readyz").await && answers("/api/v1/namespaces/default").await
+        })
+        .await?;
+        *self.processes.lock() = processes;
+        Ok(())
+    }
+
+    fn etcd(&self, program: &Path) -> Command {
+        let [url, peer_url, _] = self.ports.map(|port| format!("http://127.0.0.1:{port}"));
+        let mut command = Command::new(program);
+        command.env_clear().env("ETCD_UNSUPPORTED_ARCH", "arm64").arg("--data-dir").arg(&self.data);
+        command.args([
+            "--listen-client-urls",
+            &url,
+            "--advertise-client-urls",
+            &url,
+            "--listen-peer-urls",
+            &peer_url,
+        ]);
+        // A lone member elects itself after one timeout, which is a second by default.
+        command.args(["--unsafe-no-fsync", "--heartbeat-interval=10", "--election-timeout=100"]);
+        command
+    }
+
+    fn apiserver(&self, program: &Path, credentials: &Credentials) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().args([
+            &format!("--etcd-servers=http://127.0.0.1:{}", self.ports[0]),
+            &format!("--etcd-prefix=/{}", self.prefix),
+            &format!("--secure-port={}", self.ports[2]),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-cluster-ip-range=10.0.0.0/16",
+            "--disable-admission-plugins=ServiceAccount",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+        ]);
+        for (flag, file) in &credentials.files {
+            command.arg(flag).arg(file);
+        }
+        command.args(&self.choices.apiserver_flags);
+        command
+    }
 }
 
 /// It notices a later CRD only after 10 to 40 s, so CRDs should be installed before this.

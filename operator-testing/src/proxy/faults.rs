@@ -29,7 +29,7 @@ pub enum Fault {
     StallReply,
     /// Lets the request through, and closes the connection instead of replying.
     LoseReply,
-    /// Answers with this status code. The server never sees the request.
+    /// Answers with this status code. The server never sees the request. A 429 asks for a pause of 2 s.
     Refuse(u16),
 }
 

@@ -65,10 +65,9 @@ impl Relay {
             Some(Fault::Stall) => lifted.cancelled().await,
             Some(Fault::Refuse(code)) => {
                 let refusal = Full::from(status(code).to_string()).map_err(Broken::from).boxed_unsync();
-                return Ok(Response::builder()
-                    .status(code)
-                    .header(header::CONTENT_TYPE, "application/json")
-                    .body(refusal)?);
+                let reply = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
+                let reply = if code == 429 { reply.header(header::RETRY_AFTER, "2") } else { reply };
+                return Ok(reply.body(refusal)?);
             }
             _ => {}
         }

@@ -2,7 +2,11 @@
 
 use std::time::Instant;
 
-use http::{Method, header::USER_AGENT, request::Parts};
+use http::{
+    Method,
+    header::{ACCEPT, USER_AGENT},
+    request::Parts,
+};
 
 /// The verb of a request, as RBAC names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +38,8 @@ pub struct Request {
     pub query: Vec<(String, String)>,
     /// Its User-Agent.
     pub user_agent: String,
+    /// Its Accept header.
+    pub accept: String,
     /// Its body.
     pub body: String,
     /// When it reached the proxy.
@@ -43,6 +49,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// The value of a query parameter.
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.query.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
+    }
+
     pub(super) fn new(head: &Parts, body: &[u8]) -> Self {
         let segments: Vec<_> = head.uri.path().split('/').skip(1).collect();
         let (namespace, rest) = match segments.as_slice() {
@@ -64,18 +75,17 @@ impl Request {
             _ if rest.len() == 1 => Verb::List,
             _ => Verb::Get,
         };
+        let header = |name| {
+            head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned()
+        };
         Self {
             verb,
             resource: rest.first().into_iter().chain(rest.get(2)).copied().collect::<Vec<_>>().join("/"),
             namespace: namespace.map(str::to_owned),
             name: rest.get(1).map(|name| (*name).to_owned()),
             query,
-            user_agent: head
-                .headers
-                .get(USER_AGENT)
-                .and_then(|agent| agent.to_str().ok())
-                .unwrap_or_default()
-                .to_owned(),
+            user_agent: header(USER_AGENT),
+            accept: header(ACCEPT),
             body: String::from_utf8_lossy(body).into_owned(),
             received: Instant::now(),
             answer: None,
@@ -97,6 +107,7 @@ pub struct Requests {
     verbs: Option<Vec<Verb>>,
     to: Option<String>,
     except: Option<String>,
+    parameter: Option<String>,
 }
 
 impl Requests {
@@ -125,12 +136,18 @@ impl Requests {
         Self { except: Some(resource.into()), ..self }
     }
 
+    /// Only those that have this query parameter, such as `continue`.
+    pub fn with(self, parameter: impl Into<String>) -> Self {
+        Self { parameter: Some(parameter.into()), ..self }
+    }
+
     pub(super) fn include(&self, request: &Request) -> bool {
         let is_to = |resource: &String| {
             request.resource == *resource || request.resource.split('/').next() == Some(resource)
         };
         self.verbs.as_ref().is_none_or(|verbs| verbs.contains(&request.verb))
             && self.to.as_ref().is_none_or(is_to)
+            && self.parameter.as_ref().is_none_or(|name| request.parameter(name).is_some())
             && !self.except.as_ref().is_some_and(is_to)
     }
 }

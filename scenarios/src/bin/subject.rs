@@ -39,7 +39,7 @@ impl Drop for Farewell {
 impl Subject {
     #[on_init]
     async fn init(&self, cx: &Cx) -> Result<Farewell> {
-        let served = self.widgets.list(cx).all()?.iter().filter(|widget| widget.seen().is_some()).count();
+        let served = self.widgets.list(cx).decoded().iter().filter(|widget| widget.seen().is_some()).count();
         info!("init sees {served} served, with the token {}", cx.fencing_token().unwrap_or_default());
         Ok(Farewell("the state"))
     }

@@ -62,6 +62,8 @@ fn a_wrong_value_is_refused_at_once_with_the_name_of_its_flag() {
         ("--namespace", "a/b"),
         ("--watch-namespace", "Shop"),
         ("--health-probe-bind-address", "8081"),
+        ("--kube-api-qps", "fast"),
+        ("--kube-api-burst", "0"),
         ("--log-format", "xml"),
         ("--log-level", "loud"),
     ];

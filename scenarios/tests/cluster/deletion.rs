@@ -121,3 +121,32 @@ async fn each_vanished_object_is_reported_in_its_last_form_before_its_namesake_i
     site.journal.has("reconcile a 3").await;
     assert_eq!(site.journal.entries("")[2..], ["gone a 1", "gone a 2", "reconcile a 3"]);
 }
+
+#[derive(Controller)]
+struct Expiring {
+    writer: Writer<Widget>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Expiring {
+    #[reconcile]
+    async fn expire(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        Ok(self.writer.delete(cx, widget).await?)
+    }
+
+    #[finalize(OURS)]
+    async fn sweep(&self, _: &Cx, _: &Widget) -> Result<Cleanup> {
+        self.journal.note("finalize");
+        Ok(Cleanup::Done)
+    }
+}
+
+#[tokio::test]
+async fn an_object_that_its_own_reconcile_deletes_is_finalized() {
+    let site = Site::new().await;
+    site.widget("a", "1").await;
+    let _operator = site.start::<Expiring>();
+    until("it is gone", async || site.widgets.get_opt("a").await.unwrap().is_none()).await;
+    assert_eq!(site.journal.entries(""), ["finalize"]);
+}

@@ -107,7 +107,7 @@ async fn a_relist_does_not_run_init_again() {
     site.widget("a", "1").await;
     let _operator = site.start::<Zeta>();
     site.journal.has("reconcile zeta 1").await;
-    until("it watches", async || site.proxy.count(Requests::verb(Verb::Watch).to("widgets")) == 1).await;
+    until("it watches", async || site.proxy.count(resumed_watches_of("widgets")) == 1).await;
     site.proxy.expire_watches();
     site.widget("b", "2").await;
     site.journal.has("reconcile zeta 2").await;
@@ -165,4 +165,16 @@ async fn a_replica_whose_init_keeps_failing_steps_down_so_that_another_can_lead(
     let _healthy = site.start::<Zeta>();
     site.journal.has("reconcile zeta 1").await;
     site.log.has("Stepping down").await;
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_list_steps_down_so_that_another_can_lead() {
+    let site = Site::new().await;
+    site.widget("a", "1").await;
+    let _denied = site.proxy.inject(Requests::all().to("widgets"), Fault::Refuse(403));
+    let _failing = site.run(site.operator::<Zeta>().init_deadline(Duration::from_secs(1)));
+    site.journal.has("elected zeta").await;
+    let _healthy = Running::new(site.operator::<Zeta>(), site.cluster.config());
+    site.journal.has("reconcile zeta 1").await;
+    site.log.has("the caches are not current: cannot list widgets.test.example.com").await;
 }

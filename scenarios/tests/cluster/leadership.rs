@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use operator_testing::Request;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
@@ -33,7 +32,7 @@ impl Pair {
         a.logged("init is done").await;
         let (b, b_proxy) = start().await;
         b.logged("standing by").await;
-        until("b is warm", async || b_proxy.count(Requests::verb(Verb::Watch).to("widgets")) > 0).await;
+        until("b is warm", async || b_proxy.count(resumed_watches_of("widgets")) > 0).await;
         Self { a, b, a_proxy, b_proxy, site }
     }
 }
@@ -48,8 +47,7 @@ fn tokens(process: &Process) -> Vec<u64> {
 }
 
 fn server_timeout(request: &Request) -> Duration {
-    let (_, timeout) = request.query.iter().find(|(name, _)| name == "timeout").unwrap();
-    Duration::from_millis(timeout.trim_end_matches("ms").parse().unwrap())
+    Duration::from_millis(request.parameter("timeout").unwrap().trim_end_matches("ms").parse().unwrap())
 }
 
 /// L1
@@ -91,7 +89,7 @@ async fn all_tasks_stop_as_soon_as_the_leader_sees_another_holder_whose_lock_it_
     more(a_proxy, work(), 2).await;
     site.usurp("subject", "intruder").await;
     a.logged("the listener was cancelled").await;
-    a.logged("cannot scribble: cannot apply ConfigMap default/page: this replica's term is over").await;
+    a.logged("ConfigMap default/page: this replica's term is over").await;
     let writes = a_proxy.count(work());
     a.logged("dropped the scribbler").await;
     a.logged("the term is over").await;
@@ -178,10 +176,10 @@ async fn a_leader_that_thaws_after_its_lease_starts_no_write() {
     a.signal(Signal::Freeze);
     site.widget("unseen", "1").await;
     site.shows("unseen", "1").await;
-    let writes = a_proxy.count(Requests::writes());
+    let writes = a_proxy.count(work());
     a.signal(Signal::Thaw);
     a.logged("standing by").await;
-    assert_eq!(a_proxy.count(Requests::writes()), writes);
+    assert_eq!(a_proxy.count(work()), writes);
 }
 
 /// L8
@@ -246,6 +244,18 @@ async fn a_warm_standby_takes_a_released_lock_at_once_and_lists_nothing() {
 }
 
 #[tokio::test]
+async fn a_reply_that_was_lost_earlier_in_the_term_does_not_cost_the_successor_a_list() {
+    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let _lost = a_proxy.inject_once(work(), Fault::LoseReply);
+    site.widget("w", "1").await;
+    site.shows("w", "1").await;
+    let lists = b_proxy.count(Requests::verb(Verb::List));
+    a.signal(Signal::Terminate);
+    b.logged("init sees 1 served").await;
+    assert_eq!(b_proxy.count(Requests::verb(Verb::List)), lists);
+}
+
+#[tokio::test]
 async fn a_write_that_is_retried_passes_the_fence_again() {
     let Pair { a, a_proxy, site, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
     let _busy = a_proxy.inject(work(), Fault::Refuse(429));
@@ -262,14 +272,8 @@ async fn a_write_that_is_retried_passes_the_fence_again() {
 async fn neither_blocked_workers_nor_a_hung_request_cost_the_lease_but_a_hung_join_fails_liveness() {
     let site = Site::new().await;
     let timings = ["--leader-elect-lease-duration=9s", "--leader-elect-renew-deadline=8s", SHORT_LEASE[2]];
-    let (a, proxy) = site
-        .replica(|command| {
-            command
-                .args(timings)
-                .arg("--health-probe-bind-address=127.0.0.1:0")
-                .env("TOKIO_WORKER_THREADS", "1")
-        })
-        .await;
+    let (a, proxy) =
+        site.replica(|command| command.args(timings).args(SERVING).env("TOKIO_WORKER_THREADS", "1")).await;
     site.widget("w", "block").await;
     a.logged("working on w").await;
     let hung = proxy.inject_once(renewals(), Fault::Stall);
@@ -277,17 +281,8 @@ async fn neither_blocked_workers_nor_a_hung_request_cost_the_lease_but_a_hung_jo
     more(&proxy, renewals(), RENEWALS_IN_A_LEASE).await;
     assert!(!a.log().contains("lost the lock"));
 
-    let address =
-        a.log().lines().find_map(|line| Some(line.split_once("serving probes on ")?.1.to_owned())).unwrap();
-    let liveness = async || {
-        let (mut stream, mut reply) =
-            (tokio::net::TcpStream::connect(&address).await.unwrap(), String::new());
-        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
-        stream.read_to_string(&mut reply).await.unwrap();
-        reply.split(' ').nth(1).unwrap().to_owned()
-    };
-    assert_eq!(liveness().await, "200");
+    assert_eq!(probe(&a, "/healthz").await.0, 200);
     site.usurp("subject", "").await;
-    until("liveness fails", async || liveness().await == "500").await;
+    until("liveness fails", async || probe(&a, "/healthz").await.0 == 500).await;
     assert_eq!((&*site.holder("subject").await, tokens(&a).len()), ("", 1));
 }

@@ -2,15 +2,34 @@
 
 mod support;
 
+// Order
 mod binary;
 mod deletion;
-mod election;
 mod failures;
 mod groups;
 mod init;
+mod queue;
+
+// Leadership
+mod election;
 mod leadership;
 mod migration;
-mod queue;
-mod reads;
 mod terms;
+
+// Caches
+mod kinds;
+mod narrowing;
+mod reads;
+mod recovery;
+mod undecodable;
+mod watches;
+
+// Writes
+mod children;
+mod events;
+mod limits;
+mod outside;
+mod own_writes;
+mod skipping;
+mod status;
 mod writes;

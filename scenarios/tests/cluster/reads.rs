@@ -75,10 +75,14 @@ async fn controllers_share_one_watch_for_each_kind() {
     site.put(Shelf::with("low", "default")).await;
     site.journal.has("a read default").await;
     assert_eq!(site.journal.entries("far"), ["far counts 0"]);
-    for (verb, kind) in
-        [Verb::List, Verb::Watch].into_iter().flat_map(|verb| [(verb, "widgets"), (verb, "shelves")])
-    {
-        assert_eq!(site.proxy.count(Requests::verb(verb).to(kind)), 1, "{verb:?} {kind}");
+    for kind in ["widgets", "shelves"] {
+        assert_eq!(site.proxy.count(Requests::verb(Verb::List).to(kind)), 1, "{kind}");
+        let watches = site.proxy.requests(resumed_watches_of(kind));
+        assert_eq!(
+            watches.iter().filter(|watch| matches!(watch.answer, Some((200, _)))).count(),
+            1,
+            "{kind}"
+        );
     }
 }
 

@@ -1,11 +1,15 @@
 //! A cluster with Widgets and Shelves, and operators on it: in this process, or as `subject`.
 
 mod journal;
+mod loan;
 mod log;
 
 use std::process::Command;
 
-pub use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
+pub use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{ConfigMap, Event},
+};
 pub use kube::Api;
 use kube::api::{Patch, PatchParams};
 pub use operator_core::prelude::*;
@@ -14,9 +18,10 @@ pub use operator_scenarios::*;
 pub use operator_testing::{ControlPlane, Fault, Process, Proxy, Requests, Signal, Verb, eventually, until};
 use serde_json::Value;
 pub use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-pub use self::{journal::Journal, log::Log};
+pub use self::{journal::Journal, loan::Loan, log::Log};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
@@ -44,6 +49,41 @@ pub async fn more(proxy: &Proxy, requests: Requests, count: usize) {
     let goal = proxy.count(requests.clone()) + count;
     until(&format!("{count} more of {requests:?} are sent"), async || proxy.count(requests.clone()) >= goal)
         .await;
+}
+
+pub fn watches_of(resource: &str) -> Requests {
+    Requests::verb(Verb::Watch).to(resource)
+}
+
+/// The watches that go on from a list, as against the tries at a streaming list.
+pub fn resumed_watches_of(resource: &str) -> Requests {
+    watches_of(resource).with("resourceVersion")
+}
+
+/// The status code and the text of a page that `subject` serves on the address of `flag`.
+pub async fn fetch(subject: &Process, flag: &str, path: &str) -> (u16, String) {
+    let announcement = format!("serving {flag} on ");
+    subject.logged(&announcement).await;
+    let address =
+        subject.log().lines().find_map(|line| Some(line.split_once(&announcement)?.1.to_owned())).unwrap();
+    let (mut stream, mut reply) = (tokio::net::TcpStream::connect(&address).await.unwrap(), String::new());
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    stream.read_to_string(&mut reply).await.unwrap();
+    (reply.split(' ').nth(1).unwrap().parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+pub const SERVING: [&str; 2] =
+    ["--health-probe-bind-address=127.0.0.1:0", "--metrics-bind-address=127.0.0.1:0"];
+
+pub async fn probe(subject: &Process, path: &str) -> (u16, String) {
+    fetch(subject, "--health-probe-bind-address", path).await
+}
+
+/// The value of a metric for the watch of Widgets.
+pub async fn metric(subject: &Process, name: &str) -> Option<f64> {
+    let (_, metrics) = fetch(subject, "--metrics-bind-address", "/metrics").await;
+    let series = format!(r#"{name}{{watch="widgets.test.example.com"}} "#);
+    metrics.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
 }
 
 pub struct Site {
@@ -116,6 +156,16 @@ impl Site {
     pub async fn shows(&self, name: &str, seen: &str) -> Widget {
         let found = async || self.widgets.get(name).await.ok().filter(|widget| widget.seen() == Some(seen));
         eventually(&format!("{name} shows {seen:?}"), found).await
+    }
+
+    /// Waits for an Event with that reason.
+    pub async fn event(&self, reason: &str) -> Event {
+        eventually(&format!("there is an Event {reason}"), async || self.events(reason).await.pop()).await
+    }
+
+    pub async fn events(&self, reason: &str) -> Vec<Event> {
+        let with_reason = kube::api::ListParams::default().fields(&format!("reason={reason}"));
+        Api::<Event>::all(self.cluster.client()).list(&with_reason).await.unwrap().items
     }
 
     /// Writes another holder into a Lease, as an administrator might.

@@ -1,0 +1,192 @@
+//! Every store and feed of a process. Whoever asks for the same objects gets the same feed.
+
+use std::{
+    any::TypeId,
+    collections::BTreeSet,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::{
+    StoreId,
+    entry::{Decoder, Grouping, GroupingId},
+    feed::{Feed, FeedHold, Origin},
+    opened::OpenWatch,
+    record::Sighting,
+    shared::{SharedStore, Subscriber, Subscribers},
+};
+use crate::vocabulary::{
+    kind::{Kind, KindInfo},
+    view::View,
+};
+
+/// What an operator's controllers declare that they read. It is filled in with no cluster at hand.
+#[derive(Default)]
+pub(crate) struct Catalog {
+    stores: Vec<(TypeId, View, Decoder)>,
+}
+
+impl Catalog {
+    pub(crate) fn store_of<K: Kind>(&mut self, view: View) -> StoreId {
+        let position =
+            self.stores.iter().position(|(id, known, _)| *id == TypeId::of::<K>() && *known == view);
+        StoreId(position.unwrap_or_else(|| {
+            self.stores.push((TypeId::of::<K>(), view, Decoder::of::<K>()));
+            self.stores.len() - 1
+        }))
+    }
+
+    pub(crate) fn add_grouping(&mut self, StoreId(position): StoreId, grouping: Grouping) -> GroupingId {
+        self.stores[position].2.add_grouping(grouping)
+    }
+}
+
+/// The namespaces that a view's defaults refer to.
+pub(crate) struct Namespaces {
+    pub(crate) own: Arc<str>,
+    /// With none, all are watched.
+    pub(crate) watched: BTreeSet<String>,
+}
+
+pub(crate) struct Caches {
+    /// The operator's name, which its field managers start with.
+    pub(crate) operator: Arc<str>,
+    pub(crate) namespaces: Namespaces,
+    /// False once the server has refused to send a list as a stream.
+    pub(super) may_stream: AtomicBool,
+    pub(super) opened: Mutex<Vec<Weak<OpenWatch>>>,
+    declared: Vec<Arc<SharedStore>>,
+    feeds: Mutex<Vec<Weak<Feed>>>,
+    next_id: AtomicUsize,
+    subscribers: Subscribers,
+    followers: mpsc::UnboundedSender<Arc<Feed>>,
+}
+
+/// A store that was made at run time, and keeps its feeds running.
+pub(crate) struct HeldStore {
+    pub(crate) store: Arc<SharedStore>,
+    _holds: Vec<FeedHold>,
+}
+
+impl HeldStore {
+    pub(super) fn new(store: Arc<SharedStore>) -> Self {
+        Self { _holds: store.feeds.iter().map(Feed::hold).collect(), store }
+    }
+}
+
+impl Caches {
+    /// Each feed is sent to `followers` when it needs to be followed.
+    pub(crate) fn new(
+        operator: Arc<str>,
+        catalog: Catalog,
+        namespaces: Namespaces,
+        followers: mpsc::UnboundedSender<Arc<Feed>>,
+    ) -> Self {
+        let (opened, declared, feeds, next_id, subscribers) = Default::default();
+        let may_stream = AtomicBool::new(true);
+        let mut caches = Self {
+            operator,
+            namespaces,
+            may_stream,
+            opened,
+            declared,
+            feeds,
+            next_id,
+            subscribers,
+            followers,
+        };
+        // The full watches come first, so that metadata-only stores can share them.
+        let full = catalog.stores.iter().filter(|(_, view, _)| !view.source.metadata_only);
+        let _full: Vec<_> = full.map(|(_, view, _)| caches.feeds_for(view, Origin::Declared)).collect();
+        caches.declared = Vec::from_iter(
+            catalog
+                .stores
+                .into_iter()
+                .map(|(_, view, decoder)| caches.new_store(&view, decoder, Origin::Declared)),
+        );
+        caches
+    }
+
+    /// A store that starts empty, and is filled by a list of its own.
+    pub(super) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
+        let store = self.new_store(view, decoder, origin);
+        store.feeds.iter().for_each(|feed| _ = feed.ask_for_list());
+        HeldStore::new(store)
+    }
+
+    /// An id comes only from the catalog that these caches were made of.
+    pub(crate) fn store(&self, id: StoreId) -> &Arc<SharedStore> {
+        &self.declared[id.0]
+    }
+
+    pub(crate) fn declared(&self) -> &[Arc<SharedStore>] {
+        &self.declared
+    }
+
+    pub(crate) fn is_declared(&self, id: StoreId) -> bool {
+        id.0 < self.declared.len()
+    }
+
+    /// The stores of a kind, the declared ones first.
+    pub(crate) fn stores_of(&self, kind: &KindInfo) -> Vec<Arc<SharedStore>> {
+        let opened: Vec<_> = self.opened.lock().iter().filter_map(Weak::upgrade).collect();
+        let opened = opened
+            .iter()
+            .filter(|watch| *watch.view.source.kind == *kind)
+            .filter_map(|watch| watch.store().ok());
+        self.declared.iter().filter(|store| *store.kind == *kind).cloned().chain(opened).collect()
+    }
+
+    /// The feeds that are running.
+    pub(crate) fn held_feeds(&self) -> Vec<Arc<Feed>> {
+        let feeds: Vec<_> = self.feeds.lock().iter().filter_map(Weak::upgrade).collect();
+        feeds.into_iter().filter(|feed| feed.state.borrow().holders > 0).collect()
+    }
+
+    /// The feeds behind `stores`, each once.
+    pub(crate) fn feeds_of<'a>(&self, stores: impl IntoIterator<Item = &'a StoreId>) -> Vec<Arc<Feed>> {
+        let mut feeds = Vec::<Arc<Feed>>::new();
+        for feed in stores.into_iter().flat_map(|id| &self.store(*id).feeds) {
+            if !feeds.iter().any(|known| Arc::ptr_eq(known, feed)) {
+                feeds.push(feed.clone());
+            }
+        }
+        feeds
+    }
+
+    pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
+        let mut subscribers = self.subscribers.write();
+        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        subscribers.push(subscriber);
+    }
+
+    /// Shows a reply in every store of its kind, without waiting for the watch.
+    pub(crate) fn replied(&self, kind: &KindInfo, sighting: &Sighting) {
+        self.stores_of(kind).iter().for_each(|store| store.replied(sighting));
+    }
+
+    fn new_store(&self, view: &View, decoder: Decoder, origin: Origin) -> Arc<SharedStore> {
+        let (id, feeds) =
+            (StoreId(self.next_id.fetch_add(1, Ordering::Relaxed)), self.feeds_for(view, origin));
+        SharedStore::attached(id, view.source.clone(), decoder, feeds, self.subscribers.clone())
+    }
+
+    fn feeds_for(&self, view: &View, origin: Origin) -> Vec<Arc<Feed>> {
+        let mut feeds = self.feeds.lock();
+        feeds.retain(|feed| feed.strong_count() > 0);
+        let feed_for = |shard| {
+            let mut known = feeds.iter().filter_map(Weak::upgrade);
+            known.find(|feed| feed.shard == shard && feed.source.serves(&view.source)).unwrap_or_else(|| {
+                let feed = Feed::new(view.source.clone(), shard, origin, self.followers.clone());
+                feeds.push(Arc::downgrade(&feed));
+                feed
+            })
+        };
+        view.shards(&self.namespaces.own, &self.namespaces.watched).into_iter().map(feed_for).collect()
+    }
+}

@@ -1,0 +1,128 @@
+//! A watch that was chosen at run time. Its users share it, and it ends with the last of them.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use super::{
+    StoreId,
+    catalog::{Caches, HeldStore},
+    entry::Decoder,
+    feed::Origin,
+    shared::{SharedStore, Subscriber},
+    store::Change,
+};
+use crate::vocabulary::{cluster_error::ClusterError, key::ObjectKey, view::View};
+
+/// A subscriber that falls further behind than this loses its backlog, and is told so.
+const BACKLOG: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) enum News {
+    Listed,
+    Changed(ObjectKey),
+    Deleted(ObjectKey),
+    Absent,
+    Failed(ClusterError),
+}
+
+pub(crate) struct OpenWatch {
+    pub(crate) id: StoreId,
+    pub(crate) view: View,
+    /// Or why it was stopped.
+    held: Mutex<Result<HeldStore, Arc<str>>>,
+    audience: Mutex<Audience>,
+}
+
+#[derive(Default)]
+struct Audience {
+    /// Made for the first subscriber, since it is large.
+    channel: Option<broadcast::Sender<News>>,
+    /// Until then, changes are parts of a list, and nobody must act on them.
+    is_listed: bool,
+}
+
+impl OpenWatch {
+    /// The watch of `view` that is running, or else a new one.
+    pub(crate) fn of(caches: &Caches, view: View) -> Arc<Self> {
+        let mut opened = caches.opened.lock();
+        opened.retain(|watch| watch.strong_count() > 0);
+        let mut running = opened.iter().filter_map(Weak::upgrade);
+        if let Some(watch) = running.find(|watch| watch.view == view && watch.store().is_ok()) {
+            return watch;
+        }
+        let held = caches.open(&view, Decoder::dynamic(view.source.kind.clone()), Origin::Opened);
+        let store = held.store.clone();
+        let watch =
+            Arc::new(Self { id: store.id, view, held: Mutex::new(Ok(held)), audience: Mutex::default() });
+        let _ = store.listener.set(Arc::downgrade(&watch) as Weak<dyn Subscriber>);
+        opened.push(Arc::downgrade(&watch));
+        // The list may have come before the listener did.
+        watch.state_changed(&store);
+        watch
+    }
+
+    pub(crate) fn store(&self) -> Result<Arc<SharedStore>, Arc<str>> {
+        self.held.lock().as_ref().map(|held| held.store.clone()).map_err(Clone::clone)
+    }
+
+    /// Waits until the store is listed or its kind is absent.
+    pub(crate) async fn settled(&self) -> Result<(), Arc<str>> {
+        let mut ticks = self.store()?.ticks.subscribe();
+        while self.store().map(|store| !store.is_listed() && !store.is_absent())? {
+            let _ = ticks.changed().await;
+        }
+        Ok(())
+    }
+
+    /// The first reason stands.
+    pub(crate) fn stop(&self, reason: Arc<str>) {
+        let mut held = self.held.lock();
+        let Ok(store) = held.as_ref().map(|held| held.store.clone()) else { return };
+        *held = Err(reason);
+        drop(held);
+        self.audience.lock().channel = None;
+        store.announce_state();
+    }
+
+    /// All that happens from now on. The channel closes when the watch stops.
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<News> {
+        let mut audience = self.audience.lock();
+        match self.store() {
+            Ok(_) => audience.channel.get_or_insert_with(|| broadcast::Sender::new(BACKLOG)).subscribe(),
+            Err(_) => broadcast::channel(1).1,
+        }
+    }
+
+    pub(crate) fn subscribers(&self) -> usize {
+        self.audience.lock().channel.as_ref().map_or(0, broadcast::Sender::receiver_count)
+    }
+}
+
+impl Subscriber for OpenWatch {
+    fn changed(&self, _: &SharedStore, changes: &[Change]) {
+        if let Audience { channel: Some(channel), is_listed: true } = &*self.audience.lock() {
+            for change in changes {
+                let news = [
+                    change.vanished().map(|_| News::Deleted(change.key.clone())),
+                    change.new.as_ref().map(|_| News::Changed(change.key.clone())),
+                ];
+                news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
+            }
+        }
+    }
+
+    fn state_changed(&self, store: &SharedStore) {
+        let (is_listed, is_absent, trouble) = (store.is_listed(), store.is_absent(), store.trouble());
+        let mut audience = self.audience.lock();
+        // Only the loss of the kind undoes a list.
+        let is_new = is_listed && !audience.is_listed;
+        audience.is_listed = is_listed || (audience.is_listed && !is_absent);
+        let news =
+            [is_new.then_some(News::Listed), is_absent.then_some(News::Absent), trouble.map(News::Failed)];
+        if let Some(channel) = &audience.channel {
+            news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The handle for Kubernetes Events.
+
+use kube::{Resource, ResourceExt};
+
+use super::{Fields, Handle, NoOptions, Seal};
+use crate::{
+    context::live::LiveCx,
+    vocabulary::{
+        key::ObjectKey,
+        kind::{AsObject, Kind, KindInfo},
+    },
+    write::event_log::Happening,
+};
+
+/// Records Events, which `kubectl describe` shows.
+///
+/// They are sent in the background, so they never fail or delay a hook, and may be dropped. A repeat
+/// raises the count of the first. An object gets 25 new ones, and then one every five minutes. A note is
+/// cut to 1 kB.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Node;
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Inspector {
+///     events: Events,
+/// }
+///
+/// #[hooks]
+/// impl Inspector {
+///     #[reconcile(changes = [labels])]
+///     async fn inspect(&self, cx: &Cx, node: &Node) -> Result<()> {
+///         if !node.labels().contains_key("example.com/rack") {
+///             self.events.warning(cx, node, "NoRack", "Label the Node with its rack.");
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Events(());
+
+impl Handle for Events {
+    type Options = NoOptions;
+
+    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        Self(())
+    }
+}
+
+impl Events {
+    /// Records that all is well. `reason` is one CamelCase word.
+    pub fn normal<Form>(
+        &self,
+        cx: &LiveCx,
+        object: &impl AsObject<Form>,
+        reason: &str,
+        note: impl Into<String>,
+    ) {
+        record(cx, object.as_object(), false, reason, note.into());
+    }
+
+    /// Records that something needs attention. `reason` is one CamelCase word.
+    pub fn warning<Form>(
+        &self,
+        cx: &LiveCx,
+        object: &impl AsObject<Form>,
+        reason: &str,
+        note: impl Into<String>,
+    ) {
+        record(cx, object.as_object(), true, reason, note.into());
+    }
+}
+
+fn record<K: Kind>(cx: &LiveCx, object: &K, is_warning: bool, reason: &str, note: String) {
+    let (kind, key, uid) =
+        (KindInfo::of::<K>(), ObjectKey::of(Resource::meta(object)), object.uid().unwrap_or_default().into());
+    let reporter = cx.manager().clone();
+    cx.term().recorder.record(Happening {
+        kind,
+        key,
+        uid,
+        reporter,
+        is_warning,
+        reason: reason.into(),
+        note,
+    });
+}

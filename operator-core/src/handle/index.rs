@@ -1,0 +1,123 @@
+//! The handle for looking objects up by a key of the user's own.
+
+use std::{fmt, marker::PhantomData};
+
+use super::{
+    Fields, Handle, Seal,
+    cache::{Cache, CacheOptions},
+    listing::Listing,
+};
+use crate::{
+    cache::entry::{Grouping, GroupingId},
+    context::cached::Cx,
+    controller::group::{GroupKey, GroupKeys, grouping_by},
+    queue::dependencies::Scope,
+    vocabulary::{
+        kind::Kind,
+        view::{Selection, selection_options},
+    },
+};
+
+/// Finds the objects of kind `K` that have a key `G`, without a search.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::{Node, Pod};
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Census {
+///     #[handle(by = |pod| pod.spec.as_ref()?.node_name.clone())]
+///     pods_by_node: Index<Pod, String>,
+/// }
+///
+/// #[hooks]
+/// impl Census {
+///     #[reconcile]
+///     async fn count(&self, cx: &Cx, node: &Node) -> Result<()> {
+///         // Only the Pods of this Node run this again.
+///         println!("{}", self.pods_by_node.get(cx, &node.name_any()).all()?.len());
+///         Ok(())
+///     }
+/// }
+/// ```
+pub struct Index<K, G> {
+    cache: Cache<K>,
+    grouping: GroupingId,
+    marker: PhantomData<fn(G)>,
+}
+
+/// The options of an [`Index`], of which [`by`](Self::by) is required.
+#[must_use]
+pub struct IndexOptions<K, G> {
+    grouping: Option<Grouping>,
+    selection: Selection,
+    is_optional: bool,
+    marker: PhantomData<fn(K, G)>,
+}
+
+impl<K, G> Default for IndexOptions<K, G> {
+    fn default() -> Self {
+        Self { grouping: None, selection: Selection::default(), is_optional: false, marker: PhantomData }
+    }
+}
+
+impl<K: 'static, G: GroupKey> IndexOptions<K, G> {
+    /// Gives an object's key, or an `Option` or `Vec` of them. They must follow from the object alone.
+    pub fn by<Keys: GroupKeys<G>>(self, keys_of: impl Fn(&K) -> Keys + Send + Sync + 'static) -> Self {
+        Self { grouping: Some(grouping_by(keys_of)), ..self }
+    }
+
+    selection_options!();
+
+    /// As [`CacheOptions::optional`].
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
+
+impl<K: Kind, G: GroupKey> Handle for Index<K, G> {
+    type Options = IndexOptions<K, G>;
+
+    fn declare(fields: &mut Fields<'_>, options: Self::Options, seal: Seal) -> Self {
+        let IndexOptions { grouping, selection, is_optional, .. } = options;
+        let cache = Cache::declare(fields, CacheOptions { selection, is_optional }, seal);
+        let grouping = grouping.unwrap_or_else(|| {
+            fields.refuse(format_args!(
+                "has an index of {} with no key. Add `#[handle(by = ...)]`",
+                cache.kind
+            ));
+            Box::new(|_| Vec::new())
+        });
+        Self {
+            grouping: fields.declarations.catalog.add_grouping(cache.store, grouping),
+            cache,
+            marker: PhantomData,
+        }
+    }
+}
+
+impl<K: Kind, G: GroupKey> Index<K, G> {
+    /// The objects that have `key`. Those that never decoded might, so they are in the listing too.
+    pub fn get(&self, cx: &Cx, key: &G) -> Listing<K> {
+        let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
+        cx.depend(self.cache.store, Scope::Undecodable);
+        let mut entries = cx.read(self.cache.open(cx), Scope::Indexed(self.grouping, key.clone()), |store| {
+            let unplaced = store.undecodable().filter(|entry| entry.good.is_none());
+            Vec::from_iter(store.members(self.grouping, &key).chain(unplaced).cloned())
+        });
+        entries.sort_by(|a, b| a.record.key.cmp(&b.record.key));
+        Listing::new(entries)
+    }
+}
+
+impl<K, G> Clone for Index<K, G> {
+    fn clone(&self) -> Self {
+        Self { cache: self.cache.clone(), grouping: self.grouping, marker: PhantomData }
+    }
+}
+
+impl<K, G> fmt::Debug for Index<K, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Index<{}>", self.cache.kind.kind)
+    }
+}

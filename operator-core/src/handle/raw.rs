@@ -1,0 +1,98 @@
+//! The handle for whatever the others cannot do.
+
+use std::{marker::PhantomData, sync::Arc};
+
+use kube::Api;
+
+use super::{Fields, Handle, Seal, impl_clone_and_debug};
+use crate::{
+    context::live::LiveCx,
+    vocabulary::{
+        kind::{Kind, KindInfo},
+        verb::Verb,
+    },
+    write::raw::Grant,
+};
+
+/// A plain `kube::Api<K>`, limited to the verbs and the subresource that its field states.
+///
+/// Its writes are fenced, and later cached reads show them. They are not guarded, skipped or retried,
+/// and they can wake their own key. A stream such as `exec` counts as `create`, and is fenced only when
+/// it is opened.
+///
+/// ```
+/// use k8s_openapi::api::apps::v1::Deployment;
+/// use kube::api::{Patch, PatchParams};
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Night {
+///     #[handle(subresource = "scale", verbs = [patch])]
+///     scales: Raw<Deployment>,
+/// }
+///
+/// #[hooks]
+/// impl Night {
+///     #[reconcile(labels = "example.com/sleep")]
+///     async fn sleep(&self, cx: &Cx, deployment: &Deployment) -> Result<()> {
+///         let api = self.scales.namespaced(cx, deployment.namespace().unwrap_or_default());
+///         let none = Patch::Merge(serde_json::json!({"spec": {"replicas": 0}}));
+///         api.patch_scale(&deployment.name_any(), &PatchParams::default(), &none).await?;
+///         Ok(())
+///     }
+/// }
+/// ```
+pub struct Raw<K> {
+    kind: Arc<KindInfo>,
+    grant: Arc<Grant>,
+    marker: PhantomData<fn() -> K>,
+}
+
+impl_clone_and_debug!(Raw { kind, grant });
+
+/// The options of a [`Raw`], of which [`verbs`](Self::verbs) is required.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct RawOptions {
+    verbs: Vec<Verb>,
+    subresource: Option<String>,
+}
+
+impl RawOptions {
+    /// What it may do.
+    pub fn verbs(self, verbs: impl IntoIterator<Item = Verb>) -> Self {
+        Self { verbs: verbs.into_iter().collect(), ..self }
+    }
+
+    /// What it may do that to, such as `scale` or `exec`, instead of the objects themselves.
+    pub fn subresource(self, name: impl Into<String>) -> Self {
+        Self { subresource: Some(name.into()), ..self }
+    }
+}
+
+impl<K: Kind> Handle for Raw<K> {
+    type Options = RawOptions;
+
+    fn declare(fields: &mut Fields<'_>, RawOptions { verbs, subresource }: RawOptions, _: Seal) -> Self {
+        let kind = KindInfo::of::<K>();
+        if verbs.is_empty() {
+            fields.refuse(format_args!("has a `Raw` of {kind} with no verb. Add `#[handle(verbs = [...])]`"));
+        }
+        Self { grant: Arc::new(Grant { kind: kind.clone(), subresource, verbs }), kind, marker: PhantomData }
+    }
+}
+
+impl<K: Kind> Raw<K> {
+    /// For the objects of one namespace. It works for as long as the term lasts.
+    pub fn namespaced(&self, cx: &LiveCx, namespace: impl AsRef<str>) -> Api<K>
+    where
+        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope>,
+    {
+        Api::namespaced(self.grant.client(cx), namespace.as_ref())
+    }
+
+    /// For a cluster-scoped kind, or for lists across namespaces.
+    pub fn all(&self, cx: &LiveCx) -> Api<K> {
+        Api::all(self.grant.client(cx))
+    }
+}

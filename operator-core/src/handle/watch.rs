@@ -1,0 +1,193 @@
+//! A watch that was opened at run time, and the subscriptions to it.
+
+use std::{fmt, sync::Arc};
+
+use kube::{api::DynamicObject, core::Selector};
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+use super::{cache::get, listing::Listing};
+use crate::{
+    cache::{
+        opened::{News, OpenWatch},
+        shared::SharedStore,
+    },
+    context::cached::Cx,
+    queue::dependencies::Scope,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::{Key, ObjectKey},
+    },
+};
+
+/// A cache of a kind that was chosen at run time. [`Watches::open`](crate::Watches::open) makes one.
+///
+/// Reads subscribe as those of a [`Cache`](crate::Cache) do, and also to the watch's [`state`](Self::state).
+/// Until the first list they fail with [`ErrorKind::NotSynced`], which a hook can pass on with `?`: it
+/// quietly runs again. A kind that is not served reads as having no objects.
+#[derive(Clone)]
+pub struct Watch(pub(super) Arc<OpenWatch>);
+
+/// How a [`Watch`] is doing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WatchState {
+    /// Its first list is on its way.
+    Starting,
+    /// It is listed, and follows changes.
+    Current,
+    /// The cluster does not serve the kind. The watch starts by itself if that changes.
+    Absent,
+    /// Its last list or watch request failed, and it tries again with backoff.
+    Failing(ClusterError),
+    /// Someone called [`Watch::stop`], for this reason.
+    Stopped(String),
+}
+
+impl Watch {
+    /// The object of that name. `namespace` is `None` for a cluster-scoped kind.
+    pub fn get(
+        &self,
+        cx: &Cx,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<Option<Arc<DynamicObject>>, ClusterError> {
+        get(cx, &*self.readable(cx)?, ObjectKey::new(namespace, name))
+    }
+
+    /// Every object.
+    pub fn list(&self, cx: &Cx) -> Result<Listing<DynamicObject>, ClusterError> {
+        self.select(cx, None, Selector::default())
+    }
+
+    /// The objects whose labels match, in one namespace or with `None` in all that are watched.
+    pub fn select(
+        &self,
+        cx: &Cx,
+        namespace: Option<&str>,
+        labels: impl Into<Selector>,
+    ) -> Result<Listing<DynamicObject>, ClusterError> {
+        let store = self.readable(cx)?;
+        namespace.map(|namespace| store.check_watched(Some(namespace))).transpose()?;
+        Ok(Listing::read(cx, &store, namespace, Some(labels.into())))
+    }
+
+    /// How it is doing. The key runs again when that changes, and after each failed request.
+    pub fn state(&self, cx: &Cx) -> WatchState {
+        cx.depend(self.0.id, Scope::State);
+        match self.0.store() {
+            Err(reason) => WatchState::Stopped(reason.to_string()),
+            Ok(store) if store.is_absent() => WatchState::Absent,
+            Ok(store) => match store.trouble() {
+                Some(error) => WatchState::Failing(error),
+                None if store.is_listed() => WatchState::Current,
+                None => WatchState::Starting,
+            },
+        }
+    }
+
+    /// Waits until reads succeed, for init and tasks, which nothing runs again. It fails if the watch is stopped.
+    pub async fn synced(&self) -> Result<(), ClusterError> {
+        self.0
+            .settled()
+            .await
+            .map_err(|reason| self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}")))
+    }
+
+    /// Stops the watch for all its users, who can read `reason` in its state. Opening it again starts a new one.
+    ///
+    /// The key that stops it is not woken by that.
+    pub fn stop(&self, cx: &Cx, reason: impl fmt::Display) {
+        cx.schedule(|scheduler, run| scheduler.forget_store(run, self.0.id));
+        self.0.stop(reason.to_string().into());
+    }
+
+    /// Tells a task of each change and each error. Dropping the subscription removes it.
+    pub fn subscribe(&self) -> Subscription {
+        let news = self.0.subscribe();
+        let first = self.0.store().ok().and_then(|store| match store.trouble() {
+            _ if store.is_listed() => Some(Notice::Resync),
+            _ if store.is_absent() => Some(Notice::Absent),
+            trouble => trouble.map(Notice::Failed),
+        });
+        Subscription { _watch: self.clone(), news, next: first }
+    }
+
+    /// How many subscriptions there are.
+    pub fn subscribers(&self) -> usize {
+        self.0.subscribers()
+    }
+
+    fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
+        cx.depend(self.0.id, Scope::State);
+        let stopped =
+            |reason| self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}"));
+        let store = self.0.store().map_err(stopped)?;
+        if store.is_listed() || store.is_absent() {
+            return Ok(store);
+        }
+        Err(store
+            .trouble()
+            .unwrap_or_else(|| self.error(ErrorKind::NotSynced, "its first list is on its way")))
+    }
+
+    fn error(&self, kind: ErrorKind, reason: impl fmt::Display) -> ClusterError {
+        ClusterError::cannot(kind, format_args!("read {}", self.0.view.source), reason)
+    }
+}
+
+impl fmt::Debug for Watch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Watch<{}>", self.0.view.source)
+    }
+}
+
+/// What happens to a [`Watch`], in order. One that falls 1,024 changes behind holds nobody up: it loses
+/// them, and gets [`Notice::Resync`].
+pub struct Subscription {
+    _watch: Watch,
+    news: Receiver<News>,
+    next: Option<Notice>,
+}
+
+/// One thing that happened to a [`Watch`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Notice {
+    /// Read the whole watch now: it has just been listed, or notices were lost.
+    Resync,
+    /// This object appeared or changed. Read it with [`Watch::get`].
+    Changed(Key<DynamicObject>),
+    /// This object is gone.
+    Deleted(Key<DynamicObject>),
+    /// The kind is not served, and so has no objects.
+    Absent,
+    /// A list or watch request failed. The watch tries again, unless it is [stopped](Watch::stop).
+    Failed(ClusterError),
+}
+
+impl Subscription {
+    /// The next notice, or `None` once the watch is stopped. No notice is lost if this is cancelled.
+    pub async fn next(&mut self) -> Option<Notice> {
+        if let Some(first) = self.next.take() {
+            return Some(first);
+        }
+        Some(match self.news.recv().await {
+            Ok(News::Listed) => Notice::Resync,
+            Ok(News::Changed(key)) => Notice::Changed(Key::typed(key)),
+            Ok(News::Deleted(key)) => Notice::Deleted(Key::typed(key)),
+            Ok(News::Absent) => Notice::Absent,
+            Ok(News::Failed(error)) => Notice::Failed(error),
+            Err(RecvError::Closed) => return None,
+            Err(RecvError::Lagged(_)) => {
+                self.news = self.news.resubscribe();
+                Notice::Resync
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").finish_non_exhaustive()
+    }
+}

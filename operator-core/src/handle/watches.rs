@@ -1,0 +1,127 @@
+//! The handle for kinds that are chosen at run time.
+
+use std::sync::Arc;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::api::ApiResource;
+
+use super::{Fields, Handle, NoOptions, Seal, watch::Watch};
+use crate::{
+    cache::opened::OpenWatch,
+    context::cached::Cx,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        kind::KindInfo,
+        names,
+        view::{Selection, View, selection_options},
+    },
+};
+
+/// Opens watches of kinds that are not known until the operator runs.
+///
+/// ```
+/// use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+/// use operator_core::{WatchSpec, prelude::*};
+///
+/// #[derive(Controller)]
+/// struct Census {
+///     watches: Watches,
+/// }
+///
+/// #[hooks]
+/// impl Census {
+///     /// The watch runs for as long as this goes on opening it, and so ends with the CRD.
+///     #[reconcile]
+///     async fn count(&self, cx: &Cx, crd: &CustomResourceDefinition) -> Result<()> {
+///         let Some(spec) = WatchSpec::of_crd(crd) else { return Ok(()) };
+///         let objects = self.watches.open(cx, spec.metadata_only())?.list(cx)?;
+///         println!("{}: {}", crd.name_any(), objects.len());
+///         Ok(())
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Watches(());
+
+impl Handle for Watches {
+    type Options = NoOptions;
+
+    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        Self(())
+    }
+}
+
+impl Watches {
+    /// The running watch of `spec`, or else a new one. It does not wait for the first list.
+    ///
+    /// The watch stops, and frees its memory, when its last user has gone. Its users are each [`Watch`]
+    /// and [`Subscription`](crate::Subscription) that is kept, and each key whose last run opened it.
+    pub fn open(&self, cx: &Cx, spec: WatchSpec) -> Result<Watch, ClusterError> {
+        let WatchSpec { kind, selection, metadata_only } = spec;
+        let is_named_well = (kind.group.is_empty() || names::is_subdomain(&kind.group))
+            && names::is_label(kind.version())
+            && names::is_label(&kind.plural);
+        let view = match is_named_well {
+            true => View::new(kind.clone(), metadata_only, &selection),
+            false => {
+                Err("no kind can have that group, version or plural. Use lower case, as in its CRD".into())
+            }
+        };
+        let action = format_args!("watch {:?}", kind.to_string());
+        let watch = OpenWatch::of(
+            &cx.term().caches,
+            view.map_err(|why| ClusterError::cannot(ErrorKind::Invalid, action, why))?,
+        );
+        cx.keep_open(&watch);
+        Ok(Watch(watch))
+    }
+}
+
+/// What a [`Watch`] is of.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct WatchSpec {
+    kind: Arc<KindInfo>,
+    selection: Selection,
+    metadata_only: bool,
+}
+
+impl WatchSpec {
+    /// A kind whose objects live in namespaces.
+    pub fn namespaced(resource: &ApiResource) -> Self {
+        Self::new(&resource.group, &resource.version, &resource.kind, &resource.plural, true)
+    }
+
+    /// A kind whose objects have no namespace.
+    pub fn cluster_scoped(resource: &ApiResource) -> Self {
+        Self::new(&resource.group, &resource.version, &resource.kind, &resource.plural, false)
+    }
+
+    /// The kind of `crd`, at its stored version if that is served, which needs no conversion. `None` if it
+    /// serves no version.
+    pub fn of_crd(crd: &CustomResourceDefinition) -> Option<Self> {
+        let (spec, names) = (&crd.spec, &crd.spec.names);
+        let version =
+            spec.versions.iter().filter(|version| version.served).max_by_key(|version| version.storage)?;
+        Some(Self::new(&spec.group, &version.name, &names.kind, &names.plural, spec.scope == "Namespaced"))
+    }
+
+    /// The server sends only each object's `metadata`.
+    pub fn metadata_only(self) -> Self {
+        Self { metadata_only: true, ..self }
+    }
+
+    selection_options!();
+
+    fn new(group: &str, version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
+        let api_version = if group.is_empty() { version.to_owned() } else { format!("{group}/{version}") };
+        let kind = KindInfo {
+            group: group.into(),
+            api_version,
+            kind: kind.into(),
+            plural: plural.into(),
+            namespaced,
+        };
+        Self { kind: Arc::new(kind), selection: Selection::default(), metadata_only: false }
+    }
+}

@@ -1,0 +1,149 @@
+//! The gate between a user's own `kube::Api` and the term's client.
+//!
+//! It lets through only what was declared, fences and accounts for each write, and brings the caches
+//! up to it before the reply is returned.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Method, Request, Response, header};
+use kube::{api::ObjectMeta, client::Body};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use tower::BoxError;
+use tracing::Instrument;
+
+use super::guarded::pass_fence;
+use crate::{
+    context::live::LiveCx,
+    queue::scheduler::{WriteEffect, WriteTarget},
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+        verb::Verb,
+    },
+};
+
+/// What one field may do.
+pub(crate) struct Grant {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) subresource: Option<String>,
+    pub(crate) verbs: Vec<Verb>,
+}
+
+/// What a request asks for.
+struct Intent {
+    verb: Verb,
+    /// The name is empty for a collection.
+    key: ObjectKey,
+    /// Whether it opens a stream, as `exec` does.
+    is_upgrade: bool,
+}
+
+impl Grant {
+    pub(crate) fn client(self: &Arc<Self>, cx: &LiveCx) -> kube::Client {
+        let (grant, namespace, cx) = (self.clone(), cx.operator_namespace(), cx.clone());
+        kube::Client::new(
+            tower::service_fn(move |request| grant.clone().pass(cx.clone(), request)),
+            namespace,
+        )
+    }
+
+    async fn pass(self: Arc<Self>, cx: LiveCx, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        let intent = self.intent_of(&request).filter(|intent| self.verbs.contains(&intent.verb)).ok_or_else(|| {
+            let action = format_args!("send {} {}", request.method(), request.uri().path());
+            let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
+            ClusterError::cannot(ErrorKind::Forbidden, action, reason)
+        })?;
+        let api = &cx.term().api;
+        api.admit().await;
+        if intent.verb.is_read() {
+            return Ok(api.pass(request).await?);
+        }
+        // In a task of its own, so that the write is seen through even if the hook is dropped.
+        tokio::spawn(self.write(cx, intent, request).in_current_span()).await?
+    }
+
+    async fn write(
+        self: Arc<Self>,
+        cx: LiveCx,
+        intent: Intent,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, BoxError> {
+        let action = format!("{} {} {}", intent.verb, self.kind.kind, intent.key);
+        let mut target = WriteTarget::new(&self.kind, &intent.key);
+        let (timeout, pending) =
+            pass_fence(&cx, &target).map_err(|failure| failure.to_error(&action, &self.kind))?;
+        let exchange = async {
+            if intent.is_upgrade {
+                return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
+            }
+            let (head, body) = cx.term().api.pass(with_timeout(request, timeout)?).await?.into_parts();
+            let body = body.collect_bytes().await?;
+            Ok((Response::from_parts(head, body.clone().into()), Some(body)))
+        };
+        let late =
+            || ClusterError::cannot(ErrorKind::Unavailable, &action, "the API server did not answer in time");
+        let result = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(late().into()));
+
+        let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
+        let created = body.flatten().filter(|_| intent.verb == Verb::Create).and_then(|body| created(&body));
+        target.key = target.key.or(created);
+        let is_accounted_for = match status {
+            Some(status) if status.is_success() => cx.refresh(&target).await.is_ok(),
+            status => status.is_some_and(|status| !status.is_server_error()),
+        };
+        if is_accounted_for {
+            pending.conclude();
+        } else {
+            cx.schedule(|scheduler, run| scheduler.end_write(run, &target, WriteEffect::Unknown));
+        }
+        result.map(|(reply, _)| reply)
+    }
+
+    /// `None` if the request is for another resource.
+    fn intent_of(&self, request: &Request<Body>) -> Option<Intent> {
+        let KindInfo { group, api_version, plural, namespaced, .. } = &*self.kind;
+        let root = format!("/{}/{api_version}/", if group.is_empty() { "api" } else { "apis" });
+        let path = percent_decode_str(request.uri().path().strip_prefix(&root)?).decode_utf8().ok()?;
+        let segments: Vec<_> = path.split('/').collect();
+        let (namespace, rest) = match segments.as_slice() {
+            ["namespaces", namespace, rest @ ..] if *namespaced => (Some(*namespace), rest),
+            rest => (None, rest),
+        };
+        if *rest.first()? != plural
+            || rest.get(2).copied() != self.subresource.as_deref()
+            || segments.contains(&"..")
+        {
+            return None;
+        }
+        let (name, is_upgrade) = (rest.get(1).copied(), request.headers().contains_key(header::UPGRADE));
+        let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+        let verb = match (request.method(), name) {
+            _ if is_upgrade => Verb::Create,
+            (&Method::POST, _) => Verb::Create,
+            (&Method::PUT, _) => Verb::Update,
+            (&Method::PATCH, _) => Verb::Patch,
+            (&Method::DELETE, Some(_)) => Verb::Delete,
+            (&Method::DELETE, None) => Verb::DeleteCollection,
+            _ if query.any(|(name, value)| name == "watch" && value != "false") => Verb::Watch,
+            (_, Some(_)) => Verb::Get,
+            (_, None) => Verb::List,
+        };
+        Some(Intent { verb, key: ObjectKey::new(namespace, name.unwrap_or_default()), is_upgrade })
+    }
+}
+
+fn with_timeout(mut request: Request<Body>, timeout: Duration) -> Result<Request<Body>, BoxError> {
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    *request.uri_mut() = format!("{path}?timeout={}ms&{query}", timeout.as_millis()).parse()?;
+    Ok(request)
+}
+
+fn created(reply: &[u8]) -> Option<ObjectKey> {
+    #[derive(Deserialize)]
+    struct Object {
+        metadata: ObjectMeta,
+    }
+    serde_json::from_slice(reply).ok().map(|Object { metadata }| ObjectKey::of(&metadata))
+}

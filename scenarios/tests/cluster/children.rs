@@ -1,0 +1,136 @@
+//! G14: children, and what is never done to an object that is not ours.
+
+use crate::support::*;
+
+fn pages(names: &str) -> Vec<ConfigMap> {
+    names.split_whitespace().map(|name| config_map(name, &[("by", "parent")])).collect()
+}
+
+async fn names(site: &Site) -> Vec<String> {
+    site.configs.list(&Default::default()).await.unwrap().iter().map(|config| config.name_any()).collect()
+}
+
+/// A Shelf, which is cluster-scoped, owns the ConfigMaps that its value names.
+#[derive(Controller)]
+struct Parent(Owned<ConfigMap>, Given<Journal>);
+
+#[hooks]
+impl Parent {
+    #[reconcile(backoff = "1h")]
+    async fn run(&self, cx: &Cx, shelf: &Shelf) -> Result<()> {
+        let result = self.0.apply_only(cx, shelf, pages(&shelf.spec.value)).await;
+        self.1.note(format!(
+            "parent {:?}: {:?}",
+            shelf.spec.value,
+            result.map(|all| all.len()).map_err(|error| error.to_string())
+        ));
+        Ok(())
+    }
+}
+
+/// Gives each Shelf one more child.
+#[derive(Controller)]
+struct Aunt(Owned<ConfigMap>, Given<Journal>);
+
+#[hooks]
+impl Aunt {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, shelf: &Shelf) -> Result<()> {
+        self.0.apply(cx, shelf, config_map("aunts", &[("by", "aunt")])).await?;
+        self.1.note("aunt");
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn these_and_no_others_prunes_what_was_dropped_even_during_downtime_and_only_our_own() {
+    let site = Site::new().await;
+    let uid = site.put(Shelf::with("top", "a b c")).await["metadata"]["uid"].clone();
+    let mut by_hand = json!(config_map("by-hand", &[]));
+    by_hand["metadata"]["ownerReferences"] = json!([{"apiVersion": "test.example.com/v1", "kind": "Shelf", "name": "top", "uid": uid, "controller": true}]);
+    site.put(by_hand).await;
+    let operator = site.run(site.operator::<Parent>().controller::<Aunt>());
+    site.journal.has("aunt").await;
+    site.journal.has(r#"parent "a b c": Ok(3)"#).await;
+    site.put(Shelf::with("top", "a c")).await;
+    site.journal.has(r#"parent "a c": Ok(2)"#).await;
+    assert_eq!(names(&site).await, ["a", "aunts", "by-hand", "c"]);
+    operator.stop().await;
+
+    site.put(Shelf::with("top", "")).await;
+    let _operator = site.start::<Parent>();
+    site.journal.has(r#"parent "": Ok(0)"#).await;
+    assert_eq!(names(&site).await, ["aunts", "by-hand"]);
+}
+
+#[tokio::test]
+async fn a_name_that_is_not_ours_is_an_error_that_names_it_even_if_the_cache_has_not_seen_it() {
+    let site = Site::new().await;
+    site.put(Shelf::with("top", "old")).await;
+    let _deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
+    let _operator = site.run(site.operator::<Parent>().controller::<Aunt>());
+    site.journal.has("aunt").await;
+    site.journal.has(r#"parent "old": Ok(1)"#).await;
+    site.put(config_map("theirs", &[("by", "them")])).await;
+    let cases = [
+        ("top", "theirs new", "ConfigMap default/theirs: it exists, and Shelf top does not own it"),
+        ("top", "aunts", "ConfigMap default/aunts: the controller test/aunt applies it"),
+        ("low", "old", "ConfigMap default/old: it belongs to Shelf top"),
+    ];
+    for (shelf, value, error) in cases {
+        site.put(Shelf::with(shelf, value)).await;
+        site.journal.has(&format!(r#"parent {value:?}: Err("cannot write {error}"#)).await;
+    }
+    assert_eq!(names(&site).await, ["aunts", "new", "old", "theirs"], "nothing is pruned after a failure");
+    for (name, by) in [("theirs", "them"), ("aunts", "aunt")] {
+        assert_eq!(site.configs.get(name).await.unwrap().data.unwrap()["by"], by);
+    }
+}
+
+/// R7
+#[tokio::test]
+async fn a_child_that_is_deleted_before_the_watch_shows_it_is_made_again() {
+    let site = Site::new().await;
+    let _operator = site.start::<Parent>();
+    for (name, misses_the_events) in [("a", false), ("b", true)] {
+        site.log.has("init is done").await;
+        let deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
+        site.put(Shelf::with(name, name)).await;
+        site.journal.has(&format!("parent {name:?}")).await;
+        site.configs.delete(name, &Default::default()).await.unwrap();
+        if misses_the_events {
+            site.proxy.expire_watches();
+        }
+        drop(deaf);
+        until("it is there again", async || site.configs.get(name).await.is_ok()).await;
+    }
+}
+
+#[derive(Controller)]
+struct Overreaching(Owned<Shelf>, Owned<ConfigMap>, Given<Journal>);
+
+#[hooks]
+impl Overreaching {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let mut far = config_map("far", &[]);
+        far.metadata.namespace = Some("kube-system".into());
+        let errors = [
+            self.0.apply(cx, widget, Shelf::with("top", "")).await.err(),
+            self.1.apply(cx, widget, far).await.err(),
+        ];
+        errors.iter().flatten().for_each(|error| _ = self.2.note(error.to_string()));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn an_owner_that_kubernetes_forbids_is_refused_with_the_reason() {
+    let site = Site::new().await;
+    site.widget("a", "").await;
+    let _operator = site.start::<Overreaching>();
+    for child in ["Shelf top", "ConfigMap kube-system/far"] {
+        site.journal.has(&format!("cannot write {child}: Kubernetes lets a namespaced owner own only")).await;
+    }
+    assert_eq!(site.proxy.count(work()), 0);
+}

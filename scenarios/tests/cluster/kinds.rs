@@ -1,0 +1,203 @@
+//! G11: kinds that come and go.
+
+use std::time::Duration;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+use crate::support::*;
+
+#[derive(Controller)]
+struct Stocker {
+    shelves: Cache<Shelf>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Stocker {
+    #[on_init]
+    async fn init(&self, _: &Cx) -> Result<()> {
+        self.journal.note("init");
+        Ok(())
+    }
+
+    #[reconcile]
+    async fn run(&self, cx: &Cx, shelf: &Shelf) -> Result<()> {
+        self.journal.note(format!("shelf {} among {:?}", shelf.name_any(), self.shelves.list(cx)));
+        Ok(())
+    }
+
+    #[finalize("test.example.com/empty")]
+    async fn empty(&self, _: &Cx, shelf: &Shelf) -> Result<Cleanup> {
+        self.journal.note(format!("finalize {}", shelf.name_any()));
+        Ok(Cleanup::Done)
+    }
+}
+
+#[derive(Controller)]
+struct Tolerant {
+    #[handle(optional)]
+    shelves: Cache<Shelf>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Tolerant {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let (is_served, top) = (self.shelves.is_served(cx), self.shelves.get(cx, "top")?);
+        self.journal.note(format!("widget {} served={is_served} top={}", widget.name_any(), top.is_some()));
+        Ok(())
+    }
+}
+
+const SHELVES: &str = "shelves.test.example.com";
+const WAITING: &str = "waiting for shelves.test.example.com";
+
+async fn without_shelves() -> Site {
+    Site::on(ControlPlane::builder().crd::<Widget>().start().await.unwrap()).await
+}
+
+async fn install(site: &Site, shelf: &str) {
+    site.put(Shelf::crd()).await;
+    until("a Shelf can be made", async || site.cluster.apply(&Shelf::with(shelf, "")).await.is_ok()).await;
+}
+
+async fn uninstall(site: &Site) {
+    let crds = Api::<CustomResourceDefinition>::all(site.cluster.client());
+    crds.delete(SHELVES, &Default::default()).await.unwrap();
+    until("the CRD is gone", async || crds.get_opt(SHELVES).await.unwrap().is_none()).await;
+}
+
+fn requests_for_shelves(site: &Site) -> usize {
+    site.proxy.count(Requests::all().to("shelves"))
+}
+
+/// C8
+#[tokio::test]
+async fn a_missing_crd_costs_one_message_no_request_and_not_the_lock() {
+    let site = without_shelves().await;
+    let _operator =
+        site.run(site.operator::<Stocker>().controller::<Tolerant>().init_deadline(Duration::from_secs(1)));
+    site.widget("a", "").await;
+    site.journal.has("widget a").await;
+    more(&site.proxy, renewals(), 2).await;
+    assert_eq!((site.log.lines_with("WARN").len(), site.log.lines_with(WAITING).len()), (1, 1));
+    assert_eq!(requests_for_shelves(&site), 0);
+
+    install(&site, "top").await;
+    site.journal.has("shelf top").await;
+    assert_eq!(site.log.lines_with("the term is over"), [""; 0]);
+    let of_crds = site.proxy.requests(Requests::all().to("customresourcedefinitions"));
+    assert!(
+        of_crds
+            .iter()
+            .all(|request| request.parameter("fieldSelector").unwrap().ends_with("s.test.example.com"))
+    );
+}
+
+/// C9
+#[tokio::test]
+async fn a_crd_that_is_deleted_and_reinstalled_slowly_or_at_once_leaves_no_errors_and_no_ghosts() {
+    let site = Site::new().await;
+    let _operator = site.run(site.operator::<Stocker>().controller::<Tolerant>());
+    install(&site, "first").await;
+    site.journal.has("shelf first").await;
+
+    uninstall(&site).await;
+    site.log.has("the controller `stocker` pauses").await;
+    site.widget("a", "").await;
+    site.journal.has("widget a served=false").await;
+    let requests = requests_for_shelves(&site);
+    more(&site.proxy, renewals(), 2).await;
+    assert_eq!(requests_for_shelves(&site), requests);
+    install(&site, "second").await;
+    site.journal.has(r#"shelf second among ["second"]"#).await;
+
+    // The operator hears of the deletion and the reinstall in one breath.
+    let lag = site.proxy.inject(watches_of("customresourcedefinitions"), Fault::Stall);
+    uninstall(&site).await;
+    install(&site, "third").await;
+    drop(lag);
+    site.journal.has_many("init", 3).await;
+    site.journal.has(r#"shelf third among ["third"]"#).await;
+    assert_eq!(site.journal.entries("finalize"), ["finalize first", "finalize second"]);
+    assert_eq!(site.log.lines_with("ERROR"), [""; 0]);
+    assert_eq!(site.proxy.count(Requests::verb(Verb::Get).to("")), 1, "only /version, and no discovery");
+}
+
+#[tokio::test]
+async fn a_controller_pauses_while_its_version_is_not_served() {
+    let site = Site::new().await;
+    site.put(Shelf::with("top", "")).await;
+    let _operator = site.start::<Stocker>();
+    site.journal.has("shelf top").await;
+    let mut crd = Shelf::crd();
+    crd.spec.versions.push(crd.spec.versions[0].clone());
+    (crd.spec.versions[1].name, crd.spec.versions[1].storage, crd.spec.versions[0].served) =
+        ("v2".into(), false, false);
+    site.put(&crd).await;
+    site.log.has("which the cluster does not serve at v1").await;
+
+    crd.spec.versions[0].served = true;
+    site.put(&crd).await;
+    site.journal.has_many("shelf top", 2).await;
+    assert_eq!(site.journal.entries("init").len(), 2);
+}
+
+#[tokio::test]
+async fn an_optional_kind_reads_as_absent_and_its_coming_and_going_wake_the_readers() {
+    let site = without_shelves().await;
+    site.widget("a", "").await;
+    let _operator = site.start::<Tolerant>();
+    site.journal.has("widget a served=false top=false").await;
+    site.put(Shelf::crd()).await;
+    site.journal.has("widget a served=true top=false").await;
+    install(&site, "top").await;
+    site.journal.has("widget a served=true top=true").await;
+    uninstall(&site).await;
+    site.journal.has_many("widget a served=false top=false", 2).await;
+}
+
+#[tokio::test]
+async fn without_the_right_to_crds_discovery_is_asked_and_still_no_request_for_the_kind_fails() {
+    let site = without_shelves().await;
+    let _denied = site.proxy.inject(Requests::all().to("customresourcedefinitions"), Fault::Refuse(403));
+    let _operator = site.start::<Stocker>();
+    site.log.has(WAITING).await;
+    let of_crds = site.proxy.count(Requests::all().to("customresourcedefinitions"));
+    more(&site.proxy, Requests::verb(Verb::Get).to(""), 6).await;
+    assert_eq!(requests_for_shelves(&site), 0);
+    install(&site, "first").await;
+    site.journal.has("shelf first").await;
+
+    uninstall(&site).await;
+    site.log.has("pauses").await;
+    install(&site, "second").await;
+    site.journal.has(r#"shelf second among ["second"]"#).await;
+    assert_eq!(site.proxy.count(Requests::all().to("customresourcedefinitions")), of_crds);
+}
+
+#[derive(Controller)]
+struct Batch;
+
+#[hooks]
+impl Batch {
+    #[reconcile]
+    async fn run(&self, _: &Cx, _: &k8s_openapi::api::batch::v1::Job) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_built_in_kind_that_is_switched_off_is_tried_once_and_then_left_to_discovery() {
+    let site = Site::on(
+        ControlPlane::builder().apiserver_flag("--runtime-config=batch/v1=false").start().await.unwrap(),
+    )
+    .await;
+    let _operator = site.start::<Batch>();
+    site.log.has("waiting for jobs.batch").await;
+    more(&site.proxy, Requests::verb(Verb::Get).to(""), 3).await;
+    assert_eq!(site.proxy.count(Requests::all().to("jobs")), 1);
+    assert_eq!(site.proxy.count(Requests::all().to("customresourcedefinitions")), 0);
+}

@@ -1,0 +1,261 @@
+//! G14 and G15: status, conditions, and controllers that meet on one object.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{LoadBalancerIngress, LoadBalancerStatus, Service, ServiceStatus};
+use kube::api::{Patch, PatchParams};
+
+use crate::support::*;
+
+/// Copies the value into `seen`. It is `Ready` unless the value is `no`.
+#[derive(Controller)]
+struct First(StatusWriter<Widget>, Given<Journal>);
+
+#[hooks]
+impl First {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let value = &widget.spec.value;
+        self.1.pass(format!("first {} {value}", widget.name_any())).await;
+        let conditions = Conditions::new().with("Ready", value != "no", "Seen", value);
+        Ok(self.0.set(cx, widget, WidgetStatus { conditions, ..WidgetStatus::seen(value) }).await?)
+    }
+}
+
+#[derive(Controller)]
+struct Second(StatusWriter<Widget>, Given<Journal>);
+
+#[hooks]
+impl Second {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let conditions = Conditions::new().with("Audited", true, "Ok", "");
+        let result = self
+            .0
+            .set(cx, widget, WidgetStatus { seen: None, other: Some("second".into()), conditions })
+            .await;
+        self.1.note(format!("second {:?}", result.as_ref().map_err(ToString::to_string)));
+        Ok(result?)
+    }
+}
+
+/// R6
+#[tokio::test]
+async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_a_conflict() {
+    let site = Site::new().await;
+    site.cluster.apply_all((0..40).map(|number| Widget::with(&format!("w{number}"), "1"))).await.unwrap();
+    let _slow = site.proxy.inject(work(), Fault::DelayRequest(Duration::from_millis(50)));
+    let operator = site.run(site.operator::<First>().controller::<Second>());
+    let is_whole = |status: &WidgetStatus| {
+        status.seen.is_some() && status.other.is_some() && status.conditions.iter().count() == 2
+    };
+    until("every status is whole", async || {
+        site.widgets
+            .list(&Default::default())
+            .await
+            .unwrap()
+            .iter()
+            .all(|widget| widget.status.as_ref().is_some_and(is_whole))
+    })
+    .await;
+    operator.stop().await;
+    let codes: Vec<_> = site.proxy.requests(work()).iter().map(|write| write.answer.unwrap().0).collect();
+    assert!(codes.contains(&409) && codes.iter().filter(|code| **code == 200).count() == 80, "{codes:?}");
+    assert_eq!((site.journal.entries("second Err"), site.log.lines_with("attempt=2")), (vec![], vec![]));
+}
+
+/// R5
+#[tokio::test]
+async fn the_transition_time_moves_only_with_the_status_so_the_writes_stop() {
+    let site = Site::new().await;
+    let _operator = site.start::<First>();
+    let ready_after = async |value: &str| {
+        // A transition time is in whole seconds, and renewals are further apart.
+        more(&site.proxy, renewals(), 2).await;
+        site.widget("a", value).await;
+        let widget = site.shows("a", value).await;
+        let ready = widget.status.unwrap().conditions.get("Ready").unwrap().clone();
+        assert_eq!(ready.observed_generation, widget.metadata.generation);
+        ready.last_transition_time
+    };
+    let first = ready_after("1").await;
+    assert_eq!(ready_after("2").await, first);
+    site.patch("a", json!({"metadata": {"labels": {"poke": "1"}}})).await;
+    site.journal.has_many("first a 2", 2).await;
+    assert!(ready_after("no").await > first);
+    assert_eq!(site.proxy.count(work()), 3);
+}
+
+#[tokio::test]
+async fn a_status_never_lands_on_a_later_spec_or_a_namesake() {
+    let site = Site::new().await;
+    site.cluster.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "old"))).await.unwrap();
+    site.journal.close("first");
+    let _deaf = site.proxy.inject(resumed_watches_of("widgets"), Fault::Stall);
+    let _operator = site.start::<First>();
+    site.journal.has_many("first", 2).await;
+    site.delete("replaced").await;
+    site.cluster.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "new"))).await.unwrap();
+    site.journal.open("first");
+    site.shows("edited", "new").await;
+    site.shows("replaced", "new").await;
+    let landed =
+        site.proxy.requests(work()).into_iter().filter(|write| matches!(write.answer, Some((200, _))));
+    assert!(landed.into_iter().all(|write| !write.body.contains("old")));
+    assert_eq!((site.log.lines_with("ERROR"), site.log.lines_with("WARN")), (vec![], vec![]));
+}
+
+#[derive(Controller)]
+struct Grouped(StatusWriter<Widget>, Given<Journal>);
+
+#[hooks]
+impl Grouped {
+    #[reconcile_all(group_by = |widget| widget.spec.value.clone(), debounce = "10ms")]
+    async fn run(&self, cx: &Cx, group: &Group<Widget, String>) -> Result<()> {
+        self.1.pass(format!("group {} of {}", group.key(), group.len())).await;
+        Ok(self.0.set_each(cx, group, |_| WidgetStatus::seen(group.key())).await?)
+    }
+}
+
+/// R8
+#[tokio::test]
+async fn the_new_groups_status_stands_when_a_member_moves_during_its_old_groups_run() {
+    let site = Site::new().await;
+    site.widget("a", "old").await;
+    site.journal.close("group old of 1");
+    let _operator = site.start::<Grouped>();
+    site.journal.has("group old of 1").await;
+    site.widget("a", "new").await;
+    site.shows("a", "new").await;
+    site.journal.open("group old of 1");
+    site.journal.has("group old of 0").await;
+    assert_eq!((site.widgets.get("a").await.unwrap().seen(), site.proxy.count(work())), (Some("new"), 1));
+}
+
+/// Publishes the address that a Service's annotation names, or with none withdraws any.
+#[derive(Controller)]
+struct Balancer(StatusWriter<Service>, Given<Journal>);
+
+#[hooks]
+impl Balancer {
+    #[reconcile(fields = "metadata.name=shop")]
+    async fn run(&self, cx: &Cx, service: &Service) -> Result<()> {
+        match service.annotations().get("address") {
+            None => self.0.remove(cx, service, &["loadBalancer", "ingress"]).await?,
+            Some(address) => {
+                let ingress =
+                    Some(vec![LoadBalancerIngress { ip: Some(address.clone()), ..Default::default() }]);
+                self.0
+                    .set(
+                        cx,
+                        service,
+                        ServiceStatus {
+                            load_balancer: Some(LoadBalancerStatus { ingress }),
+                            conditions: None,
+                        },
+                    )
+                    .await?;
+            }
+        }
+        self.1.note("balanced");
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_built_in_status_is_set_not_sent_again_after_a_restart_and_removed_whoever_owns_it() {
+    let site = Site::new().await;
+    let services = Api::<Service>::default_namespaced(site.cluster.client());
+    let service = |annotations| {
+        json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"name": "shop", "annotations": annotations},
+            "spec": {"type": "LoadBalancer", "ports": [{"port": 80}]},
+        })
+    };
+    let address = async || services.get("shop").await.unwrap().status?.load_balancer?.ingress?.pop()?.ip;
+    site.put(service(json!({"address": "192.0.2.1"}))).await;
+    for start in 1..=2 {
+        let operator = site.start::<Balancer>();
+        site.journal.has_many("balanced", start).await;
+        operator.stop().await;
+    }
+    assert_eq!((address().await.as_deref(), site.proxy.count(work())), (Some("192.0.2.1"), 1));
+
+    let theirs = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}});
+    services.patch_status("shop", &PatchParams::default(), &Patch::Merge(theirs)).await.unwrap();
+    site.put(service(json!({}))).await;
+    let _operator = site.start::<Balancer>();
+    until("the address is withdrawn", async || address().await.is_none()).await;
+}
+
+#[derive(Controller)]
+struct Showing(StatusWriter<Widget>, Given<Journal>);
+
+#[hooks]
+impl Showing {
+    #[reconcile(error_condition = "Reconciled")]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        self.1.note(format!("run {}", widget.spec.value));
+        match widget.spec.value.as_str() {
+            "error" => Err("out of glue".into()),
+            "panic" => panic!("on purpose"),
+            value => Ok(self.0.set(cx, widget, WidgetStatus::seen(value)).await?),
+        }
+    }
+}
+
+#[tokio::test]
+async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_success() {
+    let site = Site::new().await;
+    let _operator = site.start::<Showing>();
+    let condition =
+        async || site.widgets.get("a").await.unwrap().status?.conditions.get("Reconciled").cloned();
+    site.widget("a", "1").await;
+    site.shows("a", "1").await;
+    for (value, message) in
+        [("error", "`reconcile` failed: out of glue"), ("panic", "`reconcile` panicked: on purpose")]
+    {
+        site.widget("a", value).await;
+        site.journal.has_many(&format!("run {value}"), 3).await;
+        let shown = condition().await.unwrap();
+        assert_eq!((&*shown.status, &*shown.reason, &*shown.message), ("False", "ReconcileFailed", message));
+    }
+    assert_eq!(site.proxy.count(work()), 3);
+    site.shows("a", "1").await;
+    site.widget("a", "1").await;
+    until("the error is withdrawn", async || condition().await.is_none()).await;
+}
+
+macro_rules! serial_controller {
+    ($controller:ident, $kind:ty) => {
+        #[derive(Controller)]
+        #[controller(serial_group = "ledger")]
+        struct $controller(Given<Journal>);
+
+        #[hooks]
+        impl $controller {
+            #[reconcile]
+            async fn run(&self, _: &Cx, _: &$kind) -> Result<()> {
+                self.0.note("in");
+                tokio::time::sleep(Duration::from_millis(20)).await;
+                self.0.note("out");
+                Ok(())
+            }
+        }
+    };
+}
+
+serial_controller!(OfWidgets, Widget);
+serial_controller!(OfShelves, Shelf);
+
+#[tokio::test]
+async fn the_controllers_of_a_serial_group_run_one_hook_at_a_time() {
+    let site = Site::new().await;
+    for name in ["a", "b", "c"] {
+        site.widget(name, "").await;
+        site.put(Shelf::with(name, "")).await;
+    }
+    let _operator = site.run(site.operator::<OfWidgets>().controller::<OfShelves>());
+    site.journal.has_many("out", 6).await;
+    assert_eq!(site.journal.entries(""), ["in", "out"].repeat(6));
+}

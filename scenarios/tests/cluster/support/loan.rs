@@ -1,0 +1,31 @@
+//! Lets a test use a controller's handles directly.
+
+use operator_core::Hooks;
+use tokio::sync::mpsc;
+
+use super::*;
+
+/// What a controller's task hands its handles and its context over with.
+pub struct Loan<T>(mpsc::UnboundedSender<(T, Cx)>);
+
+impl<T> Loan<T> {
+    /// The context stays good until the term ends.
+    pub async fn make(&self, handles: T, cx: &Cx) -> Result<()> {
+        let _ = self.0.send((handles, cx.clone()));
+        cx.cancelled().await;
+        Ok(())
+    }
+}
+
+impl Site {
+    pub async fn borrow<C: Controller + Hooks>(&self) -> (Running, C, Cx) {
+        self.borrow_from(self.operator::<C>()).await
+    }
+
+    pub async fn borrow_from<T: Send + 'static>(&self, operator: Operator) -> (Running, T, Cx) {
+        let (sender, mut loans) = mpsc::unbounded_channel();
+        let running = self.run(operator.given(Loan::<T>(sender)));
+        let (handles, cx) = eventually("the task starts", async || loans.recv().await).await;
+        (running, handles, cx)
+    }
+}

@@ -1,0 +1,104 @@
+//! G17 and C11. The operator runs in this process, whose one test this is, so that its bytes can be counted.
+
+use std::{
+    alloc::System,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use cap::Cap;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use operator_core::prelude::*;
+use operator_testing::{ControlPlane, Requests, Verb, until};
+
+#[global_allocator]
+static HEAP: Cap<System> = Cap::new(System, usize::MAX);
+
+const OBJECTS: usize = 20_000;
+const CHURN: usize = 200;
+
+#[derive(Default)]
+struct Counts {
+    reconciled: AtomicUsize,
+    gone: AtomicUsize,
+    must_step_down: AtomicBool,
+}
+
+/// Each key holds a dependency and waits for a topic, so that those can leak too.
+#[derive(Controller)]
+struct Hoarder {
+    #[handle(own_namespace)]
+    configs: Cache<ConfigMap>,
+    counts: Given<Arc<Counts>>,
+}
+
+#[hooks]
+impl Hoarder {
+    #[reconcile(own_namespace)]
+    async fn run(&self, cx: &Cx, config: &ConfigMap) -> Result<()> {
+        self.configs.get(cx, Key::beside(config, format!("{}-twin", config.name_any())))?;
+        cx.wait_for(config.name_any());
+        self.counts.reconciled.fetch_add(1, SeqCst);
+        if self.counts.must_step_down.swap(false, SeqCst) {
+            cx.step_down();
+        }
+        Ok(())
+    }
+
+    #[on_gone]
+    async fn gone(&self, _: &Cx, _: &Gone<ConfigMap>) -> Result<()> {
+        self.counts.gone.fetch_add(1, SeqCst);
+        Ok(())
+    }
+}
+
+async fn create(configs: &Api<ConfigMap>, names: &[String]) {
+    let create = async |name: &String| {
+        let mut config = ConfigMap::default();
+        config.metadata.name = Some(name.clone());
+        configs.create(&Default::default(), &config).await.unwrap();
+    };
+    futures::stream::iter(names).for_each_concurrent(16, create).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
+    let cluster = ControlPlane::start().await.unwrap();
+    let (proxy, configs) = (cluster.proxy().await.unwrap(), Api::default_namespaced(cluster.client()));
+    let names = |prefix: &str, count| Vec::from_iter((0..count).map(|number| format!("{prefix}-{number}")));
+    create(&configs, &names("steady", OBJECTS)).await;
+    let (empty, counts) = (HEAP.allocated(), Arc::new(Counts::default()));
+    let operator = Operator::new("hoarder").given(counts.clone()).controller::<Hoarder>();
+    tokio::spawn(operator.run(proxy.config(), std::future::pending()));
+    let reconciled =
+        async |count| until("they are reconciled", async || counts.reconciled.load(SeqCst) >= count).await;
+    reconciled(OBJECTS).await;
+
+    let watches = || proxy.count(Requests::verb(Verb::Watch).to("configmaps").with("resourceVersion"));
+    let mut sizes = Vec::new();
+    for round in 0..10 {
+        if round % 3 == 2 {
+            let before = counts.reconciled.load(SeqCst);
+            counts.must_step_down.store(true, SeqCst);
+            create(&configs, &names(&format!("term-{round}"), 1)).await;
+            reconciled(before + OBJECTS + 1).await;
+        }
+        let (churn, gone) = (names(&format!("round-{round}"), CHURN), counts.gone.load(SeqCst));
+        create(&configs, &churn).await;
+        for name in &churn {
+            configs.delete(name, &Default::default()).await.unwrap();
+        }
+        until("they are gone", async || counts.gone.load(SeqCst) == gone + CHURN).await;
+        let before = watches();
+        proxy.expire_watches();
+        until("it has listed again", async || watches() > before).await;
+        sizes.push(HEAP.allocated() - empty);
+    }
+    println!("bytes in use after each round: {sizes:?}");
+    // The proxy's own record of requests grows by about 60 kB a round.
+    assert!(sizes[9] < sizes[2] + 7 * 100_000, "{sizes:?}");
+}
