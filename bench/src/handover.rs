@@ -2,10 +2,13 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use operator_testing::{ControlPlane, Process, Requests, Signal, Verb, until};
 
-use crate::subject::{FIRST_RECONCILE, PASS_IS_OVER, Route, Standby};
+use crate::{
+    figures::{table, time_to_reconcile},
+    subject::{PASS_IS_OVER, Route, Standby},
+};
 
 const TARGET: Duration = Duration::from_millis(250);
 
@@ -34,20 +37,10 @@ pub async fn measure(objects: usize, rounds: u16) -> Result<()> {
         }
     }
 
-    println!("SIGTERM to the successor's first reconcile, {objects} objects, {rounds} rounds\n");
-    println!("| Standby | Median | Least | Most |\n|---|---|---|---|");
-    let [warm, cold] = cases.map(|(standby, mut times)| {
-        times.sort();
-        let [median, least, most] =
-            [times.len() / 2, 0, times.len() - 1].map(|position| times[position].as_secs_f64());
-        println!("| {standby:?} | {median:.3} s | {least:.3} s | {most:.3} s |");
-        median
-    });
-    println!(
-        "\nWarm is {:.3} of cold, and {:.2} of the target of {TARGET:?}.",
-        warm / cold,
-        warm / TARGET.as_secs_f64()
-    );
+    let title = format!("SIGTERM to the successor's first reconcile, {objects} objects, {rounds} rounds");
+    let [warm, cold] =
+        table(&title, TARGET, cases.map(|(standby, times)| (format!("{standby:?} standby"), times)));
+    println!("\nWarm is {:.3} of cold.", warm / cold);
     Ok(())
 }
 
@@ -56,8 +49,5 @@ async fn hand_over(leader: &Process, successor: &Process) -> Result<Duration> {
     leader.signal(Signal::Terminate);
     successor.logged(PASS_IS_OVER).await;
     leader.exited().await;
-    let log = successor.log();
-    let micros =
-        log.lines().find_map(|line| line.strip_prefix(FIRST_RECONCILE)).context("no first reconcile")?;
-    Ok(Duration::from_micros(micros.parse()?).saturating_sub(signalled))
+    time_to_reconcile(successor, signalled)
 }

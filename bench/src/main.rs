@@ -1,13 +1,15 @@
 //! The benchmark. It runs itself again as each operator that it measures.
 
+mod figures;
 mod handover;
+mod install;
 mod subject;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Measures how long a hand-over of the lock takes
+/// Measures how soon an operator works after a hand-over of the lock, and after its CRD is installed
 #[derive(Parser)]
 struct Settings {
     /// How many objects each replica caches
@@ -24,6 +26,8 @@ fn main() -> anyhow::Result<ExitCode> {
         return Ok(subject::main(standby));
     }
     let Settings { objects, rounds } = Settings::parse();
-    tokio::runtime::Runtime::new()?.block_on(handover::measure(objects, rounds))?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    runtime.block_on(install::measure(rounds))?;
+    runtime.block_on(handover::measure(objects, rounds))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -24,7 +24,8 @@ pub(crate) fn changes_nothing(
     else {
         return false;
     };
-    *applied.api_version == *kind.api_version && same_members(desired, &current, &owned)
+    *applied.api_version == *kind.api_version
+        && Comparison { is_built_in: kind.is_built_in() }.same_members(desired, &current, &owned)
 }
 
 /// Whether a JSON merge patch would leave `current` as it is.
@@ -58,38 +59,79 @@ pub(super) fn item_at<'a>(list: &'a Value, step: &str) -> Option<(usize, &'a Val
     found.next().filter(|_| found.next().is_none())
 }
 
-fn same(desired: &Value, current: &Value, owned: &Value) -> bool {
-    match desired {
-        _ if children(owned).next().is_none() => same_value(desired, current),
-        Value::Object(desired) => same_members(desired, current, owned),
-        Value::Array(items) => same_items(items.len(), desired, current, owned),
-        _ => false,
+/// What the server fills in inside values that are owned whole: in which member, which field, and how.
+const DEFAULTS: &[(&str, &str, &str)] = &[
+    ("fieldRef", "apiVersion", "v1"),
+    ("ingress", "ipMode", "VIP"),
+    ("ports", "protocol", "TCP"),
+    ("roleRef", "apiGroup", "rbac.authorization.k8s.io"),
+    ("subjects", "apiGroup", "rbac.authorization.k8s.io"),
+];
+
+#[derive(Clone, Copy)]
+struct Comparison {
+    /// Whether [`DEFAULTS`] apply.
+    is_built_in: bool,
+}
+
+impl Comparison {
+    /// `member` is what the values are called in their parent.
+    fn same(self, member: &str, desired: &Value, current: &Value, owned: &Value) -> bool {
+        match desired {
+            _ if children(owned).next().is_none() => {
+                same_value(desired, current)
+                    || (self.is_built_in && same_but_for_defaults(member, desired, current))
+            }
+            Value::Object(desired) => self.same_members(desired, current, owned),
+            Value::Array(items) => self.same_items(items.len(), desired, current, owned),
+            _ => false,
+        }
+    }
+
+    fn same_members(self, desired: &Fields, current: &Value, owned: &Value) -> bool {
+        children(owned).count() == desired.len()
+            && children(owned).all(|(step, owned)| {
+                match step.strip_prefix("f:").map(|name| (name, desired.get(name), current.get(name))) {
+                    Some((name, Some(desired), Some(current))) => self.same(name, desired, current, owned),
+                    // We own it and it is not there, so the server leaves it out of what it stores.
+                    Some((_, Some(desired), None)) => is_empty(desired) && children(owned).next().is_none(),
+                    _ => false,
+                }
+            })
+    }
+
+    /// Others may own items in between, but ours must stand in the order that we give them.
+    fn same_items(self, count: usize, desired: &Value, current: &Value, owned: &Value) -> bool {
+        let positions = children(owned).map(|(step, owned)| {
+            let ((wanted_at, desired), (found_at, current)) =
+                item_at(desired, step).zip(item_at(current, step))?;
+            self.same("", desired, current, owned).then_some((wanted_at, found_at))
+        });
+        positions.collect::<Option<Vec<_>>>().is_some_and(|mut positions| {
+            positions.sort_unstable();
+            positions.len() == count && positions.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1)
+        })
     }
 }
 
-fn same_members(desired: &Fields, current: &Value, owned: &Value) -> bool {
-    children(owned).count() == desired.len()
-        && children(owned).all(|(step, owned)| {
-            match step.strip_prefix("f:").map(|name| (desired.get(name), current.get(name))) {
-                Some((Some(desired), Some(current))) => same(desired, current, owned),
-                // We own it and it is not there, so the server leaves it out of what it stores.
-                Some((Some(desired), None)) => is_empty(desired) && children(owned).next().is_none(),
-                _ => false,
-            }
-        })
-}
-
-/// Others may own items in between, but ours must stand in the order that we give them.
-fn same_items(count: usize, desired: &Value, current: &Value, owned: &Value) -> bool {
-    let positions = children(owned).map(|(step, owned)| {
-        let ((wanted_at, desired), (found_at, current)) =
-            item_at(desired, step).zip(item_at(current, step))?;
-        same(desired, current, owned).then_some((wanted_at, found_at))
-    });
-    positions.collect::<Option<Vec<_>>>().is_some_and(|mut positions| {
-        positions.sort_unstable();
-        positions.len() == count && positions.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1)
-    })
+fn same_but_for_defaults(member: &str, desired: &Value, current: &Value) -> bool {
+    match (desired, current) {
+        (Value::Array(desired), Value::Array(current)) => {
+            desired.len() == current.len()
+                && desired
+                    .iter()
+                    .zip(current)
+                    .all(|(desired, current)| same_but_for_defaults(member, desired, current))
+        }
+        (Value::Object(desired), Value::Object(current)) => {
+            desired.keys().all(|name| current.contains_key(name))
+                && current.iter().all(|(name, found)| match desired.get(name) {
+                    Some(wanted) => same_but_for_defaults(name, wanted, found),
+                    None => found.as_str().is_some_and(|found| DEFAULTS.contains(&(member, name, found))),
+                })
+        }
+        _ => desired == current,
+    }
 }
 
 /// What Go's `omitempty` omits.
@@ -107,7 +149,7 @@ mod tests {
     use super::*;
 
     fn skips(desired: Value, current: Value, owned: Value) -> bool {
-        same_members(desired.as_object().unwrap(), &current, &owned)
+        Comparison { is_built_in: true }.same_members(desired.as_object().unwrap(), &current, &owned)
     }
 
     #[test]

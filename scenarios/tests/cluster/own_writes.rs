@@ -48,7 +48,7 @@ async fn after_a_lost_reply_the_next_run_starts_from_a_live_read() {
     let _lost = site.proxy.inject_once(work(), Fault::LoseReply);
     let _operator = site.start::<Numberer>();
     site.journal.has("done a").await;
-    assert_eq!(site.journal.entries(""), ["allocation", "done a"]);
+    assert_eq!((site.journal.entries("allocation").len(), site.proxy.count(work())), (1, 1));
 }
 
 /// Does to the ConfigMap `page` what the Shelf's value says.

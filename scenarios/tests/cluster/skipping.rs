@@ -50,7 +50,8 @@ const EDITS: &[(&str, &[&str])] = &[
             r#"[{"name":"A","value":"1"}]"#,
             r#"[{"name":"A"},{"name":"B","value":""}]"#,
             r#"[{"name":"B"},{"name":"A"}]"#,
-            r#"[{"name":"C"}]"#,
+            r#"[{"name":"C","valueFrom":{"fieldRef":{"fieldPath":"metadata.name"}}}]"#,
+            r#"[{"name":"C","valueFrom":{"fieldRef":{"apiVersion":"v1","fieldPath":"metadata.uid"}}}]"#,
         ],
     ),
     (
