@@ -40,8 +40,10 @@ struct Hoarder {
 impl Hoarder {
     #[reconcile(own_namespace)]
     async fn run(&self, cx: &Cx, config: &ConfigMap) -> Result<()> {
-        self.configs.get(cx, Key::beside(config, format!("{}-twin", config.name_any())))?;
-        cx.wait_for(config.name_any());
+        // Long names make a leak of the churned keys stand out.
+        let name = config.name_any().repeat(if config.name_any().starts_with("steady") { 2 } else { 400 });
+        self.configs.get(cx, Key::beside(config, &name))?;
+        cx.wait_for(name);
         self.counts.reconciled.fetch_add(1, SeqCst);
         if self.counts.must_step_down.swap(false, SeqCst) {
             cx.step_down();
@@ -81,14 +83,10 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
     let watches = || proxy.count(Requests::verb(Verb::Watch).to("configmaps").with("resourceVersion"));
     let mut sizes = Vec::new();
     for round in 0..10 {
-        if round % 3 == 2 {
-            let before = counts.reconciled.load(SeqCst);
-            counts.must_step_down.store(true, SeqCst);
-            create(&configs, &names(&format!("term-{round}"), 1)).await;
-            reconciled(before + OBJECTS + 1).await;
-        }
         let (churn, gone) = (names(&format!("round-{round}"), CHURN), counts.gone.load(SeqCst));
+        let before = counts.reconciled.load(SeqCst);
         create(&configs, &churn).await;
+        reconciled(before + CHURN).await;
         for name in &churn {
             configs.delete(name, &Default::default()).await.unwrap();
         }
@@ -98,7 +96,14 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         until("it has listed again", async || watches() > before).await;
         sizes.push(HEAP.allocated() - empty);
     }
-    println!("bytes in use after each round: {sizes:?}");
-    // The proxy's own record of requests grows by about 60 kB a round.
-    assert!(sizes[9] < sizes[2] + 7 * 100_000, "{sizes:?}");
+    for term in 0..3 {
+        let before = counts.reconciled.load(SeqCst);
+        counts.must_step_down.store(true, SeqCst);
+        create(&configs, &names(&format!("steady-term-{term}"), 1)).await;
+        reconciled(before + OBJECTS + term + 2).await;
+        sizes.push(HEAP.allocated() - empty);
+    }
+    println!("bytes in use after each round and term: {sizes:?}");
+    // The proxy's own record of requests grows too. One round's leaked keys would be about 900 kB.
+    assert!(sizes[2..].iter().all(|size| *size < sizes[1] + 1_500_000), "{sizes:?}");
 }

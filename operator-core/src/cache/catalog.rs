@@ -18,7 +18,7 @@ use super::{
     feed::{Feed, FeedHold, Origin},
     opened::OpenWatch,
     record::Sighting,
-    shared::{SharedStore, Subscriber, Subscribers},
+    shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
 };
 use crate::vocabulary::{
     kind::{Kind, KindInfo},
@@ -28,21 +28,30 @@ use crate::vocabulary::{
 /// What an operator's controllers declare that they read. It is filled in with no cluster at hand.
 #[derive(Default)]
 pub(crate) struct Catalog {
-    stores: Vec<(TypeId, View, Decoder)>,
+    stores: Vec<Declared>,
+}
+
+struct Declared {
+    type_id: TypeId,
+    view: View,
+    when_absent: WhenAbsent,
+    decoder: Decoder,
 }
 
 impl Catalog {
-    pub(crate) fn store_of<K: Kind>(&mut self, view: View) -> StoreId {
-        let position =
-            self.stores.iter().position(|(id, known, _)| *id == TypeId::of::<K>() && *known == view);
-        StoreId(position.unwrap_or_else(|| {
-            self.stores.push((TypeId::of::<K>(), view, Decoder::of::<K>()));
+    pub(crate) fn store_of<K: Kind>(&mut self, view: View, when_absent: WhenAbsent) -> StoreId {
+        let type_id = TypeId::of::<K>();
+        let is_same = |known: &Declared| {
+            known.type_id == type_id && known.view == view && known.when_absent == when_absent
+        };
+        StoreId(self.stores.iter().position(is_same).unwrap_or_else(|| {
+            self.stores.push(Declared { type_id, view, when_absent, decoder: Decoder::of::<K>() });
             self.stores.len() - 1
         }))
     }
 
     pub(crate) fn add_grouping(&mut self, StoreId(position): StoreId, grouping: Grouping) -> GroupingId {
-        self.stores[position].2.add_grouping(grouping)
+        self.stores[position].decoder.add_grouping(grouping)
     }
 }
 
@@ -101,20 +110,18 @@ impl Caches {
             followers,
         };
         // The full watches come first, so that metadata-only stores can share them.
-        let full = catalog.stores.iter().filter(|(_, view, _)| !view.source.metadata_only);
-        let _full: Vec<_> = full.map(|(_, view, _)| caches.feeds_for(view, Origin::Declared)).collect();
-        caches.declared = Vec::from_iter(
-            catalog
-                .stores
-                .into_iter()
-                .map(|(_, view, decoder)| caches.new_store(&view, decoder, Origin::Declared)),
-        );
+        let full = catalog.stores.iter().filter(|store| !store.view.source.metadata_only);
+        let _full: Vec<_> = full.map(|store| caches.feeds_for(&store.view, Origin::Declared)).collect();
+        caches.declared =
+            Vec::from_iter(catalog.stores.into_iter().map(|store| {
+                caches.new_store(&store.view, store.decoder, Origin::Declared, store.when_absent)
+            }));
         caches
     }
 
     /// A store that starts empty, and is filled by a list of its own.
     pub(super) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
-        let store = self.new_store(view, decoder, origin);
+        let store = self.new_store(view, decoder, origin, WhenAbsent::Empty);
         store.feeds.iter().for_each(|feed| _ = feed.ask_for_list());
         HeldStore::new(store)
     }
@@ -170,10 +177,16 @@ impl Caches {
         self.stores_of(kind).iter().for_each(|store| store.replied(sighting));
     }
 
-    fn new_store(&self, view: &View, decoder: Decoder, origin: Origin) -> Arc<SharedStore> {
+    fn new_store(
+        &self,
+        view: &View,
+        decoder: Decoder,
+        origin: Origin,
+        when_absent: WhenAbsent,
+    ) -> Arc<SharedStore> {
         let (id, feeds) =
             (StoreId(self.next_id.fetch_add(1, Ordering::Relaxed)), self.feeds_for(view, origin));
-        SharedStore::attached(id, view.source.clone(), decoder, feeds, self.subscribers.clone())
+        SharedStore::attached(id, view.source.clone(), decoder, when_absent, feeds, self.subscribers.clone())
     }
 
     fn feeds_for(&self, view: &View, origin: Origin) -> Vec<Arc<Feed>> {

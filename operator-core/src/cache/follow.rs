@@ -17,7 +17,7 @@ use super::{
     feed::{Feed, FeedState, Origin, Presence},
     lookout::Lookout,
     record::Record,
-    shared::SharedStore,
+    shared::{SharedStore, WhenAbsent},
     store::ReplyMark,
 };
 use crate::{
@@ -61,7 +61,7 @@ async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) {
             never = follower.follow_installs(&mut lookout, wanted) => match never {},
         }
         if feed.state.borrow().holders == 0 {
-            follower.empty(Presence::Unknown);
+            follower.unlist(Presence::Unknown);
             if feed.dismiss_follower() {
                 return;
             }
@@ -84,7 +84,7 @@ struct Draft(Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>);
 impl Draft {
     fn new(feed: &Feed) -> Self {
         Self(Vec::from_iter(feed.stores().into_iter().map(|shared| {
-            let mark = shared.read(|store| store.reply_mark());
+            let mark = shared.change_quietly(|store| store.list_requested(&feed.shard));
             (shared, mark, Vec::new())
         })))
     }
@@ -302,15 +302,21 @@ impl Follower<'_> {
                     "waiting for {kind}, which the cluster does not serve at {version}. Install its CRD"
                 );
             }
-            self.empty(Presence::Absent);
+            self.unlist(Presence::Absent);
         }
         self.feed.state.send_modify(|state| state.lists_served = wanted);
     }
 
-    /// The controllers hear first, so that they pause and do not act on an empty cache.
-    fn empty(&self, presence: Presence) {
+    fn unlist(&self, presence: Presence) {
         self.announce(|state| (state.presence, state.trouble) = (presence, None));
-        self.feed.stores().iter().for_each(|shared| shared.update(|store| store.unlisted(&self.feed.shard)));
+        for shared in self.feed.stores() {
+            match (presence, shared.when_absent) {
+                (Presence::Absent, WhenAbsent::LastKnown) => {
+                    shared.change_quietly(|store| store.frozen(&self.feed.shard))
+                }
+                _ => shared.update(|store| store.unlisted(&self.feed.shard)),
+            }
+        }
     }
 
     /// Of the declared feeds of a kind, the first does.

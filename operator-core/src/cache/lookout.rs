@@ -131,11 +131,12 @@ impl Lookout {
         let Some((HeldStore { store, .. }, ticks)) = &mut self.crds else { return Verdict::Blind };
         ticks.mark_unchanged();
         let trouble = store.trouble();
-        if trouble.as_ref().is_some_and(|trouble| trouble.kind() == ErrorKind::Forbidden) {
-            tracing::debug!(
-                "there is no right to watch the CRD {}, so discovery is asked instead",
-                self.kind
-            );
+        let is_forbidden = trouble.as_ref().is_some_and(|trouble| trouble.kind() == ErrorKind::Forbidden);
+        // A right that was there once may only be interrupted, so then the watch goes on trying.
+        if is_forbidden && store.is_listed() {
+            return Verdict::Blind;
+        } else if is_forbidden {
+            tracing::info!("there is no right to watch the CRD {}, so discovery is asked instead", self.kind);
             self.crds = None;
             return Verdict::Blind;
         }

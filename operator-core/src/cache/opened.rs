@@ -70,7 +70,7 @@ impl OpenWatch {
     /// Waits until the store is listed or its kind is absent.
     pub(crate) async fn settled(&self) -> Result<(), Arc<str>> {
         let mut ticks = self.store()?.ticks.subscribe();
-        while self.store().map(|store| !store.is_listed() && !store.is_absent())? {
+        while self.store().map(|store| !store.is_readable())? {
             let _ = ticks.changed().await;
         }
         Ok(())
@@ -119,8 +119,11 @@ impl Subscriber for OpenWatch {
         // Only the loss of the kind undoes a list.
         let is_new = is_listed && !audience.is_listed;
         audience.is_listed = is_listed || (audience.is_listed && !is_absent);
-        let news =
-            [is_new.then_some(News::Listed), is_absent.then_some(News::Absent), trouble.map(News::Failed)];
+        let news = [
+            is_new.then_some(News::Listed),
+            (is_absent && trouble.is_none()).then_some(News::Absent),
+            trouble.map(News::Failed),
+        ];
         if let Some(channel) = &audience.channel {
             news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
         }

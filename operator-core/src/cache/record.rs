@@ -87,7 +87,10 @@ impl Record {
 
     /// As a metadata-only watch would bring it.
     pub(crate) fn without_body(&self) -> Self {
-        let json = format!(r#"{{"metadata":{}}}"#, self.text_at(&["metadata"]).unwrap_or("{}"));
+        let json = format!(
+            r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
+            self.text_at(&["metadata"]).unwrap_or("{}")
+        );
         let (key, uid, version) = (self.key.clone(), self.uid.clone(), self.version.clone());
         Self { key, uid, version, deleting: self.deleting, json: json.into(), applied: Box::default() }
     }
@@ -107,11 +110,20 @@ impl Record {
             || self.deleting != other.deleting
             || differs_at(&["metadata", "finalizers"])
             || parts.iter().any(|part| match part {
+                Part::Spec | Part::Status if other.is_only_metadata() => {
+                    let generation = ["metadata", "generation"];
+                    *part == Part::Status || differs_at(&generation) || other.text_at(&generation).is_none()
+                }
                 Part::Spec => self.spec() != other.spec(),
                 Part::Status => differs_at(&["status"]),
                 Part::Labels => differs_at(&["metadata", "labels"]),
                 Part::Annotations => differs_at(&["metadata", "annotations"]),
             })
+    }
+
+    /// Then a change of the spec shows at most in the generation, and in doubt it counts.
+    fn is_only_metadata(&self) -> bool {
+        self.text_at(&["kind"]) == Some(r#""PartialObjectMetadata""#)
     }
 
     fn text_at(&self, path: &[&str]) -> Option<&str> {
@@ -182,6 +194,15 @@ mod tests {
         assert_eq!(record.json(), r#"{"metadata":{"name":"a"}}"#);
         assert_eq!(record.applied.len(), 1);
         assert!(record.applied_by("shop/orders", false).is_some());
+    }
+
+    #[test]
+    fn in_metadata_alone_a_change_of_the_spec_shows_in_the_generation() {
+        let [first, labelled, edited] = [(1, "a"), (1, "b"), (2, "b")].map(|(generation, label)| {
+            let object = json!({"metadata": {"name": "a", "generation": generation, "labels": {"l": label}}});
+            Record::parse(&object.to_string(), "shop").unwrap().without_body()
+        });
+        assert!(!first.differs_in(&labelled, &[Part::Spec]) && labelled.differs_in(&edited, &[Part::Spec]));
     }
 
     #[test]

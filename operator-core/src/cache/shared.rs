@@ -33,6 +33,14 @@ pub(crate) trait Subscriber: Send + Sync {
 /// Those who hear of every store.
 pub(super) type Subscribers = Arc<RwLock<Vec<Weak<dyn Subscriber>>>>;
 
+/// What a store shows while its kind is not served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WhenAbsent {
+    Empty,
+    /// Its readers pause. The objects may well still exist, so a hook that is finishing must not find them gone.
+    LastKnown,
+}
+
 pub(crate) struct SharedStore {
     pub(crate) id: StoreId,
     pub(crate) kind: Arc<KindInfo>,
@@ -43,6 +51,7 @@ pub(crate) struct SharedStore {
     pub(super) ticks: watch::Sender<()>,
     /// Hears of this store alone.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
+    pub(super) when_absent: WhenAbsent,
     decoder: Decoder,
     store: Mutex<Store>,
     subscribers: Subscribers,
@@ -53,11 +62,23 @@ impl SharedStore {
         id: StoreId,
         source: Source,
         decoder: Decoder,
+        when_absent: WhenAbsent,
         feeds: Vec<Arc<Feed>>,
         subscribers: Subscribers,
     ) -> Arc<Self> {
         let (kind, (ticks, listener, store)) = (source.kind.clone(), Default::default());
-        let shared = Arc::new(Self { id, kind, feeds, source, ticks, listener, decoder, store, subscribers });
+        let shared = Arc::new(Self {
+            id,
+            kind,
+            feeds,
+            source,
+            ticks,
+            listener,
+            when_absent,
+            decoder,
+            store,
+            subscribers,
+        });
         shared.feeds.iter().for_each(|feed| feed.attach(&shared));
         shared
     }
@@ -80,6 +101,11 @@ impl SharedStore {
         self.feeds.iter().any(|feed| feed.presence() == Presence::Absent)
     }
 
+    /// A kind that has come back and cannot be listed must not read as empty.
+    pub(crate) fn is_readable(&self) -> bool {
+        self.is_listed() || (self.is_absent() && self.trouble().is_none())
+    }
+
     pub(crate) fn trouble(&self) -> Option<ClusterError> {
         self.feeds.iter().find_map(|feed| feed.state.borrow().trouble.clone())
     }
@@ -100,6 +126,11 @@ impl SharedStore {
         known
             .filter(|known| known.record.is_same_version(record))
             .unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())))
+    }
+
+    /// For a change to the store that changes no object.
+    pub(super) fn change_quietly<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
+        change(&mut self.store.lock())
     }
 
     pub(crate) fn update<Changes>(&self, update: impl FnOnce(&mut Store) -> Changes)

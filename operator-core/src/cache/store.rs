@@ -64,6 +64,8 @@ pub(crate) struct Store {
     ahead: BTreeMap<ObjectKey, Ahead>,
     /// How far the watch of each listed shard has come.
     progress: BTreeMap<Shard, Version>,
+    /// The shards whose first list is on its way, each with a version below all others.
+    awaited: BTreeMap<Shard, Version>,
     replies: ReplyMark,
 }
 
@@ -118,8 +120,9 @@ impl Store {
         })
     }
 
-    /// To be taken before a list is requested, and given to [`listed`](Self::listed).
-    pub(crate) fn reply_mark(&self) -> ReplyMark {
+    /// To be called before a list is requested. The result is for [`listed`](Self::listed).
+    pub(crate) fn list_requested(&mut self, shard: &Shard) -> ReplyMark {
+        self.awaited.insert(shard.clone(), "".into());
         self.replies
     }
 
@@ -154,8 +157,14 @@ impl Store {
     /// Empties a shard whose kind is gone. It takes no replies until it is listed again.
     pub(crate) fn unlisted(&mut self, shard: &Shard) -> Vec<Change> {
         let changes = self.listed(shard, Vec::new(), "".into(), self.replies);
-        self.progress.remove(shard);
+        self.frozen(shard);
         changes
+    }
+
+    /// As [`unlisted`](Self::unlisted), but the objects stay.
+    pub(crate) fn frozen(&mut self, shard: &Shard) {
+        self.progress.remove(shard);
+        self.awaited.remove(shard);
     }
 
     /// The watch has come this far. A reply that it passed in silence lay outside its selectors.
@@ -212,9 +221,13 @@ impl Store {
         self.remove(&last.key)
     }
 
-    /// `None` if no listed shard covers `key`. No watch would ever correct a reply about such a key.
+    /// `None` if no shard that is listed or awaited covers `key`. No watch would ever correct a reply about such a key.
     fn progress_at(&self, key: &ObjectKey) -> Option<&Version> {
-        self.progress.iter().find(|(shard, _)| key.is_within(shard.as_deref())).map(|(_, version)| version)
+        self.progress
+            .iter()
+            .chain(&self.awaited)
+            .find(|(shard, _)| key.is_within(shard.as_deref()))
+            .map(|(_, version)| version)
     }
 
     fn run_ahead(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {

@@ -147,7 +147,9 @@ impl World {
                 let version = self.events.front().map_or(self.version, |next| next.version - 1);
                 changes = self.store.bookmarked(&None, version.to_string().as_str().into());
             }
-            Step::RequestList if self.requested.is_none() => self.requested = Some(self.store.reply_mark()),
+            Step::RequestList if self.requested.is_none() => {
+                self.requested = Some(self.store.list_requested(&None))
+            }
             Step::SnapshotList if self.requested.is_some() => {
                 self.snapshot = Some((
                     self.version,
@@ -207,8 +209,12 @@ proptest! {
     #![proptest_config(testing::seeded(1500))]
 
     #[test]
-    fn it_never_shows_less_than_was_acknowledged_and_ends_equal_to_the_server(steps in steps()) {
+    fn it_never_shows_less_than_was_acknowledged_and_ends_equal_to_the_server(steps in steps(), is_first_list: bool) {
         let mut world = World::new();
+        if is_first_list {
+            world.store = Store::default();
+            world.step(Step::RequestList);
+        }
         steps.into_iter().for_each(|step| world.step(step));
         world.step(Step::SnapshotList);
         world.step(Step::DeliverList);
@@ -230,7 +236,8 @@ fn a_list_from_a_restored_server_replaces_newer_replies() {
     let mut world = World::new();
     world.store.replied_put(world.entry(&testing::record(0, "a", 90, Some(0))));
     let restored = vec![world.entry(&testing::record(0, "a", 5, Some(1)))];
-    world.store.listed(&None, restored, "6".into(), world.store.reply_mark());
+    let mark = world.store.list_requested(&None);
+    world.store.listed(&None, restored, "6".into(), mark);
     assert_eq!(world.store.get(&testing::key(0)).unwrap().record.version.as_str(), "5");
 }
 

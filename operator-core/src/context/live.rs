@@ -187,7 +187,7 @@ impl LiveCx {
         self.0.statuses.lock().get(uid).cloned()
     }
 
-    /// The object as a current cache shows it, or else as the server does.
+    /// The object as the caches show it, or else as the server does.
     pub(crate) async fn newest_known(
         &self,
         kind: &Arc<KindInfo>,
@@ -199,38 +199,43 @@ impl LiveCx {
         }
     }
 
-    /// The object or its absence, if a current cache can tell.
-    pub(crate) fn cached(&self, kind: &Arc<KindInfo>, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
+    /// The object or its absence, if a current cache can tell and no other says otherwise.
+    ///
+    /// A kind can have several watches, and the one that woke this key may be ahead of the rest.
+    pub(crate) fn cached(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
         let Term { caches, feeds, .. } = self.term();
-        let is_current = |feed: &Arc<Feed>| {
-            feed.covers(key.namespace())
-                && !feed.source.metadata_only
-                && matches!(feed.presence(), Presence::Present(_))
-                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed))
-        };
-        let stores = caches
-            .declared()
-            .iter()
-            .filter(|store| store.kind == *kind && store.feeds.iter().any(is_current));
+        let mut opinions = Vec::new();
+        for store in caches.stores_of(kind).into_iter().filter(|store| store.is_listed()) {
+            let Some(feed) = store.feeds.iter().find(|feed| feed.covers(key.namespace())) else { continue };
+            let is_trusted = !feed.source.metadata_only && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed));
+            opinions.push((is_trusted, store.record(key), store));
+        }
         // What a narrowed cache lacks may still exist.
-        let mut answers = stores.filter_map(|store| {
-            let record = store.record(key);
-            (record.is_some() || store.source.selectors.is_empty()).then_some(record)
+        let answers = opinions.iter().filter(|(is_trusted, record, store)| {
+            *is_trusted && (record.is_some() || store.source.selectors.is_empty())
         });
-        answers.next().filter(|_| !matches!(self.0.occasion, Occasion::Elected { .. }))
+        let (_, newest, _) =
+            answers.max_by_key(|(_, record, _)| record.as_ref().map(|record| record.version.number()))?;
+        let is_unchallenged = opinions.iter().all(|(_, record, store)| match (record, newest) {
+            (Some(record), Some(newest)) => record.uid == newest.uid && record.version <= newest.version,
+            (None, Some(newest)) => !store.source.selectors.admit(|path| newest.field(path)),
+            (record, None) => record.is_none(),
+        });
+        (is_unchallenged && !matches!(self.0.occasion, Occasion::Elected { .. })).then(|| newest.clone())
     }
 
     /// Brings the caches up to a write whose reply they did not get.
     pub(crate) async fn refresh(&self, WriteTarget { kind, key }: &WriteTarget) -> Result<(), ClusterError> {
         let stores = self.term().caches.stores_of(kind);
-        let feeds =
-            stores.iter().flat_map(|store| &store.feeds).filter(|feed| feed.state.borrow().holders > 0);
+        let is_running =
+            |feed: &&Arc<Feed>| feed.presence() != Presence::Absent && feed.state.borrow().holders > 0;
+        let feeds = Vec::from_iter(stores.iter().flat_map(|store| &store.feeds).filter(is_running));
         match key {
-            _ if feeds.clone().next().is_none() => {}
+            _ if feeds.is_empty() => {}
             Some(key) => drop(self.read_live(kind, key).await?),
-            None => {
-                drop(futures::future::join_all(Vec::from_iter(feeds.map(|feed| feed.relist_soon()))).await)
-            }
+            None => drop(
+                futures::future::join_all(Vec::from_iter(feeds.iter().map(|feed| feed.relist_soon()))).await,
+            ),
         }
         Ok(())
     }

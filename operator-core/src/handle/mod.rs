@@ -22,7 +22,7 @@ use std::{
 
 use self::values::ValueSlots;
 use crate::{
-    cache::{StoreId, catalog::Catalog},
+    cache::{StoreId, catalog::Catalog, shared::WhenAbsent},
     context::switchboard::Switchboard,
     vocabulary::{
         kind::{Kind, KindInfo},
@@ -94,8 +94,9 @@ impl Fields<'_> {
             self.refuse(format_args!("cannot narrow its {kind}: {problem}"));
             View::of(Source { kind, selectors: Default::default(), metadata_only })
         });
-        let store = self.declarations.catalog.store_of::<K>(view);
-        *self.stores.entry(store).or_default() |= is_required;
+        let when_absent = if is_required { WhenAbsent::LastKnown } else { WhenAbsent::Empty };
+        let store = self.declarations.catalog.store_of::<K>(view, when_absent);
+        self.stores.insert(store, is_required);
         store
     }
 

@@ -88,7 +88,7 @@ impl<K: Kind + Serialize> Owned<K> {
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
         let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx), owner.as_object());
-        let target = Target { cx, kind, key: self.key_of(owner, &child) };
+        let target = Target::named(cx, kind, self.key_of(owner, &child));
         let (owners_namespace, namespace) = (owner.meta().namespace.as_deref(), target.key.namespace());
         let invalid = |reason: &str| target.error(ErrorKind::Invalid, reason);
         if owners_namespace.is_some() && namespace != owners_namespace {
@@ -161,7 +161,7 @@ impl<K: Kind + Serialize> Owned<K> {
                 && controller_among(&references_of(record)).is_some_and(|holder| holder.uid == uid)
         };
         for record in records.iter().filter(|record| is_ours(record)) {
-            Target { cx, kind, key: record.key.clone() }.delete(&record.uid, is_ours).await?;
+            Target::named(cx, kind, record.key.clone()).delete(&record.uid, is_ours).await?;
         }
         Ok(applied)
     }

@@ -122,9 +122,8 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         body::drop_unset(&mut status);
         let target = Target::of(cx, &self.kind, object.meta());
         let uid = target.uid_in(object.meta())?;
-        let written = target.write_to(uid, |current| {
-            self.plan(&target, object, status.clone(), target.same_object(current, uid)?)
-        });
+        let written = target
+            .write(|current| self.plan(&target, object, status.clone(), target.same_object(current, uid)?));
         match written.await {
             Ok(written) => target.record_of(written).map(|reply| cx.note_status(reply)),
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -187,7 +186,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
             &path.iter().rfold(Value::Null, |inner, name| json!({*name: inner})),
             &self.kind,
         )?;
-        let written = target.write_to(uid, |current| {
+        let written = target.write(|current| {
             let current = target.same_object(current, uid)?;
             if current.field::<IgnoredAny>(&path).is_none() {
                 return Ok(None);

@@ -76,10 +76,10 @@ impl Watch {
         cx.depend(self.0.id, Scope::State);
         match self.0.store() {
             Err(reason) => WatchState::Stopped(reason.to_string()),
-            Ok(store) if store.is_absent() => WatchState::Absent,
             Ok(store) => match store.trouble() {
                 Some(error) => WatchState::Failing(error),
                 None if store.is_listed() => WatchState::Current,
+                None if store.is_absent() => WatchState::Absent,
                 None => WatchState::Starting,
             },
         }
@@ -106,7 +106,7 @@ impl Watch {
         let news = self.0.subscribe();
         let first = self.0.store().ok().and_then(|store| match store.trouble() {
             _ if store.is_listed() => Some(Notice::Resync),
-            _ if store.is_absent() => Some(Notice::Absent),
+            None if store.is_absent() => Some(Notice::Absent),
             trouble => trouble.map(Notice::Failed),
         });
         Subscription { _watch: self.clone(), news, next: first }
@@ -122,7 +122,7 @@ impl Watch {
         let stopped =
             |reason| self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}"));
         let store = self.0.store().map_err(stopped)?;
-        if store.is_listed() || store.is_absent() {
+        if store.is_readable() {
             return Ok(store);
         }
         Err(store

@@ -12,7 +12,12 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         kind::{Kind, KindInfo},
     },
-    write::{api::Call, body, guarded::Target, unchanged::patch_changes_nothing},
+    write::{
+        api::Call,
+        body,
+        guarded::Target,
+        unchanged::{patch_changes_nothing, patch_overwrites_a_changed_list},
+    },
 };
 
 /// Creates, applies, patches and deletes objects of kind `K` that have no owner.
@@ -111,6 +116,9 @@ impl<K: Kind + Serialize> Writer<K> {
 
     /// Sends a JSON merge patch, in which a null removes a field. It lands only on `object`, never on
     /// a later object of the same name. Nothing is sent if nothing would change.
+    ///
+    /// A list in it replaces the whole list, so the error is [`ErrorKind::Stale`] if that has changed since
+    /// `object` was read. With a `metadata.resourceVersion` in it, the same holds for any change.
     pub async fn patch(
         &self,
         cx: &LiveCx,
@@ -120,13 +128,23 @@ impl<K: Kind + Serialize> Writer<K> {
         let target = Target::of(cx, &self.kind, object.meta());
         let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
-        let patched = target.write_to(uid, |current| {
+        let patched = target.write(|current| {
             let current = target.same_object(current, uid)?;
             if required.is_some_and(|required| required != current.version.as_str()) {
                 return Err(target.stale("it changed since it was read"));
             }
-            let is_needless = patch_changes_nothing(&patch, current);
-            Ok((!is_needless).then(|| Call::MergePatch(body::guarded(patch.clone(), Some(current)))))
+            if patch_changes_nothing(&patch, current) {
+                return Ok(None);
+            }
+            // Both go through `K`, so that they spell equal values alike.
+            if object.meta().resource_version.as_deref() != Some(current.version.as_str()) {
+                let [seen, now] =
+                    [object, &*decoded(current, &self.kind)?].map(|side| body::to_fields(side, &self.kind));
+                if patch_overwrites_a_changed_list(&patch, &seen?.into(), &now?.into()) {
+                    return Err(target.stale("a list that the patch replaces changed since it was read"));
+                }
+            }
+            Ok(Some(Call::MergePatch(body::guarded(patch.clone(), Some(current)))))
         });
         decoded(&*target.record_of(patched.await?)?, &self.kind)
     }

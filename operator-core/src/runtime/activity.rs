@@ -117,7 +117,7 @@ impl Activity {
             }
             let watches =
                 Vec::from_iter(term.watches.lock().values().flatten().filter_map(|watch| watch.store().ok()));
-            report.idle &= watches.iter().all(|store| store.is_listed() || store.is_absent());
+            report.idle &= watches.iter().all(|store| store.is_readable());
             term.schedule(|scheduler| {
                 report.idle &= !scheduler.is_busy();
                 let ours = scheduler

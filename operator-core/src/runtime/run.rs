@@ -1,6 +1,6 @@
 //! One turn of one key: which hooks it calls, and what becomes of the key afterwards.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
@@ -29,6 +29,9 @@ use crate::{
 
 /// A key that keeps losing races is worth a warning after this many tries.
 const QUIET_RERUNS: u32 = 8;
+
+/// The watch wakes the key when it is listed, so this is only a safety net.
+const UNTIL_SYNCED: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(1));
 
 pub(super) struct Run<'a> {
     pub(super) cx: &'a Cx,
@@ -249,7 +252,8 @@ impl Run<'_> {
                 self.rerun(error, backoff)
             }
             (_, HookFailure::Error(cause)) if cause.downcast_ref().is_some_and(is_not_synced) => {
-                self.rerun(error, backoff)
+                tracing::debug!("{error}");
+                Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Severity::Permanent, _) => {
                 tracing::error!("{error}. It will not be retried until something changes");
@@ -291,6 +295,6 @@ impl Run<'_> {
     }
 
     fn target(&self) -> Target<'_> {
-        Target { cx: self.cx, kind: &self.store().kind, key: self.task.key.clone() }
+        Target::named(self.cx, &self.store().kind, self.task.key.clone())
     }
 }

@@ -5,8 +5,15 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 
-use super::{api::Call, body::Fields, guarded::Target, status::stamp_conditions};
+use super::{
+    api::Call,
+    body::{Fields, guarded},
+    guarded::Target,
+    status::stamp_conditions,
+};
 use crate::vocabulary::{cluster_error::ClusterError, conditions::Conditions};
+
+const REASON: &str = "ReconcileFailed";
 
 impl Target<'_> {
     /// With no `error`, it withdraws the one that it has shown.
@@ -17,13 +24,13 @@ impl Target<'_> {
         error: Option<&str>,
     ) -> Result<(), ClusterError> {
         let cx = self.cx.under_manager(format!("{}/errors", self.cx.manager()).into());
-        let target = Target { cx: &cx, kind: self.kind, key: self.key.clone() };
+        let target = Target::named(&cx, self.kind, self.key.clone());
         let written = target.write(|current| {
             let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
+            let mut shown: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
             let desired = Fields::from_iter(error.map(|error| {
-                let conditions = Conditions::new().with(type_, false, "ReconcileFailed", error);
+                let conditions = Conditions::new().with(type_, false, REASON, error);
                 let mut status = Fields::from_iter([("conditions".into(), json!(conditions))]);
-                let shown: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
                 stamp_conditions(
                     &mut status,
                     &shown,
@@ -32,8 +39,17 @@ impl Target<'_> {
                 );
                 ("status".into(), status.into())
             }));
-            let is_needless = target.would_not_change(&desired, current, true);
-            Ok((!is_needless).then(|| Call::ApplyStatus(target.body(desired, Some(current)))))
+            if target.would_not_change(&desired, current, true) {
+                return Ok(None);
+            }
+            // The hook may own the condition's `type` too, and an empty apply would then leave a stump.
+            let is_the_error =
+                |condition: &mut Value| condition["type"] == type_ && condition["reason"] == REASON;
+            if error.is_none() && shown.extract_if(.., is_the_error).count() > 0 {
+                let patch = Fields::from_iter([("status".into(), json!({"conditions": shown}))]);
+                return Ok(Some(Call::MergePatchStatus(guarded(patch, Some(current)))));
+            }
+            Ok(Some(Call::ApplyStatus(target.body(desired, Some(current)))))
         });
         written.await.map(drop)
     }

@@ -24,6 +24,7 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         key::ObjectKey,
         kind::KindInfo,
+        version::Version,
     },
 };
 
@@ -35,12 +36,20 @@ pub(crate) struct Target<'a> {
     pub(crate) cx: &'a LiveCx,
     pub(crate) kind: &'a Arc<KindInfo>,
     pub(crate) key: ObjectKey,
+    /// The UID and the version that the writer has read, perhaps live and ahead of the caches.
+    seen: Option<(&'a str, Version)>,
 }
 
 impl<'a> Target<'a> {
-    pub(crate) fn of(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, meta: &ObjectMeta) -> Self {
+    pub(crate) fn named(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, key: ObjectKey) -> Self {
+        Self { cx, kind, key, seen: None }
+    }
+
+    pub(crate) fn of(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, meta: &'a ObjectMeta) -> Self {
         let namespace = meta.namespace.as_deref().filter(|_| kind.namespaced);
-        Self { cx, kind, key: ObjectKey::new(namespace, meta.name.as_deref().unwrap_or_default()) }
+        let seen =
+            meta.uid.as_deref().map(|uid| (uid, meta.resource_version.as_deref().unwrap_or_default().into()));
+        Self { cx, kind, key: ObjectKey::new(namespace, meta.name.as_deref().unwrap_or_default()), seen }
     }
 
     /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
@@ -48,28 +57,15 @@ impl<'a> Target<'a> {
         &self,
         plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
     ) -> Result<Option<Sighting>, ClusterError> {
-        self.write_from(self.cx.newest_known(self.kind, &self.key).await?, plan).await
-    }
-
-    /// As [`write`](Self::write), for an object that the hook has read, perhaps live and ahead of the cache.
-    pub(crate) async fn write_to(
-        &self,
-        uid: &str,
-        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
-    ) -> Result<Option<Sighting>, ClusterError> {
-        let basis = match self.cx.cached(self.kind, &self.key).flatten().filter(|cached| *cached.uid == *uid)
-        {
-            None => self.cx.read_live(self.kind, &self.key).await?,
-            cached => cached,
+        let is_recent = |cached: &Option<Arc<Record>>| {
+            self.seen.as_ref().is_none_or(|(uid, version)| {
+                cached.as_ref().is_some_and(|cached| *cached.uid == **uid && cached.version >= *version)
+            })
         };
-        self.write_from(basis, plan).await
-    }
-
-    async fn write_from(
-        &self,
-        mut basis: Option<Arc<Record>>,
-        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
-    ) -> Result<Option<Sighting>, ClusterError> {
+        let mut basis = match self.cx.cached(self.kind, &self.key).filter(is_recent) {
+            Some(cached) => cached,
+            None => self.cx.read_live(self.kind, &self.key).await?,
+        };
         for _ in 0..MOST_TRIES {
             let Some(call) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
             let request = self.request(call);
@@ -113,7 +109,7 @@ impl<'a> Target<'a> {
         uid: &str,
         is_meant: impl Fn(&Record) -> bool,
     ) -> Result<(), ClusterError> {
-        let deleted = self.write_to(uid, |current| {
+        let deleted = self.write(|current| {
             Ok(current.filter(|current| *current.uid == *uid && !current.deleting && is_meant(current)).map(
                 |doomed| {
                     let preconditions = json!({"uid": doomed.uid, "resourceVersion": doomed.version});

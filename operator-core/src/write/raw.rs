@@ -90,7 +90,9 @@ impl Grant {
         let created = body.flatten().filter(|_| intent.verb == Verb::Create).and_then(|body| created(&body));
         target.key = target.key.or(created);
         let is_accounted_for = match status {
-            Some(status) if status.is_success() => cx.refresh(&target).await.is_ok(),
+            Some(status) if status.is_success() => {
+                tokio::time::timeout(timeout, cx.refresh(&target)).await == Ok(Ok(()))
+            }
             status => status.is_some_and(|status| !status.is_server_error()),
         };
         if is_accounted_for {

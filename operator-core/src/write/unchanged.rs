@@ -41,6 +41,15 @@ pub(crate) fn patch_changes_nothing(patch: &Fields, current: &Record) -> bool {
     serde_json::from_str(current.json()).is_ok_and(|current| holds(patch, &current))
 }
 
+/// Whether a JSON merge patch replaces a list that differs between two versions of its object.
+pub(crate) fn patch_overwrites_a_changed_list(patch: &Fields, seen: &Value, current: &Value) -> bool {
+    patch.iter().any(|(name, value)| match value {
+        Value::Object(patch) => patch_overwrites_a_changed_list(patch, &seen[name], &current[name]),
+        Value::Array(_) => seen[name] != current[name],
+        _ => false,
+    })
+}
+
 /// The children of a node of `fieldsV1`: `f:<name>` in a map, `k:<key>` or `v:<value>` in a list.
 pub(super) fn children(owned: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let members = owned.as_object().into_iter().flatten();

@@ -107,7 +107,8 @@ pub struct Requests {
     verbs: Option<Vec<Verb>>,
     to: Option<String>,
     except: Option<String>,
-    parameter: Option<String>,
+    /// Each with whether it must be there.
+    parameters: Vec<(String, bool)>,
 }
 
 impl Requests {
@@ -137,8 +138,15 @@ impl Requests {
     }
 
     /// Only those that have this query parameter, such as `continue`.
-    pub fn with(self, parameter: impl Into<String>) -> Self {
-        Self { parameter: Some(parameter.into()), ..self }
+    pub fn with(mut self, parameter: impl Into<String>) -> Self {
+        self.parameters.push((parameter.into(), true));
+        self
+    }
+
+    /// Only those that lack this query parameter.
+    pub fn without(mut self, parameter: impl Into<String>) -> Self {
+        self.parameters.push((parameter.into(), false));
+        self
     }
 
     pub(super) fn include(&self, request: &Request) -> bool {
@@ -147,7 +155,7 @@ impl Requests {
         };
         self.verbs.as_ref().is_none_or(|verbs| verbs.contains(&request.verb))
             && self.to.as_ref().is_none_or(is_to)
-            && self.parameter.as_ref().is_none_or(|name| request.parameter(name).is_some())
+            && self.parameters.iter().all(|(name, is_wanted)| request.parameter(name).is_some() == *is_wanted)
             && !self.except.as_ref().is_some_and(is_to)
     }
 }

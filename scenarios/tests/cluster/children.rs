@@ -134,3 +134,36 @@ async fn an_owner_that_kubernetes_forbids_is_refused_with_the_reason() {
     }
     assert_eq!(site.proxy.count(work()), 0);
 }
+
+/// Its kind has two watches.
+#[derive(Controller)]
+struct TwoMinded {
+    _all: Cache<ConfigMap>,
+    #[handle(labels = "ours")]
+    ours: Owned<ConfigMap>,
+}
+
+#[hooks]
+impl TwoMinded {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let mut page = config_map("page", &[("by", "us")]);
+        page.labels_mut().insert("ours".into(), String::new());
+        self.ours.apply(cx, widget, page).await?;
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn drift_is_repaired_though_another_watch_of_the_kind_has_not_seen_it() {
+    let site = Site::new().await;
+    site.widget("a", "").await;
+    let _deaf = site.proxy.inject(resumed_watches_of("configmaps").without("labelSelector"), Fault::Stall);
+    let _operator = site.start::<TwoMinded>();
+    let is_ours = async || site.configs.get("page").await.is_ok_and(|page| page.data.unwrap()["by"] == "us");
+    until("it is made", is_ours).await;
+    site.put(config_map("page", &[("by", "them")])).await;
+    until("it is repaired", is_ours).await;
+    site.configs.delete("page", &Default::default()).await.unwrap();
+    until("it is made again", is_ours).await;
+}

@@ -27,6 +27,12 @@ impl Stocker {
         Ok(())
     }
 
+    #[on_gone]
+    async fn gone(&self, _: &Cx, shelf: &Gone<Shelf>) -> Result<()> {
+        self.journal.note(format!("gone {}", shelf.key()));
+        Ok(())
+    }
+
     #[finalize("test.example.com/empty")]
     async fn empty(&self, _: &Cx, shelf: &Shelf) -> Result<Cleanup> {
         self.journal.note(format!("finalize {}", shelf.name_any()));
@@ -122,7 +128,7 @@ async fn a_crd_that_is_deleted_and_reinstalled_slowly_or_at_once_leaves_no_error
     site.journal.has_many("init", 3).await;
     site.journal.has(r#"shelf third among ["third"]"#).await;
     assert_eq!(site.journal.entries("finalize"), ["finalize first", "finalize second"]);
-    assert_eq!(site.log.lines_with("ERROR"), [""; 0]);
+    assert_eq!((site.log.lines_with("ERROR"), site.journal.entries("gone third")), (vec![], vec![]));
     assert_eq!(site.proxy.count(Requests::verb(Verb::Get).to("")), 1, "only /version, and no discovery");
 }
 
@@ -142,7 +148,7 @@ async fn a_controller_pauses_while_its_version_is_not_served() {
     crd.spec.versions[0].served = true;
     site.put(&crd).await;
     site.journal.has_many("shelf top", 2).await;
-    assert_eq!(site.journal.entries("init").len(), 2);
+    assert_eq!((site.journal.entries("init").len(), site.journal.entries("gone")), (2, vec![]));
 }
 
 #[tokio::test]

@@ -199,7 +199,11 @@ impl Showing {
         match widget.spec.value.as_str() {
             "error" => Err("out of glue".into()),
             "panic" => panic!("on purpose"),
-            value => Ok(self.0.set(cx, widget, WidgetStatus::seen(value)).await?),
+            "idle" => Ok(()),
+            value => {
+                let conditions = Conditions::new().with("Reconciled", true, "Done", "");
+                Ok(self.0.set(cx, widget, WidgetStatus { conditions, ..WidgetStatus::seen(value) }).await?)
+            }
         }
     }
 }
@@ -222,8 +226,18 @@ async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_
     }
     assert_eq!(site.proxy.count(work()), 3);
     site.shows("a", "1").await;
-    site.widget("a", "1").await;
+    site.widget("a", "idle").await;
     until("the error is withdrawn", async || condition().await.is_none()).await;
+
+    site.widget("a", "error").await;
+    until("the error shows again", async || condition().await.is_some()).await;
+    site.widget("a", "2").await;
+    site.shows("a", "2").await;
+    until("only the hook manages the status", async || {
+        site.widgets.get("a").await.unwrap().managed_fields().len() == 2
+    })
+    .await;
+    assert_eq!(condition().await.unwrap().status, "True");
 }
 
 macro_rules! serial_controller {

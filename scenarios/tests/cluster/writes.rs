@@ -130,3 +130,29 @@ async fn a_writer_creates_applies_patches_and_deletes_but_never_hits_a_namesake(
     assert_eq!(site.journal.entries(""), expected);
     assert_eq!(json!(site.configs.get("a").await.unwrap().data), json!({"new": "1"}));
 }
+
+#[derive(Clone, Controller)]
+struct Lender(Writer<Widget>, Given<Loan<Lender>>);
+
+#[hooks]
+impl Lender {
+    #[while_leading]
+    async fn lend(&self, cx: &Cx) -> Result<()> {
+        self.1.make(self.clone(), cx).await
+    }
+}
+
+#[tokio::test]
+async fn a_patch_from_an_older_read_lands_unless_it_would_overwrite_a_list_that_has_changed() {
+    let site = Site::new().await;
+    let (_operator, Lender(writer, _), cx) = site.borrow().await;
+    let seen = serde_json::from_value(site.put(Widget::with("a", "1").on(&["first"])).await).unwrap();
+    site.put(Widget::with("a", "1").on(&["first", "theirs"])).await;
+    let refusal =
+        writer.patch(&cx, &seen, json!({"spec": {"shelves": ["first", "ours"]}})).await.unwrap_err();
+    let patched = writer.patch(&cx, &seen, json!({"spec": {"value": "2"}})).await.unwrap();
+    assert_eq!(
+        (refusal.kind(), &*patched.spec.value, &*patched.spec.shelves[1]),
+        (ErrorKind::Stale, "2", "theirs")
+    );
+}

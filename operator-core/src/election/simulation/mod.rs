@@ -45,22 +45,29 @@ fn check(History { terms, tamperings, calm_from, ended, timings }: &History) -> 
     }
 }
 
+/// Returns how many terms there were, and how many pairs of them overlapped.
+fn simulate(seeds: impl Iterator<Item = u64>, is_told: bool) -> (usize, usize) {
+    let short = Timings::new(Duration::from_millis(3500), Duration::from_secs(2), Duration::from_millis(500))
+        .unwrap();
+    seeds.fold((0, 0), |(terms, overlapping), seed| {
+        let history =
+            World::new(seed, [Timings::default(), Timings::OPENSHIFT, short][seed as usize % 3], is_told)
+                .run();
+        check(&history).unwrap_or_else(|problem| panic!("ELECTION_SEED={seed}: {problem}"));
+        (terms + history.terms.len(), overlapping + overlaps(&history.terms).count())
+    })
+}
+
 #[test]
 fn terms_overlap_only_briefly_after_tampering_and_someone_leads_once_the_faults_stop() {
-    let chosen = std::env::var("ELECTION_SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
-    let (mut terms, mut overlapping) = (0, 0);
-    for seed in chosen.map_or(0..SCHEDULES, |seed| seed..seed + 1) {
-        let short =
-            Timings::new(Duration::from_millis(3500), Duration::from_secs(2), Duration::from_millis(500));
-        let timings = [Timings::default(), Timings::OPENSHIFT, short.unwrap()][seed as usize % 3];
-        let history = World::new(seed, timings, chosen.is_some()).run();
-        check(&history).unwrap_or_else(|problem| panic!("ELECTION_SEED={seed}: {problem}"));
-        terms += history.terms.len() as u64;
-        overlapping += overlaps(&history.terms).count();
+    if let Ok(seed) = std::env::var("ELECTION_SEED") {
+        simulate([seed.parse().unwrap()].into_iter(), true);
+        return;
     }
-    // The schedules are harsh enough to change leaders often, and to reach the bound on overlaps.
-    assert!(
-        chosen.is_some() || (terms > SCHEDULES * 2 && overlapping > 100),
-        "{terms} terms, {overlapping} overlaps"
-    );
+    let halves =
+        [0, 1].map(|first| std::thread::spawn(move || simulate((first..SCHEDULES).step_by(2), false)));
+    for (terms, overlapping) in halves.map(|half| half.join().unwrap()) {
+        // The schedules are harsh enough to change leaders often, and to reach the bound on overlaps.
+        assert!(terms as u64 > SCHEDULES && overlapping > 50, "{terms} terms, {overlapping} overlaps");
+    }
 }

@@ -1,0 +1,10 @@
+use k8s_openapi::api::core::v1::Pod;
+use operator_core::prelude::*;
+
+#[derive(Controller)]
+struct Demo {
+    #[handle(lables = "tier=web")] // <-
+    _pods: Cache<Pod>,
+}
+
+fn main() {}
