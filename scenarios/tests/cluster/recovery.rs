@@ -118,8 +118,10 @@ async fn a_socket_that_carries_nothing_is_given_up_and_the_silence_shows_in_a_me
 #[tokio::test]
 async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwards() {
     let site = Site::new().await;
+    // A lock would be lost in the outage, and the next term would list anyway.
+    let flags = [&SERVING[..], &["--leader-elect=false"]].concat();
     let (subject, _proxy) =
-        site.replica(|command| command.args(SERVING).env("KUBECONFIG", site.cluster.kubeconfig())).await;
+        site.replica(|command| command.args(flags).env("KUBECONFIG", site.cluster.kubeconfig())).await;
     site.widget("old", "1").await;
     site.shows("old", "1").await;
     let backup = site.cluster.back_up().await.unwrap();
