@@ -25,7 +25,7 @@ impl Report {
 
     pub(super) fn verdict(&self, timeout: Duration) -> String {
         if self.is_settled() {
-            return format!("settled after {} writes", self.writes);
+            return format!("settled (writes so far: {})", self.writes);
         }
         let reasons: String = self.problems.iter().map(|problem| format!("\n- {problem}")).collect();
         let reasons =

@@ -88,7 +88,7 @@ impl Session {
         for sample in &samples {
             cluster.apply(&sample.object).await.with_context(|| sample.file.display().to_string())?;
         }
-        say(&format!("applied {} sample objects, and starting the operator", samples.len()));
+        say(&format!("starting the operator (samples applied: {})", samples.len()));
 
         let activity = Activity::new(cluster.folder().join("activity.json"));
         let mut command = Command::new(binary);

@@ -41,7 +41,10 @@ struct Row {
 pub(super) async fn of(client: Client, operator: &str) -> Result<String> {
     let discovery = Discovery::new(client.clone()).run().await.context("cannot list the cluster's kinds")?;
     let mut kinds: Vec<_> = discovery.groups().flat_map(|group| group.recommended_resources()).collect();
-    kinds.retain(|(_, abilities)| abilities.supports_operation(verbs::WATCH));
+    // Events are served in two groups.
+    kinds.retain(|(kind, abilities)| {
+        abilities.supports_operation(verbs::WATCH) && kind.group != "events.k8s.io"
+    });
     kinds.sort_by_key(|(kind, _)| (!is_custom(kind), kind.kind.clone()));
     let (mut text, manager) = (String::new(), format!("{operator}/"));
     let is_written = |row: &Row| {

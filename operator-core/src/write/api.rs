@@ -182,13 +182,17 @@ impl Failure {
             _ => (ErrorKind::Unavailable, ""),
         };
         // The server quotes the values that it refuses.
-        if kind.is_secret() && !lacks_right && !matches!(status.code, 401 | 404 | 409) {
+        let quotes_no_data = lacks_right
+            || matches!(status.code, 401 | 404 | 409)
+            || status.message.starts_with("field label not supported")
+            || (self.causes().next().is_some() && self.causes().all(|cause| cause.field == "metadata.name"));
+        if kind.is_secret() && !quotes_no_data {
             let fields: String = self.causes().map(|cause| format!(", at `{}`", cause.field)).collect();
-            return ClusterError::cannot(
-                error,
-                action,
-                format_args!("{} {}{fields}", status.code, status.reason),
+            let reason = format!(
+                "{} {}{fields}. The rest could quote the Secret, and is left out",
+                status.code, status.reason
             );
+            return ClusterError::cannot(error, action, reason);
         }
         ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message))
     }

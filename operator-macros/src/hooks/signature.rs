@@ -54,18 +54,18 @@ impl Signature {
             Some(Type::Reference(reference)) if reference.mutability.is_none() => {
                 Ok(ungrouped(&reference.elem))
             }
-            Some(other) => Err(wrong(other, &format!("{what} must be a shared reference"))),
+            Some(other) => Err(wrong(other, &format!("{what} must be taken with `&`"))),
             None => Err(wrong(&signature.ident, &format!("this hook lacks {what}"))),
         };
 
-        let context = next_shared("its context")?;
+        let context = next_shared("the context")?;
         if kind == HookKind::OnElected && is_called(context, "Cx") {
             let message = "the caches are not current yet in `#[on_elected]`. Take `&LiveCx`, or move cached reads to `#[on_init]`";
             return Err(Error::new_spanned(context, message));
         } else if !is_called(context, "Cx") && !is_called(context, "LiveCx") {
             return Err(wrong(context, "the context comes first"));
         }
-        let subject = kind.subject().map(|_| Subject::parse(kind, next_shared("its object")?)).transpose()?;
+        let subject = kind.subject().map(|_| Subject::parse(kind, next_shared("the object")?)).transpose()?;
         let state = match types.next() {
             None => None,
             Some(extra) if !kind.may_take_state() => return Err(wrong(extra, "this hook cannot take state")),

@@ -100,6 +100,9 @@ impl Objects {
 /// kube prints the whole `Status` after its message.
 fn plainly(error: kube::Error) -> String {
     match error {
+        kube::Error::Api(status) if status.message.starts_with("namespaces \"") && status.code == 404 => {
+            format!("{}. Apply that Namespace too", status.message)
+        }
         kube::Error::Api(status) => status.message,
         error => error.to_string(),
     }

@@ -1,5 +1,6 @@
 //! What the writing handles send.
 
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Patch, PatchParams};
 use operator_core::ErrorKind;
 use serde_json::Value;
@@ -132,7 +133,7 @@ async fn a_writer_creates_applies_patches_and_deletes_but_never_hits_a_namesake(
 }
 
 #[derive(Clone, Controller)]
-struct Lender(Writer<Widget>, Given<Loan<Lender>>);
+struct Lender(Writer<Widget>, Given<Loan<Lender>>, Writer<Secret>);
 
 #[hooks]
 impl Lender {
@@ -145,7 +146,7 @@ impl Lender {
 #[tokio::test]
 async fn a_patch_from_an_older_read_lands_unless_it_would_overwrite_a_list_that_has_changed() {
     let site = Site::new().await;
-    let (_operator, Lender(writer, _), cx) = site.borrow().await;
+    let (_operator, Lender(writer, ..), cx) = site.borrow().await;
     let seen = serde_json::from_value(site.put(Widget::with("a", "1").on(&["first"])).await).unwrap();
     site.put(Widget::with("a", "1").on(&["first", "theirs"])).await;
     let refusal =
@@ -154,5 +155,22 @@ async fn a_patch_from_an_older_read_lands_unless_it_would_overwrite_a_list_that_
     assert_eq!(
         (refusal.kind(), &*patched.spec.value, &*patched.spec.shelves[1]),
         (ErrorKind::Stale, "2", "theirs")
+    );
+}
+
+#[tokio::test]
+async fn the_refusal_of_a_secret_explains_a_bad_name_and_never_quotes_the_data() {
+    let site = Site::new().await;
+    let (_operator, Lender(.., secrets), cx) = site.borrow().await;
+    let refusal = async |name: &str, key: &str| {
+        let secret =
+            json!({"metadata": {"name": name, "namespace": "default"}, "stringData": {key: "marker"}});
+        secrets.create(&cx, serde_json::from_value(secret).unwrap()).await.unwrap_err().to_string()
+    };
+    assert!(refusal("BAD_name", "key").await.contains("lowercase RFC 1123"));
+    assert!(
+        refusal("name", "bad key")
+            .await
+            .ends_with("at `data[bad key]`. The rest could quote the Secret, and is left out")
     );
 }
