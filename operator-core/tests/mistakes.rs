@@ -6,9 +6,8 @@ use std::fs;
 
 #[test]
 fn each_mistake_gives_the_error_that_is_recorded_for_it() {
-    let cases = trybuild::TestCases::new();
-    cases.compile_fail("tests/ui/*.rs");
-    cases.pass("tests/accepted/*.rs");
+    // With a case that must pass, trybuild would build every dependency again and not only check it.
+    trybuild::TestCases::new().compile_fail("tests/ui/*.rs");
 }
 
 /// A mistake is a line that ends in `// <-`.

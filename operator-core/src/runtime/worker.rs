@@ -114,7 +114,17 @@ impl Worker {
         }
         drop(serving);
         stop.cancel();
-        crew.wind_down(tokio::time::sleep(self.patience.grace_period)).await;
+        let patience = async {
+            tokio::time::sleep(self.patience.grace_period).await;
+            // At the end of a term it is the spell that aborts, and that knows how long the lock allows.
+            if term.closing.is_cancelled() {
+                std::future::pending::<()>().await;
+            }
+            tracing::warn!(
+                "aborting the hooks of the controller `{name}` that did not stop when they were cancelled"
+            );
+        };
+        crew.wind_down(patience).await;
         self.drop_state().await;
     }
 

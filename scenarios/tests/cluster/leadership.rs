@@ -35,6 +35,20 @@ impl Pair {
         until("b is warm", async || b_proxy.count(resumed_watches_of("widgets")) > 0).await;
         Self { a, b, a_proxy, b_proxy, site }
     }
+
+    /// Once the Widget `w` is served.
+    async fn hands_over_with_no_list(&self) {
+        self.site.shows("w", "1").await;
+        // A standby logs an object that does not decode, which shows that its watch has come that far.
+        let mut marker = json!(Widget::with("marker", ""));
+        marker["spec"]["size"] = json!(u64::MAX >> 1);
+        self.site.put(marker).await;
+        self.b.logged("default/marker does not decode").await;
+        let lists = self.b_proxy.count(Requests::verb(Verb::List));
+        self.a.signal(Signal::Terminate);
+        self.b.logged("init sees 1 served").await;
+        assert_eq!(self.b_proxy.count(Requests::verb(Verb::List)), lists);
+    }
 }
 
 /// The time stamp of the first line with `text`. Such stamps sort as their times do.
@@ -233,26 +247,18 @@ async fn a_write_with_no_reply_holds_the_lock_until_its_deadline_on_the_server()
 
 #[tokio::test]
 async fn a_warm_standby_takes_a_released_lock_at_once_and_lists_nothing() {
-    let Pair { a, b, b_proxy, site, .. } = &Pair::new(&[&LONG_LEASE, &[NO_POLLING]], "20").await;
+    let pair @ Pair { site, .. } = &Pair::new(&[&LONG_LEASE, &[NO_POLLING]], "20").await;
     site.widget("w", "1").await;
-    site.shows("w", "1").await;
-    let lists = b_proxy.count(Requests::verb(Verb::List));
-    a.signal(Signal::Terminate);
-    b.logged("init sees 1 served").await;
-    assert_eq!(b_proxy.count(Requests::verb(Verb::List)), lists);
+    pair.hands_over_with_no_list().await;
     assert!(site.leases.get("subject").await.unwrap().annotations().is_empty(), "the note must be erased");
 }
 
 #[tokio::test]
 async fn a_reply_that_was_lost_earlier_in_the_term_does_not_cost_the_successor_a_list() {
-    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let pair @ Pair { a_proxy, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
     let _lost = a_proxy.inject_once(work(), Fault::LoseReply);
     site.widget("w", "1").await;
-    site.shows("w", "1").await;
-    let lists = b_proxy.count(Requests::verb(Verb::List));
-    a.signal(Signal::Terminate);
-    b.logged("init sees 1 served").await;
-    assert_eq!(b_proxy.count(Requests::verb(Verb::List)), lists);
+    pair.hands_over_with_no_list().await;
 }
 
 #[tokio::test]

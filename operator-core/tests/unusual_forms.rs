@@ -1,7 +1,5 @@
 //! What users may write, though the examples do not.
 
-#![deny(warnings)]
-
 use std::{marker::PhantomData, time::Duration};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
@@ -25,12 +23,12 @@ impl<K: Kind> Generic<K> {
     const GREETING: &str = "hello";
 
     #[on_init(timeout = LONG,)]
-    async fn on_init(&self, cx: &Cx) -> Result<Vec<usize>> {
-        Ok(vec![self.objects.list(cx).decoded().len(), Self::GREETING.len()])
+    async fn on_init(&self, cx: &Cx) -> Result<[usize; 2]> {
+        Ok([self.objects.list(cx).decoded().len(), Self::GREETING.len()])
     }
 
     #[reconcile(changes = spec, every = "1m30s")]
-    pub(crate) async fn reconcile(&self, _: &'_ Cx, _: &K, _: &Vec<usize>) -> anyhow::Result<()> {
+    pub(crate) async fn reconcile(&self, _: &'_ Cx, _: &K, _: &[usize; 2]) -> anyhow::Result<()> {
         Ok(())
     }
 
@@ -58,8 +56,9 @@ macro_rules! count {
 
 count! { pods: Pod, "0s"; again: Pod, LONG; secrets: Secret, "1s"; }
 
-fn main() {
+#[test]
+fn the_macros_take_generics_paths_constants_and_the_output_of_other_macros() {
     assert_eq!([HTTPRoutes::NAME, Generic::<Pod>::NAME], ["http-routes", "generic"]);
-    assert!(Generic::<Pod>::EVERY_REPLICA && !HTTPRoutes::EVERY_REPLICA);
+    assert_eq!([Generic::<Pod>::EVERY_REPLICA, HTTPRoutes::EVERY_REPLICA], [true, false]);
     let _ = Operator::new("demo").controller::<Generic<ConfigMap>>().controller::<HTTPRoutes>();
 }
