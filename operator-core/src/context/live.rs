@@ -187,18 +187,6 @@ impl LiveCx {
         self.0.statuses.lock().get(uid).cloned()
     }
 
-    /// The object as the caches show it, or else as the server does.
-    pub(crate) async fn newest_known(
-        &self,
-        kind: &Arc<KindInfo>,
-        key: &ObjectKey,
-    ) -> Result<Option<Arc<Record>>, ClusterError> {
-        match self.cached(kind, key) {
-            Some(record) => Ok(record),
-            None => self.read_live(kind, key).await,
-        }
-    }
-
     /// The object or its absence, if a current cache can tell and no other says otherwise.
     ///
     /// A kind can have several watches, and the one that woke this key may be ahead of the rest.

@@ -87,10 +87,7 @@ impl Watch {
 
     /// Waits until reads succeed, for init and tasks, which nothing runs again. It fails if the watch is stopped.
     pub async fn synced(&self) -> Result<(), ClusterError> {
-        self.0
-            .settled()
-            .await
-            .map_err(|reason| self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}")))
+        self.0.settled().await.map_err(|reason| self.stopped(&reason))
     }
 
     /// Stops the watch for all its users, who can read `reason` in its state. Opening it again starts a new one.
@@ -119,15 +116,17 @@ impl Watch {
 
     fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
         cx.depend(self.0.id, Scope::State);
-        let stopped =
-            |reason| self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}"));
-        let store = self.0.store().map_err(stopped)?;
+        let store = self.0.store().map_err(|reason| self.stopped(&reason))?;
         if store.is_readable() {
             return Ok(store);
         }
         Err(store
             .trouble()
             .unwrap_or_else(|| self.error(ErrorKind::NotSynced, "its first list is on its way")))
+    }
+
+    fn stopped(&self, reason: &str) -> ClusterError {
+        self.error(ErrorKind::Stopped, format_args!("the watch was stopped: {reason}"))
     }
 
     fn error(&self, kind: ErrorKind, reason: impl fmt::Display) -> ClusterError {

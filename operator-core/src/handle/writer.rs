@@ -82,7 +82,7 @@ impl<K: Kind + Serialize> Writer<K> {
     pub async fn create_if_absent(&self, cx: &LiveCx, object: K) -> Result<bool, ClusterError> {
         let target = Target::of(cx, &self.kind, object.meta());
         target.check_named()?;
-        if cx.newest_known(&self.kind, &target.key).await?.is_some() {
+        if Target::named(cx, &self.kind, target.key.clone()).newest_known().await?.is_some() {
             return Ok(false);
         }
         match target.create(body::desired(&object, &self.kind)?).await {

@@ -52,20 +52,25 @@ impl<'a> Target<'a> {
         Self { cx, kind, key: ObjectKey::new(namespace, meta.name.as_deref().unwrap_or_default()), seen }
     }
 
-    /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
-    pub(crate) async fn write(
-        &self,
-        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
-    ) -> Result<Option<Sighting>, ClusterError> {
+    /// The object as the caches show it, or if they cannot tell or are behind the writer, as the server does.
+    pub(crate) async fn newest_known(&self) -> Result<Option<Arc<Record>>, ClusterError> {
         let is_recent = |cached: &Option<Arc<Record>>| {
             self.seen.as_ref().is_none_or(|(uid, version)| {
                 cached.as_ref().is_some_and(|cached| *cached.uid == **uid && cached.version >= *version)
             })
         };
-        let mut basis = match self.cx.cached(self.kind, &self.key).filter(is_recent) {
-            Some(cached) => cached,
-            None => self.cx.read_live(self.kind, &self.key).await?,
-        };
+        match self.cx.cached(self.kind, &self.key).filter(is_recent) {
+            Some(cached) => Ok(cached),
+            None => self.cx.read_live(self.kind, &self.key).await,
+        }
+    }
+
+    /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
+    pub(crate) async fn write(
+        &self,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
+        let mut basis = self.newest_known().await?;
         for _ in 0..MOST_TRIES {
             let Some(call) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
             let request = self.request(call);
