@@ -19,6 +19,7 @@ pages! {
     reading: "reading.md",
     reconciling: "reconciling.md",
     running: "running.md",
+    sweeps: "sweeps.md",
     testing: "testing.md",
     writing: "writing.md",
 }

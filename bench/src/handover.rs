@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use operator_testing::{ControlPlane, Process, Requests, Signal, Verb, until};
+use operator_testing::{Cluster, Process, Requests, Signal, until};
 
 use crate::{
     figures::{table, time_to_reconcile},
@@ -13,27 +13,24 @@ use crate::{
 const TARGET: Duration = Duration::from_millis(250);
 
 pub async fn measure(objects: usize, rounds: u16) -> Result<()> {
-    let cluster = ControlPlane::builder().crd::<Route>().start().await?;
+    let cluster = Cluster::builder().dedicated().crd::<Route>().start().await?;
     eprintln!("creating {objects} Routes");
     cluster.apply_all((0..objects).map(Route::numbered)).await?;
-    let mut leader = cluster.spawn(Standby::Warm.command()?)?;
+    let mut leader = cluster.run(Standby::Warm.binary()?).await?;
     leader.logged(PASS_IS_OVER).await;
 
     let mut cases = [(Standby::Warm, Vec::new()), (Standby::Cold, Vec::new())];
-    let mut proxies = Vec::new();
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
         for (standby, times) in &mut cases {
-            // The proxy shows when the standby has finished its list and begun to watch.
-            let (proxy, mut command) = (cluster.proxy().await?, standby.command()?);
-            command.env("KUBECONFIG", proxy.kubeconfig());
-            let successor = cluster.spawn(command)?;
+            let successor = cluster.run(standby.binary()?).await?;
             successor.logged("standing by").await;
-            let watches = || proxy.count(Requests::verb(Verb::Watch).to("routes").with("resourceVersion"));
+            // It has finished its list once it watches from there.
+            let watches =
+                || cluster.count(Requests::watches().of::<Route>().with("resourceVersion").by(&successor));
             until("the standby is warm", async || *standby == Standby::Cold || watches() > 0).await;
             times.push(hand_over(&leader, &successor).await?);
             leader = successor;
-            proxies.push(proxy);
         }
     }
 

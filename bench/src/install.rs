@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{Api, CustomResourceExt};
-use operator_testing::{ControlPlane, until};
+use operator_testing::{Cluster, until};
 
 use crate::{
     figures::{table, time_to_reconcile},
@@ -15,13 +15,11 @@ use crate::{
 const TARGET: Duration = Duration::from_secs(2);
 
 pub async fn measure(rounds: u16) -> Result<()> {
-    let cluster = ControlPlane::start().await?;
+    let cluster = Cluster::builder().dedicated().start().await?;
     let crds = Api::<CustomResourceDefinition>::all(cluster.client());
     let mut cases = ["First install", "Reinstall at once"].map(|case| (case.to_owned(), Vec::new()));
     for _ in 0..rounds {
-        let mut command = Standby::Warm.command()?;
-        command.arg("--leader-elect=false");
-        let operator = cluster.spawn(command)?;
+        let operator = cluster.run(Standby::Warm.binary()?.args(["--leader-elect=false"])).await?;
         operator.logged("waiting for routes").await;
         for ((_, times), installs) in cases.iter_mut().zip(1..) {
             let requested = UNIX_EPOCH.elapsed()?;
@@ -34,6 +32,7 @@ pub async fn measure(rounds: u16) -> Result<()> {
             until("the CRD is gone", async || matches!(crds.get_opt(Route::crd_name()).await, Ok(None)))
                 .await;
         }
+        operator.stop().await?;
     }
     table(&format!("A CRD's install to the first reconcile, {rounds} rounds"), TARGET, cases);
     Ok(())

@@ -2,13 +2,13 @@
 
 use std::{
     collections::HashSet,
-    process::Command,
     sync::atomic::{AtomicUsize, Ordering},
     time::UNIX_EPOCH,
 };
 
 use kube::CustomResource;
 use operator_core::prelude::*;
+use operator_testing::Binary;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -52,10 +52,8 @@ impl Standby {
         std::env::var(VARIABLE).ok().map(|standby| if standby == "Warm" { Self::Warm } else { Self::Cold })
     }
 
-    pub fn command(self) -> std::io::Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.env(VARIABLE, format!("{self:?}")).env_remove("RUST_LOG");
-        Ok(command)
+    pub fn binary(self) -> std::io::Result<Binary> {
+        Ok(Binary::new(std::env::current_exe()?).env(VARIABLE, format!("{self:?}")).env("RUST_LOG", "info"))
     }
 }
 

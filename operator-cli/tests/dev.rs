@@ -60,11 +60,11 @@ spec:
              {name: v1, served: false, storage: false, schema: {openAPIV3Schema: {type: object}}}]
 "#,
     );
-    let mut command = dev(&["--package", "router", "--once", "--timeout", "8s", "--samples"]);
+    let mut command = dev(&["--package", "router", "--once", "--samples"]);
     command.arg(samples.path());
     let (succeeded, _, log) = finished(command);
     assert!(
-        !succeeded && log.contains("not settled within 8s:\n- routing waits for routes.router.example.com"),
+        !succeeded && log.contains("not settled:\n- routing waits for routes.router.example.com"),
         "{log}"
     );
 }
@@ -82,7 +82,7 @@ fn a_mistake_is_named_with_its_remedy() {
         (&["--package", "rooter"], &["no package \"rooter\"", "router"]),
         (&["--package", "router", "--samples", unparsable], &["route.yaml", "line 3"]),
         (&["--package", "router", "--samples", refused], &["typo.yaml", "lisen"]),
-        (&["--package", "router", "--", "--no-such-flag"], &["--no-such-flag", "the operator stopped"]),
+        (&["--package", "router", "--", "--no-such-flag"], &["--no-such-flag", "does not start"]),
     ];
     for (arguments, expected) in cases {
         let (succeeded, _, log) = finished(dev(&[&["--once"], arguments].concat()));

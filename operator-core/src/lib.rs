@@ -73,6 +73,8 @@ pub use operator_macros::{
     while_running,
 };
 
+#[doc(hidden)]
+pub use crate::operator::inspection;
 pub use crate::{
     context::{cached::Cx, live::LiveCx},
     controller::{

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Why a control plane, or something on it, could not be set up. The message says what to do.
+/// Why a test cannot go on: something could not be set up, or the operator failed a check.
 #[derive(thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub(crate) String);
@@ -14,7 +14,25 @@ impl fmt::Debug for Error {
     }
 }
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self(plainly(error))
+    }
+}
+
+/// kube prints the whole `Status` after its message.
+pub(crate) fn plainly(error: kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) if status.message.starts_with("namespaces \"") && status.code == 404 => {
+            format!("{}. Apply that Namespace too", status.message)
+        }
+        kube::Error::Api(status) => status.message,
+        error => error.to_string(),
+    }
+}
+
+/// What a test can return, to use `?` on this crate's calls.
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 pub(crate) trait Context<T> {
     /// Gives "cannot `action`: the error".

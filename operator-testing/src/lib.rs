@@ -1,46 +1,69 @@
-//! A real Kubernetes control plane, for the tests of an operator.
+//! Tests for operators, which find the bugs that show only after a crash or a failover.
 //!
-//! A [`ControlPlane`] is etcd and kube-apiserver on free loopback ports. It finds or installs the
-//! [`programs`] by itself, and leaves nothing behind, even if the test process is killed.
+//! | Tool | Runs the operator | Takes |
+//! |---|---|---|
+//! | [`Harness`] | with no cluster, step by step | milliseconds |
+//! | [`Cluster`] | on a real etcd and kube-apiserver, with [faults](Fault) if you like | seconds |
+//! | [`Sweep`] | on real clusters, with each fault at each of its writes | about a second for each case |
 //!
-//! ```no_run
+//! ```test_harness,no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
-//! use operator_testing::{ControlPlane, eventually};
+//! use operator_testing::{Cluster, Result};
 //!
-//! # async fn example() -> Result<(), operator_testing::Error> {
-//! let cluster = ControlPlane::start().await?;
-//! let operator = cluster.spawn(std::process::Command::new("target/debug/directory"))?;
-//!
-//! let configs = kube::Api::<ConfigMap>::default_namespaced(cluster.client());
-//! eventually("the directory is published", async || configs.get("directory").await.ok()).await;
-//! # Ok(())
-//! # }
+//! # fn operator() -> operator_core::Operator { operator_core::Operator::new("directory") }
+//! #[tokio::test]
+//! async fn the_directory_is_published() -> Result {
+//!     let cluster = Cluster::start(operator).await?;
+//!     cluster.settle().await?;
+//!     assert!(cluster.has::<ConfigMap>("directory").await?);
+//!     Ok(())
+//! }
 //! ```
 //!
-//! A [`Proxy`] between an operator and the control plane counts its requests and injects faults.
-//!
-//! It runs on Linux and macOS.
+//! It finds or installs the [`programs`] by itself. It runs on Linux and macOS.
 
+// The modules, in reading order.
 mod error;
+mod naming;
+mod wait;
+
+mod logs;
 pub mod manifests;
 mod process;
 pub mod programs;
 mod sandbox;
 mod tls;
-mod wait;
 
 mod control_plane;
+mod kubeconfig;
+mod objects;
+
 mod proxy;
+mod replica;
+
+mod checks;
+mod cluster;
+mod harness;
+mod sweep;
+
+#[doc(no_inline)]
+pub use operator_core::Verb;
 
 pub use crate::{
-    control_plane::{Backup, ControlPlane, ControlPlaneBuilder},
-    error::Error,
+    cluster::{Cluster, builder::ClusterBuilder},
+    control_plane::Backup,
+    error::{Error, Result},
+    harness::{Harness, runs::Runs},
     process::{Process, Signal},
     proxy::{
-        Proxy,
         faults::{ActiveFault, Fault},
-        requests::{Request, Requests, Verb},
+        requests::{Request, Requests},
+    },
+    replica::{
+        Replica,
+        subject::{Binary, Subject},
     },
     sandbox::free_port,
+    sweep::{Coverage, Sweep, state::State},
     wait::{eventually, until},
 };

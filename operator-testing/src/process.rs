@@ -1,13 +1,18 @@
-//! A program that runs beside a control plane.
+//! A program that runs beside a cluster: a child process, or an operator on threads of this one.
 
 use std::{
     fs::File,
     os::unix::fs::FileExt,
     process::{Child, ExitStatus},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
+use tokio_util::sync::CancellationToken;
 
 use crate::wait::eventually;
 
@@ -32,44 +37,87 @@ pub enum Signal {
 #[derive(Debug)]
 pub struct Process {
     name: String,
-    child: Mutex<Child>,
+    body: Body,
     log: Option<File>,
+    is_frozen: AtomicBool,
+    is_meant_to_end: AtomicBool,
     pub(crate) shows_log_on_panic: bool,
 }
 
+#[derive(Debug)]
+pub(crate) enum Body {
+    Child(Mutex<Child>),
+    Threads(Arc<Threads>),
+}
+
+/// What stands in for signals and the exit status, where there is no process.
+#[derive(Debug, Default)]
+pub(crate) struct Threads {
+    pub(crate) terminate: CancellationToken,
+    pub(crate) kill: CancellationToken,
+    pub(crate) status: OnceLock<ExitStatus>,
+}
+
 impl Process {
-    pub(crate) fn new(name: String, child: Child, log: Option<File>) -> Self {
-        Self { name, child: Mutex::new(child), log, shows_log_on_panic: true }
+    pub(crate) fn new(name: String, body: Body, log: Option<File>) -> Self {
+        let (is_frozen, is_meant_to_end) = Default::default();
+        Self { name, body, log, is_frozen, is_meant_to_end, shows_log_on_panic: true }
     }
 
-    /// The process id.
+    /// The process id, which for an operator in this process is that of the test.
     pub fn id(&self) -> u32 {
-        self.child.lock().id()
+        match &self.body {
+            Body::Child(child) => child.lock().id(),
+            Body::Threads(_) => std::process::id(),
+        }
     }
 
     /// Sends `signal`, unless the process has ended.
+    ///
+    /// # Panics
+    ///
+    /// If an operator that runs in this process is to freeze or thaw.
+    #[track_caller]
     pub fn signal(&self, signal: Signal) {
-        let signal = match signal {
-            Signal::Terminate => rustix::process::Signal::TERM,
-            Signal::Interrupt => rustix::process::Signal::INT,
-            Signal::Kill => rustix::process::Signal::KILL,
-            Signal::Freeze => rustix::process::Signal::STOP,
-            Signal::Thaw => rustix::process::Signal::CONT,
-        };
-        // Until it is reaped, which the lock prevents, the id cannot be reused.
-        let mut child = self.child.lock();
-        if matches!(child.try_wait(), Ok(None)) {
-            let _ = kill_process(Pid::from_child(&child), signal);
+        use rustix::process::Signal as Unix;
+        match signal {
+            Signal::Freeze | Signal::Thaw => self.is_frozen.store(signal == Signal::Freeze, Ordering::SeqCst),
+            _ => self.is_meant_to_end.store(true, Ordering::SeqCst),
+        }
+        match (&self.body, signal) {
+            (Body::Threads(threads), Signal::Terminate | Signal::Interrupt) => threads.terminate.cancel(),
+            (Body::Threads(threads), Signal::Kill) => threads.kill.cancel(),
+            (Body::Threads(_), _) => {
+                panic!("{} runs in this process, and cannot freeze. Run it as a `Binary`", self.name)
+            }
+            (Body::Child(child), _) => {
+                let signal = match signal {
+                    Signal::Terminate => Unix::TERM,
+                    Signal::Interrupt => Unix::INT,
+                    Signal::Kill => Unix::KILL,
+                    Signal::Freeze => Unix::STOP,
+                    Signal::Thaw => Unix::CONT,
+                };
+                // Until it is reaped, which the lock prevents, the id cannot be reused.
+                let mut child = child.lock();
+                if matches!(child.try_wait(), Ok(None)) {
+                    let _ = kill_process(Pid::from_child(&child), signal);
+                }
+            }
         }
     }
 
     /// How the process ended, or `None` while it runs.
     pub fn status(&self) -> Option<ExitStatus> {
-        self.child.lock().try_wait().ok().flatten()
+        match &self.body {
+            Body::Child(child) => child.lock().try_wait().ok().flatten(),
+            Body::Threads(threads) => threads.status.get().copied(),
+        }
     }
 
     /// Waits for the process to end. It panics as [`eventually`] does.
     pub async fn exited(&self) -> ExitStatus {
+        self.is_meant_to_end.store(true, Ordering::SeqCst);
         eventually(&format!("{} exits", self.name), async || self.status()).await
     }
 
@@ -100,19 +148,33 @@ impl Process {
         .await;
     }
 
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.is_frozen.load(Ordering::SeqCst)
+    }
+
+    /// Whether the test has signalled it to end, or has waited for that.
+    pub(crate) fn is_meant_to_end(&self) -> bool {
+        self.is_meant_to_end.load(Ordering::SeqCst)
+    }
+
     pub(crate) fn log_tail(&self) -> String {
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         let tail = lines.get(lines.len().saturating_sub(40)..).unwrap_or_default();
-        format!("the log of {} (process {}) ends with:\n{}", self.name, self.id(), tail.join("\n"))
+        format!("The log of {} ends with:\n{}", self.name, tail.join("\n"))
+    }
+
+    pub(crate) fn has_log(&self) -> bool {
+        self.log.is_some()
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let child = self.child.get_mut();
-        let _ = child.kill();
-        let _ = child.wait();
+        self.signal(Signal::Kill);
+        if let Body::Child(child) = &mut self.body {
+            let _ = child.get_mut().wait();
+        }
         if std::thread::panicking() && self.shows_log_on_panic {
             eprintln!("{}", self.log_tail());
         }

@@ -19,7 +19,7 @@ use std::{
 
 use crate::{
     error::{Context, Result},
-    process::Process,
+    process::{Body, Process},
 };
 
 const KILL_GROUP: &str = "trap '' HUP INT TERM; read -r _; kill -s KILL 0";
@@ -31,7 +31,7 @@ pub(crate) struct Sandbox {
     folder: PathBuf,
     leader: Child,
     janitor: Child,
-    spawned: AtomicUsize,
+    logs: AtomicUsize,
 }
 
 impl Sandbox {
@@ -42,7 +42,7 @@ impl Sandbox {
             shell(KILL_GROUP).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().cannot("run /bin/sh")?;
         let pipe = leader.stdout.take().map_or_else(Stdio::null, Stdio::from);
         let janitor = shell(REMOVE_FOLDER).arg(&folder).stdin(pipe).spawn().cannot("run /bin/sh")?;
-        let sandbox = Self { folder, leader, janitor, spawned: AtomicUsize::new(0) };
+        let sandbox = Self { folder, leader, janitor, logs: AtomicUsize::new(0) };
         DirBuilder::new()
             .mode(0o700)
             .create(&sandbox.folder)
@@ -61,25 +61,34 @@ impl Sandbox {
         Ok(path)
     }
 
-    /// Starts `command` in the group. With `capture`, its output goes to a file in the folder.
-    pub(crate) fn spawn(&self, mut command: Command, capture: bool) -> Result<Process> {
-        let program = Path::new(command.get_program()).to_owned();
-        let name = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let mut log = None;
-        if capture {
-            let (path, file) =
-                self.create(&format!("{name}-{}.log", self.spawned.fetch_add(1, Ordering::Relaxed)))?;
-            command.stdout(file.try_clone().cannot("open a log")?).stderr(file);
-            log = Some(File::open(path).cannot("open a log")?);
+    /// Starts `command` in the group, with its output in a file of the folder.
+    pub(crate) fn spawn(&self, mut command: Command) -> Result<Process> {
+        let name =
+            Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
+        command.stdin(Stdio::null());
+        self.spawn_as(name, command, Some(self.new_log()?))
+    }
+
+    /// With no `log`, the output goes where `command` sends it.
+    pub(crate) fn spawn_as(&self, name: String, mut command: Command, log: Option<File>) -> Result<Process> {
+        if let Some(log) = &log {
+            command
+                .stdout(log.try_clone().cannot("open a log")?)
+                .stderr(log.try_clone().cannot("open a log")?);
         }
-        command.stdin(Stdio::null()).process_group(self.leader.id().cast_signed());
-        let child = command.spawn().cannot(format_args!("run {}", program.display()))?;
-        Ok(Process::new(name, child, log))
+        let child = command.process_group(self.leader.id().cast_signed()).spawn();
+        let child = child.cannot(format_args!("run {}", command.get_program().display()))?;
+        Ok(Process::new(name, Body::Child(child.into()), log))
+    }
+
+    /// A file that can be written and read.
+    pub(crate) fn new_log(&self) -> Result<File> {
+        Ok(self.create(&format!("{}.log", self.logs.fetch_add(1, Ordering::Relaxed)))?.1)
     }
 
     fn create(&self, name: &str) -> Result<(PathBuf, File)> {
         let path = self.folder.join(name);
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        let file = File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(&path);
         Ok((path.clone(), file.cannot(format_args!("create {}", path.display()))?))
     }
 }

@@ -13,7 +13,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use operator_core::prelude::*;
-use operator_testing::{ControlPlane, Requests, Verb, until};
+use operator_testing::{Cluster, Requests, Verb, until};
 
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
@@ -69,18 +69,18 @@ async fn create(configs: &Api<ConfigMap>, names: &[String]) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
-    let cluster = ControlPlane::start().await.unwrap();
-    let (proxy, configs) = (cluster.proxy().await.unwrap(), Api::default_namespaced(cluster.client()));
+    let cluster = Cluster::builder().dedicated().start().await.unwrap();
+    let configs = cluster.api();
     let names = |prefix: &str, count| Vec::from_iter((0..count).map(|number| format!("{prefix}-{number}")));
     create(&configs, &names("steady", OBJECTS)).await;
     let (empty, counts) = (HEAP.allocated(), Arc::new(Counts::default()));
     let operator = Operator::new("hoarder").given(counts.clone()).controller::<Hoarder>();
-    tokio::spawn(operator.run(proxy.config(), std::future::pending()));
+    cluster.run(operator).await.unwrap();
     let reconciled =
         async |count| until("they are reconciled", async || counts.reconciled.load(SeqCst) >= count).await;
     reconciled(OBJECTS).await;
 
-    let watches = || proxy.count(Requests::verb(Verb::Watch).to("configmaps").with("resourceVersion"));
+    let watches = || cluster.count(Requests::verb(Verb::Watch).to("configmaps").with("resourceVersion"));
     let mut sizes = Vec::new();
     for round in 0..10 {
         let (churn, gone) = (names(&format!("round-{round}"), CHURN), counts.gone.load(SeqCst));
@@ -92,7 +92,7 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         }
         until("they are gone", async || counts.gone.load(SeqCst) == gone + CHURN).await;
         let before = watches();
-        proxy.expire_watches();
+        cluster.expire_watches(Requests::all());
         until("it has listed again", async || watches() > before).await;
         sizes.push(HEAP.allocated() - empty);
     }

@@ -1,9 +1,5 @@
-//! Counts the objects of every installed CRD, with watches that start and stop as the CRDs do.
+//! The `inventory` binary.
 
-mod counting;
-
-use operator_core::prelude::*;
-
-fn main() -> ExitCode {
-    Operator::new("inventory").controller::<counting::Counting>().main()
+fn main() -> std::process::ExitCode {
+    inventory::operator().main()
 }

@@ -90,7 +90,7 @@ impl Ledger {
 }
 
 impl Pool {
-    pub fn contains(&self, address: Ipv4Addr) -> bool {
+    pub(crate) fn contains(&self, address: Ipv4Addr) -> bool {
         self.hosts().is_some_and(|hosts| hosts.contains(&address.to_bits()))
     }
 

@@ -1,40 +1,5 @@
-//! Renders all the Routes of a RouterConfig into one nginx configuration.
+//! The `router` binary.
 
-mod api;
-mod nginx;
-mod plan;
-
-use k8s_openapi::api::core::v1::ConfigMap;
-use operator_core::prelude::*;
-
-use crate::api::{Route, RouterConfig};
-
-#[derive(Controller)]
-struct Routing {
-    routers: Cache<RouterConfig>,
-    configs: Owned<ConfigMap>,
-    router_status: StatusWriter<RouterConfig>,
-    route_status: StatusWriter<Route>,
-}
-
-#[hooks]
-impl Routing {
-    #[reconcile_all(group_by = Route::router, debounce = "250ms", max_wait = "2s")]
-    async fn render(&self, cx: &Cx, routes: &Group<Route, Key<RouterConfig>>) -> Result<()> {
-        let router = self.routers.get(cx, routes.key())?;
-        let mut plan = plan::Plan::new(router.as_deref(), routes);
-        if let Some(router) = &router {
-            if let Some(config_map) = plan.config_map()
-                && let Err(error) = self.configs.apply(cx, router, config_map).await
-            {
-                plan.absorb(error)?;
-            }
-            self.router_status.set(cx, router, plan.status_of_router()).await?;
-        }
-        Ok(self.route_status.set_each(cx, routes, |route| plan.status_of(route)).await?)
-    }
-}
-
-fn main() -> ExitCode {
-    Operator::new("router").crd::<RouterConfig>().crd::<Route>().controller::<Routing>().main()
+fn main() -> std::process::ExitCode {
+    router::operator().main()
 }

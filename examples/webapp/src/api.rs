@@ -59,11 +59,15 @@ pub struct WebAppStatus {
 )]
 #[serde(default)]
 pub struct ServiceMonitorSpec {
+    /// The Services to scrape.
     pub selector: LabelSelector,
+    /// Which of their ports.
     pub endpoints: Vec<Endpoint>,
 }
 
+/// One port to scrape.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Endpoint {
+    /// Its name.
     pub port: Option<String>,
 }

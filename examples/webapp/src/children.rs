@@ -17,7 +17,7 @@ use crate::api::{Endpoint, ServiceMonitor, ServiceMonitorSpec, WebApp, WebAppSta
 const PORT: &str = "http";
 
 impl WebApp {
-    pub fn deployment(&self) -> Deployment {
+    pub(crate) fn deployment(&self) -> Deployment {
         let port =
             |port| ContainerPort { name: Some(PORT.into()), container_port: port, ..Default::default() };
         let container = Container {
@@ -39,7 +39,7 @@ impl WebApp {
         Deployment { metadata: self.child_metadata(), spec: Some(spec), status: None }
     }
 
-    pub fn service(&self) -> Option<Service> {
+    pub(crate) fn service(&self) -> Option<Service> {
         let target_port = Some(IntOrString::String(PORT.into()));
         let port =
             ServicePort { name: Some(PORT.into()), port: self.spec.port?, target_port, ..Default::default() };
@@ -48,7 +48,7 @@ impl WebApp {
         Some(Service { metadata: self.child_metadata(), spec: Some(spec), status: None })
     }
 
-    pub fn monitor(&self) -> ServiceMonitor {
+    pub(crate) fn monitor(&self) -> ServiceMonitor {
         let spec = ServiceMonitorSpec {
             selector: self.selector(),
             endpoints: vec![Endpoint { port: Some(PORT.into()) }],
@@ -56,7 +56,7 @@ impl WebApp {
         ServiceMonitor { metadata: self.child_metadata(), spec }
     }
 
-    pub fn status_from(&self, deployment: &Deployment) -> WebAppStatus {
+    pub(crate) fn status_from(&self, deployment: &Deployment) -> WebAppStatus {
         let (status, wanted) = (deployment.status.clone().unwrap_or_default(), self.spec.replicas);
         let available = status.available_replicas.unwrap_or(0);
         let is_rolling_out = status.observed_generation.is_some_and(|observed| {

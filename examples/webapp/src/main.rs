@@ -1,33 +1,5 @@
-//! Keeps a Deployment, a Service and a ServiceMonitor for each WebApp.
+//! The `webapp` binary.
 
-mod api;
-mod children;
-
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
-use operator_core::prelude::*;
-
-use crate::api::{ServiceMonitor, WebApp};
-
-#[derive(Controller)]
-struct Deployer {
-    deployments: Owned<Deployment>,
-    services: Owned<Service>,
-    #[handle(optional)]
-    monitors: Owned<ServiceMonitor>,
-    status: StatusWriter<WebApp>,
-}
-
-#[hooks]
-impl Deployer {
-    #[reconcile(error_condition = "Ready")]
-    async fn deploy(&self, cx: &Cx, app: &WebApp) -> Result<()> {
-        let deployment = self.deployments.apply(cx, app, app.deployment()).await?;
-        self.services.apply_only(cx, app, app.service()).await?;
-        self.monitors.apply_only(cx, app, [app.monitor()]).await?;
-        Ok(self.status.set(cx, app, app.status_from(&deployment)).await?)
-    }
-}
-
-fn main() -> ExitCode {
-    Operator::new("webapp").crd::<WebApp>().controller::<Deployer>().main()
+fn main() -> std::process::ExitCode {
+    webapp::operator().main()
 }

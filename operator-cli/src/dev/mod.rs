@@ -2,18 +2,20 @@
 //!
 //! It never reads the user's kubeconfig.
 
-mod activity;
 mod overview;
 mod project;
 mod samples;
 
-use std::{ffi::OsString, io::Write, path::PathBuf, process::Command, time::Duration};
+use std::{ffi::OsString, io::Write, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
-use operator_testing::{ControlPlane, Process, Signal, programs::Program};
+use anyhow::{Context, Result, bail};
+use operator_testing::{Binary, Cluster, Replica, Requests, Signal, programs::Program};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{activity::Activity, project::Project};
+use self::project::Project;
+
+/// How often a session that is at rest looks for news.
+const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub(crate) struct Settings {
@@ -60,11 +62,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     result
 }
 
-/// The operator comes first, so that it is dropped before its cluster.
 struct Session {
-    operator: Process,
-    activity: Activity,
-    cluster: ControlPlane,
+    operator: Replica,
+    cluster: Cluster,
 }
 
 impl Session {
@@ -75,59 +75,74 @@ impl Session {
             None if project.samples.exists() => samples::read(&project.samples)?,
             None => Vec::new(),
         };
-        let binary = project.build().await?;
+        let binary = Binary::new(project.build().await?).args(&settings.flags).inherit_output();
 
         say("starting a local control plane");
         let collector = Program::KUBE_CONTROLLER_MANAGER.find().await;
         if let Err(error) = &collector {
             say(&format!("going on without garbage collection, so children outlive their owners: {error}"));
         }
-        let cluster =
-            ControlPlane::builder().crds_of(&binary).garbage_collection(collector.is_ok()).start().await?;
+        let setup =
+            Cluster::builder().dedicated().crds_of(binary.clone()).garbage_collection(collector.is_ok());
+        let cluster = setup.all_rights().second_pass(false).patience(*settings.timeout).start().await?;
         // They go in first, so that the operator's first pass covers them all.
         for sample in &samples {
             cluster.apply(&sample.object).await.with_context(|| sample.file.display().to_string())?;
         }
         say(&format!("starting the operator (samples applied: {})", samples.len()));
-
-        let activity = Activity::new(cluster.folder().join("activity.json"));
-        let mut command = Command::new(binary);
-        command.arg("--activity-file").arg(activity.file()).args(&settings.flags);
-        Ok(Self { operator: cluster.spawn_uncaptured(command)?, activity, cluster })
+        Ok(Self { operator: cluster.run(binary).await?, cluster })
     }
 
     /// Shows the cluster each time that the operator has come to rest.
     async fn follow(&self, settings: &Settings) -> Result<()> {
-        let mut shown = None;
+        let mut is_first = true;
         loop {
-            let report = tokio::select! {
-                report = self.activity.next_rest(shown.as_ref(), *settings.timeout) => report,
-                status = self.exit() => bail!("the operator stopped ({status}). Its log is above"),
-            };
-            let overview = overview::of(self.cluster.client(), &report.operator).await?;
+            let settled = self.cluster.settle().await;
+            self.check_running()?;
+            let shown = self.news().await;
+            let (writes, problems) = &shown;
+            let overview = overview::of(self.cluster.client(), self.operator.operator_name()).await?;
             let _ = writeln!(std::io::stdout(), "\n{overview}");
-            let verdict = report.verdict(*settings.timeout);
+            let verdict = match settled {
+                Ok(()) if problems.is_empty() => Ok(format!("settled (writes so far: {writes})")),
+                Ok(()) => Err(format!("not settled:\n- {}", problems.join("\n- "))),
+                Err(error) => Err(error.to_string()),
+            };
+            match verdict {
+                Err(complaint) if settings.once => bail!(complaint),
+                Ok(verdict) | Err(verdict) => say(&verdict),
+            }
             if settings.once {
-                ensure!(report.is_settled(), verdict);
-                say(&verdict);
                 return Ok(());
             }
-            say(&verdict);
-            if shown.replace(report).is_none() {
+            if std::mem::take(&mut is_first) {
                 let path = self.cluster.kubeconfig().to_string_lossy().replace('\'', r"'\''");
                 say(&format!(
                     "press Ctrl-C to stop. For kubectl, run this in another shell:\n\n    export KUBECONFIG='{path}'\n"
                 ));
             }
+            while self.news().await == shown {
+                tokio::time::sleep(GLANCE).await;
+                self.check_running()?;
+            }
         }
     }
 
-    async fn exit(&self) -> std::process::ExitStatus {
-        loop {
-            match self.operator.status() {
-                Some(status) => return status,
-                None => tokio::time::sleep(Duration::from_millis(20)).await,
-            }
+    /// How much the operator has written, and what stands in its way.
+    async fn news(&self) -> (usize, Vec<String>) {
+        (self.cluster.count(Requests::writes()), self.cluster.problems().await)
+    }
+
+    fn check_running(&self) -> Result<()> {
+        self.operator
+            .status()
+            .map_or(Ok(()), |status| bail!("the operator stopped ({status}). Its log is above"))
+    }
+
+    /// However long the operator's own grace period is.
+    async fn exit(&self) {
+        while self.operator.status().is_none() {
+            tokio::time::sleep(GLANCE).await;
         }
     }
 }

@@ -50,6 +50,10 @@ impl Catalog {
         }))
     }
 
+    pub(crate) fn view_of(&self, StoreId(position): StoreId) -> &View {
+        &self.stores[position].view
+    }
+
     pub(crate) fn add_grouping(&mut self, StoreId(position): StoreId, grouping: Grouping) -> GroupingId {
         self.stores[position].decoder.add_grouping(grouping)
     }

@@ -139,7 +139,7 @@ impl Follower<'_> {
     /// stays silent. So a server that was down is listed again, and one that broke off is asked first.
     async fn keep_watching(&mut self, mut version: Version, mut open: Option<Events>) -> Result<(), Failure> {
         loop {
-            let began = Instant::now();
+            let began = tokio::time::Instant::now();
             let events = match open.take() {
                 Some(events) => Ok(events),
                 None => self.open(Start::After(&version)).await,

@@ -13,7 +13,7 @@ use super::{
     feed::{Feed, Presence},
     store::Store,
 };
-use crate::vocabulary::version::Version;
+use crate::vocabulary::{digest, version::Version};
 
 /// How long a watch gets to catch up with the note, before a list takes over.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -97,16 +97,9 @@ fn name_of(feed: &Feed) -> String {
     }
 }
 
-/// FNV-1a over each UID and version, in the order of the keys. Two builds must agree on it, which
-/// the hashers of the standard library do not promise.
+/// Over each UID and version, in the order of the keys.
 fn digest(store: &Store, feed: &Feed) -> String {
-    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
-    for entry in store.entries(feed.shard.as_deref()) {
-        for part in [&entry.record.uid, entry.record.version.as_str()] {
-            for byte in part.as_bytes().iter().chain(b"\n") {
-                hash = (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
-            }
-        }
-    }
-    format!("{hash:016x}")
+    let entries = store.entries(feed.shard.as_deref());
+    let lines = entries.flat_map(|entry| [&entry.record.uid, entry.record.version.as_str()]);
+    format!("{:016x}", digest::of_lines(lines))
 }

@@ -15,7 +15,7 @@ use super::{
     record::Record,
 };
 use crate::{
-    client::http::HttpApi,
+    client::http::{Distance, HttpApi},
     vocabulary::{
         backoff::Backoff,
         cluster_error::ErrorKind,
@@ -100,7 +100,7 @@ impl Lookout {
     pub(super) async fn news(&mut self) {
         self.polls = self.polls.saturating_add(1);
         // A kind that has had a CRD comes back by one.
-        if self.crds.is_some() && self.seen.is_some() {
+        if self.crds.is_some() && (self.seen.is_some() || self.api.distance == Distance::InMemory) {
             self.tick().await;
         } else {
             let _ = tokio::time::timeout(POLLING.delay(self.polls), self.tick()).await;

@@ -5,7 +5,10 @@ use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 use http::{HeaderValue, header::USER_AGENT};
 use kube::{Config, client::ClientBuilder};
 
-use super::{http::HttpApi, pacer::Pacer};
+use super::{
+    http::{Distance, HttpApi},
+    pacer::Pacer,
+};
 use crate::{election::fence::Fence, vocabulary::error::describe};
 
 /// What clients are made from. Each has connections of its own.
@@ -13,6 +16,8 @@ use crate::{election::fence::Fence, vocabulary::error::describe};
 pub(crate) struct Connector {
     config: Config,
     pacer: Arc<Pacer>,
+    /// What answers instead of a server, in a test with no cluster.
+    stand_in: Option<kube::Client>,
 }
 
 impl Connector {
@@ -27,12 +32,18 @@ impl Connector {
         if !config.headers.iter().any(|(name, _)| name == USER_AGENT) {
             config.headers.extend(HeaderValue::try_from(agent).map(|agent| (USER_AGENT, agent)));
         }
-        Self { config, pacer: Arc::default() }
+        Self { config, pacer: Arc::default(), stand_in: None }
+    }
+
+    pub(crate) fn in_memory(stand_in: kube::Client) -> Self {
+        let mut config = Config::new(http::Uri::default());
+        config.default_namespace = stand_in.default_namespace().into();
+        Self { config, pacer: Arc::default(), stand_in: Some(stand_in) }
     }
 
     /// Its clients share `pacer`, and no longer that of `self`.
     pub(crate) fn paced_by(&self, pacer: Pacer) -> Self {
-        Self { config: self.config.clone(), pacer: Arc::new(pacer) }
+        Self { pacer: Arc::new(pacer), ..self.clone() }
     }
 
     pub(crate) fn server(&self) -> &http::Uri {
@@ -50,9 +61,12 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
+        if let Some(stand_in) = &self.stand_in {
+            return Ok(HttpApi::new(stand_in.clone(), self.pacer.clone(), Distance::InMemory));
+        }
         let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence)))
             .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
-        Ok(HttpApi::new(builder.build(), self.pacer.clone()))
+        Ok(HttpApi::new(builder.build(), self.pacer.clone(), Distance::Remote))
     }
 }
 

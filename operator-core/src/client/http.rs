@@ -27,15 +27,23 @@ const APPLY: &str = "application/apply-patch+yaml";
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
+/// Where the server is. One in memory cannot fall silent, so nothing need be asked again just in case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Distance {
+    Remote,
+    InMemory,
+}
+
 #[derive(Clone)]
 pub(crate) struct HttpApi {
+    pub(crate) distance: Distance,
     client: kube::Client,
     pacer: Arc<Pacer>,
 }
 
 impl HttpApi {
-    pub(super) fn new(client: kube::Client, pacer: Arc<Pacer>) -> Self {
-        Self { client, pacer }
+    pub(super) fn new(client: kube::Client, pacer: Arc<Pacer>, distance: Distance) -> Self {
+        Self { distance, client, pacer }
     }
 
     /// Sends a request, and returns a successful reply with its body still to come.
@@ -145,7 +153,7 @@ impl Api for HttpApi {
     }
 }
 
-pub(super) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Result<String, Failure> {
+pub(crate) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Result<String, Failure> {
     let root = if kind.group.is_empty() { "api" } else { "apis" };
     let KindInfo { api_version, plural, .. } = kind;
     Ok(match namespace {
@@ -154,7 +162,7 @@ pub(super) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Resul
     })
 }
 
-pub(super) fn with_query(path: &str, query: &[(&str, String)]) -> String {
+pub(crate) fn with_query(path: &str, query: &[(&str, String)]) -> String {
     format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
 }
 

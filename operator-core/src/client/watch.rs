@@ -14,10 +14,10 @@ use tokio_util::{
     io::StreamReader,
 };
 
-use super::http::{HttpApi, JSON, collection_path, no_reply_within, with_query};
+use super::http::{Distance, HttpApi, JSON, collection_path, no_reply_within, with_query};
 use crate::{
     cache::record::Record,
-    vocabulary::{error::describe, version::Version, view::Source},
+    vocabulary::{backoff::LONGEST_DELAY, error::describe, version::Version, view::Source},
     write::api::{Api, Failure},
 };
 
@@ -68,7 +68,10 @@ impl HttpApi {
     ) -> Result<Events, Failure> {
         self.admit().await;
         let seconds = fastrand::u64(SECONDS);
-        let patience = Duration::from_secs(seconds) + OVERDUE;
+        let patience = match self.distance {
+            Distance::Remote => Duration::from_secs(seconds) + OVERDUE,
+            Distance::InMemory => LONGEST_DELAY,
+        };
         let deadline = Instant::now() + patience;
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", seconds.to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");

@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 
-use super::{live::LiveCx, term::now};
+use super::{live::LiveCx, term::now, witness::Step};
 use crate::{
     cache::{StoreId, opened::OpenWatch, shared::SharedStore, store::Store},
     queue::dependencies::{Dependency, Scope},
@@ -31,6 +31,7 @@ impl Cx {
     /// The controllers of an operator share their topics. A notice that came earlier in this run
     /// counts too, so a hook can look first and wait afterwards.
     pub fn wait_for(&self, topic: impl AsRef<str>) {
+        self.note(|| Step::WaitsFor(topic.as_ref().into()));
         let topic = topic.as_ref().into();
         self.schedule(|scheduler, run| scheduler.wait_for(run, topic));
     }
@@ -38,12 +39,14 @@ impl Cx {
     /// Wakes the key that has waited longest for `topic`. If that key is gone or fails, the next
     /// one is woken.
     pub fn notify_one(&self, topic: impl AsRef<str>) {
+        self.note(|| Step::Notified(topic.as_ref().into()));
         let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
         self.term().schedule(|scheduler| scheduler.notify_one(now(), sender, topic));
     }
 
     /// Wakes every key that waits for `topic`.
     pub fn notify_all(&self, topic: impl AsRef<str>) {
+        self.note(|| Step::Notified(topic.as_ref().into()));
         let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
         self.term().schedule(|scheduler| scheduler.notify_all(now(), sender, topic));
     }
@@ -60,6 +63,7 @@ impl Cx {
 
     /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
     pub(crate) fn read<T>(&self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
+        self.note(|| Step::Read(format!("{} {scope}", store.kind.kind)));
         self.depend(store.id, scope);
         store.read(read)
     }

@@ -9,10 +9,14 @@ use std::{
     },
 };
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::term::{Ending, Term};
+use super::{
+    term::{Ending, Term},
+    witness::{self, Step},
+};
 use crate::{
     cache::{
         feed::{Feed, Presence},
@@ -66,6 +70,8 @@ pub(crate) enum Occasion {
 struct Run {
     author: Author,
     occasion: Occasion,
+    /// What a witness knows it by.
+    number: u64,
     cancel: CancellationToken,
     stale: AtomicBool,
     /// By UID, the replies to this run's status writes.
@@ -123,19 +129,36 @@ impl LiveCx {
         self.term().end(Ending::StepDown);
     }
 
+    /// The time of day. Unlike the system's clock, it follows a test that advances time.
+    pub fn now(&self) -> Timestamp {
+        self.term().calendar.now()
+    }
+
     /// The operator's own namespace, where its lock lives.
     pub fn operator_namespace(&self) -> &str {
         &self.term().caches.namespaces.own
     }
 
     pub(crate) fn new(author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
-        let (stale, statuses) = Default::default();
-        Self(Arc::new(Run { author, occasion, cancel: parent.child_token(), stale, statuses }))
+        Self::numbered(witness::next_run(), author, occasion, parent)
     }
 
     /// The same run, writing as another field manager.
     pub(crate) fn under_manager(&self, manager: Arc<str>) -> Self {
-        Self::new(Author { manager, ..self.0.author.clone() }, self.0.occasion.clone(), &self.0.cancel)
+        let Run { author, occasion, number, cancel, .. } = &*self.0;
+        Self::numbered(*number, Author { manager, ..author.clone() }, occasion.clone(), cancel)
+    }
+
+    fn numbered(number: u64, author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
+        let (stale, statuses) = Default::default();
+        Self(Arc::new(Run { author, occasion, number, cancel: parent.child_token(), stale, statuses }))
+    }
+
+    /// Tells the witness, if there is one.
+    pub(crate) fn note(&self, step: impl FnOnce() -> Step) {
+        if let Some(witness) = &self.term().witness {
+            witness.saw(self.0.number, step());
+        }
     }
 
     pub(crate) fn term(&self) -> &Term {

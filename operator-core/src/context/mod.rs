@@ -4,3 +4,4 @@ pub(crate) mod cached;
 pub(crate) mod live;
 pub(crate) mod switchboard;
 pub(crate) mod term;
+pub(crate) mod witness;

@@ -6,11 +6,12 @@ use std::{
     time::Instant,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::switchboard::LaneAddress;
+use super::{switchboard::LaneAddress, witness::Witness};
 use crate::{
     cache::{
         StoreId,
@@ -44,7 +45,9 @@ pub(crate) struct Term {
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) api: Arc<dyn Api>,
     pub(crate) fence: Arc<Fence>,
+    pub(crate) calendar: Calendar,
     pub(crate) recorder: Recorder,
+    pub(crate) witness: Option<Arc<dyn Witness>>,
     /// The stores whose undecodable objects this term reports in Events.
     pub(crate) reported: BTreeSet<StoreId>,
     /// The field managers of all the operator's controllers.
@@ -137,4 +140,23 @@ impl Subscriber for Term {
 /// The time on tokio's clock, which is the one that the timers run on.
 pub(crate) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
+}
+
+/// Where the time of day comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Calendar {
+    System,
+    /// It showed this time at this instant, and follows tokio's clock, which a test can move.
+    Simulated(Timestamp, Instant),
+}
+
+impl Calendar {
+    pub(crate) fn now(self) -> Timestamp {
+        match self {
+            Self::System => Timestamp::now(),
+            Self::Simulated(time, then) => {
+                time.checked_add(now().duration_since(then)).unwrap_or(Timestamp::MAX)
+            }
+        }
+    }
 }

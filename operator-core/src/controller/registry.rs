@@ -1,11 +1,6 @@
 //! Collects a controller's hooks, checks them, and makes its blueprint.
 
-use std::{
-    any::TypeId,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{any::TypeId, sync::Arc, time::Duration};
 
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
@@ -26,7 +21,7 @@ use crate::{
         lane::Pacing,
         triggers::{Keys, Standing, Trigger},
     },
-    vocabulary::{error::Error, kind::Kind, names, view::Selection},
+    vocabulary::{error::Error, kind::Kind, names, need::Action, verb::Verb, view::Selection},
 };
 
 /// Takes a controller's hooks, in [`Hooks::register`].
@@ -204,6 +199,12 @@ impl<C: Hooks> Registry<'_, C> {
         }
         let (store, keys) =
             (watch(&mut self.fields, &selection), Keys::Objects { reports_gone: hooks.on_gone.is_some() });
+        if !hooks.finalizers.is_empty() {
+            self.fields.need_within(store, Action::on_object(&[Verb::Patch]));
+        }
+        if hooks.error_condition.is_some() {
+            self.fields.need_within(store, Action::on("status", Verb::Patch));
+        }
         let hold = hooks.reconcile.as_ref().map_or(Hold::None, |hook| hook.hold);
         self.lane((object, None), store, keys, schedule, hold, LaneHooks::Objects(hooks))
     }
@@ -253,8 +254,7 @@ impl<C: Hooks> Registry<'_, C> {
 /// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
 pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
     let turnstile = C::SERIAL_GROUP.map(|name| declarations.turnstiles.entry(name).or_default().clone());
-    let mut fields =
-        Fields { declarations, controller: C::NAME, stores: BTreeMap::new(), of_fields: BTreeSet::new() };
+    let mut fields = Fields::new(declarations, C::NAME);
     let instance = Arc::new(Instance { controller: C::declare(&mut fields), state: StateCell::empty() });
     let stores_of_handles = fields.stores.clone();
     let mut registry = Registry {
@@ -280,6 +280,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
 
     let mut lanes = std::mem::take(&mut registry.groups);
     lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
+    registry.fields.need_rights_to_owners();
     let controller = Blueprint {
         name: C::NAME,
         every_replica: C::EVERY_REPLICA,

@@ -31,10 +31,15 @@ impl Fence {
 
     /// A fence that stays open until it is closed.
     pub(crate) fn without_lock() -> Arc<Self> {
+        Self::lasting(None)
+    }
+
+    /// As [`without_lock`](Self::without_lock), with the fencing token that a test makes up.
+    pub(crate) fn lasting(token: Option<u64>) -> Arc<Self> {
         Arc::new(Self {
             deadline: Mutex::new(None),
             overhang: Duration::MAX,
-            token: None,
+            token,
             closed: CancellationToken::new(),
         })
     }

@@ -12,7 +12,7 @@ use crate::{
         record::Record,
         shared::SharedStore,
     },
-    context::{cached::Cx, live::LiveCx},
+    context::{cached::Cx, live::LiveCx, witness::Step},
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -138,12 +138,14 @@ impl<K: Kind> Cache<K> {
         self.open(cx).is_listed()
     }
 
-    /// Asks the API server for the object, whatever the cache's selectors. This subscribes to nothing.
+    /// Asks the API server for the object, whatever labels the cache selects. This subscribes to nothing.
     pub async fn get_live(&self, cx: &LiveCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
         if self.is_optional && cx.term().caches.store(self.store).is_absent() {
             return Ok(None);
         }
-        match cx.read_live(&self.kind, &key.into_key().untyped).await {
+        let key = key.into_key().untyped;
+        cx.note(|| Step::Read(format!("{} {key} live", self.kind.kind)));
+        match cx.read_live(&self.kind, &key).await {
             Err(error) if self.is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
             record => record?.map(|record| decoded(&record, &self.kind)).transpose(),
         }
@@ -151,6 +153,7 @@ impl<K: Kind> Cache<K> {
 
     /// Asks the API server for all that [`list`](Self::list) covers. This subscribes to nothing.
     pub async fn list_live(&self, cx: &LiveCx) -> Result<Listing<K>, ClusterError> {
+        cx.note(|| Step::Read(format!("{} * live", self.kind.kind)));
         let (term, decoder) = (cx.term(), Decoder::of::<K>());
         let (store, mut entries) = (term.caches.store(self.store), Vec::new());
         for feed in store.feeds.iter().filter(|_| !(self.is_optional && store.is_absent())) {

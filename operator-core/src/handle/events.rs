@@ -4,10 +4,11 @@ use kube::{Resource, ResourceExt};
 
 use super::{Fields, Handle, NoOptions, Seal};
 use crate::{
-    context::live::LiveCx,
+    context::{live::LiveCx, witness::Step},
     vocabulary::{
         key::ObjectKey,
         kind::{AsObject, Kind, KindInfo},
+        need::Need,
     },
     write::event_log::Happening,
 };
@@ -44,7 +45,8 @@ pub struct Events(());
 impl Handle for Events {
     type Options = NoOptions;
 
-    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        fields.need(Need::Events);
         Self(())
     }
 }
@@ -76,6 +78,8 @@ impl Events {
 fn record<K: Kind>(cx: &LiveCx, object: &K, is_warning: bool, reason: &str, note: String) {
     let (kind, key, uid) =
         (KindInfo::of::<K>(), ObjectKey::of(Resource::meta(object)), object.uid().unwrap_or_default().into());
+    let type_ = if is_warning { "Warning" } else { "Normal" };
+    cx.note(|| Step::Recorded(format!("{type_} {reason} on {} {key}", kind.kind)));
     let reporter = cx.manager().clone();
     cx.term().recorder.record(Happening {
         kind,

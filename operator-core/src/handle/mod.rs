@@ -26,6 +26,8 @@ use crate::{
     context::switchboard::Switchboard,
     vocabulary::{
         kind::{Kind, KindInfo},
+        need::{Action, Need},
+        verb::Verb,
         view::{Selection, Source, View},
     },
 };
@@ -57,6 +59,7 @@ pub struct Seal(());
 #[derive(Default)]
 pub(crate) struct Declarations {
     pub(crate) catalog: Catalog,
+    pub(crate) needs: Vec<Need>,
     pub(crate) values: ValueSlots,
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,
@@ -75,9 +78,18 @@ pub struct Fields<'a> {
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// The Rust type of each store that a field reads.
     pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
+    /// The store of each field and hook, as often as it was asked for.
+    pub(crate) asked_for: Vec<StoreId>,
+    /// The stores of its `Owned` fields.
+    pub(crate) owned: Vec<StoreId>,
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    pub(crate) fn new(declarations: &'a mut Declarations, controller: &'static str) -> Self {
+        let (stores, of_fields, asked_for, owned) = Default::default();
+        Self { declarations, controller, stores, of_fields, asked_for, owned }
+    }
+
     /// Declares one handle.
     pub fn handle<H: Handle>(&mut self) -> H {
         self.handle_with(|options| options)
@@ -95,7 +107,9 @@ impl Fields<'_> {
             View::of(Source { kind, selectors: Default::default(), metadata_only })
         });
         let when_absent = if is_required { WhenAbsent::LastKnown } else { WhenAbsent::Empty };
+        self.need(Need::Watch(view.clone()));
         let store = self.declarations.catalog.store_of::<K>(view, when_absent);
+        self.asked_for.push(store);
         self.stores.insert(store, is_required);
         store
     }
@@ -105,8 +119,30 @@ impl Fields<'_> {
         match Vec::from_iter(self.of_fields.iter().filter(|(type_id, _)| *type_id == TypeId::of::<K>()))
             .as_slice()
         {
-            [(_, only)] => *only,
+            [(_, only)] => {
+                self.asked_for.push(*only);
+                *only
+            }
             _ => self.watch::<K>(&Selection::default(), true),
+        }
+    }
+
+    pub(crate) fn need(&mut self, need: Need) {
+        self.declarations.needs.push(need);
+    }
+
+    pub(crate) fn need_within(&mut self, store: StoreId, action: Action) {
+        self.need(Need::Within(self.declarations.catalog.view_of(store).clone(), action));
+    }
+
+    /// A child blocks its owner's deletion, which takes a right to the owner. An owner is not declared,
+    /// so it is taken to be whatever the controller reads other than as a child.
+    pub(crate) fn need_rights_to_owners(&mut self) {
+        let count = |all: &[StoreId], store| all.iter().filter(|found| **found == store).count();
+        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| !self.owned.is_empty())) {
+            if count(&self.asked_for, store) > count(&self.owned, store) {
+                self.need_within(store, Action::on("finalizers", Verb::Update));
+            }
         }
     }
 

@@ -19,6 +19,8 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         key::{IntoKey, ObjectKey},
         kind::{AsObject, Kind},
+        need::Action,
+        verb::Verb,
     },
     write::{body, guarded::Target},
 };
@@ -60,6 +62,8 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
         if K::metadata_api() {
             fields.refuse(format_args!("owns {} as metadata only. Use the whole type", cache.kind));
         }
+        fields.owned.push(cache.store);
+        fields.need_within(cache.store, Action::on_object(&[Verb::Create, Verb::Patch, Verb::Delete]));
         let by_owner = fields.declarations.catalog.add_grouping(
             cache.store,
             Box::new(|child| {
@@ -150,7 +154,8 @@ impl<K: Kind + Serialize> Owned<K> {
         let applied = results.into_iter().collect::<Result<_, _>>()?;
 
         let family = ObjectKey::new(None, &uid);
-        let records = cx.read(store, Scope::Indexed(self.by_owner, family.clone()), |store| {
+        cx.depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
+        let records = store.read(|store| {
             let entries = store.members(self.by_owner, &family).chain(store.undecodable());
             Vec::from_iter(
                 entries.filter(|entry| !keys.contains(&entry.record.key)).map(|entry| entry.record.clone()),

@@ -9,6 +9,7 @@ use crate::{
     context::live::LiveCx,
     vocabulary::{
         kind::{Kind, KindInfo},
+        need::{Action, Need},
         verb::Verb,
     },
     write::raw::Grant,
@@ -78,6 +79,11 @@ impl<K: Kind> Handle for Raw<K> {
         if verbs.is_empty() {
             fields.refuse(format_args!("has a `Raw` of {kind} with no verb. Add `#[handle(verbs = [...])]`"));
         }
+        let mut action = Action { verbs: verbs.clone(), subresource: subresource.clone() };
+        // kube opens a stream with a GET, and servers check that as `get`, as `create` or as both.
+        let is_stream = matches!(subresource.as_deref(), Some("exec" | "attach" | "portforward"));
+        action.verbs.extend(is_stream.then_some(Verb::Get));
+        fields.need(Need::Anywhere(kind.clone(), action));
         Self { grant: Arc::new(Grant { kind: kind.clone(), subresource, verbs }), kind, marker: PhantomData }
     }
 }

@@ -3,7 +3,7 @@
 use std::{borrow::Borrow, marker::PhantomData, sync::Arc};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use k8s_openapi::{api, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{api, apimachinery::pkg::apis::meta::v1::Time};
 use kube::core::object::HasStatus;
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -15,6 +15,8 @@ use crate::{
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         kind::{Kind, KindInfo},
+        need::{Action, Need},
+        verb::Verb,
         version::Version,
     },
     write::{api::Call, body, guarded::Target, status},
@@ -103,8 +105,12 @@ impl_clone_and_debug!(StatusWriter { kind });
 impl<K: Kind + Serialize> Handle for StatusWriter<K> {
     type Options = NoOptions;
 
-    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
-        Self { kind: KindInfo::of::<K>(), marker: PhantomData }
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        let kind = KindInfo::of::<K>();
+        for action in [Action::on_object(&[Verb::Get]), Action::on("status", Verb::Patch)] {
+            fields.need(Need::OnRead(kind.clone(), action));
+        }
+        Self { kind, marker: PhantomData }
     }
 }
 
@@ -206,7 +212,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         current: &Record,
     ) -> Result<Option<Call>, ClusterError> {
         let conditions: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
-        status::stamp_conditions(&mut status, &conditions, seen.meta().generation, &Time(Timestamp::now()));
+        status::stamp_conditions(&mut status, &conditions, seen.meta().generation, &Time(target.cx.now()));
         let desired = body::Fields::from_iter((!status.is_empty()).then(|| ("status".into(), status.into())));
         if target.would_not_change(&desired, current, true) {
             return Ok(None);

@@ -13,6 +13,7 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         kind::KindInfo,
         names,
+        need::Need,
         view::{Selection, View, selection_options},
     },
 };
@@ -46,7 +47,8 @@ pub struct Watches(());
 impl Handle for Watches {
     type Options = NoOptions;
 
-    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        fields.need(Need::AnyKind);
         Self(())
     }
 }

@@ -11,6 +11,8 @@ use crate::{
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         kind::{Kind, KindInfo},
+        need::{Action, Need},
+        verb::Verb,
     },
     write::{
         api::Call,
@@ -55,8 +57,10 @@ impl_clone_and_debug!(Writer { kind });
 impl<K: Kind + Serialize> Handle for Writer<K> {
     type Options = NoOptions;
 
-    fn declare(_: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
-        Self { kind: KindInfo::of::<K>(), marker: PhantomData }
+    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
+        let (kind, verbs) = (KindInfo::of::<K>(), [Verb::Get, Verb::Create, Verb::Patch, Verb::Delete]);
+        fields.need(Need::Anywhere(kind.clone(), Action::on_object(&verbs)));
+        Self { kind, marker: PhantomData }
     }
 }
 

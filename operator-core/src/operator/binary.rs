@@ -8,8 +8,9 @@ use tokio::runtime::Builder;
 use super::{
     Operator,
     flags::{Action, StandardFlags},
-    kubeconfig, logging, signals,
+    inspection, kubeconfig, logging, signals,
 };
+use crate::client::connect::Connector;
 
 /// The exit code for a wrong command line, as clap has it.
 const USAGE: u8 = 2;
@@ -57,6 +58,10 @@ impl Operator {
         self.declarations.values.parse(&matches).unwrap_or_else(|error| error.exit());
         flags.apply(&mut self).map_err(|message| Refusal { message, code: USAGE })?;
         self.check()?;
+        if let Some(namespace) = &flags.describe_for_tests {
+            let description = serde_json::json!(inspection::describe(&self, namespace)?);
+            return Ok(print(&description.to_string()).map(|()| ExitCode::SUCCESS)?);
+        }
         if tokio::runtime::Handle::try_current().is_ok() {
             let message = "`Operator::main` starts a runtime of its own. Call it from a `main` that is not async, or use `Operator::run`";
             return Err(message.to_owned().into());
@@ -71,8 +76,13 @@ impl Operator {
             Builder::new_multi_thread().thread_name("hooks").enable_all().build().map_err(cannot_start)?;
         let config =
             runtime.block_on(kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref()))?;
+        #[cfg(unix)]
+        if flags.answer_on_stdin {
+            runtime.spawn(inspection::link::Answerer::new(&self).serve_stdin());
+        }
+        let connector = Connector::new(config, &self.name);
         let result =
-            runtime.block_on(self.run_hooks_on(hooks.handle().clone(), config, shutdown.cancelled()));
+            runtime.block_on(self.run_hooks_on(hooks.handle().clone(), connector, shutdown.cancelled()));
         // Dropping a runtime would wait for whatever blocks in it.
         hooks.shutdown_background();
         runtime.shutdown_background();
@@ -95,11 +105,14 @@ impl Operator {
                     .map_err(|error| format!("cannot write a CRD as YAML: {error}"))?,
             );
         }
-        match std::io::stdout().write_all(yaml.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                Err(format!("cannot print the CRDs: {error}"))
-            }
-            _ => Ok(()),
-        }
+        print(&yaml)
+    }
+}
+
+/// A reader that has had enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<(), String> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(format!("cannot print: {error}")),
+        _ => Ok(()),
     }
 }

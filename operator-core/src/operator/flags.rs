@@ -108,8 +108,13 @@ pub(super) struct StandardFlags {
     #[arg(help_heading = "Logs")]
     pub(super) log_level: String,
 
+    /// For operator-testing: print a `Description`, given this default namespace, and exit
     #[arg(long, hide = true)]
-    activity_file: Option<PathBuf>,
+    pub(super) describe_for_tests: Option<String>,
+
+    /// For operator-testing: standard input is a socket, on which questions come
+    #[arg(long, hide = true)]
+    pub(super) answer_on_stdin: bool,
 }
 
 impl StandardFlags {
@@ -139,7 +144,6 @@ impl StandardFlags {
             operator.watched = watched;
         }
         operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
-        operator.activity_file.clone_from(&self.activity_file);
         operator.probe_address = self.health_probe_bind_address.clone().unwrap_or_default();
         operator.metrics_address = self.metrics_bind_address.clone().unwrap_or_default();
         let (per_second, burst) = operator.rate_limit;

@@ -1,16 +1,17 @@
 //! [`Operator`], and the command line of its binary.
 
-mod activity_file;
 mod binary;
 mod flags;
+pub mod inspection;
 mod kubeconfig;
 mod logging;
 mod metrics;
 mod probes;
+mod rights;
 mod server;
 mod signals;
 
-use std::{collections::BTreeSet, fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
@@ -27,7 +28,10 @@ use crate::{
     controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
     handle::Declarations,
-    runtime::supervisor::{Candidacy, Patience, Process},
+    runtime::{
+        activity::Activity,
+        supervisor::{Candidacy, Patience, Process},
+    },
     vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
 };
 
@@ -49,7 +53,7 @@ pub struct Operator {
     leader_elect: bool,
     watched: BTreeSet<String>,
     patience: Patience,
-    activity_file: Option<PathBuf>,
+    activity: Arc<Activity>,
     probe_address: BindAddress,
     metrics_address: BindAddress,
     /// Requests a second, where 0 is no limit, and the burst.
@@ -73,7 +77,7 @@ impl Operator {
                 grace_period: Duration::from_secs(20),
                 init_deadline: Duration::from_mins(2),
             },
-            activity_file: None,
+            activity: Arc::default(),
             probe_address: BindAddress::default(),
             metrics_address: BindAddress::default(),
             rate_limit: (0.0, 30),
@@ -161,13 +165,14 @@ impl Operator {
     /// It reads no command line, handles no signal and sets up no logging. It takes a configuration
     /// rather than a client, because the election and each term need clients of their own.
     pub async fn run(self, config: kube::Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
-        self.run_hooks_on(Handle::current(), config, shutdown).await
+        let connector = Connector::new(config, &self.name);
+        self.run_hooks_on(Handle::current(), connector, shutdown).await
     }
 
     async fn run_hooks_on(
         mut self,
         hook_runtime: Handle,
-        config: kube::Config,
+        connector: Connector,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), RunError> {
         self.read_flags_from_environment().and_then(|()| self.check()).map_err(RunError)?;
@@ -180,14 +185,14 @@ impl Operator {
         };
         tokio::select! {
             never = forward_shutdown => never,
-            result = self.supervise(hook_runtime, config, stop.clone()) => result.map_err(RunError),
+            result = self.supervise(hook_runtime, connector, stop.clone()) => result.map_err(RunError),
         }
     }
 
     async fn supervise(
         self,
         hook_runtime: Handle,
-        config: kube::Config,
+        connector: Connector,
         shutdown: CancellationToken,
     ) -> Result<(), String> {
         let Self { name, declarations, blueprints, candidacy, .. } = self;
@@ -196,7 +201,7 @@ impl Operator {
             (0.0, _) => Pacer::default(),
             (per_second, burst) => Pacer::limited(Duration::from_secs(1).div_f64(per_second), burst),
         };
-        let connector = Connector::new(config, &name).paced_by(pacer);
+        let connector = connector.paced_by(pacer);
         let own = candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into();
         let (followers, feeds) = tokio::sync::mpsc::unbounded_channel();
         let namespaces = Namespaces { own, watched: self.watched };
@@ -206,12 +211,13 @@ impl Operator {
             managers: blueprints.iter().map(|blueprint| blueprint.manager(&name)).collect(),
             connector,
             patience: self.patience,
-            activity: Arc::default(),
+            activity: self.activity,
             shutdown,
             hook_runtime,
         };
 
         let (activity, caches) = (process.activity.clone(), process.caches.clone());
+        let _ = activity.caches.set(caches.clone());
         let _metrics =
             server::serve(&self.metrics_address, "--metrics-bind-address", metrics::pages(caches.clone()))?;
         let probes = move |path: &str| probes::page(path, &activity, &caches);
@@ -222,7 +228,6 @@ impl Operator {
 
         let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
         let _followers = AbortOnDropHandle::new(tokio::spawn(followers));
-        let _reporter = self.activity_file.map(|path| activity_file::keep(path, &process, blueprints.len()));
         process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await
     }
 

@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
+    fmt,
     hash::{Hash, Hasher},
     sync::Arc,
 };
@@ -32,6 +33,21 @@ pub(crate) enum Scope {
     All,
     /// No object, but whether the store is listed, absent or failing.
     State,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(key) => write!(f, "{key}"),
+            Self::Namespace(namespace) => write!(f, "{namespace}/*"),
+            Self::Labels(Some(namespace), Labels(labels)) => write!(f, "{namespace}/* with {labels}"),
+            Self::Labels(None, Labels(labels)) => write!(f, "* with {labels}"),
+            Self::Indexed(_, key) => write!(f, "* by {key}"),
+            Self::Undecodable => f.write_str("* that do not decode"),
+            Self::All => f.write_str("*"),
+            Self::State => f.write_str("as a kind"),
+        }
+    }
 }
 
 /// A label selector that can be a key.

@@ -101,6 +101,33 @@ impl Lane {
         }
     }
 
+    /// Runs `key` once more, at once, though nothing has changed. A key that is failing is left alone.
+    pub(crate) fn revisit(&mut self, now: Instant, key: ObjectKey) {
+        let slot = self.slots.entry(key.clone()).or_default();
+        if slot.failures == 0 {
+            slot.timer = Some((now, Cause::SecondPass));
+            self.place(now, key);
+        }
+    }
+
+    /// Cuts short the backoff of every key.
+    pub(crate) fn hurry(&mut self, now: Instant) {
+        for key in Vec::from_iter(self.retries().map(|(key, _)| key.clone())) {
+            self.slots.entry(key.clone()).and_modify(|slot| slot.timer = Some((now, Cause::Retry)));
+            self.place(now, key);
+        }
+    }
+
+    /// The keys that wait to be tried again, and how often each has failed in a row.
+    pub(crate) fn retries(&self) -> impl Iterator<Item = (&ObjectKey, u32)> {
+        let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.timer, Some((_, Cause::Retry))));
+        waiting.map(|(key, slot)| (key, slot.failures))
+    }
+
+    pub(crate) fn timer_of(&self, key: &ObjectKey) -> Option<Instant> {
+        Some(self.slots.get(key)?.timer.as_ref()?.0)
+    }
+
     /// `at` is when the cause arose, which may be before earlier calls.
     pub(crate) fn wake(&mut self, at: Instant, key: ObjectKey, cause: Cause) {
         match &mut self.slots.entry(key.clone()).or_default().woken {
@@ -121,12 +148,23 @@ impl Lane {
         if self.running >= self.pacing.concurrency {
             return None;
         }
-        let (_, key) = self.ready.pop_first()?;
-        let slot = self.slots.get_mut(&key)?;
+        let (_, key) = self.ready.first_key_value()?;
+        self.start_key(now, key.clone())
+    }
+
+    /// Starts `key`, whether or not it is due, unless it is running.
+    pub(crate) fn start_key(&mut self, now: Instant, key: ObjectKey) -> Option<Ticket> {
+        let slot = self.slots.entry(key.clone()).or_default();
+        match slot.place {
+            Place::Running => return None,
+            Place::Ready(priority, turn) => drop(self.ready.remove(&(priority, turn))),
+            Place::Waiting(due) => drop(self.waiting.remove(&(due, key.clone()))),
+            Place::Nowhere => {}
+        }
         let timer = slot.timer.take().filter(|(due, _)| *due <= now).map(|(_, cause)| cause);
         let (cause, has_other_causes) = match slot.woken.take() {
             Some(woken) => (woken.cause, woken.has_other_causes || timer.is_some()),
-            None => (timer.unwrap_or(Cause::Timer), false),
+            None => (timer.unwrap_or(Cause::Outside), false),
         };
         slot.place = Place::Running;
         self.running += 1;

@@ -120,18 +120,22 @@ pub(crate) struct Scheduler {
     /// The lanes of controllers that wait for a kind.
     paused: BTreeSet<LaneId>,
     runs_started: u64,
+    gate: Gate,
+}
+
+/// Which keys may start. Only a test that goes step by step narrows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Gate {
+    #[default]
+    Open,
+    /// Each of these once, due or not, and no other.
+    Only(Vec<Task>),
 }
 
 impl Scheduler {
     pub(crate) fn add_lane(&mut self, trigger: Trigger, pacing: Pacing) -> LaneId {
         self.lanes.push((trigger, Lane::new(pacing)));
         LaneId(self.lanes.len() - 1)
-    }
-
-    pub(crate) fn seed(&mut self, now: Instant, lane: LaneId, keys: Vec<ObjectKey>) {
-        if let Some(lane) = self.lane(lane) {
-            keys.into_iter().for_each(|key| lane.seed(now, key));
-        }
     }
 
     /// A paused lane does not grow. Init and the pass after it make up for what it lets go by.
@@ -181,7 +185,16 @@ impl Scheduler {
     }
 
     pub(crate) fn start(&mut self, now: Instant, lane: LaneId) -> Option<(RunId, Ticket)> {
-        let ticket = self.lane(lane)?.start(now)?;
+        let (_, queue) = self.lanes.get_mut(lane.0)?;
+        let ticket = match &mut self.gate {
+            Gate::Open => queue.start(now)?,
+            Gate::Only(tasks) => {
+                let at = tasks.iter().position(|task| task.lane == lane)?;
+                let ticket = queue.start_key(now, tasks.get(at)?.key.clone())?;
+                tasks.remove(at);
+                ticket
+            }
+        };
         let task = Task { lane, key: ticket.key.clone() };
         self.runs_started += 1;
         let number = self.runs_started;
@@ -315,15 +328,38 @@ impl Scheduler {
     }
 
     pub(crate) fn next_due(&self, lane: LaneId) -> Option<Instant> {
-        self.lanes.get(lane.0)?.1.next_due()
+        self.lanes.get(lane.0).filter(|_| self.gate == Gate::Open)?.1.next_due()
     }
 
     pub(crate) fn take_stirred(&mut self) -> Vec<LaneId> {
         std::mem::take(&mut self.stirred)
     }
 
+    pub(crate) fn set_gate(&mut self, gate: Gate) {
+        self.gate = gate;
+        self.stirred = (0..self.lanes.len()).map(LaneId).collect();
+    }
+
+    /// Changes one queue directly.
+    pub(crate) fn stir(&mut self, id: LaneId, change: impl FnOnce(&mut Lane)) {
+        self.lane(id).map(change);
+        self.stirred.push(id);
+    }
+
+    pub(crate) fn queue(&self, id: LaneId) -> Option<&Lane> {
+        self.lanes.get(id.0).map(|(_, lane)| lane)
+    }
+
+    /// Whether a key runs, or will for a reason other than a timer.
     pub(crate) fn is_busy(&self) -> bool {
-        self.lanes.iter().any(|(_, lane)| lane.is_busy())
+        match &self.gate {
+            Gate::Open => self.lanes.iter().any(|(_, lane)| lane.is_busy()),
+            Gate::Only(tasks) => !tasks.is_empty() || !self.runs.is_empty(),
+        }
+    }
+
+    pub(crate) fn runs_started(&self) -> u64 {
+        self.runs_started
     }
 
     /// The keys whose last run failed, and why.

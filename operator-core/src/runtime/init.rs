@@ -3,7 +3,6 @@
 use std::{pin::pin, time::Duration};
 
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{
@@ -15,6 +14,7 @@ use crate::{
         cached::Cx,
         live::{LiveCx, Occasion},
         term::Ending,
+        witness::Step,
     },
     vocabulary::error::Severity,
 };
@@ -39,11 +39,16 @@ impl Worker {
                 break;
             }
             let span = tracing::info_span!("init", controller, hook, attempt = number);
-            let Err(failure) =
-                self.try_init_hook(stage, number, limits.timeout, &term.closing).instrument(span).await
-            else {
+            let occasion = match stage {
+                InitStage::Elected => Occasion::Elected { attempt: number },
+                InitStage::Init => Occasion::Keyless { attempt: number },
+            };
+            let cx = Cx(LiveCx::new(self.author.clone(), occasion, &term.closing));
+            cx.note(|| Step::began_keyless(controller, hook));
+            let Err(failure) = self.try_init_hook(stage, &cx, limits.timeout).instrument(span).await else {
                 return true;
             };
+            cx.note(|| Step::Failed(format!("`{hook}` {failure}")));
             let problem = format!("`{hook}` of the controller `{controller}` {failure}");
             self.activity.init_failed(controller, &problem);
             let time_left = self.patience.init_deadline.saturating_sub(began.elapsed());
@@ -67,22 +72,12 @@ impl Worker {
         false
     }
 
-    async fn try_init_hook(
-        &self,
-        stage: InitStage,
-        number: u32,
-        timeout: Duration,
-        parent: &CancellationToken,
-    ) -> Result<(), HookFailure> {
-        let occasion = match stage {
-            InitStage::Elected => Occasion::Elected { attempt: number },
-            InitStage::Init => Occasion::Keyless { attempt: number },
-        };
-        let cx = Cx(LiveCx::new(self.author.clone(), occasion, parent));
+    async fn try_init_hook(&self, stage: InitStage, cx: &Cx, timeout: Duration) -> Result<(), HookFailure> {
+        let parent = &self.author.term.closing;
         let _cancel = cx.cancel_on_drop();
         let lifecycle = &self.blueprint.lifecycle;
         match stage {
-            InitStage::Elected => attempt(timeout, lifecycle.on_elected(&cx)).await?,
+            InitStage::Elected => attempt(timeout, lifecycle.on_elected(cx)).await?,
             InitStage::Init => {
                 // Init must see the controller's own earlier writes, even those whose reply was lost.
                 let settled = parent.run_until_cancelled(self.author.settle()).await.transpose();
@@ -91,7 +86,7 @@ impl Worker {
                 if parent.is_cancelled() {
                     return Err(HookFailure::Error("the term is over".into()));
                 }
-                attempt(timeout, lifecycle.on_init(&cx)).await?;
+                attempt(timeout, lifecycle.on_init(cx)).await?;
             }
         }
         self.activity.init_succeeded(self.blueprint.name);

@@ -11,4 +11,4 @@ mod run;
 mod spell;
 pub(crate) mod supervisor;
 mod task;
-mod worker;
+pub(crate) mod worker;

@@ -27,7 +27,7 @@ use crate::{
     },
     controller::blueprint::Blueprint,
     election::fence::Fence,
-    queue::scheduler::Scheduler,
+    queue::scheduler::{Gate, Scheduler},
     vocabulary::cluster_error::ClusterError,
     write::{ledger::WriteLedger, recorder::Recorder},
 };
@@ -76,6 +76,9 @@ impl Spell {
             queues.push((lanes.collect::<Vec<_>>(), bell.clone()));
             addresses.extend(blueprint.lanes.iter().map(|plan| (plan.address, bell.clone())));
         }
+        if process.activity.is_stepping.load(Ordering::Relaxed) {
+            scheduler.set_gate(Gate::Only(Vec::new()));
+        }
         let leading = blueprints.iter().filter(|blueprint| !blueprint.every_replica);
         let _hooks_drive_their_own_connections = process.hook_runtime.enter();
         let term = Arc::new(Term {
@@ -83,7 +86,9 @@ impl Spell {
             feeds: feeds_of(&process.caches, blueprints),
             api: Arc::new(process.connector.fenced_client(fence.clone())?),
             fence,
+            calendar: process.activity.calendar(),
             recorder: Recorder::default(),
+            witness: process.activity.witness.get().cloned(),
             reported: leading.flat_map(|blueprint| blueprint.stores.keys().copied()).collect(),
             managers: process.managers.clone(),
             watches: Mutex::default(),
@@ -103,6 +108,7 @@ impl Spell {
                 blueprint: blueprint.clone(),
                 lanes,
                 feeds: process.caches.feeds_of(required),
+                phase: Mutex::default(),
                 bell,
                 crew: crew.clone(),
                 patience: process.patience,

@@ -74,7 +74,7 @@ impl Process {
 
     async fn serve_without_lock(&self, blueprints: &[Arc<Blueprint>]) -> Result<(), String> {
         while !blueprints.is_empty() && !self.shutdown.is_cancelled() {
-            let fence = Fence::without_lock();
+            let fence = Fence::lasting(self.activity.made_up_token());
             let ended = Spell::new(self, blueprints, fence.clone())?.run(self, Handover::default()).await;
             fence.close();
             self.conclude(ended, Timings::default()).await?;

@@ -12,6 +12,7 @@ use crate::{
         cached::Cx,
         live::{Author, LiveCx, Occasion},
         term::Ending,
+        witness::Step,
     },
     controller::blueprint::TaskPlan,
     vocabulary::error::Severity,
@@ -31,7 +32,11 @@ pub(super) async fn keep_running(
         let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyless { attempt: number }, &stop));
         let (cancel, began) = (cx.cancel_on_drop(), Instant::now());
         let span = tracing::info_span!("task", controller, task = name, attempt = number);
-        let Err(failure) = attempt(limits.timeout, armed(cx, ())).instrument(span).await else { return };
+        cx.note(|| Step::began_keyless(controller, name));
+        let Err(failure) = attempt(limits.timeout, armed(cx.clone(), ())).instrument(span).await else {
+            return;
+        };
+        cx.note(|| Step::Failed(format!("`{name}` {failure}")));
         drop(cancel);
         // A task that ran for longer than its longest backoff was healthy, and starts afresh.
         let failures = if began.elapsed() > limits.backoff.longest { 1 } else { number };

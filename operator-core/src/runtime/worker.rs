@@ -1,8 +1,9 @@
 //! One controller in one term: it starts the runs that are due, pauses, and inits again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use futures::future::{FutureExt, select_all};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -22,26 +23,39 @@ use crate::{
         cached::Cx,
         live::{Author, LiveCx, Occasion},
         term::now,
+        witness::Step,
     },
     controller::blueprint::{Blueprint, LanePlan},
     queue::{
-        LaneId,
-        lane::Ticket,
+        LaneId, Task,
+        lane::{Lane, Ticket},
         scheduler::{Outcome, RunId},
+        triggers::{Keys, Standing},
     },
+    vocabulary::key::ObjectKey,
 };
 
-pub(super) struct Worker {
-    pub(super) author: Author,
-    pub(super) blueprint: Arc<Blueprint>,
-    pub(super) lanes: Vec<(LaneId, Arc<LanePlan>)>,
+pub(crate) struct Worker {
+    pub(crate) author: Author,
+    pub(crate) blueprint: Arc<Blueprint>,
+    pub(crate) lanes: Vec<(LaneId, Arc<LanePlan>)>,
     /// The feeds that the controller cannot work without.
-    pub(super) feeds: Vec<Arc<Feed>>,
+    pub(crate) feeds: Vec<Arc<Feed>>,
+    pub(crate) phase: Mutex<Phase>,
     /// Rung when one of its lanes gets work, or a run ends.
     pub(super) bell: Arc<Notify>,
     pub(super) crew: Crew,
     pub(super) patience: Patience,
     pub(super) activity: Arc<Activity>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// On its way into or out of one of the others.
+    #[default]
+    Changing,
+    WaitingForKinds,
+    Serving,
 }
 
 /// Which installation of each kind a controller's state was built from.
@@ -78,9 +92,11 @@ impl Worker {
                     feed.until(|state| matches!(state.presence, Presence::Present(_))).await;
                 }
             };
+            *self.phase.lock() = Phase::WaitingForKinds;
             if closing.is_cancelled() || closing.run_until_cancelled(all_present).await.is_none() {
                 return;
             }
+            *self.phase.lock() = Phase::Changing;
             installs = self.init().await;
         }
     }
@@ -98,11 +114,11 @@ impl Worker {
         let (term, name) = (&self.author.term, self.blueprint.name);
         let (crew, stop, spoiled) =
             (self.crew.subcrew(), term.closing.child_token(), CancellationToken::new());
-        self.seed();
+        self.queue_every_key(Lane::seed);
         for task in &self.blueprint.tasks {
             crew.spawn(keep_running(self.author.clone(), name, task.clone(), stop.clone()));
         }
-        let serving = self.activity.serving();
+        *self.phase.lock() = Phase::Serving;
         tokio::select! {
             biased;
             () = stop.cancelled() => {}
@@ -112,7 +128,7 @@ impl Worker {
             () = self.kind_gone(installs) => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
             () = self.dispatch(&crew, &stop, &spoiled) => {}
         }
-        drop(serving);
+        *self.phase.lock() = Phase::Changing;
         stop.cancel();
         let patience = async {
             tokio::time::sleep(self.patience.grace_period).await;
@@ -128,13 +144,16 @@ impl Worker {
         self.drop_state().await;
     }
 
-    /// Queues the pass over everything.
-    fn seed(&self) {
+    /// Queues a pass over everything.
+    pub(crate) fn queue_every_key(&self, queue: fn(&mut Lane, Instant, ObjectKey)) {
         let term = &self.author.term;
         for (lane, plan) in &self.lanes {
             for id in plan.trigger.stores() {
                 let keys = term.caches.store(id).read(|store| plan.trigger.keys_in(id, store));
-                term.schedule(|scheduler| scheduler.seed(now(), *lane, keys));
+                let now = now();
+                term.schedule(|scheduler| {
+                    scheduler.stir(*lane, |lane| keys.into_iter().for_each(|key| queue(lane, now, key)))
+                });
             }
         }
     }
@@ -149,7 +168,7 @@ impl Worker {
         while !stop.is_cancelled() && !spoiled.is_cancelled() {
             for (lane, plan) in &self.lanes {
                 while let Some((id, ticket)) = term.schedule(|scheduler| scheduler.start(now(), *lane)) {
-                    let turn = Turn { worker: self.clone(), id, outcome: None };
+                    let turn = Turn { worker: self.clone(), id, cx: None, outcome: None };
                     crew.spawn(turn.take(plan.clone(), ticket, stop.clone(), spoiled.clone()));
                 }
             }
@@ -163,6 +182,16 @@ impl Worker {
         }
         // The caller says why the work stops.
         std::future::pending().await
+    }
+
+    /// What a key is called outside the process.
+    pub(crate) fn title(&self, plan: &LanePlan, key: &ObjectKey) -> String {
+        let kind = &self.author.term.caches.store(plan.trigger.store).kind.kind;
+        match plan.trigger.keys {
+            Keys::Objects { .. } => format!("{kind} {key}"),
+            Keys::Groups { standing: Standing::One(_), .. } => format!("{kind} *"),
+            Keys::Groups { .. } => format!("{kind} * by {key}"),
+        }
     }
 
     async fn kind_gone(&self, installs: &Installs) {
@@ -179,6 +208,7 @@ impl Worker {
 struct Turn {
     worker: Arc<Worker>,
     id: RunId,
+    cx: Option<Cx>,
     outcome: Option<Outcome>,
 }
 
@@ -201,6 +231,12 @@ impl Turn {
             cause = %ticket.cause,
         );
         let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyed(self.id.clone(), ticket), &stop));
+        cx.note(|| Step::Began {
+            controller,
+            title: self.worker.title(&plan, &task.key),
+            cause: Some(cx.cause().clone()),
+        });
+        self.cx = Some(cx.clone());
         let _cancel = cx.cancel_on_drop();
         let run = Run { cx: &cx, task, plan: &plan, controller, spoiled: &spoiled };
         let Some(_turn) = stop.run_until_cancelled(self.worker.blueprint.turn()).await else { return };
@@ -211,7 +247,16 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let outcome = self.outcome.take().unwrap_or(Outcome::Interrupted);
-        self.worker.author.term.finish_run(&self.id, outcome);
+        let (term, Task { lane, key }) = (&self.worker.author.term, &self.id.task);
+        let witnessed = self.cx.as_ref().filter(|_| term.witness.is_some());
+        if let (Some(cx), Outcome::Retry { error, .. } | Outcome::Stalled { error }) = (witnessed, &outcome) {
+            cx.note(|| Step::Failed(error.clone()));
+        }
+        term.finish_run(&self.id, outcome);
+        if let Some(cx) = witnessed {
+            let due = term.schedule(|scheduler| scheduler.queue(*lane)?.timer_of(key));
+            cx.note(|| Step::Ended { next: due.map(|due| due.saturating_duration_since(now())) });
+        }
         self.worker.bell.notify_one();
     }
 }

@@ -27,6 +27,8 @@ pub enum Cause {
     Topic(Arc<str>),
     /// A [`Waker`](crate::Waker) asked for the run.
     Outside,
+    /// A test checks that running again writes nothing.
+    SecondPass,
 }
 
 /// The object whose change caused a run.
@@ -58,6 +60,7 @@ impl fmt::Display for Cause {
             Self::Kind(kind) => write!(f, "news of the kind {kind}"),
             Self::Retry => f.write_str("retry"),
             Self::Outside => f.write_str("outside trigger"),
+            Self::SecondPass => f.write_str("second pass"),
             Self::Timer => f.write_str("timer"),
             Self::Topic(topic) => write!(f, "topic {topic:?}"),
         }

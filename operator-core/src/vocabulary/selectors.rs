@@ -44,6 +44,16 @@ impl Selectors {
         self.labels.selects_all() && self.fields.is_empty()
     }
 
+    pub(crate) fn has_fields(&self) -> bool {
+        !self.fields.is_empty()
+    }
+
+    /// The one name that it admits, if it admits only one.
+    pub(crate) fn name(&self) -> Option<&str> {
+        let term = self.fields.iter().find(|term| term.path == "metadata.name" && !term.is_negated)?;
+        Some(&term.value)
+    }
+
     pub(crate) fn query(&self) -> Vec<(&'static str, String)> {
         let fields = self.fields.iter().map(|FieldTerm { path, is_negated, value }| {
             let value = value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");

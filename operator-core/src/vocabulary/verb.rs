@@ -1,7 +1,7 @@
 //! What can be done to a resource.
 
 /// A verb, as RBAC has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it all")]
 pub enum Verb {
@@ -16,7 +16,8 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub(crate) fn is_read(self) -> bool {
+    /// Whether it changes nothing.
+    pub fn is_read(self) -> bool {
         matches!(self, Self::Get | Self::List | Self::Watch)
     }
 }

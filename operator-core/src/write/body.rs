@@ -48,8 +48,10 @@ pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields
     drop_unset(&mut fields);
     fields.retain(|name, value| match (name.as_str(), value) {
         ("metadata", Value::Object(metadata)) => {
-            metadata.retain(|name, _| {
+            // `labels_mut()` leaves an empty map, which would never compare equal to others' labels.
+            metadata.retain(|name, value| {
                 matches!(&**name, "labels" | "annotations" | "ownerReferences" | "finalizers")
+                    && ![json!({}), json!([])].contains(value)
             });
             !metadata.is_empty()
         }

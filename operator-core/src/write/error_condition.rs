@@ -2,7 +2,7 @@
 //!
 //! It has a field manager of its own, so that it neither removes nor repeats the rest of the status.
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
 use super::{
@@ -35,7 +35,7 @@ impl Target<'_> {
                     &mut status,
                     &shown,
                     current.field(&["metadata", "generation"]),
-                    &Time(Timestamp::now()),
+                    &Time(cx.now()),
                 );
                 ("status".into(), status.into())
             }));

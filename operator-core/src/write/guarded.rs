@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     cache::record::{Record, Sighting},
-    context::live::LiveCx,
+    context::{live::LiveCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -218,6 +218,17 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
     let reply = term.api.send(&request, timeout).await;
     let result =
         reply.and_then(|reply| interpret(&request.call, &reply, basis.as_ref(), &term.caches.operator));
+    cx.note(|| {
+        let reply = result.as_ref().ok().map(Sighting::record);
+        let line = format!(
+            "{} {} {}",
+            request.call.name(),
+            request.kind.kind,
+            reply.map_or(&request.key, |reply| &reply.key)
+        );
+        let is_deletion = matches!(request.call, Call::Delete(_));
+        Step::Wrote { line, object: reply.filter(|_| !is_deletion).map(|reply| reply.json().to_owned()) }
+    });
     if let Ok(sighting) = &result {
         term.caches.replied(&request.kind, sighting);
     }

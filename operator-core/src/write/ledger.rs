@@ -13,7 +13,6 @@ const MOST_DOUBTS: usize = 64;
 #[derive(Debug, Default)]
 struct State {
     closed: bool,
-    sent: u64,
     in_flight: usize,
     /// The last deadline among the writes whose outcome is unknown.
     may_land_until: Option<Instant>,
@@ -28,10 +27,7 @@ impl WriteLedger {
     /// Enters a write that the server gives up on after `timeout`, unless the ledger is closed.
     pub(crate) fn begin(&self, target: &WriteTarget, timeout: Duration) -> Option<PendingWrite> {
         let admitted = self.0.send_if_modified(|state| {
-            if !state.closed {
-                state.sent += 1;
-                state.in_flight += 1;
-            }
+            state.in_flight += usize::from(!state.closed);
             !state.closed
         });
         admitted.then(|| PendingWrite {
@@ -44,8 +40,8 @@ impl WriteLedger {
         self.0.send_modify(|state| state.closed = true);
     }
 
-    pub(crate) fn sent(&self) -> u64 {
-        self.0.borrow().sent
+    pub(crate) fn has_writes_in_flight(&self) -> bool {
+        self.0.borrow().in_flight > 0
     }
 
     /// Waits until no write so far can land any more. Returns those that the caches may be missing.

@@ -5,19 +5,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Method, Request, Response, header};
+use http::{Request, Response, header};
 use kube::{api::ObjectMeta, client::Body};
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use tower::BoxError;
 use tracing::Instrument;
 
 use super::guarded::pass_fence;
 use crate::{
-    context::live::LiveCx,
+    context::{live::LiveCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
+        intent::Intent,
         key::ObjectKey,
         kind::KindInfo,
         verb::Verb,
@@ -32,7 +32,7 @@ pub(crate) struct Grant {
 }
 
 /// What a request asks for.
-struct Intent {
+struct Purpose {
     verb: Verb,
     /// The name is empty for a collection.
     key: ObjectKey,
@@ -50,32 +50,33 @@ impl Grant {
     }
 
     async fn pass(self: Arc<Self>, cx: LiveCx, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let intent = self.intent_of(&request).filter(|intent| self.verbs.contains(&intent.verb)).ok_or_else(|| {
+        let purpose = self.purpose_of(&request).filter(|purpose| self.verbs.contains(&purpose.verb)).ok_or_else(|| {
             let action = format_args!("send {} {}", request.method(), request.uri().path());
             let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
             ClusterError::cannot(ErrorKind::Forbidden, action, reason)
         })?;
         let api = &cx.term().api;
         api.admit().await;
-        if intent.verb.is_read() {
+        if purpose.verb.is_read() {
+            cx.note(|| Step::Read(format!("{} live", self.title(&purpose))));
             return Ok(api.pass(request).await?);
         }
         // In a task of its own, so that the write is seen through even if the hook is dropped.
-        tokio::spawn(self.write(cx, intent, request).in_current_span()).await?
+        tokio::spawn(self.write(cx, purpose, request).in_current_span()).await?
     }
 
     async fn write(
         self: Arc<Self>,
         cx: LiveCx,
-        intent: Intent,
+        purpose: Purpose,
         request: Request<Body>,
     ) -> Result<Response<Body>, BoxError> {
-        let action = format!("{} {} {}", intent.verb, self.kind.kind, intent.key);
-        let mut target = WriteTarget::new(&self.kind, &intent.key);
+        let action = format!("{} {} {}", purpose.verb, self.kind.kind, purpose.key);
+        let mut target = WriteTarget::new(&self.kind, &purpose.key);
         let (timeout, pending) =
             pass_fence(&cx, &target).map_err(|failure| failure.to_error(&action, &self.kind))?;
         let exchange = async {
-            if intent.is_upgrade {
+            if purpose.is_upgrade {
                 return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
             }
             let (head, body) = cx.term().api.pass(with_timeout(request, timeout)?).await?.into_parts();
@@ -86,8 +87,9 @@ impl Grant {
             || ClusterError::cannot(ErrorKind::Unavailable, &action, "the API server did not answer in time");
         let result = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(late().into()));
 
+        cx.note(|| Step::Wrote { line: format!("{} {}", purpose.verb, self.title(&purpose)), object: None });
         let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
-        let created = body.flatten().filter(|_| intent.verb == Verb::Create).and_then(|body| created(&body));
+        let created = body.flatten().filter(|_| purpose.verb == Verb::Create).and_then(|body| created(&body));
         target.key = target.key.or(created);
         let is_accounted_for = match status {
             Some(status) if status.is_success() => {
@@ -103,36 +105,22 @@ impl Grant {
         result.map(|(reply, _)| reply)
     }
 
+    fn title(&self, Purpose { key, .. }: &Purpose) -> String {
+        let subresource = self.subresource.as_ref().map(|name| format!("{name} of ")).unwrap_or_default();
+        format!("{subresource}{} {key}{}", self.kind.kind, if key.name().is_empty() { "*" } else { "" })
+    }
+
     /// `None` if the request is for another resource.
-    fn intent_of(&self, request: &Request<Body>) -> Option<Intent> {
-        let KindInfo { group, api_version, plural, namespaced, .. } = &*self.kind;
-        let root = format!("/{}/{api_version}/", if group.is_empty() { "api" } else { "apis" });
-        let path = percent_decode_str(request.uri().path().strip_prefix(&root)?).decode_utf8().ok()?;
-        let segments: Vec<_> = path.split('/').collect();
-        let (namespace, rest) = match segments.as_slice() {
-            ["namespaces", namespace, rest @ ..] if *namespaced => (Some(*namespace), rest),
-            rest => (None, rest),
-        };
-        if *rest.first()? != plural
-            || rest.get(2).copied() != self.subresource.as_deref()
-            || segments.contains(&"..")
-        {
-            return None;
-        }
-        let (name, is_upgrade) = (rest.get(1).copied(), request.headers().contains_key(header::UPGRADE));
-        let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
-        let verb = match (request.method(), name) {
-            _ if is_upgrade => Verb::Create,
-            (&Method::POST, _) => Verb::Create,
-            (&Method::PUT, _) => Verb::Update,
-            (&Method::PATCH, _) => Verb::Patch,
-            (&Method::DELETE, Some(_)) => Verb::Delete,
-            (&Method::DELETE, None) => Verb::DeleteCollection,
-            _ if query.any(|(name, value)| name == "watch" && value != "false") => Verb::Watch,
-            (_, Some(_)) => Verb::Get,
-            (_, None) => Verb::List,
-        };
-        Some(Intent { verb, key: ObjectKey::new(namespace, name.unwrap_or_default()), is_upgrade })
+    fn purpose_of(&self, request: &Request<Body>) -> Option<Purpose> {
+        let Intent { verb, api_version, plural, subresource, namespace, name } =
+            Intent::of(request.method(), request.uri());
+        let is_upgrade = request.headers().contains_key(header::UPGRADE);
+        let is_ours = api_version == self.kind.api_version
+            && plural == self.kind.plural
+            && subresource == self.subresource
+            && (namespace.is_none() || self.kind.namespaced);
+        let key = ObjectKey::new(namespace.as_deref(), &name.unwrap_or_default());
+        is_ours.then_some(Purpose { verb: if is_upgrade { Verb::Create } else { verb }, key, is_upgrade })
     }
 }
 

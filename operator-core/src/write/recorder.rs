@@ -12,6 +12,7 @@ use super::{
     event_log::{EventLog, Happening, Series},
 };
 use crate::{
+    context::term::now,
     election::fence::Fence,
     vocabulary::{key::ObjectKey, kind::KindInfo},
 };
@@ -26,9 +27,13 @@ pub(crate) struct Recorder {
 impl Recorder {
     pub(crate) fn record(&self, happening: Happening) {
         let mut log = self.log.lock();
-        log.record(Instant::now(), happening);
+        log.record(now(), happening);
         self.is_busy.send_replace(true);
         self.bell.notify_one();
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        *self.is_busy.borrow()
     }
 
     /// Ends when no Event is due or on its way.
@@ -64,7 +69,7 @@ impl Recorder {
     /// An Event that is due, or else when one will be.
     fn next(&self) -> Result<Series, Option<Instant>> {
         let mut log = self.log.lock();
-        let next = log.take(Instant::now()).ok_or(log.next_due());
+        let next = log.take(now()).ok_or(log.next_due());
         self.is_busy.send_replace(next.is_ok());
         next
     }
@@ -76,7 +81,7 @@ fn request_for(series: &Series, salt: u64) -> Request {
     let prefix = key.name().get(..key.name().floor_char_boundary(200)).unwrap_or_default();
     let name = format!("{prefix}.{:016x}", salt.wrapping_add(series.number));
     let place = ObjectKey::new(key.namespace().or(Some("default")), &name);
-    let time = |at: Instant| Timestamp::now().checked_sub(at.elapsed()).ok().map(Time);
+    let time = |at: Instant| Timestamp::now().checked_sub(now().duration_since(at)).ok().map(Time);
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use serde_json::{Value, json};
 
 use crate::{
     error::{Context, Result},
+    kubeconfig::Access,
     sandbox::{Sandbox, random_hex},
 };
 
 pub(super) struct Credentials {
-    pub(super) token: String,
+    token: String,
     authority: String,
     /// kube-apiserver's flags that name a file, and the files.
     pub(super) files: Vec<(&'static str, PathBuf)>,
@@ -48,17 +48,8 @@ impl Credentials {
         Ok(Self { token, authority, files })
     }
 
-    /// A kubeconfig for `server`. JSON is YAML too.
-    pub(super) fn kubeconfig(&self, server: &str, token: &str) -> Value {
-        let cluster =
-            json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(&self.authority)});
-        json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "local",
-            "clusters": [{"name": "local", "cluster": cluster}],
-            "users": [{"name": "local", "user": {"token": token}}],
-            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local", "namespace": "default"}}],
-        })
+    /// With every right.
+    pub(super) fn access_to(&self, server: &str) -> Access {
+        Access::new(server, &BASE64_STANDARD.encode(&self.authority), &self.token)
     }
 }

@@ -6,13 +6,12 @@ use std::{
     time::Instant,
 };
 
-use kube::{Client, Config, config::Kubeconfig};
 use parking_lot::Mutex;
-use serde_json::Value;
 
 use super::credentials::Credentials;
 use crate::{
-    error::{Context, Error, Result},
+    error::{Error, Result},
+    kubeconfig::Access,
     process::Process,
     programs::Program,
     sandbox::{Sandbox, free_port, random_hex},
@@ -23,10 +22,13 @@ use crate::{
 const TRIES: usize = 3;
 
 /// What a test has chosen about the servers.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Choices {
-    pub(super) etcd: Option<PathBuf>,
-    pub(super) apiserver_flags: Vec<String>,
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Choices {
+    /// The release, such as `1.33`.
+    pub(crate) kubernetes: Option<String>,
+    pub(crate) etcd: Option<PathBuf>,
+    pub(crate) apiserver_flags: Vec<String>,
+    pub(crate) garbage_collection: bool,
 }
 
 pub(super) struct Servers {
@@ -35,11 +37,9 @@ pub(super) struct Servers {
     /// Of etcd for clients, of etcd for peers, and of the API server.
     ports: [u16; 3],
     /// Should another test's etcd have taken the port, this keeps their data apart.
-    prefix: String,
+    pub(super) prefix: String,
     pub(super) data: PathBuf,
-    pub(super) url: String,
-    pub(super) config: Config,
-    pub(super) client: Client,
+    pub(super) access: Access,
 }
 
 impl Servers {
@@ -51,25 +51,19 @@ impl Servers {
         let mut tries = 1;
         loop {
             let (ports, prefix) = ([free_port()?, free_port()?, free_port()?], random_hex::<4>()?);
-            let url = format!("https://127.0.0.1:{}", ports[2]);
-            let config = config_of(credentials.kubeconfig(&url, &credentials.token)).await?;
-            let client = Client::try_from(config.clone()).cannot("make a client")?;
+            let access = credentials.access_to(&format!("https://127.0.0.1:{}", ports[2]));
             let data = sandbox.folder().join(format!("etcd-{prefix}"));
-            let servers = Self {
-                processes: Mutex::default(),
-                choices: choices.clone(),
-                ports,
-                prefix,
-                data,
-                url,
-                config,
-                client,
-            };
+            let servers =
+                Self { processes: Mutex::default(), choices: choices.clone(), ports, prefix, data, access };
             match servers.launch(sandbox, credentials).await {
                 Err(error) if tries < TRIES && error.0.contains("address already in use") => tries += 1,
                 result => return result.map(|()| servers),
             }
         }
+    }
+
+    pub(super) fn etcd_url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.ports[0])
     }
 
     /// Kills both servers. Their data stays.
@@ -82,7 +76,7 @@ impl Servers {
             Some(chosen) => chosen.clone(),
             None => Program::ETCD.find().await?,
         };
-        let apiserver = Program::KUBE_APISERVER.find().await?;
+        let apiserver = Program::KUBE_APISERVER.find_in_release(self.choices.kubernetes.clone()).await?;
         let mut processes = vec![spawn(sandbox, self.etcd(&etcd))?];
         await_ready(&processes, async || {
             tokio::net::TcpStream::connect(("127.0.0.1", self.ports[0])).await.is_ok()
@@ -90,7 +84,7 @@ impl Servers {
         .await?;
 
         processes.push(spawn(sandbox, self.apiserver(&apiserver, credentials))?);
-        let probe = Client::try_from(without_retries(&self.config)).cannot("make a client")?;
+        let probe = self.access.plain_client().await?;
         let answers = async |path| match http::Request::get(path).body(Vec::new().into()) {
             Ok(request) => probe.send(request).await.is_ok_and(|reply| reply.status().is_success()),
             Err(_) => false,
@@ -123,7 +117,7 @@ impl Servers {
     fn apiserver(&self, program: &Path, credentials: &Credentials) -> Command {
         let mut command = Command::new(program);
         command.env_clear().args([
-            &format!("--etcd-servers=http://127.0.0.1:{}", self.ports[0]),
+            &format!("--etcd-servers={}", self.etcd_url()),
             &format!("--etcd-prefix=/{}", self.prefix),
             &format!("--secure-port={}", self.ports[2]),
             "--bind-address=127.0.0.1",
@@ -144,8 +138,14 @@ impl Servers {
 }
 
 /// It notices a later CRD only after 10 to 40 s, so CRDs should be installed before this.
-pub(super) async fn start_garbage_collector(sandbox: &Sandbox, kubeconfig: &Path) -> Result<Process> {
-    let mut command = Command::new(Program::KUBE_CONTROLLER_MANAGER.find().await?);
+pub(super) async fn start_garbage_collector(
+    sandbox: &Sandbox,
+    access: &Access,
+    choices: &Choices,
+) -> Result<Process> {
+    let kubeconfig = sandbox.write("kubeconfig", access.to_json().to_string())?;
+    let mut command =
+        Command::new(Program::KUBE_CONTROLLER_MANAGER.find_in_release(choices.kubernetes.clone()).await?);
     command.env_clear().arg("--kubeconfig").arg(kubeconfig).args(["--secure-port=0", "--leader-elect=false"]);
     command.args([
         "--controllers=garbage-collector-controller,namespace-controller",
@@ -155,25 +155,8 @@ pub(super) async fn start_garbage_collector(sandbox: &Sandbox, kubeconfig: &Path
     spawn(sandbox, command)
 }
 
-/// A proxy from the environment must never get loopback traffic.
-pub(crate) async fn config_of(kubeconfig: Value) -> Result<Config> {
-    crate::tls::ensure_provider();
-    let kubeconfig: Kubeconfig = serde_json::from_value(kubeconfig).cannot("make a kubeconfig")?;
-    let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default())
-        .await
-        .cannot("load the kubeconfig")?;
-    config.proxy_url = None;
-    Ok(config)
-}
-
-pub(crate) fn without_retries(config: &Config) -> Config {
-    let mut config = config.clone();
-    config.default_retry = false;
-    config
-}
-
 fn spawn(sandbox: &Sandbox, command: Command) -> Result<Process> {
-    let mut process = sandbox.spawn(command, true)?;
+    let mut process = sandbox.spawn(command)?;
     process.shows_log_on_panic = false;
     Ok(process)
 }

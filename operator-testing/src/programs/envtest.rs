@@ -27,17 +27,20 @@ struct Archive {
     self_link: String,
 }
 
-/// Installs the newest patch release of `minor` into `folder/bin`.
-pub(super) fn install(index_url: &str, minor: &str, folder: &Path, progress: &ProgressBar) -> Result<()> {
+/// Installs `release`, or if that is a minor one its newest patch, into `folder/bin`.
+pub(super) fn install(index_url: &str, release: &str, folder: &Path, progress: &ProgressBar) -> Result<()> {
     let index: Index =
         serde_saphyr::from_slice(&download(index_url, progress)?).cannot(format_args!("read {index_url}"))?;
     let releases = index.releases.iter().filter_map(|(version, archives)| {
-        let patch: u32 = version.strip_prefix(&format!("v{minor}."))?.parse().ok()?;
+        let patch: u32 = match version.strip_prefix(&format!("v{release}"))? {
+            "" => 0,
+            rest => rest.strip_prefix('.')?.parse().ok()?,
+        };
         Some((patch, archives.get(&format!("envtest-{version}-{}.tar.gz", platform()))?))
     });
     let (_, Archive { hash, self_link }) = releases
         .max_by_key(|(patch, _)| *patch)
-        .ok_or_else(|| Error(format!("{index_url} lists no Kubernetes {minor} for {}", platform())))?;
+        .ok_or_else(|| Error(format!("{index_url} lists no Kubernetes {release} for {}", platform())))?;
     let archive = download(self_link, progress)?;
     if !hex::encode(Sha512::digest(&archive)).eq_ignore_ascii_case(hash) {
         return Err(Error(format!(

@@ -22,7 +22,7 @@ use std::{
 use self::install::Install;
 use crate::error::{Context, Error, Result};
 
-/// The Kubernetes release that is installed.
+/// The Kubernetes release that is installed, unless a test asks for another.
 const KUBERNETES: &str = "1.34";
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34";
 
@@ -62,7 +62,13 @@ impl Program {
     /// The path of the program, which is installed first if need be. Processes that ask at the same
     /// time share one install.
     pub async fn find(self) -> Result<PathBuf> {
-        tokio::task::spawn_blocking(move || Places::from_environment().find(self))
+        self.find_in_release(None).await
+    }
+
+    /// As [`find`](Self::find), for one of Kubernetes' servers. With a `release`, such as `1.33`, whatever
+    /// is on the PATH or in `KUBEBUILDER_ASSETS` is passed over.
+    pub(crate) async fn find_in_release(self, release: Option<String>) -> Result<PathBuf> {
+        tokio::task::spawn_blocking(move || Places::from_environment().find(self, release.as_deref()))
             .await
             .cannot("look for a program")?
     }
@@ -100,13 +106,16 @@ impl Places {
         }
     }
 
-    fn find(&self, program: Program) -> Result<PathBuf> {
-        let Program { name, package, is_pinned } = program;
+    fn find(&self, program: Program, release: Option<&str>) -> Result<PathBuf> {
+        let (name, is_pinned) = (program.name, program.is_pinned || release.is_some());
+        let package = &release
+            .map_or_else(|| program.package.to_owned(), |release| format!("kubernetes-server={release}"));
+        let release = release.unwrap_or(KUBERNETES);
         let from_conda = Install::new(&self.cache, &format!("conda-{package}"));
-        let from_envtest = Install::new(&self.cache, &format!("envtest-{KUBERNETES}"));
+        let from_envtest = Install::new(&self.cache, &format!("envtest-{release}"));
         let folders = (self.assets.clone().filter(|_| !is_pinned).into_iter())
             .chain(from_conda.programs())
-            .chain(from_envtest.programs().filter(|_| !is_pinned))
+            .chain(from_envtest.programs().filter(|_| !program.is_pinned))
             .chain(self.path.iter().filter(|_| !is_pinned).cloned());
         if let Some(found) = find_in(folders, name) {
             return Ok(found);
@@ -128,7 +137,7 @@ impl Places {
         }
         if program.is_in_envtest() {
             let download = |folder: &Path, progress: &_| {
-                envtest::install(&self.envtest_index, KUBERNETES, folder, progress)
+                envtest::install(&self.envtest_index, release, folder, progress)
             };
             match from_envtest
                 .complete("the envtest archive", download)

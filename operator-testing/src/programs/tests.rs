@@ -102,7 +102,7 @@ fn serve_envtest(honest_checksum: bool, downloads: Arc<AtomicUsize>) -> String {
 #[test]
 fn the_assets_come_first_then_the_cache_then_the_path() {
     let machine = Machine::new(true);
-    let find = || machine.places.find(Program::ETCD).unwrap();
+    let find = || machine.places.find(Program::ETCD, None).unwrap();
     let on_path = machine.add_program("path/etcd", "");
     assert_eq!(find(), on_path);
 
@@ -113,7 +113,7 @@ fn the_assets_come_first_then_the_cache_then_the_path() {
 
     let in_assets = machine.add_program("assets/etcd", "");
     assert_eq!(find(), in_assets);
-    assert_eq!(machine.places.find(Program::ETCD.pinned()).unwrap(), cached);
+    assert_eq!(machine.places.find(Program::ETCD.pinned(), None).unwrap(), cached);
     assert_eq!(machine.downloads.load(Ordering::SeqCst), 0);
 }
 
@@ -124,7 +124,7 @@ fn conda_goes_before_the_archive_and_is_asked_for_conda_forge_alone() {
         "path/mamba",
         r#"mkdir -p "$8/bin" && echo "$4 $5 $6 $9" > "$8/bin/etcd" && chmod +x "$8/bin/etcd""#,
     );
-    let installed = fs::read_to_string(machine.places.find(Program::ETCD).unwrap()).unwrap();
+    let installed = fs::read_to_string(machine.places.find(Program::ETCD, None).unwrap()).unwrap();
     assert_eq!(installed, "--override-channels --channel conda-forge etcd\n");
     assert_eq!(machine.downloads.load(Ordering::SeqCst), 0);
 }
@@ -137,7 +137,7 @@ fn tests_that_start_side_by_side_share_one_download() {
         for program in [Program::ETCD, Program::KUBE_APISERVER, Program::KUBECTL].repeat(3) {
             let places = &machine.places;
             scope.spawn(move || {
-                assert_eq!(fs::read_to_string(places.find(program).unwrap()).unwrap(), program.name)
+                assert_eq!(fs::read_to_string(places.find(program, None).unwrap()).unwrap(), program.name)
             });
         }
     });
@@ -147,7 +147,7 @@ fn tests_that_start_side_by_side_share_one_download() {
 #[test]
 fn an_archive_with_the_wrong_checksum_is_not_unpacked() {
     let machine = Machine::new(false);
-    let error = machine.places.find(Program::ETCD).unwrap_err().to_string();
+    let error = machine.places.find(Program::ETCD, None).unwrap_err().to_string();
     assert!(error.contains("checksum"), "{error}");
     assert!(!machine.root.path().join("cache/envtest-1.34").exists());
 }
@@ -156,6 +156,6 @@ fn an_archive_with_the_wrong_checksum_is_not_unpacked() {
 fn a_program_that_cannot_be_had_gives_an_error_that_says_what_to_install() {
     let machine = Machine::new(true);
     machine.add_program("path/micromamba", "echo nothing provides nginx >&2; exit 1");
-    let error = machine.places.find(Program::NGINX).unwrap_err().to_string();
+    let error = machine.places.find(Program::NGINX, None).unwrap_err().to_string();
     assert!(error.contains("nothing provides nginx") && error.contains("install nginx yourself"), "{error}");
 }

@@ -1,6 +1,8 @@
-//! The faults that a proxy can inject, and those that are in force.
+//! The faults that can be injected, and those that are in force.
 
 use std::{
+    fmt,
+    ops::Range,
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering},
@@ -9,12 +11,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::requests::{Request, Requests};
 use crate::wait::until;
 
-/// What a [`Proxy`](crate::Proxy) does to a request.
+/// What can be done to a request of the operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -36,8 +39,11 @@ pub enum Fault {
 pub(super) struct Rule {
     requests: Requests,
     pub(super) fault: Fault,
-    most: usize,
-    hits: AtomicUsize,
+    /// Which of those requests it strikes, counted from 0.
+    turns: Range<usize>,
+    seen: AtomicUsize,
+    /// The sender of the first request that it struck.
+    victim: watch::Sender<Option<usize>>,
     pub(super) lifted: CancellationToken,
 }
 
@@ -46,12 +52,32 @@ pub(super) struct Rule {
 pub struct ActiveFault(Arc<Rule>);
 
 impl ActiveFault {
-    /// Waits until the fault has struck. It panics as [`eventually`](crate::eventually) does.
+    /// Whether it has struck a request yet.
+    pub fn has_struck(&self) -> bool {
+        self.0.victim.borrow().is_some()
+    }
+
+    /// Waits until it has. It panics as [`eventually`](crate::eventually) does.
     pub async fn struck(&self) {
-        until(&format!("{:?} strikes {:?}", self.0.fault, self.0.requests), async || {
-            self.0.hits.load(Ordering::SeqCst) > 0
-        })
-        .await;
+        until(&format!("{self:?} strikes"), async || self.has_struck()).await;
+    }
+
+    /// The number of the replica that it strikes first, however long that takes.
+    pub(crate) async fn victim(&self) -> usize {
+        let victim = self.0.victim.subscribe().wait_for(Option::is_some).await.map(|victim| *victim);
+        victim.ok().flatten().unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for ActiveFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {}", self.fault, self.requests)
     }
 }
 
@@ -62,29 +88,43 @@ impl Drop for ActiveFault {
 }
 
 #[derive(Default)]
-pub(super) struct Faults(Mutex<Vec<Weak<Rule>>>);
+pub(crate) struct Faults(Mutex<Vec<Weak<Rule>>>);
 
 impl Faults {
-    pub(super) fn add(&self, requests: Requests, fault: Fault, most: usize) -> ActiveFault {
-        let rule = Arc::new(Rule {
-            requests,
-            fault,
-            most,
-            hits: AtomicUsize::new(0),
-            lifted: CancellationToken::new(),
-        });
+    pub(crate) const EVERY: Range<usize> = 0..usize::MAX;
+
+    pub(crate) fn add(&self, requests: Requests, fault: Fault, turns: Range<usize>) -> ActiveFault {
+        let (seen, victim, lifted) = Default::default();
+        let rule = Arc::new(Rule { requests, fault, turns, seen, victim, lifted });
         let mut rules = self.0.lock();
         rules.retain(|rule| rule.strong_count() > 0);
         rules.push(Arc::downgrade(&rule));
         ActiveFault(rule)
     }
 
+    /// Whether nothing that the replica with that number sends gets through.
+    pub(crate) fn cut_off(&self, replica: usize) -> bool {
+        let is_cut = |rule: &Arc<Rule>| rule.fault == Fault::Stall && rule.turns == Self::EVERY;
+        self.in_force().iter().filter(|rule| is_cut(rule)).any(|rule| rule.requests.are_all_of(replica))
+    }
+
+    /// The lasting ones, for a message.
+    pub(crate) fn describe(&self) -> Vec<String> {
+        let rules = self.in_force().into_iter().filter(|rule| rule.turns == Self::EVERY);
+        rules.map(|rule| format!("{rule:?}")).collect()
+    }
+
     /// The first rule that strikes `request` with a fault that `applies`.
     pub(super) fn strike(&self, request: &Request, applies: impl Fn(Fault) -> bool) -> Option<Arc<Rule>> {
-        self.0.lock().iter().filter_map(Weak::upgrade).find(|rule| {
-            let is_aimed =
-                !rule.lifted.is_cancelled() && applies(rule.fault) && rule.requests.include(request);
-            is_aimed && rule.hits.fetch_add(1, Ordering::SeqCst) < rule.most
-        })
+        let rule = self.in_force().into_iter().find(|rule| {
+            let is_aimed = applies(rule.fault) && rule.requests.include(request);
+            is_aimed && rule.turns.contains(&rule.seen.fetch_add(1, Ordering::SeqCst))
+        })?;
+        rule.victim.send_modify(|victim| _ = victim.get_or_insert(request.sender));
+        Some(rule)
+    }
+
+    fn in_force(&self) -> Vec<Arc<Rule>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).filter(|rule| !rule.lifted.is_cancelled()).collect()
     }
 }

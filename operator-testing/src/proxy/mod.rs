@@ -1,127 +1,66 @@
-//! A proxy on loopback between one client and the API server.
+//! What stands between a replica and its API server: it records requests, and injects faults.
 //!
-//! It adds no credentials: the client's own token passes through, so the proxy lets nobody else in.
+//! The [`Traffic`] of one test is shared by all its replicas. Each has a [`relay`], and on a real cluster
+//! a [`gateway`] in front of that.
 
 pub(crate) mod faults;
-mod relay;
+pub(crate) mod gateway;
+pub(crate) mod relay;
 pub(crate) mod requests;
 
-use std::{
-    fmt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
-
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use kube::{Client, Config};
-use serde_json::Value;
-use tokio::{net::TcpListener, task::JoinSet};
-use tokio_util::task::AbortOnDropHandle;
+use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{
-    faults::{ActiveFault, Fault},
-    relay::Relay,
+    faults::Faults,
     requests::{Request, Requests},
 };
-use crate::{
-    control_plane::servers::{config_of, without_retries},
-    error::{Context, Result},
-};
 
-/// Records the requests of one client, and injects faults into them.
-///
-/// ```no_run
-/// use operator_testing::{ControlPlane, Fault, Requests};
-///
-/// # async fn example(cluster: ControlPlane) -> Result<(), operator_testing::Error> {
-/// let proxy = cluster.proxy().await?;
-/// let mut operator = std::process::Command::new("target/debug/ipam");
-/// operator.env("KUBECONFIG", proxy.kubeconfig());
-/// let _operator = cluster.spawn(operator)?;
-///
-/// let lost = proxy.inject_once(Requests::writes().to("claims"), Fault::LoseReply);
-/// lost.struck().await;
-/// # Ok(())
-/// # }
-/// ```
-pub struct Proxy {
-    relay: Arc<Relay>,
-    config: Config,
-    kubeconfig: PathBuf,
-    _server: AbortOnDropHandle<()>,
+#[derive(Default)]
+pub(crate) struct Traffic {
+    pub(crate) faults: Faults,
+    log: Mutex<Vec<Request>>,
+    /// The watches that are open, each by its place in the log, and what expires it.
+    watches: Mutex<Vec<(usize, CancellationToken)>>,
+    /// What the API server said when it refused a request for want of a right.
+    pub(crate) denials: Mutex<Vec<String>>,
 }
 
-impl Proxy {
-    pub(crate) async fn start(
-        upstream: &Config,
-        kubeconfig_for: impl FnOnce(&str) -> Result<(PathBuf, Value)>,
-    ) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await.cannot("listen on loopback")?;
-        let address = listener.local_addr().cannot("listen on loopback")?;
-        let (kubeconfig, content) = kubeconfig_for(&format!("http://{address}"))?;
-        let mut anonymous = without_retries(upstream);
-        anonymous.auth_info = Default::default();
-        let relay = Arc::new(Relay::new(Client::try_from(anonymous).cannot("make a client")?));
-        let server = AbortOnDropHandle::new(tokio::spawn(serve(listener, relay.clone())));
-        Ok(Self { relay, config: config_of(content).await?, kubeconfig, _server: server })
+impl Traffic {
+    pub(crate) fn requests(&self, requests: &Requests) -> Vec<Request> {
+        self.log.lock().iter().filter(|request| requests.include(request)).cloned().collect()
     }
 
-    /// The configuration of a client that goes through the proxy, and may do anything.
-    pub fn config(&self) -> Config {
-        self.config.clone()
+    pub(crate) fn count(&self, requests: &Requests) -> usize {
+        self.log.lock().iter().filter(|request| requests.include(request)).count()
     }
 
-    /// A file with that configuration. kubectl cannot use it, since it sends no token over plain HTTP.
-    pub fn kubeconfig(&self) -> &Path {
-        &self.kubeconfig
+    pub(crate) fn open_watches(&self, requests: &Requests) -> usize {
+        let (log, watches) = (self.log.lock(), self.watches.lock());
+        let open =
+            watches.iter().filter(|(_, expiry)| !expiry.is_cancelled()).filter_map(|(at, _)| log.get(*at));
+        open.filter(|watch| watch.is_success() && requests.include(watch)).count()
     }
 
-    /// The requests so far that `requests` picks out, oldest first.
-    pub fn requests(&self, requests: Requests) -> Vec<Request> {
-        self.relay.log.lock().iter().filter(|request| requests.include(request)).cloned().collect()
+    pub(crate) fn expire_watches(&self, requests: &Requests) {
+        let (log, watches) = (self.log.lock(), self.watches.lock());
+        let aimed =
+            watches.iter().filter(|(at, _)| log.get(*at).is_some_and(|watch| requests.include(watch)));
+        aimed.for_each(|(_, expiry)| expiry.cancel());
     }
 
-    /// How many requests so far `requests` picks out.
-    pub fn count(&self, requests: Requests) -> usize {
-        self.relay.log.lock().iter().filter(|request| requests.include(request)).count()
+    /// Returns its place in the log.
+    fn record(&self, request: &Request) -> usize {
+        let mut log = self.log.lock();
+        log.push(request.clone());
+        log.len() - 1
     }
 
-    /// Does `fault` to every request that `requests` picks out, for as long as the result is kept.
-    pub fn inject(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.relay.faults.add(requests, fault, usize::MAX)
-    }
-
-    /// As [`inject`](Self::inject), for the next such request only.
-    pub fn inject_once(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.relay.faults.add(requests, fault, 1)
-    }
-
-    /// Cuts the client off: its connections stay open, and carry nothing.
-    pub fn cut_off(&self) -> ActiveFault {
-        self.inject(Requests::all(), Fault::Stall)
-    }
-
-    /// Ends every open watch with a 410, as when its version has become too old. Events that a fault
-    /// holds back are lost.
-    pub fn expire_watches(&self) {
-        self.relay.expiries.send_replace(());
-    }
-}
-
-async fn serve(listener: TcpListener, relay: Arc<Relay>) {
-    let mut connections = JoinSet::new();
-    while let Ok((stream, _)) = listener.accept().await {
-        let _ = stream.set_nodelay(true);
-        let relay = relay.clone();
-        let service = service_fn(move |request| relay.clone().pass(request));
-        connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
-        while connections.try_join_next().is_some() {}
-    }
-}
-
-impl fmt::Debug for Proxy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Proxy").field("url", &self.config.cluster_url).finish_non_exhaustive()
+    /// The watch counts as open until the guard is dropped.
+    fn open_watch(&self, position: usize) -> (CancellationToken, DropGuard) {
+        let (mut watches, expiry) = (self.watches.lock(), CancellationToken::new());
+        watches.retain(|(_, expiry)| !expiry.is_cancelled());
+        watches.push((position, expiry.clone()));
+        (expiry.clone(), expiry.drop_guard())
     }
 }

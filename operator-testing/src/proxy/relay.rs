@@ -1,90 +1,93 @@
 //! Passing one request on, with whatever fault is aimed at it.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::StreamExt;
 use http::{Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::{Frame, Incoming};
-use parking_lot::Mutex;
+use hyper::body::Frame;
+use operator_core::{Verb, inspection::Description};
 use serde_json::{Value, json};
 use tokio::{
-    sync::{mpsc, watch},
-    time::{sleep, sleep_until},
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until},
 };
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
-    task::AbortOnDropHandle,
+    sync::{CancellationToken, DropGuard},
+    task::{AbortOnDropHandle, TaskTracker},
 };
 
-use super::{
-    faults::{Fault, Faults},
-    requests::{Request, Verb},
-};
+use super::{Traffic, faults::Fault, requests::Request};
+use crate::naming::text_at;
 
 /// An error closes the client's connection.
-type Broken = Box<dyn std::error::Error + Send + Sync>;
-type Body = UnsyncBoxBody<Bytes, Broken>;
+pub(crate) type Broken = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, Broken>;
 
-pub(super) struct Relay {
+/// How the API server words a 403 that a role would mend, as against one for a quota or a policy.
+const MISSING_RIGHT: [&str; 3] = [" resource \"", "ownerRef", "attempting to grant RBAC permissions"];
+
+pub(crate) struct Relay {
+    traffic: Arc<Traffic>,
     upstream: kube::Client,
-    pub(super) faults: Faults,
-    pub(super) log: Mutex<Vec<Request>>,
-    pub(super) expiries: watch::Sender<()>,
+    /// The number of the replica, or 0 for another client.
+    sender: usize,
+    /// The namespace and the name of its lock.
+    lock: Option<(String, String)>,
+    pub(super) severed: CancellationToken,
+    /// Those that are on their way to the server.
+    pub(super) writes: TaskTracker,
 }
 
 impl Relay {
-    pub(super) fn new(upstream: kube::Client) -> Self {
-        Self {
-            upstream,
-            faults: Faults::default(),
-            log: Mutex::default(),
-            expiries: watch::Sender::default(),
-        }
+    pub(crate) fn new(
+        traffic: Arc<Traffic>,
+        upstream: kube::Client,
+        replica: Option<(usize, &Description)>,
+    ) -> Self {
+        let lock = replica.and_then(|(_, operator)| {
+            Some((operator.namespace.clone(), operator.lock.as_ref()?.name.clone()))
+        });
+        let (sender, (severed, writes)) = (replica.map_or(0, |(number, _)| number), Default::default());
+        Self { traffic, upstream, sender, lock, severed, writes }
     }
 
-    pub(super) async fn pass(
-        self: Arc<Self>,
-        request: http::Request<Incoming>,
-    ) -> Result<Response<Body>, Broken> {
+    pub(crate) async fn pass<B>(self: Arc<Self>, request: http::Request<B>) -> Result<Response<Body>, Broken>
+    where
+        B: hyper::body::Body<Error: Into<Broken>>,
+    {
         let (mut head, body) = request.into_parts();
-        let body = body.collect().await?.to_bytes();
-        let request = Request::new(&head, &body);
-        let expiry = self.expiries.subscribe();
-        let position = {
-            let mut log = self.log.lock();
-            log.push(request.clone());
-            log.len() - 1
-        };
-        let rule = self.faults.strike(&request, |_| true);
+        let body = body.collect().await.map_err(Into::into)?.to_bytes();
+        let request = Request::new(&head, &body, self.sender, self.lock.as_ref());
+        let position = self.traffic.record(&request);
+        let expiry = (request.verb == Verb::Watch).then(|| self.traffic.open_watch(position));
+        // From before the strike, so that whoever crashes the client on a strike waits for this write.
+        let passing = self.writes.token();
+        let rule = self.traffic.faults.strike(&request, |_| true);
         let fault = rule.as_ref().map(|rule| rule.fault);
         let lifted = rule.map(|rule| rule.lifted.clone()).unwrap_or_default();
         match fault {
             Some(Fault::Stall) => lifted.cancelled().await,
             Some(Fault::Refuse(code)) => {
-                let refusal = Full::from(status(code).to_string()).map_err(Broken::from).boxed_unsync();
-                let reply = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
-                let reply = if code == 429 { reply.header(header::RETRY_AFTER, "2") } else { reply };
-                return Ok(reply.body(refusal)?);
+                let mut refusal = json_reply(code, &injected(code))?;
+                refusal.headers_mut().extend((code == 429).then_some((header::RETRY_AFTER, 2.into())));
+                return Ok(refusal);
             }
             _ => {}
         }
+        if self.severed.is_cancelled() && !matches!(fault, Some(Fault::StallReply)) {
+            return Err("the client has crashed".into());
+        }
 
         head.headers.remove(header::HOST);
-        let relay = self.clone();
+        let forward = self.clone().forward(http::Request::from_parts(head, body.into()), position, fault);
         // In a task of its own, so that a request that is on its way arrives whatever the client does.
-        let forwarded = tokio::spawn(async move {
-            if let Some(Fault::DelayRequest(delay)) = fault {
-                sleep(delay).await;
-            }
-            let reply = relay.upstream.send(http::Request::from_parts(head, body.into())).await?;
-            if let Some(request) = relay.log.lock().get_mut(position) {
-                request.answer = Some((reply.status().as_u16(), Instant::now()));
-            }
-            Ok::<_, kube::Error>(reply)
-        });
+        let forwarded =
+            if request.verb.is_read() { tokio::spawn(forward) } else { self.writes.spawn(forward) };
+        drop(passing);
         let reply = forwarded.await??;
         match fault {
             Some(Fault::LoseReply) => return Err("the reply is lost on purpose".into()),
@@ -92,14 +95,36 @@ impl Relay {
             Some(Fault::DelayReply(delay)) if request.verb != Verb::Watch => sleep(delay).await,
             _ => {}
         }
-        let is_stream = request.verb == Verb::Watch && reply.status().is_success();
-        Ok(reply.map(|body| {
-            if is_stream {
-                self.events(request, body, expiry)
-            } else {
-                body.map_err(Broken::from).boxed_unsync()
-            }
+        let expiry = expiry.filter(|_| reply.status().is_success());
+        Ok(reply.map(|body| match expiry {
+            Some(expiry) => self.events(request, body, expiry),
+            None => body.map_err(Broken::from).boxed_unsync(),
         }))
+    }
+
+    async fn forward(
+        self: Arc<Self>,
+        request: http::Request<kube::client::Body>,
+        position: usize,
+        fault: Option<Fault>,
+    ) -> kube::Result<Response<kube::client::Body>> {
+        if let Some(Fault::DelayRequest(delay)) = fault {
+            sleep(delay).await;
+        }
+        let (head, mut body) = self.upstream.send(request).await?.into_parts();
+        if head.status == StatusCode::FORBIDDEN {
+            let bytes = body.collect_bytes().await?;
+            let status = serde_json::from_slice(&bytes).unwrap_or_default();
+            let message = text_at(&status, "/message");
+            if self.sender > 0 && MISSING_RIGHT.iter().any(|words| message.contains(words)) {
+                self.traffic.denials.lock().push(message.to_owned());
+            }
+            body = bytes.into();
+        }
+        if let Some(request) = self.traffic.log.lock().get_mut(position) {
+            request.answer = Some((head.status.as_u16(), std::time::Instant::now()));
+        }
+        Ok(Response::from_parts(head, body))
     }
 
     /// The events of a watch, each subject to the faults that are in force when it comes.
@@ -107,7 +132,7 @@ impl Relay {
         self: Arc<Self>,
         request: Request,
         body: kube::client::Body,
-        expiry: watch::Receiver<()>,
+        (expiry, open): (CancellationToken, DropGuard),
     ) -> Body {
         let (arrived, arrivals) = mpsc::unbounded_channel();
         let reader = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -117,17 +142,16 @@ impl Relay {
                 let _ = arrived.send((Instant::now(), line));
             }
         }));
-        let watch = OpenWatch { relay: self, request, arrivals, expiry, _reader: reader };
-        let lines = futures::stream::unfold(Some(watch), |watch| async {
+        let watch = OpenWatch { relay: self, request, arrivals, expiry, _open: open, _reader: reader };
+        lines_body(futures::stream::unfold(Some(watch), |watch| async {
             let mut watch = watch?;
-            let mut expiry = watch.expiry.clone();
+            let expiry = watch.expiry.clone();
             tokio::select! {
                 biased;
-                Ok(()) = expiry.changed() => Some((json!({"type": "ERROR", "object": status(410)}).to_string(), None)),
+                () = expiry.cancelled() => Some((json!({"type": "ERROR", "object": injected(410)}).to_string(), None)),
                 line = watch.next_line() => Some((line?, Some(watch))),
             }
-        });
-        StreamBody::new(lines.map(|line| Ok(Frame::data(Bytes::from(line + "\n"))))).boxed_unsync()
+        }))
     }
 }
 
@@ -135,7 +159,8 @@ struct OpenWatch {
     relay: Arc<Relay>,
     request: Request,
     arrivals: mpsc::UnboundedReceiver<(Instant, String)>,
-    expiry: watch::Receiver<()>,
+    expiry: CancellationToken,
+    _open: DropGuard,
     _reader: AbortOnDropHandle<()>,
 }
 
@@ -143,9 +168,9 @@ impl OpenWatch {
     async fn next_line(&mut self) -> Option<String> {
         let arrival = self.arrivals.recv().await;
         let holds_events = |fault| matches!(fault, Fault::Stall | Fault::StallReply | Fault::DelayReply(_));
-        if let Some(rule) = self.relay.faults.strike(&self.request, holds_events) {
+        if let Some(rule) = self.relay.traffic.faults.strike(&self.request, holds_events) {
             match (rule.fault, &arrival) {
-                (Fault::DelayReply(delay), Some((at, _))) => sleep_until((*at + delay).into()).await,
+                (Fault::DelayReply(delay), Some((at, _))) => sleep_until(*at + delay).await,
                 (Fault::DelayReply(_), None) => {}
                 _ => rule.lifted.cancelled().await,
             }
@@ -154,10 +179,20 @@ impl OpenWatch {
     }
 }
 
-fn status(code: u16) -> Value {
+fn injected(code: u16) -> Value {
     let reason = StatusCode::from_u16(code).ok().and_then(|code| code.canonical_reason()).unwrap_or_default();
-    json!({
-        "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code,
-        "reason": reason.replace(' ', ""), "message": format!("{reason}, injected by the proxy"),
-    })
+    status(code, &reason.replace(' ', ""), &format!("{reason}, injected by the test"))
+}
+
+pub(crate) fn status(code: u16, reason: &str, message: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message})
+}
+
+pub(crate) fn json_reply(code: u16, body: &Value) -> http::Result<Response<Body>> {
+    let body = Full::from(body.to_string()).map_err(Broken::from).boxed_unsync();
+    Response::builder().status(code).header(header::CONTENT_TYPE, "application/json").body(body)
+}
+
+pub(crate) fn lines_body(lines: impl futures::Stream<Item = String> + Send + 'static) -> Body {
+    StreamBody::new(lines.map(|line| Ok(Frame::data(Bytes::from(line + "\n"))))).boxed_unsync()
 }

@@ -1,29 +1,18 @@
 //! Requests as Kubernetes sees them, and how to pick some out.
 
-use std::time::Instant;
+use std::{fmt, time::Instant};
 
 use http::{
-    Method,
     header::{ACCEPT, USER_AGENT},
     request::Parts,
 };
+use operator_core::{Kind, Verb, inspection::Intent};
+use serde_json::Value;
 
-/// The verb of a request, as RBAC names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it all")]
-pub enum Verb {
-    Get,
-    List,
-    Watch,
-    Create,
-    Update,
-    Patch,
-    Delete,
-}
+use crate::{naming::text_at, replica::Replica};
 
-/// One request that reached a [`Proxy`](crate::Proxy).
-#[derive(Clone, Debug)]
+/// One request that the operator sent. It prints as in `patch claims/status default/laptop`.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Request {
     /// What it does.
@@ -32,20 +21,23 @@ pub struct Request {
     pub resource: String,
     /// The namespace in its path.
     pub namespace: Option<String>,
-    /// The name in its path.
+    /// The name in its path, or for a create in its body.
     pub name: Option<String>,
-    /// Its query parameters, in order.
-    pub query: Vec<(String, String)>,
     /// Its User-Agent.
     pub user_agent: String,
     /// Its Accept header.
     pub accept: String,
     /// Its body.
     pub body: String,
-    /// When it reached the proxy.
+    /// When it left the operator.
     pub received: Instant,
     /// The API server's status code and when that came, once it has.
     pub answer: Option<(u16, Instant)>,
+    pub(crate) api_version: String,
+    /// The number of the replica, or 0 for another client.
+    pub(crate) sender: usize,
+    pub(crate) is_for_lock: bool,
+    query: Vec<(String, String)>,
 }
 
 impl Request {
@@ -54,61 +46,99 @@ impl Request {
         self.query.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
     }
 
-    pub(super) fn new(head: &Parts, body: &[u8]) -> Self {
-        let segments: Vec<_> = head.uri.path().split('/').skip(1).collect();
-        let (namespace, rest) = match segments.as_slice() {
-            ["api", _, rest @ ..] | ["apis", _, _, rest @ ..] => match rest {
-                ["namespaces", _, "status" | "finalize"] => (None, rest),
-                ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (Some(*namespace), rest),
-                _ => (None, rest),
-            },
-            _ => (None, &[][..]),
-        };
+    /// `lock` is the namespace and the name of the sender's.
+    pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
+        let Intent { verb, api_version, plural, subresource, namespace, name } =
+            Intent::of(&head.method, &head.uri);
+        let name = name.or_else(|| {
+            let object: Value = serde_json::from_slice(body).ok()?;
+            Some(text_at(&object, "/metadata/name").to_owned()).filter(|name| !name.is_empty())
+        });
         let query: Vec<_> =
             form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-        let verb = match head.method {
-            Method::POST => Verb::Create,
-            Method::PUT => Verb::Update,
-            Method::PATCH => Verb::Patch,
-            Method::DELETE => Verb::Delete,
-            _ if query.iter().any(|(name, value)| name == "watch" && value != "false") => Verb::Watch,
-            _ if rest.len() == 1 => Verb::List,
-            _ => Verb::Get,
-        };
+        let is_for_lock = lock.is_some_and(|(own, lock)| {
+            let is_selected = query.contains(&("fieldSelector".into(), format!("metadata.name={lock}")));
+            let is_named = name.as_ref() == Some(lock);
+            // A hook may keep a ConfigMap that has the operator's name, so the manager tells them apart.
+            let is_by_election = query.contains(&("fieldManager".into(), "leader-election".into()));
+            namespace.as_ref() == Some(own)
+                && if plural == "leases" { is_named || is_selected } else { is_by_election }
+        });
         let header = |name| {
             head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned()
         };
         Self {
             verb,
-            resource: rest.first().into_iter().chain(rest.get(2)).copied().collect::<Vec<_>>().join("/"),
-            namespace: namespace.map(str::to_owned),
-            name: rest.get(1).map(|name| (*name).to_owned()),
-            query,
+            resource: subresource.map_or(plural.clone(), |subresource| format!("{plural}/{subresource}")),
+            namespace,
+            name,
             user_agent: header(USER_AGENT),
             accept: header(ACCEPT),
             body: String::from_utf8_lossy(body).into_owned(),
             received: Instant::now(),
             answer: None,
+            api_version,
+            sender,
+            is_for_lock,
+            query,
         }
+    }
+
+    pub(crate) fn plural(&self) -> &str {
+        self.resource.split('/').next().unwrap_or_default()
+    }
+
+    pub(crate) fn is_success(&self) -> bool {
+        matches!(self.answer, Some((200..300, _)))
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        write!(f, "{} {} {namespace}{}", self.verb, self.resource, self.name.as_deref().unwrap_or("*"))
+    }
+}
+
+/// Without the body, which could be a Secret.
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.answer.map(|(code, _)| code))
     }
 }
 
 /// Picks out requests, to count them or to aim a fault at them.
 ///
 /// ```
+/// use k8s_openapi::api::core::v1::ConfigMap;
 /// use operator_testing::{Requests, Verb};
 ///
+/// let publications = Requests::writes().of::<ConfigMap>().named("directory");
 /// let renewals = Requests::verb(Verb::Update).to("leases");
-/// let work = Requests::writes().except("leases");
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Requests {
-    verbs: Option<Vec<Verb>>,
-    to: Option<String>,
-    except: Option<String>,
+    verbs: Verbs,
+    group: Option<String>,
+    resource: Option<String>,
+    /// Whether `claims` leaves out `claims/status`.
+    is_exact: bool,
+    namespace: Option<String>,
+    name: Option<String>,
+    sender: Option<usize>,
+    spares_lock: bool,
+    sent_before: Option<Instant>,
     /// Each with whether it must be there.
     parameters: Vec<(String, bool)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Verbs {
+    #[default]
+    All,
+    One(Verb),
+    Writes,
 }
 
 impl Requests {
@@ -117,24 +147,42 @@ impl Requests {
         Self::default()
     }
 
-    /// The requests with that verb.
+    /// The requests with that verb. A server-side apply is a `Patch`.
     pub fn verb(verb: Verb) -> Self {
-        Self { verbs: Some(vec![verb]), ..Self::default() }
+        Self { verbs: Verbs::One(verb), ..Self::default() }
     }
 
-    /// The creates, updates, patches and deletes.
+    /// The creates, updates, patches and deletes that are the operator's work. The lock is renewed and
+    /// Events are sent at times of their own, so those are left out, unless their kind is named.
     pub fn writes() -> Self {
-        Self { verbs: Some(vec![Verb::Create, Verb::Update, Verb::Patch, Verb::Delete]), ..Self::default() }
+        Self { verbs: Verbs::Writes, ..Self::default() }
     }
 
-    /// Only those to `resource`. `claims` includes `claims/status`.
+    /// The watches of the caches, which leaves out that of the lock.
+    pub fn watches() -> Self {
+        Self { spares_lock: true, ..Self::verb(Verb::Watch) }
+    }
+
+    /// Only those about the kind `K`, its status included.
+    pub fn of<K: Kind>(self) -> Self {
+        Self { group: Some(K::group(&()).into()), ..self.to(K::plural(&())) }
+    }
+
+    /// Only those to `resource`, in whichever group. `claims` includes `claims/status`.
     pub fn to(self, resource: impl Into<String>) -> Self {
-        Self { to: Some(resource.into()), ..self }
+        Self { resource: Some(resource.into()), ..self }
     }
 
-    /// Not those to `resource`.
-    pub fn except(self, resource: impl Into<String>) -> Self {
-        Self { except: Some(resource.into()), ..self }
+    /// Only those about the object with this name, or this `namespace/name`.
+    pub fn named(self, name: &str) -> Self {
+        let (namespace, name) =
+            name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
+        Self { namespace: namespace.map(str::to_owned), name: Some(name.into()), ..self }
+    }
+
+    /// Only those that `replica` sends.
+    pub fn by(self, replica: &Replica) -> Self {
+        Self { sender: Some(replica.number()), ..self }
     }
 
     /// Only those that have this query parameter, such as `continue`.
@@ -149,13 +197,59 @@ impl Requests {
         self
     }
 
-    pub(super) fn include(&self, request: &Request) -> bool {
-        let is_to = |resource: &String| {
-            request.resource == *resource || request.resource.split('/').next() == Some(resource)
+    /// The operator's writes with just this verb and resource.
+    pub(crate) fn exactly(verb: Verb, resource: &str) -> Self {
+        Self { is_exact: true, spares_lock: true, ..Self::verb(verb).to(resource) }
+    }
+
+    pub(crate) fn sent_so_far(self) -> Self {
+        Self { sent_before: Some(Instant::now()), ..self }
+    }
+
+    pub(super) fn are_all_of(&self, replica: usize) -> bool {
+        self.verbs == Verbs::All
+            && (&self.resource, &self.name) == (&None, &None)
+            && self.parameters.is_empty()
+            && self.sender.is_none_or(|sender| sender == replica)
+    }
+
+    pub(crate) fn include(&self, request: &Request) -> bool {
+        let has_verb = match self.verbs {
+            Verbs::All => true,
+            Verbs::One(verb) => verb == request.verb,
+            Verbs::Writes => {
+                let is_routine = request.is_for_lock || request.resource == "events";
+                let is_asked_for = matches!(self.resource.as_deref(), Some("leases" | "events"));
+                !request.verb.is_read() && (is_asked_for || !is_routine)
+            }
         };
-        self.verbs.as_ref().is_none_or(|verbs| verbs.contains(&request.verb))
-            && self.to.as_ref().is_none_or(is_to)
+        let is_to = |resource: &String| {
+            request.resource == *resource || (!self.is_exact && request.plural() == resource)
+        };
+        has_verb
+            && !(self.spares_lock && request.is_for_lock)
+            && self.group.as_ref().is_none_or(|group| group == crate::naming::group_of(&request.api_version))
+            && self.resource.as_ref().is_none_or(is_to)
+            && (self.namespace.is_none() || self.namespace == request.namespace)
+            && (self.name.is_none() || self.name == request.name)
+            && self.sender.is_none_or(|sender| sender == request.sender)
+            && self.sent_before.is_none_or(|limit| request.received < limit)
             && self.parameters.iter().all(|(name, is_wanted)| request.parameter(name).is_some() == *is_wanted)
-            && !self.except.as_ref().is_some_and(is_to)
+    }
+}
+
+impl fmt::Display for Requests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.verbs {
+            Verbs::All => f.write_str("each request")?,
+            Verbs::One(verb) => write!(f, "each {verb}")?,
+            Verbs::Writes => f.write_str("each write")?,
+        }
+        self.resource.iter().try_for_each(|resource| write!(f, " to {resource}"))?;
+        self.name.iter().try_for_each(|name| write!(f, " named {name}"))?;
+        for (parameter, is_wanted) in &self.parameters {
+            write!(f, " {} `{parameter}`", if *is_wanted { "with" } else { "without" })?;
+        }
+        self.sender.iter().try_for_each(|sender| write!(f, " by replica {sender}"))
     }
 }

@@ -88,8 +88,7 @@ fn a_wrong_value_is_refused_at_once_with_the_name_of_its_flag() {
 async fn it_leads_on_a_lease_logs_by_default_and_releases_on_either_signal() {
     let site = Site::new().await;
     for (signal, value) in [(Signal::Terminate, "1"), (Signal::Interrupt, "2")] {
-        let (subject, proxy) =
-            site.replica(|command| command.env_remove("RUST_LOG").env("POD_NAME", "pod-0")).await;
+        let subject = site.run(subject().env("POD_NAME", "pod-0")).await;
         site.widget("a", value).await;
         site.shows("a", value).await;
         assert!(site.holder("subject").await.starts_with("pod-0_"));
@@ -98,7 +97,7 @@ async fn it_leads_on_a_lease_logs_by_default_and_releases_on_either_signal() {
         assert_eq!(site.holder("subject").await, "");
         assert!(subject.log().contains("INFO init is done"), "{}", subject.log());
         assert!(
-            proxy.requests(Requests::all()).iter().all(|request| request.user_agent.starts_with("subject ("))
+            site.requests(Requests::all()).iter().all(|request| request.user_agent.starts_with("subject ("))
         );
     }
 }
@@ -106,11 +105,10 @@ async fn it_leads_on_a_lease_logs_by_default_and_releases_on_either_signal() {
 #[tokio::test]
 async fn without_an_election_no_lease_is_touched_and_json_logs_are_json() {
     let site = Site::new().await;
-    let (subject, proxy) =
-        site.replica(|command| command.args(["--leader-elect=false", "--log-format", "json"])).await;
+    let subject = site.run(subject().args(["--leader-elect=false", "--log-format", "json"])).await;
     site.widget("a", "1").await;
     site.shows("a", "1").await;
-    assert_eq!(proxy.count(Requests::all().to("leases")), 0);
+    assert_eq!(site.count(Requests::all().to("leases")), 0);
     let lines: Vec<Value> = subject.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["message"] == "working on a" && line["span"]["key"] == "default/a"));
 }
@@ -119,7 +117,7 @@ async fn without_an_election_no_lease_is_touched_and_json_logs_are_json() {
 async fn a_second_signal_exits_at_once_and_leaves_the_lock_to_expire() {
     let site = Site::new().await;
     site.widget("a", "block").await;
-    let (subject, _proxy) = site.replica(|command| command.env("GRACE_SECONDS", "3600")).await;
+    let subject = site.run(subject().env("GRACE_SECONDS", "3600")).await;
     subject.logged("working on a").await;
     subject.signal(Signal::Terminate);
     subject.logged("shutting down").await;

@@ -49,16 +49,16 @@ async fn these_and_no_others_prunes_what_was_dropped_even_during_downtime_and_on
     let mut by_hand = json!(config_map("by-hand", &[]));
     by_hand["metadata"]["ownerReferences"] = json!([{"apiVersion": "test.example.com/v1", "kind": "Shelf", "name": "top", "uid": uid, "controller": true}]);
     site.put(by_hand).await;
-    let operator = site.run(site.operator::<Parent>().controller::<Aunt>());
+    let operator = site.run(site.operator::<Parent>().controller::<Aunt>()).await;
     site.journal.has("aunt").await;
     site.journal.has(r#"parent "a b c": Ok(3)"#).await;
     site.put(Shelf::with("top", "a c")).await;
     site.journal.has(r#"parent "a c": Ok(2)"#).await;
     assert_eq!(names(&site).await, ["a", "aunts", "by-hand", "c"]);
-    operator.stop().await;
+    operator.stop().await.unwrap();
 
     site.put(Shelf::with("top", "")).await;
-    let _operator = site.start::<Parent>();
+    site.start::<Parent>().await;
     site.journal.has(r#"parent "": Ok(0)"#).await;
     assert_eq!(names(&site).await, ["aunts", "by-hand"]);
 }
@@ -67,8 +67,8 @@ async fn these_and_no_others_prunes_what_was_dropped_even_during_downtime_and_on
 async fn a_name_that_is_not_ours_is_an_error_that_names_it_even_if_the_cache_has_not_seen_it() {
     let site = Site::new().await;
     site.put(Shelf::with("top", "old")).await;
-    let _deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
-    let _operator = site.run(site.operator::<Parent>().controller::<Aunt>());
+    let _deaf = site.inject(resumed_watches_of("configmaps"), Fault::Stall);
+    site.run(site.operator::<Parent>().controller::<Aunt>()).await;
     site.journal.has("aunt").await;
     site.journal.has(r#"parent "old": Ok(1)"#).await;
     site.put(config_map("theirs", &[("by", "them")])).await;
@@ -91,15 +91,15 @@ async fn a_name_that_is_not_ours_is_an_error_that_names_it_even_if_the_cache_has
 #[tokio::test]
 async fn a_child_that_is_deleted_before_the_watch_shows_it_is_made_again() {
     let site = Site::new().await;
-    let _operator = site.start::<Parent>();
+    site.start::<Parent>().await;
     for (name, misses_the_events) in [("a", false), ("b", true)] {
-        site.log.has("init is done").await;
-        let deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
+        site.logged("init is done").await;
+        let deaf = site.inject(resumed_watches_of("configmaps"), Fault::Stall);
         site.put(Shelf::with(name, name)).await;
         site.journal.has(&format!("parent {name:?}")).await;
         site.configs.delete(name, &Default::default()).await.unwrap();
         if misses_the_events {
-            site.proxy.expire_watches();
+            site.expire_watches(Requests::all());
         }
         drop(deaf);
         until("it is there again", async || site.configs.get(name).await.is_ok()).await;
@@ -128,11 +128,11 @@ impl Overreaching {
 async fn an_owner_that_kubernetes_forbids_is_refused_with_the_reason() {
     let site = Site::new().await;
     site.widget("a", "").await;
-    let _operator = site.start::<Overreaching>();
+    site.start::<Overreaching>().await;
     for child in ["Shelf top", "ConfigMap kube-system/far"] {
         site.journal.has(&format!("cannot write {child}: Kubernetes lets a namespaced owner own only")).await;
     }
-    assert_eq!(site.proxy.count(work()), 0);
+    assert_eq!(site.count(Requests::writes()), 0);
 }
 
 /// Its kind has two watches.
@@ -158,8 +158,8 @@ impl TwoMinded {
 async fn drift_is_repaired_though_another_watch_of_the_kind_has_not_seen_it() {
     let site = Site::new().await;
     site.widget("a", "").await;
-    let _deaf = site.proxy.inject(resumed_watches_of("configmaps").without("labelSelector"), Fault::Stall);
-    let _operator = site.start::<TwoMinded>();
+    let _deaf = site.inject(resumed_watches_of("configmaps").without("labelSelector"), Fault::Stall);
+    site.start::<TwoMinded>().await;
     let is_ours = async || site.configs.get("page").await.is_ok_and(|page| page.data.unwrap()["by"] == "us");
     until("it is made", is_ours).await;
     site.put(config_map("page", &[("by", "them")])).await;

@@ -33,7 +33,7 @@ async fn a_finalizer_is_on_before_the_first_reconcile_and_only_ours_comes_off_wh
     site.put(Shelf::with("hold", "")).await;
     site.widget("a", "1").await;
     site.patch("a", json!({"metadata": {"finalizers": ["example.org/theirs"]}})).await;
-    let _operator = site.start::<Sweeper>();
+    site.start::<Sweeper>().await;
     site.journal.has("reconcile").await;
     site.delete("a").await;
     site.journal.has("finalize Pending").await;
@@ -50,12 +50,12 @@ async fn a_finalizer_is_on_before_the_first_reconcile_and_only_ours_comes_off_wh
 async fn an_object_deleted_while_the_operator_was_down_is_finalized() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let operator = site.start::<Sweeper>();
+    let operator = site.start::<Sweeper>().await;
     site.journal.has("reconcile").await;
-    operator.stop().await;
+    operator.stop().await.unwrap();
     site.delete("a").await;
     assert!(site.widgets.get_opt("a").await.unwrap().is_some());
-    let _operator = site.start::<Sweeper>();
+    site.start::<Sweeper>().await;
     until("it is gone", async || site.widgets.get_opt("a").await.unwrap().is_none()).await;
     assert_eq!(site.journal.entries("").len(), 2);
 }
@@ -64,13 +64,13 @@ async fn an_object_deleted_while_the_operator_was_down_is_finalized() {
 async fn a_finalizer_never_comes_off_a_later_object_of_the_same_name() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _operator = site.start::<Sweeper>();
+    site.start::<Sweeper>().await;
     site.journal.has("reconcile").await;
     site.journal.close("finalize");
     site.delete("a").await;
     site.journal.has("finalize Done").await;
 
-    let lag = site.proxy.inject(Requests::verb(Verb::Watch).to("widgets"), Fault::Stall);
+    let lag = site.inject(Requests::verb(Verb::Watch).to("widgets"), Fault::Stall);
     site.patch("a", json!({"metadata": {"finalizers": null}})).await;
     let mut namesake = Widget::with("a", "2");
     namesake.metadata.finalizers = Some(vec![OURS.into()]);
@@ -108,7 +108,7 @@ async fn each_vanished_object_is_reported_in_its_last_form_before_its_namesake_i
     let site = Site::new().await;
     site.journal.close("reconcile a");
     site.widget("a", "0").await;
-    let _operator = site.start::<Mourner>();
+    site.start::<Mourner>().await;
     site.journal.has("reconcile a").await;
     for value in ["1", "2"] {
         site.widget("a", value).await;
@@ -146,7 +146,7 @@ impl Expiring {
 async fn an_object_that_its_own_reconcile_deletes_is_finalized() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _operator = site.start::<Expiring>();
+    site.start::<Expiring>().await;
     until("it is gone", async || site.widgets.get_opt("a").await.unwrap().is_none()).await;
     assert_eq!(site.journal.entries(""), ["finalize"]);
 }

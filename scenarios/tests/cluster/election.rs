@@ -20,7 +20,7 @@ fn lease(spec: serde_json::Value) -> serde_json::Value {
 #[tokio::test]
 async fn the_record_is_kept_as_client_go_keeps_it() {
     let site = Site::new().await;
-    let (mut a, mut b) = (elector(site.proxy.config()), elector(site.cluster.config()));
+    let (mut a, mut b) = (elector(site.proxied_config().await.unwrap()), elector(site.config()));
     let (name_of_a, name_of_b) = (a.identity().to_owned(), b.identity().to_owned());
     let record = async || {
         let spec = site.leases.get("lock").await.unwrap().spec.unwrap();
@@ -28,10 +28,9 @@ async fn the_record_is_kept_as_client_go_keeps_it() {
     };
     let first = a.campaign().await.unwrap();
     assert_eq!(record().await, (name_of_a, 6, 0));
-    more(&site.proxy, renewals(), 4).await;
+    site.more(renewals(), 4).await;
     let second_of = |body: &str| body.split_once(r#""renewTime":""#).unwrap().1[..19].to_owned();
-    let seconds: Vec<_> =
-        site.proxy.requests(renewals()).iter().map(|renewal| second_of(&renewal.body)).collect();
+    let seconds: Vec<_> = site.requests(renewals()).iter().map(|renewal| second_of(&renewal.body)).collect();
     assert!(seconds.is_sorted_by(|earlier, later| earlier < later), "{seconds:?}");
 
     first.release().await;
@@ -48,24 +47,24 @@ async fn a_lock_expires_by_the_duration_that_it_states_whatever_its_holders_cloc
         lease(json!({"holderIdentity": "other", "leaseDurationSeconds": 9, "renewTime": renewed}))
     };
     site.put(record("1999-01-01T00:00:00.000000Z".into())).await;
-    let mut a = elector(site.proxy.config());
+    let mut a = elector(site.proxied_config().await.unwrap());
     let last_renewal = async {
-        more(&site.proxy, Requests::verb(Verb::Get).to("leases"), 3).await;
+        site.more(Requests::verb(Verb::Get).to("leases"), 3).await;
         let before = Instant::now();
         site.put(record("2099-01-01T00:00:00.000000Z".into())).await;
         before
     };
     let (_leadership, renewed) = tokio::join!(a.campaign(), last_renewal);
-    assert!(site.proxy.requests(renewals())[0].received >= renewed + Duration::from_secs(9));
+    assert!(site.requests(renewals())[0].received >= renewed + Duration::from_secs(9));
 }
 
 #[tokio::test]
 async fn a_deleted_lock_is_waited_out_and_the_fencing_token_still_grows() {
     let site = Site::new().await;
-    let (mut a, mut b) = (elector(site.cluster.config()), elector(site.proxy.config()));
+    let (mut a, mut b) = (elector(site.config()), elector(site.proxied_config().await.unwrap()));
     let first = a.campaign().await.unwrap();
     let deletion = async {
-        more(&site.proxy, Requests::verb(Verb::Get).to("leases"), 2).await;
+        site.more(Requests::verb(Verb::Get).to("leases"), 2).await;
         let before = Instant::now();
         site.leases.delete("lock", &Default::default()).await.unwrap();
         first.lost().await;
@@ -79,8 +78,8 @@ async fn a_deleted_lock_is_waited_out_and_the_fencing_token_still_grows() {
 #[tokio::test]
 async fn a_release_that_comes_late_does_not_clear_the_successors_lock() {
     let site = Site::new().await;
-    let mut a = elector(site.proxy.config());
-    let _deaf = site.proxy.inject(Requests::verb(Verb::Watch), Fault::Stall);
+    let mut a = elector(site.proxied_config().await.unwrap());
+    let _deaf = site.inject(Requests::verb(Verb::Watch), Fault::Stall);
     let leadership = a.campaign().await.unwrap();
     site.usurp("lock", "successor").await;
     leadership.release().await;
@@ -89,7 +88,7 @@ async fn a_release_that_comes_late_does_not_clear_the_successors_lock() {
 
 #[tokio::test]
 async fn a_lease_of_coordinated_election_is_refused() {
-    let cluster = ControlPlane::builder()
+    let cluster = local()
         .apiserver_flag("--feature-gates=CoordinatedLeaderElection=true")
         .apiserver_flag("--runtime-config=coordination.k8s.io/v1beta1=true")
         .start()

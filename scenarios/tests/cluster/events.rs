@@ -25,7 +25,7 @@ impl Chatty {
 #[tokio::test]
 async fn events_are_deduplicated_throttled_and_cut_to_size() {
     let site = Site::new().await;
-    let _operator = site.start::<Chatty>();
+    site.start::<Chatty>().await;
     site.widget("a", "").await;
     site.journal.has("widget").await;
     for (value, count) in [("1", 50), ("2", 100)] {
@@ -35,26 +35,29 @@ async fn events_are_deduplicated_throttled_and_cut_to_size() {
     let repeated = site.events("Repeated").await;
     assert_eq!((repeated.len(), repeated[0].message.as_ref().unwrap().len()), (1, 1024));
     assert_eq!(repeated[0].involved_object.uid, site.shelves.get("top").await.unwrap().uid());
-    assert_eq!((site.events("Flooded").await.len(), site.proxy.count(work())), (25, 25 + 2));
+    assert_eq!(
+        (site.events("Flooded").await.len(), site.count(Requests::writes().of::<Event>())),
+        (25, 25 + 2)
+    );
 }
 
 #[tokio::test]
 async fn events_that_hang_or_are_refused_neither_fail_nor_delay_a_hook() {
     let site = Site::new().await;
-    let hung = site.proxy.inject(Requests::all().to("events"), Fault::Stall);
-    let operator = site.start::<Chatty>();
+    let hung = site.inject(Requests::all().to("events"), Fault::Stall);
+    let operator = site.start::<Chatty>().await;
     site.widget("a", "").await;
     hung.struck().await;
     site.put(Shelf::with("top", "1")).await;
     site.journal.has("shelf 1").await;
-    assert_eq!(site.proxy.count(work()), 1);
+    assert_eq!(site.count(Requests::writes().of::<Event>()), 1);
 
-    let _denied = site.proxy.inject(Requests::all().to("events"), Fault::Refuse(403));
+    let _denied = site.inject(Requests::all().to("events"), Fault::Refuse(403));
     drop(hung);
-    until("all are tried", async || site.proxy.count(work()) == 26).await;
-    operator.stop().await;
+    until("all are tried", async || site.count(Requests::writes().of::<Event>()) == 26).await;
+    operator.stop().await.unwrap();
     assert_eq!(
-        (site.log.lines_with("Events that fail are dropped").len(), site.log.lines_with("ERROR").len()),
+        (site.lines_with("Events that fail are dropped").len(), site.lines_with("ERROR").len()),
         (1, 0)
     );
 }

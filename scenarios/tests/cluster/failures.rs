@@ -82,9 +82,9 @@ async fn an_error_is_retried_with_backoff_for_that_key_alone_until_it_succeeds()
     let site = Site::new().await;
     site.widget("bad", "error").await;
     site.widget("good", "fine").await;
-    let _operator = site.start::<Sharing>();
+    site.start::<Sharing>().await;
     assert_backs_off(&site.journal, "bad error").await;
-    site.log.has("`reconcile` failed: sticking: out of glue. Trying again in 40.0ms").await;
+    site.logged("`reconcile` failed: sticking: out of glue. Trying again in 40.0ms").await;
     site.widget("bad", "fine").await;
     site.journal.has("bad fine").await;
     site.widget("bad", "better").await;
@@ -97,7 +97,7 @@ async fn a_permanent_error_is_not_retried_until_something_changes() {
     let site = Site::new().await;
     site.widget("stuck", "permanent").await;
     site.widget("clock", "error").await;
-    let _operator = site.start::<Sharing>();
+    site.start::<Sharing>().await;
     site.journal.has("clock error 4").await;
     assert_eq!(site.journal.entries("stuck"), ["stuck permanent 1"]);
     site.widget("stuck", "fine").await;
@@ -108,7 +108,7 @@ async fn a_permanent_error_is_not_retried_until_something_changes() {
 async fn a_fatal_error_releases_the_lock_and_stops_the_operator() {
     let site = Site::new().await;
     site.widget("a", "fatal").await;
-    let error = site.start::<Sharing>().ended().await.unwrap_err().to_string();
+    let error = last_words(&site.start::<Sharing>().await).await;
     assert_eq!(error, "`reconcile` failed: the glue is on fire (controller `sharing`, key default/a)");
     assert_eq!(site.holder("test").await, "");
 }
@@ -118,15 +118,15 @@ async fn the_others_go_on<C: Controller + operator_core::Hooks>() -> Site {
     let site = Site::new().await;
     site.widget("a", "panic").await;
     site.widget("b", "hang").await;
-    let _operator = site.run(site.operator::<C>().controller::<Bystander>());
+    site.run(site.operator::<C>().controller::<Bystander>()).await;
     site.journal.has("a panic").await;
     let lease = site.leases.get("test").await.unwrap().spec.unwrap();
     site.widget("c", "fine").await;
     site.journal.has("c fine").await;
     assert_backs_off(&site.journal, "a panic").await;
     assert_backs_off(&site.journal, "b hang").await;
-    site.log.has("`reconcile` panicked: on purpose").await;
-    site.log.has("`reconcile` timed out after 300ms").await;
+    site.logged("`reconcile` panicked: on purpose").await;
+    site.logged("`reconcile` timed out after 300ms").await;
     assert_eq!(site.leases.get("test").await.unwrap().spec.unwrap().acquire_time, lease.acquire_time);
     assert_eq!(site.journal.entries("init bystander").len(), 1);
     site

@@ -41,7 +41,7 @@ async fn a_group_runs_once_at_start_up_with_its_members_in_order_even_if_it_has_
     for (name, shelves) in [("c", &["top"][..]), ("a", &["top", "low"]), ("b", &["top"]), ("d", &[])] {
         site.put(Widget::with(name, "1").on(shelves)).await;
     }
-    let _operator = site.start::<ByShelf>();
+    site.start::<ByShelf>().await;
     site.journal.has_many("", 3).await;
     site.put(Shelf::with("new", "")).await;
     site.journal.has("new").await;
@@ -55,7 +55,7 @@ async fn a_moved_member_wakes_both_groups_and_an_emptied_group_still_runs() {
     let site = Site::new().await;
     site.put(Widget::with("a", "1").on(&["top"])).await;
     site.put(Widget::with("b", "1").on(&["side"])).await;
-    let _operator = site.start::<ByShelf>();
+    site.start::<ByShelf>().await;
     site.journal.has("top [a=1]").await;
     site.put(Widget::with("a", "1").on(&["low"])).await;
     site.journal.has("top []").await;
@@ -93,7 +93,7 @@ impl Everything {
 #[tokio::test]
 async fn a_change_waits_for_the_debounce_but_the_first_pass_does_not() {
     let site = Site::new().await;
-    let _operator = site.start::<Everything>();
+    site.start::<Everything>().await;
     site.journal.has("unhurried []").await;
     site.journal.has("bounded []").await;
     let changed = Instant::now();
@@ -107,7 +107,7 @@ async fn a_change_waits_for_the_debounce_but_the_first_pass_does_not() {
 #[tokio::test]
 async fn a_group_that_is_never_quiet_still_runs_and_its_last_state_lands() {
     let site = Site::new().await;
-    let _operator = site.start::<Everything>();
+    site.start::<Everything>().await;
     site.journal.has("bounded []").await;
     let (mut changes, mut pace) = (0, tokio::time::interval(Duration::from_millis(50)));
     while site.journal.entries("bounded").len() < 4 {

@@ -58,14 +58,14 @@ impl Stumbling {
 async fn no_reconcile_starts_until_every_init_hook_has_succeeded_in_order() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _operator = site.run(site.operator::<Zeta>().controller::<Stumbling>().controller::<Alpha>());
+    site.run(site.operator::<Zeta>().controller::<Stumbling>().controller::<Alpha>()).await;
     site.journal.has("reconcile").await;
     let stumbles = (1..=4).map(|attempt| format!("init stumbling {attempt}"));
     let before = ["elected zeta", "elected alpha", "init zeta"].map(String::from);
     let after = ["init alpha", "reconcile zeta 1"].map(String::from);
     assert_eq!(site.journal.entries(""), before.into_iter().chain(stumbles).chain(after).collect::<Vec<_>>());
     for failure in ["failed: not yet", "panicked: on purpose", "timed out after 200ms"] {
-        site.log.has(&format!("`on_init` of the controller `stumbling` {failure}")).await;
+        site.logged(&format!("`on_init` of the controller `stumbling` {failure}")).await;
     }
 }
 
@@ -97,7 +97,7 @@ impl Migrating {
 async fn init_sees_what_on_elected_wrote() {
     let site = Site::new().await;
     site.put(Shelf::with("old", "1")).await;
-    let _operator = site.start::<Migrating>();
+    site.start::<Migrating>().await;
     site.journal.has(r#"init ["copy", "old"]"#).await;
 }
 
@@ -105,13 +105,13 @@ async fn init_sees_what_on_elected_wrote() {
 async fn a_relist_does_not_run_init_again() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _operator = site.start::<Zeta>();
+    site.start::<Zeta>().await;
     site.journal.has("reconcile zeta 1").await;
-    until("it watches", async || site.proxy.count(resumed_watches_of("widgets")) == 1).await;
-    site.proxy.expire_watches();
+    until("it watches", async || site.count(resumed_watches_of("widgets")) == 1).await;
+    site.expire_watches(Requests::all());
     site.widget("b", "2").await;
     site.journal.has("reconcile zeta 2").await;
-    assert_eq!(site.proxy.count(Requests::verb(Verb::List).to("widgets")), 2);
+    assert_eq!(site.count(Requests::verb(Verb::List).to("widgets")), 2);
     assert_eq!(
         site.journal.entries(""),
         ["elected zeta", "init zeta", "reconcile zeta 1", "reconcile zeta 2"]
@@ -120,9 +120,9 @@ async fn a_relist_does_not_run_init_again() {
 
 #[tokio::test]
 async fn only_a_controller_that_waits_for_a_kind_is_left_out_and_it_inits_when_the_kind_arrives() {
-    let site = Site::on(ControlPlane::builder().crd::<Widget>().start().await.unwrap()).await;
+    let site = Site::on(local().crd::<Widget>()).await;
     site.widget("a", "1").await;
-    let _operator = site.run(site.operator::<Alpha>().controller::<Zeta>());
+    site.run(site.operator::<Alpha>().controller::<Zeta>()).await;
     site.journal.has("reconcile zeta").await;
     assert_eq!(site.journal.entries("init"), ["init zeta"]);
 
@@ -148,8 +148,8 @@ async fn a_permanent_or_fatal_error_in_init_releases_the_lock_and_stops_the_oper
     let site = Site::new().await;
     site.widget("a", "1").await;
     for error in [(|| Error::permanent("no way")) as fn() -> Error, || Error::fatal("no way")] {
-        let ended = site.run(site.operator::<Zeta>().controller::<Hopeless>().given(error)).ended().await;
-        assert_eq!(ended.unwrap_err().to_string(), "`on_init` of the controller `hopeless` failed: no way");
+        let hopeless = site.run(site.operator::<Zeta>().controller::<Hopeless>().given(error)).await;
+        assert_eq!(last_words(&hopeless).await, "`on_init` of the controller `hopeless` failed: no way");
         assert_eq!(site.holder("test").await, "");
     }
     assert_eq!(site.journal.entries("reconcile"), [""; 0]);
@@ -160,21 +160,24 @@ async fn a_replica_whose_init_keeps_failing_steps_down_so_that_another_can_lead(
     let site = Site::new().await;
     site.widget("a", "1").await;
     let error: fn() -> Error = || "the database is down".into();
-    let _failing = site.run(site.operator::<Hopeless>().given(error).init_deadline(Duration::from_secs(1)));
-    site.log.has("the database is down. Trying again").await;
-    let _healthy = site.start::<Zeta>();
+    let _failing =
+        site.run(site.operator::<Hopeless>().given(error).init_deadline(Duration::from_secs(1))).await;
+    site.logged("the database is down. Trying again").await;
+    let _healthy = site.start::<Zeta>().await;
     site.journal.has("reconcile zeta 1").await;
-    site.log.has("Stepping down").await;
+    site.logged("Stepping down").await;
 }
 
 #[tokio::test]
 async fn a_leader_that_cannot_list_steps_down_so_that_another_can_lead() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _denied = site.proxy.inject(Requests::all().to("widgets"), Fault::Refuse(403));
-    let _failing = site.run(site.operator::<Zeta>().init_deadline(Duration::from_secs(1)));
+    site.journal.close("elected");
+    let failing = site.run(site.operator::<Zeta>().init_deadline(Duration::from_secs(1))).await;
+    let _denied = site.inject(Requests::all().to("widgets").by(&failing), Fault::Refuse(403));
     site.journal.has("elected zeta").await;
-    let _healthy = Running::new(site.operator::<Zeta>(), site.cluster.config());
+    site.journal.open("elected");
+    site.start::<Zeta>().await;
     site.journal.has("reconcile zeta 1").await;
-    site.log.has("the caches are not current: cannot list widgets.test.example.com").await;
+    site.logged("the caches are not current: cannot list widgets.test.example.com").await;
 }

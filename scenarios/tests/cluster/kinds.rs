@@ -61,40 +61,39 @@ const SHELVES: &str = "shelves.test.example.com";
 const WAITING: &str = "waiting for shelves.test.example.com";
 
 async fn without_shelves() -> Site {
-    Site::on(ControlPlane::builder().crd::<Widget>().start().await.unwrap()).await
+    Site::on(local().crd::<Widget>()).await
 }
 
 async fn install(site: &Site, shelf: &str) {
     site.put(Shelf::crd()).await;
-    until("a Shelf can be made", async || site.cluster.apply(&Shelf::with(shelf, "")).await.is_ok()).await;
+    until("a Shelf can be made", async || site.apply(&Shelf::with(shelf, "")).await.is_ok()).await;
 }
 
 async fn uninstall(site: &Site) {
-    let crds = Api::<CustomResourceDefinition>::all(site.cluster.client());
+    let crds = Api::<CustomResourceDefinition>::all(site.client());
     crds.delete(SHELVES, &Default::default()).await.unwrap();
     until("the CRD is gone", async || crds.get_opt(SHELVES).await.unwrap().is_none()).await;
 }
 
 fn requests_for_shelves(site: &Site) -> usize {
-    site.proxy.count(Requests::all().to("shelves"))
+    site.count(Requests::all().to("shelves"))
 }
 
 /// C8
 #[tokio::test]
 async fn a_missing_crd_costs_one_message_no_request_and_not_the_lock() {
     let site = without_shelves().await;
-    let _operator =
-        site.run(site.operator::<Stocker>().controller::<Tolerant>().init_deadline(Duration::from_secs(1)));
+    site.run(site.operator::<Stocker>().controller::<Tolerant>().init_deadline(Duration::from_secs(1))).await;
     site.widget("a", "").await;
     site.journal.has("widget a").await;
-    more(&site.proxy, renewals(), 2).await;
-    assert_eq!((site.log.lines_with("WARN").len(), site.log.lines_with(WAITING).len()), (1, 1));
+    site.more(renewals(), 2).await;
+    assert_eq!((site.lines_with("WARN").len(), site.lines_with(WAITING).len()), (1, 1));
     assert_eq!(requests_for_shelves(&site), 0);
 
     install(&site, "top").await;
     site.journal.has("shelf top").await;
-    assert_eq!(site.log.lines_with("the term is over"), [""; 0]);
-    let of_crds = site.proxy.requests(Requests::all().to("customresourcedefinitions"));
+    assert_eq!(site.lines_with("the term is over"), [""; 0]);
+    let of_crds = site.requests(Requests::all().to("customresourcedefinitions"));
     assert!(
         of_crds
             .iter()
@@ -106,44 +105,44 @@ async fn a_missing_crd_costs_one_message_no_request_and_not_the_lock() {
 #[tokio::test]
 async fn a_crd_that_is_deleted_and_reinstalled_slowly_or_at_once_leaves_no_errors_and_no_ghosts() {
     let site = Site::new().await;
-    let _operator = site.run(site.operator::<Stocker>().controller::<Tolerant>());
+    site.run(site.operator::<Stocker>().controller::<Tolerant>()).await;
     install(&site, "first").await;
     site.journal.has("shelf first").await;
 
     uninstall(&site).await;
-    site.log.has("the controller `stocker` pauses").await;
+    site.logged("the controller `stocker` pauses").await;
     site.widget("a", "").await;
     site.journal.has("widget a served=false").await;
     let requests = requests_for_shelves(&site);
-    more(&site.proxy, renewals(), 2).await;
+    site.more(renewals(), 2).await;
     assert_eq!(requests_for_shelves(&site), requests);
     install(&site, "second").await;
     site.journal.has(r#"shelf second among ["second"]"#).await;
 
     // The operator hears of the deletion and the reinstall in one breath.
-    let lag = site.proxy.inject(watches_of("customresourcedefinitions"), Fault::Stall);
+    let lag = site.inject(watches_of("customresourcedefinitions"), Fault::Stall);
     uninstall(&site).await;
     install(&site, "third").await;
     drop(lag);
     site.journal.has_many("init", 3).await;
     site.journal.has(r#"shelf third among ["third"]"#).await;
     assert_eq!(site.journal.entries("finalize"), ["finalize first", "finalize second"]);
-    assert_eq!((site.log.lines_with("ERROR"), site.journal.entries("gone third")), (vec![], vec![]));
-    assert_eq!(site.proxy.count(Requests::verb(Verb::Get).to("")), 1, "only /version, and no discovery");
+    assert_eq!((site.lines_with("ERROR"), site.journal.entries("gone third")), (vec![], vec![]));
+    assert_eq!(site.count(Requests::verb(Verb::Get).to("")), 1, "only /version, and no discovery");
 }
 
 #[tokio::test]
 async fn a_controller_pauses_while_its_version_is_not_served() {
     let site = Site::new().await;
     site.put(Shelf::with("top", "")).await;
-    let _operator = site.start::<Stocker>();
+    site.start::<Stocker>().await;
     site.journal.has("shelf top").await;
     let mut crd = Shelf::crd();
     crd.spec.versions.push(crd.spec.versions[0].clone());
     (crd.spec.versions[1].name, crd.spec.versions[1].storage, crd.spec.versions[0].served) =
         ("v2".into(), false, false);
     site.put(&crd).await;
-    site.log.has("which the cluster does not serve at v1").await;
+    site.logged("which the cluster does not serve at v1").await;
 
     crd.spec.versions[0].served = true;
     site.put(&crd).await;
@@ -155,7 +154,7 @@ async fn a_controller_pauses_while_its_version_is_not_served() {
 async fn an_optional_kind_reads_as_absent_and_its_coming_and_going_wake_the_readers() {
     let site = without_shelves().await;
     site.widget("a", "").await;
-    let _operator = site.start::<Tolerant>();
+    site.start::<Tolerant>().await;
     site.journal.has("widget a served=false top=false").await;
     site.put(Shelf::crd()).await;
     site.journal.has("widget a served=true top=false").await;
@@ -168,20 +167,20 @@ async fn an_optional_kind_reads_as_absent_and_its_coming_and_going_wake_the_read
 #[tokio::test]
 async fn without_the_right_to_crds_discovery_is_asked_and_still_no_request_for_the_kind_fails() {
     let site = without_shelves().await;
-    let _denied = site.proxy.inject(Requests::all().to("customresourcedefinitions"), Fault::Refuse(403));
-    let _operator = site.start::<Stocker>();
-    site.log.has(WAITING).await;
-    let of_crds = site.proxy.count(Requests::all().to("customresourcedefinitions"));
-    more(&site.proxy, Requests::verb(Verb::Get).to(""), 6).await;
+    let _denied = site.inject(Requests::all().to("customresourcedefinitions"), Fault::Refuse(403));
+    site.start::<Stocker>().await;
+    site.logged(WAITING).await;
+    let of_crds = site.count(Requests::all().to("customresourcedefinitions"));
+    site.more(Requests::verb(Verb::Get).to(""), 6).await;
     assert_eq!(requests_for_shelves(&site), 0);
     install(&site, "first").await;
     site.journal.has("shelf first").await;
 
     uninstall(&site).await;
-    site.log.has("pauses").await;
+    site.logged("pauses").await;
     install(&site, "second").await;
     site.journal.has(r#"shelf second among ["second"]"#).await;
-    assert_eq!(site.proxy.count(Requests::all().to("customresourcedefinitions")), of_crds);
+    assert_eq!(site.count(Requests::all().to("customresourcedefinitions")), of_crds);
 }
 
 #[derive(Controller)]
@@ -197,13 +196,10 @@ impl Batch {
 
 #[tokio::test]
 async fn a_built_in_kind_that_is_switched_off_is_tried_once_and_then_left_to_discovery() {
-    let site = Site::on(
-        ControlPlane::builder().apiserver_flag("--runtime-config=batch/v1=false").start().await.unwrap(),
-    )
-    .await;
-    let _operator = site.start::<Batch>();
-    site.log.has("waiting for jobs.batch").await;
-    more(&site.proxy, Requests::verb(Verb::Get).to(""), 3).await;
-    assert_eq!(site.proxy.count(Requests::all().to("jobs")), 1);
-    assert_eq!(site.proxy.count(Requests::all().to("customresourcedefinitions")), 0);
+    let site = Site::on(local().apiserver_flag("--runtime-config=batch/v1=false")).await;
+    site.start::<Batch>().await;
+    site.logged("waiting for jobs.batch").await;
+    site.more(Requests::verb(Verb::Get).to(""), 3).await;
+    assert_eq!(site.count(Requests::all().to("jobs")), 1);
+    assert_eq!(site.count(Requests::all().to("customresourcedefinitions")), 0);
 }

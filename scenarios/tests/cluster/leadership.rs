@@ -12,28 +12,21 @@ const LONG_LEASE: [&str; 2] = ["--leader-elect-lease-duration=1h", "--leader-ele
 const NO_POLLING: &str = "--leader-elect-retry-period=20m";
 
 struct Pair {
-    a: Process,
-    b: Process,
-    a_proxy: Proxy,
-    b_proxy: Proxy,
+    a: Replica,
+    b: Replica,
     site: Site,
 }
 
 impl Pair {
     async fn new(flags: &[&[&str]], grace_seconds: &str) -> Self {
         let site = Site::new().await;
-        let start = async || {
-            site.replica(|command| {
-                command.args(flags.concat()).env("GRACE_SECONDS", grace_seconds).env("POD_NAME", "twin")
-            })
-            .await
-        };
-        let (a, a_proxy) = start().await;
+        let twin = subject().args(flags.concat()).env("GRACE_SECONDS", grace_seconds).env("POD_NAME", "twin");
+        let a = site.run(twin.clone()).await;
         a.logged("init is done").await;
-        let (b, b_proxy) = start().await;
+        let b = site.run(twin.clone()).await;
         b.logged("standing by").await;
-        until("b is warm", async || b_proxy.count(resumed_watches_of("widgets")) > 0).await;
-        Self { a, b, a_proxy, b_proxy, site }
+        until("b is warm", async || site.count(resumed_watches_of("widgets").by(&b)) > 0).await;
+        Self { a, b, site }
     }
 
     /// Once the Widget `w` is served.
@@ -44,10 +37,10 @@ impl Pair {
         marker["spec"]["size"] = json!(u64::MAX >> 1);
         self.site.put(marker).await;
         self.b.logged("default/marker does not decode").await;
-        let lists = self.b_proxy.count(Requests::verb(Verb::List));
+        let lists = self.site.count(Requests::verb(Verb::List).by(&self.b));
         self.a.signal(Signal::Terminate);
         self.b.logged("init sees 1 served").await;
-        assert_eq!(self.b_proxy.count(Requests::verb(Verb::List)), lists);
+        assert_eq!(self.site.count(Requests::verb(Verb::List).by(&self.b)), lists);
     }
 }
 
@@ -66,16 +59,16 @@ fn server_timeout(request: &Request) -> Duration {
 
 /// L1
 async fn last_write_comes_before_the_successors_first(lost: Requests) {
-    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE, &["--scribble=page"]], "20").await;
+    let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE, &["--scribble=page"]], "20").await;
     site.widget("w", "hang").await;
     a.logged("working on w").await;
-    let cut = a_proxy.inject(lost, Fault::Stall);
-    more(b_proxy, work(), 3).await;
+    let cut = site.inject(lost.by(a), Fault::Stall);
+    site.more(Requests::writes().by(b), 3).await;
     drop(cut);
     a.logged("standing by").await;
 
-    let first_of_b = b_proxy.requests(work())[0].received;
-    let writes = a_proxy.requests(work());
+    let first_of_b = site.requests(Requests::writes().by(b))[0].received;
+    let writes = site.requests(Requests::writes().by(a));
     assert!(writes.iter().any(|write| write.answer.is_some()));
     assert!(writes.iter().all(|write| write.answer.is_none_or(|(_, at)| at < first_of_b)));
     assert!(writes.iter().all(|write| server_timeout(write) < Duration::from_secs(6)));
@@ -98,22 +91,21 @@ async fn a_leader_that_can_still_write_but_not_renew_stops_before_its_successor_
 /// L2
 #[tokio::test]
 async fn all_tasks_stop_as_soon_as_the_leader_sees_another_holder_whose_lock_it_leaves_alone() {
-    let Pair { a, a_proxy, site, .. } =
-        &Pair::new(&[&LONG_LEASE, &[NO_POLLING, "--scribble=page"]], "2").await;
-    more(a_proxy, work(), 2).await;
+    let Pair { a, site, .. } = &Pair::new(&[&LONG_LEASE, &[NO_POLLING, "--scribble=page"]], "2").await;
+    site.more(Requests::writes().by(a), 2).await;
     site.usurp("subject", "intruder").await;
     a.logged("the listener was cancelled").await;
     a.logged("ConfigMap default/page: this replica's term is over").await;
-    let writes = a_proxy.count(work());
+    let writes = site.count(Requests::writes().by(a));
     a.logged("dropped the scribbler").await;
     a.logged("the term is over").await;
-    assert_eq!((a_proxy.count(work()), &*site.holder("subject").await), (writes, "intruder"));
+    assert_eq!((site.count(Requests::writes().by(a)), &*site.holder("subject").await), (writes, "intruder"));
 }
 
 /// L3
 #[tokio::test]
 async fn a_leader_renews_while_it_drains_and_releases_only_when_the_work_has_stopped() {
-    let Pair { a, b, site, .. } = &Pair::new(&[&SHORT_LEASE], "9").await;
+    let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE], "9").await;
     site.widget("stuck", "hang").await;
     site.widget("finishing", "slow").await;
     a.logged("working on finishing").await;
@@ -140,10 +132,10 @@ async fn the_lock_is_never_released_over_a_hook_that_cannot_be_stopped() {
 /// L4
 #[tokio::test]
 async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
-    let Pair { a, b, a_proxy, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
-    let hung = a_proxy.inject_once(renewals(), Fault::StallReply);
+    let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "20").await;
+    let hung = site.inject_once(renewals().by(a), Fault::StallReply);
     hung.struck().await;
-    until("it has landed", async || a_proxy.requests(renewals()).last().unwrap().answer.is_some()).await;
+    until("it has landed", async || site.requests(renewals().by(a)).last().unwrap().answer.is_some()).await;
     a.signal(Signal::Terminate);
     b.logged("init is done").await;
     assert!(a.exited().await.success());
@@ -152,13 +144,12 @@ async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
 /// L5
 #[tokio::test]
 async fn of_two_replicas_with_one_name_exactly_one_works() {
-    let Pair { b, b_proxy, site, .. } =
-        &Pair::new(&[&LONG_LEASE, &["--leader-elect-retry-period=100ms"]], "20").await;
+    let Pair { b, site, .. } = &Pair::new(&[&LONG_LEASE, &["--leader-elect-retry-period=100ms"]], "20").await;
     site.widget("w", "1").await;
     site.shows("w", "1").await;
-    more(b_proxy, Requests::verb(Verb::Get).to("leases"), 10).await;
+    site.more(Requests::verb(Verb::Get).to("leases").by(b), 10).await;
     assert!(b.log().contains("standing by: \"twin_"));
-    assert_eq!(b_proxy.count(Requests::writes()), 0);
+    assert_eq!(site.count(Requests::writes().by(b)) + site.count(renewals().by(b)), 0);
 }
 
 /// L6
@@ -167,7 +158,7 @@ async fn work_stops_without_the_right_to_the_lease_and_the_same_process_inits_ag
     let site = Site::new().await;
     let rights = |groups: &[&str]| json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
     let kubeconfig = site.grant(rights(&["*"])).await;
-    let (a, _) = site.replica(|command| command.args(SHORT_LEASE).env("KUBECONFIG", &kubeconfig)).await;
+    let a = site.run(subject().args(SHORT_LEASE).env("KUBECONFIG", &kubeconfig)).await;
     a.logged("init is done").await;
     site.grant(rights(&["test.example.com", "apiextensions.k8s.io"])).await;
     a.logged("Grant that right to the operator's role").await;
@@ -184,22 +175,22 @@ async fn work_stops_without_the_right_to_the_lease_and_the_same_process_inits_ag
 /// L7
 #[tokio::test]
 async fn a_leader_that_thaws_after_its_lease_starts_no_write() {
-    let Pair { a, a_proxy, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let Pair { a, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
     site.widget("begun", "slow").await;
     a.logged("working on begun").await;
     a.signal(Signal::Freeze);
     site.widget("unseen", "1").await;
     site.shows("unseen", "1").await;
-    let writes = a_proxy.count(work());
+    let writes = site.count(Requests::writes().by(a));
     a.signal(Signal::Thaw);
     a.logged("standing by").await;
-    assert_eq!(a_proxy.count(work()), writes);
+    assert_eq!(site.count(Requests::writes().by(a)), writes);
 }
 
 /// L8
 async fn init_sees_the_last_leaders_writes(timings: &[&str], signal: Signal) {
-    let Pair { a, b, b_proxy, site, .. } = &Pair::new(&[timings], "20").await;
-    let _lag = b_proxy.inject(Requests::verb(Verb::Watch).to("widgets"), Fault::Stall);
+    let Pair { a, b, site } = &Pair::new(&[timings], "20").await;
+    let _lag = site.inject(Requests::verb(Verb::Watch).to("widgets").by(b), Fault::Stall);
     for name in ["x", "y", "z"] {
         site.widget(name, "1").await;
         site.shows(name, "1").await;
@@ -222,8 +213,8 @@ async fn init_sees_what_a_killed_leader_wrote_however_far_the_watches_lag() {
 /// L9
 #[tokio::test]
 async fn the_successor_does_not_init_while_a_write_of_an_aborted_hook_is_on_its_way() {
-    let Pair { a, b, a_proxy, site, .. } = &Pair::new(&[&LONG_LEASE], "0").await;
-    let late = a_proxy.inject(work(), Fault::DelayRequest(Duration::from_secs(3)));
+    let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "0").await;
+    let late = site.inject(Requests::writes().by(a), Fault::DelayRequest(Duration::from_secs(3)));
     site.widget("w", "1").await;
     late.struck().await;
     a.signal(Signal::Terminate);
@@ -234,15 +225,15 @@ async fn the_successor_does_not_init_while_a_write_of_an_aborted_hook_is_on_its_
 /// L9
 #[tokio::test]
 async fn a_write_with_no_reply_holds_the_lock_until_its_deadline_on_the_server() {
-    let Pair { a, b, a_proxy, b_proxy, site } = &Pair::new(&[&SHORT_LEASE], "20").await;
-    let lost = a_proxy.inject(work(), Fault::LoseReply);
+    let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let lost = site.inject(Requests::writes().by(a), Fault::LoseReply);
     let before_the_write = Instant::now();
     site.widget("w", "1").await;
     lost.struck().await;
     a.signal(Signal::Terminate);
     b.logged("init sees").await;
-    let deadline = before_the_write + server_timeout(&a_proxy.requests(work())[0]);
-    assert!(b_proxy.requests(renewals())[0].received >= deadline);
+    let deadline = before_the_write + server_timeout(&site.requests(Requests::writes().by(a))[0]);
+    assert!(site.requests(renewals().by(b))[0].received >= deadline);
 }
 
 #[tokio::test]
@@ -255,36 +246,35 @@ async fn a_warm_standby_takes_a_released_lock_at_once_and_lists_nothing() {
 
 #[tokio::test]
 async fn a_reply_that_was_lost_earlier_in_the_term_does_not_cost_the_successor_a_list() {
-    let pair @ Pair { a_proxy, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
-    let _lost = a_proxy.inject_once(work(), Fault::LoseReply);
+    let pair @ Pair { a, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
+    let _lost = site.inject_once(Requests::writes().by(a), Fault::LoseReply);
     site.widget("w", "1").await;
     pair.hands_over_with_no_list().await;
 }
 
 #[tokio::test]
 async fn a_write_that_is_retried_passes_the_fence_again() {
-    let Pair { a, a_proxy, site, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
-    let _busy = a_proxy.inject(work(), Fault::Refuse(429));
+    let Pair { a, site, .. } = &Pair::new(&[&LONG_LEASE], "20").await;
+    let _busy = site.inject(Requests::writes().by(a), Fault::Refuse(429));
     site.widget("w", "1").await;
-    more(a_proxy, work(), 2).await;
+    site.more(Requests::writes().by(a), 2).await;
     site.usurp("subject", "intruder").await;
     a.logged("lost the lock").await;
-    let writes = a_proxy.count(work());
+    let writes = site.count(Requests::writes().by(a));
     a.logged("the term is over").await;
-    assert_eq!(a_proxy.count(work()), writes);
+    assert_eq!(site.count(Requests::writes().by(a)), writes);
 }
 
 #[tokio::test]
 async fn neither_blocked_workers_nor_a_hung_request_cost_the_lease_but_a_hung_join_fails_liveness() {
     let site = Site::new().await;
     let timings = ["--leader-elect-lease-duration=9s", "--leader-elect-renew-deadline=8s", SHORT_LEASE[2]];
-    let (a, proxy) =
-        site.replica(|command| command.args(timings).args(SERVING).env("TOKIO_WORKER_THREADS", "1")).await;
+    let a = site.run(subject().args(timings).args(SERVING).env("TOKIO_WORKER_THREADS", "1")).await;
     site.widget("w", "block").await;
     a.logged("working on w").await;
-    let hung = proxy.inject_once(renewals(), Fault::Stall);
+    let hung = site.inject_once(renewals(), Fault::Stall);
     hung.struck().await;
-    more(&proxy, renewals(), RENEWALS_IN_A_LEASE).await;
+    site.more(renewals(), RENEWALS_IN_A_LEASE).await;
     assert!(!a.log().contains("lost the lock"));
 
     assert_eq!(probe(&a, "/healthz").await.0, 200);

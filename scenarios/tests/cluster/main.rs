@@ -1,4 +1,4 @@
-//! The guarantees, against a real API server. Each test has a control plane of its own.
+//! The guarantees, against a real API server. Each test has a cluster to itself.
 
 mod support;
 

@@ -14,7 +14,7 @@ async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     let is_old = lock_type != "leases";
     let mut command =
         Command::new(if is_old { OLD_SCHEDULER } else { Program::KUBE_SCHEDULER }.find().await.unwrap());
-    command.arg("--kubeconfig").arg(site.cluster.kubeconfig()).args(SHORT_LEASE);
+    command.arg("--kubeconfig").arg(site.kubeconfig()).args(SHORT_LEASE);
     command.args([
         "--secure-port=0",
         "--leader-elect-resource-name=subject",
@@ -23,7 +23,7 @@ async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     command
         .args(["--leader-elect-resource-lock", lock_type])
         .args(is_old.then_some("--feature-gates=CSIStorageCapacity=false"));
-    let scheduler = site.cluster.spawn(command).unwrap();
+    let scheduler = site.spawn(command).unwrap();
     scheduler.logged("attempting to acquire leader lease").await;
     scheduler
 }
@@ -32,17 +32,17 @@ async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
 async fn take_turns(site: &Site, theirs: &str, ours: &str) {
     let scheduler = start_scheduler(site, theirs).await;
     scheduler.logged(ACQUIRED).await;
-    let (subject, proxy) =
-        site.replica(|command| command.args(SHORT_LEASE).args(["--leader-elect-resource-lock", ours])).await;
+    let subject = site.run(subject().args(SHORT_LEASE).args(["--leader-elect-resource-lock", ours])).await;
     subject.logged("standing by").await;
     // It reads on each of the rival's renewals, and at most once in between.
-    more(&proxy, Requests::verb(Verb::Get).to("leases"), RENEWALS_IN_A_LEASE * 2).await;
-    assert_eq!(proxy.count(Requests::writes()), 0);
+    site.more(Requests::verb(Verb::Get).to("leases"), RENEWALS_IN_A_LEASE * 2).await;
+    let lock_writes = [Verb::Create, Verb::Update].map(|verb| site.count(Requests::verb(verb).by(&subject)));
+    assert_eq!(lock_writes, [0, 0]);
     scheduler.signal(Signal::Kill);
     subject.logged("init is done").await;
 
     let scheduler = start_scheduler(site, theirs).await;
-    more(&proxy, renewals(), RENEWALS_IN_A_LEASE).await;
+    site.more(renewals(), RENEWALS_IN_A_LEASE).await;
     assert!(!scheduler.log().contains(ACQUIRED) && !subject.log().contains("lost the lock"));
     subject.signal(Signal::Terminate);
     scheduler.logged(ACQUIRED).await;

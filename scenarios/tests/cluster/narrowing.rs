@@ -43,11 +43,8 @@ impl Finder {
 #[tokio::test]
 async fn a_read_by_label_or_index_is_woken_only_by_objects_that_match_before_or_after() {
     let site = Site::new().await;
-    site.cluster
-        .apply_all(["labels", "local", "index", "marker"].map(|name| Shelf::with(name, "")))
-        .await
-        .unwrap();
-    let _operator = site.start::<Finder>();
+    site.apply_all(["labels", "local", "index", "marker"].map(|name| Shelf::with(name, ""))).await.unwrap();
+    site.start::<Finder>().await;
     site.journal.has_many("", 4).await;
     let steps = [
         ("a", "default", "db"),
@@ -63,7 +60,7 @@ async fn a_read_by_label_or_index_is_woken_only_by_objects_that_match_before_or_
     assert_eq!(site.journal.entries("labels"), ["labels 0", "labels 1", "labels 2", "labels 1"]);
     assert_eq!(site.journal.entries("index"), ["index 0", "index 1", "index 2", "index 1"]);
     assert_eq!(site.journal.entries("local"), ["local 0", "local 1", "local 0"]);
-    assert_eq!(site.proxy.count(Requests::verb(Verb::List).to("configmaps")), 1);
+    assert_eq!(site.count(Requests::verb(Verb::List).to("configmaps")), 1);
 }
 
 /// A ConfigMap with no data.
@@ -123,7 +120,7 @@ async fn a_narrowed_cache_holds_only_what_it_selects_and_equal_selectors_share_a
         site.put(labelled(name, namespace, tier)).await;
     }
     site.put(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "stringData": {"key": "marker"}})).await;
-    let _operator = site.start::<Narrow>();
+    site.start::<Narrow>().await;
     site.journal.has("reconcile").await;
     site.put(labelled("a", "default", "db")).await;
     site.journal.has("gone").await;
@@ -138,12 +135,11 @@ async fn a_narrowed_cache_holds_only_what_it_selects_and_equal_selectors_share_a
         "gone default/a",
     ];
     assert_eq!(site.journal.entries(""), expected);
-    let lists = site.proxy.requests(Requests::verb(Verb::List).to("configmaps"));
+    let lists = site.requests(Requests::verb(Verb::List).to("configmaps"));
     assert_eq!(lists.len(), 3 + 2, "three watches, and the live list");
     assert!(lists.iter().all(|list| list.namespace.is_some()));
     assert!(
-        site.proxy
-            .requests(Requests::all().to("secrets"))
+        site.requests(Requests::all().to("secrets"))
             .iter()
             .all(|request| request.accept.contains("as=PartialObjectMetadata"))
     );

@@ -27,10 +27,13 @@ impl Lender {
         self.loan.make(self.clone(), cx).await
     }
 
-    #[reconcile]
+    #[reconcile(concurrency = 1)]
     async fn one(&self, cx: &Cx, widget: &Widget) -> Result<()> {
         self.journal.note(format!("widget {} for {}", widget.name_any(), cx.cause()));
         cx.wait_for("bell");
+        if widget.spec.value == "astray" {
+            self.waker.wake(Key::<Shelf>::cluster("top"));
+        }
         Ok(())
     }
 
@@ -49,7 +52,7 @@ fn deployment() -> Deployment {
 #[tokio::test]
 async fn a_raw_api_does_only_what_it_declares_shows_in_the_cache_and_is_fenced() {
     let site = Site::new().await;
-    let _deaf = site.proxy.inject(resumed_watches_of("deployments"), Fault::Stall);
+    let _deaf = site.inject(resumed_watches_of("deployments"), Fault::Stall);
     let (_operator, lender, cx) = site.borrow::<Lender>().await;
     let (whole, scales) = (lender.whole.namespaced(&cx, "default"), lender.scales.namespaced(&cx, "default"));
     let cached = || {
@@ -76,14 +79,14 @@ async fn a_raw_api_does_only_what_it_declares_shows_in_the_cache_and_is_fenced()
     );
     whole.delete_collection(&Default::default(), &Default::default()).await.unwrap();
     assert_eq!(cached(), None);
-    assert!(site.proxy.requests(work()).iter().all(|write| write.parameter("timeout").is_some()));
+    assert!(site.requests(Requests::writes()).iter().all(|write| write.parameter("timeout").is_some()));
 
     site.usurp("test", "intruder").await;
     until("the lock is lost", async || !cx.holds_lock()).await;
     assert!(
         scales.patch_scale("a", &params, &to_five).await.unwrap_err().to_string().contains("term is over")
     );
-    assert_eq!(site.proxy.count(work()), 3);
+    assert_eq!(site.count(Requests::writes()), 3);
 }
 
 /// With no kubelet, the most that can be shown is that the API server gets the request.
@@ -101,7 +104,7 @@ async fn a_raw_api_passes_an_exec_on() {
 #[tokio::test]
 async fn any_thread_can_wake_a_key_or_a_group_or_notify_a_topic_even_in_a_later_term() {
     let site = Site::new().await;
-    site.cluster.apply_all(["a", "b"].map(|name| Widget::with(name, "shared"))).await.unwrap();
+    site.apply_all(["a", "b"].map(|name| Widget::with(name, "shared"))).await.unwrap();
     let (_operator, Lender { waker, .. }, _) = site.borrow::<Lender>().await;
     site.journal.has_many("", 3).await;
     site.usurp("test", "").await;
@@ -116,6 +119,6 @@ async fn any_thread_can_wake_a_key_or_a_group_or_notify_a_topic_even_in_a_later_
     site.journal.has("widget a for topic").await;
     on_a_thread(|waker| waker.notify_all("bell"));
     site.journal.has_many("", 11).await;
-    waker.wake(Key::<Shelf>::cluster("top"));
-    site.log.has("the controller `lender` has no hook for it").await;
+    site.widget("c", "astray").await;
+    site.logged("the controller `lender` has no hook for it").await;
 }

@@ -30,25 +30,25 @@ impl Numberer {
 #[tokio::test]
 async fn each_object_gets_one_allocation_though_it_runs_again_before_its_watch_event() {
     let site = Site::new().await;
-    let _lag = site.proxy.inject(watches_of("widgets"), Fault::DelayReply(Duration::from_secs(3)));
-    let _operator = site.start::<Numberer>();
-    site.cluster.apply_all((0..20).map(|number| Widget::with(&format!("w{number}"), ""))).await.unwrap();
+    let _lag = site.inject(watches_of("widgets"), Fault::DelayReply(Duration::from_secs(3)));
+    site.start::<Numberer>().await;
+    site.apply_all((0..20).map(|number| Widget::with(&format!("w{number}"), ""))).await.unwrap();
     site.journal.has_many("done", 20).await;
     site.put(Shelf::with("poke", "")).await;
     site.journal.has_many("done", 40).await;
-    assert_eq!((site.journal.entries("allocation").len(), site.proxy.count(work())), (20, 20));
-    assert_eq!(site.proxy.count(Requests::verb(Verb::Get).to("widgets")), 0);
+    assert_eq!((site.journal.entries("allocation").len(), site.count(Requests::writes())), (20, 20));
+    assert_eq!(site.count(Requests::verb(Verb::Get).to("widgets")), 0);
 }
 
 #[tokio::test]
 async fn after_a_lost_reply_the_next_run_starts_from_a_live_read() {
     let site = Site::new().await;
     site.widget("a", "").await;
-    let _deaf = site.proxy.inject(resumed_watches_of("widgets"), Fault::Stall);
-    let _lost = site.proxy.inject_once(work(), Fault::LoseReply);
-    let _operator = site.start::<Numberer>();
+    let _deaf = site.inject(resumed_watches_of("widgets"), Fault::Stall);
+    let _lost = site.inject_once(Requests::writes(), Fault::LoseReply);
+    site.start::<Numberer>().await;
     site.journal.has("done a").await;
-    assert_eq!((site.journal.entries("allocation").len(), site.proxy.count(work())), (1, 1));
+    assert_eq!((site.journal.entries("allocation").len(), site.count(Requests::writes())), (1, 1));
 }
 
 /// Does to the ConfigMap `page` what the Shelf's value says.
@@ -101,8 +101,8 @@ impl Onlooker {
 async fn another_controller_sees_creates_updates_and_deletes_in_lists_indexes_groups_and_selectors_with_no_watch()
  {
     let site = Site::new().await;
-    let deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
-    let _operator = site.run(site.operator::<Author>().controller::<Onlooker>());
+    let deaf = site.inject(resumed_watches_of("configmaps"), Fault::Stall);
+    site.run(site.operator::<Author>().controller::<Onlooker>()).await;
     let shows = async |counts: [usize; 4]| {
         let expected = format!("all, group, web, db: {counts:?}");
         until(&expected, async || site.journal.entries("").last() == Some(&expected)).await;
@@ -123,7 +123,7 @@ async fn another_controller_sees_creates_updates_and_deletes_in_lists_indexes_gr
     drop(deaf);
     site.put(config_map("marker", &[])).await;
     shows([2, 1, 0, 1]).await;
-    assert_eq!((site.journal.entries("").len(), site.proxy.count(work())), (runs + 1, 5));
+    assert_eq!((site.journal.entries("").len(), site.count(Requests::writes())), (runs + 1, 5));
 }
 
 #[derive(Controller)]
@@ -145,9 +145,9 @@ impl Pruner {
 #[tokio::test]
 async fn an_object_that_was_read_live_can_be_written_before_the_cache_has_it() {
     let site = Site::new().await;
-    let _deaf = site.proxy.inject(resumed_watches_of("configmaps"), Fault::Stall);
-    let _operator = site.start::<Pruner>();
-    site.log.has("init is done").await;
+    let _deaf = site.inject(resumed_watches_of("configmaps"), Fault::Stall);
+    site.start::<Pruner>().await;
+    site.logged("init is done").await;
     site.put(config_map("doomed", &[])).await;
     site.put(Shelf::with("go", "")).await;
     site.journal.has("pruned").await;

@@ -39,7 +39,7 @@ async fn changes_during_a_run_cause_exactly_one_more_and_never_a_second_at_once(
     let site = Site::new().await;
     site.journal.close("start a");
     site.widget("a", "1").await;
-    let operator = site.run(site.operator::<Gated>().controller::<Witness>());
+    let operator = site.run(site.operator::<Gated>().controller::<Witness>()).await;
     site.journal.has("start a 1").await;
     for value in ["2", "3", "4"] {
         site.widget("a", value).await;
@@ -52,16 +52,16 @@ async fn changes_during_a_run_cause_exactly_one_more_and_never_a_second_at_once(
     site.journal.has_many("end a", 2).await;
     site.widget("b", "2").await;
     site.journal.has_many("end b", 2).await;
-    operator.stop().await;
+    operator.stop().await.unwrap();
     assert_eq!(site.journal.entries("start a"), ["start a 1 first=true", "start a 4 first=false"]);
 }
 
 #[tokio::test]
 async fn concurrency_is_bounded_and_a_live_change_goes_ahead_of_the_first_pass() {
     let site = Site::new().await;
-    site.cluster.apply_all((10..40).map(|number| Widget::with(&format!("old-{number}"), "1"))).await.unwrap();
+    site.apply_all((10..40).map(|number| Widget::with(&format!("old-{number}"), "1"))).await.unwrap();
     site.journal.close("start");
-    let _operator = site.run(site.operator::<Gated>().controller::<Witness>());
+    site.run(site.operator::<Gated>().controller::<Witness>()).await;
     site.journal.has_many("start", 3).await;
     site.widget("young", "1").await;
     site.journal.has("witness young").await;
@@ -100,7 +100,7 @@ async fn a_key_runs_again_by_its_period_or_once_when_it_asks() {
     let site = Site::new().await;
     site.widget("a", "1").await;
     site.put(Shelf::with("top", "1")).await;
-    let _operator = site.start::<Timed>();
+    site.start::<Timed>().await;
     site.journal.has("asked timer").await;
     site.journal.has_many("periodic timer", site.journal.entries("periodic timer").len() + 4).await;
     assert!(site.journal.times("periodic timer").windows(2).all(|pair| pair[1] - pair[0] >= PERIOD));
@@ -154,7 +154,7 @@ impl Reconcile<Widget> for PlainPicky {
 async fn only_the_chosen_changes_run<C: Controller + Hooks>() {
     let site = Site::new().await;
     site.widget("a", "1").await;
-    let _operator = site.start::<C>();
+    site.start::<C>().await;
     site.journal.has("a 1").await;
     site.patch("a", json!({"metadata": {"annotations": {"note": "ignored"}}})).await;
     site.widget("marker", "1").await;
@@ -201,13 +201,13 @@ async fn each_run_has_its_own_span_and_cancellation_signal() {
     let site = Site::new().await;
     site.widget("a", "long").await;
     site.widget("b", "short").await;
-    let operator = site.start::<Patient>();
+    let operator = site.start::<Patient>().await;
     site.journal.has("cancelled b").await;
     assert_eq!(site.journal.entries("cancelled"), ["cancelled b"]);
-    operator.stop().await;
+    operator.stop().await.unwrap();
     assert_eq!(site.journal.entries("cancelled"), ["cancelled b", "cancelled a"]);
 
-    let line = site.log.lines_with("waiting a").remove(0);
+    let line = site.lines_with("waiting a").remove(0);
     assert!(
         line.contains(
             r#"run{controller="patient" kind="Widget" key=default/a id=1 attempt=1 cause=first pass}"#

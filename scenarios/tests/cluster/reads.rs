@@ -25,7 +25,7 @@ async fn a_change_wakes_exactly_the_keys_that_last_read_the_object_found_or_not(
     let site = Site::new().await;
     site.widget("a", "top").await;
     site.widget("b", "low").await;
-    let _operator = site.start::<Reader>();
+    site.start::<Reader>().await;
     site.journal.has("b read nothing").await;
     site.put(Shelf::with("top", "1")).await;
     site.journal.has("a read 1").await;
@@ -68,7 +68,7 @@ async fn controllers_share_one_watch_for_each_kind() {
     let site = Site::new().await;
     site.put(Shelf::with("top", "default")).await;
     site.put(Shelf::with("far", "kube-system")).await;
-    let _operator = site.run(site.operator::<Reader>().controller::<Counter>());
+    site.run(site.operator::<Reader>().controller::<Counter>()).await;
     site.journal.has("top counts 0").await;
     site.widget("a", "low").await;
     site.journal.has("top counts 1").await;
@@ -76,8 +76,8 @@ async fn controllers_share_one_watch_for_each_kind() {
     site.journal.has("a read default").await;
     assert_eq!(site.journal.entries("far"), ["far counts 0"]);
     for kind in ["widgets", "shelves"] {
-        assert_eq!(site.proxy.count(Requests::verb(Verb::List).to(kind)), 1, "{kind}");
-        let watches = site.proxy.requests(resumed_watches_of(kind));
+        assert_eq!(site.count(Requests::verb(Verb::List).to(kind)), 1, "{kind}");
+        let watches = site.requests(resumed_watches_of(kind));
         assert_eq!(
             watches.iter().filter(|watch| matches!(watch.answer, Some((200, _)))).count(),
             1,
@@ -121,8 +121,8 @@ impl Waiting {
 #[tokio::test]
 async fn a_topic_wakes_the_longest_waiter_that_is_still_there_or_all_of_them() {
     let site = Site::new().await;
-    site.cluster.apply_all(["a", "b", "c", "d"].map(|name| Widget::with(name, ""))).await.unwrap();
-    let _operator = site.start::<Waiting>();
+    site.apply_all(["a", "b", "c", "d"].map(|name| Widget::with(name, ""))).await.unwrap();
+    site.start::<Waiting>().await;
     site.journal.has("d for first pass").await;
     site.delete("a").await;
     site.journal.has("gone").await;

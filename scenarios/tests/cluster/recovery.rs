@@ -34,30 +34,28 @@ fn lists() -> Requests {
     Requests::verb(Verb::List).to("widgets")
 }
 
-async fn watch_is_open(proxy: &Proxy) {
-    let is_open = |watch: &operator_testing::Request| matches!(watch.answer, Some((200, _)));
-    until("it watches", async || proxy.requests(resumed_watches_of("widgets")).iter().any(is_open)).await;
+async fn watch_is_open(site: &Site, replica: &Replica) {
+    until("it watches", async || site.open_watches(resumed_watches_of("widgets").by(replica)) > 0).await;
 }
 
 /// An operator that has seen these Widgets, and whose watch is open.
-async fn watching(site: &Site, names: &[impl AsRef<str>]) -> Running {
-    site.cluster.apply_all(names.iter().map(|name| Widget::with(name.as_ref(), "1"))).await.unwrap();
-    let operator = site.start::<Tally>();
+async fn watching(site: &Site, names: &[impl AsRef<str>]) {
+    site.apply_all(names.iter().map(|name| Widget::with(name.as_ref(), "1"))).await.unwrap();
+    let operator = site.start::<Tally>().await;
     site.journal.has_many("widget", names.len()).await;
     site.journal.has("group").await;
-    watch_is_open(&site.proxy).await;
-    operator
+    watch_is_open(site, &operator).await;
 }
 
 /// C2
 #[tokio::test]
 async fn a_relist_reports_what_vanished_and_wakes_only_what_changed() {
     let site = Site::new().await;
-    let _operator = watching(&site, &["changed", "deleted", "same"]).await;
-    let _cut = site.proxy.inject(watches_of("widgets"), Fault::Stall);
+    watching(&site, &["changed", "deleted", "same"]).await;
+    let _cut = site.inject(watches_of("widgets"), Fault::Stall);
     site.delete("deleted").await;
     site.widget("changed", "2").await;
-    site.proxy.expire_watches();
+    site.expire_watches(Requests::all());
     for entry in ["group of 2.", "gone deleted", "widget changed 2"] {
         site.journal.has(entry).await;
     }
@@ -68,19 +66,19 @@ async fn a_relist_reports_what_vanished_and_wakes_only_what_changed() {
 #[tokio::test]
 async fn no_output_is_built_from_part_of_a_list_and_each_form_of_410_leads_to_a_relist() {
     let site = Site::new().await;
-    let _operator = watching(&site, &Vec::from_iter((0..1200).map(|number| format!("w{number:04}")))).await;
-    let cut = site.proxy.inject(watches_of("widgets"), Fault::Stall);
+    watching(&site, &Vec::from_iter((0..1200).map(|number| format!("w{number:04}")))).await;
+    let cut = site.inject(watches_of("widgets"), Fault::Stall);
     site.delete("w0000").await;
     site.widget("w0001", "2").await;
-    let second_page = site.proxy.inject(lists().with("continue"), Fault::Stall);
-    site.proxy.expire_watches();
+    let second_page = site.inject(lists().with("continue"), Fault::Stall);
+    site.expire_watches(Requests::all());
     second_page.struck().await;
-    more(&site.proxy, renewals(), 1).await;
+    site.more(renewals(), 1).await;
     assert_eq!((site.journal.entries("group").len(), site.journal.entries("widget").len()), (1, 1200));
 
-    let first_pages = || site.proxy.count(lists()) - site.proxy.count(lists().with("continue"));
-    let _expired_token = site.proxy.inject_once(lists().with("continue"), Fault::Refuse(410));
-    let _expired_version = site.proxy.inject_once(watches_of("widgets"), Fault::Refuse(410));
+    let first_pages = || site.count(lists()) - site.count(lists().with("continue"));
+    let _expired_token = site.inject_once(lists().with("continue"), Fault::Refuse(410));
+    let _expired_version = site.inject_once(watches_of("widgets"), Fault::Refuse(410));
     drop((cut, second_page));
     until("it has listed for the stream, the token and the status", async || first_pages() == 4).await;
     site.widget("late", "1").await;
@@ -88,21 +86,21 @@ async fn no_output_is_built_from_part_of_a_list_and_each_form_of_410_leads_to_a_
     assert!(
         site.journal.entries("group").iter().all(|run| run == "group of 1200." || run == "group of 1199.")
     );
-    assert_eq!(site.log.lines_with("WARN"), [""; 0]);
+    assert_eq!(site.lines_with("WARN"), [""; 0]);
 }
 
 /// C5
 #[tokio::test]
 async fn a_socket_that_carries_nothing_is_given_up_and_the_silence_shows_in_a_metric() {
     let site = Site::new().await;
-    let (in_watch, watch_proxy) = site.replica(|command| command.args(SERVING)).await;
-    watch_is_open(&watch_proxy).await;
-    let (in_list, list_proxy) = site.replica(|command| command.args(SERVING)).await;
-    watch_is_open(&list_proxy).await;
+    let in_watch = site.run(subject().args(SERVING)).await;
+    watch_is_open(&site, &in_watch).await;
+    let in_list = site.run(subject().args(SERVING)).await;
+    watch_is_open(&site, &in_list).await;
 
-    let _silent_list = list_proxy.inject_once(lists(), Fault::StallReply);
-    list_proxy.expire_watches();
-    let _silent_watch = watch_proxy.inject_once(watches_of("widgets"), Fault::Stall);
+    let _silent_list = site.inject_once(lists().by(&in_list), Fault::StallReply);
+    site.expire_watches(Requests::all().by(&in_list));
+    let _silent_watch = site.inject_once(watches_of("widgets").by(&in_watch), Fault::Stall);
     site.widget("a", "1").await;
     let silence = async |subject| metric(subject, "operator_watch_silence_seconds").await.unwrap();
     until("the silence shows", async || silence(&in_watch).await > 30.0 && silence(&in_list).await > 30.0)
@@ -120,11 +118,10 @@ async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwa
     let site = Site::new().await;
     // A lock would be lost in the outage, and the next term would list anyway.
     let flags = [&SERVING[..], &["--leader-elect=false"]].concat();
-    let (subject, _proxy) =
-        site.replica(|command| command.args(flags).env("KUBECONFIG", site.cluster.kubeconfig())).await;
+    let subject = site.run(subject().args(flags).env("KUBECONFIG", site.kubeconfig())).await;
     site.widget("old", "1").await;
     site.shows("old", "1").await;
-    let backup = site.cluster.back_up().await.unwrap();
+    let backup = site.back_up().await.unwrap();
     let run_ahead = async || {
         for value in 2..150 {
             site.widget("old", &value.to_string()).await;
@@ -133,7 +130,7 @@ async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwa
         site.shows("ghost", "1").await;
     };
     run_ahead().await;
-    site.cluster.restore(&backup).await.unwrap();
+    site.restore(&backup).await.unwrap();
     site.widget("old", "restored").await;
     site.shows("old", "restored").await;
     assert_eq!(metric(&subject, "operator_cache_objects").await, Some(1.0));
@@ -141,7 +138,7 @@ async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwa
     // It sleeps through this outage, and finds only a broken stream and a server that accepts its version.
     run_ahead().await;
     subject.signal(Signal::Freeze);
-    site.cluster.restore(&backup).await.unwrap();
+    site.restore(&backup).await.unwrap();
     site.widget("old", "again").await;
     subject.signal(Signal::Thaw);
     site.shows("old", "again").await;
@@ -156,8 +153,7 @@ async fn a_missing_right_is_named_and_fails_readiness_until_it_is_granted() {
         json!([election, {"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": verbs}])
     };
     let kubeconfig = site.grant(rights(&["get", "patch"])).await;
-    let (subject, _proxy) =
-        site.replica(|command| command.args(SERVING).env("KUBECONFIG", &kubeconfig)).await;
+    let subject = site.run(subject().args(SERVING).env("KUBECONFIG", &kubeconfig)).await;
     for (missing, then) in [("list", &["get", "patch", "list"][..]), ("watch", &["*"])] {
         let complaint = format!("cannot {missing} widgets.test.example.com");
         subject.logged(&complaint).await;
@@ -178,21 +174,21 @@ async fn a_missing_right_is_named_and_fails_readiness_until_it_is_granted() {
 #[tokio::test]
 async fn a_failing_list_backs_off_ever_longer_and_honours_retry_after() {
     let site = Site::new().await;
-    let _operator = watching(&site, &["a"]).await;
+    watching(&site, &["a"]).await;
     let gaps = |from: usize| {
         Vec::from_iter(
-            site.proxy.requests(lists())[from..].windows(2).map(|pair| pair[1].received - pair[0].received),
+            site.requests(lists())[from..].windows(2).map(|pair| pair[1].received - pair[0].received),
         )
     };
-    let busy = site.proxy.inject(lists(), Fault::Refuse(429));
-    site.proxy.expire_watches();
-    more(&site.proxy, lists(), 2).await;
+    let busy = site.inject(lists(), Fault::Refuse(429));
+    site.expire_watches(Requests::all());
+    site.more(lists(), 2).await;
     assert!(gaps(1)[0] >= Duration::from_secs(2));
 
-    let broken = site.proxy.inject(lists(), Fault::Refuse(500));
+    let broken = site.inject(lists(), Fault::Refuse(500));
     drop(busy);
-    let from = site.proxy.count(lists());
-    more(&site.proxy, lists(), 3).await;
+    let from = site.count(lists());
+    site.more(lists(), 3).await;
     assert!(gaps(from)[1] >= Duration::from_millis(800), "{:?}", gaps(from));
     drop(broken);
     site.widget("a", "2").await;
@@ -219,23 +215,20 @@ async fn etcd_that_streams() -> String {
 
 #[tokio::test]
 async fn a_server_that_can_stream_lists_is_never_asked_for_pages() {
-    let site = Site::on(
-        ControlPlane::builder().etcd(etcd_that_streams().await).crd::<Widget>().start().await.unwrap(),
-    )
-    .await;
-    site.cluster.apply_all(["a", "b"].map(|name| Widget::with(name, "1"))).await.unwrap();
+    let site = Site::on(local().etcd(etcd_that_streams().await).crd::<Widget>()).await;
+    site.apply_all(["a", "b"].map(|name| Widget::with(name, "1"))).await.unwrap();
     // This is retried until the server's own cache is ready.
     site.widgets.list(&kube::api::ListParams::default().match_any()).await.unwrap();
 
-    let _operator = site.start::<Tally>();
+    site.start::<Tally>().await;
     site.journal.has("group of 2.").await;
     site.widget("c", "1").await;
     site.journal.has("group of 3.").await;
-    assert_eq!(site.proxy.count(watches_of("widgets")), 1);
-    let cut = site.proxy.inject(watches_of("widgets"), Fault::Stall);
+    assert_eq!(site.count(watches_of("widgets")), 1);
+    let cut = site.inject(watches_of("widgets"), Fault::Stall);
     site.delete("a").await;
-    site.proxy.expire_watches();
+    site.expire_watches(Requests::all());
     drop(cut);
     site.journal.has("gone a").await;
-    assert_eq!((site.proxy.count(lists()), site.journal.entries("widget").len()), (0, 3));
+    assert_eq!((site.count(lists()), site.journal.entries("widget").len()), (0, 3));
 }

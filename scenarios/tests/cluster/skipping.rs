@@ -94,7 +94,7 @@ fn substance(mut deployment: Deployment) -> Value {
 async fn an_apply_is_skipped_only_if_the_server_would_have_changed_nothing() {
     let site = Site::new().await;
     let (_operator, writer, cx) = site.borrow_from::<Writer<Deployment>>(site.operator::<Lender>()).await;
-    let deployments = Api::<Deployment>::default_namespaced(site.cluster.client());
+    let deployments = Api::<Deployment>::default_namespaced(site.client());
 
     let seed = std::env::var("PROPTEST_RNG_SEED").map_or(1, |seed| seed.parse().unwrap());
     let (mut random, mut ours, mut skipped) = (fastrand::Rng::with_seed(seed), least(), 0);
@@ -110,9 +110,9 @@ async fn an_apply_is_skipped_only_if_the_server_would_have_changed_nothing() {
             3 => drop(deployments.patch("a", &PatchParams::default(), &Patch::Strategic(theirs)).await),
             _ => {}
         }
-        let (sent, before) = (site.proxy.count(work()), deployments.get_opt("a").await.unwrap());
+        let (sent, before) = (site.count(Requests::writes()), deployments.get_opt("a").await.unwrap());
         writer.apply(&cx, serde_json::from_value(ours.clone()).unwrap()).await.unwrap();
-        if site.proxy.count(work()) == sent {
+        if site.count(Requests::writes()) == sent {
             skipped += 1;
             let as_us = PatchParams::apply("test/lender").force().dry_run();
             let would_be = deployments.patch("a", &as_us, &Patch::Apply(&ours)).await.unwrap();

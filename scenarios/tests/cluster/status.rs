@@ -43,9 +43,9 @@ impl Second {
 #[tokio::test]
 async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_a_conflict() {
     let site = Site::new().await;
-    site.cluster.apply_all((0..40).map(|number| Widget::with(&format!("w{number}"), "1"))).await.unwrap();
-    let _slow = site.proxy.inject(work(), Fault::DelayRequest(Duration::from_millis(50)));
-    let operator = site.run(site.operator::<First>().controller::<Second>());
+    site.apply_all((0..40).map(|number| Widget::with(&format!("w{number}"), "1"))).await.unwrap();
+    let _slow = site.inject(Requests::writes(), Fault::DelayRequest(Duration::from_millis(50)));
+    let operator = site.run(site.operator::<First>().controller::<Second>()).await;
     let is_whole = |status: &WidgetStatus| {
         status.seen.is_some() && status.other.is_some() && status.conditions.iter().count() == 2
     };
@@ -58,20 +58,21 @@ async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_
             .all(|widget| widget.status.as_ref().is_some_and(is_whole))
     })
     .await;
-    operator.stop().await;
-    let codes: Vec<_> = site.proxy.requests(work()).iter().map(|write| write.answer.unwrap().0).collect();
+    operator.stop().await.unwrap();
+    let codes: Vec<_> =
+        site.requests(Requests::writes()).iter().map(|write| write.answer.unwrap().0).collect();
     assert!(codes.contains(&409) && codes.iter().filter(|code| **code == 200).count() == 80, "{codes:?}");
-    assert_eq!((site.journal.entries("second Err"), site.log.lines_with("attempt=2")), (vec![], vec![]));
+    assert_eq!((site.journal.entries("second Err"), site.lines_with("attempt=2")), (vec![], vec![]));
 }
 
 /// R5
 #[tokio::test]
 async fn the_transition_time_moves_only_with_the_status_so_the_writes_stop() {
     let site = Site::new().await;
-    let _operator = site.start::<First>();
+    site.start::<First>().await;
     let ready_after = async |value: &str| {
         // A transition time is in whole seconds, and renewals are further apart.
-        more(&site.proxy, renewals(), 2).await;
+        site.more(renewals(), 2).await;
         site.widget("a", value).await;
         let widget = site.shows("a", value).await;
         let ready = widget.status.unwrap().conditions.get("Ready").unwrap().clone();
@@ -83,26 +84,26 @@ async fn the_transition_time_moves_only_with_the_status_so_the_writes_stop() {
     site.patch("a", json!({"metadata": {"labels": {"poke": "1"}}})).await;
     site.journal.has_many("first a 2", 2).await;
     assert!(ready_after("no").await > first);
-    assert_eq!(site.proxy.count(work()), 3);
+    assert_eq!(site.count(Requests::writes()), 3);
 }
 
 #[tokio::test]
 async fn a_status_never_lands_on_a_later_spec_or_a_namesake() {
     let site = Site::new().await;
-    site.cluster.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "old"))).await.unwrap();
+    site.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "old"))).await.unwrap();
     site.journal.close("first");
-    let _deaf = site.proxy.inject(resumed_watches_of("widgets"), Fault::Stall);
-    let _operator = site.start::<First>();
+    let _deaf = site.inject(resumed_watches_of("widgets"), Fault::Stall);
+    site.start::<First>().await;
     site.journal.has_many("first", 2).await;
     site.delete("replaced").await;
-    site.cluster.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "new"))).await.unwrap();
+    site.apply_all(["edited", "replaced"].map(|name| Widget::with(name, "new"))).await.unwrap();
     site.journal.open("first");
     site.shows("edited", "new").await;
     site.shows("replaced", "new").await;
     let landed =
-        site.proxy.requests(work()).into_iter().filter(|write| matches!(write.answer, Some((200, _))));
+        site.requests(Requests::writes()).into_iter().filter(|write| matches!(write.answer, Some((200, _))));
     assert!(landed.into_iter().all(|write| !write.body.contains("old")));
-    assert_eq!((site.log.lines_with("ERROR"), site.log.lines_with("WARN")), (vec![], vec![]));
+    assert_eq!((site.lines_with("ERROR"), site.lines_with("WARN")), (vec![], vec![]));
 }
 
 #[derive(Controller)]
@@ -123,13 +124,16 @@ async fn the_new_groups_status_stands_when_a_member_moves_during_its_old_groups_
     let site = Site::new().await;
     site.widget("a", "old").await;
     site.journal.close("group old of 1");
-    let _operator = site.start::<Grouped>();
+    site.start::<Grouped>().await;
     site.journal.has("group old of 1").await;
     site.widget("a", "new").await;
     site.shows("a", "new").await;
     site.journal.open("group old of 1");
     site.journal.has("group old of 0").await;
-    assert_eq!((site.widgets.get("a").await.unwrap().seen(), site.proxy.count(work())), (Some("new"), 1));
+    assert_eq!(
+        (site.widgets.get("a").await.unwrap().seen(), site.count(Requests::writes())),
+        (Some("new"), 1)
+    );
 }
 
 /// Publishes the address that a Service's annotation names, or with none withdraws any.
@@ -165,7 +169,7 @@ impl Balancer {
 #[tokio::test]
 async fn a_built_in_status_is_set_not_sent_again_after_a_restart_and_removed_whoever_owns_it() {
     let site = Site::new().await;
-    let services = Api::<Service>::default_namespaced(site.cluster.client());
+    let services = Api::<Service>::default_namespaced(site.client());
     let service = |annotations| {
         json!({
             "apiVersion": "v1", "kind": "Service", "metadata": {"name": "shop", "annotations": annotations},
@@ -175,16 +179,16 @@ async fn a_built_in_status_is_set_not_sent_again_after_a_restart_and_removed_who
     let address = async || services.get("shop").await.unwrap().status?.load_balancer?.ingress?.pop()?.ip;
     site.put(service(json!({"address": "192.0.2.1"}))).await;
     for start in 1..=2 {
-        let operator = site.start::<Balancer>();
+        let operator = site.start::<Balancer>().await;
         site.journal.has_many("balanced", start).await;
-        operator.stop().await;
+        operator.stop().await.unwrap();
     }
-    assert_eq!((address().await.as_deref(), site.proxy.count(work())), (Some("192.0.2.1"), 1));
+    assert_eq!((address().await.as_deref(), site.count(Requests::writes())), (Some("192.0.2.1"), 1));
 
     let theirs = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}});
     services.patch_status("shop", &PatchParams::default(), &Patch::Merge(theirs)).await.unwrap();
     site.put(service(json!({}))).await;
-    let _operator = site.start::<Balancer>();
+    site.start::<Balancer>().await;
     until("the address is withdrawn", async || address().await.is_none()).await;
 }
 
@@ -211,7 +215,7 @@ impl Showing {
 #[tokio::test]
 async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_success() {
     let site = Site::new().await;
-    let _operator = site.start::<Showing>();
+    site.start::<Showing>().await;
     let condition =
         async || site.widgets.get("a").await.unwrap().status?.conditions.get("Reconciled").cloned();
     site.widget("a", "1").await;
@@ -224,7 +228,7 @@ async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_
         let shown = condition().await.unwrap();
         assert_eq!((&*shown.status, &*shown.reason, &*shown.message), ("False", "ReconcileFailed", message));
     }
-    assert_eq!(site.proxy.count(work()), 3);
+    assert_eq!(site.count(Requests::writes()), 3);
     site.shows("a", "1").await;
     site.widget("a", "idle").await;
     until("the error is withdrawn", async || condition().await.is_none()).await;
@@ -269,7 +273,7 @@ async fn the_controllers_of_a_serial_group_run_one_hook_at_a_time() {
         site.widget(name, "").await;
         site.put(Shelf::with(name, "")).await;
     }
-    let _operator = site.run(site.operator::<OfWidgets>().controller::<OfShelves>());
+    site.run(site.operator::<OfWidgets>().controller::<OfShelves>()).await;
     site.journal.has_many("out", 6).await;
     assert_eq!(site.journal.entries(""), ["in", "out"].repeat(6));
 }

@@ -22,7 +22,7 @@ impl Leading {
         Ok(self.journal.note(format!("init {}", self.replica.0)))
     }
 
-    #[reconcile]
+    #[reconcile(concurrency = 1)]
     async fn run(&self, cx: &Cx, widget: &Widget, _: &usize) -> Result<()> {
         self.journal.note(format!("reconcile {} {}", self.replica.0, Key::of(widget)));
         if widget.spec.value == self.replica.0 {
@@ -79,7 +79,7 @@ fn replica(site: &Site, name: &'static str) -> Operator {
 #[tokio::test]
 async fn a_leader_task_starts_after_init_is_restarted_with_backoff_and_ends_with_the_term() {
     let site = Site::new().await;
-    let _a = site.run(replica(&site, "a"));
+    let _a = site.run(replica(&site, "a")).await;
     site.journal.has("task a term 1 attempt 3").await;
     let starts = [1, 2, 3]
         .map(|attempt| site.journal.times(&format!("task a term 1 attempt {attempt} holds true"))[0]);
@@ -97,9 +97,9 @@ async fn a_leader_task_starts_after_init_is_restarted_with_backoff_and_ends_with
 #[tokio::test]
 async fn a_standby_runs_only_what_is_marked_for_every_replica_until_the_leader_steps_down() {
     let site = Site::new().await;
-    let _a = site.run(replica(&site, "a").controller::<Everywhere>());
+    let _a = site.run(replica(&site, "a").controller::<Everywhere>()).await;
     site.journal.has("task a term 1 attempt 3").await;
-    let _b = site.run(replica(&site, "b").controller::<Everywhere>());
+    let _b = site.run(replica(&site, "b").controller::<Everywhere>()).await;
     site.widget("w", "").await;
     site.put(Shelf::with("top", "")).await;
     for entry in ["serving b", "everywhere a top", "everywhere b top", "reconcile a"] {
@@ -117,10 +117,10 @@ async fn a_standby_runs_only_what_is_marked_for_every_replica_until_the_leader_s
 #[tokio::test]
 async fn an_operator_can_choose_to_exit_when_it_loses_the_lock() {
     let site = Site::new().await;
-    let a = site.run(replica(&site, "a").exit_on_loss(true));
+    let a = site.run(replica(&site, "a").exit_on_loss(true)).await;
     site.journal.has("init a").await;
     site.usurp("test", "intruder").await;
-    assert!(a.ended().await.unwrap_err().to_string().contains("the lock was lost"));
+    assert!(last_words(&a).await.contains("the lock was lost"));
     assert_eq!(site.holder("test").await, "intruder");
 }
 
@@ -128,12 +128,12 @@ async fn an_operator_can_choose_to_exit_when_it_loses_the_lock() {
 async fn a_cold_standby_watches_nothing_until_it_leads() {
     let site = Site::new().await;
     site.widget("w", "").await;
-    let a = Running::new(replica(&site, "a"), site.cluster.config());
+    let a = site.run(replica(&site, "a")).await;
     site.journal.has("reconcile a").await;
-    let _b = site.run(replica(&site, "b").warm_standby(false));
-    more(&site.proxy, Requests::verb(Verb::Get).to("leases"), 2).await;
-    assert_eq!(site.proxy.count(Requests::all().to("widgets")), 0);
-    a.stop().await;
+    let b = site.run(replica(&site, "b").warm_standby(false)).await;
+    site.more(Requests::verb(Verb::Get).to("leases").by(&b), 2).await;
+    assert_eq!(site.count(Requests::all().to("widgets").by(&b)), 0);
+    a.stop().await.unwrap();
     site.journal.has("reconcile b").await;
 }
 
@@ -160,11 +160,11 @@ async fn deployments_with_a_lock_and_namespaces_each_share_a_cluster() {
     for namespace in ["default", "kube-public", "kube-system", "kube-node-lease"] {
         let mut widget = Widget::with("w", "");
         widget.metadata.namespace = Some(namespace.into());
-        until("the namespace is there", async || site.cluster.apply(&widget).await.is_ok()).await;
+        until("the namespace is there", async || site.apply(&widget).await.is_ok()).await;
     }
-    let _a = site.run(replica(&site, "a").lock(Lock::new("first")).watch_namespace("default"));
+    let _a = site.run(replica(&site, "a").lock(Lock::new("first")).watch_namespace("default")).await;
     let b = replica(&site, "b").controller::<Prying>().lock(Lock::new("second"));
-    let _b = site.run(b.watch_namespace("kube-public").watch_namespace("kube-system"));
+    let _b = site.run(b.watch_namespace("kube-public").watch_namespace("kube-system")).await;
     site.journal.has_many("reconcile", 3).await;
     assert_eq!(site.journal.entries("reconcile a"), ["reconcile a default/w"]);
     assert_eq!(
@@ -172,7 +172,5 @@ async fn deployments_with_a_lock_and_namespaces_each_share_a_cluster() {
         ["reconcile b kube-public/w", "reconcile b kube-system/w"]
     );
     assert_eq!(site.journal.entries("refused"), ["refused true"]);
-    assert!(
-        site.proxy.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace.is_some())
-    );
+    assert!(site.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace.is_some()));
 }

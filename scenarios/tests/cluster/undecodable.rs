@@ -19,7 +19,7 @@ async fn the_rest_are_served_and_each_bad_object_is_reported_until_it_is_deleted
     site.put(too_large("early")).await;
     site.widget("good", "1").await;
     site.widget("late", "1").await;
-    let (subject, _proxy) = site.replica(|command| command.args(SERVING)).await;
+    let subject = site.run(subject().args(SERVING)).await;
     site.shows("late", "1").await;
     site.put(too_large("late")).await;
     site.widget("good", "2").await;
@@ -92,8 +92,8 @@ async fn a_bad_object_never_passes_for_absent_and_readers_keep_its_last_good_ver
     let site = Site::new().await;
     site.put(too_large("early")).await;
     site.put(Widget::with("late", "good").on(&["top"])).await;
-    site.cluster.apply_all(["early", "late"].map(|name| Shelf::with(name, ""))).await.unwrap();
-    let _operator = site.start::<Reader>();
+    site.apply_all(["early", "late"].map(|name| Shelf::with(name, ""))).await.unwrap();
+    site.start::<Reader>().await;
     for entry in [
         "init 1 [1099511627776] [true, true]",
         "get early Err(Undecodable)",
@@ -141,7 +141,7 @@ async fn one_that_is_nested_too_deeply_and_waits_on_our_finalizer_is_reported_an
             if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let request = http::Request::builder().method(method).header("content-type", content_type);
         let request = request.uri(format!("/apis/test.example.com/v1/namespaces/default/nests{path}"));
-        site.cluster.client().request_text(request.body(body.into_bytes()).unwrap()).await.unwrap();
+        site.client().request_text(request.body(body.into_bytes()).unwrap()).await.unwrap();
     };
     let mut nest = Nest::new("deep", NestSpec { content: "here".into() });
     nest.metadata.finalizers = Some(vec!["test.example.com/keep".into()]);
@@ -155,7 +155,7 @@ async fn one_that_is_nested_too_deeply_and_waits_on_our_finalizer_is_reported_an
     .await;
     send("DELETE", "/deep", String::new()).await;
 
-    let _operator = site.start::<Keeper>();
+    site.start::<Keeper>().await;
     assert!(site.event("Undecodable").await.message.unwrap().contains("recursion limit"));
     assert!(
         site.event("FinalizerBlocked")

@@ -40,22 +40,22 @@ impl Curious {
 async fn keys_share_one_watch_which_stops_when_the_last_of_them_no_longer_opens_it() {
     let site = Site::new().await;
     site.widget("w", "1").await;
-    site.cluster.apply_all(["a", "b"].map(|name| Shelf::with(name, "read"))).await.unwrap();
-    let _operator = site.borrow::<Curious>().await;
+    site.apply_all(["a", "b"].map(|name| Shelf::with(name, "read"))).await.unwrap();
+    site.borrow::<Curious>().await;
     site.journal.has(r#"a ["1"]"#).await;
     site.journal.has(r#"b ["1"]"#).await;
     site.put(Shelf::with("a", "rest")).await;
     site.journal.has("a []").await;
     site.widget("w", "2").await;
     site.journal.has(r#"b ["2"]"#).await;
-    let open_watches = async || site.cluster.open_watches("test.example.com").await.unwrap();
-    assert_eq!((open_watches().await, site.proxy.count(Requests::verb(Verb::List).to("widgets"))), (2, 1));
+    let open_watches = || site.open_watches(Requests::all().of::<Widget>());
+    assert_eq!((open_watches(), site.count(Requests::verb(Verb::List).to("widgets"))), (1, 1));
 
     site.shelves.delete("b", &Default::default()).await.unwrap();
-    until("only the Shelves are watched", async || open_watches().await == 1).await;
+    until("the Widgets are watched no more", async || open_watches() == 0).await;
     site.put(Shelf::with("a", "read")).await;
     site.journal.has(r#"a ["2"]"#).await;
-    assert_eq!(site.log.lines_with("ERROR"), [""; 0]);
+    assert_eq!(site.lines_with("ERROR"), [""; 0]);
 }
 
 async fn next(subscription: &mut Subscription) -> String {
@@ -96,7 +96,7 @@ async fn a_user_hears_of_errors_and_may_let_it_retry_or_stop_it_and_a_stopped_wa
     let site = Site::new().await;
     site.widget("w", "1").await;
     let (_operator, Curious { watches, .. }, cx) = site.borrow().await;
-    let denied = site.proxy.inject(Requests::all().to("widgets"), Fault::Refuse(403));
+    let denied = site.inject(Requests::all().to("widgets"), Fault::Refuse(403));
     let watch = watches.open(&cx, widgets()).unwrap();
     let mut subscription = watch.subscribe();
     for _retry in 0..2 {
@@ -129,8 +129,7 @@ async fn it_shares_a_declared_watch_waits_for_an_absent_kind_and_refuses_an_impo
     site.put(Shelf::with("low", "")).await;
     site.journal.has("low").await;
     assert!(
-        site.proxy
-            .requests(Requests::all().to("shelves"))
+        site.requests(Requests::all().to("shelves"))
             .iter()
             .all(|request| !request.accept.contains("Metadata"))
     );
@@ -139,7 +138,7 @@ async fn it_shares_a_declared_watch_waits_for_an_absent_kind_and_refuses_an_impo
     let absent = watches.open(&cx, WatchSpec::cluster_scoped(&resource)).unwrap();
     synced(&absent).await;
     assert_eq!((absent.state(&cx), absent.list(&cx).unwrap().len()), (WatchState::Absent, 0));
-    assert_eq!(site.proxy.count(Requests::all().to("racks")), 0);
+    assert_eq!(site.count(Requests::all().to("racks")), 0);
     resource.plural = "../v1/secrets".into();
     assert!(watches.open(&cx, WatchSpec::cluster_scoped(&resource)).is_err());
 }

@@ -29,11 +29,11 @@ impl Restless {
 #[tokio::test]
 async fn a_key_is_not_woken_by_its_own_writes_whether_the_reply_or_the_event_comes_first() {
     let site = Site::new().await;
-    let _operator = site.start::<Restless>();
+    site.start::<Restless>().await;
     site.widget("a", "").await;
     site.shows("a", "1").await;
     let slow = Fault::DelayReply(std::time::Duration::from_millis(200));
-    let _replies_come_last = site.proxy.inject(Requests::writes().except("leases"), slow);
+    let _replies_come_last = site.inject(Requests::writes(), slow);
     for name in ["b", "c"] {
         site.widget(name, "").await;
         site.shows(name, "1").await;
@@ -44,16 +44,16 @@ async fn a_key_is_not_woken_by_its_own_writes_whether_the_reply_or_the_event_com
 #[tokio::test]
 async fn status_and_children_go_by_apply_under_the_controllers_name_with_no_unset_field() {
     let site = Site::new().await;
-    let _operator = site.start::<Restless>();
+    site.start::<Restless>().await;
     site.widget("a", "").await;
     let widget = site.shows("a", "1").await;
-    let writes = site.proxy.requests(Requests::writes().except("leases"));
+    let writes = site.requests(Requests::writes());
     assert_eq!(
         writes.iter().map(|write| &*write.resource).collect::<Vec<_>>(),
         ["configmaps", "widgets/status"]
     );
     for write in &writes {
-        assert!(write.query.contains(&("fieldManager".into(), "test/restless".into())), "{write:?}");
+        assert_eq!(write.parameter("fieldManager"), Some("test/restless"));
         assert!(!write.body.contains("null") && !write.body.contains("spec"), "{}", write.body);
     }
     let child = site.configs.get("a").await.unwrap();
@@ -65,7 +65,7 @@ async fn status_and_children_go_by_apply_under_the_controllers_name_with_no_unse
 #[tokio::test]
 async fn a_child_that_changes_or_goes_runs_its_owner_again() {
     let site = Site::new().await;
-    let _operator = site.start::<Restless>();
+    site.start::<Restless>().await;
     site.widget("a", "").await;
     site.shows("a", "1").await;
     site.put(config_map("a", &[("run", "edited")])).await;
@@ -83,7 +83,7 @@ async fn conditions_are_a_map_list_so_another_managers_condition_stays() {
     let theirs =
         json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "status": {"conditions": [condition]}});
     site.widgets.patch_status("a", &PatchParams::apply("auditor"), &Patch::Apply(theirs)).await.unwrap();
-    let _operator = site.start::<Restless>();
+    site.start::<Restless>().await;
     let conditions = site.shows("a", "1").await.status.unwrap().conditions;
     assert!(conditions.is_true("Audited") && conditions.is_true("Ready"));
 }
@@ -119,7 +119,7 @@ impl Clerk {
 #[tokio::test]
 async fn a_writer_creates_applies_patches_and_deletes_but_never_hits_a_namesake() {
     let site = Site::new().await;
-    let _operator = site.start::<Clerk>();
+    site.start::<Clerk>().await;
     site.journal.has("late").await;
     let expected = [
         "again true",

@@ -18,13 +18,13 @@ impl<T> Loan<T> {
 }
 
 impl Site {
-    pub async fn borrow<C: Controller + Hooks>(&self) -> (Running, C, Cx) {
+    pub async fn borrow<C: Controller + Hooks>(&self) -> (Replica, C, Cx) {
         self.borrow_from(self.operator::<C>()).await
     }
 
-    pub async fn borrow_from<T: Send + 'static>(&self, operator: Operator) -> (Running, T, Cx) {
+    pub async fn borrow_from<T: Send + 'static>(&self, operator: Operator) -> (Replica, T, Cx) {
         let (sender, mut loans) = mpsc::unbounded_channel();
-        let running = self.run(operator.given(Loan::<T>(sender)));
+        let running = self.run(operator.given(Loan::<T>(sender))).await;
         let (handles, cx) = eventually("the task starts", async || loans.recv().await).await;
         (running, handles, cx)
     }

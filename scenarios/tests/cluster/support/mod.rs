@@ -2,9 +2,8 @@
 
 mod journal;
 mod loan;
-mod log;
 
-use std::process::Command;
+use std::ops::Deref;
 
 pub use k8s_openapi::api::{
     coordination::v1::Lease,
@@ -12,16 +11,18 @@ pub use k8s_openapi::api::{
 };
 pub use kube::Api;
 use kube::api::{Patch, PatchParams};
+use operator_core::Hooks;
 pub use operator_core::prelude::*;
-use operator_core::{Hooks, RunError};
 pub use operator_scenarios::*;
-pub use operator_testing::{ControlPlane, Fault, Process, Proxy, Requests, Signal, Verb, eventually, until};
+pub use operator_testing::{
+    Binary, Cluster, ClusterBuilder, Fault, Process, Replica, Requests, Signal, Verb, eventually, until,
+};
+use parking_lot::Mutex;
 use serde_json::Value;
 pub use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-pub use self::{journal::Journal, loan::Loan, log::Log};
+pub use self::{journal::Journal, loan::Loan};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
@@ -39,16 +40,8 @@ pub fn renewals() -> Requests {
     Requests::verb(Verb::Update).to("leases")
 }
 
-/// Every write but those of the election.
-pub fn work() -> Requests {
-    Requests::writes().except("leases")
-}
-
-/// Waits until `count` more such requests have passed.
-pub async fn more(proxy: &Proxy, requests: Requests, count: usize) {
-    let goal = proxy.count(requests.clone()) + count;
-    until(&format!("{count} more of {requests:?} are sent"), async || proxy.count(requests.clone()) >= goal)
-        .await;
+pub fn subject() -> Binary {
+    Binary::new(SUBJECT)
 }
 
 pub fn watches_of(resource: &str) -> Requests {
@@ -87,30 +80,45 @@ pub async fn metric(subject: &Process, name: &str) -> Option<f64> {
 }
 
 pub struct Site {
-    pub log: Log,
     pub journal: Journal,
-    pub proxy: Proxy,
     pub widgets: Api<Widget>,
     pub shelves: Api<Shelf>,
     pub configs: Api<ConfigMap>,
     pub leases: Api<Lease>,
-    pub cluster: ControlPlane,
+    /// Also those that have ended.
+    replicas: Mutex<Vec<Replica>>,
+    cluster: Cluster,
+}
+
+impl Deref for Site {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+/// The tests name the namespace `default`, and count on being alone.
+pub fn local() -> ClusterBuilder {
+    Cluster::builder().local()
 }
 
 impl Site {
     pub async fn new() -> Self {
-        Self::on(ControlPlane::builder().crd::<Widget>().crd::<Shelf>().start().await.unwrap()).await
+        Self::on(local().crd::<Widget>().crd::<Shelf>()).await
     }
 
-    pub async fn on(cluster: ControlPlane) -> Self {
+    pub async fn on(setup: ClusterBuilder) -> Self {
+        let cluster = setup.start().await.unwrap();
+        let (widgets, shelves, configs, leases) =
+            (cluster.api(), cluster.api(), cluster.api(), cluster.api());
         Self {
-            log: Log::of_this_thread(),
             journal: Journal::default(),
-            proxy: cluster.proxy().await.unwrap(),
-            widgets: Api::default_namespaced(cluster.client()),
-            shelves: Api::all(cluster.client()),
-            configs: Api::default_namespaced(cluster.client()),
-            leases: Api::default_namespaced(cluster.client()),
+            widgets,
+            shelves,
+            configs,
+            leases,
+            replicas: Mutex::default(),
             cluster,
         }
     }
@@ -120,20 +128,31 @@ impl Site {
         Operator::new("test").given(self.journal.clone()).controller::<C>()
     }
 
-    pub fn start<C: Controller + Hooks>(&self) -> Running {
-        self.run(self.operator::<C>())
+    pub async fn start<C: Controller + Hooks>(&self) -> Replica {
+        self.run(self.operator::<C>()).await
     }
 
-    pub fn run(&self, operator: Operator) -> Running {
-        Running::new(operator, self.proxy.config())
+    pub async fn run(&self, operator: impl Into<operator_testing::Subject>) -> Replica {
+        let replica = self.cluster.run(operator).await.unwrap();
+        self.replicas.lock().push(replica.clone());
+        replica
     }
 
-    /// Starts `subject` behind a proxy of its own.
-    pub async fn replica(&self, prepare: impl FnOnce(&mut Command) -> &mut Command) -> (Process, Proxy) {
-        let proxy = self.cluster.proxy().await.unwrap();
-        let mut command = Command::new(SUBJECT);
-        prepare(command.env("KUBECONFIG", proxy.kubeconfig()));
-        (self.cluster.spawn(command).unwrap(), proxy)
+    /// The lines of all logs that have `text`.
+    pub fn lines_with(&self, text: &str) -> Vec<String> {
+        let logs: String = self.replicas.lock().iter().map(|replica| replica.log()).collect();
+        logs.lines().filter(|line| line.contains(text)).map(str::to_owned).collect()
+    }
+
+    pub async fn logged(&self, text: &str) {
+        until(&format!("a log has {text:?}"), async || !self.lines_with(text).is_empty()).await;
+    }
+
+    /// Waits until `count` more such requests have passed.
+    pub async fn more(&self, requests: Requests, count: usize) {
+        let goal = self.count(requests.clone()) + count;
+        until(&format!("{count} more of {requests} are sent"), async || self.count(requests.clone()) >= goal)
+            .await;
     }
 
     pub async fn put(&self, object: impl serde::Serialize) -> Value {
@@ -154,8 +173,7 @@ impl Site {
 
     /// Waits until the Widget's `status.seen` is that.
     pub async fn shows(&self, name: &str, seen: &str) -> Widget {
-        let found = async || self.widgets.get(name).await.ok().filter(|widget| widget.seen() == Some(seen));
-        eventually(&format!("{name} shows {seen:?}"), found).await
+        self.wait_for(name, |widget: &Widget| widget.seen() == Some(seen)).await.unwrap()
     }
 
     /// Waits for an Event with that reason.
@@ -189,7 +207,12 @@ impl Site {
             .create_subresource("token", "limited", &Default::default(), &json!({"spec": {}}))
             .await
             .unwrap();
-        self.cluster.kubeconfig_with_token(reply["status"]["token"].as_str().unwrap()).unwrap()
+        let mut kubeconfig: Value =
+            serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap();
+        kubeconfig["users"][0]["user"]["token"] = reply["status"]["token"].clone();
+        let file = self.folder().join(format!("limited-{}", fastrand::u64(..)));
+        std::fs::write(&file, kubeconfig.to_string()).unwrap();
+        file
     }
 
     /// The holder of the Lease, or nothing once it is released.
@@ -206,26 +229,8 @@ pub fn config_map(name: &str, data: &[(&str, &str)]) -> ConfigMap {
     config_map
 }
 
-/// An operator in this process.
-pub struct Running {
-    shutdown: CancellationToken,
-    task: AbortOnDropHandle<Result<(), RunError>>,
-}
-
-impl Running {
-    pub fn new(operator: Operator, config: kube::Config) -> Self {
-        let shutdown = CancellationToken::new();
-        let task = tokio::spawn(operator.run(config, shutdown.clone().cancelled_owned()));
-        Self { shutdown, task: AbortOnDropHandle::new(task) }
-    }
-
-    pub async fn stop(self) {
-        self.shutdown.cancel();
-        self.ended().await.unwrap();
-    }
-
-    pub async fn ended(self) -> Result<(), RunError> {
-        until("the operator ends", async || self.task.is_finished()).await;
-        self.task.await.unwrap()
-    }
+/// Waits until `replica` has stopped by itself, with a failure, and returns its last error.
+pub async fn last_words(replica: &Replica) -> String {
+    assert_eq!(replica.exited().await.code(), Some(1));
+    replica.log().rsplit_once(" ERROR ").unwrap().1.trim_end().to_owned()
 }

@@ -1,0 +1,45 @@
+//! Counts the objects of every installed CRD, with watches that start and stop as the CRDs do.
+
+use k8s_openapi::{
+    api::core::v1::ConfigMap,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd,
+};
+use operator_core::{WatchSpec, prelude::*};
+
+#[derive(Controller)]
+struct Counting {
+    watches: Watches,
+    #[handle(own_namespace, fields = "metadata.name=inventory")]
+    published: Cache<ConfigMap>,
+    writer: Writer<ConfigMap>,
+}
+
+#[hooks]
+impl Counting {
+    /// Each watch runs for as long as this goes on opening it.
+    #[reconcile_all(changes = [spec], debounce = "100ms", max_wait = "1s")]
+    async fn count(&self, cx: &Cx, crds: &Group<Crd>) -> Result<()> {
+        let published = self.published.get(cx, Key::new(cx.operator_namespace(), "inventory"))?;
+        let mut inventory = ConfigMap::default();
+        inventory.metadata.name = Some("inventory".into());
+        inventory.metadata.namespace = Some(cx.operator_namespace().into());
+        for crd in crds {
+            let watch =
+                WatchSpec::of_crd(crd).map(|spec| self.watches.open(cx, spec.metadata_only())).transpose()?;
+            let counted =
+                watch.and_then(|watch| watch.list(cx).ok()).map(|objects| objects.len().to_string());
+            // A kind that cannot be counted just now keeps its last number, and holds up no other.
+            let last = || published.as_ref()?.data.as_ref()?.get(&crd.name_any()).cloned();
+            if let Some(count) = counted.or_else(last) {
+                inventory.data.get_or_insert_default().insert(crd.name_any(), count);
+            }
+        }
+        self.writer.apply(cx, inventory).await?;
+        Ok(())
+    }
+}
+
+/// The operator, for `main` and for tests.
+pub fn operator() -> Operator {
+    Operator::new("inventory").controller::<Counting>()
+}

@@ -1,0 +1,39 @@
+//! Kinds that fill up, with each fault at each write.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_testing::{Cluster, Result, State, Sweep};
+
+use crate::fruit::*;
+
+/// Nothing is deleted here, so a number that falls or goes comes from a watch that had not caught up.
+fn no_number_falls(state: &State) {
+    let numbers = |state: &State| {
+        state.get::<ConfigMap>("inventory").and_then(|inventory| inventory.data).unwrap_or_default()
+    };
+    for (kind, before) in numbers(&state.before()) {
+        assert!(numbers(state).get(&kind) >= Some(&before), "the number of {kind} has fallen from {before}");
+    }
+}
+
+#[tokio::test]
+async fn no_fault_publishes_a_count_from_a_watch_that_has_not_caught_up() -> Result {
+    let setup = Cluster::builder()
+        .local()
+        .object(&crd("apple", "v1"))
+        .object(&crd("pear", "v1"))
+        .operator(inventory::operator);
+    let scenario = async |cluster: &Cluster| {
+        for (kind, counts) in [("apple", [1, 0]), ("pear", [1, 1])] {
+            cluster.settle().await?;
+            cluster.apply(&object(kind, "v1", "a")).await?;
+            cluster.settle().await?;
+            assert!(has_counts(
+                &cluster.get("inventory").await?,
+                &[("apple", counts[0]), ("pear", counts[1])]
+            ));
+        }
+        Ok(())
+    };
+    assert!(!Sweep::on(setup).run(no_number_falls, scenario).await?.cases.is_empty());
+    Ok(())
+}

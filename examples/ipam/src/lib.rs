@@ -1,0 +1,68 @@
+//! Hands out IPv4 addresses, and rebuilds who holds which before it hands out any.
+
+pub mod api;
+mod ledger;
+mod legacy;
+
+use operator_core::prelude::*;
+
+use crate::{api::*, ledger::*};
+
+#[derive(Controller)]
+#[controller(spans_namespaces)]
+struct Allocator {
+    pools: Cache<Pool>,
+    claims: Cache<Claim>,
+    status: StatusWriter<Claim>,
+    new_pools: Writer<Pool>,
+    migration: Flags<legacy::Migration>,
+}
+
+#[hooks]
+impl Allocator {
+    #[on_elected]
+    async fn migrate(&self, cx: &LiveCx) -> Result<()> {
+        for pool in self.migration.pools()? {
+            self.new_pools.create_if_absent(cx, pool).await?;
+        }
+        Ok(())
+    }
+
+    #[on_init]
+    async fn rebuild(&self, cx: &Cx) -> Result<Ledger> {
+        Ok(Ledger::of(self.claims.list(cx)))
+    }
+
+    #[reconcile]
+    async fn assign(&self, cx: &Cx, claim: &Claim, ledger: &mut Ledger) -> Result<()> {
+        let pool = self.pools.get(cx, &claim.spec.pool)?;
+        let Some(answer) = ledger.reserve(claim, pool.as_deref()) else { return Ok(()) };
+        if answer == Answer::PoolFull {
+            cx.wait_for(&claim.spec.pool);
+        }
+        Ok(self.status.set(cx, claim, answer.into()).await?)
+    }
+
+    #[on_gone]
+    async fn release(&self, cx: &Cx, claim: &Gone<Claim>, ledger: &mut Ledger) -> Result<()> {
+        let Some(address) = ledger.release(claim.uid()) else { return Ok(()) };
+        for pool in self.pools.list(cx).decoded().iter().filter(|pool| pool.contains(address)) {
+            cx.notify_one(pool.name_any());
+        }
+        Ok(())
+    }
+
+    #[finalize(IN_USE)]
+    async fn drain(&self, cx: &Cx, pool: &Pool, ledger: &Ledger) -> Result<Cleanup> {
+        if ledger.draws_on(pool) {
+            cx.wait_for(pool.name_any());
+            return Ok(Cleanup::Pending);
+        }
+        Ok(Cleanup::Done)
+    }
+}
+
+/// The operator, for `main` and for tests.
+pub fn operator() -> Operator {
+    Operator::new("ipam").crd::<Pool>().crd::<Claim>().controller::<Allocator>()
+}

@@ -1,0 +1,40 @@
+//! Two Routes that want one host, with each fault at each write.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_testing::{Cluster, Result, State, Sweep};
+use router::api::Route;
+
+use crate::{file_in, reason, route, router};
+
+/// No Route is called accepted before the file serves it, and the file never lacks one that is.
+fn the_file_is_whole(state: &State) {
+    let file = state.get::<ConfigMap>("edge-nginx").map(file_in).unwrap_or_default();
+    for route in state.list::<Route>() {
+        let (reason, is_served) = (reason(&route.status), file.contains(&route.spec.backend));
+        assert!(reason != "Accepted" || is_served, "{} is accepted and not served", route.spec.backend);
+    }
+    assert!(
+        file.matches("server_name shop.example.com;").count() <= 1
+            && file.matches('{').count() == file.matches('}').count()
+    );
+}
+
+#[tokio::test]
+async fn no_fault_publishes_half_a_file_or_gives_a_host_to_the_wrong_route() -> Result {
+    let [older, newer] = [("z-older", "192.0.2.1:80"), ("a-newer", "192.0.2.2:80")]
+        .map(|(name, backend)| route(name, "shop.example.com", "/", backend));
+    let setup = Cluster::builder().operator(router::operator).object(&router("edge", 8080)).object(&older);
+    let scenario = async |cluster: &Cluster| {
+        cluster.settle().await?;
+        cluster.apply(&newer).await?;
+        cluster.settle().await?;
+        assert_eq!(reason(&cluster.get::<Route>("a-newer").await?.status), "Conflict");
+        cluster.delete::<Route>("z-older").await?;
+        cluster.settle().await?;
+        assert_eq!(reason(&cluster.get::<Route>("a-newer").await?.status), "Accepted");
+        assert!(!file_in(cluster.get("edge-nginx").await?).contains("192.0.2.1"));
+        Ok(())
+    };
+    assert_eq!(Sweep::on(setup).run(the_file_is_whole, scenario).await?.missed, [""; 0]);
+    Ok(())
+}

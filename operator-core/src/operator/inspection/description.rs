@@ -1,0 +1,96 @@
+//! What an operator needs from a cluster.
+
+#![allow(missing_docs, reason = "the names are those of Kubernetes")]
+
+use k8s_openapi::api::rbac::v1::PolicyRule;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    cache::catalog::Namespaces,
+    election::LockType,
+    operator::{Operator, rights::Rights},
+    vocabulary::{kind::KindInfo, need::Need},
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub name: String,
+    /// The operator's own.
+    pub namespace: String,
+    pub crds: Vec<Value>,
+    /// Those that it reads or writes.
+    pub kinds: Vec<KindName>,
+    pub roles: Vec<Role>,
+    pub lock: Option<LockName>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KindName {
+    pub api_version: String,
+    pub kind: String,
+    pub plural: String,
+    pub is_namespaced: bool,
+    /// Whether it has a CRD.
+    pub is_custom: bool,
+    /// Whether a controller waits for that CRD.
+    pub is_awaited: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Role {
+    /// `None` for the whole cluster.
+    pub namespace: Option<String>,
+    pub rules: Vec<PolicyRule>,
+}
+
+/// A Lease in the operator's own namespace, and perhaps a ConfigMap of the same name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LockName {
+    pub name: String,
+    pub has_config_map: bool,
+}
+
+/// `default_namespace` is that of its kubeconfig. The error lists the mistakes in its declarations.
+pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Description, String> {
+    operator.check()?;
+    let Operator { declarations, blueprints, candidacy, .. } = operator;
+    let own = candidacy.lock.namespace.as_deref().unwrap_or(default_namespace);
+    let namespaces = Namespaces { own: own.into(), watched: operator.watched.clone() };
+    let has_election = operator.leader_elect && blueprints.iter().any(|blueprint| !blueprint.every_replica);
+    let lock = has_election.then_some(&candidacy.lock);
+    let rules = Rights::of(&declarations.needs, &namespaces, lock).rules().into_iter();
+
+    let is_awaited = |kind: &KindInfo| {
+        let mut stores = blueprints.iter().flat_map(|blueprint| &blueprint.stores);
+        !kind.is_built_in()
+            && stores.any(|(id, is_required)| {
+                *is_required && *declarations.catalog.view_of(*id).source.kind == *kind
+            })
+    };
+    let kinds = declarations.needs.iter().filter_map(|need| match need {
+        Need::Watch(view) => Some(&view.source.kind),
+        Need::OnRead(kind, _) | Need::Anywhere(kind, _) => Some(kind),
+        Need::Within(..) | Need::AnyKind | Need::Events => None,
+    });
+    Ok(Description {
+        name: operator.name.clone(),
+        namespace: own.into(),
+        crds: operator.crds.iter().map(|crd| json!(crd)).collect(),
+        kinds: Vec::from_iter(kinds.map(|kind| KindName {
+            api_version: kind.api_version.clone(),
+            kind: kind.kind.to_string(),
+            plural: kind.plural.clone(),
+            is_namespaced: kind.namespaced,
+            is_custom: !kind.is_built_in(),
+            is_awaited: is_awaited(kind),
+        })),
+        roles: rules
+            .map(|(shard, rules)| Role { namespace: shard.as_deref().map(str::to_owned), rules })
+            .collect(),
+        lock: lock.map(|lock| LockName {
+            name: lock.name.clone(),
+            has_config_map: lock.lock_type == LockType::ConfigMapsLeases,
+        }),
+    })
+}

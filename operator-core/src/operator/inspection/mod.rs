@@ -1,0 +1,65 @@
+//! What `operator-testing` needs from inside an operator. It is no part of the public API.
+//!
+//! [`describe`] says what an operator needs from a cluster. An [`Inspector`] says what a running one is
+//! doing, and steers its queues. An [`Auditor`] checks its runs. The [`link`] carries that to another thread or process.
+
+mod auditor;
+mod description;
+mod inspector;
+pub mod link;
+
+use std::sync::{Arc, atomic::AtomicU64};
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::Value;
+use tokio::runtime::Handle;
+
+pub use self::{
+    auditor::{Auditor, Findings},
+    description::{Description, KindName, LockName, Role, describe},
+    inspector::{Inspector, Mark, Status, WatchStatus},
+};
+use super::{Operator, RunError};
+use crate::{
+    client::connect::Connector,
+    context::term::{Calendar, now},
+    runtime::activity::Simulation,
+    vocabulary::selectors::Selectors,
+};
+pub use crate::{
+    context::witness::{Step, Witness},
+    vocabulary::{digest::of_objects as digest, intent::Intent},
+};
+
+/// As [`Operator::run`], with the hooks on a runtime of their own as in [`Operator::main`].
+pub async fn run(
+    operator: Operator,
+    hooks: Handle,
+    config: kube::Config,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), RunError> {
+    let connector = Connector::new(config, &operator.name);
+    operator.run_hooks_on(hooks, connector, shutdown).await
+}
+
+/// Runs with no election and no rate limit, and sends every request to `stand_in`. Each term takes the
+/// next of `tokens` as its fencing token. The clock starts at `time`, and follows tokio's.
+pub async fn run_in_memory(
+    operator: Operator,
+    stand_in: kube::Client,
+    tokens: Arc<AtomicU64>,
+    time: Timestamp,
+) -> Result<(), RunError> {
+    let _ =
+        operator.activity.simulation.set(Simulation { tokens, calendar: Calendar::Simulated(time, now()) });
+    let operator = operator.leader_elect(false).rate_limit(0.0, 1);
+    operator.run_hooks_on(Handle::current(), Connector::in_memory(stand_in), std::future::pending()).await
+}
+
+/// Whether an object matches a label and a field selector, as a query spells them.
+pub fn matcher(labels: &str, fields: &str) -> Result<impl Fn(&Value) -> bool + use<>, String> {
+    let selectors = Selectors::parse(labels, fields)?;
+    Ok(move |object: &Value| {
+        selectors.admit(|path| path.iter().try_fold(object, |value, name| value.get(name)).cloned())
+    })
+}

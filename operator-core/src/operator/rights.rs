@@ -1,0 +1,185 @@
+//! The rights that follow from an operator's declarations: a pure function, with no cluster at hand.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::{
+    api::{
+        coordination::v1::Lease,
+        core::v1::{ConfigMap, Event},
+        rbac::v1::PolicyRule,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+
+use crate::{
+    cache::{catalog::Namespaces, store::Shard},
+    election::{Lock, LockType},
+    vocabulary::{
+        kind::KindInfo,
+        need::{Action, Need},
+        verb::Verb,
+        view::View,
+    },
+};
+
+const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
+
+/// One verb on one resource. `None` is every namespace, or every name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Right {
+    namespace: Shard,
+    group: String,
+    resource: String,
+    name: Option<String>,
+    verb: Verb,
+}
+
+impl Right {
+    fn includes(&self, other: &Self) -> bool {
+        self.verb == other.verb
+            && (self.namespace.is_none() || self.namespace == other.namespace)
+            && (self.name.is_none() || self.name == other.name)
+            && (self.resource == "*" || (&self.group, &self.resource) == (&other.group, &other.resource))
+    }
+}
+
+pub(super) struct Rights<'a> {
+    needs: &'a [Need],
+    namespaces: &'a Namespaces,
+    granted: BTreeSet<Right>,
+}
+
+impl<'a> Rights<'a> {
+    /// There is no `lock` without an election.
+    pub(super) fn of(needs: &'a [Need], namespaces: &'a Namespaces, lock: Option<&Lock>) -> Self {
+        let mut rights = Self { needs, namespaces, granted: BTreeSet::new() };
+        needs.iter().for_each(|need| rights.meet(need));
+        lock.into_iter().for_each(|lock| rights.allow_lock(lock));
+        rights
+    }
+
+    /// The rules for each namespace, and under `None` for the whole cluster. None is implied by another.
+    pub(super) fn rules(&self) -> BTreeMap<Shard, Vec<PolicyRule>> {
+        let is_implied = |right| self.granted.iter().any(|other| other != right && other.includes(right));
+        let mut verbs = BTreeMap::<_, Vec<_>>::new();
+        for right in self.granted.iter().filter(|right| !is_implied(right)) {
+            let Right { namespace, group, resource, name, verb } = right;
+            verbs.entry((namespace, group, resource, name)).or_default().push(verb.to_string());
+        }
+        let mut rules = BTreeMap::<_, Vec<_>>::new();
+        for ((namespace, group, resource, name), verbs) in verbs {
+            rules.entry(namespace.clone()).or_default().push(PolicyRule {
+                api_groups: Some(vec![group.clone()]),
+                resources: Some(vec![resource.clone()]),
+                resource_names: name.clone().map(|name| vec![name]),
+                verbs,
+                non_resource_urls: None,
+            });
+        }
+        rules
+    }
+
+    fn meet(&mut self, need: &Need) {
+        match need {
+            Need::Watch(view) => self.allow_watch(view),
+            Need::Within(view, action) => {
+                self.allow(&view.source.kind, &self.shards(view), view.source.selectors.name(), action);
+            }
+            Need::OnRead(kind, action) if self.views_of(kind).next().is_some() => {
+                for view in Vec::from_iter(self.views_of(kind)) {
+                    self.meet(&Need::Within(view.clone(), action.clone()));
+                }
+            }
+            Need::OnRead(kind, action) | Need::Anywhere(kind, action) => {
+                let mut shards = self.usual_shards(kind);
+                shards.extend(self.views_of(kind).flat_map(|view| self.shards(view)));
+                self.allow(kind, &shards, None, action);
+                // A write of a cached kind is followed by a read, if its reply does not show the object.
+                let may_be_cached = self.views_of(kind).next().is_some()
+                    || self.needs.iter().any(|need| matches!(need, Need::AnyKind));
+                if may_be_cached && action.verbs.iter().any(|verb| !verb.is_read()) {
+                    self.allow(kind, &shards, None, &Action::on_object(&[Verb::Get]));
+                }
+            }
+            // A `get` of everything would include `pods/exec` and `nodes/proxy`.
+            Need::AnyKind => self.granted.extend([Verb::List, Verb::Watch].map(|verb| Right {
+                namespace: None,
+                group: "*".into(),
+                resource: "*".into(),
+                name: None,
+                verb,
+            })),
+            Need::Events => self.allow_events(&self.usual_shards(&KindInfo::of::<Event>())),
+        }
+    }
+
+    /// A cache also watches its kind's CRD, and reports in Events what does not decode.
+    fn allow_watch(&mut self, view: &View) {
+        let (kind, shards) = (&view.source.kind, self.shards(view));
+        self.allow(kind, &shards, view.source.selectors.name(), &Action::on_object(READ));
+        if !kind.is_built_in() {
+            let (crds, action) =
+                (KindInfo::of::<CustomResourceDefinition>(), Action::on_object(&[Verb::List, Verb::Watch]));
+            self.allow(&crds, &[None], Some(&kind.to_string()), &action);
+        }
+        // The Events of an object that has no namespace go to this one.
+        self.allow_events(&if kind.namespaced { shards } else { vec![Some("default".into())] });
+    }
+
+    fn allow_events(&mut self, shards: &[Shard]) {
+        self.allow(&KindInfo::of::<Event>(), shards, None, &Action::on_object(&[Verb::Create, Verb::Patch]));
+    }
+
+    fn allow_lock(&mut self, lock: &Lock) {
+        let own = [Some(self.namespaces.own.clone())];
+        let mut objects = vec![(KindInfo::of::<Lease>(), &[Verb::Get, Verb::Watch, Verb::Update][..])];
+        if lock.lock_type == LockType::ConfigMapsLeases {
+            objects.push((KindInfo::of::<ConfigMap>(), &[Verb::Get, Verb::Update]));
+        }
+        for (kind, verbs) in objects {
+            self.allow(&kind, &own, Some(&lock.name), &Action::on_object(verbs));
+            // A POST has no name in its path, so no rule with a name allows it.
+            self.allow(&kind, &own, None, &Action::on_object(&[Verb::Create]));
+        }
+    }
+
+    fn allow(&mut self, kind: &KindInfo, shards: &[Shard], name: Option<&str>, action: &Action) {
+        let resource = match &action.subresource {
+            Some(subresource) => format!("{}/{subresource}", kind.plural),
+            None => kind.plural.clone(),
+        };
+        for namespace in shards {
+            self.granted.extend(action.verbs.iter().map(|&verb| Right {
+                namespace: namespace.clone(),
+                group: kind.group.clone(),
+                resource: resource.clone(),
+                name: name.map(str::to_owned),
+                verb,
+            }));
+        }
+    }
+
+    fn shards(&self, view: &View) -> Vec<Shard> {
+        view.shards(&self.namespaces.own, &self.namespaces.watched)
+    }
+
+    /// The watched namespaces and the operator's own.
+    fn usual_shards(&self, kind: &KindInfo) -> Vec<Shard> {
+        let Namespaces { own, watched } = self.namespaces;
+        if watched.is_empty() || !kind.namespaced {
+            return vec![None];
+        }
+        watched.iter().map(|name| Some(name.as_str().into())).chain([Some(own.clone())]).collect()
+    }
+
+    fn views_of<'k>(&self, kind: &'k KindInfo) -> impl Iterator<Item = &'a View> + use<'a, 'k> {
+        self.needs.iter().filter_map(move |need| match need {
+            Need::Watch(view)
+                if (&view.source.kind.group, &view.source.kind.plural) == (&kind.group, &kind.plural) =>
+            {
+                Some(view)
+            }
+            _ => None,
+        })
+    }
+}

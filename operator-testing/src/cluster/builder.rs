@@ -1,0 +1,248 @@
+//! Choosing a cluster, and setting it up.
+
+use std::{env, path::PathBuf, sync::Arc, time::Duration};
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, CustomResourceExt, ResourceExt};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Cluster, Host, existing::Visit, writes::WriteLog};
+use crate::{
+    control_plane::{Recipe, pool::Loan, servers::Choices},
+    error::{Context, Error, Result, plainly},
+    naming::{self, Territory},
+    objects::Objects,
+    replica::subject::Subject,
+    sandbox::{Sandbox, random_hex},
+    wait::PATIENCE,
+};
+
+/// How a [`Cluster`] is to be set up.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ClusterBuilder {
+    pub(crate) operator: Option<Subject>,
+    pub(crate) sources_of_crds: Vec<Subject>,
+    objects: Vec<Result<Value, String>>,
+    choices: Choices,
+    is_local: bool,
+    is_dedicated: bool,
+    existing: Option<PathBuf>,
+    pub(crate) rules: Rules,
+}
+
+/// What a test expects of its operator.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) has_all_rights: bool,
+    pub(crate) second_pass: bool,
+    pub(crate) patience: Duration,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { has_all_rights: false, second_pass: true, patience: PATIENCE }
+    }
+}
+
+impl ClusterBuilder {
+    /// Installs the CRDs of `operator`, and starts one replica of it once the rest is in place.
+    pub fn operator(self, operator: impl Into<Subject>) -> Self {
+        let operator = operator.into();
+        Self { operator: Some(operator.clone()), ..self }.crds_of(operator)
+    }
+
+    /// Installs the CRDs of `operator`, which the test will [run](Cluster::run) by itself.
+    pub fn crds_of(mut self, operator: impl Into<Subject>) -> Self {
+        self.sources_of_crds.push(operator.into());
+        self
+    }
+
+    /// Installs the CRD of `K`.
+    pub fn crd<K: CustomResourceExt>(self) -> Self {
+        self.object(&K::crd())
+    }
+
+    /// Applies an object of any kind before the operator starts. CRDs go first, and then the rest in order.
+    pub fn object(mut self, object: &impl Serialize) -> Self {
+        self.objects.push(naming::to_json(object).map_err(|error| error.0));
+        self
+    }
+
+    /// Also runs the garbage collector and the namespace controller. Without them, no child goes with
+    /// its owner, and a deleted namespace stays. An existing cluster is taken to have them.
+    pub fn garbage_collection(mut self, garbage_collection: bool) -> Self {
+        self.choices.garbage_collection = garbage_collection;
+        self
+    }
+
+    /// Runs this release of Kubernetes, such as `1.33` or `1.33.4`. The default is what
+    /// `OPERATOR_TESTING_KUBERNETES` says, or else whichever is [found](crate::programs).
+    pub fn kubernetes(mut self, release: impl Into<String>) -> Self {
+        self.choices.kubernetes = Some(release.into());
+        self
+    }
+
+    /// Passes kube-apiserver one more flag, such as `--feature-gates=...`.
+    pub fn apiserver_flag(mut self, flag: impl Into<String>) -> Self {
+        self.choices.apiserver_flags.push(flag.into());
+        self
+    }
+
+    /// Runs this etcd, and not the one that would be found.
+    pub fn etcd(mut self, program: impl Into<PathBuf>) -> Self {
+        self.choices.etcd = Some(program.into());
+        self
+    }
+
+    /// Uses a local control plane, whatever `USE_EXISTING_CLUSTER` says. So do the options that choose
+    /// something about the servers.
+    pub fn local(self) -> Self {
+        Self { is_local: true, ..self }
+    }
+
+    /// Starts a new local control plane, which ends with the cluster and serves no other test.
+    pub fn dedicated(self) -> Self {
+        Self { is_dedicated: true, ..self }
+    }
+
+    /// Uses the cluster of this kubeconfig's current context, as `USE_EXISTING_CLUSTER=true` does for the user's.
+    pub fn existing(self, kubeconfig: impl Into<PathBuf>) -> Self {
+        Self { existing: Some(kubeconfig.into()), ..self }
+    }
+
+    /// Lets the operator do anything. By default it has only the rights that its declarations imply.
+    pub fn all_rights(mut self) -> Self {
+        self.rules.has_all_rights = true;
+        self
+    }
+
+    /// Whether [`Cluster::settle`] runs every key again and fails if that writes, as by default.
+    pub fn second_pass(mut self, second_pass: bool) -> Self {
+        self.rules.second_pass = second_pass;
+        self
+    }
+
+    /// How long the cluster's waits go on before they fail. The default is two minutes.
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.rules.patience = patience;
+        self
+    }
+
+    /// Sets the cluster up. A new control plane takes a few seconds, and a used one a fraction of that.
+    pub async fn start(self) -> Result<Cluster> {
+        let operator = self.operator.clone();
+        let cluster = self.prepare(WriteLog::default()).await?;
+        if let Some(operator) = operator {
+            cluster.run(operator).await?;
+        }
+        Ok(cluster)
+    }
+
+    /// All but starting the operator.
+    pub(crate) async fn prepare(mut self, mut writes: WriteLog) -> Result<Cluster> {
+        let objects: Vec<_> =
+            std::mem::take(&mut self.objects).into_iter().collect::<Result<_, _>>().map_err(Error)?;
+        let (mut crds, objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(naming::is_crd);
+        for operator in &self.sources_of_crds {
+            // A CRD that the test gives takes the place of the operator's.
+            let mut its_own = operator.describe("default").await?.crds;
+            its_own
+                .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
+            crds.extend(its_own);
+        }
+        let (host, access) = if self.is_for_existing_cluster()? {
+            let visit = Visit::begin(self.existing.as_deref(), &mut writes).await?;
+            let mut access = visit.access.clone();
+            access.namespace = format!("operator-test-{}", random_hex::<4>()?);
+            (Host::Existing { _visit: visit }, access)
+        } else {
+            let loan = self.borrow(crds.clone()).await?;
+            let access = loan.plane().access().clone();
+            (Host::Local(loan), access)
+        };
+        let (sandbox, writes, config) = (Sandbox::new()?, Arc::new(writes), access.config().await?);
+        let client = writes.noting(Client::try_from(config.clone()).cannot("make a client")?, 0);
+        let namespaces =
+            Api::<Namespace>::all(client.clone()).list_metadata(&Default::default()).await.map_err(plainly);
+        let mut foreign =
+            Vec::from_iter(namespaces.cannot("list the namespaces")?.iter().map(ResourceExt::name_any));
+        // A new API server may not have made all of its own yet.
+        foreign.extend(["kube-system", "kube-public", "kube-node-lease"].map(str::to_owned));
+        let cluster = Cluster {
+            territory: Territory { own: access.namespace.clone(), foreign },
+            kubeconfig: sandbox.write("kubeconfig", access.to_json().to_string())?,
+            collects_garbage: self.choices.garbage_collection || matches!(host, Host::Existing { .. }),
+            installed: crds
+                .iter()
+                .map(|crd| naming::text_at(crd, "/metadata/name").to_owned())
+                .collect::<Vec<_>>()
+                .into(),
+            objects: Objects::new(client.clone()),
+            rules: self.rules,
+            fleet: Default::default(),
+            traffic: Arc::default(),
+            accounts: Default::default(),
+            has_shown_logs: Default::default(),
+            writes,
+            access,
+            config,
+            client,
+            sandbox,
+            host,
+        };
+        if let Host::Existing { .. } = cluster.host {
+            let name = cluster.namespace();
+            cluster
+                .apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
+                .await?;
+            cluster.apply_all(&crds).await?;
+        }
+        for object in &objects {
+            cluster.apply(object).await?;
+        }
+        Ok(cluster)
+    }
+
+    /// A test that has chosen something about the servers needs local ones, whatever the environment says.
+    fn is_for_existing_cluster(&self) -> Result<bool> {
+        let is_particular = self.is_local
+            || self.is_dedicated
+            || Choices { garbage_collection: false, ..self.choices.clone() } != Choices::default();
+        if self.existing.is_some() && is_particular {
+            let options = "`local`, `dedicated`, `kubernetes`, `apiserver_flag` or `etcd`";
+            return Err(Error(format!("an existing cluster cannot be combined with {options}. Remove one")));
+        }
+        let is_asked_for =
+            match env::var("USE_EXISTING_CLUSTER").unwrap_or_default().trim().to_lowercase().as_str() {
+                "true" | "1" => true,
+                "false" | "0" | "" => false,
+                other => {
+                    return Err(Error(format!("USE_EXISTING_CLUSTER is {other:?}. Set it to true or false")));
+                }
+            };
+        Ok(self.existing.is_some() || (is_asked_for && !is_particular))
+    }
+
+    async fn borrow(&self, crds: Vec<Value>) -> Result<Loan> {
+        let mut choices = self.choices.clone();
+        let release = choices.kubernetes.or_else(|| env::var("OPERATOR_TESTING_KUBERNETES").ok());
+        choices.kubernetes =
+            release.filter(|release| !release.is_empty()).map(|release| checked(&release)).transpose()?;
+        let recipe = Recipe { choices, crds };
+        if self.is_dedicated { Loan::dedicated(recipe).await } else { Loan::shared(recipe).await }
+    }
+}
+
+/// It becomes part of a package's name and of a folder's.
+fn checked(release: &str) -> Result<String> {
+    let plain = release.trim().trim_start_matches('v');
+    let numbers = Vec::from_iter(plain.split('.'));
+    let is_number = |number: &&str| !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit());
+    if matches!(numbers.len(), 2 | 3) && numbers.iter().all(is_number) {
+        Ok(plain.to_owned())
+    } else {
+        Err(Error(format!("{release:?} is not a release of Kubernetes. Write one as in 1.33 or 1.33.4")))
+    }
+}

@@ -1,0 +1,122 @@
+//! A test's turn on a cluster that is there already.
+//!
+//! An operator sees the whole cluster, so the tests of one machine take turns. Each removes what it
+//! and its operator created, and nothing else.
+
+use std::{
+    fs::File,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::Path,
+};
+
+use kube::{
+    Api, Client,
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, Preconditions},
+    config::Kubeconfig,
+};
+use serde_json::json;
+
+use super::writes::{Journal, Write, WriteLog};
+use crate::{
+    error::{Context, Error, Result},
+    kubeconfig::Access,
+    naming::Address,
+    wait::{PATIENCE, poll},
+};
+
+pub(super) struct Visit {
+    pub(super) access: Access,
+    writes: Journal,
+    /// Dropped after the cleaning.
+    _turn: File,
+}
+
+impl Visit {
+    /// With no `kubeconfig`, it takes the user's.
+    pub(super) async fn begin(kubeconfig: Option<&Path>, writes: &mut WriteLog) -> Result<Self> {
+        let access =
+            Access::of_current_context(kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from))?;
+        let server = access.server();
+        let client = access.plain_client().await?;
+        let version = tokio::time::timeout(PATIENCE / 4, client.apiserver_version()).await;
+        version.map_err(|_| Error("no answer".into())).and_then(|version| Ok(version?)).map_err(|error| {
+            Error(format!("cannot reach the existing cluster at {server} ({error}). Start it, or unset USE_EXISTING_CLUSTER"))
+        })?;
+
+        let mut hasher = DefaultHasher::new();
+        server.hash(&mut hasher);
+        let user = rustix::process::getuid().as_raw();
+        let path =
+            std::env::temp_dir().join(format!("operator-testing-{user}-{:016x}.lock", hasher.finish()));
+        let turn = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .cannot(format_args!("open {}", path.display()))?;
+        let turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn))
+            .await
+            .cannot("wait for a turn")?;
+        Ok(Self { access, writes: writes.journal(), _turn: turn.cannot("wait for a turn")? })
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let (access, writes) = (&self.access, self.writes.lock().clone());
+        // The test's own runtime may have only the thread that is dropping this.
+        let clean = || {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .cannot("start a runtime")?;
+            runtime.block_on(remove_what_was_created(access, &writes))
+        };
+        if let Ok(Err(error)) = std::thread::scope(|scope| scope.spawn(clean).join()) {
+            eprintln!("operator-testing: {error}");
+        }
+    }
+}
+
+/// The newest goes first, so that objects go before their CRDs and namespaces.
+async fn remove_what_was_created(access: &Access, writes: &[Write]) -> Result {
+    let client = Client::try_from(access.config().await?).cannot("make a client")?;
+    let mut left = Vec::new();
+    for write in writes.iter().rev() {
+        let Some(uid) = &write.created else { continue };
+        if let Err(error) = remove(&client, write, uid).await {
+            left.push(format!("\n- {} {}: {error}", write.address.plural, write.address.key()));
+        }
+    }
+    left.is_empty().then_some(()).ok_or(left.concat()).cannot("remove these from the existing cluster")
+}
+
+async fn remove(client: &Client, Write { api_version, address, .. }: &Write, uid: &str) -> Result {
+    let Address { group, plural, namespace, name } = address.clone();
+    let version = api_version.rsplit('/').next().unwrap_or_default().to_owned();
+    let (is_namespace, is_crd) = (plural == "namespaces", plural == "customresourcedefinitions");
+    let resource =
+        ApiResource { group, version, api_version: api_version.clone(), kind: String::new(), plural };
+    let api: Api<DynamicObject> = match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    };
+    let ours = Preconditions { uid: Some(uid.into()), resource_version: None };
+    match api.delete(&name, &DeleteParams::background().preconditions(ours)).await {
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(()),
+        // The namespace controller takes its time, and no later test has the same name.
+        Ok(_) if is_namespace => return Ok(()),
+        result => drop(result?),
+    }
+    let is_gone = async || match api.get_metadata_opt(&name).await {
+        Ok(Some(found)) if found.metadata.uid.as_deref() == Some(uid) => {
+            // The operator has stopped, so nobody else would take its finalizers off.
+            let patch = Patch::Merge(json!({"metadata": {"uid": uid, "finalizers": null}}));
+            if !is_crd {
+                let _ = api.patch_metadata(&name, &Default::default(), &patch).await;
+            }
+            None
+        }
+        found => Some(found.map(drop).map_err(Error::from)),
+    };
+    poll(PATIENCE / 2, is_gone).await.unwrap_or_else(|| Err(Error("it does not go".into())))
+}

@@ -1,0 +1,176 @@
+//! The replicas of a cluster: starting them, and failing over.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
+use kube::{Api, Config, api::Patch};
+use operator_core::inspection::Description;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{Cluster, account::all_rights};
+use crate::{
+    error::{Error, Result},
+    kubeconfig::Access,
+    naming::text_at,
+    proxy::{gateway::Gateway, relay::Relay, requests::Requests},
+    replica::{Plan, Replica, subject::Subject},
+};
+
+const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
+
+#[derive(Default)]
+pub(super) struct Fleet {
+    /// All that were ever started, in order.
+    replicas: Mutex<Vec<Replica>>,
+    /// Those of clients that are no replicas.
+    gateways: Mutex<Vec<Gateway>>,
+    started: AtomicUsize,
+    /// How many replicas are about to start, so that having none is no error.
+    coming: AtomicUsize,
+}
+
+/// Counts as a replica that is about to start, for as long as it is kept.
+pub(crate) struct Coming<'a>(&'a AtomicUsize);
+
+impl Drop for Coming<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Fleet {
+    pub(super) fn all(&self) -> Vec<Replica> {
+        self.replicas.lock().clone()
+    }
+
+    pub(super) fn is_expecting(&self) -> bool {
+        self.coming.load(SeqCst) > 0
+    }
+}
+
+/// A test may still hold a replica.
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.replicas.get_mut().iter().for_each(Replica::kill);
+    }
+}
+
+impl Cluster {
+    /// Starts one more replica of `operator`, after installing those of its CRDs that the test has not.
+    ///
+    /// It does not wait until the replica leads or stands by: [`settle`](Self::settle) does.
+    pub async fn run(&self, operator: impl Into<Subject>) -> Result<Replica> {
+        let (subject, _coming) = (operator.into(), self.expect_replica());
+        let description = subject.describe(self.namespace()).await?;
+        for crd in &description.crds {
+            if !self.installed.lock().iter().any(|name| name == text_at(crd, "/metadata/name")) {
+                self.apply(crd).await?;
+            }
+        }
+        self.create_namespaces([description.namespace.as_str()].into_iter()).await?;
+        let roles = if self.rules.has_all_rights { all_rights() } else { description.roles.clone() };
+        let token = self.token_for(&roles).await?;
+        let number = self.fleet.started.fetch_add(1, SeqCst) + 1;
+        let (gateway, access) = self.open_gateway(&token, Some((number, &description))).await?;
+        let plan = Plan { number, subject, description, gateway, traffic: self.traffic.clone() };
+        let replica = Replica::start(plan, &access, &self.sandbox).await?;
+        self.fleet.replicas.lock().push(replica.clone());
+        Ok(replica)
+    }
+
+    /// The replicas that have not ended, oldest first.
+    pub fn replicas(&self) -> Vec<Replica> {
+        self.fleet.all().into_iter().filter(|replica| replica.status().is_none()).collect()
+    }
+
+    /// Waits until a replica leads, and returns it.
+    pub async fn leader(&self) -> Result<Replica> {
+        self.wait("a replica leads", async || {
+            for replica in self.fleet.all().into_iter().filter(Replica::is_active) {
+                if replica.leads().await {
+                    return Ok(Ok(replica));
+                }
+            }
+            self.check_some_replica_runs().map(|()| Err("none does".into()))
+        })
+        .await
+    }
+
+    /// Crashes the leader, and lets its lock expire at once. Unless there is a standby, a new replica starts.
+    pub async fn fail_over(&self) -> Result {
+        self.replace(&self.leader().await?).await
+    }
+
+    /// A configuration with every right, whose requests are counted and faulted as a replica's are. It is
+    /// for code that is no [`Operator`](operator_core::Operator).
+    pub async fn proxied_config(&self) -> Result<Config> {
+        let (gateway, access) = self.open_gateway(&self.token_for(&all_rights()).await?, None).await?;
+        self.fleet.gateways.lock().push(gateway);
+        access.config().await
+    }
+
+    pub(crate) fn replica(&self, number: usize) -> Option<Replica> {
+        self.fleet.all().into_iter().find(|replica| replica.number() == number)
+    }
+
+    pub(crate) fn expect_replica(&self) -> Coming<'_> {
+        self.fleet.coming.fetch_add(1, SeqCst);
+        Coming(&self.fleet.coming)
+    }
+
+    pub(crate) async fn replace(&self, victim: &Replica) -> Result {
+        let _coming = self.expect_replica();
+        victim.crash().await;
+        let is_fellow =
+            |other: &Replica| other.is_active() && other.description().name == victim.description().name;
+        let has_standby = victim.description().lock.is_some() && self.fleet.all().iter().any(is_fellow);
+        self.expire_lock(victim).await?;
+        if !has_standby {
+            self.run(victim.subject().clone()).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_some_replica_runs(&self) -> Result {
+        if self.replicas().is_empty() && !self.fleet.is_expecting() {
+            return Err(Error("no operator is running. Start one with `Cluster::run`".into()));
+        }
+        Ok(())
+    }
+
+    /// Waiting out the lease would prove only that `dead` can write no more, which is known.
+    async fn expire_lock(&self, dead: &Replica) -> Result {
+        let Description { namespace, lock: Some(lock), .. } = dead.description() else { return Ok(()) };
+        let writes = self
+            .traffic
+            .requests(&Requests::writes().of::<Lease>().named(&format!("{namespace}/{}", lock.name)));
+        if writes.iter().rfind(|write| write.is_success()).is_none_or(|last| last.sender != dead.number()) {
+            return Ok(());
+        }
+        if lock.has_config_map {
+            let vacant = json!({"holderIdentity": "", "leaseDurationSeconds": 1}).to_string();
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {LEADER_ANNOTATION: vacant}}}));
+            Api::<ConfigMap>::namespaced(self.client(), namespace)
+                .patch(&lock.name, &Default::default(), &patch)
+                .await?;
+        }
+        let patch = Patch::Merge(json!({"spec": {"holderIdentity": "", "leaseDurationSeconds": 1}}));
+        Api::<Lease>::namespaced(self.client(), namespace)
+            .patch(&lock.name, &Default::default(), &patch)
+            .await?;
+        Ok(())
+    }
+
+    async fn open_gateway(
+        &self,
+        token: &str,
+        replica: Option<(usize, &Description)>,
+    ) -> Result<(Gateway, Access)> {
+        let anonymous = self.access.with_token(None).plain_client().await?;
+        let upstream = self.writes.noting(anonymous, replica.map_or(0, |(number, _)| number));
+        let gateway = Gateway::open(Relay::new(self.traffic.clone(), upstream, replica)).await?;
+        let access = self.access.with_token(Some(token)).at(&gateway.url);
+        Ok((gateway, access))
+    }
+}

@@ -1,0 +1,137 @@
+//! Reading and changing objects as the test, with every right.
+
+use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject},
+};
+use operator_core::Kind;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Cluster;
+use crate::{
+    error::{Context, Error, Result, plainly},
+    naming::{self, Address},
+};
+
+/// The scope of a kind. Nothing else can implement it.
+pub trait Scope: Sized {
+    fn api<K: Kind<Scope = Self>>(client: Client) -> Api<K>;
+}
+
+impl Scope for NamespaceResourceScope {
+    fn api<K: Kind<Scope = Self>>(client: Client) -> Api<K> {
+        Api::default_namespaced(client)
+    }
+}
+
+impl Scope for ClusterResourceScope {
+    fn api<K: Kind<Scope = Self>>(client: Client) -> Api<K> {
+        Api::all(client)
+    }
+}
+
+/// An object is named as `namespace/name`, or by its name alone if it is in the cluster's
+/// [`namespace`](Self::namespace) or has none.
+impl Cluster {
+    /// Creates or updates an object of any kind by server-side apply, and returns it as the server has it.
+    /// For a CRD, it waits until the kind is served.
+    ///
+    /// As in any apply, a status is passed over. Write one through [`api`](Self::api).
+    pub async fn apply(&self, object: &impl Serialize) -> Result<Value> {
+        let object = naming::to_json(object)?;
+        let applied = self.objects.apply(&object).await?;
+        if naming::is_crd(&object) {
+            self.installed.lock().push(naming::text_at(&object, "/metadata/name").into());
+        }
+        Ok(applied)
+    }
+
+    /// Applies many objects, several at a time and in no order.
+    pub async fn apply_all<T: Serialize>(&self, objects: impl IntoIterator<Item = T>) -> Result {
+        let apply = async |object: T| self.apply(&object).await.map(drop);
+        futures::stream::iter(objects).map(apply).buffer_unordered(8).try_collect().await
+    }
+
+    /// The object of that name. It is an error if there is none.
+    pub async fn get<K: Kind>(&self, name: &str) -> Result<K> {
+        match self.find::<K>(name).await? {
+            Some(object) => naming::decode(&object),
+            None => Err(self.with_evidence(Error(format!("there is no {} {name}", K::kind(&())))).await),
+        }
+    }
+
+    /// Whether there is an object of that name.
+    pub async fn has<K: Kind>(&self, name: &str) -> Result<bool> {
+        Ok(self.find::<K>(name).await?.is_some())
+    }
+
+    /// Every object of the kind, in the order of namespaces and names. The namespaces that were there
+    /// before the test, such as `kube-system`, are left out.
+    pub async fn list<K: Kind>(&self) -> Result<Vec<K>> {
+        let api = Api::<DynamicObject>::all_with(self.client(), &ApiResource::erase::<K>(&()));
+        let list = api.list(&Default::default()).await.map_err(plainly);
+        let mut objects = list.cannot(format_args!("list {}", K::plural(&())))?.items;
+        objects.retain(|object| self.territory.includes(object.metadata.namespace.as_ref()));
+        objects.sort_by_cached_key(|object| (object.namespace(), object.name_any()));
+        objects.iter().map(|object| naming::decode(&json!(object))).collect()
+    }
+
+    /// Deletes the object of that name. One with finalizers stays until they come off.
+    pub async fn delete<K: Kind>(&self, name: &str) -> Result {
+        let (api, address) = self.dynamic_api::<K>(name);
+        let deleted = api.delete(&address.name, &DeleteParams::background()).await.map_err(plainly);
+        deleted.map(drop).cannot(format_args!("delete {} {name}", K::kind(&())))
+    }
+
+    /// For all else: kube's own API for the kind, in the cluster's namespace if the kind has namespaces.
+    pub fn api<K: Kind<Scope: Scope>>(&self) -> Api<K> {
+        K::Scope::api(self.client())
+    }
+
+    /// Waits until there is an object of that name for which `condition` holds, and returns it.
+    ///
+    /// If that takes too long, the error shows the object, the operator's last errors and its log.
+    pub async fn wait_for<K: Kind>(&self, name: &str, condition: impl Fn(&K) -> bool) -> Result<K> {
+        self.wait(&format!("{} {name} meets the condition", K::kind(&())), async || {
+            let Some(object) = self.find::<K>(name).await? else { return Ok(Err("there is none".into())) };
+            Ok(naming::decode(&object).ok().filter(&condition).ok_or_else(|| show::<K>(&object)))
+        })
+        .await
+    }
+
+    /// As [`wait_for`](Self::wait_for), until there is no object of that name.
+    pub async fn wait_until_gone<K: Kind>(&self, name: &str) -> Result {
+        let is_gone =
+            async || Ok(self.find::<K>(name).await?.map_or(Ok(()), |object| Err(show::<K>(&object))));
+        self.wait(&format!("{} {name} is gone", K::kind(&())), is_gone).await
+    }
+
+    async fn find<K: Kind>(&self, name: &str) -> Result<Option<Value>> {
+        let (api, address) = self.dynamic_api::<K>(name);
+        match api.get(&address.name).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            found => {
+                Ok(Some(json!(found.map_err(plainly).cannot(format_args!("get {} {name}", K::kind(&())))?)))
+            }
+        }
+    }
+
+    fn dynamic_api<K: Kind>(&self, name: &str) -> (Api<DynamicObject>, Address) {
+        let (resource, address) = (ApiResource::erase::<K>(&()), Address::of::<K>(name, self.namespace()));
+        match &address.namespace {
+            Some(namespace) => (Api::namespaced_with(self.client(), namespace, &resource), address),
+            None => (Api::all_with(self.client(), &resource), address),
+        }
+    }
+}
+
+fn show<K: Kind>(object: &Value) -> String {
+    let object = naming::presentable(object, Address::of::<K>("", "").is_secret());
+    format!(
+        "it is:\n\n{}",
+        serde_saphyr::to_string(&object).unwrap_or_else(|_| object.to_string()).trim_end()
+    )
+}

@@ -1,0 +1,217 @@
+//! Waiting until the operator has seen everything and has nothing left to do.
+//!
+//! No quiet period is involved. Each replica says that it is idle and what its caches held then. If
+//! the API server lists just that afterwards, nothing is on its way.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt};
+use kube::api::ObjectMeta;
+use operator_core::inspection::{self, Status, WatchStatus, link::Question};
+use serde::Deserialize;
+
+use super::{Cluster, waiting::Progress};
+use crate::{
+    checks,
+    error::{Context, Error, Result},
+    replica::Replica,
+};
+
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+
+/// A key that waits for a retry is hurried this often,
+const HURRY_EVERY: Duration = Duration::from_millis(250);
+/// and is given up after this many times.
+const MOST_HURRIES: u32 = 16;
+
+/// How long the failures of one wait have lasted.
+struct Retries {
+    hurries: u32,
+    hurried_at: Instant,
+    init_failures_before: Option<u32>,
+}
+
+impl Cluster {
+    /// Waits until the operator has seen every write so far, and has nothing left to do until a change or a timer.
+    ///
+    /// Backoffs are cut short. It does not wait for timers, for tasks, or for a replica that is frozen or cut off.
+    ///
+    /// It fails if a key or an init keeps failing, if a right is missing, or if a key loops. Then it runs every
+    /// key once more, and fails if that [second pass](crate::ClusterBuilder::second_pass) writes anything.
+    pub async fn settle(&self) -> Result {
+        let mut audited = HashSet::new();
+        self.come_to_rest(&mut audited).await?;
+        if !self.rules.second_pass {
+            return Ok(());
+        }
+        self.ask_all(Question::PassAgain).await;
+        let statuses = self.come_to_rest(&mut audited).await?;
+        match statuses.iter().try_for_each(|(_, status)| checks::second_pass(&status.findings)) {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.with_evidence(error).await),
+        }
+    }
+
+    /// `audited` has the numbers of the replicas whose runs are being counted.
+    async fn come_to_rest(&self, audited: &mut HashSet<usize>) -> Result<Vec<(Replica, Status)>> {
+        let mut retries = Retries { hurries: 0, hurried_at: Instant::now(), init_failures_before: None };
+        self.wait("the operator settles", async || {
+            self.check_some_replica_runs()?;
+            let was_expecting = self.fleet.is_expecting();
+            for replica in self.fleet.all().iter().filter(|replica| replica.is_active()) {
+                if audited.insert(replica.number()) {
+                    replica.ask(Question::Audit).await;
+                }
+            }
+            let statuses = self.ask_all(Question::Status(self.writes.marks())).await;
+            statuses.iter().try_for_each(|(_, status)| checks::no_loop(&status.findings))?;
+            if let Err(unrest) = self.check_idle(&statuses, &mut retries).await? {
+                return Ok(Err(unrest));
+            }
+            let lag = self.check_current(&statuses).await?;
+            let is_changing = was_expecting
+                || self.fleet.is_expecting()
+                || statuses.iter().any(|(replica, _)| !replica.is_active());
+            Ok(lag.and(if is_changing {
+                Err("a replica is starting or ending".into())
+            } else {
+                Ok(statuses)
+            }))
+        })
+        .await
+    }
+
+    async fn ask_all(&self, question: Question) -> Vec<(Replica, Status)> {
+        let mut statuses = Vec::new();
+        for replica in self.fleet.all().into_iter().filter(Replica::is_active) {
+            // One that is ending is not idle.
+            let answer = tokio::time::timeout(crate::wait::PATIENCE, replica.ask(question.clone())).await;
+            statuses.push((replica, answer.ok().flatten().unwrap_or_default()));
+        }
+        statuses
+    }
+
+    async fn check_idle(
+        &self,
+        statuses: &[(Replica, Status)],
+        retries: &mut Retries,
+    ) -> Result<Progress<()>> {
+        let most =
+            |count: fn(&Status) -> u32| statuses.iter().map(|(_, status)| count(status)).max().unwrap_or(0);
+        let (init_failures, key_failures) =
+            (most(|status| status.init_failures), most(|status| status.key_failures));
+        checks::init_recovers(
+            init_failures.saturating_sub(*retries.init_failures_before.get_or_insert(init_failures)),
+        )?;
+        for (replica, status) in statuses {
+            let lock_of = |replica: &Replica| {
+                let operator = replica.description();
+                (operator.namespace.clone(), operator.lock.as_ref().map(|lock| lock.name.clone()))
+            };
+            if !status.is_idle || replica.is_meant_to_end() {
+                return Ok(Err(format!("{replica} is still at work")));
+            } else if !statuses
+                .iter()
+                .any(|(other, status)| status.leads && lock_of(other) == lock_of(replica))
+            {
+                return Ok(Err("no replica leads".into()));
+            }
+        }
+        if statuses.is_empty() {
+            return Ok(Err("every replica is frozen or cut off".into()));
+        } else if key_failures == 0 {
+            return Ok(Ok(()));
+        } else if retries.hurries.min(key_failures) >= MOST_HURRIES {
+            return Err(checks::keeps_failing(key_failures));
+        } else if retries.hurried_at.elapsed() >= HURRY_EVERY {
+            self.ask_all(Question::Hurry).await;
+            (retries.hurries, retries.hurried_at) = (retries.hurries + 1, Instant::now());
+        }
+        Ok(Err("a key waits to be tried again".into()))
+    }
+
+    async fn check_current(&self, statuses: &[(Replica, Status)]) -> Result<Progress<()>> {
+        let watches = Vec::from_iter(
+            statuses
+                .iter()
+                .filter(|(replica, status)| status.leads || !replica.is_lagging())
+                .flat_map(|(replica, status)| status.watches.iter().map(move |watch| (replica, watch))),
+        );
+        let lag = |replica: &Replica, watch: &WatchStatus| {
+            format!("{replica} has yet to see a change to {}", watch.title)
+        };
+        if let Some((replica, watch)) = watches.iter().find(|(_, watch)| watch.is_behind) {
+            return Ok(Err(lag(replica, watch)));
+        }
+        let lists = Vec::from_iter(watches.iter().map(|(_, watch)| self.list_metadata(&watch.path)));
+        let lists: Vec<_> = futures::stream::iter(lists).buffered(8).try_collect().await?;
+        for ((replica, watch), list) in watches.iter().zip(&lists) {
+            let stamps = list.as_ref().map(|list| {
+                list.iter().map(|meta| {
+                    [&meta.uid, &meta.resource_version].map(|text| text.as_deref().unwrap_or_default())
+                })
+            });
+            if stamps.map(inspection::digest) != watch.contents {
+                return Ok(Err(lag(replica, watch)));
+            }
+        }
+        self.check_collected(&Vec::from_iter(lists.into_iter().flatten().flatten())).await
+    }
+
+    /// `None` if the kind is not served.
+    async fn list_metadata(&self, path: &str) -> Result<Option<Vec<ObjectMeta>>> {
+        #[derive(Deserialize)]
+        struct Item {
+            metadata: ObjectMeta,
+        }
+        #[derive(Deserialize)]
+        struct List {
+            items: Option<Vec<Item>>,
+        }
+        let request = http::Request::get(path).header(http::header::ACCEPT, METADATA_LIST).body(Vec::new());
+        match self.client.request::<List>(request.cannot("make a request")?).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            list => {
+                let List { items } = list.map_err(Error::from).cannot(format_args!("list {path}"))?;
+                Ok(Some(items.into_iter().flatten().map(|item| item.metadata).collect()))
+            }
+        }
+    }
+
+    /// What the garbage collector is about to do to the operator's objects counts as a write so far.
+    async fn check_collected(&self, objects: &[ObjectMeta]) -> Result<Progress<()>> {
+        let mut living: HashSet<_> = objects.iter().filter_map(|meta| meta.uid.clone()).collect();
+        let children =
+            objects.iter().filter(|meta| self.collects_garbage && meta.deletion_timestamp.is_none());
+        for child in children {
+            for owner in child.owner_references.iter().flatten() {
+                if living.contains(&owner.uid) {
+                    continue;
+                }
+                // The collector leaves a child alone while its owner's kind is unknown.
+                let Ok(api) =
+                    self.objects.api(&owner.api_version, &owner.kind, child.namespace.as_deref()).await
+                else {
+                    continue;
+                };
+                if api
+                    .get_metadata_opt(&owner.name)
+                    .await?
+                    .is_none_or(|found| found.metadata.uid.as_ref() != Some(&owner.uid))
+                {
+                    let name = child.name.as_deref().unwrap_or_default();
+                    return Ok(Err(format!(
+                        "the garbage collector has yet to deal with {name}, whose {} is gone",
+                        owner.kind
+                    )));
+                }
+                living.insert(owner.uid.clone());
+            }
+        }
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,135 @@
+//! Taking a control plane back to how it started, by deleting keys in etcd.
+//!
+//! That needs no list of kinds, and passes over finalizers. The API server follows etcd through its watches.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::servers::Servers;
+use crate::{
+    error::{Context, Error, Result},
+    wait::{PATIENCE, poll},
+};
+
+/// What the servers write by themselves, whenever they like. It is left alone.
+const HOUSEKEEPING: &[&str] = &[
+    "configmaps/kube-system/extension-apiserver-authentication",
+    "configmaps/kube-system/kube-apiserver-legacy-service-account-token-tracking",
+    "leases/kube-system/apiserver-",
+    "leases/kube-system/kube-apiserver-",
+    "masterleases/",
+    "peerserverleases/",
+    "services/specs/default/kubernetes",
+    "ipaddresses/10.0.0.1",
+    "servicecidrs/kubernetes",
+];
+
+/// What changes how the API server behaves. It would go on doing so for a moment after it was deleted.
+const CONFIGURATION: &[&str] = &[
+    "apiextensions.k8s.io/",
+    "apiregistration.k8s.io/",
+    "flowschemas/",
+    "limitranges/",
+    "mutating",
+    "prioritylevelconfigurations/",
+    "resourcequotas/",
+    "validating",
+];
+
+/// The API server would still be working through more deletions than this when the next test starts.
+const MOST_DELETIONS: usize = 1000;
+
+/// etcd's limit on the operations of one transaction.
+const BATCH: usize = 128;
+
+/// The revision at which each key was last written, by its path below the prefix.
+pub(super) struct Baseline(BTreeMap<String, String>);
+
+impl Baseline {
+    pub(super) async fn of(servers: &Servers) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Entry {
+            key: String,
+            mod_revision: String,
+        }
+        let [start, end] =
+            ['/', '0'].map(|last| BASE64_STANDARD.encode(format!("/{}{last}", servers.prefix)));
+        let mut range =
+            call(servers, "range", json!({"key": start, "range_end": end, "keys_only": true})).await?;
+        let entries: Vec<Entry> = serde_json::from_value(range["kvs"].take()).cannot("read etcd's keys")?;
+        let entries = entries.into_iter().filter_map(|Entry { key, mod_revision }| {
+            let key = String::from_utf8(BASE64_STANDARD.decode(key).ok()?).ok()?;
+            Some((key.get(servers.prefix.len() + 2..)?.to_owned(), mod_revision))
+        });
+        Ok(Self(entries.filter(|(key, _)| !is_among(key, HOUSEKEEPING)).collect()))
+    }
+
+    /// Deletes what has been added since. It is an error if that would not undo everything.
+    pub(super) async fn restore(&self, servers: &Servers) -> Result {
+        await_last_requests(servers).await?;
+        // The garbage collector can answer a deletion with a write, so it takes a round that finds nothing.
+        for _ in 0..5 {
+            let Self(now) = Self::of(servers).await?;
+            let added = Vec::from_iter(now.keys().filter(|key| !self.0.contains_key(*key)));
+            let changed =
+                self.0.iter().find(|(key, revision)| now.get(*key) != Some(revision)).map(|(key, _)| key);
+            if let Some(key) = changed.or(added.iter().copied().find(|key| is_among(key, CONFIGURATION))) {
+                return Err(Error(format!("{key} was written")));
+            } else if added.len() > MOST_DELETIONS {
+                return Err(Error(format!("{} objects were made", added.len())));
+            } else if added.is_empty() {
+                return Ok(());
+            }
+            for keys in added.chunks(BATCH) {
+                let keys =
+                    keys.iter().map(|key| BASE64_STANDARD.encode(format!("/{}/{key}", servers.prefix)));
+                let deletions = Vec::from_iter(keys.map(|key| json!({"request_delete_range": {"key": key}})));
+                call(servers, "txn", json!({"success": deletions})).await?;
+            }
+        }
+        Err(Error("something keeps writing to it".into()))
+    }
+}
+
+/// An entry that ends in a letter or a digit names one key, or a family of kinds.
+fn is_among(key: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| {
+        key.strip_prefix(prefix)
+            .is_some_and(|rest| rest.is_empty() || prefix.ends_with(['/', '-']) || !prefix.contains('/'))
+    })
+}
+
+/// A write of the last test can still be on its way through the API server.
+async fn await_last_requests(servers: &Servers) -> Result {
+    let client = servers.access.plain_client().await?;
+    let is_quiet = async || {
+        let request =
+            http::Request::get("/debug/api_priority_and_fairness/dump_priority_levels").body(Vec::new());
+        let table = match client.request_text(request.ok()?).await {
+            Ok(table) => table,
+            Err(error) => return Some(Err(error)),
+        };
+        let mut rows = table.lines().map(|line| line.split(',').map(str::trim));
+        let column = rows.next()?.position(|title| title == "ExecutingRequests")?;
+        // This very request counts, too.
+        (rows.filter_map(|mut row| row.nth(column)?.parse::<u32>().ok()).sum::<u32>() <= 1).then_some(Ok(()))
+    };
+    let quiet =
+        poll(PATIENCE / 60, is_quiet).await.ok_or("they do not end").cannot("wait for the last requests")?;
+    quiet.cannot("ask for the last requests")
+}
+
+async fn call(servers: &Servers, method: &str, request: Value) -> Result<Value> {
+    let url = format!("{}/v3/kv/{method}", servers.etcd_url());
+    let exchange = move || {
+        let agent =
+            ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().new_agent();
+        let mut reply = agent.post(url).send(request.to_string()).cannot("ask etcd")?;
+        serde_json::from_str(&reply.body_mut().read_to_string().cannot("ask etcd")?)
+            .cannot("read etcd's reply")
+    };
+    tokio::task::spawn_blocking(exchange).await.cannot("ask etcd")?
+}

@@ -1,0 +1,194 @@
+//! Answers the operator's requests from the [`Table`], in the API server's place.
+
+use std::sync::Arc;
+
+use http::Response;
+use operator_core::{
+    Verb,
+    inspection::{self, Intent},
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::table::{Change, Edit, Table};
+use crate::{
+    naming::{Address, text_at},
+    proxy::relay::{Body, Broken, json_reply, lines_body, status},
+};
+
+/// The status code and the body.
+type Answer = (u16, Value);
+
+/// Which objects a list or a watch asks for, and in which form.
+struct Query<Matcher> {
+    intent: Intent,
+    matches: Matcher,
+    is_metadata_only: bool,
+}
+
+pub(super) async fn answer(
+    table: Arc<Mutex<Table>>,
+    request: http::Request<kube::client::Body>,
+) -> Result<Response<Body>, Broken> {
+    let (head, body) = request.into_parts();
+    let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
+    let intent = Intent::of(&head.method, &head.uri);
+    let parameter = |wanted: &str| {
+        let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+        query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).unwrap_or_default()
+    };
+    let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let query = Query {
+        matches: inspection::matcher(&parameter("labelSelector"), &parameter("fieldSelector"))?,
+        is_metadata_only: header(http::header::ACCEPT).contains("as=PartialObjectMetadata"),
+        intent: intent.clone(),
+    };
+    let (code, reply) = match intent.verb {
+        _ if head.uri.path() == "/version" => (200, json!({"gitVersion": "(none: this is a harness)"})),
+        // So a custom kind is served just if its CRD is among the objects.
+        _ if intent.plural.is_empty() => (200, json!({"groups": []})),
+        Verb::Watch => match parameter("resourceVersion").parse() {
+            Ok(after) => return Ok(Response::new(query.watch(table, after))),
+            Err(_) => (422, status(422, "Invalid", "a harness watches only from a version")),
+        },
+        Verb::List => query.list(&table.lock()),
+        Verb::DeleteCollection => query.delete_all(&mut table.lock()),
+        _ => {
+            let manager =
+                header(http::header::CONTENT_TYPE).contains("apply-patch").then(|| parameter("fieldManager"));
+            about_one(&mut table.lock(), &intent, manager, body)
+        }
+    };
+    Ok(json_reply(code, &reply)?)
+}
+
+/// `manager` is there for an apply.
+fn about_one(table: &mut Table, intent: &Intent, manager: Option<String>, mut body: Value) -> Answer {
+    let name = intent.name.clone().unwrap_or_else(|| match text_at(&body, "/metadata/name") {
+        "" => format!("{}{:05}", text_at(&body, "/metadata/generateName"), table.version()),
+        name => name.into(),
+    });
+    let address = Address {
+        group: intent.group().into(),
+        plural: intent.plural.clone(),
+        namespace: intent.namespace.clone(),
+        name,
+    };
+    let refusal = |code, reason, what| {
+        let mut refusal = status(code, reason, &format!("{} {:?} {what}", address.plural, address.name));
+        refusal["details"] = json!({"name": address.name});
+        (code, refusal)
+    };
+    let (subresource, current) = (intent.subresource.as_deref(), table.get(&address).cloned());
+    let may_create = subresource.is_none() && (intent.verb == Verb::Create || manager.is_some());
+    let guards = if intent.verb == Verb::Delete { &body["preconditions"] } else { &body["metadata"] };
+    let edit = match (intent.verb, current) {
+        (_, None) if !may_create => return refusal(404, "NotFound", "not found"),
+        (Verb::Create, Some(_)) if may_create => return refusal(409, "AlreadyExists", "already exists"),
+        (_, Some(_)) if !matches!(subresource, None | Some("status")) => return (200, body_or_nothing(body)),
+        (Verb::Get, current) => return (200, current.unwrap_or_default()),
+        _ if !table.is_as_expected(&address, guards) => return refusal(409, "Conflict", "has been modified"),
+        (Verb::Delete, _) => Edit::Delete,
+        (Verb::Patch, Some(mut object)) if body.is_array() => {
+            match serde_json::from_value::<json_patch::Patch>(body)
+                .map(|patch| json_patch::patch(&mut object, &patch))
+            {
+                Ok(Ok(())) => Edit::Replace(object),
+                _ => return refusal(422, "Invalid", "does not take that patch"),
+            }
+        }
+        (Verb::Patch, _) => match manager {
+            Some(manager) => Edit::Apply((manager, subresource.is_some()), body),
+            None => Edit::Merge(body),
+        },
+        _ => {
+            super::merge::drop_nulls(&mut body);
+            Edit::Replace(body)
+        }
+    };
+    let is_deletion = matches!(edit, Edit::Delete);
+    let object = table.edit(&address, edit);
+    if is_deletion && table.get(&address).is_none() {
+        return (200, json!({"apiVersion": "v1", "kind": "Status", "status": "Success", "code": 200}));
+    }
+    (200, object)
+}
+
+/// What a subresource such as `scale` does is unknown here, so it answers with what it was sent.
+fn body_or_nothing(body: Value) -> Value {
+    if body.is_object() { body } else { json!({}) }
+}
+
+impl<Matcher: Fn(&Value) -> bool + Send + 'static> Query<Matcher> {
+    fn covers(&self, address: &Address, object: &Value) -> bool {
+        address.group == self.intent.group()
+            && address.plural == self.intent.plural
+            && (self.intent.namespace.is_none() || self.intent.namespace == address.namespace)
+            && (self.matches)(object)
+    }
+
+    fn shown(&self, object: &Value) -> Value {
+        match self.is_metadata_only {
+            true => {
+                json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": object["metadata"]})
+            }
+            false => object.clone(),
+        }
+    }
+
+    fn list(&self, table: &Table) -> Answer {
+        let items = table.objects().filter(|(address, object)| self.covers(address, object));
+        let items = Vec::from_iter(items.map(|(_, object)| self.shown(object)));
+        (
+            200,
+            json!({"apiVersion": "v1", "kind": "List", "metadata": {"resourceVersion": table.version().to_string()}, "items": items}),
+        )
+    }
+
+    fn delete_all(&self, table: &mut Table) -> Answer {
+        let answer = self.list(table);
+        let doomed = table.objects().filter(|(address, object)| self.covers(address, object));
+        for address in Vec::from_iter(doomed.map(|(address, _)| address.clone())) {
+            table.edit(&address, Edit::Delete);
+        }
+        answer
+    }
+
+    fn watch(self, table: Arc<Mutex<Table>>, after: u64) -> Body {
+        let news = table.lock().news.subscribe();
+        lines_body(futures::stream::unfold(
+            (self, table, news, after),
+            |(query, table, mut news, mut after)| async move {
+                loop {
+                    news.mark_unchanged();
+                    let next = {
+                        let table = table.lock();
+                        let unseen = table
+                            .changes
+                            .iter()
+                            .skip(table.changes.partition_point(|change| change.version <= after));
+                        unseen.inspect(|change| after = change.version).find_map(|change| query.event(change))
+                    };
+                    match next {
+                        Some(event) => return Some((event.to_string(), (query, table, news, after))),
+                        None => news.changed().await.ok()?,
+                    }
+                }
+            },
+        ))
+    }
+
+    fn event(&self, Change { version, address, old, new }: &Change) -> Option<Value> {
+        let [old, new] = [old, new].map(|side| side.as_ref().filter(|object| self.covers(address, object)));
+        let mut object = self.shown(new.or(old)?);
+        object["metadata"]["resourceVersion"] = json!(version.to_string());
+        let type_ = if new.is_none() {
+            "DELETED"
+        } else if old.is_none() {
+            "ADDED"
+        } else {
+            "MODIFIED"
+        };
+        Some(json!({"type": type_, "object": object}))
+    }
+}

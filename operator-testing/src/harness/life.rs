@@ -1,0 +1,152 @@
+//! One life of the operator in a harness, on a runtime whose clock moves only when it is told to.
+//!
+//! The runtime runs only inside [`Life::drive`]. tokio moves a paused clock to the next timer whenever
+//! every task waits, so waiting for a timer is how time is let pass, and [`Life::quiet`] is how it is not.
+
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use operator_core::{
+    Operator, RunError,
+    inspection::{self, Description, Inspector, Status},
+};
+use parking_lot::Mutex;
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::Notify,
+    task::JoinHandle,
+    time::Instant,
+};
+
+use super::{echo, history::History, table::Table};
+use crate::{
+    checks,
+    error::{Context, Error, Result},
+    logs,
+    proxy::{Traffic, relay::Relay},
+};
+
+/// How much of the harness's time a step may take, in debounces and in hooks that sleep.
+const LONGEST_STEP: Duration = Duration::from_hours(1);
+
+/// What outlives a crash.
+#[derive(Clone)]
+pub(super) struct World {
+    pub(super) table: Arc<Mutex<Table>>,
+    pub(super) traffic: Arc<Traffic>,
+    pub(super) history: Arc<History>,
+    pub(super) tokens: Arc<AtomicU64>,
+}
+
+pub(super) struct Life {
+    pub(super) inspector: Inspector,
+    history: Arc<History>,
+    task: Mutex<JoinHandle<Result<(), RunError>>>,
+    /// Told whenever no task can go on.
+    parked: Arc<Notify>,
+    logs: tracing::Dispatch,
+    /// Always there until it is dropped.
+    runtime: Option<Runtime>,
+}
+
+impl Life {
+    /// Its clock starts where the table's stands.
+    pub(super) fn begin(operator: Operator, description: &Description, world: &World) -> Result<Self> {
+        let parked = Arc::new(Notify::new());
+        let on_park = parked.clone();
+        let runtime = Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .on_thread_park(move || on_park.notify_waiters())
+            .build()
+            .cannot("start a runtime")?;
+        let inspector = Inspector::new(&operator, world.history.clone());
+        let (World { table, traffic, tokens, .. }, description) = (world.clone(), description.clone());
+        let task = runtime.spawn(async move {
+            let clock = (Instant::now(), table.lock().now);
+            let echo = tower::service_fn(move |request| {
+                table.lock().now = clock.1.checked_add(clock.0.elapsed()).unwrap_or(clock.1);
+                echo::answer(table.clone(), request)
+            });
+            let namespace = &description.namespace;
+            let relay =
+                Arc::new(Relay::new(traffic, kube::Client::new(echo, namespace), Some((1, &description))));
+            let client =
+                kube::Client::new(tower::service_fn(move |request| relay.clone().pass(request)), namespace);
+            inspection::run_in_memory(operator, client, tokens, clock.1).await
+        });
+        let logs = logs::to(tracing_subscriber::fmt::TestWriter::with_stderr());
+        Ok(Self {
+            inspector,
+            history: world.history.clone(),
+            task: task.into(),
+            parked,
+            logs,
+            runtime: Some(runtime),
+        })
+    }
+
+    /// Runs `step` and the operator. On a thread of its own, so that an async test can call it too.
+    pub(super) fn drive<T: Send>(&self, step: impl Future<Output = Result<T>> + Send) -> Result<T> {
+        let runtime = self.runtime.as_ref().ok_or(Error("the operator has ended".into()))?;
+        let run = || tracing::dispatcher::with_default(&self.logs, || runtime.block_on(step));
+        std::thread::scope(|scope| scope.spawn(run).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// Lets the operator do all that takes no time.
+    pub(super) async fn quiet(&self) -> Result<Status> {
+        self.unless_looping(self.parked.notified()).await?;
+        let mut task = self.task.lock();
+        if task.is_finished() {
+            // A task gives its result once, and one that waits for ever takes its place.
+            let ended = std::mem::replace(&mut *task, tokio::spawn(std::future::pending())).now_or_never();
+            let error = ended
+                .and_then(|ended| ended.ok()?.err())
+                .map_or("it panicked".into(), |error| error.to_string());
+            return Err(Error(format!("the operator has stopped: {error}")));
+        }
+        Ok(self.inspector.status(&[]))
+    }
+
+    /// Lets time pass until the operator is quiet and `is_done` says so.
+    pub(super) async fn run_until(&self, mut is_done: impl FnMut(&Status) -> Result<bool>) -> Result<Status> {
+        let began = Instant::now();
+        loop {
+            let status = self.quiet().await?;
+            if is_done(&status)? {
+                return Ok(status);
+            } else if began.elapsed() > LONGEST_STEP {
+                return Err(Error(
+                    "the operator is still at work after an hour of the harness's time".into(),
+                ));
+            }
+            let _ = tokio::time::timeout(Duration::from_secs(1), self.history.bell.notified()).await;
+        }
+    }
+
+    /// A loop need never leave the runtime idle, and would then keep `wait` from ending.
+    pub(super) async fn unless_looping(&self, wait: impl Future<Output = ()>) -> Result {
+        let mut wait = pin!(wait);
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut wait => return checks::no_loop(&self.history.auditor.findings()),
+                () = self.history.bell.notified() => checks::no_loop(&self.history.auditor.findings())?,
+            }
+        }
+    }
+}
+
+/// Dropping a runtime in the usual way is not allowed inside another.
+impl Drop for Life {
+    fn drop(&mut self) {
+        if let Some(a) = self.runtime.take() {
+            Runtime::shutdown_background(a)
+        }
+    }
+}

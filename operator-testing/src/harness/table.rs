@@ -1,0 +1,195 @@
+//! The objects of a harness, and each change to them.
+//!
+//! It shows a write back as it was sent, so that caches have something to read. It keeps only the rules that
+//! the lifecycle rests on: UIDs, versions, generations, and deletion with finalizers.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::merge;
+use crate::naming::{self, Address, text_at};
+
+/// A writer's name, and whether it writes to the status.
+pub(super) type Manager = (String, bool);
+
+#[derive(Clone, Default)]
+struct Row {
+    object: Value,
+    /// What each manager set with its last apply.
+    applied: BTreeMap<Manager, Value>,
+}
+
+pub(super) struct Change {
+    pub(super) version: u64,
+    pub(super) address: Address,
+    pub(super) old: Option<Value>,
+    pub(super) new: Option<Value>,
+}
+
+pub(super) enum Edit {
+    Apply(Manager, Value),
+    Merge(Value),
+    Replace(Value),
+    Delete,
+}
+
+pub(super) struct Table {
+    rows: BTreeMap<Address, Row>,
+    pub(super) changes: Vec<Change>,
+    /// Marked on each change.
+    pub(super) news: watch::Sender<()>,
+    /// Where the harness's clock stands.
+    pub(super) now: Timestamp,
+}
+
+/// Version 1 is that of an empty cluster.
+const FIRST_VERSION: u64 = 2;
+
+impl Table {
+    pub(super) fn new() -> Self {
+        let (rows, changes, news) = Default::default();
+        // Objects show times to the whole second.
+        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
+        Self { rows, changes, news, now }
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        FIRST_VERSION + self.changes.len() as u64
+    }
+
+    pub(super) fn get(&self, address: &Address) -> Option<&Value> {
+        self.rows.get(address).map(|row| &row.object)
+    }
+
+    pub(super) fn objects(&self) -> impl Iterator<Item = (&Address, &Value)> {
+        self.rows.iter().map(|(address, row)| (address, &row.object))
+    }
+
+    /// Returns the object as it is afterwards, or as it last was.
+    pub(super) fn edit(&mut self, address: &Address, edit: Edit) -> Value {
+        let old = self.rows.remove(address);
+        let mut row = old.clone().unwrap_or_else(|| self.new_row(address));
+        let (is_deletion, stamp) = (matches!(edit, Edit::Delete), self.timestamp());
+        let identity = row.object["metadata"].clone();
+        match edit {
+            Edit::Apply(manager, body) => row.apply(manager, body),
+            Edit::Merge(patch) => json_patch::merge(&mut row.object, &patch),
+            Edit::Replace(object) => row.object = object,
+            Edit::Delete => {}
+        }
+        let is_new = old.is_none();
+        let metadata = &mut row.object["metadata"];
+        for name in [
+            "name",
+            "namespace",
+            "uid",
+            "resourceVersion",
+            "generation",
+            "creationTimestamp",
+            "deletionTimestamp",
+        ] {
+            // A test may give an object an age, or give one that is being deleted.
+            if let Some(value) = identity
+                .get(name)
+                .filter(|_| !(is_new && name == "creationTimestamp" && metadata.get(name).is_some()))
+            {
+                metadata[name] = value.clone();
+            }
+        }
+        if is_deletion && metadata.get("deletionTimestamp").is_none() {
+            metadata["deletionTimestamp"] = stamp;
+        }
+        row.object["metadata"]["managedFields"] = row.managed_fields();
+        self.commit(address, old, row)
+    }
+
+    fn commit(&mut self, address: &Address, old: Option<Row>, mut row: Row) -> Value {
+        let old = old.map(|old| old.object);
+        let is_deleting = |object: &Value| object["metadata"].get("deletionTimestamp").is_some();
+        let is_gone = is_deleting(&row.object)
+            && row.object["metadata"]["finalizers"].as_array().is_none_or(Vec::is_empty);
+        if old.as_ref() != Some(&row.object) {
+            let version = self.version() + 1;
+            let intent = |object: &Value| {
+                let members = object.as_object().into_iter().flatten();
+                (
+                    is_deleting(object),
+                    Vec::from_iter(
+                        members
+                            .filter(|(name, _)| !matches!(name.as_str(), "metadata" | "status"))
+                            .map(|(name, value)| (name.clone(), value.clone())),
+                    ),
+                )
+            };
+            if old.as_ref().is_some_and(|old| intent(old) != intent(&row.object)) && !is_gone {
+                row.object["metadata"]["generation"] =
+                    json!(row.object["metadata"]["generation"].as_u64().unwrap_or(0) + 1);
+            }
+            // As on a server, the reply to the write that ends an object has the version before.
+            if !is_gone {
+                row.object["metadata"]["resourceVersion"] = json!(version.to_string());
+            }
+            self.changes.push(Change {
+                version,
+                address: address.clone(),
+                old,
+                new: (!is_gone).then(|| row.object.clone()),
+            });
+            self.news.send_replace(());
+        }
+        let object = row.object.clone();
+        self.rows.extend((!is_gone).then(|| (address.clone(), row)));
+        object
+    }
+
+    fn new_row(&self, Address { namespace, name, .. }: &Address) -> Row {
+        let mut metadata = json!({
+            "name": name, "namespace": namespace, "generation": 1,
+            "uid": format!("00000000-0000-4000-8000-{:012}", self.version()),
+            "creationTimestamp": self.timestamp(),
+        });
+        merge::drop_nulls(&mut metadata);
+        Row { object: json!({"metadata": metadata}), applied: BTreeMap::new() }
+    }
+
+    fn timestamp(&self) -> Value {
+        json!(Time(self.now))
+    }
+
+    /// Whether the UID and the version in a request's `guards`, where it has them, are those of the object.
+    pub(super) fn is_as_expected(&self, address: &Address, guards: &Value) -> bool {
+        let expected = ["/uid", "/resourceVersion"].map(|pointer| text_at(guards, pointer));
+        match self.get(address) {
+            Some(object) => expected
+                .iter()
+                .zip(naming::stamp(object))
+                .all(|(expected, found)| expected.is_empty() || *expected == found),
+            None => expected[0].is_empty(),
+        }
+    }
+}
+
+impl Row {
+    fn apply(&mut self, manager: Manager, mut body: Value) {
+        for name in ["apiVersion", "kind"] {
+            self.object[name] = body[name].take();
+        }
+        let new = merge::fields_of(body);
+        let old = self.applied.remove(&manager).unwrap_or_default();
+        merge::apply(&mut self.object, &old, &new, &Vec::from_iter(self.applied.values()));
+        self.applied.extend((new != json!({})).then_some((manager, new)));
+    }
+
+    fn managed_fields(&self) -> Value {
+        let entry = |((manager, is_status), fields): (&Manager, &Value)| {
+            json!({
+                "manager": manager, "operation": "Apply", "apiVersion": self.object["apiVersion"],
+                "subresource": if *is_status { "status" } else { "" }, "fieldsType": "FieldsV1", "fieldsV1": merge::ownership(fields),
+            })
+        };
+        self.applied.iter().map(entry).collect()
+    }
+}

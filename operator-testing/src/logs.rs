@@ -1,0 +1,24 @@
+//! Logs for an operator that runs in this process, kept apart from those of the other tests.
+
+use std::sync::LazyLock;
+
+use tracing::{Dispatch, subscriber::NoSubscriber};
+use tracing_subscriber::{EnvFilter, fmt::MakeWriter};
+
+/// With only one subscriber in a process, tracing asks the current thread's about each new log statement.
+/// A thread that has none would then silence that statement for good.
+static SECOND_SUBSCRIBER: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
+
+/// Logs at the level `info`, and as `RUST_LOG` says beyond that.
+pub(crate) fn to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
+    LazyLock::force(&SECOND_SUBSCRIBER);
+    let chosen = std::env::var("RUST_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse_lossy(format!("info,kube_client::client::builder=off,{chosen}"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(false)
+        .with_writer(writer)
+        .finish()
+        .into()
+}

@@ -1,0 +1,122 @@
+//! How tests name kinds and objects, and how messages show them.
+
+use std::any::TypeId;
+
+use operator_core::Kind;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::error::{Context, Error, Result};
+
+/// Where one object is, or would be.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Address {
+    pub(crate) group: String,
+    pub(crate) plural: String,
+    pub(crate) namespace: Option<String>,
+    pub(crate) name: String,
+}
+
+impl Address {
+    /// `name` is `namespace/name`, or a name in `usual_namespace`.
+    pub(crate) fn of<K: Kind>(name: &str, usual_namespace: &str) -> Self {
+        let (namespace, name) = match name.split_once('/') {
+            _ if TypeId::of::<K::Scope>() == TypeId::of::<k8s_openapi::ClusterResourceScope>() => {
+                (None, name)
+            }
+            Some((namespace, name)) => (Some(namespace.into()), name),
+            None => (Some(usual_namespace.into()), name),
+        };
+        Self { group: K::group(&()).into(), plural: K::plural(&()).into(), namespace, name: name.into() }
+    }
+
+    pub(crate) fn of_object(group: &str, plural: &str, object: &Value) -> Self {
+        let namespace = object["metadata"]["namespace"].as_str().map(str::to_owned);
+        Self {
+            group: group.into(),
+            plural: plural.into(),
+            namespace,
+            name: text_at(object, "/metadata/name").into(),
+        }
+    }
+
+    pub(crate) fn is_of<K: Kind>(&self) -> bool {
+        self.group == K::group(&()) && self.plural == K::plural(&())
+    }
+
+    pub(crate) fn is_secret(&self) -> bool {
+        self.group.is_empty() && self.plural == "secrets"
+    }
+
+    /// `namespace/name`, or only the name.
+    pub(crate) fn key(&self) -> String {
+        self.namespace.iter().chain([&self.name]).cloned().collect::<Vec<_>>().join("/")
+    }
+}
+
+/// The namespaces of a cluster, as a test sees them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Territory {
+    /// Where objects that name no namespace go.
+    pub(crate) own: String,
+    /// Those that were there before the test, whose objects no list shows.
+    pub(crate) foreign: Vec<String>,
+}
+
+impl Territory {
+    pub(crate) fn includes(&self, namespace: Option<&String>) -> bool {
+        namespace.is_none_or(|namespace| *namespace == self.own || !self.foreign.contains(namespace))
+    }
+}
+
+/// Empty if there is no text there.
+pub(crate) fn text_at<'a>(value: &'a Value, pointer: &str) -> &'a str {
+    value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+pub(crate) fn to_json(object: &impl Serialize) -> Result<Value> {
+    serde_json::to_value(object).cannot("write an object as JSON")
+}
+
+pub(crate) fn decode<K: Kind>(object: &Value) -> Result<K> {
+    K::deserialize(object).cannot(format_args!("read {} {}", K::kind(&()), text_at(object, "/metadata/name")))
+}
+
+/// The API version, the kind and the name.
+pub(crate) fn identity(object: &Value) -> Result<[&str; 3]> {
+    let parts = ["/apiVersion", "/kind", "/metadata/name"].map(|pointer| text_at(object, pointer));
+    match parts.contains(&"") {
+        true => Err(Error("an object needs `apiVersion`, `kind` and `metadata.name`".into())),
+        false => Ok(parts),
+    }
+}
+
+pub(crate) fn group_of(api_version: &str) -> &str {
+    api_version.rsplit_once('/').map_or("", |(group, _)| group)
+}
+
+/// The UID and the version.
+pub(crate) fn stamp(object: &Value) -> [&str; 2] {
+    ["/metadata/uid", "/metadata/resourceVersion"].map(|pointer| text_at(object, pointer))
+}
+
+/// Zero if it is no number.
+pub(crate) fn version_of(object: &Value) -> u64 {
+    text_at(object, "/metadata/resourceVersion").parse().unwrap_or(0)
+}
+
+pub(crate) fn is_crd(object: &Value) -> bool {
+    object["kind"] == "CustomResourceDefinition"
+}
+
+/// `object` as a message may show it: without its managed fields, and if it is a Secret without its data.
+pub(crate) fn presentable(object: &Value, is_secret: bool) -> Value {
+    let mut object = object.clone();
+    object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
+    // kubectl copies the data into an annotation.
+    for pointer in ["/data", "/stringData", "/metadata/annotations"].into_iter().filter(|_| is_secret) {
+        let values = object.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten();
+        values.for_each(|(_, value)| *value = json!("(hidden)"));
+    }
+    object
+}

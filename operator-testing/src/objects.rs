@@ -1,0 +1,98 @@
+//! Applying and finding objects of any kind, given as JSON.
+
+use std::collections::HashMap;
+
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    core::TypeMeta,
+    discovery::Scope,
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::{
+    error::{Context, Error, Result, plainly},
+    naming::{self, text_at},
+    wait::{PATIENCE, poll},
+};
+
+pub(crate) const MANAGER: &str = "operator-testing";
+
+pub(crate) struct Objects {
+    client: Client,
+    kinds: Mutex<HashMap<GroupVersionKind, (ApiResource, Scope)>>,
+}
+
+impl Objects {
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client, kinds: Mutex::default() }
+    }
+
+    /// For a CRD, it waits until each of its versions is served.
+    pub(crate) async fn apply(&self, object: &Value) -> Result<Value> {
+        let [api_version, kind, name] = naming::identity(object)?;
+        let api = self.api(api_version, kind, object["metadata"]["namespace"].as_str()).await?;
+        let parameters = PatchParams::apply(MANAGER).force().validation_strict();
+        let applied = api.patch(name, &parameters, &Patch::Apply(object)).await.map_err(plainly);
+        let applied = json!(applied.cannot(format_args!("apply {kind} {name}"))?);
+        if naming::is_crd(object) {
+            self.await_served(&applied).await?;
+        }
+        Ok(applied)
+    }
+
+    /// With no `namespace`, a namespaced kind is taken in the client's own.
+    pub(crate) async fn api(
+        &self,
+        api_version: &str,
+        kind: &str,
+        namespace: Option<&str>,
+    ) -> Result<Api<DynamicObject>> {
+        let types = TypeMeta { api_version: api_version.into(), kind: kind.into() };
+        let gvk = GroupVersionKind::try_from(types).cannot(format_args!("find the kind {kind}"))?;
+        let known = self.kinds.lock().get(&gvk).cloned();
+        let (resource, scope) = match known {
+            Some(known) => known,
+            None => self.discover(&gvk).await?,
+        };
+        let (client, namespace) = (self.client.clone(), namespace.unwrap_or(self.client.default_namespace()));
+        Ok(match scope {
+            Scope::Cluster => Api::all_with(client, &resource),
+            Scope::Namespaced => Api::namespaced_with(client, namespace, &resource),
+        })
+    }
+
+    async fn await_served(&self, crd: &Value) -> Result {
+        let versions = crd["spec"]["versions"].as_array().into_iter().flatten();
+        for version in versions.filter(|version| version["served"] == true) {
+            let kind = GroupVersionKind::gvk(
+                text_at(crd, "/spec/group"),
+                text_at(version, "/name"),
+                text_at(crd, "/spec/names/kind"),
+            );
+            if poll(PATIENCE, async || self.discover(&kind).await.ok()).await.is_none() {
+                self.discover(&kind).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn discover(&self, gvk: &GroupVersionKind) -> Result<(ApiResource, Scope)> {
+        let (resource, capabilities) = match kube::discovery::pinned_kind(&self.client, gvk).await {
+            Ok(found) => found,
+            Err(kube::Error::Api(status)) if status.code != 404 => {
+                return Err(kube::Error::Api(status).into());
+            }
+            Err(kube::Error::Api(_) | kube::Error::Discovery(_)) => {
+                let (kind, api_version) = (&gvk.kind, gvk.api_version());
+                return Err(Error(format!(
+                    "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed"
+                )));
+            }
+            Err(error) => return Err(error).cannot("reach the API server"),
+        };
+        self.kinds.lock().insert(gvk.clone(), (resource.clone(), capabilities.scope.clone()));
+        Ok((resource, capabilities.scope))
+    }
+}

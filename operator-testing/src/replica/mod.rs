@@ -1,0 +1,176 @@
+//! One running copy of the operator under test.
+
+mod link;
+pub(crate) mod subject;
+mod threads;
+
+use std::{
+    fmt,
+    ops::Deref,
+    os::fd::OwnedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use operator_core::inspection::{Description, Status, link::Question};
+
+use self::{
+    link::Link,
+    subject::{Form, Subject},
+};
+use crate::{
+    error::{Error, Result},
+    kubeconfig::Access,
+    process::{Process, Signal},
+    proxy::{
+        Traffic,
+        faults::{ActiveFault, Fault, Faults},
+        gateway::Gateway,
+        requests::Requests,
+    },
+    sandbox::Sandbox,
+};
+
+/// One running copy of an operator. It runs until it is stopped, or until its [`Cluster`](crate::Cluster) is dropped.
+///
+/// It is also a [`Process`], with a log and signals, whether it runs as a binary or in the test's process.
+#[derive(Clone)]
+pub struct Replica(Arc<Parts>);
+
+struct Parts {
+    plan: Plan,
+    process: Process,
+    link: Link,
+    is_lagging: AtomicBool,
+}
+
+/// What a replica is started from.
+pub(crate) struct Plan {
+    /// Counted from 1 in each cluster.
+    pub(crate) number: usize,
+    pub(crate) subject: Subject,
+    pub(crate) description: Description,
+    pub(crate) gateway: Gateway,
+    pub(crate) traffic: Arc<Traffic>,
+}
+
+impl Replica {
+    /// Asks it to shut down, as SIGTERM does, and waits until it has. It is an error if it fails to.
+    pub async fn stop(&self) -> Result {
+        self.signal(Signal::Terminate);
+        match self.exited().await {
+            status if status.success() => Ok(()),
+            status => Err(Error(format!("{self} ended badly ({status}). {}", self.log_tail()))),
+        }
+    }
+
+    /// Kills it, and waits until none of its writes is on its way. If it held the lock, that is left
+    /// to expire: [`Cluster::fail_over`](crate::Cluster::fail_over) spares a test that wait.
+    pub async fn crash(&self) {
+        self.kill();
+        self.exited().await;
+        self.0.plan.gateway.drained().await;
+    }
+
+    /// Cuts it off from the API server: its connections stay open, and carry nothing.
+    pub fn cut_off(&self) -> ActiveFault {
+        self.0.plan.traffic.faults.add(Requests::all().by(self), Fault::Stall, Faults::EVERY)
+    }
+
+    /// What was passed to `Operator::new`.
+    pub fn operator_name(&self) -> &str {
+        &self.description().name
+    }
+
+    /// Whether it leads now.
+    pub async fn leads(&self) -> bool {
+        !self.is_frozen() && self.ask(Question::Status(Vec::new())).await.is_some_and(|status| status.leads)
+    }
+
+    /// `access` leads to the plan's gateway.
+    pub(crate) async fn start(plan: Plan, access: &Access, sandbox: &Sandbox) -> Result<Self> {
+        let (name, (link, socket)) = (title(&plan), Link::new()?);
+        let mut process = match &plan.subject.0 {
+            Form::InProcess(maker) => {
+                let config = access.config().await?;
+                threads::start(name, maker.take()?, config, socket, sandbox.new_log()?)?
+            }
+            Form::Binary(binary) => {
+                let kubeconfig =
+                    sandbox.write(&format!("kubeconfig-{}", plan.number), access.to_json().to_string())?;
+                let mut command = binary.command("--answer-on-stdin");
+                subject::aim(command.stdin(OwnedFd::from(socket)), Some(&kubeconfig));
+                sandbox.spawn_as(
+                    name,
+                    command,
+                    (!binary.inherits_output).then(|| sandbox.new_log()).transpose()?,
+                )?
+            }
+        };
+        // The cluster shows it.
+        process.shows_log_on_panic = false;
+        Ok(Self(Arc::new(Parts { plan, process, link, is_lagging: AtomicBool::new(false) })))
+    }
+
+    pub(crate) fn kill(&self) {
+        self.0.plan.gateway.sever();
+        self.signal(Signal::Kill);
+    }
+
+    pub(crate) fn number(&self) -> usize {
+        self.0.plan.number
+    }
+
+    pub(crate) fn subject(&self) -> &Subject {
+        &self.0.plan.subject
+    }
+
+    pub(crate) fn description(&self) -> &Description {
+        &self.0.plan.description
+    }
+
+    /// Whether it runs, and can reach the API server.
+    pub(crate) fn is_active(&self) -> bool {
+        self.status().is_none() && !self.is_frozen() && !self.0.plan.traffic.faults.cut_off(self.number())
+    }
+
+    /// A sweep holds its watches back on purpose, so that settling does not wait for them.
+    pub(crate) fn set_lagging(&self, is_lagging: bool) {
+        self.0.is_lagging.store(is_lagging, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_lagging(&self) -> bool {
+        self.0.is_lagging.load(Ordering::SeqCst)
+    }
+
+    /// `None` once it has ended. A frozen one does not answer.
+    pub(crate) async fn ask(&self, question: Question) -> Option<Status> {
+        self.0.link.ask(question).await
+    }
+}
+
+fn title(plan: &Plan) -> String {
+    format!("replica {} of {}", plan.number, plan.description.name)
+}
+
+impl Deref for Replica {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.0.process
+    }
+}
+
+impl fmt::Display for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&title(&self.0.plan))
+    }
+}
+
+impl fmt::Debug for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

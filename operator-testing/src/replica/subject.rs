@@ -1,0 +1,174 @@
+//! The operator under test, in each of the forms that a test can give it.
+
+use std::{
+    ffi::OsString,
+    fmt,
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::Arc,
+};
+
+use operator_core::{
+    Operator,
+    inspection::{self, Description},
+};
+use parking_lot::Mutex;
+
+use crate::error::{Context, Error, Result};
+
+/// An operator to test. It is made from one of these:
+///
+/// - a function that returns an [`Operator`], which then runs in the test's process;
+/// - an `Operator`, which can be started only once, and so cannot fail over or be swept;
+/// - a [`Binary`].
+#[derive(Clone)]
+pub struct Subject(pub(super) Form);
+
+#[derive(Clone)]
+pub(super) enum Form {
+    InProcess(Arc<Maker>),
+    Binary(Binary),
+}
+
+pub(super) struct Maker {
+    make: Option<Box<dyn Fn() -> Operator + Send + Sync>>,
+    /// The one that was described, and is the next to run.
+    next: Mutex<Option<Operator>>,
+}
+
+impl<F: Fn() -> Operator + Send + Sync + 'static> From<F> for Subject {
+    fn from(make: F) -> Self {
+        Self(Form::InProcess(Arc::new(Maker { make: Some(Box::new(make)), next: Mutex::default() })))
+    }
+}
+
+impl From<Operator> for Subject {
+    fn from(operator: Operator) -> Self {
+        Self(Form::InProcess(Arc::new(Maker { make: None, next: Mutex::new(Some(operator)) })))
+    }
+}
+
+impl From<Binary> for Subject {
+    fn from(binary: Binary) -> Self {
+        Self(Form::Binary(binary))
+    }
+}
+
+impl Maker {
+    pub(super) fn take(&self) -> Result<Operator> {
+        let next = self.next.lock().take().or_else(|| Some(self.make.as_ref()?()));
+        next.ok_or_else(|| {
+            Error(
+                "an `Operator` runs only once. Pass a function that makes one, as in `|| Operator::new(..)`"
+                    .into(),
+            )
+        })
+    }
+}
+
+impl Subject {
+    /// `namespace` is the one that its kubeconfig will have.
+    pub(crate) async fn describe(&self, namespace: &str) -> Result<Description> {
+        match &self.0 {
+            Form::InProcess(maker) => {
+                let operator = maker.take()?;
+                let description = inspection::describe(&operator, namespace).cannot("run the operator");
+                *maker.next.lock() = Some(operator);
+                description
+            }
+            Form::Binary(binary) => binary.describe(namespace).await,
+        }
+    }
+}
+
+impl fmt::Debug for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Form::InProcess(_) => f.write_str("Subject"),
+            Form::Binary(binary) => binary.fmt(f),
+        }
+    }
+}
+
+/// An operator's program, whose `main` calls [`Operator::main`].
+///
+/// ```
+/// use operator_testing::Binary;
+///
+/// // In a file of `tests/`, the path is `env!("CARGO_BIN_EXE_ipam")`.
+/// let ipam = Binary::new("target/debug/ipam").args(["--log-level", "debug"]);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Binary {
+    path: PathBuf,
+    arguments: Vec<OsString>,
+    variables: Vec<(OsString, OsString)>,
+    pub(super) inherits_output: bool,
+}
+
+/// Those that a developer's shell may have set for another cluster.
+const FOREIGN_VARIABLES: [&str; 7] =
+    ["KUBECONFIG", "KUBE_CONTEXT", "POD_NAMESPACE", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+
+impl Binary {
+    /// The program at `path`.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), arguments: Vec::new(), variables: Vec::new(), inherits_output: false }
+    }
+
+    /// Adds to its flags.
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable of its environment. With a `KUBECONFIG` of its own, its requests are neither
+    /// counted nor faulted.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// Sends its log to this process's standard error, instead of keeping it.
+    pub fn inherit_output(self) -> Self {
+        Self { inherits_output: true, ..self }
+    }
+
+    /// Our flag comes first, where no flag of the user's can take it for its value.
+    pub(super) fn command(&self, flag: &str) -> Command {
+        let mut command = Command::new(&self.path);
+        command.arg(flag).args(&self.arguments).envs(self.variables.iter().cloned());
+        command
+    }
+
+    async fn describe(&self, namespace: &str) -> Result<Description> {
+        let mut command = self.command(&format!("--describe-for-tests={namespace}"));
+        aim(&mut command, None);
+        let mut command = tokio::process::Command::from(command);
+        let (path, output) = (self.path.display(), command.stdin(Stdio::null()).kill_on_drop(true).output());
+        let output = tokio::time::timeout(crate::wait::PATIENCE, output).await;
+        let output =
+            output.cannot(format_args!("get an answer from {path}"))?.cannot(format_args!("run {path}"))?;
+        let [printed, said] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        if !output.status.success() {
+            return Err(Error(format!("{path} does not start ({}): {}", output.status, said.trim())));
+        }
+        // A `main` may print something of its own first.
+        serde_json::from_str(printed.lines().last().unwrap_or_default()).map_err(|_| {
+            Error(format!("{path} did not run as an operator. Its `main` must call `Operator::main`. It printed:\n{printed}"))
+        })
+    }
+}
+
+/// Points `command` at `kubeconfig`, unless it has been pointed elsewhere.
+pub(crate) fn aim(command: &mut Command, kubeconfig: Option<&std::path::Path>) {
+    for name in FOREIGN_VARIABLES {
+        if !command.get_envs().any(|(set, _)| set == name) {
+            match kubeconfig.filter(|_| name == "KUBECONFIG") {
+                Some(kubeconfig) => command.env(name, kubeconfig),
+                None => command.env_remove(name),
+            };
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! Running a scenario again and again, with a fault at each write.
+//!
+//! Each [`case`] is one [`trial`], which an [`observer`] watches. The [`invariant`] is then held against
+//! every [`state`], and a failure is told as a [`story`].
+
+mod case;
+mod invariant;
+mod observer;
+mod progress;
+pub(crate) mod state;
+mod story;
+mod trial;
+
+use std::{collections::BTreeSet, env};
+
+use self::{
+    case::{Case, Mishap},
+    invariant::Invariant,
+    progress::Progress,
+    state::{Resource, State},
+    trial::Trial,
+};
+use crate::{
+    Cluster, ClusterBuilder, Subject,
+    error::{Error, Result},
+};
+
+/// Whatever a scenario passes on with `?`.
+type ScenarioError = Box<dyn std::error::Error + Send + Sync>;
+
+const CASE: &str = "OPERATOR_SWEEP_CASE";
+const SAMPLE: &str = "OPERATOR_SWEEP_SAMPLE";
+const SEED: &str = "OPERATOR_SWEEP_SEED";
+
+/// What names the run that has no fault.
+const NO_FAULT: &str = "no-fault";
+
+/// Finds an operator's crash and failover bugs.
+///
+/// It runs a scenario once with no fault. Then, for each write that the operator made, it runs it four more
+/// times, each on a clean cluster:
+///
+/// - `crash-before`: the operator crashes just before the write, and a new one starts;
+/// - `crash-after`: the write lands, and the operator crashes before it has the reply;
+/// - `lost-reply`: the write lands, and the operator goes on without the reply;
+/// - `failover`: as `crash-after`, and a standby takes over whose watches have carried nothing since it started.
+///
+/// In every run the scenario must pass, the operator must [settle](Cluster::settle), and the invariant must
+/// hold in every state that the cluster passes through. After the run with no fault, a restart must write nothing.
+///
+/// ```no_run
+/// use k8s_openapi::api::core::v1::ConfigMap;
+/// use operator_testing::{Cluster, State, Sweep};
+///
+/// # fn operator() -> operator_core::Operator { operator_core::Operator::new("directory") }
+/// # async fn example(service: serde_json::Value) -> operator_testing::Result {
+/// let is_never_empty = |state: &State| {
+///     assert!(state.get::<ConfigMap>("directory").is_none_or(|page| page.data.is_some()));
+/// };
+/// Sweep::new(operator)
+///     .run(is_never_empty, async |cluster: &Cluster| {
+///         cluster.apply(&service).await?;
+///         cluster.settle().await?;
+///         assert!(cluster.has::<ConfigMap>("directory").await?);
+///         Ok(())
+///     })
+///     .await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sweep {
+    setup: ClusterBuilder,
+    /// How many cases, and the seed that chooses them.
+    sample: Option<(usize, u64)>,
+    only: Option<String>,
+}
+
+/// What a [`Sweep`] that passed has covered.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Coverage {
+    /// The cases whose fault struck, each named as in `crash-after patch claims/status a 1`: the fault, the
+    /// verb, the resource, the object, and which of the writes that fit these.
+    pub cases: Vec<String>,
+    /// The cases whose write the operator did not make again, as when two runs batch their changes differently.
+    pub missed: Vec<String>,
+    /// How many states the invariant was checked on.
+    pub states: usize,
+}
+
+impl Sweep {
+    /// A sweep whose scenario finds one replica of `operator` running.
+    pub fn new(operator: impl Into<Subject>) -> Self {
+        Self::on(Cluster::builder().operator(operator))
+    }
+
+    /// A sweep on clusters that are set up like this. If `setup` has no operator, the scenario
+    /// [starts one](Cluster::run), which lets it make a new fake of an outside system for each case.
+    pub fn on(setup: ClusterBuilder) -> Self {
+        Self { setup, sample: None, only: None }
+    }
+
+    /// Runs only this many cases, which `seed` chooses. `OPERATOR_SWEEP_SAMPLE` and `OPERATOR_SWEEP_SEED`
+    /// override the two, and a sample of `all` runs every case.
+    pub fn sample(self, cases: usize, seed: u64) -> Self {
+        Self { sample: Some((cases, seed)), ..self }
+    }
+
+    /// Runs only the case with this name, as a failure gives it. `OPERATOR_SWEEP_CASE` does the same.
+    pub fn only(self, case: impl Into<String>) -> Self {
+        Self { only: Some(case.into()), ..self }
+    }
+
+    /// Runs the cases in the order of the writes, and stops at the first that fails.
+    ///
+    /// `invariant` fails by panicking, as `assert!` does. It is called after each run, on the states of that
+    /// run, and so must not keep or change anything. `scenario` can fail either way.
+    pub async fn run(
+        self,
+        invariant: impl Fn(&State) + Sync,
+        scenario: impl AsyncFn(&Cluster) -> Result<(), ScenarioError>,
+    ) -> Result<Coverage> {
+        let (only, sample) = (variable(CASE).or(self.only), sample_from_environment(self.sample)?);
+        let name =
+            std::thread::current().name().filter(|name| *name != "main").unwrap_or_default().to_owned();
+        let invariant = Invariant::new(&invariant);
+        let mut runner = Runner {
+            setup: &self.setup,
+            scenario: &scenario,
+            observed: BTreeSet::new(),
+            invariant,
+            name,
+            coverage: Coverage::default(),
+        };
+        for operator in &self.setup.sources_of_crds {
+            runner.observed.extend(trial::kinds_of(&operator.describe("default").await?));
+        }
+        if let Some(only) = only {
+            return runner.replay(&only).await;
+        }
+        let first = runner.run(None).await?;
+        if first.aims.is_empty() {
+            return Err(Error(
+                "the operator wrote nothing in this scenario, so there is nothing to sweep. Give it work"
+                    .into(),
+            ));
+        }
+        let mishaps =
+            Mishap::ALL.into_iter().filter(|mishap| *mishap != Mishap::Failover || first.has_election);
+        let cases = first
+            .aims
+            .iter()
+            .flat_map(|aims| mishaps.clone().map(|mishap| aims.clone().map(|aim| Case { mishap, aim })));
+        let cases = sampled(cases.collect(), sample);
+
+        let mut progress = Progress::new(&runner.name, cases.len());
+        for (position, [named, nameless]) in cases.iter().enumerate() {
+            let has_struck =
+                runner.strike(named).await? || (named != nameless && runner.strike(nameless).await?);
+            runner.coverage.missed.extend((!has_struck).then(|| named.to_string()));
+            progress.reached(position + 1);
+        }
+        if !runner.coverage.missed.is_empty() {
+            progress.say(&format!(
+                "these cases' writes were not made again: {}",
+                runner.coverage.missed.join(", ")
+            ));
+        }
+        Ok(runner.coverage)
+    }
+}
+
+struct Runner<'a, Scenario> {
+    setup: &'a ClusterBuilder,
+    scenario: &'a Scenario,
+    invariant: Invariant<'a>,
+    /// The kinds that the invariant reads, and for the story those that the operator declares.
+    observed: BTreeSet<Resource>,
+    /// The test's, if its thread tells.
+    name: String,
+    coverage: Coverage,
+}
+
+impl<Scenario: AsyncFn(&Cluster) -> Result<(), ScenarioError>> Runner<'_, Scenario> {
+    async fn replay(mut self, case: &str) -> Result<Coverage> {
+        let case: Option<Case> = (case.trim() != NO_FAULT).then(|| case.parse()).transpose()?;
+        match case {
+            None => drop(self.run(None).await?),
+            Some(case) if self.strike(&case).await? => {}
+            Some(case) => {
+                return Err(Error(format!(
+                    "the operator made no write that `{case}` names. Is the case from another test?"
+                )));
+            }
+        }
+        Ok(self.coverage)
+    }
+
+    /// Returns whether the fault struck.
+    async fn strike(&mut self, case: &Case) -> Result<bool> {
+        let has_struck = self.run(Some(case)).await?.strike.is_some();
+        self.coverage.cases.extend(has_struck.then(|| case.to_string()));
+        Ok(has_struck)
+    }
+
+    /// It is an error if the case fails.
+    async fn run(&mut self, case: Option<&Case>) -> Result<Trial> {
+        loop {
+            self.observed.extend(self.invariant.kinds());
+            let trial = trial::run(self.setup, self.scenario, &self.observed, case).await?;
+            let violation = self.invariant.first_violation(&trial.timeline, &trial.territory);
+            // It was shown no objects of a kind that it had not asked for before, so its verdict is void.
+            if !self.invariant.kinds().is_subset(&self.observed) {
+                continue;
+            }
+            self.observed.extend(trial.declared.iter().cloned());
+            let headline = match (&violation, &trial.failure) {
+                (Some(violation), _) => format!("the invariant does not hold: {}", violation.message),
+                (None, Some(failure)) => failure.clone(),
+                (None, None) => {
+                    self.coverage.states += trial.timeline.transitions.len() + 1;
+                    return Ok(trial);
+                }
+            };
+            return Err(self.report(
+                case,
+                &headline,
+                &story::tell(&trial.timeline, &trial.writes, trial.strike.as_ref(), violation.as_ref()),
+                &trial,
+            ));
+        }
+    }
+
+    fn report(&self, case: Option<&Case>, failure: &str, story: &str, trial: &Trial) -> Error {
+        let name = case.map_or(NO_FAULT.into(), Case::to_string);
+        // A failure can end with the operator's log, which belongs after the story.
+        let (headline, evidence) =
+            failure.split_once("\n\nThe log of ").map_or((failure, false), |(headline, _)| (headline, true));
+        let logs = if evidence || variable(CASE).is_some() { trial.logs.as_str() } else { "" };
+        let quoted = name.replace('\'', r"'\''");
+        Error(format!(
+            "the sweep fails in the case `{name}`: {headline}\n\nWhat happened:{story}\n\n\
+             To replay just this case, with the operator's log:\n\n    {CASE}='{quoted}' cargo test {}{logs}",
+            self.name
+        ))
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn sample_from_environment(chosen: Option<(usize, u64)>) -> Result<Option<(usize, u64)>> {
+    fn number<T: std::str::FromStr>(name: &str, text: &str) -> Result<T> {
+        text.trim().parse().map_err(|_| Error(format!("{name} is {text:?}. Set it to a whole number")))
+    }
+    let (cases, seed) = chosen.unzip();
+    let cases = match variable(SAMPLE) {
+        Some(text) if text == "all" => None,
+        Some(text) => Some(number(SAMPLE, &text)?),
+        None => cases,
+    };
+    let seed = variable(SEED).map(|text| number(SEED, &text)).transpose()?.or(seed).unwrap_or(0);
+    Ok(cases.map(|cases| (cases, seed)))
+}
+
+/// The chosen ones stay in order.
+fn sampled<T>(cases: Vec<T>, sample: Option<(usize, u64)>) -> Vec<T> {
+    let Some((count, seed)) = sample else { return cases };
+    let chosen = BTreeSet::from_iter(
+        fastrand::Rng::with_seed(seed).choose_multiple(0..cases.len(), count.min(cases.len())),
+    );
+    cases
+        .into_iter()
+        .enumerate()
+        .filter(|(position, _)| chosen.contains(position))
+        .map(|(_, case)| case)
+        .collect()
+}

@@ -1,0 +1,74 @@
+//! One state of the cluster, as an invariant sees it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+use operator_core::Kind;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::naming::{self, Address, Territory};
+
+/// A kind, by its API version and its plural.
+pub(super) type Resource = (String, String);
+
+pub(super) type Snapshot = BTreeMap<Address, Arc<Value>>;
+
+/// The cluster at one moment of a [`Sweep`](crate::Sweep). An invariant can ask it for objects of any kind.
+///
+/// An object is named as `namespace/name`, or by its name alone if it is in the cluster's namespace or has none.
+/// Reading one that does not decode as a `K` fails the invariant.
+pub struct State<'a> {
+    pub(super) objects: &'a Snapshot,
+    pub(super) before: &'a Snapshot,
+    pub(super) territory: &'a Territory,
+    /// Every kind that has been asked for.
+    pub(super) asked: &'a Mutex<BTreeSet<Resource>>,
+}
+
+impl State<'_> {
+    /// Every object of the kind, as in [`Cluster::list`](crate::Cluster::list).
+    #[track_caller]
+    pub fn list<K: Kind>(&self) -> Vec<K> {
+        self.decoded(
+            self.objects
+                .iter()
+                .filter(|(address, _)| {
+                    address.is_of::<K>() && self.territory.includes(address.namespace.as_ref())
+                })
+                .map(|(_, object)| object),
+        )
+    }
+
+    /// The object of that name.
+    #[track_caller]
+    pub fn get<K: Kind>(&self, name: &str) -> Option<K> {
+        self.decoded(self.objects.get(&Address::of::<K>(name, &self.territory.own)).into_iter()).pop()
+    }
+
+    /// The state just before this one, from which it differs in one object. It is for invariants about change,
+    /// such as "an address never moves". Before the first state comes that same state.
+    pub fn before(&self) -> Self {
+        Self { objects: self.before, ..*self }
+    }
+
+    #[track_caller]
+    fn decoded<'o, K: Kind>(&self, objects: impl Iterator<Item = &'o Arc<Value>>) -> Vec<K> {
+        self.asked.lock().insert((K::api_version(&()).into(), K::plural(&()).into()));
+        match objects.map(|object| naming::decode(object)).collect() {
+            Ok(objects) => objects,
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+impl fmt::Debug for State<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.objects.keys().map(|address| format!("{} {}", address.plural, address.key())))
+            .finish()
+    }
+}

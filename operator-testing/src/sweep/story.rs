@@ -1,0 +1,166 @@
+//! Telling what happened in one case: who changed which fields of which object, and where the fault fell.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{
+    invariant::Violation,
+    observer::{Timeline, Transition},
+};
+use crate::{
+    cluster::writes::Write,
+    naming::{self, text_at},
+};
+
+/// A story has at most this many steps, the last ones,
+const MOST_STEPS: usize = 40;
+/// a step this many fields,
+const MOST_FIELDS: usize = 6;
+/// and a value this many characters.
+const LONGEST_VALUE: usize = 60;
+
+/// What changes with every write, or with the time.
+const NOISE: [&str; 11] = [
+    "apiVersion",
+    "kind",
+    "metadata.creationTimestamp",
+    "metadata.deletionGracePeriodSeconds",
+    "metadata.generation",
+    "metadata.name",
+    "metadata.namespace",
+    "metadata.resourceVersion",
+    "metadata.uid",
+    "metadata.generateName",
+    "metadata.deletionTimestamp",
+];
+
+/// A fault, and the newest version that had been written when it struck.
+pub(super) struct Strike {
+    pub(super) version: u64,
+    pub(super) line: String,
+}
+
+/// With a `violation` it ends there, and has only the steps about the objects that it takes to break the invariant.
+pub(super) fn tell(
+    timeline: &Timeline,
+    writes: &[Write],
+    strike: Option<&Strike>,
+    violation: Option<&Violation>,
+) -> String {
+    let length = violation.map_or(timeline.transitions.len(), |violation| violation.length);
+    let (mut objects, mut steps, mut left_out) = (timeline.start.clone(), Vec::new(), 0);
+    let mut strike = strike;
+    for (position, transition) in timeline.transitions.iter().take(length).enumerate() {
+        steps.extend(
+            strike
+                .take_if(|strike| strike.version < transition.version)
+                .map(|strike| format!("FAULT: {}", strike.line)),
+        );
+        let old = transition.apply_to(&mut objects);
+        let matters = violation.is_none_or(|violation| {
+            position + 1 == length || violation.culprits.contains(&transition.address)
+        });
+        match matters {
+            true => {
+                steps.push(format!("{} {}", author(transition, writes), deed(transition, old.as_deref())))
+            }
+            false => left_out += 1,
+        }
+    }
+    steps.extend(strike.filter(|_| violation.is_none()).map(|strike| format!("FAULT: {}", strike.line)));
+    let skipped = steps.len().saturating_sub(MOST_STEPS);
+    let mut story: String = steps
+        .iter()
+        .enumerate()
+        .skip(skipped)
+        .map(|(number, step)| format!("\n{:3}. {step}", number + 1))
+        .collect();
+    if steps.is_empty() {
+        story += "\n     Nothing had changed yet.";
+    } else if left_out > 0 {
+        story += &format!("\n     (Changes to other objects, left out: {left_out})");
+    }
+    story
+}
+
+fn author(Transition { version, address, new }: &Transition, writes: &[Write]) -> String {
+    let mut ours = writes.iter().filter(|write| write.address == *address);
+    let write = match new {
+        Some(object) if object["metadata"].get("deletionTimestamp").is_none() => {
+            ours.find(|write| write.version == Some(*version))
+        }
+        // A deletion has no version, and the write that takes off the last finalizer has the one before.
+        _ => ours.take_while(|write| write.version <= Some(*version)).last().filter(|write| {
+            write.version.is_none_or(|written| written == *version) || (new.is_none() && write.ends_object)
+        }),
+    };
+    match write.map(|write| write.author) {
+        Some(0) => "the test".into(),
+        Some(replica) => format!("replica {replica}"),
+        None => "the cluster".into(),
+    }
+}
+
+fn deed(Transition { address, new, .. }: &Transition, old: Option<&Value>) -> String {
+    let title =
+        format!("{} {}", text_at(new.as_deref().or(old).unwrap_or(&Value::Null), "/kind"), address.key());
+    let Some(new) = new.as_deref() else { return format!("removes {title}") };
+    let is_deleting = |object: &Value| object["metadata"].get("deletionTimestamp").is_some();
+    let verb = match old {
+        None => "creates",
+        Some(old) if is_deleting(new) && !is_deleting(old) => "starts to delete",
+        Some(_) => "changes",
+    };
+    let [before, after] = [old.unwrap_or(&Value::Null), new].map(fields);
+    // A Secret's fields are compared as they are, and shown as they may be.
+    let shown = fields(&naming::presentable(new, address.is_secret()));
+    let set = after.iter().filter(|(path, value)| before.get(*path) != Some(value));
+    let set = set.map(|(path, _)| {
+        format!("{path} = {}", shown.get(path).map(|value| shortened(value)).unwrap_or_default())
+    });
+    let removed =
+        before.keys().filter(|path| !after.contains_key(*path)).map(|path| format!("{path} is removed"));
+    let mut changes = Vec::from_iter(set.chain(removed));
+    if changes.len() > MOST_FIELDS {
+        let more = changes.split_off(MOST_FIELDS).len();
+        changes.push(format!("and {more} more"));
+    }
+    format!("{verb} {title}{}{}", if changes.is_empty() { "" } else { ": " }, changes.join(", "))
+}
+
+/// Each value by its path. A condition and an owner are one value each.
+fn fields(object: &Value) -> BTreeMap<String, String> {
+    fn walk(path: &str, value: &Value, found: &mut BTreeMap<String, String>) {
+        let items = value.as_array().into_iter().flatten();
+        match value {
+            _ if NOISE.contains(&path) || path == "metadata.managedFields" || value.is_null() => {}
+            Value::Object(members) => {
+                members.iter().for_each(|(name, member)| {
+                    walk(format!("{path}.{name}").trim_start_matches('.'), member, found)
+                });
+            }
+            Value::Array(_) if path.ends_with("conditions") => found.extend(items.map(|condition| {
+                let [type_, status, reason] =
+                    ["/type", "/status", "/reason"].map(|pointer| text_at(condition, pointer));
+                (type_.to_owned(), format!("{status} ({reason})"))
+            })),
+            Value::Array(_) if path.ends_with("ownerReferences") => {
+                let owners =
+                    items.map(|owner| format!("{} {}", text_at(owner, "/kind"), text_at(owner, "/name")));
+                found.insert("owner".into(), Vec::from_iter(owners).join(" and "));
+            }
+            value => drop(found.insert(path.to_owned(), value.to_string())),
+        }
+    }
+    let mut found = BTreeMap::new();
+    walk("", object, &mut found);
+    found
+}
+
+fn shortened(value: &str) -> String {
+    match value.char_indices().nth(LONGEST_VALUE) {
+        Some((end, _)) => format!("{}...", &value[..end]),
+        None => value.to_owned(),
+    }
+}

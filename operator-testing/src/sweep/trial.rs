@@ -1,0 +1,199 @@
+//! Running a scenario once, on a cluster of its own, with one fault or none.
+
+use std::{collections::BTreeSet, panic::AssertUnwindSafe, pin::pin};
+
+use futures::FutureExt;
+use operator_core::inspection::{Description, link::Question};
+
+use super::{
+    ScenarioError,
+    case::{Aim, Case, Mishap},
+    observer::{Observer, Timeline},
+    state::Resource,
+    story::Strike,
+};
+use crate::{
+    ActiveFault, Cluster, ClusterBuilder, Fault, Replica, Requests, checks,
+    cluster::writes::{Journal, Write, WriteLog},
+    error::{Error, Result},
+    naming::Territory,
+};
+
+/// What came of it. Whether the invariant held is for the timeline to say.
+pub(super) struct Trial {
+    pub(super) timeline: Timeline,
+    pub(super) writes: Vec<Write>,
+    pub(super) territory: Territory,
+    /// Those of the operator's writes, as [`Aim::at_each`] gives them.
+    pub(super) aims: Vec<[Aim; 2]>,
+    pub(super) has_election: bool,
+    pub(super) declared: Vec<Resource>,
+    pub(super) strike: Option<Strike>,
+    /// How the scenario or the operator failed.
+    pub(super) failure: Option<String>,
+    pub(super) logs: String,
+}
+
+pub(super) async fn run(
+    setup: &ClusterBuilder,
+    scenario: &impl AsyncFn(&Cluster) -> Result<(), ScenarioError>,
+    observed: &BTreeSet<Resource>,
+    case: Option<&Case>,
+) -> Result<Trial> {
+    let mut log = WriteLog::default();
+    let journal = log.journal();
+    let cluster = setup.clone().prepare(log).await?;
+    let observer = Observer::start(&cluster.client(), observed).await?;
+    let trap = case.map(|case @ Case { mishap, aim }| {
+        (case, cluster.traffic.faults.add(aim.requests(), mishap.fault(), aim.turn - 1..aim.turn))
+    });
+    let (mut strike, mut aims) = (None, Vec::new());
+
+    let outcome = async {
+        if let Some(operator) = &setup.operator {
+            cluster.run(operator.clone()).await?;
+        }
+        let play = async {
+            match AssertUnwindSafe(scenario(&cluster)).catch_unwind().await {
+                Ok(result) => result.map_err(|error| Error(error.to_string())),
+                Err(panic) => Err(Error(format!("the scenario panicked: {}", message_of(&*panic)))),
+            }?;
+            cluster.settle().await
+        };
+        match &trap {
+            Some((case, trap)) => {
+                Saboteur { cluster: &cluster, case, trap, journal: &journal }.disturb(play, &mut strike).await
+            }
+            None => {
+                play.await?;
+                let writes = cluster.requests(Requests::writes());
+                aims = Aim::at_each(&writes, cluster.namespace());
+                if cluster.rules.second_pass { check_restart(&cluster, writes.len()).await } else { Ok(()) }
+            }
+        }
+    };
+    let failure = outcome.await.and_then(|()| cluster.check_rights()).err().map(|error| error.0);
+    let has_election = cluster.replica(1).is_some_and(|replica| replica.description().lock.is_some());
+    let declared = cluster.replica(1).map(|replica| kinds_of(replica.description())).unwrap_or_default();
+    // An operator that has not settled would go on changing what the observer tries to catch up with.
+    for replica in cluster.replicas() {
+        replica.crash().await;
+    }
+    let _ = cluster.check_rights();
+    let (logs, territory) = (cluster.logs_to_show(), cluster.territory.clone());
+    let timeline = observer.finish(&cluster, &journal).await?;
+    let writes = journal.lock().clone();
+    Ok(Trial { timeline, writes, territory, aims, has_election, declared, strike, failure, logs })
+}
+
+/// The lock's renewals are no part of a story.
+pub(super) fn kinds_of(operator: &Description) -> Vec<Resource> {
+    let kinds = operator.kinds.iter().filter(|kind| kind.plural != "leases");
+    kinds.map(|kind| (kind.api_version.clone(), kind.plural.clone())).collect()
+}
+
+async fn check_restart(cluster: &Cluster, writes_before: usize) -> Result {
+    cluster.fail_over().await?;
+    cluster.settle().await?;
+    let writes = cluster.requests(Requests::writes());
+    checks::restart(&Vec::from_iter(writes.iter().skip(writes_before).map(ToString::to_string)))
+}
+
+fn message_of(panic: &(dyn std::any::Any + Send)) -> &str {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+struct Saboteur<'a> {
+    cluster: &'a Cluster,
+    case: &'a Case,
+    trap: &'a ActiveFault,
+    journal: &'a Journal,
+}
+
+impl Saboteur<'_> {
+    /// Lets `play` run, and does the rest of the mishap once the trap has caught its write.
+    async fn disturb(&self, play: impl Future<Output = Result>, strike: &mut Option<Strike>) -> Result {
+        let is_failover = self.case.mishap == Mishap::Failover;
+        // The sooner a standby stops hearing, the further it lags.
+        let is_early = is_failover && !self.cluster.replicas().is_empty();
+        let early_standby = if is_early { Some(self.lagging_standby().await?) } else { None };
+        let mut sabotage = pin!(async {
+            let standby = match early_standby {
+                None if is_failover => Some(self.lagging_standby().await?),
+                standby => standby,
+            };
+            let Some(victim) = self.cluster.replica(self.trap.victim().await) else { return Ok(()) };
+            let _coming = self.cluster.expect_replica();
+            if self.case.mishap != Mishap::LostReply {
+                victim.crash().await;
+            } else {
+                self.await_answer().await;
+            }
+            *strike = Some(self.strike(&victim));
+            if self.case.mishap != Mishap::LostReply {
+                self.cluster.replace(&victim).await?;
+            }
+            if let Some((standby, _lag)) = standby {
+                self.await_first_pass(&standby).await?;
+            }
+            Ok::<_, Error>(())
+        });
+        let mut play = pin!(play);
+        tokio::select! {
+            biased;
+            done = &mut sabotage => done.and(play.await),
+            played = &mut play => {
+                if self.trap.has_struck() && played.is_ok() {
+                    sabotage.await?;
+                    return self.cluster.settle().await;
+                }
+                played
+            }
+        }
+    }
+
+    /// A second replica that has listed, and whose watches then carry nothing until the fault is dropped.
+    async fn lagging_standby(&self) -> Result<(Replica, [ActiveFault; 2])> {
+        while self.cluster.replicas().is_empty() {
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+        let standby = self.cluster.run(self.cluster.leader().await?.subject().clone()).await?;
+        let is_warm = async || {
+            let status = standby.ask(Question::Status(Vec::new())).await.unwrap_or_default();
+            Ok(status.is_idle.then_some(()).ok_or_else(|| "it is still starting".into()))
+        };
+        self.cluster.wait("the standby has its caches", is_warm).await?;
+        // A new watch with no version is a streaming list, which a take-over needs.
+        let watches = Requests::watches().by(&standby);
+        let lag = [watches.clone().sent_so_far(), watches.with("resourceVersion")]
+            .map(|watches| self.cluster.inject(watches, Fault::Stall));
+        standby.set_lagging(true);
+        Ok((standby, lag))
+    }
+
+    async fn await_first_pass(&self, standby: &Replica) -> Result {
+        let is_through = async || {
+            let status = standby.ask(Question::Status(Vec::new())).await.unwrap_or_default();
+            Ok((status.leads && status.is_idle).then_some(()).ok_or_else(|| "it is still at work".into()))
+        };
+        let through = self.cluster.wait("the standby has taken over", is_through).await;
+        standby.set_lagging(false);
+        through
+    }
+
+    async fn await_answer(&self) {
+        let is_answered = async || self.caught().is_none_or(|write| write.answer.is_some()).then_some(());
+        crate::wait::poll(crate::wait::PATIENCE, is_answered).await;
+    }
+
+    fn caught(&self) -> Option<crate::Request> {
+        self.cluster.requests(self.case.aim.requests()).into_iter().nth(self.case.aim.turn - 1)
+    }
+
+    fn strike(&self, victim: &Replica) -> Strike {
+        let write = self.caught().map(|write| write.to_string()).unwrap_or_default();
+        let version = self.journal.lock().iter().filter_map(|write| write.version).max().unwrap_or(0);
+        Strike { version, line: self.case.mishap.describe(victim.number(), &write) }
+    }
+}
