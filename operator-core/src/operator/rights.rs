@@ -22,6 +22,9 @@ use crate::{
     },
 };
 
+/// Where the Events of an object that has no namespace go.
+const HOME_OF_EVENTS: &str = "default";
+
 const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
 
 /// One verb on one resource. `None` is every namespace, or every name.
@@ -109,7 +112,10 @@ impl<'a> Rights<'a> {
                 name: None,
                 verb,
             })),
-            Need::Events => self.allow_events(&self.usual_shards(&KindInfo::of::<Event>())),
+            Need::Events => {
+                self.allow_events(&self.usual_shards(&KindInfo::of::<Event>()));
+                self.allow_events(&[Some(HOME_OF_EVENTS.into())]);
+            }
         }
     }
 
@@ -122,8 +128,7 @@ impl<'a> Rights<'a> {
                 (KindInfo::of::<CustomResourceDefinition>(), Action::on_object(&[Verb::List, Verb::Watch]));
             self.allow(&crds, &[None], Some(&kind.to_string()), &action);
         }
-        // The Events of an object that has no namespace go to this one.
-        self.allow_events(&if kind.namespaced { shards } else { vec![Some("default".into())] });
+        self.allow_events(&if kind.namespaced { shards } else { vec![Some(HOME_OF_EVENTS.into())] });
     }
 
     fn allow_events(&mut self, shards: &[Shard]) {

@@ -71,6 +71,8 @@ struct Slot {
     place: Place,
     woken: Option<Woken>,
     timer: Option<(Instant, Cause)>,
+    /// The timer that a second pass has put aside, and must not put off.
+    displaced: Option<Instant>,
     failures: u32,
     first_pass: bool,
 }
@@ -105,7 +107,7 @@ impl Lane {
     pub(crate) fn revisit(&mut self, now: Instant, key: ObjectKey) {
         let slot = self.slots.entry(key.clone()).or_default();
         if slot.failures == 0 {
-            slot.timer = Some((now, Cause::SecondPass));
+            slot.displaced = slot.timer.replace((now, Cause::SecondPass)).map(|(due, _)| due);
             self.place(now, key);
         }
     }
@@ -176,10 +178,12 @@ impl Lane {
         let Some(slot) = self.slots.get_mut(&ticket.key) else { return };
         self.running -= 1;
         slot.place = Place::Nowhere;
+        let displaced = slot.displaced.take().filter(|_| ticket.cause == Cause::SecondPass);
         match sequel {
             Sequel::Rest(delay) => {
                 (slot.failures, slot.first_pass) = (0, false);
-                slot.timer = delay.map(|delay| (now + delay.min(LONGEST_DELAY), Cause::Timer));
+                let due = delay.map(|delay| now + delay.min(LONGEST_DELAY));
+                slot.timer = due.into_iter().chain(displaced).min().map(|due| (due, Cause::Timer));
             }
             Sequel::Retry(backoff) => {
                 slot.failures = ticket.attempt;

@@ -15,6 +15,8 @@ pub struct Intent {
     pub subresource: Option<String>,
     pub namespace: Option<String>,
     pub name: Option<String>,
+    /// Whether it is a read, a dry run, or a question that is sent as a create, such as a review.
+    pub stores_nothing: bool,
 }
 
 impl Intent {
@@ -34,18 +36,32 @@ impl Intent {
             _ => (None, rest),
         };
         let [plural, name, subresource] = [0, 1, 2].map(|at| rest.get(at).map(|&part| part.to_owned()));
-        let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let verb = match (method, &name) {
             (&Method::POST, _) => Verb::Create,
             (&Method::PUT, _) => Verb::Update,
             (&Method::PATCH, _) => Verb::Patch,
             (&Method::DELETE, Some(_)) => Verb::Delete,
             (&Method::DELETE, None) => Verb::DeleteCollection,
-            _ if query.any(|(name, value)| name == "watch" && value != "false") => Verb::Watch,
+            _ if query.into_iter().any(|(name, value)| name == "watch" && value != "false") => Verb::Watch,
             (_, None) if plural.is_some() => Verb::List,
             _ => Verb::Get,
         };
-        Self { verb, api_version, plural: plural.unwrap_or_default(), subresource, namespace, name }
+        let is_question = ["authentication.k8s.io/", "authorization.k8s.io/"]
+            .iter()
+            .any(|group| api_version.starts_with(group))
+            || (api_version == "v1" && subresource.as_deref() == Some("token"));
+        let stores_nothing =
+            verb.is_read() || is_question || query.into_iter().any(|(name, _)| name == "dryRun");
+        Self {
+            verb,
+            api_version,
+            plural: plural.unwrap_or_default(),
+            subresource,
+            namespace,
+            name,
+            stores_nothing,
+        }
     }
 
     /// Empty for the core group.
@@ -73,7 +89,7 @@ mod tests {
         ];
         for (request, expected) in cases {
             let (method, uri) = request.split_once(' ').unwrap();
-            let Intent { verb, api_version, plural, subresource, namespace, name } =
+            let Intent { verb, api_version, plural, subresource, namespace, name, .. } =
                 Intent::of(&method.parse().unwrap(), &uri.parse().unwrap());
             let parts = [("in", namespace), ("name", name), ("sub", subresource)];
             let parts = parts.into_iter().filter_map(|(label, part)| Some(format!(" {label}={}", part?)));

@@ -38,6 +38,8 @@ struct Purpose {
     key: ObjectKey,
     /// Whether it opens a stream, as `exec` does.
     is_upgrade: bool,
+    /// As in [`Intent`], to which a stream is a read.
+    stores_nothing: bool,
 }
 
 impl Grant {
@@ -57,8 +59,11 @@ impl Grant {
         })?;
         let api = &cx.term().api;
         api.admit().await;
+        cx.note(|| match purpose.stores_nothing {
+            true => Step::Read(format!("{} live", self.title(&purpose))),
+            false => Step::Wrote { line: format!("{} {}", purpose.verb, self.title(&purpose)), object: None },
+        });
         if purpose.verb.is_read() {
-            cx.note(|| Step::Read(format!("{} live", self.title(&purpose))));
             return Ok(api.pass(request).await?);
         }
         // In a task of its own, so that the write is seen through even if the hook is dropped.
@@ -87,7 +92,6 @@ impl Grant {
             || ClusterError::cannot(ErrorKind::Unavailable, &action, "the API server did not answer in time");
         let result = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(late().into()));
 
-        cx.note(|| Step::Wrote { line: format!("{} {}", purpose.verb, self.title(&purpose)), object: None });
         let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
         let created = body.flatten().filter(|_| purpose.verb == Verb::Create).and_then(|body| created(&body));
         target.key = target.key.or(created);
@@ -112,7 +116,7 @@ impl Grant {
 
     /// `None` if the request is for another resource.
     fn purpose_of(&self, request: &Request<Body>) -> Option<Purpose> {
-        let Intent { verb, api_version, plural, subresource, namespace, name } =
+        let Intent { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             Intent::of(request.method(), request.uri());
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
         let is_ours = api_version == self.kind.api_version
@@ -120,7 +124,12 @@ impl Grant {
             && subresource == self.subresource
             && (namespace.is_none() || self.kind.namespaced);
         let key = ObjectKey::new(namespace.as_deref(), &name.unwrap_or_default());
-        is_ours.then_some(Purpose { verb: if is_upgrade { Verb::Create } else { verb }, key, is_upgrade })
+        is_ours.then_some(Purpose {
+            verb: if is_upgrade { Verb::Create } else { verb },
+            key,
+            is_upgrade,
+            stores_nothing,
+        })
     }
 }
 

@@ -7,7 +7,11 @@ use kube::{Api, Client, CustomResourceExt, ResourceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Host, existing::Visit, writes::WriteLog};
+use super::{
+    Cluster, Host,
+    existing::{NAMESPACE_PREFIX, Visit},
+    writes::WriteLog,
+};
 use crate::{
     control_plane::{Recipe, pool::Loan, servers::Choices},
     error::{Context, Error, Result, plainly},
@@ -155,7 +159,7 @@ impl ClusterBuilder {
         let (host, access) = if self.is_for_existing_cluster()? {
             let visit = Visit::begin(self.existing.as_deref(), &mut writes).await?;
             let mut access = visit.access.clone();
-            access.namespace = format!("operator-test-{}", random_hex::<4>()?);
+            access.namespace = format!("{NAMESPACE_PREFIX}{}", random_hex::<4>()?);
             (Host::Existing { _visit: visit }, access)
         } else {
             let loan = self.borrow(crds.clone()).await?;

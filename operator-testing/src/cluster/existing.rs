@@ -4,9 +4,11 @@
 //! and its operator created, and nothing else.
 
 use std::{
-    fs::File,
+    fs::{File, TryLockError},
     hash::{DefaultHasher, Hash, Hasher},
+    io::Write as _,
     path::Path,
+    time::Instant,
 };
 
 use kube::{
@@ -21,8 +23,11 @@ use crate::{
     error::{Context, Error, Result},
     kubeconfig::Access,
     naming::Address,
-    wait::{PATIENCE, poll},
+    wait::{PATIENCE, pause, poll},
 };
+
+/// Starts the name of each test's own namespace.
+pub(super) const NAMESPACE_PREFIX: &str = "operator-test-";
 
 pub(super) struct Visit {
     pub(super) access: Access,
@@ -53,10 +58,18 @@ impl Visit {
             .append(true)
             .open(&path)
             .cannot(format_args!("open {}", path.display()))?;
-        let turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn))
-            .await
-            .cannot("wait for a turn")?;
-        Ok(Self { access, writes: writes.journal(), _turn: turn.cannot("wait for a turn")? })
+        let began = Instant::now();
+        let mut notice =
+            Some(format!("operator-testing: waiting for another `Cluster` to finish with {server}"));
+        while let Err(error) = turn.try_lock() {
+            if let TryLockError::Error(error) = error {
+                return Err(error).cannot(format_args!("lock {}", path.display()));
+            } else if let Some(notice) = notice.take_if(|_| began.elapsed() > PATIENCE / 4) {
+                let _ = writeln!(std::io::stderr(), "{notice}");
+            }
+            tokio::time::sleep(pause(began, Instant::now())).await;
+        }
+        Ok(Self { access, writes: writes.journal(), _turn: turn })
     }
 }
 
@@ -103,15 +116,15 @@ async fn remove(client: &Client, Write { api_version, address, .. }: &Write, uid
     let ours = Preconditions { uid: Some(uid.into()), resource_version: None };
     match api.delete(&name, &DeleteParams::background().preconditions(ours)).await {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(()),
-        // The namespace controller takes its time, and no later test has the same name.
-        Ok(_) if is_namespace => return Ok(()),
+        // The namespace controller takes its time, and no later test has this one's name.
+        Ok(_) if is_namespace && name.starts_with(NAMESPACE_PREFIX) => return Ok(()),
         result => drop(result?),
     }
     let is_gone = async || match api.get_metadata_opt(&name).await {
         Ok(Some(found)) if found.metadata.uid.as_deref() == Some(uid) => {
             // The operator has stopped, so nobody else would take its finalizers off.
             let patch = Patch::Merge(json!({"metadata": {"uid": uid, "finalizers": null}}));
-            if !is_crd {
+            if !is_crd && !is_namespace {
                 let _ = api.patch_metadata(&name, &Default::default(), &patch).await;
             }
             None

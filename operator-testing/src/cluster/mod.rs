@@ -7,6 +7,7 @@ mod account;
 pub(crate) mod builder;
 mod existing;
 mod fleet;
+mod garbage;
 mod objects;
 mod settle;
 mod waiting;
@@ -21,6 +22,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::{Duration, Instant},
 };
 
 use kube::{Client, Config};
@@ -172,19 +174,26 @@ impl Cluster {
 
     /// Kills etcd and the API server, and starts them again on the same ports and data.
     pub async fn restart_servers(&self) -> Result {
-        self.plane()?.restart().await
+        self.through_outage(self.plane()?.restart()).await
     }
 
     /// Copies etcd's data, for which the servers are restarted.
     pub async fn back_up(&self) -> Result<Backup> {
-        self.plane()?.back_up().await
+        self.through_outage(self.plane()?.back_up()).await
     }
 
     /// Restarts the servers on older data, so that resource versions go backwards.
     pub async fn restore(&self, backup: &Backup) -> Result {
-        self.plane()?.restore(backup).await?;
+        self.through_outage(self.plane()?.restore(backup)).await?;
         self.writes.forget_marks();
         Ok(())
+    }
+
+    async fn through_outage<T>(&self, outage: impl Future<Output = Result<T>>) -> Result<T> {
+        *self.traffic.trusted_from.lock() = Some(Instant::now() + Duration::from_hours(24));
+        let result = outage.await;
+        *self.traffic.trusted_from.lock() = Some(Instant::now());
+        result
     }
 
     fn plane(&self) -> Result<&ControlPlane> {

@@ -159,7 +159,7 @@ impl Cluster {
                 return Ok(Err(lag(replica, watch)));
             }
         }
-        self.check_collected(&Vec::from_iter(lists.into_iter().flatten().flatten())).await
+        self.check_collected(lists.into_iter().flatten().flatten().collect()).await
     }
 
     /// `None` if the kind is not served.
@@ -180,38 +180,5 @@ impl Cluster {
                 Ok(Some(items.into_iter().flatten().map(|item| item.metadata).collect()))
             }
         }
-    }
-
-    /// What the garbage collector is about to do to the operator's objects counts as a write so far.
-    async fn check_collected(&self, objects: &[ObjectMeta]) -> Result<Progress<()>> {
-        let mut living: HashSet<_> = objects.iter().filter_map(|meta| meta.uid.clone()).collect();
-        let children =
-            objects.iter().filter(|meta| self.collects_garbage && meta.deletion_timestamp.is_none());
-        for child in children {
-            for owner in child.owner_references.iter().flatten() {
-                if living.contains(&owner.uid) {
-                    continue;
-                }
-                // The collector leaves a child alone while its owner's kind is unknown.
-                let Ok(api) =
-                    self.objects.api(&owner.api_version, &owner.kind, child.namespace.as_deref()).await
-                else {
-                    continue;
-                };
-                if api
-                    .get_metadata_opt(&owner.name)
-                    .await?
-                    .is_none_or(|found| found.metadata.uid.as_ref() != Some(&owner.uid))
-                {
-                    let name = child.name.as_deref().unwrap_or_default();
-                    return Ok(Err(format!(
-                        "the garbage collector has yet to deal with {name}, whose {} is gone",
-                        owner.kind
-                    )));
-                }
-                living.insert(owner.uid.clone());
-            }
-        }
-        Ok(Ok(()))
     }
 }

@@ -93,9 +93,8 @@ impl WriteLog {
         request: http::Request<Body>,
     ) -> kube::Result<Response<Body>> {
         let intent = Intent::of(request.method(), request.uri());
-        let is_stored = !intent.verb.is_read()
-            && matches!(intent.subresource.as_deref(), None | Some("status"))
-            && !request.uri().query().is_some_and(|query| query.contains("dryRun="));
+        let is_stored =
+            !intent.stores_nothing && matches!(intent.subresource.as_deref(), None | Some("status"));
         let reply = inner.send(request).await?;
         if !is_stored || !reply.status().is_success() {
             return Ok(reply);

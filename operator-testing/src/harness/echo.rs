@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::table::{Change, Edit, Table};
 use crate::{
-    naming::{Address, text_at},
+    naming::{Address, stamp, text_at},
     proxy::relay::{Body, Broken, json_reply, lines_body, status},
 };
 
@@ -32,21 +32,15 @@ pub(super) async fn answer(
 ) -> Result<Response<Body>, Broken> {
     let (head, body) = request.into_parts();
     let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
-    let intent = Intent::of(&head.method, &head.uri);
-    let parameter = |wanted: &str| {
-        let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-        query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).unwrap_or_default()
-    };
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let query = Query {
-        matches: inspection::matcher(&parameter("labelSelector"), &parameter("fieldSelector"))?,
-        is_metadata_only: header(http::header::ACCEPT).contains("as=PartialObjectMetadata"),
-        intent: intent.clone(),
-    };
+    let is_metadata_only = header(http::header::ACCEPT).contains("as=PartialObjectMetadata");
+    let query = query_of(&head.method, &head.uri, is_metadata_only)?;
+    let (intent, parameter) = (query.intent.clone(), |name| parameter(&head.uri, name));
     let (code, reply) = match intent.verb {
         _ if head.uri.path() == "/version" => (200, json!({"gitVersion": "(none: this is a harness)"})),
         // So a custom kind is served just if its CRD is among the objects.
         _ if intent.plural.is_empty() => (200, json!({"groups": []})),
+        verb if intent.stores_nothing && !verb.is_read() => (200, body_or_nothing(body)),
         Verb::Watch => match parameter("resourceVersion").parse() {
             Ok(after) => return Ok(Response::new(query.watch(table, after))),
             Err(_) => (422, status(422, "Invalid", "a harness watches only from a version")),
@@ -60,6 +54,28 @@ pub(super) async fn answer(
         }
     };
     Ok(json_reply(code, &reply)?)
+}
+
+/// That of the objects which `path` would list.
+pub(super) fn digest(table: &Table, path: &str) -> Option<u64> {
+    let query = query_of(&http::Method::GET, &path.parse().ok()?, true).ok()?;
+    let listed = table.objects().filter(|(address, object)| query.covers(address, object));
+    Some(inspection::digest(listed.map(|(_, object)| stamp(object))))
+}
+
+fn query_of(
+    method: &http::Method,
+    uri: &http::Uri,
+    is_metadata_only: bool,
+) -> Result<Query<impl Fn(&Value) -> bool + use<>>, String> {
+    let matches = inspection::matcher(&parameter(uri, "labelSelector"), &parameter(uri, "fieldSelector"))?;
+    Ok(Query { intent: Intent::of(method, uri), matches, is_metadata_only })
+}
+
+/// Empty if it is not there.
+fn parameter(uri: &http::Uri, wanted: &str) -> String {
+    let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).unwrap_or_default()
 }
 
 /// `manager` is there for an apply.
@@ -114,7 +130,7 @@ fn about_one(table: &mut Table, intent: &Intent, manager: Option<String>, mut bo
     (200, object)
 }
 
-/// What a subresource such as `scale` does is unknown here, so it answers with what it was sent.
+/// What a review, or a subresource such as `scale`, would say is unknown here, so it says what it was sent.
 fn body_or_nothing(body: Value) -> Value {
     if body.is_object() { body } else { json!({}) }
 }

@@ -2,11 +2,16 @@
 
 use std::collections::HashMap;
 
-use operator_core::inspection::{Auditor, Step, Witness};
+use operator_core::inspection::{Auditor, Findings, Step, Witness};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::runs::{Run, Runs};
+use crate::{checks, error::Result};
+
+/// A step may take this many runs, and this many more for each object that it starts with.
+const MOST_RUNS: usize = 1000;
+const MOST_RUNS_PER_OBJECT: usize = 100;
 
 #[derive(Default)]
 pub(super) struct History {
@@ -23,6 +28,9 @@ struct Pages {
     unfinished: HashMap<u64, Run>,
     /// While time is being advanced, when the last run began. Runs at different times are then no loop.
     moving_clock: Option<Instant>,
+    /// How many runs have begun in this step, or at this time, and how many may.
+    begun: usize,
+    allowed: usize,
 }
 
 impl History {
@@ -35,23 +43,35 @@ impl History {
         self.pages.lock().runs.iter().any(|run| run.steps.iter().any(|step| matches!(step, Step::Failed(_))))
     }
 
-    pub(super) fn begin_step(&self, is_advancing: bool) {
-        self.pages.lock().moving_clock = is_advancing.then(Instant::now);
+    pub(super) fn begin_step(&self, is_advancing: bool, objects: usize) {
+        let mut pages = self.pages.lock();
+        (pages.moving_clock, pages.begun) = (is_advancing.then(Instant::now), 0);
+        pages.allowed = MOST_RUNS + objects * MOST_RUNS_PER_OBJECT;
         self.auditor.reset();
+    }
+
+    /// The auditor does not see a loop in which each round has a new key.
+    pub(super) fn check_no_loop(&self) -> Result {
+        let Pages { begun, allowed, .. } = *self.pages.lock();
+        let runaway =
+            (begun > allowed).then(|| format!("it has run {allowed} hooks in one step, ever for new keys"));
+        let findings = self.auditor.findings();
+        checks::no_loop(&Findings { looping: findings.looping.or(runaway), ..findings })
     }
 }
 
 impl Witness for History {
     fn saw(&self, number: u64, step: Step) {
-        let Pages { runs, unfinished, moving_clock } = &mut *self.pages.lock();
+        let Pages { runs, unfinished, moving_clock, begun, .. } = &mut *self.pages.lock();
         if let Some(last) = moving_clock.as_mut().filter(|last| **last != Instant::now()) {
-            *last = Instant::now();
+            (*last, *begun) = (Instant::now(), 0);
             self.auditor.reset();
         }
         self.auditor.saw(number, step.clone());
         self.bell.notify_one();
         if let Step::Began { controller, title, cause } = step {
             let run = Run { number, controller, title, cause, steps: Vec::new() };
+            *begun += 1;
             runs.push(run.clone());
             unfinished.insert(number, run);
             return;

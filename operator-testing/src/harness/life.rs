@@ -12,7 +12,7 @@ use std::{
 use futures::FutureExt;
 use operator_core::{
     Operator, RunError,
-    inspection::{self, Description, Inspector, Status},
+    inspection::{self, Description, Inspector, Status, WatchStatus},
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -33,6 +33,9 @@ use crate::{
 /// How much of the harness's time a step may take, in debounces and in hooks that sleep.
 const LONGEST_STEP: Duration = Duration::from_hours(1);
 
+/// A key that waits for a retry is given up after this many.
+const MOST_RETRIES: u32 = 10;
+
 /// What outlives a crash.
 #[derive(Clone)]
 pub(super) struct World {
@@ -45,6 +48,7 @@ pub(super) struct World {
 pub(super) struct Life {
     pub(super) inspector: Inspector,
     history: Arc<History>,
+    table: Arc<Mutex<Table>>,
     task: Mutex<JoinHandle<Result<(), RunError>>>,
     /// Told whenever no task can go on.
     parked: Arc<Notify>,
@@ -83,6 +87,7 @@ impl Life {
         Ok(Self {
             inspector,
             history: world.history.clone(),
+            table: world.table.clone(),
             task: task.into(),
             parked,
             logs,
@@ -122,11 +127,33 @@ impl Life {
                 return Ok(status);
             } else if began.elapsed() > LONGEST_STEP {
                 return Err(Error(
-                    "the operator is still at work after an hour of the harness's time".into(),
+                    "after an hour of the harness's time, a hook is still running or a watch is still behind"
+                        .into(),
                 ));
             }
             let _ = tokio::time::timeout(Duration::from_secs(1), self.history.bell.notified()).await;
         }
+    }
+
+    /// Until the watches show the table, and there is nothing to do but wait for a timer.
+    pub(super) async fn come_to_rest(&self) -> Result {
+        let (mut retries, mut init_failures_before) = (0, None);
+        let is_at_rest = |status: &Status| {
+            let before = *init_failures_before.get_or_insert(status.init_failures);
+            checks::init_recovers(status.init_failures.saturating_sub(before))?;
+            let is_current = |watch: &WatchStatus| {
+                watch.contents.is_none() || watch.contents == echo::digest(&self.table.lock(), &watch.path)
+            };
+            if !status.is_idle || !status.watches.iter().all(is_current) {
+                return Ok(false);
+            } else if retries.min(status.key_failures) >= MOST_RETRIES {
+                return Err(checks::keeps_failing(status.key_failures));
+            }
+            retries += 1;
+            self.inspector.hurry();
+            Ok(status.key_failures == 0)
+        };
+        self.run_until(is_at_rest).await.map(drop)
     }
 
     /// A loop need never leave the runtime idle, and would then keep `wait` from ending.
@@ -135,8 +162,8 @@ impl Life {
         loop {
             tokio::select! {
                 biased;
-                () = &mut wait => return checks::no_loop(&self.history.auditor.findings()),
-                () = self.history.bell.notified() => checks::no_loop(&self.history.auditor.findings())?,
+                () = &mut wait => return self.history.check_no_loop(),
+                () = self.history.bell.notified() => self.history.check_no_loop()?,
             }
         }
     }

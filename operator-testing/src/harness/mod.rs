@@ -41,9 +41,6 @@ use crate::{
     },
 };
 
-/// A key that waits for a retry is given up after this many.
-const MOST_RETRIES: u32 = 10;
-
 /// Runs an operator's hooks with no cluster, in milliseconds.
 ///
 /// The caches, the queues and the lifecycle are the real ones. Nothing runs between calls, and time passes only
@@ -217,13 +214,13 @@ impl Harness {
     pub fn settle(&mut self) -> Result<Runs> {
         let runs = self.drive(Purpose::Run, |life| async move {
             life.inspector.set_stepping(false);
-            come_to_rest(&life).await
+            life.come_to_rest().await
         })?;
         if self.second_pass {
             let history = self.world.history.clone();
             self.drive(Purpose::Run, |life| async move {
                 life.inspector.pass_again();
-                come_to_rest(&life).await?;
+                life.come_to_rest().await?;
                 checks::second_pass(&history.auditor.findings())
             })?;
         }
@@ -310,7 +307,8 @@ impl Harness {
         let World { table, history, .. } = &self.world;
         let result = life.drive(async {
             let (began, then) = (Instant::now(), table.lock().now);
-            history.begin_step(purpose == Purpose::Advance);
+            let objects = table.lock().objects().count();
+            history.begin_step(purpose == Purpose::Advance, objects);
             let result = step(life.clone()).await;
             table.lock().now = then.checked_add(began.elapsed()).unwrap_or(then);
             result
@@ -344,24 +342,6 @@ enum Purpose {
     Init,
     Run,
     Advance,
-}
-
-async fn come_to_rest(life: &Life) -> Result {
-    let (mut retries, mut init_failures_before) = (0, None);
-    let is_at_rest = |status: &inspection::Status| {
-        checks::init_recovers(
-            status.init_failures.saturating_sub(*init_failures_before.get_or_insert(status.init_failures)),
-        )?;
-        if status.is_idle && status.key_failures > 0 {
-            if retries >= MOST_RETRIES {
-                return Err(checks::keeps_failing(status.key_failures));
-            }
-            retries += 1;
-            life.inspector.hurry();
-        }
-        Ok(status.is_idle && status.key_failures == 0)
-    };
-    life.run_until(is_at_rest).await.map(drop)
 }
 
 impl fmt::Debug for Harness {

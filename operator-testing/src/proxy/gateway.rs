@@ -8,12 +8,15 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, task::JoinSet};
 
+use tokio_util::task::AbortOnDropHandle;
+
 use super::relay::Relay;
 use crate::error::{Context, Result};
 
 pub(crate) struct Gateway {
     pub(crate) url: String,
     relay: Arc<Relay>,
+    server: AbortOnDropHandle<()>,
 }
 
 impl Gateway {
@@ -21,25 +24,21 @@ impl Gateway {
         let listener = TcpListener::bind("127.0.0.1:0").await.cannot("listen on loopback")?;
         let url = format!("http://{}", listener.local_addr().cannot("listen on loopback")?);
         let relay = Arc::new(relay);
-        tokio::spawn(relay.severed.clone().run_until_cancelled_owned(serve(listener, relay.clone())));
-        Ok(Self { url, relay })
+        let server = AbortOnDropHandle::new(tokio::spawn(serve(listener, relay.clone())));
+        Ok(Self { url, relay, server })
     }
 
-    /// From now on nothing passes, in either direction.
+    /// From now on no request passes. The connections stay open, since a client that is being killed must
+    /// not get to act on an error.
     pub(crate) fn sever(&self) {
         self.relay.severed.cancel();
     }
 
-    /// Ends when the server has answered every write that has passed.
-    pub(crate) async fn drained(&self) {
+    /// Closes the connections, and waits until the server has answered every write that has passed.
+    pub(crate) async fn close(&self) {
+        self.server.abort();
         self.relay.writes.close();
         self.relay.writes.wait().await;
-    }
-}
-
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        self.sever();
     }
 }
 

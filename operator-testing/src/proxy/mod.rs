@@ -8,6 +8,8 @@ pub(crate) mod gateway;
 pub(crate) mod relay;
 pub(crate) mod requests;
 
+use std::{sync::OnceLock, time::Instant};
+
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -24,6 +26,11 @@ pub(crate) struct Traffic {
     watches: Mutex<Vec<(usize, CancellationToken)>>,
     /// What the API server said when it refused a request for want of a right.
     pub(crate) denials: Mutex<Vec<String>>,
+    /// A server that has just started refuses everything until it has read the roles. So no refusal counts
+    /// of a request from before this.
+    pub(crate) trusted_from: Mutex<Option<Instant>>,
+    /// The writes of the first replica wait for this, before any fault sees them.
+    pub(crate) starting_gun: OnceLock<CancellationToken>,
 }
 
 impl Traffic {

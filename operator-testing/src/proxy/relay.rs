@@ -64,6 +64,9 @@ impl Relay {
         let request = Request::new(&head, &body, self.sender, self.lock.as_ref());
         let position = self.traffic.record(&request);
         let expiry = (request.verb == Verb::Watch).then(|| self.traffic.open_watch(position));
+        if let Some(gun) = self.traffic.starting_gun.get().filter(|_| self.sender == 1 && request.is_work()) {
+            gun.cancelled().await;
+        }
         // From before the strike, so that whoever crashes the client on a strike waits for this write.
         let passing = self.writes.token();
         let rule = self.traffic.faults.strike(&request, |_| true);
@@ -79,7 +82,7 @@ impl Relay {
             _ => {}
         }
         if self.severed.is_cancelled() && !matches!(fault, Some(Fault::StallReply)) {
-            return Err("the client has crashed".into());
+            return std::future::pending().await;
         }
 
         head.headers.remove(header::HOST);
@@ -111,12 +114,14 @@ impl Relay {
         if let Some(Fault::DelayRequest(delay)) = fault {
             sleep(delay).await;
         }
+        let sent = std::time::Instant::now();
         let (head, mut body) = self.upstream.send(request).await?.into_parts();
         if head.status == StatusCode::FORBIDDEN {
             let bytes = body.collect_bytes().await?;
             let status = serde_json::from_slice(&bytes).unwrap_or_default();
             let message = text_at(&status, "/message");
-            if self.sender > 0 && MISSING_RIGHT.iter().any(|words| message.contains(words)) {
+            let counts = self.sender > 0 && *self.traffic.trusted_from.lock() < Some(sent);
+            if counts && MISSING_RIGHT.iter().any(|words| message.contains(words)) {
                 self.traffic.denials.lock().push(message.to_owned());
             }
             body = bytes.into();

@@ -37,6 +37,7 @@ pub struct Request {
     /// The number of the replica, or 0 for another client.
     pub(crate) sender: usize,
     pub(crate) is_for_lock: bool,
+    stores_nothing: bool,
     query: Vec<(String, String)>,
 }
 
@@ -48,7 +49,7 @@ impl Request {
 
     /// `lock` is the namespace and the name of the sender's.
     pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
-        let Intent { verb, api_version, plural, subresource, namespace, name } =
+        let Intent { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             Intent::of(&head.method, &head.uri);
         let name = name.or_else(|| {
             let object: Value = serde_json::from_slice(body).ok()?;
@@ -80,12 +81,18 @@ impl Request {
             api_version,
             sender,
             is_for_lock,
+            stores_nothing,
             query,
         }
     }
 
     pub(crate) fn plural(&self) -> &str {
         self.resource.split('/').next().unwrap_or_default()
+    }
+
+    /// Whether it is a write, and neither one of the lock nor an Event.
+    pub(super) fn is_work(&self) -> bool {
+        !self.stores_nothing && !self.is_for_lock && self.resource != "events"
     }
 
     pub(crate) fn is_success(&self) -> bool {
@@ -153,7 +160,8 @@ impl Requests {
     }
 
     /// The creates, updates, patches and deletes that are the operator's work. The lock is renewed and
-    /// Events are sent at times of their own, so those are left out, unless their kind is named.
+    /// Events are sent at times of their own, so those are left out, unless their kind is named. Dry
+    /// runs and reviews store nothing, and are no writes.
     pub fn writes() -> Self {
         Self { verbs: Verbs::Writes, ..Self::default() }
     }
@@ -218,9 +226,8 @@ impl Requests {
             Verbs::All => true,
             Verbs::One(verb) => verb == request.verb,
             Verbs::Writes => {
-                let is_routine = request.is_for_lock || request.resource == "events";
                 let is_asked_for = matches!(self.resource.as_deref(), Some("leases" | "events"));
-                !request.verb.is_read() && (is_asked_for || !is_routine)
+                request.is_work() || (is_asked_for && !request.stores_nothing)
             }
         };
         let is_to = |resource: &String| {

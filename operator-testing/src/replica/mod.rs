@@ -71,7 +71,7 @@ impl Replica {
     pub async fn crash(&self) {
         self.kill();
         self.exited().await;
-        self.0.plan.gateway.drained().await;
+        self.0.plan.gateway.close().await;
     }
 
     /// Cuts it off from the API server: its connections stay open, and carry nothing.

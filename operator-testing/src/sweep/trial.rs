@@ -1,6 +1,6 @@
 //! Running a scenario once, on a cluster of its own, with one fault or none.
 
-use std::{collections::BTreeSet, panic::AssertUnwindSafe, pin::pin};
+use std::{collections::BTreeSet, panic::AssertUnwindSafe, pin::pin, time::Duration};
 
 use futures::FutureExt;
 use operator_core::inspection::{Description, link::Question};
@@ -18,6 +18,9 @@ use crate::{
     error::{Error, Result},
     naming::Territory,
 };
+
+/// Between two looks at the replicas.
+const GLANCE: Duration = Duration::from_millis(50);
 
 /// What came of it. Whether the invariant held is for the timeline to say.
 pub(super) struct Trial {
@@ -47,6 +50,10 @@ pub(super) async fn run(
     let trap = case.map(|case @ Case { mishap, aim }| {
         (case, cluster.traffic.faults.add(aim.requests(), mishap.fault(), aim.turn - 1..aim.turn))
     });
+    if case.is_some_and(|case| case.mishap == Mishap::Failover) {
+        // A standby that listed after a write would not lag behind it.
+        cluster.traffic.starting_gun.get_or_init(Default::default);
+    }
     let (mut strike, mut aims) = (None, Vec::new());
 
     let outcome = async {
@@ -99,6 +106,12 @@ async fn check_restart(cluster: &Cluster, writes_before: usize) -> Result {
     checks::restart(&Vec::from_iter(writes.iter().skip(writes_before).map(ToString::to_string)))
 }
 
+async fn until_it_leads(replica: &Replica) {
+    while !replica.leads().await {
+        tokio::time::sleep(GLANCE).await;
+    }
+}
+
 fn message_of(panic: &(dyn std::any::Any + Send)) -> &str {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
@@ -119,11 +132,21 @@ impl Saboteur<'_> {
         let is_early = is_failover && !self.cluster.replicas().is_empty();
         let early_standby = if is_early { Some(self.lagging_standby().await?) } else { None };
         let mut sabotage = pin!(async {
-            let standby = match early_standby {
+            let mut standby = match early_standby {
                 None if is_failover => Some(self.lagging_standby().await?),
                 standby => standby,
             };
-            let Some(victim) = self.cluster.replica(self.trap.victim().await) else { return Ok(()) };
+            // If the scenario lets the standby lead, that must hear again, and another takes its place.
+            let victim = loop {
+                let Some((lagging, _)) = &standby else { break self.trap.victim().await };
+                tokio::select! {
+                    biased;
+                    victim = self.trap.victim() => break victim,
+                    () = until_it_leads(lagging) => drop(standby.take()),
+                }
+                standby = Some(self.lagging_standby().await?);
+            };
+            let Some(victim) = self.cluster.replica(victim) else { return Ok(()) };
             let _coming = self.cluster.expect_replica();
             if self.case.mishap != Mishap::LostReply {
                 victim.crash().await;
@@ -156,7 +179,7 @@ impl Saboteur<'_> {
     /// A second replica that has listed, and whose watches then carry nothing until the fault is dropped.
     async fn lagging_standby(&self) -> Result<(Replica, [ActiveFault; 2])> {
         while self.cluster.replicas().is_empty() {
-            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            tokio::time::sleep(GLANCE).await;
         }
         let standby = self.cluster.run(self.cluster.leader().await?.subject().clone()).await?;
         let is_warm = async || {
@@ -169,15 +192,22 @@ impl Saboteur<'_> {
         let lag = [watches.clone().sent_so_far(), watches.with("resourceVersion")]
             .map(|watches| self.cluster.inject(watches, Fault::Stall));
         standby.set_lagging(true);
+        self.cluster.traffic.starting_gun.get_or_init(Default::default).cancel();
         Ok((standby, lag))
     }
 
+    /// A scenario can have replicas and failovers of its own, so the successor need not be `standby`.
     async fn await_first_pass(&self, standby: &Replica) -> Result {
         let is_through = async || {
-            let status = standby.ask(Question::Status(Vec::new())).await.unwrap_or_default();
-            Ok((status.leads && status.is_idle).then_some(()).ok_or_else(|| "it is still at work".into()))
+            for replica in self.cluster.replicas().into_iter().filter(Replica::is_active) {
+                let status = replica.ask(Question::Status(Vec::new())).await.unwrap_or_default();
+                if status.leads && status.is_idle && replica.operator_name() == standby.operator_name() {
+                    return Ok(Ok(()));
+                }
+            }
+            Ok(Err("none leads and is idle".into()))
         };
-        let through = self.cluster.wait("the standby has taken over", is_through).await;
+        let through = self.cluster.wait("a successor has made its first pass", is_through).await;
         standby.set_lagging(false);
         through
     }

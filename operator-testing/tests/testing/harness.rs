@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{api::authorization::v1::SubjectAccessReview, jiff::Timestamp};
 use operator_core::Cause;
 
 use crate::kinds::*;
@@ -304,5 +304,59 @@ fn a_mistake_in_a_test_is_named_with_its_remedy() -> Outcome {
     assert_has(harness.reconcile::<Secret>("s"), &["no running controller has a hook for one Secret"]);
     assert_has(harness.reconcile_all::<Order, ()>(&()), &["a hook for a `Group<Order, ()>`"]);
     assert_has(harness.reconcile::<Order>("a"), &["cannot open a socket in a harness"]);
+    Ok(())
+}
+
+#[test]
+fn settling_waits_for_a_late_watch_and_puts_off_no_timer() -> Outcome {
+    let mut harness = Harness::new(operator::<Librarian>)?;
+    harness.init()?;
+    let lag = harness.inject(Requests::watches(), Fault::DelayReply(Duration::from_secs(5)));
+    harness.apply(&order("a", "atlas"))?;
+    assert_eq!(harness.settle()?.of("Order default/a").timers(), [MINUTE]);
+    drop(lag);
+
+    // The group's debounce has taken half of that minute.
+    assert_eq!(harness.advance(MINUTE / 2 - Duration::from_secs(1))?.keys(), [""; 0]);
+    harness.settle()?;
+    assert_eq!(harness.advance(Duration::from_secs(1))?.causes(), [&Cause::Timer]);
+    Ok(())
+}
+
+/// Copies each ConfigMap, and so each copy. It asks first whether it may.
+#[derive(Controller)]
+struct Copier {
+    pages: Writer<ConfigMap>,
+    #[handle(verbs = [create])]
+    reviews: Raw<SubjectAccessReview>,
+    #[handle(verbs = [create])]
+    trials: Raw<ConfigMap>,
+}
+
+#[hooks]
+impl Copier {
+    #[reconcile]
+    async fn copy(&self, cx: &Cx, original: &ConfigMap) -> Result<()> {
+        let mut copy = page(&format!("copy-{}", original.uid().unwrap()), "");
+        copy.metadata.namespace = original.namespace();
+        self.reviews.all(cx).create(&Default::default(), &SubjectAccessReview::default()).await?;
+        let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
+        self.trials.namespaced(cx, "default").create(&dry_run, &copy).await?;
+        if text_of(original).is_empty() {
+            self.pages.apply(cx, copy).await?;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn reviews_and_dry_runs_are_no_writes_and_a_loop_through_ever_new_objects_is_found() -> Outcome {
+    let mut harness = Harness::new(operator::<Copier>)?;
+    harness.apply(&page("original", "do not copy"))?;
+    assert_eq!((harness.settle()?.reads().len(), harness.requests(Requests::writes()).len()), (2, 0));
+    assert_eq!(harness.list::<ConfigMap>()?.len(), 1);
+
+    harness.apply(&page("original", ""))?;
+    assert_has(harness.settle(), &["loops", "ever for new keys"]);
     Ok(())
 }

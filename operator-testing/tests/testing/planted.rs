@@ -296,12 +296,13 @@ impl Stale {
 #[tokio::test]
 async fn state_that_a_standby_loaded_long_before_it_leads() {
     let sweep = |is_planted| {
-        Sweep::new(move || {
+        // The first write then comes as soon as the operator starts, and the standby must lag behind it too.
+        Sweep::on(cluster().object(&order("b", "")).operator(move || {
             operator::<Loader>()
                 .controller::<Stale>()
                 .given(Planted(is_planted))
                 .given(Arc::<Mutex<Option<Taken>>>::default())
-        })
+        }))
     };
     let case = "failover patch orders/status b 1";
     assert_has(

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use kube::api::DeleteParams;
 use operator_core::election::{Lock, LockType};
 
 use crate::kinds::*;
@@ -49,17 +50,16 @@ async fn it_waits_for_a_late_watch_whoever_wrote_and_even_if_the_object_has_come
 
 #[tokio::test]
 async fn with_garbage_collection_it_waits_until_the_children_have_gone() -> Outcome {
-    let cluster = cluster()
-        .operator(operator::<Clerk>)
-        .garbage_collection(true)
-        .object(&order("a", ""))
-        .start()
-        .await?;
-    cluster.settle().await?;
-    assert!(cluster.has::<ConfigMap>("a").await?);
-    cluster.delete::<Order>("a").await?;
-    cluster.settle().await?;
-    assert!(!cluster.has::<ConfigMap>("a").await?);
+    let cluster = cluster().operator(operator::<Clerk>).garbage_collection(true).start().await?;
+
+    for policy in [DeleteParams::background(), DeleteParams::foreground()] {
+        cluster.apply(&order("a", "")).await?;
+        cluster.settle().await?;
+        assert!(cluster.has::<ConfigMap>("a").await?);
+        cluster.api::<Order>().delete("a", &policy).await?;
+        cluster.settle().await?;
+        assert!(!cluster.has::<ConfigMap>("a").await? && !cluster.has::<Order>("a").await?);
+    }
     Ok(())
 }
 

@@ -108,3 +108,18 @@ async fn a_sweep_that_would_prove_nothing_is_an_error() {
     assert_has(idle(sweep().only("lost-reply patch configmaps a 1")).await, &["made no write that"]);
     assert_has(idle(sweep().only("crash after a")).await, &["is not a case of a sweep"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scenario_can_fail_over_by_itself_before_the_fault() -> Outcome {
+    let scenario = async |cluster: &Cluster| {
+        cluster.fail_over().await?;
+        cluster.settle().await?;
+        one_order(cluster).await
+    };
+    let case = "failover patch configmaps a 1";
+    assert_eq!(
+        Sweep::new(operator::<Clerk>).only(case).run(an_answer_has_its_receipt, scenario).await?.cases,
+        [case]
+    );
+    Ok(())
+}

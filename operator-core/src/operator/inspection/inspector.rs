@@ -98,7 +98,7 @@ impl Inspector {
     /// If it is idle, it has done all that follows from what its watches show.
     pub fn status(&self, marks: &[Mark]) -> Status {
         let workers = self.activity.workers();
-        // A run that starts in between could have opened a watch, or be woken by one that was just read.
+        // A run that starts in between could open a watch, take a retry, or be woken by what was just read.
         let rest_before = self.rest(&workers);
         let feeds = self.activity.caches.get().map(|caches| caches.held_feeds()).unwrap_or_default();
         let is_used = |feed: &&Arc<Feed>| {
@@ -110,6 +110,7 @@ impl Inspector {
         let are_readable = feeds.iter().filter(|feed| feed.origin != Origin::Lookout).all(|feed| {
             feed.presence() != Presence::Unknown && feed.stores().iter().all(|store| store.is_readable())
         });
+        let key_failures = workers.iter().filter_map(|worker| most_failures(worker)).max().unwrap_or(0);
         let is_idle = are_readable && rest_before.is_some() && rest_before == self.rest(&workers);
 
         let init_failures = self.activity.init_failures.lock().clone();
@@ -122,7 +123,7 @@ impl Inspector {
         Status {
             leads: workers.len() == self.workers[1],
             is_idle,
-            key_failures: workers.iter().filter_map(|worker| most_failures(worker)).max().unwrap_or(0),
+            key_failures,
             init_failures: init_failures.values().map(|(count, _)| *count).max().unwrap_or(0),
             watches,
             problems,
