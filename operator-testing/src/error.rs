@@ -14,6 +14,25 @@ impl fmt::Debug for Error {
     }
 }
 
+impl Error {
+    /// For an error of the test's own, as in `.map_err(Error::other)?`.
+    pub fn other(error: impl fmt::Display) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::other(error)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::other(error)
+    }
+}
+
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         Self(plainly(error))

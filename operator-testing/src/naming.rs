@@ -78,8 +78,33 @@ pub(crate) fn to_json(object: &impl Serialize) -> Result<Value> {
     serde_json::to_value(object).cannot("write an object as JSON")
 }
 
+/// `object` without what only the server sets, so that one which was read can be edited and applied.
+pub(crate) fn to_applicable(object: &impl Serialize) -> Result<Value> {
+    let mut object = to_json(object)?;
+    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+        for field in ["managedFields", "resourceVersion", "uid", "creationTimestamp", "generation"] {
+            metadata.remove(field);
+        }
+    }
+    Ok(object)
+}
+
 pub(crate) fn decode<K: Kind>(object: &Value) -> Result<K> {
     K::deserialize(object).cannot(format_args!("read {} {}", K::kind(&()), text_at(object, "/metadata/name")))
+}
+
+/// Says that there is no `K` called `name`, and which there are.
+pub(crate) fn missing<K: Kind>(name: &str, usual_namespace: &str, others: &[K]) -> Error {
+    const MOST_NAMED: usize = 10;
+    let key = |other: &K| {
+        let meta = other.meta();
+        meta.namespace.iter().chain(&meta.name).cloned().collect::<Vec<_>>().join("/")
+    };
+    let known = match Vec::from_iter(others.iter().take(MOST_NAMED).map(key)).join(", ") {
+        names if names.is_empty() => ", nor any other".into(),
+        names => format!(". There are: {names}{}", if others.len() > MOST_NAMED { ", and more" } else { "" }),
+    };
+    Error(format!("there is no {} {}{known}", K::kind(&()), Address::of::<K>(name, usual_namespace).key()))
 }
 
 /// The API version, the kind and the name.

@@ -87,7 +87,8 @@ impl Objects {
             Err(kube::Error::Api(_) | kube::Error::Discovery(_)) => {
                 let (kind, api_version) = (&gvk.kind, gvk.api_version());
                 return Err(Error(format!(
-                    "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed"
+                    "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed: \
+                     an operator lists its own with `Operator::crd`"
                 )));
             }
             Err(error) => return Err(error).cannot("reach the API server"),

@@ -120,7 +120,7 @@ impl Api for HttpApi {
             Call::Create(body) => (Method::POST, JSON, Some(body)),
             Call::Replace(body) => (Method::PUT, JSON, Some(body)),
             Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
-            Call::MergePatch(body) | Call::MergePatchStatus(body) => {
+            Call::MergePatch(body) | Call::SetFinalizers(body) | Call::MergePatchStatus(body) => {
                 (Method::PATCH, "application/merge-patch+json", Some(body))
             }
             Call::Delete(body) => (Method::DELETE, JSON, Some(body)),

@@ -35,6 +35,8 @@ pub(crate) enum Call {
     Apply(Value),
     ApplyStatus(Value),
     MergePatch(Value),
+    /// A merge patch too.
+    SetFinalizers(Value),
     MergePatchStatus(Value),
     Delete(Value),
 }
@@ -49,6 +51,7 @@ impl Call {
             Self::Apply(_) => "apply",
             Self::ApplyStatus(_) | Self::MergePatchStatus(_) => "set the status of",
             Self::MergePatch(_) => "patch",
+            Self::SetFinalizers(_) => "set the finalizers of",
             Self::Delete(_) => "delete",
         }
     }

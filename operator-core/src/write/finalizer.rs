@@ -38,7 +38,7 @@ impl Target<'_> {
             edit(current, &mut finalizers);
             let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
             Ok((finalizers != current.finalizers())
-                .then(|| Call::MergePatch(body::guarded(patch, Some(current)))))
+                .then(|| Call::SetFinalizers(body::guarded(patch, Some(current)))))
         });
         written.await.map(drop)
     }

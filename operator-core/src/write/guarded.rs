@@ -220,8 +220,13 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
         reply.and_then(|reply| interpret(&request.call, &reply, basis.as_ref(), &term.caches.operator));
     cx.note(|| {
         let reply = result.as_ref().ok().map(Sighting::record);
+        let outcome = match result.as_ref().map_err(Failure::code) {
+            Ok(_) => String::new(),
+            Err(Some(code)) => format!(" (refused with {code})"),
+            Err(None) => " (no reply)".into(),
+        };
         let line = format!(
-            "{} {} {}",
+            "{} {} {}{outcome}",
             request.call.name(),
             request.kind.kind,
             reply.map_or(&request.key, |reply| &reply.key)

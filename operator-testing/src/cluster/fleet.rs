@@ -1,6 +1,9 @@
 //! The replicas of a cluster: starting them, and failing over.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use kube::{Api, Config, api::Patch};
@@ -13,7 +16,7 @@ use crate::{
     error::{Error, Result},
     kubeconfig::Access,
     naming::text_at,
-    proxy::{gateway::Gateway, relay::Relay, requests::Requests},
+    proxy::{gateway::Gateway, reach_of, relay::Relay, requests::Requests},
     replica::{Plan, Replica, subject::Subject},
 };
 
@@ -42,6 +45,11 @@ impl Drop for Coming<'_> {
 impl Fleet {
     pub(super) fn all(&self) -> Vec<Replica> {
         self.replicas.lock().clone()
+    }
+
+    /// The resources that its requests can be to, if that is known.
+    pub(super) fn reach(&self) -> Option<BTreeSet<String>> {
+        reach_of(self.all().iter().map(Replica::description)).filter(|_| self.gateways.lock().is_empty())
     }
 
     pub(super) fn is_expecting(&self) -> bool {

@@ -158,12 +158,12 @@ impl Cluster {
 
     /// Does `fault` to every request that `requests` picks out, for as long as the result is kept.
     pub fn inject(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.traffic.faults.add(requests, fault, Faults::EVERY)
+        self.traffic.faults.inject(requests, fault, Faults::EVERY)
     }
 
-    /// As [`inject`](Self::inject), for the next such request only.
+    /// As [`inject`](Self::inject), for the next such request only. It too is lifted when the result is dropped.
     pub fn inject_once(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.traffic.faults.add(requests, fault, 0..1)
+        self.traffic.faults.inject(requests, fault, 0..1)
     }
 
     /// Ends each open watch that `requests` picks out with a 410, as when its version has become too

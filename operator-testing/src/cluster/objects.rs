@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Cluster;
 use crate::{
-    error::{Context, Error, Result, plainly},
+    error::{Context, Result, plainly},
     naming::{self, Address},
 };
 
@@ -41,7 +41,7 @@ impl Cluster {
     ///
     /// As in any apply, a status is passed over. Write one through [`api`](Self::api).
     pub async fn apply(&self, object: &impl Serialize) -> Result<Value> {
-        let object = naming::to_json(object)?;
+        let object = naming::to_applicable(object)?;
         let applied = self.objects.apply(&object).await?;
         if naming::is_crd(&object) {
             self.installed.lock().push(naming::text_at(&object, "/metadata/name").into());
@@ -59,7 +59,10 @@ impl Cluster {
     pub async fn get<K: Kind>(&self, name: &str) -> Result<K> {
         match self.find::<K>(name).await? {
             Some(object) => naming::decode(&object),
-            None => Err(self.with_evidence(Error(format!("there is no {} {name}", K::kind(&())))).await),
+            None => {
+                let others = self.list::<K>().await.unwrap_or_default();
+                Err(self.with_evidence(naming::missing::<K>(name, self.namespace(), &others)).await)
+            }
         }
     }
 
@@ -102,7 +105,7 @@ impl Cluster {
         .await
     }
 
-    /// As [`wait_for`](Self::wait_for), until there is no object of that name.
+    /// As [`wait_for`](Self::wait_for), until there is no object of that name, which is at once if there never was one.
     pub async fn wait_until_gone<K: Kind>(&self, name: &str) -> Result {
         let is_gone =
             async || Ok(self.find::<K>(name).await?.map_or(Ok(()), |object| Err(show::<K>(&object))));

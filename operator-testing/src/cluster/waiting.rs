@@ -90,6 +90,7 @@ impl Cluster {
 
     fn check_health(&self) -> Result {
         self.check_rights()?;
+        self.traffic.faults.check_aims(|| self.fleet.reach().filter(|_| !self.rules.has_all_rights))?;
         let has_died = |replica: &Replica| replica.status().filter(|_| !replica.is_meant_to_end());
         match self.fleet.all().iter().find_map(|replica| Some((replica, has_died(replica)?))) {
             Some((replica, status)) => Err(Error(format!("{replica} has stopped ({status})"))),

@@ -37,6 +37,7 @@ use crate::{
     objects::MANAGER,
     proxy::{
         faults::{ActiveFault, Fault, Faults},
+        reach_of,
         requests::{Request, Requests},
     },
 };
@@ -117,7 +118,7 @@ impl Harness {
     /// The operator's CRDs, and those that it waits for, are there from the start. An optional kind is served
     /// from when its CRD or its first object is applied.
     pub fn apply(&mut self, object: &impl Serialize) -> Result {
-        let mut object = naming::to_json(object)?;
+        let mut object = naming::to_applicable(object)?;
         merge::drop_nulls(&mut object);
         let [api_version, kind, name] = naming::identity(&object)?;
         let namespace =
@@ -191,7 +192,10 @@ impl Harness {
         self.step(Purpose::Run, |inspector| {
             match inspector.step_object::<K>(address.namespace.as_deref(), &address.name) {
                 true => Ok(()),
-                false => Err(Error(format!("no running controller has a hook for one {}", K::kind(&())))),
+                false => Err(Error(format!(
+                    "no running controller has a `reconcile`, `finalize` or `on_gone` hook for {}",
+                    K::kind(&())
+                ))),
             }
         })
     }
@@ -264,17 +268,17 @@ impl Harness {
 
     /// As [`Cluster::inject`](crate::Cluster::inject). A delay is in the harness's time.
     pub fn inject(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.world.traffic.faults.add(requests, fault, Faults::EVERY)
+        self.world.traffic.faults.inject(requests, fault, Faults::EVERY)
     }
 
     /// As [`Cluster::inject_once`](crate::Cluster::inject_once).
     pub fn inject_once(&self, requests: Requests, fault: Fault) -> ActiveFault {
-        self.world.traffic.faults.add(requests, fault, 0..1)
+        self.world.traffic.faults.inject(requests, fault, 0..1)
     }
 
     fn get_json<K: Kind>(&self, name: &str) -> Result<serde_json::Value> {
         let object = self.world.table.lock().get(&Address::of::<K>(name, "default")).cloned();
-        object.ok_or_else(|| Error(format!("there is no {} {name}", K::kind(&()))))
+        object.ok_or_else(|| naming::missing::<K>(name, "default", &self.list().unwrap_or_default()))
     }
 
     /// Runs init if need be, and then just the keys that `start` names.
@@ -296,6 +300,7 @@ impl Harness {
     where
         Step: Future<Output = Result> + Send,
     {
+        self.world.traffic.faults.check_aims(|| reach_of([&self.description]))?;
         let hides_init = self.life.is_none() && purpose != Purpose::Init;
         let life = match &self.life {
             Some(life) => life.clone(),

@@ -53,7 +53,8 @@ impl Runs {
     }
 
     /// The writes that were sent, such as `apply ConfigMap default/edge` or `set the status of Claim default/a`.
-    /// The others start with `create`, `patch` or `delete`. A write that would change nothing is not sent.
+    /// The others start with `create`, `patch`, `delete` or `set the finalizers of`. One that failed ends as in
+    /// `(refused with 409)` or `(no reply)`. A write that would change nothing is not sent.
     pub fn writes(&self) -> Vec<&str> {
         self.texts(|step| if let Step::Wrote { line, .. } = step { Some(line) } else { None })
     }

@@ -108,6 +108,12 @@ impl Places {
 
     fn find(&self, program: Program, release: Option<&str>) -> Result<PathBuf> {
         let (name, is_pinned) = (program.name, program.is_pinned || release.is_some());
+        if let Some(assets) = self.assets.as_ref().filter(|assets| !is_pinned && !assets.is_dir()) {
+            return Err(Error(format!(
+                "KUBEBUILDER_ASSETS names {}, which is no folder. Correct or unset it",
+                assets.display()
+            )));
+        }
         let package = &release
             .map_or_else(|| program.package.to_owned(), |release| format!("kubernetes-server={release}"));
         let release = release.unwrap_or(KUBERNETES);

@@ -25,6 +25,7 @@ impl Machine {
     /// A machine with no programs, whose envtest index gives the archive's checksum or a wrong one.
     fn new(honest_checksum: bool) -> Self {
         let (root, downloads) = (TempDir::new().unwrap(), Arc::default());
+        fs::create_dir(root.path().join("assets")).unwrap();
         let places = Places {
             assets: Some(root.path().join("assets")),
             cache: root.path().join("cache"),
@@ -115,6 +116,9 @@ fn the_assets_come_first_then_the_cache_then_the_path() {
     assert_eq!(find(), in_assets);
     assert_eq!(machine.places.find(Program::ETCD.pinned(), None).unwrap(), cached);
     assert_eq!(machine.downloads.load(Ordering::SeqCst), 0);
+
+    fs::remove_dir_all(machine.root.path().join("assets")).unwrap();
+    assert!(machine.places.find(Program::ETCD, None).unwrap_err().to_string().contains("which is no folder"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The faults that can be injected, and those that are in force.
 
 use std::{
+    collections::BTreeSet,
     fmt,
     ops::Range,
     sync::{
@@ -15,7 +16,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::requests::{Request, Requests};
-use crate::wait::until;
+use crate::{
+    error::{Error, Result},
+    wait::until,
+};
 
 /// What can be done to a request of the operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +92,11 @@ impl Drop for ActiveFault {
 }
 
 #[derive(Default)]
-pub(crate) struct Faults(Mutex<Vec<Weak<Rule>>>);
+pub(crate) struct Faults {
+    rules: Mutex<Vec<Weak<Rule>>>,
+    /// Those that a test has injected since its last wait.
+    unchecked: Mutex<Vec<Arc<Rule>>>,
+}
 
 impl Faults {
     pub(crate) const EVERY: Range<usize> = 0..usize::MAX;
@@ -96,10 +104,38 @@ impl Faults {
     pub(crate) fn add(&self, requests: Requests, fault: Fault, turns: Range<usize>) -> ActiveFault {
         let (seen, victim, lifted) = Default::default();
         let rule = Arc::new(Rule { requests, fault, turns, seen, victim, lifted });
-        let mut rules = self.0.lock();
+        let mut rules = self.rules.lock();
         rules.retain(|rule| rule.strong_count() > 0);
         rules.push(Arc::downgrade(&rule));
         ActiveFault(rule)
+    }
+
+    /// As [`add`](Self::add), for a fault that a test has aimed, perhaps wrongly.
+    pub(crate) fn inject(&self, requests: Requests, fault: Fault, turns: Range<usize>) -> ActiveFault {
+        let active = self.add(requests, fault, turns);
+        self.unchecked.lock().push(active.0.clone());
+        active
+    }
+
+    /// Fails for a new fault that can never strike, which would leave its test proving nothing. `reach` has
+    /// the resources that the operator may use, unless it may use any.
+    pub(crate) fn check_aims(&self, reach: impl Fn() -> Option<BTreeSet<String>>) -> Result {
+        for rule in std::mem::take(&mut *self.unchecked.lock()) {
+            if rule.victim.borrow().is_some() {
+                continue;
+            } else if rule.lifted.is_cancelled() {
+                let remedy = "It lasts only while its `ActiveFault` is kept, as in `let _fault = ...`";
+                return Err(Error(format!(
+                    "the fault `{rule:?}` was lifted before it could strike. {remedy}"
+                )));
+            } else if let Some(reach) = reach().filter(|reach| !rule.requests.can_reach(reach)) {
+                let reach = Vec::from_iter(reach).join(", ");
+                return Err(Error(format!(
+                    "the fault `{rule:?}` can never strike. The operator uses: {reach}"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Whether nothing that the replica with that number sends gets through.
@@ -125,6 +161,11 @@ impl Faults {
     }
 
     fn in_force(&self) -> Vec<Arc<Rule>> {
-        self.0.lock().iter().filter_map(Weak::upgrade).filter(|rule| !rule.lifted.is_cancelled()).collect()
+        self.rules
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|rule| !rule.lifted.is_cancelled())
+            .collect()
     }
 }

@@ -8,8 +8,9 @@ pub(crate) mod gateway;
 pub(crate) mod relay;
 pub(crate) mod requests;
 
-use std::{sync::OnceLock, time::Instant};
+use std::{collections::BTreeSet, sync::OnceLock, time::Instant};
 
+use operator_core::inspection::Description;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -70,4 +71,11 @@ impl Traffic {
         watches.push((position, expiry.clone()));
         (expiry.clone(), expiry.drop_guard())
     }
+}
+
+/// The resources that the roles of `operators` name, unless one has a wildcard.
+pub(crate) fn reach_of<'a>(operators: impl IntoIterator<Item = &'a Description>) -> Option<BTreeSet<String>> {
+    let rules = operators.into_iter().flat_map(|operator| &operator.roles).flat_map(|role| &role.rules);
+    let resources = BTreeSet::from_iter(rules.flat_map(|rule| rule.resources.iter().flatten().cloned()));
+    Some(resources).filter(|resources| !resources.is_empty() && !resources.contains("*"))
 }

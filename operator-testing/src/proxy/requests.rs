@@ -1,6 +1,6 @@
 //! Requests as Kubernetes sees them, and how to pick some out.
 
-use std::{fmt, time::Instant};
+use std::{collections::BTreeSet, fmt, time::Instant};
 
 use http::{
     header::{ACCEPT, USER_AGENT},
@@ -212,6 +212,15 @@ impl Requests {
 
     pub(crate) fn sent_so_far(self) -> Self {
         Self { sent_before: Some(Instant::now()), ..self }
+    }
+
+    /// Whether any request to one of `resources` could be among them.
+    pub(super) fn can_reach(&self, resources: &BTreeSet<String>) -> bool {
+        let covers =
+            |aim: &String, resource: &String| resource == aim || resource.split('/').next() == Some(aim);
+        self.resource
+            .as_ref()
+            .is_none_or(|aim| aim.is_empty() || resources.iter().any(|resource| covers(aim, resource)))
     }
 
     pub(super) fn are_all_of(&self, replica: usize) -> bool {

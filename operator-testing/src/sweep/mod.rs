@@ -25,9 +25,6 @@ use crate::{
     error::{Error, Result},
 };
 
-/// Whatever a scenario passes on with `?`.
-type ScenarioError = Box<dyn std::error::Error + Send + Sync>;
-
 const CASE: &str = "OPERATOR_SWEEP_CASE";
 const SAMPLE: &str = "OPERATOR_SWEEP_SAMPLE";
 const SEED: &str = "OPERATOR_SWEEP_SEED";
@@ -120,7 +117,7 @@ impl Sweep {
     pub async fn run(
         self,
         invariant: impl Fn(&State) + Sync,
-        scenario: impl AsyncFn(&Cluster) -> Result<(), ScenarioError>,
+        scenario: impl AsyncFn(&Cluster) -> Result,
     ) -> Result<Coverage> {
         let (only, sample) = (variable(CASE).or(self.only), sample_from_environment(self.sample)?);
         let name =
@@ -153,9 +150,13 @@ impl Sweep {
             .aims
             .iter()
             .flat_map(|aims| mishaps.clone().map(|mishap| aims.clone().map(|aim| Case { mishap, aim })));
-        let cases = sampled(cases.collect(), sample);
+        let cases = Vec::from_iter(cases);
+        let (total, cases) = (cases.len(), sampled(cases, sample));
 
         let mut progress = Progress::new(&runner.name, cases.len());
+        if let Some((count, seed)) = sample.filter(|(count, _)| *count < total) {
+            progress.say(&format!("a sample of {count} of {total} cases, with the seed {seed}"));
+        }
         for (position, [named, nameless]) in cases.iter().enumerate() {
             let has_struck =
                 runner.strike(named).await? || (named != nameless && runner.strike(nameless).await?);
@@ -183,7 +184,7 @@ struct Runner<'a, Scenario> {
     coverage: Coverage,
 }
 
-impl<Scenario: AsyncFn(&Cluster) -> Result<(), ScenarioError>> Runner<'_, Scenario> {
+impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
     async fn replay(mut self, case: &str) -> Result<Coverage> {
         let case: Option<Case> = (case.trim() != NO_FAULT).then(|| case.parse()).transpose()?;
         match case {
@@ -239,11 +240,13 @@ impl<Scenario: AsyncFn(&Cluster) -> Result<(), ScenarioError>> Runner<'_, Scenar
         let (headline, evidence) =
             failure.split_once("\n\nThe log of ").map_or((failure, false), |(headline, _)| (headline, true));
         let logs = if evidence || variable(CASE).is_some() { trial.logs.as_str() } else { "" };
-        let quoted = name.replace('\'', r"'\''");
+        let command = format!("{CASE}='{}' cargo test {}", name.replace('\'', r"'\''"), self.name);
+        let replay = match variable(CASE) {
+            Some(_) => String::new(),
+            None => format!("\n\nTo replay just this case, with the operator's log:\n\n    {command}"),
+        };
         Error(format!(
-            "the sweep fails in the case `{name}`: {headline}\n\nWhat happened:{story}\n\n\
-             To replay just this case, with the operator's log:\n\n    {CASE}='{quoted}' cargo test {}{logs}",
-            self.name
+            "the sweep fails in the case `{name}`: {headline}\n\nWhat happened:{story}{replay}{logs}"
         ))
     }
 }
@@ -259,9 +262,12 @@ fn sample_from_environment(chosen: Option<(usize, u64)>) -> Result<Option<(usize
     let (cases, seed) = chosen.unzip();
     let cases = match variable(SAMPLE) {
         Some(text) if text == "all" => None,
-        Some(text) => Some(number(SAMPLE, &text)?),
+        Some(text) => Some(number(SAMPLE, &text).map_err(|Error(error)| Error(error + ", or to `all`"))?),
         None => cases,
     };
+    if cases == Some(0) {
+        return Err(Error("a sample of 0 cases would prove nothing. Make it 1 or more".into()));
+    }
     let seed = variable(SEED).map(|text| number(SEED, &text)).transpose()?.or(seed).unwrap_or(0);
     Ok(cases.map(|cases| (cases, seed)))
 }

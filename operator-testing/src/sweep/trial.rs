@@ -6,7 +6,6 @@ use futures::FutureExt;
 use operator_core::inspection::{Description, link::Question};
 
 use super::{
-    ScenarioError,
     case::{Aim, Case, Mishap},
     observer::{Observer, Timeline},
     state::Resource,
@@ -17,6 +16,7 @@ use crate::{
     cluster::writes::{Journal, Write, WriteLog},
     error::{Error, Result},
     naming::Territory,
+    proxy::faults::Faults,
 };
 
 /// Between two looks at the replicas.
@@ -39,7 +39,7 @@ pub(super) struct Trial {
 
 pub(super) async fn run(
     setup: &ClusterBuilder,
-    scenario: &impl AsyncFn(&Cluster) -> Result<(), ScenarioError>,
+    scenario: &impl AsyncFn(&Cluster) -> Result,
     observed: &BTreeSet<Resource>,
     case: Option<&Case>,
 ) -> Result<Trial> {
@@ -62,7 +62,7 @@ pub(super) async fn run(
         }
         let play = async {
             match AssertUnwindSafe(scenario(&cluster)).catch_unwind().await {
-                Ok(result) => result.map_err(|error| Error(error.to_string())),
+                Ok(result) => result,
                 Err(panic) => Err(Error(format!("the scenario panicked: {}", message_of(&*panic)))),
             }?;
             cluster.settle().await
@@ -190,7 +190,7 @@ impl Saboteur<'_> {
         // A new watch with no version is a streaming list, which a take-over needs.
         let watches = Requests::watches().by(&standby);
         let lag = [watches.clone().sent_so_far(), watches.with("resourceVersion")]
-            .map(|watches| self.cluster.inject(watches, Fault::Stall));
+            .map(|watches| self.cluster.traffic.faults.add(watches, Fault::Stall, Faults::EVERY));
         standby.set_lagging(true);
         self.cluster.traffic.starting_gun.get_or_init(Default::default).cancel();
         Ok((standby, lag))

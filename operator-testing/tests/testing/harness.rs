@@ -296,12 +296,12 @@ fn a_mistake_in_a_test_is_named_with_its_remedy() -> Outcome {
     let mut harness = Harness::new(|| operator::<Networked>().given(Arc::new(AtomicU32::new(0))))?;
     assert_has(harness.init(), &["`on_init` failed: it is too early"]);
     harness.init()?;
-    assert_has(harness.reconcile::<Order>("typo"), &["there is no Order typo"]);
+    assert_has(harness.reconcile::<Order>("typo"), &["there is no Order default/typo, nor any"]);
     assert_has(harness.apply(&json!({"kind": "Order"})), &["needs `apiVersion`"]);
     harness
         .apply(&order("a", ""))
         .and(harness.apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}})))?;
-    assert_has(harness.reconcile::<Secret>("s"), &["no running controller has a hook for one Secret"]);
+    assert_has(harness.reconcile::<Secret>("s"), &["`on_gone` hook for Secret"]);
     assert_has(harness.reconcile_all::<Order, ()>(&()), &["a hook for a `Group<Order, ()>`"]);
     assert_has(harness.reconcile::<Order>("a"), &["cannot open a socket in a harness"]);
     Ok(())

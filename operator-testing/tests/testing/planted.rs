@@ -14,13 +14,11 @@ use crate::kinds::*;
 
 struct Planted(bool);
 
-type Played = Result<(), Box<dyn std::error::Error + Send + Sync>>;
-
 /// A sweep's first run has no fault, and so is the plain test. Returns what the sweep says.
 async fn is_found<C: Controller + Hooks>(
     case: &str,
     invariant: fn(&State),
-    scenario: impl AsyncFn(&Cluster) -> Played,
+    scenario: impl AsyncFn(&Cluster) -> Outcome,
 ) -> String {
     let sweep = |is_planted| Sweep::new(move || operator::<C>().given(Planted(is_planted)));
     let report =
@@ -29,7 +27,7 @@ async fn is_found<C: Controller + Hooks>(
     report
 }
 
-async fn two_orders(cluster: &Cluster) -> Played {
+async fn two_orders(cluster: &Cluster) -> Outcome {
     for name in ["b", "a"] {
         cluster.apply(&order(name, "")).await?;
         cluster.settle().await?;

@@ -158,3 +158,30 @@ async fn a_failover_does_not_wait_for_the_lease_and_a_standby_takes_over_if_ther
     assert_has(cluster.fail_over().await, &["an `Operator` runs only once"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_fault_that_can_never_strike_fails_the_next_wait() -> Outcome {
+    let cluster = Cluster::start(operator::<Clerk>).await?;
+    let _ = cluster.inject_once(Requests::writes(), Fault::LoseReply);
+    assert_has(cluster.settle().await, &["`LoseReply of each write` was lifted before it could strike"]);
+    let _typo = cluster.inject(Requests::writes().to("order/status"), Fault::Stall);
+    assert_has(cluster.settle().await, &["can never strike", "orders/status"]);
+
+    let mut harness = Harness::new(operator::<Clerk>)?;
+    let _undeclared = harness.inject(Requests::writes().of::<Secret>(), Fault::Stall);
+    assert_has(harness.settle(), &["can never strike"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_object_that_was_read_can_be_edited_and_applied() -> Outcome {
+    let cluster = cluster().operator(operator::<Clerk>).object(&order("a", "apple")).start().await?;
+    let mut order = cluster.get::<Order>("a").await?;
+    cluster.settle().await?;
+    order.spec.item = "pear".into();
+    cluster.apply(&order).await?;
+    cluster.settle().await?;
+    assert_eq!(cluster.get::<Order>("a").await?.answer(), Some("pear"));
+    assert_has(cluster.get::<Order>("b").await, &["there is no Order default/b. There are: default/a"]);
+    Ok(())
+}

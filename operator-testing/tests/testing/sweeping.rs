@@ -6,7 +6,7 @@ use crate::kinds::*;
 
 const REPLAY: &str = "OPERATOR_TESTING_REPLAY";
 
-async fn one_order(cluster: &Cluster) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+async fn one_order(cluster: &Cluster) -> Outcome {
     cluster.apply(&order("a", "apple")).await?;
     cluster.settle().await?;
     assert_eq!(cluster.get::<Order>("a").await?.answer(), Some("apple"));
@@ -57,13 +57,10 @@ async fn the_variable_that_a_failure_names_replays_just_that_case() -> Outcome {
     replay.env(REPLAY, "1").env("OPERATOR_SWEEP_CASE", "crash-before patch configmaps a 1");
     let said =
         String::from_utf8(tokio::process::Command::from(replay).output().await.unwrap().stdout).unwrap();
-    let command =
-        "OPERATOR_SWEEP_CASE='crash-before patch configmaps a 1' cargo test sweeping::the_variable_that";
-    for part in [
-        "FAULT: replica 1 crashes just before `patch configmaps default/a`",
-        command,
-        "The log of replica 2 of shop",
-    ] {
+    assert!(!said.contains("To replay"), "{said}");
+    for part in
+        ["FAULT: replica 1 crashes just before `patch configmaps default/a`", "The log of replica 2 of shop"]
+    {
         assert!(said.contains(part), "{part:?} is not in:\n{said}");
     }
     Ok(())
@@ -105,6 +102,7 @@ async fn a_sweep_that_would_prove_nothing_is_an_error() {
     let idle = async |sweep: Sweep| sweep.run(|_| {}, async |_: &Cluster| Ok(())).await;
     let sweep = || Sweep::new(operator::<Clerk>);
     assert_has(idle(sweep()).await, &["nothing to sweep"]);
+    assert_has(idle(sweep().sample(0, 0)).await, &["a sample of 0"]);
     assert_has(idle(sweep().only("lost-reply patch configmaps a 1")).await, &["made no write that"]);
     assert_has(idle(sweep().only("crash after a")).await, &["is not a case of a sweep"]);
 }

@@ -14,7 +14,7 @@ fn a_claim_waits_for_its_pool_and_then_for_the_pools_finalizer() -> Result {
 
     harness.apply(&pool("office", "192.0.2.0/30"))?;
     assert!(harness.reconcile::<Claim>("a")?.writes().is_empty());
-    assert_eq!(harness.reconcile::<Pool>("office")?.writes(), ["patch Pool office"]);
+    assert_eq!(harness.reconcile::<Pool>("office")?.writes(), ["set the finalizers of Pool office"]);
     assert_eq!(harness.reconcile::<Claim>("a")?.written::<Claim>()[0].address(), host(1));
     Ok(())
 }
