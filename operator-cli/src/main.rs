@@ -1,35 +1,85 @@
 //! `cargo operator`: the tools for working on an operator.
 
+// The modules, in reading order.
+mod changes;
+mod project;
+mod samples;
+mod template;
+
+mod scaffold;
+
+mod add;
 mod dev;
+mod generate;
+mod new;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
 
 /// Tools for working on a Kubernetes operator
 #[derive(Parser)]
 #[command(name = "cargo-operator", bin_name = "cargo operator", version)]
 enum Command {
-    /// Run an operator on its samples, against a local control plane that is removed afterwards
+    /// Make a project with a CRD, a controller, tests and a Dockerfile
+    New(new::Settings),
+    /// Add to a project that `new` made
+    #[command(subcommand)]
+    Add(add::Addition),
+    /// Run an operator on its samples, on a local control plane, and restart it when its source changes
     Dev(dev::Settings),
+    /// Write `config/` for kustomize, and a Helm chart
+    Generate(generate::Settings),
+    /// Print a script that completes `cargo-operator` in a shell
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
     // cargo passes the name of its subcommand on. `cargo run` does not.
     let arguments = std::env::args_os().enumerate();
     let arguments = arguments.filter(|(position, argument)| *position != 1 || argument != "operator");
-    let Command::Dev(settings) = Command::parse_from(arguments.map(|(_, argument)| argument));
-    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(dev::run(settings));
-        // Dropping the runtime would wait for an install that was interrupted.
-        runtime.shutdown_background();
-        result
-    });
+    let result = match Command::parse_from(arguments.map(|(_, argument)| argument)) {
+        Command::New(settings) => new::run(&settings),
+        Command::Add(addition) => add::run(&addition),
+        Command::Dev(settings) => block_on(dev::run(settings)),
+        Command::Generate(settings) => block_on(generate::run(&settings)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "cargo-operator", &mut script);
+            print(&String::from_utf8_lossy(&script));
+            Ok(())
+        }
+    };
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    // Dropping the runtime would wait for an install that was interrupted.
+    runtime.shutdown_background();
+    result
+}
+
+/// As `println!`, which would panic once a reader such as `head` has had enough.
+fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{}", text.trim_end());
+}
+
+/// `text` as one word of a shell's command.
+fn shell_word(text: &str) -> String {
+    match text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_./".contains(letter)) {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
     }
 }

@@ -60,6 +60,7 @@ mod handle;
 mod write;
 
 mod client;
+mod install;
 
 mod runtime;
 
@@ -99,8 +100,9 @@ pub use crate::{
         waker::Waker,
         watch::{Notice, Subscription, Watch, WatchState},
         watches::{WatchSpec, Watches},
-        writer::Writer,
+        writer::{Writer, WriterOptions},
     },
+    install::variants::merge_variants,
     operator::{Operator, RunError},
     vocabulary::{
         cause::{Cause, ChangedObject},

@@ -25,10 +25,11 @@ use crate::hooks::kind::HookKind;
 /// | `#[handle(...)]` on a field | Of | Meaning |
 /// |---|---|---|
 /// | `labels = "..."`, `fields = "..."` | `Cache`, `Index`, `Owned` | Only the objects that match these selectors |
-/// | `namespaces = [...]`, `own_namespace` | the same | Only those in these namespaces, or in the operator's |
 /// | `optional` | the same | The controller does not wait for the kind |
+/// | `namespaces = [...]`, `own_namespace` | the same, and `Writer` | Only those in these namespaces, or in the operator's |
 /// | `by = ...` | `Index` | A function from an object to its keys |
-/// | `verbs = [...]`, `subresource = "..."` | `Raw` | What it may do |
+/// | `verbs = [...]` | `Writer`, `Raw` | What it may do |
+/// | `subresource = "..."` | `Raw` | What it does that to |
 #[proc_macro_derive(Controller, attributes(controller, handle))]
 pub fn derive_controller(input: TokenStream) -> TokenStream {
     controller::expand(&syn::parse_macro_input!(input)).into()

@@ -6,7 +6,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::error::{Context, Error, Result};
+use crate::{
+    error::{Context, Error, Result},
+    wait::PATIENCE,
+};
 
 /// A way into a cluster.
 #[derive(Clone)]
@@ -22,21 +25,39 @@ impl Access {
         Self { cluster, user: json!({"token": token}), namespace: "default".into() }
     }
 
-    /// The current context of a user's kubeconfig.
-    pub(crate) fn of_current_context(read: Result<Kubeconfig, KubeconfigError>) -> Result<Self> {
-        let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } =
-            read.cannot("read the kubeconfig of the existing cluster")?;
-        let context = contexts.into_iter().find(|named| Some(&named.name) == current_context.as_ref());
+    /// A context of a user's kubeconfig: the one with that `name`, or else the current one.
+    pub(crate) fn of_context(read: Result<Kubeconfig, KubeconfigError>, name: Option<&str>) -> Result<Self> {
+        let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } = read
+            .map_err(|error| match error {
+                // The parser would quote the lines around the mistake, which can hold a token.
+                KubeconfigError::Parse(_) => "it is not a valid kubeconfig".to_owned(),
+                error => error.to_string(),
+            })
+            .cannot("read the kubeconfig of the existing cluster")?;
+        let known = Vec::from_iter(contexts.iter().map(|named| named.name.as_str())).join(", ");
+        let context =
+            contexts.into_iter().find(|named| Some(&*named.name) == name.or(current_context.as_deref()));
         let found = context.and_then(|named| named.context).and_then(|context| {
             let cluster = clusters.into_iter().find(|named| named.name == context.cluster)?.cluster?;
             let user = auth_infos.into_iter().find(|named| Some(&named.name) == context.user.as_ref());
             let user = user.and_then(|named| named.auth_info).unwrap_or_default();
-            Some(Self { cluster: json!(cluster), user: json!(user), namespace: String::new() })
+            let namespace = context.namespace.unwrap_or_else(|| "default".into());
+            Some(Self { cluster: json!(cluster), user: json!(user), namespace })
         });
-        found.ok_or_else(|| {
-            Error(
+        found.ok_or_else(|| match name {
+            Some(name) => Error(format!("the kubeconfig has no context {name:?}. Choose one of: {known}")),
+            None => Error(
                 "the kubeconfig has no current context. Choose one with `kubectl config use-context`".into(),
-            )
+            ),
+        })
+    }
+
+    pub(crate) async fn check_reachable(&self) -> Result {
+        let version =
+            tokio::time::timeout(PATIENCE / 4, self.plain_client().await?.apiserver_version()).await;
+        let version = version.map_err(|_| Error("no answer".into())).and_then(|version| Ok(version?));
+        version.map(drop).map_err(|error| {
+            Error(format!("cannot reach the existing cluster at {} ({error}). Start it", self.server()))
         })
     }
 

@@ -3,50 +3,89 @@
 use std::path::Path;
 
 use serde_json::Value;
+use serde_saphyr::Spanned;
 
-use crate::error::{Context, Error, Result};
+use crate::{
+    error::{Context, Error, Result},
+    naming::text_at,
+};
 
 /// The objects in `text`, which can hold several documents, empty ones, and `List`s. `origin` names
 /// the text in errors.
 pub fn parse(text: &str, origin: &str) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(text.trim_start_matches('\u{feff}'))
-        .cannot(format_args!("read {origin}"))?;
+    Ok(parse_with_lines(text, origin)?.into_iter().map(|(_, object)| object).collect())
+}
+
+/// The objects in a file, which can be UTF-8, or UTF-16 as PowerShell writes it.
+pub fn read(file: impl AsRef<Path>) -> Result<Vec<Value>> {
+    parse(&text_of(file.as_ref())?, &file.as_ref().display().to_string())
+}
+
+/// As [`read`], each with the line on which its document starts.
+#[doc(hidden)]
+pub fn read_with_lines(file: &Path) -> Result<Vec<(u64, Value)>> {
+    parse_with_lines(&text_of(file)?, &file.display().to_string())
+}
+
+fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
+    let text = text.trim_start_matches('\u{feff}');
+    let documents = match json_documents(text) {
+        Some(documents) => documents,
+        None => yaml_documents(text).cannot(format_args!("read {origin}"))?,
+    };
     let mut objects = Vec::new();
-    for (position, document) in documents.into_iter().filter(|document| !document.is_null()).enumerate() {
-        let items =
-            document.get("items").and_then(Value::as_array).filter(|_| document["kind"] == "List").cloned();
-        for object in items.unwrap_or_else(|| vec![document]) {
-            let is_missing =
-                |pointer: &&str| object.pointer(pointer).and_then(Value::as_str).is_none_or(str::is_empty);
+    for (line, document) in documents {
+        let items = match document {
+            Value::Null => Vec::new(),
+            Value::Array(items) => items,
+            Value::Object(_) if document["kind"] == "List" => {
+                document["items"].as_array().cloned().unwrap_or_default()
+            }
+            object => vec![object],
+        };
+        for object in items {
+            let is_missing = |pointer: &&str| text_at(&object, pointer).is_empty();
             if let Some(pointer) = ["/apiVersion", "/kind", "/metadata/name"].into_iter().find(is_missing) {
                 let field = pointer[1..].replace('/', ".");
-                return Err(Error(format!(
-                    "document {} of {origin} needs `{field}`, as a string",
-                    position + 1
-                )));
+                return Err(Error(format!("{origin}, line {line}: the object needs `{field}`, as a string")));
             }
-            objects.push(object);
+            objects.push((line, object));
         }
     }
     Ok(objects)
 }
 
-/// The objects in a file, which can be UTF-8, or UTF-16 as PowerShell writes it.
-pub fn read(file: &Path) -> Result<Vec<Value>> {
-    let origin = file.display().to_string();
-    let bytes = std::fs::read(file).cannot(format_args!("read {origin}"))?;
+/// As kubectl does, it takes one value after another. `None` if `text` is not all JSON.
+fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
+    let (mut values, mut documents) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
+    loop {
+        let start = text.len() - text.get(values.byte_offset()..)?.trim_start().len();
+        let Some(value) = values.next() else { return Some(documents) };
+        documents.push((text.get(..start)?.matches('\n').count() as u64 + 1, value.ok()?));
+    }
+}
+
+/// To kubectl, `0644` is octal.
+fn yaml_documents(text: &str) -> Result<Vec<(u64, Value)>, serde_saphyr::Error> {
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    let documents: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(text, options)?;
+    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+}
+
+fn text_of(file: &Path) -> Result<String> {
+    let bytes = std::fs::read(file).cannot(format_args!("read {}", file.display()))?;
     let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).map_err(|_| 0)
     };
     let text = match bytes.as_slice() {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        bytes => str::from_utf8(bytes).ok().map(str::to_owned),
+        bytes => str::from_utf8(bytes).map(str::to_owned).map_err(|error| error.valid_up_to()),
     };
-    parse(
-        &text.ok_or_else(|| Error(format!("cannot read {origin}: it is not UTF-8. Save it as UTF-8")))?,
-        &origin,
-    )
+    text.map_err(|offset| {
+        let line = bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() + 1;
+        Error(format!("{}, line {line}: it is not UTF-8. Save it as UTF-8", file.display()))
+    })
 }
 
 #[cfg(test)]
@@ -66,6 +105,7 @@ mod tests {
             format!("---\n# nothing\n---\n{CLEAN}---\n").into_bytes(),
             format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             format!(r#"{{"apiVersion": "v1", "kind": "List", "items": [{json}]}}"#).into_bytes(),
+            format!("[\n\t{json}\n]\nnull\n").into_bytes(),
             json.into_bytes(),
         ];
         for form in forms {
@@ -79,9 +119,12 @@ mod tests {
     fn an_error_says_where_the_mistake_is() {
         let error = |text: &str| parse(text, "pool.yaml").unwrap_err().to_string();
         assert!(error("kind: A\nspec: {}\nkind: B").contains("line 3"));
+        assert!(
+            error("[]\n\n{\"kind\": \"A\"}").starts_with("pool.yaml, line 3: the object needs `apiVersion`")
+        );
         assert_eq!(
             error(&format!("{CLEAN}---\napiVersion: v1")),
-            "document 2 of pool.yaml needs `kind`, as a string"
+            "pool.yaml, line 10: the object needs `kind`, as a string"
         );
     }
 }

@@ -13,7 +13,7 @@ pub struct WidgetSpec {
     pub value: String,
     #[serde(default)]
     pub shelves: Vec<String>,
-    /// The schema has no maximum, so the server takes numbers that do not decode.
+    /// kube's own schema has no maximum, so with that the server takes numbers that do not decode.
     pub size: Option<u32>,
 }
 

@@ -11,6 +11,7 @@ struct Counting {
     watches: Watches,
     #[handle(own_namespace, fields = "metadata.name=inventory")]
     published: Cache<ConfigMap>,
+    #[handle(own_namespace, verbs = [create, patch])]
     writer: Writer<ConfigMap>,
 }
 

@@ -7,7 +7,6 @@ use operator_core::Conditions;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-const ADDRESS: &str = r"^((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)$";
 const CIDR: &str =
     r"^((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)/(3[0-2]|[12]?\d)$";
 
@@ -54,7 +53,6 @@ pub struct ClaimSpec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ClaimStatus {
     /// The Claim's address, which never changes.
-    #[schemars(pattern(ADDRESS))]
     pub address: Option<Ipv4Addr>,
     /// `Ready` says whether the Claim has an address of its Pool, and if not why.
     #[serde(default)]

@@ -14,6 +14,7 @@ struct Allocator {
     pools: Cache<Pool>,
     claims: Cache<Claim>,
     status: StatusWriter<Claim>,
+    #[handle(verbs = [get, create])]
     new_pools: Writer<Pool>,
     migration: Flags<legacy::Migration>,
 }

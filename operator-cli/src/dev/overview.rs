@@ -37,13 +37,31 @@ struct Row {
     object: DynamicObject,
 }
 
-/// Every custom object, and every other that `operator` has written.
-pub(super) async fn of(client: Client, operator: &str) -> Result<String> {
-    let discovery = Discovery::new(client.clone()).run().await.context("cannot list the cluster's kinds")?;
+/// The kinds in what `describe --format json` prints.
+pub(super) fn resources_in(outline: &Value) -> Vec<String> {
+    fn items(list: &Value) -> impl Iterator<Item = &Value> {
+        list.as_array().into_iter().flatten()
+    }
+    let uses = items(&outline["controllers"])
+        .flat_map(|controller| items(&controller["reads"]).chain(items(&controller["writes"])));
+    uses.filter_map(|used| Some(used["resource"].as_str()?.to_owned())).collect()
+}
+
+/// Every custom object, and every other that `operator` has written: of all kinds, or `only` of some.
+pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) -> Result<String> {
+    let mut discovery = Discovery::new(client.clone());
+    if let Some(resources) = only {
+        let groups = resources.iter().map(|resource| resource.split_once('.').map_or("", |(_, group)| group));
+        discovery = discovery.filter(&Vec::from_iter(groups));
+    }
+    let discovery = discovery.run().await.context("cannot list the cluster's kinds")?;
     let mut kinds: Vec<_> = discovery.groups().flat_map(|group| group.recommended_resources()).collect();
     // Events are served in two groups.
     kinds.retain(|(kind, abilities)| {
-        abilities.supports_operation(verbs::WATCH) && kind.group != "events.k8s.io"
+        let resource = format!("{}.{}", kind.plural, kind.group);
+        let is_wanted =
+            only.is_none_or(|only| only.iter().any(|wanted| wanted == resource.trim_end_matches('.')));
+        is_wanted && abilities.supports_operation(verbs::WATCH) && kind.group != "events.k8s.io"
     });
     kinds.sort_by_key(|(kind, _)| (!is_custom(kind), kind.kind.clone()));
     let (mut text, manager) = (String::new(), format!("{operator}/"));

@@ -24,21 +24,26 @@ impl HttpApi {
         Ok(self.get::<Info>("/version").await?.git_version)
     }
 
-    /// Whether discovery lists `kind`. A group is asked about only if it exists.
+    /// Whether discovery lists `kind`.
     pub(crate) async fn discovers(&self, kind: &KindInfo) -> Result<bool, Failure> {
-        let path = if kind.group.is_empty() {
-            format!("/api/{}", kind.api_version)
-        } else {
+        Ok(self.resources_in(&kind.api_version).await?.contains(&kind.plural))
+    }
+
+    /// Such as `claims` and `claims/status`. A group is asked about only if it exists.
+    pub(crate) async fn resources_in(&self, api_version: &str) -> Result<Vec<String>, Failure> {
+        let path = if api_version.contains('/') {
             let APIGroupList { groups } = self.get("/apis").await?;
             let mut versions = groups.iter().flat_map(|group| &group.versions);
-            if !versions.any(|version| version.group_version == kind.api_version) {
-                return Ok(false);
+            if !versions.any(|version| version.group_version == api_version) {
+                return Ok(Vec::new());
             }
-            format!("/apis/{}", kind.api_version)
+            format!("/apis/{api_version}")
+        } else {
+            format!("/api/{api_version}")
         };
         match self.get::<APIResourceList>(&path).await {
-            Err(failure) if failure.code() == Some(404) => Ok(false),
-            list => Ok(list?.resources.iter().any(|resource| resource.name == kind.plural)),
+            Err(failure) if failure.code() == Some(404) => Ok(Vec::new()),
+            list => Ok(list?.resources.into_iter().map(|resource| resource.name).collect()),
         }
     }
 

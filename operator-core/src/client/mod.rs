@@ -7,4 +7,5 @@ pub(crate) mod connect;
 mod discovery;
 pub(crate) mod http;
 pub(crate) mod pacer;
+pub(crate) mod review;
 pub(crate) mod watch;

@@ -17,6 +17,7 @@ use crate::{
     cache::{StoreId, entry::Entry},
     context::switchboard::LaneAddress,
     handle::{Declarations, Fields},
+    install::outline::{ControllerOutline, HookOutline},
     queue::{
         lane::Pacing,
         triggers::{Keys, Standing, Trigger},
@@ -34,6 +35,7 @@ pub struct Registry<'a, C: Hooks> {
     groups: Vec<LanePlan>,
     leader_tasks: Vec<Arc<TaskPlan>>,
     replica_tasks: Vec<Arc<TaskPlan>>,
+    outline: Vec<HookOutline>,
     has_exclusive_hook: bool,
     every_replica: bool,
     is_serial: bool,
@@ -54,11 +56,13 @@ impl<C: Hooks> Registry<'_, C> {
         if self.every_replica {
             self.refuse("runs on every replica, so it is never elected. Remove its `on_elected`");
         }
+        self.note("on_elected", None, None);
         self.on_elected = hook.limits;
     }
 
     /// Sets the options of [`Hooks::on_init`], which runs with or without this call.
     pub fn on_init(&mut self, hook: InitHook) {
+        self.note("on_init", None, None);
         self.on_init = hook.limits;
     }
 
@@ -70,6 +74,7 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, entry: Arc<Entry>, state| {
             Box::pin(async move { controller.reconcile(cx, &*entry.require::<K>()?, state).await })
         });
+        self.note("reconcile", Some(&K::kind(&())), None);
         let lane = self.objects_of::<K>(hook.hold);
         (lane.schedule, lane.selection, lane.hooks.error_condition) =
             (options.schedule, options.selection, options.error_condition);
@@ -92,6 +97,7 @@ impl<C: Hooks> Registry<'_, C> {
                     .await
             })
         });
+        self.note("reconcile_all", Some(&K::kind(&())), None);
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;
         let store = self.fields.watch::<K>(&options.selection, true);
         let standing = match (&options.grouping, G::named_store(&mut self.fields)) {
@@ -122,6 +128,7 @@ impl<C: Hooks> Registry<'_, C> {
             Box::pin(async move { controller.finalize(cx, &*entry.require::<K>()?, state).await })
         });
         let name = options.finalizer;
+        self.note("finalize", Some(&K::kind(&())), Some(&name));
         if !names::is_qualified(&name) {
             self.refuse(format!("has the finalizer {name:?}. Write a finalizer as `example.com/cleanup`"));
         }
@@ -145,6 +152,7 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, entry, state| {
             Box::pin(async move { controller.on_gone(cx, &Gone::<K>::new(entry), state).await })
         });
+        self.note("on_gone", Some(&K::kind(&())), None);
         if self.objects_of::<K>(hook.hold).hooks.on_gone.replace(hook).is_some() {
             self.refuse(format!("has two `on_gone` hooks for {}. Merge them", K::kind(&())));
         }
@@ -161,6 +169,7 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, (), state| {
             Box::pin(controller.while_leading(cx, state))
         });
+        self.note("while_leading", None, Some(options.name));
         self.leader_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
 
@@ -172,6 +181,7 @@ impl<C: Hooks> Registry<'_, C> {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, (), (): &mut ()| {
             Box::pin(controller.while_running(cx))
         });
+        self.note("while_running", None, Some(options.name));
         self.replica_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
 
@@ -246,6 +256,10 @@ impl<C: Hooks> Registry<'_, C> {
         }
     }
 
+    fn note(&mut self, hook: &'static str, kind: Option<&str>, name: Option<&str>) {
+        self.outline.push(HookOutline { hook, kind: kind.map(str::to_owned), name: name.map(str::to_owned) });
+    }
+
     fn refuse(&mut self, problem: impl std::fmt::Display) {
         self.fields.refuse(problem);
     }
@@ -254,6 +268,7 @@ impl<C: Hooks> Registry<'_, C> {
 /// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
 pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
     let turnstile = C::SERIAL_GROUP.map(|name| declarations.turnstiles.entry(name).or_default().clone());
+    let earlier_needs = declarations.needs.len();
     let mut fields = Fields::new(declarations, C::NAME);
     let instance = Arc::new(Instance { controller: C::declare(&mut fields), state: StateCell::empty() });
     let stores_of_handles = fields.stores.clone();
@@ -266,6 +281,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         groups: Vec::new(),
         leader_tasks: Vec::new(),
         replica_tasks: Vec::new(),
+        outline: Vec::new(),
         has_exclusive_hook: false,
         every_replica: C::EVERY_REPLICA,
         is_serial: turnstile.is_some(),
@@ -281,6 +297,13 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     let mut lanes = std::mem::take(&mut registry.groups);
     lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
     registry.fields.need_rights_to_owners();
+    let Declarations { needs, outlines, .. } = registry.fields.declarations;
+    outlines.push(ControllerOutline::new(
+        C::NAME,
+        C::EVERY_REPLICA,
+        registry.outline,
+        &needs[earlier_needs..],
+    ));
     let controller = Blueprint {
         name: C::NAME,
         every_replica: C::EVERY_REPLICA,

@@ -24,6 +24,7 @@ use self::values::ValueSlots;
 use crate::{
     cache::{StoreId, catalog::Catalog, shared::WhenAbsent},
     context::switchboard::Switchboard,
+    install::outline::ControllerOutline,
     vocabulary::{
         kind::{Kind, KindInfo},
         need::{Action, Need},
@@ -60,6 +61,7 @@ pub struct Seal(());
 pub(crate) struct Declarations {
     pub(crate) catalog: Catalog,
     pub(crate) needs: Vec<Need>,
+    pub(crate) outlines: Vec<ControllerOutline>,
     pub(crate) values: ValueSlots,
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,

@@ -5,7 +5,7 @@ use std::{marker::PhantomData, sync::Arc};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
+use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
     context::live::LiveCx,
     vocabulary::{
@@ -13,6 +13,7 @@ use crate::{
         kind::{Kind, KindInfo},
         need::{Action, Need},
         verb::Verb,
+        view::{Selection, View},
     },
     write::{
         api::Call,
@@ -34,6 +35,7 @@ use crate::{
 ///
 /// #[derive(Controller)]
 /// struct Labeller {
+///     #[handle(verbs = [patch])]
 ///     nodes: Writer<Node>,
 /// }
 ///
@@ -49,18 +51,69 @@ use crate::{
 /// ```
 pub struct Writer<K> {
     kind: Arc<KindInfo>,
+    verbs: Arc<[Verb]>,
+    /// Its namespaces, if it is narrowed to some.
+    view: Option<Arc<View>>,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Writer { kind });
+impl_clone_and_debug!(Writer { kind, verbs, view });
+
+const VERBS: [Verb; 4] = [Verb::Get, Verb::Create, Verb::Patch, Verb::Delete];
+
+/// The options of a [`Writer`]. Each narrows both what it does and the operator's role.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct WriterOptions {
+    verbs: Option<Vec<Verb>>,
+    selection: Selection,
+}
+
+impl WriterOptions {
+    /// Only these of `get`, `create`, `patch` and `delete`. The last two bring `get` with them.
+    ///
+    /// `create_if_absent` takes `get` and `create`. `apply` takes `patch`, and `create` for a new object.
+    pub fn verbs(self, verbs: impl IntoIterator<Item = Verb>) -> Self {
+        Self { verbs: Some(verbs.into_iter().collect()), ..self }
+    }
+
+    /// Only in these namespaces, whatever `--watch-namespace` says.
+    pub fn namespaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.selection.namespaces = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Only in the operator's own namespace, and in any that `namespaces` names.
+    pub fn own_namespace(mut self) -> Self {
+        self.selection.own_namespace = true;
+        self
+    }
+}
 
 impl<K: Kind + Serialize> Handle for Writer<K> {
-    type Options = NoOptions;
+    type Options = WriterOptions;
 
-    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
-        let (kind, verbs) = (KindInfo::of::<K>(), [Verb::Get, Verb::Create, Verb::Patch, Verb::Delete]);
-        fields.need(Need::Anywhere(kind.clone(), Action::on_object(&verbs)));
-        Self { kind, marker: PhantomData }
+    fn declare(fields: &mut Fields<'_>, WriterOptions { verbs, selection }: WriterOptions, _: Seal) -> Self {
+        let (kind, mut verbs) = (KindInfo::of::<K>(), verbs.unwrap_or(VERBS.into()));
+        if verbs.iter().all(|verb| verb.is_read()) || verbs.iter().any(|verb| !VERBS.contains(verb)) {
+            fields.refuse(format_args!(
+                "has a `Writer` of {kind} with the wrong verbs. Choose from `create`, `patch` and `delete`, and perhaps \
+                 `get`. For others, use a `Raw`"
+            ));
+        }
+        // These are planned from the object as it is.
+        if verbs.iter().any(|verb| matches!(verb, Verb::Patch | Verb::Delete)) {
+            verbs.insert(0, Verb::Get);
+        }
+        let view = (selection != Selection::default()).then(|| View::new(kind.clone(), false, &selection));
+        let view = view.and_then(|view| {
+            view.map_err(|problem| fields.refuse(format_args!("cannot narrow its {kind}: {problem}"))).ok()
+        });
+        fields.need(match &view {
+            Some(view) => Need::Narrowed(view.clone(), Action::on_object(&verbs)),
+            None => Need::Anywhere(kind.clone(), Action::on_object(&verbs)),
+        });
+        Self { kind, verbs: verbs.into(), view: view.map(Arc::new), marker: PhantomData }
     }
 }
 
@@ -68,7 +121,7 @@ impl<K: Kind + Serialize> Writer<K> {
     /// Creates `object`, which has a name or a `generateName`. A name that is taken gives
     /// [`ErrorKind::AlreadyExists`].
     pub async fn create(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
-        let target = Target::of(cx, &self.kind, object.meta());
+        let target = self.target(cx, &object, &[Verb::Create])?;
         let mut fields = body::desired(&object, &self.kind)?;
         match &object.meta().generate_name {
             Some(prefix) => {
@@ -84,7 +137,7 @@ impl<K: Kind + Serialize> Writer<K> {
 
     /// Creates `object` unless its name is taken, and returns whether it did.
     pub async fn create_if_absent(&self, cx: &LiveCx, object: K) -> Result<bool, ClusterError> {
-        let target = Target::of(cx, &self.kind, object.meta());
+        let target = self.target(cx, &object, &[Verb::Get, Verb::Create])?;
         target.check_named()?;
         if Target::named(cx, &self.kind, target.key.clone()).newest_known().await?.is_some() {
             return Ok(false);
@@ -101,12 +154,15 @@ impl<K: Kind + Serialize> Writer<K> {
     /// longer sets are removed. Nothing is sent if nothing would change. If `object` has a UID or a
     /// `resourceVersion`, the write lands only on that object or version.
     pub async fn apply(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
-        let (meta, target) = (object.meta(), Target::of(cx, &self.kind, object.meta()));
+        let (meta, target) = (object.meta(), self.target(cx, &object, &[Verb::Patch])?);
         target.check_named()?;
         let desired = body::desired(&object, &self.kind)?;
         let applied = target.apply(&desired, |current| {
             if let Some(uid) = &meta.uid {
                 target.same_object(current, uid)?;
+            }
+            if current.is_none() {
+                self.check_verb(&target, Verb::Create)?;
             }
             match meta.resource_version.as_deref() {
                 Some(seen) if current.is_none_or(|current| current.version.as_str() != seen) => {
@@ -129,7 +185,7 @@ impl<K: Kind + Serialize> Writer<K> {
         object: &K,
         patch: impl Serialize,
     ) -> Result<Arc<K>, ClusterError> {
-        let target = Target::of(cx, &self.kind, object.meta());
+        let target = self.target(cx, object, &[Verb::Patch])?;
         let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
         let patched = target.write(|current| {
@@ -156,8 +212,32 @@ impl<K: Kind + Serialize> Writer<K> {
     /// Deletes `object`, and in the background its children. It is no error if it is gone already, and
     /// a later object of the same name is left alone.
     pub async fn delete(&self, cx: &LiveCx, object: &K) -> Result<(), ClusterError> {
-        let target = Target::of(cx, &self.kind, object.meta());
+        let target = self.target(cx, object, &[Verb::Delete])?;
         let uid = target.uid_in(object.meta())?;
         target.delete(uid, |_| true).await
+    }
+
+    /// What the field does not declare is refused here, even if the operator happens to have the right.
+    fn target<'a>(
+        &'a self,
+        cx: &'a LiveCx,
+        object: &'a K,
+        verbs: &[Verb],
+    ) -> Result<Target<'a>, ClusterError> {
+        let target = Target::of(cx, &self.kind, object.meta());
+        verbs.iter().try_for_each(|verb| self.check_verb(&target, *verb))?;
+        if let (Some(view), Some(namespace)) = (&self.view, target.key.namespace())
+            && !view.shards(cx.operator_namespace(), &Default::default()).contains(&Some(namespace.into()))
+        {
+            let reason = "its `Writer` is narrowed to other namespaces. Add this one to its `#[handle(...)]`";
+            return Err(target.error(ErrorKind::Forbidden, reason));
+        }
+        Ok(target)
+    }
+
+    fn check_verb(&self, target: &Target, verb: Verb) -> Result<(), ClusterError> {
+        let reason =
+            format_args!("its `Writer` lacks the verb `{verb}`. Add it to its `#[handle(verbs = [...])]`");
+        if self.verbs.contains(&verb) { Ok(()) } else { Err(target.error(ErrorKind::Forbidden, reason)) }
     }
 }

@@ -7,8 +7,9 @@ use tokio::runtime::Builder;
 
 use super::{
     Operator,
-    flags::{Action, StandardFlags},
+    flags::StandardFlags,
     inspection, kubeconfig, logging, signals,
+    subcommands::{Action, Invocation},
 };
 use crate::client::connect::Connector;
 
@@ -16,9 +17,15 @@ use crate::client::connect::Connector;
 const USAGE: u8 = 2;
 
 /// Why the binary stops, before there are logs to say it in.
-struct Refusal {
+pub(super) struct Refusal {
     message: String,
     code: u8,
+}
+
+impl Refusal {
+    pub(super) fn of_flag(message: String) -> Self {
+        Self { message, code: USAGE }
+    }
 }
 
 impl From<String> for Refusal {
@@ -41,23 +48,25 @@ impl Operator {
     }
 
     fn try_main(mut self) -> Result<ExitCode, Refusal> {
-        let command =
-            Action::augment_subcommands(StandardFlags::augment_args(Command::new(self.name.clone())))
-                .about("A Kubernetes operator. With no subcommand, it runs.")
-                .args_override_self(true)
-                .subcommand_required(false)
-                .arg_required_else_help(false)
-                .subcommand_negates_reqs(true);
-        let matches = self.declarations.values.augment(command)?.get_matches();
-        if matches.subcommand().is_some() {
-            return match Action::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
-                Action::Crds => self.print_crds().map(|()| ExitCode::SUCCESS).map_err(Refusal::from),
-            };
-        }
+        let standard = StandardFlags::augment_args(Command::new(self.name.clone()));
+        let command = Action::augment_subcommands(standard.mut_args(|flag| flag.global(true)))
+            .about("A Kubernetes operator. With no subcommand, it runs.")
+            .args_override_self(true)
+            .subcommand_required(false)
+            .arg_required_else_help(false)
+            .subcommand_negates_reqs(true);
+        let mut command = self.declarations.values.augment(command)?;
+        let matches = command.get_matches_mut();
         let flags = StandardFlags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        self.declarations.values.parse(&matches).unwrap_or_else(|error| error.exit());
-        flags.apply(&mut self).map_err(|message| Refusal { message, code: USAGE })?;
+        flags.apply(&mut self).map_err(Refusal::of_flag)?;
         self.check()?;
+        if matches.subcommand().is_some() {
+            let action = Action::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+            return action
+                .perform(&self, &Invocation { command, matches, flags })
+                .map(|()| ExitCode::SUCCESS);
+        }
+        self.declarations.values.parse(&matches).unwrap_or_else(|error| error.exit());
         if let Some(namespace) = &flags.describe_for_tests {
             let description = serde_json::json!(inspection::describe(&self, namespace)?);
             return Ok(print(&description.to_string()).map(|()| ExitCode::SUCCESS)?);
@@ -95,22 +104,10 @@ impl Operator {
             Err(error) => Err(error.to_string().into()),
         }
     }
-
-    fn print_crds(&self) -> Result<(), String> {
-        let mut yaml = String::new();
-        for crd in &self.crds {
-            yaml.push_str("---\n");
-            yaml.push_str(
-                &serde_saphyr::to_string(crd)
-                    .map_err(|error| format!("cannot write a CRD as YAML: {error}"))?,
-            );
-        }
-        print(&yaml)
-    }
 }
 
 /// A reader that has had enough, such as `head`, is no failure.
-fn print(text: &str) -> Result<(), String> {
+pub(super) fn print(text: &str) -> Result<(), String> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(format!("cannot print: {error}")),
         _ => Ok(()),

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{
-    Args, Subcommand, ValueEnum,
+    Args, ValueEnum,
     builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
 
@@ -12,12 +12,6 @@ use crate::{
     election::{LockType, Timings},
     vocabulary::names,
 };
-
-#[derive(Subcommand)]
-pub(super) enum Action {
-    /// Print the operator's CustomResourceDefinitions as YAML
-    Crds,
-}
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum LogFormat {
@@ -35,7 +29,7 @@ pub(super) struct StandardFlags {
     #[arg(long, env = "KUBE_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
     pub(super) context: Option<String>,
 
-    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's]
+    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's; for `rbac` and `manifests`, NAME-system]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = namespace_or_empty, help_heading = "Cluster")]
     namespace: Option<String>,
 

@@ -1,15 +1,17 @@
 //! [`Operator`], and the command line of its binary.
 
 mod binary;
+mod check;
 mod flags;
 pub mod inspection;
 mod kubeconfig;
 mod logging;
 mod metrics;
 mod probes;
-mod rights;
+mod requirements;
 mod server;
 mod signals;
+mod subcommands;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
@@ -28,6 +30,7 @@ use crate::{
     controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
     handle::Declarations,
+    install::schema::crd_of,
     runtime::{
         activity::Activity,
         supervisor::{Candidacy, Patience, Process},
@@ -85,9 +88,20 @@ impl Operator {
         }
     }
 
-    /// Adds a CRD to those that the `crds` subcommand prints. The operator never installs it.
+    /// Adds a CRD to those that `crds` and `manifests` print. The operator never installs it.
+    ///
+    /// Its schema is kube's, tightened so that it refuses what the Rust type would, such as a `u32` that is too large.
     pub fn crd<K: CustomResourceExt>(mut self) -> Self {
-        self.crds.push(K::crd());
+        match crd_of::<K>() {
+            Ok(crd) if self.crds.contains(&crd) => {}
+            Ok(crd) if self.crds.iter().any(|known| known.metadata.name == crd.metadata.name) => {
+                let problem =
+                    format!("two types make the CRD {}. Pass only one to `Operator::crd`", K::crd_name());
+                self.declarations.problems.push(problem);
+            }
+            Ok(crd) => self.crds.push(crd),
+            Err(problem) => self.declarations.problems.push(problem),
+        }
         self
     }
 

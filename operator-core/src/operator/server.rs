@@ -30,6 +30,17 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default)]
 pub(super) struct BindAddress(Vec<SocketAddr>);
 
+impl BindAddress {
+    /// The port, if it is a fixed one that another machine can reach.
+    pub(super) fn public_port(&self) -> Option<u16> {
+        self.0
+            .iter()
+            .find(|address| !address.ip().is_loopback())
+            .map(SocketAddr::port)
+            .filter(|port| *port != 0)
+    }
+}
+
 impl FromStr for BindAddress {
     type Err = &'static str;
 

@@ -14,10 +14,33 @@ pub(crate) enum Need {
     OnRead(Arc<KindInfo>, Action),
     /// To act on objects that no cache need hold.
     Anywhere(Arc<KindInfo>, Action),
+    /// The same, only in the namespaces of a view.
+    Narrowed(View, Action),
     /// To watch kinds that are chosen at run time.
     AnyKind,
     /// To record Events about any object.
     Events,
+}
+
+impl Need {
+    /// The kind that it names.
+    pub(crate) fn kind(&self) -> Option<&Arc<KindInfo>> {
+        match self {
+            Self::Watch(view) | Self::Within(view, _) | Self::Narrowed(view, _) => Some(&view.source.kind),
+            Self::OnRead(kind, _) | Self::Anywhere(kind, _) => Some(kind),
+            Self::AnyKind | Self::Events => None,
+        }
+    }
+
+    pub(crate) fn subresource(&self) -> Option<&str> {
+        match self {
+            Self::Within(_, action)
+            | Self::Narrowed(_, action)
+            | Self::OnRead(_, action)
+            | Self::Anywhere(_, action) => action.subresource.as_deref(),
+            Self::Watch(_) | Self::AnyKind | Self::Events => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

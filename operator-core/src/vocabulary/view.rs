@@ -104,6 +104,18 @@ impl View {
         Self { source, namespaces: BTreeSet::new(), own_namespace: false }
     }
 
+    /// Its selectors and namespaces in words, if it has any.
+    pub(crate) fn narrowing(&self) -> Option<String> {
+        let own = self.own_namespace.then_some("its own namespace");
+        let places = Vec::from_iter(self.namespaces.iter().map(String::as_str).chain(own));
+        let selectors = &self.source.selectors;
+        let parts = [
+            (!selectors.is_empty()).then(|| selectors.to_string()),
+            (!places.is_empty()).then(|| format!("in {}", places.join(" and "))),
+        ];
+        parts.into_iter().flatten().reduce(|first, second| format!("{first}, {second}"))
+    }
+
     /// The namespaces that need a watch each, or `None` for one watch of all.
     pub(crate) fn shards(&self, own: &str, watched: &BTreeSet<String>) -> Vec<Option<Arc<str>>> {
         let mut names = self.namespaces.clone();

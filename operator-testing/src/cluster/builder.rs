@@ -3,7 +3,7 @@
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, CustomResourceExt, ResourceExt};
+use kube::{Api, Client, CustomResourceExt, ResourceExt, config::Kubeconfig};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -15,6 +15,7 @@ use super::{
 use crate::{
     control_plane::{Recipe, pool::Loan, servers::Choices},
     error::{Context, Error, Result, plainly},
+    kubeconfig::Access,
     naming::{self, Territory},
     objects::Objects,
     replica::subject::Subject,
@@ -33,6 +34,8 @@ pub struct ClusterBuilder {
     is_local: bool,
     is_dedicated: bool,
     existing: Option<PathBuf>,
+    /// A kubeconfig, and perhaps one of its contexts.
+    as_found: Option<(PathBuf, Option<String>)>,
     pub(crate) rules: Rules,
 }
 
@@ -63,9 +66,10 @@ impl ClusterBuilder {
         self
     }
 
-    /// Installs the CRD of `K`.
-    pub fn crd<K: CustomResourceExt>(self) -> Self {
-        self.object(&K::crd())
+    /// Installs the CRD of `K`, as `Operator::crd` makes it.
+    pub fn crd<K: CustomResourceExt>(mut self) -> Self {
+        self.objects.push(operator_core::inspection::crd_of::<K>().map(|crd| json!(crd)));
+        self
     }
 
     /// Applies an object of any kind before the operator starts. CRDs go first, and then the rest in order.
@@ -116,6 +120,13 @@ impl ClusterBuilder {
         Self { existing: Some(kubeconfig.into()), ..self }
     }
 
+    /// For `cargo operator dev`: uses that cluster as kubectl would. The operator gets the user's own
+    /// credentials and namespace, its requests pass no proxy, and nothing is removed afterwards.
+    #[doc(hidden)]
+    pub fn as_found(self, kubeconfig: impl Into<PathBuf>, context: Option<String>) -> Self {
+        Self { as_found: Some((kubeconfig.into(), context)), ..self }
+    }
+
     /// Lets the operator do anything. By default it has only the rights that its declarations imply.
     pub fn all_rights(mut self) -> Self {
         self.rules.has_all_rights = true;
@@ -156,7 +167,11 @@ impl ClusterBuilder {
                 .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
             crds.extend(its_own);
         }
-        let (host, access) = if self.is_for_existing_cluster()? {
+        let (host, access) = if let Some((kubeconfig, context)) = &self.as_found {
+            let access = Access::of_context(Kubeconfig::read_from(kubeconfig), context.as_deref())?;
+            access.check_reachable().await?;
+            (Host::AsFound, access)
+        } else if self.is_for_existing_cluster()? {
             let visit = Visit::begin(self.existing.as_deref(), &mut writes).await?;
             let mut access = visit.access.clone();
             access.namespace = format!("{NAMESPACE_PREFIX}{}", random_hex::<4>()?);
@@ -177,7 +192,7 @@ impl ClusterBuilder {
         let cluster = Cluster {
             territory: Territory { own: access.namespace.clone(), foreign },
             kubeconfig: sandbox.write("kubeconfig", access.to_json().to_string())?,
-            collects_garbage: self.choices.garbage_collection || matches!(host, Host::Existing { .. }),
+            collects_garbage: self.choices.garbage_collection || !matches!(host, Host::Local(_)),
             installed: crds
                 .iter()
                 .map(|crd| naming::text_at(crd, "/metadata/name").to_owned())
@@ -201,6 +216,8 @@ impl ClusterBuilder {
             cluster
                 .apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
                 .await?;
+        }
+        if !matches!(cluster.host, Host::Local(_)) {
             cluster.apply_all(&crds).await?;
         }
         for object in &objects {

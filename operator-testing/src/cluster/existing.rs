@@ -40,13 +40,12 @@ impl Visit {
     /// With no `kubeconfig`, it takes the user's.
     pub(super) async fn begin(kubeconfig: Option<&Path>, writes: &mut WriteLog) -> Result<Self> {
         let access =
-            Access::of_current_context(kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from))?;
+            Access::of_context(kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from), None)?;
+        access
+            .check_reachable()
+            .await
+            .map_err(|Error(error)| Error(error + ", or unset USE_EXISTING_CLUSTER"))?;
         let server = access.server();
-        let client = access.plain_client().await?;
-        let version = tokio::time::timeout(PATIENCE / 4, client.apiserver_version()).await;
-        version.map_err(|_| Error("no answer".into())).and_then(|version| Ok(version?)).map_err(|error| {
-            Error(format!("cannot reach the existing cluster at {server} ({error}). Start it, or unset USE_EXISTING_CLUSTER"))
-        })?;
 
         let mut hasher = DefaultHasher::new();
         server.hash(&mut hasher);

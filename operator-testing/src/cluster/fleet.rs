@@ -11,7 +11,7 @@ use operator_core::inspection::Description;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{Cluster, account::all_rights};
+use super::{Cluster, Host, account::all_rights};
 use crate::{
     error::{Error, Result},
     kubeconfig::Access,
@@ -78,9 +78,11 @@ impl Cluster {
         }
         self.create_namespaces([description.namespace.as_str()].into_iter()).await?;
         let roles = if self.rules.has_all_rights { all_rights() } else { description.roles.clone() };
-        let token = self.token_for(&roles).await?;
+        let token =
+            if matches!(self.host, Host::AsFound) { None } else { Some(self.token_for(&roles).await?) };
         let number = self.fleet.started.fetch_add(1, SeqCst) + 1;
-        let (gateway, access) = self.open_gateway(&token, Some((number, &description))).await?;
+        let gateway = self.open_gateway(Some((number, &description))).await?;
+        let access = token.map_or_else(|| self.access.clone(), |token| self.access_through(&gateway, &token));
         let plan = Plan { number, subject, description, gateway, traffic: self.traffic.clone() };
         let replica = Replica::start(plan, &access, &self.sandbox).await?;
         self.fleet.replicas.lock().push(replica.clone());
@@ -113,7 +115,8 @@ impl Cluster {
     /// A configuration with every right, whose requests are counted and faulted as a replica's are. It is
     /// for code that is no [`Operator`](operator_core::Operator).
     pub async fn proxied_config(&self) -> Result<Config> {
-        let (gateway, access) = self.open_gateway(&self.token_for(&all_rights()).await?, None).await?;
+        let gateway = self.open_gateway(None).await?;
+        let access = self.access_through(&gateway, &self.token_for(&all_rights()).await?);
         self.fleet.gateways.lock().push(gateway);
         access.config().await
     }
@@ -170,15 +173,13 @@ impl Cluster {
         Ok(())
     }
 
-    async fn open_gateway(
-        &self,
-        token: &str,
-        replica: Option<(usize, &Description)>,
-    ) -> Result<(Gateway, Access)> {
+    async fn open_gateway(&self, replica: Option<(usize, &Description)>) -> Result<Gateway> {
         let anonymous = self.access.with_token(None).plain_client().await?;
         let upstream = self.writes.noting(anonymous, replica.map_or(0, |(number, _)| number));
-        let gateway = Gateway::open(Relay::new(self.traffic.clone(), upstream, replica)).await?;
-        let access = self.access.with_token(Some(token)).at(&gateway.url);
-        Ok((gateway, access))
+        Gateway::open(Relay::new(self.traffic.clone(), upstream, replica)).await
+    }
+
+    fn access_through(&self, gateway: &Gateway, token: &str) -> Access {
+        self.access.with_token(Some(token)).at(&gateway.url)
     }
 }

@@ -96,6 +96,7 @@ pub struct Cluster {
 enum Host {
     Local(Loan),
     Existing { _visit: Visit },
+    AsFound,
 }
 
 impl Cluster {
@@ -199,7 +200,7 @@ impl Cluster {
     fn plane(&self) -> Result<&ControlPlane> {
         match &self.host {
             Host::Local(loan) => Ok(loan.plane()),
-            Host::Existing { .. } => Err(Error(
+            Host::Existing { .. } | Host::AsFound => Err(Error(
                 "the servers of an existing cluster cannot be restarted. Ask for a `local` one".into(),
             )),
         }

@@ -76,7 +76,8 @@ impl Cluster {
     }
 
     /// Fails once for each right that was missing, whatever the operator made of the refusal.
-    pub(crate) fn check_rights(&self) -> Result {
+    #[doc(hidden)]
+    pub fn check_rights(&self) -> Result {
         let denials = BTreeSet::from_iter(std::mem::take(&mut *self.traffic.denials.lock()));
         if denials.is_empty() {
             return Ok(());

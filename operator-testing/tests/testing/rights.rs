@@ -117,3 +117,63 @@ async fn the_rights_are_narrowed_to_namespaces_and_names_and_are_enough() -> Out
     );
     Ok(())
 }
+
+/// Does to a ConfigMap what each Order's item says, in the namespace that has the Order's name.
+#[derive(Controller)]
+struct Narrow {
+    #[handle(namespaces = ["shop"], verbs = [patch])]
+    patcher: Writer<ConfigMap>,
+    #[handle(own_namespace, verbs = [create])]
+    creator: Writer<Secret>,
+}
+
+#[hooks]
+impl Narrow {
+    #[reconcile]
+    async fn serve(&self, cx: &Cx, order: &Order) -> Result<()> {
+        let mut page = page("page", "new");
+        page.metadata.namespace = Some(order.name_any());
+        let secret = Secret { metadata: page.metadata.clone(), ..Secret::default() };
+        match order.spec.item.as_str() {
+            "apply" => drop(self.patcher.apply(cx, page).await?),
+            "delete" => self.patcher.delete(cx, &page).await?,
+            "create" => drop(self.creator.create(cx, secret).await?),
+            _ => drop(self.creator.create_if_absent(cx, secret).await?),
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_narrowed_writer_gets_and_does_no_more_than_it_states() -> Outcome {
+    let mut harness = Harness::new(operator::<Narrow>)?;
+    let refusals = [
+        ("shop", "apply", "lacks the verb `create`"),
+        ("shop", "delete", "lacks the verb `delete`"),
+        ("default", "apply", "narrowed to other namespaces"),
+        ("shop", "create", "narrowed to other namespaces"),
+        ("default", "create if absent", "lacks the verb `get`"),
+    ];
+    for (namespace, item, reason) in refusals {
+        harness.apply(&order(namespace, item))?;
+        assert_has(harness.reconcile::<Order>(namespace), &[reason]);
+    }
+    assert!(harness.requests(Requests::writes()).is_empty());
+
+    let cluster = cluster().operator(operator::<Narrow>).second_pass(false).start().await?;
+    let mut old = page("page", "old");
+    old.metadata.namespace = Some("shop".into());
+    cluster.apply(&old).await?;
+    cluster.apply_all([order("shop", "apply"), order("default", "create")]).await?;
+    cluster.settle().await?;
+    assert!(text_of(&cluster.get("shop/page").await?) == "new" && cluster.has::<Secret>("page").await?);
+    let roles = cluster.list::<Role>().await?.into_iter().map(|role| lines(role.rules));
+    assert_eq!(
+        Vec::from_iter(roles),
+        [
+            &["secrets: create", "leases: create", "leases shop: get watch update"][..],
+            &["configmaps: get patch"]
+        ]
+    );
+    Ok(())
+}

@@ -33,3 +33,6 @@ mod own_writes;
 mod skipping;
 mod status;
 mod writes;
+
+// Installation
+mod schemas;

@@ -6,12 +6,7 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    cache::catalog::Namespaces,
-    election::LockType,
-    operator::{Operator, rights::Rights},
-    vocabulary::{kind::KindInfo, need::Need},
-};
+use crate::{election::LockType, operator::Operator};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
@@ -54,41 +49,24 @@ pub struct LockName {
 /// `default_namespace` is that of its kubeconfig. The error lists the mistakes in its declarations.
 pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Description, String> {
     operator.check()?;
-    let Operator { declarations, blueprints, candidacy, .. } = operator;
-    let own = candidacy.lock.namespace.as_deref().unwrap_or(default_namespace);
-    let namespaces = Namespaces { own: own.into(), watched: operator.watched.clone() };
-    let has_election = operator.leader_elect && blueprints.iter().any(|blueprint| !blueprint.every_replica);
-    let lock = has_election.then_some(&candidacy.lock);
-    let rules = Rights::of(&declarations.needs, &namespaces, lock).rules().into_iter();
-
-    let is_awaited = |kind: &KindInfo| {
-        let mut stores = blueprints.iter().flat_map(|blueprint| &blueprint.stores);
-        !kind.is_built_in()
-            && stores.any(|(id, is_required)| {
-                *is_required && *declarations.catalog.view_of(*id).source.kind == *kind
-            })
-    };
-    let kinds = declarations.needs.iter().filter_map(|need| match need {
-        Need::Watch(view) => Some(&view.source.kind),
-        Need::OnRead(kind, _) | Need::Anywhere(kind, _) => Some(kind),
-        Need::Within(..) | Need::AnyKind | Need::Events => None,
-    });
+    let own = operator.namespace_or(default_namespace);
+    let rules = operator.rights(own).rules().into_iter();
     Ok(Description {
         name: operator.name.clone(),
         namespace: own.into(),
         crds: operator.crds.iter().map(|crd| json!(crd)).collect(),
-        kinds: Vec::from_iter(kinds.map(|kind| KindName {
+        kinds: Vec::from_iter(operator.kinds().into_iter().map(|kind| KindName {
             api_version: kind.api_version.clone(),
             kind: kind.kind.to_string(),
             plural: kind.plural.clone(),
             is_namespaced: kind.namespaced,
             is_custom: !kind.is_built_in(),
-            is_awaited: is_awaited(kind),
+            is_awaited: !kind.is_built_in() && operator.caches(kind, true),
         })),
         roles: rules
             .map(|(shard, rules)| Role { namespace: shard.as_deref().map(str::to_owned), rules })
             .collect(),
-        lock: lock.map(|lock| LockName {
+        lock: operator.contested_lock().map(|lock| LockName {
             name: lock.name.clone(),
             has_config_map: lock.lock_type == LockType::ConfigMapsLeases,
         }),

@@ -28,6 +28,7 @@ use crate::{
 };
 pub use crate::{
     context::witness::{Step, Witness},
+    install::schema::crd_of,
     vocabulary::{digest::of_objects as digest, intent::Intent},
 };
 

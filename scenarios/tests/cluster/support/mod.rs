@@ -105,7 +105,7 @@ pub fn local() -> ClusterBuilder {
 
 impl Site {
     pub async fn new() -> Self {
-        Self::on(local().crd::<Widget>().crd::<Shelf>()).await
+        Self::on(local().object(&<Widget as kube::CustomResourceExt>::crd()).crd::<Shelf>()).await
     }
 
     pub async fn on(setup: ClusterBuilder) -> Self {

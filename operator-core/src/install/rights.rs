@@ -1,4 +1,4 @@
-//! The rights that follow from an operator's declarations: a pure function, with no cluster at hand.
+//! The rights that follow from an operator's declarations.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,12 +29,13 @@ const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
 
 /// One verb on one resource. `None` is every namespace, or every name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Right {
-    namespace: Shard,
-    group: String,
-    resource: String,
-    name: Option<String>,
-    verb: Verb,
+pub(crate) struct Right {
+    pub(crate) namespace: Shard,
+    pub(crate) group: String,
+    /// With its subresource, as in `claims/status`.
+    pub(crate) resource: String,
+    pub(crate) name: Option<String>,
+    pub(crate) verb: Verb,
 }
 
 impl Right {
@@ -46,31 +47,28 @@ impl Right {
     }
 }
 
-pub(super) struct Rights<'a> {
-    needs: &'a [Need],
-    namespaces: &'a Namespaces,
-    granted: BTreeSet<Right>,
-}
+/// The least that an operator needs. None of them is implied by another.
+pub(crate) struct Rights(Vec<Right>);
 
-impl<'a> Rights<'a> {
+impl Rights {
     /// There is no `lock` without an election.
-    pub(super) fn of(needs: &'a [Need], namespaces: &'a Namespaces, lock: Option<&Lock>) -> Self {
-        let mut rights = Self { needs, namespaces, granted: BTreeSet::new() };
-        needs.iter().for_each(|need| rights.meet(need));
-        lock.into_iter().for_each(|lock| rights.allow_lock(lock));
-        rights
+    pub(crate) fn of(needs: &[Need], namespaces: &Namespaces, lock: Option<&Lock>) -> Self {
+        let mut grants = Grants { needs, namespaces, granted: BTreeSet::new() };
+        needs.iter().for_each(|need| grants.meet(need));
+        lock.into_iter().for_each(|lock| grants.allow_lock(lock));
+        let all = &grants.granted;
+        let is_implied = |right| all.iter().any(|other| other != right && other.includes(right));
+        Self(all.iter().filter(|right| !is_implied(right)).cloned().collect())
     }
 
-    /// The rules for each namespace, and under `None` for the whole cluster. None is implied by another.
-    pub(super) fn rules(&self) -> BTreeMap<Shard, Vec<PolicyRule>> {
-        let is_implied = |right| self.granted.iter().any(|other| other != right && other.includes(right));
-        let mut verbs = BTreeMap::<_, Vec<_>>::new();
-        for right in self.granted.iter().filter(|right| !is_implied(right)) {
-            let Right { namespace, group, resource, name, verb } = right;
-            verbs.entry((namespace, group, resource, name)).or_default().push(verb.to_string());
-        }
+    pub(crate) fn each(&self) -> &[Right] {
+        &self.0
+    }
+
+    /// The rules for each namespace, and under `None` for the whole cluster.
+    pub(crate) fn rules(&self) -> BTreeMap<Shard, Vec<PolicyRule>> {
         let mut rules = BTreeMap::<_, Vec<_>>::new();
-        for ((namespace, group, resource, name), verbs) in verbs {
+        for (Right { namespace, group, resource, name, .. }, verbs) in self.by_target() {
             rules.entry(namespace.clone()).or_default().push(PolicyRule {
                 api_groups: Some(vec![group.clone()]),
                 resources: Some(vec![resource.clone()]),
@@ -82,6 +80,39 @@ impl<'a> Rights<'a> {
         rules
     }
 
+    /// One for each rule, as in `get, update on leases.coordination.k8s.io named ipam, in the namespace shop`.
+    pub(crate) fn lines(&self) -> Vec<String> {
+        let line = |(Right { namespace, group, resource, name, .. }, verbs): (&Right, Vec<String>)| {
+            let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
+            let dot = if group.is_empty() { "" } else { "." };
+            let name = name.as_ref().map(|name| format!(" named {name}")).unwrap_or_default();
+            let place =
+                namespace.as_ref().map_or("the whole cluster".into(), |name| format!("the namespace {name}"));
+            format!("{} on {plural}{dot}{group}{subresource}{name}, in {place}", verbs.join(", "))
+        };
+        self.by_target().map(line).collect()
+    }
+
+    fn by_target(&self) -> impl Iterator<Item = (&Right, Vec<String>)> {
+        let same_target = |one: &Right, other: &Right| Right { verb: other.verb, ..one.clone() } == *other;
+        let verbs = |rights: &[Right]| rights.iter().map(|right| right.verb.to_string()).collect();
+        self.0.chunk_by(same_target).filter_map(move |rights| Some((rights.first()?, verbs(rights))))
+    }
+}
+
+impl FromIterator<Right> for Rights {
+    fn from_iter<Each: IntoIterator<Item = Right>>(rights: Each) -> Self {
+        Self(BTreeSet::from_iter(rights).into_iter().collect())
+    }
+}
+
+struct Grants<'a> {
+    needs: &'a [Need],
+    namespaces: &'a Namespaces,
+    granted: BTreeSet<Right>,
+}
+
+impl<'a> Grants<'a> {
     fn meet(&mut self, need: &Need) {
         match need {
             Need::Watch(view) => self.allow_watch(view),
@@ -96,13 +127,10 @@ impl<'a> Rights<'a> {
             Need::OnRead(kind, action) | Need::Anywhere(kind, action) => {
                 let mut shards = self.usual_shards(kind);
                 shards.extend(self.views_of(kind).flat_map(|view| self.shards(view)));
-                self.allow(kind, &shards, None, action);
-                // A write of a cached kind is followed by a read, if its reply does not show the object.
-                let may_be_cached = self.views_of(kind).next().is_some()
-                    || self.needs.iter().any(|need| matches!(need, Need::AnyKind));
-                if may_be_cached && action.verbs.iter().any(|verb| !verb.is_read()) {
-                    self.allow(kind, &shards, None, &Action::on_object(&[Verb::Get]));
-                }
+                self.allow_uncached(kind, &shards, action);
+            }
+            Need::Narrowed(view, action) => {
+                self.allow_uncached(&view.source.kind, &self.shards(view), action)
             }
             // A `get` of everything would include `pods/exec` and `nodes/proxy`.
             Need::AnyKind => self.granted.extend([Verb::List, Verb::Watch].map(|verb| Right {
@@ -116,6 +144,16 @@ impl<'a> Rights<'a> {
                 self.allow_events(&self.usual_shards(&KindInfo::of::<Event>()));
                 self.allow_events(&[Some(HOME_OF_EVENTS.into())]);
             }
+        }
+    }
+
+    fn allow_uncached(&mut self, kind: &KindInfo, shards: &[Shard], action: &Action) {
+        self.allow(kind, shards, None, action);
+        // A write of a cached kind is followed by a read, if its reply does not show the object.
+        let may_be_cached = self.views_of(kind).next().is_some()
+            || self.needs.iter().any(|need| matches!(need, Need::AnyKind));
+        if may_be_cached && action.verbs.iter().any(|verb| !verb.is_read()) {
+            self.allow(kind, shards, None, &Action::on_object(&[Verb::Get]));
         }
     }
 

@@ -1,0 +1,204 @@
+//! The cluster of one `dev`, and the operator that now runs on it.
+
+use std::{convert::Infallible, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use operator_testing::{Binary, Cluster, Replica, Requests, Signal, programs::Program};
+use serde_json::Value;
+
+use super::{Settings, overview, say};
+use crate::{print, project::Executable, samples::Sample, shell_word};
+
+/// How often a session that is at rest looks for news,
+const GLANCE: Duration = Duration::from_millis(100);
+/// and how often on the user's cluster, where that takes a list of each kind.
+const REMOTE_GLANCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Session<'a> {
+    settings: &'a Settings,
+    operator: Option<Replica>,
+    cluster: Cluster,
+    /// The CRDs and samples as they were applied. What the user has done to them since is left alone.
+    applied: Vec<Value>,
+    /// The kinds that the operator declares, as kubectl names them.
+    resources: Vec<String>,
+    /// How things stood at the last report.
+    reported: Option<News>,
+    has_greeted: bool,
+}
+
+#[derive(PartialEq)]
+struct News {
+    is_running: bool,
+    problems: Vec<String>,
+    /// How much the operator has written, or on the user's cluster what there is to show.
+    progress: String,
+}
+
+impl<'a> Session<'a> {
+    pub(super) async fn start(
+        settings: &'a Settings,
+        executable: &Executable,
+        samples: Vec<Sample>,
+    ) -> Result<Self> {
+        let mut setup = Cluster::builder().crds_of(binary(settings, executable));
+        if let Some(kubeconfig) = &settings.kubeconfig {
+            setup = setup.as_found(kubeconfig, settings.context.clone());
+        } else {
+            say("starting a local control plane");
+            let collector = Program::KUBE_CONTROLLER_MANAGER.find().await;
+            if let Err(error) = &collector {
+                say(&format!(
+                    "going on without garbage collection, so children outlive their owners: {error}"
+                ));
+            }
+            setup = setup.dedicated().garbage_collection(collector.is_ok());
+        }
+        let cluster = setup.second_pass(false).patience(*settings.timeout).start().await?;
+        if settings.kubeconfig.is_some() {
+            say(&format!("using the namespace {} of {}", cluster.namespace(), cluster.config().cluster_url));
+        }
+        let applied = executable.objects(&["crds"]).await?;
+        let mut session = Self {
+            settings,
+            operator: None,
+            cluster,
+            applied,
+            resources: Vec::new(),
+            reported: None,
+            has_greeted: false,
+        };
+        // They go in first, so that the operator's first pass covers them all.
+        session.apply_samples(samples).await?;
+        session.replace_operator(executable).await?;
+        Ok(session)
+    }
+
+    /// Applies those that are new or have changed.
+    pub(super) async fn apply_samples(&mut self, samples: Vec<Sample>) -> Result<()> {
+        let mut count = 0;
+        for sample in &samples {
+            count += usize::from(self.apply(&sample.object).await.with_context(|| sample.place())?);
+        }
+        if count > 0 {
+            say(&format!("samples applied: {count}"));
+            self.reported = None;
+        }
+        Ok(())
+    }
+
+    /// If the new CRDs are refused, the last operator keeps running.
+    pub(super) async fn replace_operator(&mut self, executable: &Executable) -> Result<()> {
+        let outline: Value = serde_json::from_str(&executable.output(&["describe", "--format=json"]).await?)?;
+        for crd in executable.objects(&["crds"]).await? {
+            self.apply(&crd).await?;
+        }
+        self.stop_operator().await;
+        say("starting the operator");
+        (self.resources, self.reported) = (overview::resources_in(&outline), None);
+        self.operator = Some(self.cluster.run(binary(self.settings, executable)).await?);
+        Ok(())
+    }
+
+    /// It waits however long the operator's own grace period is.
+    pub(super) async fn stop_operator(&mut self) {
+        let Some(operator) = &self.operator else { return };
+        operator.signal(Signal::Terminate);
+        while operator.status().is_none() {
+            tokio::time::sleep(GLANCE).await;
+        }
+        self.operator = None;
+    }
+
+    /// Waits until the operator has come to rest, and shows the cluster. It is an error if it has not settled.
+    pub(super) async fn report(&mut self) -> Result<()> {
+        let settled = self.cluster.settle().await;
+        let news = self.news().await;
+        let News { problems, .. } = self.reported.insert(news);
+        let verdict = match settled {
+            Ok(()) if problems.is_empty() => Ok(()),
+            Ok(()) => Err(anyhow!("not settled:\n- {}", problems.join("\n- "))),
+            Err(error) => Err(error.into()),
+        };
+        match self.operator.as_ref().map(|operator| operator.status()) {
+            Some(None) => print(&format!("\n{}\n", self.overview().await?)),
+            Some(Some(status)) => bail!("the operator stopped ({status}). Its log is above"),
+            None => bail!("the operator is not running"),
+        }
+        verdict?;
+        match self.settings.kubeconfig {
+            Some(_) => say("settled"),
+            None => say(&format!("settled (writes so far: {})", self.cluster.count(Requests::writes()))),
+        }
+        Ok(())
+    }
+
+    /// Reports each time that there is news.
+    pub(super) async fn follow(&mut self) -> Infallible {
+        loop {
+            while self.reported.is_some() && self.reported == Some(self.news().await) {
+                tokio::time::sleep(if self.settings.kubeconfig.is_some() { REMOTE_GLANCE } else { GLANCE })
+                    .await;
+            }
+            if let Err(error) = self.report().await {
+                say(&format!("{error:#}"));
+            }
+            if !std::mem::replace(&mut self.has_greeted, true) {
+                say("waiting for edits. Press Ctrl-C to stop");
+                if self.settings.kubeconfig.is_none() {
+                    let path = shell_word(&self.cluster.kubeconfig().to_string_lossy());
+                    say(&format!(
+                        "for kubectl, run this in another shell:\n\n    export KUBECONFIG={path}\n"
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Leaves the last message at the bottom of the screen, until there is news.
+    pub(super) async fn hold_report(&mut self) {
+        self.reported = Some(self.news().await);
+    }
+
+    pub(super) fn end(self) {
+        if let Err(error) = self.cluster.check_rights() {
+            say(&error.to_string());
+        }
+        drop(self.cluster);
+        say(match self.settings.kubeconfig {
+            Some(_) => "the CRDs, the samples and what the operator wrote are still in the cluster",
+            None => "removed the control plane",
+        });
+    }
+
+    /// Returns whether it had to.
+    async fn apply(&mut self, object: &Value) -> Result<bool> {
+        if self.applied.contains(object) {
+            return Ok(false);
+        }
+        self.cluster.apply(object).await?;
+        self.applied.retain(|old| crate::samples::identity(old) != crate::samples::identity(object));
+        self.applied.push(object.clone());
+        Ok(true)
+    }
+
+    async fn news(&self) -> News {
+        let progress = match self.settings.kubeconfig {
+            Some(_) => self.overview().await.unwrap_or_default(),
+            None => self.cluster.count(Requests::writes()).to_string(),
+        };
+        let is_running = self.operator.as_ref().is_some_and(|operator| operator.status().is_none());
+        News { is_running, problems: self.cluster.problems().await, progress }
+    }
+
+    async fn overview(&self) -> Result<String> {
+        let operator = self.operator.as_ref().map_or("", Replica::operator_name);
+        // The user's cluster has much that is none of the operator's business.
+        let only = self.settings.kubeconfig.as_ref().map(|_| self.resources.as_slice());
+        overview::of(self.cluster.client(), operator, only).await
+    }
+}
+
+fn binary(settings: &Settings, Executable(path): &Executable) -> Binary {
+    Binary::new(path).args(&settings.flags).inherit_output()
+}

@@ -1,0 +1,76 @@
+//! Noticing that files have changed. It compares their times and sizes, which works on any file system.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use crate::project::{Project, folder_of};
+
+const GLANCE: Duration = Duration::from_millis(250);
+
+type Stamps = BTreeMap<PathBuf, (Option<SystemTime>, u64)>;
+
+/// Some files and folders, and how they were when they were last looked at.
+pub(super) struct Watched {
+    roots: BTreeSet<PathBuf>,
+    stamps: Stamps,
+}
+
+impl Watched {
+    /// The source of the project, and of the packages that it takes from a path.
+    pub(super) fn source_of(project: &Project) -> Self {
+        let (mut packages, mut pending) = (BTreeSet::new(), vec![project.folder().to_owned()]);
+        let mut roots = BTreeSet::from([project.workspace.join("Cargo.toml")]);
+        while let Some(folder) = pending.pop() {
+            roots.extend(["Cargo.toml", "build.rs", "src"].map(|name| folder.join(name)));
+            let package = project.fellows.iter().find(|package| folder_of(package) == folder);
+            let Some(package) = package.filter(|_| packages.insert(folder.clone())) else { continue };
+            let targets = package.targets.iter().filter(|target| target.is_lib() || target.is_bin());
+            roots.extend(targets.map(|target| target.src_path.clone().into()));
+            let used = package
+                .dependencies
+                .iter()
+                .filter(|used| used.kind != cargo_metadata::DependencyKind::Development);
+            pending.extend(used.filter_map(|used| used.path.clone().map(Into::into)));
+        }
+        Self::new(roots)
+    }
+
+    pub(super) fn folder(folder: &Path) -> Self {
+        Self::new([folder.to_owned()].into())
+    }
+
+    fn new(roots: BTreeSet<PathBuf>) -> Self {
+        Self { stamps: stamps(&roots), roots }
+    }
+
+    /// Waits until they differ from the last time, and have stood still for a moment. It can be cancelled.
+    pub(super) async fn changed(&mut self) {
+        let mut last = self.stamps.clone();
+        loop {
+            tokio::time::sleep(GLANCE).await;
+            let now = stamps(&self.roots);
+            if now != self.stamps && now == last {
+                return self.stamps = now;
+            }
+            last = now;
+        }
+    }
+}
+
+fn stamps(roots: &BTreeSet<PathBuf>) -> Stamps {
+    let is_editors = |entry: &walkdir::DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        entry.depth() > 0 && (name.starts_with(['.', '#']) || name.ends_with('~'))
+    };
+    let entries = roots.iter().flat_map(|root| {
+        walkdir::WalkDir::new(root).follow_links(true).into_iter().filter_entry(|entry| !is_editors(entry))
+    });
+    let stamp = |entry: walkdir::DirEntry| {
+        let metadata = entry.metadata().ok().filter(|metadata| metadata.is_file())?;
+        Some((entry.into_path(), (metadata.modified().ok(), metadata.len())))
+    };
+    entries.flatten().filter_map(stamp).collect()
+}

@@ -1,0 +1,101 @@
+//! `charts/NAME`, a Helm chart that by default installs just what `manifests` prints, bar the namespace.
+
+use anyhow::{Context, Result};
+use cargo_metadata::Package;
+use serde_json::{Value, json};
+
+use super::{
+    Files, file_name,
+    holes::{Hole, Holes},
+    text_at,
+};
+use crate::template::{render, template};
+
+const IMAGE: &str = r#""{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}{{ with .Values.image.digest }}@{{ . }}{{ end }}""#;
+
+/// `objects` are in [the namespace that stands for the release's](super::holes::NAMESPACE).
+pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, image: &str) -> Result<()> {
+    let deployment = objects
+        .iter()
+        .find(|object| object["kind"] == "Deployment")
+        .context("`manifests` printed no Deployment")?;
+    let name = text_at(deployment, "/metadata/name").to_owned();
+    let (folder, pod) = (format!("charts/{name}"), &deployment["spec"]["template"]["spec"]);
+    let chart = json!({
+        "apiVersion": "v2", "name": name, "type": "application", "version": package.version, "appVersion": package.version,
+        "description": package.description.clone().unwrap_or_else(|| format!("The {name} operator")),
+    });
+    files.generated.insert(format!("{folder}/Chart.yaml").into(), serde_saphyr::to_string(&chart)?);
+
+    let (named, digest) = image.split_once('@').unwrap_or((image, ""));
+    let (repository, tag) =
+        named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, ""));
+    let section = |name: &str, value: &Value| {
+        serde_saphyr::to_string(&json!({name: value})).map(|text| text.trim_end().to_owned())
+    };
+    let values = json!({
+        "repository": json!(repository).to_string(), "tag": json!(tag).to_string(), "digest": json!(digest).to_string(),
+        "replicas": deployment["spec"]["replicas"],
+        "resources": section("resources", &pod["containers"][0]["resources"])?,
+        "node_selector": section("nodeSelector", &pod["nodeSelector"])?,
+    });
+    files
+        .generated
+        .insert(format!("{folder}/values.yaml").into(), render(template!("generate/values.yaml"), &values)?);
+
+    for mut object in objects.into_iter().filter(|object| object["kind"] != "Namespace") {
+        let (mut holes, mut path) = (Holes::default(), format!("{folder}/templates/{}", file_name(&object)));
+        let is_crd = object["kind"] == "CustomResourceDefinition";
+        match text_at(&object, "/kind") {
+            "Deployment" => open_deployment(&mut object["spec"], &mut holes),
+            "ServiceAccount" => {
+                object["metadata"]["annotations"] = holes.mark(Hole::Field("serviceAccount.annotations"))
+            }
+            // Helm never upgrades what is in a chart's `crds/`. And to delete a CRD is to delete all its objects.
+            _ if is_crd => {
+                object["metadata"]["annotations"]["helm.sh/resource-policy"] = json!("keep");
+                path = format!("{folder}/templates/crds/{}", file_name(&object));
+            }
+            _ => {}
+        }
+        let template = holes.template_of(object)?;
+        files.append(
+            path,
+            &if is_crd {
+                format!("{{{{- if .Values.crds.install }}}}\n{template}{{{{- end }}}}\n")
+            } else {
+                template
+            },
+        );
+    }
+    Ok(())
+}
+
+fn open_deployment(spec: &mut Value, holes: &mut Holes) {
+    // An operator with no election must never have two.
+    if spec["replicas"] != 1 {
+        spec["replicas"] = holes.mark(Hole::Scalar("{{ .Values.replicaCount }}".into()));
+    }
+    spec["template"]["metadata"]["annotations"] = holes.mark(Hole::Field("podAnnotations"));
+    let pod = &mut spec["template"]["spec"];
+    for field in
+        ["affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "tolerations", "volumes"]
+    {
+        pod[field] = holes.mark(Hole::Field(field));
+    }
+    let container = &mut pod["containers"][0];
+    container["image"] = holes.mark(Hole::Scalar(IMAGE.into()));
+    for (field, value) in [
+        ("imagePullPolicy", "image.pullPolicy"),
+        ("resources", "resources"),
+        ("volumeMounts", "volumeMounts"),
+    ] {
+        container[field] = holes.mark(Hole::Field(value));
+    }
+    for (list, value) in [("args", "extraArgs"), ("env", "extraEnv")] {
+        container[list]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|items| items.push(holes.mark(Hole::Items(value))));
+    }
+}

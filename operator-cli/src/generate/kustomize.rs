@@ -1,0 +1,39 @@
+//! `config/`, in kubebuilder's layout.
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Files, file_name, text_at};
+use crate::{
+    samples::Sample,
+    template::{render, template},
+};
+
+pub(super) fn add(files: &mut Files, objects: &[Value], samples: &[Sample]) -> Result<()> {
+    for object in objects {
+        let folder = match text_at(object, "/kind") {
+            "CustomResourceDefinition" => "crd/bases",
+            "ServiceAccount" | "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => "rbac",
+            _ => "manager",
+        };
+        files.append(format!("config/{folder}/{}", file_name(object)), &serde_saphyr::to_string(object)?);
+    }
+    for Sample { file, object, .. } in samples {
+        let name = Path::new(file.file_name().unwrap_or_default()).with_extension("yaml");
+        files.append(Path::new("config/samples").join(name), &serde_saphyr::to_string(object)?);
+    }
+    for folder in ["crd", "rbac", "manager", "samples"].map(|name| Path::new("config").join(name)) {
+        let resources =
+            BTreeSet::from_iter(files.generated.keys().filter_map(|path| path.strip_prefix(&folder).ok()));
+        let list = json!({"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources});
+        let text = serde_saphyr::to_string(&list)?;
+        files.generated.insert(folder.join("kustomization.yaml"), text);
+    }
+    files.seeds.insert(
+        "config/default/kustomization.yaml".into(),
+        render(template!("generate/kustomization.yaml"), &json!({}))?,
+    );
+    Ok(())
+}

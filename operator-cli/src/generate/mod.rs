@@ -1,0 +1,157 @@
+//! `generate`: what the operator's own `manifests` prints, laid out for [`kustomize`] and as a [`chart`].
+//!
+//! It overwrites or removes only a file that starts with [`MARK`].
+
+mod chart;
+mod holes;
+mod kustomize;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use heck::ToSnakeCase;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    changes::Changes,
+    print,
+    project::{self, Project},
+    samples,
+};
+
+const MARK: &str = "# Written by `cargo operator generate`, which will overwrite any edit.";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The image, the namespace and the operator's flags come from [package.metadata.operator] in Cargo.toml."
+)]
+pub(crate) struct Settings {
+    /// Write nothing, and fail if any file is stale
+    #[arg(long)]
+    check: bool,
+
+    /// Where `config/` and `charts/` go [default: the package's folder]
+    #[arg(long, value_name = "FOLDER")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    project: project::Choice,
+}
+
+/// They are in the manifest, so that `--check` needs no flags.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Metadata {
+    image: Option<String>,
+    namespace: Option<String>,
+    flags: Vec<String>,
+}
+
+/// The text of each file, by its path.
+#[derive(Default)]
+struct Files {
+    generated: BTreeMap<PathBuf, String>,
+    /// Those that are written once, and are then the user's.
+    seeds: BTreeMap<PathBuf, String>,
+}
+
+pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Result<()> {
+    let project = Project::find(project)?;
+    let (package, root) = (&project.package, output.as_deref().unwrap_or(project.folder()));
+    let Metadata { image, namespace, flags } = Option::deserialize(&package.metadata["operator"])
+        .context("cannot use [package.metadata.operator] of Cargo.toml")?
+        .unwrap_or_default();
+    ensure!(
+        !flags.iter().any(|flag| flag.split('=').next() == Some("--namespace")),
+        "[package.metadata.operator] of Cargo.toml has --namespace among its flags. Set `namespace` there instead"
+    );
+    // A tag has no place for a version's `+`.
+    let image = image
+        .unwrap_or_else(|| format!("{}:{}", package.name.to_lowercase(), package.version).replace('+', "_"));
+    let (samples, operator) = (samples::read_if_any(&project.samples())?, project.build().await?);
+    let manifests = async |namespace: Option<&str>| {
+        let mut arguments = vec!["manifests", "--image", &image];
+        arguments.extend(namespace.into_iter().flat_map(|namespace| ["--namespace", namespace]));
+        arguments.extend(flags.iter().map(String::as_str));
+        operator.objects(&arguments).await
+    };
+
+    let mut files = Files::default();
+    kustomize::add(&mut files, &manifests(namespace.as_deref()).await?, &samples)?;
+    chart::add(&mut files, manifests(Some(holes::NAMESPACE)).await?, package, &image)?;
+    let changes = files.changes_under(root)?;
+    if changes.is_empty() {
+        print("config/ and the chart are current");
+    } else if *check {
+        bail!(
+            "these files are stale. Run `cargo operator generate`:\n{}",
+            changes.list(["missing", "differs", "left over"]).trim_end()
+        );
+    } else {
+        changes.apply()?;
+        print(&changes.list(["created", "changed", "removed"]));
+    }
+    Ok(())
+}
+
+impl Files {
+    fn changes_under(mut self, root: &Path) -> Result<Changes> {
+        let mut changes = Changes::under(root);
+        let found = ["config", "charts"]
+            .into_iter()
+            .flat_map(|folder| walkdir::WalkDir::new(root.join(folder)).sort_by_file_name());
+        for entry in found.flatten().filter(|entry| !entry.file_type().is_dir()) {
+            let path = entry.path().strip_prefix(root)?;
+            // git can check a file out with other line ends, and an editor can add a byte order mark.
+            let old = fs::read_to_string(entry.path()).unwrap_or_default();
+            let plain = old.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+            self.seeds.remove(path);
+            match (self.generated.remove(path).map(marked), plain.starts_with(MARK)) {
+                (Some(_), false) => bail!(
+                    "nothing was changed, since {} was not written by this command. Move it away, or pass --output",
+                    entry.path().display()
+                ),
+                (new, true)
+                    if new.as_ref() != Some(&plain)
+                        && entry.path().extension().is_some_and(|ending| ending == "yaml") =>
+                {
+                    changes.replace(path, old, new);
+                }
+                _ => {}
+            }
+        }
+        let generated = self.generated.into_iter().map(|(path, text)| (path, marked(text)));
+        generated.chain(self.seeds).try_for_each(|(path, text)| changes.create(path, text))?;
+        Ok(changes)
+    }
+
+    /// Objects with one path share a file.
+    fn append(&mut self, path: impl Into<PathBuf>, document: &str) {
+        let text = self.generated.entry(path.into()).or_default();
+        *text += "---\n";
+        *text += document;
+    }
+}
+
+fn marked(text: String) -> String {
+    format!("{MARK}\n{text}")
+}
+
+/// The name of the file for `object`, as kubebuilder has it.
+fn file_name(object: &Value) -> String {
+    let [group, plural] = ["/spec/group", "/spec/names/plural"].map(|pointer| text_at(object, pointer));
+    match text_at(object, "/kind") {
+        "CustomResourceDefinition" => format!("{group}_{plural}.yaml"),
+        "Deployment" => "manager.yaml".into(),
+        kind => format!("{}.yaml", kind.trim_start_matches("Cluster").to_snake_case()),
+    }
+}
+
+fn text_at<'a>(object: &'a Value, pointer: &str) -> &'a str {
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}

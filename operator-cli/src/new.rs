@@ -1,0 +1,119 @@
+//! `new`: a whole project, with one controller.
+
+use std::{
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::json;
+
+use crate::{
+    changes::Changes,
+    print,
+    scaffold::{
+        Shape, Subject, names, rustfmt,
+        source::{self, Source},
+    },
+    shell_word,
+    template::{render, template},
+};
+
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// The folder to make. Its name becomes that of the package and of the operator
+    #[arg(value_name = "NAME")]
+    folder: PathBuf,
+
+    /// The API group of the kind, which is a domain of yours such as shop.example.com
+    #[arg(long, value_parser = names::group)]
+    group: String,
+
+    #[command(flatten)]
+    shape: Shape,
+
+    #[command(flatten)]
+    source: source::Choice,
+}
+
+const FILES: [(&str, &str); 10] = [
+    ("Cargo.toml", template!("project/Cargo.toml")),
+    ("README.md", template!("project/README.md")),
+    ("Dockerfile", template!("project/Dockerfile")),
+    (".dockerignore", template!("project/dockerignore")),
+    (".gitignore", template!("project/gitignore")),
+    (".github/workflows/ci.yml", template!("project/ci.yml")),
+    ("src/main.rs", template!("project/main.rs")),
+    ("src/lib.rs", template!("project/lib.rs")),
+    ("src/api/mod.rs", template!("project/api.rs")),
+    ("src/controllers/mod.rs", template!("project/controllers.rs")),
+];
+
+pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -> Result<()> {
+    let folder =
+        if typed.file_name().is_some() { std::path::absolute(typed)? } else { typed.canonicalize()? };
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    names::operator(&name).map_err(|reason| anyhow!(reason))?;
+    check_empty(&folder)?;
+    let (source, library) = (Source::find(source)?, name.replace('-', "_"));
+    let (is_nested, install) = (is_in_workspace(&folder), source.install_command());
+
+    let [api_lines, controller_lines] = shape.declarations();
+    let values = json!({
+        "name": name, "library": library, "kind": shape.kind, "controller": shape.controller(),
+        "api_module": shape.api_module(), "controller_module": shape.controller_module(),
+        "api_lines": api_lines, "controller_lines": controller_lines,
+        "core": source.dependency("operator-core"), "testing": source.dependency("operator-testing"),
+        "patches": source.patches(), "install": install.as_ref().map(|command| json!(command).to_string()),
+        "rust": env!("CARGO_PKG_RUST_VERSION"), "is_nested": is_nested,
+    });
+    let mut changes = Changes::under(&folder);
+    for (path, template) in FILES {
+        let text = render(template, &values)?;
+        changes.create(path, if path.ends_with(".rs") { rustfmt::format(text, &folder) } else { text })?;
+    }
+    for (path, text) in shape.files(&Subject::New { group: group.clone() }, Some(&library), &folder)? {
+        changes.create(path, text)?;
+    }
+    changes.apply()?;
+
+    let mut said = changes.list(["created"; 3]);
+    if is_nested {
+        said += "\nIt is a workspace of its own. To make it a member of the one around it, see the end of its Cargo.toml.\n";
+    }
+    if install.is_none() {
+        said += "\nIt takes the framework from this machine, which its Dockerfile and its CI workflow cannot reach.\n\
+            Before you use those, point its Cargo.toml at a git URL or a release.\n";
+    }
+    print(&format!(
+        "{said}\nNext:\n\n    cd {}\n    cargo test\n    cargo operator dev\n    cargo operator generate",
+        shell_word(&typed.to_string_lossy())
+    ));
+    Ok(())
+}
+
+/// A fresh clone of an empty repository counts as empty.
+fn check_empty(folder: &Path) -> Result<()> {
+    let entries = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        entries => entries.with_context(|| format!("cannot use {} as a folder", folder.display()))?,
+    };
+    let mut names = entries.flatten().map(|entry| entry.file_name());
+    match names.find(|name| name != ".git" && name != ".DS_Store") {
+        Some(name) => bail!(
+            "{} is not empty: it has {}. Choose another name, or use `cargo operator add` in a project",
+            folder.display(),
+            name.display()
+        ),
+        None => Ok(()),
+    }
+}
+
+/// cargo refuses to build a package that is inside a workspace and no member of it.
+fn is_in_workspace(folder: &Path) -> bool {
+    let declares_one = |folder: &Path| {
+        let manifest = std::fs::read_to_string(folder.join("Cargo.toml")).unwrap_or_default();
+        manifest.parse::<toml::Table>().is_ok_and(|manifest| manifest.contains_key("workspace"))
+    };
+    folder.ancestors().any(declares_one)
+}

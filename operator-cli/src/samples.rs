@@ -1,0 +1,62 @@
+//! The objects in a `samples` folder.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use operator_testing::manifests;
+use serde_json::Value;
+
+pub(crate) struct Sample {
+    pub(crate) file: PathBuf,
+    pub(crate) line: u64,
+    pub(crate) object: Value,
+}
+
+impl Sample {
+    pub(crate) fn place(&self) -> String {
+        format!("{}, line {}", self.file.display(), self.line)
+    }
+}
+
+/// As [`read`], for a folder that need not be there.
+pub(crate) fn read_if_any(folder: &Path) -> Result<Vec<Sample>> {
+    if folder.exists() { read(folder) } else { Ok(Vec::new()) }
+}
+
+/// In the order of the files' names, except that what others live in comes first.
+pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
+    let entries =
+        std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<_> =
+        entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
+    files.sort();
+    let mut samples = Vec::new();
+    for file in files.into_iter().filter(|file| is_manifest(file)) {
+        let objects = manifests::read_with_lines(&file)?;
+        samples.extend(objects.into_iter().map(|(line, object)| Sample { file: file.clone(), line, object }));
+    }
+    for (position, sample) in samples.iter().enumerate() {
+        if let Some(twin) =
+            samples[..position].iter().find(|other| identity(&other.object) == identity(&sample.object))
+        {
+            bail!("{} and {} are the same object. Rename or remove one", twin.place(), sample.place());
+        }
+    }
+    samples.sort_by_key(|sample| {
+        !matches!(sample.object["kind"].as_str(), Some("Namespace" | "CustomResourceDefinition"))
+    });
+    Ok(samples)
+}
+
+/// What tells one object from another.
+pub(crate) fn identity(object: &Value) -> [&Value; 4] {
+    [&object["apiVersion"], &object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]]
+}
+
+/// Editors keep hidden files beside the real ones, and kustomize its list of them.
+fn is_manifest(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.rsplit_once('.').is_some_and(|(stem, ending)| {
+        matches!(ending, "yaml" | "yml" | "json") && !stem.starts_with('.') && stem != "kustomization"
+    })
+}

@@ -1,0 +1,167 @@
+//! The files for one controller, which `new` and `add` both write.
+//!
+//! [`names`] checks what the user typed. A kind is new, with a [`plural`], or [`built_in`], or the project has it.
+//! The [`source`] is where the project gets the framework from.
+
+pub(crate) mod built_in;
+pub(crate) mod names;
+pub(crate) mod plural;
+pub(crate) mod rustfmt;
+pub(crate) mod source;
+
+use std::path::Path;
+
+use anyhow::Result;
+use heck::ToSnakeCase;
+use serde_json::{Value, json};
+
+use crate::template::{render, template};
+
+/// The options that `new` and `add controller` share.
+#[derive(clap::Args)]
+pub(crate) struct Shape {
+    /// The kind of object to reconcile, such as Backup
+    #[arg(long, value_parser = names::kind)]
+    pub(crate) kind: String,
+
+    /// The API version of a new kind [default: v1]
+    #[arg(long, value_name = "VERSION", value_parser = names::version)]
+    pub(crate) api_version: Option<String>,
+
+    /// The plural of a new kind, if the usual one is wrong
+    #[arg(long, value_parser = names::plural)]
+    pub(crate) plural: Option<String>,
+
+    /// Reconcile many objects at once, with #[reconcile_all]
+    #[arg(long)]
+    pub(crate) aggregate: bool,
+
+    /// Keep state, which #[on_init] rebuilds in each term
+    #[arg(long)]
+    pub(crate) init: bool,
+}
+
+/// The kind that a controller is for.
+pub(crate) enum Subject {
+    /// One that is to be declared, in this API group.
+    New { group: String },
+    /// One of whose fields nothing is known.
+    Existing {
+        /// What to `use` for it.
+        import: String,
+        plural: String,
+        /// An object for its test. Without one, there is no test.
+        example: Option<Value>,
+    },
+}
+
+impl Shape {
+    pub(crate) fn controller(&self) -> String {
+        format!("{}{}", self.kind, if self.aggregate { "Aggregator" } else { "Controller" })
+    }
+
+    pub(crate) fn types(&self) -> [String; 3] {
+        ["", "Spec", "Status"].map(|ending| format!("{}{ending}", self.kind))
+    }
+
+    pub(crate) fn api_module(&self) -> String {
+        names::module(&self.kind)
+    }
+
+    pub(crate) fn controller_module(&self) -> String {
+        if self.aggregate { names::module(&self.controller()) } else { self.api_module() }
+    }
+
+    /// The lines that declare the module of the new kind, and those for the controller's.
+    pub(crate) fn declarations(&self) -> [[String; 2]; 2] {
+        let lines = |module: String, items: String| {
+            [format!("mod {module};"), format!("pub use self::{module}::{items};")]
+        };
+        [
+            lines(self.api_module(), format!("{{{}}}", self.types().join(", "))),
+            lines(self.controller_module(), self.controller()),
+        ]
+    }
+
+    /// Each with its path. With no `library`, there is none for a test to use. rustfmt takes its settings from `folder`.
+    pub(crate) fn files(
+        &self,
+        subject: &Subject,
+        library: Option<&str>,
+        folder: &Path,
+    ) -> Result<Vec<(String, String)>> {
+        let (api, module) = (self.api_module(), self.controller_module());
+        let (controller, test) = (format!("src/controllers/{module}.rs"), format!("tests/{module}.rs"));
+        let mut values = json!({
+            "kind": self.kind, "singular": self.kind.to_lowercase(), "controller": self.controller(),
+            "library": library, "aggregate": self.aggregate, "init": self.init,
+        });
+        let (mut templates, test_template) = match subject {
+            Subject::New { group } => {
+                values["group"] = json!(group);
+                // `On` and `Null` need quotes.
+                values["kind_in_yaml"] = json!(serde_saphyr::to_string(&self.kind)?.trim());
+                values["version"] = json!(self.api_version.as_deref().unwrap_or("v1"));
+                values["plural"] = json!(self.plural.clone().unwrap_or_else(|| plural::of(&self.kind)));
+                let templates = vec![
+                    (format!("src/api/{api}.rs"), template!("new-kind/api.rs")),
+                    (controller, template!("new-kind/controller.rs")),
+                    (
+                        format!("samples/{}.yaml", self.kind.to_snake_case()),
+                        template!("new-kind/sample.yaml"),
+                    ),
+                ];
+                (templates, Some(template!("new-kind/test.rs")))
+            }
+            Subject::Existing { import, plural, example } => {
+                // A kind can have the name of something in the prelude, so it is named through its module.
+                let parent = import.rsplit_once("::").map_or("", |(parent, _)| parent);
+                let last = parent.rsplit("::").next().unwrap_or_default();
+                let is_plain = !import.starts_with("crate::");
+                values["import"] = json!(if is_plain {
+                    Some(import.as_str())
+                } else {
+                    Some(parent).filter(|parent| *parent != "crate")
+                });
+                values["path"] =
+                    json!(if is_plain { self.kind.clone() } else { format!("{last}::{}", self.kind) });
+                values["plural"] = json!(plural);
+                values["example"] = json!(example.as_ref().map(|example| rust_json(example, 1)));
+                let test = example.as_ref().map(|_| template!("existing-kind/test.rs"));
+                (vec![(controller, template!("existing-kind/controller.rs"))], test)
+            }
+        };
+        templates.extend(test_template.filter(|_| library.is_some()).map(|template| (test, template)));
+        let file = |(path, template): (String, &str)| {
+            let mut values = values.clone();
+            values["object"] = json!(names::variable(&self.kind, template));
+            let text = render(template, &values)?;
+            Ok((path.clone(), if path.ends_with(".rs") { rustfmt::format(text, folder) } else { text }))
+        };
+        templates.into_iter().map(file).collect()
+    }
+}
+
+/// `value` as the argument of `json!`, whose strings are Rust's.
+fn rust_json(value: &Value, depth: usize) -> String {
+    let block = |[open, close]: [char; 2], items: Vec<String>| {
+        let lines: String =
+            items.iter().map(|item| format!("\n{}{item},", "    ".repeat(depth + 1))).collect();
+        let last = if items.is_empty() { String::new() } else { format!("\n{}", "    ".repeat(depth)) };
+        format!("{open}{lines}{last}{close}")
+    };
+    match value {
+        Value::String(text) => format!("{text:?}"),
+        Value::Number(number) if number.as_i64().is_some_and(|number| i32::try_from(number).is_err()) => {
+            format!("{number}_i64")
+        }
+        Value::Array(items) => {
+            block(['[', ']'], items.iter().map(|item| rust_json(item, depth + 1)).collect())
+        }
+        Value::Object(fields) => block(
+            ['{', '}'],
+            fields.iter().map(|(name, field)| format!("{name:?}: {}", rust_json(field, depth + 1))).collect(),
+        ),
+        other => other.to_string(),
+    }
+}

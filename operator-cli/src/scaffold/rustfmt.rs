@@ -1,0 +1,28 @@
+//! Formatting Rust as the user's own rustfmt would, since where a line breaks depends on their names.
+
+use std::{
+    io::Write,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+/// With no rustfmt, `source` stays as it is. The settings are those of `folder`, which need not exist yet.
+pub(crate) fn format(source: String, folder: &Path) -> String {
+    try_format(&source, folder).unwrap_or(source)
+}
+
+/// Formats `edited` only if `original` was formatted, so that no line of the user's moves.
+pub(crate) fn keep_formatted(original: &str, edited: String, folder: &Path) -> String {
+    if try_format(original, folder).as_deref() == Some(original) { format(edited, folder) } else { edited }
+}
+
+fn try_format(source: &str, folder: &Path) -> Option<String> {
+    let mut rustfmt = Command::new(std::env::var_os("RUSTFMT").unwrap_or_else(|| "rustfmt".into()));
+    rustfmt.args(["--edition", "2024"]).current_dir(folder.ancestors().find(|folder| folder.is_dir())?);
+    let mut rustfmt =
+        rustfmt.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    // It reads all its input before it writes.
+    let written = rustfmt.stdin.take()?.write_all(source.as_bytes());
+    let output = rustfmt.wait_with_output().ok()?;
+    String::from_utf8(output.stdout).ok().filter(|_| written.is_ok() && output.status.success())
+}

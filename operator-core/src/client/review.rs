@@ -1,0 +1,78 @@
+//! Asking the API server who we are, and what someone may do.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+
+use super::http::HttpApi;
+use crate::{
+    install::rights::{Right, Rights},
+    write::api::{Api, Failure},
+};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const QUESTIONS_AT_ONCE: usize = 4;
+
+/// The namespace and the name of a ServiceAccount.
+pub(crate) type Account<'a> = (&'a str, &'a str);
+
+impl HttpApi {
+    pub(crate) async fn own_name(&self) -> Result<String, Failure> {
+        let status = self.review("authentication.k8s.io", "SelfSubjectReview", None).await?;
+        Ok(status["userInfo"]["username"].as_str().unwrap_or_default().to_owned())
+    }
+
+    /// Those of `rights` that `account` lacks. With none, those that this client lacks.
+    pub(crate) async fn lacking(
+        &self,
+        rights: &Rights,
+        account: Option<Account<'_>>,
+    ) -> Result<Rights, Failure> {
+        let questions = Vec::from_iter(rights.each().iter().map(|right| self.if_lacking(right, account)));
+        let answers: Vec<_> =
+            futures::stream::iter(questions).buffered(QUESTIONS_AT_ONCE).try_collect().await?;
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    async fn if_lacking(
+        &self,
+        right: &Right,
+        account: Option<Account<'_>>,
+    ) -> Result<Option<Right>, Failure> {
+        let (resource, subresource) = right.resource.split_once('/').unwrap_or((&right.resource, ""));
+        let mut spec = json!({"resourceAttributes": {
+            "namespace": right.namespace.as_deref(), "group": right.group, "resource": resource,
+            "subresource": subresource, "name": right.name, "verb": right.verb.to_string(),
+        }});
+        if let Some((namespace, name)) = account {
+            spec["user"] = json!(format!("system:serviceaccount:{namespace}:{name}"));
+            spec["groups"] = json!([
+                "system:authenticated",
+                "system:serviceaccounts",
+                format!("system:serviceaccounts:{namespace}")
+            ]);
+        }
+        let kind = if account.is_some() { "SubjectAccessReview" } else { "SelfSubjectAccessReview" };
+        let status = self.review("authorization.k8s.io", kind, Some(spec)).await?;
+        Ok((status["allowed"] != true).then(|| right.clone()))
+    }
+
+    /// Returns the reply's status. The server stores nothing.
+    async fn review(&self, group: &str, kind: &str, spec: Option<Value>) -> Result<Value, Failure> {
+        let mut review = json!({"apiVersion": format!("{group}/v1"), "kind": kind});
+        if let Some(spec) = spec {
+            review["spec"] = spec;
+        }
+        let request = http::Request::post(format!("/apis/{group}/v1/{}s", kind.to_lowercase()))
+            .header(http::header::CONTENT_TYPE, "application/json")
+            .body(review.to_string().into_bytes().into());
+        self.admit().await;
+        let reply = self.exchange(request, PATIENCE).await?;
+        Ok(serde_json::from_str::<Value>(&reply)
+            .map_err(Failure::garbled)?
+            .get("status")
+            .cloned()
+            .unwrap_or_default())
+    }
+}

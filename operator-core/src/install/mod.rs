@@ -1,0 +1,56 @@
+//! What an operator needs in a cluster, as pure functions of its declarations. Nothing here reads a
+//! clock, the environment or a cluster, so the output is the same on every run.
+//!
+//! The [`rights`] become [`roles`], which with the [`workload`] and the CRDs make an installation.
+//! [`schema`] and [`variants`] fit a CRD to its Rust type. The [`outline`] says what each controller does.
+
+pub(crate) mod outline;
+pub(crate) mod rights;
+pub(crate) mod roles;
+pub(crate) mod schema;
+pub(crate) mod variants;
+pub(crate) mod workload;
+
+use serde_json::{Value, json};
+
+/// One installation of an operator.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub(crate) operator: &'a str,
+    pub(crate) namespace: &'a str,
+}
+
+impl Site<'_> {
+    /// Where an operator is installed unless it is told otherwise.
+    pub(crate) fn usual_namespace(operator: &str) -> String {
+        format!("{operator}-system")
+    }
+
+    /// A namespace that was chosen may hold other pods, so only the usual one enforces a security level.
+    pub(crate) fn namespace_object(self) -> Value {
+        let mut namespace =
+            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}});
+        if self.namespace == Self::usual_namespace(self.operator) {
+            namespace["metadata"]["labels"] = self.labels();
+            namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = json!("restricted");
+        }
+        namespace
+    }
+
+    fn labels(self) -> Value {
+        json!({"app.kubernetes.io/name": self.operator})
+    }
+
+    /// An object with the operator's name, in its namespace.
+    fn own_object(self, api_version: &str, kind: &str) -> Value {
+        self.object(api_version, kind, self.operator, Some(self.namespace))
+    }
+
+    fn object(self, api_version: &str, kind: &str, name: &str, namespace: Option<&str>) -> Value {
+        let mut metadata = json!({"name": name, "labels": self.labels()});
+        if let Some(namespace) = namespace {
+            metadata["namespace"] = json!(namespace);
+        }
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata})
+    }
+}

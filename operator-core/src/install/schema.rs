@@ -1,0 +1,111 @@
+//! Making a derived CRD refuse what its Rust type would refuse, and making the API server accept it.
+
+use std::panic::catch_unwind;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps as Schema, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
+};
+use kube::CustomResourceExt;
+
+/// The format `ipv4` admits leading zeros, and `Ipv4Addr` does not.
+const IPV4: &str = r"^((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)$";
+
+/// The CRD of `K`, or why kube cannot make one.
+pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String> {
+    let mut crd = catch_unwind(K::crd).map_err(|_| {
+        format!(
+            "kube cannot make the CRD {}. Look for an enum with `#[serde(tag = ...)]`, or whose variants differ in \
+             shape, and give it `#[schemars(transform = operator_core::merge_variants)]`",
+            K::crd_name()
+        )
+    })?;
+    let versions = crd.spec.versions.iter_mut();
+    versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(tighten);
+    Ok(crd)
+}
+
+fn tighten(schema: &mut Schema) {
+    hoist_flattened(schema);
+    let is_int_or_string = schema.x_kubernetes_int_or_string == Some(true);
+    match (schema.type_.as_deref(), schema.format.as_deref()) {
+        (Some("integer"), _) => bound_integer(schema),
+        _ if is_int_or_string => bound(schema, i32::MIN.into(), i32::MAX.into()),
+        (Some("string"), Some("ipv4")) => drop(schema.pattern.get_or_insert_with(|| IPV4.into())),
+        // The server does not know this format.
+        (Some("string"), Some("ip")) if schema.any_of.is_none() => {
+            let four = Schema { pattern: Some(IPV4.into()), ..Schema::default() };
+            let six = Schema { format: Some("ipv6".into()), ..Schema::default() };
+            (schema.format, schema.any_of) = (None, Some(vec![four, six]));
+        }
+        // Any JSON, or one of several types. The server refuses a field with no type unless it is told so.
+        (None, _) => schema.x_kubernetes_preserve_unknown_fields = Some(true),
+        _ => {}
+    }
+    // The server holds a null against `enum`, and refuses it even if it is listed. It holds none against `allOf`.
+    if let Some(mut values) = schema.enum_.take_if(|_| schema.nullable == Some(true)) {
+        values.retain(|value| !value.0.is_null());
+        schema.all_of.get_or_insert_default().push(Schema { enum_: Some(values), ..Schema::default() });
+    }
+    // A map with integers for keys. The server has no way to say what a key looks like.
+    if let Some(values) = schema.pattern_properties.take().and_then(|patterns| patterns.into_values().next())
+    {
+        schema.additional_properties = Some(JSONSchemaPropsOrBool::Schema(values.into()));
+    }
+    match &mut schema.additional_properties {
+        Some(JSONSchemaPropsOrBool::Schema(values)) => tighten(values),
+        // With this the server would keep the keys, and prune what is inside the values.
+        Some(JSONSchemaPropsOrBool::Bool(is_open)) => {
+            schema.x_kubernetes_preserve_unknown_fields = is_open.then_some(true);
+            schema.additional_properties = None;
+        }
+        None => {}
+    }
+    match &mut schema.items {
+        Some(JSONSchemaPropsOrArray::Schema(items)) => tighten(items),
+        // A tuple. The server takes only one schema for all the items.
+        Some(JSONSchemaPropsOrArray::Schemas(each)) => {
+            let mut items = each
+                .first()
+                .filter(|first| each.iter().all(|other| other == *first))
+                .cloned()
+                .unwrap_or_default();
+            tighten(&mut items);
+            schema.items = Some(JSONSchemaPropsOrArray::Schema(items.into()));
+        }
+        None => {}
+    }
+    schema.properties.iter_mut().flatten().for_each(|(_, field)| tighten(field));
+}
+
+/// Two flattened enums become an `allOf`, inside which the server allows no field to be declared.
+fn hoist_flattened(schema: &mut Schema) {
+    for part in schema.all_of.iter_mut().flatten().filter(|part| part.type_.as_deref() == Some("object")) {
+        schema.properties.get_or_insert_default().extend(part.properties.take().into_iter().flatten());
+        schema.type_ = part.type_.take();
+    }
+}
+
+/// The server knows only the formats `int32` and `int64`, and warns of the others.
+fn bound_integer(schema: &mut Schema) {
+    let format = match schema.format.as_deref() {
+        Some("int32") => {
+            bound(schema, i32::MIN.into(), i32::MAX.into());
+            "int32"
+        }
+        Some("uint32") => {
+            bound(schema, 0.0, u32::MAX.into());
+            "int64"
+        }
+        // schemars has bounded the small ones, and the server takes nothing wider than an `i64`.
+        Some("int8" | "int16" | "uint8" | "uint16") => "int32",
+        Some(_) => "int64",
+        None => return,
+    };
+    schema.format = Some(format.into());
+}
+
+/// A narrower range stays.
+fn bound(schema: &mut Schema, least: f64, most: f64) {
+    schema.minimum = Some(schema.minimum.map_or(least, |own| own.max(least)));
+    schema.maximum = Some(schema.maximum.map_or(most, |own| own.min(most)));
+}

@@ -1,0 +1,89 @@
+//! The Deployment that runs an operator, and its disruption budget.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::Site;
+
+/// After its hooks have stopped, a replica may wait for a last write and then release the lock.
+const AFTER_HOOKS: Duration = Duration::from_secs(10);
+
+pub(crate) struct Workload<'a> {
+    pub(crate) image: &'a str,
+    pub(crate) arguments: Vec<String>,
+    pub(crate) metrics_port: Option<u16>,
+    pub(crate) probe_port: Option<u16>,
+    pub(crate) grace_period: Duration,
+    /// Whether two replicas must never run at once, as without an election.
+    pub(crate) runs_alone: bool,
+}
+
+impl Workload<'_> {
+    pub(crate) fn objects(&self, site: Site) -> Vec<Value> {
+        let selector = json!({"matchLabels": site.labels()});
+        let strategy = match self.runs_alone {
+            true => json!({"type": "Recreate"}),
+            false => json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}),
+        };
+        let mut deployment = site.own_object("apps/v1", "Deployment");
+        deployment["spec"] = json!({
+            "replicas": if self.runs_alone { 1 } else { 2 },
+            "selector": selector,
+            "strategy": strategy,
+            "template": {"metadata": {"labels": site.labels()}, "spec": self.pod(site, &selector)},
+        });
+        let mut budget = site.own_object("policy/v1", "PodDisruptionBudget");
+        budget["spec"] =
+            json!({"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
+        [deployment].into_iter().chain((!self.runs_alone).then_some(budget)).collect()
+    }
+
+    /// It names no user, so that a platform which assigns one can.
+    fn pod(&self, site: Site, selector: &Value) -> Value {
+        json!({
+            "serviceAccountName": site.operator,
+            // Their variables could be taken for flags.
+            "enableServiceLinks": false,
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
+            "terminationGracePeriodSeconds": (self.grace_period + AFTER_HOOKS).as_millis().div_ceil(1000),
+            "topologySpreadConstraints": [{
+                "labelSelector": selector,
+                "maxSkew": 1,
+                "topologyKey": "kubernetes.io/hostname",
+                "whenUnsatisfiable": "ScheduleAnyway",
+            }],
+            "containers": [self.container()],
+        })
+    }
+
+    fn container(&self) -> Value {
+        let from_pod = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
+        let ports = [("metrics", self.metrics_port), ("probes", self.probe_port)].into_iter().filter_map(
+            |(name, port)| Some(json!({"name": name, "containerPort": port?, "protocol": "TCP"})),
+        );
+        let mut container = json!({
+            "name": "manager",
+            "image": self.image,
+            // The kubelet expands `$(NAME)`, and reads `$$` as `$`.
+            "args": Vec::from_iter(self.arguments.iter().map(|argument| argument.replace('$', "$$"))),
+            "env": [from_pod("POD_NAME", "metadata.name"), from_pod("POD_NAMESPACE", "metadata.namespace")],
+            "ports": Vec::from_iter(ports),
+            // A CPU limit would throttle the renewal of the lock.
+            "resources": {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "512Mi"}},
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+            },
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        });
+        for (probe, path, period) in [("livenessProbe", "/healthz", 20), ("readinessProbe", "/readyz", 5)] {
+            if self.probe_port.is_some() {
+                container[probe] = json!({"httpGet": {"path": path, "port": "probes"}, "periodSeconds": period, "timeoutSeconds": 5});
+            }
+        }
+        container
+    }
+}

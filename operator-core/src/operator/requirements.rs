@@ -1,0 +1,58 @@
+//! What an [`Operator`] needs from a cluster, and what it does there.
+
+use std::sync::Arc;
+
+use super::Operator;
+use crate::{
+    cache::catalog::Namespaces,
+    election::Lock,
+    install::{outline::Outline, rights::Rights},
+    vocabulary::{kind::KindInfo, need::Need},
+};
+
+impl Operator {
+    /// Whether any controller must run on only one replica.
+    pub(super) fn needs_a_leader(&self) -> bool {
+        self.blueprints.iter().any(|blueprint| !blueprint.every_replica)
+    }
+
+    /// There is none without an election.
+    pub(super) fn contested_lock(&self) -> Option<&Lock> {
+        (self.leader_elect && self.needs_a_leader()).then_some(&self.candidacy.lock)
+    }
+
+    pub(super) fn namespace_or<'a>(&'a self, otherwise: &'a str) -> &'a str {
+        self.candidacy.lock.namespace.as_deref().unwrap_or(otherwise)
+    }
+
+    pub(super) fn rights(&self, own_namespace: &str) -> Rights {
+        let namespaces = Namespaces { own: own_namespace.into(), watched: self.watched.clone() };
+        Rights::of(&self.declarations.needs, &namespaces, self.contested_lock())
+    }
+
+    /// Those that it reads or writes, each once.
+    pub(super) fn kinds(&self) -> Vec<&Arc<KindInfo>> {
+        let mut kinds = Vec::new();
+        for kind in self.declarations.needs.iter().filter_map(Need::kind) {
+            kinds.extend((!kinds.contains(&kind)).then_some(kind));
+        }
+        kinds
+    }
+
+    /// Whether a controller has a cache of `kind` that is required, or one that is not.
+    pub(super) fn caches(&self, kind: &KindInfo, as_required: bool) -> bool {
+        let mut stores = self.blueprints.iter().flat_map(|blueprint| &blueprint.stores);
+        stores.any(|(id, is_required)| {
+            *is_required == as_required && *self.declarations.catalog.view_of(*id).source.kind == *kind
+        })
+    }
+
+    pub(super) fn outline(&self) -> Outline {
+        Outline {
+            name: self.name.clone(),
+            crds: self.crds.iter().filter_map(|crd| crd.metadata.name.clone()).collect(),
+            lock: self.contested_lock().map(|lock| lock.name.clone()),
+            controllers: self.declarations.outlines.clone(),
+        }
+    }
+}

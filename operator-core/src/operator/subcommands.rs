@@ -1,0 +1,196 @@
+//! What an operator's binary does instead of running.
+
+use clap::{ArgMatches, Command, Subcommand, ValueEnum, parser::ValueSource};
+use serde_json::{Value, json};
+
+use super::{
+    Operator,
+    binary::{Refusal, print},
+    check,
+    flags::StandardFlags,
+    server::BindAddress,
+};
+use crate::{
+    install::{Site, roles, workload::Workload},
+    vocabulary::names,
+};
+
+/// The flags that mean something else in a pod, or nothing.
+const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
+
+/// The flags that the roles depend on. The Deployment must agree with those, even if a variable set them.
+const SHAPE_ROLES: [&str; 4] =
+    ["watch-namespace", "leader-elect", "leader-elect-resource-lock", "leader-elect-resource-name"];
+
+const METRICS_PORT: u16 = 8080;
+const PROBE_PORT: u16 = 8081;
+
+#[derive(Subcommand)]
+pub(super) enum Action {
+    /// Print the operator's CustomResourceDefinitions as YAML
+    Crds,
+    /// Print its ServiceAccount, roles and bindings as YAML
+    Rbac,
+    /// Print a whole installation as YAML. The flags that are given here go into the Deployment
+    Manifests {
+        /// The image whose entry point is this program
+        #[arg(long, value_name = "IMAGE", value_parser = image)]
+        image: String,
+        /// The operator's own flags, which are passed on as they are
+        #[arg(last = true, value_name = "FLAGS")]
+        flags_for_pods: Vec<String>,
+    },
+    /// Print its controllers, and what each reads and writes
+    Describe {
+        /// What to print
+        #[arg(long, default_value = "text")]
+        format: Format,
+    },
+    /// Ask a cluster whether the CRDs and every needed right are there
+    Check {
+        /// Check the rights of a ServiceAccount in --namespace, and not your own [default: the one that `rbac` prints]
+        #[arg(long, value_name = "NAME", num_args = 0..=1)]
+        service_account: Option<Option<String>>,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Format {
+    Text,
+    Json,
+    Mermaid,
+}
+
+/// The command line, as it was declared and as it was typed.
+pub(super) struct Invocation {
+    pub(super) command: Command,
+    pub(super) matches: ArgMatches,
+    pub(super) flags: StandardFlags,
+}
+
+impl Action {
+    pub(super) fn perform(self, operator: &Operator, invocation: &Invocation) -> Result<(), Refusal> {
+        let usual = Site::usual_namespace(&operator.name);
+        let site = || match operator.namespace_or(&usual) {
+            namespace if names::is_label(namespace) => Ok(Site { operator: &operator.name, namespace }),
+            namespace => Err(format!("{namespace:?} is too long for a namespace. Pass --namespace")),
+        };
+        let roles = |site: Site| roles::objects(site, &operator.rights(site.namespace));
+        let crds = operator.crds.iter().map(|crd| json!(crd));
+        let text = match self {
+            Self::Crds => yaml(crds)?,
+            Self::Rbac => yaml(roles(site()?))?,
+            Self::Manifests { image, flags_for_pods } => {
+                let site = site()?;
+                let workload = invocation.workload(operator, &image, flags_for_pods)?.objects(site);
+                yaml([site.namespace_object()].into_iter().chain(crds).chain(roles(site)).chain(workload))?
+            }
+            Self::Describe { format: Format::Text } => operator.outline().to_string(),
+            Self::Describe { format: Format::Json } => format!("{:#}\n", json!(operator.outline())),
+            Self::Describe { format: Format::Mermaid } => {
+                operator.outline().as_mermaid().map_err(|error| error.to_string())?
+            }
+            Self::Check { service_account } => {
+                let account = match &service_account {
+                    Some(name) => Some((site()?.namespace, name.as_deref().unwrap_or(&operator.name))),
+                    None => None,
+                };
+                return Ok(check::run(operator, &invocation.flags, account)?);
+            }
+        };
+        Ok(print(&text)?)
+    }
+}
+
+impl Invocation {
+    fn workload<'a>(
+        &self,
+        operator: &Operator,
+        image: &'a str,
+        own_flags: Vec<String>,
+    ) -> Result<Workload<'a>, Refusal> {
+        let mut arguments = self.flags_to_pass_on();
+        let mut port = |flag: &str, chosen: &Option<BindAddress>, usual: u16| match chosen {
+            Some(address) => address.public_port(),
+            None => {
+                arguments.push(format!("--{flag}=:{usual}"));
+                Some(usual)
+            }
+        };
+        let metrics_port = port("metrics-bind-address", &self.typed("metrics_bind_address"), METRICS_PORT);
+        let probe_port =
+            port("health-probe-bind-address", &self.typed("health_probe_bind_address"), PROBE_PORT);
+        self.check_own_flags(&own_flags).map_err(Refusal::of_flag)?;
+        arguments.extend(own_flags);
+        let runs_alone = operator.needs_a_leader() && !operator.leader_elect;
+        let grace_period = operator.patience.grace_period;
+        Ok(Workload { image, arguments, metrics_port, probe_port, grace_period, runs_alone })
+    }
+
+    fn typed(&self, id: &str) -> Option<BindAddress> {
+        let is_typed = self.matches.value_source(id) == Some(ValueSource::CommandLine);
+        self.matches.get_one(id).filter(|_| is_typed).cloned()
+    }
+
+    /// A variable of this shell, which could hold a secret, goes into no manifest unless the roles depend on it.
+    fn flags_to_pass_on(&self) -> Vec<String> {
+        let mut arguments = Vec::new();
+        for flag in self.command.get_arguments() {
+            let (id, Some(long)) = (flag.get_id().as_str(), flag.get_long()) else { continue };
+            let is_wanted =
+                match self.matches.try_contains_id(id).ok().and_then(|_| self.matches.value_source(id)) {
+                    Some(ValueSource::CommandLine) => !NOT_FOR_PODS.contains(&long),
+                    Some(ValueSource::EnvVariable) => SHAPE_ROLES.contains(&long),
+                    _ => false,
+                };
+            if is_wanted && flag.get_action().takes_values() {
+                let values = self.matches.get_raw(id).into_iter().flatten();
+                arguments.extend(values.map(|value| format!("--{long}={}", value.display())));
+            } else if is_wanted {
+                let count =
+                    self.matches.try_get_one::<u8>(id).ok().flatten().map_or(1, |count| usize::from(*count));
+                arguments.extend(vec![format!("--{long}"); count]);
+            }
+        }
+        arguments
+    }
+
+    /// Their values are left alone, since a file that they name is in the image and not here.
+    fn check_own_flags(&self, own_flags: &[String]) -> Result<(), String> {
+        for name in own_flags.iter().filter_map(|flag| flag.strip_prefix("--")?.split('=').next()) {
+            let is_named = |flag: &&clap::Arg| {
+                flag.get_long()
+                    .into_iter()
+                    .chain(flag.get_all_aliases().into_iter().flatten())
+                    .any(|long| long == name)
+            };
+            match self.command.get_arguments().find(is_named) {
+                None => return Err(format!("the operator has no flag --{name}. Its `--help` lists them")),
+                Some(flag) if flag.is_global_set() => {
+                    return Err(format!(
+                        "put --{name} before the `--`, so that the roles and probes agree with it"
+                    ));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn image(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-:/@[]".contains(letter);
+    match !text.is_empty() && text.chars().all(is_allowed) {
+        true => Ok(text.to_owned()),
+        false => Err("Write an image as in registry.example.com/team/operator:1.0"),
+    }
+}
+
+fn yaml(objects: impl IntoIterator<Item = Value>) -> Result<String, String> {
+    let document = |object| serde_saphyr::to_string(&object).map(|text| format!("---\n{text}"));
+    objects
+        .into_iter()
+        .map(document)
+        .collect::<Result<_, _>>()
+        .map_err(|error| format!("cannot write YAML: {error}"))
+}
