@@ -10,6 +10,8 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    cli: "cli.md",
+    deploying: "deploying.md",
     controllers: "controllers.md",
     getting_started: "getting-started.md",
     guarantees: "guarantees.md",

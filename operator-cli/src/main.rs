@@ -31,7 +31,7 @@ enum Command {
     Dev(dev::Settings),
     /// Write `config/` for kustomize, and a Helm chart
     Generate(generate::Settings),
-    /// Print a script that completes `cargo-operator` in a shell
+    /// Print a script that completes these commands in a shell
     Completions {
         /// The shell to complete in
         shell: clap_complete::Shell,
@@ -50,7 +50,8 @@ fn main() -> ExitCode {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "cargo-operator", &mut script);
-            print(&String::from_utf8_lossy(&script));
+            // For bash, clap spells a name with a dash in two ways, and then completes no subcommand's flags.
+            print(&String::from_utf8_lossy(&script).replace("cargo__subcmd__operator", "cargo__operator"));
             Ok(())
         }
     };

@@ -11,10 +11,13 @@ use syn::{Item, Visibility, spanned::Spanned};
 use super::survey::{Module, Survey};
 use crate::{changes::Changes, scaffold::rustfmt};
 
+/// An offset in a file, and the text that goes there.
+type Insertion = (usize, String);
+
 pub(super) struct Edits<'a> {
     survey: &'a Survey,
     /// For each file its text, and what goes where in that.
-    insertions: BTreeMap<&'a Path, (&'a str, Vec<(usize, String)>)>,
+    insertions: BTreeMap<&'a Path, (&'a str, Vec<Insertion>)>,
     new_files: Vec<(PathBuf, String)>,
     unplaced: Vec<String>,
 }

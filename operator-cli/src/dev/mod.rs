@@ -107,7 +107,11 @@ impl<'a> Inputs<'a> {
                     session.replace_operator(&self.project.build().await?).await?;
                 }
                 // A sample that was refused may fit the new CRD.
-                session.apply_samples(self.read_samples()?).await
+                session.apply_samples(self.read_samples()?).await?;
+                if !is_source && !session.is_running() {
+                    session.replace_operator(&self.project.build().await?).await?;
+                }
+                anyhow::Ok(())
             };
             if let Err(error) = update.await {
                 say(&format!("{error:#}"));

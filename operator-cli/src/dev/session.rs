@@ -7,7 +7,12 @@ use operator_testing::{Binary, Cluster, Replica, Requests, Signal, programs::Pro
 use serde_json::Value;
 
 use super::{Settings, overview, say};
-use crate::{print, project::Executable, samples::Sample, shell_word};
+use crate::{
+    print,
+    project::Executable,
+    samples::{Sample, identity},
+    shell_word,
+};
 
 /// How often a session that is at rest looks for news,
 const GLANCE: Duration = Duration::from_millis(100);
@@ -18,8 +23,9 @@ pub(super) struct Session<'a> {
     settings: &'a Settings,
     operator: Option<Replica>,
     cluster: Cluster,
-    /// The CRDs and samples as they were applied. What the user has done to them since is left alone.
-    applied: Vec<Value>,
+    /// The operator's CRDs and the samples, as they were applied. What was done to them since is left alone.
+    crds: Vec<Value>,
+    samples: Vec<Value>,
     /// The kinds that the operator declares, as kubectl names them.
     resources: Vec<String>,
     /// How things stood at the last report.
@@ -58,12 +64,13 @@ impl<'a> Session<'a> {
         if settings.kubeconfig.is_some() {
             say(&format!("using the namespace {} of {}", cluster.namespace(), cluster.config().cluster_url));
         }
-        let applied = executable.objects(&["crds"]).await?;
+        let crds = executable.objects(&["crds"]).await?;
         let mut session = Self {
             settings,
             operator: None,
             cluster,
-            applied,
+            crds,
+            samples: Vec::new(),
             resources: Vec::new(),
             reported: None,
             has_greeted: false,
@@ -78,7 +85,12 @@ impl<'a> Session<'a> {
     pub(super) async fn apply_samples(&mut self, samples: Vec<Sample>) -> Result<()> {
         let mut count = 0;
         for sample in &samples {
-            count += usize::from(self.apply(&sample.object).await.with_context(|| sample.place())?);
+            if !self.samples.contains(&sample.object) {
+                self.cluster.apply(&sample.object).await.with_context(|| sample.place())?;
+                self.samples.retain(|old| identity(old) != identity(&sample.object));
+                self.samples.push(sample.object.clone());
+                count += 1;
+            }
         }
         if count > 0 {
             say(&format!("samples applied: {count}"));
@@ -90,14 +102,18 @@ impl<'a> Session<'a> {
     /// If the new CRDs are refused, the last operator keeps running.
     pub(super) async fn replace_operator(&mut self, executable: &Executable) -> Result<()> {
         let outline: Value = serde_json::from_str(&executable.output(&["describe", "--format=json"]).await?)?;
-        for crd in executable.objects(&["crds"]).await? {
-            self.apply(&crd).await?;
-        }
+        let crds = executable.objects(&["crds"]).await?;
+        self.cluster.apply_all(crds.iter().filter(|crd| !self.crds.contains(crd))).await?;
+        self.crds = crds;
         self.stop_operator().await;
         say("starting the operator");
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
         self.operator = Some(self.cluster.run(binary(self.settings, executable)).await?);
         Ok(())
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.operator.as_ref().is_some_and(|operator| operator.status().is_none())
     }
 
     /// It waits however long the operator's own grace period is.
@@ -171,24 +187,12 @@ impl<'a> Session<'a> {
         });
     }
 
-    /// Returns whether it had to.
-    async fn apply(&mut self, object: &Value) -> Result<bool> {
-        if self.applied.contains(object) {
-            return Ok(false);
-        }
-        self.cluster.apply(object).await?;
-        self.applied.retain(|old| crate::samples::identity(old) != crate::samples::identity(object));
-        self.applied.push(object.clone());
-        Ok(true)
-    }
-
     async fn news(&self) -> News {
         let progress = match self.settings.kubeconfig {
             Some(_) => self.overview().await.unwrap_or_default(),
             None => self.cluster.count(Requests::writes()).to_string(),
         };
-        let is_running = self.operator.as_ref().is_some_and(|operator| operator.status().is_none());
-        News { is_running, problems: self.cluster.problems().await, progress }
+        News { is_running: self.is_running(), problems: self.cluster.problems().await, progress }
     }
 
     async fn overview(&self) -> Result<String> {

@@ -1,6 +1,6 @@
 //! `generate`: what the operator's own `manifests` prints, laid out for [`kustomize`] and as a [`chart`].
 //!
-//! It overwrites or removes only a file that starts with [`MARK`].
+//! It overwrites or removes only a file that starts with its [`mark`].
 
 mod chart;
 mod holes;
@@ -23,8 +23,6 @@ use crate::{
     project::{self, Project},
     samples,
 };
-
-const MARK: &str = "# Written by `cargo operator generate`, which will overwrite any edit.";
 
 #[derive(clap::Args)]
 #[command(
@@ -111,21 +109,19 @@ impl Files {
             let old = fs::read_to_string(entry.path()).unwrap_or_default();
             let plain = old.trim_start_matches('\u{feff}').replace("\r\n", "\n");
             self.seeds.remove(path);
-            match (self.generated.remove(path).map(marked), plain.starts_with(MARK)) {
+            match (self.generated.remove(path).map(|text| mark(path) + &text), plain.starts_with(&mark(path)))
+            {
                 (Some(_), false) => bail!(
                     "nothing was changed, since {} was not written by this command. Move it away, or pass --output",
                     entry.path().display()
                 ),
-                (new, true)
-                    if new.as_ref() != Some(&plain)
-                        && entry.path().extension().is_some_and(|ending| ending == "yaml") =>
-                {
+                (new, true) if new.as_ref() != Some(&plain) => {
                     changes.replace(path, old, new);
                 }
                 _ => {}
             }
         }
-        let generated = self.generated.into_iter().map(|(path, text)| (path, marked(text)));
+        let generated = self.generated.into_iter().map(|(path, text)| (path.clone(), mark(&path) + &text));
         generated.chain(self.seeds).try_for_each(|(path, text)| changes.create(path, text))?;
         Ok(changes)
     }
@@ -138,8 +134,12 @@ impl Files {
     }
 }
 
-fn marked(text: String) -> String {
-    format!("{MARK}\n{text}")
+/// The first line of a generated file. It has the path, so that a copy which the user makes is theirs.
+fn mark(path: &Path) -> String {
+    format!(
+        "# `cargo operator generate` writes {}, and will overwrite any edit.\n",
+        path.display().to_string().escape_debug()
+    )
 }
 
 /// The name of the file for `object`, as kubebuilder has it.

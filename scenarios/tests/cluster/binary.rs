@@ -125,3 +125,91 @@ async fn a_second_signal_exits_at_once_and_leaves_the_lock_to_expire() {
     assert_eq!(subject.exited().await.code(), Some(1));
     assert_ne!(site.holder("subject").await, "");
 }
+
+fn deployed(flags: &[&str], variables: &[(&str, &str)]) -> Vec<Value> {
+    let (code, yaml) = outcome(&[&["manifests", "--image", "a:1"], flags].concat(), variables);
+    assert_eq!(code, Some(0), "{yaml}");
+    manifests::parse(&yaml, "the output").unwrap()
+}
+
+#[test]
+fn the_deployment_gets_the_flags_that_the_roles_were_made_for() {
+    let variables = [("WATCH_NAMESPACE", "a,b"), ("RUST_LOG", "trace"), ("METRICS_BIND_ADDRESS", ":1")];
+    let flags = [
+        "--namespace=own",
+        "--leader-elect-resource-name=lock",
+        "--context=x",
+        "--",
+        "--scribble",
+        "$(HOME)",
+    ];
+    let objects = deployed(&flags, &variables);
+    let titles = objects.iter().skip(3).map(|object| {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        format!("{} {}/{}", text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
+    });
+    let expected = [
+        "ServiceAccount own/subject",
+        "ClusterRole /own:subject",
+        "Role a/own:subject",
+        "Role b/own:subject",
+        "Role own/subject",
+        "Deployment own/subject",
+        "PodDisruptionBudget own/subject",
+    ];
+    assert_eq!(Vec::from_iter(titles.filter(|title| !title.contains("Binding"))), expected);
+    assert_eq!(
+        objects[0]["metadata"],
+        json!({"name": "own"}),
+        "a namespace that is chosen keeps its own policy"
+    );
+    let spec = &objects[objects.len() - 2]["spec"];
+    let arguments = "--watch-namespace=a --watch-namespace=b --leader-elect-resource-name=lock --metrics-bind-address=:8080 \
+        --health-probe-bind-address=:8081 --scribble $$(HOME)";
+    assert_eq!(spec["template"]["spec"]["containers"][0]["args"], Value::from_iter(arguments.split(' ')));
+    assert_eq!(spec["replicas"], 2);
+}
+
+#[test]
+fn with_no_election_there_is_never_a_second_replica() {
+    let objects = deployed(&["--leader-elect=false"], &[]);
+    let spec = &objects.last().unwrap()["spec"];
+    assert_eq!(json!([spec["replicas"], spec["strategy"]]), json!([1, {"type": "Recreate"}]));
+    assert!(!json!(objects).to_string().contains("leases"));
+}
+
+#[test]
+fn manifests_that_would_not_work_are_refused() {
+    let cases: [(&[&str], &str); 4] = [
+        (&[], "--image"),
+        (&["--image", "a b"], "Write an image as in"),
+        (&["--image", "a", "--", "--scrible=x"], "no flag --scrible"),
+        (&["--image", "a", "--", "--watch-namespace", "x"], "put --watch-namespace before"),
+    ];
+    for (flags, reason) in cases {
+        let (code, said) = outcome(&[&["manifests"], flags].concat(), &[]);
+        assert!(code == Some(2) && said.contains(reason), "{flags:?} gave: {said}");
+    }
+}
+
+#[test]
+fn describe_says_what_each_controller_reads_and_writes() {
+    let describe = |format| outcome(&["describe", "--format", format], &[]).1;
+    let lines = [
+        "controller subject\n  hooks   on_init\n          reconcile Widget\n",
+        "  writes  Widget: patch status\n",
+    ];
+    assert!(lines.iter().all(|line| describe("text").contains(line)), "{}", describe("text"));
+    let outline: Value = serde_json::from_str(&describe("json")).unwrap();
+    let (reads, writes) = (&outline["controllers"][0]["reads"], &outline["controllers"][0]["writes"]);
+    assert_eq!(
+        reads[0],
+        json!({"kind": "Widget", "resource": "widgets.test.example.com", "verbs": ["get", "list", "watch"]})
+    );
+    assert_eq!(
+        writes[1],
+        json!({"kind": "ConfigMap", "resource": "configmaps", "verbs": ["create", "patch", "delete"]})
+    );
+    let graph = "flowchart LR\n  c0[[\"subject\"]]\n  k0([\"Widget\"])\n  k0 ==>|\"reconcile\"| c0\n";
+    assert!(describe("mermaid").starts_with(graph), "{}", describe("mermaid"));
+}

@@ -39,7 +39,7 @@ async fn no_fault_repeats_moves_or_leaks_an_address() -> Result {
             cluster.settle().await?;
             cluster.delete::<Claim>(name).await?;
         }
-        Ok(cluster.wait_until_gone::<Pool>("office").await?)
+        cluster.wait_until_gone::<Pool>("office").await
     };
     let coverage =
         Sweep::new(ipam::operator).run(addresses_are_unique_and_fixed_and_have_their_pool, scenario).await?;

@@ -1,0 +1,102 @@
+//! `add controller`, in projects that their users have edited.
+
+use std::fs;
+
+use crate::support::*;
+
+fn add(project: &Project, flags: &[&str]) -> std::process::Command {
+    project.cli(&[&["add", "controller", "--kind"], flags].concat())
+}
+
+#[tokio::test]
+async fn what_is_added_to_an_edited_project_passes_its_checks_and_runs() {
+    let project = Project::new("grown-shop", &["--kind", "Backup"]).await;
+    fs::rename(project.folder.join("src/api/mod.rs"), project.folder.join("src/api.rs")).unwrap();
+    project.edit("src/api.rs", "mod backup;", "mod backup; // Größe");
+    project.edit("src/lib.rs", "    Operator::new", "    let plain = Operator::new");
+    project.edit("src/lib.rs", "BackupController>()", "BackupController>();\n    plain.warm_standby(false)");
+
+    let additions: [&[&str]; 6] = [
+        &["Type", "--init"],
+        &["Policy", "--aggregate", "--group", "rules.example.com"],
+        &["Deployment"],
+        &["Node", "--init"],
+        &["ConfigMap", "--aggregate", "--init"],
+        &["Backup", "--aggregate"],
+    ];
+    for flags in additions {
+        succeeds(add(&project, flags)).await;
+    }
+    assert_eq!(project.check().await.len(), 11);
+    assert_has(&project.read("src/api.rs"), &["mod backup; // Größe\n"]);
+    project.edit(
+        "samples/backup.yaml",
+        "name: first",
+        "name: first\n  labels: {app.kubernetes.io/name: till}",
+    );
+    let shown = succeeds(project.cli(&["dev", "--once"])).await;
+    assert_has(
+        &shown,
+        &["first 1 first-type True", "first policies True", "till of backups-by-application: 1"],
+    );
+}
+
+#[tokio::test]
+async fn it_only_inserts_into_a_file_that_is_not_formatted() {
+    let project = Project::new("shop", &["--kind", "Backup"]).await;
+    let library = "\u{feff}// Operator::new(\"é\")\r\npub mod api;\r\nmod controllers { mod backup; }\r\nmod wiring;\r\n";
+    let wiring = "pub fn make()->Operator{\n\toperator_core::Operator::new(NAME)\n\t\t.controller::<B>()\n\t\t.given(1)}\n\
+        #[cfg(test)] fn other() { Operator::new(\"test\"); }\n";
+    project.write("src/lib.rs", library);
+    project.write("src/wiring.rs", wiring);
+    assert_has(&succeeds(add(&project, &["Report"])).await, &["It has no test"]);
+    let declared = "mod backup; \r\nmod report;\r\npub use self::report::ReportController;\r\n}";
+    assert_eq!(project.read("src/lib.rs"), library.replace("mod backup; }", declared));
+    let wired = wiring
+        .replace("(NAME)", "(NAME).crd::<crate::api::Report>()")
+        .replace("<B>()", "<B>()\n\t\t.controller::<crate::controllers::ReportController>()");
+    assert_eq!(project.read("src/wiring.rs"), wired);
+}
+
+#[tokio::test]
+async fn where_a_line_has_no_place_it_changes_nothing_and_says_what_to_add() {
+    let project = Project::new("shop", &["--kind", "Backup"]).await;
+    project.edit("src/lib.rs", "Operator::new(\"shop\")", "elsewhere::base()");
+    project.edit("Cargo.toml", "schemars = \"1\"\n", "");
+    let before = project.files();
+    let lines = [".crd::<crate::api::Report>()", ".controller::<crate::controllers::ReportController>()"];
+    fails(
+        add(&project, &["Report"]),
+        &["nothing was changed", lines[0], lines[1], "a dependency on schemars"],
+    )
+    .await;
+    assert_eq!(project.files(), before);
+
+    project.edit("src/lib.rs", "elsewhere::base()", &format!("elsewhere::base(){}", lines.concat()));
+    project.edit("Cargo.toml", "serde =", "schemars = \"1\"\nserde =");
+    let wired = project.read("src/lib.rs");
+    assert_has(&succeeds(add(&project, &["Report"])).await, &["created src/controllers/report.rs"]);
+    assert_eq!(project.read("src/lib.rs"), wired);
+}
+
+#[tokio::test]
+async fn it_overwrites_nothing_and_refuses_what_would_not_work() {
+    let project = Project::new("shop", &["--kind", "Backup"]).await;
+    project.write("tests/report.rs", "// mine\n");
+    let before = project.files();
+    let cases: [(&[&str], &str); 6] = [
+        (&["Report"], "tests/report.rs is there already"),
+        (&["Backup"], "has a `BackupController` already"),
+        (&["BackupStatus"], "src/api/backup.rs has a `BackupStatus` already"),
+        (&["Backups"], "could not tell Backups from Backup"),
+        (&["Event"], "woken by its own"),
+        (&["Pod", "--plural", "pods"], "for a new kind"),
+    ];
+    for (flags, reason) in cases {
+        fails(add(&project, flags), &[reason]).await;
+    }
+    assert_eq!(project.files(), before);
+
+    project.write("src/api/backup.rs", "\n\nstruct {");
+    fails(add(&project, &["Invoice"]), &["src/api/backup.rs, line 3, is not valid Rust"]).await;
+}

@@ -1,0 +1,9 @@
+//! `cargo operator`, and the subcommands of the operators that it builds.
+
+mod support;
+
+mod add;
+mod deploy;
+mod dev;
+mod generate;
+mod new;

@@ -1,0 +1,170 @@
+//! Running the CLI, cargo and kubectl, and the projects to run them in.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use operator_testing::{Cluster, programs::Program};
+use tempfile::TempDir;
+
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// Its builds share the dependencies that are built already. The user's kubeconfig would fail any run that read it.
+pub fn command(program: impl AsRef<std::ffi::OsStr>, folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(folder).env("KUBECONFIG", checkout().join("Cargo.toml"));
+    command.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
+    // Build scripts watch these.
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        command.env_remove(name);
+    }
+    command
+}
+
+pub fn cli(folder: &Path, arguments: &[&str]) -> Command {
+    command(env!("CARGO_BIN_EXE_cargo-operator"), folder, &[&["operator"], arguments].concat())
+}
+
+/// What a program printed, and what it said on standard error.
+pub struct Outcome {
+    pub is_success: bool,
+    pub printed: String,
+    pub said: String,
+}
+
+/// The test's own thread must stay free, since a cluster's proxy runs on it.
+pub async fn run(mut command: Command, input: &str) -> Outcome {
+    let input = input.to_owned();
+    let finish = move || {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        child.wait_with_output().unwrap()
+    };
+    let output = tokio::task::spawn_blocking(finish).await.unwrap();
+    let [printed, said] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome { is_success: output.status.success(), printed, said }
+}
+
+/// Returns what it printed.
+pub async fn succeeds(command: Command) -> String {
+    let title = format!("{:?}", Vec::from_iter(command.get_args()));
+    let Outcome { is_success, printed, said } = run(command, "").await;
+    assert!(is_success, "{title} failed:\n{printed}\n{said}");
+    printed
+}
+
+pub async fn fails(command: Command, parts: &[&str]) {
+    let title = format!("{:?}", Vec::from_iter(command.get_args()));
+    let Outcome { is_success, printed, said } = run(command, "").await;
+    assert!(!is_success, "{title} did not fail:\n{printed}\n{said}");
+    assert_has(&(printed + &said), parts);
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    let squeezed = Vec::from_iter(text.split(' ').filter(|word| !word.is_empty())).join(" ");
+    for part in parts {
+        assert!(squeezed.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+pub async fn tool(program: Program, cluster: &Cluster, arguments: &[&str]) -> Command {
+    let mut command = command(program.find().await.unwrap(), cluster.folder(), arguments);
+    command.env("KUBECONFIG", cluster.kubeconfig()).env("HOME", cluster.folder());
+    command
+}
+
+/// A warning, as for a pod that is not restricted, counts as a refusal.
+pub async fn apply(cluster: &Cluster, yaml: &str, flags: &[&str]) {
+    let arguments = [
+        "apply",
+        "--server-side",
+        "--force-conflicts",
+        "--validate=strict",
+        "--warnings-as-errors",
+        "-f",
+        "-",
+    ];
+    let outcome = run(tool(Program::KUBECTL, cluster, &[&arguments, flags].concat()).await, yaml).await;
+    assert!(outcome.is_success, "{}", outcome.said);
+}
+
+/// Builds the binary of the package `name`, which `folder` or its workspace has.
+pub async fn build(folder: &Path, name: &str) -> PathBuf {
+    let messages =
+        succeeds(command(env!("CARGO"), folder, &["build", "--package", name, "--message-format=json"]))
+            .await;
+    let messages = messages.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).next_back().unwrap()
+}
+
+/// What `new` makes, outside the checkout. Each test gives its own a name of its own, since they share a target folder.
+pub struct Project {
+    pub folder: PathBuf,
+    _parent: TempDir,
+}
+
+impl Project {
+    pub async fn new(name: &str, flags: &[&str]) -> Self {
+        let (parent, path) = (tempfile::tempdir().unwrap(), checkout().to_str().unwrap());
+        succeeds(cli(
+            parent.path(),
+            &[&["new", name, "--group", "shop.example.com", "--path", path], flags].concat(),
+        ))
+        .await;
+        Self::made_in(parent, name)
+    }
+
+    /// It gets the versions that are built already.
+    pub fn made_in(parent: TempDir, name: &str) -> Self {
+        let folder = parent.path().join(name);
+        fs::copy(checkout().join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
+        Self { folder, _parent: parent }
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Command {
+        cli(&self.folder, arguments)
+    }
+
+    /// What its own CI would run. Returns the names of the tests that passed.
+    pub async fn check(&self) -> Vec<String> {
+        let cargo =
+            async |arguments: &[&str]| succeeds(command(env!("CARGO"), &self.folder, arguments)).await;
+        cargo(&["fmt", "--check"]).await;
+        cargo(&["clippy", "--all-targets", "--", "-D", "warnings"]).await;
+        let results = cargo(&["test"]).await;
+        results
+            .lines()
+            .filter_map(|line| Some(line.strip_prefix("test ")?.strip_suffix(" ... ok")?.to_owned()))
+            .collect()
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.folder.join(file)).unwrap()
+    }
+
+    pub fn write(&self, file: &str, text: &str) {
+        fs::create_dir_all(self.folder.join(file).parent().unwrap()).unwrap();
+        fs::write(self.folder.join(file), text).unwrap();
+    }
+
+    #[track_caller]
+    pub fn edit(&self, file: &str, old: &str, new: &str) {
+        assert!(self.read(file).contains(old), "{file} has no {old:?}");
+        self.write(file, &self.read(file).replacen(old, new, 1));
+    }
+
+    pub fn files(&self) -> BTreeMap<PathBuf, Vec<u8>> {
+        let entries = walkdir::WalkDir::new(&self.folder).into_iter().map(Result::unwrap);
+        entries.map(|entry| (entry.path().to_owned(), fs::read(entry.path()).unwrap_or_default())).collect()
+    }
+}
