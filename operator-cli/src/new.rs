@@ -26,7 +26,7 @@ pub(crate) struct Settings {
     folder: PathBuf,
 
     /// The API group of the kind, which is a domain of yours such as shop.example.com
-    #[arg(long, value_parser = names::group)]
+    #[arg(long, value_parser = names::own_group)]
     group: String,
 
     #[command(flatten)]

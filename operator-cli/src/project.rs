@@ -76,7 +76,10 @@ impl Project {
     pub(crate) async fn build(&self) -> Result<Executable> {
         let mut cargo = tokio::process::Command::new(cargo());
         cargo.args(["build", "--message-format=json-render-diagnostics", "--bin", &self.binary]);
-        cargo.arg("--manifest-path").arg(&self.package.manifest_path).args(["--package", &self.package.name]);
+        cargo
+            .arg("--manifest-path")
+            .arg(&self.package.manifest_path)
+            .args(["--package", &self.package.id.repr]);
         // `cargo run` describes this program in variables that build scripts watch, so that every
         // other build would start from scratch.
         for (name, _) in std::env::vars_os() {
@@ -111,15 +114,15 @@ impl Executable {
         Ok(operator_testing::manifests::parse(&self.output(arguments).await?, &origin)?)
     }
 
-    /// What a subcommand prints, whatever flags this shell's variables would set.
+    /// What a subcommand prints, without those variables of this shell that would change the roles.
     pub(crate) async fn output(&self, arguments: &[&str]) -> Result<String> {
-        let finds_libraries =
-            |name: &OsString| name.to_str().is_some_and(|name| name.ends_with("PATH") || name == "HOME");
         let mut command = tokio::process::Command::new(&self.0);
-        command
-            .args(arguments)
-            .env_clear()
-            .envs(std::env::vars_os().filter(|(name, _)| finds_libraries(name)));
+        command.args(arguments).env_remove("POD_NAMESPACE").env_remove("WATCH_NAMESPACE");
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("LEADER_ELECT"))
+        {
+            command.env_remove(name);
+        }
         let (name, output) =
             (self.0.file_name().unwrap_or_default().display(), command.kill_on_drop(true).output().await);
         let output = output.with_context(|| format!("cannot run {}", self.0.display()))?;

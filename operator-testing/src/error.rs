@@ -45,6 +45,9 @@ pub(crate) fn plainly(error: kube::Error) -> String {
         kube::Error::Api(status) if status.message.starts_with("namespaces \"") && status.code == 404 => {
             format!("{}. Apply that Namespace too", status.message)
         }
+        kube::Error::Api(status) if status.message.contains("expected string, got") => {
+            format!("{}. In YAML, put quotes around a text such as `no` or `1.0`", status.message)
+        }
         kube::Error::Api(status) => status.message,
         error => error.to_string(),
     }

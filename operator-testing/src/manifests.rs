@@ -38,7 +38,9 @@ fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
         let items = match document {
             Value::Null => Vec::new(),
             Value::Array(items) => items,
-            Value::Object(_) if document["kind"] == "List" => {
+            Value::Object(_)
+                if document["kind"] == "List" && !text_at(&document, "/apiVersion").contains('/') =>
+            {
                 document["items"].as_array().cloned().unwrap_or_default()
             }
             object => vec![object],

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
@@ -71,11 +72,28 @@ impl Objects {
                 text_at(version, "/name"),
                 text_at(crd, "/spec/names/kind"),
             );
-            if poll(PATIENCE, async || self.discover(&kind).await.ok()).await.is_none() {
-                self.discover(&kind).await?;
+            let outcome = async || match self.discover(&kind).await {
+                Ok(_) => Some(Ok(())),
+                Err(_) => self.refusal_of_names(text_at(crd, "/metadata/name")).await.map(Err),
+            };
+            match poll(PATIENCE, outcome).await {
+                Some(outcome) => outcome?,
+                None => drop(self.discover(&kind).await?),
             }
         }
         Ok(())
+    }
+
+    /// The server takes a CRD whose names clash with another's, and never serves it.
+    async fn refusal_of_names(&self, name: &str) -> Option<Error> {
+        let crd = Api::<CustomResourceDefinition>::all(self.client.clone()).get(name).await.ok()?;
+        let mut conditions = crd.status?.conditions?.into_iter();
+        let refusal =
+            conditions.find(|condition| condition.type_ == "NamesAccepted" && condition.status == "False")?;
+        Some(Error(format!(
+            "the CRD {name} is not served: {}. Rename the kind or its plural",
+            refusal.message?
+        )))
     }
 
     async fn discover(&self, gvk: &GroupVersionKind) -> Result<(ApiResource, Scope)> {

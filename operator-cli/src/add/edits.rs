@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use syn::{Item, Visibility, spanned::Spanned};
 
-use super::survey::{Module, Survey};
+use super::survey::{Module, Survey, imports, is_for_tests};
 use crate::{changes::Changes, scaffold::rustfmt};
 
 /// An offset in a file, and the text that goes there.
@@ -42,6 +42,11 @@ impl<'a> Edits<'a> {
             _ if root.file != Path::new("src/lib.rs") => {
                 self.unplaced.push("the library, in src/lib.rs".into())
             }
+            None if root.items.iter().any(|item| imports(item, parent)) => {
+                self.unplaced.push(format!(
+                    "in src/lib.rs, a module `{parent}`, and another name for the `use` that has that one"
+                ));
+            }
             None => {
                 self.add_item(
                     root,
@@ -72,7 +77,8 @@ impl<'a> Edits<'a> {
     /// Adds `.method::<parent::name>()` to the calls that make the operator, after the last of its like.
     pub(super) fn register(&mut self, method: &str, parent: &str, name: &str) {
         let Survey { modules, chains, registered, library, .. } = self.survey;
-        if registered.iter().any(|(called, with)| called == method && with == name) {
+        let is_it = |path: &[String]| path == [name] || path.ends_with(&[parent.into(), name.into()]);
+        if registered.iter().any(|(called, with)| called == method && is_it(with)) {
             return;
         }
         let in_library = Vec::from_iter(chains.iter().filter(|chain| modules[chain.module].path.is_some()));
@@ -127,14 +133,28 @@ impl<'a> Edits<'a> {
         if module.items.iter().any(|item| text_of(item).ends_with(&squeezed(line))) {
             return;
         }
-        let after_last = module.items.iter().rfind(|item| is_like(item)).and_then(|item| {
-            let end = item.span().byte_range().end;
-            let rest = module.text[end..module.end].split(['\r', '\n']).next()?;
-            let indentation = indentation_of(module.text[..end].rsplit('\n').next()?);
-            let ends_line = rest.trim().is_empty() || rest.trim_start().starts_with("//");
-            Some((if ends_line { end + rest.len() } else { end }, format!("\n{indentation}{line}")))
+        let after_last = module
+            .items
+            .iter()
+            .rfind(|item| is_like(item) && !matches!(item, Item::Mod(item) if is_for_tests(&item.attrs)))
+            .and_then(|item| {
+                let end = item.span().byte_range().end;
+                let rest = module.text[end..module.end].split(['\r', '\n']).next()?;
+                let indentation = indentation_of(module.text[..end].rsplit('\n').next()?);
+                let ends_line = rest.trim().is_empty() || rest.trim_start().starts_with("//");
+                Some((if ends_line { end + rest.len() } else { end }, format!("\n{indentation}{line}")))
+            });
+        let (offset, text) = after_last.unwrap_or_else(|| {
+            // clippy wants nothing after the tests.
+            match module
+                .items
+                .iter()
+                .find(|item| matches!(item, Item::Mod(item) if is_for_tests(&item.attrs)))
+            {
+                Some(tests) => (tests.span().byte_range().start, format!("{line}\n\n")),
+                None => (module.end, format!("\n{line}\n")),
+            }
         });
-        let (offset, text) = after_last.unwrap_or_else(|| (module.end, format!("\n{line}\n")));
         self.insert(module, offset, text);
     }
 

@@ -7,7 +7,7 @@ mod survey;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
 use self::{edits::Edits, survey::Survey};
@@ -21,7 +21,7 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Addition {
-    /// Add a controller for a new kind, a built-in one, or one that the project has
+    /// Add a controller for a new kind, a built-in one, another project's, or one that this project has
     Controller {
         #[command(flatten)]
         shape: Shape,
@@ -30,19 +30,37 @@ pub(crate) enum Addition {
         #[arg(long, value_parser = names::group)]
         group: Option<String>,
 
+        /// The kind is a custom one whose CRD another project installs
+        #[arg(long, requires = "group")]
+        external: bool,
+
         #[command(flatten)]
         project: project::Choice,
     },
 }
 
-pub(crate) fn run(Addition::Controller { shape, group, project }: &Addition) -> Result<()> {
+pub(crate) fn run(Addition::Controller { shape, group, external, project }: &Addition) -> Result<()> {
     let project = Project::find(project)?;
     let survey = Survey::of(&project)?;
-    let subject = subject_of(shape, group.as_deref(), &survey, &project)?;
-    let is_new = matches!(subject, Subject::New { .. });
+    let subject = subject_of(shape, group.as_deref(), *external, &survey, &project)?;
+    let is_new = matches!(subject, Subject::New { .. } | Subject::Existing { external: Some(_), .. });
     for name in [shape.controller()].into_iter().chain(shape.types().into_iter().filter(|_| is_new)) {
         if let Some(file) = survey.file_that_defines(&name) {
-            bail!("{} has a `{name}` already. Rename that, or choose another kind", file.display());
+            let remedy =
+                if name == shape.controller() { "Pass --controller-name" } else { "Choose another kind" };
+            bail!("{} has a `{name}` already. {remedy}", file.display());
+        }
+    }
+
+    let modules = [("controllers", shape.controller_module())]
+        .into_iter()
+        .chain(is_new.then(|| ("api", shape.api_module())));
+    for (parent, module) in modules {
+        if let Some(file) = survey.file_of([parent, &module]) {
+            bail!(
+                "there is a module {parent}::{module} already, in {}. Rename that, or choose another kind",
+                file.display()
+            );
         }
     }
 
@@ -52,6 +70,8 @@ pub(crate) fn run(Addition::Controller { shape, group, project }: &Addition) -> 
     let [api_lines, controller_lines] = shape.declarations();
     if is_new {
         edits.declare("api", &api_lines);
+    }
+    if matches!(subject, Subject::New { .. }) {
         edits.register("crd", "api", &shape.kind);
     }
     edits.declare("controllers", &controller_lines);
@@ -69,6 +89,15 @@ pub(crate) fn run(Addition::Controller { shape, group, project }: &Addition) -> 
     edits.add_to(&mut changes, project.folder())?;
     changes.apply()?;
     print(&changes.list(["created", "changed", "removed"]));
+    match &subject {
+        Subject::New { group } if survey.kinds.iter().all(|own| own.group != *group) => {
+            print(&format!(
+                "The CRD in {group} is now this operator's to install. For another project's, there is --external."
+            ));
+        }
+        Subject::Existing { external: Some(_), .. } => print("For `dev`, put its CRD among the samples."),
+        Subject::New { .. } | Subject::Existing { .. } => {}
+    }
     if !has_test {
         print(&format!(
             "It has no test. One takes a `pub fn operator()` in src/lib.rs, and a sample of {} to start from.",
@@ -81,8 +110,14 @@ pub(crate) fn run(Addition::Controller { shape, group, project }: &Addition) -> 
     Ok(())
 }
 
-/// A kind of the project's goes before a built-in one. With a `group`, it is never a built-in one.
-fn subject_of(shape: &Shape, group: Option<&str>, survey: &Survey, project: &Project) -> Result<Subject> {
+/// A kind of the project's goes before a built-in one, unless `group` decides.
+fn subject_of(
+    shape: &Shape,
+    group: Option<&str>,
+    is_external: bool,
+    survey: &Survey,
+    project: &Project,
+) -> Result<Subject> {
     let kind = &shape.kind;
     let metadata = json!({"name": "example"});
     let own =
@@ -95,17 +130,25 @@ fn subject_of(shape: &Shape, group: Option<&str>, survey: &Survey, project: &Pro
             .path
             .clone()
             .with_context(|| format!("{kind} is declared in a binary. Move it into the library"))?;
-        Subject::Existing { import, plural: own.plural.clone().unwrap_or_else(|| plural::of(kind)), example }
-    } else if let Some(built_in) = BuiltIn::named(kind).filter(|_| group.is_none()) {
+        Subject::Existing {
+            import,
+            plural: own.plural.clone().unwrap_or_else(|| plural::of(kind)),
+            example,
+            external: None,
+        }
+    } else if let Some(built_in) =
+        BuiltIn::named(kind).filter(|built_in| group.is_none_or(|group| built_in.is_in(group)))
+    {
         ensure!(
             kind != "Event",
-            "a controller of Events would be woken by its own. For a new kind of that name, pass --group"
+            "a controller of Events would be woken by its own. For a new kind of that name, pass a --group of yours"
         );
         let example = json!({"apiVersion": built_in.api_version, "kind": kind, "metadata": metadata});
         Subject::Existing {
             import: built_in.rust_path(),
             plural: built_in.plural.into(),
             example: Some(example),
+            external: None,
         }
     } else {
         let groups = Vec::from_iter(BTreeSet::from_iter(survey.kinds.iter().map(|own| own.group.as_str())));
@@ -119,14 +162,35 @@ fn subject_of(shape: &Shape, group: Option<&str>, survey: &Survey, project: &Pro
             }
         };
         let plural = shape.plural.clone().unwrap_or_else(|| plural::of(kind));
-        let clashes = |own: &&survey::OwnKind| {
-            own.group == group
-                && (own.name.eq_ignore_ascii_case(kind)
-                    || own.plural.clone().unwrap_or_else(|| plural::of(&own.name)) == plural)
-        };
-        if let Some(own) = survey.kinds.iter().find(clashes) {
-            bail!(
-                "Kubernetes could not tell {kind} from {}, which the project has. Choose another kind",
+        if is_external {
+            ensure!(
+                group.contains('.'),
+                "there is no built-in {kind} in {group}, and the group of a custom kind has a dot. Check both"
+            );
+            let example = json!({"apiVersion": format!("{group}/{}", shape.version()), "kind": kind, "metadata": metadata, "spec": {}});
+            return Ok(Subject::Existing {
+                import: format!("crate::api::{kind}"),
+                plural,
+                example: Some(example),
+                external: Some(group.into()),
+            });
+        }
+        names::own_group(group).map_err(|reason| {
+            anyhow!("a new kind cannot be in {group}: {reason}. For another project's kind, pass --external")
+        })?;
+        for own in survey.kinds.iter().filter(|own| own.group == group) {
+            let is_like = |one: &str, other: &str| {
+                one.eq_ignore_ascii_case(other) || one.strip_suffix("List") == Some(other)
+            };
+            ensure!(
+                !is_like(kind, &own.name) && !is_like(&own.name, kind),
+                "Kubernetes could not tell {kind} from {}, or from a list of those. Choose another kind",
+                own.name
+            );
+            let is_taken = own.plural.clone().unwrap_or_else(|| plural::of(&own.name)) == plural;
+            ensure!(
+                !is_taken,
+                "{} has the plural {plural} already. Choose another kind, or pass --plural",
                 own.name
             );
         }

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use syn::{
-    Attribute, Expr, ExprMethodCall, GenericArgument, Item, Meta, Token, Type, UseTree, Visibility,
+    Attribute, Expr, ExprMethodCall, GenericArgument, Item, Meta, ReturnType, Token, Type, UseTree,
+    Visibility,
     punctuated::Punctuated,
     spanned::Spanned,
     visit::{self, Visit},
@@ -21,8 +22,8 @@ pub(super) struct Survey {
     pub(super) modules: Vec<Module>,
     pub(super) kinds: Vec<OwnKind>,
     pub(super) chains: Vec<Chain>,
-    /// Each `.method::<Type>()` anywhere, by the last word of the type.
-    pub(super) registered: Vec<(String, String)>,
+    /// Each `.method::<Type>()` anywhere, with the words of the type's path.
+    pub(super) registered: Vec<(String, Vec<String>)>,
 }
 
 /// A file of the project, or a `mod name { ... }` inside one.
@@ -77,7 +78,9 @@ impl Survey {
         let is_operator_function = |item: &Item| {
             matches!(item, Item::Fn(function) if function.sig.ident == "operator"
                 && matches!(function.vis, Visibility::Public(_))
-                && function.sig.inputs.is_empty())
+                && function.sig.inputs.is_empty()
+                && function.sig.asyncness.is_none()
+                && matches!(&function.sig.output, ReturnType::Type(_, output) if names_of(output).last().is_some_and(|last| last == "Operator")))
         };
         Ok(Self {
             library: library.name.replace('-', "_"),
@@ -91,6 +94,12 @@ impl Survey {
             registered: calls.registered,
             modules,
         })
+    }
+
+    /// Where the library's module with that path is, if it has one.
+    pub(super) fn file_of(&self, path: [&str; 2]) -> Option<&Path> {
+        let is_it = |module: &&Module| module.end > 0 && module.path.as_ref().is_some_and(|own| *own == path);
+        self.modules.iter().find(is_it).map(|module| module.file.as_path())
     }
 
     pub(super) fn file_that_defines(&self, name: &str) -> Option<&Path> {
@@ -161,7 +170,26 @@ fn read_module(root: &Path, module: Module, folder: &Path, found: &mut Vec<Modul
     Ok(())
 }
 
-fn is_for_tests(attributes: &[Attribute]) -> bool {
+fn names_of(named: &Type) -> Vec<String> {
+    let Type::Path(named) = named else { return Vec::new() };
+    named.path.segments.iter().map(|segment| segment.ident.to_string()).collect()
+}
+
+/// Whether `item` is a `use` that gives something that name.
+pub(super) fn imports(item: &Item, name: &str) -> bool {
+    fn has(tree: &UseTree, name: &str) -> bool {
+        match tree {
+            UseTree::Path(path) => has(&path.tree, name),
+            UseTree::Group(group) => group.items.iter().any(|tree| has(tree, name)),
+            UseTree::Name(leaf) => leaf.ident == name,
+            UseTree::Rename(leaf) => leaf.rename == name,
+            UseTree::Glob(_) => false,
+        }
+    }
+    matches!(item, Item::Use(item) if has(&item.tree, name))
+}
+
+pub(super) fn is_for_tests(attributes: &[Attribute]) -> bool {
     attributes.iter().any(|attribute| {
         attribute
             .meta
@@ -178,16 +206,21 @@ fn kinds_in<'a>(module: &'a Module, all: &'a [Module]) -> impl Iterator<Item = O
             _ => return None,
         };
         let name = kube_option(attributes, "kind")?;
+        let type_name = kube_option(attributes, "root").unwrap_or_else(|| name.clone());
         let path = module.path.as_ref().map(|path| {
             // The highest module that passes it on.
             let exports = |depth: &usize| {
-                let holder = all.iter().find(|holder| holder.path.as_deref() == path.get(..*depth));
+                let (holder, inner) =
+                    (all.iter().find(|holder| holder.path.as_deref() == path.get(..*depth)), &path[*depth..]);
                 holder.is_some_and(|holder| {
-                    holder.items.iter().any(|item| re_exports(item, &path[*depth], &name))
+                    holder
+                        .items
+                        .iter()
+                        .any(|item| inner.iter().any(|from| re_exports(item, from, &type_name)))
                 })
             };
-            let depth = (0..path.len()).rev().take_while(exports).last().unwrap_or(path.len());
-            [&["crate".to_owned()], &path[..depth], std::slice::from_ref(&name)].concat().join("::")
+            let depth = (0..path.len()).find(exports).unwrap_or(path.len());
+            [&["crate".to_owned()], &path[..depth], std::slice::from_ref(&type_name)].concat().join("::")
         });
         Some(OwnKind {
             group: kube_option(attributes, "group")?,
@@ -228,7 +261,7 @@ fn re_exports(item: &Item, child: &str, name: &str) -> bool {
 struct Calls {
     module: usize,
     chains: Vec<Chain>,
-    registered: Vec<(String, String)>,
+    registered: Vec<(String, Vec<String>)>,
 }
 
 impl Visit<'_> for Calls {
@@ -242,11 +275,8 @@ impl Visit<'_> for Calls {
     fn visit_expr_method_call(&mut self, call: &ExprMethodCall) {
         visit::visit_expr_method_call(self, call);
         let (method, receiver_end) = (call.method.to_string(), call.receiver.span().byte_range().end);
-        if let Some(GenericArgument::Type(Type::Path(named))) =
-            call.turbofish.iter().flat_map(|fish| &fish.args).next()
-        {
-            self.registered
-                .extend(named.path.segments.last().map(|last| (method.clone(), last.ident.to_string())));
+        if let Some(GenericArgument::Type(named)) = call.turbofish.iter().flat_map(|fish| &fish.args).next() {
+            self.registered.push((method.clone(), names_of(named)));
         }
         let is_receiver = |chain: &&mut Chain| {
             chain.module == self.module && chain.calls.last().is_some_and(|(_, end)| *end == receiver_end)

@@ -104,6 +104,8 @@ impl<'a> Inputs<'a> {
             let update = async {
                 if is_source {
                     say("the source has changed");
+                    self.project = Project::find(&self.settings.project)?;
+                    self.source.include(Watched::source_of(&self.project));
                     session.replace_operator(&self.project.build().await?).await?;
                 }
                 // A sample that was refused may fit the new CRD.

@@ -103,7 +103,8 @@ impl<'a> Session<'a> {
     pub(super) async fn replace_operator(&mut self, executable: &Executable) -> Result<()> {
         let outline: Value = serde_json::from_str(&executable.output(&["describe", "--format=json"]).await?)?;
         let crds = executable.objects(&["crds"]).await?;
-        self.cluster.apply_all(crds.iter().filter(|crd| !self.crds.contains(crd))).await?;
+        let applied = self.cluster.apply_all(crds.iter().filter(|crd| !self.crds.contains(crd))).await;
+        applied.map_err(|error| anyhow!("{error}\nA CRD's scope and stored version cannot change. For that, start `dev` again, or delete the CRD"))?;
         self.crds = crds;
         self.stop_operator().await;
         say("starting the operator");

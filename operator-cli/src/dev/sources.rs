@@ -46,6 +46,13 @@ impl Watched {
         Self { stamps: stamps(&roots), roots }
     }
 
+    /// What it knew already stays as it was last seen, so that no change is lost.
+    pub(super) fn include(&mut self, more: Self) {
+        let is_new = |(path, _): &(PathBuf, _)| !self.roots.iter().any(|root| path.starts_with(root));
+        self.stamps.extend(Vec::from_iter(more.stamps.into_iter().filter(is_new)));
+        self.roots.extend(more.roots);
+    }
+
     /// Waits until they differ from the last time, and have stood still for a moment. It can be cancelled.
     pub(super) async fn changed(&mut self) {
         let mut last = self.stamps.clone();

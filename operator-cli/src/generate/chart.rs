@@ -11,10 +11,14 @@ use super::{
 };
 use crate::template::{render, template};
 
-const IMAGE: &str = r#""{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}{{ with .Values.image.digest }}@{{ . }}{{ end }}""#;
+/// YAML would make `1.1` of the tag `1.10`.
+const IMAGE: &str = concat!(
+    r#"{{ if kindIs "float64" .Values.image.tag }}{{ fail "put quotes around image.tag" }}{{ end }}"#,
+    r#""{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}{{ with .Values.image.digest }}@{{ . }}{{ end }}""#,
+);
 
-/// `objects` are in [the namespace that stands for the release's](super::holes::NAMESPACE).
-pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, image: &str) -> Result<()> {
+/// `objects` are in [the namespace that stands for the release's](super::holes::NAMESPACE). Returns the chart's folder.
+pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, image: &str) -> Result<String> {
     let deployment = objects
         .iter()
         .find(|object| object["kind"] == "Deployment")
@@ -68,7 +72,7 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
             },
         );
     }
-    Ok(())
+    Ok(folder)
 }
 
 fn open_deployment(spec: &mut Value, holes: &mut Holes) {

@@ -81,8 +81,8 @@ pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Resul
 
     let mut files = Files::default();
     kustomize::add(&mut files, &manifests(namespace.as_deref()).await?, &samples)?;
-    chart::add(&mut files, manifests(Some(holes::NAMESPACE)).await?, package, &image)?;
-    let changes = files.changes_under(root)?;
+    let chart = chart::add(&mut files, manifests(Some(holes::NAMESPACE)).await?, package, &image)?;
+    let changes = files.changes_under(root, &chart)?;
     if changes.is_empty() {
         print("config/ and the chart are current");
     } else if *check {
@@ -98,9 +98,9 @@ pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Resul
 }
 
 impl Files {
-    fn changes_under(mut self, root: &Path) -> Result<Changes> {
+    fn changes_under(mut self, root: &Path, chart: &str) -> Result<Changes> {
         let mut changes = Changes::under(root);
-        let found = ["config", "charts"]
+        let found = ["config", chart]
             .into_iter()
             .flat_map(|folder| walkdir::WalkDir::new(root.join(folder)).sort_by_file_name());
         for entry in found.flatten().filter(|entry| !entry.file_type().is_dir()) {

@@ -14,6 +14,12 @@ impl BuiltIn {
         KINDS.iter().find(|kind| kind.name == name)
     }
 
+    /// kubebuilder takes the first word of a group, and `core` for the one with no name.
+    pub(crate) fn is_in(&self, group: &str) -> bool {
+        let own = self.api_version.split_once('/').map_or("core", |(own, _)| own);
+        own == group || own.split('.').next() == Some(group)
+    }
+
     pub(crate) fn rust_path(&self) -> String {
         format!("k8s_openapi::{}::{}", self.module.replace(' ', ""), self.name)
     }

@@ -32,6 +32,10 @@ pub(crate) struct Shape {
     #[arg(long, value_parser = names::plural)]
     pub(crate) plural: Option<String>,
 
+    /// The name of the controller's struct [default: the kind's, with Controller or Aggregator after it]
+    #[arg(long, value_name = "NAME", value_parser = names::kind)]
+    pub(crate) controller_name: Option<String>,
+
     /// Reconcile many objects at once, with #[reconcile_all]
     #[arg(long)]
     pub(crate) aggregate: bool,
@@ -52,12 +56,19 @@ pub(crate) enum Subject {
         plural: String,
         /// An object for its test. Without one, there is no test.
         example: Option<Value>,
+        /// The API group, if another project installs its CRD and this one needs a type for it.
+        external: Option<String>,
     },
 }
 
 impl Shape {
     pub(crate) fn controller(&self) -> String {
-        format!("{}{}", self.kind, if self.aggregate { "Aggregator" } else { "Controller" })
+        let usual = || format!("{}{}", self.kind, if self.aggregate { "Aggregator" } else { "Controller" });
+        self.controller_name.clone().unwrap_or_else(usual)
+    }
+
+    pub(crate) fn version(&self) -> &str {
+        self.api_version.as_deref().unwrap_or("v1")
     }
 
     pub(crate) fn types(&self) -> [String; 3] {
@@ -69,7 +80,11 @@ impl Shape {
     }
 
     pub(crate) fn controller_module(&self) -> String {
-        if self.aggregate { names::module(&self.controller()) } else { self.api_module() }
+        if self.aggregate || self.controller_name.is_some() {
+            names::module(&self.controller())
+        } else {
+            self.api_module()
+        }
     }
 
     /// The lines that declare the module of the new kind, and those for the controller's.
@@ -94,28 +109,29 @@ impl Shape {
         let (controller, test) = (format!("src/controllers/{module}.rs"), format!("tests/{module}.rs"));
         let mut values = json!({
             "kind": self.kind, "singular": self.kind.to_lowercase(), "controller": self.controller(),
-            "library": library, "aggregate": self.aggregate, "init": self.init,
+            "version": self.version(), "library": library, "aggregate": self.aggregate, "init": self.init,
         });
         let (mut templates, test_template) = match subject {
             Subject::New { group } => {
                 values["group"] = json!(group);
                 // `On` and `Null` need quotes.
                 values["kind_in_yaml"] = json!(serde_saphyr::to_string(&self.kind)?.trim());
-                values["version"] = json!(self.api_version.as_deref().unwrap_or("v1"));
                 values["plural"] = json!(self.plural.clone().unwrap_or_else(|| plural::of(&self.kind)));
                 let templates = vec![
                     (format!("src/api/{api}.rs"), template!("new-kind/api.rs")),
                     (controller, template!("new-kind/controller.rs")),
                     (
-                        format!("samples/{}.yaml", self.kind.to_snake_case()),
+                        // kustomize keeps this name for its list of files.
+                        format!("samples/{}.yaml", self.kind.to_snake_case())
+                            .replace("/kustomization.", "/first_kustomization."),
                         template!("new-kind/sample.yaml"),
                     ),
                 ];
                 (templates, Some(template!("new-kind/test.rs")))
             }
-            Subject::Existing { import, plural, example } => {
+            Subject::Existing { import, plural, example, external } => {
                 // A kind can have the name of something in the prelude, so it is named through its module.
-                let parent = import.rsplit_once("::").map_or("", |(parent, _)| parent);
+                let (parent, name) = import.rsplit_once("::").unwrap_or_default();
                 let last = parent.rsplit("::").next().unwrap_or_default();
                 let is_plain = !import.starts_with("crate::");
                 values["import"] = json!(if is_plain {
@@ -123,12 +139,21 @@ impl Shape {
                 } else {
                     Some(parent).filter(|parent| *parent != "crate")
                 });
-                values["path"] =
-                    json!(if is_plain { self.kind.clone() } else { format!("{last}::{}", self.kind) });
+                values["path"] = json!(if is_plain { self.kind.clone() } else { format!("{last}::{name}") });
                 values["plural"] = json!(plural);
                 values["example"] = json!(example.as_ref().map(|example| rust_json(example, 1)));
                 let test = example.as_ref().map(|_| template!("existing-kind/test.rs"));
-                (vec![(controller, template!("existing-kind/controller.rs"))], test)
+                values["group"] = json!(external);
+                let types = external
+                    .as_ref()
+                    .map(|_| (format!("src/api/{api}.rs"), template!("existing-kind/api.rs")));
+                (
+                    types
+                        .into_iter()
+                        .chain([(controller, template!("existing-kind/controller.rs"))])
+                        .collect(),
+                    test,
+                )
             }
         };
         templates.extend(test_template.filter(|_| library.is_some()).map(|template| (test, template)));

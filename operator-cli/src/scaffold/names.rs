@@ -8,8 +8,8 @@ const LONGEST_OPERATOR: usize = 56;
 /// With `-controller`, and a dash between words, it must fit a controller's name.
 const LONGEST_KIND: usize = 52;
 
-/// What cargo keeps for itself, and the project's dependencies.
-const TAKEN_PACKAGES: &str = "alloc build core deps examples incremental proc-macro std test k8s-openapi kube \
+/// What cargo keeps for itself, the module that tests import, and the project's dependencies.
+const TAKEN_PACKAGES: &str = "alloc api build core deps examples incremental proc-macro std test k8s-openapi kube \
     operator-core operator-macros operator-testing schemars serde serde-json tokio tracing";
 
 /// What the file with a kind's types, or the derives in it, name without a path.
@@ -27,15 +27,17 @@ pub(crate) fn operator(name: &str) -> Result<(), String> {
         _ if name.len() > LONGEST_OPERATOR => format!("it has over {LONGEST_OPERATOR} letters. Shorten it"),
         _ if is_keyword(name) => format!("it is a keyword of Rust. Choose another, such as {name}-operator"),
         _ if is_among(name, TAKEN_PACKAGES) => {
-            format!("cargo or one of its dependencies has that name. Choose another, such as {name}-operator")
+            format!(
+                "cargo, a module or one of its dependencies has that name. Choose another, such as {name}-operator"
+            )
         }
         _ => return Ok(()),
     };
     Err(format!("an operator cannot be called {name:?}: {reason}"))
 }
 
+/// Anyone's, that of a built-in kind too.
 pub(crate) fn group(name: &str) -> Result<String, String> {
-    let is_under = |domain: &str| name == domain || name.ends_with(&format!(".{domain}"));
     let is_part = |part: &str| {
         part.len() <= 63 && is_label(&format!("a{part}")) && !part.starts_with('-') && !part.is_empty()
     };
@@ -45,11 +47,22 @@ pub(crate) fn group(name: &str) -> Result<String, String> {
         _ if !name.split('.').all(is_part) || name.len() > 189 => {
             Err("a group is a domain name. Use lower-case letters, digits, dashes and dots, as in shop.example.com".into())
         }
-        _ if !name.contains('.') => Err(format!("Kubernetes wants a dot in a group. Use a domain of yours, as in {name}.example.com")),
-        _ if is_under("k8s.io") || is_under("kubernetes.io") => {
-            Err("Kubernetes keeps that domain for the APIs that it has approved. Use a domain of yours".into())
-        }
         _ => Ok(name.into()),
+    }
+}
+
+/// One that a new CRD can have.
+pub(crate) fn own_group(name: &str) -> Result<String, String> {
+    let is_under = |domain: &str| name == domain || name.ends_with(&format!(".{domain}"));
+    match group(name)? {
+        _ if !name.contains('.') => {
+            Err(format!("Kubernetes wants a dot in a group. Use a domain of yours, as in {name}.example.com"))
+        }
+        _ if is_under("k8s.io") || is_under("kubernetes.io") => {
+            Err("Kubernetes keeps that domain for the APIs that it has approved. Use a domain of yours"
+                .into())
+        }
+        name => Ok(name),
     }
 }
 
@@ -68,6 +81,7 @@ pub(crate) fn kind(name: &str) -> Result<String, String> {
         _ if name.to_kebab_case().len() > LONGEST_KIND => {
             Err("it is too long for the names that are made from it. Shorten it".into())
         }
+        "List" => Err("to kubectl that is a list of other objects. Put a word before it".into()),
         _ if is_among(name, TAKEN_TYPES) => {
             Err(format!("the code of a CRD has another use for `{name}`. Put a word before it"))
         }

@@ -16,10 +16,11 @@ async fn what_is_added_to_an_edited_project_passes_its_checks_and_runs() {
     project.edit("src/lib.rs", "    Operator::new", "    let plain = Operator::new");
     project.edit("src/lib.rs", "BackupController>()", "BackupController>();\n    plain.warm_standby(false)");
 
-    let additions: [&[&str]; 6] = [
+    let additions: [&[&str]; 7] = [
         &["Type", "--init"],
         &["Policy", "--aggregate", "--group", "rules.example.com"],
-        &["Deployment"],
+        &["Deployment", "--group", "apps", "--controller-name", "Inspector"],
+        &["Gateway", "--group", "gateway.networking.k8s.io", "--external"],
         &["Node", "--init"],
         &["ConfigMap", "--aggregate", "--init"],
         &["Backup", "--aggregate"],
@@ -27,13 +28,21 @@ async fn what_is_added_to_an_edited_project_passes_its_checks_and_runs() {
     for flags in additions {
         succeeds(add(&project, flags)).await;
     }
-    assert_eq!(project.check().await.len(), 11);
+    assert_eq!(project.check().await.len(), 12);
     assert_has(&project.read("src/api.rs"), &["mod backup; // Größe\n"]);
     project.edit(
         "samples/backup.yaml",
         "name: first",
         "name: first\n  labels: {app.kubernetes.io/name: till}",
     );
+    assert!(!project.read("src/lib.rs").contains("api::Gateway"));
+    let schema = "schema: {openAPIV3Schema: {type: object}}";
+    project.write("samples/gateways.yaml", &format!(
+        "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
+          metadata: {{name: gateways.gateway.networking.k8s.io, annotations: {{api-approved.kubernetes.io: unapproved}}}},
+          spec: {{group: gateway.networking.k8s.io, scope: Namespaced, names: {{kind: Gateway, plural: gateways}},
+                  versions: [{{name: v1, served: true, storage: true, {schema}}}]}}}}"
+    ));
     let shown = succeeds(project.cli(&["dev", "--once"])).await;
     assert_has(
         &shown,
@@ -84,11 +93,13 @@ async fn it_overwrites_nothing_and_refuses_what_would_not_work() {
     let project = Project::new("shop", &["--kind", "Backup"]).await;
     project.write("tests/report.rs", "// mine\n");
     let before = project.files();
-    let cases: [(&[&str], &str); 6] = [
+    let cases: [(&[&str], &str); 8] = [
         (&["Report"], "tests/report.rs is there already"),
         (&["Backup"], "has a `BackupController` already"),
         (&["BackupStatus"], "src/api/backup.rs has a `BackupStatus` already"),
-        (&["Backups"], "could not tell Backups from Backup"),
+        (&["Backups"], "Backup has the plural backups already"),
+        (&["BackupList"], "could not tell BackupList from Backup"),
+        (&["Gateway", "--group", "gateway.networking.k8s.io"], "pass --external"),
         (&["Event"], "woken by its own"),
         (&["Pod", "--plural", "pods"], "for a new kind"),
     ];
@@ -99,4 +110,37 @@ async fn it_overwrites_nothing_and_refuses_what_would_not_work() {
 
     project.write("src/api/backup.rs", "\n\nstruct {");
     fails(add(&project, &["Invoice"]), &["src/api/backup.rs, line 3, is not valid Rust"]).await;
+}
+
+#[tokio::test]
+async fn it_finds_its_way_through_modules_that_have_been_rearranged() {
+    let project = Project::new("shop", &["--kind", "Backup"]).await;
+    project.write(
+        "src/api/v1/backup.rs",
+        &project.read("src/api/backup.rs").replace("namespaced", "namespaced, root = \"Saved\""),
+    );
+    project.write("src/api/mod.rs", "mod v1 {\n    pub mod backup;\n}\npub use v1::backup::Saved;\n");
+    project
+        .write("src/controllers/mod.rs", "pub mod backup;\nmod invoice {}\n\n#[cfg(test)]\nmod tests {}\n");
+    project.edit("src/lib.rs", "-> Operator {", "-> Result<Operator> {");
+    project.edit("src/lib.rs", ".crd::<api::Backup>()", ".crd::<other::Report>()");
+
+    assert_has(&succeeds(add(&project, &["Backup", "--aggregate"])).await, &["It has no test"]);
+    assert_has(
+        &project.read("src/controllers/backup_aggregator.rs"),
+        &["use crate::api;", "Group<api::Saved>"],
+    );
+    assert!(
+        project.read("src/controllers/mod.rs").ends_with("BackupAggregator;\n\n#[cfg(test)]\nmod tests {}\n")
+    );
+    succeeds(add(&project, &["Report"])).await;
+    assert_has(&project.read("src/lib.rs"), &[".crd::<api::Report>()"]);
+    fails(add(&project, &["Invoice"]), &["a module controllers::invoice already"]).await;
+
+    project.edit("src/lib.rs", "pub mod api;", "pub use shop_api as api;");
+    fails(
+        add(&project, &["Receipt", "--group", "a.example"]),
+        &["nothing was changed", "another name for the `use`"],
+    )
+    .await;
 }

@@ -85,7 +85,7 @@ async fn a_release_takes_every_value_keeps_text_as_text_and_leaves_its_crds() {
         "priorityClassName": "high", "tolerations": [{"operator": "Exists"}], "volumes": [{"name": "scratch", "emptyDir": {}}],
     });
     let mut values = json!({
-        "image": {"tag": 7, "pullPolicy": "Never"}, "replicaCount": 3, "extraArgs": ["--log-level=debug"],
+        "image": {"tag": "7", "pullPolicy": "Never"}, "replicaCount": 3, "extraArgs": ["--log-level=debug"],
         "extraEnv": [{"name": "A", "value": "on"}], "resources": {"limits": {"memory": "1Gi"}}, "podAnnotations": {"a": "b"},
         "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}], "serviceAccount": {"annotations": {"c": "d"}},
     });
@@ -93,6 +93,11 @@ async fn a_release_takes_every_value_keeps_text_as_text_and_leaves_its_crds() {
     project.write("values.json", &values.to_string());
     let [chart, values] =
         ["charts/charted-shop", "values.json"].map(|path| project.folder.join(path).display().to_string());
+    fails(
+        tool(HELM, &cluster, &["template", &chart, "--set-json", "image.tag=1.10"]).await,
+        &["put quotes around"],
+    )
+    .await;
     let install =
         ["install", "shop", &chart, "--values", &values, "--namespace", "shop", "--create-namespace"];
     succeeds(tool(HELM, &cluster, &install).await).await;
@@ -137,6 +142,11 @@ async fn a_release_takes_every_value_keeps_text_as_text_and_leaves_its_crds() {
 #[tokio::test]
 async fn check_names_what_is_stale_and_no_file_of_the_users_is_touched() {
     let project = Project::new("stale-shop", &["--kind", "Backup"]).await;
+    project.edit(
+        "src/main.rs",
+        "ExitCode {",
+        "ExitCode {\n    std::env::var(\"CARGO_TARGET_DIR\").unwrap();",
+    );
     project.write("config/rbac/role.yaml", "# mine\n");
     fails(
         project.cli(&["generate"]),

@@ -123,6 +123,14 @@ impl<'a> Grants<'a> {
                 for view in Vec::from_iter(self.views_of(kind)) {
                     self.meet(&Need::Within(view.clone(), action.clone()));
                 }
+                // An object can also be read from the reply to a write.
+                for other in self.needs.iter().filter(|other| other.kind() == Some(kind)) {
+                    match other {
+                        Need::Anywhere(..) => self.allow(kind, &self.usual_shards(kind), None, action),
+                        Need::Narrowed(view, _) => self.allow(kind, &self.shards(view), None, action),
+                        _ => {}
+                    }
+                }
             }
             Need::OnRead(kind, action) | Need::Anywhere(kind, action) => {
                 let mut shards = self.usual_shards(kind);

@@ -19,17 +19,34 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
             K::crd_name()
         )
     })?;
-    let versions = crd.spec.versions.iter_mut();
-    versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(tighten);
+    for root in crd
+        .spec
+        .versions
+        .iter_mut()
+        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    {
+        // The server has its own schema for this.
+        let metadata = root.properties.as_mut().and_then(|fields| fields.remove_entry("metadata"));
+        tighten(root);
+        root.properties.iter_mut().for_each(|fields| fields.extend(metadata.clone()));
+    }
     Ok(crd)
 }
 
 fn tighten(schema: &mut Schema) {
     hoist_flattened(schema);
-    let is_int_or_string = schema.x_kubernetes_int_or_string == Some(true);
     match (schema.type_.as_deref(), schema.format.as_deref()) {
         (Some("integer"), _) => bound_integer(schema),
-        _ if is_int_or_string => bound(schema, i32::MIN.into(), i32::MAX.into()),
+        // It may be a `Quantity`, which has no bounds.
+        _ if schema.x_kubernetes_int_or_string == Some(true) => {}
+        // As for a `RawExtension`, of which the server would otherwise keep nothing.
+        (Some("object"), _)
+            if schema.properties.is_none()
+                && schema.additional_properties.is_none()
+                && schema.pattern_properties.is_none() =>
+        {
+            schema.x_kubernetes_preserve_unknown_fields = Some(true);
+        }
         (Some("string"), Some("ipv4")) => drop(schema.pattern.get_or_insert_with(|| IPV4.into())),
         // The server does not know this format.
         (Some("string"), Some("ip")) if schema.any_of.is_none() => {
@@ -52,6 +69,10 @@ fn tighten(schema: &mut Schema) {
         schema.additional_properties = Some(JSONSchemaPropsOrBool::Schema(values.into()));
     }
     match &mut schema.additional_properties {
+        // A flattened map. The server takes no schema for its values beside named fields.
+        Some(JSONSchemaPropsOrBool::Schema(_)) if schema.properties.is_some() => {
+            (schema.additional_properties, schema.x_kubernetes_preserve_unknown_fields) = (None, Some(true));
+        }
         Some(JSONSchemaPropsOrBool::Schema(values)) => tighten(values),
         // With this the server would keep the keys, and prune what is inside the values.
         Some(JSONSchemaPropsOrBool::Bool(is_open)) => {

@@ -123,12 +123,12 @@ fn rules_of(variants: &[Value], merged: &Value) -> Vec<Value> {
     rules
 }
 
-/// The fields that `variant` requires and `merged` does not. A rule cannot name one that has no type.
+/// The fields that `variant` requires and `merged` does not.
 fn unchecked_paths<'a>(variant: &'a Value, merged: &Value) -> Vec<Vec<&'a str>> {
     let mut paths = Vec::new();
     for (name, field) in fields_of(variant).filter(|(name, _)| requires(variant, name)) {
         let merged_field = &merged["properties"][name];
-        if type_of(merged_field).is_some() {
+        if is_known_to_cel(merged_field) {
             paths.extend((!requires(merged, name)).then(|| vec![name.as_str()]));
             paths.extend(
                 unchecked_paths(field, merged_field)
@@ -138,6 +138,20 @@ fn unchecked_paths<'a>(variant: &'a Value, merged: &Value) -> Vec<Vec<&'a str>> 
         }
     }
     paths
+}
+
+/// A rule cannot name a field that has no type, or a list or a map of such.
+fn is_known_to_cel(schema: &Value) -> bool {
+    match type_of(schema) {
+        Some("array") => is_known_to_cel(&schema["items"]),
+        Some("object") => {
+            let patterns = schema["patternProperties"].as_object().into_iter().flat_map(Map::values);
+            patterns
+                .chain(schema.get("additionalProperties").filter(|values| values.is_object()))
+                .all(is_known_to_cel)
+        }
+        name => name.is_some(),
+    }
 }
 
 /// `None` for a name that CEL cannot spell.

@@ -21,7 +21,10 @@ pub(crate) struct Workload<'a> {
 
 impl Workload<'_> {
     pub(crate) fn objects(&self, site: Site) -> Vec<Value> {
-        let selector = json!({"matchLabels": site.labels()});
+        // What an operator called `redis` runs may well have the label of its name, too.
+        let mut labels = site.labels();
+        labels["control-plane"] = json!("controller-manager");
+        let selector = json!({"matchLabels": labels});
         let strategy = match self.runs_alone {
             true => json!({"type": "Recreate"}),
             false => json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}),
@@ -31,7 +34,7 @@ impl Workload<'_> {
             "replicas": if self.runs_alone { 1 } else { 2 },
             "selector": selector,
             "strategy": strategy,
-            "template": {"metadata": {"labels": site.labels()}, "spec": self.pod(site, &selector)},
+            "template": {"metadata": {"labels": labels}, "spec": self.pod(site, &selector)},
         });
         let mut budget = site.own_object("policy/v1", "PodDisruptionBudget");
         budget["spec"] =

@@ -120,6 +120,12 @@ impl Invocation {
         let metrics_port = port("metrics-bind-address", &self.typed("metrics_bind_address"), METRICS_PORT);
         let probe_port =
             port("health-probe-bind-address", &self.typed("health_probe_bind_address"), PROBE_PORT);
+        if let Some(port) = metrics_port.filter(|port| Some(*port) == probe_port) {
+            let remedy = "Change --metrics-bind-address or --health-probe-bind-address";
+            return Err(Refusal::of_flag(format!(
+                "the metrics and the probes would both be on port {port}. {remedy}"
+            )));
+        }
         self.check_own_flags(&own_flags).map_err(Refusal::of_flag)?;
         arguments.extend(own_flags);
         let runs_alone = operator.needs_a_leader() && !operator.leader_elect;

@@ -118,7 +118,10 @@ impl Cluster {
                 .iter()
                 .any(|(other, status)| status.leads && lock_of(other) == lock_of(replica))
             {
-                return Ok(Err("no replica leads".into()));
+                return Ok(Err(
+                    "none of these replicas leads. If another process holds the lock, their logs name it"
+                        .into(),
+                ));
             }
         }
         if statuses.is_empty() {

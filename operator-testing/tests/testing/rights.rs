@@ -177,3 +177,29 @@ async fn a_narrowed_writer_gets_and_does_no_more_than_it_states() -> Outcome {
     );
     Ok(())
 }
+
+/// Answers an Order that it has made itself, in a namespace that its cache of Orders leaves out.
+#[derive(Controller)]
+struct Forwarder {
+    orders: Writer<Order>,
+    status: StatusWriter<Order>,
+}
+
+#[hooks]
+impl Forwarder {
+    #[reconcile(own_namespace)]
+    async fn forward(&self, cx: &Cx, _: &Order) -> Result<()> {
+        let mut copy = order("copy", "");
+        copy.metadata.namespace = Some("kube-public".into());
+        let copy = self.orders.apply(cx, copy).await?;
+        Ok(self.status.set(cx, &copy, answer("forwarded")).await?)
+    }
+}
+
+#[tokio::test]
+async fn a_narrow_cache_takes_no_right_to_a_status_away() -> Outcome {
+    let cluster = cluster().operator(operator::<Forwarder>).object(&order("a", "")).start().await?;
+    cluster.settle().await?;
+    assert_eq!(cluster.get::<Order>("kube-public/copy").await?.answer(), Some("forwarded"));
+    Ok(())
+}

@@ -185,3 +185,12 @@ async fn an_object_that_was_read_can_be_edited_and_applied() -> Outcome {
     assert_has(cluster.get::<Order>("b").await, &["there is no Order default/b. There are: default/a"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_crd_whose_names_clash_is_an_error_that_says_so() -> Outcome {
+    let (cluster, mut crd) = (cluster().start().await?, json!(<Order as kube::CustomResourceExt>::crd()));
+    crd["metadata"]["name"] = json!("orderlists.test.example.com");
+    crd["spec"]["names"] = json!({"kind": "OrderList", "plural": "orderlists"});
+    assert_has(cluster.apply(&crd).await, &["is not served: \"OrderList\" is already in use"]);
+    Ok(())
+}

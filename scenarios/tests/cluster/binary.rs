@@ -180,8 +180,9 @@ fn with_no_election_there_is_never_a_second_replica() {
 
 #[test]
 fn manifests_that_would_not_work_are_refused() {
-    let cases: [(&[&str], &str); 4] = [
+    let cases: [(&[&str], &str); 5] = [
         (&[], "--image"),
+        (&["--image", "a", "--metrics-bind-address=:8081"], "both be on port 8081"),
         (&["--image", "a b"], "Write an image as in"),
         (&["--image", "a", "--", "--scrible=x"], "no flag --scrible"),
         (&["--image", "a", "--", "--watch-namespace", "x"], "put --watch-namespace before"),

@@ -6,7 +6,7 @@ use std::{
     num::NonZeroU32,
 };
 
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, runtime::RawExtension};
 use kube::CustomResource;
 use operator_core::merge_variants;
 use schemars::JsonSchema;
@@ -55,6 +55,16 @@ types! {
     #[serde(untagged)]
     enum Untagged { Count(u8), Name(String) }
 
+    #[serde(tag = "kind", content = "with")]
+    #[schemars(transform = merge_variants)]
+    enum Filter { All, Names(Vec<String>), Ports(Vec<u16>), Move(u8, String), Any(Vec<Value>) }
+
+    struct Open {
+        name: String,
+        #[serde(flatten)]
+        extra: BTreeMap<String, String>,
+    }
+
     enum Colour { Red(u8), Blue(u8) }
 
     struct Flattened {
@@ -90,7 +100,12 @@ struct SundrySpec {
     pair: Option<(u32, u32)>,
     #[serde(default)]
     #[schemars(schema_with = "int_or_string")]
-    port: Option<IntOrString>,
+    memory: Option<Quantity>,
+    #[serde(default)]
+    #[schemars(schema_with = "bare_object")]
+    raw: Option<RawExtension>,
+    open: Option<Open>,
+    filter: Option<Filter>,
     four: Option<Ipv4Addr>,
     address: Option<IpAddr>,
     anything: Option<Value>,
@@ -108,9 +123,13 @@ struct SundrySpec {
     flattened_tag: Option<FlattenedTag>,
 }
 
-/// As k8s-openapi's feature `schemars` has it.
+/// This and the next are as k8s-openapi's feature `schemars` has them.
 fn int_or_string(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"x-kubernetes-int-or-string": true})
+}
+
+fn bare_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "nullable": true})
 }
 
 /// Each field, with values that its type takes and values that it does not.
@@ -131,7 +150,10 @@ fn candidates() -> Value {
         "map": [{"a": 1}, {"a": 1u64 << 32}],
         "by_number": [{"7": "a"}, {"7": 7}],
         "pair": [[1, 2], [1], [1, 2, 3], [1, 1u64 << 32]],
-        "port": [80, "http", 1u64 << 31, true],
+        "memory": [1u64 << 32, "4Gi", true],
+        "raw": [{"a": {"b": 1}}],
+        "open": [{"name": "a", "more": "b"}, {"more": "b"}],
+        "filter": [{"kind": "Ports", "with": [80]}, {"kind": "Move", "with": [1, "a"]}, {"kind": "Any", "with": [true]}],
         "four": ["192.0.2.1", "192.0.2.01", "192.0.2.256", "2001:db8::1"],
         "address": ["192.0.2.1", "2001:db8::1", "192.0.2.01", "nowhere"],
         "anything": [1, {"a": [{"b": true}]}],
