@@ -17,6 +17,8 @@ pages! {
     guarantees: "guarantees.md",
     leadership: "leadership.md",
     lifecycle: "lifecycle.md",
+    metrics: "metrics.md",
+    observing: "observing.md",
     performance: "performance.md",
     reading: "reading.md",
     reconciling: "reconciling.md",

@@ -29,7 +29,7 @@ enum Command {
     Add(add::Addition),
     /// Run an operator on its samples, on a local control plane, and restart it when its source changes
     Dev(dev::Settings),
-    /// Write `config/` for kustomize, and a Helm chart
+    /// Write `config/` for kustomize, a Helm chart, alert rules and a dashboard
     Generate(generate::Settings),
     /// Print a script that completes these commands in a shell
     Completions {

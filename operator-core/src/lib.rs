@@ -39,7 +39,8 @@
 //! # Where to look
 //!
 //! - The fields of a controller: [`Cache`], [`Index`] and [`Watches`] read; [`Owned`], [`StatusWriter`],
-//!   [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in.
+//!   [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in;
+//!   [`Counter`], [`Gauge`] and [`Histogram`] measure.
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
 //! - Running it: [`Operator`], and [`election`] for its lock.
@@ -53,6 +54,7 @@ mod vocabulary;
 mod cache;
 pub mod election;
 mod queue;
+mod telemetry;
 
 mod context;
 mod controller;
@@ -62,6 +64,7 @@ mod write;
 mod client;
 mod install;
 
+mod observe;
 mod runtime;
 
 mod operator;
@@ -93,6 +96,7 @@ pub use crate::{
         events::Events,
         index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
+        metrics::{Counter, Gauge, Histogram, MetricOptions},
         owned::Owned,
         raw::{Raw, RawOptions},
         status::{StatusWriter, WithStatus},

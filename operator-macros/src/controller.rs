@@ -20,6 +20,10 @@ const HANDLE_OPTIONS: &[Known] = &[
     ("by", Takes::Function),
     ("verbs", Takes::Verbs),
     ("subresource", Takes::Text),
+    ("name", Takes::Text),
+    ("help", Takes::Text),
+    ("label_names", Takes::Names),
+    ("buckets", Takes::Numbers),
 ];
 
 pub(crate) fn expand(input: &DeriveInput) -> TokenStream {

@@ -30,6 +30,8 @@ use crate::hooks::kind::HookKind;
 /// | `by = ...` | `Index` | A function from an object to its keys |
 /// | `verbs = [...]` | `Writer`, `Raw` | What it may do |
 /// | `subresource = "..."` | `Raw` | What it does that to |
+/// | `name = "..."`, `help = "..."`, `label_names = [...]` | `Counter`, `Gauge`, `Histogram` | How Prometheus knows it |
+/// | `buckets = [...]` | `Histogram` | The upper bounds of its buckets |
 #[proc_macro_derive(Controller, attributes(controller, handle))]
 pub fn derive_controller(input: TokenStream) -> TokenStream {
     controller::expand(&syn::parse_macro_input!(input)).into()
@@ -61,6 +63,7 @@ pub fn derive_controller(input: TokenStream) -> TokenStream {
 /// | `concurrency` | How many keys run at once | 16; 1 with `&mut State` |
 /// | `every` | Each key runs again this long after its last success | never |
 /// | `changes` | Which of `[spec, status, labels, annotations]` run the hook when they change | any change |
+/// | `gates_readiness` | `/readyz` fails until each key of the first pass has succeeded | it does not wait |
 /// | `labels`, `fields`, `namespaces`, `own_namespace` | Which objects the hook is for, as in [`macro@Controller`] | all |
 #[proc_macro_attribute]
 pub fn hooks(arguments: TokenStream, item: TokenStream) -> TokenStream {

@@ -19,6 +19,8 @@ pub(crate) enum Takes {
     Verbs,
     /// An array of strings.
     Names,
+    /// An array of numbers.
+    Numbers,
     Function,
 }
 
@@ -133,6 +135,7 @@ impl Takes {
             Self::Parts => " = [spec, labels]",
             Self::Verbs => " = [get, patch]",
             Self::Names => r#" = ["a", "b"]"#,
+            Self::Numbers => " = [0.1, 1.0, 10.0]",
             Self::Function => " = Type::method",
         }
     }

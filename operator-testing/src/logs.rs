@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use operator_core::inspection::NEVER_LOGGED;
 use tracing::{Dispatch, subscriber::NoSubscriber};
 use tracing_subscriber::{EnvFilter, fmt::MakeWriter};
 
@@ -10,14 +11,13 @@ use tracing_subscriber::{EnvFilter, fmt::MakeWriter};
 static SECOND_SUBSCRIBER: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
 
 /// What would bury the operator's lines under `RUST_LOG=debug`.
-const PLUMBING: &str =
-    "kube_client::client::builder=off,kube_client=info,hyper=info,hyper_util=info,rustls=info,tower=info";
+const PLUMBING: &str = "kube_client=info,hyper=info,hyper_util=info,rustls=info,tower=info";
 
 /// Logs at the level `info`, and as `RUST_LOG` says beyond that.
 pub(crate) fn to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
     LazyLock::force(&SECOND_SUBSCRIBER);
     let chosen = std::env::var("RUST_LOG").unwrap_or_default();
-    let filter = EnvFilter::builder().parse_lossy(format!("info,{PLUMBING},{chosen}"));
+    let filter = EnvFilter::builder().parse_lossy(format!("info,{PLUMBING},{chosen},{NEVER_LOGGED}"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

@@ -1,9 +1,10 @@
 //! The cluster of one `dev`, and the operator that now runs on it.
 
-use std::{convert::Infallible, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use operator_testing::{Binary, Cluster, Replica, Requests, Signal, programs::Program};
+use heck::ToShoutySnakeCase;
+use operator_testing::{Binary, Cluster, Replica, Requests, Signal, free_port, programs::Program};
 use serde_json::Value;
 
 use super::{Settings, overview, say};
@@ -19,6 +20,15 @@ const GLANCE: Duration = Duration::from_millis(100);
 /// and how often on the user's cluster, where that takes a list of each kind.
 const REMOTE_GLANCE: Duration = Duration::from_secs(2);
 
+/// Its flag, its title and its first page.
+type Server = (&'static str, &'static str, &'static str);
+
+const SERVERS: [Server; 3] = [
+    ("status-bind-address", "the status page", "/"),
+    ("metrics-bind-address", "the metrics", "/metrics"),
+    ("health-probe-bind-address", "the probes", "/readyz?verbose"),
+];
+
 pub(super) struct Session<'a> {
     settings: &'a Settings,
     operator: Option<Replica>,
@@ -31,6 +41,8 @@ pub(super) struct Session<'a> {
     /// How things stood at the last report.
     reported: Option<News>,
     has_greeted: bool,
+    /// Those that the user has not given an address. Theirs stay the same across restarts.
+    addresses: Vec<(Server, String)>,
 }
 
 #[derive(PartialEq)]
@@ -47,7 +59,7 @@ impl<'a> Session<'a> {
         executable: &Executable,
         samples: Vec<Sample>,
     ) -> Result<Self> {
-        let mut setup = Cluster::builder().crds_of(binary(settings, executable));
+        let mut setup = Cluster::builder().crds_of(binary(settings, executable, &[]));
         if let Some(kubeconfig) = &settings.kubeconfig {
             setup = setup.as_found(kubeconfig, settings.context.clone());
         } else {
@@ -74,6 +86,7 @@ impl<'a> Session<'a> {
             resources: Vec::new(),
             reported: None,
             has_greeted: false,
+            addresses: free_addresses(settings)?,
         };
         // They go in first, so that the operator's first pass covers them all.
         session.apply_samples(samples).await?;
@@ -109,7 +122,7 @@ impl<'a> Session<'a> {
         self.stop_operator().await;
         say("starting the operator");
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
-        self.operator = Some(self.cluster.run(binary(self.settings, executable)).await?);
+        self.operator = Some(self.cluster.run(binary(self.settings, executable, &self.addresses)).await?);
         Ok(())
     }
 
@@ -161,6 +174,9 @@ impl<'a> Session<'a> {
                 say(&format!("{error:#}"));
             }
             if !std::mem::replace(&mut self.has_greeted, true) {
+                self.addresses
+                    .iter()
+                    .for_each(|((_, title, path), address)| say(&format!("{title}: http://{address}{path}")));
                 say("waiting for edits. Press Ctrl-C to stop");
                 if self.settings.kubeconfig.is_none() {
                     let path = shell_word(&self.cluster.kubeconfig().to_string_lossy());
@@ -204,6 +220,21 @@ impl<'a> Session<'a> {
     }
 }
 
-fn binary(settings: &Settings, Executable(path): &Executable) -> Binary {
-    Binary::new(path).args(&settings.flags).inherit_output()
+fn free_addresses(settings: &Settings) -> Result<Vec<(Server, String)>> {
+    let is_chosen = |flag: &str| {
+        let mut typed = settings.flags.iter().map(|typed| typed.to_string_lossy());
+        typed.any(|typed| typed.starts_with(&format!("--{flag}")))
+            || std::env::var_os(flag.to_shouty_snake_case()).is_some()
+    };
+    let mut ports = BTreeSet::new();
+    while ports.len() < SERVERS.len() {
+        ports.insert(free_port()?);
+    }
+    let servers = SERVERS.into_iter().filter(|(flag, ..)| !is_chosen(flag));
+    Ok(servers.zip(ports.iter().map(|port| format!("127.0.0.1:{port}"))).collect())
+}
+
+fn binary(settings: &Settings, Executable(path): &Executable, addresses: &[(Server, String)]) -> Binary {
+    let addresses = addresses.iter().map(|((flag, ..), address)| format!("--{flag}={address}"));
+    Binary::new(path).args(addresses).args(&settings.flags).inherit_output()
 }

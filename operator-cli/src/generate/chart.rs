@@ -1,13 +1,13 @@
 //! `charts/NAME`, a Helm chart that by default installs just what `manifests` prints, bar the namespace.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cargo_metadata::Package;
 use serde_json::{Value, json};
 
 use super::{
-    Files, file_name,
+    Files, deployment_in, file_name,
     holes::{Hole, Holes},
-    text_at,
+    monitoring, text_at,
 };
 use crate::template::{render, template};
 
@@ -19,10 +19,7 @@ const IMAGE: &str = concat!(
 
 /// `objects` are in [the namespace that stands for the release's](super::holes::NAMESPACE). Returns the chart's folder.
 pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, image: &str) -> Result<String> {
-    let deployment = objects
-        .iter()
-        .find(|object| object["kind"] == "Deployment")
-        .context("`manifests` printed no Deployment")?;
+    let deployment = deployment_in(&objects)?;
     let name = text_at(deployment, "/metadata/name").to_owned();
     let (folder, pod) = (format!("charts/{name}"), &deployment["spec"]["template"]["spec"]);
     let chart = json!({
@@ -47,29 +44,34 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
         .generated
         .insert(format!("{folder}/values.yaml").into(), render(template!("generate/values.yaml"), &values)?);
 
-    for mut object in objects.into_iter().filter(|object| object["kind"] != "Namespace") {
+    let for_prometheus = monitoring::objects(deployment)?;
+    for mut object in objects.into_iter().chain(for_prometheus).filter(|object| object["kind"] != "Namespace")
+    {
         let (mut holes, mut path) = (Holes::default(), format!("{folder}/templates/{}", file_name(&object)));
-        let is_crd = object["kind"] == "CustomResourceDefinition";
+        let mut switch = None;
         match text_at(&object, "/kind") {
             "Deployment" => open_deployment(&mut object["spec"], &mut holes),
             "ServiceAccount" => {
                 object["metadata"]["annotations"] = holes.mark(Hole::Field("serviceAccount.annotations"))
             }
             // Helm never upgrades what is in a chart's `crds/`. And to delete a CRD is to delete all its objects.
-            _ if is_crd => {
+            "CustomResourceDefinition" => {
+                switch = Some("crds.install");
                 object["metadata"]["annotations"]["helm.sh/resource-policy"] = json!("keep");
                 path = format!("{folder}/templates/crds/{}", file_name(&object));
+            }
+            "PodMonitor" | "PrometheusRule" => {
+                switch = Some("prometheus.enabled");
+                object["metadata"]["labels"] = holes.mark(Hole::Field("prometheus.labels"));
             }
             _ => {}
         }
         let template = holes.template_of(object)?;
         files.append(
             path,
-            &if is_crd {
-                format!("{{{{- if .Values.crds.install }}}}\n{template}{{{{- end }}}}\n")
-            } else {
-                template
-            },
+            &switch
+                .map(|value| format!("{{{{- if .Values.{value} }}}}\n{template}{{{{- end }}}}\n"))
+                .unwrap_or(template),
         );
     }
     Ok(folder)

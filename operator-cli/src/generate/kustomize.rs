@@ -5,17 +5,19 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Files, file_name, text_at};
+use super::{Files, deployment_in, file_name, monitoring, text_at};
 use crate::{
     samples::Sample,
     template::{render, template},
 };
 
 pub(super) fn add(files: &mut Files, objects: &[Value], samples: &[Sample]) -> Result<()> {
-    for object in objects {
+    let deployment = deployment_in(objects)?;
+    for object in objects.iter().chain(&monitoring::objects(deployment)?) {
         let folder = match text_at(object, "/kind") {
             "CustomResourceDefinition" => "crd/bases",
             "ServiceAccount" | "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => "rbac",
+            "PodMonitor" | "PrometheusRule" => "prometheus",
             _ => "manager",
         };
         files.append(format!("config/{folder}/{}", file_name(object)), &serde_saphyr::to_string(object)?);
@@ -24,13 +26,18 @@ pub(super) fn add(files: &mut Files, objects: &[Value], samples: &[Sample]) -> R
         let name = Path::new(file.file_name().unwrap_or_default()).with_extension("yaml");
         files.append(Path::new("config/samples").join(name), &serde_saphyr::to_string(object)?);
     }
-    for folder in ["crd", "rbac", "manager", "samples"].map(|name| Path::new("config").join(name)) {
+    for folder in
+        ["crd", "rbac", "manager", "prometheus", "samples"].map(|name| Path::new("config").join(name))
+    {
         let resources =
             BTreeSet::from_iter(files.generated.keys().filter_map(|path| path.strip_prefix(&folder).ok()));
         let list = json!({"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources});
         let text = serde_saphyr::to_string(&list)?;
         files.generated.insert(folder.join("kustomization.yaml"), text);
     }
+    files.generated.insert("config/prometheus/alerts.yaml".into(), monitoring::alerts(deployment)?);
+    let dashboard = format!("{:#}\n", monitoring::dashboard(deployment));
+    files.generated.insert("config/grafana/dashboard.json".into(), dashboard.replacen("{\n", "", 1));
     files.seeds.insert(
         "config/default/kustomization.yaml".into(),
         render(template!("generate/kustomization.yaml"), &json!({}))?,

@@ -1,10 +1,12 @@
-//! `generate`: what the operator's own `manifests` prints, laid out for [`kustomize`] and as a [`chart`].
+//! `generate`: what the operator's own `manifests` prints, laid out for [`kustomize`] and as a [`chart`],
+//! with what [`monitoring`] takes.
 //!
 //! It overwrites or removes only a file that starts with its [`mark`].
 
 mod chart;
 mod holes;
 mod kustomize;
+mod monitoring;
 
 use std::{
     collections::BTreeMap,
@@ -134,12 +136,18 @@ impl Files {
     }
 }
 
-/// The first line of a generated file. It has the path, so that a copy which the user makes is theirs.
+/// How a generated file starts. It has the path, so that a copy which the user makes is theirs.
 fn mark(path: &Path) -> String {
-    format!(
-        "# `cargo operator generate` writes {}, and will overwrite any edit.\n",
-        path.display().to_string().escape_debug()
-    )
+    let notice = format!("`cargo operator generate` writes {}, and will overwrite any edit.", path.display());
+    match path.extension().is_some_and(|ending| ending == "json") {
+        // The text of a JSON file is the rest of this object.
+        true => format!("{{\n  \"__comment\": {},\n", Value::from(notice)),
+        false => format!("# {}\n", notice.replace(char::is_control, " ")),
+    }
+}
+
+fn deployment_in(objects: &[Value]) -> Result<&Value> {
+    objects.iter().find(|object| object["kind"] == "Deployment").context("`manifests` printed no Deployment")
 }
 
 /// The name of the file for `object`, as kubebuilder has it.

@@ -90,11 +90,8 @@ impl Installation {
             self.cluster.run(binary.env("POD_NAMESPACE", format!("{}-system", self.name))).await.unwrap();
         self.cluster.settle().await.unwrap();
         for probe in ["livenessProbe", "readinessProbe"] {
-            let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-            agent
-                .get(format!("http://{probes}{}", container[probe]["httpGet"]["path"].as_str().unwrap()))
-                .call()
-                .unwrap();
+            let url = format!("http://{probes}{}", container[probe]["httpGet"]["path"].as_str().unwrap());
+            until("the probe passes", async || page(&url).is_some()).await;
         }
         replica
     }

@@ -169,6 +169,7 @@ async fn it_follows_edits_on_one_cluster_outlives_mistakes_and_ctrl_c_cleans_up(
     let pages = Api::<ConfigMap>::default_namespaced(client.clone());
     pages.delete("first-backup", &Default::default()).await.unwrap();
     dev.says("settled (writes so far: 3)").await;
+    let status_page = dev.log().split_once("the status page: ").unwrap().1.lines().next().unwrap().to_owned();
     let uid = pages.get("first-backup").await.unwrap().metadata.uid;
 
     project.edit(CONTROLLER, "spec.message.clone()", "spec.mesage.clone()");
@@ -190,6 +191,10 @@ async fn it_follows_edits_on_one_cluster_outlives_mistakes_and_ctrl_c_cleans_up(
     project.edit("samples/backup.yaml", "message: Bye", "message: Bye\n  colour: teal");
     dev.says("message of first-backup: teal").await;
     assert_eq!(pages.get("first-backup").await.unwrap().metadata.uid, uid);
+    assert_has(
+        &page(&format!("{status_page}status.json")).unwrap(),
+        &["apply ConfigMap default/first-backup"],
+    );
 
     rustix::process::kill_process(rustix::process::Pid::from_child(&dev.0), rustix::process::Signal::INT)
         .unwrap();

@@ -11,8 +11,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const HELM: Program = Program::new("helm", "kubernetes-helm");
-
 /// In one order, without what the tools leave out or add, and with `1.0` as `1`.
 fn comparable(yaml: &str) -> Vec<String> {
     let mut objects = manifests::parse(yaml, "the output").unwrap();
@@ -115,7 +113,7 @@ async fn a_release_takes_every_value_keeps_text_as_text_and_leaves_its_crds() {
         &container["imagePullPolicy"],
         &container["args"][0],
         &container["args"][1],
-        &container["args"][4],
+        &container["args"][5],
         &container["env"][2]["value"],
         &container["resources"]["limits"]["memory"],
         &container["volumeMounts"][0]["name"],

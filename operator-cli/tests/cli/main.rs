@@ -6,4 +6,5 @@ mod add;
 mod deploy;
 mod dev;
 mod generate;
+mod monitoring;
 mod new;

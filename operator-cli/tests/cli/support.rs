@@ -11,6 +11,8 @@ use std::{
 use operator_testing::{Cluster, programs::Program};
 use tempfile::TempDir;
 
+pub const HELM: Program = Program::new("helm", "kubernetes-helm");
+
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
@@ -96,6 +98,12 @@ pub async fn apply(cluster: &Cluster, yaml: &str, flags: &[&str]) {
     ];
     let outcome = run(tool(Program::KUBECTL, cluster, &[&arguments, flags].concat()).await, yaml).await;
     assert!(outcome.is_success, "{}", outcome.said);
+}
+
+/// The body of a page on loopback, if it is served with a success.
+pub fn page(url: &str) -> Option<String> {
+    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    agent.get(url).call().ok()?.body_mut().read_to_string().ok()
 }
 
 /// Builds the binary of the package `name`, which `folder` or its workspace has.

@@ -298,9 +298,14 @@ impl Follower<'_> {
         if self.feed.presence() != Presence::Absent {
             if self.speaks_for_its_kind() {
                 let (kind, version) = (&self.feed.source.kind, self.feed.source.kind.version());
-                tracing::warn!(
-                    "waiting for {kind}, which the cluster does not serve at {version}. Install its CRD"
-                );
+                let stores = self.caches.stores_of(kind);
+                if stores.iter().any(|store| store.when_absent == WhenAbsent::LastKnown) {
+                    tracing::warn!(
+                        "waiting for {kind}, which the cluster does not serve at {version}. Install its CRD"
+                    );
+                } else {
+                    tracing::info!("doing without {kind}, which the cluster does not serve at {version}");
+                }
             }
             self.unlist(Presence::Absent);
         }

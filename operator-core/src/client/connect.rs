@@ -9,13 +9,14 @@ use super::{
     http::{Distance, HttpApi},
     pacer::Pacer,
 };
-use crate::{election::fence::Fence, vocabulary::error::describe};
+use crate::{election::fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
 
 /// What clients are made from. Each has connections of its own.
 #[derive(Clone)]
 pub(crate) struct Connector {
     config: Config,
     pacer: Arc<Pacer>,
+    pub(crate) meter: Arc<RequestMeter>,
     /// What answers instead of a server, in a test with no cluster.
     stand_in: Option<kube::Client>,
 }
@@ -32,13 +33,23 @@ impl Connector {
         if !config.headers.iter().any(|(name, _)| name == USER_AGENT) {
             config.headers.extend(HeaderValue::try_from(agent).map(|agent| (USER_AGENT, agent)));
         }
-        Self { config, pacer: Arc::default(), stand_in: None }
+        Self {
+            meter: Arc::new(RequestMeter::new(&config.cluster_url)),
+            config,
+            pacer: Arc::default(),
+            stand_in: None,
+        }
     }
 
     pub(crate) fn in_memory(stand_in: kube::Client) -> Self {
         let mut config = Config::new(http::Uri::default());
         config.default_namespace = stand_in.default_namespace().into();
-        Self { config, pacer: Arc::default(), stand_in: Some(stand_in) }
+        Self {
+            meter: Arc::new(RequestMeter::new(&config.cluster_url)),
+            config,
+            pacer: Arc::default(),
+            stand_in: Some(stand_in),
+        }
     }
 
     /// Its clients share `pacer`, and no longer that of `self`.
@@ -62,11 +73,16 @@ impl Connector {
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
         if let Some(stand_in) = &self.stand_in {
-            return Ok(HttpApi::new(stand_in.clone(), self.pacer.clone(), Distance::InMemory));
+            return Ok(HttpApi::new(
+                stand_in.clone(),
+                self.pacer.clone(),
+                self.meter.clone(),
+                Distance::InMemory,
+            ));
         }
         let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence)))
             .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
-        Ok(HttpApi::new(builder.build(), self.pacer.clone(), Distance::Remote))
+        Ok(HttpApi::new(builder.build(), self.pacer.clone(), self.meter.clone(), Distance::Remote))
     }
 }
 

@@ -12,6 +12,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::pacer::Pacer;
 use crate::{
+    telemetry::meters::RequestMeter,
     vocabulary::{
         cluster_error::ErrorKind,
         error::{describe, sources},
@@ -39,11 +40,23 @@ pub(crate) struct HttpApi {
     pub(crate) distance: Distance,
     client: kube::Client,
     pacer: Arc<Pacer>,
+    meter: Arc<RequestMeter>,
 }
 
 impl HttpApi {
-    pub(super) fn new(client: kube::Client, pacer: Arc<Pacer>, distance: Distance) -> Self {
-        Self { distance, client, pacer }
+    pub(super) fn new(
+        client: kube::Client,
+        pacer: Arc<Pacer>,
+        meter: Arc<RequestMeter>,
+        distance: Distance,
+    ) -> Self {
+        Self { distance, client, pacer, meter }
+    }
+
+    async fn counted(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+        let (method, reply) = (request.method().clone(), self.client.send(request).await);
+        self.meter.count(&method, reply.as_ref().ok().map(|reply| reply.status().as_u16()));
+        reply
     }
 
     /// Sends a request, and returns a successful reply with its body still to come.
@@ -52,7 +65,7 @@ impl HttpApi {
         request: http::Result<http::Request<Body>>,
     ) -> Result<Response<Body>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
-        let reply = self.client.send(request).await.map_err(transport_failure)?;
+        let reply = self.counted(request).await.map_err(transport_failure)?;
         if reply.status().is_success() {
             return Ok(reply);
         }
@@ -101,7 +114,7 @@ impl Api for HttpApi {
     }
 
     async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
-        let (head, mut body) = self.client.send(request).await?.into_parts();
+        let (head, mut body) = self.counted(request).await?.into_parts();
         if head.status == StatusCode::TOO_MANY_REQUESTS {
             let bytes = body.collect_bytes().await?;
             self.refusal(&head, &bytes);

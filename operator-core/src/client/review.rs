@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::api::authorization::v1::ResourceRule;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::http::HttpApi;
@@ -33,6 +35,27 @@ impl HttpApi {
         let answers: Vec<_> =
             futures::stream::iter(questions).buffered(QUESTIONS_AT_ONCE).try_collect().await?;
         Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// As [`lacking`](Self::lacking) for this client, in fewer requests. It believes the rules that the server
+    /// lists, and so does not see an authorizer that overrules RBAC.
+    pub(crate) async fn lacking_by_rules(&self, rights: &Rights) -> Result<Rights, Failure> {
+        let mut doubtful = Vec::new();
+        for alike in rights.each().chunk_by(|one, next| one.namespace == next.namespace) {
+            // No namespace has this name, so only the rules for the whole cluster hold in it.
+            let namespace = alike.first().and_then(|right| right.namespace.as_deref()).unwrap_or("-");
+            let status = self
+                .review(
+                    "authorization.k8s.io",
+                    "SelfSubjectRulesReview",
+                    Some(json!({"namespace": namespace})),
+                )
+                .await?;
+            let rules = Vec::<ResourceRule>::deserialize(&status["resourceRules"]).unwrap_or_default();
+            doubtful
+                .extend(alike.iter().filter(|right| !rules.iter().any(|rule| grants(rule, right))).cloned());
+        }
+        self.lacking(&doubtful.into_iter().collect(), None).await
     }
 
     async fn if_lacking(
@@ -75,4 +98,15 @@ impl HttpApi {
             .cloned()
             .unwrap_or_default())
     }
+}
+
+fn grants(rule: &ResourceRule, right: &Right) -> bool {
+    let has = |list: Option<&Vec<String>>, wanted: &str| {
+        list.into_iter().flatten().any(|word| word == "*" || word == wanted)
+    };
+    let names = rule.resource_names.as_deref().unwrap_or_default();
+    has(Some(&rule.verbs), &right.verb.to_string())
+        && has(rule.api_groups.as_ref(), &right.group)
+        && has(rule.resources.as_ref(), &right.resource)
+        && (names.is_empty() || right.name.as_ref().is_some_and(|name| names.contains(name)))
 }

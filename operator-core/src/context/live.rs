@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    term::{Ending, Term},
-    witness::{self, Step},
+    term::{Ending, Term, now},
+    witness::Step,
 };
 use crate::{
     cache::{
@@ -26,6 +26,7 @@ use crate::{
         lane::Ticket,
         scheduler::{RunId, Scheduler, WriteTarget},
     },
+    telemetry::{meters::ControllerMeters, trace::Trace},
     vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
     write::{
         api::{Call, Failure, READ_TIMEOUT, Request},
@@ -39,13 +40,15 @@ pub(crate) struct Author {
     pub(crate) term: Arc<Term>,
     pub(crate) manager: Arc<str>,
     pub(crate) ledger: WriteLedger,
+    pub(crate) meters: Arc<ControllerMeters>,
 }
 
 impl Author {
     /// Waits until no write so far can land any more, and brings the caches up to those that had no reply.
     pub(crate) async fn settle(&self) -> Result<(), ClusterError> {
-        let cx = LiveCx::new(self.clone(), Occasion::Keyless { attempt: 1 }, &self.term.closing);
         for target in self.ledger.come_to_rest().await {
+            let unseen = Arc::new(Trace::keyless(now(), "", "", 1));
+            let cx = LiveCx::new(self.clone(), Occasion::Keyless, unseen, &self.term.closing);
             cx.refresh(&target).await?;
             self.ledger.resolve(&target);
         }
@@ -57,21 +60,16 @@ impl Author {
 #[derive(Clone)]
 pub(crate) enum Occasion {
     /// `#[on_elected]`, when the caches may be empty or behind.
-    Elected {
-        attempt: u32,
-    },
+    Elected,
     /// `#[on_init]` or a task, which have no key.
-    Keyless {
-        attempt: u32,
-    },
+    Keyless,
     Keyed(RunId, Ticket),
 }
 
 struct Run {
     author: Author,
     occasion: Occasion,
-    /// What a witness knows it by.
-    number: u64,
+    trace: Arc<Trace>,
     cancel: CancellationToken,
     stale: AtomicBool,
     /// By UID, the replies to this run's status writes.
@@ -90,10 +88,7 @@ pub struct LiveCx(Arc<Run>);
 impl LiveCx {
     /// Which try this is: 1, plus the failures since the hook last succeeded.
     pub fn attempt(&self) -> u32 {
-        match &self.0.occasion {
-            Occasion::Elected { attempt } | Occasion::Keyless { attempt } => *attempt,
-            Occasion::Keyed(_, ticket) => ticket.attempt,
-        }
+        self.0.trace.attempt
     }
 
     /// Ends when this run should stop: the term is ending, the controller pauses, or the run is over.
@@ -139,26 +134,50 @@ impl LiveCx {
         &self.term().caches.namespaces.own
     }
 
-    pub(crate) fn new(author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
-        Self::numbered(witness::next_run(), author, occasion, parent)
+    pub(crate) fn new(
+        author: Author,
+        occasion: Occasion,
+        trace: Arc<Trace>,
+        parent: &CancellationToken,
+    ) -> Self {
+        let (stale, statuses) = Default::default();
+        Self(Arc::new(Run { author, occasion, trace, cancel: parent.child_token(), stale, statuses }))
     }
 
     /// The same run, writing as another field manager.
     pub(crate) fn under_manager(&self, manager: Arc<str>) -> Self {
-        let Run { author, occasion, number, cancel, .. } = &*self.0;
-        Self::numbered(*number, Author { manager, ..author.clone() }, occasion.clone(), cancel)
+        let Run { author, occasion, trace, cancel, .. } = &*self.0;
+        Self::new(Author { manager, ..author.clone() }, occasion.clone(), trace.clone(), cancel)
     }
 
-    fn numbered(number: u64, author: Author, occasion: Occasion, parent: &CancellationToken) -> Self {
-        let (stale, statuses) = Default::default();
-        Self(Arc::new(Run { author, occasion, number, cancel: parent.child_token(), stale, statuses }))
-    }
-
-    /// Tells the witness, if there is one.
+    /// Tells the history and the witness, if there is either.
     pub(crate) fn note(&self, step: impl FnOnce() -> Step) {
-        if let Some(witness) = &self.term().witness {
-            witness.saw(self.0.number, step());
+        if self.term().witness.is_some() || self.term().telemetry.history.is_some() {
+            self.note_always(step());
         }
+    }
+
+    /// For a read that the runtime makes on the hook's behalf, of which a test does not want to hear.
+    pub(crate) fn note_implied_read(&self, what: std::fmt::Arguments) {
+        if self.term().telemetry.history.is_some() {
+            Step::Read(what.to_string()).add_to(&mut self.trace().steps.lock());
+        }
+    }
+
+    /// For a write, which the log tells of too.
+    pub(crate) fn note_always(&self, step: Step) {
+        step.add_to(&mut self.trace().steps.lock());
+        if let Some(witness) = &self.term().witness {
+            witness.saw(self.trace().number, step);
+        }
+    }
+
+    pub(crate) fn trace(&self) -> &Trace {
+        &self.0.trace
+    }
+
+    pub(crate) fn meters(&self) -> &ControllerMeters {
+        &self.0.author.meters
     }
 
     pub(crate) fn term(&self) -> &Term {
@@ -176,7 +195,7 @@ impl LiveCx {
     pub(crate) fn keyed(&self) -> Option<(&RunId, &Ticket)> {
         match &self.0.occasion {
             Occasion::Keyed(run, ticket) => Some((run, ticket)),
-            Occasion::Elected { .. } | Occasion::Keyless { .. } => None,
+            Occasion::Elected | Occasion::Keyless => None,
         }
     }
 
@@ -232,7 +251,7 @@ impl LiveCx {
             (None, Some(newest)) => !store.source.selectors.admit(|path| newest.field(path)),
             (record, None) => record.is_none(),
         });
-        (is_unchallenged && !matches!(self.0.occasion, Occasion::Elected { .. })).then(|| newest.clone())
+        (is_unchallenged && !matches!(self.0.occasion, Occasion::Elected)).then(|| newest.clone())
     }
 
     /// Brings the caches up to a write whose reply they did not get.

@@ -27,6 +27,7 @@ use crate::{
         Task,
         scheduler::{Outcome, RunId, Scheduler},
     },
+    telemetry::Telemetry,
     write::{api::Api, event_log::Happening, recorder::Recorder},
 };
 
@@ -47,6 +48,7 @@ pub(crate) struct Term {
     pub(crate) fence: Arc<Fence>,
     pub(crate) calendar: Calendar,
     pub(crate) recorder: Recorder,
+    pub(crate) telemetry: Arc<Telemetry>,
     pub(crate) witness: Option<Arc<dyn Witness>>,
     /// The stores whose undecodable objects this term reports in Events.
     pub(crate) reported: BTreeSet<StoreId>,

@@ -1,11 +1,8 @@
 //! Telling an onlooker what each run does. With no onlooker, nothing is worked out or kept.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering},
-    time::Duration,
-};
+use std::time::Duration;
 
-use crate::vocabulary::cause::Cause;
+use crate::{telemetry::trace::Steps, vocabulary::cause::Cause};
 
 /// Hears of every run in a process. It must not block.
 pub trait Witness: Send + Sync {
@@ -29,6 +26,8 @@ pub enum Step {
         line: String,
         object: Option<String>,
     },
+    /// A write to this object would have changed nothing.
+    Skipped(String),
     Recorded(String),
     WaitsFor(String),
     Notified(String),
@@ -40,13 +39,16 @@ pub enum Step {
 }
 
 impl Step {
-    pub(crate) fn began_keyless(controller: &'static str, hook: &str) -> Self {
-        Self::Began { controller, title: hook.into(), cause: None }
+    pub(super) fn add_to(&self, steps: &mut Steps) {
+        match self {
+            Self::Read(text) if steps.read.lines.iter().any(|line| **line == **text) => {}
+            Self::Read(text) => steps.read.push(text),
+            Self::Wrote { line, .. } => steps.wrote.push(line),
+            Self::Skipped(text) => steps.skipped.push(text),
+            Self::Recorded(text) => steps.other.push(&format!("record {text}")),
+            Self::WaitsFor(topic) => steps.other.push(&format!("wait for {topic:?}")),
+            Self::Notified(topic) => steps.other.push(&format!("notify {topic:?}")),
+            Self::Began { .. } | Self::Failed(_) | Self::Ended { .. } => {}
+        }
     }
-}
-
-/// A number that no other run has had.
-pub(super) fn next_run() -> u64 {
-    static RUNS: AtomicU64 = AtomicU64::new(0);
-    RUNS.fetch_add(1, Ordering::Relaxed)
 }

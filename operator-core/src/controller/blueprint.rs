@@ -14,7 +14,9 @@ use super::{
 use crate::{
     cache::{StoreId, entry::Entry},
     context::{cached::Cx, live::LiveCx, switchboard::LaneAddress},
+    handle::metrics::GaugeFamily,
     queue::{lane::Pacing, triggers::Trigger},
+    telemetry::meters::ControllerMeters,
     vocabulary::error::Result,
 };
 
@@ -31,6 +33,9 @@ pub(crate) struct Blueprint {
     pub(crate) on_init: Limits,
     pub(crate) lanes: Vec<Arc<LanePlan>>,
     pub(crate) tasks: Vec<Arc<TaskPlan>>,
+    pub(crate) meters: Arc<ControllerMeters>,
+    /// Those that go with its term.
+    pub(crate) gauges: Vec<GaugeFamily>,
 }
 
 impl Blueprint {
@@ -49,6 +54,7 @@ pub(crate) struct LanePlan {
     pub(crate) trigger: Trigger,
     pub(crate) pacing: Pacing,
     pub(crate) every: Option<Duration>,
+    pub(crate) gates_readiness: bool,
     pub(crate) hooks: LaneHooks,
 }
 

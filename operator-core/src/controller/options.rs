@@ -38,6 +38,7 @@ pub(crate) struct Schedule {
     pub(crate) parts: Option<Vec<Part>>,
     pub(crate) debounce: Option<Duration>,
     pub(crate) max_wait: Option<Duration>,
+    pub(crate) gates_readiness: bool,
 }
 
 macro_rules! backoff_options {
@@ -85,6 +86,13 @@ macro_rules! schedule_options {
         /// The parts of the hook's own objects whose change runs it. By default every change does.
         pub fn changes(mut self, parts: impl IntoIterator<Item = Part>) -> Self {
             self.schedule.parts = Some(parts.into_iter().collect());
+            self
+        }
+
+        /// Makes `/readyz` fail until each key that was there at init has succeeded once. A standby, on which
+        /// the hook does not run, is ready all the same.
+        pub fn gates_readiness(mut self) -> Self {
+            self.schedule.gates_readiness = true;
             self
         }
 

@@ -252,6 +252,7 @@ impl<C: Hooks> Registry<'_, C> {
             trigger,
             pacing: Pacing { concurrency, debounce, max_wait },
             every: schedule.every,
+            gates_readiness: schedule.gates_readiness,
             hooks,
         }
     }
@@ -297,7 +298,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     let mut lanes = std::mem::take(&mut registry.groups);
     lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
     registry.fields.need_rights_to_owners();
-    let Declarations { needs, outlines, .. } = registry.fields.declarations;
+    let Declarations { needs, outlines, families, .. } = registry.fields.declarations;
     outlines.push(ControllerOutline::new(
         C::NAME,
         C::EVERY_REPLICA,
@@ -315,6 +316,8 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         on_init: registry.on_init,
         lanes: lanes.into_iter().map(Arc::new).collect(),
         tasks: registry.leader_tasks,
+        meters: Arc::new(families.meters_of(C::NAME)),
+        gauges: if registry.replica_tasks.is_empty() { registry.fields.gauges } else { Vec::new() },
     };
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| Blueprint {
         every_replica: true,
@@ -323,6 +326,8 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         lifecycle: Arc::new(Stateless),
         lanes: Vec::new(),
         tasks: registry.replica_tasks,
+        meters: controller.meters.clone(),
+        gauges: Vec::new(),
         ..controller
     });
     [controller].into_iter().chain(replica_tasks).collect()

@@ -59,10 +59,14 @@ pub(super) struct Driver {
     /// The note that was on the lock before our last write, or the one to leave on it.
     handover: Option<Value>,
     last_said: Option<String>,
+    holder: Holder,
 }
 
+/// Who holds the lock, as far as this candidate knows.
+pub(crate) type Holder = Arc<parking_lot::Mutex<Option<String>>>;
+
 impl Driver {
-    pub(super) fn new(api: HttpApi, lock: &Lock, key: ObjectKey, identity: String) -> Self {
+    pub(super) fn new(api: HttpApi, lock: &Lock, key: ObjectKey, identity: String, holder: Holder) -> Self {
         let timings = lock.timings;
         Self {
             machine: Machine::new(identity.clone(), timings, fastrand::u64(..)),
@@ -77,6 +81,7 @@ impl Driver {
             releasing: Vec::new(),
             handover: None,
             last_said: None,
+            holder,
         }
     }
 
@@ -188,6 +193,8 @@ impl Driver {
             (Role::Idle, None) => self.releasing.clear(),
             (Role::Candidate | Role::Releasing(_), None) => {}
         }
+        let holder = if self.fence.is_some() { Some(self.identity.as_str()) } else { self.machine.rival() };
+        *self.holder.lock() = holder.map(str::to_owned);
     }
 
     /// `leaseTransitions` starts again with a new Lease, so the version is what numbers the term.

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::instrument::WithSubscriber;
 
 use super::{
-    driver::{Command, Driver, Grant},
+    driver::{Command, Driver, Grant, Holder},
     fence::Fence,
     settings::{ElectionError, Lock},
 };
@@ -19,6 +19,7 @@ use crate::{
 /// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
 pub struct Elector {
     identity: String,
+    holder: Holder,
     commands: mpsc::UnboundedSender<Command>,
 }
 
@@ -38,11 +39,13 @@ impl Elector {
         let (connector, lock, name) = (connector.paced_by(Pacer::default()), lock.clone(), identity.clone());
         let (commands, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::channel();
+        let holder = Holder::default();
+        let shared = holder.clone();
         let run = async move {
             match connector.client() {
                 Ok(api) => {
                     let _ = report.send(Ok(()));
-                    Driver::new(api, &lock, key, name).run(inbox).await;
+                    Driver::new(api, &lock, key, name, shared).run(inbox).await;
                 }
                 Err(error) => drop(report.send(Err(ElectionError(error)))),
             }
@@ -54,12 +57,16 @@ impl Elector {
         };
         std::thread::Builder::new().name("election".into()).spawn(thread).map_err(cannot_start)?;
         started.recv().unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Self { identity, commands })
+        Ok(Self { identity, holder, commands })
     }
 
     /// The name that this candidate writes into the lock.
     pub fn identity(&self) -> &str {
         &self.identity
+    }
+
+    pub(crate) fn standing(&self, lock: &Lock) -> Standing {
+        Standing { lock: lock.name.clone(), identity: self.identity.clone(), holder: self.holder.clone() }
     }
 
     /// Waits until this candidate holds the lock. Dropping the future withdraws it.
@@ -103,6 +110,23 @@ impl Elector {
     /// If the thread has ended, the command's own channel closes and says so.
     fn send(&self, command: Command) {
         let _ = self.commands.send(command);
+    }
+}
+
+/// How a candidate stands, for those who look on.
+pub(crate) struct Standing {
+    pub(crate) lock: String,
+    pub(crate) identity: String,
+    holder: Holder,
+}
+
+impl Standing {
+    pub(crate) fn holder(&self) -> Option<String> {
+        self.holder.lock().clone()
+    }
+
+    pub(crate) fn leads(&self) -> bool {
+        self.holder.lock().as_ref() == Some(&self.identity)
     }
 }
 

@@ -33,6 +33,7 @@ mod settings;
 #[cfg(test)]
 mod simulation;
 
+pub(crate) use self::elector::Standing;
 pub use self::{
     elector::{Elector, Leadership},
     settings::{ElectionError, Lock, LockType, Timings},

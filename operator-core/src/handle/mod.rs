@@ -5,6 +5,7 @@ pub(crate) mod cache;
 pub(crate) mod events;
 pub(crate) mod index;
 pub(crate) mod listing;
+pub(crate) mod metrics;
 pub(crate) mod owned;
 pub(crate) mod raw;
 pub(crate) mod status;
@@ -20,11 +21,12 @@ use std::{
     sync::Arc,
 };
 
-use self::values::ValueSlots;
+use self::{metrics::GaugeFamily, values::ValueSlots};
 use crate::{
     cache::{StoreId, catalog::Catalog, shared::WhenAbsent},
     context::switchboard::Switchboard,
     install::outline::ControllerOutline,
+    telemetry::meters::Families,
     vocabulary::{
         kind::{Kind, KindInfo},
         need::{Action, Need},
@@ -37,7 +39,7 @@ use crate::{
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handle, so it cannot be a field of a controller",
     label = "not a handle",
-    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Flags` and `Given`",
+    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
     note = "wrap a value from `main` as `Given<{Self}>`, and return state that changes from `#[on_init]`"
 )]
 pub trait Handle: Sized + Send + Sync + 'static {
@@ -63,6 +65,7 @@ pub(crate) struct Declarations {
     pub(crate) needs: Vec<Need>,
     pub(crate) outlines: Vec<ControllerOutline>,
     pub(crate) values: ValueSlots,
+    pub(crate) families: Families,
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,
     pub(crate) switchboard: Arc<Switchboard>,
@@ -84,12 +87,13 @@ pub struct Fields<'a> {
     pub(crate) asked_for: Vec<StoreId>,
     /// The stores of its `Owned` fields.
     pub(crate) owned: Vec<StoreId>,
+    pub(crate) gauges: Vec<GaugeFamily>,
 }
 
 impl<'a> Fields<'a> {
     pub(crate) fn new(declarations: &'a mut Declarations, controller: &'static str) -> Self {
-        let (stores, of_fields, asked_for, owned) = Default::default();
-        Self { declarations, controller, stores, of_fields, asked_for, owned }
+        let (stores, of_fields, asked_for, owned, gauges) = Default::default();
+        Self { declarations, controller, stores, of_fields, asked_for, owned, gauges }
     }
 
     /// Declares one handle.

@@ -121,6 +121,7 @@ impl<K: Kind + Serialize> Owned<K> {
             drop(metadata.insert("ownerReferences".into(), references))
         });
 
+        cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
         cx.depend(store.id, Scope::Name(target.key.clone()));
         let record = target.apply(&desired, |current| check_controlled(&target, current, &reference)).await?;
         decoded(&record, kind)
@@ -154,6 +155,7 @@ impl<K: Kind + Serialize> Owned<K> {
         let applied = results.into_iter().collect::<Result<_, _>>()?;
 
         let family = ObjectKey::new(None, &uid);
+        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
         cx.depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
         let records = store.read(|store| {
             let entries = store.members(self.by_owner, &family).chain(store.undecodable());

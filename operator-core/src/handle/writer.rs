@@ -140,6 +140,7 @@ impl<K: Kind + Serialize> Writer<K> {
         let target = self.target(cx, &object, &[Verb::Get, Verb::Create])?;
         target.check_named()?;
         if Target::named(cx, &self.kind, target.key.clone()).newest_known().await?.is_some() {
+            target.note_skip();
             return Ok(false);
         }
         match target.create(body::desired(&object, &self.kind)?).await {

@@ -7,9 +7,10 @@ use clap::{
     builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
 
-use super::{Operator, RATE_RULE, is_rate, logging, server::BindAddress};
+use super::{Operator, RATE_RULE, is_rate, logging};
 use crate::{
     election::{LockType, Timings},
+    observe::{self, address::BindAddress},
     vocabulary::names,
 };
 
@@ -85,13 +86,27 @@ pub(super) struct StandardFlags {
         long,
         env = "HEALTH_PROBE_BIND_ADDRESS",
         value_name = "ADDRESS",
-        help_heading = "Probes and metrics"
+        help_heading = "Probes, metrics and status"
     )]
     health_probe_bind_address: Option<BindAddress>,
 
     /// Where to serve /metrics, such as `:8080` [default: nowhere]
-    #[arg(long, env = "METRICS_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Probes and metrics")]
+    #[arg(
+        long,
+        env = "METRICS_BIND_ADDRESS",
+        value_name = "ADDRESS",
+        help_heading = "Probes, metrics and status"
+    )]
     metrics_bind_address: Option<BindAddress>,
+
+    /// Where to serve the status page, such as `127.0.0.1:8082`. It asks for no password [default: nowhere]
+    #[arg(
+        long,
+        env = "STATUS_BIND_ADDRESS",
+        value_name = "ADDRESS",
+        help_heading = "Probes, metrics and status"
+    )]
+    status_bind_address: Option<BindAddress>,
 
     /// How log lines look
     #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
@@ -138,8 +153,14 @@ impl StandardFlags {
             operator.watched = watched;
         }
         operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
-        operator.probe_address = self.health_probe_bind_address.clone().unwrap_or_default();
-        operator.metrics_address = self.metrics_bind_address.clone().unwrap_or_default();
+        let observe::Settings { metrics, probes, status, .. } = &mut operator.observing;
+        for (address, flag) in [
+            (metrics, &self.metrics_bind_address),
+            (probes, &self.health_probe_bind_address),
+            (status, &self.status_bind_address),
+        ] {
+            flag.iter().for_each(|flag| address.clone_from(flag));
+        }
         let (per_second, burst) = operator.rate_limit;
         operator.rate_limit =
             (self.kube_api_qps.unwrap_or(per_second), self.kube_api_burst.map_or(burst, NonZeroU32::get));

@@ -1,14 +1,24 @@
 //! Logs on standard error.
 
-use std::io::IsTerminal;
+use std::{fmt, io::IsTerminal};
 
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Map, Value, json};
+use tracing::{Event, Subscriber, level_filters::LevelFilter};
+use tracing_subscriber::{
+    EnvFilter,
+    fmt::{
+        FmtContext, FormatEvent, FormatFields, FormattedFields,
+        format::{JsonFields, Writer},
+    },
+    registry::LookupSpan,
+};
 
 use super::flags::LogFormat;
+use crate::runtime::attempt::claim_panic;
 
-/// kube logs each failed request a second time, and without saying which it was.
-const BASE: &str = "kube_client::client::builder=off";
+/// kube's client logs the whole of a reply that does not decode, even a Secret. Of directives for one target, the last counts.
+pub const NEVER_LOGGED: &str = "kube_client::client=off,kube_client::client::tls=warn";
 
 /// The value of `--log-level`, if it is valid.
 pub(super) fn checked(directives: &str) -> Result<String, String> {
@@ -23,10 +33,11 @@ pub(super) fn checked(directives: &str) -> Result<String, String> {
         return Err(REMEDY.into());
     }
     let has_level = directives.iter().any(|directive| directive.parse::<LevelFilter>().is_ok());
-    let all = [BASE]
+    let all = (!has_level)
+        .then_some("info")
         .into_iter()
-        .chain((!has_level).then_some("info"))
         .chain(directives)
+        .chain([NEVER_LOGGED])
         .collect::<Vec<_>>()
         .join(",");
     EnvFilter::try_new(&all).map(|_| all).map_err(|_| REMEDY.into())
@@ -40,6 +51,54 @@ pub(super) fn start(format: LogFormat, directives: &str) {
         std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let _ = match format {
         LogFormat::Text => logs.with_target(false).with_ansi(has_colour).try_init(),
-        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).try_init(),
+        LogFormat::Json => logs.fmt_fields(JsonFields::new()).event_format(FlatJson).try_init(),
     };
+    log_panics(format);
+}
+
+/// A hook's panic is logged as its error is, and so only once. `RUST_BACKTRACE` brings the usual report back.
+fn log_panics(format: LogFormat) {
+    let (usual, wants_backtrace) =
+        (std::panic::take_hook(), std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0"));
+    std::panic::set_hook(Box::new(move |panic| match (claim_panic(panic), format) {
+        (true, LogFormat::Text) if wants_backtrace => usual(panic),
+        (true, _) => {}
+        (false, LogFormat::Text) => usual(panic),
+        (false, LogFormat::Json) => tracing::error!("{panic}"),
+    }));
+}
+
+/// One object with no nesting, in which the fields of the run stand beside those of the line.
+struct FlatJson;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, JsonFields>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let mut line = Map::new();
+        let mut add = |fields: &str| {
+            line.extend(serde_json::from_str::<Map<String, Value>>(fields).unwrap_or_default())
+        };
+        for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
+            span.extensions().get::<FormattedFields<JsonFields>>().into_iter().for_each(|fields| add(fields));
+        }
+        let mut own = String::new();
+        context.format_fields(Writer::new(&mut own), event)?;
+        add(&own);
+        let (level, target) = (event.metadata().level().as_str(), event.metadata().target());
+        for (name, value) in [
+            ("timestamp", json!(format!("{:.6}", Timestamp::now()))),
+            ("level", json!(level)),
+            ("target", json!(target)),
+        ] {
+            // A field of the user's keeps its value under another name.
+            if let Some(displaced) = line.insert(name.into(), value) {
+                line.insert(format!("field.{name}"), displaced);
+            }
+        }
+        writeln!(writer, "{}", Value::Object(line))
+    }
 }

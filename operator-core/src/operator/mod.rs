@@ -6,10 +6,8 @@ mod flags;
 pub mod inspection;
 mod kubeconfig;
 mod logging;
-mod metrics;
-mod probes;
+mod observing;
 mod requirements;
-mod server;
 mod signals;
 mod subcommands;
 
@@ -20,21 +18,22 @@ use kube::CustomResourceExt;
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::server::BindAddress;
 use crate::{
     cache::{
         catalog::{Caches, Namespaces},
         follow::follow_all,
     },
-    client::{connect::Connector, pacer::Pacer},
+    client::{connect::Connector, http::Distance, pacer::Pacer},
     controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
     handle::Declarations,
     install::schema::crd_of,
+    observe::{self, Scene, audit},
     runtime::{
         activity::Activity,
         supervisor::{Candidacy, Patience, Process},
     },
+    telemetry::Telemetry,
     vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
 };
 
@@ -50,15 +49,14 @@ pub struct RunError(String);
 pub struct Operator {
     name: String,
     declarations: Declarations,
-    blueprints: Vec<Blueprint>,
+    blueprints: Vec<Arc<Blueprint>>,
     crds: Vec<CustomResourceDefinition>,
     candidacy: Candidacy,
     leader_elect: bool,
     watched: BTreeSet<String>,
     patience: Patience,
     activity: Arc<Activity>,
-    probe_address: BindAddress,
-    metrics_address: BindAddress,
+    observing: observe::Settings,
     /// Requests a second, where 0 is no limit, and the burst.
     rate_limit: (f64, u32),
 }
@@ -81,8 +79,7 @@ impl Operator {
                 init_deadline: Duration::from_mins(2),
             },
             activity: Arc::default(),
-            probe_address: BindAddress::default(),
-            metrics_address: BindAddress::default(),
+            observing: observe::Settings::default(),
             rate_limit: (0.0, 30),
             name,
         }
@@ -114,7 +111,7 @@ impl Operator {
             );
             self.declarations.problems.push(problem);
         }
-        self.blueprints.extend(blueprints_of::<C>(&mut self.declarations));
+        self.blueprints.extend(blueprints_of::<C>(&mut self.declarations).into_iter().map(Arc::new));
         self
     }
 
@@ -168,8 +165,8 @@ impl Operator {
         self
     }
 
-    /// Sends at most `burst` requests at once, and `per_second` in the long run. The election's are not
-    /// counted. By default, or with a rate of 0, there is no limit but the API server's own.
+    /// Sends at most `burst` requests at once, and `per_second` in the long run. The election's, and the
+    /// questions about its rights, are not counted. By default, or with a rate of 0, there is no limit but the API server's own.
     pub fn rate_limit(self, per_second: f64, burst: u32) -> Self {
         Self { rate_limit: (per_second, burst), ..self }
     }
@@ -209,14 +206,16 @@ impl Operator {
         connector: Connector,
         shutdown: CancellationToken,
     ) -> Result<(), String> {
+        let own: Arc<str> = self.namespace_or(connector.default_namespace()).into();
+        let (outline, rights, needs_a_leader) = (self.outline(), self.rights(&own), self.needs_a_leader());
         let Self { name, declarations, blueprints, candidacy, .. } = self;
+        let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
         declarations.values.fill()?;
         let pacer = match self.rate_limit {
             (0.0, _) => Pacer::default(),
             (per_second, burst) => Pacer::limited(Duration::from_secs(1).div_f64(per_second), burst),
         };
         let connector = connector.paced_by(pacer);
-        let own = candidacy.lock.namespace.as_deref().unwrap_or(connector.default_namespace()).into();
         let (followers, feeds) = tokio::sync::mpsc::unbounded_channel();
         let namespaces = Namespaces { own, watched: self.watched };
         let process = Process {
@@ -226,20 +225,34 @@ impl Operator {
             connector,
             patience: self.patience,
             activity: self.activity,
+            telemetry: Arc::new(Telemetry::new(self.observing.status.is_somewhere())),
+            needs_a_leader,
             shutdown,
             hook_runtime,
         };
 
         let (activity, caches) = (process.activity.clone(), process.caches.clone());
         let _ = activity.caches.set(caches.clone());
-        let _metrics =
-            server::serve(&self.metrics_address, "--metrics-bind-address", metrics::pages(caches.clone()))?;
-        let probes = move |path: &str| probes::page(path, &activity, &caches);
-        let _probes = server::serve(&self.probe_address, "--health-probe-bind-address", probes)?;
+        let (mut registry, telemetry) = (declarations.families.registry, process.telemetry.clone());
+        process.connector.meter.register(&mut registry);
+        let grace_period = self.patience.grace_period;
+        let scene = Scene {
+            outline,
+            blueprints: blueprints.clone(),
+            activity: activity.clone(),
+            caches,
+            telemetry,
+            grace_period,
+        };
+        let _server = observe::serve(self.observing, scene, registry)?;
         let contact = process.shutdown.run_until_cancelled(make_contact(&process.connector));
         let Some(version) = contact.await.transpose()? else { return Ok(()) };
         tracing::info!("{name} is connected to Kubernetes {version} at {}", process.connector.server());
 
+        let api = process.connector.paced_by(Pacer::default()).client()?;
+        let audit = (api.distance == Distance::Remote)
+            .then(|| audit::keep_checking(api, rights, process.connector.meter.clone(), activity, remedy));
+        let _audit = audit.map(|audit| AbortOnDropHandle::new(tokio::spawn(audit)));
         let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
         let _followers = AbortOnDropHandle::new(tokio::spawn(followers));
         process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await

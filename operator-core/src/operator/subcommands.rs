@@ -8,10 +8,10 @@ use super::{
     binary::{Refusal, print},
     check,
     flags::StandardFlags,
-    server::BindAddress,
 };
 use crate::{
     install::{Site, roles, workload::Workload},
+    observe::address::BindAddress,
     vocabulary::names,
 };
 
@@ -24,6 +24,8 @@ const SHAPE_ROLES: [&str; 4] =
 
 const METRICS_PORT: u16 = 8080;
 const PROBE_PORT: u16 = 8081;
+/// Only `kubectl port-forward` reaches it.
+const STATUS_PORT: u16 = 8082;
 
 #[derive(Subcommand)]
 pub(super) enum Action {
@@ -125,6 +127,11 @@ impl Invocation {
             return Err(Refusal::of_flag(format!(
                 "the metrics and the probes would both be on port {port}. {remedy}"
             )));
+        }
+        if self.typed("status_bind_address").is_none() {
+            let port = (STATUS_PORT..STATUS_PORT + 3)
+                .find(|port| ![metrics_port, probe_port].contains(&Some(*port)));
+            arguments.extend(port.map(|port| format!("--status-bind-address=127.0.0.1:{port}")));
         }
         self.check_own_flags(&own_flags).map_err(Refusal::of_flag)?;
         arguments.extend(own_flags);

@@ -3,7 +3,7 @@
 //! Dependencies are data, never closures, and they go when their key does.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
@@ -11,7 +11,7 @@ use std::{
 
 use kube::core::{Selector, SelectorExt};
 
-use super::Task;
+use super::{LaneId, Task};
 use crate::{
     cache::{StoreId, entry::GroupingId, store::Change},
     vocabulary::key::ObjectKey,
@@ -91,6 +91,7 @@ struct Read {
 pub(crate) struct Dependencies {
     reads: HashMap<Task, Vec<Read>>,
     readers: HashMap<Dependency, BTreeSet<Task>>,
+    counts: BTreeMap<LaneId, usize>,
     /// The selectors that have readers, by store and namespace. A change is tried against each.
     selectors: HashMap<(StoreId, Option<Arc<str>>), HashSet<Labels>>,
 }
@@ -119,6 +120,7 @@ impl Dependencies {
         if let Scope::Labels(namespace, labels) = &dependency.scope {
             self.selectors.entry((store, namespace.clone())).or_default().insert(labels.clone());
         }
+        *self.counts.entry(task.lane).or_default() += 1;
         self.readers.entry(dependency.clone()).or_default().insert(task.clone());
         self.reads.entry(task.clone()).or_default().push(Read { dependency, is_fresh: true });
     }
@@ -142,6 +144,14 @@ impl Dependencies {
 
     pub(crate) fn has(&self, task: &Task) -> bool {
         self.reads.contains_key(task)
+    }
+
+    pub(crate) fn of(&self, task: &Task) -> impl Iterator<Item = &Dependency> {
+        self.reads.get(task).into_iter().flatten().map(|read| &read.dependency)
+    }
+
+    pub(crate) fn count_in(&self, lane: LaneId) -> usize {
+        self.counts.get(&lane).copied().unwrap_or(0)
     }
 
     /// The keys that read the old or the new object. One may come more than once.
@@ -171,6 +181,7 @@ impl Dependencies {
     fn retain(&mut self, task: &Task, mut keep: impl FnMut(&mut Read) -> bool) {
         let Some(reads) = self.reads.get_mut(task) else { return };
         for Read { dependency, .. } in reads.extract_if(.., |read| !keep(read)) {
+            self.counts.entry(task.lane).and_modify(|count| *count -= 1);
             if !self.readers.get_mut(&dependency).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty())
             {
                 continue;

@@ -29,6 +29,29 @@ pub(crate) struct Ticket {
     pub(crate) has_other_causes: bool,
     pub(crate) attempt: u32,
     pub(crate) first_pass: bool,
+    /// How long it had been due.
+    pub(crate) waited: Duration,
+}
+
+/// How many keys a lane has, of each sort.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    /// Those that wait only for a worker.
+    pub(crate) due: usize,
+    /// Those that wait for a debounce, a backoff or a timer.
+    pub(crate) waiting: usize,
+    pub(crate) running: usize,
+    /// Those of the first pass that have yet to succeed.
+    pub(crate) unproven: usize,
+}
+
+/// Where one key is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Position {
+    AtRest,
+    WaitsUntil(Instant),
+    Due,
+    Running,
 }
 
 /// What becomes of a key after a run, unless something wakes it sooner.
@@ -82,21 +105,25 @@ pub(crate) struct Lane {
     /// Only keys that wait, run or have failed. A key at rest costs nothing.
     slots: HashMap<ObjectKey, Slot>,
     waiting: BTreeSet<(Instant, ObjectKey)>,
-    ready: BTreeMap<(Priority, u64), ObjectKey>,
+    /// Each with when it fell due.
+    ready: BTreeMap<(Priority, u64), (ObjectKey, Instant)>,
     running: usize,
     turns: u64,
+    unproven: usize,
+    /// How many keys have fallen due since [`take_adds`](Self::take_adds).
+    adds: u64,
 }
 
 impl Lane {
     pub(crate) fn new(pacing: Pacing) -> Self {
         let (slots, waiting, ready) = Default::default();
-        Self { pacing, slots, waiting, ready, running: 0, turns: 0 }
+        Self { pacing, slots, waiting, ready, running: 0, turns: 0, unproven: 0, adds: 0 }
     }
 
     /// Adds `key` to the pass that follows init. A key that is failing keeps its backoff.
     pub(crate) fn seed(&mut self, now: Instant, key: ObjectKey) {
         let slot = self.slots.entry(key.clone()).or_default();
-        slot.first_pass = true;
+        self.unproven += usize::from(!std::mem::replace(&mut slot.first_pass, true));
         if slot.failures == 0 {
             slot.timer = Some((now, Cause::FirstPass));
             self.place(now, key);
@@ -150,16 +177,19 @@ impl Lane {
         if self.running >= self.pacing.concurrency {
             return None;
         }
-        let (_, key) = self.ready.first_key_value()?;
+        let (_, (key, _)) = self.ready.first_key_value()?;
         self.start_key(now, key.clone())
     }
 
     /// Starts `key`, whether or not it is due, unless it is running.
     pub(crate) fn start_key(&mut self, now: Instant, key: ObjectKey) -> Option<Ticket> {
         let slot = self.slots.entry(key.clone()).or_default();
+        let mut due_at = now;
         match slot.place {
             Place::Running => return None,
-            Place::Ready(priority, turn) => drop(self.ready.remove(&(priority, turn))),
+            Place::Ready(priority, turn) => {
+                due_at = self.ready.remove(&(priority, turn)).map_or(now, |(_, at)| at)
+            }
             Place::Waiting(due) => drop(self.waiting.remove(&(due, key.clone()))),
             Place::Nowhere => {}
         }
@@ -171,7 +201,14 @@ impl Lane {
         slot.place = Place::Running;
         self.running += 1;
         let attempt = slot.failures.saturating_add(1);
-        Some(Ticket { key, cause, has_other_causes, attempt, first_pass: slot.first_pass })
+        Some(Ticket {
+            key,
+            cause,
+            has_other_causes,
+            attempt,
+            first_pass: slot.first_pass,
+            waited: now.saturating_duration_since(due_at),
+        })
     }
 
     pub(crate) fn finish(&mut self, now: Instant, ticket: &Ticket, sequel: Sequel) {
@@ -181,7 +218,8 @@ impl Lane {
         let displaced = slot.displaced.take().filter(|_| ticket.cause == Cause::SecondPass);
         match sequel {
             Sequel::Rest(delay) => {
-                (slot.failures, slot.first_pass) = (0, false);
+                self.unproven -= usize::from(std::mem::take(&mut slot.first_pass));
+                slot.failures = 0;
                 let due = delay.map(|delay| now + delay.min(LONGEST_DELAY));
                 slot.timer = due.into_iter().chain(displaced).min().map(|due| (due, Cause::Timer));
             }
@@ -199,6 +237,31 @@ impl Lane {
         self.slots.get(key).is_some_and(|slot| slot.woken.is_some())
     }
 
+    pub(crate) fn load(&self) -> Load {
+        Load {
+            due: self.ready.len(),
+            waiting: self.waiting.len(),
+            running: self.running,
+            unproven: self.unproven,
+        }
+    }
+
+    /// And how often it has failed in a row.
+    pub(crate) fn position_of(&self, key: &ObjectKey) -> (Position, u32) {
+        let Some(slot) = self.slots.get(key) else { return (Position::AtRest, 0) };
+        let position = match slot.place {
+            Place::Nowhere => Position::AtRest,
+            Place::Waiting(due) => Position::WaitsUntil(due),
+            Place::Ready(..) => Position::Due,
+            Place::Running => Position::Running,
+        };
+        (position, slot.failures)
+    }
+
+    pub(crate) fn take_adds(&mut self) -> u64 {
+        std::mem::take(&mut self.adds)
+    }
+
     /// When a waiting key falls due.
     pub(crate) fn next_due(&self) -> Option<Instant> {
         self.waiting.first().map(|(due, _)| *due)
@@ -214,23 +277,24 @@ impl Lane {
         let Some(slot) = self.slots.get_mut(&key) else { return };
         let is_live = slot.woken.is_some() || matches!(slot.timer, Some((_, Cause::Retry)));
         let priority = if is_live { Priority::Live } else { Priority::Background };
-        let was_ready = match slot.place {
+        let due_since = match slot.place {
             Place::Running => return,
             Place::Ready(held, _) if held <= priority => return,
-            Place::Ready(held, turn) => self.ready.remove(&(held, turn)).is_some(),
+            Place::Ready(held, turn) => self.ready.remove(&(held, turn)).map(|(_, at)| at),
             Place::Waiting(due) => {
                 self.waiting.remove(&(due, key.clone()));
-                false
+                None
             }
-            Place::Nowhere => false,
+            Place::Nowhere => None,
         };
         let Pacing { debounce, max_wait, .. } = self.pacing;
         let settled = slot.woken.as_ref().map(|woken| (woken.last + debounce).min(woken.first + max_wait));
         match settled.into_iter().chain(slot.timer.as_ref().map(|(due, _)| *due)).min() {
-            Some(due) if due <= now || was_ready => {
+            Some(due) if due <= now || due_since.is_some() => {
+                self.adds += u64::from(due_since.is_none());
                 self.turns += 1;
                 slot.place = Place::Ready(priority, self.turns);
-                self.ready.insert((priority, self.turns), key);
+                self.ready.insert((priority, self.turns), (key, due_since.unwrap_or(now)));
             }
             Some(due) => {
                 slot.place = Place::Waiting(due);

@@ -242,6 +242,12 @@ impl Scheduler {
         }
     }
 
+    /// Whether the run, if it ends like this, leaves its key a timer.
+    pub(crate) fn asks_for_timer(&self, id: &RunId, outcome: &Outcome) -> bool {
+        matches!(outcome, Outcome::Done { every: Some(_) })
+            || self.runs.get(&id.task).is_some_and(|run| run.rerun_after.is_some())
+    }
+
     pub(crate) fn depend(&mut self, id: &RunId, dependency: Dependency) {
         if self.run(id).is_some() {
             self.dependencies.record(&id.task, dependency);
@@ -362,9 +368,22 @@ impl Scheduler {
         self.runs_started
     }
 
-    /// The keys whose last run failed, and why.
-    pub(crate) fn errors(&self) -> impl Iterator<Item = (&Task, &String)> {
-        self.errors.iter()
+    /// The keys of a lane whose last run failed, in order, and why.
+    pub(crate) fn errors_in(&self, lane: LaneId) -> impl Iterator<Item = (&ObjectKey, &String)> {
+        let from_first = self.errors.range(Task { lane, key: ObjectKey::new(None, "") }..);
+        from_first.take_while(move |(task, _)| task.lane == lane).map(|(task, error)| (&task.key, error))
+    }
+
+    pub(crate) fn error_of(&self, task: &Task) -> Option<&str> {
+        self.errors.get(task).map(String::as_str)
+    }
+
+    pub(crate) fn dependencies(&self) -> &Dependencies {
+        &self.dependencies
+    }
+
+    pub(crate) fn take_adds(&mut self, lane: LaneId) -> u64 {
+        self.lane(lane).map_or(0, Lane::take_adds)
     }
 
     pub(crate) fn wake(&mut self, at: Instant, task: Task, cause: Cause) {

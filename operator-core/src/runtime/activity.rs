@@ -6,6 +6,7 @@ use std::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use super::worker::Worker;
 use crate::{
     cache::catalog::Caches,
     context::{term::Calendar, witness::Witness},
+    election::Standing,
 };
 
 #[derive(Default)]
@@ -26,11 +28,46 @@ pub(crate) struct Activity {
     pub(crate) simulation: OnceLock<Simulation>,
     /// For each controller whose init is failing, how often it has and why.
     pub(crate) init_failures: Mutex<BTreeMap<&'static str, (u32, String)>>,
+    /// Set when the election starts, if there is one.
+    pub(crate) standing: OnceLock<Standing>,
+    /// Each as `check` names it. There is no list until the first answer.
+    pub(crate) missing_rights: Mutex<Option<Vec<String>>>,
+    pub(crate) terms: AtomicU64,
+    stage: Mutex<(Stage, Option<Instant>)>,
     workers: Mutex<Vec<Weak<Worker>>>,
     /// How many terms have a hook that could not be aborted.
     hung: AtomicUsize,
     /// Whether the process has come as far as leading with current caches, or standing by.
     has_role: AtomicBool,
+}
+
+/// How far the lifecycle has come: that of the leader's controllers, or with none that of the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Starting,
+    Standby,
+    Elected,
+    Syncing,
+    Initializing,
+    Reconciling,
+    Stopping,
+}
+
+impl Stage {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Starting,
+        Self::Standby,
+        Self::Elected,
+        Self::Syncing,
+        Self::Initializing,
+        Self::Reconciling,
+        Self::Stopping,
+    ];
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 /// What a test with no cluster makes up.
@@ -59,6 +96,23 @@ impl Activity {
     /// Those of the terms that have not been dropped.
     pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
         self.workers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Those of the terms that take work.
+    pub(crate) fn active_workers(&self) -> Vec<Arc<Worker>> {
+        self.workers().into_iter().filter(|worker| !worker.author.term.closing.is_cancelled()).collect()
+    }
+
+    pub(super) fn enter(&self, stage: Stage) {
+        let mut current = self.stage.lock();
+        if current.0 != stage {
+            *current = (stage, Some(Instant::now()));
+        }
+    }
+
+    /// And since when, unless that is since the start.
+    pub(crate) fn stage(&self) -> (Stage, Option<Instant>) {
+        *self.stage.lock()
     }
 
     pub(super) fn hung(&self) -> Counted<'_> {

@@ -1,27 +1,73 @@
 //! Calling a hook, and the table of what its failures mean. All user code passes through here.
 
-use std::{any::Any, fmt, panic::AssertUnwindSafe, time::Duration};
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    fmt,
+    future::poll_fn,
+    panic::{AssertUnwindSafe, PanicHookInfo},
+    pin::pin,
+    time::Duration,
+};
 
 use futures::FutureExt;
 
-use crate::vocabulary::error::{Error, Result, Severity};
+use crate::{
+    context::{live::LiveCx, term::now},
+    vocabulary::error::{Error, Result, Severity},
+};
 
-pub(super) enum HookFailure {
+thread_local! {
+    static IS_IN_HOOK: Cell<bool> = const { Cell::new(false) };
+    static PLACE_OF_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+pub(crate) enum HookFailure {
     Error(Error),
     Panic(String),
     Timeout(Duration),
 }
 
 /// Calls a hook, so that neither a panic nor a hang reaches the caller.
-pub(super) async fn attempt<T>(
+pub(crate) async fn attempt<T>(
     timeout: Duration,
     hook: impl Future<Output = Result<T>>,
 ) -> Result<T, HookFailure> {
-    match AssertUnwindSafe(tokio::time::timeout(timeout, hook)).catch_unwind().await {
-        Ok(Ok(result)) => result.map_err(HookFailure::Error),
-        Ok(Err(_)) => Err(HookFailure::Timeout(timeout)),
-        Err(panic) => Err(HookFailure::Panic(message_of(&*panic).to_owned())),
+    let mut hook = pin!(AssertUnwindSafe(tokio::time::timeout(timeout, hook)).catch_unwind());
+    let marked = poll_fn(|task| {
+        let was_in_hook = IS_IN_HOOK.replace(true);
+        let polled = hook.as_mut().poll(task);
+        IS_IN_HOOK.set(was_in_hook);
+        let place = PLACE_OF_PANIC.take();
+        polled.map(|result| (result, place))
+    });
+    match marked.await {
+        (Ok(Ok(result)), _) => result.map_err(HookFailure::Error),
+        (Ok(Err(_)), _) => Err(HookFailure::Timeout(timeout)),
+        (Err(panic), place) => {
+            Err(HookFailure::Panic(message_of(&*panic).to_owned() + &place.unwrap_or_default()))
+        }
     }
+}
+
+/// As [`attempt`]. A hook that blocks its thread cannot be timed out, but then shows as overdue.
+pub(super) async fn attempt_in<T>(
+    cx: &LiveCx,
+    timeout: Duration,
+    hook: impl Future<Output = Result<T>>,
+) -> Result<T, HookFailure> {
+    *cx.trace().deadline.lock() = now().checked_add(timeout);
+    let result = attempt(timeout, hook).await;
+    *cx.trace().deadline.lock() = None;
+    result
+}
+
+/// For a panic hook. Returns whether the panic is one that [`attempt`] will report, now with its place.
+pub(crate) fn claim_panic(panic: &PanicHookInfo) -> bool {
+    if IS_IN_HOOK.get() {
+        PLACE_OF_PANIC.set(panic.location().map(|place| format!(" (at {place})")));
+    }
+    IS_IN_HOOK.get()
 }
 
 fn message_of(panic: &(dyn Any + Send)) -> &str {
@@ -46,9 +92,17 @@ impl HookFailure {
 impl fmt::Display for HookFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Error(error) => write!(f, "failed: {error}"),
-            Self::Panic(message) => write!(f, "panicked: {message}"),
+            Self::Error(error) => write!(f, "failed: {}", in_one_line(&error.to_string())),
+            Self::Panic(message) => write!(f, "panicked: {}", in_one_line(message)),
             Self::Timeout(timeout) => write!(f, "timed out after {}", humantime::format_duration(*timeout)),
         }
     }
+}
+
+/// An error can quote a field that anyone may fill in, and must not pass for a second line of the log.
+fn in_one_line(text: &str) -> String {
+    let escaped = text
+        .chars()
+        .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() });
+    escaped.collect()
 }

@@ -3,19 +3,20 @@
 use std::{pin::pin, time::Duration};
 
 use tokio::time::Instant;
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
 use super::{
-    attempt::{HookFailure, attempt},
+    attempt::{HookFailure, attempt_in},
+    report::{Report, log_failure},
     worker::Worker,
 };
 use crate::{
     context::{
         cached::Cx,
-        live::{LiveCx, Occasion},
-        term::Ending,
-        witness::Step,
+        live::Occasion,
+        term::{Ending, now},
     },
+    telemetry::trace::{Trace, Verdict},
     vocabulary::error::Severity,
 };
 
@@ -29,27 +30,33 @@ impl Worker {
     /// Returns whether the hook succeeded. If it did not, the term is ending or `give_up` has ended.
     pub(super) async fn run_init_hook(&self, stage: InitStage, give_up: impl Future<Output = ()>) -> bool {
         let (term, controller) = (&self.author.term, self.blueprint.name);
-        let (hook, limits) = match stage {
-            InitStage::Elected => ("on_elected", self.blueprint.on_elected),
-            InitStage::Init => ("on_init", self.blueprint.on_init),
+        let meters = &self.author.meters;
+        let (hook, limits, occasion, time) = match stage {
+            InitStage::Elected => {
+                ("on_elected", self.blueprint.on_elected, Occasion::Elected, &meters.elected_time)
+            }
+            InitStage::Init => ("on_init", self.blueprint.on_init, Occasion::Keyless, &meters.init_time),
         };
         let (began, mut give_up) = (Instant::now(), pin!(give_up));
         for number in 1..=u32::MAX {
             if term.closing.is_cancelled() {
                 break;
             }
-            let span = tracing::info_span!("init", controller, hook, attempt = number);
-            let occasion = match stage {
-                InitStage::Elected => Occasion::Elected { attempt: number },
-                InitStage::Init => Occasion::Keyless { attempt: number },
-            };
-            let cx = Cx(LiveCx::new(self.author.clone(), occasion, &term.closing));
-            cx.note(|| Step::began_keyless(controller, hook));
-            let Err(failure) = self.try_init_hook(stage, &cx, limits.timeout).instrument(span).await else {
+            let span = tracing::error_span!("init", controller, hook, attempt = number, run_id = Empty);
+            let trace = Trace::keyless(now(), controller, hook, number);
+            let mut report =
+                Report::begin(&self.author, occasion.clone(), trace, span.clone(), &term.closing);
+            let cx = report.cx.clone();
+            let Err(failure) = self.try_init_hook(stage, &cx, limits.timeout).instrument(span.clone()).await
+            else {
+                time.set(began.elapsed().as_secs_f64());
+                report.verdict = Verdict::Succeeded;
                 return true;
             };
-            cx.note(|| Step::Failed(format!("`{hook}` {failure}")));
+            report.verdict = Verdict::Failed(format!("`{hook}` {failure}"));
+            drop(report);
             let problem = format!("`{hook}` of the controller `{controller}` {failure}");
+            meters.init_failures.inc();
             self.activity.init_failed(controller, &problem);
             let time_left = self.patience.init_deadline.saturating_sub(began.elapsed());
             if failure.severity() != Severity::Transient {
@@ -61,7 +68,7 @@ impl Worker {
                 term.end(Ending::StepDown);
             } else {
                 let delay = limits.backoff.delay(number).min(time_left);
-                tracing::error!("{problem}. Trying again in {delay:.1?}");
+                span.in_scope(|| log_failure(&cx, &problem, format_args!("Trying again in {delay:.1?}")));
                 tokio::select! {
                     () = tokio::time::sleep(delay) => {}
                     () = term.closing.cancelled() => {}
@@ -77,7 +84,7 @@ impl Worker {
         let _cancel = cx.cancel_on_drop();
         let lifecycle = &self.blueprint.lifecycle;
         match stage {
-            InitStage::Elected => attempt(timeout, lifecycle.on_elected(cx)).await?,
+            InitStage::Elected => attempt_in(cx, timeout, lifecycle.on_elected(cx)).await?,
             InitStage::Init => {
                 // Init must see the controller's own earlier writes, even those whose reply was lost.
                 let settled = parent.run_until_cancelled(self.author.settle()).await.transpose();
@@ -86,7 +93,7 @@ impl Worker {
                 if parent.is_cancelled() {
                     return Err(HookFailure::Error("the term is over".into()));
                 }
-                attempt(timeout, lifecycle.on_init(cx)).await?;
+                attempt_in(cx, timeout, lifecycle.on_init(cx)).await?;
             }
         }
         self.activity.init_succeeded(self.blueprint.name);

@@ -4,11 +4,13 @@
 //! wind-down, a [`worker`] serves one controller in it, and a [`run`] is one turn of one key.
 
 pub(crate) mod activity;
-mod attempt;
+pub(crate) mod attempt;
 mod crew;
 mod init;
+mod report;
 mod run;
 mod spell;
 pub(crate) mod supervisor;
 mod task;
+mod turn;
 pub(crate) mod worker;

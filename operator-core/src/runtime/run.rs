@@ -4,7 +4,10 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
-use super::attempt::{HookFailure, attempt};
+use super::{
+    attempt::{HookFailure, attempt_in},
+    report::log_failure,
+};
 use crate::{
     cache::{entry::Entry, shared::SharedStore},
     context::{cached::Cx, term::Ending},
@@ -27,7 +30,7 @@ use crate::{
     write::guarded::Target,
 };
 
-/// A key that keeps losing races is worth a warning after this many tries.
+/// A key that keeps losing races is worth one warning after this many tries.
 const QUIET_RERUNS: u32 = 8;
 
 /// The watch wakes the key when it is listed, so this is only a safety net.
@@ -77,7 +80,7 @@ impl Run<'_> {
             Ok(()) => outcome,
             Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
             Err(failure) => {
-                tracing::warn!("the error does not show on the object: {failure}");
+                log_failure(self.cx, &failure.to_string(), "So the error does not show on the object");
                 outcome
             }
         }
@@ -115,6 +118,7 @@ impl Run<'_> {
                     self.cx.term().caches.store(*named).read(|store| store.get(key).is_some())
                 }
             };
+        self.cx.meters().group_members.observe(entries.len() as f64);
         let members = Members { key: key.clone(), entries, store: self.plan.trigger.store };
         self.call("reconcile_all", hook, armed, members).await?;
         Ok(if exists { Outcome::Done { every: self.plan.every } } else { Outcome::Gone })
@@ -212,7 +216,7 @@ impl Run<'_> {
 
     async fn call<I, O>(&self, name: &str, hook: &Hook<I, O>, armed: Armed<I, O>, input: I) -> Step<O> {
         let backoff = hook.limits.backoff;
-        match attempt(hook.limits.timeout, armed(self.cx.clone(), input)).await {
+        match attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input)).await {
             Ok(_) if self.cx.is_stale() => {
                 Err(self.rerun("an object changed during the run".into(), backoff))
             }
@@ -236,6 +240,11 @@ impl Run<'_> {
         let error = format!("{what} {failure}");
         let is_other_trouble = |error: &ClusterError| error.kind() != ErrorKind::Stale;
         let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
+        match failure {
+            HookFailure::Panic(_) => drop(self.cx.meters().panics.inc()),
+            HookFailure::Timeout(_) => drop(self.cx.meters().timeouts.inc()),
+            HookFailure::Error(_) => {}
+        }
         match (failure.severity(), failure) {
             (Severity::Fatal, _) => {
                 let problem = format!("{error} (controller `{}`, key {})", self.controller, self.task.key);
@@ -256,11 +265,15 @@ impl Run<'_> {
                 Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Severity::Permanent, _) => {
-                tracing::error!("{error}. It will not be retried until something changes");
+                log_failure(self.cx, &error, "It will not be retried until something changes");
                 Outcome::Stalled { error }
             }
             (Severity::Transient, _) => {
-                tracing::error!("{error}. Trying again in {:.1?}", backoff.delay(self.cx.attempt()));
+                log_failure(
+                    self.cx,
+                    &error,
+                    format_args!("Trying again in {:.1?}", backoff.delay(self.cx.attempt())),
+                );
                 Outcome::Retry { backoff, error, is_quiet: false }
             }
         }
@@ -268,7 +281,7 @@ impl Run<'_> {
 
     /// The run lost a race, which is nobody's fault. It still backs off, in case it always loses.
     fn rerun(&self, error: String, backoff: Backoff) -> Outcome {
-        if self.cx.attempt() < QUIET_RERUNS {
+        if self.cx.attempt() != QUIET_RERUNS {
             tracing::debug!("{error}. Running again");
         } else {
             tracing::warn!("{error}. Running again");

@@ -13,7 +13,13 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{crew::Crew, init::InitStage, supervisor::Process, worker::Worker};
+use super::{
+    activity::{Activity, Stage},
+    crew::Crew,
+    init::InitStage,
+    supervisor::Process,
+    worker::Worker,
+};
 use crate::{
     cache::{
         catalog::Caches,
@@ -53,6 +59,8 @@ pub(super) struct Spell {
     crew: Crew,
     holds: Mutex<Vec<FeedHold>>,
     was_current: AtomicBool,
+    /// Where it shows its stage, unless it is the term of every replica and the leader's goes on beside it.
+    activity: Option<Arc<Activity>>,
 }
 
 pub(super) fn feeds_of(caches: &Caches, blueprints: &[Arc<Blueprint>]) -> Vec<Arc<Feed>> {
@@ -88,6 +96,7 @@ impl Spell {
             fence,
             calendar: process.activity.calendar(),
             recorder: Recorder::default(),
+            telemetry: process.telemetry.clone(),
             witness: process.activity.witness.get().cloned(),
             reported: leading.flat_map(|blueprint| blueprint.stores.keys().copied()).collect(),
             managers: process.managers.clone(),
@@ -104,7 +113,12 @@ impl Spell {
             let required =
                 blueprint.stores.iter().filter(|(_, is_required)| **is_required).map(|(store, _)| store);
             Arc::new(Worker {
-                author: Author { term: term.clone(), manager, ledger: WriteLedger::default() },
+                author: Author {
+                    term: term.clone(),
+                    manager,
+                    ledger: WriteLedger::default(),
+                    meters: blueprint.meters.clone(),
+                },
                 blueprint: blueprint.clone(),
                 lanes,
                 feeds: process.caches.feeds_of(required),
@@ -117,13 +131,30 @@ impl Spell {
         });
         let workers: Vec<_> = workers.collect();
         process.activity.follow(&workers);
+        let is_main = !process.needs_a_leader || blueprints.iter().any(|blueprint| !blueprint.every_replica);
+        process.activity.terms.fetch_add(is_main.into(), Ordering::Relaxed);
         Ok(Arc::new(Self {
             term,
             workers,
             crew,
             holds: Mutex::default(),
             was_current: AtomicBool::new(false),
+            activity: is_main.then(|| process.activity.clone()),
         }))
+    }
+
+    /// `news` is the line for the log.
+    fn enter(&self, stage: Stage, news: impl std::fmt::Display) {
+        let Some(activity) = &self.activity else {
+            return tracing::info!(controllers = "those of every replica", "{news}");
+        };
+        // The term's start runs on another thread than its end.
+        let ending = self.term.ending.lock();
+        if ending.is_none() || stage == Stage::Stopping {
+            activity.enter(stage);
+        }
+        drop(ending);
+        tracing::info!("{news}");
     }
 
     /// Runs the term. `handover` is what the last leader left.
@@ -138,6 +169,13 @@ impl Spell {
             () = self.term.fence.closed() => self.term.end(Ending::Lost),
             () = self.term.closing.cancelled() => {}
         }
+        let reason = match *self.term.ending.lock() {
+            Some(Ending::Shutdown) => "the process shuts down",
+            Some(Ending::StepDown) => "this replica steps down",
+            Some(Ending::Fatal(_)) => "an error is fatal",
+            Some(Ending::Lost) | None => "the lock is lost",
+        };
+        self.enter(Stage::Stopping, format_args!("stopping the hooks, since {reason}"));
         let is_quiet = self.stop_work(process).await;
         self.workers.iter().for_each(|worker| worker.author.ledger.close());
         let mut is_accounted_for = is_quiet && self.was_current.load(Ordering::Relaxed);
@@ -148,6 +186,10 @@ impl Spell {
             let settled = tokio::time::timeout(PARTING_TIME, self.settle()).await;
             is_accounted_for &= settled.is_ok_and(|settled| settled);
         }
+        self.workers
+            .iter()
+            .flat_map(|worker| &worker.blueprint.gauges)
+            .for_each(|gauge| gauge.lock().clear());
         let handover = is_accounted_for.then(|| Handover::of(&self.term.caches, &self.term.feeds));
         Ended { reason: self.term.ending.lock().clone().unwrap_or(Ending::Lost), is_quiet, handover }
     }
@@ -155,11 +197,15 @@ impl Spell {
     /// Every `#[on_elected]`, then the caches, then every `#[on_init]`, and only then any work.
     async fn start(self: Arc<Self>, handover: Handover, patience: Duration) {
         let Term { caches, feeds, closing, .. } = &*self.term;
+        if self.workers.iter().any(|worker| !worker.blueprint.every_replica) {
+            self.enter(Stage::Elected, "a term begins");
+        }
         for worker in self.workers.iter().filter(|worker| !worker.blueprint.every_replica) {
             if !worker.run_init_hook(InitStage::Elected, std::future::pending()).await {
                 return;
             }
         }
+        self.enter(Stage::Syncing, "syncing the caches");
         let catch_up = async {
             let handover = if self.settle().await { handover } else { Handover::default() };
             let current = handover.catch_up(caches, feeds);
@@ -176,7 +222,7 @@ impl Spell {
         }
         self.was_current.store(true, Ordering::Relaxed);
         self.workers.iter().for_each(|worker| worker.activity.found_its_role());
-        tracing::info!("the caches are current");
+        self.enter(Stage::Initializing, "the caches are current, running init");
         // Before init, so that nothing can vanish between init's reads and the first `#[on_gone]`.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);
         for store in self.term.reported.iter().map(|id| caches.store(*id)) {
@@ -191,7 +237,7 @@ impl Spell {
         if closing.is_cancelled() {
             return;
         }
-        tracing::info!("init is done, reconciling");
+        self.enter(Stage::Reconciling, "init is done, reconciling");
         for (worker, installs) in self.workers.iter().zip(installs) {
             self.crew.spawn(worker.clone().serve(installs));
         }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    activity::Activity,
+    activity::{Activity, Stage},
     spell::{Ended, Spell, feeds_of},
 };
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     context::{switchboard::Switchboard, term::Ending},
     controller::blueprint::Blueprint,
     election::{Elector, Lock, Timings, fence::Fence},
+    telemetry::Telemetry,
 };
 
 /// How long the runtime bears with hooks.
@@ -44,6 +45,9 @@ pub(crate) struct Process {
     pub(crate) managers: Vec<Arc<str>>,
     pub(crate) patience: Patience,
     pub(crate) activity: Arc<Activity>,
+    pub(crate) telemetry: Arc<Telemetry>,
+    /// Whether any controller runs only on the leader.
+    pub(crate) needs_a_leader: bool,
     pub(crate) shutdown: CancellationToken,
     /// Where hooks run. If that is not where the supervisor does, no hook can hold the supervisor up.
     pub(crate) hook_runtime: tokio::runtime::Handle,
@@ -53,11 +57,11 @@ impl Process {
     /// Runs the controllers until shutdown or a fatal error. With no `candidacy`, it always leads.
     pub(crate) async fn supervise(
         &self,
-        blueprints: Vec<Blueprint>,
+        blueprints: Vec<Arc<Blueprint>>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
         let (everywhere, leading): (Vec<_>, Vec<_>) =
-            blueprints.into_iter().map(Arc::new).partition(|blueprint| blueprint.every_replica);
+            blueprints.into_iter().partition(|blueprint| blueprint.every_replica);
         let leading = async {
             match candidacy.filter(|_| !leading.is_empty()) {
                 Some(candidacy) => self.campaign(&leading, candidacy).await,
@@ -85,6 +89,7 @@ impl Process {
     async fn campaign(&self, blueprints: &[Arc<Blueprint>], candidacy: Candidacy) -> Result<(), String> {
         let mut elector =
             Elector::start_with(&self.connector, &candidacy.lock).map_err(|error| error.to_string())?;
+        let _ = self.activity.standing.set(elector.standing(&candidacy.lock));
         let feeds = feeds_of(&self.caches, blueprints);
         // Nothing is listed until the first round is decided, since a leader lists anyway.
         let mut warmth: Vec<FeedHold> = Vec::new();
@@ -93,6 +98,7 @@ impl Process {
                 warmth.extend(feeds.iter().map(Feed::hold));
             }
             self.activity.found_its_role();
+            self.activity.enter(Stage::Standby);
         };
         while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
             let mut leadership = won.map_err(|error| error.to_string())?;

@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
-use super::attempt::attempt;
+use super::{
+    attempt::attempt,
+    report::{Report, log_failure},
+};
 use crate::{
     context::{
-        cached::Cx,
-        live::{Author, LiveCx, Occasion},
-        term::Ending,
-        witness::Step,
+        live::{Author, Occasion},
+        term::{Ending, now},
     },
     controller::blueprint::TaskPlan,
+    telemetry::trace::{Trace, Verdict},
     vocabulary::error::Severity,
 };
 
@@ -29,15 +31,17 @@ pub(super) async fn keep_running(
     let mut number = 1;
     while !stop.is_cancelled() {
         let Some(armed) = plan.hook.arm().await else { return };
-        let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyless { attempt: number }, &stop));
+        let span = tracing::error_span!("task", controller, task = name, attempt = number, run_id = Empty);
+        let trace = Trace::keyless(now(), controller, name, number);
+        let mut report = Report::begin(&author, Occasion::Keyless, trace, span.clone(), &stop);
+        let cx = report.cx.clone();
         let (cancel, began) = (cx.cancel_on_drop(), Instant::now());
-        let span = tracing::info_span!("task", controller, task = name, attempt = number);
-        cx.note(|| Step::began_keyless(controller, name));
-        let Err(failure) = attempt(limits.timeout, armed(cx.clone(), ())).instrument(span).await else {
-            return;
+        let Err(failure) = attempt(limits.timeout, armed(cx.clone(), ())).instrument(span.clone()).await
+        else {
+            return report.verdict = Verdict::Succeeded;
         };
-        cx.note(|| Step::Failed(format!("`{name}` {failure}")));
-        drop(cancel);
+        report.verdict = Verdict::Failed(format!("`{name}` {failure}"));
+        drop((report, cancel));
         // A task that ran for longer than its longest backoff was healthy, and starts afresh.
         let failures = if began.elapsed() > limits.backoff.longest { 1 } else { number };
         let problem = format!("the task `{name}` of the controller `{controller}` {failure}");
@@ -48,7 +52,9 @@ pub(super) async fn keep_running(
             Severity::Permanent => {
                 return tracing::error!("{problem}. It will not be started again in this term");
             }
-            Severity::Transient => tracing::error!("{problem}. Starting it again in {delay:.1?}"),
+            Severity::Transient => {
+                span.in_scope(|| log_failure(&cx, &problem, format_args!("Starting it again in {delay:.1?}")))
+            }
         }
         number = failures.saturating_add(1);
         stop.run_until_cancelled(tokio::time::sleep(delay)).await;

@@ -6,30 +6,23 @@ use futures::future::{FutureExt, select_all};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
 
 use super::{
     activity::Activity,
     attempt::attempt,
     crew::{Crew, Subcrew},
     init::InitStage,
-    run::Run,
     supervisor::Patience,
     task::keep_running,
+    turn::Turn,
 };
 use crate::{
     cache::feed::{Feed, Presence},
-    context::{
-        cached::Cx,
-        live::{Author, LiveCx, Occasion},
-        term::now,
-        witness::Step,
-    },
+    context::{live::Author, term::now},
     controller::blueprint::{Blueprint, LanePlan},
     queue::{
-        LaneId, Task,
-        lane::{Lane, Ticket},
-        scheduler::{Outcome, RunId},
+        LaneId,
+        lane::Lane,
         triggers::{Keys, Standing},
     },
     vocabulary::key::ObjectKey,
@@ -168,11 +161,15 @@ impl Worker {
         while !stop.is_cancelled() && !spoiled.is_cancelled() {
             for (lane, plan) in &self.lanes {
                 while let Some((id, ticket)) = term.schedule(|scheduler| scheduler.start(now(), *lane)) {
-                    let turn = Turn { worker: self.clone(), id, cx: None, outcome: None };
+                    let turn = Turn::new(self.clone(), id);
                     crew.spawn(turn.take(plan.clone(), ticket, stop.clone(), spoiled.clone()));
                 }
             }
             let due = term.schedule(|scheduler| {
+                self.author
+                    .meters
+                    .adds
+                    .inc_by(self.lanes.iter().map(|(lane, _)| scheduler.take_adds(*lane)).sum());
                 self.lanes.iter().filter_map(|(lane, _)| scheduler.next_due(*lane)).min()
             });
             match due {
@@ -201,62 +198,5 @@ impl Worker {
             .zip(installs)
             .map(|(feed, then)| feed.until(|state| state.presence != *then).boxed());
         select_all(changes.chain([std::future::pending().boxed()])).await;
-    }
-}
-
-/// A key's turn to run. It goes back to the queue however the run ends, even if it is aborted.
-struct Turn {
-    worker: Arc<Worker>,
-    id: RunId,
-    cx: Option<Cx>,
-    outcome: Option<Outcome>,
-}
-
-impl Turn {
-    async fn take(
-        mut self,
-        plan: Arc<LanePlan>,
-        ticket: Ticket,
-        stop: CancellationToken,
-        spoiled: CancellationToken,
-    ) {
-        let (author, controller, task) = (&self.worker.author, self.worker.blueprint.name, &self.id.task);
-        let span = tracing::info_span!(
-            "run",
-            controller,
-            kind = &*author.term.caches.store(plan.trigger.store).kind.kind,
-            key = %task.key,
-            id = self.id.number,
-            attempt = ticket.attempt,
-            cause = %ticket.cause,
-        );
-        let cx = Cx(LiveCx::new(author.clone(), Occasion::Keyed(self.id.clone(), ticket), &stop));
-        cx.note(|| Step::Began {
-            controller,
-            title: self.worker.title(&plan, &task.key),
-            cause: Some(cx.cause().clone()),
-        });
-        self.cx = Some(cx.clone());
-        let _cancel = cx.cancel_on_drop();
-        let run = Run { cx: &cx, task, plan: &plan, controller, spoiled: &spoiled };
-        let Some(_turn) = stop.run_until_cancelled(self.worker.blueprint.turn()).await else { return };
-        self.outcome = Some(run.perform().instrument(span).await);
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let outcome = self.outcome.take().unwrap_or(Outcome::Interrupted);
-        let (term, Task { lane, key }) = (&self.worker.author.term, &self.id.task);
-        let witnessed = self.cx.as_ref().filter(|_| term.witness.is_some());
-        if let (Some(cx), Outcome::Retry { error, .. } | Outcome::Stalled { error }) = (witnessed, &outcome) {
-            cx.note(|| Step::Failed(error.clone()));
-        }
-        term.finish_run(&self.id, outcome);
-        if let Some(cx) = witnessed {
-            let due = term.schedule(|scheduler| scheduler.queue(*lane)?.timer_of(key));
-            cx.note(|| Step::Ended { next: due.map(|due| due.saturating_duration_since(now())) });
-        }
-        self.worker.bell.notify_one();
     }
 }

@@ -35,6 +35,11 @@ impl ObjectKey {
         self.text.get(self.name_at..).unwrap_or_default()
     }
 
+    /// `namespace/name`, or only the name.
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+
     /// Whether the key lies in `namespace`, where `None` means every namespace.
     pub(crate) fn is_within(&self, namespace: Option<&str>) -> bool {
         namespace.is_none() || self.namespace() == namespace

@@ -7,6 +7,7 @@ use kube::{client::Body, core::Status};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
+use super::refusal::withhold_data;
 use crate::{
     cache::{record::Record, store::Shard},
     vocabulary::{
@@ -184,19 +185,8 @@ impl Failure {
             }
             _ => (ErrorKind::Unavailable, ""),
         };
-        // The server quotes the values that it refuses.
-        let quotes_no_data = lacks_right
-            || matches!(status.code, 401 | 404 | 409)
-            || status.message.starts_with("field label not supported")
-            || (self.causes().next().is_some() && self.causes().all(|cause| cause.field == "metadata.name"));
-        if kind.is_secret() && !quotes_no_data {
-            let fields: String = self.causes().map(|cause| format!(", at `{}`", cause.field)).collect();
-            let reason = format!(
-                "{} {}{fields}. The rest could quote the Secret, and is left out",
-                status.code, status.reason
-            );
-            return ClusterError::cannot(error, action, reason);
-        }
+        let mut status = status.clone();
+        withhold_data(&mut status, kind);
         ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message))
     }
 

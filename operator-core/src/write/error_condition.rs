@@ -25,7 +25,7 @@ impl Target<'_> {
     ) -> Result<(), ClusterError> {
         let cx = self.cx.under_manager(format!("{}/errors", self.cx.manager()).into());
         let target = Target::named(&cx, self.kind, self.key.clone());
-        let written = target.write(|current| {
+        let written = target.write_unasked(|current| {
             let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
             let mut shown: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
             let desired = Fields::from_iter(error.map(|error| {

@@ -32,7 +32,7 @@ impl Target<'_> {
         uid: &str,
         edit: impl Fn(&Record, &mut Vec<String>),
     ) -> Result<(), ClusterError> {
-        let written = self.write(|current| {
+        let written = self.write_unasked(|current| {
             let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
             let mut finalizers = current.finalizers();
             edit(current, &mut finalizers);

@@ -70,6 +70,26 @@ impl<'a> Target<'a> {
         &self,
         plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
     ) -> Result<Option<Sighting>, ClusterError> {
+        let written = self.write_unasked(|current| {
+            let call = plan(current)?;
+            if call.is_none() {
+                self.note_skip();
+            }
+            Ok(call)
+        });
+        written.await
+    }
+
+    pub(crate) fn note_skip(&self) {
+        self.cx.meters().skipped_writes.inc();
+        self.cx.note(|| Step::Skipped(format!("{} {}", self.kind.kind, self.key)));
+    }
+
+    /// As [`write`](Self::write), for one that no hook asked for. It is no news if it is not needed.
+    pub(super) async fn write_unasked(
+        &self,
+        plan: impl Fn(Option<&Record>) -> Result<Option<Call>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
         let mut basis = self.newest_known().await?;
         for _ in 0..MOST_TRIES {
             let Some(call) = plan(basis.as_deref())? else { return Ok(basis.map(Sighting::Present)) };
@@ -205,6 +225,7 @@ pub(super) fn pass_fence(cx: &LiveCx, target: &WriteTarget) -> Result<(Duration,
         .fence
         .write_timeout()
         .and_then(|timeout| Some((timeout, cx.ledger().begin(target, timeout)?)));
+    if passed.is_some() { &cx.meters().sent_writes } else { &cx.meters().fenced_writes }.inc();
     passed.ok_or_else(Failure::term_is_over)
 }
 
@@ -218,22 +239,7 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
     let reply = term.api.send(&request, timeout).await;
     let result =
         reply.and_then(|reply| interpret(&request.call, &reply, basis.as_ref(), &term.caches.operator));
-    cx.note(|| {
-        let reply = result.as_ref().ok().map(Sighting::record);
-        let outcome = match result.as_ref().map_err(Failure::code) {
-            Ok(_) => String::new(),
-            Err(Some(code)) => format!(" (refused with {code})"),
-            Err(None) => " (no reply)".into(),
-        };
-        let line = format!(
-            "{} {} {}{outcome}",
-            request.call.name(),
-            request.kind.kind,
-            reply.map_or(&request.key, |reply| &reply.key)
-        );
-        let is_deletion = matches!(request.call, Call::Delete(_));
-        Step::Wrote { line, object: reply.filter(|_| !is_deletion).map(|reply| reply.json().to_owned()) }
-    });
+    cx.note_always(step_of(&request, &result, term.witness.is_some()));
     if let Ok(sighting) = &result {
         term.caches.replied(&request.kind, sighting);
     }
@@ -250,6 +256,20 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
         pending.conclude();
     }
     result
+}
+
+/// Only a test gets the object.
+fn step_of(request: &Request, result: &Result<Sighting, Failure>, is_for_test: bool) -> Step {
+    let reply = result.as_ref().ok().map(Sighting::record);
+    let outcome = match result.as_ref().map_err(Failure::code) {
+        Ok(_) => String::new(),
+        Err(Some(code)) => format!(" (refused with {code})"),
+        Err(None) => " (no reply)".into(),
+    };
+    let key = reply.map_or(&request.key, |reply| &reply.key);
+    let object = reply.filter(|_| is_for_test && !matches!(request.call, Call::Delete(_)));
+    let line = format!("{} {} {key}{outcome}", request.call.name(), request.kind.kind);
+    Step::Wrote { line, object: object.map(|reply| reply.json().to_owned()) }
 }
 
 /// What the reply to a successful write says about the object.

@@ -13,5 +13,6 @@ pub(crate) mod guarded;
 pub(crate) mod ledger;
 pub(crate) mod raw;
 pub(crate) mod recorder;
+mod refusal;
 pub(crate) mod status;
 pub(crate) mod unchanged;

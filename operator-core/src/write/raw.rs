@@ -12,6 +12,7 @@ use tower::BoxError;
 use tracing::Instrument;
 
 use super::guarded::pass_fence;
+use super::refusal::withhold_data;
 use crate::{
     context::{live::LiveCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
@@ -59,10 +60,13 @@ impl Grant {
         })?;
         let api = &cx.term().api;
         api.admit().await;
-        cx.note(|| match purpose.stores_nothing {
-            true => Step::Read(format!("{} live", self.title(&purpose))),
-            false => Step::Wrote { line: format!("{} {}", purpose.verb, self.title(&purpose)), object: None },
-        });
+        match purpose.stores_nothing {
+            true => cx.note(|| Step::Read(format!("{} live", self.title(&purpose)))),
+            false => cx.note_always(Step::Wrote {
+                line: format!("{} {}", purpose.verb, self.title(&purpose)),
+                object: None,
+            }),
+        }
         if purpose.verb.is_read() {
             return Ok(api.pass(request).await?);
         }
@@ -84,8 +88,15 @@ impl Grant {
             if purpose.is_upgrade {
                 return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
             }
-            let (head, body) = cx.term().api.pass(with_timeout(request, timeout)?).await?.into_parts();
-            let body = body.collect_bytes().await?;
+            let (mut head, body) = cx.term().api.pass(with_timeout(request, timeout)?).await?.into_parts();
+            let mut body = body.collect_bytes().await?;
+            if let Some(mut status) =
+                (!head.status.is_success()).then(|| serde_json::from_slice(&body).ok()).flatten()
+            {
+                withhold_data(&mut status, &self.kind);
+                body = serde_json::to_vec(&status)?.into();
+                head.headers.remove(header::CONTENT_LENGTH);
+            }
             Ok((Response::from_parts(head, body.clone().into()), Some(body)))
         };
         let late =

@@ -20,8 +20,12 @@ use HookKind::*;
 
 const BACKOFF: &[Known] = &[("backoff", Takes::Duration), ("max_backoff", Takes::Duration)];
 const TIMEOUT: &[Known] = &[("timeout", Takes::Duration)];
-const SCHEDULE: &[Known] =
-    &[("concurrency", Takes::Count), ("every", Takes::Duration), ("changes", Takes::Parts)];
+const SCHEDULE: &[Known] = &[
+    ("concurrency", Takes::Count),
+    ("every", Takes::Duration),
+    ("changes", Takes::Parts),
+    ("gates_readiness", Takes::Nothing),
+];
 const GROUPING: &[Known] =
     &[("group_by", Takes::Function), ("debounce", Takes::Delay), ("max_wait", Takes::Delay)];
 

@@ -126,6 +126,7 @@ impl fmt::Display for Runs {
                 match step {
                     Step::Read(text) => writeln!(f, "  read {text}"),
                     Step::Wrote { line, .. } => writeln!(f, "  {line}"),
+                    Step::Skipped(text) => writeln!(f, "  leave {text} as it is"),
                     Step::Recorded(text) => writeln!(f, "  record {text}"),
                     Step::WaitsFor(topic) => writeln!(f, "  wait for {topic:?}"),
                     Step::Notified(topic) => writeln!(f, "  notify {topic:?}"),

@@ -22,7 +22,7 @@ pub(super) fn install(installer: &Path, package: &str, folder: &Path) -> Result<
         "conda-forge",
         "--prefix",
     ]);
-    command.arg(folder).arg(package).stdin(Stdio::null());
+    command.arg(folder).args(package.split_whitespace()).stdin(Stdio::null());
     let output = command.output().cannot(format_args!("run {}", installer.display()))?;
     if output.status.success() {
         return Ok(());

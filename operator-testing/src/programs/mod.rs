@@ -49,6 +49,7 @@ impl Program {
     pub const NGINX: Self = Self::new("nginx", "nginx");
 
     /// The program `name`, from the conda-forge `package`, which can have a version as in `etcd=3.4`.
+    /// Other packages that it needs can follow, with spaces between.
     pub const fn new(name: &'static str, package: &'static str) -> Self {
         Self { name, package, is_pinned: false }
     }

@@ -154,7 +154,8 @@ impl Requests {
         Self::default()
     }
 
-    /// The requests with that verb. A server-side apply is a `Patch`.
+    /// The requests with that verb. A server-side apply is a `Patch`. The operator's questions about its own
+    /// rights are left out, unless their resource is named.
     pub fn verb(verb: Verb) -> Self {
         Self { verbs: Verbs::One(verb), ..Self::default() }
     }
@@ -233,7 +234,10 @@ impl Requests {
     pub(crate) fn include(&self, request: &Request) -> bool {
         let has_verb = match self.verbs {
             Verbs::All => true,
-            Verbs::One(verb) => verb == request.verb,
+            Verbs::One(verb) => {
+                verb == request.verb
+                    && (self.resource.is_some() || !request.resource.starts_with("selfsubject"))
+            }
             Verbs::Writes => {
                 let is_asked_for = matches!(self.resource.as_deref(), Some("leases" | "events"));
                 request.is_work() || (is_asked_for && !request.stores_nothing)

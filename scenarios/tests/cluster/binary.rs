@@ -165,7 +165,7 @@ fn the_deployment_gets_the_flags_that_the_roles_were_made_for() {
     );
     let spec = &objects[objects.len() - 2]["spec"];
     let arguments = "--watch-namespace=a --watch-namespace=b --leader-elect-resource-name=lock --metrics-bind-address=:8080 \
-        --health-probe-bind-address=:8081 --scribble $$(HOME)";
+        --health-probe-bind-address=:8081 --status-bind-address=127.0.0.1:8082 --scribble $$(HOME)";
     assert_eq!(spec["template"]["spec"]["containers"][0]["args"], Value::from_iter(arguments.split(' ')));
     assert_eq!(spec["replicas"], 2);
 }

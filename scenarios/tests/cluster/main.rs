@@ -36,3 +36,9 @@ mod writes;
 
 // Installation
 mod schemas;
+
+// Observing
+mod logs;
+mod metrics;
+mod probes;
+mod status_page;

@@ -210,7 +210,7 @@ async fn each_run_has_its_own_span_and_cancellation_signal() {
     let line = site.lines_with("waiting a").remove(0);
     assert!(
         line.contains(
-            r#"run{controller="patient" kind="Widget" key=default/a id=1 attempt=1 cause=first pass}"#
+            r#"run{controller="patient" kind="Widget" key=default/a attempt=1 cause=first pass run_id="#
         ),
         "{line}"
     );

@@ -150,7 +150,8 @@ async fn a_missing_right_is_named_and_fails_readiness_until_it_is_granted() {
     let site = Site::new().await;
     let rights = |verbs: &[&str]| {
         let election = json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["*"]});
-        json!([election, {"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": verbs}])
+        let others = json!({"apiGroups": ["", "apiextensions.k8s.io"], "resources": ["*"], "verbs": ["*"]});
+        json!([election, others, {"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": verbs}])
     };
     let kubeconfig = site.grant(rights(&["get", "patch"])).await;
     let subject = site.run(subject().args(SERVING).env("KUBECONFIG", &kubeconfig)).await;

@@ -12,14 +12,11 @@ use super::Findings;
 use crate::{
     cache::feed::{Feed, Origin, Presence},
     client::http::{collection_path, with_query},
-    context::{
-        switchboard::Switchboard,
-        term::{Term, now},
-        witness::Witness,
-    },
+    context::{switchboard::Switchboard, term::now, witness::Witness},
     controller::group::GroupKey,
+    observe::obstacles,
     operator::Operator,
-    queue::{LaneId, Task, lane::Lane, scheduler::Gate},
+    queue::{Task, lane::Lane, scheduler::Gate},
     runtime::{
         activity::Activity,
         worker::{Phase, Worker},
@@ -27,7 +24,7 @@ use crate::{
     vocabulary::{digest, key::ObjectKey, kind::Kind},
 };
 
-/// A status names at most this many failing keys of a controller, or objects of a cache.
+/// A status names at most this many failing keys of a controller.
 const MOST_PROBLEMS: usize = 20;
 
 /// What a replica is doing.
@@ -114,19 +111,15 @@ impl Inspector {
         let is_idle = are_readable && rest_before.is_some() && rest_before == self.rest(&workers);
 
         let init_failures = self.activity.init_failures.lock().clone();
-        let mut problems = Vec::from_iter(init_failures.values().map(|(_, problem)| problem.clone()));
-        let troubled = feeds.iter().filter(|feed| feed.origin != Origin::Lookout);
-        problems.extend(troubled.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string())));
-        problems.extend(workers.iter().flat_map(|worker| problems_of(worker)));
-        problems.sort();
-        problems.dedup();
+        let mut problems = obstacles::of(&self.activity);
+        problems.extend(workers.iter().flat_map(|worker| failing_keys(worker)));
         Status {
             leads: workers.len() == self.workers[1],
             is_idle,
             key_failures,
             init_failures: init_failures.values().map(|(count, _)| *count).max().unwrap_or(0),
             watches,
-            problems,
+            problems: problems.into_iter().collect(),
             findings: Findings::default(),
         }
     }
@@ -230,25 +223,15 @@ fn most_failures(worker: &Worker) -> Option<u32> {
     })
 }
 
-fn problems_of(worker: &Worker) -> Vec<String> {
-    let (Term { caches, .. }, name) = (&*worker.author.term, worker.blueprint.name);
-    let absent = worker.feeds.iter().filter(|feed| feed.presence() == Presence::Absent);
-    let mut problems = Vec::from_iter(
-        absent.map(|feed| format!("{name} waits for {}, which the cluster does not serve", feed.source.kind)),
-    );
-    for id in worker.blueprint.stores.keys() {
-        caches.store(*id).read(|store| {
-            let errors =
-                store.undecodable().filter_map(|entry| Some(entry.error.as_ref()?.about(&entry.record.key)));
-            problems.extend(errors.take(MOST_PROBLEMS).map(|error| error.to_string()));
-        });
-    }
-    let plan_of = |id: LaneId| worker.lanes.iter().find(|(lane, _)| *lane == id).map(|(_, plan)| plan);
+fn failing_keys(worker: &Worker) -> Vec<String> {
     worker.author.term.schedule(|scheduler| {
-        let ours = scheduler.errors().filter_map(|(task, error)| {
-            Some(format!("{name}, {}: {error}", worker.title(plan_of(task.lane)?, &task.key)))
+        let errors = worker
+            .lanes
+            .iter()
+            .flat_map(|(lane, plan)| scheduler.errors_in(*lane).map(move |error| (plan, error)));
+        let lines = errors.map(|(plan, (key, error))| {
+            format!("{}, {}: {error}", worker.blueprint.name, worker.title(plan, key))
         });
-        problems.extend(ours.take(MOST_PROBLEMS));
-    });
-    problems
+        lines.take(MOST_PROBLEMS).collect()
+    })
 }

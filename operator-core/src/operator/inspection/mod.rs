@@ -19,6 +19,7 @@ pub use self::{
     description::{Description, KindName, LockName, Role, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
+pub use super::logging::NEVER_LOGGED;
 use super::{Operator, RunError};
 use crate::{
     client::connect::Connector,
@@ -53,7 +54,8 @@ pub async fn run_in_memory(
 ) -> Result<(), RunError> {
     let _ =
         operator.activity.simulation.set(Simulation { tokens, calendar: Calendar::Simulated(time, now()) });
-    let operator = operator.leader_elect(false).rate_limit(0.0, 1);
+    let operator =
+        Operator { observing: Default::default(), ..operator.leader_elect(false).rate_limit(0.0, 1) };
     operator.run_hooks_on(Handle::current(), Connector::in_memory(stand_in), std::future::pending()).await
 }
 

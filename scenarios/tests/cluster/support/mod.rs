@@ -1,7 +1,9 @@
 //! A cluster with Widgets and Shelves, and operators on it: in this process, or as `subject`.
 
+pub mod browser;
 mod journal;
 mod loan;
+mod pages;
 
 use std::ops::Deref;
 
@@ -20,9 +22,8 @@ pub use operator_testing::{
 use parking_lot::Mutex;
 use serde_json::Value;
 pub use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-pub use self::{journal::Journal, loan::Loan};
+pub use self::{journal::Journal, loan::Loan, pages::*};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
@@ -51,32 +52,6 @@ pub fn watches_of(resource: &str) -> Requests {
 /// The watches that go on from a list, as against the tries at a streaming list.
 pub fn resumed_watches_of(resource: &str) -> Requests {
     watches_of(resource).with("resourceVersion")
-}
-
-/// The status code and the text of a page that `subject` serves on the address of `flag`.
-pub async fn fetch(subject: &Process, flag: &str, path: &str) -> (u16, String) {
-    let announcement = format!("serving {flag} on ");
-    subject.logged(&announcement).await;
-    let address =
-        subject.log().lines().find_map(|line| Some(line.split_once(&announcement)?.1.to_owned())).unwrap();
-    let (mut stream, mut reply) = (tokio::net::TcpStream::connect(&address).await.unwrap(), String::new());
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-    stream.read_to_string(&mut reply).await.unwrap();
-    (reply.split(' ').nth(1).unwrap().parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
-}
-
-pub const SERVING: [&str; 2] =
-    ["--health-probe-bind-address=127.0.0.1:0", "--metrics-bind-address=127.0.0.1:0"];
-
-pub async fn probe(subject: &Process, path: &str) -> (u16, String) {
-    fetch(subject, "--health-probe-bind-address", path).await
-}
-
-/// The value of a metric for the watch of Widgets.
-pub async fn metric(subject: &Process, name: &str) -> Option<f64> {
-    let (_, metrics) = fetch(subject, "--metrics-bind-address", "/metrics").await;
-    let series = format!(r#"{name}{{watch="widgets.test.example.com"}} "#);
-    metrics.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
 }
 
 pub struct Site {

@@ -1,7 +1,9 @@
 //! An operator that misbehaves on request, for the scenarios that need a real process.
 //!
-//! It copies each Widget's value into its status. A value of `slow`, `hang` or `block` makes that
-//! reconcile take long, never end, or block its thread.
+//! It copies each Widget's value into its status. A value of `slow`, `hang`, `block` or `panic` makes that
+//! reconcile take long, never end, block its thread, or panic.
+
+mod careless;
 
 use std::time::Duration;
 
@@ -54,6 +56,7 @@ impl Subject {
                 "slow" => sleep(Duration::from_secs(2)).await,
                 "hang" => std::future::pending().await,
                 "block" => std::thread::sleep(Duration::MAX),
+                "panic" => panic!("out of glue"),
                 _ => {}
             }
         }
@@ -88,10 +91,12 @@ fn main() -> ExitCode {
     // `Operator` takes this before it reads any flag.
     let grace_period =
         std::env::var("GRACE_SECONDS").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(20);
-    Operator::new("subject")
+    let operator = Operator::new("subject")
         .crd::<Widget>()
         .crd::<Shelf>()
-        .controller::<Subject>()
-        .grace_period(Duration::from_secs(grace_period))
-        .main()
+        .grace_period(Duration::from_secs(grace_period));
+    match std::env::var_os("CARELESS") {
+        Some(_) => operator.controller::<careless::Careless>().main(),
+        None => operator.controller::<Subject>().main(),
+    }
 }

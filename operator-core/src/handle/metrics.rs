@@ -1,0 +1,270 @@
+//! The handles for a controller's own metrics.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::{EncodeMetric, MetricEncoder},
+    metrics::{MetricType, TypedMetric, counter, histogram},
+    registry::Metric,
+};
+
+use super::{Fields, Handle, Seal};
+use crate::telemetry::meters::{self, Labels};
+
+/// Past this many series of one metric, new values of its labels all count as [`OTHER`].
+const MOST_SERIES: usize = 1000;
+const OTHER: &str = "(other)";
+
+const OUR_PREFIXES: [&str; 6] =
+    ["controller_runtime_", "leader_election_", "operator_", "process_", "rest_client_", "workqueue_"];
+const SECONDS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+
+/// A metric that only goes up, with `N` labels. It is shown with `_total` after its name.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Service;
+/// use operator_core::{Counter, prelude::*};
+///
+/// #[derive(Controller)]
+/// struct Dns {
+///     #[handle(name = "dns_updates", help = "Records that were sent", label_names = ["zone"])]
+///     updates: Counter<1>,
+/// }
+///
+/// #[hooks]
+/// impl Dns {
+///     #[reconcile]
+///     async fn publish(&self, _: &Cx, _: &Service) -> Result<()> {
+///         self.updates.with(["example.com"]).inc();
+///         Ok(())
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Counter<const N: usize = 0>(Series<counter::Counter>);
+
+/// A metric that can be set, with `N` labels. It is declared as a [`Counter`] is.
+///
+/// Its series go when the controller's term ends, so that a standby shows no stale value. Those of a controller
+/// with a `#[while_running]` task stay.
+#[derive(Clone, Debug)]
+pub struct Gauge<const N: usize = 0>(Series<meters::Gauge>);
+
+/// A metric that counts values in buckets, with `N` labels. It is declared as a [`Counter`] is.
+#[derive(Clone, Debug)]
+pub struct Histogram<const N: usize = 0>(Series<histogram::Histogram>);
+
+/// The options of a [`Counter`], a [`Gauge`] or a [`Histogram`]. The first two are required.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct MetricOptions {
+    name: String,
+    help: String,
+    label_names: Vec<String>,
+    buckets: Option<Vec<f64>>,
+}
+
+impl MetricOptions {
+    /// Its name in Prometheus. Fields with one name share their series.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// What it measures.
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: help.into(), ..self }
+    }
+
+    /// One for each of its labels. Past 1,000 series, new values of them all count as `(other)`.
+    pub fn label_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { label_names: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The upper bounds of a histogram's buckets. By default they suit seconds, from 0.005 to 10.
+    pub fn buckets(self, bounds: impl IntoIterator<Item = impl Into<f64>>) -> Self {
+        Self { buckets: Some(bounds.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    fn problem(&self, labels: usize, is_histogram: bool) -> Option<String> {
+        let Self { name, help, label_names, buckets } = self;
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphabetic())
+                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+        };
+        let is_wrong = |(position, label): (usize, &String)| {
+            !is_word(label) || label == "le" || label_names[..position].contains(label)
+        };
+        let rises = |bounds: &Vec<f64>| {
+            bounds.iter().all(|bound| bound.is_finite()) && bounds.is_sorted_by(|one, next| one < next)
+        };
+        Some(match buckets {
+            _ if name.is_empty() || help.is_empty() => {
+                r#"needs `#[handle(name = "...", help = "...")]`"#.into()
+            }
+            _ if !is_word(name) => {
+                "cannot have that name. Use letters, digits and `_`, and start with a letter".into()
+            }
+            _ if OUR_PREFIXES.iter().any(|ours| name.starts_with(ours)) => {
+                "starts as the framework's own do. Start it with your operator's name".into()
+            }
+            _ if label_names.len() != labels => {
+                format!(
+                    "has {} `label_names`, and its type says {labels}. Write the number as in `Counter<1>`",
+                    label_names.len()
+                )
+            }
+            _ if label_names.iter().enumerate().any(is_wrong) => {
+                "has a label that is repeated, is `le`, or has more than letters, digits and `_`. Rename it"
+                    .into()
+            }
+            Some(_) if !is_histogram => "has `buckets`, and is no `Histogram`. Remove them".into(),
+            Some(bounds) if !rises(bounds) => "has `buckets` that do not rise. Sort them".into(),
+            _ => return None,
+        })
+    }
+}
+
+macro_rules! metric_handle {
+    ($handle:ident, $declare:expr) => {
+        impl<const N: usize> Handle for $handle<N> {
+            type Options = MetricOptions;
+
+            fn declare(fields: &mut Fields<'_>, options: MetricOptions, _: Seal) -> Self {
+                Self($declare(fields, options, N))
+            }
+        }
+
+        impl<const N: usize> $handle<N> {
+            /// The series with these values for its labels.
+            #[must_use]
+            pub fn with(&self, values: [&str; N]) -> $handle {
+                $handle(self.0.with(&values))
+            }
+        }
+    };
+}
+
+metric_handle!(Counter, |fields, mut options: MetricOptions, labels| {
+    options.name.truncate(options.name.strip_suffix("_total").unwrap_or(&options.name).len());
+    Series::declare(fields, options, labels, counter::Counter::default)
+});
+
+metric_handle!(Gauge, |fields: &mut Fields<'_>, options, labels| {
+    let series = Series::declare(fields, options, labels, meters::Gauge::default);
+    fields.gauges.push(series.family.all.clone());
+    series
+});
+
+metric_handle!(Histogram, |fields, options: MetricOptions, labels| {
+    let bounds = options.buckets.clone().unwrap_or(SECONDS.into());
+    Series::declare(fields, options, labels, move || histogram::Histogram::new(bounds.clone()))
+});
+
+impl Counter {
+    /// Adds one.
+    pub fn inc(&self) {
+        self.inc_by(1);
+    }
+
+    /// Adds `amount`.
+    pub fn inc_by(&self, amount: u64) {
+        self.0.get().inc_by(amount);
+    }
+}
+
+impl Gauge {
+    /// Sets it.
+    pub fn set(&self, value: f64) {
+        self.0.get().set(value);
+    }
+
+    /// Takes the series away, as when what it measured is gone.
+    pub fn remove(&self) {
+        self.0.family.all.lock().remove(&self.0.labels);
+    }
+}
+
+impl Histogram {
+    /// Counts `value`.
+    pub fn observe(&self, value: f64) {
+        self.0.get().observe(value);
+    }
+}
+
+pub(crate) type GaugeFamily = Arc<Mutex<BTreeMap<Labels, meters::Gauge>>>;
+
+/// All the series of one metric. That of the crate cannot say how many it has.
+#[derive(Clone)]
+struct Family<M> {
+    all: Arc<Mutex<BTreeMap<Labels, M>>>,
+    label_names: Arc<[String]>,
+    new: Arc<dyn Fn() -> M + Send + Sync>,
+}
+
+impl<M: Metric + TypedMetric> EncodeMetric for Family<M> {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        self.all.lock().iter().try_for_each(|(labels, metric)| metric.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        M::TYPE
+    }
+}
+
+impl<M> fmt::Debug for Family<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Family").field("label_names", &self.label_names).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Series<M> {
+    family: Family<M>,
+    labels: Labels,
+}
+
+impl<M: Metric + TypedMetric + Clone> Series<M> {
+    fn declare(
+        fields: &mut Fields<'_>,
+        options: MetricOptions,
+        labels: usize,
+        new: impl Fn() -> M + Send + Sync + 'static,
+    ) -> Self {
+        let problem = options.problem(labels, matches!(M::TYPE, MetricType::Histogram));
+        let MetricOptions { name, help, label_names, .. } = options;
+        let own = Family { all: Arc::default(), label_names: label_names.into(), new: Arc::new(new) };
+        let shared = fields.declarations.families.shared(&name, &help, own.clone());
+        let shared = shared.filter(|shared| shared.label_names == own.label_names);
+        let clash = shared.is_none().then(|| "differs from another of that name. Rename one".into());
+        if let Some(problem) = problem.or(clash) {
+            fields.refuse(format_args!("has a metric {name:?} that {problem}"));
+        }
+        let series = Self { family: shared.unwrap_or(own), labels: Labels::new() };
+        // A rate needs the zero to start from.
+        if labels == 0 && !matches!(M::TYPE, MetricType::Gauge) {
+            series.get();
+        }
+        series
+    }
+
+    fn with(&self, values: &[&str]) -> Self {
+        let labels = self
+            .family
+            .label_names
+            .iter()
+            .zip(values)
+            .map(|(name, value)| (name.clone(), (*value).to_owned()));
+        Self { family: self.family.clone(), labels: self.labels.iter().cloned().chain(labels).collect() }
+    }
+
+    fn get(&self) -> M {
+        let mut all = self.family.all.lock();
+        let labels = match all.get(&self.labels) {
+            Some(known) => return known.clone(),
+            None if all.len() < MOST_SERIES => self.labels.clone(),
+            None => self.labels.iter().map(|(name, _)| (name.clone(), OTHER.into())).collect(),
+        };
+        all.entry(labels).or_insert_with(&*self.family.new).clone()
+    }
+}

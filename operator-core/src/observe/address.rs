@@ -1,0 +1,75 @@
+//! Where a server listens.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    str::FromStr,
+};
+
+/// By default it is nowhere.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct BindAddress {
+    /// To be tried in turn.
+    candidates: Vec<SocketAddr>,
+    text: String,
+}
+
+impl BindAddress {
+    pub(crate) fn is_somewhere(&self) -> bool {
+        !self.candidates.is_empty()
+    }
+
+    /// The port, if it is a fixed one that another machine can reach.
+    pub(crate) fn public_port(&self) -> Option<u16> {
+        self.candidates
+            .iter()
+            .find(|address| !address.ip().is_loopback())
+            .map(SocketAddr::port)
+            .filter(|port| *port != 0)
+    }
+
+    /// As it was written.
+    pub(super) fn host(&self) -> String {
+        self.text.rsplit_once(':').map_or("", |(host, _)| host).into()
+    }
+
+    /// Half of an address that another program has is not used: a client could get either's answer.
+    pub(super) fn listen(&self) -> Result<Option<TcpListener>, String> {
+        let mut failure = None;
+        for address in &self.candidates {
+            match TcpListener::bind(address)
+                .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+            {
+                Ok(listener) => return Ok(Some(listener)),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                    return Err(format!("{} is in use", self.text));
+                }
+                Err(error) => failure = Some(format!("cannot listen on {}: {error}", self.text)),
+            }
+        }
+        failure.map_or(Ok(None), Err)
+    }
+}
+
+impl From<SocketAddr> for BindAddress {
+    fn from(address: SocketAddr) -> Self {
+        Self { candidates: vec![address], text: address.to_string() }
+    }
+}
+
+impl FromStr for BindAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let candidates = match text.strip_prefix(':').map(u16::from_str) {
+            _ if matches!(text, "" | "0") => Some(Vec::new()),
+            // The first takes IPv4 too, and the second is for a machine with no IPv6.
+            Some(Ok(port)) => {
+                Some(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()])
+            }
+            _ => text.to_socket_addrs().ok().map(Iterator::collect),
+        };
+        let candidates = candidates.ok_or("Write an address as in :8081 or 127.0.0.1:8081")?;
+        Ok(Self { candidates, text: text.into() })
+    }
+}

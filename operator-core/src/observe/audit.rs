@@ -1,0 +1,44 @@
+//! Finding out which rights the operator lacks, before it comes to need them.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use crate::{
+    client::http::HttpApi, install::rights::Rights, runtime::activity::Activity,
+    telemetry::meters::RequestMeter, vocabulary::backoff::Backoff,
+};
+
+const AGAIN: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+
+/// Asks at the start, after a request is refused, and for as long as a right is missing.
+pub(crate) async fn keep_checking(
+    api: HttpApi,
+    rights: Rights,
+    meter: Arc<RequestMeter>,
+    activity: Arc<Activity>,
+    remedy: String,
+) -> Infallible {
+    let mut rounds = 0u32;
+    loop {
+        let answer = api.lacking_by_rules(&rights).await;
+        // A server that cannot say must not make the operator unready.
+        let known = activity.missing_rights.lock().clone().unwrap_or_default();
+        let missing = answer.as_ref().map_or(known.clone(), Rights::lines);
+        match missing.len() {
+            _ if missing == known => {}
+            0 => tracing::info!("the operator now has all its rights"),
+            _ => tracing::error!("the operator lacks these rights: {}. {remedy}", missing.join("; ")),
+        }
+        let may_pass = answer.as_ref().is_err_and(|failure| failure.code().is_none_or(|code| code >= 429));
+        let is_settled = missing.is_empty() && !may_pass;
+        *activity.missing_rights.lock() = Some(missing);
+        rounds = rounds.saturating_add(1);
+        tokio::time::sleep(AGAIN.delay(rounds)).await;
+        let began = tokio::time::Instant::now();
+        if is_settled {
+            meter.refusals.notified().await;
+        }
+        if began.elapsed() > AGAIN.longest {
+            rounds = 0;
+        }
+    }
+}

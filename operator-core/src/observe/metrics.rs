@@ -1,0 +1,215 @@
+//! `/metrics`, and the gauges that are worked out when it is asked for. No label holds the name of an object,
+//! or of a kind that was chosen at run time, so the number of series stays the same.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, atomic::Ordering},
+    time::{Instant, SystemTime},
+};
+
+use http::StatusCode;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, NoLabelSet, prometheus_text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use super::{
+    Scene,
+    caches::CacheFigures,
+    process::Process,
+    server::{Page, Pages, slow_pages},
+};
+use crate::{
+    cache::feed::{Origin, Presence},
+    runtime::activity::Stage,
+};
+
+/// Gives more text for the page.
+pub(crate) type MetricsSource = Box<dyn Fn() -> String + Send + Sync>;
+
+pub(super) fn pages(scene: Arc<Scene>, mut registry: Registry, sources: Vec<MetricsSource>) -> Pages {
+    registry.register_collector(Box::new(Gauges(scene)));
+    registry.register_collector(Box::new(Process { started: SystemTime::now() }));
+    slow_pages(move |question| {
+        let mut text = String::new();
+        if question.head.uri.path() != "/metrics" {
+            return Page::not_found("/metrics");
+        } else if prometheus_text::encode(&mut text, &registry).is_err() {
+            return Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded\n");
+        }
+        for more in sources.iter().map(|source| source()) {
+            text.extend(more.lines().filter(|line| *line != "# EOF").flat_map(|line| [line, "\n"]));
+        }
+        Page::ok("text/plain; version=0.0.4; charset=utf-8", text)
+    })
+}
+
+#[derive(Default)]
+struct ControllerFigures {
+    workers: usize,
+    running: usize,
+    due: usize,
+    failing: usize,
+    dependencies: usize,
+    waits_for_kind: bool,
+    unfinished: f64,
+    longest: f64,
+}
+
+/// A name, its help, and how to get it from some figures.
+type Gauge<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
+
+const OF_CONTROLLERS: [Gauge<ControllerFigures>; 5] = [
+    ("controller_runtime_active_workers", "Keys that are running.", |all| all.running as f64),
+    ("controller_runtime_max_concurrent_reconciles", "How many keys may run at once.", |all| {
+        all.workers as f64
+    }),
+    ("operator_failing_keys", "Keys whose last run failed.", |all| all.failing as f64),
+    ("operator_dependencies", "What the keys have read, and are woken by.", |all| all.dependencies as f64),
+    ("operator_waiting_for_kind", "1 while a kind that the controller needs is not served.", |all| {
+        all.waits_for_kind.into()
+    }),
+];
+
+const OF_QUEUES: [Gauge<ControllerFigures>; 3] = [
+    ("workqueue_depth", "Keys that are due, and wait for a worker.", |all| all.due as f64),
+    ("workqueue_unfinished_work_seconds", "How long the running keys have run, together.", |all| {
+        all.unfinished
+    }),
+    ("workqueue_longest_running_processor_seconds", "How long the oldest running key has run.", |all| {
+        all.longest
+    }),
+];
+
+const OF_WATCHES: [Gauge<CacheFigures>; 4] = [
+    ("operator_watches", "Watches that are running. That of an absent kind is not.", |all| {
+        all.watches as f64
+    }),
+    ("operator_cache_objects", "Objects in the cache.", |all| all.objects as f64),
+    ("operator_cache_undecodable_objects", "Objects whose newest version does not decode.", |all| {
+        all.undecodable as f64
+    }),
+    ("operator_watch_silence_seconds", "Time since the watch last heard from the API server.", |all| {
+        all.silence_seconds
+    }),
+];
+
+struct Gauges(Arc<Scene>);
+
+impl Collector for Gauges {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let (Scene { activity, outline, .. }, controllers) = (&*self.0, self.controllers());
+        encode(&mut encoder, &OF_CONTROLLERS, &["controller"], &controllers)?;
+        encode(&mut encoder, &OF_QUEUES, &["controller", "name"], &controllers)?;
+        encode(&mut encoder, &OF_WATCHES, &["watch"], &self.watches())?;
+
+        let flag = |is_set: &bool| f64::from(*is_set);
+        let (now, _) = activity.stage();
+        let stages = Stage::ALL.map(|stage| (stage.name(), stage == now)).into();
+        encode(
+            &mut encoder,
+            &[("operator_phase", "1 for the phase that the lifecycle is in.", flag)],
+            &["phase"],
+            &stages,
+        )?;
+        let operator = [(outline.name.clone(), true)].into();
+        encode(
+            &mut encoder,
+            &[("operator_info", "Always 1. It says which operator this is.", flag)],
+            &["operator"],
+            &operator,
+        )?;
+        let leads = activity.standing.get().is_some_and(|standing| standing.leads());
+        let locks = outline.lock.iter().map(|lock| (lock.clone(), leads)).collect();
+        encode(
+            &mut encoder,
+            &[("leader_election_master_status", "1 while this replica holds the lock.", flag)],
+            &["name"],
+            &locks,
+        )?;
+
+        let missing = activity.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
+        let help = "Rules of the operator's roles that it is not granted in full.";
+        encoder
+            .encode_descriptor("operator_missing_rights", help, None, MetricType::Gauge)?
+            .encode_gauge(&missing)?;
+        let mut terms = encoder.encode_descriptor(
+            "operator_terms",
+            "Terms that have begun.",
+            None,
+            MetricType::Counter,
+        )?;
+        terms.encode_counter::<NoLabelSet, _, f64>(&activity.terms.load(Ordering::Relaxed), None)
+    }
+}
+
+impl Gauges {
+    fn controllers(&self) -> BTreeMap<String, ControllerFigures> {
+        let Scene { blueprints, activity, telemetry, .. } = &*self.0;
+        let mut all = BTreeMap::<String, ControllerFigures>::new();
+        for blueprint in blueprints {
+            all.entry(blueprint.name.into()).or_default().workers +=
+                blueprint.lanes.iter().map(|lane| lane.pacing.concurrency).sum::<usize>();
+        }
+        for worker in activity.active_workers() {
+            let figures = all.entry(worker.blueprint.name.into()).or_default();
+            figures.waits_for_kind |= worker.feeds.iter().any(|feed| feed.presence() == Presence::Absent);
+            worker.author.term.schedule(|scheduler| {
+                for (lane, _) in &worker.lanes {
+                    figures.due += scheduler.queue(*lane).map_or(0, |queue| queue.load().due);
+                    figures.failing += scheduler.errors_in(*lane).count();
+                    figures.dependencies += scheduler.dependencies().count_in(*lane);
+                }
+            });
+        }
+        for run in telemetry.running().iter().filter(|run| run.subject.queue.is_some()) {
+            let (figures, age) =
+                (all.entry(run.subject.controller.into()).or_default(), Instant::now() - run.began);
+            figures.running += 1;
+            figures.unfinished += age.as_secs_f64();
+            figures.longest = figures.longest.max(age.as_secs_f64());
+        }
+        all
+    }
+
+    /// Each declared watch has figures of its own, and all the others of one origin share theirs.
+    fn watches(&self) -> BTreeMap<String, CacheFigures> {
+        let (opened, crds) = ("(opened at run time)", "(CRDs of watched kinds)");
+        let mut all = BTreeMap::from([opened, crds].map(|name| (name.to_owned(), CacheFigures::default())));
+        for feed in self.0.caches.held_feeds() {
+            let name = match feed.origin {
+                Origin::Declared => feed.to_string(),
+                Origin::Opened => opened.to_owned(),
+                Origin::Lookout => crds.to_owned(),
+            };
+            all.entry(name).or_default().add(&CacheFigures::of(&feed));
+        }
+        all
+    }
+}
+
+/// Each of `labels` gets the key of `all` as its value.
+fn encode<Figures>(
+    encoder: &mut DescriptorEncoder,
+    gauges: &[Gauge<Figures>],
+    labels: &[&str],
+    all: &BTreeMap<String, Figures>,
+) -> fmt::Result {
+    for (name, help, value_of) in gauges.iter().filter(|_| !all.is_empty()) {
+        let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (key, figures) in all {
+            let labels = Vec::from_iter(labels.iter().map(|label| (*label, key.as_str())));
+            family.encode_family(&labels)?.encode_gauge(&value_of(figures))?;
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Gauges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Gauges")
+    }
+}

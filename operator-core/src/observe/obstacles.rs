@@ -1,0 +1,38 @@
+//! What stands in an operator's way, other than its failing keys. Each is one line.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    cache::feed::{Origin, Presence},
+    runtime::activity::Activity,
+};
+
+/// Of one cache, at most this many objects that do not decode are named.
+const MOST_UNDECODABLE: usize = 20;
+
+/// Failing init hooks and watches, absent kinds, and objects that do not decode.
+pub(crate) fn of(activity: &Activity) -> BTreeSet<String> {
+    let mut lines =
+        BTreeSet::from_iter(activity.init_failures.lock().values().map(|(_, problem)| problem.clone()));
+    let Some(caches) = activity.caches.get() else { return lines };
+    let feeds = caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Lookout);
+    lines.extend(feeds.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string())));
+    for worker in activity.workers() {
+        let (name, absent) =
+            (worker.blueprint.name, worker.feeds.iter().filter(|feed| feed.presence() == Presence::Absent));
+        lines.extend(
+            absent.map(|feed| {
+                format!("{name} waits for {}, which the cluster does not serve", feed.source.kind)
+            }),
+        );
+        for id in worker.blueprint.stores.keys() {
+            caches.store(*id).read(|store| {
+                let errors = store
+                    .undecodable()
+                    .filter_map(|entry| Some(entry.error.as_ref()?.about(&entry.record.key)));
+                lines.extend(errors.take(MOST_UNDECODABLE).map(|error| error.to_string()));
+            });
+        }
+    }
+    lines
+}

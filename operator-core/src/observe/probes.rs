@@ -1,0 +1,212 @@
+//! `/healthz` fails only for what a restart would cure. `/readyz` fails while this replica lacks a cache
+//! or a right that it needs. Neither fails for an outage of the API server.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::future::{BoxFuture, join_all};
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use super::{
+    Scene,
+    server::{Aside, Page, Pages, Question},
+};
+use crate::{
+    cache::feed::{Origin, Presence},
+    runtime::{attempt::attempt, worker::Phase},
+    vocabulary::{cluster_error::ErrorKind, error::Result},
+};
+
+/// Under the timeout that `manifests` gives the kubelet's probes.
+const TIME_FOR_A_CHECK: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Probe {
+    Liveness,
+    Readiness,
+}
+
+/// A user's own.
+pub(crate) struct Check {
+    pub(crate) probe: Probe,
+    pub(crate) name: String,
+    pub(crate) ask: Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>,
+}
+
+/// Each gives its reasons to fail.
+type BuiltIn = (Probe, &'static str, fn(&Probes) -> Vec<String>);
+
+const BUILT_IN: [BuiltIn; 6] = [
+    (Probe::Liveness, "hooks", |probes| probes.scene.stuck_hooks()),
+    (Probe::Liveness, "supervisor", Probes::stalled_supervisor),
+    (Probe::Readiness, "role", |probes| {
+        Vec::from_iter(
+            (!probes.scene.activity.has_role()).then(|| "it neither leads nor stands by yet".into()),
+        )
+    }),
+    (Probe::Readiness, "caches", |probes| probes.scene.unlisted_caches()),
+    (Probe::Readiness, "rights", |probes| {
+        probes.scene.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()])
+    }),
+    (Probe::Readiness, "first-pass", |probes| probes.scene.unproven_hooks()),
+];
+
+pub(crate) fn is_built_in(name: &str) -> bool {
+    BUILT_IN.iter().any(|(_, known, _)| *known == name)
+}
+
+pub(super) struct Probes {
+    scene: Arc<Scene>,
+    checks: Vec<(Check, Aside)>,
+    supervisor: Handle,
+    /// When the supervisor's runtime was given a task that it has yet to run.
+    pinged_at: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Probes {
+    pub(super) fn pages(scene: Arc<Scene>, checks: Vec<Check>, supervisor: Handle) -> Pages {
+        let checks = checks.into_iter().map(|check| (check, Aside::default())).collect();
+        let probes = Arc::new(Self { scene, checks, supervisor, pinged_at: Arc::default() });
+        Arc::new(move |question| Box::pin(probes.clone().page(question)))
+    }
+
+    /// As in Kubernetes, `/readyz/NAME` is one check, and `?exclude=NAME` leaves one out.
+    async fn page(self: Arc<Self>, question: Question) -> Page {
+        let path = question.head.uri.path().trim_matches('/');
+        let (title, only) = path.split_once('/').map_or((path, None), |(title, only)| (title, Some(only)));
+        let probe = match title {
+            "healthz" => Probe::Liveness,
+            "readyz" => Probe::Readiness,
+            _ => return Page::not_found("/healthz and /readyz"),
+        };
+        let excluded = Vec::from_iter(question.parameters("exclude"));
+        let is_wanted = |of: Probe, name: &str| {
+            of == probe && only.is_none_or(|only| only == name) && !excluded.iter().any(|other| other == name)
+        };
+        let built_in = BUILT_IN.iter().filter(|(of, name, _)| is_wanted(*of, name));
+        let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| (*name, reasons(&self))));
+        let checks =
+            Vec::from_iter(self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name)));
+        let answers = join_all(Vec::from_iter(checks.iter().map(|(check, aside)| ask(check, aside)))).await;
+        results.extend(
+            checks
+                .iter()
+                .zip(answers)
+                .map(|((check, _), reason)| (check.name.as_str(), Vec::from_iter(reason))),
+        );
+        if results.is_empty() && only.is_some() {
+            return Page::not_found("no such check");
+        }
+
+        let has_passed = results.iter().all(|(_, reasons)| reasons.is_empty());
+        if has_passed && question.parameters("verbose").next().is_none() {
+            return Page::plain(StatusCode::OK, "ok");
+        }
+        let line = |(name, reasons): &(&str, Vec<String>)| match reasons.is_empty() {
+            true => format!("[+]{name} ok\n"),
+            false => format!("[-]{name} failed: {}\n", reasons.join("; ")),
+        };
+        let (status, word) = if has_passed {
+            (StatusCode::OK, "passed")
+        } else {
+            (StatusCode::INTERNAL_SERVER_ERROR, "failed")
+        };
+        Page::plain(status, format!("{}{title} check {word}\n", String::from_iter(results.iter().map(line))))
+    }
+
+    /// It has no heartbeat, which would wake an idle process. Each probe looks at what became of the last one's task.
+    fn stalled_supervisor(&self) -> Vec<String> {
+        let mut pinged_at = self.pinged_at.lock();
+        let Some(silence) = pinged_at.map(|then| then.elapsed()) else {
+            let pong = self.pinged_at.clone();
+            *pinged_at = Some(Instant::now());
+            self.supervisor.spawn(async move { *pong.lock() = None });
+            return Vec::new();
+        };
+        let reason = "the thread of the watches is blocked, perhaps in a `Deserialize` or a function that groups objects";
+        Vec::from_iter(
+            (silence > (self.scene.grace_period * 3).max(Duration::from_secs(3))).then(|| reason.into()),
+        )
+    }
+}
+
+/// Gives the reason if it fails. It has a thread to itself, in case it blocks.
+async fn ask(check: &Check, aside: &Aside) -> Option<String> {
+    let (ask, runtime) = (check.ask.clone(), Handle::current());
+    let answer = aside.run(move || runtime.block_on(attempt(TIME_FOR_A_CHECK, async { ask().await })));
+    match tokio::time::timeout(TIME_FOR_A_CHECK, answer).await {
+        Ok(Some(result)) => result.err().map(|failure| format!("it {failure}")),
+        Ok(None) | Err(_) => Some(format!("it gave no answer in {TIME_FOR_A_CHECK:?}")),
+    }
+}
+
+impl Scene {
+    pub(super) fn stuck_hooks(&self) -> Vec<String> {
+        let is_overdue =
+            |deadline: Instant| Instant::now().saturating_duration_since(deadline) > self.grace_period;
+        let overdue =
+            self.telemetry.running().into_iter().filter(|run| run.deadline.lock().is_some_and(is_overdue));
+        let reasons = overdue.take(3).map(|run| {
+            format!(
+                "{}, {} is past its timeout and cannot be stopped, since a hook blocks its thread",
+                run.subject.controller, run.title
+            )
+        });
+        let hung = self
+            .activity
+            .is_hung()
+            .then(|| "a hook of the last term blocks its thread, and cannot be stopped".into());
+        hung.into_iter().chain(reasons).collect()
+    }
+
+    pub(super) fn missing_rights(&self) -> Option<Vec<String>> {
+        Some(
+            self.activity
+                .missing_rights
+                .lock()
+                .as_ref()?
+                .iter()
+                .map(|right| format!("it lacks {right}"))
+                .collect(),
+        )
+    }
+
+    fn unlisted_caches(&self) -> Vec<String> {
+        let feeds = self.caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
+        let problems = feeds.filter_map(|feed| {
+            let state = feed.state.borrow();
+            let is_listed = state.presence != Presence::Unknown;
+            match &state.trouble {
+                Some(error) if !is_listed || error.kind() == ErrorKind::Forbidden => Some(error.to_string()),
+                _ => (!is_listed).then(|| format!("{feed} is not listed yet")),
+            }
+        });
+        problems.collect()
+    }
+
+    fn unproven_hooks(&self) -> Vec<String> {
+        let workers = self.activity.active_workers();
+        let gating = self
+            .blueprints
+            .iter()
+            .filter(|blueprint| blueprint.lanes.iter().any(|lane| lane.gates_readiness));
+        let reasons = gating.filter_map(|blueprint| {
+            let (name, worker) =
+                (blueprint.name, workers.iter().find(|worker| Arc::ptr_eq(&worker.blueprint, blueprint)));
+            let Some(worker) = worker.filter(|worker| *worker.phase.lock() == Phase::Serving) else {
+                return (worker.is_some() || blueprint.every_replica)
+                    .then(|| format!("{name} has not started"));
+            };
+            let lanes = worker.lanes.iter().filter(|(_, plan)| plan.gates_readiness);
+            let keys: usize = worker.author.term.schedule(|scheduler| {
+                lanes.filter_map(|(lane, _)| Some(scheduler.queue(*lane)?.load().unproven)).sum()
+            });
+            (keys > 0).then(|| format!("{name} has {keys} keys that have yet to succeed"))
+        });
+        reasons.collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! The status page. Its script asks for an [`overview`] and for [`keys`] as JSON, and puts every text in as text.
+
+mod keys;
+mod overview;
+
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::{StatusCode, header, uri::Authority};
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    Scene,
+    server::{Page, Pages, Question, slow_pages},
+};
+use crate::telemetry::trace::{RunRecord, Subject};
+
+/// `host` is that of the address that it listens on.
+pub(super) fn pages(scene: Arc<Scene>, host: String) -> Pages {
+    slow_pages(move |question| {
+        if !is_addressed_to_us(question, &host) {
+            let reason =
+                "this page answers only to localhost and to its own address. Use `kubectl port-forward`\n";
+            return Page::plain(StatusCode::FORBIDDEN, reason);
+        }
+        let data = match question.head.uri.path() {
+            "/" => return Page::ok("text/html; charset=utf-8", include_str!("page.html")),
+            "/page.css" => return Page::ok("text/css; charset=utf-8", include_str!("page.css")),
+            "/page.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("page.js")),
+            "/graph.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("graph.js")),
+            "/status.json" => Ok(overview::of(&scene)),
+            "/keys.json" => {
+                Ok(keys::search(&scene, &question.parameters("search").next().unwrap_or_default()))
+            }
+            "/runs.json" => {
+                keys::subject_in(question, &scene).map(|subject| keys::story_of(&scene, &subject))
+            }
+            _ => return Page::not_found("/, /status.json, /keys.json and /runs.json"),
+        };
+        match data {
+            Ok(data) => Page::ok("application/json", data.to_string()),
+            Err(problem) => Page::plain(StatusCode::BAD_REQUEST, problem + "\n"),
+        }
+    })
+}
+
+/// A site that has pointed its own name at this address could otherwise read the page through a user's browser.
+fn is_addressed_to_us(Question { head, local }: &Question, own_host: &str) -> bool {
+    let is_ours = |authority: &Authority| {
+        let host = authority.host();
+        match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            _ if authority.as_str().contains('@') => false,
+            Ok(address) => address.is_loopback() || Some(address) == *local,
+            Err(_) => host.eq_ignore_ascii_case("localhost") || host.eq_ignore_ascii_case(own_host),
+        }
+    };
+    let mut hosts =
+        head.headers.get_all(header::HOST).iter().map(|host| Authority::try_from(host.as_bytes()));
+    hosts.all(|host| host.is_ok_and(|host| is_ours(&host))) && head.uri.authority().is_none_or(is_ours)
+}
+
+/// The time of day at `instant`, to the millisecond.
+fn time_of(instant: Instant) -> String {
+    let (now, time) = (Instant::now(), Timestamp::now());
+    let time = time
+        .checked_add(instant.saturating_duration_since(now))
+        .and_then(|time| time.checked_sub(now.saturating_duration_since(instant)));
+    format!("{:.3}", time.unwrap_or(Timestamp::MAX))
+}
+
+fn seconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e6
+}
+
+/// Its fields are the parameters of `/runs.json`.
+fn subject_json(Subject { controller, queue, key }: &Subject, title: &str) -> Value {
+    json!({"controller": controller, "queue": queue, "namespace": key.namespace(), "name": key.name(), "title": title})
+}
+
+fn run_json(
+    RunRecord { number, subject, title, cause, attempt, began, took, steps, verdict }: &RunRecord,
+) -> Value {
+    let about = json!({
+        "key": subject_json(subject, title), "id": number, "cause": cause, "attempt": attempt,
+        "began": time_of(*began), "seconds": seconds(*took),
+    });
+    merged([about, json!(verdict), json!(steps)])
+}
+
+fn merged(objects: impl IntoIterator<Item = Value>) -> Value {
+    let fields = objects
+        .into_iter()
+        .filter_map(|object| if let Value::Object(fields) = object { Some(fields) } else { None });
+    Value::Object(fields.flatten().collect())
+}

@@ -1,0 +1,111 @@
+//! Telling the log, the history and the witness how a run goes.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+
+use crate::{
+    context::{
+        cached::Cx,
+        live::{Author, LiveCx, Occasion},
+        term::now,
+        witness::Step,
+    },
+    telemetry::{
+        repeats::Say,
+        trace::{Lines, Trace, Verdict},
+    },
+};
+
+/// A run that is under way, until this is dropped.
+pub(super) struct Report {
+    pub(super) cx: Cx,
+    /// Its level is `error`, so that an error has its fields whatever the log's level is.
+    pub(super) span: Span,
+    pub(super) verdict: Verdict,
+}
+
+impl Report {
+    pub(super) fn begin(
+        author: &Author,
+        occasion: Occasion,
+        trace: Trace,
+        span: Span,
+        stop: &CancellationToken,
+    ) -> Self {
+        let trace = Arc::new(trace);
+        span.record("run_id", trace.number);
+        author.term.telemetry.begin(&trace);
+        if let Some(witness) = &author.term.witness {
+            let (controller, title, cause) =
+                (trace.subject.controller, trace.title.clone(), trace.cause.clone());
+            witness.saw(trace.number, Step::Began { controller, title, cause });
+        }
+        Self {
+            cx: Cx(LiveCx::new(author.clone(), occasion, trace, stop)),
+            span,
+            verdict: Verdict::Interrupted,
+        }
+    }
+
+    fn log_success(&self) {
+        let (trace, _entered) = (self.cx.trace(), self.span.enter());
+        let took = now().saturating_duration_since(trace.began);
+        let has_recovered =
+            trace.attempt > 1 && self.cx.term().telemetry.repeats.lock().recovered(&trace.subject);
+        let recovery = if has_recovered {
+            format!(", after {} tries that failed", trace.attempt - 1)
+        } else {
+            String::new()
+        };
+        match summary(&trace.steps.lock().wrote) {
+            None if has_recovered => tracing::info!("done in {took:.1?}{recovery}"),
+            None => tracing::debug!("done in {took:.1?}, with nothing to write"),
+            Some(writes) => tracing::info!("done in {took:.1?}{recovery}: {writes}"),
+        }
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        match &self.verdict {
+            Verdict::Succeeded => self.log_success(),
+            Verdict::Failed(error) | Verdict::Superseded(error) => {
+                self.cx.note(|| Step::Failed(error.clone()))
+            }
+            Verdict::Running | Verdict::Interrupted => {}
+        }
+        self.cx.term().telemetry.end(
+            now(),
+            self.cx.trace(),
+            std::mem::replace(&mut self.verdict, Verdict::Interrupted),
+        );
+    }
+}
+
+/// Logs `error` and what comes of it, or if it is no news, counts it.
+pub(super) fn log_failure(cx: &LiveCx, error: &str, sequel: impl std::fmt::Display) {
+    let say = cx.term().telemetry.repeats.lock().failed(now(), &cx.trace().subject, error);
+    match say {
+        Say::Error => tracing::error!("{error}. {sequel}"),
+        Say::Count(repeats) => tracing::error!(
+            repeats,
+            "{error}. {sequel}. It has come {repeats} more times, for this key or others"
+        ),
+        Say::Nothing => tracing::debug!("failed as before. {sequel}"),
+    }
+}
+
+fn summary(Lines { lines, more }: &Lines) -> Option<String> {
+    const MOST_NAMED: usize = 3;
+    let named = lines
+        .iter()
+        .take(MOST_NAMED)
+        .map(|line| line.to_string())
+        .reduce(|first, next| format!("{first}, {next}"))?;
+    Some(match lines.len().saturating_sub(MOST_NAMED) + *more as usize {
+        0 => named,
+        others => format!("{named}, and {others} more"),
+    })
+}

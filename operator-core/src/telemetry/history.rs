@@ -1,0 +1,144 @@
+//! The recent runs of each key, in bounded memory: a pure state machine.
+//!
+//! A busy key pushes out only its own runs. Runs that did nothing, as in a first pass, push out only their like.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use super::trace::{RunRecord, Subject};
+
+/// For one key, of each sort.
+const MOST_RUNS: usize = 10;
+
+/// For all keys, of each sort.
+const MOST_BYTES: usize = 2 << 20;
+
+#[derive(Default)]
+pub(crate) struct History {
+    eventful: Shelf,
+    quiet: Shelf,
+}
+
+#[derive(Default)]
+struct Shelf {
+    /// By the order in which they ended.
+    runs: BTreeMap<u64, Arc<RunRecord>>,
+    of_subject: HashMap<Subject, Vec<u64>>,
+    added: u64,
+    bytes: usize,
+}
+
+impl History {
+    pub(super) fn add(&mut self, record: RunRecord) {
+        if record.is_eventful() { &mut self.eventful } else { &mut self.quiet }.add(record);
+    }
+
+    /// The newest comes first.
+    pub(crate) fn of(&self, subject: &Subject) -> Vec<Arc<RunRecord>> {
+        let mut runs = Vec::from_iter([&self.eventful, &self.quiet].into_iter().flat_map(|shelf| {
+            shelf
+                .of_subject
+                .get(subject)
+                .into_iter()
+                .flatten()
+                .filter_map(|place| shelf.runs.get(place).cloned())
+        }));
+        runs.sort_by_key(|run| std::cmp::Reverse(run.number));
+        runs
+    }
+
+    /// For each key, its last run that wrote or failed. The newest comes first.
+    pub(crate) fn eventful(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
+        let Shelf { runs, of_subject, .. } = &self.eventful;
+        let is_last = |(place, run): &(&u64, &Arc<RunRecord>)| {
+            of_subject.get(&run.subject).and_then(|all| all.last()) == Some(*place)
+        };
+        runs.iter().rev().filter(is_last).map(|(_, run)| run)
+    }
+}
+
+impl Shelf {
+    fn add(&mut self, record: RunRecord) {
+        self.added += 1;
+        self.bytes += record.weight();
+        let places = self.of_subject.entry(record.subject.clone()).or_default();
+        places.push(self.added);
+        let surplus = places.first().copied().filter(|_| places.len() > MOST_RUNS);
+        self.runs.insert(self.added, Arc::new(record));
+        surplus.into_iter().for_each(|place| self.remove(place));
+        while let Some(&oldest) = self.runs.keys().next().filter(|_| self.bytes > MOST_BYTES) {
+            self.remove(oldest);
+        }
+    }
+
+    fn remove(&mut self, place: u64) {
+        let Some(record) = self.runs.remove(&place) else { return };
+        self.bytes -= record.weight();
+        if let Some(places) = self.of_subject.get_mut(&record.subject) {
+            places.retain(|other| *other != place);
+            if places.is_empty() {
+                self.of_subject.remove(&record.subject);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        telemetry::trace::{Trace, Verdict},
+        testing,
+        vocabulary::key::ObjectKey,
+    };
+
+    fn subject(key: usize) -> Subject {
+        Subject { controller: "test", queue: Some(0), key: ObjectKey::new(None, &key.to_string()) }
+    }
+
+    fn run(key: usize, writes: usize) -> RunRecord {
+        let trace = Trace::new(Instant::now(), subject(key), String::new(), None, 1);
+        (0..writes).for_each(|_| trace.steps.lock().wrote.push(&"é".repeat(400)));
+        trace.record(Instant::now(), Verdict::Succeeded)
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded(20))]
+
+        #[test]
+        fn a_key_keeps_its_newest_runs_and_the_whole_stays_within_its_budget(
+            runs in proptest::collection::vec((0..60usize, 0..40usize), 0..800),
+        ) {
+            let (mut history, mut numbers) = (History::default(), HashMap::<usize, Vec<u64>>::new());
+            for (key, writes) in runs {
+                let record = run(key, writes + 1);
+                numbers.entry(key).or_default().insert(0, record.number);
+                history.add(record);
+                let kept = Vec::from_iter(history.of(&subject(key)).iter().map(|run| run.number));
+                prop_assert!((1..=MOST_RUNS).contains(&kept.len()) && numbers[&key].starts_with(&kept));
+            }
+            let Shelf { runs, of_subject, bytes, .. } = &history.eventful;
+            prop_assert!(*bytes <= MOST_BYTES && *bytes == runs.values().map(|run| run.weight()).sum::<usize>());
+            prop_assert_eq!(of_subject.values().map(Vec::len).sum::<usize>(), runs.len());
+        }
+    }
+
+    #[test]
+    fn neither_a_first_pass_nor_a_busy_key_pushes_out_a_write() {
+        let mut history = History::default();
+        history.add(run(0, 1));
+        for key in 0..100_000 {
+            history.add(run(key, 0));
+            history.add(run(1, 1));
+        }
+        assert_eq!(history.of(&subject(0)).len(), 1);
+        assert_eq!(history.eventful().count(), 2);
+        assert!(history.quiet.of_subject.len() < 10_000);
+    }
+}

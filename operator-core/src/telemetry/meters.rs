@@ -1,0 +1,169 @@
+//! The counters and histograms. Each series of a controller exists from the start, and no label names an object.
+
+use std::{any::Any, collections::HashMap, sync::atomic::AtomicU64};
+
+use http::Method;
+use prometheus_client::{
+    metrics::{TypedMetric, counter::Counter, family::Family, gauge, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+use tokio::sync::Notify;
+
+pub(crate) type Gauge = gauge::Gauge<f64, AtomicU64>;
+pub(crate) type Labels = Vec<(String, String)>;
+
+/// Those of controller-runtime, with fewer in between.
+const RECONCILE_SECONDS: [f64; 16] =
+    [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 300.0];
+/// Those of client-go's queues.
+const QUEUE_SECONDS: [f64; 12] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0];
+const MEMBERS: [f64; 11] = [0.0, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4, 1e5];
+
+pub(crate) struct ControllerMeters {
+    pub(crate) successes: Counter,
+    pub(crate) failures: Counter,
+    pub(crate) requeues: Counter,
+    pub(crate) timed_requeues: Counter,
+    pub(crate) errors: Counter,
+    pub(crate) permanent_errors: Counter,
+    pub(crate) panics: Counter,
+    pub(crate) timeouts: Counter,
+    pub(crate) reconcile_time: Histogram,
+    pub(crate) adds: Counter,
+    pub(crate) retries: Counter,
+    pub(crate) queue_time: Histogram,
+    pub(crate) work_time: Histogram,
+    pub(crate) group_members: Histogram,
+    pub(crate) init_failures: Counter,
+    pub(crate) elected_time: Gauge,
+    pub(crate) init_time: Gauge,
+    pub(crate) sent_writes: Counter,
+    pub(crate) skipped_writes: Counter,
+    pub(crate) fenced_writes: Counter,
+}
+
+/// A registry, and the families that are in it already.
+#[derive(Default)]
+pub(crate) struct Families {
+    pub(crate) registry: Registry,
+    known: HashMap<String, Box<dyn Any + Send + Sync>>,
+}
+
+impl Families {
+    /// The one with that name, which is `new` if there was none. `None` if that one is of another type.
+    pub(crate) fn shared<F: Metric + Clone>(&mut self, name: &str, help: &str, new: F) -> Option<F> {
+        let known = self.known.entry(name.into()).or_insert_with(|| {
+            // The registry adds a full stop.
+            self.registry.register(name, help.trim_end_matches('.'), new.clone());
+            Box::new(new)
+        });
+        known.downcast_ref().cloned()
+    }
+
+    fn series<M>(&mut self, name: &str, help: &str, labels: &[(&str, &str)], new: fn() -> M) -> M
+    where
+        M: Metric + TypedMetric + Clone,
+    {
+        let labels = Labels::from_iter(labels.iter().map(|&(name, value)| (name.into(), value.into())));
+        let family = self.shared(name, help, Family::new_with_constructor(new));
+        family.map_or_else(new, |family| family.get_or_create_owned(&labels))
+    }
+
+    pub(crate) fn meters_of(&mut self, controller: &str) -> ControllerMeters {
+        let (own, queue) = ([("controller", controller)], [("controller", controller), ("name", controller)]);
+        let mut counter = |name, help, labels: &[_]| self.series(name, help, labels, Counter::default);
+        let [successes, failures, requeues, timed_requeues] =
+            ["success", "error", "requeue", "requeue_after"].map(|result| {
+                counter("controller_runtime_reconcile", "Runs that have ended", &[own[0], ("result", result)])
+            });
+        let [sent_writes, skipped_writes, fenced_writes] = ["sent", "skipped", "fenced"].map(|result| {
+            let help = "Writes that were sent, that would have changed nothing, or that came after the term";
+            counter("operator_writes", help, &[own[0], ("result", result)])
+        });
+        let [errors, permanent_errors, panics, timeouts, init_failures] = [
+            ("controller_runtime_reconcile_errors", "Runs that failed"),
+            ("controller_runtime_terminal_reconcile_errors", "Runs that failed with a permanent error"),
+            ("controller_runtime_reconcile_panics", "Runs that panicked"),
+            ("controller_runtime_reconcile_timeouts", "Runs that timed out"),
+            ("operator_init_failures", "Runs of an init hook that failed"),
+        ]
+        .map(|(name, help)| counter(name, help, &own));
+        let (adds, retries) = (
+            counter("workqueue_adds", "Keys that have become due", &queue),
+            counter("workqueue_retries", "Keys that were put back with a backoff", &queue),
+        );
+        let [elected_time, init_time] = ["on_elected", "on_init"].map(|hook| {
+            let help = "How long the init hook last took to succeed, with its retries";
+            self.series("operator_init_duration_seconds", help, &[own[0], ("hook", hook)], Gauge::default)
+        });
+        let [queue_time, work_time] = [
+            ("workqueue_queue_duration_seconds", "How long a key that was due waited for a worker"),
+            ("workqueue_work_duration_seconds", "How long a key had a worker"),
+        ]
+        .map(|(name, help)| self.series(name, help, &queue, || Histogram::new(QUEUE_SECONDS)));
+        let reconcile_time =
+            self.series("controller_runtime_reconcile_time_seconds", "How long a run took", &own, || {
+                Histogram::new(RECONCILE_SECONDS)
+            });
+        let group_members =
+            self.series("operator_group_members", "How many members a group had when it ran", &own, || {
+                Histogram::new(MEMBERS)
+            });
+        ControllerMeters {
+            successes,
+            failures,
+            requeues,
+            timed_requeues,
+            errors,
+            permanent_errors,
+            panics,
+            timeouts,
+            reconcile_time,
+            adds,
+            retries,
+            queue_time,
+            work_time,
+            group_members,
+            init_failures,
+            elected_time,
+            init_time,
+            sent_writes,
+            skipped_writes,
+            fenced_writes,
+        }
+    }
+}
+
+/// Counts the requests of all the clients of one API server.
+pub(crate) struct RequestMeter {
+    host: String,
+    counts: Family<[(&'static str, String); 3], Counter>,
+    /// Rung on each 403.
+    pub(crate) refusals: Notify,
+}
+
+impl RequestMeter {
+    pub(crate) fn new(server: &http::Uri) -> Self {
+        let port = server.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Self {
+            host: format!("{}{port}", server.host().unwrap_or_default()),
+            counts: Family::default(),
+            refusals: Notify::new(),
+        }
+    }
+
+    /// There is no `code` if there was no reply.
+    pub(crate) fn count(&self, method: &Method, code: Option<u16>) {
+        if code == Some(403) {
+            self.refusals.notify_one();
+        }
+        let code = code.map_or("<error>".into(), |code| code.to_string());
+        self.counts
+            .get_or_create(&[("code", code), ("host", self.host.clone()), ("method", method.to_string())])
+            .inc();
+    }
+
+    pub(crate) fn register(&self, registry: &mut Registry) {
+        registry.register("rest_client_requests", "Requests to the API server", self.counts.clone());
+    }
+}

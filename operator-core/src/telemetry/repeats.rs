@@ -1,0 +1,123 @@
+//! Which failures to log: a pure state machine. One error is logged once for each of its first few keys, and
+//! is then counted. The count is logged ever less often.
+
+use std::{
+    collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    time::{Duration, Instant},
+};
+
+use super::trace::Subject;
+use crate::vocabulary::backoff::Backoff;
+
+const MOST_KEYS: usize = 10;
+const MOST_ERRORS: usize = 1000;
+const COUNTS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_hours(1));
+
+/// Longer than the usual longest backoff. An error that comes back after this is news.
+const MEMORY: Duration = Duration::from_mins(30);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Say {
+    Error,
+    /// The error, and that it has come this often since it was last logged.
+    Count(u64),
+    Nothing,
+}
+
+#[derive(Default)]
+pub(crate) struct Repeats(HashMap<u64, Series>);
+
+struct Series {
+    /// Those that it was logged for, and that have not succeeded since.
+    subjects: Vec<Subject>,
+    unsaid: u64,
+    counts_said: u32,
+    said_at: Instant,
+    seen_at: Instant,
+}
+
+impl Repeats {
+    /// Two errors are the same if they differ only in the names of their keys.
+    pub(crate) fn failed(&mut self, now: Instant, subject: &Subject, error: &str) -> Say {
+        let mut hasher = DefaultHasher::new();
+        let names = [subject.key.namespace().unwrap_or_default(), subject.key.name()];
+        let words = error.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
+        let is_own = |word: &&str| names.iter().any(|name| name.split('.').any(|part| part == *word));
+        (subject.controller, Vec::from_iter(words.filter(|word| !is_own(word)))).hash(&mut hasher);
+        let id = hasher.finish();
+
+        if self.0.get(&id).is_some_and(|series| now > series.seen_at + MEMORY) {
+            self.0.remove(&id);
+        } else if self.0.len() >= MOST_ERRORS && !self.0.contains_key(&id) {
+            let stalest = self.0.iter().min_by_key(|(_, series)| series.seen_at).map(|(id, _)| *id);
+            stalest.map(|id| self.0.remove(&id));
+        }
+        let new = || Series { subjects: Vec::new(), unsaid: 0, counts_said: 0, said_at: now, seen_at: now };
+        let series = self.0.entry(id).or_insert_with(new);
+        series.seen_at = now;
+        if series.subjects.len() < MOST_KEYS && !series.subjects.contains(subject) {
+            series.subjects.push(subject.clone());
+            return Say::Error;
+        }
+        series.unsaid += 1;
+        if now < series.said_at + COUNTS.delay(series.counts_said + 1) {
+            return Say::Nothing;
+        }
+        (series.said_at, series.counts_said) = (now, series.counts_said + 1);
+        Say::Count(std::mem::take(&mut series.unsaid))
+    }
+
+    /// Returns whether an error was logged for `subject`. Its next one is news.
+    pub(crate) fn recovered(&mut self, subject: &Subject) -> bool {
+        let forget = |series: &mut Series| series.subjects.extract_if(.., |known| known == subject).count();
+        self.0.values_mut().map(forget).sum::<usize>() > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{testing, vocabulary::key::ObjectKey};
+
+    fn subject(key: usize) -> Subject {
+        Subject {
+            controller: "test",
+            queue: Some(0),
+            key: ObjectKey::new(Some("shop"), &format!("item-{key}")),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded(100))]
+
+        #[test]
+        fn every_failure_is_logged_or_counted_in_few_lines(steps in proptest::collection::vec((0..500usize, 0..2000u64), 1..1500)) {
+            let (mut repeats, mut now, mut lines, mut told) = (Repeats::default(), Instant::now(), 0, 0);
+            let last = (steps[0].0, MEMORY.as_millis() as u64);
+            for (key, millis) in steps.iter().chain([&last]) {
+                now += Duration::from_millis(*millis);
+                match repeats.failed(now, &subject(*key), &format!("cannot reach the database for shop/item-{key}")) {
+                    Say::Error => (lines, told) = (lines + 1, told + 1),
+                    Say::Count(count) => (lines, told) = (lines + 1, told + count),
+                    Say::Nothing => {}
+                }
+            }
+            prop_assert!(lines <= MOST_KEYS + 10 && told == steps.len() as u64 + 1);
+        }
+    }
+
+    #[test]
+    fn another_error_or_one_after_a_success_is_news() {
+        let (mut repeats, now, key) = (Repeats::default(), Instant::now(), subject(0));
+        let said = ["status 500", "status 500", "status 503"].map(|error| repeats.failed(now, &key, error));
+        assert_eq!(said, [Say::Error, Say::Nothing, Say::Error]);
+        assert!(repeats.recovered(&key) && !repeats.recovered(&key));
+        assert_eq!(repeats.failed(now, &key, "status 500"), Say::Error);
+
+        (0..MOST_ERRORS * 2).for_each(|number| _ = repeats.failed(now, &key, &number.to_string()));
+        assert_eq!(repeats.0.len(), MOST_ERRORS);
+    }
+}

@@ -1,0 +1,165 @@
+//! What one run of a hook has done so far, in a bounded number of lines.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::vocabulary::{cause::Cause, key::ObjectKey};
+
+/// Of each sort of step, a run keeps only the last ones.
+const MOST_LINES: usize = 20;
+const LONGEST_LINE: usize = 500;
+const LONGEST_ERROR: usize = 4000;
+
+/// What a run is for: a key of one of a controller's queues, or with no queue an init hook or a task.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Subject {
+    pub(crate) controller: &'static str,
+    /// Its place among the controller's.
+    pub(crate) queue: Option<usize>,
+    pub(crate) key: ObjectKey,
+}
+
+pub(crate) struct Trace {
+    /// No other run of the process has it.
+    pub(crate) number: u64,
+    pub(crate) subject: Subject,
+    /// Such as `Claim default/laptop` or `on_init`.
+    pub(crate) title: String,
+    pub(crate) cause: Option<Cause>,
+    pub(crate) attempt: u32,
+    pub(crate) began: Instant,
+    /// When the hook that is now being called times out.
+    pub(crate) deadline: Mutex<Option<Instant>>,
+    pub(crate) steps: Mutex<Steps>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Steps {
+    pub(crate) read: Lines,
+    pub(crate) wrote: Lines,
+    /// The writes that would have changed nothing.
+    pub(crate) skipped: Lines,
+    /// Events and topics.
+    pub(crate) other: Lines,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Lines {
+    pub(crate) lines: VecDeque<Box<str>>,
+    /// How many came before those.
+    pub(crate) more: u32,
+}
+
+impl Lines {
+    pub(crate) fn push(&mut self, line: &str) {
+        if self.lines.len() == MOST_LINES {
+            self.lines.pop_front();
+            self.more = self.more.saturating_add(1);
+        }
+        self.lines.push_back(cut(line, LONGEST_LINE).into());
+    }
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase", tag = "result", content = "error")]
+pub(crate) enum Verdict {
+    Running,
+    Succeeded,
+    Failed(String),
+    /// It lost a race, and runs again.
+    Superseded(String),
+    Interrupted,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct RunRecord {
+    pub(crate) number: u64,
+    pub(crate) subject: Subject,
+    pub(crate) title: Box<str>,
+    pub(crate) cause: Option<Box<str>>,
+    pub(crate) attempt: u32,
+    pub(crate) began: Instant,
+    pub(crate) took: Duration,
+    pub(crate) steps: Steps,
+    pub(crate) verdict: Verdict,
+}
+
+impl Trace {
+    pub(crate) fn new(
+        now: Instant,
+        subject: Subject,
+        title: String,
+        cause: Option<Cause>,
+        attempt: u32,
+    ) -> Self {
+        static RUNS: AtomicU64 = AtomicU64::new(1);
+        let (number, (deadline, steps)) = (RUNS.fetch_add(1, Ordering::Relaxed), Default::default());
+        Self { number, subject, title, cause, attempt, began: now, deadline, steps }
+    }
+
+    pub(crate) fn keyless(now: Instant, controller: &'static str, hook: &str, attempt: u32) -> Self {
+        Self::new(
+            now,
+            Subject { controller, queue: None, key: ObjectKey::new(None, hook) },
+            hook.into(),
+            None,
+            attempt,
+        )
+    }
+
+    pub(crate) fn record(&self, now: Instant, mut verdict: Verdict) -> RunRecord {
+        if let Verdict::Failed(error) | Verdict::Superseded(error) = &mut verdict {
+            *error = cut_error(error);
+        }
+        RunRecord {
+            number: self.number,
+            subject: self.subject.clone(),
+            title: cut(&self.title, LONGEST_LINE).into(),
+            cause: self.cause.as_ref().map(|cause| cut(&cause.to_string(), LONGEST_LINE).into()),
+            attempt: self.attempt,
+            began: self.began,
+            took: now.saturating_duration_since(self.began),
+            steps: self.steps.lock().clone(),
+            verdict,
+        }
+    }
+}
+
+impl RunRecord {
+    /// About how many bytes it takes to keep.
+    pub(super) fn weight(&self) -> usize {
+        let Steps { read, wrote, skipped, other } = &self.steps;
+        let lines = [read, wrote, skipped, other].into_iter().flat_map(|all| &all.lines);
+        let error = match &self.verdict {
+            Verdict::Failed(error) | Verdict::Superseded(error) => error.len(),
+            Verdict::Running | Verdict::Succeeded | Verdict::Interrupted => 0,
+        };
+        let texts = self.title.len()
+            + self.subject.key.name().len()
+            + self.cause.as_ref().map_or(0, |cause| cause.len());
+        size_of::<Self>() * 2 + texts + error + lines.map(|line| line.len() + 32).sum::<usize>()
+    }
+
+    /// Whether it is worth more than the many runs that find nothing to do.
+    pub(super) fn is_eventful(&self) -> bool {
+        self.verdict != Verdict::Succeeded
+            || !self.steps.wrote.lines.is_empty()
+            || (self.subject.queue.is_none() && !self.steps.read.lines.is_empty())
+    }
+}
+
+pub(crate) fn cut_error(error: &str) -> String {
+    cut(error, LONGEST_ERROR)
+}
+
+fn cut(text: &str, longest: usize) -> String {
+    let (kept, rest) = text.split_at(text.floor_char_boundary(longest));
+    if rest.is_empty() { kept.to_owned() } else { format!("{kept}…") }
+}

@@ -1,0 +1,88 @@
+//! The API server quotes what it refuses, up to a whole object. Errors end up in logs, conditions and Events,
+//! so that is taken out first.
+
+use kube::core::Status;
+
+use crate::vocabulary::kind::KindInfo;
+
+/// What the server says just before it prints a value.
+const QUOTING: [&str; 4] = ["Invalid value: ", "Duplicate value: ", "Unsupported value: ", ", got "];
+
+/// Leaves nothing of a Secret, and of another kind no value but single ones, such as a port's number.
+pub(super) fn withhold_data(status: &mut Status, kind: &KindInfo) {
+    let causes = status.details.as_mut().map_or(&mut [][..], |details| &mut details.causes);
+    let is_about_names = matches!(status.code, 401 | 404 | 409)
+        || (status.code == 403
+            && status.message.contains(" cannot ")
+            && status.message.contains(" resource \""))
+        || status.message.starts_with("field label not supported")
+        || (!causes.is_empty() && causes.iter().all(|cause| cause.field == "metadata.name"));
+    if is_about_names {
+        return;
+    } else if kind.is_secret() {
+        let fields: String = causes.iter().map(|cause| format!(", at `{}`", cause.field)).collect();
+        causes.iter_mut().for_each(|cause| cause.message.clear());
+        status.message = format!(
+            "{} {}{fields}. The rest could quote the Secret, and is left out",
+            status.code, status.reason
+        );
+        return;
+    }
+    for cause in causes.iter_mut().filter(|cause| !cause.message.is_empty()) {
+        let short = without_bodies(&cause.message);
+        status.message =
+            status.message.replace(&std::mem::replace(&mut cause.message, short), &cause.message);
+    }
+    status.message = without_bodies(&status.message);
+}
+
+/// A body is a struct or a list, as Go prints it or as JSON, or a diff on lines of its own.
+fn without_bodies(message: &str) -> String {
+    let is_body = |value: &str| {
+        let type_name = |letter: char| letter.is_ascii_alphanumeric() || "&*._".contains(letter);
+        value.strip_prefix('"').unwrap_or(value.trim_start_matches(type_name)).starts_with(['{', '['])
+    };
+    let values =
+        QUOTING.iter().flat_map(|words| message.match_indices(words).map(|(at, words)| at + words.len()));
+    let short = match values.filter(|start| is_body(&message[*start..])).min() {
+        Some(start) => {
+            let end =
+                message.rfind(['}', ']']).filter(|end| *end > start).map_or(message.len(), |end| end + 1);
+            format!("{}(left out){}", &message[..start], message[end..].trim_start_matches('"'))
+        }
+        None => message.to_owned(),
+    };
+    match short.split_once('\n') {
+        Some((first, rest)) if rest.contains(['{', '}']) || rest.starts_with("@@") => first.to_owned(),
+        _ => short,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_goes_and_the_reason_and_single_values_stay() {
+        let cases = [
+            (
+                r#"Invalid value: core.PodSpec{Env:[]core.EnvVar{"x"}}: field is immutable"#,
+                "Invalid value: (left out): field is immutable",
+            ),
+            (
+                r#"Invalid value: "{\"data\":{\"a\":7}}": cannot unmarshal"#,
+                "Invalid value: (left out): cannot unmarshal",
+            ),
+            (r#"Invalid value: ["x"]: too few"#, "Invalid value: (left out): too few"),
+            (".data: expected map, got &{[x]}", ".data: expected map, got (left out)"),
+            ("Forbidden: may not change\n  core.PodSpec{\n- x\n  }", "Forbidden: may not change"),
+            (
+                r#"Invalid value: "A": must match '[a-z]{1,3}'"#,
+                r#"Invalid value: "A": must match '[a-z]{1,3}'"#,
+            ),
+        ];
+        for (message, expected) in cases {
+            assert_eq!(without_bodies(message), expected);
+        }
+    }
+}
