@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use operator_core::inspection::NEVER_LOGGED;
+use operator_core::inspection::may_be_logged;
 use tracing::{Dispatch, subscriber::NoSubscriber};
-use tracing_subscriber::{EnvFilter, fmt::MakeWriter};
+use tracing_subscriber::{EnvFilter, filter::filter_fn, fmt::MakeWriter, layer::SubscriberExt};
 
 /// With only one subscriber in a process, tracing asks the current thread's about each new log statement.
 /// A thread that has none would then silence that statement for good.
@@ -17,12 +17,13 @@ const PLUMBING: &str = "kube_client=info,hyper=info,hyper_util=info,rustls=info,
 pub(crate) fn to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
     LazyLock::force(&SECOND_SUBSCRIBER);
     let chosen = std::env::var("RUST_LOG").unwrap_or_default();
-    let filter = EnvFilter::builder().parse_lossy(format!("info,{PLUMBING},{chosen},{NEVER_LOGGED}"));
+    let filter = EnvFilter::builder().parse_lossy(format!("info,{PLUMBING},{chosen}"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
         .with_ansi(false)
         .with_writer(writer)
         .finish()
+        .with(filter_fn(may_be_logged))
         .into()
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::text_at;
 use crate::template::{render, template};
 
-/// Its title, its unit in Grafana's words, and its queries, each with a legend. `JOB` stands for the chosen jobs.
+/// Its title, its unit in Grafana's words, and its queries, each with a legend. `JOB` stands for the chosen replicas.
 type Panel = (&'static str, &'static str, &'static [(&'static str, &'static str)]);
 
 const ROWS: [(&str, &[Panel]); 4] = [
@@ -171,7 +171,9 @@ pub(super) fn dashboard(deployment: &Value) -> Value {
         panels.push(json!({"id": panels.len() + 1, "type": "row", "title": title, "gridPos": {"x": 0, "y": top, "w": 24, "h": 1}}));
         for (position, (title, unit, queries)) in row.iter().enumerate() {
             let targets = queries.iter().zip('A'..).map(|((query, legend), id)| {
-                let query = query.replace("JOB", r#"job=~"$job""#).replace("RATE", "$__rate_interval");
+                let query = query
+                    .replace("JOB", r#"job=~"$job", instance=~"$instance""#)
+                    .replace("RATE", "$__rate_interval");
                 json!({"refId": id, "expr": query, "legendFormat": legend, "datasource": source})
             });
             panels.push(json!({
@@ -183,11 +185,12 @@ pub(super) fn dashboard(deployment: &Value) -> Value {
         }
         top += 1 + row.len().div_ceil(3) * 8;
     }
-    let jobs = format!(r#"label_values(operator_info{{operator="{name}"}}, job)"#);
-    let variables = json!([
-        {"name": "datasource", "type": "datasource", "query": "prometheus"},
-        {"name": "job", "type": "query", "datasource": source, "query": jobs, "refresh": 2, "multi": true, "includeAll": true},
-    ]);
+    // Other programs can share its job, and another cluster's pods its addresses.
+    let variable = |label: &str| {
+        let query = format!(r#"label_values(operator_info{{operator="{name}"}}, {label})"#);
+        json!({"name": label, "type": "query", "datasource": source, "query": query, "refresh": 2, "multi": true, "includeAll": true})
+    };
+    let variables = json!([{"name": "datasource", "type": "datasource", "query": "prometheus"}, variable("job"), variable("instance")]);
     json!({
         "title": format!("{name} operator"), "tags": ["operator"], "schemaVersion": 39, "refresh": "30s",
         "time": {"from": "now-3h", "to": "now"}, "templating": {"list": variables}, "panels": panels,

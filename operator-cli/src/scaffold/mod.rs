@@ -36,11 +36,11 @@ pub(crate) struct Shape {
     #[arg(long, value_name = "NAME", value_parser = names::kind)]
     pub(crate) controller_name: Option<String>,
 
-    /// Reconcile many objects at once, with #[reconcile_all]
+    /// Reconcile many objects at once, with `#[reconcile_all]`
     #[arg(long)]
     pub(crate) aggregate: bool,
 
-    /// Keep state, which #[on_init] rebuilds in each term
+    /// Keep state, which `#[on_init]` rebuilds in each term
     #[arg(long)]
     pub(crate) init: bool,
 }

@@ -109,9 +109,12 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
     assert_eq!(prometheus.value_of(r#"shop_sizes_bytes_bucket{le=~"1(.0)?"}"#).await, 0.0);
 
     let dashboard: Value = serde_json::from_str(&project.read("config/grafana/dashboard.json")).unwrap();
-    let jobs = dashboard["templating"]["list"][1]["query"].as_str().unwrap();
-    let selector = jobs.strip_prefix("label_values(").unwrap().strip_suffix(", job)").unwrap();
-    assert_eq!(prometheus.ask("label/job/values", "match%5B%5D", selector), json!(["shop"]));
+    for (position, label, value) in [(1, "job", "shop"), (2, "instance", &metrics_address)] {
+        let query = dashboard["templating"]["list"][position]["query"].as_str().unwrap();
+        let selector =
+            query.strip_prefix("label_values(").unwrap().strip_suffix(&format!(", {label})")).unwrap();
+        assert_eq!(prometheus.ask(&format!("label/{label}/values"), "match%5B%5D", selector), json!([value]));
+    }
     let targets = Vec::from_iter(
         dashboard["panels"]
             .as_array()
@@ -124,7 +127,12 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
     for target in targets {
         prometheus
             .value_of(
-                &target["expr"].as_str().unwrap().replace("$job", "shop").replace("$__rate_interval", "1m"),
+                &target["expr"]
+                    .as_str()
+                    .unwrap()
+                    .replace("$job", "shop")
+                    .replace("$instance", &metrics_address)
+                    .replace("$__rate_interval", "1m"),
             )
             .await;
     }

@@ -1,7 +1,7 @@
 //! What the runs of one term share. It is made when the term begins and dropped when it ends.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Instant,
 };
@@ -40,6 +40,9 @@ pub(crate) enum Ending {
     Fatal(String),
 }
 
+/// Why a task last failed, and when it counts as healthy if it does not fail again.
+type TaskFailure = (String, Option<Instant>);
+
 pub(crate) struct Term {
     pub(crate) caches: Arc<Caches>,
     /// The feeds that this term keeps running and has proved current.
@@ -57,6 +60,8 @@ pub(crate) struct Term {
     /// The watches that each key has opened, and so keeps running.
     pub(crate) watches: Mutex<HashMap<Task, Vec<Arc<OpenWatch>>>>,
     pub(crate) scheduler: Mutex<Scheduler>,
+    /// By controller and task.
+    pub(crate) task_failures: Mutex<BTreeMap<(&'static str, &'static str), TaskFailure>>,
     /// For each lane, what it is for and what wakes the loop that serves it.
     pub(crate) lanes: Vec<(LaneAddress, Arc<Notify>)>,
     /// Cancelled when the term takes no new work.
@@ -87,6 +92,15 @@ impl Term {
             watches.extend((!kept.is_empty()).then(|| (run.task.clone(), kept)));
             Some(released)
         });
+    }
+
+    /// Why those of a controller's tasks fail that have given up, or have lately been started again.
+    pub(crate) fn failing_tasks(&self, controller: &str) -> Vec<String> {
+        let failures = self.task_failures.lock();
+        let current = failures
+            .iter()
+            .filter(|((of, _), (_, healthy_at))| *of == controller && healthy_at.is_none_or(|at| now() < at));
+        current.map(|(_, (problem, _))| problem.clone()).collect()
     }
 
     /// Warns of `entry` in an Event.

@@ -2,9 +2,15 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use futures::FutureExt;
+use k8s_openapi::api::authorization::v1::SelfSubjectRulesReview;
+
 use crate::{
-    client::http::HttpApi, install::rights::Rights, runtime::activity::Activity,
-    telemetry::meters::RequestMeter, vocabulary::backoff::Backoff,
+    client::http::HttpApi,
+    install::rights::Rights,
+    runtime::activity::Activity,
+    telemetry::meters::RequestMeter,
+    vocabulary::{backoff::Backoff, kind::KindInfo},
 };
 
 const AGAIN: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
@@ -17,7 +23,7 @@ pub(crate) async fn keep_checking(
     activity: Arc<Activity>,
     remedy: String,
 ) -> Infallible {
-    let mut rounds = 0u32;
+    let (mut rounds, mut has_complained) = (0u32, false);
     loop {
         let answer = api.lacking_by_rules(&rights).await;
         // A server that cannot say must not make the operator unready.
@@ -29,6 +35,15 @@ pub(crate) async fn keep_checking(
             _ => tracing::error!("the operator lacks these rights: {}. {remedy}", missing.join("; ")),
         }
         let may_pass = answer.as_ref().is_err_and(|failure| failure.code().is_none_or(|code| code >= 429));
+        if let Some(failure) = answer.as_ref().err().filter(|_| !may_pass) {
+            // That refusal was of this very question.
+            meter.refusals.notified().now_or_never();
+            if !std::mem::replace(&mut has_complained, true) {
+                let error = failure
+                    .to_error("ask which rights the operator has", &KindInfo::of::<SelfSubjectRulesReview>());
+                tracing::warn!("{error}. So a missing right shows only when it is used");
+            }
+        }
         let is_settled = missing.is_empty() && !may_pass;
         *activity.missing_rights.lock() = Some(missing);
         rounds = rounds.saturating_add(1);

@@ -53,6 +53,7 @@ struct ControllerFigures {
     running: usize,
     due: usize,
     failing: usize,
+    failing_tasks: usize,
     dependencies: usize,
     waits_for_kind: bool,
     unfinished: f64,
@@ -62,12 +63,15 @@ struct ControllerFigures {
 /// A name, its help, and how to get it from some figures.
 type Gauge<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
 
-const OF_CONTROLLERS: [Gauge<ControllerFigures>; 5] = [
+const OF_CONTROLLERS: [Gauge<ControllerFigures>; 6] = [
     ("controller_runtime_active_workers", "Keys that are running.", |all| all.running as f64),
     ("controller_runtime_max_concurrent_reconciles", "How many keys may run at once.", |all| {
         all.workers as f64
     }),
     ("operator_failing_keys", "Keys whose last run failed.", |all| all.failing as f64),
+    ("operator_failing_tasks", "Tasks that have given up, or have lately failed.", |all| {
+        all.failing_tasks as f64
+    }),
     ("operator_dependencies", "What the keys have read, and are woken by.", |all| all.dependencies as f64),
     ("operator_waiting_for_kind", "1 while a kind that the controller needs is not served.", |all| {
         all.waits_for_kind.into()
@@ -156,6 +160,7 @@ impl Gauges {
         }
         for worker in activity.active_workers() {
             let figures = all.entry(worker.blueprint.name.into()).or_default();
+            figures.failing_tasks += worker.author.term.failing_tasks(worker.blueprint.name).len();
             figures.waits_for_kind |= worker.feeds.iter().any(|feed| feed.presence() == Presence::Absent);
             worker.author.term.schedule(|scheduler| {
                 for (lane, _) in &worker.lanes {

@@ -10,10 +10,15 @@ use crate::{
 /// Of one cache, at most this many objects that do not decode are named.
 const MOST_UNDECODABLE: usize = 20;
 
-/// Failing init hooks and watches, absent kinds, and objects that do not decode.
+/// Failing init hooks, tasks and watches, absent kinds, and objects that do not decode.
 pub(crate) fn of(activity: &Activity) -> BTreeSet<String> {
-    let mut lines =
-        BTreeSet::from_iter(activity.init_failures.lock().values().map(|(_, problem)| problem.clone()));
+    let active = activity.active_workers();
+    let of_init = |(controller, (_, problem)): (&&str, &(u32, String))| {
+        let is_current = active.iter().any(|worker| worker.blueprint.name == *controller);
+        format!("{problem}{}", if is_current { "" } else { " (in a term that is over)" })
+    };
+    let mut lines = BTreeSet::from_iter(activity.init_failures.lock().iter().map(of_init));
+    lines.extend(active.iter().flat_map(|worker| worker.author.term.failing_tasks(worker.blueprint.name)));
     let Some(caches) = activity.caches.get() else { return lines };
     let feeds = caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Lookout);
     lines.extend(feeds.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string())));

@@ -2,22 +2,22 @@
 //! or a right that it needs. Neither fails for an outage of the API server.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use futures::future::{BoxFuture, join_all};
 use http::StatusCode;
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     Scene,
-    server::{Aside, Page, Pages, Question},
+    server::{Page, Pages, Question},
 };
 use crate::{
     cache::feed::{Origin, Presence},
-    runtime::{attempt::attempt, worker::Phase},
+    runtime::attempt::attempt,
     vocabulary::{cluster_error::ErrorKind, error::Result},
 };
 
@@ -36,6 +36,9 @@ pub(crate) struct Check {
     pub(crate) name: String,
     pub(crate) ask: Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>,
 }
+
+/// Its answer once it has one, which is the reason if it fails.
+type LastCall = Mutex<Option<watch::Receiver<Option<Result<(), String>>>>>;
 
 /// Each gives its reasons to fail.
 type BuiltIn = (Probe, &'static str, fn(&Probes) -> Vec<String>);
@@ -61,7 +64,7 @@ pub(crate) fn is_built_in(name: &str) -> bool {
 
 pub(super) struct Probes {
     scene: Arc<Scene>,
-    checks: Vec<(Check, Aside)>,
+    checks: Vec<(Check, LastCall)>,
     supervisor: Handle,
     /// When the supervisor's runtime was given a task that it has yet to run.
     pinged_at: Arc<Mutex<Option<Instant>>>,
@@ -69,7 +72,7 @@ pub(super) struct Probes {
 
 impl Probes {
     pub(super) fn pages(scene: Arc<Scene>, checks: Vec<Check>, supervisor: Handle) -> Pages {
-        let checks = checks.into_iter().map(|check| (check, Aside::default())).collect();
+        let checks = checks.into_iter().map(|check| (check, LastCall::default())).collect();
         let probes = Arc::new(Self { scene, checks, supervisor, pinged_at: Arc::default() });
         Arc::new(move |question| Box::pin(probes.clone().page(question)))
     }
@@ -91,7 +94,7 @@ impl Probes {
         let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| (*name, reasons(&self))));
         let checks =
             Vec::from_iter(self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name)));
-        let answers = join_all(Vec::from_iter(checks.iter().map(|(check, aside)| ask(check, aside)))).await;
+        let answers = join_all(Vec::from_iter(checks.iter().map(|(check, last)| ask(check, last)))).await;
         results.extend(
             checks
                 .iter()
@@ -134,13 +137,24 @@ impl Probes {
     }
 }
 
-/// Gives the reason if it fails. It has a thread to itself, in case it blocks.
-async fn ask(check: &Check, aside: &Aside) -> Option<String> {
-    let (ask, runtime) = (check.ask.clone(), Handle::current());
-    let answer = aside.run(move || runtime.block_on(attempt(TIME_FOR_A_CHECK, async { ask().await })));
-    match tokio::time::timeout(TIME_FOR_A_CHECK, answer).await {
-        Ok(Some(result)) => result.err().map(|failure| format!("it {failure}")),
-        Ok(None) | Err(_) => Some(format!("it gave no answer in {TIME_FOR_A_CHECK:?}")),
+/// Gives the reason if it fails. A call has a thread to itself, in case it blocks, and overlapping probes share it.
+async fn ask(check: &Check, last: &LastCall) -> Option<String> {
+    let call = || {
+        let ((answer, answered), ask, runtime) = (watch::channel(None), check.ask.clone(), Handle::current());
+        tokio::task::spawn_blocking(move || {
+            let result = runtime.block_on(attempt(TIME_FOR_A_CHECK, async { ask().await }));
+            answer.send_replace(Some(result.map_err(|failure| format!("it {failure}"))));
+        });
+        answered
+    };
+    let mut answered = {
+        let mut last = last.lock();
+        last.take_if(|answered| answered.borrow().is_some());
+        last.get_or_insert_with(call).clone()
+    };
+    match tokio::time::timeout(TIME_FOR_A_CHECK, answered.wait_for(Option::is_some)).await {
+        Ok(Ok(answer)) => answer.clone()?.err(),
+        Ok(Err(_)) | Err(_) => Some(format!("it gave no answer in {TIME_FOR_A_CHECK:?}")),
     }
 }
 
@@ -197,15 +211,16 @@ impl Scene {
         let reasons = gating.filter_map(|blueprint| {
             let (name, worker) =
                 (blueprint.name, workers.iter().find(|worker| Arc::ptr_eq(&worker.blueprint, blueprint)));
-            let Some(worker) = worker.filter(|worker| *worker.phase.lock() == Phase::Serving) else {
-                return (worker.is_some() || blueprint.every_replica)
-                    .then(|| format!("{name} has not started"));
-            };
-            let lanes = worker.lanes.iter().filter(|(_, plan)| plan.gates_readiness);
-            let keys: usize = worker.author.term.schedule(|scheduler| {
-                lanes.filter_map(|(lane, _)| Some(scheduler.queue(*lane)?.load().unproven)).sum()
-            });
-            (keys > 0).then(|| format!("{name} has {keys} keys that have yet to succeed"))
+            match worker {
+                None => blueprint.every_replica.then(|| format!("{name} has not started")),
+                Some(worker) if worker.has_proved_itself.load(Ordering::Relaxed) => None,
+                Some(worker) => {
+                    Some(match worker.author.term.schedule(|scheduler| worker.unproven_keys(scheduler)) {
+                        0 => format!("{name} has not started"),
+                        keys => format!("{name} has {keys} keys that have yet to succeed"),
+                    })
+                }
+            }
         });
         reasons.collect()
     }

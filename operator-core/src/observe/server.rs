@@ -63,29 +63,17 @@ impl Page {
 
 pub(super) type Pages = Arc<dyn Fn(Question) -> BoxFuture<'static, Page> + Send + Sync>;
 
-/// Runs work that could block on another thread, one piece at a time.
-#[derive(Clone, Default)]
-pub(super) struct Aside(Arc<tokio::sync::Mutex<()>>);
-
-impl Aside {
-    /// `None` if it panics.
-    pub(super) async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Option<T> {
-        let turn = self.0.clone().lock_owned().await;
-        tokio::task::spawn_blocking(move || (work(), turn).0).await.ok()
-    }
-}
-
-/// Pages that take locks, or time that grows with the number of objects.
+/// Pages that take locks, or time that grows with the number of objects. They are made on another thread, one at a time.
 pub(super) fn slow_pages(page: impl Fn(&Question) -> Page + Send + Sync + 'static) -> Pages {
-    let (page, aside) = (Arc::new(page), Aside::default());
+    let page = Arc::new(tokio::sync::Mutex::new(page));
     Arc::new(move |question| {
-        let (page, aside) = (page.clone(), aside.clone());
+        let turn = page.clone().lock_owned();
         Box::pin(async move {
-            let failure = || Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "making this page panicked\n");
-            aside.run(move || page(&question)).await.unwrap_or_else(failure)
+            let page = turn.await;
+            let made = tokio::task::spawn_blocking(move || page(&question)).await;
+            made.unwrap_or_else(|_| {
+                Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "making this page panicked\n")
+            })
         })
     })
 }

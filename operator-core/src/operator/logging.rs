@@ -1,24 +1,30 @@
 //! Logs on standard error.
 
-use std::{fmt, io::IsTerminal};
+use std::{backtrace::Backtrace, fmt, io::IsTerminal};
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Map, Value, json};
-use tracing::{Event, Subscriber, level_filters::LevelFilter};
+use tracing::{Event, Metadata, Subscriber, level_filters::LevelFilter};
 use tracing_subscriber::{
     EnvFilter,
+    filter::filter_fn,
     fmt::{
         FmtContext, FormatEvent, FormatFields, FormattedFields,
         format::{JsonFields, Writer},
     },
+    layer::SubscriberExt,
     registry::LookupSpan,
+    util::SubscriberInitExt,
 };
 
 use super::flags::LogFormat;
 use crate::runtime::attempt::claim_panic;
 
-/// kube's client logs the whole of a reply that does not decode, even a Secret. Of directives for one target, the last counts.
-pub const NEVER_LOGGED: &str = "kube_client::client=off,kube_client::client::tls=warn";
+/// kube's client logs the whole of a reply that does not decode, even a Secret. No directive could keep that out,
+/// since one for a span overrules it.
+pub fn may_be_logged(line: &Metadata<'_>) -> bool {
+    !matches!(line.target(), "kube_client::client" | "kube_client::client::builder")
+}
 
 /// The value of `--log-level`, if it is valid.
 pub(super) fn checked(directives: &str) -> Result<String, String> {
@@ -33,13 +39,7 @@ pub(super) fn checked(directives: &str) -> Result<String, String> {
         return Err(REMEDY.into());
     }
     let has_level = directives.iter().any(|directive| directive.parse::<LevelFilter>().is_ok());
-    let all = (!has_level)
-        .then_some("info")
-        .into_iter()
-        .chain(directives)
-        .chain([NEVER_LOGGED])
-        .collect::<Vec<_>>()
-        .join(",");
+    let all = (!has_level).then_some("info").into_iter().chain(directives).collect::<Vec<_>>().join(",");
     EnvFilter::try_new(&all).map(|_| all).map_err(|_| REMEDY.into())
 }
 
@@ -49,22 +49,31 @@ pub(super) fn start(format: LogFormat, directives: &str) {
         tracing_subscriber::fmt().with_env_filter(EnvFilter::new(directives)).with_writer(std::io::stderr);
     let has_colour =
         std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let _ = match format {
-        LogFormat::Text => logs.with_target(false).with_ansi(has_colour).try_init(),
-        LogFormat::Json => logs.fmt_fields(JsonFields::new()).event_format(FlatJson).try_init(),
+    let started = match format {
+        LogFormat::Text => {
+            logs.with_target(false).with_ansi(has_colour).finish().with(filter_fn(may_be_logged)).try_init()
+        }
+        LogFormat::Json => logs
+            .fmt_fields(JsonFields::new())
+            .event_format(FlatJson)
+            .finish()
+            .with(filter_fn(may_be_logged))
+            .try_init(),
     };
-    log_panics(format);
+    if started.is_ok() {
+        log_panics(format);
+    }
 }
 
-/// A hook's panic is logged as its error is, and so only once. `RUST_BACKTRACE` brings the usual report back.
+/// A hook's panic is logged as its error is, and so only once. `RUST_BACKTRACE` brings a report of each back.
 fn log_panics(format: LogFormat) {
     let (usual, wants_backtrace) =
         (std::panic::take_hook(), std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0"));
-    std::panic::set_hook(Box::new(move |panic| match (claim_panic(panic), format) {
-        (true, LogFormat::Text) if wants_backtrace => usual(panic),
-        (true, _) => {}
-        (false, LogFormat::Text) => usual(panic),
-        (false, LogFormat::Json) => tracing::error!("{panic}"),
+    std::panic::set_hook(Box::new(move |panic| match format {
+        _ if cfg!(panic = "unwind") && claim_panic(panic) && !wants_backtrace => {}
+        LogFormat::Text => usual(panic),
+        LogFormat::Json if wants_backtrace => tracing::error!(backtrace = %Backtrace::capture(), "{panic}"),
+        LogFormat::Json => tracing::error!("{panic}"),
     }));
 }
 

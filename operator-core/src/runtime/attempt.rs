@@ -56,10 +56,15 @@ pub(super) async fn attempt_in<T>(
     timeout: Duration,
     hook: impl Future<Output = Result<T>>,
 ) -> Result<T, HookFailure> {
-    *cx.trace().deadline.lock() = now().checked_add(timeout);
-    let result = attempt(timeout, hook).await;
-    *cx.trace().deadline.lock() = None;
-    result
+    let (deadline, mut attempt) = (now().checked_add(timeout), pin!(attempt(timeout, hook)));
+    // One that only waits for a thread is not to blame.
+    let timed = poll_fn(|task| {
+        *cx.trace().deadline.lock() = deadline;
+        let polled = attempt.as_mut().poll(task);
+        *cx.trace().deadline.lock() = None;
+        polled
+    });
+    timed.await
 }
 
 /// For a panic hook. Returns whether the panic is one that [`attempt`] will report, now with its place.

@@ -62,6 +62,9 @@ impl Worker {
             if failure.severity() != Severity::Transient {
                 term.end(Ending::Fatal(problem));
             } else if term.closing.is_cancelled() {
+                if failure.was_cut_short() {
+                    tracing::error!("{problem}");
+                }
                 break;
             } else if time_left.is_zero() {
                 tracing::error!("{problem}. Stepping down, so that another replica can try");

@@ -93,7 +93,7 @@ pub(super) fn log_failure(cx: &LiveCx, error: &str, sequel: impl std::fmt::Displ
             repeats,
             "{error}. {sequel}. It has come {repeats} more times, for this key or others"
         ),
-        Say::Nothing => tracing::debug!("failed as before. {sequel}"),
+        Say::Nothing => tracing::debug!("{error}. {sequel}"),
     }
 }
 

@@ -265,7 +265,8 @@ impl Run<'_> {
                 Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Severity::Permanent, _) => {
-                log_failure(self.cx, &error, "It will not be retried until something changes");
+                // No later failure would bring its count to the log.
+                tracing::error!("{error}. It will not be retried until something changes");
                 Outcome::Stalled { error }
             }
             (Severity::Transient, _) => {

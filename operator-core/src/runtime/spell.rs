@@ -102,6 +102,7 @@ impl Spell {
             managers: process.managers.clone(),
             watches: Mutex::default(),
             scheduler: Mutex::new(scheduler),
+            task_failures: Mutex::default(),
             lanes: addresses,
             closing: CancellationToken::new(),
             ending: Mutex::new(None),
@@ -123,6 +124,7 @@ impl Spell {
                 lanes,
                 feeds: process.caches.feeds_of(required),
                 phase: Mutex::default(),
+                has_proved_itself: AtomicBool::new(false),
                 bell,
                 crew: crew.clone(),
                 patience: process.patience,
@@ -221,7 +223,7 @@ impl Spell {
             }
         }
         self.was_current.store(true, Ordering::Relaxed);
-        self.workers.iter().for_each(|worker| worker.activity.found_its_role());
+        self.activity.iter().for_each(|activity| activity.found_its_role());
         self.enter(Stage::Initializing, "the caches are current, running init");
         // Before init, so that nothing can vanish between init's reads and the first `#[on_gone]`.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);

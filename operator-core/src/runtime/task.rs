@@ -17,7 +17,7 @@ use crate::{
     },
     controller::blueprint::TaskPlan,
     telemetry::trace::{Trace, Verdict},
-    vocabulary::error::Severity,
+    vocabulary::{backoff::LONGEST_DELAY, error::Severity},
 };
 
 /// Runs a task until it succeeds or fails for good, or until `stop` is cancelled.
@@ -38,6 +38,7 @@ pub(super) async fn keep_running(
         let (cancel, began) = (cx.cancel_on_drop(), Instant::now());
         let Err(failure) = attempt(limits.timeout, armed(cx.clone(), ())).instrument(span.clone()).await
         else {
+            author.term.task_failures.lock().remove(&(controller, name));
             return report.verdict = Verdict::Succeeded;
         };
         report.verdict = Verdict::Failed(format!("`{name}` {failure}"));
@@ -46,8 +47,12 @@ pub(super) async fn keep_running(
         let failures = if began.elapsed() > limits.backoff.longest { 1 } else { number };
         let problem = format!("the task `{name}` of the controller `{controller}` {failure}");
         let delay = limits.backoff.delay(failures);
+        let is_healthy_at = (failure.severity() == Severity::Transient || stop.is_cancelled())
+            .then(|| now() + delay + limits.backoff.longest.min(LONGEST_DELAY));
+        author.term.task_failures.lock().insert((controller, name), (problem.clone(), is_healthy_at));
         match failure.severity() {
             Severity::Fatal => return author.term.end(Ending::Fatal(problem)),
+            _ if stop.is_cancelled() && failure.was_cut_short() => return tracing::error!("{problem}"),
             _ if stop.is_cancelled() => return tracing::debug!("{problem}"),
             Severity::Permanent => {
                 return tracing::error!("{problem}. It will not be started again in this term");

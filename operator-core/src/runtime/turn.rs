@@ -42,7 +42,9 @@ impl Turn {
     ) {
         let (worker, task) = (&self.worker, &self.id.task);
         let (author, controller) = (&worker.author, worker.blueprint.name);
-        author.meters.queue_time.observe(ticket.waited.as_secs_f64());
+        let taken = now();
+        let Some(_turn) = stop.run_until_cancelled(worker.blueprint.turn()).await else { return };
+        author.meters.queue_time.observe((ticket.waited + (now() - taken)).as_secs_f64());
         let span = tracing::error_span!(
             "run",
             controller,
@@ -61,7 +63,6 @@ impl Turn {
         let cx = &self.report.insert(report).cx;
         let _cancel = cx.cancel_on_drop();
         let run = Run { cx, task, plan: &plan, controller, spoiled: &spoiled };
-        let Some(_turn) = stop.run_until_cancelled(worker.blueprint.turn()).await else { return };
         self.outcome = run.perform().instrument(span).await;
     }
 }

@@ -1,6 +1,12 @@
 //! One controller in one term: it starts the runs that are due, pauses, and inits again.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
 
 use futures::future::{FutureExt, select_all};
 use parking_lot::Mutex;
@@ -23,6 +29,7 @@ use crate::{
     queue::{
         LaneId,
         lane::Lane,
+        scheduler::Scheduler,
         triggers::{Keys, Standing},
     },
     vocabulary::key::ObjectKey,
@@ -35,6 +42,8 @@ pub(crate) struct Worker {
     /// The feeds that the controller cannot work without.
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) phase: Mutex<Phase>,
+    /// Whether the hooks that gate readiness have been through a first pass. A later init does not undo that.
+    pub(crate) has_proved_itself: AtomicBool,
     /// Rung when one of its lanes gets work, or a run ends.
     pub(super) bell: Arc<Notify>,
     pub(super) crew: Crew,
@@ -166,6 +175,7 @@ impl Worker {
                 }
             }
             let due = term.schedule(|scheduler| {
+                self.has_proved_itself.fetch_or(self.unproven_keys(scheduler) == 0, Ordering::Relaxed);
                 self.author
                     .meters
                     .adds
@@ -179,6 +189,12 @@ impl Worker {
         }
         // The caller says why the work stops.
         std::future::pending().await
+    }
+
+    /// Those of the first pass that gate readiness, and have yet to succeed.
+    pub(crate) fn unproven_keys(&self, scheduler: &Scheduler) -> usize {
+        let lanes = self.lanes.iter().filter(|(_, plan)| plan.gates_readiness);
+        lanes.filter_map(|(lane, _)| Some(scheduler.queue(*lane)?.load().unproven)).sum()
     }
 
     /// What a key is called outside the process.

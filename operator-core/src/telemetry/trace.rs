@@ -34,7 +34,7 @@ pub(crate) struct Trace {
     pub(crate) cause: Option<Cause>,
     pub(crate) attempt: u32,
     pub(crate) began: Instant,
-    /// When the hook that is now being called times out.
+    /// When its hook times out, for as long as that has a thread.
     pub(crate) deadline: Mutex<Option<Instant>>,
     pub(crate) steps: Mutex<Steps>,
 }

@@ -112,23 +112,17 @@ pub(crate) fn sources<'a>(
 /// `error` and its sources in one line. Many errors repeat their source, which is then left out.
 pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     let mut line = String::new();
-    for error in sources(error) {
-        // serde would quote the value, which could be a Secret's.
-        if let Some(kube::Error::SerdeError(_)) = error.downcast_ref() {
-            let context =
-                line.split(&error.to_string()).next().unwrap_or_default().trim_end_matches([':', ' ']);
-            return format!(
-                "{context}{}the reply does not fit the Rust type",
-                if context.is_empty() { "" } else { ": " }
-            );
-        }
-        let message = error.to_string();
+    for message in sources(error).map(ToString::to_string) {
         if !line.contains(&message) {
             line.push_str(if line.is_empty() { "" } else { ": " });
             line.push_str(&message);
         }
     }
-    line
+    // serde goes on to quote the value, which could be a Secret's. A wrapper can hide the type of kube's error.
+    match line.split_once("Error deserializing response") {
+        Some((context, _)) => format!("{context}the reply does not fit the Rust type"),
+        None => line,
+    }
 }
 
 #[cfg(test)]

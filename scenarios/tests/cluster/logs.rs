@@ -59,7 +59,8 @@ async fn each_step_of_the_lifecycle_has_a_line_and_each_line_of_a_run_says_which
 async fn a_repeated_error_is_logged_once_and_then_counted_even_if_it_is_a_panic() {
     let site = Site::new().await;
     site.widget("a", "panic").await;
-    let subject = site.run(subject().args(["--log-format=json", "--log-level=error"])).await;
+    let subject =
+        site.run(subject().args(["--log-format=json", "--log-level=error"]).env("RUST_BACKTRACE", "0")).await;
     subject.logged("more times").await;
     let lines = lines_of(&subject);
     let first = lines[0]["message"].as_str().unwrap();
@@ -127,7 +128,7 @@ async fn no_log_event_condition_metric_or_page_holds_a_secrets_data_or_an_object
         .run(
             subject()
                 .args(SERVING)
-                .args(["--log-level=trace,kube_client::client=trace"])
+                .args(["--log-level=trace,kube_client::client=trace,[run]=trace"])
                 .env("CARELESS", "1"),
         )
         .await;

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use operator_core::{Counter, Gauge, Histogram};
+use operator_core::{
+    Counter, Gauge, Histogram,
+    election::{Lock, Timings},
+};
 
 use crate::support::*;
 
@@ -43,6 +46,11 @@ impl Mill {
         Ok(self.status.set(cx, widget, WidgetStatus::seen(value)).await?)
     }
 
+    #[while_leading]
+    async fn sweep(&self, _: &Cx) -> Result<()> {
+        Err(Error::permanent("no broom"))
+    }
+
     #[reconcile_all(timeout = "50ms", backoff = "1h", labels = "stuck")]
     async fn stall(&self, _: &Cx, _: &Group<Shelf>) -> Result<()> {
         std::future::pending().await
@@ -64,7 +72,15 @@ async fn each_run_and_write_is_counted_under_controller_runtimes_names() {
     for value in ["fine", "error", "permanent", "panic", "timer"] {
         site.widget(value, value).await;
     }
-    let mill = site.run(serving(site.operator::<Mill>()).more_metrics(|| "foreign 7\n# EOF".into())).await;
+    // So that a hook is not aborted as soon as the lock is lost.
+    let hour = Duration::from_hours(1);
+    let lock = Lock::new("test").timings(Timings::new(hour * 2, hour, Duration::from_millis(200)).unwrap());
+    let mill = site
+        .run(
+            serving(site.operator::<Mill>().lock(lock).grace_period(hour))
+                .more_metrics(|| "foreign 7\n# EOF".into()),
+        )
+        .await;
     let after_the_first_pass = [
         (r#"controller_runtime_reconcile_total{CONTROLLER,result="success"}"#, 1.0),
         (r#"controller_runtime_reconcile_total{CONTROLLER,result="requeue_after"}"#, 1.0),
@@ -85,6 +101,7 @@ async fn each_run_and_write_is_counted_under_controller_runtimes_names() {
         ("operator_terms_total", 1.0),
         ("operator_init_failures_total{CONTROLLER}", 1.0),
         ("operator_failing_keys{CONTROLLER}", 4.0),
+        ("operator_failing_tasks{CONTROLLER}", 1.0),
         ("operator_dependencies{CONTROLLER}", 5.0),
         ("operator_group_members_count{CONTROLLER}", 1.0),
         (r#"operator_writes_total{CONTROLLER,result="sent"}"#, 2.0),
@@ -103,6 +120,9 @@ async fn each_run_and_write_is_counted_under_controller_runtimes_names() {
             && line.contains("PATCH")
     };
     assert!(page.lines().find(is_patches).unwrap().ends_with(" 2") && !page.contains("EOF"), "{page}");
+
+    let problem = "the task `sweep` of the controller `mill` failed: no broom";
+    assert_eq!(status_json(&mill, "/status.json").await["problems"], json!([problem]));
 
     site.journal.close("slow");
     site.widget("first", "slow").await;

@@ -115,6 +115,46 @@ async fn readiness_can_wait_until_the_first_run_has_succeeded() {
     assert_eq!(probe(&leader, "/readyz").await.0, 200);
 }
 
+#[derive(Controller)]
+struct Migrator(Given<Journal>);
+
+#[hooks]
+impl Migrator {
+    #[on_elected]
+    async fn migrate(&self, _: &LiveCx) -> Result<()> {
+        self.0.pass("migrate").await;
+        Ok(())
+    }
+
+    #[on_init]
+    async fn init(&self, _: &Cx) -> Result<u8> {
+        self.0.pass("init").await;
+        Ok(0)
+    }
+
+    #[reconcile(gates_readiness)]
+    async fn spoil(&self, _: &Cx, widget: &Widget, _: &mut u8) -> Result<()> {
+        assert_ne!(widget.spec.value, "panic");
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn readiness_waits_for_the_leaders_own_caches_and_is_not_undone_by_a_second_init() {
+    let site = Site::new().await;
+    site.journal.close("migrate");
+    let operator = site.run(serving(site.operator::<Migrator>().controller::<Proxy>())).await;
+    site.journal.has("reload").await;
+    assert_eq!(probe(&operator, "/readyz/role").await.0, 500);
+    site.journal.open("migrate");
+    probe_says(&operator, "/readyz", 200, "ok").await;
+
+    site.journal.close("init");
+    site.widget("a", "panic").await;
+    site.journal.has_many("init", 2).await;
+    assert_eq!(probe(&operator, "/readyz").await.0, 200);
+}
+
 /// Blocks whichever thread finds it locked.
 type Door = Arc<parking_lot::RwLock<()>>;
 

@@ -19,7 +19,7 @@ pub use self::{
     description::{Description, KindName, LockName, Role, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
-pub use super::logging::NEVER_LOGGED;
+pub use super::logging::may_be_logged;
 use super::{Operator, RunError};
 use crate::{
     client::connect::Connector,

@@ -51,7 +51,7 @@ impl Careless {
             "live" => drop(self.numbers.get_live(cx, Key::beside(widget, "key")).await?),
             "patch" => drop(self.secret_writer.patch(cx, &secret, mistyped).await?),
             "page" => drop(self.page_writer.patch(cx, &page, mistyped).await?),
-            "raw-get" => drop(raw.get("key").await?),
+            "raw-get" => drop(raw.get("key").await.map_err(|error| format!("wrapped: {error}"))?),
             "raw-patch" => drop(raw.patch("key", &Default::default(), &Patch::Merge(mistyped)).await?),
             _ => {
                 // The data ends up as a value that the server quotes.
