@@ -57,17 +57,22 @@ impl Run<'_> {
                 LaneHooks::Groups(hook) => self.run_group(hook).await,
             }
         };
-        let outcome = steps.await.unwrap_or_else(|outcome| outcome);
-        match &self.plan.hooks {
+        // Taken first, so that an error is never put down to an edit that came during the run.
+        let shown_on = match &self.plan.hooks {
             LaneHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
-                self.show(type_, outcome).await
+                self.entry().map(|seen| (type_, seen))
             }
-            _ => outcome,
+            _ => None,
+        };
+        let outcome = steps.await.unwrap_or_else(|outcome| outcome);
+        match shown_on {
+            Some((type_, seen)) => self.show(type_, &seen, outcome).await,
+            None => outcome,
         }
     }
 
     /// Shows a failure on the object, or withdraws the last one.
-    async fn show(&self, type_: &str, outcome: Outcome) -> Outcome {
+    async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
         let error = match &outcome {
             Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error } => {
                 Some(error.as_str())
@@ -75,8 +80,10 @@ impl Run<'_> {
             Outcome::Done { .. } | Outcome::Finalizing => None,
             Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
         };
-        let Some(entry) = self.entry() else { return outcome };
-        match self.target().show_error(&entry.record.uid, type_, error).await {
+        if self.entry().is_none() {
+            return outcome;
+        }
+        match self.target().show_error(&seen.record, type_, error).await {
             Ok(()) => outcome,
             Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
             Err(failure) => {

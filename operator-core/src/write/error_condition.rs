@@ -11,22 +11,25 @@ use super::{
     guarded::Target,
     status::stamp_conditions,
 };
-use crate::vocabulary::{cluster_error::ClusterError, conditions::Conditions};
+use crate::{
+    cache::record::Record,
+    vocabulary::{cluster_error::ClusterError, conditions::Conditions},
+};
 
 const REASON: &str = "ReconcileFailed";
 
 impl Target<'_> {
-    /// With no `error`, it withdraws the one that it has shown.
+    /// `seen` is the object as the run found it. With no `error`, it withdraws the one that it has shown.
     pub(crate) async fn show_error(
         &self,
-        uid: &str,
+        seen: &Record,
         type_: &str,
         error: Option<&str>,
     ) -> Result<(), ClusterError> {
         let cx = self.cx.under_manager(format!("{}/errors", self.cx.manager()).into());
         let target = Target::named(&cx, self.kind, self.key.clone());
         let written = target.write_unasked(|current| {
-            let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
+            let Some(current) = current.filter(|current| current.uid == seen.uid) else { return Ok(None) };
             let mut shown: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
             let desired = Fields::from_iter(error.map(|error| {
                 let conditions = Conditions::new().with(type_, false, REASON, error);
@@ -34,7 +37,7 @@ impl Target<'_> {
                 stamp_conditions(
                     &mut status,
                     &shown,
-                    current.field(&["metadata", "generation"]),
+                    seen.field(&["metadata", "generation"]),
                     &Time(cx.now()),
                 );
                 ("status".into(), status.into())

@@ -110,7 +110,7 @@ async fn without_an_election_no_lease_is_touched_and_json_logs_are_json() {
     site.shows("a", "1").await;
     assert_eq!(site.count(Requests::all().to("leases")), 0);
     let lines: Vec<Value> = subject.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(lines.iter().any(|line| line["message"] == "working on a" && line["span"]["key"] == "default/a"));
+    assert!(lines.iter().any(|line| line["message"] == "working on a" && line["key"] == "default/a"));
 }
 
 #[tokio::test]

@@ -199,7 +199,7 @@ struct Showing(StatusWriter<Widget>, Given<Journal>);
 impl Showing {
     #[reconcile(error_condition = "Reconciled")]
     async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
-        self.1.note(format!("run {}", widget.spec.value));
+        self.1.pass(format!("run {}", widget.spec.value)).await;
         match widget.spec.value.as_str() {
             "error" => Err("out of glue".into()),
             "panic" => panic!("on purpose"),
@@ -242,6 +242,22 @@ async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_
     })
     .await;
     assert_eq!(condition().await.unwrap().status, "True");
+}
+
+#[tokio::test]
+async fn an_error_names_the_generation_that_failed_even_if_the_object_was_edited_meanwhile() {
+    let site = Site::new().await;
+    site.journal.close("run error");
+    site.journal.close("run idle");
+    site.widget("a", "error").await;
+    site.start::<Showing>().await;
+    site.journal.has("run error").await;
+    site.widget("a", "idle").await;
+    site.journal.open("run error");
+    site.journal.has("run idle").await;
+    let widget = site.widgets.get("a").await.unwrap();
+    let shown = widget.status.unwrap().conditions.get("Reconciled").unwrap().observed_generation;
+    assert_eq!((shown, widget.metadata.generation), (Some(1), Some(2)));
 }
 
 macro_rules! serial_controller {
