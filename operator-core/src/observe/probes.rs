@@ -101,8 +101,11 @@ impl Probes {
                 .zip(answers)
                 .map(|((check, _), reason)| (check.name.as_str(), Vec::from_iter(reason))),
         );
+        let own = self.checks.iter().map(|(check, _)| (check.probe, check.name.as_str()));
+        let all = BUILT_IN.iter().map(|(of, name, _)| (*of, *name)).chain(own);
+        let names = Vec::from_iter(all.filter_map(|(of, name)| (of == probe).then_some(name)));
         if results.is_empty() && only.is_some() {
-            return Page::not_found("no such check");
+            return Page::not_found(&format!("these checks under /{title}: {}", names.join(", ")));
         }
 
         let has_passed = results.iter().all(|(_, reasons)| reasons.is_empty());
@@ -118,7 +121,12 @@ impl Probes {
         } else {
             (StatusCode::INTERNAL_SERVER_ERROR, "failed")
         };
-        Page::plain(status, format!("{}{title} check {word}\n", String::from_iter(results.iter().map(line))))
+        let left_out = excluded.iter().map(|name| match names.contains(&name.as_str()) {
+            true => format!("[+]{name} excluded: ok\n"),
+            false => format!("warn: there is no check {name:?} to exclude\n"),
+        });
+        let lines = String::from_iter(results.iter().map(line).chain(left_out));
+        Page::plain(status, format!("{lines}{title} check {word}\n"))
     }
 
     /// It has no heartbeat, which would wake an idle process. Each probe looks at what became of the last one's task.

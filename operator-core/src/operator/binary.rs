@@ -77,6 +77,17 @@ impl Operator {
         }
 
         logging::start(flags.log_format, &flags.log_level);
+        match self.run_until_signal(&flags) {
+            Ok(()) => Ok(ExitCode::SUCCESS),
+            Err(error) if tracing::enabled!(tracing::Level::ERROR) => {
+                tracing::error!("{error}");
+                Ok(ExitCode::FAILURE)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn run_until_signal(self, flags: &StandardFlags) -> Result<(), String> {
         let cannot_start = |error| format!("cannot start: {error}");
         let shutdown = signals::listen().map_err(cannot_start)?;
         // The watches and the supervisor get this thread, so that a hook which blocks stops neither.
@@ -95,14 +106,7 @@ impl Operator {
         // Dropping a runtime would wait for whatever blocks in it.
         hooks.shutdown_background();
         runtime.shutdown_background();
-        match result {
-            Ok(()) => Ok(ExitCode::SUCCESS),
-            Err(error) if tracing::enabled!(tracing::Level::ERROR) => {
-                tracing::error!("{error}");
-                Ok(ExitCode::FAILURE)
-            }
-            Err(error) => Err(error.to_string().into()),
-        }
+        result.map_err(|error| error.to_string())
     }
 }
 

@@ -97,7 +97,15 @@ struct Slot {
     /// The timer that a second pass has put aside, and must not put off.
     displaced: Option<Instant>,
     failures: u32,
+    /// How many of those came of a backoff that was cut short. They do not lengthen the next.
+    hurries: u32,
     first_pass: bool,
+}
+
+impl Slot {
+    fn next_delay(&self, backoff: Backoff) -> Duration {
+        backoff.delay(self.failures.saturating_sub(self.hurries).saturating_add(1))
+    }
 }
 
 pub(crate) struct Lane {
@@ -142,7 +150,10 @@ impl Lane {
     /// Cuts short the backoff of every key.
     pub(crate) fn hurry(&mut self, now: Instant) {
         for key in Vec::from_iter(self.retries().map(|(key, _)| key.clone())) {
-            self.slots.entry(key.clone()).and_modify(|slot| slot.timer = Some((now, Cause::Retry)));
+            self.slots.entry(key.clone()).and_modify(|slot| {
+                let replaced = slot.timer.replace((now, Cause::Retry));
+                slot.hurries += u32::from(replaced.is_some_and(|(due, _)| due > now));
+            });
             self.place(now, key);
         }
     }
@@ -151,6 +162,11 @@ impl Lane {
     pub(crate) fn retries(&self) -> impl Iterator<Item = (&ObjectKey, u32)> {
         let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.timer, Some((_, Cause::Retry))));
         waiting.map(|(key, slot)| (key, slot.failures))
+    }
+
+    /// How long `key`, which is running, would wait if it failed.
+    pub(crate) fn next_delay(&self, key: &ObjectKey, backoff: Backoff) -> Option<Duration> {
+        Some(self.slots.get(key)?.next_delay(backoff))
     }
 
     pub(crate) fn timer_of(&self, key: &ObjectKey) -> Option<Instant> {
@@ -219,13 +235,13 @@ impl Lane {
         match sequel {
             Sequel::Rest(delay) => {
                 self.unproven -= usize::from(std::mem::take(&mut slot.first_pass));
-                slot.failures = 0;
+                (slot.failures, slot.hurries) = (0, 0);
                 let due = delay.map(|delay| now + delay.min(LONGEST_DELAY));
                 slot.timer = due.into_iter().chain(displaced).min().map(|due| (due, Cause::Timer));
             }
             Sequel::Retry(backoff) => {
+                slot.timer = Some((now + slot.next_delay(backoff), Cause::Retry));
                 slot.failures = ticket.attempt;
-                slot.timer = Some((now + backoff.delay(slot.failures), Cause::Retry));
             }
             Sequel::Stall => slot.failures = ticket.attempt,
             Sequel::Requeue => slot.timer = Some((now, ticket.cause.clone())),

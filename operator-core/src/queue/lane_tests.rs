@@ -127,3 +127,22 @@ fn a_failing_key_keeps_its_backoff_through_a_new_first_pass() {
     assert!(lane.start(now).is_none());
     assert_eq!(lane.start(now + millis(10)).unwrap().attempt, 2);
 }
+
+#[test]
+fn a_backoff_that_is_cut_short_does_not_lengthen_the_next() {
+    let (now, key) = (Instant::now(), ObjectKey::new(None, "a"));
+    let mut lane = Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO });
+    let fail = |lane: &mut Lane, at: Instant| {
+        let ticket = lane.start(at).unwrap();
+        lane.finish(at, &ticket, Sequel::Retry(BACKOFF));
+        lane.timer_of(&key).unwrap() - at
+    };
+    lane.seed(now, key.clone());
+    for _ in 0..5 {
+        lane.hurry(now);
+        lane.hurry(now);
+        assert_eq!(fail(&mut lane, now), millis(10));
+    }
+    assert_eq!(fail(&mut lane, now + millis(10)), millis(20));
+    assert_eq!(lane.position_of(&key).1, 6);
+}

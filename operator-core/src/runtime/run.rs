@@ -277,10 +277,13 @@ impl Run<'_> {
                 Outcome::Stalled { error }
             }
             (Severity::Transient, _) => {
+                let Task { lane, key } = self.task;
+                let delay =
+                    self.cx.term().schedule(|scheduler| scheduler.queue(*lane)?.next_delay(key, backoff));
                 log_failure(
                     self.cx,
                     &error,
-                    format_args!("Trying again in {:.1?}", backoff.delay(self.cx.attempt())),
+                    format_args!("Trying again in {:.1?}", delay.unwrap_or_default()),
                 );
                 Outcome::Retry { backoff, error, is_quiet: false }
             }

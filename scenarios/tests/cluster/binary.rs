@@ -29,7 +29,9 @@ fn crds_are_printed_with_no_cluster_at_hand() {
 #[test]
 fn with_no_kubeconfig_or_no_server_it_says_so_plainly() {
     let (code, said) = outcome(&[], &[]);
-    assert!(code == Some(1) && said.starts_with("error: there is no cluster to connect to"), "{said}");
+    assert!(code == Some(1) && said.contains("there is no cluster to connect to"), "{said}");
+    let (_, said) = outcome(&["--log-format=json"], &[]);
+    assert_eq!(serde_json::from_str::<Value>(&said).unwrap()["level"], "ERROR");
 
     let server = format!("http://127.0.0.1:{}", free_port().unwrap());
     let kubeconfig = json!({

@@ -234,6 +234,8 @@ async fn a_users_check_can_fail_panic_or_block_without_holding_up_the_others() {
     .await;
     site.journal.note("up");
     probe_says(&operator, "/readyz?verbose", 200, "[+]database ok").await;
+    probe_says(&operator, "/readyz?verbose&exclude=databse", 200, r#"no check "databse" to exclude"#).await;
+    probe_says(&operator, "/healthz/databse", 404, "hooks, supervisor, wild, slow").await;
     assert_eq!(
         [probe(&operator, "/healthz/hooks").await.0, probe(&operator, "/healthz/database").await.0],
         [200, 404]

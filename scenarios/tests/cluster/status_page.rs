@@ -115,6 +115,12 @@ async fn it_tells_who_leads_what_fails_and_what_woke_each_run_and_what_that_read
         1
     );
 
+    assert_eq!(json!([story["state"], story["note"]]), json!(["at rest", null]));
+    let mistyped = status_json(&shop, "/runs.json?controller=shop&queue=1&name=good").await;
+    assert_eq!(mistyped["state"], "absent");
+    let (code, refusal) = fetch(&shop, "status", "/runs.json?controller=shop&queue=9&name=good").await;
+    assert!(code == 400 && refusal.starts_with("`queue` is"), "{code} {refusal}");
+
     let standby = site.run(serving(site.operator::<Shop>())).await;
     let sees_the_leader =
         |seen: Value| seen["phase"] == "standby" && seen["lock"]["holder"] == status["lock"]["identity"];
@@ -122,6 +128,8 @@ async fn it_tells_who_leads_what_fails_and_what_woke_each_run_and_what_that_read
         sees_the_leader(status_json(&standby, "/status.json").await)
     })
     .await;
+    let story = status_json(&standby, "/runs.json?controller=shop&queue=1&namespace=default&name=good").await;
+    assert!(story["note"].as_str().unwrap().contains("ask the leader"), "{story}");
 }
 
 #[tokio::test]

@@ -35,6 +35,9 @@ async fn the_rest_are_served_and_each_bad_object_is_reported_until_it_is_deleted
         );
     }
     assert!(!subject.log().contains("marker"));
+    let story =
+        status_json(&subject, "/runs.json?controller=subject&queue=0&namespace=default&name=early").await;
+    assert!(story["note"].as_str().unwrap().contains("does not decode: at `spec.size`"), "{story}");
     let undecodable = async || metric(&subject, "operator_cache_undecodable_objects").await;
     assert_eq!(undecodable().await, Some(2.0));
     site.delete("late").await;

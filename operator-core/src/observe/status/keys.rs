@@ -7,7 +7,11 @@ use serde_json::{Value, json};
 use super::{merged, run_json, subject_json, time_of};
 use crate::{
     observe::{Scene, server::Question},
-    queue::{Task, lane::Position},
+    queue::{
+        Task,
+        lane::Position,
+        triggers::{Keys, Trigger},
+    },
     telemetry::trace::{Subject, Verdict, cut_error},
     vocabulary::key::ObjectKey,
 };
@@ -49,17 +53,24 @@ pub(super) fn search(scene: &Scene, text: &str) -> Value {
 pub(super) fn subject_in(question: &Question, scene: &Scene) -> Result<Subject, String> {
     let [controller, queue, namespace, name] =
         ["controller", "queue", "namespace", "name"].map(|name| question.parameters(name).next());
-    let usage = "pass `controller`, `queue`, `namespace` and `name`, as /keys.json gives them";
+    let wrong = |parameter: &str| {
+        format!(
+            "`{parameter}` is missing or wrong. Pass `controller`, `queue`, `namespace` and `name` as /keys.json gives them, and leave out what is null"
+        )
+    };
     let blueprint = scene
         .blueprints
         .iter()
         .find(|blueprint| Some(blueprint.name) == controller.as_deref())
-        .ok_or(usage)?;
-    let queue = queue.map(|queue| queue.parse()).transpose().map_err(|_| usage)?;
+        .ok_or_else(|| wrong("controller"))?;
+    let number = |queue: String| {
+        queue.parse().ok().filter(|queue| *queue < blueprint.lanes.len()).ok_or_else(|| wrong("queue"))
+    };
+    let queue = queue.map(number).transpose()?;
     Ok(Subject {
         controller: blueprint.name,
         queue,
-        key: ObjectKey::new(namespace.as_deref(), &name.ok_or(usage)?),
+        key: ObjectKey::new(namespace.as_deref(), &name.ok_or_else(|| wrong("name"))?),
     })
 }
 
@@ -83,9 +94,34 @@ pub(super) fn story_of(scene: &Scene, subject: &Subject) -> Value {
             format!("{} {}", kind.unwrap_or("(opened at run time)"), read.scope)
         });
         let about = json!({"title": worker.title(plan, &task.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
-        Some(merged([about, position_json(position)]))
+        Some(merged([about, position_json(position), caveat(scene, &plan.trigger, &task.key, position)]))
     });
-    merged([json!({"now": time_of(Instant::now()), "runs": runs})].into_iter().chain(standing))
+    let standing = standing.unwrap_or_else(|| match runs.is_empty() {
+        true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader"}),
+        false => json!({}),
+    });
+    merged([json!({"now": time_of(Instant::now()), "runs": runs}), standing])
+}
+
+/// Why a key that looks well may not be: it is not there, or its object does not decode.
+fn caveat(scene: &Scene, trigger: &Trigger, key: &ObjectKey, position: (Position, u32)) -> Value {
+    let is_in = |id| scene.caches.store(id).read(|store| trigger.keys_in(id, store).contains(key));
+    let is_there = match trigger.keys {
+        Keys::Groups { .. } => trigger.stores().any(is_in),
+        _ => {
+            let entry = scene.caches.store(trigger.store).read(|store| store.get(key).cloned());
+            if let Some(error) = entry.as_ref().and_then(|entry| entry.error.as_ref()) {
+                return json!({"note": error.about(key).to_string()});
+            }
+            entry.is_some()
+        }
+    };
+    match position {
+        (Position::AtRest, 0) if !is_there => {
+            json!({"state": "absent", "note": "the cache has no such key. It is gone, or its namespace or name is wrong"})
+        }
+        _ => json!({}),
+    }
 }
 
 pub(super) fn position_json((position, failures): (Position, u32)) -> Value {

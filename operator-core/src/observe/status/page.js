@@ -64,7 +64,7 @@ function fill(selector, ...children) {
 
 function nextRun({ state, nextRun, failures }, now) {
   if (nextRun) return when(nextRun, now);
-  return state === "at rest" ? (failures ? "on a change" : "when woken") : state;
+  return ["at rest", "absent"].includes(state) ? (failures ? "on a change" : "when woken") : state;
 }
 
 function steps({ lines, more }, className = "", ending = "") {
@@ -176,6 +176,7 @@ async function showKey() {
       faint(`in ${key.get("controller")}`),
       story.state && [pill(story.error ? "failing" : story.state), faint("Next run: ", nextRun(story, now))],
     ),
+    story.note && element("p", "", errorOf(story.note)),
     wokenBy.length > 0 && element("p", "", faint("Also woken by a change to "), element("code", "", wokenBy.slice(0, 20).join(", ")), wokenBy.length > 20 && faint(` and ${wokenBy.length - 20} more`)),
     runs.length ? table(runs, columns) : [story.error && element("p", "", errorOf(story.error)), note("No run of this key is remembered.")],
   );
