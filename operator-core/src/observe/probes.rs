@@ -34,7 +34,20 @@ pub(crate) enum Probe {
 pub(crate) struct Check {
     pub(crate) probe: Probe,
     pub(crate) name: String,
-    pub(crate) ask: Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>,
+    ask: Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>,
+}
+
+impl Check {
+    pub(crate) fn new<Answer>(
+        probe: Probe,
+        name: String,
+        ask: impl Fn() -> Answer + Send + Sync + 'static,
+    ) -> Self
+    where
+        Answer: Future<Output = Result<()>> + Send + 'static,
+    {
+        Self { probe, name, ask: Arc::new(move || Box::pin(ask())) }
+    }
 }
 
 /// Its answer once it has one, which is the reason if it fails.

@@ -1,6 +1,6 @@
 //! The settings of an [`Operator`] for its metrics, probes and status page.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
 
 use super::Operator;
 use crate::{
@@ -52,11 +52,7 @@ impl Operator {
     where
         Answer: Future<Output = Result<()>> + Send + 'static,
     {
-        self.with_check(Check {
-            probe: Probe::Readiness,
-            name: name.into(),
-            ask: Arc::new(move || Box::pin(check())),
-        })
+        self.with_check(Check::new(Probe::Readiness, name.into(), check))
     }
 
     /// As [`readiness_check`](Self::readiness_check), for `/healthz`. It should fail only for what a restart would cure.
@@ -68,11 +64,7 @@ impl Operator {
     where
         Answer: Future<Output = Result<()>> + Send + 'static,
     {
-        self.with_check(Check {
-            probe: Probe::Liveness,
-            name: name.into(),
-            ask: Arc::new(move || Box::pin(check())),
-        })
+        self.with_check(Check::new(Probe::Liveness, name.into(), check))
     }
 
     fn with_check(mut self, check: Check) -> Self {
