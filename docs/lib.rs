@@ -25,5 +25,6 @@ pages! {
     running: "running.md",
     sweeps: "sweeps.md",
     testing: "testing.md",
+    webhooks: "webhooks.md",
     writing: "writing.md",
 }

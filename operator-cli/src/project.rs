@@ -108,6 +108,11 @@ impl Project {
 pub(crate) struct Executable(pub(crate) PathBuf);
 
 impl Executable {
+    /// Its controllers, and what each does.
+    pub(crate) async fn outline(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.output(&["describe", "--format=json"]).await?)?)
+    }
+
     /// The objects that a subcommand prints.
     pub(crate) async fn objects(&self, arguments: &[&str]) -> Result<Vec<Value>> {
         let origin = format!("the output of `{}`", arguments.join(" "));

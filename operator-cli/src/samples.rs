@@ -13,6 +13,11 @@ pub(crate) struct Sample {
 }
 
 impl Sample {
+    /// Whether other objects can live in it.
+    pub(crate) fn holds_others(&self) -> bool {
+        matches!(self.object["kind"].as_str(), Some("Namespace" | "CustomResourceDefinition"))
+    }
+
     pub(crate) fn place(&self) -> String {
         format!("{}, line {}", self.file.display(), self.line)
     }
@@ -42,9 +47,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
             bail!("{} and {} are the same object. Rename or remove one", twin.place(), sample.place());
         }
     }
-    samples.sort_by_key(|sample| {
-        !matches!(sample.object["kind"].as_str(), Some("Namespace" | "CustomResourceDefinition"))
-    });
+    samples.sort_by_key(|sample| !sample.holds_others());
     Ok(samples)
 }
 

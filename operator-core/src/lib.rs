@@ -43,10 +43,13 @@
 //!   [`Counter`], [`Gauge`] and [`Histogram`] measure.
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
+//! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and `Operator::crd_version`.
 //! - Running it: [`Operator`], and [`election`] for its lock.
 //! - The same without macros: [`trait@Controller`] and [`Hooks`].
 
 #![warn(clippy::unwrap_used, clippy::expect_used)]
+// What webhooks declare is always compiled, and what serves them is not.
+#![cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 
 // The modules, in reading order.
 mod vocabulary;
@@ -66,6 +69,7 @@ mod install;
 
 mod observe;
 mod runtime;
+mod webhook;
 
 mod operator;
 
@@ -73,14 +77,21 @@ mod operator;
 mod testing;
 
 pub use operator_macros::{
-    Controller, finalize, hooks, on_elected, on_gone, on_init, reconcile, reconcile_all, while_leading,
-    while_running,
+    Controller, finalize, hooks, mutate, on_elected, on_gone, on_init, reconcile, reconcile_all, validate,
+    while_leading, while_running,
 };
 
+#[cfg(feature = "webhooks")]
+pub use crate::controller::{Mutate, Validate, admission::AdmissionHook};
 #[doc(hidden)]
 pub use crate::operator::inspection;
 pub use crate::{
-    context::{cached::Cx, live::LiveCx},
+    context::{
+        admission::AdmissionCx,
+        cached::Cx,
+        live::LiveCx,
+        reader::{AnyCx, CacheCx},
+    },
     controller::{
         Cleanup, Controller, Finalize, HookResult, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading,
         WhileRunning,
@@ -115,6 +126,7 @@ pub use crate::{
         error::{Error, Result, ResultExt},
         key::{IntoKey, Key},
         kind::{AsObject, ClusterScoped, Kind, Namespaced},
+        operation::Operation,
         part::Part,
         verb::Verb,
     },
@@ -130,8 +142,9 @@ pub mod prelude {
 
     #[doc(no_inline)]
     pub use crate::{
-        Cache, Cleanup, Conditions, Controller, Cx, Error, Events, Flags, Given, Gone, Group, Index, Key,
-        LiveCx, Operator, Owned, Raw, Result, ResultExt as _, StatusWriter, Waker, Watches, Writer, finalize,
-        hooks, on_elected, on_gone, on_init, reconcile, reconcile_all, while_leading, while_running,
+        AdmissionCx, Cache, Cleanup, Conditions, Controller, Cx, Error, Events, Flags, Given, Gone, Group,
+        Index, Key, LiveCx, Operator, Owned, Raw, Result, ResultExt as _, StatusWriter, Waker, Watches,
+        Writer, finalize, hooks, mutate, on_elected, on_gone, on_init, reconcile, reconcile_all, validate,
+        while_leading, while_running,
     };
 }

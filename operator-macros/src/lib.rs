@@ -49,6 +49,7 @@ pub fn derive_controller(input: TokenStream) -> TokenStream {
 /// | [`macro@on_gone`] | for each object that has vanished |
 /// | [`macro@while_leading`] | from the end of init to the end of the term |
 /// | [`macro@while_running`] | on every replica, all the time |
+/// | [`macro@validate`], [`macro@mutate`] | on every replica, before the API server stores an object |
 ///
 /// A hook that runs after init may take the state as its last parameter. With `&State` it runs beside
 /// others, and with `&mut State` it runs alone.
@@ -135,4 +136,24 @@ hook_attributes! {
     ///
     /// It starts again after an error. Its options are `backoff` and `max_backoff`: see [`macro@hooks`].
     while_running => WhileRunning,
+
+    /// `async fn(&self, cx: &AdmissionCx, object: &K, old: Option<&K>) -> Result<()>` is an admission webhook. It
+    /// lets the write through unless it calls `cx.deny` or fails. `old` is there in an update, and can be left out.
+    ///
+    /// It needs the feature `webhooks`. It runs on every replica, and can read but not write.
+    ///
+    /// | Option | Meaning | Default |
+    /// |---|---|---|
+    /// | `operations` | Which of `[create, update, delete]` it sees | `[create, update]` |
+    /// | `subresources` | Those that it sees too, such as `["status"]` | none |
+    /// | `labels`, `namespaces`, `own_namespace` | Which objects it sees | all in the watched namespaces |
+    /// | `timeout` | How long the API server waits for it, from 1s to 30s | 10s |
+    /// | `fail_open` | The write goes through if no replica answers | it is refused |
+    validate => Validate,
+
+    /// `async fn(&self, cx: &AdmissionCx, object: &mut K, old: Option<&K>) -> Result<()>` is an admission webhook
+    /// that edits `object`. Only what it changes is patched, so fields that `K` does not know stay.
+    ///
+    /// In all else it is like [`macro@validate`], but it cannot see a `delete`.
+    mutate => Mutate,
 }

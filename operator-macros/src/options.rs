@@ -6,7 +6,7 @@ use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Attribute, Error, Expr, Lit, Meta, Result, Token, punctuated::Punctuated, spanned::Spanned};
 
-/// What an option takes. All but a flag, the parts and the verbs may also be given as a constant.
+/// What an option takes. All but a flag, the parts, the verbs and the operations may also be given as a constant.
 #[derive(Clone, Copy)]
 pub(crate) enum Takes {
     Nothing,
@@ -17,6 +17,7 @@ pub(crate) enum Takes {
     Duration,
     Parts,
     Verbs,
+    Operations,
     /// An array of strings.
     Names,
     /// An array of numbers.
@@ -33,6 +34,7 @@ pub(crate) const SELECTION: &[Known] = &[
 ];
 
 const PARTS: &[&str] = &["Spec", "Status", "Labels", "Annotations"];
+const OPERATIONS: &[&str] = &["Create", "Update", "Delete"];
 const VERBS: &[&str] = &["Get", "List", "Watch", "Create", "Update", "Patch", "Delete", "DeleteCollection"];
 
 pub(crate) type Known = (&'static str, Takes);
@@ -134,6 +136,7 @@ impl Takes {
             Self::Delay | Self::Duration => r#" = "30s""#,
             Self::Parts => " = [spec, labels]",
             Self::Verbs => " = [get, patch]",
+            Self::Operations => " = [create, update]",
             Self::Names => r#" = ["a", "b"]"#,
             Self::Numbers => " = [0.1, 1.0, 10.0]",
             Self::Function => " = Type::method",
@@ -149,6 +152,9 @@ impl Takes {
             (_, None) => return Err(wrong(name)),
             (Self::Parts, Some(value)) => return Ok((variants("Part", PARTS, value, wrong)?, None)),
             (Self::Verbs, Some(value)) => return Ok((variants("Verb", VERBS, value, wrong)?, None)),
+            (Self::Operations, Some(value)) => {
+                return Ok((variants("Operation", OPERATIONS, value, wrong)?, None));
+            }
             (_, Some(Expr::Lit(value))) => &value.lit,
             (_, Some(constant)) => return Ok((constant.to_token_stream(), None)),
         };
@@ -199,7 +205,8 @@ fn variants(
         let name = word(name).ok_or_else(|| wrong(name))?;
         let variant = known.iter().find(|variant| *name == variant.to_lowercase()).ok_or_else(|| {
             let (noun, choices) = (type_.to_lowercase(), known.join("`, `").to_lowercase());
-            Error::new(name.span(), format!("`{name}` is not a {noun}. Use one of `{choices}`"))
+            let article = if noun.starts_with('o') { "an" } else { "a" };
+            Error::new(name.span(), format!("`{name}` is not {article} {noun}. Use one of `{choices}`"))
         })?;
         let [type_, variant] = [type_, variant].map(|word| Ident::new(word, name.span()));
         Ok(quote!(::operator_core::#type_::#variant))

@@ -20,6 +20,8 @@
 //! }
 //! ```
 //!
+//! [`check_conversions`] tests the versions of a kind against each other.
+//!
 //! It finds or installs the [`programs`] by itself. It runs on Linux and macOS.
 
 // The modules, in reading order.
@@ -44,6 +46,7 @@ mod replica;
 mod checks;
 mod cluster;
 mod harness;
+mod round_trip;
 mod sweep;
 
 #[doc(no_inline)]
@@ -63,6 +66,7 @@ pub use crate::{
         Replica,
         subject::{Binary, Subject},
     },
+    round_trip::{check_conversions, check_round_trip},
     sandbox::free_port,
     sweep::{Coverage, Sweep, state::State},
     wait::{eventually, until},

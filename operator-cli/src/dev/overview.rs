@@ -37,11 +37,19 @@ struct Row {
     object: DynamicObject,
 }
 
-/// The kinds in what `describe --format json` prints.
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// `outline` is what `describe --format json` prints.
+pub(super) fn has_webhooks(outline: &Value) -> bool {
+    let mut hooks = items(&outline["controllers"]).flat_map(|controller| items(&controller["hooks"]));
+    items(&outline["conversions"]).next().is_some()
+        || hooks.any(|hook| hook["hook"] == "validate" || hook["hook"] == "mutate")
+}
+
+/// The kinds in an outline.
 pub(super) fn resources_in(outline: &Value) -> Vec<String> {
-    fn items(list: &Value) -> impl Iterator<Item = &Value> {
-        list.as_array().into_iter().flatten()
-    }
     let uses = items(&outline["controllers"])
         .flat_map(|controller| items(&controller["reads"]).chain(items(&controller["writes"])));
     uses.filter_map(|used| Some(used["resource"].as_str()?.to_owned())).collect()

@@ -41,6 +41,7 @@ pub(super) struct Session<'a> {
     /// How things stood at the last report.
     reported: Option<News>,
     has_greeted: bool,
+    has_webhooks: bool,
     /// Those that the user has not given an address. Theirs stay the same across restarts.
     addresses: Vec<(Server, String)>,
 }
@@ -86,11 +87,19 @@ impl<'a> Session<'a> {
             resources: Vec::new(),
             reported: None,
             has_greeted: false,
+            has_webhooks: overview::has_webhooks(&executable.outline().await?),
             addresses: free_addresses(settings)?,
         };
-        // They go in first, so that the operator's first pass covers them all.
-        session.apply_samples(samples).await?;
-        session.replace_operator(executable).await?;
+        // They go in first, so that the operator's first pass covers them all, unless its webhooks must see them.
+        if session.has_webhooks {
+            let (places, others) = samples.into_iter().partition(Sample::holds_others);
+            session.apply_samples(places).await?;
+            session.replace_operator(executable).await?;
+            session.apply_samples(others).await?;
+        } else {
+            session.apply_samples(samples).await?;
+            session.replace_operator(executable).await?;
+        }
         Ok(session)
     }
 
@@ -114,13 +123,14 @@ impl<'a> Session<'a> {
 
     /// If the new CRDs are refused, the last operator keeps running.
     pub(super) async fn replace_operator(&mut self, executable: &Executable) -> Result<()> {
-        let outline: Value = serde_json::from_str(&executable.output(&["describe", "--format=json"]).await?)?;
+        let outline = executable.outline().await?;
         let crds = executable.objects(&["crds"]).await?;
         let applied = self.cluster.apply_all(crds.iter().filter(|crd| !self.crds.contains(crd))).await;
         applied.map_err(|error| anyhow!("{error}\nA CRD's scope and stored version cannot change. For that, start `dev` again, or delete the CRD"))?;
         self.crds = crds;
         self.stop_operator().await;
         say("starting the operator");
+        self.has_webhooks = overview::has_webhooks(&outline);
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
         self.operator = Some(self.cluster.run(binary(self.settings, executable, &self.addresses)).await?);
         Ok(())
@@ -199,6 +209,9 @@ impl<'a> Session<'a> {
         }
         drop(self.cluster);
         say(match self.settings.kubeconfig {
+            Some(_) if self.has_webhooks => {
+                "the CRDs, the samples and what the operator wrote are still in the cluster. So are its webhook configurations, which refuse writes until you delete them"
+            }
             Some(_) => "the CRDs, the samples and what the operator wrote are still in the cluster",
             None => "removed the control plane",
         });

@@ -84,24 +84,24 @@ fn open_deployment(spec: &mut Value, holes: &mut Holes) {
     }
     spec["template"]["metadata"]["annotations"] = holes.mark(Hole::Field("podAnnotations"));
     let pod = &mut spec["template"]["spec"];
-    for field in
-        ["affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "tolerations", "volumes"]
-    {
+    for field in ["affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "tolerations"] {
         pod[field] = holes.mark(Hole::Field(field));
     }
+    open_list(&mut pod["volumes"], "volumes", holes);
     let container = &mut pod["containers"][0];
     container["image"] = holes.mark(Hole::Scalar(IMAGE.into()));
-    for (field, value) in [
-        ("imagePullPolicy", "image.pullPolicy"),
-        ("resources", "resources"),
-        ("volumeMounts", "volumeMounts"),
-    ] {
+    for (field, value) in [("imagePullPolicy", "image.pullPolicy"), ("resources", "resources")] {
         container[field] = holes.mark(Hole::Field(value));
     }
-    for (list, value) in [("args", "extraArgs"), ("env", "extraEnv")] {
-        container[list]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|items| items.push(holes.mark(Hole::Items(value))));
+    for (list, value) in [("args", "extraArgs"), ("env", "extraEnv"), ("volumeMounts", "volumeMounts")] {
+        open_list(&mut container[list], value, holes);
+    }
+}
+
+/// The items of the chart's `value` come after those that are there.
+fn open_list(list: &mut Value, value: &'static str, holes: &mut Holes) {
+    match list {
+        Value::Array(items) => items.push(holes.mark(Hole::Items(value))),
+        absent => *absent = holes.mark(Hole::Field(value)),
     }
 }

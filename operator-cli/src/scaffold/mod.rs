@@ -89,16 +89,13 @@ impl Shape {
 
     /// The lines that declare the module of the new kind, and those for the controller's.
     pub(crate) fn declarations(&self) -> [[String; 2]; 2] {
-        let lines = |module: String, items: String| {
-            [format!("mod {module};"), format!("pub use self::{module}::{items};")]
-        };
         [
-            lines(self.api_module(), format!("{{{}}}", self.types().join(", "))),
-            lines(self.controller_module(), self.controller()),
+            declaration(&self.api_module(), &format!("{{{}}}", self.types().join(", "))),
+            declaration(&self.controller_module(), &self.controller()),
         ]
     }
 
-    /// Each with its path. With no `library`, there is none for a test to use. rustfmt takes its settings from `folder`.
+    /// Each with its path. With no `library`, there is none for a test to use.
     pub(crate) fn files(
         &self,
         subject: &Subject,
@@ -130,18 +127,8 @@ impl Shape {
                 (templates, Some(template!("new-kind/test.rs")))
             }
             Subject::Existing { import, plural, example, external } => {
-                // A kind can have the name of something in the prelude, so it is named through its module.
-                let (parent, name) = import.rsplit_once("::").unwrap_or_default();
-                let last = parent.rsplit("::").next().unwrap_or_default();
-                let is_plain = !import.starts_with("crate::");
-                values["import"] = json!(if is_plain {
-                    Some(import.as_str())
-                } else {
-                    Some(parent).filter(|parent| *parent != "crate")
-                });
-                values["path"] = json!(if is_plain { self.kind.clone() } else { format!("{last}::{name}") });
+                name_existing_kind(&mut values, &self.kind, import, example.as_ref());
                 values["plural"] = json!(plural);
-                values["example"] = json!(example.as_ref().map(|example| rust_json(example, 1)));
                 let test = example.as_ref().map(|_| template!("existing-kind/test.rs"));
                 values["group"] = json!(external);
                 let types = external
@@ -157,14 +144,41 @@ impl Shape {
             }
         };
         templates.extend(test_template.filter(|_| library.is_some()).map(|template| (test, template)));
-        let file = |(path, template): (String, &str)| {
-            let mut values = values.clone();
-            values["object"] = json!(names::variable(&self.kind, template));
-            let text = render(template, &values)?;
-            Ok((path.clone(), if path.ends_with(".rs") { rustfmt::format(text, folder) } else { text }))
-        };
-        templates.into_iter().map(file).collect()
+        render_all(templates, &values, &self.kind, folder)
     }
+}
+
+/// The lines that declare `module`, and pass `items` on.
+pub(crate) fn declaration(module: &str, items: &str) -> [String; 2] {
+    [format!("mod {module};"), format!("pub use self::{module}::{items};")]
+}
+
+/// Gives a template the `import` and the `path` of a kind's type, and an `example` of it.
+pub(crate) fn name_existing_kind(values: &mut Value, kind: &str, import: &str, example: Option<&Value>) {
+    // A kind can have the name of something in the prelude, so it is named through its module.
+    let (parent, name) = import.rsplit_once("::").unwrap_or_default();
+    let last = parent.rsplit("::").next().unwrap_or_default();
+    let is_plain = !import.starts_with("crate::");
+    values["import"] =
+        json!(if is_plain { Some(import) } else { Some(parent).filter(|parent| *parent != "crate") });
+    values["path"] = json!(if is_plain { kind.to_owned() } else { format!("{last}::{name}") });
+    values["example"] = json!(example.map(|example| rust_json(example, 1)));
+}
+
+/// Each template comes with its path, and so does each text. rustfmt takes its settings from `folder`.
+pub(crate) fn render_all<'a>(
+    templates: impl IntoIterator<Item = (String, &'a str)>,
+    values: &Value,
+    kind: &str,
+    folder: &Path,
+) -> Result<Vec<(String, String)>> {
+    let file = |(path, template): (String, &str)| {
+        let mut values = values.clone();
+        values["object"] = json!(names::variable(kind, template));
+        let text = render(template, &values)?;
+        Ok((path.clone(), if path.ends_with(".rs") { rustfmt::format(text, folder) } else { text }))
+    };
+    templates.into_iter().map(file).collect()
 }
 
 /// `value` as the argument of `json!`, whose strings are Rust's.

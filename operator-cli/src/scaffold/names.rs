@@ -109,7 +109,7 @@ pub(crate) fn plural(name: &str) -> Result<String, String> {
 }
 
 /// The module, and so the file, for a type.
-pub(super) fn module(name: &str) -> String {
+pub(crate) fn module(name: &str) -> String {
     let snake = name.to_snake_case();
     if is_keyword(&snake) || is_among(&snake, "api controllers lib main") { snake + "_kind" } else { snake }
 }

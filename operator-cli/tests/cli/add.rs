@@ -144,3 +144,48 @@ async fn it_finds_its_way_through_modules_that_have_been_rearranged() {
     )
     .await;
 }
+
+#[tokio::test]
+async fn webhooks_that_are_added_pass_the_projects_checks_and_see_its_samples() {
+    let project = Project::new("guarded-shop", &["--kind", "Backup"]).await;
+    let add = |flags: &[&str]| project.cli(&[&["add", "webhook", "--kind"], flags].concat());
+    fails(add(&["Report"]), &["neither built in nor in this project"]).await;
+    assert_has(&succeeds(add(&["Backup"])).await, &["changed Cargo.toml", "created tests/backup_webhook.rs"]);
+    assert_has(&succeeds(add(&["Pod", "--validate"])).await, &["It has no test"]);
+    fails(add(&["Backup", "--mutate"]), &["has a `BackupWebhook`"]).await;
+    assert!(project.check().await.contains(&"the_webhook_looks_after_the_tier".into()));
+
+    project.edit(
+        "src/controllers/backup_webhook.rs",
+        "let labels",
+        "backup.spec.message += \", mutated\";\nlet labels",
+    );
+    assert_has(&succeeds(project.cli(&["dev", "--once"])).await, &["Hello, mutated"]);
+
+    project.edit("Cargo.toml", "# flags = [", "flags = [\"--webhook-cert-dir=/certs\", ");
+    succeeds(project.cli(&["generate"])).await;
+    assert_has(
+        &project.read("config/manager/kustomization.yaml"),
+        &["service.yaml", "validating_webhook_configuration.yaml"],
+    );
+    let flags = [
+        "template",
+        "charts/guarded-shop",
+        "--namespace=tools",
+        "--set=volumes[0].name=own,volumeMounts[0].name=own",
+    ];
+    let rendered = succeeds(command(HELM.find().await.unwrap(), &project.folder, &flags)).await;
+    assert_has(
+        &rendered,
+        &[
+            "mountPath: /certs",
+            "- name: own",
+            "tools/guarded-shop-webhook-cert",
+            r#"request.namespace == \"tools\""#,
+        ],
+    );
+    assert!(
+        !rendered.contains("hole-for") && !rendered.contains("- validatingwebhookconfigurations"),
+        "{rendered}"
+    );
+}

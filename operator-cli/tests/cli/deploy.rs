@@ -22,8 +22,14 @@ struct Installation {
 
 impl Installation {
     async fn of(name: &'static str) -> Self {
+        Self::with(name, &[]).await
+    }
+
+    async fn with(name: &'static str, flags: &[&str]) -> Self {
         let (binary, namespace) = (build(checkout(), name).await, format!("{name}-system"));
-        let print = async |arguments: &[&str]| succeeds(command(&binary, checkout(), arguments)).await;
+        let print = async |arguments: &[&str]| {
+            succeeds(command(&binary, checkout(), &[arguments, flags].concat())).await
+        };
         let yaml = print(&["manifests", "--image", "example.com/operator:1"]).await;
         assert_eq!(yaml, print(&["manifests", "--image=example.com/operator:1"]).await);
         assert!(yaml.contains(&print(&["rbac"]).await) && yaml.contains(&print(&["crds"]).await));
@@ -240,6 +246,66 @@ async fn webapp_does_its_whole_job() {
         .await;
     assert!(!webapp.cluster.has::<Service>("shop").await.unwrap());
     webapp.finish(leader).await;
+}
+
+#[tokio::test]
+async fn password_does_its_whole_job_with_rights_to_only_its_own_webhooks() {
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
+    let (url, bind) =
+        (format!("--webhook-url=https://{address}/base"), format!("--webhook-bind-address={address}"));
+    let password = Installation::with("password", &[&url]).await;
+    let rules = password.objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
+    let to_configurations =
+        Vec::from_iter(rules.filter(|rule| rule["apiGroups"][0] == "admissionregistration.k8s.io"));
+    assert!(
+        to_configurations.len() == 2
+            && to_configurations.iter().all(|rule| rule["resourceNames"] == json!(["password"]))
+    );
+
+    let mut operator = command(&password.binary, checkout(), &[&url, &bind]);
+    operator.env("KUBECONFIG", &password.kubeconfig);
+    let _operator = password.cluster.spawn(operator).unwrap();
+    let kubectl =
+        async |arguments: &[&str]| run(tool(Program::KUBECTL, &password.cluster, arguments).await, "").await;
+    let samples = checkout().join("examples/password/samples");
+    until("the samples go in", async || {
+        kubectl(&["apply", "-f", samples.to_str().unwrap()]).await.is_success
+    })
+    .await;
+    assert!(
+        kubectl(&["wait", "--for=condition=Ready", "--timeout=2m", "passwords", "--all"]).await.is_success
+    );
+    assert_has(
+        &kubectl(&["get", "passwords.v1alpha1.password.example.com"]).await.printed,
+        &["cache cache-login 60 True", "database database 86400 True"],
+    );
+
+    // Applying the manifests again takes no bundle away, and fights over none.
+    let bundles = async || {
+        kubectl(&["get", "crds,validatingwebhookconfigurations", "--output=jsonpath={..caBundle}"])
+            .await
+            .printed
+    };
+    let (before, yaml) = (
+        bundles().await,
+        String::from_iter(password.objects.iter().map(|object| format!("---\n{object}\n"))),
+    );
+    apply(&password.cluster, &yaml, &["--force-conflicts=false"]).await;
+    assert!(before.len() > 1000 && bundles().await == before);
+    assert!(
+        password
+            .cluster
+            .requests(Requests::all())
+            .iter()
+            .all(|request| !matches!(request.answer, Some((401 | 403, _))))
+    );
+
+    assert!(kubectl(&["delete", "mutatingwebhookconfiguration", "password"]).await.is_success);
+    fails(
+        password.check(&password.kubeconfig, &[]),
+        &["missing webhook configurations", "MutatingWebhookConfiguration password"],
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -124,7 +124,7 @@ impl Caches {
     }
 
     /// A store that starts empty, and is filled by a list of its own.
-    pub(super) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
+    pub(crate) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
         let store = self.new_store(view, decoder, origin, WhenAbsent::Empty);
         store.feeds.iter().for_each(|feed| _ = feed.ask_for_list());
         HeldStore::new(store)

@@ -72,14 +72,14 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn of<K: Kind>() -> Self {
-        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(record, kind)?)))
+        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(record.json(), kind)?)))
     }
 
     /// A list of a built-in kind leaves its items' types out, and a metadata-only one names its own.
     pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |record, kind| {
             let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
-            Ok(Arc::new(DynamicObject { types, ..decode(record, kind)? }))
+            Ok(Arc::new(DynamicObject { types, ..decode(record.json(), kind)? }))
         })
     }
 
@@ -121,10 +121,10 @@ impl Decoder {
     }
 }
 
-pub(crate) fn decode<K: DeserializeOwned>(record: &Record, kind: &KindInfo) -> Result<K, DecodeError> {
+pub(crate) fn decode<K: DeserializeOwned>(json: &str, kind: &KindInfo) -> Result<K, DecodeError> {
     // Tracking the path costs time, so it is done only to explain a failure.
-    serde_json::from_str(record.json()).or_else(|_| {
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(record.json()))
+    serde_json::from_str(json).or_else(|_| {
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
             .map_err(|error| DecodeError::new(kind, error.path().to_string(), &error.inner().to_string()))
     })
 }
@@ -133,8 +133,8 @@ pub(crate) fn decode<K: DeserializeOwned>(record: &Record, kind: &KindInfo) -> R
 #[derive(Debug)]
 pub(crate) struct DecodeError {
     kind: Arc<str>,
-    path: String,
-    problem: String,
+    pub(crate) path: String,
+    pub(crate) problem: String,
 }
 
 impl DecodeError {
@@ -174,7 +174,10 @@ mod tests {
     use super::*;
 
     fn error_of<K: Kind>(json: &str) -> String {
-        decode::<K>(&Record::parse(json, "test").unwrap(), &KindInfo::of::<K>()).err().unwrap().to_string()
+        decode::<K>(Record::parse(json, "test").unwrap().json(), &KindInfo::of::<K>())
+            .err()
+            .unwrap()
+            .to_string()
     }
 
     #[test]

@@ -27,8 +27,8 @@ pub(crate) enum Presence {
 pub(crate) enum Origin {
     Declared,
     Opened,
-    /// The CRD of another feed's kind. The process does without it if it must.
-    Lookout,
+    /// The CRD of another feed's kind, or what holds the webhooks' certificate. The process does without it if it must.
+    Internal,
 }
 
 #[derive(Debug, Default)]

@@ -336,7 +336,7 @@ impl Follower<'_> {
     }
 
     fn log(&self, log: impl FnOnce()) {
-        if self.feed.origin != Origin::Lookout {
+        if self.feed.origin != Origin::Internal {
             log();
         }
     }

@@ -59,7 +59,7 @@ impl Lookout {
             let of_all = Source { selectors: Default::default(), ..source.clone() };
             let held = match caches.declared().iter().find(|store| store.source == of_all) {
                 Some(declared) => HeldStore::new(declared.clone()),
-                None => caches.open(&View::of(source), Decoder::none(of_all.kind), Origin::Lookout),
+                None => caches.open(&View::of(source), Decoder::none(of_all.kind), Origin::Internal),
             };
             let ticks = held.store.ticks.subscribe();
             (held, ticks)

@@ -48,7 +48,7 @@ pub(crate) struct SharedStore {
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) source: Source,
     /// Marked on each change, of an object or of the state.
-    pub(super) ticks: watch::Sender<()>,
+    pub(crate) ticks: watch::Sender<()>,
     /// Hears of this store alone.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
     pub(super) when_absent: WhenAbsent,

@@ -24,9 +24,7 @@ pub(crate) struct Connector {
 impl Connector {
     /// A User-Agent that `config` has already is kept.
     pub(crate) fn new(mut config: Config, program: &str) -> Self {
-        // rustls panics if it finds two providers compiled in and none installed.
-        #[allow(deprecated, reason = "ring is kube's default, and a program can install another first")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        ensure_provider();
         config.default_retry = false;
         let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
         let agent = format!("{program} ({os}/{arch}) operator-core/{}", env!("CARGO_PKG_VERSION"));
@@ -84,6 +82,12 @@ impl Connector {
             .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
         Ok(HttpApi::new(builder.build(), self.pacer.clone(), self.meter.clone(), Distance::Remote))
     }
+}
+
+/// rustls panics if it finds two providers compiled in and none installed.
+pub(crate) fn ensure_provider() {
+    #[allow(deprecated, reason = "ring is kube's default, and a program can install another first")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 type Connection = Pin<Box<dyn Future<Output = ()> + Send>>;

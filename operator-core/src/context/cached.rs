@@ -2,12 +2,13 @@
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 
-use super::{live::LiveCx, term::now, witness::Step};
-use crate::{
-    cache::{StoreId, opened::OpenWatch, shared::SharedStore, store::Store},
-    queue::dependencies::{Dependency, Scope},
-    vocabulary::cause::Cause,
+use super::{
+    live::LiveCx,
+    reader::{AnyCx, CacheCx, Reader},
+    term::now,
+    witness::Step,
 };
+use crate::{cache::opened::OpenWatch, queue::dependencies::Scope, vocabulary::cause::Cause};
 
 /// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
 ///
@@ -61,16 +62,9 @@ impl Cx {
         self.keyed().is_none_or(|(_, ticket)| ticket.first_pass)
     }
 
-    /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
-    pub(crate) fn read<T>(&self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
-        self.note(|| Step::Read(format!("{} {scope}", store.kind.kind)));
-        self.depend(store.id, scope);
-        store.read(read)
-    }
-
     /// Keeps `watch` running for as long as this key goes on opening it.
     pub(crate) fn keep_open(&self, watch: &Arc<OpenWatch>) {
-        self.depend(watch.id, Scope::State);
+        self.reader().depend(watch.id, Scope::State);
         let Some((run, _)) = self.keyed().filter(|_| !self.is_cancelled()) else { return };
         let mut watches = self.term().watches.lock();
         let held = watches.entry(run.task.clone()).or_default();
@@ -78,11 +72,15 @@ impl Cx {
             held.push(watch.clone());
         }
     }
+}
 
-    pub(crate) fn depend(&self, store: StoreId, scope: Scope) {
-        self.schedule(|scheduler, run| scheduler.depend(run, Dependency { store, scope }));
+impl AnyCx for Cx {
+    fn reader(&self) -> Reader<'_> {
+        self.0.reader()
     }
 }
+
+impl CacheCx for Cx {}
 
 impl Deref for Cx {
     type Target = LiveCx;

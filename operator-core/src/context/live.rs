@@ -14,13 +14,14 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    reader::{AnyCx, Reader},
     term::{Ending, Term, now},
     witness::Step,
 };
 use crate::{
     cache::{
         feed::{Feed, Presence},
-        record::{Record, Sighting},
+        record::Record,
     },
     queue::{
         lane::Ticket,
@@ -28,10 +29,7 @@ use crate::{
     },
     telemetry::{meters::ControllerMeters, trace::Trace},
     vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
-    write::{
-        api::{Call, Failure, READ_TIMEOUT, Request},
-        ledger::WriteLedger,
-    },
+    write::ledger::WriteLedger,
 };
 
 /// One controller, in one term.
@@ -262,41 +260,18 @@ impl LiveCx {
         let feeds = Vec::from_iter(stores.iter().flat_map(|store| &store.feeds).filter(is_running));
         match key {
             _ if feeds.is_empty() => {}
-            Some(key) => drop(self.read_live(kind, key).await?),
+            Some(key) => drop(self.reader().read_live(kind, key).await?),
             None => drop(
                 futures::future::join_all(Vec::from_iter(feeds.iter().map(|feed| feed.relist_soon()))).await,
             ),
         }
         Ok(())
     }
+}
 
-    /// Asks the server, and brings the caches up to its answer.
-    pub(crate) async fn read_live(
-        &self,
-        kind: &Arc<KindInfo>,
-        key: &ObjectKey,
-    ) -> Result<Option<Arc<Record>>, ClusterError> {
-        let Term { caches, api, .. } = self.term();
-        api.admit().await;
-        let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));
-        let request = Request::new(Call::Get, kind, key);
-        let reply = if self.holds_lock() {
-            api.send(&request, READ_TIMEOUT).await
-        } else {
-            Err(Failure::term_is_over())
-        };
-        match reply.and_then(|body| Record::parse(&body, &caches.operator).map_err(Failure::garbled)) {
-            Ok(record) => {
-                let record = Arc::new(record);
-                caches.replied(kind, &Sighting::Present(record.clone()));
-                Ok(Some(record))
-            }
-            Err(failure) if failure.is_missing_object() => {
-                cached.into_iter().for_each(|last| caches.replied(kind, &Sighting::Gone(last)));
-                Ok(None)
-            }
-            Err(failure) => Err(request.error(&failure)),
-        }
+impl AnyCx for LiveCx {
+    fn reader(&self) -> Reader<'_> {
+        Reader { caches: &self.term().caches, api: &*self.term().api, run: Some(self) }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
         StoreId,
         entry::{Entry, Grouping},
     },
-    context::cached::Cx,
+    context::{cached::Cx, reader::AnyCx},
     handle::{Fields, listing::Undecodable},
     queue::dependencies::Scope,
     vocabulary::{
@@ -64,7 +64,7 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     /// The objects of kind `K` that never decoded, and so are in no group though they may be meant
     /// for this one. The group runs again when they change.
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
-        cx.read(cx.term().caches.store(self.store), Scope::Undecodable, |store| {
+        cx.reader().read(cx.term().caches.store(self.store), Scope::Undecodable, |store| {
             store.undecodable().filter(|entry| entry.good.is_none()).cloned().map(Undecodable::new).collect()
         })
     }

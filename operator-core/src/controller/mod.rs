@@ -4,6 +4,8 @@
 //! here they would turn one mistake into several errors.
 
 pub(crate) mod access;
+#[cfg(feature = "webhooks")]
+pub(crate) mod admission;
 pub(crate) mod blueprint;
 pub(crate) mod gone;
 pub(crate) mod group;
@@ -147,6 +149,30 @@ pub trait WhileLeading<const ID: usize = 0>: Hooks {
 pub trait WhileRunning<const ID: usize = 0>: Hooks {
     /// The task. It is started again after an error, but not after it returns `Ok`.
     fn while_running(&self, cx: &Cx) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// The webhook that judges each write of a `K`. `ID` tells apart several such hooks.
+#[cfg(feature = "webhooks")]
+pub trait Validate<K, const ID: usize = 0>: Hooks {
+    /// Lets the write through, unless it calls [`AdmissionCx::deny`](crate::AdmissionCx::deny) or fails. `old` is there in an update.
+    fn validate(
+        &self,
+        cx: &crate::AdmissionCx,
+        object: &K,
+        old: Option<&K>,
+    ) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// The webhook that edits each `K` before it is stored. `ID` tells apart several such hooks.
+#[cfg(feature = "webhooks")]
+pub trait Mutate<K, const ID: usize = 0>: Hooks {
+    /// As [`Validate::validate`]. What it changes in `object` is stored.
+    fn mutate(
+        &self,
+        cx: &crate::AdmissionCx,
+        object: &mut K,
+        old: Option<&K>,
+    ) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// What a method marked as a hook may return: a `Result` whose error converts into [`Error`].

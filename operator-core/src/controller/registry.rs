@@ -1,6 +1,6 @@
 //! Collects a controller's hooks, checks them, and makes its blueprint.
 
-use std::{any::TypeId, sync::Arc, time::Duration};
+use std::{any::TypeId, collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
@@ -27,8 +27,10 @@ use crate::{
 
 /// Takes a controller's hooks, in [`Hooks::register`].
 pub struct Registry<'a, C: Hooks> {
-    fields: Fields<'a>,
-    instance: Arc<Instance<C>>,
+    pub(super) fields: Fields<'a>,
+    /// What its fields read, which is all that a hook outside the term can.
+    pub(super) stores_of_handles: BTreeMap<StoreId, bool>,
+    pub(super) instance: Arc<Instance<C>>,
     on_elected: Limits,
     on_init: Limits,
     objects: Vec<ObjectLane>,
@@ -257,11 +259,11 @@ impl<C: Hooks> Registry<'_, C> {
         }
     }
 
-    fn note(&mut self, hook: &'static str, kind: Option<&str>, name: Option<&str>) {
+    pub(super) fn note(&mut self, hook: &'static str, kind: Option<&str>, name: Option<&str>) {
         self.outline.push(HookOutline { hook, kind: kind.map(str::to_owned), name: name.map(str::to_owned) });
     }
 
-    fn refuse(&mut self, problem: impl std::fmt::Display) {
+    pub(super) fn refuse(&mut self, problem: impl std::fmt::Display) {
         self.fields.refuse(problem);
     }
 }
@@ -275,6 +277,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     let stores_of_handles = fields.stores.clone();
     let mut registry = Registry {
         fields,
+        stores_of_handles,
         instance,
         on_elected: Limits::INIT,
         on_init: Limits::INIT,
@@ -298,16 +301,15 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     let mut lanes = std::mem::take(&mut registry.groups);
     lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
     registry.fields.need_rights_to_owners();
+    // A controller that has only webhooks gives no reason to hold an election.
+    let is_webhook = |hook: &HookOutline| matches!(hook.hook, "validate" | "mutate");
+    let every_replica =
+        C::EVERY_REPLICA || (!registry.outline.is_empty() && registry.outline.iter().all(is_webhook));
     let Declarations { needs, outlines, families, .. } = registry.fields.declarations;
-    outlines.push(ControllerOutline::new(
-        C::NAME,
-        C::EVERY_REPLICA,
-        registry.outline,
-        &needs[earlier_needs..],
-    ));
+    outlines.push(ControllerOutline::new(C::NAME, every_replica, registry.outline, &needs[earlier_needs..]));
     let controller = Blueprint {
         name: C::NAME,
-        every_replica: C::EVERY_REPLICA,
+        every_replica,
         spans_namespaces: C::SPANS_NAMESPACES,
         stores: registry.fields.stores,
         turnstile,
@@ -321,7 +323,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     };
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| Blueprint {
         every_replica: true,
-        stores: stores_of_handles,
+        stores: registry.stores_of_handles,
         turnstile: None,
         lifecycle: Arc::new(Stateless),
         lanes: Vec::new(),

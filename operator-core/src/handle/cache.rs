@@ -12,7 +12,7 @@ use crate::{
         record::Record,
         shared::SharedStore,
     },
-    context::{cached::Cx, live::LiveCx, witness::Step},
+    context::reader::{AnyCx, CacheCx, Reader},
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -96,17 +96,17 @@ impl<K: Kind> Cache<K> {
     ///
     /// An object that no longer decodes reads as its last good version. It is an error if it never
     /// decoded, or if its namespace is not watched: neither may pass for absent.
-    pub fn get(&self, cx: &Cx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
-        get(cx, self.open(cx), key.into_key().untyped)
+    pub fn get(&self, cx: &impl CacheCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
+        get(cx.reader(), self.open(cx.reader()), key.into_key().untyped)
     }
 
     /// Every object in the watched namespaces.
-    pub fn list(&self, cx: &Cx) -> Listing<K> {
-        Listing::read(cx, self.open(cx), None, None)
+    pub fn list(&self, cx: &impl CacheCx) -> Listing<K> {
+        Listing::read(cx.reader(), self.open(cx.reader()), None, None)
     }
 
     /// Every object in `namespace`. It is an error if that namespace is not watched.
-    pub fn list_in(&self, cx: &Cx, namespace: impl AsRef<str>) -> Result<Listing<K>, ClusterError>
+    pub fn list_in(&self, cx: &impl CacheCx, namespace: impl AsRef<str>) -> Result<Listing<K>, ClusterError>
     where
         K: Namespaced,
     {
@@ -114,37 +114,42 @@ impl<K: Kind> Cache<K> {
     }
 
     /// The objects whose labels match. Only a change to one that matches, before or after, runs the key again.
-    pub fn select(&self, cx: &Cx, labels: impl Into<Selector>) -> Listing<K> {
-        Listing::read(cx, self.open(cx), None, Some(labels.into()))
+    pub fn select(&self, cx: &impl CacheCx, labels: impl Into<Selector>) -> Listing<K> {
+        Listing::read(cx.reader(), self.open(cx.reader()), None, Some(labels.into()))
     }
 
     /// As [`select`](Self::select), in one namespace. It is an error if that is not watched.
     pub fn select_in(
         &self,
-        cx: &Cx,
+        cx: &impl CacheCx,
         namespace: impl AsRef<str>,
         labels: impl Into<Selector>,
     ) -> Result<Listing<K>, ClusterError>
     where
         K: Namespaced,
     {
-        let (store, namespace) = (self.open(cx), Some(namespace.as_ref()));
+        let (store, namespace) = (self.open(cx.reader()), Some(namespace.as_ref()));
         store.check_watched(namespace)?;
-        Ok(Listing::read(cx, store, namespace, Some(labels.into())))
+        Ok(Listing::read(cx.reader(), store, namespace, Some(labels.into())))
     }
 
     /// Whether the cluster serves the kind, which is in doubt only for an [optional](CacheOptions::optional) one.
-    pub fn is_served(&self, cx: &Cx) -> bool {
-        self.open(cx).is_listed()
+    pub fn is_served(&self, cx: &impl CacheCx) -> bool {
+        self.open(cx.reader()).is_listed()
     }
 
     /// Asks the API server for the object, whatever labels the cache selects. This subscribes to nothing.
-    pub async fn get_live(&self, cx: &LiveCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
-        if self.is_optional && cx.term().caches.store(self.store).is_absent() {
+    pub async fn get_live(
+        &self,
+        cx: &impl AnyCx,
+        key: impl IntoKey<K>,
+    ) -> Result<Option<Arc<K>>, ClusterError> {
+        let cx = cx.reader();
+        if self.is_optional && cx.caches.store(self.store).is_absent() {
             return Ok(None);
         }
         let key = key.into_key().untyped;
-        cx.note(|| Step::Read(format!("{} {key} live", self.kind.kind)));
+        cx.note(|| format!("{} {key} live", self.kind.kind));
         match cx.read_live(&self.kind, &key).await {
             Err(error) if self.is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
             record => record?.map(|record| decoded(&record, &self.kind)).transpose(),
@@ -152,12 +157,13 @@ impl<K: Kind> Cache<K> {
     }
 
     /// Asks the API server for all that [`list`](Self::list) covers. This subscribes to nothing.
-    pub async fn list_live(&self, cx: &LiveCx) -> Result<Listing<K>, ClusterError> {
-        cx.note(|| Step::Read(format!("{} * live", self.kind.kind)));
-        let (term, decoder) = (cx.term(), Decoder::of::<K>());
-        let (store, mut entries) = (term.caches.store(self.store), Vec::new());
+    pub async fn list_live(&self, cx: &impl AnyCx) -> Result<Listing<K>, ClusterError> {
+        let cx = cx.reader();
+        cx.note(|| format!("{} * live", self.kind.kind));
+        let decoder = Decoder::of::<K>();
+        let (store, mut entries) = (cx.caches.store(self.store), Vec::new());
         for feed in store.feeds.iter().filter(|_| !(self.is_optional && store.is_absent())) {
-            let mut pages = Pages::new(&*term.api, &feed.source, &feed.shard, &term.caches.operator);
+            let mut pages = Pages::new(cx.api, &feed.source, &feed.shard, &cx.caches.operator);
             loop {
                 match pages.next().await {
                     Ok(Some(records)) => {
@@ -174,16 +180,16 @@ impl<K: Kind> Cache<K> {
     }
 
     /// Any read of an optional kind also subscribes to its coming and going.
-    pub(super) fn open<'a>(&self, cx: &'a Cx) -> &'a SharedStore {
+    pub(super) fn open<'a>(&self, cx: Reader<'a>) -> &'a SharedStore {
         if self.is_optional {
             cx.depend(self.store, Scope::State);
         }
-        cx.term().caches.store(self.store)
+        cx.caches.store(self.store)
     }
 }
 
 pub(super) fn get<K: Send + Sync + 'static>(
-    cx: &Cx,
+    cx: Reader,
     store: &SharedStore,
     key: ObjectKey,
 ) -> Result<Option<Arc<K>>, ClusterError> {
@@ -193,5 +199,5 @@ pub(super) fn get<K: Send + Sync + 'static>(
 }
 
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
-    decode(record, kind).map(Arc::new).map_err(|error| error.about(&record.key))
+    decode(record.json(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }

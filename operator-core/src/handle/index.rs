@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     cache::entry::{Grouping, GroupingId},
-    context::cached::Cx,
+    context::reader::CacheCx,
     controller::group::{GroupKey, GroupKeys, grouping_by},
     queue::dependencies::Scope,
     vocabulary::{
@@ -98,7 +98,8 @@ impl<K: Kind, G: GroupKey> Handle for Index<K, G> {
 
 impl<K: Kind, G: GroupKey> Index<K, G> {
     /// The objects that have `key`. Those that never decoded might, so they are in the listing too.
-    pub fn get(&self, cx: &Cx, key: &G) -> Listing<K> {
+    pub fn get(&self, cx: &impl CacheCx, key: &G) -> Listing<K> {
+        let cx = cx.reader();
         let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
         cx.depend(self.cache.store, Scope::Undecodable);
         let mut entries = cx.read(self.cache.open(cx), Scope::Indexed(self.grouping, key.clone()), |store| {

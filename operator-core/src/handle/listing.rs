@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     cache::{entry::Entry, shared::SharedStore},
-    context::cached::Cx,
+    context::reader::Reader,
     queue::dependencies::{Labels, Scope},
     vocabulary::{cluster_error::ClusterError, key::Key},
 };
@@ -32,7 +32,7 @@ impl<K: Send + Sync + 'static> Listing<K> {
 
     /// Reads one namespace or all, or of those the objects that match `labels`, and subscribes to just that.
     pub(super) fn read(
-        cx: &Cx,
+        cx: Reader,
         store: &SharedStore,
         namespace: Option<&str>,
         labels: Option<Selector>,

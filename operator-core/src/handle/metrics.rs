@@ -16,8 +16,15 @@ use crate::telemetry::meters::{self, Labels};
 const MOST_SERIES: usize = 1000;
 const OTHER: &str = "(other)";
 
-const OUR_PREFIXES: [&str; 6] =
-    ["controller_runtime_", "leader_election_", "operator_", "process_", "rest_client_", "workqueue_"];
+const OUR_PREFIXES: [&str; 7] = [
+    "certwatcher_",
+    "controller_runtime_",
+    "leader_election_",
+    "operator_",
+    "process_",
+    "rest_client_",
+    "workqueue_",
+];
 const SECONDS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
 /// A metric that only goes up, with `N` labels. It is shown with `_total` after its name.

@@ -33,6 +33,7 @@ use crate::{
         verb::Verb,
         view::{Selection, Source, View},
     },
+    webhook::declared::Webhooks,
 };
 
 /// A type that can be a field of a controller.
@@ -66,6 +67,7 @@ pub(crate) struct Declarations {
     pub(crate) outlines: Vec<ControllerOutline>,
     pub(crate) values: ValueSlots,
     pub(crate) families: Families,
+    pub(crate) webhooks: Webhooks,
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,
     pub(crate) switchboard: Arc<Switchboard>,

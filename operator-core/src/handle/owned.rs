@@ -13,7 +13,10 @@ use super::{
 };
 use crate::{
     cache::{entry::GroupingId, record::Record},
-    context::cached::Cx,
+    context::{
+        cached::Cx,
+        reader::{AnyCx, CacheCx},
+    },
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -91,7 +94,7 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
-        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx), owner.as_object());
+        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx.reader()), owner.as_object());
         let target = Target::named(cx, kind, self.key_of(owner, &child));
         let (owners_namespace, namespace) = (owner.meta().namespace.as_deref(), target.key.namespace());
         let invalid = |reason: &str| target.error(ErrorKind::Invalid, reason);
@@ -122,7 +125,7 @@ impl<K: Kind + Serialize> Owned<K> {
         });
 
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
-        cx.depend(store.id, Scope::Name(target.key.clone()));
+        cx.reader().depend(store.id, Scope::Name(target.key.clone()));
         let record = target.apply(&desired, |current| check_controlled(&target, current, &reference)).await?;
         decoded(&record, kind)
     }
@@ -138,7 +141,7 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         children: impl IntoIterator<Item = K>,
     ) -> Result<Vec<Arc<K>>, ClusterError> {
-        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx), owner.as_object());
+        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx.reader()), owner.as_object());
         let children = Vec::from_iter(children);
         let keys: BTreeSet<_> = children.iter().map(|child| self.key_of(owner, child)).collect();
         let invalid = |reason| ClusterError::cannot(ErrorKind::Invalid, format_args!("apply {kind}"), reason);
@@ -156,7 +159,7 @@ impl<K: Kind + Serialize> Owned<K> {
 
         let family = ObjectKey::new(None, &uid);
         cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
-        cx.depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
+        cx.reader().depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
         let records = store.read(|store| {
             let entries = store.members(self.by_owner, &family).chain(store.undecodable());
             Vec::from_iter(
@@ -174,12 +177,12 @@ impl<K: Kind + Serialize> Owned<K> {
     }
 
     /// The object of that name, whoever owns it. As [`Cache::get`].
-    pub fn get(&self, cx: &Cx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
+    pub fn get(&self, cx: &impl CacheCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
         self.cache.get(cx, key)
     }
 
     /// As [`Cache::is_served`].
-    pub fn is_served(&self, cx: &Cx) -> bool {
+    pub fn is_served(&self, cx: &impl CacheCx) -> bool {
         self.cache.is_served(cx)
     }
 

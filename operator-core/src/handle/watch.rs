@@ -11,7 +11,7 @@ use crate::{
         opened::{News, OpenWatch},
         shared::SharedStore,
     },
-    context::cached::Cx,
+    context::{cached::Cx, reader::AnyCx},
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -51,7 +51,7 @@ impl Watch {
         namespace: Option<&str>,
         name: &str,
     ) -> Result<Option<Arc<DynamicObject>>, ClusterError> {
-        get(cx, &*self.readable(cx)?, ObjectKey::new(namespace, name))
+        get(cx.reader(), &*self.readable(cx)?, ObjectKey::new(namespace, name))
     }
 
     /// Every object.
@@ -68,12 +68,12 @@ impl Watch {
     ) -> Result<Listing<DynamicObject>, ClusterError> {
         let store = self.readable(cx)?;
         namespace.map(|namespace| store.check_watched(Some(namespace))).transpose()?;
-        Ok(Listing::read(cx, &store, namespace, Some(labels.into())))
+        Ok(Listing::read(cx.reader(), &store, namespace, Some(labels.into())))
     }
 
     /// How it is doing. The key runs again when that changes, and after each failed request.
     pub fn state(&self, cx: &Cx) -> WatchState {
-        cx.depend(self.0.id, Scope::State);
+        cx.reader().depend(self.0.id, Scope::State);
         match self.0.store() {
             Err(reason) => WatchState::Stopped(reason.to_string()),
             Ok(store) => match store.trouble() {
@@ -115,7 +115,7 @@ impl Watch {
     }
 
     fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
-        cx.depend(self.0.id, Scope::State);
+        cx.reader().depend(self.0.id, Scope::State);
         let store = self.0.store().map_err(|reason| self.stopped(&reason))?;
         if store.is_readable() {
             return Ok(store);

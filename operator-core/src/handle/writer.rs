@@ -13,7 +13,7 @@ use crate::{
         kind::{Kind, KindInfo},
         need::{Action, Need},
         verb::Verb,
-        view::{Selection, View},
+        view::{Selection, View, namespace_options},
     },
     write::{
         api::Call,
@@ -77,17 +77,7 @@ impl WriterOptions {
         Self { verbs: Some(verbs.into_iter().collect()), ..self }
     }
 
-    /// Only in these namespaces, whatever `--watch-namespace` says.
-    pub fn namespaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.selection.namespaces = Some(names.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Only in the operator's own namespace, and in any that `namespaces` names.
-    pub fn own_namespace(mut self) -> Self {
-        self.selection.own_namespace = true;
-        self
-    }
+    namespace_options!();
 }
 
 impl<K: Kind + Serialize> Handle for Writer<K> {

@@ -1,7 +1,7 @@
 //! What an operator needs in a cluster, as pure functions of its declarations. Nothing here reads a
 //! clock, the environment or a cluster, so the output is the same on every run.
 //!
-//! The [`rights`] become [`roles`], which with the [`workload`] and the CRDs make an installation.
+//! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`] and the CRDs make an installation.
 //! [`schema`] and [`variants`] fit a CRD to its Rust type. The [`outline`] says what each controller does.
 
 pub(crate) mod outline;
@@ -9,6 +9,7 @@ pub(crate) mod rights;
 pub(crate) mod roles;
 pub(crate) mod schema;
 pub(crate) mod variants;
+pub(crate) mod webhooks;
 pub(crate) mod workload;
 
 use serde_json::{Value, json};
@@ -39,6 +40,13 @@ impl Site<'_> {
 
     fn labels(self) -> Value {
         json!({"app.kubernetes.io/name": self.operator})
+    }
+
+    /// What an operator called `redis` runs may well have the label of its name, too.
+    fn pod_labels(self) -> Value {
+        let mut labels = self.labels();
+        labels["control-plane"] = json!("controller-manager");
+        labels
     }
 
     /// An object with the operator's name, in its namespace.

@@ -19,6 +19,8 @@ use crate::vocabulary::{
 pub(crate) struct Outline {
     pub(crate) name: String,
     pub(crate) crds: Vec<String>,
+    /// Each as in `passwords.example.com, between v1alpha1 and v1`.
+    pub(crate) conversions: Vec<String>,
     /// The name of its Lease, if it holds an election.
     pub(crate) lock: Option<String>,
     pub(crate) controllers: Vec<ControllerOutline>,
@@ -40,7 +42,7 @@ pub(crate) struct HookOutline {
     pub(crate) hook: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kind: Option<String>,
-    /// That of a finalizer or a task.
+    /// That of a finalizer, a task or a webhook.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) name: Option<String>,
 }
@@ -172,6 +174,7 @@ impl fmt::Display for Outline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "operator {}", self.name)?;
         section(f, "CRDs", self.crds.iter().cloned())?;
+        section(f, "convert", self.conversions.iter().cloned())?;
         section(f, "lock", self.lock.iter().map(|name| format!("Lease {name}")))?;
         for ControllerOutline { name, every_replica, hooks, reads, writes } in &self.controllers {
             writeln!(f, "\ncontroller {name}{}", if *every_replica { ", on every replica" } else { "" })?;

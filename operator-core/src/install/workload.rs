@@ -9,11 +9,17 @@ use super::Site;
 /// After its hooks have stopped, a replica may wait for a last write and then release the lock.
 const AFTER_HOOKS: Duration = Duration::from_secs(10);
 
+/// A Service goes on sending to a pod for a moment after that has been told to stop.
+const LEAVING_THE_SERVICE: Duration = Duration::from_secs(5);
+
 pub(crate) struct Workload<'a> {
     pub(crate) image: &'a str,
     pub(crate) arguments: Vec<String>,
     pub(crate) metrics_port: Option<u16>,
     pub(crate) probe_port: Option<u16>,
+    pub(crate) webhook_port: Option<u16>,
+    /// A Secret, and the folder to mount it on.
+    pub(crate) certificate: Option<(String, String)>,
     pub(crate) grace_period: Duration,
     /// Whether two replicas must never run at once, as without an election.
     pub(crate) runs_alone: bool,
@@ -21,9 +27,7 @@ pub(crate) struct Workload<'a> {
 
 impl Workload<'_> {
     pub(crate) fn objects(&self, site: Site) -> Vec<Value> {
-        // What an operator called `redis` runs may well have the label of its name, too.
-        let mut labels = site.labels();
-        labels["control-plane"] = json!("controller-manager");
+        let labels = site.pod_labels();
         let selector = json!({"matchLabels": labels});
         let strategy = match self.runs_alone {
             true => json!({"type": "Recreate"}),
@@ -44,13 +48,14 @@ impl Workload<'_> {
 
     /// It names no user, so that a platform which assigns one can.
     fn pod(&self, site: Site, selector: &Value) -> Value {
-        json!({
+        let delay = self.webhook_port.map_or(Duration::ZERO, |_| LEAVING_THE_SERVICE);
+        let mut pod = json!({
             "serviceAccountName": site.operator,
             // Their variables could be taken for flags.
             "enableServiceLinks": false,
             "nodeSelector": {"kubernetes.io/os": "linux"},
             "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
-            "terminationGracePeriodSeconds": (self.grace_period + AFTER_HOOKS).as_millis().div_ceil(1000),
+            "terminationGracePeriodSeconds": (delay + self.grace_period + AFTER_HOOKS).as_millis().div_ceil(1000),
             "topologySpreadConstraints": [{
                 "labelSelector": selector,
                 "maxSkew": 1,
@@ -58,14 +63,26 @@ impl Workload<'_> {
                 "whenUnsatisfiable": "ScheduleAnyway",
             }],
             "containers": [self.container()],
-        })
+        });
+        if !delay.is_zero() {
+            pod["containers"][0]["lifecycle"] = json!({"preStop": {"sleep": {"seconds": delay.as_secs()}}});
+        }
+        if let Some((secret, folder)) = &self.certificate {
+            pod["volumes"] = json!([{"name": "webhook-cert", "secret": {"secretName": secret}}]);
+            pod["containers"][0]["volumeMounts"] =
+                json!([{"name": "webhook-cert", "mountPath": folder, "readOnly": true}]);
+        }
+        pod
     }
 
     fn container(&self) -> Value {
         let from_pod = |name, field| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
-        let ports = [("metrics", self.metrics_port), ("probes", self.probe_port)].into_iter().filter_map(
-            |(name, port)| Some(json!({"name": name, "containerPort": port?, "protocol": "TCP"})),
-        );
+        let ports =
+            [("metrics", self.metrics_port), ("probes", self.probe_port), ("webhooks", self.webhook_port)]
+                .into_iter()
+                .filter_map(|(name, port)| {
+                    Some(json!({"name": name, "containerPort": port?, "protocol": "TCP"}))
+                });
         let mut container = json!({
             "name": "manager",
             "image": self.image,

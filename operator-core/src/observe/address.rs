@@ -15,6 +15,12 @@ pub(crate) struct BindAddress {
 }
 
 impl BindAddress {
+    pub(crate) fn everywhere(port: u16) -> Self {
+        // The first takes IPv4 too, and the second is for a machine with no IPv6.
+        let candidates = vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+        Self { candidates, text: format!(":{port}") }
+    }
+
     pub(crate) fn is_somewhere(&self) -> bool {
         !self.candidates.is_empty()
     }
@@ -34,7 +40,7 @@ impl BindAddress {
     }
 
     /// Half of an address that another program has is not used: a client could get either's answer.
-    pub(super) fn listen(&self) -> Result<Option<TcpListener>, String> {
+    pub(crate) fn listen(&self) -> Result<Option<TcpListener>, String> {
         let mut failure = None;
         for address in &self.candidates {
             match TcpListener::bind(address)
@@ -63,10 +69,7 @@ impl FromStr for BindAddress {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let candidates = match text.strip_prefix(':').map(u16::from_str) {
             _ if matches!(text, "" | "0") => Some(Vec::new()),
-            // The first takes IPv4 too, and the second is for a machine with no IPv6.
-            Some(Ok(port)) => {
-                Some(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()])
-            }
+            Some(Ok(port)) => return Ok(Self::everywhere(port)),
             _ => text.to_socket_addrs().ok().map(Iterator::collect),
         };
         let candidates = candidates.ok_or("Write an address as in :8081 or 127.0.0.1:8081")?;

@@ -182,13 +182,14 @@ impl Gauges {
 
     /// Each declared watch has figures of its own, and all the others of one origin share theirs.
     fn watches(&self) -> BTreeMap<String, CacheFigures> {
-        let (opened, crds) = ("(opened at run time)", "(CRDs of watched kinds)");
-        let mut all = BTreeMap::from([opened, crds].map(|name| (name.to_owned(), CacheFigures::default())));
+        let (opened, internal) = ("(opened at run time)", "(the framework's own)");
+        let mut all =
+            BTreeMap::from([opened, internal].map(|name| (name.to_owned(), CacheFigures::default())));
         for feed in self.0.caches.held_feeds() {
             let name = match feed.origin {
                 Origin::Declared => feed.to_string(),
                 Origin::Opened => opened.to_owned(),
-                Origin::Lookout => crds.to_owned(),
+                Origin::Internal => internal.to_owned(),
             };
             all.entry(name).or_default().add(&CacheFigures::of(&feed));
         }

@@ -10,7 +10,7 @@ use crate::{
 /// Of one cache, at most this many objects that do not decode are named.
 const MOST_UNDECODABLE: usize = 20;
 
-/// Failing init hooks, tasks and watches, absent kinds, and objects that do not decode.
+/// Failing init hooks, tasks, certificates and watches, absent kinds, and objects that do not decode.
 pub(crate) fn of(activity: &Activity) -> BTreeSet<String> {
     let active = activity.active_workers();
     let of_init = |(controller, (_, problem)): (&&str, &(u32, String))| {
@@ -19,8 +19,9 @@ pub(crate) fn of(activity: &Activity) -> BTreeSet<String> {
     };
     let mut lines = BTreeSet::from_iter(activity.init_failures.lock().iter().map(of_init));
     lines.extend(active.iter().flat_map(|worker| worker.author.term.failing_tasks(worker.blueprint.name)));
+    lines.extend(activity.webhooks.get().and_then(|serving| serving.certificate.lock().trouble.clone()));
     let Some(caches) = activity.caches.get() else { return lines };
-    let feeds = caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Lookout);
+    let feeds = caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Internal);
     lines.extend(feeds.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string())));
     for worker in activity.workers() {
         let (name, absent) =

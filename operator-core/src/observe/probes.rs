@@ -24,6 +24,10 @@ use crate::{
 /// Under the timeout that `manifests` gives the kubelet's probes.
 const TIME_FOR_A_CHECK: Duration = Duration::from_secs(3);
 
+/// A Service sends nothing to a pod that is not ready, so at a cold start these checks could wait for ever on the
+/// operator's own conversion webhook. Where there is one, they hold the pod back only for so long.
+const WAIT_ON_CONVERSION: ([&str; 3], Duration) = (["role", "caches", "first-pass"], Duration::from_secs(5));
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Probe {
     Liveness,
@@ -56,7 +60,7 @@ type LastCall = Mutex<Option<watch::Receiver<Option<Result<(), String>>>>>;
 /// Each gives its reasons to fail.
 type BuiltIn = (Probe, &'static str, fn(&Probes) -> Vec<String>);
 
-const BUILT_IN: [BuiltIn; 6] = [
+const BUILT_IN: [BuiltIn; 7] = [
     (Probe::Liveness, "hooks", |probes| probes.scene.stuck_hooks()),
     (Probe::Liveness, "supervisor", Probes::stalled_supervisor),
     (Probe::Readiness, "role", |probes| {
@@ -69,6 +73,7 @@ const BUILT_IN: [BuiltIn; 6] = [
         probes.scene.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()])
     }),
     (Probe::Readiness, "first-pass", |probes| probes.scene.unproven_hooks()),
+    (Probe::Readiness, "webhooks", |probes| Vec::from_iter(probes.scene.missing_certificate())),
 ];
 
 pub(crate) fn is_built_in(name: &str) -> bool {
@@ -104,7 +109,9 @@ impl Probes {
             of == probe && only.is_none_or(|only| only == name) && !excluded.iter().any(|other| other == name)
         };
         let built_in = BUILT_IN.iter().filter(|(of, name, _)| is_wanted(*of, name));
-        let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| (*name, reasons(&self))));
+        let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| {
+            (*name, if self.scene.waives(name) { Vec::new() } else { reasons(&self) })
+        }));
         let checks =
             Vec::from_iter(self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name)));
         let answers = join_all(Vec::from_iter(checks.iter().map(|(check, last)| ask(check, last)))).await;
@@ -208,6 +215,21 @@ impl Scene {
                 .map(|right| format!("it lacks {right}"))
                 .collect(),
         )
+    }
+
+    fn waives(&self, check: &str) -> bool {
+        let (checks, patience) = WAIT_ON_CONVERSION;
+        checks.contains(&check)
+            && self
+                .activity
+                .webhooks
+                .get()
+                .is_some_and(|serving| serving.converts && serving.since.elapsed() > patience)
+    }
+
+    fn missing_certificate(&self) -> Option<String> {
+        let state = self.activity.webhooks.get()?.certificate.lock().clone();
+        (!state.is_loaded).then(|| state.trouble.unwrap_or_else(|| "they have no certificate yet".into()))
     }
 
     fn unlisted_caches(&self) -> Vec<String> {

@@ -49,7 +49,12 @@ impl Operator {
 
     fn try_main(mut self) -> Result<ExitCode, Refusal> {
         let standard = StandardFlags::augment_args(Command::new(self.name.clone()));
-        let command = Action::augment_subcommands(standard.mut_args(|flag| flag.global(true)))
+        let is_idle = |flag: &clap::Arg| {
+            self.declarations.webhooks.is_empty() && flag.get_id().as_str().starts_with("webhook_")
+        };
+        let standard =
+            standard.mut_args(|flag| if is_idle(&flag) { flag.hide(true) } else { flag }.global(true));
+        let command = Action::augment_subcommands(standard)
             .about("A Kubernetes operator. With no subcommand, it runs.")
             .args_override_self(true)
             .subcommand_required(false)

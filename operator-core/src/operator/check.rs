@@ -3,8 +3,9 @@
 use super::{Operator, binary::print, flags::StandardFlags, kubeconfig, make_contact};
 use crate::{
     client::{connect::Connector, http::HttpApi, review::Account},
-    vocabulary::kind::KindInfo,
-    write::api::Failure,
+    vocabulary::{key::ObjectKey, kind::KindInfo},
+    webhook::declared::Holder,
+    write::api::{Api, Call, Failure, READ_TIMEOUT, Request},
 };
 
 /// With no `account`, the rights are those of whoever asks. It is an error if anything is missing.
@@ -40,14 +41,16 @@ async fn report(
     let mut text =
         format!("checked {} for {user}, with the lock in the namespace {namespace}\n", connector.server());
 
-    let Absent { required, optional } =
-        absent_kinds(operator, &api).await.map_err(|failure| cannot("list the kinds", &failure))?;
+    let Absent { required, optional, configurations } = absent_kinds(operator, &api, namespace)
+        .await
+        .map_err(|failure| cannot("list the kinds", &failure))?;
     let rights = operator.rights(namespace);
     let lacking =
         api.lacking(&rights, account).await.map_err(|failure| cannot("ask for the rights", &failure))?;
     let sections = [
         ("optional kinds that are not served".to_owned(), &optional),
         (format!("missing kinds (`{name} crds` prints the CRDs that are its own)"), &required),
+        (format!("missing webhook configurations (`{name} manifests` prints them)"), &configurations),
         (
             format!("missing rights (`{name} rbac --namespace {namespace}` prints the roles)"),
             &lacking.lines(),
@@ -56,7 +59,7 @@ async fn report(
     for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
         text += &format!("{title}:\n- {}\n", lines.join("\n- "));
     }
-    if !required.is_empty() || !lacking.each().is_empty() {
+    if !required.is_empty() || !configurations.is_empty() || !lacking.each().is_empty() {
         print(&text)?;
         return Err(format!("{name} cannot do its work there"));
     }
@@ -71,9 +74,10 @@ async fn report(
 struct Absent {
     required: Vec<String>,
     optional: Vec<String>,
+    configurations: Vec<String>,
 }
 
-async fn absent_kinds(operator: &Operator, api: &HttpApi) -> Result<Absent, Failure> {
+async fn absent_kinds(operator: &Operator, api: &HttpApi, namespace: &str) -> Result<Absent, Failure> {
     let mut absent = Absent::default();
     let used = operator.kinds();
     for kind in &used {
@@ -91,12 +95,28 @@ async fn absent_kinds(operator: &Operator, api: &HttpApi) -> Result<Absent, Fail
     }
     for crd in operator.crds.iter().map(|crd| &crd.spec) {
         let (group, plural) = (&crd.group, &crd.names.plural);
-        for version in crd.versions.iter().filter(|version| version.served).map(|version| &version.name) {
+        let conversions =
+            operator.declarations.webhooks.conversions.iter().filter(|conversion| {
+                (&conversion.stored.group, &conversion.stored.plural) == (group, plural)
+            });
+        let versions = crd.versions.iter().chain(conversions.flat_map(|conversion| &conversion.versions));
+        for version in versions.filter(|version| version.served).map(|version| &version.name) {
             let api_version = format!("{group}/{version}");
             let is_used = used.iter().any(|kind| (&kind.api_version, &kind.plural) == (&api_version, plural));
             if !is_used && !api.resources_in(&api_version).await?.contains(plural) {
                 absent.required.push(format!("{plural}.{group}, in the version {version}"));
             }
+        }
+    }
+    for Holder { kind, name, .. } in
+        operator.declarations.webhooks.bundle_holders(&operator.wiring(namespace))
+    {
+        let request = Request::new(Call::Get, &kind, &ObjectKey::new(None, &name));
+        // Without the right to read it, that right is what is reported.
+        if api.send(&request, READ_TIMEOUT).await.is_err_and(|failure| failure.is_missing_object())
+            && kind.plural != "customresourcedefinitions"
+        {
+            absent.configurations.push(format!("{} {name}", kind.kind));
         }
     }
     Ok(absent)

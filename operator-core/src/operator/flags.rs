@@ -12,6 +12,7 @@ use crate::{
     election::{LockType, Timings},
     observe::{self, address::BindAddress},
     vocabulary::names,
+    webhook,
 };
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -108,6 +109,22 @@ pub(super) struct StandardFlags {
     )]
     status_bind_address: Option<BindAddress>,
 
+    /// Where to serve the webhooks, if there are any. `0` is nowhere [default: :9443]
+    #[arg(long, env = "WEBHOOK_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Webhooks")]
+    webhook_bind_address: Option<BindAddress>,
+
+    /// How the API server reaches an operator outside the cluster, such as `https://192.0.2.1:9443` [default: through its Service]
+    #[arg(long, env = "WEBHOOK_URL", value_name = "URL", value_parser = webhook_url, help_heading = "Webhooks")]
+    webhook_url: Option<String>,
+
+    /// Serve tls.crt and tls.key from this folder, and reload them [default: the operator makes its own]
+    #[arg(long, env = "WEBHOOK_CERT_DIR", value_name = "FOLDER", help_heading = "Webhooks")]
+    webhook_cert_dir: Option<PathBuf>,
+
+    /// How long the certificates that the operator makes are valid. They are replaced at half of that [default: 8760h]
+    #[arg(long, env = "WEBHOOK_CERT_LIFETIME", value_name = "DURATION", value_parser = lifetime, help_heading = "Webhooks")]
+    webhook_cert_lifetime: Option<Duration>,
+
     /// How log lines look
     #[arg(long, env = "LOG_FORMAT", value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
     pub(super) log_format: LogFormat,
@@ -161,6 +178,11 @@ impl StandardFlags {
         ] {
             flag.iter().for_each(|flag| address.clone_from(flag));
         }
+        let webhooks = &mut operator.webhooks;
+        self.webhook_bind_address.iter().for_each(|flag| webhooks.address.clone_from(flag));
+        webhooks.url = self.webhook_url.clone().filter(|url| !url.is_empty()).or(webhooks.url.take());
+        webhooks.cert_dir = self.webhook_cert_dir.clone().or(webhooks.cert_dir.take());
+        webhooks.cert_lifetime = self.webhook_cert_lifetime.unwrap_or(webhooks.cert_lifetime);
         let (per_second, burst) = operator.rate_limit;
         operator.rate_limit =
             (self.kube_api_qps.unwrap_or(per_second), self.kube_api_burst.map_or(burst, NonZeroU32::get));
@@ -172,6 +194,14 @@ impl StandardFlags {
 fn namespace_or_empty(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     if name.is_empty() || names::is_label(name) { Ok(name.to_owned()) } else { Err(names::LABEL_RULE) }
+}
+
+fn webhook_url(text: &str) -> Result<String, &'static str> {
+    if text.is_empty() { Ok(String::new()) } else { webhook::checked_url(text) }
+}
+
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    webhook::checked_lifetime(duration(text)?)
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

@@ -10,6 +10,7 @@ mod observing;
 mod requirements;
 mod signals;
 mod subcommands;
+mod webhooks;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
@@ -35,6 +36,7 @@ use crate::{
     },
     telemetry::Telemetry,
     vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
+    webhook,
 };
 
 /// Why an operator could not start, or had to stop.
@@ -57,6 +59,7 @@ pub struct Operator {
     patience: Patience,
     activity: Arc<Activity>,
     observing: observe::Settings,
+    webhooks: webhook::Settings,
     /// Requests a second, where 0 is no limit, and the burst.
     rate_limit: (f64, u32),
 }
@@ -80,6 +83,7 @@ impl Operator {
             },
             activity: Arc::default(),
             observing: observe::Settings::default(),
+            webhooks: webhook::Settings::default(),
             rate_limit: (0.0, 30),
             name,
         }
@@ -92,8 +96,10 @@ impl Operator {
         match crd_of::<K>() {
             Ok(crd) if self.crds.contains(&crd) => {}
             Ok(crd) if self.crds.iter().any(|known| known.metadata.name == crd.metadata.name) => {
-                let problem =
-                    format!("two types make the CRD {}. Pass only one to `Operator::crd`", K::crd_name());
+                let problem = format!(
+                    "two types make the CRD {}. Pass only the stored one to `Operator::crd`, and another version to `Operator::crd_version`",
+                    K::crd_name()
+                );
                 self.declarations.problems.push(problem);
             }
             Ok(crd) => self.crds.push(crd),
@@ -208,6 +214,8 @@ impl Operator {
     ) -> Result<(), String> {
         let own: Arc<str> = self.namespace_or(connector.default_namespace()).into();
         let (outline, rights, needs_a_leader) = (self.outline(), self.rights(&own), self.needs_a_leader());
+        #[cfg(feature = "webhooks")]
+        let wiring = self.wiring(&own);
         let Self { name, declarations, blueprints, candidacy, .. } = self;
         let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
         declarations.values.fill()?;
@@ -235,6 +243,10 @@ impl Operator {
         let _ = activity.caches.set(caches.clone());
         let (mut registry, telemetry) = (declarations.families.registry, process.telemetry.clone());
         process.connector.meter.register(&mut registry);
+        // They are served first and stopped last, since a list or a last write may need them.
+        #[cfg(feature = "webhooks")]
+        let webhooks =
+            webhook::serve::start(declarations.webhooks, self.webhooks, wiring, &process, &mut registry)?;
         let grace_period = self.patience.grace_period;
         let scene = Scene {
             outline,
@@ -255,7 +267,12 @@ impl Operator {
         let _audit = audit.map(|audit| AbortOnDropHandle::new(tokio::spawn(audit)));
         let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
         let _followers = AbortOnDropHandle::new(tokio::spawn(followers));
-        process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await
+        let result = process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await;
+        #[cfg(feature = "webhooks")]
+        if let Some(webhooks) = webhooks {
+            webhooks.finish().await;
+        }
+        result
     }
 
     /// Gives each `Flags<T>` that has no value yet its defaults and environment variables.
@@ -277,7 +294,12 @@ impl Operator {
         if !is_rate(self.rate_limit.0) || self.rate_limit.1 == 0 {
             problems.push(format!("the rate limit is not valid. {RATE_RULE}, and a burst of 1 or more"));
         }
-        if self.blueprints.is_empty() {
+        if !self.declarations.webhooks.is_empty()
+            && self.name.starts_with(|first: char| first.is_ascii_digit())
+        {
+            problems.push("the Service of its webhooks has the operator's name, which must therefore start with a letter".into());
+        }
+        if self.blueprints.is_empty() && self.declarations.webhooks.is_empty() {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
         for namespace in self.watched.iter().filter(|namespace| !names::is_label(namespace)) {

@@ -27,7 +27,12 @@ impl Operator {
 
     pub(super) fn rights(&self, own_namespace: &str) -> Rights {
         let namespaces = Namespaces { own: own_namespace.into(), watched: self.watched.clone() };
-        Rights::of(&self.declarations.needs, &namespaces, self.contested_lock())
+        let for_certificates = self.declarations.webhooks.needs(&self.wiring(own_namespace));
+        Rights::of(
+            &[self.declarations.needs.clone(), for_certificates].concat(),
+            &namespaces,
+            self.contested_lock(),
+        )
     }
 
     /// Those that it reads or writes, each once.
@@ -51,6 +56,7 @@ impl Operator {
         Outline {
             name: self.name.clone(),
             crds: self.crds.iter().filter_map(|crd| crd.metadata.name.clone()).collect(),
+            conversions: self.declarations.webhooks.conversions.iter().map(ToString::to_string).collect(),
             lock: self.contested_lock().map(|lock| lock.name.clone()),
             controllers: self.declarations.outlines.clone(),
         }

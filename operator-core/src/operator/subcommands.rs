@@ -13,14 +13,21 @@ use crate::{
     install::{Site, roles, workload::Workload},
     observe::address::BindAddress,
     vocabulary::names,
+    webhook,
 };
 
 /// The flags that mean something else in a pod, or nothing.
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
 /// The flags that the roles depend on. The Deployment must agree with those, even if a variable set them.
-const SHAPE_ROLES: [&str; 4] =
-    ["watch-namespace", "leader-elect", "leader-elect-resource-lock", "leader-elect-resource-name"];
+const SHAPE_ROLES: [&str; 6] = [
+    "watch-namespace",
+    "webhook-url",
+    "webhook-cert-dir",
+    "leader-elect",
+    "leader-elect-resource-lock",
+    "leader-elect-resource-name",
+];
 
 const METRICS_PORT: u16 = 8080;
 const PROBE_PORT: u16 = 8081;
@@ -78,14 +85,23 @@ impl Action {
             namespace => Err(format!("{namespace:?} is too long for a namespace. Pass --namespace")),
         };
         let roles = |site: Site| roles::objects(site, &operator.rights(site.namespace));
-        let crds = operator.crds.iter().map(|crd| json!(crd));
+
         let text = match self {
-            Self::Crds => yaml(crds)?,
+            Self::Crds => yaml(operator.installed_crds(operator.namespace_or(&usual)))?,
             Self::Rbac => yaml(roles(site()?))?,
             Self::Manifests { image, flags_for_pods } => {
                 let site = site()?;
-                let workload = invocation.workload(operator, &image, flags_for_pods)?.objects(site);
-                yaml([site.namespace_object()].into_iter().chain(crds).chain(roles(site)).chain(workload))?
+                let workload = invocation.workload(operator, site, &image, flags_for_pods)?;
+                let wiring = operator.wiring(site.namespace);
+                let objects = [
+                    vec![site.namespace_object()],
+                    operator.installed_crds(site.namespace),
+                    roles(site),
+                    workload.objects(site),
+                    Vec::from_iter(workload.webhook_port.map(|_| wiring.service())),
+                    operator.declarations.webhooks.configurations(&wiring),
+                ];
+                yaml(objects.concat())?
             }
             Self::Describe { format: Format::Text } => operator.outline().to_string(),
             Self::Describe { format: Format::Json } => format!("{:#}\n", json!(operator.outline())),
@@ -108,6 +124,7 @@ impl Invocation {
     fn workload<'a>(
         &self,
         operator: &Operator,
+        site: Site,
         image: &'a str,
         own_flags: Vec<String>,
     ) -> Result<Workload<'a>, Refusal> {
@@ -122,22 +139,37 @@ impl Invocation {
         let metrics_port = port("metrics-bind-address", &self.typed("metrics_bind_address"), METRICS_PORT);
         let probe_port =
             port("health-probe-bind-address", &self.typed("health_probe_bind_address"), PROBE_PORT);
-        if let Some(port) = metrics_port.filter(|port| Some(*port) == probe_port) {
-            let remedy = "Change --metrics-bind-address or --health-probe-bind-address";
-            return Err(Refusal::of_flag(format!(
-                "the metrics and the probes would both be on port {port}. {remedy}"
-            )));
+        let has_webhooks = !operator.declarations.webhooks.is_empty();
+        let webhook_port = has_webhooks
+            .then(|| port("webhook-bind-address", &self.typed("webhook_bind_address"), webhook::PORT))
+            .flatten();
+        if has_webhooks && webhook_port.is_none() && operator.webhooks.url.is_none() {
+            let problem = "no Service could reach the webhooks at that --webhook-bind-address. Use one such as :9443, or pass --webhook-url";
+            return Err(Refusal::of_flag(problem.into()));
         }
+        let ports = [metrics_port, probe_port, webhook_port];
+        check_apart(ports).map_err(Refusal::of_flag)?;
         if self.typed("status_bind_address").is_none() {
-            let port = (STATUS_PORT..STATUS_PORT + 3)
-                .find(|port| ![metrics_port, probe_port].contains(&Some(*port)));
+            let port = (STATUS_PORT..STATUS_PORT + 4).find(|port| !ports.contains(&Some(*port)));
             arguments.extend(port.map(|port| format!("--status-bind-address=127.0.0.1:{port}")));
         }
         self.check_own_flags(&own_flags).map_err(Refusal::of_flag)?;
         arguments.extend(own_flags);
         let runs_alone = operator.needs_a_leader() && !operator.leader_elect;
         let grace_period = operator.patience.grace_period;
-        Ok(Workload { image, arguments, metrics_port, probe_port, grace_period, runs_alone })
+        let folder = operator.webhooks.cert_dir.as_ref().filter(|_| has_webhooks);
+        let certificate = folder
+            .map(|folder| (operator.wiring(site.namespace).secret_name(), folder.display().to_string()));
+        Ok(Workload {
+            image,
+            arguments,
+            metrics_port,
+            probe_port,
+            webhook_port,
+            certificate,
+            grace_period,
+            runs_alone,
+        })
     }
 
     fn typed(&self, id: &str) -> Option<BindAddress> {
@@ -189,6 +221,20 @@ impl Invocation {
         }
         Ok(())
     }
+}
+
+fn check_apart(ports: [Option<u16>; 3]) -> Result<(), String> {
+    const SERVERS: [(&str, &str); 3] =
+        [("metrics", "metrics"), ("probes", "health-probe"), ("webhooks", "webhook")];
+    for (one, other) in [(0, 1), (0, 2), (1, 2)] {
+        if let Some(port) = ports[one].filter(|port| Some(*port) == ports[other]) {
+            let ((one, flag), (other, its_flag)) = (SERVERS[one], SERVERS[other]);
+            return Err(format!(
+                "the {one} and the {other} would both be on port {port}. Change --{flag}-bind-address or --{its_flag}-bind-address"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn image(text: &str) -> Result<String, &'static str> {

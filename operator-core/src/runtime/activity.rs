@@ -16,6 +16,7 @@ use crate::{
     cache::catalog::Caches,
     context::{term::Calendar, witness::Witness},
     election::Standing,
+    telemetry::serving::Serving,
 };
 
 #[derive(Default)]
@@ -32,6 +33,8 @@ pub(crate) struct Activity {
     pub(crate) standing: OnceLock<Standing>,
     /// Each as `check` names it. There is no list until the first answer.
     pub(crate) missing_rights: Mutex<Option<Vec<String>>>,
+    /// Set if it serves any.
+    pub(crate) webhooks: OnceLock<Arc<Serving>>,
     pub(crate) terms: AtomicU64,
     stage: Mutex<(Stage, Option<Instant>)>,
     workers: Mutex<Vec<Weak<Worker>>>,

@@ -81,7 +81,7 @@ fn message_of(panic: &(dyn Any + Send)) -> &str {
 }
 
 impl HookFailure {
-    pub(super) fn severity(&self) -> Severity {
+    pub(crate) fn severity(&self) -> Severity {
         match self {
             Self::Error(error) => error.severity(),
             Self::Panic(_) | Self::Timeout(_) => Severity::Transient,

@@ -12,10 +12,7 @@ use crate::{
         term::now,
         witness::Step,
     },
-    telemetry::{
-        repeats::Say,
-        trace::{Lines, Trace, Verdict},
-    },
+    telemetry::trace::{Lines, Trace, Verdict},
 };
 
 /// A run that is under way, until this is dropped.
@@ -84,17 +81,8 @@ impl Drop for Report {
     }
 }
 
-/// Logs `error` and what comes of it, or if it is no news, counts it.
 pub(super) fn log_failure(cx: &LiveCx, error: &str, sequel: impl std::fmt::Display) {
-    let say = cx.term().telemetry.repeats.lock().failed(now(), &cx.trace().subject, error);
-    match say {
-        Say::Error => tracing::error!("{error}. {sequel}"),
-        Say::Count(repeats) => tracing::error!(
-            repeats,
-            "{error}. {sequel}. It has come {repeats} more times, for this key or others"
-        ),
-        Say::Nothing => tracing::debug!("{error}. {sequel}"),
-    }
+    cx.term().telemetry.log_failure(&cx.trace().subject, error, sequel);
 }
 
 fn summary(Lines { lines, more }: &Lines) -> Option<String> {

@@ -60,6 +60,11 @@ impl Process {
         blueprints: Vec<Arc<Blueprint>>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
+        // Then it only converts.
+        if blueprints.is_empty() {
+            self.activity.found_its_role();
+            self.shutdown.cancelled().await;
+        }
         let (everywhere, leading): (Vec<_>, Vec<_>) =
             blueprints.into_iter().partition(|blueprint| blueprint.every_replica);
         let leading = async {

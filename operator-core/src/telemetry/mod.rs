@@ -1,11 +1,12 @@
 //! What the runtime notes about itself as it works. Nothing here holds any part of an object but its name.
 //!
 //! Each run has a [`trace`], which afterwards goes into the [`history`]. The [`meters`] count, and [`repeats`]
-//! keeps the log from saying one thing over and over.
+//! keeps the log from saying one thing over and over. [`serving`] is how the webhooks stand.
 
 pub(crate) mod history;
 pub(crate) mod meters;
 pub(crate) mod repeats;
+pub(crate) mod serving;
 pub(crate) mod trace;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
@@ -14,8 +15,8 @@ use parking_lot::Mutex;
 
 use self::{
     history::History,
-    repeats::Repeats,
-    trace::{Trace, Verdict},
+    repeats::{Repeats, Say},
+    trace::{Subject, Trace, Verdict},
 };
 
 /// It lasts as long as the process.
@@ -42,6 +43,19 @@ impl Telemetry {
             history.lock().add(record);
         }
         self.running.lock().remove(&trace.number);
+    }
+
+    /// Logs `error` and what comes of it, or if it is no news, counts it.
+    pub(crate) fn log_failure(&self, subject: &Subject, error: &str, sequel: impl std::fmt::Display) {
+        let say = self.repeats.lock().failed(tokio::time::Instant::now().into_std(), subject, error);
+        match say {
+            Say::Error => tracing::error!("{error}. {sequel}"),
+            Say::Count(repeats) => tracing::error!(
+                repeats,
+                "{error}. {sequel}. It has come {repeats} more times, for this key or others"
+            ),
+            Say::Nothing => tracing::debug!("{error}. {sequel}"),
+        }
     }
 
     /// The oldest comes first.

@@ -14,6 +14,7 @@ pub(crate) mod key;
 pub(crate) mod kind;
 pub(crate) mod names;
 pub(crate) mod need;
+pub(crate) mod operation;
 pub(crate) mod part;
 pub(crate) mod selectors;
 pub(crate) mod verb;

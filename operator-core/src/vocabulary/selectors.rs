@@ -44,6 +44,10 @@ impl Selectors {
         self.labels.selects_all() && self.fields.is_empty()
     }
 
+    pub(crate) fn labels(&self) -> &Selector {
+        &self.labels
+    }
+
     pub(crate) fn has_fields(&self) -> bool {
         !self.fields.is_empty()
     }

@@ -28,6 +28,14 @@ macro_rules! selection_options {
             self
         }
 
+        $crate::vocabulary::view::namespace_options!();
+    };
+}
+pub(crate) use selection_options;
+
+/// Those of them that choose namespaces.
+macro_rules! namespace_options {
+    () => {
         /// Only objects in these namespaces, whatever `--watch-namespace` says.
         pub fn namespaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
             self.selection.namespaces = Some(names.into_iter().map(Into::into).collect());
@@ -41,7 +49,7 @@ macro_rules! selection_options {
         }
     };
 }
-pub(crate) use selection_options;
+pub(crate) use namespace_options;
 
 /// What a list or a watch asks for, in whichever namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,6 +110,11 @@ impl View {
     /// In every namespace that the operator watches.
     pub(crate) fn of(source: Source) -> Self {
         Self { source, namespaces: BTreeSet::new(), own_namespace: false }
+    }
+
+    /// One object, which is in the operator's own namespace if it is in any.
+    pub(crate) fn named(kind: Arc<KindInfo>, name: &str) -> Self {
+        Self { own_namespace: kind.namespaced, ..Self::of(Source::named(kind, name)) }
     }
 
     /// Its selectors and namespaces in words, if it has any.

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     cache::record::{Record, Sighting},
-    context::{live::LiveCx, witness::Step},
+    context::{live::LiveCx, reader::AnyCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -61,7 +61,7 @@ impl<'a> Target<'a> {
         };
         match self.cx.cached(self.kind, &self.key).filter(is_recent) {
             Some(cached) => Ok(cached),
-            None => self.cx.read_live(self.kind, &self.key).await,
+            None => self.cx.reader().read_live(self.kind, &self.key).await,
         }
     }
 
@@ -99,7 +99,7 @@ impl<'a> Target<'a> {
                 Err(failure) if failure.may_be_a_race() => failure,
                 Err(failure) => return Err(request.error(&failure)),
             };
-            let live = self.cx.read_live(self.kind, &self.key).await?;
+            let live = self.cx.reader().read_live(self.kind, &self.key).await?;
             if live.as_ref().map(|live| &live.version) == basis.as_ref().map(|basis| &basis.version) {
                 return Err(request.error(&failure));
             }

@@ -51,13 +51,13 @@ pub(crate) fn patch_overwrites_a_changed_list(patch: &Fields, seen: &Value, curr
 }
 
 /// The children of a node of `fieldsV1`: `f:<name>` in a map, `k:<key>` or `v:<value>` in a list.
-pub(super) fn children(owned: &Value) -> impl Iterator<Item = (&str, &Value)> {
+pub(crate) fn children(owned: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let members = owned.as_object().into_iter().flatten();
     members.filter(|(step, _)| *step != ".").map(|(step, child)| (step.as_str(), child))
 }
 
 /// The item of `list` that a `k:` or `v:` step names, and its position.
-pub(super) fn item_at<'a>(list: &'a Value, step: &str) -> Option<(usize, &'a Value)> {
+pub(crate) fn item_at<'a>(list: &'a Value, step: &str) -> Option<(usize, &'a Value)> {
     let wanted: Value = serde_json::from_str(step.get(2..)?).ok()?;
     let is_wanted = |item: &Value| match wanted.as_object().filter(|_| step.starts_with("k:")) {
         // The server fills in a key that has a default, such as a port's protocol.

@@ -2,7 +2,7 @@
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
-use syn::{Error, ItemImpl, spanned::Spanned};
+use syn::{Error, ItemImpl, ext::IdentExt, spanned::Spanned};
 
 use super::{hook::Hook, kind::HookKind};
 
@@ -72,7 +72,7 @@ fn arguments(hook: &Hook, id: usize) -> TokenStream {
         HookKind::OnElected | HookKind::OnInit => quote!(),
         HookKind::Reconcile | HookKind::OnGone => quote!(#kind),
         HookKind::ReconcileAll => quote!(#kind, #key, #id),
-        HookKind::Finalize => quote!(#kind, #id),
+        HookKind::Finalize | HookKind::Validate | HookKind::Mutate => quote!(#kind, #id),
         HookKind::WhileLeading | HookKind::WhileRunning => quote!(#id),
     }
 }
@@ -85,7 +85,7 @@ fn trait_of(hook: &Hook, id: usize) -> TokenStream {
 
 fn registration(hook: &Hook, id: usize) -> TokenStream {
     let Hook { kind, method, options, seed, conditions, .. } = hook;
-    let (arguments, task) = (arguments(hook, id), method.to_string());
+    let (arguments, task) = (arguments(hook, id), method.unraw().to_string());
     let span = hook.signature.subject.as_ref().map_or(method.span(), |subject| subject.kind.span());
     let start = |span: Span, hook: &str, constructor: &str| {
         let [hook, constructor] = [hook, constructor].map(|name| Ident::new(name, span));
@@ -98,6 +98,9 @@ fn registration(hook: &Hook, id: usize) -> TokenStream {
         (HookKind::ReconcileAll, Some(group_by)) => start(group_by.span(), "GroupHook", "by"),
         (HookKind::Finalize, _) => start(span, "FinalizeHook", "new"),
         (HookKind::OnGone, _) => start(span, "GoneHook", "default"),
+        (HookKind::Validate | HookKind::Mutate, _) => {
+            quote_spanned!(span=> ::operator_core::AdmissionHook::<#arguments>::new(#task))
+        }
         (HookKind::WhileLeading | HookKind::WhileRunning, _) => {
             quote!(::operator_core::TaskHook::<#arguments>::new(#task))
         }
@@ -133,8 +136,12 @@ fn method(hook: &Hook) -> TokenStream {
             HookKind::OnGone => quote_spanned!(subject.span=> ::operator_core::Gone<#object>),
             _ => quote!(#object),
         };
-        parameters.push(quote!(subject: &#written));
+        let mutability = (*kind == HookKind::Mutate).then(|| quote!(mut));
+        parameters.push(quote!(subject: &#mutability #written));
         passed.push(quote!(subject));
+        let old = Ident::new("_old", signature.old.unwrap_or_else(Span::call_site));
+        parameters.extend(kind.is_webhook().then(|| quote!(#old: ::core::option::Option<&#written>)));
+        passed.extend(signature.old.map(|_| quote!(#old)));
     }
     parameters.extend(kind.may_take_state().then(|| quote!(_state: &mut Self::Access)));
     passed.extend(signature.state.as_ref().map(|_| quote!(_state)));

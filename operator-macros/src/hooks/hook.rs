@@ -21,6 +21,10 @@ pub(super) struct Hook {
 
 impl Hook {
     pub(super) fn parse(kind: HookKind, attribute: Attribute, method: &ImplItemFn) -> Result<Self> {
+        if kind.is_webhook() && !cfg!(feature = "webhooks") {
+            let message = "webhooks are behind a feature. Run `cargo add operator-core --features webhooks`";
+            return Err(Error::new_spanned(attribute, message));
+        }
         let mut arguments = arguments_of(&attribute)?;
         let finalizer =
             (kind == HookKind::Finalize).then(|| finalizer(&attribute, &mut arguments)).transpose()?;

@@ -14,6 +14,8 @@ pub(crate) enum HookKind {
     OnGone,
     WhileLeading,
     WhileRunning,
+    Validate,
+    Mutate,
 }
 
 use HookKind::*;
@@ -29,13 +31,33 @@ const SCHEDULE: &[Known] = &[
 const GROUPING: &[Known] =
     &[("group_by", Takes::Function), ("debounce", Takes::Delay), ("max_wait", Takes::Delay)];
 
+const ADMISSION: &[Known] = &[
+    ("operations", Takes::Operations),
+    ("subresources", Takes::Names),
+    ("fail_open", Takes::Nothing),
+    ("labels", Takes::Text),
+    ("namespaces", Takes::Names),
+    ("own_namespace", Takes::Nothing),
+];
+
 impl HookKind {
     /// The attribute may be written with a path, as in `#[operator_core::reconcile]`.
     pub(super) fn of(attribute: &Attribute) -> Option<Self> {
         let name = &attribute.path().segments.last()?.ident;
-        [OnElected, OnInit, Reconcile, ReconcileAll, Finalize, OnGone, WhileLeading, WhileRunning]
-            .into_iter()
-            .find(|kind| name == kind.name())
+        [
+            OnElected,
+            OnInit,
+            Reconcile,
+            ReconcileAll,
+            Finalize,
+            OnGone,
+            WhileLeading,
+            WhileRunning,
+            Validate,
+            Mutate,
+        ]
+        .into_iter()
+        .find(|kind| name == kind.name())
     }
 
     /// The name of the attribute, of the trait's method, and of the registry's.
@@ -49,6 +71,8 @@ impl HookKind {
             OnGone => "on_gone",
             WhileLeading => "while_leading",
             WhileRunning => "while_running",
+            Validate => "validate",
+            Mutate => "mutate",
         }
     }
 
@@ -60,6 +84,7 @@ impl HookKind {
             }
             ReconcileAll => [GROUPING, SCHEDULE, TIMEOUT, BACKOFF, SELECTION].concat(),
             WhileLeading | WhileRunning => BACKOFF.to_vec(),
+            Validate | Mutate => [ADMISSION, TIMEOUT].concat(),
         }
     }
 
@@ -67,14 +92,19 @@ impl HookKind {
         matches!(self, OnElected | OnInit)
     }
 
+    pub(super) fn is_webhook(self) -> bool {
+        matches!(self, Validate | Mutate)
+    }
+
     pub(super) fn may_take_state(self) -> bool {
-        !self.is_init() && self != WhileRunning
+        !self.is_init() && !self.is_webhook() && self != WhileRunning
     }
 
     /// The parameter after the context, as errors show it.
     pub(super) fn subject(self) -> Option<&'static str> {
         match self {
-            Reconcile | Finalize => Some("object: &Kind"),
+            Reconcile | Finalize | Validate => Some("object: &Kind"),
+            Mutate => Some("object: &mut Kind"),
             ReconcileAll => Some("group: &Group<Kind, Key>"),
             OnGone => Some("gone: &Gone<Kind>"),
             OnElected | OnInit | WhileLeading | WhileRunning => None,
@@ -82,7 +112,11 @@ impl HookKind {
     }
 
     pub(super) fn context(self) -> &'static str {
-        if self == OnElected { "LiveCx" } else { "Cx" }
+        match self {
+            OnElected => "LiveCx",
+            Validate | Mutate => "AdmissionCx",
+            _ => "Cx",
+        }
     }
 
     /// What the `Result` holds, as errors show it.

@@ -13,6 +13,8 @@ pub(super) struct Signature {
     /// What the hook is about, without its `&`.
     pub(super) subject: Option<Subject>,
     pub(super) state: Option<TypeReference>,
+    /// Where a webhook takes the old object, if it does.
+    pub(super) old: Option<Span>,
     /// What the `Result` of an `#[on_init]` holds.
     pub(super) new_state: Option<Type>,
     pub(super) output: Span,
@@ -50,24 +52,36 @@ impl Signature {
             FnArg::Typed(input) => Some(ungrouped(&input.ty)),
             FnArg::Receiver(_) => None,
         });
-        let mut next_shared = |what: &str| match types.next() {
-            Some(Type::Reference(reference)) if reference.mutability.is_none() => {
+        let mut next_reference = |what: &str, is_mutable: bool| match types.next() {
+            Some(Type::Reference(reference)) if reference.mutability.is_some() == is_mutable => {
                 Ok(ungrouped(&reference.elem))
             }
-            Some(other) => Err(wrong(other, &format!("{what} must be taken with `&`"))),
+            Some(other) => Err(wrong(
+                other,
+                &format!("{what} must be taken with `{}`", if is_mutable { "&mut" } else { "&" }),
+            )),
             None => Err(wrong(&signature.ident, &format!("this hook lacks {what}"))),
         };
 
-        let context = next_shared("the context")?;
-        if kind == HookKind::OnElected && is_called(context, "Cx") {
-            let message = "the caches are not current yet in `#[on_elected]`. Take `&LiveCx`, or move cached reads to `#[on_init]`";
-            return Err(Error::new_spanned(context, message));
-        } else if !is_called(context, "Cx") && !is_called(context, "LiveCx") {
+        let context = next_reference("the context", false)?;
+        if let Some(problem) = problem_with(context, kind) {
+            return Err(Error::new_spanned(context, problem));
+        } else if !["Cx", "LiveCx", "AdmissionCx"].iter().any(|name| is_called(context, name)) {
             return Err(wrong(context, "the context comes first"));
         }
-        let subject = kind.subject().map(|_| Subject::parse(kind, next_shared("the object")?)).transpose()?;
+        let subject = kind
+            .subject()
+            .map(|_| Subject::parse(kind, next_reference("the object", kind == HookKind::Mutate)?))
+            .transpose()?;
+
+        let mut types = types.peekable();
+        let old = types.next_if(|next| kind.is_webhook() && is_called(next, "Option")).map(Spanned::span);
         let state = match types.next() {
             None => None,
+            Some(extra) if kind.is_webhook() => {
+                let message = "a webhook runs on every replica, and so has no state. All that can follow the object is `old: Option<&Kind>`";
+                return Err(Error::new_spanned(extra, message));
+            }
             Some(extra) if !kind.may_take_state() => return Err(wrong(extra, "this hook cannot take state")),
             Some(Type::Reference(state)) if state.mutability.is_some() && kind == HookKind::WhileLeading => {
                 let message = "a task with `&mut State` would keep every other hook waiting. Take `&State`";
@@ -94,7 +108,7 @@ impl Signature {
             _ => Err(Error::new_spanned(output, must_return)),
         };
         let new_state = (kind == HookKind::OnInit).then(held).transpose()?;
-        Ok(Self { subject, state, new_state, output: output.span() })
+        Ok(Self { subject, state, old, new_state, output: output.span() })
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
@@ -134,6 +148,16 @@ impl Subject {
     pub(super) fn group_key_or_unit(&self) -> Type {
         self.group_key.clone().unwrap_or_else(|| parse_quote!(()))
     }
+}
+
+/// Why another hook's context will not do.
+fn problem_with(context: &Type, kind: HookKind) -> Option<String> {
+    Some(match last_name(context)?.as_str() {
+"Cx" if kind == HookKind::OnElected => "the caches are not current yet in `#[on_elected]`. Take `&LiveCx`, or move cached reads to `#[on_init]`".into(),
+"Cx" | "LiveCx" if kind.is_webhook() => "a webhook has no term, and cannot write. Take `&AdmissionCx`".into(),
+"AdmissionCx" if !kind.is_webhook() => format!("only a webhook has this context. Take `&{}`", kind.context()),
+_ => return None,
+})
 }
 
 fn expected_form(kind: HookKind, signature: &syn::Signature) -> String {

@@ -73,6 +73,7 @@ impl ClusterBuilder {
     }
 
     /// Applies an object of any kind before the operator starts. CRDs go first, and then the rest in order.
+    /// No webhook of the operator sees it.
     pub fn object(mut self, object: &impl Serialize) -> Self {
         self.objects.push(naming::to_json(object).map_err(|error| error.0));
         self
@@ -201,6 +202,7 @@ impl ClusterBuilder {
             objects: Objects::new(client.clone()),
             rules: self.rules,
             fleet: Default::default(),
+            webhooks: Default::default(),
             traffic: Arc::default(),
             accounts: Default::default(),
             has_shown_logs: Default::default(),

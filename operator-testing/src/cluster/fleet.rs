@@ -67,7 +67,8 @@ impl Drop for Fleet {
 impl Cluster {
     /// Starts one more replica of `operator`, after installing those of its CRDs that the test has not.
     ///
-    /// It does not wait until the replica leads or stands by: [`settle`](Self::settle) does.
+    /// It does not wait until the replica leads or stands by: [`settle`](Self::settle) does. If it has webhooks, it
+    /// waits until the API server calls them.
     pub async fn run(&self, operator: impl Into<Subject>) -> Result<Replica> {
         let (subject, _coming) = (operator.into(), self.expect_replica());
         let description = subject.describe(self.namespace()).await?;
@@ -80,12 +81,14 @@ impl Cluster {
         let roles = if self.rules.has_all_rights { all_rights() } else { description.roles.clone() };
         let token =
             if matches!(self.host, Host::AsFound) { None } else { Some(self.token_for(&roles).await?) };
+        let webhook_url = self.install_webhooks(&description).await?;
         let number = self.fleet.started.fetch_add(1, SeqCst) + 1;
         let gateway = self.open_gateway(Some((number, &description))).await?;
         let access = token.map_or_else(|| self.access.clone(), |token| self.access_through(&gateway, &token));
-        let plan = Plan { number, subject, description, gateway, traffic: self.traffic.clone() };
+        let plan = Plan { number, subject, description, gateway, webhook_url, traffic: self.traffic.clone() };
         let replica = Replica::start(plan, &access, &self.sandbox).await?;
         self.fleet.replicas.lock().push(replica.clone());
+        self.await_webhooks(&replica).await?;
         Ok(replica)
     }
 

@@ -1,7 +1,7 @@
 //! A real cluster for one test, and the operator on it.
 //!
 //! The [`builder`] gets a control plane or an [`existing`] cluster. The [`fleet`] is the operator's
-//! replicas, each under an [`account`]. [`objects`], [`waiting`] and [`settle`] are what a test then does.
+//! replicas, each under an [`account`] and with its [`webhooks`]. [`objects`], [`waiting`] and [`settle`] are what a test then does.
 
 mod account;
 pub(crate) mod builder;
@@ -11,6 +11,7 @@ mod garbage;
 mod objects;
 mod settle;
 mod waiting;
+mod webhooks;
 pub(crate) mod writes;
 
 use std::{
@@ -32,6 +33,7 @@ use self::{
     builder::{ClusterBuilder, Rules},
     existing::Visit,
     fleet::Fleet,
+    webhooks::Webhooks,
     writes::WriteLog,
 };
 use crate::{
@@ -74,6 +76,7 @@ use crate::{
 pub struct Cluster {
     /// Dropped first, so that nothing writes to the host once that is given back.
     fleet: Fleet,
+    webhooks: Webhooks,
     pub(crate) rules: Rules,
     pub(crate) traffic: Arc<Traffic>,
     pub(crate) objects: Objects,

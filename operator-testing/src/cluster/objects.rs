@@ -41,7 +41,8 @@ impl Cluster {
     ///
     /// As in any apply, a status is passed over. Write one through [`api`](Self::api).
     pub async fn apply(&self, object: &impl Serialize) -> Result<Value> {
-        let object = naming::to_applicable(object)?;
+        let mut object = naming::to_applicable(object)?;
+        self.webhooks.redirect(&mut object);
         let applied = self.objects.apply(&object).await?;
         if naming::is_crd(&object) {
             self.installed.lock().push(naming::text_at(&object, "/metadata/name").into());

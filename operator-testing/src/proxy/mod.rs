@@ -7,6 +7,7 @@ pub(crate) mod faults;
 pub(crate) mod gateway;
 pub(crate) mod relay;
 pub(crate) mod requests;
+pub(crate) mod service;
 
 use std::{collections::BTreeSet, sync::OnceLock, time::Instant};
 

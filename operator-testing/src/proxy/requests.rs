@@ -90,9 +90,11 @@ impl Request {
         self.resource.split('/').next().unwrap_or_default()
     }
 
-    /// Whether it is a write, and neither one of the lock nor an Event.
+    /// Whether it is a write, and neither one of the lock, nor of the webhooks' certificate, nor an Event.
     pub(super) fn is_work(&self) -> bool {
-        !self.stores_nothing && !self.is_for_lock && self.resource != "events"
+        let is_for_certificate =
+            self.parameter("fieldManager").is_some_and(|manager| manager.ends_with("/webhook-certificate"));
+        !self.stores_nothing && !is_for_certificate && !self.is_for_lock && self.resource != "events"
     }
 
     pub(crate) fn is_success(&self) -> bool {
@@ -162,7 +164,7 @@ impl Requests {
 
     /// The creates, updates, patches and deletes that are the operator's work. The lock is renewed and
     /// Events are sent at times of their own, so those are left out, unless their kind is named. Dry
-    /// runs and reviews store nothing, and are no writes.
+    /// runs and reviews store nothing, and are no writes. Those of the webhooks' certificate are always left out.
     pub fn writes() -> Self {
         Self { verbs: Verbs::Writes, ..Self::default() }
     }

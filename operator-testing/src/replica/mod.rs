@@ -14,7 +14,7 @@ use std::{
     },
 };
 
-use operator_core::inspection::{Description, Status, link::Question};
+use operator_core::inspection::{self, Description, Status, link::Question};
 
 use self::{
     link::Link,
@@ -53,6 +53,8 @@ pub(crate) struct Plan {
     pub(crate) subject: Subject,
     pub(crate) description: Description,
     pub(crate) gateway: Gateway,
+    /// Where the API server calls its webhooks, unless it has none or has chosen for itself.
+    pub(crate) webhook_url: Option<String>,
     pub(crate) traffic: Arc<Traffic>,
 }
 
@@ -95,12 +97,19 @@ impl Replica {
         let mut process = match &plan.subject.0 {
             Form::InProcess(maker) => {
                 let config = access.config().await?;
-                threads::start(name, maker.take()?, config, socket, sandbox.new_log()?)?
+                let operator = plan
+                    .webhook_url
+                    .iter()
+                    .fold(maker.take()?, |operator, url| inspection::reached_at(operator, url));
+                threads::start(name, operator, config, socket, sandbox.new_log()?)?
             }
             Form::Binary(binary) => {
                 let kubeconfig =
                     sandbox.write(&format!("kubeconfig-{}", plan.number), access.to_json().to_string())?;
-                let mut command = binary.command("--answer-on-stdin");
+                let wiring = plan.webhook_url.iter().flat_map(|url| {
+                    [format!("--webhook-url={url}"), "--webhook-bind-address=127.0.0.1:0".into()]
+                });
+                let mut command = binary.command(wiring.chain(["--answer-on-stdin".into()]));
                 subject::aim(command.stdin(OwnedFd::from(socket)), Some(&kubeconfig));
                 sandbox.spawn_as(
                     name,

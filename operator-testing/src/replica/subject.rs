@@ -135,15 +135,15 @@ impl Binary {
         Self { inherits_output: true, ..self }
     }
 
-    /// Our flag comes first, where no flag of the user's can take it for its value.
-    pub(super) fn command(&self, flag: &str) -> Command {
+    /// Our flags come first, where no flag of the user's can take one for its value.
+    pub(super) fn command(&self, flags: impl IntoIterator<Item = String>) -> Command {
         let mut command = Command::new(&self.path);
-        command.arg(flag).args(&self.arguments).envs(self.variables.iter().cloned());
+        command.args(flags).args(&self.arguments).envs(self.variables.iter().cloned());
         command
     }
 
     async fn describe(&self, namespace: &str) -> Result<Description> {
-        let mut command = self.command(&format!("--describe-for-tests={namespace}"));
+        let mut command = self.command([format!("--describe-for-tests={namespace}")]);
         aim(&mut command, None);
         let mut command = tokio::process::Command::from(command);
         let (path, output) = (self.path.display(), command.stdin(Stdio::null()).kill_on_drop(true).output());

@@ -34,6 +34,12 @@ mod skipping;
 mod status;
 mod writes;
 
+// Webhooks
+mod admission;
+mod certificates;
+mod conversion;
+mod reviews;
+
 // Installation
 mod schemas;
 

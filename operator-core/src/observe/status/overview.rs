@@ -31,7 +31,7 @@ pub(super) fn of(scene: &Scene) -> Value {
         .chain(scene.missing_rights().unwrap_or_default())
         .chain(obstacles::of(activity));
     let mut feeds =
-        Vec::from_iter(caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Lookout));
+        Vec::from_iter(caches.held_feeds().into_iter().filter(|feed| feed.origin != Origin::Internal));
     feeds.sort_by_cached_key(|feed| (feed.origin != Origin::Declared, feed.to_string()));
     let (queues, failing): (Vec<_>, Vec<_>) =
         activity.active_workers().iter().flat_map(|worker| queues_of(worker)).unzip();

@@ -4,7 +4,7 @@
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{election::LockType, operator::Operator};
 
@@ -18,6 +18,16 @@ pub struct Description {
     pub kinds: Vec<KindName>,
     pub roles: Vec<Role>,
     pub lock: Option<LockName>,
+    /// There is none unless it serves some.
+    pub webhooks: Option<WebhookSetup>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WebhookSetup {
+    pub configurations: Vec<Value>,
+    /// With none, the configurations and the CRDs name the Service, which has the operator's name.
+    pub url: Option<String>,
+    pub cert_dir: Option<std::path::PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,11 +60,17 @@ pub struct LockName {
 pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Description, String> {
     operator.check()?;
     let own = operator.namespace_or(default_namespace);
+    let webhooks = &operator.declarations.webhooks;
     let rules = operator.rights(own).rules().into_iter();
     Ok(Description {
         name: operator.name.clone(),
         namespace: own.into(),
-        crds: operator.crds.iter().map(|crd| json!(crd)).collect(),
+        crds: operator.installed_crds(own),
+        webhooks: (!webhooks.is_empty() && operator.webhooks.address.is_somewhere()).then(|| WebhookSetup {
+            configurations: webhooks.configurations(&operator.wiring(own)),
+            url: operator.webhooks.url.clone(),
+            cert_dir: operator.webhooks.cert_dir.clone(),
+        }),
         kinds: Vec::from_iter(operator.kinds().into_iter().map(|kind| KindName {
             api_version: kind.api_version.clone(),
             kind: kind.kind.to_string(),

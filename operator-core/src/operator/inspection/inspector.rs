@@ -3,6 +3,7 @@
 use std::{
     any::TypeId,
     collections::BTreeMap,
+    net::SocketAddr,
     sync::{Arc, atomic::Ordering},
 };
 
@@ -43,6 +44,10 @@ pub struct Status {
     pub watches: Vec<WatchStatus>,
     /// What stands in its way, each in one line.
     pub problems: Vec<String>,
+    /// Where its webhooks are served, once they have a certificate.
+    pub webhook_address: Option<SocketAddr>,
+    /// Whether each `caBundle` was current when it last looked.
+    pub is_trusted: bool,
     /// Only the link fills these in.
     pub findings: Findings,
 }
@@ -98,13 +103,18 @@ impl Inspector {
         // A run that starts in between could open a watch, take a retry, or be woken by what was just read.
         let rest_before = self.rest(&workers);
         let feeds = self.activity.caches.get().map(|caches| caches.held_feeds()).unwrap_or_default();
+        let webhooks = self.activity.webhooks.get();
+        let certificate = webhooks.map(|serving| serving.certificate.lock().clone()).unwrap_or_default();
         let is_used = |feed: &&Arc<Feed>| {
-            let mut of_terms = workers.iter().flat_map(|worker| &worker.author.term.feeds);
-            feed.origin == Origin::Opened || of_terms.any(|used| Arc::ptr_eq(used, feed))
+            let of_terms = workers.iter().flat_map(|worker| &worker.author.term.feeds);
+            feed.origin == Origin::Opened
+                || of_terms
+                    .chain(webhooks.iter().flat_map(|serving| &serving.feeds))
+                    .any(|used| Arc::ptr_eq(used, feed))
         };
         let watches =
             Vec::from_iter(feeds.iter().filter(is_used).filter_map(|feed| watch_status(feed, marks)));
-        let are_readable = feeds.iter().filter(|feed| feed.origin != Origin::Lookout).all(|feed| {
+        let are_readable = feeds.iter().filter(|feed| feed.origin != Origin::Internal).all(|feed| {
             feed.presence() != Presence::Unknown && feed.stores().iter().all(|store| store.is_readable())
         });
         let key_failures = workers.iter().filter_map(|worker| most_failures(worker)).max().unwrap_or(0);
@@ -120,6 +130,8 @@ impl Inspector {
             init_failures: init_failures.values().map(|(count, _)| *count).max().unwrap_or(0),
             watches,
             problems: problems.into_iter().collect(),
+            webhook_address: webhooks.filter(|_| certificate.is_loaded).map(|serving| serving.address),
+            is_trusted: certificate.is_published,
             findings: Findings::default(),
         }
     }

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 
 pub use self::{
     auditor::{Auditor, Findings},
-    description::{Description, KindName, LockName, Role, describe},
+    description::{Description, KindName, LockName, Role, WebhookSetup, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
 pub use super::logging::may_be_logged;
@@ -26,11 +26,13 @@ use crate::{
     context::term::{Calendar, now},
     runtime::activity::Simulation,
     vocabulary::selectors::Selectors,
+    webhook,
 };
 pub use crate::{
     context::witness::{Step, Witness},
     install::schema::crd_of,
     vocabulary::{digest::of_objects as digest, intent::Intent},
+    webhook::conversion::convert,
 };
 
 /// As [`Operator::run`], with the hooks on a runtime of their own as in [`Operator::main`].
@@ -54,9 +56,20 @@ pub async fn run_in_memory(
 ) -> Result<(), RunError> {
     let _ =
         operator.activity.simulation.set(Simulation { tokens, calendar: Calendar::Simulated(time, now()) });
-    let operator =
-        Operator { observing: Default::default(), ..operator.leader_elect(false).rate_limit(0.0, 1) };
+    let webhooks = webhook::Settings { address: Default::default(), ..Default::default() };
+    let operator = Operator {
+        observing: Default::default(),
+        webhooks,
+        ..operator.leader_elect(false).rate_limit(0.0, 1)
+    };
     operator.run_hooks_on(Handle::current(), Connector::in_memory(stand_in), std::future::pending()).await
+}
+
+/// As with `--webhook-url`, and any port of loopback for `--webhook-bind-address`.
+pub fn reached_at(mut operator: Operator, url: &str) -> Operator {
+    operator.webhooks.url = Some(url.into());
+    operator.webhooks.address = std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into();
+    operator
 }
 
 /// Whether an object matches a label and a field selector, as a query spells them.

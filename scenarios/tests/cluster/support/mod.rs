@@ -4,6 +4,7 @@ pub mod browser;
 mod journal;
 mod loan;
 mod pages;
+pub mod tls;
 
 use std::ops::Deref;
 

@@ -1,0 +1,5 @@
+//! The `password` binary.
+
+fn main() -> std::process::ExitCode {
+    password::operator().main()
+}

@@ -1,0 +1,84 @@
+//! The context of a webhook. It belongs to no term, which is why nothing can be written through it.
+
+use std::{fmt, sync::Arc};
+
+use k8s_openapi::api::authentication::v1::UserInfo;
+use parking_lot::Mutex;
+
+use super::reader::{AnyCx, CacheCx, Reader};
+use crate::{cache::catalog::Caches, vocabulary::operation::Operation, write::api::Api};
+
+/// The context of a `#[validate]` or a `#[mutate]` hook: what is asked, by whom, and the answer so far.
+///
+/// A [`Cache`](crate::Cache) or an [`Index`](crate::Index) can be read through it. No handle writes through it.
+pub struct AdmissionCx {
+    pub(crate) caches: Arc<Caches>,
+    pub(crate) api: Arc<dyn Api>,
+    pub(crate) operation: Operation,
+    pub(crate) subresource: Option<String>,
+    pub(crate) user: UserInfo,
+    pub(crate) is_dry_run: bool,
+    pub(crate) remarks: Mutex<Remarks>,
+}
+
+#[derive(Default)]
+pub(crate) struct Remarks {
+    /// Each with its field's path.
+    pub(crate) denials: Vec<(String, String)>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl AdmissionCx {
+    /// Refuses the write, whatever the hook does afterwards. The user sees the reason of every call.
+    ///
+    /// `field` is a path such as `spec.ports[0].name`, or empty if no one field is at fault.
+    pub fn deny(&self, field: impl Into<String>, reason: impl Into<String>) {
+        self.remarks.lock().denials.push((field.into(), reason.into()));
+    }
+
+    /// Adds a line that kubectl prints as a warning. It refuses nothing.
+    pub fn warn(&self, warning: impl Into<String>) {
+        // The API server drops a warning that has a control character.
+        let warning = warning.into().replace(char::is_control, " ");
+        self.remarks.lock().warnings.push(warning);
+    }
+
+    /// What is done to the object. A patch or an apply is a create or an update.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The subresource that is written, if it is one of the hook's `subresources`.
+    pub fn subresource(&self) -> Option<&str> {
+        self.subresource.as_deref()
+    }
+
+    /// Who asks for the write.
+    pub fn user(&self) -> &UserInfo {
+        &self.user
+    }
+
+    /// Whether nothing will be stored, as with `kubectl apply --dry-run=server`.
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
+    }
+
+    /// The operator's own namespace.
+    pub fn operator_namespace(&self) -> &str {
+        &self.caches.namespaces.own
+    }
+}
+
+impl AnyCx for AdmissionCx {
+    fn reader(&self) -> Reader<'_> {
+        Reader { caches: &self.caches, api: &*self.api, run: None }
+    }
+}
+
+impl CacheCx for AdmissionCx {}
+
+impl fmt::Debug for AdmissionCx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdmissionCx").field("operation", &self.operation).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! What every context can do, which is to read.
+
+use std::sync::Arc;
+
+use super::{live::LiveCx, witness::Step};
+use crate::{
+    cache::{
+        StoreId,
+        catalog::Caches,
+        record::{Record, Sighting},
+        shared::SharedStore,
+        store::Store,
+    },
+    queue::dependencies::{Dependency, Scope},
+    vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
+    write::api::{Api, Call, Failure, READ_TIMEOUT, Request},
+};
+
+/// The context of any hook, which is good for live reads.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a context", label = "expected the hook's `cx`")]
+pub trait AnyCx: Sync {
+    #[doc(hidden)]
+    fn reader(&self) -> Reader<'_>;
+}
+
+/// A context that is good for cached reads: a [`Cx`](crate::Cx) or an [`AdmissionCx`](crate::AdmissionCx).
+///
+/// A function that a reconcile and a webhook both call takes `&impl CacheCx`.
+#[diagnostic::on_unimplemented(
+    message = "a cache cannot be read through `{Self}`",
+    label = "expected a `Cx` or an `AdmissionCx`",
+    note = "the caches are not current yet in `#[on_elected]`. Use `get_live` or `list_live`, or move this to `#[on_init]`"
+)]
+pub trait CacheCx: AnyCx {}
+
+#[diagnostic::do_not_recommend]
+impl<C: AnyCx> AnyCx for &C {
+    fn reader(&self) -> Reader<'_> {
+        C::reader(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<C: CacheCx> CacheCx for &C {}
+
+/// Other crates cannot name this, and so cannot implement [`AnyCx`].
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub(crate) caches: &'a Caches,
+    pub(crate) api: &'a dyn Api,
+    /// The run that the reads are put down to. There is none outside a term.
+    pub(crate) run: Option<&'a LiveCx>,
+}
+
+impl Reader<'_> {
+    /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
+    pub(crate) fn read<T>(self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
+        self.note(|| format!("{} {scope}", store.kind.kind));
+        self.depend(store.id, scope);
+        store.read(read)
+    }
+
+    pub(crate) fn depend(self, store: StoreId, scope: Scope) {
+        if let Some(cx) = self.run {
+            cx.schedule(|scheduler, run| scheduler.depend(run, Dependency { store, scope }));
+        }
+    }
+
+    pub(crate) fn note(self, what: impl FnOnce() -> String) {
+        if let Some(cx) = self.run {
+            cx.note(|| Step::Read(what()));
+        }
+    }
+
+    /// Asks the server, and brings the caches up to its answer.
+    pub(crate) async fn read_live(
+        self,
+        kind: &Arc<KindInfo>,
+        key: &ObjectKey,
+    ) -> Result<Option<Arc<Record>>, ClusterError> {
+        let Self { caches, api, run } = self;
+        api.admit().await;
+        let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));
+        let request = Request::new(Call::Get, kind, key);
+        let reply = match run.is_none_or(LiveCx::holds_lock) {
+            true => api.send(&request, READ_TIMEOUT).await,
+            false => Err(Failure::term_is_over()),
+        };
+        match reply.and_then(|body| Record::parse(&body, &caches.operator).map_err(Failure::garbled)) {
+            Ok(record) => {
+                let record = Arc::new(record);
+                caches.replied(kind, &Sighting::Present(record.clone()));
+                Ok(Some(record))
+            }
+            Err(failure) if failure.is_missing_object() => {
+                cached.into_iter().for_each(|last| caches.replied(kind, &Sighting::Gone(last)));
+                Ok(None)
+            }
+            Err(failure) => Err(request.error(&failure)),
+        }
+    }
+}

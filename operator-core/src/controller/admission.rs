@@ -1,0 +1,197 @@
+//! Declaring a controller's admission webhooks.
+
+use std::{collections::BTreeSet, marker::PhantomData, sync::Arc, time::Duration};
+
+use heck::ToKebabCase;
+use serde::Serialize;
+
+use super::{Hooks, Mutate, Validate, registry::Registry};
+use crate::{
+    cache::entry::{DecodeError, decode},
+    context::admission::AdmissionCx,
+    install::webhooks::{AdmissionRule, Phase},
+    vocabulary::{
+        kind::{Kind, KindInfo},
+        names,
+        operation::Operation,
+        view::{Selection, View, namespace_options},
+    },
+    webhook::{
+        declared::{Admission, AdmissionCall, Objects},
+        mutation::Mutation,
+    },
+};
+
+/// The options of a [`Validate<K, ID>`] or a [`Mutate<K, ID>`].
+#[must_use]
+pub struct AdmissionHook<K, const ID: usize = 0> {
+    name: &'static str,
+    operations: BTreeSet<Operation>,
+    subresources: Vec<String>,
+    timeout: Duration,
+    fails_open: bool,
+    selection: Selection,
+    marker: PhantomData<fn() -> K>,
+}
+
+impl<K, const ID: usize> AdmissionHook<K, ID> {
+    /// `name` starts the webhook's name, which a user sees in each refusal.
+    pub fn new(name: &'static str) -> Self {
+        let (subresources, fails_open, selection, marker) = Default::default();
+        let operations = [Operation::Create, Operation::Update].into();
+        Self {
+            name,
+            operations,
+            subresources,
+            timeout: Duration::from_secs(10),
+            fails_open,
+            selection,
+            marker,
+        }
+    }
+
+    /// The writes that it sees. The default is creates and updates.
+    pub fn operations(self, operations: impl IntoIterator<Item = Operation>) -> Self {
+        Self { operations: operations.into_iter().collect(), ..self }
+    }
+
+    /// It also sees writes to these subresources, which must take a whole `K`, as `status` does.
+    pub fn subresources(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { subresources: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// How long the API server waits for it, in whole seconds from 1 to 30. The default is 10.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The write goes through if no replica answers in time. By default it is refused.
+    pub fn fail_open(self) -> Self {
+        Self { fails_open: true, ..self }
+    }
+
+    /// Only objects that have these labels, before or after the write.
+    pub fn labels(mut self, selector: impl Into<String>) -> Self {
+        self.selection.labels = selector.into();
+        self
+    }
+
+    namespace_options!();
+
+    fn mistake(&self, phase: Phase) -> Option<String> {
+        let mistake = match self.subresources.iter().find(|name| !names::is_label(name)) {
+            Some(name) => return Some(format!("the subresource {name:?}. Name one as in `status`")),
+            None if self.subresources.iter().any(|name| name == "scale") => {
+                "the subresource `scale`, which takes another kind. Remove it"
+            }
+            None if !names::is_label(&self.name.to_kebab_case()) => {
+                "a name that Kubernetes would refuse. Use up to 63 ASCII letters, digits and `_`"
+            }
+            None if self.operations.is_empty() => "no operation. Name one, or leave `operations` out",
+            None if phase == Phase::Mutate && self.operations.contains(&Operation::Delete) => {
+                "the operation `delete`, which has no object to edit. Use `#[validate]`"
+            }
+            None if !(1..=30).contains(&self.timeout.as_secs()) || self.timeout.subsec_nanos() > 0 => {
+                "a `timeout` that Kubernetes would refuse. Use whole seconds, from 1s to 30s"
+            }
+            None => return None,
+        };
+        Some(mistake.into())
+    }
+}
+
+impl<C: Hooks> Registry<'_, C> {
+    /// Adds one of the controller's [`Validate`] hooks.
+    pub fn validate<K: Kind, const ID: usize>(&mut self, options: AdmissionHook<K, ID>)
+    where
+        C: Validate<K, ID>,
+    {
+        let instance = self.instance.clone();
+        self.admission(
+            Phase::Validate,
+            options,
+            Box::new(move |cx, objects| {
+                let instance = instance.clone();
+                Box::pin(async move {
+                    let Some((object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
+                    instance.controller.validate(cx, &object, old.as_ref()).await.map(|()| None)
+                })
+            }),
+        );
+    }
+
+    /// Adds one of the controller's [`Mutate`] hooks.
+    pub fn mutate<K: Kind + Serialize, const ID: usize>(&mut self, options: AdmissionHook<K, ID>)
+    where
+        C: Mutate<K, ID>,
+    {
+        let instance = self.instance.clone();
+        self.admission(
+            Phase::Mutate,
+            options,
+            Box::new(move |cx, objects| {
+                let instance = instance.clone();
+                Box::pin(async move {
+                    let Some((mut object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
+                    let mutation = Mutation::begin(objects.new, &object)?;
+                    instance.controller.mutate(cx, &mut object, old.as_ref()).await?;
+                    Ok(mutation.patch_to(&object)?)
+                })
+            }),
+        );
+    }
+
+    fn admission<K: Kind, const ID: usize>(
+        &mut self,
+        phase: Phase,
+        options: AdmissionHook<K, ID>,
+        call: AdmissionCall,
+    ) {
+        let (kind, hook, controller): (Arc<KindInfo>, _, _) =
+            (KindInfo::of::<K>(), options.name, self.fields.controller);
+        self.note(phase.name(), Some(&kind.kind), Some(hook));
+        if let Some(mistake) = options.mistake(phase) {
+            return self.refuse(format_args!("has a webhook `{hook}` with {mistake}"));
+        }
+        let view = match View::new(kind, false, &options.selection) {
+            Ok(view) => view,
+            Err(problem) => {
+                return self.refuse(format_args!("cannot narrow its webhook `{hook}`: {problem}"));
+            }
+        };
+        let AdmissionHook { operations, subresources, timeout, fails_open, .. } = options;
+        let rule = AdmissionRule {
+            phase,
+            controller,
+            hook: hook.to_kebab_case(),
+            view,
+            operations,
+            subresources,
+            timeout,
+            fails_open,
+        };
+        if !self.fields.declarations.webhooks.add(Admission {
+            rule,
+            stores: self.stores_of_handles.clone(),
+            call,
+        }) {
+            self.refuse(format_args!("has two webhooks called `{hook}`. Rename one"));
+        }
+    }
+}
+
+/// `None` if the write has been denied. An old object that does not decode must not keep anyone from correcting it.
+fn decoded<K: Kind>(cx: &AdmissionCx, Objects { new, old }: Objects) -> Option<(K, Option<K>)> {
+    let kind = KindInfo::of::<K>();
+    let deny = |DecodeError { path, problem, .. }| {
+        let remedy = if cx.operation() == Operation::Delete { ". Correct the object first" } else { "" };
+        cx.deny(path.trim_start_matches('.'), problem + remedy);
+    };
+    let warn = |error| {
+        cx.warn(format!(
+            "the stored {} does not decode ({error}), so this one is judged as if it were new",
+            kind.kind
+        ))
+    };
+    Some((decode(new, &kind).map_err(deny).ok()?, old.and_then(|old| decode(old, &kind).map_err(warn).ok())))
+}

@@ -1,0 +1,101 @@
+//! The settings of an [`Operator`] for its webhooks, and the versions of a kind that it converts between.
+
+use serde_json::{Value, json};
+
+use super::Operator;
+use crate::install::webhooks::Wiring;
+
+#[cfg(feature = "webhooks")]
+impl Operator {
+    /// Adds the CRD of `Stored`, as [`crd`](Self::crd) does, and serves `Served` as one more version of it.
+    ///
+    /// A webhook converts between the two with their `From` or `TryFrom`. It keeps the metadata, so they need not.
+    /// Call this once for each further version. Between two of those, an object goes by way of `Stored`.
+    pub fn crd_version<Served, Stored>(self) -> Self
+    where
+        Served: crate::Kind
+            + kube::CustomResourceExt
+            + serde::Serialize
+            + TryFrom<Stored, Error: std::fmt::Display>,
+        Stored: crate::Kind
+            + kube::CustomResourceExt
+            + serde::Serialize
+            + TryFrom<Served, Error: std::fmt::Display>,
+    {
+        let mut operator = self.crd::<Stored>();
+        let conversion = crate::webhook::conversion::Conversion::between::<Served, Stored>();
+        let added =
+            conversion.and_then(|conversion| operator.declarations.webhooks.add_conversion(conversion));
+        operator.declarations.problems.extend(added.err());
+        operator
+    }
+
+    /// Where to serve the webhooks. The default is port 9443 of every address.
+    pub fn webhook_bind_address(mut self, address: impl Into<std::net::SocketAddr>) -> Self {
+        self.webhooks.address = address.into().into();
+        self
+    }
+
+    /// How the API server reaches an operator that runs outside the cluster, such as `https://192.0.2.1:9443`.
+    pub fn webhook_url(mut self, url: impl AsRef<str>) -> Self {
+        match crate::webhook::checked_url(url.as_ref()) {
+            Ok(url) => self.webhooks.url = Some(url),
+            Err(rule) => self
+                .declarations
+                .problems
+                .push(format!("{:?} cannot be the webhooks' URL. {rule}", url.as_ref())),
+        }
+        self
+    }
+
+    /// Serves `tls.crt` and `tls.key` from this folder, and reloads them. By default the operator makes its own.
+    pub fn webhook_cert_dir(mut self, folder: impl Into<std::path::PathBuf>) -> Self {
+        self.webhooks.cert_dir = Some(folder.into());
+        self
+    }
+
+    /// How long the certificates that the operator makes are valid. The default is a year. They are replaced at half of that.
+    pub fn webhook_cert_lifetime(mut self, lifetime: std::time::Duration) -> Self {
+        match crate::webhook::checked_lifetime(lifetime) {
+            Ok(lifetime) => self.webhooks.cert_lifetime = lifetime,
+            Err(rule) => self
+                .declarations
+                .problems
+                .push(format!("the webhooks' certificates cannot last {lifetime:?}. {rule}")),
+        }
+        self
+    }
+}
+
+impl Operator {
+    pub(super) fn wiring(&self, own_namespace: &str) -> Wiring {
+        Wiring {
+            operator: self.name.clone(),
+            namespace: own_namespace.into(),
+            watched: self.watched.clone(),
+            lock: self.candidacy.lock.name.clone(),
+            url: self.webhooks.url.clone(),
+            has_mounted_files: self.webhooks.cert_dir.is_some(),
+            converted: self.declarations.webhooks.converted_crds(),
+        }
+    }
+
+    /// With all their versions.
+    pub(super) fn installed_crds(&self, own_namespace: &str) -> Vec<Value> {
+        let (wiring, conversions) = (self.wiring(own_namespace), &self.declarations.webhooks.conversions);
+        let crds = self.crds.iter().cloned().map(|mut crd| {
+            let its_own = conversions
+                .iter()
+                .filter(|conversion| crd.metadata.name == Some(conversion.stored.to_string()));
+            let versions = Vec::from_iter(its_own.flat_map(|conversion| conversion.versions.clone()));
+            let is_converted = !versions.is_empty();
+            crd.spec.versions.extend(versions);
+            let mut crd = json!(crd);
+            if is_converted {
+                wiring.add_conversion(&mut crd);
+            }
+            crd
+        });
+        crds.collect()
+    }
+}

@@ -1,0 +1,24 @@
+//! How a process's webhooks stand, for the probes, the status page and tests.
+
+use std::{net::SocketAddr, sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+
+use crate::cache::feed::Feed;
+
+pub(crate) struct Serving {
+    pub(crate) address: SocketAddr,
+    pub(crate) since: Instant,
+    pub(crate) converts: bool,
+    /// Those that the admission hooks read.
+    pub(crate) feeds: Vec<Arc<Feed>>,
+    pub(crate) certificate: Mutex<CertificateState>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct CertificateState {
+    pub(crate) is_loaded: bool,
+    /// Whether each `caBundle` that is the operator's to keep was current when it last looked.
+    pub(crate) is_published: bool,
+    pub(crate) trouble: Option<String>,
+}

@@ -1,0 +1,218 @@
+//! Answering an AdmissionReview. Whatever a hook does, only its own request is refused.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::api::authentication::v1::UserInfo;
+use kube::core::GroupVersionKind;
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+use tracing::Instrument;
+
+use super::{
+    admitted::Admitted,
+    declared::{Admission, Objects},
+    meters::Counter,
+    request::{Refusal, review_in},
+};
+use crate::{
+    cache::{catalog::Caches, shared::SharedStore},
+    context::{
+        admission::{AdmissionCx, Remarks},
+        reader::AnyCx,
+    },
+    runtime::attempt::{HookFailure, attempt},
+    telemetry::{Telemetry, trace::Subject},
+    vocabulary::{error::Severity, key::ObjectKey, operation::Operation},
+    write::api::Api,
+};
+
+const KIND: (&str, &str) = ("admission.k8s.io/v1", "AdmissionReview");
+
+/// What all the admission hooks of a process have in common.
+pub(super) struct Shared {
+    pub(super) caches: Arc<Caches>,
+    pub(super) api: Arc<dyn Api>,
+    pub(super) admitted: Admitted,
+    pub(super) telemetry: Arc<Telemetry>,
+    pub(super) panics: Counter,
+}
+
+pub(super) struct Admitter {
+    pub(super) admission: Admission,
+    pub(super) time_for_caches: Duration,
+    pub(super) shared: Arc<Shared>,
+}
+
+/// kube's own type would decode the objects, and refuse the whole review if one did not.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Request<'a> {
+    uid: String,
+    kind: GroupVersionKind,
+    operation: Operation,
+    sub_resource: Option<String>,
+    namespace: Option<String>,
+    name: Option<String>,
+    #[serde(default)]
+    user_info: UserInfo,
+    dry_run: Option<bool>,
+    #[serde(borrow)]
+    object: Option<&'a RawValue>,
+    #[serde(borrow)]
+    old_object: Option<&'a RawValue>,
+}
+
+impl Admitter {
+    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, Refusal> {
+        let (request, rule): (Request, _) = (review_in(body, KIND)?, &self.admission.rule);
+        let kind = &rule.view.source.kind;
+        if (&request.kind.api_version(), &*request.kind.kind) != (&kind.api_version, &*kind.kind) {
+            return Err(Refusal::malformed(format_args!(
+                "this webhook takes only a {} of {}",
+                kind.kind, kind.api_version
+            )));
+        }
+        let objects = match (request.operation, request.object, request.old_object) {
+            (Operation::Delete, _, Some(doomed)) => Objects { new: doomed.get(), old: None },
+            (Operation::Create | Operation::Update, Some(new), old) => {
+                Objects { new: new.get(), old: old.map(RawValue::get) }
+            }
+            _ => return Err(Refusal::malformed("the review has no object")),
+        };
+        let key = ObjectKey::new(
+            request.namespace.as_deref().filter(|_| kind.namespaced),
+            &request.name.unwrap_or_default(),
+        );
+        let cx = AdmissionCx {
+            caches: self.shared.caches.clone(),
+            api: self.shared.api.clone(),
+            operation: request.operation,
+            subresource: request.sub_resource.filter(|name| !name.is_empty()),
+            user: request.user_info,
+            is_dry_run: request.dry_run.unwrap_or_default(),
+            remarks: Default::default(),
+        };
+        let span = tracing::error_span!("webhook", controller = rule.controller, hook = rule.hook, kind = &*kind.kind, %key, operation = ?cx.operation);
+        let mut response = match rule.operations.contains(&cx.operation) && !only_removes_finalizers(objects)
+        {
+            true => self.judge(&cx, objects, key).instrument(span).await?,
+            false => json!({"allowed": true}),
+        };
+        response["uid"] = json!(request.uid);
+        Ok(json!({"apiVersion": KIND.0, "kind": KIND.1, "response": response}))
+    }
+
+    async fn judge(&self, cx: &AdmissionCx, objects: Objects<'_>, key: ObjectKey) -> Result<Value, Refusal> {
+        let Admission { rule, call, .. } = &self.admission;
+        self.await_caches().await?;
+        self.shared.admitted.catch_up(cx.reader(), &self.admission, &key).await;
+        let result = attempt(rule.timeout, call(cx, objects)).await;
+        let Remarks { denials, warnings } = std::mem::take(&mut *cx.remarks.lock());
+        let mut response = match result {
+            Err(failure) => json!({"allowed": false, "status": self.status_of(&failure, key)}),
+            Ok(_) if !denials.is_empty() => {
+                tracing::debug!("denied, for {:?}", Vec::from_iter(denials.iter().map(|(field, _)| field)));
+                json!({"allowed": false, "status": self.status_for(&denials, &key)})
+            }
+            Ok(patch) => {
+                if !cx.is_dry_run {
+                    self.shared.admitted.note(rule, cx.operation, objects);
+                }
+                match patch {
+                    Some(patch) => {
+                        json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)})
+                    }
+                    None => json!({"allowed": true}),
+                }
+            }
+        };
+        if !warnings.is_empty() {
+            response["warnings"] = json!(warnings);
+        }
+        Ok(response)
+    }
+
+    /// A cache that is not listed would read as empty, and let anything through.
+    async fn await_caches(&self) -> Result<(), Refusal> {
+        let deadline = tokio::time::Instant::now() + self.time_for_caches;
+        for (id, is_required) in &self.admission.stores {
+            let store: &SharedStore = self.shared.caches.store(*id);
+            let mut ticks = store.ticks.subscribe();
+            while !(if *is_required { store.is_listed() } else { store.is_readable() }) {
+                if store.is_absent() && store.trouble().is_none() && *is_required {
+                    return Err(Refusal::of_server(format!(
+                        "the hook reads {}, which the cluster does not serve. Install its CRD",
+                        store.kind
+                    )));
+                } else if tokio::time::timeout_at(deadline, ticks.changed()).await.is_err() {
+                    let reason = store.trouble().map_or("Try again".into(), |trouble| trouble.to_string());
+                    return Err(Refusal::of_server(format!(
+                        "the operator has not listed {} yet. {reason}",
+                        store.kind
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As the API server words its own, so that kubectl lists the fields.
+    fn status_for(&self, denials: &[(String, String)], key: &ObjectKey) -> Value {
+        let lines =
+            denials.iter().map(
+                |(field, reason)| {
+                    if field.is_empty() { reason.clone() } else { format!("{field}: {reason}") }
+                },
+            );
+        let (kind, message) = (&self.admission.rule.view.source.kind, Vec::from_iter(lines).join("; "));
+        if denials.iter().all(|(field, _)| field.is_empty()) {
+            return json!({"code": 403, "reason": "Forbidden", "message": message});
+        }
+        let causes = denials
+            .iter()
+            .map(|(field, reason)| json!({"reason": "FieldValueInvalid", "field": field, "message": reason}));
+        let details = json!({"group": kind.group, "kind": *kind.kind, "name": key.name(), "causes": Vec::from_iter(causes)});
+        json!({"code": 422, "reason": "Invalid", "message": message, "details": details})
+    }
+
+    fn status_of(&self, failure: &HookFailure, key: ObjectKey) -> Value {
+        let rule = &self.admission.rule;
+        let message = match failure {
+            HookFailure::Error(error) if failure.severity() == Severity::Permanent => {
+                return json!({"code": 403, "reason": "Forbidden", "message": error.to_string()});
+            }
+            HookFailure::Panic(_) => {
+                self.shared.panics.inc();
+                "the hook panicked. The operator's log says why".to_owned()
+            }
+            failure => format!("the hook {failure}"),
+        };
+        let subject = Subject { controller: rule.controller, queue: None, key };
+        self.shared.telemetry.log_failure(
+            &subject,
+            &format!("`{}` {failure}", rule.phase.name()),
+            "The request is denied",
+        );
+        json!({"code": 500, "reason": "InternalError", "message": message})
+    }
+}
+
+/// An object that breaks a rule by now, as when something that it names has gone, must still be able to go.
+fn only_removes_finalizers(Objects { new, old }: Objects) -> bool {
+    let without_finalizers = |json: &str| {
+        let mut object: Value = serde_json::from_str(json).ok()?;
+        let metadata = object
+            .get_mut("metadata")?
+            .as_object_mut()
+            .filter(|metadata| metadata.contains_key("deletionTimestamp"))?;
+        metadata.remove("managedFields");
+        let finalizers = metadata.remove("finalizers").and_then(|list| Vec::<String>::deserialize(list).ok());
+        Some((finalizers.unwrap_or_default(), object))
+    };
+    let old = old.filter(|old| old.contains("deletionTimestamp")).and_then(without_finalizers);
+    old.is_some_and(|(before, old)| {
+        without_finalizers(new)
+            .is_some_and(|(after, new)| new == old && after.iter().all(|name| before.contains(name)))
+    })
+}

@@ -1,0 +1,45 @@
+//! A certificate that someone else makes. The files are read again by their paths, which follows a swapped symlink.
+
+use std::{convert::Infallible, path::PathBuf, time::Duration};
+
+use super::{Holding, Pair, now};
+
+const EVERY: Duration = Duration::from_secs(1);
+
+pub(in crate::webhook) struct Files {
+    folder: PathBuf,
+    holding: Holding,
+}
+
+impl Files {
+    pub(in crate::webhook) fn load(folder: PathBuf, holding: Holding) -> Result<Self, String> {
+        let mut files = Self { folder, holding };
+        files.reload().map_err(|problem| format!("{problem}. Mend that, or change --webhook-cert-dir"))?;
+        Ok(files)
+    }
+
+    pub(in crate::webhook) async fn keep_reloading(mut self) -> Infallible {
+        loop {
+            // A swap can fall between the reads of the two files.
+            let trouble = match self.reload().or_else(|_| self.reload()) {
+                Err(problem) => Some(format!("{problem}. The last good pair is still served")),
+                Ok(()) => self.holding.pair.as_ref().filter(|pair| pair.validity().1 < now()).map(|_| {
+                    format!("the webhooks' certificate in {} has expired. Renew it", self.folder.display())
+                }),
+            };
+            self.holding.report(trouble, true);
+            tokio::time::sleep(EVERY).await;
+        }
+    }
+
+    fn reload(&mut self) -> Result<(), String> {
+        let read = |name| {
+            let path = self.folder.join(name);
+            let bytes =
+                std::fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            Ok::<_, String>(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+        };
+        let pair = Pair { certificate: read("tls.crt")?, key: read("tls.key")? };
+        self.holding.serve(&pair).map_err(|problem| format!("in {}, {problem}", self.folder.display()))
+    }
+}

@@ -1,0 +1,108 @@
+//! The certificate that the webhooks are served with. A [`keeper`] keeps a [`keyring`] in a Secret, or it comes from [`files`].
+//!
+//! No error here quotes a key.
+
+pub(super) mod files;
+pub(super) mod keeper;
+mod keyring;
+
+use std::sync::Arc;
+
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio::sync::watch;
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::{meters::Meters, server::Tls};
+use crate::telemetry::serving::Serving;
+
+/// A certificate, perhaps with its chain, and its key. Both are PEM.
+#[derive(Clone, PartialEq, Eq)]
+struct Pair {
+    certificate: String,
+    key: String,
+}
+
+impl Pair {
+    fn for_serving(&self) -> Result<ServerConfig, &'static str> {
+        let chain =
+            CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect::<Result<Vec<_>, _>>();
+        let chain =
+            chain.ok().filter(|chain| !chain.is_empty()).ok_or("tls.crt holds no certificate in PEM")?;
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .map_err(|_| "tls.key holds no unencrypted key in PEM")?;
+        #[allow(deprecated, reason = "it takes the provider that the client uses too")]
+        let mut config =
+            ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
+                match error {
+                    rustls::Error::InconsistentKeys(_) => {
+                        "tls.key is not the key of the first certificate in tls.crt"
+                    }
+                    _ => "tls.crt or tls.key is damaged, or of a type that rustls does not support",
+                }
+            })?;
+        (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"http/1.1".into()], 0);
+        Ok(config)
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
+        let first = CertificateDer::from_pem_slice(self.certificate.as_bytes()).ok()?;
+        Some(read(&X509Certificate::from_der(&first).ok()?.1))
+    }
+
+    /// From when and until when, in seconds since 1970.
+    fn validity(&self) -> (i64, i64) {
+        self.read(|certificate| {
+            (certificate.validity.not_before.timestamp(), certificate.validity.not_after.timestamp())
+        })
+        .unwrap_or_default()
+    }
+}
+
+/// The pair that is being served, and all who hear of it.
+pub(super) struct Holding {
+    pair: Option<Pair>,
+    tls: watch::Sender<Tls>,
+    serving: Arc<Serving>,
+    meters: Meters,
+}
+
+impl Holding {
+    pub(super) fn new(serving: Arc<Serving>, meters: Meters) -> Self {
+        Self { pair: None, tls: watch::Sender::default(), serving, meters }
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<Tls> {
+        self.tls.subscribe()
+    }
+
+    /// New connections get `pair`, if it is sound.
+    fn serve(&mut self, pair: &Pair) -> Result<(), &'static str> {
+        if self.pair.as_ref() != Some(pair) {
+            self.tls.send_replace(Some(Arc::new(pair.for_serving()?)));
+            let (_, expiry) = self.pair.insert(pair.clone()).validity();
+            self.meters.certificate_reads.inc();
+            self.meters.certificate_expiry.set(expiry);
+            self.serving.certificate.lock().is_loaded = true;
+            let expiry = k8s_openapi::jiff::Timestamp::from_second(expiry).unwrap_or_default();
+            tracing::info!("the webhooks have a certificate that is valid until {expiry}");
+        }
+        Ok(())
+    }
+
+    /// The same trouble is logged once.
+    fn report(&self, trouble: Option<String>, is_published: bool) {
+        let mut state = self.serving.certificate.lock();
+        if let Some(trouble) = trouble.as_ref().filter(|trouble| state.trouble.as_ref() != Some(trouble)) {
+            self.meters.certificate_errors.inc();
+            tracing::error!("{trouble}");
+        }
+        (state.trouble, state.is_published) = (trouble, is_published);
+    }
+}
+
+fn now() -> i64 {
+    k8s_openapi::jiff::Timestamp::now().as_second()
+}

@@ -1,0 +1,149 @@
+//! The webhooks that an operator has declared, and what follows from them with no cluster at hand.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use futures::future::BoxFuture;
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use serde_json::Value;
+
+use super::conversion::Conversion;
+use crate::{
+    cache::StoreId,
+    context::admission::AdmissionCx,
+    install::webhooks::{AdmissionRule, Phase, Wiring},
+    vocabulary::{
+        error::Result,
+        kind::KindInfo,
+        need::{Action, Need},
+        verb::Verb,
+        view::View,
+    },
+};
+
+/// As JSON. In a deletion, `new` is the object that is to go.
+#[derive(Clone, Copy)]
+pub(crate) struct Objects<'a> {
+    pub(crate) new: &'a str,
+    pub(crate) old: Option<&'a str>,
+}
+
+/// Decodes the objects and calls the hook. It gives a JSON Patch if that changed something.
+pub(crate) type AdmissionCall =
+    Box<dyn for<'a> Fn(&'a AdmissionCx, Objects<'a>) -> BoxFuture<'a, Result<Option<Vec<u8>>>> + Send + Sync>;
+
+pub(crate) struct Admission {
+    pub(crate) rule: AdmissionRule,
+    /// What the hook can read, and for each whether it cannot work without.
+    pub(crate) stores: BTreeMap<StoreId, bool>,
+    pub(crate) call: AdmissionCall,
+}
+
+#[derive(Default)]
+pub(crate) struct Webhooks {
+    /// Each with its path.
+    pub(super) admissions: Vec<(String, Admission)>,
+    pub(crate) conversions: Vec<Conversion>,
+}
+
+/// An object that holds the certificate or a `caBundle`. Only the first is namespaced, in the operator's own.
+pub(crate) struct Holder {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) name: String,
+}
+
+impl Holder {
+    pub(super) fn of_certificate(wiring: &Wiring) -> Self {
+        Self { kind: KindInfo::of::<Secret>(), name: wiring.secret_name() }
+    }
+
+    pub(super) fn view(&self) -> View {
+        View::named(self.kind.clone(), &self.name)
+    }
+}
+
+impl Webhooks {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.admissions.is_empty() && self.conversions.is_empty()
+    }
+
+    /// Returns whether its name was free. The first of a kind gets the path that controller-runtime would give it.
+    pub(crate) fn add(&mut self, admission: Admission) -> bool {
+        let AdmissionRule { phase, controller, hook, view, .. } = &admission.rule;
+        let kind = &view.source.kind;
+        let mut path = format!(
+            "/{}-{}-{}-{}",
+            phase.name(),
+            kind.group.replace('.', "-"),
+            kind.version(),
+            kind.kind.to_lowercase()
+        );
+        if self.admissions.iter().any(|(taken, _)| *taken == path) {
+            path = format!("{path}/{controller}/{hook}");
+        }
+        let is_namesake = |(_, Admission { rule, .. }): &(_, _)| {
+            (rule.phase, rule.controller, &rule.hook) == (*phase, controller, hook)
+        };
+        let is_free = !self.admissions.iter().any(is_namesake);
+        self.admissions.push((path, admission));
+        is_free
+    }
+
+    pub(crate) fn add_conversion(&mut self, conversion: Conversion) -> Result<(), String> {
+        if self.conversions.iter().any(|known| known.served == conversion.served) {
+            let (kind, version) = (&conversion.served, conversion.served.version());
+            return Err(format!(
+                "{kind} has the version {version} twice. Remove one call of `Operator::crd_version`"
+            ));
+        }
+        self.conversions.push(conversion);
+        Ok(())
+    }
+
+    pub(crate) fn converted_crds(&self) -> Vec<String> {
+        BTreeSet::from_iter(self.conversions.iter().map(|conversion| conversion.stored.to_string()))
+            .into_iter()
+            .collect()
+    }
+
+    pub(crate) fn configurations(&self, wiring: &Wiring) -> Vec<Value> {
+        wiring.configurations(&Vec::from_iter(
+            self.admissions.iter().map(|(path, admission)| (path.as_str(), &admission.rule)),
+        ))
+    }
+
+    pub(crate) fn bundle_holders(&self, wiring: &Wiring) -> Vec<Holder> {
+        let crds = wiring
+            .converted
+            .iter()
+            .map(|name| Holder { kind: KindInfo::of::<CustomResourceDefinition>(), name: name.clone() });
+        let phases = Phase::ALL
+            .into_iter()
+            .filter(|phase| self.admissions.iter().any(|(_, admission)| admission.rule.phase == *phase));
+        let kinds = phases.map(|phase| match phase {
+            Phase::Mutate => KindInfo::of::<MutatingWebhookConfiguration>(),
+            Phase::Validate => KindInfo::of::<ValidatingWebhookConfiguration>(),
+        });
+        crds.chain(kinds.map(|kind| Holder { kind, name: wiring.configuration_name() })).collect()
+    }
+
+    /// For a certificate of its own. The Secret is made by an apply, so even `create` holds for one name only.
+    pub(crate) fn needs(&self, wiring: &Wiring) -> Vec<Need> {
+        if self.is_empty() || wiring.has_mounted_files {
+            return Vec::new();
+        }
+        let secret = Holder::of_certificate(wiring);
+        let keeping = Action::on_object(&[Verb::Get, Verb::List, Verb::Watch, Verb::Patch]);
+        let creating = Need::Within(secret.view(), Action::on_object(&[Verb::Create]));
+        let holders = self.bundle_holders(wiring).into_iter().chain([secret]);
+        holders.map(|holder| Need::Within(holder.view(), keeping.clone())).chain([creating]).collect()
+    }
+}

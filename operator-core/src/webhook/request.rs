@@ -1,0 +1,178 @@
+//! One HTTP request to a webhook: its limits, its route, and each way of refusing it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+use tracing::instrument::WithSubscriber;
+
+use super::meters::PathMeters;
+
+/// The API server takes 3 MiB and stores 1.5 MiB. A review has both objects, and Go writes `<` in six bytes.
+const LARGEST_BODY: usize = 32 << 20;
+/// For the bodies of all the requests that are being answered.
+const ROOM: usize = 128 << 20;
+const TIME_FOR_THE_BODY: Duration = Duration::from_secs(5);
+
+/// An answer that is no review. The API server applies the webhook's failure policy to it.
+pub(super) struct Refusal(pub(super) StatusCode, pub(super) String);
+
+pub(super) type Answer = Arc<dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Value, Refusal>> + Send + Sync>;
+
+pub(super) struct Route {
+    pub(super) answer: Answer,
+    /// It ends just before the API server's, so that the user hears the reason.
+    pub(super) timeout: Duration,
+    pub(super) meters: PathMeters,
+}
+
+pub(super) struct Routes {
+    by_path: HashMap<String, Route>,
+    /// The path of `--webhook-url`, which a proxy may or may not have taken off.
+    prefix: String,
+    room: Arc<Semaphore>,
+}
+
+impl Routes {
+    pub(super) fn new(by_path: HashMap<String, Route>, prefix: String) -> Self {
+        Self { by_path, prefix, room: Arc::new(Semaphore::new(ROOM)) }
+    }
+
+    pub(super) async fn respond(&self, request: Request<Incoming>) -> Response<String> {
+        let (head, mut body) = request.into_parts();
+        let path = head.uri.path();
+        let route = self.by_path.get(path).or_else(|| self.by_path.get(path.strip_prefix(&self.prefix)?));
+        let _flight = route.map(|route| route.meters.begin());
+        let is_json = |value: &HeaderValue| value.as_bytes().starts_with(b"application/json");
+        let answer = match route {
+            None => Err(Refusal(
+                StatusCode::NOT_FOUND,
+                "there is no webhook at this path. Apply the `manifests` of this version".into(),
+            )),
+            Some(_) if head.method != Method::POST => {
+                Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "a review must be sent with POST".into()))
+            }
+            Some(_) if !head.headers.get(header::CONTENT_TYPE).is_some_and(is_json) => Err(Refusal(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                "a review must be sent as application/json".into(),
+            )),
+            Some(route) => self.answer(route, &mut body).await,
+        };
+        let (status, content_type, text) = match answer {
+            Ok(review) => (StatusCode::OK, "application/json", review.to_string()),
+            Err(Refusal(status, reason)) => {
+                tracing::debug!("refusing a request to a webhook with {status}: {reason}");
+                // To close with bytes unread would reset the connection, and lose the reason.
+                tokio::spawn(timeout(Duration::from_secs(1), async move {
+                    while let Some(Ok(_)) = body.frame().await {}
+                }));
+                (status, "text/plain; charset=utf-8", reason + "\n")
+            }
+        };
+        route.map(|route| route.meters.answered_with(status.as_u16()).inc());
+        let mut response = Response::new(text);
+        *response.status_mut() = status;
+        let headers =
+            [(header::CONTENT_TYPE, content_type), (header::ALLOW, "POST"), (header::CONNECTION, "close")];
+        let headers = headers.into_iter().take(if status.is_success() { 1 } else { 3 });
+        response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+
+    /// Each review has a thread to itself, so that a hook which blocks holds up no other.
+    async fn answer(&self, route: &Route, body: &mut Incoming) -> Result<Value, Refusal> {
+        let too_slow = |_| {
+            Refusal(
+                StatusCode::REQUEST_TIMEOUT,
+                format!("the body did not arrive within {TIME_FOR_THE_BODY:?}"),
+            )
+        };
+        let (bytes, room) = timeout(TIME_FOR_THE_BODY, self.read(body)).await.map_err(too_slow)??;
+        let (work, runtime) =
+            (timeout(route.timeout, (route.answer)(bytes)).with_current_subscriber(), Handle::current());
+        let work = tokio::task::spawn_blocking(move || (runtime.block_on(work), room).0);
+        match timeout(route.timeout, work).await {
+            Ok(Ok(Ok(answer))) => answer,
+            Ok(Err(_)) => Err(Refusal::of_server("the webhook panicked".into())),
+            Ok(Ok(Err(_))) | Err(_) => {
+                Err(Refusal::of_server(format!("the hook did not answer within {:?}", route.timeout)))
+            }
+        }
+    }
+
+    /// Room is taken as the bytes come, so a client that only announces them takes none.
+    async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Refusal> {
+        let (mut bytes, mut room) = (Vec::new(), None::<OwnedSemaphorePermit>);
+        loop {
+            if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > LARGEST_BODY as u64 {
+                return Err(Refusal(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("a review can have at most {} MiB", LARGEST_BODY >> 20),
+                ));
+            }
+            let Some(frame) = body.frame().await else { return Ok((bytes, room)) };
+            let frame = frame.map_err(|error| {
+                Refusal(StatusCode::BAD_REQUEST, format!("the body cannot be read: {error}"))
+            })?;
+            let data = frame.into_data().unwrap_or_default();
+            let more =
+                self.room.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX)).map_err(
+                    |_| {
+                        Refusal(
+                            StatusCode::SERVICE_UNAVAILABLE,
+                            format!("{} MiB of reviews are being answered already. Try again", ROOM >> 20),
+                        )
+                    },
+                )?;
+            match &mut room {
+                Some(held) => held.merge(more),
+                None => room = Some(more),
+            }
+            bytes.extend_from_slice(&data);
+        }
+    }
+}
+
+impl Refusal {
+    /// Of a 500, the API server passes the text on.
+    pub(super) fn of_server(reason: String) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, reason)
+    }
+
+    pub(super) fn malformed(reason: impl std::fmt::Display) -> Self {
+        Self(StatusCode::BAD_REQUEST, reason.to_string())
+    }
+}
+
+/// The `request` of a review of that API version and kind. An error says where the body is wrong, and quotes none of it.
+pub(super) fn review_in<'a, R: Deserialize<'a>>(
+    body: &'a [u8],
+    (api_version, kind): (&str, &str),
+) -> Result<R, Refusal> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Review<R> {
+        api_version: String,
+        kind: String,
+        request: R,
+    }
+    let wrong =
+        |detail: String| Refusal::malformed(format_args!("the body is no {kind} of {api_version}{detail}"));
+    match serde_json::from_slice::<Review<R>>(body) {
+        Ok(review) if (&*review.api_version, &*review.kind) == (api_version, kind) => Ok(review.request),
+        Ok(_) => Err(wrong(String::new())),
+        Err(error) if error.to_string().starts_with("missing field") => Err(wrong(format!(": {error}"))),
+        Err(error) => {
+            Err(wrong(format!(": it goes wrong at line {} column {}", error.line(), error.column())))
+        }
+    }
+}

@@ -1,0 +1,15 @@
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_core::prelude::*;
+
+#[derive(Controller)]
+struct Rules;
+
+#[hooks]
+impl Rules {
+    #[mutate]
+    async fn edit(&self, _: &AdmissionCx, _: &ConfigMap) -> Result<()> { // <-
+        Ok(())
+    }
+}
+
+fn main() {}
