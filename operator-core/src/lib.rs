@@ -43,7 +43,7 @@
 //!   [`Counter`], [`Gauge`] and [`Histogram`] measure.
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
-//! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and `Operator::crd_version`.
+//! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and [`Operator::crd_version`].
 //! - Running it: [`Operator`], and [`election`] for its lock.
 //! - The same without macros: [`trait@Controller`] and [`Hooks`].
 

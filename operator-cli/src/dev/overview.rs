@@ -78,13 +78,16 @@ pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) 
             .managed_fields()
             .iter()
             .flat_map(|entry| &entry.manager)
-            .any(|name| name.starts_with(&manager))
+            .any(|name| name.starts_with(&manager) && !name.ends_with("/webhook-certificate"))
     };
     for (kind, _) in kinds {
         let path = format!("{}?includeObject=Object", DynamicObject::url_path(&kind, None));
         let request = http::Request::get(path).header(http::header::ACCEPT, AS_TABLE).body(Vec::new())?;
-        let table: Table =
-            client.request(request).await.with_context(|| format!("cannot list {}", kind.plural))?;
+        let table: Table = client
+            .request(request)
+            .await
+            .map_err(operator_testing::Error::from)
+            .with_context(|| format!("cannot list {}", kind.plural))?;
         let rows: Vec<_> =
             table.rows.into_iter().flatten().filter(|row| is_custom(&kind) || is_written(row)).collect();
         if !rows.is_empty() {

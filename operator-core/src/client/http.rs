@@ -86,6 +86,7 @@ impl HttpApi {
         {
             status.details.get_or_insert_with(no_details).retry_after_seconds = seconds;
         }
+        self.meter.note_refusal(&status.message);
         let failure = Failure::Status(status.boxed());
         if failure.is_throttling() {
             self.pacer.brake(failure.retry_after().unwrap_or(Duration::from_secs(1)));

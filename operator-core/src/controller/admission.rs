@@ -22,6 +22,9 @@ use crate::{
     },
 };
 
+const OF_OTHER_KINDS: [&str; 9] =
+    ["attach", "binding", "eviction", "exec", "log", "portforward", "proxy", "scale", "token"];
+
 /// The options of a [`Validate<K, ID>`] or a [`Mutate<K, ID>`].
 #[must_use]
 pub struct AdmissionHook<K, const ID: usize = 0> {
@@ -81,8 +84,8 @@ impl<K, const ID: usize> AdmissionHook<K, ID> {
     fn mistake(&self, phase: Phase) -> Option<String> {
         let mistake = match self.subresources.iter().find(|name| !names::is_label(name)) {
             Some(name) => return Some(format!("the subresource {name:?}. Name one as in `status`")),
-            None if self.subresources.iter().any(|name| name == "scale") => {
-                "the subresource `scale`, which takes another kind. Remove it"
+            None if self.subresources.iter().any(|name| OF_OTHER_KINDS.contains(&name.as_str())) => {
+                "a subresource that takes another kind of object, as `scale` and `eviction` do. Remove it"
             }
             None if !names::is_label(&self.name.to_kebab_case()) => {
                 "a name that Kubernetes would refuse. Use up to 63 ASCII letters, digits and `_`"

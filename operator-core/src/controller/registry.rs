@@ -302,9 +302,9 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
     registry.fields.need_rights_to_owners();
     // A controller that has only webhooks gives no reason to hold an election.
-    let is_webhook = |hook: &HookOutline| matches!(hook.hook, "validate" | "mutate");
-    let every_replica =
-        C::EVERY_REPLICA || (!registry.outline.is_empty() && registry.outline.iter().all(is_webhook));
+
+    let every_replica = C::EVERY_REPLICA
+        || (!registry.outline.is_empty() && registry.outline.iter().all(HookOutline::is_webhook));
     let Declarations { needs, outlines, families, .. } = registry.fields.declarations;
     outlines.push(ControllerOutline::new(C::NAME, every_replica, registry.outline, &needs[earlier_needs..]));
     let controller = Blueprint {

@@ -47,6 +47,12 @@ pub(crate) struct HookOutline {
     pub(crate) name: Option<String>,
 }
 
+impl HookOutline {
+    pub(crate) fn is_webhook(&self) -> bool {
+        matches!(self.hook, "validate" | "mutate")
+    }
+}
+
 /// One way of reading or writing a kind.
 #[derive(Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -154,7 +160,10 @@ impl Outline {
                     resources.push(&used.resource);
                 }
                 let kind = resources.iter().position(|known| **known == used.resource).unwrap_or_default();
-                let hooks = controller.hooks.iter().filter(|hook| hook.kind.as_ref() == Some(&used.kind));
+                let hooks = controller
+                    .hooks
+                    .iter()
+                    .filter(|hook| !hook.is_webhook() && hook.kind.as_ref() == Some(&used.kind));
                 match Vec::from_iter(hooks.map(|hook| hook.hook)).join(", ") {
                     _ if !is_read => writeln!(
                         text,
@@ -164,6 +173,11 @@ impl Outline {
                     hooks if hooks.is_empty() => writeln!(text, "  k{kind} -.-> c{number}"),
                     hooks => writeln!(text, "  k{kind} ==>|\"{hooks}\"| c{number}"),
                 }?;
+            }
+            for hook in controller.hooks.iter().filter(|hook| hook.is_webhook()) {
+                let (kind, name) =
+                    (hook.kind.as_deref().unwrap_or_default(), hook.name.as_deref().unwrap_or_default());
+                writeln!(text, "  w{kind}[/\"writes of {kind}\"/] ==>|\"{} {name}\"| c{number}", hook.hook)?;
             }
         }
         Ok(text)

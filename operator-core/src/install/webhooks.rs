@@ -72,6 +72,10 @@ impl Wiring {
         format!("{}-webhook-cert", self.operator)
     }
 
+    pub(crate) fn service_host(&self) -> String {
+        format!("{}.{}.svc", self.operator, self.namespace)
+    }
+
     /// Installations that watch some namespaces each can stand side by side.
     pub(crate) fn configuration_name(&self) -> String {
         if self.watched.is_empty() {
@@ -91,7 +95,7 @@ impl Wiring {
     }
 
     /// One for each phase that has a webhook. Each rule comes with its path.
-    pub(crate) fn configurations(&self, rules: &[(&str, &AdmissionRule)]) -> Vec<Value> {
+    pub(crate) fn configurations(&self, rules: &[(String, &AdmissionRule)]) -> Vec<Value> {
         let configuration = |phase: Phase| {
             let of_phase = rules.iter().filter(|(_, rule)| rule.phase == phase);
             let webhooks = Vec::from_iter(of_phase.map(|(path, rule)| self.webhook(path, rule)));

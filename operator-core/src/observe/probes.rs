@@ -25,8 +25,8 @@ use crate::{
 const TIME_FOR_A_CHECK: Duration = Duration::from_secs(3);
 
 /// A Service sends nothing to a pod that is not ready, so at a cold start these checks could wait for ever on the
-/// operator's own conversion webhook. Where there is one, they hold the pod back only for so long.
-const WAIT_ON_CONVERSION: ([&str; 3], Duration) = (["role", "caches", "first-pass"], Duration::from_secs(5));
+/// operator's own webhooks. They give way once a request has failed for want of those.
+const MAY_NEED_WEBHOOKS: [&str; 3] = ["role", "caches", "first-pass"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Probe {
@@ -218,13 +218,8 @@ impl Scene {
     }
 
     fn waives(&self, check: &str) -> bool {
-        let (checks, patience) = WAIT_ON_CONVERSION;
-        checks.contains(&check)
-            && self
-                .activity
-                .webhooks
-                .get()
-                .is_some_and(|serving| serving.converts && serving.since.elapsed() > patience)
+        MAY_NEED_WEBHOOKS.contains(&check)
+            && self.activity.webhooks.get().is_some_and(|serving| serving.requests.has_missed_itself())
     }
 
     fn missing_certificate(&self) -> Option<String> {

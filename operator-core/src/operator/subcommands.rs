@@ -158,6 +158,11 @@ impl Invocation {
         let runs_alone = operator.needs_a_leader() && !operator.leader_elect;
         let grace_period = operator.patience.grace_period;
         let folder = operator.webhooks.cert_dir.as_ref().filter(|_| has_webhooks);
+        if folder.is_some_and(|folder| !folder.has_root()) {
+            return Err(Refusal::of_flag(
+                "--webhook-cert-dir is where the pod mounts the Secret. Start it with a /".into(),
+            ));
+        }
         let certificate = folder
             .map(|folder| (operator.wiring(site.namespace).secret_name(), folder.display().to_string()));
         Ok(Workload {

@@ -1,44 +1,48 @@
 //! The settings of an [`Operator`] for its webhooks, and the versions of a kind that it converts between.
 
+use std::{fmt::Display, net::SocketAddr, path::PathBuf, time::Duration};
+
+use kube::CustomResourceExt;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Operator;
-use crate::install::webhooks::Wiring;
+use crate::{
+    install::webhooks::Wiring,
+    vocabulary::kind::Kind,
+    webhook::{checked_lifetime, checked_url, conversion::Conversion},
+};
 
-#[cfg(feature = "webhooks")]
 impl Operator {
     /// Adds the CRD of `Stored`, as [`crd`](Self::crd) does, and serves `Served` as one more version of it.
     ///
     /// A webhook converts between the two with their `From` or `TryFrom`. It keeps the metadata, so they need not.
-    /// Call this once for each further version. Between two of those, an object goes by way of `Stored`.
+    /// Call this once for each further version. Between two of those, an object goes by way of `Stored`. It needs the feature `webhooks`.
     pub fn crd_version<Served, Stored>(self) -> Self
     where
-        Served: crate::Kind
-            + kube::CustomResourceExt
-            + serde::Serialize
-            + TryFrom<Stored, Error: std::fmt::Display>,
-        Stored: crate::Kind
-            + kube::CustomResourceExt
-            + serde::Serialize
-            + TryFrom<Served, Error: std::fmt::Display>,
+        Served: Kind + CustomResourceExt + Serialize + TryFrom<Stored, Error: Display>,
+        Stored: Kind + CustomResourceExt + Serialize + TryFrom<Served, Error: Display>,
     {
         let mut operator = self.crd::<Stored>();
-        let conversion = crate::webhook::conversion::Conversion::between::<Served, Stored>();
+        let conversion = Conversion::between::<Served, Stored>();
         let added =
             conversion.and_then(|conversion| operator.declarations.webhooks.add_conversion(conversion));
-        operator.declarations.problems.extend(added.err());
+        let lacks_feature = (!cfg!(feature = "webhooks")).then(|| {
+            "`crd_version` is behind a feature. Run `cargo add operator-core --features webhooks`".to_owned()
+        });
+        operator.declarations.problems.extend(added.err().or(lacks_feature));
         operator
     }
 
     /// Where to serve the webhooks. The default is port 9443 of every address.
-    pub fn webhook_bind_address(mut self, address: impl Into<std::net::SocketAddr>) -> Self {
+    pub fn webhook_bind_address(mut self, address: impl Into<SocketAddr>) -> Self {
         self.webhooks.address = address.into().into();
         self
     }
 
     /// How the API server reaches an operator that runs outside the cluster, such as `https://192.0.2.1:9443`.
     pub fn webhook_url(mut self, url: impl AsRef<str>) -> Self {
-        match crate::webhook::checked_url(url.as_ref()) {
+        match checked_url(url.as_ref()) {
             Ok(url) => self.webhooks.url = Some(url),
             Err(rule) => self
                 .declarations
@@ -49,14 +53,14 @@ impl Operator {
     }
 
     /// Serves `tls.crt` and `tls.key` from this folder, and reloads them. By default the operator makes its own.
-    pub fn webhook_cert_dir(mut self, folder: impl Into<std::path::PathBuf>) -> Self {
+    pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.webhooks.cert_dir = Some(folder.into());
         self
     }
 
     /// How long the certificates that the operator makes are valid. The default is a year. They are replaced at half of that.
-    pub fn webhook_cert_lifetime(mut self, lifetime: std::time::Duration) -> Self {
-        match crate::webhook::checked_lifetime(lifetime) {
+    pub fn webhook_cert_lifetime(mut self, lifetime: Duration) -> Self {
+        match checked_lifetime(lifetime) {
             Ok(lifetime) => self.webhooks.cert_lifetime = lifetime,
             Err(rule) => self
                 .declarations
@@ -65,9 +69,7 @@ impl Operator {
         }
         self
     }
-}
 
-impl Operator {
     pub(super) fn wiring(&self, own_namespace: &str) -> Wiring {
         Wiring {
             operator: self.name.clone(),

@@ -1,6 +1,13 @@
 //! The counters and histograms. Each series of a controller exists from the start, and no label names an object.
 
-use std::{any::Any, collections::HashMap, sync::atomic::AtomicU64};
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+};
 
 use http::Method;
 use prometheus_client::{
@@ -140,6 +147,9 @@ pub(crate) struct RequestMeter {
     counts: Family<[(&'static str, String); 3], Counter>,
     /// Rung on each 403.
     pub(crate) refusals: Notify,
+    /// How the URL of each of this operator's webhooks starts.
+    pub(crate) own_webhooks: OnceLock<String>,
+    has_missed_itself: AtomicBool,
 }
 
 impl RequestMeter {
@@ -149,6 +159,8 @@ impl RequestMeter {
             host: format!("{}{port}", server.host().unwrap_or_default()),
             counts: Family::default(),
             refusals: Notify::new(),
+            own_webhooks: OnceLock::new(),
+            has_missed_itself: AtomicBool::new(false),
         }
     }
 
@@ -161,6 +173,17 @@ impl RequestMeter {
         self.counts
             .get_or_create(&[("code", code), ("host", self.host.clone()), ("method", method.to_string())])
             .inc();
+    }
+
+    /// `message` is that of a request that the API server has refused.
+    pub(crate) fn note_refusal(&self, message: &str) {
+        let is_ours = |url: &String| message.contains(&format!("Post \"{url}"));
+        self.has_missed_itself.fetch_or(self.own_webhooks.get().is_some_and(is_ours), Ordering::Relaxed);
+    }
+
+    /// Whether a request has ever failed because the API server could not reach this operator's webhooks.
+    pub(crate) fn has_missed_itself(&self) -> bool {
+        self.has_missed_itself.load(Ordering::Relaxed)
     }
 
     pub(crate) fn register(&self, registry: &mut Registry) {

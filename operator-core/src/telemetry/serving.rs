@@ -1,15 +1,15 @@
 //! How a process's webhooks stand, for the probes, the status page and tests.
 
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{net::SocketAddr, sync::Arc};
 
 use parking_lot::Mutex;
 
+use super::meters::RequestMeter;
 use crate::cache::feed::Feed;
 
 pub(crate) struct Serving {
     pub(crate) address: SocketAddr,
-    pub(crate) since: Instant,
-    pub(crate) converts: bool,
+    pub(crate) requests: Arc<RequestMeter>,
     /// Those that the admission hooks read.
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) certificate: Mutex<CertificateState>,

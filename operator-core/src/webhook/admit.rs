@@ -17,10 +17,7 @@ use super::{
 };
 use crate::{
     cache::{catalog::Caches, shared::SharedStore},
-    context::{
-        admission::{AdmissionCx, Remarks},
-        reader::AnyCx,
-    },
+    context::admission::{AdmissionCx, Remarks},
     runtime::attempt::{HookFailure, attempt},
     telemetry::{Telemetry, trace::Subject},
     vocabulary::{error::Severity, key::ObjectKey, operation::Operation},
@@ -106,7 +103,7 @@ impl Admitter {
     async fn judge(&self, cx: &AdmissionCx, objects: Objects<'_>, key: ObjectKey) -> Result<Value, Refusal> {
         let Admission { rule, call, .. } = &self.admission;
         self.await_caches().await?;
-        self.shared.admitted.catch_up(cx.reader(), &self.admission, &key).await;
+        self.shared.admitted.catch_up(cx, &self.admission, &key).await;
         let result = attempt(rule.timeout, call(cx, objects)).await;
         let Remarks { denials, warnings } = std::mem::take(&mut *cx.remarks.lock());
         let mut response = match result {
@@ -117,7 +114,7 @@ impl Admitter {
             }
             Ok(patch) => {
                 if !cx.is_dry_run {
-                    self.shared.admitted.note(rule, cx.operation, objects);
+                    self.shared.admitted.note(rule, cx, objects);
                 }
                 match patch {
                     Some(patch) => {

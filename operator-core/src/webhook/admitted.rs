@@ -2,7 +2,11 @@
 //!
 //! Without this, a rule such as "no two may share a name" would miss the second of two objects in one file.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -10,12 +14,16 @@ use parking_lot::Mutex;
 use super::declared::{Admission, Objects};
 use crate::{
     cache::{catalog::Caches, record::Record, shared::SharedStore},
-    context::reader::Reader,
+    context::{admission::AdmissionCx, reader::AnyCx},
     install::webhooks::{AdmissionRule, Phase},
     vocabulary::{key::ObjectKey, kind::KindInfo, operation::Operation, version::Version},
 };
 
-const MOST_WRITES: usize = 64;
+const MOST_WRITES: usize = 256;
+/// For one review. A client that writes many objects at once is promised nothing, and must not cost many reads.
+const MOST_READS: usize = 4;
+/// A write that a live read does not show after this long has failed.
+const TIME_TO_LAND: Duration = Duration::from_secs(1);
 /// After this, a hook runs on the caches as they are.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -24,10 +32,12 @@ pub(super) struct Admitted {
     stores: Vec<Arc<SharedStore>>,
     /// Of these, a mutating hook does not have the last word.
     validated: Vec<Arc<KindInfo>>,
-    writes: Mutex<VecDeque<Write>>,
+    writes: Mutex<VecDeque<Arc<Write>>>,
 }
 
 struct Write {
+    user: Option<String>,
+    admitted_at: Instant,
     kind: Arc<KindInfo>,
     key: ObjectKey,
     /// There is none in a create.
@@ -62,7 +72,7 @@ impl Admitted {
     }
 
     /// The write may still fail, or change nothing.
-    pub(super) fn note(&self, rule: &AdmissionRule, operation: Operation, Objects { new, old }: Objects) {
+    pub(super) fn note(&self, rule: &AdmissionRule, cx: &AdmissionCx, Objects { new, old }: Objects) {
         let kind = &rule.view.source.kind;
         let mut stores = self.stores.iter().filter(|store| store.kind == *kind).peekable();
         if stores.peek().is_none() || (rule.phase == Phase::Mutate && self.validated.contains(kind)) {
@@ -71,35 +81,45 @@ impl Admitted {
         // One whose name is yet to be generated has no record.
         let Ok(new) = Record::parse(new, "") else { return };
         let replaced = old.and_then(|old| Record::parse(old, "").ok()).map(|old| old.version);
-        let replaced = replaced.or_else(|| (operation == Operation::Delete).then(|| new.version.clone()));
+        let replaced = replaced.or_else(|| (cx.operation == Operation::Delete).then(|| new.version.clone()));
         let awaited =
             stores.filter(|store| store.check_watched(new.key.namespace()).is_ok()).filter_map(|store| {
                 let shown = store.record(&new.key).map(|record| record.uid.clone());
                 let is_concerned = shown.is_some() || store.source.selectors.admit(|path| new.field(path));
                 is_concerned.then(|| (store.clone(), shown))
             });
-        let write = Write { kind: kind.clone(), key: new.key.clone(), replaced, awaited: awaited.collect() };
+        let (user, admitted_at) = (cx.user.username.clone(), Instant::now());
+        let write = Write {
+            user,
+            admitted_at,
+            kind: kind.clone(),
+            key: new.key.clone(),
+            replaced,
+            awaited: awaited.collect(),
+        };
         let mut writes = self.writes.lock();
         writes.retain(|earlier| (&earlier.kind, &earlier.key) != (kind, &write.key));
-        writes.push_front(write);
+        writes.push_front(write.into());
         writes.truncate(MOST_WRITES);
     }
 
-    /// Reads live what `admission` could read and its caches do not show yet. Each write is asked about once.
-    pub(super) async fn catch_up(&self, cx: Reader<'_>, admission: &Admission, reviewed: &ObjectKey) {
-        let is_due = |write: &Write| {
-            write.awaited.iter().any(|(store, _)| admission.stores.contains_key(&store.id))
+    /// Reads live the last writes of the same user that `admission` could read, and that its caches do not show yet.
+    pub(super) async fn catch_up(&self, cx: &AdmissionCx, admission: &Admission, reviewed: &ObjectKey) {
+        let is_due = |write: &&Arc<Write>| {
+            write.user == cx.user.username
+                && write.awaited.iter().any(|(store, _)| admission.stores.contains_key(&store.id))
                 && (&write.kind, &write.key) != (&admission.rule.view.source.kind, reviewed)
         };
-        let due: VecDeque<_> = {
+        let (due, asked_at) = {
             let mut writes = self.writes.lock();
-            let (due, others) = writes.drain(..).partition(is_due);
-            *writes = others;
-            due
+            writes.retain(|write| !write.is_shown());
+            (Vec::from_iter(writes.iter().filter(is_due).take(MOST_READS).cloned()), Instant::now())
         };
-        let reads = Vec::from_iter(
-            due.iter().filter(|write| !write.is_shown()).map(|write| cx.read_live(&write.kind, &write.key)),
-        );
+        let reads = Vec::from_iter(due.iter().map(|write| cx.reader().read_live(&write.kind, &write.key)));
         let _ = tokio::time::timeout(PATIENCE.min(admission.rule.timeout / 4), join_all(reads)).await;
+        let has_failed = |write: &Arc<Write>| {
+            asked_at > write.admitted_at + TIME_TO_LAND && due.iter().any(|read| Arc::ptr_eq(read, write))
+        };
+        self.writes.lock().retain(|write| !has_failed(write));
     }
 }

@@ -49,8 +49,7 @@ pub(crate) struct Admission {
 
 #[derive(Default)]
 pub(crate) struct Webhooks {
-    /// Each with its path.
-    pub(super) admissions: Vec<(String, Admission)>,
+    pub(super) admissions: Vec<Admission>,
     pub(crate) conversions: Vec<Conversion>,
 }
 
@@ -75,26 +74,33 @@ impl Webhooks {
         self.admissions.is_empty() && self.conversions.is_empty()
     }
 
-    /// Returns whether its name was free. The first of a kind gets the path that controller-runtime would give it.
+    /// Returns whether its name was free.
     pub(crate) fn add(&mut self, admission: Admission) -> bool {
-        let AdmissionRule { phase, controller, hook, view, .. } = &admission.rule;
-        let kind = &view.source.kind;
-        let mut path = format!(
-            "/{}-{}-{}-{}",
-            phase.name(),
-            kind.group.replace('.', "-"),
-            kind.version(),
-            kind.kind.to_lowercase()
-        );
-        if self.admissions.iter().any(|(taken, _)| *taken == path) {
-            path = format!("{path}/{controller}/{hook}");
-        }
-        let is_namesake = |(_, Admission { rule, .. }): &(_, _)| {
-            (rule.phase, rule.controller, &rule.hook) == (*phase, controller, hook)
-        };
-        let is_free = !self.admissions.iter().any(is_namesake);
-        self.admissions.push((path, admission));
+        let name = |Admission { rule, .. }: &Admission| (rule.phase, rule.controller, rule.hook.clone());
+        let is_free = self.admissions.iter().all(|other| name(other) != name(&admission));
+        self.admissions.push(admission);
         is_free
+    }
+
+    /// The first is the one that the API server is given. That is controller-runtime's if no other hook could be meant
+    /// by it, so that no upgrade leads a request to the wrong hook.
+    pub(super) fn paths_of(&self, rule: &AdmissionRule) -> Vec<String> {
+        let usual = |AdmissionRule { phase, view, .. }: &AdmissionRule| {
+            let kind = &view.source.kind;
+            format!(
+                "/{}-{}-{}-{}",
+                phase.name(),
+                kind.group.replace('.', "-"),
+                kind.version(),
+                kind.kind.to_lowercase()
+            )
+        };
+        let is_alone = self.admissions.iter().filter(|other| usual(&other.rule) == usual(rule)).count() == 1;
+        is_alone
+            .then(|| usual(rule))
+            .into_iter()
+            .chain([format!("{}/{}/{}", usual(rule), rule.controller, rule.hook)])
+            .collect()
     }
 
     pub(crate) fn add_conversion(&mut self, conversion: Conversion) -> Result<(), String> {
@@ -116,7 +122,9 @@ impl Webhooks {
 
     pub(crate) fn configurations(&self, wiring: &Wiring) -> Vec<Value> {
         wiring.configurations(&Vec::from_iter(
-            self.admissions.iter().map(|(path, admission)| (path.as_str(), &admission.rule)),
+            self.admissions
+                .iter()
+                .filter_map(|Admission { rule, .. }| Some((self.paths_of(rule).into_iter().next()?, rule))),
         ))
     }
 
@@ -127,7 +135,7 @@ impl Webhooks {
             .map(|name| Holder { kind: KindInfo::of::<CustomResourceDefinition>(), name: name.clone() });
         let phases = Phase::ALL
             .into_iter()
-            .filter(|phase| self.admissions.iter().any(|(_, admission)| admission.rule.phase == *phase));
+            .filter(|phase| self.admissions.iter().any(|admission| admission.rule.phase == *phase));
         let kinds = phases.map(|phase| match phase {
             Phase::Mutate => KindInfo::of::<MutatingWebhookConfiguration>(),
             Phase::Validate => KindInfo::of::<ValidatingWebhookConfiguration>(),

@@ -57,7 +57,9 @@ pub(crate) fn checked_url(text: &str) -> Result<String, &'static str> {
     };
     match text.parse().is_ok_and(is_sound) && !text.contains(['?', '#', '@']) {
         true => Ok(text.trim_end_matches('/').to_owned()),
-        false => Err("Write a URL as in https://192.0.2.1:9443, with no user, query or fragment"),
+        false => Err(
+            "It must start with https://, have a port below 65536 if any, and no user, query or fragment, as in https://192.0.2.1:9443",
+        ),
     }
 }
 

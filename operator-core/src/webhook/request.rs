@@ -1,6 +1,13 @@
 //! One HTTP request to a webhook: its limits, its route, and each way of refusing it.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -36,15 +43,17 @@ pub(super) struct Route {
 }
 
 pub(super) struct Routes {
-    by_path: HashMap<String, Route>,
+    by_path: HashMap<String, Arc<Route>>,
     /// The path of `--webhook-url`, which a proxy may or may not have taken off.
     prefix: String,
     room: Arc<Semaphore>,
+    /// Whether each answer asks its client to close the connection.
+    pub(super) is_parting: AtomicBool,
 }
 
 impl Routes {
-    pub(super) fn new(by_path: HashMap<String, Route>, prefix: String) -> Self {
-        Self { by_path, prefix, room: Arc::new(Semaphore::new(ROOM)) }
+    pub(super) fn new(by_path: HashMap<String, Arc<Route>>, prefix: String) -> Self {
+        Self { by_path, prefix, room: Arc::new(Semaphore::new(ROOM)), is_parting: AtomicBool::new(false) }
     }
 
     pub(super) async fn respond(&self, request: Request<Incoming>) -> Response<String> {
@@ -81,9 +90,13 @@ impl Routes {
         route.map(|route| route.meters.answered_with(status.as_u16()).inc());
         let mut response = Response::new(text);
         *response.status_mut() = status;
-        let headers =
-            [(header::CONTENT_TYPE, content_type), (header::ALLOW, "POST"), (header::CONNECTION, "close")];
-        let headers = headers.into_iter().take(if status.is_success() { 1 } else { 3 });
+        let headers = [
+            Some((header::CONTENT_TYPE, content_type)),
+            (status == StatusCode::METHOD_NOT_ALLOWED).then_some((header::ALLOW, "POST")),
+            (!status.is_success() || self.is_parting.load(Ordering::Relaxed))
+                .then_some((header::CONNECTION, "close")),
+        ];
+        let headers = headers.into_iter().flatten();
         response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }

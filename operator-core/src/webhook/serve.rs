@@ -1,10 +1,6 @@
 //! Starting a process's webhooks, with their caches and their certificate.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use prometheus_client::registry::Registry;
 use tokio_util::task::AbortOnDropHandle;
@@ -62,13 +58,16 @@ pub(crate) fn start(
     let cannot_start = |error| format!("cannot start the webhooks' server: {error}");
     let serving = Arc::new(Serving {
         address: listener.local_addr().map_err(cannot_start)?,
-        since: Instant::now(),
-        converts: !webhooks.conversions.is_empty(),
+        requests: process.connector.meter.clone(),
         feeds: process
             .caches
-            .feeds_of(webhooks.admissions.iter().flat_map(|(_, admission)| admission.stores.keys())),
+            .feeds_of(webhooks.admissions.iter().flat_map(|admission| admission.stores.keys())),
         certificate: Default::default(),
     });
+    let _ = serving
+        .requests
+        .own_webhooks
+        .set(wiring.url.clone().unwrap_or_else(|| format!("https://{}", wiring.service_host())));
     let meters = Meters::new(registry);
     let holding = Holding::new(serving.clone(), meters.clone());
     let (tls, prefix) = (holding.subscribe(), path_of(wiring.url.as_deref()));
@@ -93,22 +92,28 @@ pub(crate) fn start(
 }
 
 fn routes(
-    Webhooks { admissions, conversions }: Webhooks,
+    webhooks: Webhooks,
     process: &Process,
     meters: &Meters,
-) -> Result<HashMap<String, Route>, String> {
+) -> Result<HashMap<String, Arc<Route>>, String> {
+    let paths =
+        Vec::from_iter(webhooks.admissions.iter().map(|admission| webhooks.paths_of(&admission.rule)));
+    let Webhooks { admissions, conversions } = webhooks;
     let shared = Arc::new(Shared {
-        admitted: Admitted::among(&process.caches, admissions.iter().map(|(_, admission)| admission)),
+        admitted: Admitted::among(&process.caches, admissions.iter()),
         caches: process.caches.clone(),
-        api: Arc::new(process.connector.client()?),
+        // A hook must not wait in line behind the writes that it is asked about.
+        api: Arc::new(process.connector.paced_by(Pacer::default()).client()?),
         telemetry: process.telemetry.clone(),
         panics: meters.admission_panics.clone(),
     });
     let mut routes = HashMap::new();
-    let mut add = |path: String, timeout, answer: Answer| {
-        routes.insert(path.clone(), Route { answer, timeout, meters: meters.of(&path) })
+    let mut add = |paths: Vec<String>, timeout, answer: Answer| {
+        let route =
+            Arc::new(Route { answer, timeout, meters: meters.of(paths.first().map_or("", String::as_str)) });
+        routes.extend(paths.into_iter().map(|path| (path, route.clone())));
     };
-    for (path, admission) in admissions {
+    for (paths, admission) in paths.into_iter().zip(admissions) {
         let timeout = admission.rule.timeout.saturating_sub(TIME_TO_SAY_SO);
         let admitter = Arc::new(Admitter {
             admission,
@@ -116,7 +121,7 @@ fn routes(
             shared: shared.clone(),
         });
         add(
-            path,
+            paths,
             timeout,
             Arc::new(move |body| {
                 let admitter = admitter.clone();
@@ -131,7 +136,7 @@ fn routes(
             telemetry: process.telemetry.clone(),
         });
         add(
-            CONVERSION_PATH.into(),
+            vec![CONVERSION_PATH.into()],
             convert::TIMEOUT,
             Arc::new(move |body| {
                 let converter = converter.clone();

@@ -3,10 +3,7 @@
 use std::{
     collections::VecDeque,
     convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     thread::JoinHandle,
     time::Duration,
 };
@@ -14,6 +11,7 @@ use std::{
 use futures::FutureExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
@@ -36,8 +34,12 @@ const LARGEST_HEAD: usize = 64 << 10;
 const TIME_TO_ASK: Duration = Duration::from_secs(5);
 /// The API server closes an idle connection after 90 s. If we did so first, a request could be on its way.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
-/// One more closes the oldest that has asked nothing, so that idle clients cannot lock the API server out.
-const MOST_CONNECTIONS: usize = 512;
+/// One more closes another, so that clients which do nothing cannot lock the API server out.
+const MOST_CONNECTIONS: usize = 900;
+/// Up to this many that have asked nothing yet are taken to be in their handshakes.
+const MOST_NEW: usize = 100;
+/// At shutdown, a connection that is in use gets this long to carry the request to close it.
+const TIME_TO_PART: Duration = Duration::from_secs(1);
 /// For the requests that are being answered at shutdown.
 const TIME_TO_FINISH: Duration = Duration::from_secs(5);
 /// The first byte of a TLS handshake.
@@ -58,6 +60,14 @@ struct Shared {
     tls: watch::Receiver<Tls>,
     closing: CancellationToken,
     connections: TaskTracker,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Usage {
+    #[default]
+    New,
+    Idle,
+    Answering,
 }
 
 impl Server {
@@ -99,8 +109,10 @@ impl Server {
 
     /// Takes no more requests, and waits for those that it has.
     pub(super) async fn finish(&self) {
-        self.shared.closing.cancel();
+        self.shared.routes.is_parting.store(true, Ordering::Relaxed);
         self.shared.connections.close();
+        let _ = timeout(TIME_TO_PART, self.shared.connections.wait()).await;
+        self.shared.closing.cancel();
         let _ = timeout(TIME_TO_FINISH, self.shared.connections.wait()).await;
     }
 }
@@ -114,7 +126,7 @@ impl Drop for Server {
 
 impl Shared {
     async fn accept(self: &Arc<Self>, listener: TcpListener) {
-        let mut open = VecDeque::<(AbortOnDropHandle<()>, Arc<AtomicBool>)>::new();
+        let mut open = VecDeque::<(AbortOnDropHandle<()>, Arc<Mutex<Usage>>)>::new();
         while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
             let Ok((stream, _)) = accepted else {
                 // Out of file descriptors, most likely.
@@ -123,29 +135,35 @@ impl Shared {
             };
             open.retain(|(connection, _)| !connection.is_finished());
             if open.len() >= MOST_CONNECTIONS {
-                let silent = open.iter().position(|(_, has_asked)| !has_asked.load(Ordering::Relaxed));
-                open.remove(silent.unwrap_or(0));
+                let usages = Vec::from_iter(open.iter().map(|(_, usage)| *usage.lock()));
+                let are_many_new = usages.iter().filter(|usage| **usage == Usage::New).count() > MOST_NEW;
+                let spared = |usage: Usage| (usage == Usage::New && !are_many_new, usage);
+                open.remove((0..usages.len()).min_by_key(|at| spared(usages[*at])).unwrap_or(0));
             }
-            let has_asked = Arc::<AtomicBool>::default();
-            let connection = self.clone().converse(stream, has_asked.clone()).with_current_subscriber();
-            open.push_back((AbortOnDropHandle::new(self.connections.spawn(connection)), has_asked));
+            let usage = Arc::<Mutex<Usage>>::default();
+            let connection = self.clone().converse(stream, usage.clone()).with_current_subscriber();
+            open.push_back((AbortOnDropHandle::new(self.connections.spawn(connection)), usage));
         }
         open.into_iter().for_each(|(connection, _)| drop(connection.detach()));
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream, has_asked: Arc<AtomicBool>) {
+    async fn converse(self: Arc<Self>, stream: TcpStream, usage: Arc<Mutex<Usage>>) {
         let deadline = Instant::now() + TIME_TO_ASK;
         let Ok(Some(stream)) = timeout_at(deadline, self.secure(stream)).await else { return };
         let service = service_fn(|request| {
-            has_asked.store(true, Ordering::Relaxed);
-            self.routes.respond(request).map(Ok::<_, Infallible>).boxed()
+            *usage.lock() = Usage::Answering;
+            self.routes
+                .respond(request)
+                .inspect(|_| *usage.lock() = Usage::Idle)
+                .map(Ok::<_, Infallible>)
+                .boxed()
         });
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(LONGEST_SILENCE).max_buf_size(LARGEST_HEAD);
         let mut connection = server.serve_connection(TokioIo::new(stream), service);
         let is_too_slow = async {
             sleep_until(deadline).await;
-            if has_asked.load(Ordering::Relaxed) {
+            if *usage.lock() != Usage::New {
                 std::future::pending().await
             }
         };

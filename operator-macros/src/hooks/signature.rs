@@ -79,7 +79,7 @@ impl Signature {
         let state = match types.next() {
             None => None,
             Some(extra) if kind.is_webhook() => {
-                let message = "a webhook runs on every replica, and so has no state. All that can follow the object is `old: Option<&Kind>`";
+                let message = "all that can follow the object is `old: Option<&Kind>`. A webhook runs on every replica, and so has no state";
                 return Err(Error::new_spanned(extra, message));
             }
             Some(extra) if !kind.may_take_state() => return Err(wrong(extra, "this hook cannot take state")),

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::api::{DeleteParams, Patch, PostParams};
+use kube::api::{DeleteParams, PostParams};
 use operator_core::inspection::{Description, WebhookSetup, link::Question};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -139,21 +139,12 @@ impl Cluster {
     /// A CRD that the test has given may have no webhook, and then gets none.
     async fn redirect_conversion(&self, crd: &Value, setup: &WebhookSetup) -> Result {
         let [api_version, kind, name] = naming::identity(crd)?;
-        let (api, mut crd) =
-            (self.objects.api(api_version, kind, None).await?, trusting(crd.clone(), setup)?);
-        if api
-            .get_opt(name)
-            .await?
-            .is_some_and(|found| found.data["spec"]["conversion"]["strategy"] == "Webhook")
-        {
-            self.webhooks.redirect(&mut crd);
-            client_configs(&mut crd).into_iter().for_each(|config| config["service"] = Value::Null);
-            api.patch(
-                name,
-                &Default::default(),
-                &Patch::Merge(json!({"spec": {"conversion": crd["spec"]["conversion"]}})),
-            )
-            .await?;
+        let found = self.objects.api(api_version, kind, None).await?.get_opt(name).await?;
+        if let Some(found) = found.filter(|found| found.data["spec"]["conversion"]["strategy"] == "Webhook") {
+            let metadata = json!({"name": name, "labels": found.metadata.labels, "annotations": found.metadata.annotations});
+            let mut redirected = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": found.data["spec"]});
+            redirected["spec"]["conversion"] = crd["spec"]["conversion"].clone();
+            self.apply(&trusting(redirected, setup)?).await?;
         }
         Ok(())
     }

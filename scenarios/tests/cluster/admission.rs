@@ -141,7 +141,7 @@ async fn a_standby_is_told_all_about_a_write_and_allows_warns_or_denies() {
             .contains("its status is frozen")
     );
 
-    let answered = r#"controller_runtime_webhook_requests_total{code="200",webhook="/validate-test-example-com-v1-widget"}"#;
+    let answered = r#"controller_runtime_webhook_requests_total{code="200",webhook="/validate-test-example-com-v1-widget/gate/judge"}"#;
     assert_eq!(series(&standby, answered).await, Some(site.journal.entries("").len() as f64));
     assert!(series(&standby, r#"controller_runtime_webhook_latency_seconds_count{webhook="/mutate-test-example-com-v1-widget"}"#).await > Some(0.0));
     assert!(!standby.leads().await);

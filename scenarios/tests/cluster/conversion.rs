@@ -128,7 +128,9 @@ async fn each_version_reads_as_each_other_and_keeps_its_metadata() {
         site.api::<v3::Timer>().list(&kube::api::ListParams::default().limit(100)).await.unwrap().items.len()
     };
     assert!(listed().await == 22 && reviews().await > 22.0);
-    site.settle().await.unwrap();
+
+    // The bundle does not keep the CRD from going back to one version.
+    assert_eq!(site.put(v2::Timer::crd()).await["spec"]["conversion"], json!({"strategy": "None"}));
 }
 
 #[derive(Controller)]
@@ -144,12 +146,14 @@ impl Clock {
 }
 
 #[tokio::test]
-async fn a_replica_converts_and_becomes_ready_before_it_has_its_caches() {
+async fn a_replica_converts_before_it_has_its_caches_and_is_ready_early_only_if_it_must_be() {
     let site = Site::on(local().object(&v1::Timer::crd()).object(&old("kept", "7s"))).await;
     let operator = || serving(converting(site.operator::<Clock>()));
     site.apply_all(operator_core::inspection::describe(&operator(), "default").unwrap().crds).await.unwrap();
     let unlisted = site.inject(Requests::all().of::<v2::Timer>(), Fault::Stall);
-    let replica = site.run(operator()).await;
+    // As a Service with no pod that is ready, this address leads nowhere.
+    let nowhere = format!("https://127.0.0.1:{}", operator_testing::free_port().unwrap());
+    let replica = site.run(operator().webhook_url(nowhere).webhook_bind_address(([127, 0, 0, 1], 0))).await;
 
     let request = json!({"uid": "1", "desiredAPIVersion": "test.example.com/v3", "objects": [old("a", "1s"), old("b", "2s")]});
     let review =
@@ -160,11 +164,13 @@ async fn a_replica_converts_and_becomes_ready_before_it_has_its_caches() {
     incomplete["request"]["objects"][0]["spec"] = json!({});
     let result = &ask(&site, &replica, "/convert", &incomplete).await["result"];
     assert!(result["status"] == "Failure" && result.to_string().contains("missing field `text`"), "{result}");
-    // Until then its Service would send it nothing.
+    probe_says(&replica, "/readyz", 500, "[-]caches failed").await;
+    drop(unlisted);
     probe_says(&replica, "/readyz", 200, "ok").await;
     assert_eq!(site.journal.entries(""), [""; 0]);
 
-    drop(unlisted);
+    replica.stop().await.unwrap();
+    site.run(operator()).await;
     until("the old object is reconciled", async || site.journal.entries("") == ["kept 7"]).await;
 }
 

@@ -6,36 +6,35 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
-    net::IpAddr,
     sync::Arc,
     time::Duration,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::select_all;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Holding,
+    Holding, bundle,
     keyring::{Keyring, Wish},
     now,
 };
 use crate::{
-    cache::{catalog::Caches, entry::Decoder, feed::Origin, record::Record},
+    cache::{catalog::Caches, entry::Decoder, feed::Origin},
     client::http::HttpApi,
-    context::reader::Reader,
     install::webhooks::Wiring,
-    vocabulary::{allowance::Allowance, backoff::Backoff, key::ObjectKey},
+    vocabulary::{allowance::Allowance, backoff::Backoff, cluster_error::ClusterError, key::ObjectKey},
     webhook::declared::Holder,
     write::{
-        api::{Api, Call, Request},
+        api::{Api, Call, Failure, Request},
         body::{self, Fields},
     },
 };
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long each step of a rotation is left to settle, or a tenth of the lifetime if that is less.
 const SETTLING: Duration = Duration::from_mins(1);
 /// A timer does not follow a clock that is set, or a machine that sleeps.
@@ -122,18 +121,17 @@ impl Keeper {
 
     /// Says if the API server is led elsewhere.
     async fn round(&mut self) -> Result<Option<String>, Setback> {
-        let (caches, api, published_at) = (self.caches.clone(), self.api.clone(), self.published_at.take());
-        let (reader, mut found) = (Reader { caches: &caches, api: &api, run: None }, Vec::new());
+        let (published_at, mut found) = (self.published_at.take(), Vec::new());
         for holder in &self.holders {
-            found.push(reader.read_live(&holder.kind, &ObjectKey::new(None, &holder.name)).await);
+            found.push(self.read(holder).await);
         }
-        let secret = reader.read_live(&self.secret.kind, &self.secret_key()).await?;
-        let stored = secret.as_deref().map(|secret| self.keyring_in(secret)).transpose()?.flatten();
+        let secret = self.read(&self.secret).await?;
+        let stored = secret.as_ref().map(|secret| self.keyring_in(secret)).transpose()?.flatten();
 
         let is_current = |keyring: &Keyring| {
             found.iter().all(|holder| {
-                holder.as_ref().is_ok_and(|record| {
-                    record.iter().all(|record| self.plan(record, keyring).patch.is_none())
+                holder.as_ref().is_ok_and(|holder| {
+                    holder.iter().all(|holder| bundle::plan(holder, keyring).patch.is_none())
                 })
             })
         };
@@ -143,7 +141,7 @@ impl Keeper {
         let wish = Wish { hosts: &self.hosts(), lifetime: self.lifetime, now: now() };
         let next = Keyring::step(stored.as_ref(), self.held.as_ref(), has_settled, &wish)?;
         let stored_next = match &next {
-            Some(next) => self.store(next, secret.as_deref()).await,
+            Some(next) => self.store(next, secret.as_ref()).await,
             None => Ok(()),
         };
         let is_new = next.is_some();
@@ -155,26 +153,34 @@ impl Keeper {
         self.held = Some(keyring.clone());
 
         let (mut published, mut advice) = (stored_next, None);
-        for (holder, record) in self.holders.iter().zip(found) {
-            let plan =
-                record.map(|record| record.map(|record| self.plan(&record, &keyring)).unwrap_or_default());
-            let title = format!("{} {}", holder.kind.kind, holder.name);
-            if plan.as_ref().is_ok_and(|plan| plan.leads_elsewhere) {
-                advice = Some(format!(
-                    "{title} leads to another address, so its caBundle is left alone. Give `manifests` and the operator the same --namespace and --webhook-url"
-                ));
-            }
-            published = published.and(match plan.map(|plan| plan.patch) {
-                Ok(Some(patch)) => {
-                    self.send(holder, ObjectKey::new(None, &holder.name), Call::MergePatch(patch)).await
-                }
-                Ok(None) => Ok(()),
+        for (holder, object) in self.holders.iter().zip(found) {
+            let outcome = match object {
+                Ok(Some(object)) => self.publish(holder, object, &keyring).await,
+                Ok(None) => Ok(None),
                 Err(error) => Err(error.into()),
-            });
+            };
+            published = published.and(outcome.map(|more| advice = more.or(advice.take())));
         }
         published?;
         self.published_at = Some(published_at.filter(|_| !is_new).unwrap_or_else(Instant::now));
         Ok(advice)
+    }
+
+    /// Says if `object` leads the API server elsewhere.
+    async fn publish(
+        &self,
+        holder: &Holder,
+        mut object: Value,
+        keyring: &Keyring,
+    ) -> Result<Option<String>, Setback> {
+        let bundle::Plan { patch, leads_elsewhere } = bundle::plan(&object, keyring);
+        if let Some(patch) = patch {
+            object = self.write(holder, Call::MergePatch(patch)).await?;
+        }
+        if let Some(patch) = bundle::disowning(&object, &self.manager()) {
+            self.write(holder, Call::MergePatch(patch)).await?;
+        }
+        Ok(leads_elsewhere.then(|| format!("{} {} leads to another address, so its caBundle is left alone. Unless it is another installation's, give `manifests` and the operator the same --namespace and --webhook-url", holder.kind.kind, holder.name)))
     }
 
     fn time_to_next_step(&self) -> Duration {
@@ -191,21 +197,28 @@ impl Keeper {
     }
 
     fn hosts(&self) -> BTreeSet<String> {
-        let Wiring { operator, namespace, url, .. } = &self.wiring;
-        [format!("{operator}.{namespace}.svc")].into_iter().chain(url.as_deref().and_then(host_of)).collect()
+        [self.wiring.service_host()]
+            .into_iter()
+            .chain(self.wiring.url.as_deref().and_then(bundle::host_of))
+            .collect()
     }
 
-    fn secret_key(&self) -> ObjectKey {
-        ObjectKey::new(Some(&self.wiring.namespace), &self.secret.name)
+    fn key_of(&self, holder: &Holder) -> ObjectKey {
+        ObjectKey::new(holder.kind.namespaced.then_some(&self.wiring.namespace), &holder.name)
+    }
+
+    fn manager(&self) -> String {
+        format!("{}/webhook-certificate", self.wiring.operator)
     }
 
     /// `None` for one that is ours to write afresh.
-    fn keyring_in(&self, secret: &Record) -> Result<Option<Keyring>, String> {
-        let data: BTreeMap<String, String> = secret.field(&["data"]).unwrap_or_default();
-        if !data.is_empty() && secret.labels().get(MANAGED_BY) != Some(&self.wiring.operator) {
+    fn keyring_in(&self, secret: &Value) -> Result<Option<Keyring>, String> {
+        let data = BTreeMap::<String, String>::deserialize(&secret["data"]).unwrap_or_default();
+        if !data.is_empty() && secret["metadata"]["labels"][MANAGED_BY] != *self.wiring.operator {
             return Err(format!(
                 "the Secret {} is someone else's, since it lacks the label {MANAGED_BY}={}. Delete it, or mount it and pass --webhook-cert-dir",
-                secret.key, self.wiring.operator
+                self.key_of(&self.secret),
+                self.wiring.operator
             ));
         }
         let text = |(name, value): (String, String)| {
@@ -214,7 +227,7 @@ impl Keeper {
         Ok(Keyring::read(&data.into_iter().filter_map(text).collect()))
     }
 
-    async fn store(&self, keyring: &Keyring, secret: Option<&Record>) -> Result<(), Setback> {
+    async fn store(&self, keyring: &Keyring, secret: Option<&Value>) -> Result<(), Setback> {
         let data = Fields::from_iter(
             keyring.data().into_iter().map(|(name, text)| (name, BASE64_STANDARD.encode(text).into())),
         );
@@ -225,79 +238,44 @@ impl Keeper {
         // An apply would not remove a key from a Secret that was restored from a backup.
         let call = match secret {
             None => Call::Apply(body::guarded(
-                body::identified(fields, &self.secret.kind, &self.secret_key()),
+                body::identified(fields, &self.secret.kind, &self.key_of(&self.secret)),
                 None,
             )),
             Some(secret) => {
                 fields.entry("data").and_modify(|data| data["next.key"] = data["next.key"].take());
-                Call::MergePatch(body::guarded(fields, Some(secret)))
+                Call::MergePatch(bundle::only_on(secret, fields.into()))
             }
         };
-        self.send(&self.secret, self.secret_key(), call).await?;
-        tracing::info!("stored the webhooks' keys in the Secret {}", self.secret_key());
+        self.write(&self.secret, call).await?;
+        tracing::info!("stored the webhooks' keys in the Secret {}", self.key_of(&self.secret));
         Ok(())
     }
 
-    /// What it takes for a configuration or a CRD to trust `keyring`. A merge patch replaces the whole list of
-    /// webhooks, and comes to own only what it changes.
-    fn plan(&self, holder: &Record, keyring: &Keyring) -> Plan {
-        let (bundle, hosts) = (BASE64_STANDARD.encode(keyring.bundle()), keyring.hosts());
-        let (mut is_stale, mut leads_elsewhere) = (false, false);
-        let mut trust = |webhook: &mut Value| {
-            let Some(config) = webhook.get_mut("clientConfig").filter(|config| config.is_object()) else {
-                return;
-            };
-            let service =
-                ["name", "namespace"].map(|field| config["service"][field].as_str().unwrap_or_default());
-            let host =
-                config["url"].as_str().map_or(Some(format!("{}.{}.svc", service[0], service[1])), host_of);
-            if !host.is_some_and(|host| hosts.contains(&host)) {
-                leads_elsewhere = true;
-            } else if config["caBundle"] != *bundle {
-                (config["caBundle"], is_stale) = (json!(bundle), true);
-            }
-        };
-        let (name, value) = match holder.field::<Vec<Value>>(&["webhooks"]) {
-            Some(mut webhooks) => {
-                webhooks.iter_mut().for_each(trust);
-                ("webhooks", json!(webhooks))
-            }
-            None => {
-                let mut webhook = holder.field(&["spec", "conversion", "webhook"]).unwrap_or_default();
-                trust(&mut webhook);
-                ("spec", json!({"conversion": {"webhook": webhook}}))
-            }
-        };
-        Plan {
-            patch: is_stale.then(|| body::guarded(Fields::from_iter([(name.into(), value)]), Some(holder))),
-            leads_elsewhere,
+    /// Whole, as no cache has it.
+    async fn read(&self, holder: &Holder) -> Result<Option<Value>, ClusterError> {
+        let request = Request::new(Call::Get, &holder.kind, &self.key_of(holder));
+        match self.send(&request).await {
+            Err(failure) if failure.is_missing_object() => Ok(None),
+            result => result.map(Some).map_err(|failure| request.error(&failure)),
         }
     }
 
-    async fn send(&self, holder: &Holder, key: ObjectKey, call: Call) -> Result<(), Setback> {
+    async fn write(&self, holder: &Holder, call: Call) -> Result<Value, Setback> {
         let is_create = matches!(call, Call::Apply(_));
-        let manager = Some(format!("{}/webhook-certificate", self.wiring.operator).into());
-        let request = Request { manager, ..Request::new(call, &holder.kind, &key) };
-        self.api.admit().await;
-        match self.api.send(&request, WRITE_TIMEOUT).await {
-            Ok(_) => Ok(()),
+        let request = Request {
+            manager: Some(self.manager().into()),
+            ..Request::new(call, &holder.kind, &self.key_of(holder))
+        };
+        self.send(&request).await.map_err(|failure| match failure.code() {
             // To a create, a 404 is about the namespace.
-            Err(failure) if failure.may_be_a_race() && !(is_create && failure.code() == Some(404)) => {
-                Err(Setback::Race)
-            }
-            Err(failure) => Err(request.error(&failure).into()),
-        }
+            Some(404) if is_create => request.error(&failure).into(),
+            _ if failure.may_be_a_race() => Setback::Race,
+            _ => request.error(&failure).into(),
+        })
     }
-}
 
-#[derive(Default)]
-struct Plan {
-    patch: Option<Value>,
-    leads_elsewhere: bool,
-}
-
-/// As a certificate spells it.
-fn host_of(url: &str) -> Option<String> {
-    let host = url.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_lowercase();
-    Some(host.parse::<IpAddr>().map_or(host, |address| address.to_string()))
+    async fn send(&self, request: &Request) -> Result<Value, Failure> {
+        self.api.admit().await;
+        serde_json::from_str(&self.api.send(request, TIMEOUT).await?).map_err(Failure::garbled)
+    }
 }

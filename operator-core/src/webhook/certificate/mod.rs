@@ -1,7 +1,9 @@
-//! The certificate that the webhooks are served with. A [`keeper`] keeps a [`keyring`] in a Secret, or it comes from [`files`].
+//! The certificate that the webhooks are served with. A [`keeper`] keeps a [`keyring`] in a Secret and its [`bundle`]
+//! in each configuration, or it comes from [`files`].
 //!
 //! No error here quotes a key.
 
+mod bundle;
 pub(super) mod files;
 pub(super) mod keeper;
 mod keyring;

@@ -8,16 +8,28 @@ use serde_json::Value;
 ///
 /// There is no answer if that would be a guess, and a wrong guess would lose something.
 pub(super) fn origins(sent: &[Value], before: &[Value], after: &[Value]) -> Option<Vec<Option<usize>>> {
-    let mut pairing =
-        Pairing { before, after, origins: vec![None; after.len()], is_taken: vec![false; before.len()] };
+    // Mounts of one volume share a name, which then tells nothing apart.
+    let is_shared = |name: &&Value| {
+        [before, after]
+            .iter()
+            .any(|items| items.iter().filter(|item| item.get("name") == Some(name)).count() > 1)
+    };
+    let shared = before.iter().filter_map(|item| item.get("name")).filter(is_shared).collect();
+    let mut pairing = Pairing {
+        before,
+        after,
+        shared,
+        origins: vec![None; after.len()],
+        is_taken: vec![false; before.len()],
+    };
     let in_place = |pairing: &mut Pairing, is_same: fn(&Value, &Value) -> bool| {
         (0..after.len())
             .filter(|at| before.len() == after.len() && is_same(&before[*at], &after[*at]))
             .for_each(|at| pairing.pair(at, at));
     };
     in_place(&mut pairing, |old, new| old == new);
-    pairing.pair_by(|item| Some(item.to_string()));
-    pairing.pair_by(|item| Some(name_of(item)?.to_string()));
+    pairing.pair_by(|_, item| Some(item.to_string()));
+    pairing.pair_by(|pairing, item| Some(pairing.name_of(item)?.to_string()));
     in_place(&mut pairing, is_renamed);
     pairing.pair_the_most_alike();
 
@@ -47,6 +59,8 @@ pub(super) fn origins(sent: &[Value], before: &[Value], after: &[Value]) -> Opti
 struct Pairing<'a> {
     before: &'a [Value],
     after: &'a [Value],
+    /// The names that several items have.
+    shared: Vec<&'a Value>,
     origins: Vec<Option<usize>>,
     is_taken: Vec<bool>,
 }
@@ -59,14 +73,14 @@ impl Pairing<'_> {
     }
 
     /// Those with equal keys, in order.
-    fn pair_by(&mut self, key_of: fn(&Value) -> Option<String>) {
+    fn pair_by(&mut self, key_of: fn(&Self, &Value) -> Option<String>) {
         let mut places = HashMap::<_, VecDeque<_>>::new();
         for (old, item) in self.before.iter().enumerate().filter(|(old, _)| !self.is_taken[*old]) {
-            key_of(item).into_iter().for_each(|key| places.entry(key).or_default().push_back(old));
+            key_of(self, item).into_iter().for_each(|key| places.entry(key).or_default().push_back(old));
         }
         for (new, item) in self.after.iter().enumerate() {
             if self.origins[new].is_none()
-                && let Some(old) = key_of(item).and_then(|key| places.get_mut(&key)?.pop_front())
+                && let Some(old) = key_of(self, item).and_then(|key| places.get_mut(&key)?.pop_front())
             {
                 self.pair(old, new);
             }
@@ -89,10 +103,14 @@ impl Pairing<'_> {
         pairs.into_iter().for_each(|(old, new)| self.pair(old, new));
     }
 
+    fn name_of<'v>(&self, item: &'v Value) -> Option<&'v Value> {
+        item.get("name").filter(|name| !name.is_null() && !self.shared.contains(name))
+    }
+
     /// The old items that are left and have no name, and the new ones that are left.
     fn rest(&self) -> (Vec<usize>, Vec<usize>) {
-        let old =
-            (0..self.before.len()).filter(|at| !self.is_taken[*at] && name_of(&self.before[*at]).is_none());
+        let old = (0..self.before.len())
+            .filter(|at| !self.is_taken[*at] && self.name_of(&self.before[*at]).is_none());
         let new = (0..self.after.len()).filter(|at| self.origins[*at].is_none());
         (old.collect(), new.collect())
     }
@@ -102,10 +120,6 @@ fn sole_best(places: &[usize], score: impl Fn(usize) -> usize) -> Option<usize> 
     let scores = Vec::from_iter(places.iter().map(|at| (score(*at), *at)));
     let (best, at) = *scores.iter().max().filter(|(best, _)| *best > 0)?;
     (scores.iter().filter(|(score, _)| *score == best).count() == 1).then_some(at)
-}
-
-fn name_of(item: &Value) -> Option<&Value> {
-    item.get("name").filter(|name| !name.is_null())
 }
 
 /// Whether the two have fields besides their names, and differ in none of those.
@@ -123,7 +137,7 @@ fn is_renamed(old: &Value, new: &Value) -> bool {
 }
 
 /// Whether `sent` has a field that the type does not show.
-fn has_more(sent: &Value, shown: &Value) -> bool {
+pub(super) fn has_more(sent: &Value, shown: &Value) -> bool {
     match sent {
         Value::Object(fields) => {
             fields.iter().any(|(name, value)| shown.get(name).is_none_or(|shown| has_more(value, shown)))

@@ -10,7 +10,7 @@ mod tests;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use self::items::origins;
+use self::items::{has_more, origins};
 use crate::write::body::drop_unset;
 
 pub(crate) struct Mutation<'a> {
@@ -21,6 +21,8 @@ pub(crate) struct Mutation<'a> {
 /// How much of the type's view goes in with a change.
 #[derive(Clone, Copy, PartialEq)]
 enum Filling {
+    /// Only what changed, and of a struct that the type now leaves out, the fields that it lacks stay.
+    Sparing,
     /// Only what changed.
     Least,
     /// Also what a struct that was not sent cannot be read without.
@@ -62,12 +64,12 @@ fn edited(
     through_type: impl Fn(&Value) -> Option<Value>,
 ) -> Result<Value, String> {
     let (goal, mut least) = (through_type(after), None);
-    for filling in [Filling::Least, Filling::Structs, Filling::Nulls] {
+    for filling in [Filling::Sparing, Filling::Least, Filling::Structs, Filling::Nulls] {
         let candidate = filling.carry_over("", sent, before, after)?;
         if through_type(&candidate) == goal {
             return Ok(candidate);
         }
-        least.get_or_insert(candidate);
+        least = least.or((filling == Filling::Least).then_some(candidate));
     }
     // A type that fills in something new each time, such as the time of day, gives nothing to check against.
     least.filter(|_| through_type(after) != goal).ok_or_else(|| {
@@ -82,11 +84,14 @@ impl Filling {
             (Value::Object(sent), Value::Object(before), Value::Object(after)) => {
                 self.fields(path, sent.clone(), before, after)?
             }
-            (Value::Null, Value::Object(before), Value::Object(after)) if self == Self::Least => {
+            (Value::Null, Value::Object(before), Value::Object(after))
+                if matches!(self, Self::Sparing | Self::Least) =>
+            {
                 self.fields(path, Map::new(), before, after)?
             }
             (Value::Array(sent), Value::Array(before), Value::Array(after))
-                if sent.len() == before.len() && after.iter().any(Value::is_object) =>
+                if sent.len() == before.len()
+                    && after.iter().any(|item| item.is_object() || item.is_array()) =>
             {
                 let origins = origins(sent, before, after).ok_or_else(|| {
                     format!("there is no telling which items of `{path}` it changed. Give their Rust type a field that tells them apart, such as `name`")
@@ -110,7 +115,14 @@ impl Filling {
         before: &Map<String, Value>,
         after: &Map<String, Value>,
     ) -> Result<Value, String> {
-        sent.retain(|name, _| after.contains_key(name) || !before.contains_key(name));
+        for (name, was) in before.iter().filter(|(name, _)| !after.contains_key(*name)) {
+            match sent.remove(name).filter(|was_sent| self == Self::Sparing && has_more(was_sent, was)) {
+                Some(was_sent) if was.is_object() => {
+                    sent.insert(name.clone(), self.carry_over(path, &was_sent, was, &Map::new().into())?)
+                }
+                _ => None,
+            };
+        }
         for (name, now) in after.iter().filter(|(name, now)| before.get(*name) != Some(now)) {
             if now.is_null() && self != Self::Nulls {
                 sent.remove(name);

@@ -115,6 +115,46 @@ fn items_with_no_name_keep_their_unknown_fields() {
 }
 
 #[test]
+fn items_that_share_a_name_or_are_in_a_list_of_lists_keep_their_own_unknown_fields() {
+    let sent = json!({"containers": [{"name": "a", "image": "x", "hidden": 1}, {"name": "a", "image": "y", "hidden": 2}]});
+    let hook = |pod: &mut Pod| {
+        pod.containers.remove(0);
+        pod.containers[0].image = None;
+    };
+    assert!(mutated(&sent, hook).is_err());
+
+    let hook = |grid: &mut Vec<Vec<Image>>| grid[0][0].image.push('!');
+    assert_eq!(
+        mutated(&json!([[{"image": "a", "hidden": 1}]]), hook).unwrap().0,
+        json!([[{"image": "a!", "hidden": 1}]])
+    );
+}
+
+#[test]
+fn a_struct_that_the_type_leaves_out_when_it_is_empty_keeps_its_unknown_fields() {
+    #[derive(Default, PartialEq, Serialize, Deserialize)]
+    struct Security {
+        user: Option<u32>,
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Spec {
+        #[serde(default, skip_serializing_if = "is_empty")]
+        security: Security,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        optional: Option<Security>,
+    }
+    fn is_empty(security: &Security) -> bool {
+        security.user.is_none()
+    }
+    let sent = json!({"security": {"user": 0, "hidden": 1}, "optional": {"user": 0, "hidden": 1}});
+    assert_eq!(
+        mutated(&sent, |spec: &mut Spec| spec.security.user = None).unwrap().0["security"],
+        json!({"hidden": 1})
+    );
+    assert_eq!(mutated(&sent, |spec: &mut Spec| spec.optional = None).unwrap().0.get("optional"), None);
+}
+
+#[test]
 fn a_renamed_item_is_the_same_and_a_replaced_one_is_not() {
     let sent = json!({"containers": [{"name": "a", "image": "i", "tty": true}]});
     let renamed = mutated(&sent, |pod: &mut Pod| pod.containers[0].name = "b".into());

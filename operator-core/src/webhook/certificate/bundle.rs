@@ -1,0 +1,63 @@
+//! The patches that make a webhook configuration or a CRD trust a keyring: pure functions.
+
+use std::net::IpAddr;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use super::keyring::Keyring;
+
+#[derive(Default)]
+pub(super) struct Plan {
+    /// A merge patch, unless each bundle that is ours to keep is current.
+    pub(super) patch: Option<Value>,
+    pub(super) leads_elsewhere: bool,
+}
+
+/// A merge patch replaces the whole list of webhooks, and comes to own only what it changes.
+pub(super) fn plan(holder: &Value, keyring: &Keyring) -> Plan {
+    let (bundle, hosts) = (BASE64_STANDARD.encode(keyring.bundle()), keyring.hosts());
+    let (mut is_stale, mut leads_elsewhere) = (false, false);
+    let mut trust = |mut webhook: Value| {
+        if let Some(config) = webhook.get_mut("clientConfig").filter(|config| config.is_object()) {
+            let [name, namespace] =
+                ["name", "namespace"].map(|field| config["service"][field].as_str().unwrap_or_default());
+            let host = config["url"].as_str().map_or(Some(format!("{name}.{namespace}.svc")), host_of);
+            if !host.is_some_and(|host| hosts.contains(&host)) {
+                leads_elsewhere = true;
+            } else if config["caBundle"] != *bundle {
+                (config["caBundle"], is_stale) = (json!(bundle), true);
+            }
+        }
+        webhook
+    };
+    let patch = match holder["webhooks"].as_array() {
+        Some(webhooks) => json!({"webhooks": Vec::from_iter(webhooks.iter().cloned().map(trust))}),
+        None => {
+            json!({"spec": {"conversion": {"webhook": trust(holder["spec"]["conversion"]["webhook"].clone())}}})
+        }
+    };
+    Plan { patch: is_stale.then(|| only_on(holder, patch)), leads_elsewhere }
+}
+
+/// While `manager` owns a CRD's bundle, no apply can take its `conversion` away, as a rollback must. This gives it up.
+pub(super) fn disowning(holder: &Value, manager: &str) -> Option<Value> {
+    let entries = holder["metadata"]["managedFields"].as_array().filter(|_| holder["spec"].is_object())?;
+    let others = Vec::from_iter(entries.iter().filter(|entry| entry["manager"] != manager));
+    // An empty list would be taken for no change.
+    (1..entries.len())
+        .contains(&others.len())
+        .then(|| only_on(holder, json!({"metadata": {"managedFields": others}})))
+}
+
+/// `patch`, for this version of `holder` and no other.
+pub(super) fn only_on(holder: &Value, mut patch: Value) -> Value {
+    patch["metadata"]["resourceVersion"] = holder["metadata"]["resourceVersion"].clone();
+    patch
+}
+
+/// As a certificate spells it.
+pub(super) fn host_of(url: &str) -> Option<String> {
+    let host = url.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_lowercase();
+    Some(host.parse::<IpAddr>().map_or(host, |address| address.to_string()))
+}
