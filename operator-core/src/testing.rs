@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
 use crate::{
-    cache::{entry::Decoder, record::Record},
+    cache::{entry::Decoder, parser::Parser, record::Record},
     vocabulary::key::ObjectKey,
 };
 
@@ -34,7 +34,7 @@ pub(crate) fn record(name: u8, uid: &str, version: u64, group: Option<u8>) -> Ar
     });
     let group = group.map_or(json!(false), |group| json!(group.to_string()));
     let object = json!({"metadata": metadata, "data": {"group": group}});
-    Arc::new(Record::parse(&object.to_string(), "test").unwrap())
+    Arc::new(Parser::new("test").parse(&object.to_string()).unwrap())
 }
 
 pub(crate) fn groups_of(object: &ConfigMap) -> Vec<ObjectKey> {

@@ -2,7 +2,7 @@
 
 use std::{
     any::TypeId,
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -17,6 +17,7 @@ use super::{
     entry::{Decoder, Grouping, GroupingId},
     feed::{Feed, FeedHold, Origin},
     opened::OpenWatch,
+    parser::Parser,
     record::Sighting,
     shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
 };
@@ -72,7 +73,7 @@ pub(crate) struct Caches {
     pub(crate) namespaces: Namespaces,
     /// False once the server has refused to send a list as a stream.
     pub(super) may_stream: AtomicBool,
-    pub(super) opened: Mutex<Vec<Weak<OpenWatch>>>,
+    pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
     declared: Vec<Arc<SharedStore>>,
     feeds: Mutex<Vec<Weak<Feed>>>,
     next_id: AtomicUsize,
@@ -145,12 +146,16 @@ impl Caches {
 
     /// The stores of a kind, the declared ones first.
     pub(crate) fn stores_of(&self, kind: &KindInfo) -> Vec<Arc<SharedStore>> {
-        let opened: Vec<_> = self.opened.lock().iter().filter_map(Weak::upgrade).collect();
-        let opened = opened
-            .iter()
-            .filter(|watch| *watch.view.source.kind == *kind)
-            .filter_map(|watch| watch.store().ok());
+        let opened =
+            Vec::from_iter(self.opened.lock().get(kind).into_iter().flatten().filter_map(Weak::upgrade));
+        let opened = opened.iter().filter_map(|watch| watch.store().ok());
         self.declared.iter().filter(|store| *store.kind == *kind).cloned().chain(opened).collect()
+    }
+
+    /// For a reply. That of a feed packs it as its fellows in the store are.
+    pub(crate) fn parser_of(&self, kind: &KindInfo) -> Arc<Parser> {
+        let known = self.stores_of(kind).iter().find_map(|store| Some(store.feeds.first()?.parser.clone()));
+        known.unwrap_or_else(|| Arc::new(Parser::new(&self.operator)))
     }
 
     /// The feeds that are running.
@@ -199,7 +204,13 @@ impl Caches {
         let feed_for = |shard| {
             let mut known = feeds.iter().filter_map(Weak::upgrade);
             known.find(|feed| feed.shard == shard && feed.source.serves(&view.source)).unwrap_or_else(|| {
-                let feed = Feed::new(view.source.clone(), shard, origin, self.followers.clone());
+                let feed = Feed::new(
+                    view.source.clone(),
+                    shard,
+                    origin,
+                    Arc::new(Parser::new(&self.operator)),
+                    self.followers.clone(),
+                );
                 feeds.push(Arc::downgrade(&feed));
                 feed
             })

@@ -1,4 +1,7 @@
-//! A record, decoded as one Rust type. Decoding runs user code, so it happens outside every lock.
+//! A record, as one Rust type. Decoding runs user code, so it happens outside every lock.
+//!
+//! A decoded object is several times the size of its JSON. So each version is decoded when it arrives, to check it
+//! and to find its groups, and then again for each reader. Only one that is read often stays decoded.
 
 use std::{
     any::Any,
@@ -8,6 +11,7 @@ use std::{
 };
 
 use kube::{api::DynamicObject, core::TypeMeta};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::record::Record;
@@ -26,36 +30,90 @@ pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Syn
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GroupingId(pub(crate) usize);
 
+/// An object stays decoded from this many reads within one period of [`Entry::cool`]. Init and a first pass make fewer.
+const READS_TO_KEEP: u8 = 4;
+
 #[derive(Clone)]
 pub(crate) struct Entry {
     /// The newest version.
     pub(crate) record: Arc<Record>,
     /// The newest version that decoded.
-    pub(crate) good: Option<Decoded>,
+    pub(crate) good: Option<Good>,
     /// Why the newest version did not decode.
     pub(crate) error: Option<Arc<DecodeError>>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Decoded {
-    pub(crate) object: AnyObject,
-    pub(crate) groups: Box<[(GroupingId, ObjectKey)]>,
+pub(crate) struct Good {
+    record: Arc<Record>,
+    codec: Arc<Codec>,
+    groups: Box<[(GroupingId, ObjectKey)]>,
+    /// How often it has been read in this period, and the object if that is kept.
+    warmth: Mutex<(u8, Option<AnyObject>)>,
+}
+
+impl Clone for Good {
+    fn clone(&self) -> Self {
+        Self {
+            record: self.record.clone(),
+            codec: self.codec.clone(),
+            groups: self.groups.clone(),
+            warmth: Mutex::default(),
+        }
+    }
+}
+
+struct Codec {
+    kind: Arc<KindInfo>,
+    decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
 }
 
 impl Entry {
     /// The newest version that decoded.
     pub(crate) fn object<K: Any + Send + Sync>(&self) -> Option<Arc<K>> {
-        self.good.as_ref()?.object.clone().downcast().ok()
+        self.read(1).ok()
+    }
+
+    /// As [`object`](Self::object), for a member of a group. Those are all read again whenever one changes.
+    pub(crate) fn member<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
+        self.read(READS_TO_KEEP / 2)
     }
 
     /// As [`object`](Self::object), with an error that says why there is none.
     pub(crate) fn require<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
-        self.object().ok_or_else(|| match &self.error {
-            Some(error) => error.about(&self.record.key),
+        self.read(1)
+    }
+
+    /// Ends a period. An object that was not read in it is no longer kept decoded.
+    pub(crate) fn cool(&self) {
+        let Some(good) = &self.good else { return };
+        let mut warmth = good.warmth.lock();
+        let is_cold = std::mem::take(&mut warmth.0) == 0;
+        let _dropped_after_the_lock = warmth.1.take_if(|_| is_cold);
+        drop(warmth);
+    }
+
+    fn read<K: Any + Send + Sync>(&self, weight: u8) -> Result<Arc<K>, ClusterError> {
+        let misuse =
+            || ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context");
+        let Some(Good { record, codec, warmth, .. }) = &self.good else {
+            return Err(self.error.as_ref().map_or_else(misuse, |error| error.about(&self.record.key)));
+        };
+        let (reads, kept) = {
+            let mut warmth = warmth.lock();
+            warmth.0 = warmth.0.saturating_add(weight);
+            warmth.clone()
+        };
+        let object = match kept {
+            Some(kept) => kept,
             None => {
-                ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context")
+                let object = (codec.decode)(record, &codec.kind).map_err(|error| error.about(&record.key))?;
+                if reads >= READS_TO_KEEP {
+                    warmth.lock().1 = Some(object.clone());
+                }
+                object
             }
-        })
+        };
+        object.downcast().map_err(|_| misuse())
     }
 
     pub(crate) fn groups(&self) -> impl Iterator<Item = &(GroupingId, ObjectKey)> {
@@ -65,21 +123,20 @@ impl Entry {
 
 /// Turns records into entries.
 pub(crate) struct Decoder {
-    kind: Arc<KindInfo>,
-    decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
+    codec: Arc<Codec>,
     groupings: Vec<Grouping>,
 }
 
 impl Decoder {
     pub(crate) fn of<K: Kind>() -> Self {
-        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(record.json(), kind)?)))
+        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(&record.json(), kind)?)))
     }
 
     /// A list of a built-in kind leaves its items' types out, and a metadata-only one names its own.
     pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |record, kind| {
             let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
-            Ok(Arc::new(DynamicObject { types, ..decode(record.json(), kind)? }))
+            Ok(Arc::new(DynamicObject { types, ..decode(&record.json(), kind)? }))
         })
     }
 
@@ -89,7 +146,7 @@ impl Decoder {
     }
 
     fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {
-        Self { kind, decode, groupings: Vec::new() }
+        Self { codec: Arc::new(Codec { kind, decode }), groupings: Vec::new() }
     }
 
     pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
@@ -101,7 +158,7 @@ impl Decoder {
         let decoded = catch_unwind(AssertUnwindSafe(|| self.decoded(&record)));
         let decoded = decoded.unwrap_or_else(|_| {
             Err(DecodeError {
-                kind: self.kind.kind.clone(),
+                kind: self.codec.kind.kind.clone(),
                 path: ".".into(),
                 problem: "its `Deserialize` or a function that groups it panicked".into(),
             })
@@ -112,12 +169,17 @@ impl Decoder {
         }
     }
 
-    fn decoded(&self, record: &Record) -> Result<Decoded, DecodeError> {
-        let object = (self.decode)(record, &self.kind)?;
+    fn decoded(&self, record: &Arc<Record>) -> Result<Good, DecodeError> {
+        let object = (self.codec.decode)(record, &self.codec.kind)?;
         let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
-        Ok(Decoded { groups: groups.collect(), object })
+        Ok(Good {
+            record: record.clone(),
+            codec: self.codec.clone(),
+            groups: groups.collect(),
+            warmth: Mutex::default(),
+        })
     }
 }
 
@@ -174,10 +236,20 @@ mod tests {
     use super::*;
 
     fn error_of<K: Kind>(json: &str) -> String {
-        decode::<K>(Record::parse(json, "test").unwrap().json(), &KindInfo::of::<K>())
-            .err()
-            .unwrap()
-            .to_string()
+        decode::<K>(json, &KindInfo::of::<K>()).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn an_object_stays_decoded_only_while_it_is_read_often() {
+        let entry = crate::testing::grouping_decoder().entry(crate::testing::record(1, "uid", 1, Some(1)));
+        let is_kept =
+            || Arc::strong_count(&entry.object::<k8s_openapi::api::core::v1::ConfigMap>().unwrap()) > 1;
+        assert_eq!([(); 4].map(|()| is_kept()), [false, false, false, true]);
+        entry.cool();
+        assert!(is_kept());
+        entry.cool();
+        entry.cool();
+        assert!(!is_kept());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
-use super::{shared::SharedStore, store::Shard};
+use super::{parser::Parser, shared::SharedStore, store::Shard};
 use crate::vocabulary::{cluster_error::ClusterError, view::Source};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +49,7 @@ pub(crate) struct Feed {
     pub(crate) source: Arc<Source>,
     pub(crate) shard: Shard,
     pub(crate) origin: Origin,
+    pub(crate) parser: Arc<Parser>,
     pub(crate) state: watch::Sender<FeedState>,
     /// When the server last sent anything for it.
     pub(crate) heard_at: Mutex<Instant>,
@@ -62,11 +63,12 @@ impl Feed {
         source: Source,
         shard: Shard,
         origin: Origin,
+        parser: Arc<Parser>,
         followers: mpsc::UnboundedSender<Arc<Self>>,
     ) -> Arc<Self> {
         let (state, stores) = Default::default();
         let heard_at = Mutex::new(Instant::now());
-        Arc::new(Self { source: Arc::new(source), shard, origin, state, heard_at, stores, followers })
+        Arc::new(Self { source: Arc::new(source), shard, origin, parser, state, heard_at, stores, followers })
     }
 
     /// The watch runs for as long as someone holds it.

@@ -16,6 +16,7 @@ use super::{
     entry::Entry,
     feed::{Feed, FeedState, Origin, Presence},
     lookout::Lookout,
+    pages::Pages,
     record::Record,
     shared::{SharedStore, WhenAbsent},
     store::ReplyMark,
@@ -26,13 +27,19 @@ use crate::{
         watch::{Event, Events, SOUND_WATCH, Start},
     },
     vocabulary::{backoff::Backoff, version::Version},
-    write::api::{Failure, Pages},
+    write::api::Failure,
 };
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
 /// A server that takes a streaming list for a plain watch never says that the list is over.
 const STREAM_SILENCE: Duration = Duration::from_secs(10);
+
+/// The server sends a streaming list object by object, and to be woken for each costs more than to read it. So once a
+/// list has this many, and the next has had to be waited for this long, they are left to gather for this long.
+const LONG_LIST: usize = 200;
+const CAUGHT_UP: Duration = Duration::from_micros(40);
+const GATHERING: Duration = Duration::from_millis(3);
 
 /// Follows each feed that comes from `wanted`, for as long as it is held.
 pub(crate) async fn follow_all(
@@ -152,6 +159,7 @@ impl Follower<'_> {
             let was_sound = began.elapsed() >= SOUND_WATCH;
             if was_sound {
                 self.failures = 0;
+                self.feed.stores().iter().for_each(|shared| shared.cool(self.feed.shard.as_deref()));
             }
             match ending {
                 Ok(()) if was_sound => continue,
@@ -186,7 +194,7 @@ impl Follower<'_> {
             }
         }
         let mut draft = Draft::new(self.feed);
-        let mut pages = Pages::new(&self.api, &self.feed.source, &self.feed.shard, &self.caches.operator);
+        let mut pages = Pages::new(&self.api, self.feed);
         while let Some(records) = pages.next().await? {
             self.hear();
             records.iter().for_each(|record| draft.add(record));
@@ -201,10 +209,14 @@ impl Follower<'_> {
         let mut draft = Draft::new(self.feed);
         let Ok(events) = timeout(STREAM_SILENCE, self.open(Start::List)).await else { return Ok(None) };
         let mut events = events?;
-        loop {
+        for count in 0usize.. {
+            let asked = Instant::now();
             let Some(event) = timeout(STREAM_SILENCE, events.try_next()).await.unwrap_or(Ok(None))? else {
-                return Ok(None);
+                break;
             };
+            if count > LONG_LIST && asked.elapsed() > CAUGHT_UP {
+                tokio::time::sleep(GATHERING).await;
+            }
             self.hear();
             match event {
                 Event::Put(record) => draft.add(&record),
@@ -222,6 +234,7 @@ impl Follower<'_> {
                 }
             }
         }
+        Ok(None)
     }
 
     fn publish(&mut self, Draft(lists): Draft, version: &Version) {
@@ -232,9 +245,7 @@ impl Follower<'_> {
     }
 
     async fn open(&self, start: Start<'_>) -> Result<Events, Failure> {
-        self.api
-            .watch(&self.feed.source, self.feed.shard.as_deref(), start, self.caches.operator.clone())
-            .await
+        self.api.watch(&self.feed.source, self.feed.shard.as_deref(), start, self.feed.parser.clone()).await
     }
 
     /// Follows one watch request to its end, and keeps `version` at the last event.

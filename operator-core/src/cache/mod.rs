@@ -1,10 +1,11 @@
 //! The caches: what the process knows of the cluster.
 //!
-//! In reading order: a [`record`] is one object as sent, an [`entry`] is a record decoded, and a
+//! In reading order: the [`parser`] makes a [`record`] of one object as sent, which keeps its [`text`] compact.
+//! An [`entry`] is a record that is read as one Rust type, and a
 //! [`store`] holds the entries of one type and view. A [`feed`] is the state of one watch. [`shared`]
 //! puts a store behind a lock and ties it to its feeds, and the [`catalog`] has those of the whole
 //! process, of which the [`opened`] ones were chosen at run time. [`follow`] is the loop behind a
-//! feed, and its [`lookout`] knows whether the kind is served.
+//! feed, which may list in [`pages`], and its [`lookout`] knows whether the kind is served.
 
 pub(crate) mod catalog;
 pub(crate) mod entry;
@@ -13,9 +14,12 @@ pub(crate) mod follow;
 pub(crate) mod handover;
 mod lookout;
 pub(crate) mod opened;
+pub(crate) mod pages;
+pub(crate) mod parser;
 pub(crate) mod record;
 pub(crate) mod shared;
 pub(crate) mod store;
+mod text;
 
 /// The store of one Rust type and view. Several stores can share one watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

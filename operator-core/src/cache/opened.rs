@@ -46,7 +46,11 @@ struct Audience {
 impl OpenWatch {
     /// The watch of `view` that is running, or else a new one.
     pub(crate) fn of(caches: &Caches, view: View) -> Arc<Self> {
-        let mut opened = caches.opened.lock();
+        let mut all = caches.opened.lock();
+        if !all.contains_key(&view.source.kind) {
+            all.retain(|_, watches| watches.iter().any(|watch| watch.strong_count() > 0));
+        }
+        let opened = all.entry(view.source.kind.clone()).or_default();
         opened.retain(|watch| watch.strong_count() > 0);
         let mut running = opened.iter().filter_map(Weak::upgrade);
         if let Some(watch) = running.find(|watch| watch.view == view && watch.store().is_ok()) {

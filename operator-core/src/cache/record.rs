@@ -2,15 +2,13 @@
 //!
 //! Only the metadata is interpreted, so every object that the server can store has a record.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::{parser::Word, text::Text};
 use crate::vocabulary::{key::ObjectKey, part::Part, version::Version};
-
-/// The members of a JSON object, not parsed further. Skipping has no limit on depth.
-type Members<'a> = BTreeMap<Cow<'a, str>, &'a RawValue>;
 
 pub(crate) struct Record {
     pub(crate) key: ObjectKey,
@@ -18,85 +16,68 @@ pub(crate) struct Record {
     pub(crate) version: Version,
     /// Whether the object has a `deletionTimestamp`.
     pub(crate) deleting: bool,
+    /// As JSON, or empty. A selector reads them for every object, so they are never packed.
+    pub(super) labels: Box<str>,
     /// The object without its `managedFields`.
-    json: Box<str>,
-    applied: Box<[Applied]>,
+    pub(super) text: Text,
+    pub(super) applied: Option<Arc<[Applied]>>,
 }
 
 /// The fields that one of this operator's controllers set with its last apply.
 pub(crate) struct Applied {
-    manager: Box<str>,
-    to_status: bool,
+    pub(super) manager: Box<str>,
+    pub(super) to_status: bool,
     pub(crate) api_version: Box<str>,
     /// The entry's `fieldsV1`.
     pub(crate) fields: Box<str>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ManagedFieldsEntry<'a> {
-    #[serde(default, borrow)]
-    manager: Cow<'a, str>,
-    #[serde(default, borrow)]
-    operation: Cow<'a, str>,
-    #[serde(default, borrow)]
-    subresource: Cow<'a, str>,
-    #[serde(default, borrow)]
-    api_version: Cow<'a, str>,
-    #[serde(default, borrow)]
-    fields_v1: Option<&'a RawValue>,
-}
-
 impl Record {
-    /// Keeps the managed fields of the managers named `<operator>/...`, and drops the rest.
-    pub(crate) fn parse(json: &str, operator: &str) -> serde_json::Result<Self> {
-        let mut object: Members = serde_json::from_str(json)?;
-        let mut metadata: Members = member(&object, "metadata")?.unwrap_or_default();
-        let managed: Vec<ManagedFieldsEntry> = member(&metadata, "managedFields")?.unwrap_or_default();
-        metadata.remove("managedFields");
-        let text = |name| member::<String>(&metadata, name);
-        let name = text("name")?.ok_or_else(|| serde::de::Error::missing_field("metadata.name"))?;
-        let slim_metadata = serde_json::value::to_raw_value(&metadata)?;
-        object.insert("metadata".into(), &slim_metadata);
-        Ok(Self {
-            key: ObjectKey::new(text("namespace")?.as_deref(), &name),
-            uid: text("uid")?.unwrap_or_default().into(),
-            version: text("resourceVersion")?.unwrap_or_default().as_str().into(),
-            deleting: text("deletionTimestamp")?.is_some(),
-            json: serde_json::to_string(&object)?.into(),
-            applied: managed.into_iter().filter_map(|entry| Applied::by(operator, entry)).collect(),
-        })
-    }
-
-    pub(crate) fn json(&self) -> &str {
-        &self.json
+    pub(crate) fn json(&self) -> Cow<'_, str> {
+        self.text.get()
     }
 
     /// The value at `path`, or `None` if it is absent or not a `T`.
     pub(crate) fn field<T: DeserializeOwned>(&self, path: &[&str]) -> Option<T> {
-        serde_json::from_str(self.text_at(path)?).ok()
+        serde_json::from_str(text_at(&self.json(), path)?).ok()
     }
 
     pub(crate) fn finalizers(&self) -> Vec<String> {
         self.field(&["metadata", "finalizers"]).unwrap_or_default()
     }
 
-    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        self.field(&["metadata", "labels"]).unwrap_or_default()
+    /// Neither a label's key nor its value can hold a character that JSON escapes.
+    pub(crate) fn label(&self, wanted: &str) -> Option<&str> {
+        let mut words = self.labels.split('"').skip(1).step_by(2);
+        std::iter::from_fn(|| words.next().zip(words.next()))
+            .find(|(key, _)| *key == wanted)
+            .map(|(_, value)| value)
     }
 
     /// As a metadata-only watch would bring it.
     pub(crate) fn without_body(&self) -> Self {
         let json = format!(
             r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
-            self.text_at(&["metadata"]).unwrap_or("{}")
+            text_at(&self.json(), &["metadata"]).unwrap_or("{}")
         );
-        let (key, uid, version) = (self.key.clone(), self.uid.clone(), self.version.clone());
-        Self { key, uid, version, deleting: self.deleting, json: json.into(), applied: Box::default() }
+        let (key, uid, version, labels) =
+            (self.key.clone(), self.uid.clone(), self.version.clone(), self.labels.clone());
+        Self {
+            key,
+            uid,
+            version,
+            deleting: self.deleting,
+            labels,
+            text: Text::Plain(json.into()),
+            applied: None,
+        }
     }
 
     pub(crate) fn applied_by(&self, manager: &str, to_status: bool) -> Option<&Applied> {
-        self.applied.iter().find(|applied| *applied.manager == *manager && applied.to_status == to_status)
+        self.applied
+            .as_ref()?
+            .iter()
+            .find(|applied| *applied.manager == *manager && applied.to_status == to_status)
     }
 
     pub(crate) fn is_same_version(&self, other: &Self) -> bool {
@@ -105,61 +86,64 @@ impl Record {
 
     /// Whether `other` differs in one of `parts`, or in what always counts as a change.
     pub(crate) fn differs_in(&self, other: &Self, parts: &[Part]) -> bool {
-        let differs_at = |path: &[&str]| self.text_at(path) != other.text_at(path);
+        let (old, new) = (self.json(), other.json());
+        let differs_at = |path: &[&str]| text_at(&old, path) != text_at(&new, path);
+        // Then a change of the spec shows at most in the generation, and in doubt it counts.
+        let is_only_metadata = || text_at(&new, &["kind"]) == Some(r#""PartialObjectMetadata""#);
         self.uid != other.uid
             || self.deleting != other.deleting
             || differs_at(&["metadata", "finalizers"])
             || parts.iter().any(|part| match part {
-                Part::Spec | Part::Status if other.is_only_metadata() => {
+                Part::Spec | Part::Status if is_only_metadata() => {
                     let generation = ["metadata", "generation"];
-                    *part == Part::Status || differs_at(&generation) || other.text_at(&generation).is_none()
+                    *part == Part::Status || differs_at(&generation) || text_at(&new, &generation).is_none()
                 }
-                Part::Spec => self.spec() != other.spec(),
+                Part::Spec => spec_of(&old) != spec_of(&new),
                 Part::Status => differs_at(&["status"]),
-                Part::Labels => differs_at(&["metadata", "labels"]),
+                Part::Labels => self.labels != other.labels,
                 Part::Annotations => differs_at(&["metadata", "annotations"]),
             })
     }
-
-    /// Then a change of the spec shows at most in the generation, and in doubt it counts.
-    fn is_only_metadata(&self) -> bool {
-        self.text_at(&["kind"]) == Some(r#""PartialObjectMetadata""#)
-    }
-
-    fn text_at(&self, path: &[&str]) -> Option<&str> {
-        path.iter().try_fold(self.json(), |json, name| {
-            Some(serde_json::from_str::<Members>(json).ok()?.get(*name)?.get())
-        })
-    }
-
-    /// A list leaves `apiVersion` and `kind` out of built-in items, so they are not compared.
-    fn spec(&self) -> Vec<(Cow<'_, str>, &str)> {
-        let members: Members = serde_json::from_str(&self.json).unwrap_or_default();
-        members
-            .into_iter()
-            .filter(|(name, _)| !matches!(&**name, "apiVersion" | "kind" | "metadata" | "status"))
-            .map(|(name, value)| (name, value.get()))
-            .collect()
-    }
 }
 
-impl Applied {
-    fn by(operator: &str, entry: ManagedFieldsEntry) -> Option<Self> {
-        let is_ours = entry.manager.strip_prefix(operator).is_some_and(|rest| rest.starts_with('/'));
-        if !is_ours || entry.operation != "Apply" || !matches!(&*entry.subresource, "" | "status") {
-            return None;
+/// What it passes over is skipped, which has no limit on depth.
+fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
+    struct Member<'n>(&'n str);
+
+    impl<'a> Visitor<'a> for Member<'_> {
+        type Value = Option<&'a RawValue>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("an object")
         }
-        Some(Self {
-            manager: entry.manager.into(),
-            to_status: entry.subresource == "status",
-            api_version: entry.api_version.into(),
-            fields: entry.fields_v1?.get().into(),
-        })
+
+        fn visit_map<Members: MapAccess<'a>>(
+            self,
+            mut members: Members,
+        ) -> Result<Self::Value, Members::Error> {
+            let mut found = None;
+            while let Some(Word(name)) = members.next_key()? {
+                if name == self.0 {
+                    found = Some(members.next_value()?);
+                } else {
+                    members.next_value::<IgnoredAny>()?;
+                }
+            }
+            Ok(found)
+        }
     }
+    path.iter().try_fold(json, |json, name| {
+        Some(serde_json::Deserializer::from_str(json).deserialize_map(Member(name)).ok()??.get())
+    })
 }
 
-fn member<'a, T: Deserialize<'a>>(members: &Members<'a>, name: &str) -> serde_json::Result<Option<T>> {
-    members.get(name).map_or(Ok(None), |value| serde_json::from_str(value.get()))
+/// A list leaves `apiVersion` and `kind` out of built-in items, so they are not compared.
+fn spec_of(json: &str) -> Vec<(Cow<'_, str>, &str)> {
+    let members: BTreeMap<Cow<str>, &RawValue> = serde_json::from_str(json).unwrap_or_default();
+    let members = members
+        .into_iter()
+        .filter(|(name, _)| !matches!(&**name, "apiVersion" | "kind" | "metadata" | "status"));
+    members.map(|(name, value)| (name, value.get())).collect()
 }
 
 /// What the server said about an object, in answer to a read or a write.
@@ -185,22 +169,24 @@ mod tests {
 
     use super::*;
 
+    use crate::cache::parser::Parser;
+
     #[test]
-    fn only_the_operators_own_managed_fields_are_kept() {
-        let entry = |manager: &str| json!({"manager": manager, "operation": "Apply", "apiVersion": "v1", "fieldsV1": {"f:data": {}}});
-        let managed = [entry("kubectl"), entry("shop/orders"), entry("shopping/orders")];
-        let object = json!({"metadata": {"name": "a", "managedFields": managed}});
-        let record = Record::parse(&object.to_string(), "shop").unwrap();
-        assert_eq!(record.json(), r#"{"metadata":{"name":"a"}}"#);
-        assert_eq!(record.applied.len(), 1);
-        assert!(record.applied_by("shop/orders", false).is_some());
+    fn a_label_is_found_by_its_key_alone() {
+        let record = Parser::new("shop")
+            .parse(r#"{"metadata":{"name":"a","labels":{"x":"a/b", "e" : "","a/b":"x"}}}"#)
+            .unwrap();
+        assert_eq!(
+            ["a/b", "e", "x", ""].map(|key| record.label(key)),
+            [Some("x"), Some(""), Some("a/b"), None]
+        );
     }
 
     #[test]
     fn in_metadata_alone_a_change_of_the_spec_shows_in_the_generation() {
         let [first, labelled, edited] = [(1, "a"), (1, "b"), (2, "b")].map(|(generation, label)| {
             let object = json!({"metadata": {"name": "a", "generation": generation, "labels": {"l": label}}});
-            Record::parse(&object.to_string(), "shop").unwrap().without_body()
+            Parser::new("shop").parse(&object.to_string()).unwrap().without_body()
         });
         assert!(!first.differs_in(&labelled, &[Part::Spec]) && labelled.differs_in(&edited, &[Part::Spec]));
     }
@@ -209,6 +195,6 @@ mod tests {
     fn an_object_nested_too_deeply_to_decode_still_has_a_record() {
         let deep = format!("{}{}", "[".repeat(5000), "]".repeat(5000));
         let json = format!(r#"{{"metadata":{{"name":"a"}},"spec":{{"deep":{deep},"port":80}}}}"#);
-        assert_eq!(Record::parse(&json, "shop").unwrap().field(&["spec", "port"]), Some(80));
+        assert_eq!(Parser::new("shop").parse(&json).unwrap().field(&["spec", "port"]), Some(80));
     }
 }

@@ -128,6 +128,13 @@ impl SharedStore {
             .unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())))
     }
 
+    /// Ends a period for each entry: see [`Entry::cool`].
+    pub(super) fn cool(&self, namespace: Option<&str>) {
+        self.read(|store| Vec::from_iter(store.entries(namespace).cloned()))
+            .iter()
+            .for_each(|entry| entry.cool());
+    }
+
     /// For a change to the store that changes no object.
     pub(super) fn change_quietly<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
         change(&mut self.store.lock())

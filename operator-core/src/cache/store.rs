@@ -5,7 +5,7 @@
 //! the watch brings in the meantime.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry as Slot},
     sync::Arc,
 };
 
@@ -59,7 +59,7 @@ impl Ahead {
 #[derive(Default)]
 pub(crate) struct Store {
     entries: BTreeMap<ObjectKey, Arc<Entry>>,
-    groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeSet<ObjectKey>>>,
+    groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeMap<ObjectKey, Arc<Entry>>>>,
     undecodable: BTreeSet<ObjectKey>,
     ahead: BTreeMap<ObjectKey, Ahead>,
     /// How far the watch of each listed shard has come.
@@ -101,8 +101,7 @@ impl Store {
         grouping: GroupingId,
         group: &ObjectKey,
     ) -> impl Iterator<Item = &Arc<Entry>> {
-        let keys = self.groups.get(&grouping).and_then(|groups| groups.get(group));
-        keys.into_iter().flatten().filter_map(|key| self.get(key))
+        self.groups.get(&grouping).and_then(|groups| groups.get(group)).into_iter().flat_map(BTreeMap::values)
     }
 
     pub(crate) fn progress(&self, shard: &Shard) -> Option<&Version> {
@@ -253,35 +252,52 @@ impl Store {
 
     fn put(&mut self, mut entry: Arc<Entry>) -> Option<Change> {
         let key = entry.record.key.clone();
-        if let Some(old) = self.get(&key) {
-            if old.record.is_same_version(&entry.record) {
-                return None;
+        let old = match self.entries.entry(key.clone()) {
+            Slot::Vacant(slot) => {
+                slot.insert(entry.clone());
+                None
             }
-            if entry.good.is_none() && old.record.uid == entry.record.uid {
-                Arc::make_mut(&mut entry).good = old.good.clone();
+            Slot::Occupied(slot) if slot.get().record.is_same_version(&entry.record) => return None,
+            Slot::Occupied(mut slot) => {
+                if entry.good.is_none() && slot.get().record.uid == entry.record.uid {
+                    Arc::make_mut(&mut entry).good = slot.get().good.clone();
+                }
+                Some(slot.insert(entry.clone()))
             }
-        }
-        let old = self.remove(&key).and_then(|change| change.old);
+        };
+        old.iter().for_each(|old| self.unindex(old));
         for (grouping, group) in entry.groups() {
-            self.groups.entry(*grouping).or_default().entry(group.clone()).or_default().insert(key.clone());
+            self.groups
+                .entry(*grouping)
+                .or_default()
+                .entry(group.clone())
+                .or_default()
+                .insert(key.clone(), entry.clone());
         }
         if entry.error.is_some() {
             self.undecodable.insert(key.clone());
         }
-        self.entries.insert(key.clone(), entry.clone());
         Some(Change { key, old, new: Some(entry) })
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Change> {
         let old = self.entries.remove(key)?;
+        self.unindex(&old);
+        Some(Change { key: key.clone(), old: Some(old), new: None })
+    }
+
+    fn unindex(&mut self, old: &Entry) {
+        let key = &old.record.key;
         self.undecodable.remove(key);
         for (grouping, group) in old.groups() {
             let Some(groups) = self.groups.get_mut(grouping) else { continue };
-            if groups.get_mut(group).is_some_and(|members| members.remove(key) && members.is_empty()) {
+            if groups
+                .get_mut(group)
+                .is_some_and(|members| members.remove(key).is_some() && members.is_empty())
+            {
                 groups.remove(group);
             }
         }
-        Some(Change { key: key.clone(), old: Some(old), new: None })
     }
 }
 

@@ -192,16 +192,18 @@ impl World {
             });
             assert!(is_recent, "{key} shows {shown:?}, which is older than write {acknowledged}");
         }
-        let mut groups = BTreeMap::<ObjectKey, BTreeSet<ObjectKey>>::new();
+        let mut groups = BTreeMap::<ObjectKey, Vec<*const Entry>>::new();
         for entry in self.store.entries(None) {
             assert_eq!(self.mirror.get(&entry.record.key), Some(&entry.record.version));
             assert_eq!(self.store.undecodable.contains(&entry.record.key), entry.error.is_some());
             for group in entry.object::<ConfigMap>().iter().flat_map(|object| testing::groups_of(object)) {
-                groups.entry(group).or_default().insert(entry.record.key.clone());
+                groups.entry(group).or_default().push(Arc::as_ptr(entry));
             }
         }
         assert_eq!(self.mirror.len(), self.store.entries.len());
-        assert_eq!(self.store.groups.get(&GroupingId(0)).cloned().unwrap_or_default(), groups);
+        let members = |group| Vec::from_iter(self.store.members(GroupingId(0), group).map(Arc::as_ptr));
+        let indexed = self.store.groups(GroupingId(0)).map(|group| (group.clone(), members(group)));
+        assert_eq!(BTreeMap::from_iter(indexed), groups);
     }
 }
 

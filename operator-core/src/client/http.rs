@@ -3,12 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use http::{Method, Response, StatusCode, header, response::Parts};
+use http_body_util::BodyExt;
 use kube::{
     client::Body,
     core::{Status, response::StatusDetails},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::time::{Instant, timeout_at};
 
 use super::pacer::Pacer;
 use crate::{
@@ -18,7 +21,7 @@ use crate::{
         error::{describe, sources},
         kind::KindInfo,
     },
-    write::api::{Api, Call, Failure, Request},
+    write::api::{Api, Call, Failure, Pieces, Request},
 };
 
 pub(super) const JSON: &str = "application/json";
@@ -124,47 +127,69 @@ impl Api for HttpApi {
         Ok(Response::from_parts(head, body))
     }
 
-    async fn send(
-        &self,
-        Request { call, kind, key, manager }: &Request,
-        timeout: Duration,
-    ) -> Result<String, Failure> {
-        let (method, content_type, body) = match call {
-            Call::Get | Call::List { .. } => (Method::GET, JSON, None),
-            Call::Create(body) => (Method::POST, JSON, Some(body)),
-            Call::Replace(body) => (Method::PUT, JSON, Some(body)),
-            Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
-            Call::MergePatch(body) | Call::SetFinalizers(body) | Call::MergePatchStatus(body) => {
-                (Method::PATCH, "application/merge-patch+json", Some(body))
-            }
-            Call::Delete(body) => (Method::DELETE, JSON, Some(body)),
-        };
-        let mut path = collection_path(kind, key.namespace())?;
-        if !matches!(call, Call::List { .. } | Call::Create(_)) {
-            path = format!("{path}/{}", segment(key.name())?);
-        }
-        if matches!(call, Call::ApplyStatus(_) | Call::MergePatchStatus(_)) {
-            path.push_str("/status");
-        }
-        let mut query = vec![("timeout", format!("{}ms", timeout.as_millis()))];
-        let manager = manager.as_deref().filter(|_| method != Method::DELETE);
-        query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
-        query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
-        let mut accept = JSON;
-        if let Call::List { source, limit, after } = call {
-            query.push(("limit", limit.to_string()));
-            query.extend(after.clone().map(|token| ("continue", token)));
-            query.extend(source.selectors.query());
-            accept = if source.metadata_only { METADATA_LIST } else { JSON };
-        }
-        let request = http::Request::builder()
-            .method(method)
-            .uri(with_query(&path, &query))
-            .header(header::ACCEPT, accept)
-            .header(header::CONTENT_TYPE, content_type)
-            .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()));
-        self.exchange(request, timeout).await
+    async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure> {
+        self.exchange(http_request(request, timeout)?, timeout).await
     }
+
+    async fn stream(&self, request: &Request, timeout: Duration) -> Result<Pieces, Failure> {
+        let reply = tokio::time::timeout(timeout, self.open(http_request(request, timeout)?)).await;
+        Ok(pieces_of(reply.map_err(|_| no_reply_within(timeout))??.into_body(), move || {
+            (Instant::now() + timeout, timeout)
+        }))
+    }
+}
+
+/// `deadline` gives the time by which the next piece is due, and how long the server has had by then.
+pub(super) fn pieces_of(body: Body, deadline: impl Fn() -> (Instant, Duration) + Send + 'static) -> Pieces {
+    Box::pin(futures::stream::try_unfold(
+        (body.into_data_stream(), deadline),
+        |(mut body, deadline)| async move {
+            let (due, patience) = deadline();
+            let piece = timeout_at(due, body.try_next()).await.map_err(|_| no_reply_within(patience))?;
+            Ok(piece.map_err(transport_failure)?.map(|piece| (piece, (body, deadline))))
+        },
+    ))
+}
+
+fn http_request(
+    Request { call, kind, key, manager }: &Request,
+    timeout: Duration,
+) -> Result<http::Result<http::Request<Body>>, Failure> {
+    let (method, content_type, body) = match call {
+        Call::Get | Call::List { .. } => (Method::GET, JSON, None),
+        Call::Create(body) => (Method::POST, JSON, Some(body)),
+        Call::Replace(body) => (Method::PUT, JSON, Some(body)),
+        Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
+        Call::MergePatch(body) | Call::SetFinalizers(body) | Call::MergePatchStatus(body) => {
+            (Method::PATCH, "application/merge-patch+json", Some(body))
+        }
+        Call::Delete(body) => (Method::DELETE, JSON, Some(body)),
+    };
+    let mut path = collection_path(kind, key.namespace())?;
+    if !matches!(call, Call::List { .. } | Call::Create(_)) {
+        path = format!("{path}/{}", segment(key.name())?);
+    }
+    if matches!(call, Call::ApplyStatus(_) | Call::MergePatchStatus(_)) {
+        path.push_str("/status");
+    }
+    let mut query = vec![("timeout", format!("{}ms", timeout.as_millis()))];
+    let manager = manager.as_deref().filter(|_| method != Method::DELETE);
+    query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
+    query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
+    let mut accept = JSON;
+    if let Call::List { source, limit, after } = call {
+        query.push(("limit", limit.to_string()));
+        query.extend(after.clone().map(|token| ("continue", token)));
+        query.extend(source.selectors.query());
+        accept = if source.metadata_only { METADATA_LIST } else { JSON };
+    }
+    let request = http::Request::builder()
+        .method(method)
+        .uri(with_query(&path, &query))
+        .header(header::ACCEPT, accept)
+        .header(header::CONTENT_TYPE, content_type)
+        .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()));
+    Ok(request)
 }
 
 pub(crate) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Result<String, Failure> {

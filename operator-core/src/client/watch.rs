@@ -2,23 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 use http::header;
-use http_body_util::BodyExt;
+
 use kube::{client::Body, core::Status};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::{
-    codec::{FramedRead, LinesCodec},
-    io::StreamReader,
-};
 
-use super::http::{Distance, HttpApi, JSON, collection_path, no_reply_within, with_query};
+use super::http::{Distance, HttpApi, JSON, collection_path, no_reply_within, pieces_of, with_query};
 use crate::{
-    cache::record::Record,
-    vocabulary::{backoff::LONGEST_DELAY, error::describe, version::Version, view::Source},
-    write::api::{Api, Failure},
+    cache::{parser::Parser, record::Record},
+    vocabulary::{backoff::LONGEST_DELAY, version::Version, view::Source},
+    write::api::{Api, Failure, Pieces},
 };
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -64,7 +61,7 @@ impl HttpApi {
         source: &Source,
         namespace: Option<&str>,
         start: Start<'_>,
-        operator: Arc<str>,
+        parser: Arc<Parser>,
     ) -> Result<Events, Failure> {
         self.admit().await;
         let seconds = fastrand::u64(SECONDS);
@@ -92,23 +89,42 @@ impl HttpApi {
             .body(Body::empty());
         let reply =
             timeout_at(deadline, self.open(request)).await.map_err(|_| no_reply_within(patience))??;
-        let bytes = reply.into_body().into_data_stream().map_err(std::io::Error::other);
-        let lines = FramedRead::new(StreamReader::new(bytes), LinesCodec::new());
-        Ok(Box::pin(futures::stream::try_unfold(
-            (lines, operator),
-            move |(mut lines, operator)| async move {
-                let line =
-                    timeout_at(deadline, lines.try_next()).await.map_err(|_| no_reply_within(patience))?;
-                let Some(line) = line.map_err(|error| Failure::NoReply(describe(&error)))? else {
-                    return Ok(None);
-                };
-                Ok(Some((parse(&line, &operator)?, (lines, operator))))
-            },
-        )))
+        let lines = Lines {
+            pieces: pieces_of(reply.into_body(), move || (deadline, patience)),
+            unread: Bytes::new(),
+        };
+        Ok(Box::pin(futures::stream::try_unfold((lines, parser), |(mut lines, parser)| async move {
+            let Some(line) = lines.next().await? else { return Ok(None) };
+            let line = str::from_utf8(&line).map_err(|_| Failure::NoReply("the reply is not text".into()))?;
+            Ok(Some((parse(line, &parser)?, (lines, parser))))
+        })))
     }
 }
 
-fn parse(line: &str, operator: &str) -> Result<Event, Failure> {
+/// A line that came in one piece is not copied.
+struct Lines {
+    pieces: Pieces,
+    unread: Bytes,
+}
+
+impl Lines {
+    async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        let mut start = Vec::new();
+        loop {
+            if let Some(end) = memchr::memchr(b'\n', &self.unread) {
+                let rest = self.unread.split_to(end + 1);
+                return Ok(Some(if start.is_empty() { rest } else { [&start[..], &rest].concat().into() }));
+            }
+            start.extend_from_slice(&std::mem::take(&mut self.unread));
+            match self.pieces.try_next().await? {
+                Some(piece) => self.unread = piece,
+                None => return Ok((!start.is_empty()).then(|| start.into())),
+            }
+        }
+    }
+}
+
+fn parse(line: &str, parser: &Parser) -> Result<Event, Failure> {
     #[derive(Deserialize)]
     struct Envelope<'a> {
         r#type: &'a str,
@@ -118,8 +134,14 @@ fn parse(line: &str, operator: &str) -> Result<Event, Failure> {
     struct Bookmark {
         metadata: kube::api::ObjectMeta,
     }
+    // As the API server writes nearly every event. This saves a pass over the object.
+    let starts = [r#"{"type":"ADDED","object":"#, r#"{"type":"MODIFIED","object":"#];
+    let object = starts.iter().find_map(|start| line.strip_prefix(start)?.trim_ascii_end().strip_suffix('}'));
+    if let Some(Ok(record)) = object.map(|object| parser.parse(object)) {
+        return Ok(Event::Put(Arc::new(record)));
+    }
     let Envelope { r#type, object } = serde_json::from_str(line).map_err(Failure::garbled)?;
-    let record = || Record::parse(object.get(), operator).map(Arc::new).map_err(Failure::garbled);
+    let record = || parser.parse(object.get()).map(Arc::new).map_err(Failure::garbled);
     match r#type {
         "ERROR" => Err(Failure::Status(
             serde_json::from_str::<Status>(object.get()).map_err(Failure::garbled)?.boxed(),

@@ -86,7 +86,7 @@ impl Reader<'_> {
             true => api.send(&request, READ_TIMEOUT).await,
             false => Err(Failure::term_is_over()),
         };
-        match reply.and_then(|body| Record::parse(&body, &caches.operator).map_err(Failure::garbled)) {
+        match reply.and_then(|body| caches.parser_of(kind).parse(&body).map_err(Failure::garbled)) {
             Ok(record) => {
                 let record = Arc::new(record);
                 caches.replied(kind, &Sighting::Present(record.clone()));

@@ -13,6 +13,7 @@ use crate::{
     handle::{Fields, listing::Undecodable},
     queue::dependencies::Scope,
     vocabulary::{
+        error::Error,
         key::{Key, ObjectKey},
         kind::Kind,
     },
@@ -36,9 +37,14 @@ pub(crate) struct Members {
 }
 
 impl<K: Kind, G: GroupKey> Group<K, G> {
-    pub(crate) fn new(Members { key, entries, store }: Members) -> Option<Self> {
-        let members = entries.iter().filter_map(|entry| entry.object()).collect();
-        Some(Self { key: G::from_queue_key(&key)?, members, store })
+    pub(crate) fn new(Members { key, entries, store }: Members) -> Result<Self, Error> {
+        let key = G::from_queue_key(&key)
+            .ok_or_else(|| Error::permanent("the group's key does not deserialize from its own JSON"))?;
+        Ok(Self {
+            key,
+            members: entries.iter().map(|entry| entry.member()).collect::<Result<_, _>>()?,
+            store,
+        })
     }
 
     /// What the members have in common.

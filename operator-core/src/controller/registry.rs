@@ -22,7 +22,7 @@ use crate::{
         lane::Pacing,
         triggers::{Keys, Standing, Trigger},
     },
-    vocabulary::{error::Error, kind::Kind, names, need::Action, verb::Verb, view::Selection},
+    vocabulary::{kind::Kind, names, need::Action, verb::Verb, view::Selection},
 };
 
 /// Takes a controller's hooks, in [`Hooks::register`].
@@ -91,13 +91,7 @@ impl<C: Hooks> Registry<'_, C> {
         C: ReconcileAll<K, G, ID>,
     {
         let hook = Hook::new(&self.instance, options.limits, |controller, cx, members, state| {
-            Box::pin(async move {
-                let unreadable =
-                    || Error::permanent("the group's key does not deserialize from its own JSON");
-                controller
-                    .reconcile_all(cx, &Group::<K, G>::new(members).ok_or_else(unreadable)?, state)
-                    .await
-            })
+            Box::pin(async move { controller.reconcile_all(cx, &Group::<K, G>::new(members)?, state).await })
         });
         self.note("reconcile_all", Some(&K::kind(&())), None);
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;

@@ -19,6 +19,7 @@ use super::{
     settings::{ElectionError, Lock, Timings},
 };
 use crate::{
+    cache::parser::Parser,
     client::{
         http::HttpApi,
         watch::{Event, SOUND_WATCH, Start},
@@ -238,7 +239,9 @@ async fn watch_lease(
     let mut failures = 0;
     loop {
         let began = Moment::now();
-        if let Ok(mut events) = api.watch(&source, key.namespace(), Start::Anywhere, Arc::default()).await {
+        if let Ok(mut events) =
+            api.watch(&source, key.namespace(), Start::Anywhere, Arc::new(Parser::new(""))).await
+        {
             while let Ok(Some(event)) = events.try_next().await {
                 if !matches!(event, Event::Bookmark(_)) {
                     hint.send_replace(Some(event.version().clone()));

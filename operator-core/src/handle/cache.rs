@@ -9,6 +9,7 @@ use crate::{
     cache::{
         StoreId,
         entry::{Decoder, decode},
+        pages::Pages,
         record::Record,
         shared::SharedStore,
     },
@@ -20,7 +21,6 @@ use crate::{
         kind::{Kind, KindInfo, Namespaced},
         view::{Selection, selection_options},
     },
-    write::api::Pages,
 };
 
 /// Reads objects of kind `K` from a cache that all controllers share.
@@ -163,7 +163,7 @@ impl<K: Kind> Cache<K> {
         let decoder = Decoder::of::<K>();
         let (store, mut entries) = (cx.caches.store(self.store), Vec::new());
         for feed in store.feeds.iter().filter(|_| !(self.is_optional && store.is_absent())) {
-            let mut pages = Pages::new(cx.api, &feed.source, &feed.shard, &cx.caches.operator);
+            let mut pages = Pages::new(cx.api, feed);
             loop {
                 match pages.next().await {
                     Ok(Some(records)) => {
@@ -199,5 +199,5 @@ pub(super) fn get<K: Send + Sync + 'static>(
 }
 
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
-    decode(record.json(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
+    decode(&record.json(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }

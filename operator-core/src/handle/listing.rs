@@ -1,11 +1,12 @@
 //! The result of a list, and the objects in it that do not decode.
 
-use std::{fmt, marker::PhantomData, sync::Arc};
-
-use kube::{
-    Resource, ResourceExt,
-    core::{Selector, SelectorExt},
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{Arc, OnceLock},
 };
+
+use kube::core::Selector;
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -36,18 +37,19 @@ impl<K: Send + Sync + 'static> Listing<K> {
         store: &SharedStore,
         namespace: Option<&str>,
         labels: Option<Selector>,
-    ) -> Self
-    where
-        K: Resource,
-    {
-        let labels = labels.filter(|labels| !labels.selects_all()).map(Arc::new);
+    ) -> Self {
+        let labels =
+            labels.filter(|labels| !labels.selects_all()).map(|labels| Labels(Arc::new(labels.into())));
         let scope = match (namespace.map(Arc::from), &labels) {
-            (namespace, Some(labels)) => Scope::Labels(namespace, Labels(labels.clone())),
+            (namespace, Some(labels)) => Scope::Labels(namespace, labels.clone()),
             (Some(namespace), None) => Scope::Namespace(namespace),
             (None, None) => Scope::All,
         };
         let mut entries: Vec<_> = cx.read(store, scope, |store| store.entries(namespace).cloned().collect());
-        entries.retain(|entry| labels.as_ref().is_none_or(|labels| has_labels::<K>(entry, labels)));
+        if let Some(Labels(labels)) = &labels {
+            // The newest version's labels count, even if it does not decode.
+            entries.retain(|entry| labels.admit(|key| entry.record.label(key)));
+        }
         Self::new(entries)
     }
 
@@ -78,14 +80,6 @@ impl<K: Send + Sync + 'static> Listing<K> {
     }
 }
 
-/// The newest version's labels count, even if it does not decode.
-fn has_labels<K: Resource + Send + Sync + 'static>(entry: &Entry, selector: &Selector) -> bool {
-    match entry.object::<K>().filter(|_| entry.error.is_none()) {
-        Some(object) => selector.matches(object.labels()),
-        None => selector.matches(&entry.record.labels()),
-    }
-}
-
 impl<K> fmt::Debug for Listing<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.entries.iter().map(|entry| &entry.record.key)).finish()
@@ -95,12 +89,13 @@ impl<K> fmt::Debug for Listing<K> {
 /// An object whose newest version does not decode as a `K`. It prints as the reason.
 pub struct Undecodable<K> {
     entry: Arc<Entry>,
+    json: OnceLock<String>,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K: Send + Sync + 'static> Undecodable<K> {
     pub(crate) fn new(entry: Arc<Entry>) -> Self {
-        Self { entry, marker: PhantomData }
+        Self { entry, json: OnceLock::new(), marker: PhantomData }
     }
 
     /// The object's key.
@@ -115,7 +110,7 @@ impl<K: Send + Sync + 'static> Undecodable<K> {
 
     /// The object as JSON, without its `managedFields`.
     pub fn json(&self) -> &str {
-        self.entry.record.json()
+        self.json.get_or_init(|| self.entry.record.json().into_owned())
     }
 
     /// One field, as in `field(&["status", "address"])`, or `None` if it is absent or not a `T`.

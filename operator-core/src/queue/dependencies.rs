@@ -9,12 +9,10 @@ use std::{
     sync::Arc,
 };
 
-use kube::core::{Selector, SelectorExt};
-
 use super::{LaneId, Task};
 use crate::{
     cache::{StoreId, entry::GroupingId, store::Change},
-    vocabulary::key::ObjectKey,
+    vocabulary::{key::ObjectKey, selectors::LabelTest},
 };
 
 /// Past this many on one kind, a key depends on the whole kind instead.
@@ -52,7 +50,7 @@ impl fmt::Display for Scope {
 
 /// A label selector that can be a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Labels(pub(crate) Arc<Selector>);
+pub(crate) struct Labels(pub(crate) Arc<LabelTest>);
 
 impl Hash for Labels {
     fn hash<H: Hasher>(&self, state: &mut H) {
@@ -122,7 +120,10 @@ impl Dependencies {
         }
         *self.counts.entry(task.lane).or_default() += 1;
         self.readers.entry(dependency.clone()).or_default().insert(task.clone());
-        self.reads.entry(task.clone()).or_default().push(Read { dependency, is_fresh: true });
+        let reads = self.reads.entry(task.clone()).or_default();
+        // Most keys read one thing, and a `Vec` would start with room for four.
+        reads.reserve_exact(usize::from(reads.is_empty()));
+        reads.push(Read { dependency, is_fresh: true });
     }
 
     /// A successful run replaces the key's dependencies. A failed one adds to them.
@@ -165,12 +166,13 @@ impl Dependencies {
     }
 
     fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<Scope> {
-        let (mut scopes, mut sides) = (Vec::new(), None);
+        let mut scopes = Vec::new();
+        if self.selectors.is_empty() {
+            return scopes;
+        }
         for namespace in [None].into_iter().chain(change.key.namespace().map(|name| Some(Arc::from(name)))) {
             for labels in self.selectors.get(&(store, namespace.clone())).into_iter().flatten() {
-                let sides = sides
-                    .get_or_insert_with(|| Vec::from_iter(change.sides().map(|side| side.record.labels())));
-                if sides.iter().any(|side| labels.0.matches(side)) {
+                if change.sides().any(|side| labels.0.admit(|key| side.record.label(key))) {
                     scopes.push(Scope::Labels(namespace.clone(), labels.clone()));
                 }
             }

@@ -50,7 +50,8 @@ impl Move {
 }
 
 fn in_group(group: u8) -> Labels {
-    Labels(Arc::new(Expression::Equal("group".into(), group.to_string()).into()))
+    let selector = kube::core::Selector::from(Expression::Equal("group".into(), group.to_string()));
+    Labels(Arc::new(selector.into()))
 }
 
 fn moves() -> impl Strategy<Value = Move> {

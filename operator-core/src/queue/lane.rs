@@ -318,6 +318,10 @@ impl Lane {
             }
             None if slot.failures == 0 => {
                 self.slots.remove(&key);
+                // A first pass has every key in here.
+                if self.slots.is_empty() {
+                    self.slots.shrink_to(self.pacing.concurrency);
+                }
             }
             None => slot.place = Place::Nowhere,
         }

@@ -60,6 +60,17 @@ impl Trigger {
         keys
     }
 
+    /// Whether `key` is among [`keys_in`](Self::keys_in).
+    pub(crate) fn has_key(&self, id: StoreId, store: &Store, key: &ObjectKey) -> bool {
+        let Keys::Groups { grouping, standing } = &self.keys else { return store.get(key).is_some() };
+        (id == self.store && store.members(*grouping, key).next().is_some())
+            || match standing {
+                Standing::One(only) => only == key,
+                Standing::PerObject(named) => *named == id && store.get(key).is_some(),
+                Standing::None => false,
+            }
+    }
+
     /// The keys that `change` wakes, apart from those that read the object.
     pub(crate) fn keys_woken_by(&self, store: StoreId, change: &Change) -> Vec<ObjectKey> {
         let is_ours = store == self.store;

@@ -18,7 +18,7 @@ impl ObjectKey {
         match namespace {
             None | Some("") => Self { text: name.into(), name_at: 0 },
             Some(namespace) => {
-                Self { text: format!("{namespace}/{name}").into(), name_at: namespace.len() + 1 }
+                Self { text: [namespace, "/", name].concat().into(), name_at: namespace.len() + 1 }
             }
         }
     }
@@ -48,7 +48,10 @@ impl ObjectKey {
 
 impl Ord for ObjectKey {
     fn cmp(&self, other: &Self) -> Ordering {
-        (self.namespace(), self.name()).cmp(&(other.namespace(), other.name()))
+        match self.name_at == other.name_at {
+            true => self.text.cmp(&other.text),
+            false => self.namespace().cmp(&other.namespace()),
+        }
     }
 }
 

@@ -94,6 +94,35 @@ impl fmt::Display for Selectors {
     }
 }
 
+/// A label selector that can be tried on labels in any form.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct LabelTest(Vec<Expression>);
+
+impl From<Selector> for LabelTest {
+    fn from(selector: Selector) -> Self {
+        Self(selector.into_iter().collect())
+    }
+}
+
+impl LabelTest {
+    pub(crate) fn admit<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.0.iter().all(|term| match term {
+            Expression::In(key, values) => label(key).is_some_and(|value| values.contains(value)),
+            Expression::NotIn(key, values) => label(key).is_none_or(|value| !values.contains(value)),
+            Expression::Equal(key, value) => label(key) == Some(value),
+            Expression::NotEqual(key, value) => label(key) != Some(value),
+            Expression::Exists(key) => label(key).is_some(),
+            Expression::DoesNotExist(key) => label(key).is_none(),
+        })
+    }
+}
+
+impl fmt::Display for LabelTest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.0.iter().map(Expression::to_string)).join(","))
+    }
+}
+
 /// Splits at each comma that is not in parentheses.
 fn terms<T: Ord>(text: &str, parse: fn(&str) -> Option<T>) -> Option<Vec<T>> {
     let mut is_in_set = false;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::declared::{Admission, Objects};
 use crate::{
-    cache::{catalog::Caches, record::Record, shared::SharedStore},
+    cache::{catalog::Caches, parser::Parser, shared::SharedStore},
     context::{admission::AdmissionCx, reader::AnyCx},
     install::webhooks::{AdmissionRule, Phase},
     vocabulary::{key::ObjectKey, kind::KindInfo, operation::Operation, version::Version},
@@ -79,8 +79,9 @@ impl Admitted {
             return;
         }
         // One whose name is yet to be generated has no record.
-        let Ok(new) = Record::parse(new, "") else { return };
-        let replaced = old.and_then(|old| Record::parse(old, "").ok()).map(|old| old.version);
+        let parser = Parser::new("");
+        let Ok(new) = parser.parse(new) else { return };
+        let replaced = old.and_then(|old| parser.parse(old).ok()).map(|old| old.version);
         let replaced = replaced.or_else(|| (cx.operation == Operation::Delete).then(|| new.version.clone()));
         let awaited =
             stores.filter(|store| store.check_watched(new.key.namespace()).is_ok()).filter_map(|store| {

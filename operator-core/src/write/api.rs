@@ -3,23 +3,20 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
 use kube::{client::Body, core::Status};
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+
+use serde_json::Value;
 
 use super::refusal::withhold_data;
-use crate::{
-    cache::{record::Record, store::Shard},
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::ObjectKey,
-        kind::KindInfo,
-        version::Version,
-        view::Source,
-    },
+use crate::vocabulary::{
+    cluster_error::{ClusterError, ErrorKind},
+    key::ObjectKey,
+    kind::KindInfo,
+    view::Source,
 };
 
-const PAGE_SIZE: u32 = 500;
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
@@ -77,6 +74,8 @@ impl Request {
     }
 }
 
+pub(crate) type Pieces = BoxStream<'static, Result<Bytes, Failure>>;
+
 #[async_trait]
 pub(crate) trait Api: Send + Sync {
     /// Waits until the process may send one more request. A write passes the fence only afterwards.
@@ -84,6 +83,9 @@ pub(crate) trait Api: Send + Sync {
 
     /// Sends `request` once, and returns the reply's body. The server is told of `timeout` too.
     async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure>;
+
+    /// As [`send`](Self::send), with the body in pieces. The server has `timeout` for all of them, and each may take as long.
+    async fn stream(&self, request: &Request, timeout: Duration) -> Result<Pieces, Failure>;
 
     /// Sends a user's own request, and returns the reply with its body still to come.
     async fn pass(&self, request: http::Request<Body>) -> kube::Result<http::Response<Body>>;
@@ -205,50 +207,4 @@ impl Failure {
 /// An apply that does not fit the schema is refused with a 500.
 fn is_schema_error(status: &Status) -> bool {
     status.message.starts_with("failed to create typed patch object")
-}
-
-/// A consistent list, page by page.
-pub(crate) struct Pages<'a> {
-    api: &'a dyn Api,
-    operator: &'a str,
-    next: Option<Request>,
-    version: Version,
-}
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: kube::api::ListMeta,
-    #[serde(default, borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-impl<'a> Pages<'a> {
-    pub(crate) fn new(api: &'a dyn Api, source: &Arc<Source>, shard: &Shard, operator: &'a str) -> Self {
-        let list = Call::List { source: source.clone(), limit: PAGE_SIZE, after: None };
-        let first = Request::new(list, &source.kind, &ObjectKey::new(shard.as_deref(), ""));
-        Self { api, operator, next: Some(first), version: "".into() }
-    }
-
-    pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
-        let Some(mut request) = self.next.take() else { return Ok(None) };
-        self.api.admit().await;
-        let body = self.api.send(&request, READ_TIMEOUT).await?;
-        let page: Page = serde_json::from_str(&body).map_err(Failure::garbled)?;
-        self.version = page.metadata.resource_version.unwrap_or_default().as_str().into();
-        let token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if let (Call::List { after, .. }, Some(_)) = (&mut request.call, &token) {
-            *after = token;
-            self.next = Some(request);
-        }
-        let records = page
-            .items
-            .into_iter()
-            .flatten()
-            .map(|item| Record::parse(item.get(), self.operator).map(Arc::new));
-        records.collect::<Result<_, _>>().map(Some).map_err(Failure::garbled)
-    }
-
-    pub(crate) fn version(self) -> Version {
-        self.version
-    }
 }

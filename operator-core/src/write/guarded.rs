@@ -17,7 +17,10 @@ use super::{
     unchanged::changes_nothing,
 };
 use crate::{
-    cache::record::{Record, Sighting},
+    cache::{
+        parser::Parser,
+        record::{Record, Sighting},
+    },
     context::{live::LiveCx, reader::AnyCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
@@ -237,8 +240,9 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
     cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
 
     let reply = term.api.send(&request, timeout).await;
-    let result =
-        reply.and_then(|reply| interpret(&request.call, &reply, basis.as_ref(), &term.caches.operator));
+    let result = reply.and_then(|reply| {
+        interpret(&request.call, &reply, basis.as_ref(), &term.caches.parser_of(&request.kind))
+    });
     cx.note_always(step_of(&request, &result, term.witness.is_some()));
     if let Ok(sighting) = &result {
         term.caches.replied(&request.kind, sighting);
@@ -269,7 +273,7 @@ fn step_of(request: &Request, result: &Result<Sighting, Failure>, is_for_test: b
     let key = reply.map_or(&request.key, |reply| &reply.key);
     let object = reply.filter(|_| is_for_test && !matches!(request.call, Call::Delete(_)));
     let line = format!("{} {} {key}{outcome}", request.call.name(), request.kind.kind);
-    Step::Wrote { line, object: object.map(|reply| reply.json().to_owned()) }
+    Step::Wrote { line, object: object.map(|reply| reply.json().into_owned()) }
 }
 
 /// What the reply to a successful write says about the object.
@@ -277,10 +281,10 @@ fn interpret(
     call: &Call,
     reply: &str,
     basis: Option<&Arc<Record>>,
-    operator: &str,
+    parser: &Parser,
 ) -> Result<Sighting, Failure> {
     let is_delete = matches!(call, Call::Delete(_));
-    let record = match (Record::parse(reply, operator), basis) {
+    let record = match (parser.parse(reply), basis) {
         (Ok(record), _) => Arc::new(record),
         // Most kinds answer a deletion with a Status, which has no name.
         (Err(_), Some(basis)) if is_delete => return Ok(Sighting::Gone(basis.clone())),

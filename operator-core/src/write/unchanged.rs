@@ -20,7 +20,7 @@ pub(crate) fn changes_nothing(
 ) -> bool {
     let Some(applied) = applied else { return desired.is_empty() };
     let (Ok(owned), Ok(current)) =
-        (serde_json::from_str(&applied.fields), serde_json::from_str(current.json()))
+        (serde_json::from_str(&applied.fields), serde_json::from_str(&current.json()))
     else {
         return false;
     };
@@ -38,7 +38,7 @@ pub(crate) fn patch_changes_nothing(patch: &Fields, current: &Record) -> bool {
                 (wanted, None) => wanted.is_null(),
             })
     }
-    serde_json::from_str(current.json()).is_ok_and(|current| holds(patch, &current))
+    serde_json::from_str(&current.json()).is_ok_and(|current| holds(patch, &current))
 }
 
 /// Whether a JSON merge patch replaces a list that differs between two versions of its object.

@@ -193,6 +193,13 @@ impl Cluster {
         Ok(())
     }
 
+    /// For the benchmark: writes whole custom objects straight into etcd, which is many times quicker. `resource` is
+    /// their `group/plural`.
+    #[doc(hidden)]
+    pub async fn plant(&self, resource: &str, objects: impl Iterator<Item = serde_json::Value>) -> Result {
+        self.plane()?.plant(resource, objects).await
+    }
+
     async fn through_outage<T>(&self, outage: impl Future<Output = Result<T>>) -> Result<T> {
         *self.traffic.trusted_from.lock() = Some(Instant::now() + Duration::from_hours(24));
         let result = outage.await;

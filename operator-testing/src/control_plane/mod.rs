@@ -3,6 +3,7 @@
 //! A control plane belongs to no runtime, so that it can serve one test after another: see [`pool`].
 
 mod credentials;
+mod etcd;
 pub(crate) mod pool;
 pub(crate) mod servers;
 mod wipe;
@@ -77,6 +78,10 @@ impl ControlPlane {
 
     pub(crate) fn access(&self) -> &Access {
         &self.servers.access
+    }
+
+    pub(crate) async fn plant(&self, resource: &str, objects: impl Iterator<Item = Value>) -> Result {
+        etcd::plant(&self.servers, resource, objects).await
     }
 
     pub(crate) async fn restart(&self) -> Result {

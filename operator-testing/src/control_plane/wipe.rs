@@ -6,9 +6,12 @@ use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::servers::Servers;
+use super::{
+    etcd::{BATCH, call},
+    servers::Servers,
+};
 use crate::{
     error::{Context, Error, Result},
     wait::{PATIENCE, poll},
@@ -41,9 +44,6 @@ const CONFIGURATION: &[&str] = &[
 
 /// The API server would still be working through more deletions than this when the next test starts.
 const MOST_DELETIONS: usize = 1000;
-
-/// etcd's limit on the operations of one transaction.
-const BATCH: usize = 128;
 
 /// The revision at which each key was last written, by its path below the prefix.
 pub(super) struct Baseline(BTreeMap<String, String>);
@@ -120,16 +120,4 @@ async fn await_last_requests(servers: &Servers) -> Result {
     let quiet =
         poll(PATIENCE / 60, is_quiet).await.ok_or("they do not end").cannot("wait for the last requests")?;
     quiet.cannot("ask for the last requests")
-}
-
-async fn call(servers: &Servers, method: &str, request: Value) -> Result<Value> {
-    let url = format!("{}/v3/kv/{method}", servers.etcd_url());
-    let exchange = move || {
-        let agent =
-            ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().new_agent();
-        let mut reply = agent.post(url).send(request.to_string()).cannot("ask etcd")?;
-        serde_json::from_str(&reply.body_mut().read_to_string().cannot("ask etcd")?)
-            .cannot("read etcd's reply")
-    };
-    tokio::task::spawn_blocking(exchange).await.cannot("ask etcd")?
 }

@@ -105,7 +105,7 @@ pub(super) fn story_of(scene: &Scene, subject: &Subject) -> Value {
 
 /// Why a key that looks well may not be: it is not there, or its object does not decode.
 fn caveat(scene: &Scene, trigger: &Trigger, key: &ObjectKey, position: (Position, u32)) -> Value {
-    let is_in = |id| scene.caches.store(id).read(|store| trigger.keys_in(id, store).contains(key));
+    let is_in = |id| scene.caches.store(id).read(|store| trigger.has_key(id, store, key));
     let is_there = match trigger.keys {
         Keys::Groups { .. } => trigger.stores().any(is_in),
         _ => {

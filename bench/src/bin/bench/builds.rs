@@ -1,0 +1,88 @@
+//! Running cargo: for the measured programs, and to time a new project beside one on bare kube-rs.
+
+use std::{fs, path::Path, process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    report::{Column, Measure, Report, Target},
+    subject::program,
+};
+
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+const fn measure_of(name: &'static str, unit: &'static str) -> Measure {
+    Measure { table: "Builds", name, unit, target: Target::None }
+}
+
+/// `cargo run` has built only this program.
+pub fn build_the_subjects() -> Result<()> {
+    ensure!(!cfg!(debug_assertions), "the figures of a debug build mean nothing. Pass --release to cargo");
+    let packages = ["operator-bench", "ipam", "router"].map(|name| format!("--package={name}"));
+    run(cargo(Path::new(CHECKOUT)).args(["build", "--release", "--bins"]).args(packages)).map(drop)
+}
+
+/// Once each, with the same profiles, the same versions, and the sources downloaded already.
+pub fn measure(report: &mut Report) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    run(cargo(Path::new(CHECKOUT)).args(["build", "--package=operator-cli"]))?;
+    let arguments = ["new", "shop", "--group=shop.example.com", "--kind=Backup", "--path", CHECKOUT];
+    run(Command::new(program("../debug/cargo-operator")?).args(arguments).current_dir(&folder))?;
+    let (scaffold, bare) = (folder.path().join("shop"), folder.path().join("bare"));
+
+    let manifest = fs::read_to_string(scaffold.join("Cargo.toml"))?;
+    let lines = manifest
+        .lines()
+        .filter(|line| !line.starts_with("operator-") && !line.starts_with("[dev-dependencies]"));
+    let manifest = String::from_iter(lines.map(|line| format!("{line}\n")));
+    let more = "[dependencies]\nfutures = \"0.3\"\ntracing-subscriber = \"0.3\"";
+    let manifest = manifest
+        .replace("[dependencies]", more)
+        .replace(r#"5.3", features = ["#, r#"5.3", features = ["runtime", "#)
+        .replace(r#""rt""#, r#""rt-multi-thread""#);
+    fs::create_dir_all(bare.join("src"))?;
+    fs::write(bare.join("Cargo.toml"), manifest)?;
+    fs::write(bare.join("src/main.rs"), include_str!("bare.rs.in"))?;
+
+    for (column, project, edited) in
+        [(Column::Framework, scaffold, "src/controllers/backup.rs"), (Column::Kube, bare, "src/main.rs")]
+    {
+        fs::copy(Path::new(CHECKOUT).join("Cargo.lock"), project.join("Cargo.lock"))?;
+        run(cargo(&project).arg("fetch"))?;
+        let build = |flags: &[&str]| {
+            run(cargo(&project).args(["build", "--quiet", "--target-dir=target"]).args(flags))
+        };
+        report.add(measure_of("A clean debug build", "s"), column, build(&[])?);
+        for _ in 0..3 {
+            let file = project.join(edited);
+            fs::write(&file, fs::read_to_string(&file)?.replace("\"message", "\"message-2"))?;
+            report.add(measure_of("The same, after an edit to the reconcile", "s"), column, build(&[])?);
+        }
+        report.add(measure_of("A clean release build", "s"), column, build(&["--release"])?);
+        report.add(
+            measure_of("Its binary", "MiB"),
+            column,
+            fs::metadata(project.join("target/release/shop"))?.len() as f64 / f64::from(1 << 20),
+        );
+    }
+    Ok(())
+}
+
+fn cargo(folder: &Path) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    // `cargo run` sets these, and build scripts watch them.
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        cargo.env_remove(name);
+    }
+    cargo.current_dir(folder);
+    cargo
+}
+
+/// Returns the seconds that it took.
+fn run(command: &mut Command) -> Result<f64> {
+    let began = Instant::now();
+    ensure!(command.stdout(std::io::stderr()).status()?.success(), "{command:?} failed");
+    Ok(began.elapsed().as_secs_f64())
+}

@@ -1,0 +1,271 @@
+//! The framework beside kube-rs. In each round each of the three has its turn at each case, alone, and another goes first.
+
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use kube::{ResourceExt, api::Patch};
+use operator_bench::{
+    kinds::Route,
+    work::{self, FIRST, Orders, PASSED, STANDING_BY, Work},
+};
+use operator_testing::{Cluster, Requests, Signal, until};
+use serde_json::json;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::{
+    Part, Settings, data,
+    report::{Column, Measure, Report, Target, percentile},
+    stage,
+    subject::{Subject, sum},
+    tap::Tap,
+};
+
+const fn measure_of(name: &'static str, unit: &'static str, target: Target) -> Measure {
+    Measure { table: "Comparison", name, unit, target }
+}
+
+const ROUTES_RSS: Measure = measure_of("Routes: RSS after sync and a first pass", "MiB", Target::Ratio(0.25));
+const ROUTES_CPU: Measure = measure_of("Routes: CPU for sync and a first pass", "s", Target::Ratio(0.4));
+const ROUTES_START: Measure =
+    measure_of("Routes: from start to the first reconcile", "s", Target::Ratio(0.7));
+const PODS_RSS: Measure = measure_of("Pods: RSS", "MiB", Target::Ratio(0.2));
+const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4));
+const SLIM_RSS: Measure = measure_of("Pods as a slim struct: RSS", "MiB", Target::None);
+const SLIM_OF_FULL: Measure = measure_of("The same, with kube-rs on whole Pods", "MiB", Target::Ratio(0.08));
+const EVENT_CPU: Measure = measure_of("CPU for each event under steady churn", "µs", Target::Ratio(0.7));
+const IDLE_LATENCY: Measure =
+    measure_of("From an event to its reconcile, p99, when idle", "ms", Target::Ratio(1.0));
+const BUSY_LATENCY: Measure = measure_of("The same, in a first pass at 1 ms each", "ms", Target::Ratio(0.05));
+const GROUP_CPU: Measure = measure_of("CPU for one changed Route in groups of 100", "µs", Target::Ratio(0.3));
+const GROUP_RSS: Measure = measure_of("RSS once each group has changed", "MiB", Target::None);
+const RELIST_PEAK: Measure =
+    measure_of("Peak RSS in a relist, of the steady RSS", "times", Target::Value(1.15));
+const REWRITES: Measure =
+    measure_of("After a restart over 1,000 right statuses", "writes", Target::Value(0.0));
+const HANDOVER: Measure =
+    measure_of("From SIGTERM to the successor's first reconcile", "s", Target::Ratio(0.02));
+const COLD_HANDOVER: Measure = measure_of("The same, with `warm_standby(false)`", "s", Target::None);
+const IDLE_CPU: Measure = measure_of("CPU when idle", "ms a second", Target::None);
+
+/// A hundred changes a second.
+const BETWEEN_CHANGES: Duration = Duration::from_millis(10);
+
+struct Bench {
+    cluster: Cluster,
+    routes: usize,
+    pods: usize,
+    /// The last change's.
+    serial: Cell<u64>,
+    tap: Tap,
+    /// The kubeconfigs that lead through the tap, and through the proxy that counts requests and ends watches.
+    tapped: PathBuf,
+    proxied: PathBuf,
+}
+
+pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
+    let parts =
+        [Part::Routes, Part::Pods, Part::Backlog, Part::Groups, Part::Relist, Part::Restart, Part::Handover];
+    let parts = Vec::from_iter(parts.into_iter().filter(|part| settings.wants(*part)));
+    if parts.is_empty() {
+        return Ok(());
+    }
+    let bench = Bench::new(settings).await?;
+    for round in 0..usize::from(settings.rounds) {
+        eprintln!("round {} of {}", round + 1, settings.rounds);
+        let mut columns = Column::RIVALS;
+        columns.rotate_left(round % 3);
+        for (part, column) in parts.iter().flat_map(|part| columns.map(|column| (part, column))) {
+            let figures = match part {
+                Part::Routes => [bench.first_pass(column).await?, bench.churn(column).await?].concat(),
+                Part::Pods => bench.pods(column).await?,
+                Part::Backlog => bench.backlog(column).await?,
+                Part::Groups => bench.groups(column).await?,
+                Part::Relist => bench.relist(column).await?,
+                Part::Restart => bench.restart(column).await?,
+                _ => bench.handovers(column, round).await?,
+            };
+            figures.into_iter().for_each(|(measure, sample)| report.add(measure, column, sample));
+        }
+    }
+    Ok(())
+}
+
+type Figures = Result<Vec<(Measure, f64)>>;
+
+impl Bench {
+    async fn new(settings: &Settings) -> Result<Self> {
+        let (routes, pods) = (settings.objects(20_000), settings.objects(5000));
+        let cluster = stage::with_routes(settings, routes, |_| {}).await?;
+        if settings.wants(Part::Pods) {
+            stage::add_pods(&cluster, pods).await?;
+        }
+        let tap = Tap::to(
+            cluster.config().cluster_url.authority().context("the cluster has no address")?.to_string(),
+        )?;
+        let tapped = stage::kubeconfig_for(&cluster, &tap.url)?;
+        let proxied =
+            stage::kubeconfig_for(&cluster, &cluster.proxied_config().await?.cluster_url.to_string())?;
+        Ok(Self { cluster, routes, pods, serial: Cell::new(0), tap, tapped, proxied })
+    }
+
+    fn orders(&self, work: Work) -> Orders {
+        let keys = match work {
+            Work::Routes | Work::SlowRoutes | Work::Statuses => self.routes,
+            Work::Groups => self.routes.div_ceil(data::IN_A_GROUP),
+            Work::Pods | Work::SlimPods => self.pods,
+        };
+        Orders { work, keys, serial: self.serial.get(), namespace: None, elects: false, is_variant: false }
+    }
+
+    /// One that has been through its first pass.
+    async fn settled(&self, column: Column, orders: &Orders, kubeconfig: &Path) -> Result<Subject> {
+        let subject = Subject::rival(&self.cluster, column, orders, kubeconfig)?;
+        subject.said(PASSED).await?;
+        subject.rest().await.map(|()| subject)
+    }
+
+    /// Changes one Route. Returns what a subject says when it sees that, and when the write was sent.
+    async fn change(&self, number: usize) -> Result<(String, Duration)> {
+        self.serial.set(self.serial.get() + 1);
+        let (route, serial, sent) = (data::route(number), self.serial.get(), work::now());
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {work::SERIAL: serial.to_string()}}}));
+        stage::routes_beside(&self.cluster, &route)
+            .patch(&route.name_any(), &Default::default(), &patch)
+            .await?;
+        Ok((work::seen(serial), sent))
+    }
+
+    /// At a steady pace, and all over the Routes. Returns also the CPU that `subject` took for each, in microseconds.
+    async fn changes(&self, subject: &Subject, count: usize) -> Result<(Vec<(String, Duration)>, f64)> {
+        let (mut pace, mut changes, before) = (interval(BETWEEN_CHANGES), Vec::new(), subject.cpu()?);
+        pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        for step in 0..count {
+            pace.tick().await;
+            changes.push(self.change(step * (data::IN_A_GROUP + 1) % self.routes).await?);
+        }
+        subject.said(&work::seen(self.serial.get())).await?;
+        Ok((changes, (subject.cpu()? - before).as_secs_f64() * 1e6 / count as f64))
+    }
+
+    async fn first_pass(&self, column: Column) -> Figures {
+        let subject = self.settled(column, &self.orders(Work::Routes), self.cluster.kubeconfig()).await?;
+        let start = subject.said(FIRST).await? - subject.started;
+        Ok(vec![
+            (ROUTES_RSS, subject.rss()?),
+            (ROUTES_CPU, subject.cpu()?.as_secs_f64()),
+            (ROUTES_START, start.as_secs_f64()),
+        ])
+    }
+
+    async fn churn(&self, column: Column) -> Figures {
+        let subject = self.settled(column, &self.orders(Work::Routes), &self.tapped).await?;
+        let ((changes, cpu), mut latencies) = (self.changes(&subject, 500).await?, Vec::new());
+        for (seen, sent) in changes {
+            let arrived = self.tap.first_after(sent).context("an event did not pass the tap")?;
+            latencies.push(subject.said(&seen).await?.saturating_sub(arrived).as_secs_f64() * 1e3);
+        }
+        let (before, idle) = (subject.cpu()?, Duration::from_secs(2));
+        sleep(idle).await;
+        let idle_cpu = (subject.cpu()? - before).as_secs_f64() * 1e3 / idle.as_secs_f64();
+        Ok(vec![
+            (EVENT_CPU, cpu),
+            (IDLE_LATENCY, percentile(&latencies, 99).unwrap_or_default()),
+            (IDLE_CPU, idle_cpu),
+        ])
+    }
+
+    async fn pods(&self, column: Column) -> Figures {
+        let full = self.settled(column, &self.orders(Work::Pods), self.cluster.kubeconfig()).await?;
+        let slim = self.settled(column, &self.orders(Work::SlimPods), self.cluster.kubeconfig()).await?;
+        let against_full = if column == Column::Framework { &slim } else { &full };
+        Ok(vec![
+            (PODS_RSS, full.rss()?),
+            (PODS_CPU, full.cpu()?.as_secs_f64()),
+            (SLIM_RSS, slim.rss()?),
+            (SLIM_OF_FULL, against_full.rss()?),
+        ])
+    }
+
+    /// It counts from the write's request, since a busy process does not read its socket.
+    async fn backlog(&self, column: Column) -> Figures {
+        let subject =
+            Subject::rival(&self.cluster, column, &self.orders(Work::SlowRoutes), self.cluster.kubeconfig())?;
+        subject.said(FIRST).await?;
+        let ((changes, _), mut latencies) = (self.changes(&subject, 100).await?, Vec::new());
+        for (seen, sent) in changes {
+            latencies.push(subject.said(&seen).await?.saturating_sub(sent).as_secs_f64() * 1e3);
+        }
+        Ok(vec![(BUSY_LATENCY, percentile(&latencies, 99).unwrap_or_default())])
+    }
+
+    async fn groups(&self, column: Column) -> Figures {
+        let subject = self.settled(column, &self.orders(Work::Groups), self.cluster.kubeconfig()).await?;
+        let (_, cpu) = self.changes(&subject, 400).await?;
+        Ok(vec![(GROUP_CPU, cpu), (GROUP_RSS, subject.rss()?)])
+    }
+
+    /// The one change shows when the list is through.
+    async fn relist(&self, column: Column) -> Figures {
+        let (subject, watches) = (
+            self.settled(column, &self.orders(Work::Routes), &self.proxied).await?,
+            Requests::watches().of::<Route>(),
+        );
+        let (steady, requests) = (subject.rss()?, self.cluster.count(watches.clone()));
+        subject.forget_peak()?;
+        self.cluster.expire_watches(watches.clone());
+        until("it watches again", async || self.cluster.count(watches.clone()) > requests).await;
+        subject.said(&self.change(self.routes - 1).await?.0).await?;
+        subject.rest().await?;
+        Ok(vec![(RELIST_PEAK, subject.peak()? / steady)])
+    }
+
+    /// In one namespace, since the API server takes minutes over a write for each of all the Routes.
+    async fn restart(&self, column: Column) -> Figures {
+        let orders = Orders {
+            keys: data::IN_A_NAMESPACE,
+            namespace: Some(data::namespace_of(0)),
+            ..self.orders(Work::Statuses)
+        };
+        let before = self.cluster.count(Requests::writes());
+        self.settled(column, &orders, &self.proxied).await?;
+        Ok(vec![(REWRITES, (self.cluster.count(Requests::writes()) - before) as f64)])
+    }
+
+    async fn handovers(&self, column: Column, round: usize) -> Figures {
+        Ok(match column {
+            Column::Framework => vec![
+                (HANDOVER, self.handover(column, false, round).await?),
+                (COLD_HANDOVER, self.handover(column, true, 0).await?),
+            ],
+            Column::Kube => vec![(HANDOVER, self.handover(column, false, round).await?)],
+            _ => Vec::new(),
+        })
+    }
+
+    async fn handover(&self, column: Column, is_cold: bool, round: usize) -> Result<f64> {
+        let (orders, kubeconfig) = (
+            Orders { elects: true, is_variant: is_cold, ..self.orders(Work::Routes) },
+            self.cluster.kubeconfig(),
+        );
+        let leader = self.settled(column, &orders, kubeconfig).await?;
+        let successor = Subject::rival(&self.cluster, column, &orders, kubeconfig)?;
+        successor.process.logged(STANDING_BY).await;
+        if column == Column::Framework && !is_cold {
+            let is_warm =
+                |metrics: &String| sum(metrics, &["operator_cache_objects", "routes."]) == self.routes;
+            successor.until("a warm cache", || successor.page("/metrics").filter(is_warm)).await?;
+        }
+        // How long a standby that polls takes depends on where in its period the signal falls.
+        sleep(Duration::from_secs(1 + round as u64 % 5 * 2)).await;
+        let signalled = work::now();
+        leader.process.signal(Signal::Terminate);
+        let took = successor.said(FIRST).await? - signalled;
+        successor.process.signal(Signal::Terminate);
+        successor.process.exited().await;
+        Ok(took.as_secs_f64())
+    }
+}

@@ -1,0 +1,108 @@
+//! The benchmark.
+//!
+//! A [`stage`] is a control plane with its [`data`]. Each [`subject`] runs on it as a process. The [`comparison`], the
+//! [`scaling`], the [`reactions`] and the [`builds`] add to one [`report`], which also becomes a [`chart`].
+
+mod builds;
+mod chart;
+mod comparison;
+mod data;
+mod reactions;
+mod report;
+mod scaling;
+mod stage;
+mod subject;
+mod tap;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use self::report::Report;
+
+/// Measures this framework beside kube-rs, as it comes and tuned. It runs on Linux
+#[derive(Parser)]
+struct Settings {
+    /// Measure only these [default: all]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+
+    /// How many times each case of the comparison is measured
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+
+    /// Divide every number of objects by this, to try the benchmark out
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=20))]
+    shrink: u8,
+
+    /// The etcd to run. Streaming lists need 3.4.31 or 3.5.13 [default: the one that tests use]
+    #[arg(long, value_name = "PROGRAM")]
+    etcd: Option<PathBuf>,
+
+    /// Where `results.json` and `results.svg` go [default: `bench` in the target folder]
+    #[arg(long, value_name = "FOLDER")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Sync, first pass, churn, latency when idle, and idleness
+    Routes,
+    Pods,
+    /// Latency during a slow first pass
+    Backlog,
+    Groups,
+    Relist,
+    /// Writes after a restart
+    Restart,
+    Handover,
+    /// From 5,000 to 50,000 objects
+    Scaling,
+    /// A CRD's install, and the status page
+    Reactions,
+    /// Build times and binary sizes
+    Builds,
+}
+
+impl Settings {
+    fn wants(&self, part: Part) -> bool {
+        self.only.is_empty() || self.only.contains(&part)
+    }
+
+    fn objects(&self, usual: usize) -> usize {
+        usual / usize::from(self.shrink)
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let (settings, mut report) = (Settings::parse(), Report::default());
+    builds::build_the_subjects()?;
+    // kube-rs as it comes opens a connection for each write at once.
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: files.maximum, ..files },
+    )?;
+
+    let measure = async {
+        comparison::measure(&settings, &mut report).await?;
+        if settings.wants(Part::Scaling) {
+            scaling::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Reactions) {
+            reactions::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Builds) { builds::measure(&mut report) } else { Ok(()) }
+    };
+    // What was measured before a failure is still worth having.
+    let outcome = measure.await;
+    println!("{report}");
+    let folder = settings.output.map_or_else(|| subject::program("../bench"), Ok)?;
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("results.json"), format!("{:#}\n", report.to_json()))?;
+    fs::write(folder.join("results.svg"), chart::of(&report)?)?;
+    eprintln!("results.json and results.svg are in {}", folder.canonicalize()?.display());
+    outcome
+}

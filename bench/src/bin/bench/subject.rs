@@ -1,0 +1,132 @@
+//! One measured process: what it says, and what the kernel says of it.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use operator_bench::work::{self, Orders};
+use operator_testing::{Cluster, Process, free_port};
+use tokio::time::sleep;
+
+use crate::report::Column;
+
+const GLANCE: Duration = Duration::from_millis(20);
+const PATIENCE: Duration = Duration::from_mins(10);
+
+/// One that was built beside this program.
+pub fn program(name: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name(name))
+}
+
+pub struct Subject {
+    pub process: Process,
+    /// In Unix time.
+    pub started: Duration,
+    metrics: String,
+    status: String,
+}
+
+impl Subject {
+    pub fn rival(cluster: &Cluster, column: Column, orders: &Orders, kubeconfig: &Path) -> Result<Self> {
+        let mut command =
+            Command::new(program(if column == Column::Framework { "on-framework" } else { "on-kube" })?);
+        let orders = Orders { is_variant: orders.is_variant || column == Column::Tuned, ..orders.clone() };
+        command.env(work::ORDERS, serde_json::to_string(&orders)?).env("KUBECONFIG", kubeconfig);
+        Self::start(cluster, command)
+    }
+
+    /// An operator of the framework serves all that `manifests` would have it serve.
+    pub fn start(cluster: &Cluster, mut command: Command) -> Result<Self> {
+        let [metrics, status] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
+        command.env("METRICS_BIND_ADDRESS", &metrics).env("STATUS_BIND_ADDRESS", &status);
+        command.env("HEALTH_PROBE_BIND_ADDRESS", "127.0.0.1:0").env_remove("RUST_LOG");
+        Ok(Self { started: work::now(), process: cluster.spawn(command)?, metrics, status })
+    }
+
+    pub async fn until<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            let asked = Instant::now();
+            if let Some(found) = probe() {
+                return Ok(found);
+            }
+            ensure!(
+                self.process.status().is_none() && began.elapsed() < PATIENCE,
+                "it never came to {what}:\n{}",
+                self.process.log()
+            );
+            sleep(GLANCE.max(asked.elapsed() * 10)).await;
+        }
+    }
+
+    /// Waits until it has said `what`, and returns when that was.
+    pub async fn said(&self, what: &str) -> Result<Duration> {
+        let time_in = |line: &str| line.strip_prefix(what)?.strip_prefix(" at ")?.parse().ok();
+        self.until(what, || self.process.log().lines().find_map(time_in)).await.map(Duration::from_micros)
+    }
+
+    /// Waits until it has used next to no CPU for a while.
+    pub async fn rest(&self) -> Result<()> {
+        loop {
+            let before = self.cpu()?;
+            sleep(Duration::from_millis(200)).await;
+            if self.cpu()?.saturating_sub(before) < Duration::from_millis(1) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Of all its threads. `stat` counts only hundredths of a second.
+    pub fn cpu(&self) -> Result<Duration> {
+        let threads = fs::read_dir(self.file("task"))?
+            .flatten()
+            .filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        let nanoseconds =
+            threads.filter_map(|figures| figures.split(' ').next()?.parse().ok()).reduce(u64::saturating_add);
+        Ok(Duration::from_nanos(nanoseconds.context("the kernel has no /proc/PID/task/TID/schedstat")?))
+    }
+
+    /// In MiB.
+    pub fn rss(&self) -> Result<f64> {
+        self.memory("VmRSS:")
+    }
+
+    /// In MiB, since the start or [`forget_peak`](Self::forget_peak).
+    pub fn peak(&self) -> Result<f64> {
+        self.memory("VmHWM:")
+    }
+
+    pub fn forget_peak(&self) -> Result<()> {
+        Ok(fs::write(self.file("clear_refs"), "5")?)
+    }
+
+    /// `/metrics`, or a path of the status page.
+    pub fn page(&self, path: &str) -> Option<String> {
+        let address = if path == "/metrics" { &self.metrics } else { &self.status };
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        agent.get(format!("http://{address}{path}")).call().ok()?.body_mut().read_to_string().ok()
+    }
+
+    fn memory(&self, name: &str) -> Result<f64> {
+        let status = fs::read_to_string(self.file("status"))?;
+        let kibibytes = status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok());
+        Ok(kibibytes.with_context(|| format!("the process has no {name}"))? / 1024.0)
+    }
+
+    fn file(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.process.id())
+    }
+}
+
+/// The sum of the series whose lines have each of `parts`.
+pub fn sum(metrics: &str, parts: &[&str]) -> usize {
+    let lines =
+        metrics.lines().filter(|line| !line.starts_with('#') && parts.iter().all(|part| line.contains(part)));
+    lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>() as usize
+}

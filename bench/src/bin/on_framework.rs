@@ -1,0 +1,68 @@
+//! The work, on this framework.
+
+use k8s_openapi::api::core::v1::Pod;
+use operator_bench::{
+    kinds::*,
+    work::{self, GIVEN, Work},
+};
+use operator_core::{Kind, prelude::*};
+
+#[derive(Controller)]
+struct Routing {
+    routers: Cache<Router>,
+    status: StatusWriter<Route>,
+}
+
+#[hooks]
+impl Routing {
+    #[reconcile]
+    async fn accept(&self, cx: &Cx, route: &Route) -> Result<()> {
+        let status = work::reconcile(route, self.routers.get(cx, router_of(route))?.as_deref());
+        if GIVEN.work == Work::Statuses {
+            self.status.set(cx, route, status).await?;
+        }
+        work::count_run();
+        Ok(())
+    }
+}
+
+#[derive(Controller)]
+struct Grouping;
+
+#[hooks]
+impl Grouping {
+    /// kube-rs does not debounce either.
+    #[reconcile_all(group_by = router_of, debounce = "0s")]
+    async fn render(&self, _: &Cx, routes: &Group<Route, Key<Router>>) -> Result<()> {
+        work::reconcile_group(routes);
+        Ok(())
+    }
+}
+
+#[derive(Controller)]
+struct Census<K: Kind>(Cache<K>);
+
+#[hooks]
+impl<K: Kind> Census<K> {
+    #[on_init]
+    async fn count(&self, cx: &Cx) -> Result<()> {
+        work::synced(self.0.list(cx).len());
+        Ok(())
+    }
+}
+
+fn router_of(route: &Route) -> Key<Router> {
+    Key::beside(route, &route.spec.router)
+}
+
+fn main() -> ExitCode {
+    let operator = Operator::new("bench").leader_elect(GIVEN.elects).warm_standby(!GIVEN.is_variant);
+    let operator = GIVEN.namespace.iter().fold(operator, Operator::watch_namespace);
+    match GIVEN.work {
+        Work::Routes | Work::SlowRoutes | Work::Statuses => operator.controller::<Routing>(),
+        Work::Groups => operator.controller::<Grouping>(),
+        Work::Pods => operator.controller::<Census<Pod>>(),
+        Work::SlimPods => operator.controller::<Census<SlimPod>>(),
+    }
+    .main()
+}

@@ -1,0 +1,166 @@
+//! The work, on bare kube-rs: as it comes, or tuned.
+//!
+//! Each kind has one watch, which feeds both the store and the controller. A changed Router wakes no Route, and there
+//! are no metrics. All of that spares work that the framework does.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::{
+        Config, Controller, WatchStreamExt,
+        controller::Action,
+        reflector::{self, ObjectRef, Store},
+        watcher,
+    },
+};
+use kube_lease_manager::LeaseManagerBuilder;
+use operator_bench::{
+    kinds::*,
+    work::{self, GIVEN, Work},
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// As the framework's default.
+const TUNED_CONCURRENCY: u16 = 16;
+
+trait Watched:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static,
+> Watched for K
+{
+}
+
+fn watch<K: Watched>(
+    client: &Client,
+) -> (Store<K>, impl Stream<Item = Result<K, watcher::Error>> + Send + use<K>) {
+    let api = GIVEN
+        .namespace
+        .as_ref()
+        .map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
+    let strip = |object: &mut K| {
+        if GIVEN.is_variant {
+            object.meta_mut().managed_fields = None;
+        }
+    };
+    let (store, writer) = reflector::store();
+    (
+        store,
+        watcher(api, watcher::Config::default())
+            .default_backoff()
+            .modify(strip)
+            .reflect(writer)
+            .touched_objects(),
+    )
+}
+
+async fn cache<K: Watched>(client: &Client) -> anyhow::Result<Store<K>> {
+    let (store, changes) = watch(client);
+    tokio::spawn(changes.for_each(async |_| {}));
+    store.wait_until_ready().await?;
+    Ok(store)
+}
+
+fn controller<K: Watched>(client: &Client) -> Controller<K> {
+    let (store, changes) = watch(client);
+    let concurrency = if GIVEN.is_variant { TUNED_CONCURRENCY } else { 0 };
+    Controller::for_stream(changes, store).with_config(Config::default().concurrency(concurrency))
+}
+
+fn retry<K, Context>(_: Arc<K>, _: &kube::Error, _: Arc<Context>) -> Action {
+    Action::requeue(Duration::from_secs(1))
+}
+
+fn router_of(route: &Route) -> ObjectRef<Router> {
+    ObjectRef::new(&route.spec.router).within(route.metadata.namespace.as_deref().unwrap_or_default())
+}
+
+async fn accept(route: Arc<Route>, context: Arc<(Client, Store<Router>)>) -> kube::Result<Action> {
+    let (client, routers) = &*context;
+    let status = work::reconcile(&route, routers.get(&router_of(&route)).as_deref());
+    if GIVEN.work == Work::Statuses && !(GIVEN.is_variant && route.status.as_ref() == Some(&status)) {
+        let patch = Patch::Apply(
+            json!({"apiVersion": Route::api_version(&()), "kind": Route::kind(&()), "status": status}),
+        );
+        let api = Api::<Route>::namespaced(client.clone(), &route.namespace().unwrap_or_default());
+        api.patch_status(&route.name_any(), &PatchParams::apply(work::MANAGER).force(), &patch).await?;
+    }
+    work::count_run();
+    Ok(Action::await_change())
+}
+
+/// A store has no index.
+async fn render(router: Arc<Router>, routes: Arc<Store<Route>>) -> kube::Result<Action> {
+    // The store is filled by the controller's own stream, which goes on while this waits.
+    let _ = routes.wait_until_ready().await;
+    let is_member = |route: &Route| {
+        Some(&route.spec.router) == router.metadata.name.as_ref()
+            && route.metadata.namespace == router.metadata.namespace
+    };
+    let members = routes.state_filter(is_member);
+    work::reconcile_group(members.iter().map(|route| &**route));
+    Ok(Action::await_change())
+}
+
+async fn run(client: Client) -> anyhow::Result<()> {
+    match GIVEN.work {
+        Work::Routes | Work::SlowRoutes | Work::Statuses => {
+            let (routes, routers) = (controller::<Route>(&client), cache(&client).await?);
+            routes.run(accept, retry, Arc::new((client, routers))).for_each(async |_| {}).await;
+        }
+        Work::Groups => {
+            let (routes, changes) = watch::<Route>(&client);
+            let routers =
+                controller::<Router>(&client).watches_stream(changes, |route| Some(router_of(&route)));
+            routers.run(render, retry, Arc::new(routes)).for_each(async |_| {}).await;
+        }
+        Work::Pods => work::synced(cache::<Pod>(&client).await?.len()),
+        Work::SlimPods => work::synced(cache::<SlimPod>(&client).await?.len()),
+    }
+    std::future::pending().await
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let (client, mut terminate) = (Client::try_default().await?, signal(SignalKind::terminate())?);
+    if !GIVEN.elects {
+        return run(client).await;
+    }
+    // Its default is 30 s. This is the framework's.
+    let lease = LeaseManagerBuilder::new(client.clone(), "on-kube").with_duration(15).build().await?;
+    let (mut leads, manager) = lease.watch().await;
+    work::say(work::STANDING_BY);
+    let lead = async {
+        leads.wait_for(|leads| *leads).await?;
+        run(client).await
+    };
+    tokio::select! {
+        result = lead => result?,
+        _ = terminate.recv() => {}
+    }
+    // That releases the Lease.
+    drop(leads);
+    manager.await??;
+    std::process::exit(0)
+}

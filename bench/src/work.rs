@@ -1,0 +1,124 @@
+//! What each reconcile does, and what it prints for the benchmark to read.
+
+use std::{
+    env,
+    hint::black_box,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant, UNIX_EPOCH},
+};
+
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use crate::kinds::{Route, RouteStatus, Router};
+
+pub const ORDERS: &str = "BENCH_ORDERS";
+/// The field manager of each status.
+pub const MANAGER: &str = "bench/routing";
+/// The annotation that the benchmark changes. Its value only grows.
+pub const SERIAL: &str = "bench.example.com/serial";
+
+/// Each starts a line, and is followed by the time.
+pub const FIRST: &str = "first";
+pub const PASSED: &str = "passed";
+pub const STANDING_BY: &str = "standing by";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    /// Reconciles each Route, which looks its Router up in a cache.
+    Routes,
+    /// The same, with a millisecond of CPU for each.
+    SlowRoutes,
+    /// The same, and keeps each status right.
+    Statuses,
+    /// Reconciles all the Routes of a Router at once.
+    Groups,
+    /// Keeps a cache of Pods.
+    Pods,
+    SlimPods,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Orders {
+    pub work: Work,
+    /// How many keys the first pass has.
+    pub keys: usize,
+    /// The last one that was written before the start.
+    pub serial: u64,
+    pub namespace: Option<String>,
+    pub elects: bool,
+    /// For kube-rs: tuned. For the framework: with a cold standby.
+    pub is_variant: bool,
+}
+
+pub static GIVEN: LazyLock<Orders> = LazyLock::new(|| {
+    let orders = env::var(ORDERS).ok().and_then(|orders| serde_json::from_str(&orders).ok());
+    orders.expect("only `bench` runs this program")
+});
+
+/// Unix time, which all processes share.
+pub fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub fn say(what: impl std::fmt::Display) {
+    println!("{what} at {}", now().as_micros());
+}
+
+pub fn seen(serial: u64) -> String {
+    format!("seen {serial}")
+}
+
+pub fn status_of(route: &Route, router: Option<&Router>) -> RouteStatus {
+    let port = router.map_or(80, |router| router.spec.listen);
+    let url = format!("http://{}:{port}{}", route.spec.host, route.spec.path);
+    RouteStatus { accepted: router.is_some(), url, observed_generation: route.metadata.generation }
+}
+
+/// Returns the status that it should have.
+pub fn reconcile(route: &Route, router: Option<&Router>) -> RouteStatus {
+    note_change(route);
+    let began = Instant::now();
+    while GIVEN.work == Work::SlowRoutes && began.elapsed() < Duration::from_millis(1) {
+        std::hint::spin_loop();
+    }
+    black_box(status_of(route, router))
+}
+
+pub fn reconcile_group<'a>(routes: impl IntoIterator<Item = &'a Route>) {
+    black_box(
+        routes
+            .into_iter()
+            .inspect(|route| note_change(route))
+            .map(|route| route.spec.host.len())
+            .sum::<usize>(),
+    );
+    count_run();
+}
+
+/// To be called at the end of each reconcile.
+pub fn count_run() {
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+    let runs = RUNS.fetch_add(1, Relaxed) + 1;
+    for (_, what) in [(1, FIRST), (GIVEN.keys, PASSED)].iter().filter(|(at, _)| runs == *at) {
+        say(what);
+    }
+}
+
+pub fn synced(objects: usize) {
+    assert_eq!(objects, GIVEN.keys);
+    say(PASSED);
+}
+
+fn note_change(route: &Route) {
+    static NEWEST: AtomicU64 = AtomicU64::new(0);
+    let serial = route.annotations().get(SERIAL).and_then(|serial| serial.parse().ok());
+    // A group's run sees all its members, and a busy queue can take changes out of order.
+    let is_news = |serial: &u64| {
+        *serial > GIVEN.serial && (NEWEST.fetch_max(*serial, Relaxed) < *serial || GIVEN.work != Work::Groups)
+    };
+    serial.filter(is_news).into_iter().for_each(|serial| say(seen(serial)));
+}

@@ -1,0 +1,207 @@
+//! A consistent list, read as its bytes arrive. However long it is, only a little of it is held as JSON.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use kube::api::ListMeta;
+use serde::{
+    Deserialize,
+    de::{Error, IgnoredAny},
+};
+
+use super::{
+    feed::Feed,
+    parser::{Head, Parser},
+    record::Record,
+};
+use crate::{
+    vocabulary::{key::ObjectKey, version::Version},
+    write::api::{Api, Call, Failure, Pieces, READ_TIMEOUT, Request},
+};
+
+const FIRST_PAGE: u32 = 500;
+/// For each page etcd counts all the keys that are left, so pages of one size would take quadratic time. They grow
+/// until they have about this many bytes, which the API server holds several times over.
+const LARGEST_PAGE: usize = 32 << 20;
+/// An item that is cut off is read again from its start, so this much is gathered first.
+const LEAST_TO_READ: usize = 128 << 10;
+
+pub(crate) struct Pages<'a> {
+    api: &'a dyn Api,
+    parser: &'a Parser,
+    next: Option<Request>,
+    open: Option<(Request, Pieces, Page)>,
+    version: Version,
+}
+
+impl<'a> Pages<'a> {
+    pub(crate) fn new(api: &'a dyn Api, Feed { source, shard, parser, .. }: &'a Feed) -> Self {
+        let list = Call::List { source: source.clone(), limit: FIRST_PAGE, after: None };
+        let first = Request::new(list, &source.kind, &ObjectKey::new(shard.as_deref(), ""));
+        Self { api, parser, next: Some(first), open: None, version: "".into() }
+    }
+
+    /// Some more of the items.
+    pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
+        if let Some(request) = self.next.take() {
+            self.api.admit().await;
+            let pieces = self.api.stream(&request, READ_TIMEOUT).await?;
+            self.open = Some((request, pieces, Page::default()));
+        }
+        let Some((_, pieces, page)) = &mut self.open else { return Ok(None) };
+        let (enough, mut is_over) = (LEAST_TO_READ.max(page.unread.len() * 2), false);
+        while !is_over && page.unread.len() < enough {
+            match pieces.try_next().await? {
+                Some(piece) => page.unread.extend_from_slice(&piece),
+                None => is_over = true,
+            }
+        }
+        let records = page.read(self.parser).map_err(Failure::garbled)?;
+        if let Some((request, _, page)) = self.open.take_if(|_| is_over) {
+            self.turn(request, page)?;
+        }
+        Ok(Some(records))
+    }
+
+    pub(crate) fn version(self) -> Version {
+        self.version
+    }
+
+    fn turn(
+        &mut self,
+        mut request: Request,
+        Page { metadata, place, bytes, .. }: Page,
+    ) -> Result<(), Failure> {
+        let metadata = metadata
+            .filter(|_| place == Place::End)
+            .ok_or_else(|| Failure::garbled(Error::custom("it ends early")))?;
+        self.version = metadata.resource_version.unwrap_or_default().as_str().into();
+        if let (Call::List { limit, after, .. }, Some(token)) =
+            (&mut request.call, metadata.continue_.filter(|token| !token.is_empty()))
+        {
+            let growth = (LARGEST_PAGE / bytes.max(1)).clamp(1, 8) as u32;
+            (*limit, *after) = (limit.saturating_mul(growth), Some(token));
+            self.next = Some(request);
+        }
+        Ok(())
+    }
+}
+
+/// What has been made of one reply so far: a pure state machine.
+#[derive(Default)]
+struct Page {
+    unread: Vec<u8>,
+    place: Place,
+    metadata: Option<ListMeta>,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Place {
+    #[default]
+    Start,
+    AmongMembers,
+    AmongItems,
+    End,
+}
+
+impl Page {
+    /// The items that are whole by now.
+    fn read(&mut self, parser: &Parser) -> serde_json::Result<Vec<Arc<Record>>> {
+        let (unread, mut records) = (std::mem::take(&mut self.unread), Vec::new());
+        let mut rest = unread.as_slice();
+        while let Some(after) = self.step(rest.trim_ascii_start(), parser, &mut records)? {
+            rest = after;
+        }
+        let read = unread.len() - rest.len();
+        (self.unread, self.bytes) = (unread, self.bytes + read);
+        self.unread.drain(..read);
+        Ok(records)
+    }
+
+    /// Returns what is left after one step, or `None` if that needs more bytes.
+    fn step<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        parser: &Parser,
+        records: &mut Vec<Arc<Record>>,
+    ) -> serde_json::Result<Option<&'a [u8]>> {
+        let rest;
+        (self.place, rest) = match (self.place, bytes) {
+            (_, []) => return Ok(None),
+            (Place::Start, [b'{', rest @ ..]) | (Place::AmongItems, [b']', rest @ ..]) => {
+                (Place::AmongMembers, rest)
+            }
+            (Place::AmongMembers | Place::AmongItems, [b',', rest @ ..]) => (self.place, rest),
+            (Place::AmongMembers, [b'}', rest @ ..]) => (Place::End, rest),
+            (Place::AmongItems, _) => {
+                let Some((head, rest)) = first::<Head>(bytes)? else { return Ok(None) };
+                let json = str::from_utf8(&bytes[..bytes.len() - rest.len()]).map_err(Error::custom)?;
+                records.push(Arc::new(parser.record(json, head)?));
+                (Place::AmongItems, rest)
+            }
+            (Place::AmongMembers, _) => {
+                let Some((name, rest)) = first::<String>(bytes)? else { return Ok(None) };
+                let Some(value) = rest.trim_ascii_start().strip_prefix(b":") else { return Ok(None) };
+                match (name.as_str(), value.trim_ascii_start()) {
+                    ("items", [b'[', rest @ ..]) => (Place::AmongItems, rest),
+                    ("metadata", value) => {
+                        let Some((metadata, rest)) = first(value)? else { return Ok(None) };
+                        self.metadata = Some(metadata);
+                        (Place::AmongMembers, rest)
+                    }
+                    (_, value) => match first::<IgnoredAny>(value)? {
+                        // A number could go on.
+                        Some((_, rest @ [_, ..])) => (Place::AmongMembers, rest),
+                        _ => return Ok(None),
+                    },
+                }
+            }
+            (Place::Start | Place::End, _) => return Err(Error::custom("it is no list")),
+        };
+        Ok(Some(rest))
+    }
+}
+
+/// The value that `bytes` start with and what follows it, or `None` if it is cut off.
+fn first<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<Option<(T, &'a [u8])>> {
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
+    match values.next() {
+        Some(Ok(value)) => Ok(Some((value, &bytes[values.byte_offset()..]))),
+        // serde_json takes some numbers that are cut off, such as `1.`, for wrong ones.
+        Some(Err(error)) if !error.is_eof() && !bytes.last().is_some_and(|last| b"+-.eE".contains(last)) => {
+            Err(error)
+        }
+        Some(Err(_)) | None => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_list_reads_the_same_wherever_it_is_cut_and_never_as_whole_before_it_is() {
+        let item = |name: &str| json!({"metadata": {"name": name, "labels": {"a": "b"}}, "spec": ["]},\"é\u{1}😀", -1.5e-30, true, null, {}]});
+        let list = json!({"apiVersion": "v1", "count": 12, "items": [item("a"), item("é")], "metadata": {"resourceVersion": "7"}});
+        for text in [list.to_string(), format!("{list:#}\n")] {
+            for cut in 0..text.trim_end().len() {
+                let (mut page, mut items) = (Page::default(), Vec::new());
+                for piece in [&text.as_bytes()[..cut], &text.as_bytes()[cut..]] {
+                    assert_ne!(page.place, Place::End);
+                    page.unread.extend(piece);
+                    items.extend(
+                        page.read(&Parser::new("test"))
+                            .unwrap()
+                            .iter()
+                            .map(|record| record.json().parse::<serde_json::Value>().unwrap()),
+                    );
+                }
+                assert_eq!((json!(items), page.place), (list["items"].clone(), Place::End), "cut at {cut}");
+                assert_eq!(page.metadata.unwrap().resource_version.unwrap(), "7");
+            }
+        }
+    }
+}

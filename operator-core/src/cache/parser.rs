@@ -1,0 +1,183 @@
+//! From the server's JSON to a [`Record`], in one pass that builds no tree and has no limit on depth.
+
+use std::{borrow::Cow, collections::VecDeque, sync::Arc};
+
+use parking_lot::Mutex;
+use serde::{
+    Deserialize,
+    de::{Error, IgnoredAny},
+};
+use serde_json::value::RawValue;
+
+use super::{
+    record::{Applied, Record},
+    text::Packer,
+};
+use crate::vocabulary::key::ObjectKey;
+
+/// The objects of a kind have few different sets of our fields between them.
+const MOST_SHAPES: usize = 16;
+
+/// For the objects of one kind.
+pub(crate) struct Parser {
+    /// How the field managers of this operator start, with the quotation mark.
+    ours: String,
+    packer: Packer,
+    shapes: Mutex<VecDeque<Arc<[Applied]>>>,
+}
+
+/// The parts of an object that are interpreted. Everything else is skipped.
+#[derive(Deserialize)]
+pub(crate) struct Head<'a> {
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    name: Word<'a>,
+    #[serde(borrow)]
+    namespace: Option<Word<'a>>,
+    #[serde(borrow)]
+    uid: Option<Word<'a>>,
+    #[serde(borrow)]
+    resource_version: Option<Word<'a>>,
+    deletion_timestamp: Option<IgnoredAny>,
+    #[serde(borrow)]
+    labels: Option<&'a RawValue>,
+    #[serde(borrow)]
+    managed_fields: Option<&'a RawValue>,
+}
+
+/// serde borrows a `Cow` only where it is a field itself.
+#[derive(Default, Deserialize)]
+pub(super) struct Word<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ManagedFieldsEntry<'a> {
+    #[serde(borrow)]
+    manager: Cow<'a, str>,
+    #[serde(borrow)]
+    operation: Cow<'a, str>,
+    #[serde(borrow)]
+    subresource: Cow<'a, str>,
+    #[serde(borrow)]
+    api_version: Cow<'a, str>,
+    #[serde(borrow)]
+    fields_v1: Option<&'a RawValue>,
+}
+
+impl Parser {
+    pub(crate) fn new(operator: &str) -> Self {
+        Self { ours: format!("\"{operator}/"), packer: Packer::default(), shapes: Mutex::default() }
+    }
+
+    pub(crate) fn parse(&self, json: &str) -> serde_json::Result<Record> {
+        self.record(json, serde_json::from_str(json)?)
+    }
+
+    /// `head` was read from `json`. Of the managed fields, it keeps those that this operator has applied.
+    pub(crate) fn record(&self, json: &str, Head { metadata }: Head) -> serde_json::Result<Record> {
+        let managed = metadata.managed_fields.map(RawValue::get);
+        let text = match managed {
+            Some(managed) => {
+                without_member(json, managed).ok_or_else(|| Error::custom("managedFields is out of place"))?
+            }
+            None => json.to_owned(),
+        };
+        Ok(Record {
+            key: ObjectKey::new(metadata.namespace.as_ref().map(|namespace| &*namespace.0), &metadata.name.0),
+            uid: metadata.uid.unwrap_or_default().0.into(),
+            version: (*metadata.resource_version.unwrap_or_default().0).into(),
+            deleting: metadata.deletion_timestamp.is_some(),
+            labels: metadata.labels.map_or("", RawValue::get).into(),
+            text: self.packer.pack(text),
+            applied: managed
+                .filter(|managed| managed.contains(&self.ours))
+                .map(|managed| self.applied_in(managed))
+                .transpose()?,
+        })
+    }
+
+    fn applied_in(&self, managed: &str) -> serde_json::Result<Arc<[Applied]>> {
+        let mut entries: Vec<ManagedFieldsEntry> = serde_json::from_str(managed)?;
+        entries.retain(|entry| {
+            entry.manager.starts_with(&self.ours[1..])
+                && entry.operation == "Apply"
+                && matches!(&*entry.subresource, "" | "status")
+                && entry.fields_v1.is_some()
+        });
+        let is_same = |(known, entry): (&Applied, &ManagedFieldsEntry)| {
+            (&*known.manager, known.to_status, &*known.api_version, Some(&*known.fields))
+                == (
+                    &entry.manager,
+                    entry.subresource == "status",
+                    &entry.api_version,
+                    entry.fields_v1.map(RawValue::get),
+                )
+        };
+        let mut shapes = self.shapes.lock();
+        if let Some(known) = shapes
+            .iter()
+            .find(|known| known.len() == entries.len() && known.iter().zip(&entries).all(is_same))
+        {
+            return Ok(known.clone());
+        }
+        let shape = Arc::from_iter(entries.into_iter().map(|entry| Applied {
+            manager: entry.manager.into(),
+            to_status: entry.subresource == "status",
+            api_version: entry.api_version.into(),
+            fields: entry.fields_v1.map_or("", RawValue::get).into(),
+        }));
+        shapes.push_front(Arc::clone(&shape));
+        shapes.truncate(MOST_SHAPES);
+        Ok(shape)
+    }
+}
+
+/// `json` without the member whose value is `value`, which must be a slice of it.
+fn without_member(json: &str, value: &str) -> Option<String> {
+    let (before, rest) = json.split_at_checked(value.as_ptr().addr().checked_sub(json.as_ptr().addr())?)?;
+    let before = before
+        .trim_ascii_end()
+        .strip_suffix(':')?
+        .trim_ascii_end()
+        .strip_suffix("\"managedFields\"")?
+        .trim_ascii_end();
+    let after = rest.get(value.len()..)?.trim_ascii_start();
+    Some(match before.strip_suffix(',') {
+        Some(before) => [before, after].concat(),
+        None => [before, after.strip_prefix(',').unwrap_or(after)].concat(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_the_operators_own_managed_fields_are_kept_wherever_they_stand() {
+        let entry = |manager: &str| json!({"manager": manager, "operation": "Apply", "apiVersion": "v1", "fieldsV1": {"f:data": {}}});
+        let managed = json!([entry("kubectl"), entry("shop/orders"), entry("shopping/orders")]);
+        for metadata in [
+            r#""name":"a","managedFields":*"#,
+            r#" "managedFields" : * , "name" : "\u0061" "#,
+            r#""uid":null,"managedFields":*,"name":"a""#,
+        ] {
+            let json = format!(
+                r#"{{"data":{{"managedFields":1}},"metadata":{{{}}}}}"#,
+                metadata.replace('*', &managed.to_string())
+            );
+            let (record, mut expected) =
+                (Parser::new("shop").parse(&json).unwrap(), json.parse::<Value>().unwrap());
+            expected["metadata"].as_object_mut().unwrap().remove("managedFields");
+            assert_eq!((record.json().parse::<Value>().unwrap(), record.key.name()), (expected, "a"));
+            assert!(record.applied_by("shop/orders", false).is_some() && record.applied.unwrap().len() == 1);
+        }
+    }
+}

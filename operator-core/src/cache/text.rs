@@ -1,0 +1,101 @@
+//! The JSON of one object, in little memory.
+//!
+//! A long one is compressed, with an earlier object of its kind as the dictionary. Neighbours in a list tend to
+//! be alike, as the Pods of one Deployment are, so little more than their differences is kept.
+
+use std::{
+    borrow::Cow,
+    sync::{Arc, Weak},
+};
+
+use lz4_flex::block;
+use parking_lot::Mutex;
+
+/// Below this, the record around the text is much of the cost, and compressing saves little.
+const SHORTEST_PACKED: usize = 1500;
+const LONGEST_DICTIONARY: usize = 16 << 10;
+/// So many objects are packed with one dictionary before another is taken, which bounds what the dictionaries cost.
+const LEAST_USES: u32 = 32;
+
+pub(super) enum Text {
+    Plain(Box<str>),
+    Packed { bytes: Box<[u8]>, length: usize, dictionary: Arc<Box<[u8]>> },
+}
+
+impl Text {
+    pub(super) fn get(&self) -> Cow<'_, str> {
+        match self {
+            Self::Plain(text) => Cow::Borrowed(text),
+            Self::Packed { bytes, length, dictionary } => {
+                let bytes = block::decompress_with_dict(bytes, *length, dictionary).unwrap_or_default();
+                Cow::Owned(String::from_utf8(bytes).unwrap_or_default())
+            }
+        }
+    }
+}
+
+/// For the objects of one kind.
+#[derive(Default)]
+pub(super) struct Packer(Mutex<Dictionary>);
+
+#[derive(Default)]
+struct Dictionary {
+    /// It goes with the last object that needs it.
+    bytes: Weak<Box<[u8]>>,
+    uses: u32,
+    is_poor: bool,
+}
+
+impl Packer {
+    pub(super) fn pack(&self, text: String) -> Text {
+        if text.len() < SHORTEST_PACKED {
+            return Text::Plain(text.into());
+        }
+        let dictionary = self.dictionary_for(text.as_bytes());
+        let bytes = block::compress_with_dict(text.as_bytes(), &dictionary);
+        self.0.lock().is_poor = bytes.len() > text.len() / 3;
+        // A copy, since to shrink the buffer in place would leave holes all over the heap.
+        Text::Packed { bytes: bytes.as_slice().into(), length: text.len(), dictionary }
+    }
+
+    fn dictionary_for(&self, text: &[u8]) -> Arc<Box<[u8]>> {
+        let mut current = self.0.lock();
+        current.uses = current.uses.saturating_add(1);
+        let known = current.bytes.upgrade().filter(|_| !current.is_poor || current.uses < LEAST_USES);
+        known.unwrap_or_else(|| {
+            let new = Arc::new(text.get(..LONGEST_DICTIONARY).unwrap_or(text).into());
+            *current = Dictionary { bytes: Arc::downgrade(&new), ..Dictionary::default() };
+            new
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(16))]
+
+        #[test]
+        fn every_text_comes_back_whatever_was_packed_or_dropped_before(texts in prop::collection::vec(("\\PC{0,40}", 0..600usize, any::<bool>()), 80)) {
+            let (packer, mut kept) = (Packer::default(), Vec::new());
+            for (piece, times, is_kept) in texts {
+                let text = String::from_iter((0..times).map(|number| format!("{piece}{}", number * times)));
+                kept.extend(Some((packer.pack(text.clone()), text)).filter(|_| is_kept));
+            }
+            prop_assert!(kept.iter().all(|(packed, text)| packed.get() == *text));
+        }
+    }
+
+    #[test]
+    fn a_text_that_is_like_the_last_takes_little_room() {
+        let (packer, mut chance) = (Packer::default(), fastrand::Rng::with_seed(1));
+        let shared = String::from_iter((0..4000).map(|_| chance.alphanumeric()));
+        let texts = ["a", "b"].map(|name| packer.pack(format!("{name}{shared}")));
+        assert!(matches!(&texts[1], Text::Packed { bytes, .. } if bytes.len() < 100));
+    }
+}
