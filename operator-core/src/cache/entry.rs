@@ -65,6 +65,15 @@ impl Clone for Good {
 struct Codec {
     kind: Arc<KindInfo>,
     decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
+    /// The version that came last, which a run is most likely about to read.
+    newest: Mutex<Option<(Arc<Record>, AnyObject)>>,
+}
+
+impl Codec {
+    fn object_of(&self, record: &Arc<Record>) -> Result<AnyObject, DecodeError> {
+        let newest = self.newest.lock().take_if(|(newest, _)| Arc::ptr_eq(newest, record));
+        newest.map_or_else(|| (self.decode)(record, &self.kind), |(_, object)| Ok(object))
+    }
 }
 
 impl Entry {
@@ -106,7 +115,7 @@ impl Entry {
         let object = match kept {
             Some(kept) => kept,
             None => {
-                let object = (codec.decode)(record, &codec.kind).map_err(|error| error.about(&record.key))?;
+                let object = codec.object_of(record).map_err(|error| error.about(&record.key))?;
                 if reads >= READS_TO_KEEP {
                     warmth.lock().1 = Some(object.clone());
                 }
@@ -146,7 +155,7 @@ impl Decoder {
     }
 
     fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {
-        Self { codec: Arc::new(Codec { kind, decode }), groupings: Vec::new() }
+        Self { codec: Arc::new(Codec { kind, decode, newest: Mutex::default() }), groupings: Vec::new() }
     }
 
     pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
@@ -174,12 +183,9 @@ impl Decoder {
         let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
-        Ok(Good {
-            record: record.clone(),
-            codec: self.codec.clone(),
-            groups: groups.collect(),
-            warmth: Mutex::default(),
-        })
+        let groups = groups.collect();
+        let _dropped_after_the_lock = self.codec.newest.lock().replace((record.clone(), object));
+        Ok(Good { record: record.clone(), codec: self.codec.clone(), groups, warmth: Mutex::default() })
     }
 }
 

@@ -204,6 +204,10 @@ impl LiveCx {
         }
     }
 
+    pub(crate) async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.0.cancel.run_until_cancelled(work).await
+    }
+
     /// Cancels the run when it is dropped.
     pub(crate) fn cancel_on_drop(&self) -> tokio_util::sync::DropGuard {
         self.0.cancel.clone().drop_guard()

@@ -3,11 +3,13 @@
 //! Dependencies are data, never closures, and they go when their key does.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
 };
+
+use foldhash::{HashMap, HashSet};
 
 use super::{LaneId, Task};
 use crate::{

@@ -1,9 +1,11 @@
 //! One queue: which key runs next, with debouncing, timers and bounded concurrency.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
+
+use foldhash::HashMap;
 
 use crate::vocabulary::{
     backoff::{Backoff, LONGEST_DELAY},
@@ -67,8 +69,10 @@ pub(crate) enum Sequel {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Priority {
+pub(crate) enum Priority {
+    /// Something woke the key, or it is tried again.
     Live,
+    /// A pass over everything, or a timer.
     Background,
 }
 
@@ -185,15 +189,15 @@ impl Lane {
         self.place(at, key);
     }
 
-    /// The next key to run, if one is due and a worker is free.
-    pub(crate) fn start(&mut self, now: Instant) -> Option<Ticket> {
+    /// The next key to run, if one of at least that priority is due and a worker is free.
+    pub(crate) fn start(&mut self, now: Instant, least: Priority) -> Option<Ticket> {
         while let Some((_, key)) = self.waiting.first().filter(|(due, _)| *due <= now).cloned() {
             self.place(now, key);
         }
         if self.running >= self.pacing.concurrency {
             return None;
         }
-        let (_, (key, _)) = self.ready.first_key_value()?;
+        let (_, (key, _)) = self.ready.first_key_value().filter(|((priority, _), _)| *priority <= least)?;
         self.start_key(now, key.clone())
     }
 

@@ -85,7 +85,7 @@ proptest! {
                 Step::Start => {
                     let due: Vec<_> = models.values().filter(|model| model.is_due(now, pacing)).collect();
                     let (any_due, any_live) = (!due.is_empty(), due.iter().any(|model| model.is_live()));
-                    let Some(ticket) = lane.start(now) else {
+                    let Some(ticket) = lane.start(now, Priority::Background) else {
                         prop_assert!(!any_due || running.len() == concurrency, "a due key was left waiting");
                         continue;
                     };
@@ -121,11 +121,11 @@ fn a_failing_key_keeps_its_backoff_through_a_new_first_pass() {
     let mut lane = Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO });
     let now = Instant::now();
     lane.seed(now, testing::key(0));
-    let ticket = lane.start(now).unwrap();
+    let ticket = lane.start(now, Priority::Background).unwrap();
     lane.finish(now, &ticket, Sequel::Retry(BACKOFF));
     lane.seed(now, testing::key(0));
-    assert!(lane.start(now).is_none());
-    assert_eq!(lane.start(now + millis(10)).unwrap().attempt, 2);
+    assert!(lane.start(now, Priority::Background).is_none());
+    assert_eq!(lane.start(now + millis(10), Priority::Background).unwrap().attempt, 2);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_backoff_that_is_cut_short_does_not_lengthen_the_next() {
     let (now, key) = (Instant::now(), ObjectKey::new(None, "a"));
     let mut lane = Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO });
     let fail = |lane: &mut Lane, at: Instant| {
-        let ticket = lane.start(at).unwrap();
+        let ticket = lane.start(at, Priority::Background).unwrap();
         lane.finish(at, &ticket, Sequel::Retry(BACKOFF));
         lane.timer_of(&key).unwrap() - at
     };
@@ -145,4 +145,15 @@ fn a_backoff_that_is_cut_short_does_not_lengthen_the_next() {
     }
     assert_eq!(fail(&mut lane, now + millis(10)), millis(20));
     assert_eq!(lane.position_of(&key).1, 6);
+}
+
+#[test]
+fn background_keys_can_be_left_to_another_taker() {
+    let mut lane = Lane::new(Pacing { concurrency: 2, debounce: Duration::ZERO, max_wait: Duration::ZERO });
+    let now = Instant::now();
+    lane.seed(now, testing::key(0));
+    lane.wake(now, testing::key(1), outside());
+    let started =
+        [Priority::Live, Priority::Live, Priority::Background].map(|least| Some(lane.start(now, least)?.key));
+    assert_eq!(started, [Some(testing::key(1)), None, Some(testing::key(0))]);
 }

@@ -2,15 +2,17 @@
 //! being woken by its own writes.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
+
 use super::{
     LaneId, Task,
     dependencies::{Dependencies, Dependency},
-    lane::{Lane, Pacing, Sequel, Ticket},
+    lane::{Lane, Pacing, Priority, Sequel, Ticket},
     topics::{Topic, Topics},
     triggers::{Keys, Trigger},
 };
@@ -184,10 +186,10 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn start(&mut self, now: Instant, lane: LaneId) -> Option<(RunId, Ticket)> {
+    pub(crate) fn start(&mut self, now: Instant, lane: LaneId, least: Priority) -> Option<(RunId, Ticket)> {
         let (_, queue) = self.lanes.get_mut(lane.0)?;
         let ticket = match &mut self.gate {
-            Gate::Open => queue.start(now)?,
+            Gate::Open => queue.start(now, least)?,
             Gate::Only(tasks) => {
                 let at = tasks.iter().position(|task| task.lane == lane)?;
                 let ticket = queue.start_key(now, tasks.get(at)?.key.clone())?;

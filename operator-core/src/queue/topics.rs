@@ -4,9 +4,11 @@
 //! that is gone, fails, or may have stopped caring.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
+
+use foldhash::HashMap;
 
 use super::Task;
 

@@ -58,7 +58,8 @@ pub(super) struct Subcrew {
 
 impl Subcrew {
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.own.spawn(self.parent.tasks.track_future(task));
+        // Each wrapper would copy all of it.
+        self.own.spawn(self.parent.tasks.track_future(Box::pin(task)));
     }
 
     /// Joins the tasks, and aborts those that have not ended when `patience` does.

@@ -3,7 +3,7 @@
 use std::{pin::pin, time::Duration};
 
 use tokio::time::Instant;
-use tracing::{Instrument, field::Empty};
+use tracing::Instrument;
 
 use super::{
     attempt::{HookFailure, attempt_in},
@@ -42,8 +42,9 @@ impl Worker {
             if term.closing.is_cancelled() {
                 break;
             }
-            let span = tracing::error_span!("init", controller, hook, attempt = number, run_id = Empty);
             let trace = Trace::keyless(now(), controller, hook, number);
+            let span =
+                tracing::error_span!("init", controller, hook, attempt = number, run_id = trace.number);
             let mut report =
                 Report::begin(&self.author, occasion.clone(), trace, span.clone(), &term.closing);
             let cx = report.cx.clone();

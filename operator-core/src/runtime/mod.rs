@@ -1,11 +1,13 @@
 //! What runs the controllers.
 //!
 //! From the outside in: the [`supervisor`] campaigns, a [`spell`] is one term from its init to its
-//! wind-down, a [`worker`] serves one controller in it, and a [`run`] is one turn of one key.
+//! wind-down, a [`worker`] serves one controller in it, [`dispatch`] starts the keys that are due, and a
+//! [`run`] is one turn of one key.
 
 pub(crate) mod activity;
 pub(crate) mod attempt;
 mod crew;
+mod dispatch;
 mod init;
 mod report;
 mod run;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
-use tracing::Span;
+use tracing::{Span, level_filters::LevelFilter};
 
 use crate::{
     context::{
@@ -32,7 +32,7 @@ impl Report {
         stop: &CancellationToken,
     ) -> Self {
         let trace = Arc::new(trace);
-        span.record("run_id", trace.number);
+
         author.term.telemetry.begin(&trace);
         if let Some(witness) = &author.term.witness {
             let (controller, title, cause) =
@@ -47,16 +47,20 @@ impl Report {
     }
 
     fn log_success(&self) {
-        let (trace, _entered) = (self.cx.trace(), self.span.enter());
-        let took = now().saturating_duration_since(trace.began);
+        let trace = self.cx.trace();
         let has_recovered =
             trace.attempt > 1 && self.cx.term().telemetry.repeats.lock().recovered(&trace.subject);
+        let writes = summary(&trace.steps.lock().wrote);
+        if writes.is_none() && !has_recovered && LevelFilter::current() < LevelFilter::DEBUG {
+            return;
+        }
+        let (took, _entered) = (now().saturating_duration_since(trace.began), self.span.enter());
         let recovery = if has_recovered {
             format!(", after {} tries that failed", trace.attempt - 1)
         } else {
             String::new()
         };
-        match summary(&trace.steps.lock().wrote) {
+        match writes {
             None if has_recovered => tracing::info!("done in {took:.1?}{recovery}"),
             None => tracing::debug!("done in {took:.1?}, with nothing to write"),
             Some(writes) => tracing::info!("done in {took:.1?}{recovery}: {writes}"),

@@ -49,6 +49,7 @@ pub(super) struct Run<'a> {
 type Step<T> = Result<T, Outcome>;
 
 impl Run<'_> {
+    /// The rare steps are boxed, since every run would otherwise copy the room for them.
     pub(super) async fn perform(&self) -> Outcome {
         let steps = async {
             self.resolve_doubts().await?;
@@ -66,7 +67,7 @@ impl Run<'_> {
         };
         let outcome = steps.await.unwrap_or_else(|outcome| outcome);
         match shown_on {
-            Some((type_, seen)) => self.show(type_, &seen, outcome).await,
+            Some((type_, seen)) => Box::pin(self.show(type_, &seen, outcome)).await,
             None => outcome,
         }
     }
@@ -98,7 +99,7 @@ impl Run<'_> {
         let term = self.cx.term();
         let mut doubts = term.schedule(|scheduler| scheduler.take_doubts(self.task));
         while let Some(doubt) = doubts.pop() {
-            let refreshed = tokio::select! { () = self.cx.cancelled() => None, read = self.cx.refresh(&doubt) => Some(read) };
+            let refreshed = self.cx.unless_cancelled(Box::pin(self.cx.refresh(&doubt))).await;
             if refreshed != Some(Ok(())) {
                 doubts.push(doubt);
                 term.schedule(|scheduler| {
@@ -138,7 +139,7 @@ impl Run<'_> {
             if let Some(hook) = &hooks.on_gone
                 && let Some(gone) = self.cx.term().schedule(|scheduler| scheduler.oldest_gone(self.task))
             {
-                self.report_gone(hook, gone).await?;
+                Box::pin(self.report_gone(hook, gone)).await?;
                 continue;
             }
             let Some(entry) = entry else { return Ok(Outcome::Gone) };
@@ -146,7 +147,7 @@ impl Run<'_> {
                 return Ok(self.set_aside(hooks, &entry));
             }
             let outcome = if entry.record.deleting {
-                self.finalize(hooks, &entry).await?
+                Box::pin(self.finalize(hooks, &entry)).await?
             } else {
                 self.reconcile(hooks, &entry).await?
             };
@@ -187,7 +188,7 @@ impl Run<'_> {
     async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
         if !hooks.finalizers.is_empty() {
             let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
-            let added = self.target().add_finalizers(&entry.record.uid, &names).await;
+            let added = Box::pin(self.target().add_finalizers(&entry.record.uid, &names)).await;
             added.map_err(|error| self.own_failure("adding the finalizer", error))?;
         }
         if let Some(hook) = &hooks.reconcile {
@@ -197,7 +198,7 @@ impl Run<'_> {
         }
         // The hook may have deleted the object itself, and a key is not woken by its own write.
         let is_finalizing =
-            self.entry().is_some_and(|now| now.record.deleting) && !hooks.finalizers.is_empty();
+            !hooks.finalizers.is_empty() && self.entry().is_some_and(|now| now.record.deleting);
         Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
     }
 
@@ -217,8 +218,12 @@ impl Run<'_> {
     }
 
     async fn arm<I: Send + 'static, O: Send + 'static>(&self, hook: &Hook<I, O>) -> Step<Armed<I, O>> {
-        let armed = tokio::select! { biased; () = self.cx.cancelled() => None, armed = hook.arm() => armed };
-        armed.ok_or(Outcome::Interrupted)
+        self.cx
+            .unless_cancelled(hook.arm())
+            .await
+            .flatten()
+            .filter(|_| !self.cx.is_cancelled())
+            .ok_or(Outcome::Interrupted)
     }
 
     async fn call<I, O>(&self, name: &str, hook: &Hook<I, O>, armed: Armed<I, O>, input: I) -> Step<O> {

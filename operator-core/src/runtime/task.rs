@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, field::Empty};
+use tracing::Instrument;
 
 use super::{
     attempt::attempt,
@@ -31,8 +31,9 @@ pub(super) async fn keep_running(
     let mut number = 1;
     while !stop.is_cancelled() {
         let Some(armed) = plan.hook.arm().await else { return };
-        let span = tracing::error_span!("task", controller, task = name, attempt = number, run_id = Empty);
         let trace = Trace::keyless(now(), controller, name, number);
+        let span =
+            tracing::error_span!("task", controller, task = name, attempt = number, run_id = trace.number);
         let mut report = Report::begin(&author, Occasion::Keyless, trace, span.clone(), &stop);
         let cx = report.cx.clone();
         let (cancel, began) = (cx.cancel_on_drop(), Instant::now());

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, field::Empty};
+use tracing::Instrument;
 
 use super::{report::Report, run::Run, worker::Worker};
 use crate::{
@@ -24,27 +24,33 @@ use crate::{
 pub(super) struct Turn {
     worker: Arc<Worker>,
     id: RunId,
+    ticket: Ticket,
     report: Option<Report>,
     outcome: Outcome,
 }
 
 impl Turn {
-    pub(super) fn new(worker: Arc<Worker>, id: RunId) -> Self {
-        Self { worker, id, report: None, outcome: Outcome::Interrupted }
+    pub(super) fn new(worker: Arc<Worker>, id: RunId, ticket: Ticket) -> Self {
+        Self { worker, id, ticket, report: None, outcome: Outcome::Interrupted }
     }
 
     pub(super) async fn take(
         mut self,
-        plan: Arc<LanePlan>,
-        ticket: Ticket,
-        stop: CancellationToken,
-        spoiled: CancellationToken,
+        plan: &LanePlan,
+        stop: &CancellationToken,
+        spoiled: &CancellationToken,
     ) {
-        let (worker, task) = (&self.worker, &self.id.task);
+        let (worker, task, ticket) = (&self.worker, &self.id.task, &self.ticket);
         let (author, controller) = (&worker.author, worker.blueprint.name);
         let taken = now();
         let Some(_turn) = stop.run_until_cancelled(worker.blueprint.turn()).await else { return };
-        author.meters.queue_time.observe((ticket.waited + (now() - taken)).as_secs_f64());
+        let began = now();
+        author.meters.queue_time.observe((ticket.waited + (began - taken)).as_secs_f64());
+
+        let queue = worker.lanes.iter().position(|(lane, _)| *lane == task.lane);
+        let (subject, title) =
+            (Subject { controller, queue, key: task.key.clone() }, worker.title(plan, &task.key));
+        let trace = Trace::new(began, subject, title, Some(ticket.cause.clone()), ticket.attempt);
         let span = tracing::error_span!(
             "run",
             controller,
@@ -52,17 +58,18 @@ impl Turn {
             key = %task.key,
             attempt = ticket.attempt,
             cause = %ticket.cause,
-            run_id = Empty,
+            run_id = trace.number,
         );
-        let queue = worker.lanes.iter().position(|(lane, _)| *lane == task.lane);
-        let (subject, title) =
-            (Subject { controller, queue, key: task.key.clone() }, worker.title(&plan, &task.key));
-        let trace = Trace::new(now(), subject, title, Some(ticket.cause.clone()), ticket.attempt);
-        let report =
-            Report::begin(author, Occasion::Keyed(self.id.clone(), ticket), trace, span.clone(), &stop);
+        let report = Report::begin(
+            author,
+            Occasion::Keyed(self.id.clone(), ticket.clone()),
+            trace,
+            span.clone(),
+            stop,
+        );
         let cx = &self.report.insert(report).cx;
         let _cancel = cx.cancel_on_drop();
-        let run = Run { cx, task, plan: &plan, controller, spoiled: &spoiled };
+        let run = Run { cx, task, plan, controller, spoiled };
         self.outcome = run.perform().instrument(span).await;
     }
 }
@@ -87,7 +94,6 @@ impl Drop for Turn {
             let due = author.term.schedule(|scheduler| scheduler.queue(*lane)?.timer_of(key));
             cx.note(|| Step::Ended { next: due.map(|due| due.saturating_duration_since(now())) });
         }
-        self.worker.bell.notify_one();
     }
 }
 

@@ -1,4 +1,4 @@
-//! One controller in one term: it starts the runs that are due, pauses, and inits again.
+//! One controller in one term: it works, pauses, and inits again.
 
 use std::{
     sync::{
@@ -14,13 +14,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    activity::Activity,
-    attempt::attempt,
-    crew::{Crew, Subcrew},
-    init::InitStage,
-    supervisor::Patience,
-    task::keep_running,
-    turn::Turn,
+    activity::Activity, attempt::attempt, crew::Crew, dispatch::dispatch, init::InitStage,
+    supervisor::Patience, task::keep_running,
 };
 use crate::{
     cache::feed::{Feed, Presence},
@@ -128,7 +123,7 @@ impl Worker {
                 tracing::warn!("the controller `{name}` inits again, because a hook was stopped while it could change the state");
             }
             () = self.kind_gone(installs) => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
-            () = self.dispatch(&crew, &stop, &spoiled) => {}
+            () = dispatch(self, &crew, &stop, &spoiled) => {}
         }
         *self.phase.lock() = Phase::Changing;
         stop.cancel();
@@ -158,37 +153,6 @@ impl Worker {
                 });
             }
         }
-    }
-
-    async fn dispatch(
-        self: &Arc<Self>,
-        crew: &Subcrew,
-        stop: &CancellationToken,
-        spoiled: &CancellationToken,
-    ) {
-        let term = &self.author.term;
-        while !stop.is_cancelled() && !spoiled.is_cancelled() {
-            for (lane, plan) in &self.lanes {
-                while let Some((id, ticket)) = term.schedule(|scheduler| scheduler.start(now(), *lane)) {
-                    let turn = Turn::new(self.clone(), id);
-                    crew.spawn(turn.take(plan.clone(), ticket, stop.clone(), spoiled.clone()));
-                }
-            }
-            let due = term.schedule(|scheduler| {
-                self.has_proved_itself.fetch_or(self.unproven_keys(scheduler) == 0, Ordering::Relaxed);
-                self.author
-                    .meters
-                    .adds
-                    .inc_by(self.lanes.iter().map(|(lane, _)| scheduler.take_adds(*lane)).sum());
-                self.lanes.iter().filter_map(|(lane, _)| scheduler.next_due(*lane)).min()
-            });
-            match due {
-                Some(due) => drop(tokio::time::timeout_at(due.into(), self.bell.notified()).await),
-                None => self.bell.notified().await,
-            }
-        }
-        // The caller says why the work stops.
-        std::future::pending().await
     }
 
     /// Those of the first pass that gate readiness, and have yet to succeed.

@@ -176,9 +176,34 @@ fn field_term(term: &str) -> Option<FieldTerm> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection, prelude::*};
     use serde_json::json;
 
     use super::*;
+
+    fn term() -> impl Strategy<Value = Expression> {
+        let (key, value) = ("[abc]", "[xy]?");
+        let set = || collection::btree_set(value, 1..3);
+        prop_oneof![
+            (key, set()).prop_map(|(key, values)| Expression::In(key, values)),
+            (key, set()).prop_map(|(key, values)| Expression::NotIn(key, values)),
+            (key, value).prop_map(|(key, value)| Expression::Equal(key, value)),
+            (key, value).prop_map(|(key, value)| Expression::NotEqual(key, value)),
+            key.prop_map(Expression::Exists),
+            key.prop_map(Expression::DoesNotExist),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn a_label_test_agrees_with_kube(terms in collection::vec(term(), 0..3), labels in collection::btree_map("[abc]", "[xy]?", 0..3)) {
+            let selector = Selector::from_iter(terms);
+            let admitted = LabelTest::from(selector.clone()).admit(|key| labels.get(key).map(String::as_str));
+            prop_assert_eq!(admitted, selector.matches(&labels));
+        }
+    }
 
     #[test]
     fn spellings_of_one_selector_are_equal() {

@@ -19,7 +19,8 @@ const fn measure_of(name: &'static str, unit: &'static str) -> Measure {
 pub fn build_the_subjects() -> Result<()> {
     ensure!(!cfg!(debug_assertions), "the figures of a debug build mean nothing. Pass --release to cargo");
     let packages = ["operator-bench", "ipam", "router"].map(|name| format!("--package={name}"));
-    run(cargo(Path::new(CHECKOUT)).args(["build", "--release", "--bins"]).args(packages)).map(drop)
+    let programs = ["on-framework", "on-kube", "ipam", "router"].map(|name| format!("--bin={name}"));
+    run(cargo(Path::new(CHECKOUT)).args(["build", "--release"]).args(packages).args(programs)).map(drop)
 }
 
 /// Once each, with the same profiles, the same versions, and the sources downloaded already.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use kube::{ResourceExt, api::Patch};
+use kube::{Resource, ResourceExt, api::Patch};
 use operator_bench::{
     kinds::Route,
     work::{self, FIRST, Orders, PASSED, STANDING_BY, Work},
@@ -32,6 +32,7 @@ const ROUTES_RSS: Measure = measure_of("Routes: RSS after sync and a first pass"
 const ROUTES_CPU: Measure = measure_of("Routes: CPU for sync and a first pass", "s", Target::Ratio(0.4));
 const ROUTES_START: Measure =
     measure_of("Routes: from start to the first reconcile", "s", Target::Ratio(0.7));
+const SERVER_ALONE: Measure = measure_of("Routes: the API server alone, to send one list", "s", Target::None);
 const PODS_RSS: Measure = measure_of("Pods: RSS", "MiB", Target::Ratio(0.2));
 const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4));
 const SLIM_RSS: Measure = measure_of("Pods as a slim struct: RSS", "MiB", Target::None);
@@ -76,6 +77,9 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     let bench = Bench::new(settings).await?;
     for round in 0..usize::from(settings.rounds) {
         eprintln!("round {} of {}", round + 1, settings.rounds);
+        if settings.wants(Part::Routes) {
+            report.add(SERVER_ALONE, Column::Framework, bench.bare_list().await?);
+        }
         let mut columns = Column::RIVALS;
         columns.rotate_left(round % 3);
         for (part, column) in parts.iter().flat_map(|part| columns.map(|column| (part, column))) {
@@ -149,6 +153,14 @@ impl Bench {
         }
         subject.said(&work::seen(self.serial.get())).await?;
         Ok((changes, (subject.cpu()? - before).as_secs_f64() * 1e6 / count as f64))
+    }
+
+    /// Unpaged, to a reader that does not parse it. No start can be quicker.
+    async fn bare_list(&self) -> Result<f64> {
+        let (request, began) =
+            (kube::core::Request::new(Route::url_path(&(), None)).list(&Default::default())?, work::now());
+        self.cluster.client().request_text(request).await?;
+        Ok((work::now() - began).as_secs_f64())
     }
 
     async fn first_pass(&self, column: Column) -> Figures {

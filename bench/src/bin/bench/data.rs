@@ -69,6 +69,7 @@ pub fn pod(number: usize) -> Value {
             "ownerReferences": [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("{app}-{hash}"), "uid": uid(workload), "controller": true}],
         },
         "spec": {
+            "serviceAccountName": "default",
             "nodeName": format!("node-{}", digits(number % 97, 8)),
             "containers": [
                 {

@@ -40,6 +40,10 @@ struct Settings {
     #[arg(long, value_name = "PROGRAM")]
     etcd: Option<PathBuf>,
 
+    /// Measure the programs that lie beside this one, and do not build them first
+    #[arg(long)]
+    prebuilt: bool,
+
     /// Where `results.json` and `results.svg` go [default: `bench` in the target folder]
     #[arg(long, value_name = "FOLDER")]
     output: Option<PathBuf>,
@@ -78,7 +82,9 @@ impl Settings {
 #[tokio::main]
 async fn main() -> Result<()> {
     let (settings, mut report) = (Settings::parse(), Report::default());
-    builds::build_the_subjects()?;
+    if !settings.prebuilt {
+        builds::build_the_subjects()?;
+    }
     // kube-rs as it comes opens a connection for each write at once.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(

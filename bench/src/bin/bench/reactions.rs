@@ -80,5 +80,5 @@ async fn install(cluster: &Cluster, report: &mut Report) -> Result<()> {
 fn start(cluster: &Cluster, keys: usize) -> Result<Subject> {
     let orders =
         Orders { work: Work::Routes, keys, serial: 0, namespace: None, elects: false, is_variant: false };
-    Subject::rival(cluster, Column::Framework, &orders, cluster.kubeconfig())
+    Subject::with_status_page(cluster, &orders)
 }

@@ -2,7 +2,7 @@
 //!
 //! An example starts on a cluster in which it has dealt with all but one object in twenty. It is measured until it has dealt with those too.
 
-use std::{net::Ipv4Addr, process::Command};
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use kube::{
@@ -193,6 +193,6 @@ impl Example {
     }
 
     fn spawn(&self) -> Result<Subject> {
-        Subject::start(&self.cluster, Command::new(program(self.name)?))
+        Subject::example(&self.cluster, self.name)
     }
 }

@@ -27,22 +27,32 @@ pub struct Subject {
     /// In Unix time.
     pub started: Duration,
     metrics: String,
-    status: String,
+    status: Option<String>,
 }
 
 impl Subject {
     pub fn rival(cluster: &Cluster, column: Column, orders: &Orders, kubeconfig: &Path) -> Result<Self> {
-        let mut command =
-            Command::new(program(if column == Column::Framework { "on-framework" } else { "on-kube" })?);
-        let orders = Orders { is_variant: orders.is_variant || column == Column::Tuned, ..orders.clone() };
-        command.env(work::ORDERS, serde_json::to_string(&orders)?).env("KUBECONFIG", kubeconfig);
-        Self::start(cluster, command)
+        Self::start(cluster, command_for(column, orders, kubeconfig)?, None)
+    }
+
+    pub fn with_status_page(cluster: &Cluster, orders: &Orders) -> Result<Self> {
+        Self::start(
+            cluster,
+            command_for(Column::Framework, orders, cluster.kubeconfig())?,
+            Some(free_address()?),
+        )
+    }
+
+    pub fn example(cluster: &Cluster, name: &str) -> Result<Self> {
+        Self::start(cluster, Command::new(program(name)?), None)
     }
 
     /// An operator of the framework serves all that `manifests` would have it serve.
-    pub fn start(cluster: &Cluster, mut command: Command) -> Result<Self> {
-        let [metrics, status] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
-        command.env("METRICS_BIND_ADDRESS", &metrics).env("STATUS_BIND_ADDRESS", &status);
+    fn start(cluster: &Cluster, mut command: Command, status: Option<String>) -> Result<Self> {
+        let metrics = free_address()?;
+        command
+            .env("METRICS_BIND_ADDRESS", &metrics)
+            .envs(status.iter().map(|address| ("STATUS_BIND_ADDRESS", address)));
         command.env("HEALTH_PROBE_BIND_ADDRESS", "127.0.0.1:0").env_remove("RUST_LOG");
         Ok(Self { started: work::now(), process: cluster.spawn(command)?, metrics, status })
     }
@@ -106,7 +116,7 @@ impl Subject {
 
     /// `/metrics`, or a path of the status page.
     pub fn page(&self, path: &str) -> Option<String> {
-        let address = if path == "/metrics" { &self.metrics } else { &self.status };
+        let address = if path == "/metrics" { &self.metrics } else { self.status.as_ref()? };
         let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
         agent.get(format!("http://{address}{path}")).call().ok()?.body_mut().read_to_string().ok()
     }
@@ -122,6 +132,18 @@ impl Subject {
     fn file(&self, name: &str) -> String {
         format!("/proc/{}/{name}", self.process.id())
     }
+}
+
+fn command_for(column: Column, orders: &Orders, kubeconfig: &Path) -> Result<Command> {
+    let mut command =
+        Command::new(program(if column == Column::Framework { "on-framework" } else { "on-kube" })?);
+    let orders = Orders { is_variant: orders.is_variant || column == Column::Tuned, ..orders.clone() };
+    command.env(work::ORDERS, serde_json::to_string(&orders)?).env("KUBECONFIG", kubeconfig);
+    Ok(command)
+}
+
+fn free_address() -> Result<String> {
+    Ok(format!("127.0.0.1:{}", free_port()?))
 }
 
 /// The sum of the series whose lines have each of `parts`.
