@@ -1,10 +1,7 @@
 //! One controller in one term: it works, pauses, and inits again.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Instant,
 };
 

@@ -2,10 +2,9 @@
 //!
 //! A busy key pushes out only its own runs. Runs that did nothing, as in a first pass, push out only their like.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
+
+use foldhash::HashMap;
 
 use super::trace::{RunRecord, Subject};
 
@@ -115,7 +114,7 @@ mod tests {
         fn a_key_keeps_its_newest_runs_and_the_whole_stays_within_its_budget(
             runs in proptest::collection::vec((0..60usize, 0..40usize), 0..800),
         ) {
-            let (mut history, mut numbers) = (History::default(), HashMap::<usize, Vec<u64>>::new());
+            let (mut history, mut numbers) = (History::default(), HashMap::<usize, Vec<u64>>::default());
             for (key, writes) in runs {
                 let record = run(key, writes + 1);
                 numbers.entry(key).or_default().insert(0, record.number);

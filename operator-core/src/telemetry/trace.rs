@@ -83,7 +83,7 @@ pub(crate) struct RunRecord {
     pub(crate) number: u64,
     pub(crate) subject: Subject,
     pub(crate) title: Box<str>,
-    pub(crate) cause: Option<Box<str>>,
+    pub(crate) cause: Option<Cause>,
     pub(crate) attempt: u32,
     pub(crate) began: Instant,
     pub(crate) took: Duration,
@@ -122,7 +122,7 @@ impl Trace {
             number: self.number,
             subject: self.subject.clone(),
             title: cut(&self.title, LONGEST_LINE).into(),
-            cause: self.cause.as_ref().map(|cause| cut(&cause.to_string(), LONGEST_LINE).into()),
+            cause: self.cause.clone(),
             attempt: self.attempt,
             began: self.began,
             took: now.saturating_duration_since(self.began),
@@ -133,6 +133,10 @@ impl Trace {
 }
 
 impl RunRecord {
+    pub(crate) fn cause_in_words(&self) -> Option<String> {
+        Some(cut(&self.cause.as_ref()?.to_string(), LONGEST_LINE))
+    }
+
     /// About how many bytes it takes to keep.
     pub(super) fn weight(&self) -> usize {
         let Steps { read, wrote, skipped, other } = &self.steps;
@@ -141,9 +145,12 @@ impl RunRecord {
             Verdict::Failed(error) | Verdict::Superseded(error) => error.len(),
             Verdict::Running | Verdict::Succeeded | Verdict::Interrupted => 0,
         };
-        let texts = self.title.len()
-            + self.subject.key.name().len()
-            + self.cause.as_ref().map_or(0, |cause| cause.len());
+        let cause = match &self.cause {
+            Some(Cause::Change(object)) => object.key.as_str().len(),
+            Some(Cause::Topic(topic)) => topic.len(),
+            _ => 0,
+        };
+        let texts = self.title.len() + self.subject.key.name().len() + cause;
         size_of::<Self>() * 2 + texts + error + lines.map(|line| line.len() + 32).sum::<usize>()
     }
 

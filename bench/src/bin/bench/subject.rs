@@ -47,7 +47,7 @@ impl Subject {
         Self::start(cluster, Command::new(program(name)?), None)
     }
 
-    /// An operator of the framework serves all that `manifests` would have it serve.
+    /// An operator of the framework serves its probes and metrics.
     fn start(cluster: &Cluster, mut command: Command, status: Option<String>) -> Result<Self> {
         let metrics = free_address()?;
         command

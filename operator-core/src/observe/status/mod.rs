@@ -82,10 +82,10 @@ fn subject_json(Subject { controller, queue, key }: &Subject, title: &str) -> Va
 }
 
 fn run_json(
-    RunRecord { number, subject, title, cause, attempt, began, took, steps, verdict }: &RunRecord,
+    run @ RunRecord { number, subject, title, attempt, began, took, steps, verdict, .. }: &RunRecord,
 ) -> Value {
     let about = json!({
-        "key": subject_json(subject, title), "id": number, "cause": cause, "attempt": attempt,
+        "key": subject_json(subject, title), "id": number, "cause": run.cause_in_words(), "attempt": attempt,
         "began": time_of(*began), "seconds": seconds(*took),
     });
     merged([about, json!(verdict), json!(steps)])
