@@ -51,25 +51,35 @@
 // What webhooks declare is always compiled, and what serves them is not.
 #![cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 
-// The modules, in reading order.
+// The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
+mod clock;
 mod vocabulary;
 
 mod cache;
-pub mod election;
-mod queue;
+mod fence;
 mod telemetry;
 
-mod context;
-mod controller;
-mod handle;
-mod write;
-
 mod client;
+mod queue;
+
+pub mod election;
+mod follow;
 mod install;
 
-mod observe;
-mod runtime;
+mod context;
+
 mod webhook;
+mod write;
+
+mod handle;
+
+mod controller;
+
+mod runtime;
+
+mod observe;
+
+mod webhook_server;
 
 mod operator;
 
@@ -97,7 +107,7 @@ pub use crate::{
         WhileRunning,
         access::{Access, Exclusive, ReadOnly, Shared},
         gone::Gone,
-        group::{Group, GroupKey, GroupKeys},
+        group::Group,
         options::{FinalizeHook, GoneHook, GroupHook, InitHook, ReconcileHook, TaskHook},
         registry::Registry,
     },
@@ -105,6 +115,7 @@ pub use crate::{
         Fields, Handle, NoOptions,
         cache::{Cache, CacheOptions},
         events::Events,
+        group_key::{GroupKey, GroupKeys},
         index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
         metrics::{Counter, Gauge, Histogram, MetricOptions},

@@ -72,7 +72,7 @@ pub(crate) struct Caches {
     pub(crate) operator: Arc<str>,
     pub(crate) namespaces: Namespaces,
     /// False once the server has refused to send a list as a stream.
-    pub(super) may_stream: AtomicBool,
+    pub(crate) may_stream: AtomicBool,
     pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
     declared: Vec<Arc<SharedStore>>,
     feeds: Mutex<Vec<Weak<Feed>>>,
@@ -88,7 +88,7 @@ pub(crate) struct HeldStore {
 }
 
 impl HeldStore {
-    pub(super) fn new(store: Arc<SharedStore>) -> Self {
+    pub(crate) fn new(store: Arc<SharedStore>) -> Self {
         Self { _holds: store.feeds.iter().map(Feed::hold).collect(), store }
     }
 }

@@ -84,7 +84,7 @@ impl Feed {
     }
 
     /// Whether the follower may end, because there is still no holder.
-    pub(super) fn dismiss_follower(&self) -> bool {
+    pub(crate) fn dismiss_follower(&self) -> bool {
         self.state.send_if_modified(|state| {
             state.has_follower = state.holders > 0;
             !state.has_follower

@@ -4,17 +4,13 @@
 //! An [`entry`] is a record that is read as one Rust type, and a
 //! [`store`] holds the entries of one type and view. A [`feed`] is the state of one watch. [`shared`]
 //! puts a store behind a lock and ties it to its feeds, and the [`catalog`] has those of the whole
-//! process, of which the [`opened`] ones were chosen at run time. [`follow`] is the loop behind a
-//! feed, which may list in [`pages`], and its [`lookout`] knows whether the kind is served.
+//! process, of which the [`opened`] ones were chosen at run time. Nothing here makes a request.
 
 pub(crate) mod catalog;
 pub(crate) mod entry;
 pub(crate) mod feed;
-pub(crate) mod follow;
 pub(crate) mod handover;
-mod lookout;
 pub(crate) mod opened;
-pub(crate) mod pages;
 pub(crate) mod parser;
 pub(crate) mod record;
 pub(crate) mod shared;

@@ -51,7 +51,7 @@ pub(crate) struct SharedStore {
     pub(crate) ticks: watch::Sender<()>,
     /// Hears of this store alone.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
-    pub(super) when_absent: WhenAbsent,
+    pub(crate) when_absent: WhenAbsent,
     decoder: Decoder,
     store: Mutex<Store>,
     subscribers: Subscribers,
@@ -129,14 +129,14 @@ impl SharedStore {
     }
 
     /// Ends a period for each entry: see [`Entry::cool`].
-    pub(super) fn cool(&self, namespace: Option<&str>) {
+    pub(crate) fn cool(&self, namespace: Option<&str>) {
         self.read(|store| Vec::from_iter(store.entries(namespace).cloned()))
             .iter()
             .for_each(|entry| entry.cool());
     }
 
     /// For a change to the store that changes no object.
-    pub(super) fn change_quietly<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
+    pub(crate) fn change_quietly<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
         change(&mut self.store.lock())
     }
 
@@ -175,7 +175,7 @@ impl SharedStore {
         }
     }
 
-    pub(super) fn announce_state(&self) {
+    pub(crate) fn announce_state(&self) {
         self.subscribers().iter().for_each(|subscriber| subscriber.state_changed(self));
         self.ticks.send_replace(());
     }

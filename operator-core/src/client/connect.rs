@@ -9,7 +9,7 @@ use super::{
     http::{Distance, HttpApi},
     pacer::Pacer,
 };
-use crate::{election::fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
+use crate::{fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
 
 /// What clients are made from. Each has connections of its own.
 #[derive(Clone)]

@@ -9,11 +9,13 @@ use k8s_openapi::apimachinery::pkg::{
 use kube::{api::ListMeta, client::Body};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::http::HttpApi;
+use super::{
+    api::{Api, Call, Failure, Request},
+    http::HttpApi,
+};
 use crate::{
     cache::store::Shard,
     vocabulary::{key::ObjectKey, kind::KindInfo, version::Version, view::Source},
-    write::api::{Api, Call, Failure, Request},
 };
 
 const PATIENCE: Duration = Duration::from_secs(15);

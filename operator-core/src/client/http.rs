@@ -13,7 +13,10 @@ use kube::{
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, timeout_at};
 
-use super::pacer::Pacer;
+use super::{
+    api::{Api, Call, Failure, Pieces, Request},
+    pacer::Pacer,
+};
 use crate::{
     telemetry::meters::RequestMeter,
     vocabulary::{
@@ -21,7 +24,6 @@ use crate::{
         error::{describe, sources},
         kind::KindInfo,
     },
-    write::api::{Api, Call, Failure, Pieces, Request},
 };
 
 pub(super) const JSON: &str = "application/json";
@@ -97,7 +99,7 @@ impl HttpApi {
         failure
     }
 
-    pub(super) async fn exchange(
+    pub(crate) async fn exchange(
         &self,
         request: http::Result<http::Request<Body>>,
         timeout: Duration,

@@ -1,11 +1,13 @@
-//! HTTP to the API server, on kube's client.
+//! HTTP to the API server, on kube's client. [`api`] is the seam through which every request passes.
 //!
 //! Replies are taken as text and decoded by us, because kube logs the body of a reply that does not
 //! decode. Its retries are off, because a retry must pass the fence again.
 
+pub(crate) mod api;
+pub(crate) mod body;
 pub(crate) mod connect;
 mod discovery;
 pub(crate) mod http;
 pub(crate) mod pacer;
-pub(crate) mod review;
+pub(crate) mod refusal;
 pub(crate) mod watch;

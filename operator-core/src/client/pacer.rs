@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{context::term::now, vocabulary::allowance::Allowance};
+use crate::{clock::now, vocabulary::allowance::Allowance};
 
 #[derive(Default)]
 pub(crate) struct Pacer {

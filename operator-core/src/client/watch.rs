@@ -11,11 +11,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
 
-use super::http::{Distance, HttpApi, JSON, collection_path, no_reply_within, pieces_of, with_query};
+use super::{
+    api::{Api, Failure, Pieces},
+    http::{Distance, HttpApi, JSON, collection_path, no_reply_within, pieces_of, with_query},
+};
 use crate::{
     cache::{parser::Parser, record::Record},
     vocabulary::{backoff::LONGEST_DELAY, version::Version, view::Source},
-    write::api::{Api, Failure, Pieces},
 };
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";

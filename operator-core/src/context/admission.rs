@@ -6,7 +6,7 @@ use k8s_openapi::api::authentication::v1::UserInfo;
 use parking_lot::Mutex;
 
 use super::reader::{AnyCx, CacheCx, Reader};
-use crate::{cache::catalog::Caches, vocabulary::operation::Operation, write::api::Api};
+use crate::{cache::catalog::Caches, client::api::Api, vocabulary::operation::Operation};
 
 /// The context of a `#[validate]` or a `#[mutate]` hook: what is asked, by whom, and the answer so far.
 ///

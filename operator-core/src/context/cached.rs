@@ -5,10 +5,9 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 use super::{
     live::LiveCx,
     reader::{AnyCx, CacheCx, Reader},
-    term::now,
     witness::Step,
 };
-use crate::{cache::opened::OpenWatch, queue::dependencies::Scope, vocabulary::cause::Cause};
+use crate::{cache::opened::OpenWatch, clock::now, queue::dependencies::Scope, vocabulary::cause::Cause};
 
 /// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
 ///

@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    ledger::WriteLedger,
     reader::{AnyCx, Reader},
-    term::{Ending, Term, now},
+    term::{Ending, Term},
     witness::Step,
 };
 use crate::{
@@ -23,13 +24,13 @@ use crate::{
         feed::{Feed, Presence},
         record::Record,
     },
+    clock::now,
     queue::{
         lane::Ticket,
         scheduler::{RunId, Scheduler, WriteTarget},
     },
     telemetry::{meters::ControllerMeters, trace::Trace},
     vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
-    write::ledger::WriteLedger,
 };
 
 /// One controller, in one term.

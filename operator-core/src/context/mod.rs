@@ -1,9 +1,14 @@
 //! What a hook is given besides its object: the contexts, and the term behind them.
+//!
+//! The [`ledger`] knows which writes could still land. The [`recorder`] sends the Events that the [`event_log`] lets through.
 
 pub(crate) mod admission;
 pub(crate) mod cached;
+pub(crate) mod event_log;
+pub(crate) mod ledger;
 pub(crate) mod live;
 pub(crate) mod reader;
+pub(crate) mod recorder;
 pub(crate) mod switchboard;
 pub(crate) mod term;
 pub(crate) mod witness;

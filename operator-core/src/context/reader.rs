@@ -11,9 +11,9 @@ use crate::{
         shared::SharedStore,
         store::Store,
     },
+    client::api::{Api, Call, Failure, READ_TIMEOUT, Request},
     queue::dependencies::{Dependency, Scope},
     vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
-    write::api::{Api, Call, Failure, READ_TIMEOUT, Request},
 };
 
 /// The context of any hook, which is good for live reads.

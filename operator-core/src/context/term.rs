@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{switchboard::LaneAddress, witness::Witness};
+use super::{event_log::Happening, recorder::Recorder, switchboard::LaneAddress, witness::Witness};
 use crate::{
     cache::{
         StoreId,
@@ -23,13 +23,14 @@ use crate::{
         shared::{SharedStore, Subscriber},
         store::Change,
     },
-    election::fence::Fence,
+    client::api::Api,
+    clock::now,
+    fence::Fence,
     queue::{
         Task,
         scheduler::{Outcome, RunId, Scheduler},
     },
     telemetry::Telemetry,
-    write::{api::Api, event_log::Happening, recorder::Recorder},
 };
 
 /// Why a term ends.
@@ -152,11 +153,6 @@ impl Subscriber for Term {
     fn state_changed(&self, store: &SharedStore) {
         self.schedule(|scheduler| scheduler.state_changed(now(), &store.kind, store.id));
     }
-}
-
-/// The time on tokio's clock, which is the one that the timers run on.
-pub(crate) fn now() -> Instant {
-    tokio::time::Instant::now().into_std()
 }
 
 /// Where the time of day comes from.

@@ -15,12 +15,13 @@ pub(crate) mod registry;
 use self::{
     access::{Access, ReadOnly},
     gone::Gone,
-    group::{Group, GroupKey},
+    group::Group,
     registry::Registry,
 };
 use crate::{
     context::{cached::Cx, live::LiveCx},
     handle::Fields,
+    handle::group_key::GroupKey,
     vocabulary::error::{Error, Result},
 };
 

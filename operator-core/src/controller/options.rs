@@ -2,9 +2,9 @@
 
 use std::{marker::PhantomData, time::Duration};
 
-use super::group::{GroupKey, GroupKeys, everything, grouping_by};
 use crate::{
     cache::entry::Grouping,
+    handle::group_key::{GroupKey, GroupKeys, everything, grouping_by},
     vocabulary::{
         backoff::{Backoff, LONGEST_DELAY},
         part::Part,

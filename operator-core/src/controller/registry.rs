@@ -7,7 +7,7 @@ use super::{
     access::{Hold, StateCell},
     blueprint::{Blueprint, Hook, Instance, LaneHooks, LanePlan, ObjectHooks, Stateless, TaskPlan},
     gone::Gone,
-    group::{Group, GroupKey, everything},
+    group::Group,
     options::{
         DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook, Limits,
         ReconcileHook, Schedule, TaskHook,
@@ -16,7 +16,10 @@ use super::{
 use crate::{
     cache::{StoreId, entry::Entry},
     context::switchboard::LaneAddress,
-    handle::{Declarations, Fields},
+    handle::{
+        Declarations, Fields,
+        group_key::{GroupKey, everything},
+    },
     install::outline::{ControllerOutline, HookOutline},
     queue::{
         lane::Pacing,

@@ -11,8 +11,6 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    clock::Moment,
-    fence::Fence,
     machine::{Answer, Machine, Role, Step},
     objects::{LockError, LockObjects},
     record::Snapshot,
@@ -24,6 +22,8 @@ use crate::{
         http::HttpApi,
         watch::{Event, SOUND_WATCH, Start},
     },
+    clock::Moment,
+    fence::Fence,
     vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version, view::Source},
 };
 

@@ -8,11 +8,11 @@ use tracing::instrument::WithSubscriber;
 
 use super::{
     driver::{Command, Driver, Grant, Holder},
-    fence::Fence,
     settings::{ElectionError, Lock},
 };
 use crate::{
     client::{connect::Connector, pacer::Pacer},
+    fence::Fence,
     vocabulary::key::ObjectKey,
 };
 

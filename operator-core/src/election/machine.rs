@@ -8,12 +8,11 @@ use std::time::Duration;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
-    clock::Moment,
     observer::Observer,
     record::{LockRecord, Snapshot},
     settings::Timings,
 };
-use crate::vocabulary::version::Version;
+use crate::{clock::Moment, vocabulary::version::Version};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {

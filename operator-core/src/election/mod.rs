@@ -21,10 +21,8 @@
 
 // `machine` and `observer` decide, and are pure. `driver` gives them time and carries out their
 // requests through `objects`. `fence` is how the rest of the process learns of the outcome.
-pub(crate) mod clock;
 mod driver;
 mod elector;
-pub(crate) mod fence;
 mod machine;
 mod objects;
 mod observer;

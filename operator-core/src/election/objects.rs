@@ -14,15 +14,15 @@ use super::{
     settings::{ElectionError, LockType},
 };
 use crate::{
-    client::http::HttpApi,
+    client::{
+        api::{Api, Call, Failure, Request},
+        body::{self, Fields},
+        http::HttpApi,
+    },
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         key::ObjectKey,
         kind::KindInfo,
-    },
-    write::{
-        api::{Api, Call, Failure, Request},
-        body::{self, Fields},
     },
 };
 

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use super::{
-    clock::Moment,
-    record::{Snapshot, Stored},
-};
+use super::record::{Snapshot, Stored};
+use crate::clock::Moment;
 
 #[derive(Default)]
 pub(super) struct Observer {

@@ -9,11 +9,11 @@ use crate::{
     cache::{
         StoreId,
         entry::{Decoder, decode},
-        pages::Pages,
         record::Record,
         shared::SharedStore,
     },
     context::reader::{AnyCx, CacheCx, Reader},
+    follow::pages::Pages,
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},

@@ -4,13 +4,12 @@ use kube::{Resource, ResourceExt};
 
 use super::{Fields, Handle, NoOptions, Seal};
 use crate::{
-    context::{live::LiveCx, witness::Step},
+    context::{event_log::Happening, live::LiveCx, witness::Step},
     vocabulary::{
         key::ObjectKey,
         kind::{AsObject, Kind, KindInfo},
         need::Need,
     },
-    write::event_log::Happening,
 };
 
 /// Records Events, which `kubectl describe` shows.

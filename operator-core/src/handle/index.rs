@@ -5,12 +5,12 @@ use std::{fmt, marker::PhantomData};
 use super::{
     Fields, Handle, Seal,
     cache::{Cache, CacheOptions},
+    group_key::{GroupKey, GroupKeys, grouping_by},
     listing::Listing,
 };
 use crate::{
     cache::entry::{Grouping, GroupingId},
     context::reader::CacheCx,
-    controller::group::{GroupKey, GroupKeys, grouping_by},
     queue::dependencies::Scope,
     vocabulary::{
         kind::Kind,

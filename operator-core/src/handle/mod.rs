@@ -3,6 +3,7 @@
 
 pub(crate) mod cache;
 pub(crate) mod events;
+pub(crate) mod group_key;
 pub(crate) mod index;
 pub(crate) mod listing;
 pub(crate) mod metrics;

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     cache::{entry::GroupingId, record::Record},
+    client::body,
     context::{
         cached::Cx,
         reader::{AnyCx, CacheCx},
@@ -25,7 +26,7 @@ use crate::{
         need::Action,
         verb::Verb,
     },
-    write::{body, guarded::Target},
+    write::guarded::Target,
 };
 
 /// Applies children of kind `K`, which the garbage collector deletes with their owner.

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
     cache::record::Record,
+    client::{api::Call, body},
     context::live::LiveCx,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -19,7 +20,7 @@ use crate::{
         verb::Verb,
         version::Version,
     },
-    write::{api::Call, body, guarded::Target, status},
+    write::{guarded::Target, status},
 };
 
 /// How many writes of one [`StatusWriter::set_each`] are in flight at once.

@@ -6,13 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Fields, Handle, NoOptions, Seal};
+use super::{Fields, Handle, NoOptions, Seal, group_key::GroupKey};
 use crate::{
-    context::{
-        switchboard::{LaneAddress, Switchboard},
-        term::now,
-    },
-    controller::group::GroupKey,
+    clock::now,
+    context::switchboard::{LaneAddress, Switchboard},
     queue::{LaneId, Task},
     vocabulary::{
         cause::Cause,

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
+    client::{api::Call, body},
     context::live::LiveCx,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -16,8 +17,6 @@ use crate::{
         view::{Selection, View, namespace_options},
     },
     write::{
-        api::Call,
-        body,
         guarded::Target,
         unchanged::{patch_changes_nothing, patch_overwrites_a_changed_list},
     },

@@ -10,6 +10,7 @@ pub(crate) mod metrics;
 pub(crate) mod obstacles;
 pub(crate) mod probes;
 mod process;
+pub(crate) mod review;
 mod server;
 mod status;
 

@@ -2,10 +2,14 @@
 
 use super::{Operator, binary::print, flags::StandardFlags, kubeconfig, make_contact};
 use crate::{
-    client::{connect::Connector, http::HttpApi, review::Account},
+    client::{
+        api::{Api, Call, Failure, READ_TIMEOUT, Request},
+        connect::Connector,
+        http::HttpApi,
+    },
+    observe::review::Account,
     vocabulary::{key::ObjectKey, kind::KindInfo},
     webhook::declared::Holder,
-    write::api::{Api, Call, Failure, READ_TIMEOUT, Request},
 };
 
 /// With no `account`, the rights are those of whoever asks. It is an error if anything is missing.

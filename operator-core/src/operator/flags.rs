@@ -12,7 +12,7 @@ use crate::{
     election::{LockType, Timings},
     observe::{self, address::BindAddress},
     vocabulary::names,
-    webhook,
+    webhook_server,
 };
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -197,11 +197,11 @@ fn namespace_or_empty(text: &str) -> Result<String, &'static str> {
 }
 
 fn webhook_url(text: &str) -> Result<String, &'static str> {
-    if text.is_empty() { Ok(String::new()) } else { webhook::checked_url(text) }
+    if text.is_empty() { Ok(String::new()) } else { webhook_server::checked_url(text) }
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {
-    webhook::checked_lifetime(duration(text)?)
+    webhook_server::checked_lifetime(duration(text)?)
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

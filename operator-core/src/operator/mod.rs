@@ -20,13 +20,11 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    cache::{
-        catalog::{Caches, Namespaces},
-        follow::follow_all,
-    },
+    cache::catalog::{Caches, Namespaces},
     client::{connect::Connector, http::Distance, pacer::Pacer},
     controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
     election::Lock,
+    follow::follow_all,
     handle::Declarations,
     install::schema::crd_of,
     observe::{self, Scene, audit},
@@ -36,7 +34,7 @@ use crate::{
     },
     telemetry::Telemetry,
     vocabulary::{backoff::LONGEST_DELAY, kind::KindInfo, names},
-    webhook,
+    webhook_server,
 };
 
 /// Why an operator could not start, or had to stop.
@@ -59,7 +57,7 @@ pub struct Operator {
     patience: Patience,
     activity: Arc<Activity>,
     observing: observe::Settings,
-    webhooks: webhook::Settings,
+    webhooks: webhook_server::Settings,
     /// Requests a second, where 0 is no limit, and the burst.
     rate_limit: (f64, u32),
 }
@@ -83,7 +81,7 @@ impl Operator {
             },
             activity: Arc::default(),
             observing: observe::Settings::default(),
-            webhooks: webhook::Settings::default(),
+            webhooks: webhook_server::Settings::default(),
             rate_limit: (0.0, 30),
             name,
         }
@@ -245,8 +243,13 @@ impl Operator {
         process.connector.meter.register(&mut registry);
         // They are served first and stopped last, since a list or a last write may need them.
         #[cfg(feature = "webhooks")]
-        let webhooks =
-            webhook::serve::start(declarations.webhooks, self.webhooks, wiring, &process, &mut registry)?;
+        let webhooks = webhook_server::serve::start(
+            declarations.webhooks,
+            self.webhooks,
+            wiring,
+            &process,
+            &mut registry,
+        )?;
         let grace_period = self.patience.grace_period;
         let scene = Scene {
             outline,

@@ -13,7 +13,7 @@ use crate::{
     install::{Site, roles, workload::Workload},
     observe::address::BindAddress,
     vocabulary::names,
-    webhook,
+    webhook_server,
 };
 
 /// The flags that mean something else in a pod, or nothing.
@@ -141,7 +141,7 @@ impl Invocation {
             port("health-probe-bind-address", &self.typed("health_probe_bind_address"), PROBE_PORT);
         let has_webhooks = !operator.declarations.webhooks.is_empty();
         let webhook_port = has_webhooks
-            .then(|| port("webhook-bind-address", &self.typed("webhook_bind_address"), webhook::PORT))
+            .then(|| port("webhook-bind-address", &self.typed("webhook_bind_address"), webhook_server::PORT))
             .flatten();
         if has_webhooks && webhook_port.is_none() && operator.webhooks.url.is_none() {
             let problem = "no Service could reach the webhooks at that --webhook-bind-address. Use one such as :9443, or pass --webhook-url";

@@ -10,7 +10,8 @@ use super::Operator;
 use crate::{
     install::webhooks::Wiring,
     vocabulary::kind::Kind,
-    webhook::{checked_lifetime, checked_url, conversion::Conversion},
+    webhook::conversion::Conversion,
+    webhook_server::{checked_lifetime, checked_url},
 };
 
 impl Operator {

@@ -13,7 +13,8 @@ use std::{
 use futures::FutureExt;
 
 use crate::{
-    context::{live::LiveCx, term::now},
+    clock::now,
+    context::live::LiveCx,
     vocabulary::error::{Error, Result, Severity},
 };
 

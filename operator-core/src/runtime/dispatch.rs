@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{crew::Subcrew, turn::Turn, worker::Worker};
 use crate::{
-    context::term::now,
+    clock::now,
     controller::blueprint::LanePlan,
     queue::{LaneId, lane::Priority},
 };

@@ -11,11 +11,8 @@ use super::{
     worker::Worker,
 };
 use crate::{
-    context::{
-        cached::Cx,
-        live::Occasion,
-        term::{Ending, now},
-    },
+    clock::now,
+    context::{cached::Cx, live::Occasion, term::Ending},
     telemetry::trace::{Trace, Verdict},
     vocabulary::error::Severity,
 };

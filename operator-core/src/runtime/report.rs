@@ -6,10 +6,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Span, level_filters::LevelFilter};
 
 use crate::{
+    clock::now,
     context::{
         cached::Cx,
         live::{Author, LiveCx, Occasion},
-        term::now,
         witness::Step,
     },
     telemetry::trace::{Lines, Trace, Verdict},

@@ -28,14 +28,15 @@ use crate::{
         shared::Subscriber,
     },
     context::{
+        ledger::WriteLedger,
         live::Author,
+        recorder::Recorder,
         term::{Ending, Term},
     },
     controller::blueprint::Blueprint,
-    election::fence::Fence,
+    fence::Fence,
     queue::scheduler::{Gate, Scheduler},
     vocabulary::cluster_error::ClusterError,
-    write::{ledger::WriteLedger, recorder::Recorder},
 };
 
 /// An aborted task ends at its next `.await`. One that takes longer than this is blocking its thread.

@@ -17,7 +17,8 @@ use crate::{
     client::connect::Connector,
     context::{switchboard::Switchboard, term::Ending},
     controller::blueprint::Blueprint,
-    election::{Elector, Lock, Timings, fence::Fence},
+    election::{Elector, Lock, Timings},
+    fence::Fence,
     telemetry::Telemetry,
 };
 

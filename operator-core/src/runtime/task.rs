@@ -11,9 +11,10 @@ use super::{
     report::{Report, log_failure},
 };
 use crate::{
+    clock::now,
     context::{
         live::{Author, Occasion},
-        term::{Ending, now},
+        term::Ending,
     },
     controller::blueprint::TaskPlan,
     telemetry::trace::{Trace, Verdict},

@@ -7,7 +7,8 @@ use tracing::Instrument;
 
 use super::{report::Report, run::Run, worker::Worker};
 use crate::{
-    context::{live::Occasion, term::now, witness::Step},
+    clock::now,
+    context::{live::Occasion, witness::Step},
     controller::blueprint::LanePlan,
     queue::{
         Task,

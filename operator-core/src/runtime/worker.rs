@@ -16,7 +16,8 @@ use super::{
 };
 use crate::{
     cache::feed::{Feed, Presence},
-    context::{live::Author, term::now},
+    clock::now,
+    context::live::Author,
     controller::blueprint::{Blueprint, LanePlan},
     queue::{
         LaneId,

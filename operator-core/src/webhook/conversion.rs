@@ -9,12 +9,10 @@ use serde_json::{Value, json};
 
 use crate::{
     cache::entry::{DecodeError, decode},
+    client::body::{Fields, drop_unset, edit_metadata},
     install::schema::crd_of,
     vocabulary::kind::{Kind, KindInfo},
-    write::{
-        body::{Fields, drop_unset, edit_metadata},
-        unchanged::{children, item_at},
-    },
+    write::unchanged::{children, item_at},
 };
 
 /// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
@@ -27,8 +25,8 @@ pub(crate) struct Conversion {
     pub(crate) stored: Arc<KindInfo>,
     /// What the CRD gains.
     pub(crate) versions: Vec<CustomResourceDefinitionVersion>,
-    pub(super) to_stored: Step,
-    pub(super) to_served: Step,
+    pub(crate) to_stored: Step,
+    pub(crate) to_served: Step,
 }
 
 impl Conversion {

@@ -49,7 +49,7 @@ pub(crate) struct Admission {
 
 #[derive(Default)]
 pub(crate) struct Webhooks {
-    pub(super) admissions: Vec<Admission>,
+    pub(crate) admissions: Vec<Admission>,
     pub(crate) conversions: Vec<Conversion>,
 }
 
@@ -60,11 +60,11 @@ pub(crate) struct Holder {
 }
 
 impl Holder {
-    pub(super) fn of_certificate(wiring: &Wiring) -> Self {
+    pub(crate) fn of_certificate(wiring: &Wiring) -> Self {
         Self { kind: KindInfo::of::<Secret>(), name: wiring.secret_name() }
     }
 
-    pub(super) fn view(&self) -> View {
+    pub(crate) fn view(&self) -> View {
         View::named(self.kind.clone(), &self.name)
     }
 }
@@ -84,7 +84,7 @@ impl Webhooks {
 
     /// The first is the one that the API server is given. That is controller-runtime's if no other hook could be meant
     /// by it, so that no upgrade leads a request to the wrong hook.
-    pub(super) fn paths_of(&self, rule: &AdmissionRule) -> Vec<String> {
+    pub(crate) fn paths_of(&self, rule: &AdmissionRule) -> Vec<String> {
         let usual = |AdmissionRule { phase, view, .. }: &AdmissionRule| {
             let kind = &view.source.kind;
             format!(

@@ -5,14 +5,13 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
-use super::{
-    api::Call,
-    body::{Fields, guarded},
-    guarded::Target,
-    status::stamp_conditions,
-};
+use super::{guarded::Target, status::stamp_conditions};
 use crate::{
     cache::record::Record,
+    client::{
+        api::Call,
+        body::{Fields, guarded},
+    },
     vocabulary::{cluster_error::ClusterError, conditions::Conditions},
 };
 

@@ -2,12 +2,15 @@
 
 use serde_json::json;
 
-use super::{
-    api::Call,
-    body::{self, Fields},
-    guarded::Target,
+use super::guarded::Target;
+use crate::{
+    cache::record::Record,
+    client::{
+        api::Call,
+        body::{self, Fields},
+    },
+    vocabulary::cluster_error::ClusterError,
 };
-use crate::{cache::record::Record, vocabulary::cluster_error::ClusterError};
 
 impl Target<'_> {
     /// An object that is being deleted takes no new finalizer, and is left alone.

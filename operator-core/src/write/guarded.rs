@@ -10,18 +10,17 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 use tracing::Instrument;
 
-use super::{
-    api::{Call, Failure, Request},
-    body::{self, Fields},
-    ledger::PendingWrite,
-    unchanged::changes_nothing,
-};
+use super::unchanged::changes_nothing;
 use crate::{
     cache::{
         parser::Parser,
         record::{Record, Sighting},
     },
-    context::{live::LiveCx, reader::AnyCx, witness::Step},
+    client::{
+        api::{Call, Failure, Request},
+        body::{self, Fields},
+    },
+    context::{ledger::PendingWrite, live::LiveCx, reader::AnyCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},

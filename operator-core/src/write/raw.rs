@@ -12,8 +12,8 @@ use tower::BoxError;
 use tracing::Instrument;
 
 use super::guarded::pass_fence;
-use super::refusal::withhold_data;
 use crate::{
+    client::refusal::withhold_data,
     context::{live::LiveCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{

@@ -4,11 +4,8 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
-use super::{
-    body::Fields,
-    unchanged::{children, item_at},
-};
-use crate::vocabulary::conditions::UNSTAMPED;
+use super::unchanged::{children, item_at};
+use crate::{client::body::Fields, vocabulary::conditions::UNSTAMPED};
 
 /// Fills in what [`Conditions::with`](crate::Conditions::with) left open, and keeps the transition
 /// time of each condition whose status is as in `current`.

@@ -5,9 +5,9 @@
 
 use serde_json::{Value, json};
 
-use super::body::Fields;
 use crate::{
     cache::record::{Applied, Record},
+    client::body::Fields,
     vocabulary::kind::KindInfo,
 };
 

@@ -8,11 +8,13 @@ use super::{
     DRIFT,
     server::{Call, Reply},
 };
-use crate::election::{
+use crate::{
     clock::Moment,
-    machine::{Answer, Machine},
-    record::{LockRecord, Snapshot, Stored},
-    settings::Timings,
+    election::{
+        machine::{Answer, Machine},
+        record::{LockRecord, Snapshot, Stored},
+        settings::Timings,
+    },
 };
 
 pub(super) struct Candidate {

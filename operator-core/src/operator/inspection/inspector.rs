@@ -13,8 +13,9 @@ use super::Findings;
 use crate::{
     cache::feed::{Feed, Origin, Presence},
     client::http::{collection_path, with_query},
-    context::{switchboard::Switchboard, term::now, witness::Witness},
-    controller::group::GroupKey,
+    clock::now,
+    context::{switchboard::Switchboard, witness::Witness},
+    handle::group_key::GroupKey,
     observe::obstacles,
     operator::Operator,
     queue::{Task, lane::Lane, scheduler::Gate},

@@ -22,11 +22,8 @@ pub use self::{
 pub use super::logging::may_be_logged;
 use super::{Operator, RunError};
 use crate::{
-    client::connect::Connector,
-    context::term::{Calendar, now},
-    runtime::activity::Simulation,
-    vocabulary::selectors::Selectors,
-    webhook,
+    client::connect::Connector, clock::now, context::term::Calendar, runtime::activity::Simulation,
+    vocabulary::selectors::Selectors, webhook_server,
 };
 pub use crate::{
     context::witness::{Step, Witness},
@@ -56,7 +53,7 @@ pub async fn run_in_memory(
 ) -> Result<(), RunError> {
     let _ =
         operator.activity.simulation.set(Simulation { tokens, calendar: Calendar::Simulated(time, now()) });
-    let webhooks = webhook::Settings { address: Default::default(), ..Default::default() };
+    let webhooks = webhook_server::Settings { address: Default::default(), ..Default::default() };
     let operator = Operator {
         observing: Default::default(),
         webhooks,

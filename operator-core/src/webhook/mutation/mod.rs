@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use self::items::{has_more, origins};
-use crate::write::body::drop_unset;
+use crate::client::body::drop_unset;
 
 pub(crate) struct Mutation<'a> {
     sent: &'a str,

@@ -1,6 +1,10 @@
 //! The list-and-watch loop behind one feed.
 //!
-//! It never gives up, never applies part of a list, and never logs the body of an object.
+//! It never gives up, never applies part of a list, and never logs the body of an object. It may list in [`pages`],
+//! and its [`lookout`] knows whether the kind is served.
+
+mod lookout;
+pub(crate) mod pages;
 
 use std::{
     convert::Infallible,
@@ -11,23 +15,22 @@ use std::{
 use futures::TryStreamExt;
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
-use super::{
-    catalog::Caches,
-    entry::Entry,
-    feed::{Feed, FeedState, Origin, Presence},
-    lookout::Lookout,
-    pages::Pages,
-    record::Record,
-    shared::{SharedStore, WhenAbsent},
-    store::ReplyMark,
-};
+use self::{lookout::Lookout, pages::Pages};
 use crate::{
+    cache::{
+        catalog::Caches,
+        entry::Entry,
+        feed::{Feed, FeedState, Origin, Presence},
+        record::Record,
+        shared::{SharedStore, WhenAbsent},
+        store::ReplyMark,
+    },
     client::{
+        api::Failure,
         http::HttpApi,
         watch::{Event, Events, SOUND_WATCH, Start},
     },
     vocabulary::{backoff::Backoff, version::Version},
-    write::api::Failure,
 };
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));

@@ -40,7 +40,7 @@ pub(crate) enum Call {
 }
 
 impl Call {
-    pub(super) fn name(&self) -> &'static str {
+    pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Get => "get",
             Self::List { .. } => "list",

@@ -9,7 +9,7 @@ use crate::vocabulary::kind::KindInfo;
 const QUOTING: [&str; 4] = ["Invalid value: ", "Duplicate value: ", "Unsupported value: ", ", got "];
 
 /// Leaves nothing of a Secret, and of another kind no value but single ones, such as a port's number.
-pub(super) fn withhold_data(status: &mut Status, kind: &KindInfo) {
+pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
     let causes = status.details.as_mut().map_or(&mut [][..], |details| &mut details.causes);
     let is_about_names = matches!(status.code, 401 | 404 | 409)
         || (status.code == 403

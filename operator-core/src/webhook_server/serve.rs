@@ -11,7 +11,6 @@ use super::{
     admitted::Admitted,
     certificate::{Holding, files::Files, keeper::Keeper},
     convert::{self, Converter},
-    declared::Webhooks,
     meters::Meters,
     request::{Answer, Route, Routes},
     server::Server,
@@ -22,6 +21,7 @@ use crate::{
     install::webhooks::{CONVERSION_PATH, Wiring},
     runtime::supervisor::Process,
     telemetry::serving::Serving,
+    webhook::declared::Webhooks,
 };
 
 /// How long before the API server's deadline a webhook gives up.

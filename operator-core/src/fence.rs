@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::clock::Moment;
+use crate::clock::Moment;
 
 /// The longest that a write may take, and so the longest that one with no reply holds up a release.
 const LONGEST_WRITE: Duration = Duration::from_secs(15);
@@ -20,7 +20,7 @@ pub(crate) struct Fence {
 }
 
 impl Fence {
-    pub(super) fn new(deadline: Moment, overhang: Duration, token: Option<u64>) -> Arc<Self> {
+    pub(crate) fn new(deadline: Moment, overhang: Duration, token: Option<u64>) -> Arc<Self> {
         Arc::new(Self {
             deadline: Mutex::new(Some(deadline)),
             overhang,
@@ -64,7 +64,7 @@ impl Fence {
     }
 
     /// Moves the deadline, unless it has passed. Returns whether the fence is open.
-    pub(super) fn extend(&self, until: Moment) -> bool {
+    pub(crate) fn extend(&self, until: Moment) -> bool {
         let mut deadline = self.deadline.lock();
         let is_open = !self.closed.is_cancelled() && deadline.is_none_or(|deadline| Moment::now() < deadline);
         if is_open {

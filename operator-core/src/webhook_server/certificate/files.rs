@@ -6,19 +6,19 @@ use super::{Holding, Pair, now};
 
 const EVERY: Duration = Duration::from_secs(1);
 
-pub(in crate::webhook) struct Files {
+pub(in crate::webhook_server) struct Files {
     folder: PathBuf,
     holding: Holding,
 }
 
 impl Files {
-    pub(in crate::webhook) fn load(folder: PathBuf, holding: Holding) -> Result<Self, String> {
+    pub(in crate::webhook_server) fn load(folder: PathBuf, holding: Holding) -> Result<Self, String> {
         let mut files = Self { folder, holding };
         files.reload().map_err(|problem| format!("{problem}. Mend that, or change --webhook-cert-dir"))?;
         Ok(files)
     }
 
-    pub(in crate::webhook) async fn keep_reloading(mut self) -> Infallible {
+    pub(in crate::webhook_server) async fn keep_reloading(mut self) -> Infallible {
         loop {
             // A swap can fall between the reads of the two files.
             let trouble = match self.reload().or_else(|_| self.reload()) {

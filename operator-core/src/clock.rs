@@ -1,6 +1,11 @@
-//! The clock that leadership is measured on.
+//! The clocks: that of the timers, and that which leadership is measured on.
 
 use std::{ops::Add, time::Duration};
+
+/// The time on tokio's clock, which is the one that the timers run on.
+pub(crate) fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
+}
 
 /// A point on this machine's own clock. It is never compared with another machine's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,14 +9,14 @@ use serde::{
     de::{Error, IgnoredAny},
 };
 
-use super::{
-    feed::Feed,
-    parser::{Head, Parser},
-    record::Record,
-};
 use crate::{
+    cache::{
+        feed::Feed,
+        parser::{Head, Parser},
+        record::Record,
+    },
+    client::api::{Api, Call, Failure, Pieces, READ_TIMEOUT, Request},
     vocabulary::{key::ObjectKey, version::Version},
-    write::api::{Api, Call, Failure, Pieces, READ_TIMEOUT, Request},
 };
 
 const FIRST_PAGE: u32 = 500;

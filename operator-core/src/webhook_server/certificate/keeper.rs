@@ -23,14 +23,14 @@ use super::{
 };
 use crate::{
     cache::{catalog::Caches, entry::Decoder, feed::Origin},
-    client::http::HttpApi,
+    client::{
+        api::{Api, Call, Failure, Request},
+        body::{self, Fields},
+        http::HttpApi,
+    },
     install::webhooks::Wiring,
     vocabulary::{allowance::Allowance, backoff::Backoff, cluster_error::ClusterError, key::ObjectKey},
     webhook::declared::Holder,
-    write::{
-        api::{Api, Call, Failure, Request},
-        body::{self, Fields},
-    },
 };
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
@@ -41,7 +41,7 @@ const SETTLING: Duration = Duration::from_mins(1);
 const LONGEST_REST: Duration = Duration::from_hours(1);
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
-pub(in crate::webhook) struct Keeper {
+pub(in crate::webhook_server) struct Keeper {
     wiring: Wiring,
     secret: Holder,
     holders: Vec<Holder>,
@@ -67,7 +67,7 @@ impl<E: ToString> From<E> for Setback {
 }
 
 impl Keeper {
-    pub(in crate::webhook) fn new(
+    pub(in crate::webhook_server) fn new(
         wiring: Wiring,
         holders: Vec<Holder>,
         lifetime: Duration,
@@ -88,7 +88,7 @@ impl Keeper {
         }
     }
 
-    pub(in crate::webhook) async fn keep(mut self) -> Infallible {
+    pub(in crate::webhook_server) async fn keep(mut self) -> Infallible {
         let watch = |holder: &Holder| {
             self.caches.open(&holder.view(), Decoder::none(holder.kind.clone()), Origin::Internal)
         };

@@ -7,10 +7,12 @@ use k8s_openapi::api::authorization::v1::ResourceRule;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::http::HttpApi;
 use crate::{
+    client::{
+        api::{Api, Failure},
+        http::HttpApi,
+    },
     install::rights::{Right, Rights},
-    write::api::{Api, Failure},
 };
 
 const PATIENCE: Duration = Duration::from_secs(15);

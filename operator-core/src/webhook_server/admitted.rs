@@ -11,12 +11,12 @@ use std::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-use super::declared::{Admission, Objects};
 use crate::{
     cache::{catalog::Caches, parser::Parser, shared::SharedStore},
     context::{admission::AdmissionCx, reader::AnyCx},
     install::webhooks::{AdmissionRule, Phase},
     vocabulary::{key::ObjectKey, kind::KindInfo, operation::Operation, version::Version},
+    webhook::declared::{Admission, Objects},
 };
 
 const MOST_WRITES: usize = 256;

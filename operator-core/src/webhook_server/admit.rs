@@ -11,17 +11,17 @@ use tracing::Instrument;
 
 use super::{
     admitted::Admitted,
-    declared::{Admission, Objects},
     meters::Counter,
     request::{Refusal, review_in},
 };
 use crate::{
     cache::{catalog::Caches, shared::SharedStore},
+    client::api::Api,
     context::admission::{AdmissionCx, Remarks},
     runtime::attempt::{HookFailure, attempt},
     telemetry::{Telemetry, trace::Subject},
     vocabulary::{error::Severity, key::ObjectKey, operation::Operation},
-    write::api::Api,
+    webhook::declared::{Admission, Objects},
 };
 
 const KIND: (&str, &str) = ("admission.k8s.io/v1", "AdmissionReview");

@@ -8,13 +8,13 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use super::{
-    catalog::{Caches, HeldStore},
-    entry::Decoder,
-    feed::Origin,
-    record::Record,
-};
 use crate::{
+    cache::{
+        catalog::{Caches, HeldStore},
+        entry::Decoder,
+        feed::Origin,
+        record::Record,
+    },
     client::http::{Distance, HttpApi},
     vocabulary::{
         backoff::Backoff,

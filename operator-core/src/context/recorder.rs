@@ -7,13 +7,11 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::{Notify, watch};
 
-use super::{
-    api::{Api, Call, Request},
-    event_log::{EventLog, Happening, Series},
-};
+use super::event_log::{EventLog, Happening, Series};
 use crate::{
-    context::term::now,
-    election::fence::Fence,
+    client::api::{Api, Call, Request},
+    clock::now,
+    fence::Fence,
     vocabulary::{key::ObjectKey, kind::KindInfo},
 };
 

@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    conversion::Conversion,
     meters::Counter,
     request::{Refusal, review_in},
 };
@@ -14,6 +13,7 @@ use crate::{
     runtime::attempt::{HookFailure, attempt},
     telemetry::{Telemetry, trace::Subject},
     vocabulary::key::ObjectKey,
+    webhook::conversion::Conversion,
 };
 
 /// The API server waits for 30 s.
