@@ -103,3 +103,18 @@ fn digest(store: &Store, feed: &Feed) -> String {
     let lines = entries.flat_map(|entry| [&entry.record.uid, entry.record.version.as_str()]);
     format!("{:016x}", digest::of_lines(lines))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_note_of_release_0_1_is_read_and_its_digest_is_worked_out_alike() {
+        let note =
+            r#"{"configmaps":{"version":"7","contents":"e442dd1872fed174"},"secrets/shop":{"contents":"0"}}"#;
+        let Handover(positions) = serde_json::from_str(note).unwrap();
+        assert_eq!(positions["configmaps"].version, Some("7".into()));
+        assert_eq!(positions["configmaps"].contents, format!("{:016x}", digest::of_lines(["uid", "7"])));
+        assert_eq!(positions["secrets/shop"].version, None);
+    }
+}

@@ -22,7 +22,10 @@ use crate::{
     context::{cached::Cx, live::LiveCx},
     handle::Fields,
     handle::group_key::GroupKey,
-    vocabulary::error::{Error, Result},
+    vocabulary::{
+        error::{Error, Result},
+        seal::Seal,
+    },
 };
 
 /// A struct of handles. `#[derive(Controller)]` implements this.
@@ -183,12 +186,17 @@ pub trait Mutate<K, const ID: usize = 0>: Hooks {
     note = "the error can be `operator_core::Error`, `anyhow::Error`, or any `std::error::Error + Send + Sync`"
 )]
 pub trait HookResult<T> {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// Converts the error.
     fn into_hook_result(self) -> Result<T>;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T, E: Into<Error>> HookResult<T> for Result<T, E> {
+    const SEAL: Seal = Seal;
+
     fn into_hook_result(self) -> Result<T> {
         self.map_err(Into::into)
     }

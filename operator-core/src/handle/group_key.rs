@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Fields;
+use super::{Fields, Seal};
 use crate::{
     cache::{StoreId, entry::Grouping},
     vocabulary::{
@@ -86,12 +86,17 @@ pub(crate) fn everything() -> ObjectKey {
     note = "the key's type is the second parameter of `Group<K, G>` or `Index<K, G>`"
 )]
 pub trait GroupKeys<G> {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// The keys.
     fn into_group_keys(self) -> impl IntoIterator<Item = G>;
 }
 
 #[diagnostic::do_not_recommend]
 impl<G> GroupKeys<G> for G {
+    const SEAL: Seal = Seal;
+
     fn into_group_keys(self) -> impl IntoIterator<Item = G> {
         [self]
     }
@@ -101,6 +106,8 @@ macro_rules! collections_of_keys {
     ($([$($generics:tt)*] $collection:ty),*) => {$(
         #[diagnostic::do_not_recommend]
         impl<G, $($generics)*> GroupKeys<G> for $collection {
+            const SEAL: Seal = Seal;
+
             fn into_group_keys(self) -> impl IntoIterator<Item = G> {
                 self
             }

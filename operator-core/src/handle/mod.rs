@@ -31,6 +31,7 @@ use crate::{
     vocabulary::{
         kind::{Kind, KindInfo},
         need::{Action, Need},
+        seal::Seal,
         verb::Verb,
         view::{Selection, Source, View},
     },
@@ -56,9 +57,6 @@ pub trait Handle: Sized + Send + Sync + 'static {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct NoOptions;
-
-/// Other crates cannot name this, and so cannot implement [`Handle`].
-pub struct Seal(());
 
 /// What the controllers of an operator declare between them.
 #[derive(Default)]
@@ -106,7 +104,7 @@ impl<'a> Fields<'a> {
 
     /// Declares one handle, as in `handle_with::<Cache<Pod>>(|options| options.labels("tier=web"))`.
     pub fn handle_with<H: Handle>(&mut self, set: impl FnOnce(H::Options) -> H::Options) -> H {
-        H::declare(self, set(H::Options::default()), Seal(()))
+        H::declare(self, set(H::Options::default()), Seal)
     }
 
     pub(crate) fn watch<K: Kind>(&mut self, selection: &Selection, is_required: bool) -> StoreId {

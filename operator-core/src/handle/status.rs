@@ -32,6 +32,9 @@ const WRITES_AT_ONCE: usize = 8;
     note = "give the resource one with `#[kube(status = \"...\")]`"
 )]
 pub trait WithStatus<Origin> {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// The type of the `status` field.
     type Status: Serialize + Send;
 }
@@ -41,6 +44,8 @@ pub enum BuiltIn {}
 
 #[diagnostic::do_not_recommend]
 impl<K: HasStatus<Status: Serialize + Send>> WithStatus<Custom> for K {
+    const SEAL: Seal = Seal;
+
     type Status = K::Status;
 }
 
@@ -48,6 +53,8 @@ macro_rules! built_in_statuses {
     ($($group:ident::$version:ident { $($kind:ident: $status:ident),* })*) => {$($(
         #[diagnostic::do_not_recommend]
         impl WithStatus<BuiltIn> for api::$group::$version::$kind {
+            const SEAL: Seal = Seal;
+
             type Status = api::$group::$version::$status;
         }
     )*)*};

@@ -2,6 +2,8 @@
 
 use std::{error::Error as StdError, fmt};
 
+use super::seal::Seal;
+
 /// What a hook returns.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -85,6 +87,9 @@ impl fmt::Debug for Error {
 
 /// Marks the error of a `Result`.
 pub trait ResultExt<T>: Sized {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// As [`Error::permanent`].
     fn permanent(self) -> Result<T>;
 
@@ -93,6 +98,8 @@ pub trait ResultExt<T>: Sized {
 }
 
 impl<T, E: Into<Error>> ResultExt<T> for Result<T, E> {
+    const SEAL: Seal = Seal;
+
     fn permanent(self) -> Result<T> {
         self.map_err(Error::permanent)
     }

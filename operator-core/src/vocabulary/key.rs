@@ -4,7 +4,10 @@ use std::{cmp::Ordering, fmt, hash::Hash, marker::PhantomData, sync::Arc};
 
 use kube::api::ObjectMeta;
 
-use super::kind::{AsObject, ClusterScoped, Kind, Namespaced};
+use super::{
+    kind::{AsObject, ClusterScoped, Kind, Namespaced},
+    seal::Seal,
+};
 
 /// A namespace and a name in one shared allocation. Keys sort by namespace, then by name.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -191,35 +194,48 @@ impl<K> fmt::Debug for Key<K> {
     note = "use `Key::new(namespace, name)` or `Key::beside(object, name)`; a plain name serves only for a cluster-scoped kind"
 )]
 pub trait IntoKey<K> {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// The key that this names.
     fn into_key(self) -> Key<K>;
 }
 
 impl<K> IntoKey<K> for Key<K> {
+    const SEAL: Seal = Seal;
+
     fn into_key(self) -> Key<K> {
         self
     }
 }
 
 impl<K> IntoKey<K> for &Key<K> {
+    const SEAL: Seal = Seal;
+
     fn into_key(self) -> Key<K> {
         self.clone()
     }
 }
 
 impl<K: ClusterScoped> IntoKey<K> for &str {
+    const SEAL: Seal = Seal;
+
     fn into_key(self) -> Key<K> {
         Key::cluster(self)
     }
 }
 
 impl<K: ClusterScoped> IntoKey<K> for &String {
+    const SEAL: Seal = Seal;
+
     fn into_key(self) -> Key<K> {
         Key::cluster(self)
     }
 }
 
 impl<K: ClusterScoped> IntoKey<K> for String {
+    const SEAL: Seal = Seal;
+
     fn into_key(self) -> Key<K> {
         Key::cluster(self)
     }

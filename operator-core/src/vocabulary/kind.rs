@@ -6,6 +6,8 @@ use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 use kube::Resource;
 use serde::de::DeserializeOwned;
 
+use super::seal::Seal;
+
 /// A Rust type that stands for one kind of Kubernetes object.
 ///
 /// The types of k8s-openapi, and those made by kube's `CustomResource` and `Resource` derives, all
@@ -24,6 +26,9 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static> K
 ///
 /// `Form` only tells the two apart. It is always inferred.
 pub trait AsObject<Form>: Sync {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// The kind of the object.
     type Kind: Kind;
 
@@ -35,6 +40,8 @@ pub enum Plain {}
 pub enum InArc {}
 
 impl<K: Kind> AsObject<Plain> for K {
+    const SEAL: Seal = Seal;
+
     type Kind = K;
 
     fn as_object(&self) -> &K {
@@ -43,6 +50,8 @@ impl<K: Kind> AsObject<Plain> for K {
 }
 
 impl<K: Kind> AsObject<InArc> for Arc<K> {
+    const SEAL: Seal = Seal;
+
     type Kind = K;
 
     fn as_object(&self) -> &K {

@@ -16,6 +16,7 @@ pub(crate) mod names;
 pub(crate) mod need;
 pub(crate) mod operation;
 pub(crate) mod part;
+pub(crate) mod seal;
 pub(crate) mod selectors;
 pub(crate) mod verb;
 pub(crate) mod version;
