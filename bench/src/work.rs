@@ -39,6 +39,8 @@ pub enum Work {
     /// Keeps a cache of Pods.
     Pods,
     SlimPods,
+    /// Keeps a cache of Pods, and reads each as often as it takes the framework to keep it decoded.
+    BusyPods,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

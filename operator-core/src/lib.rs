@@ -57,19 +57,20 @@ mod vocabulary;
 
 mod cache;
 mod fence;
-mod telemetry;
 
 mod client;
 mod queue;
+mod telemetry;
 
 pub mod election;
 mod follow;
-mod install;
 
 mod context;
+mod install;
+
+mod write;
 
 mod webhook;
-mod write;
 
 mod handle;
 

@@ -46,6 +46,9 @@ struct Census<K: Kind>(Cache<K>);
 impl<K: Kind> Census<K> {
     #[on_init]
     async fn count(&self, cx: &Cx) -> Result<()> {
+        for _ in (0..4).filter(|_| GIVEN.work == Work::BusyPods) {
+            self.0.list(cx).all()?;
+        }
         work::synced(self.0.list(cx).len());
         Ok(())
     }
@@ -61,7 +64,7 @@ fn main() -> ExitCode {
     match GIVEN.work {
         Work::Routes | Work::SlowRoutes | Work::Statuses => operator.controller::<Routing>(),
         Work::Groups => operator.controller::<Grouping>(),
-        Work::Pods => operator.controller::<Census<Pod>>(),
+        Work::Pods | Work::BusyPods => operator.controller::<Census<Pod>>(),
         Work::SlimPods => operator.controller::<Census<SlimPod>>(),
     }
     .main()

@@ -135,7 +135,7 @@ async fn run(client: Client) -> anyhow::Result<()> {
                 controller::<Router>(&client).watches_stream(changes, |route| Some(router_of(&route)));
             routers.run(render, retry, Arc::new(routes)).for_each(async |_| {}).await;
         }
-        Work::Pods => work::synced(cache::<Pod>(&client).await?.len()),
+        Work::Pods | Work::BusyPods => work::synced(cache::<Pod>(&client).await?.len()),
         Work::SlimPods => work::synced(cache::<SlimPod>(&client).await?.len()),
     }
     std::future::pending().await

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Instant,
 };
 
@@ -66,6 +69,8 @@ pub(crate) struct Term {
     pub(crate) task_failures: Mutex<BTreeMap<(&'static str, &'static str), TaskFailure>>,
     /// For each lane, what it is for and what wakes the loop that serves it.
     pub(crate) lanes: Vec<(LaneAddress, Arc<Notify>)>,
+    /// How often any of those has been woken for its lane.
+    pub(crate) rings: AtomicUsize,
     /// Cancelled when the term takes no new work.
     pub(crate) closing: CancellationToken,
     pub(crate) ending: Mutex<Option<Ending>>,
@@ -78,7 +83,10 @@ impl Term {
         let result = act(&mut scheduler);
         let stirred = scheduler.take_stirred();
         drop(scheduler);
-        stirred.iter().filter_map(|lane| self.lanes.get(lane.0)).for_each(|(_, bell)| bell.notify_one());
+        for (_, bell) in stirred.iter().filter_map(|lane| self.lanes.get(lane.0)) {
+            self.rings.fetch_add(1, Ordering::Relaxed);
+            bell.notify_one();
+        }
         result
     }
 

@@ -18,6 +18,8 @@ use self::{
     group::Group,
     registry::Registry,
 };
+#[cfg(feature = "webhooks")]
+use crate::context::admission::AdmissionCx;
 use crate::{
     context::{cached::Cx, live::LiveCx},
     handle::Fields,
@@ -158,10 +160,10 @@ pub trait WhileRunning<const ID: usize = 0>: Hooks {
 /// The webhook that judges each write of a `K`. `ID` tells apart several such hooks.
 #[cfg(feature = "webhooks")]
 pub trait Validate<K, const ID: usize = 0>: Hooks {
-    /// Lets the write through, unless it calls [`AdmissionCx::deny`](crate::AdmissionCx::deny) or fails. `old` is there in an update.
+    /// Lets the write through, unless it calls [`AdmissionCx::deny`] or fails. `old` is there in an update.
     fn validate(
         &self,
-        cx: &crate::AdmissionCx,
+        cx: &AdmissionCx,
         object: &K,
         old: Option<&K>,
     ) -> impl Future<Output = Result<()>> + Send;
@@ -173,7 +175,7 @@ pub trait Mutate<K, const ID: usize = 0>: Hooks {
     /// As [`Validate::validate`]. What it changes in `object` is stored.
     fn mutate(
         &self,
-        cx: &crate::AdmissionCx,
+        cx: &AdmissionCx,
         object: &mut K,
         old: Option<&K>,
     ) -> impl Future<Output = Result<()>> + Send;

@@ -3,6 +3,7 @@
 //! It never gives up, never applies part of a list, and never logs the body of an object. It may list in [`pages`],
 //! and its [`lookout`] knows whether the kind is served.
 
+mod draft;
 mod lookout;
 pub(crate) mod pages;
 
@@ -15,15 +16,12 @@ use std::{
 use futures::TryStreamExt;
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
-use self::{lookout::Lookout, pages::Pages};
+use self::{draft::Draft, lookout::Lookout, pages::Pages};
 use crate::{
     cache::{
         catalog::Caches,
-        entry::Entry,
         feed::{Feed, FeedState, Origin, Presence},
-        record::Record,
         shared::{SharedStore, WhenAbsent},
-        store::ReplyMark,
     },
     client::{
         api::Failure,
@@ -39,10 +37,12 @@ const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration
 const STREAM_SILENCE: Duration = Duration::from_secs(10);
 
 /// The server sends a streaming list object by object, and to be woken for each costs more than to read it. So once a
-/// list has this many, and the next has had to be waited for this long, they are left to gather for this long.
+/// list has this many, and the next has taken this long, they are left to gather for this long.
 const LONG_LIST: usize = 200;
 const CAUGHT_UP: Duration = Duration::from_micros(40);
 const GATHERING: Duration = Duration::from_millis(3);
+/// A large object takes as long to parse, so this many are read before the next pause.
+const LEAST_GATHERED: usize = 32;
 
 /// Follows each feed that comes from `wanted`, for as long as it is held.
 pub(crate) async fn follow_all(
@@ -86,22 +86,6 @@ struct Follower<'a> {
     /// Those that had the last list. One that came since must get no event before a list.
     stores: Vec<Weak<SharedStore>>,
     failures: u32,
-}
-
-/// A list on its way in, for each store.
-struct Draft(Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>);
-
-impl Draft {
-    fn new(feed: &Feed) -> Self {
-        Self(Vec::from_iter(feed.stores().into_iter().map(|shared| {
-            let mark = shared.change_quietly(|store| store.list_requested(&feed.shard));
-            (shared, mark, Vec::new())
-        })))
-    }
-
-    fn add(&mut self, record: &Arc<Record>) {
-        self.0.iter_mut().for_each(|(shared, _, entries)| entries.push(shared.entry(record)));
-    }
 }
 
 impl Follower<'_> {
@@ -197,7 +181,7 @@ impl Follower<'_> {
             }
         }
         let mut draft = Draft::new(self.feed);
-        let mut pages = Pages::new(&self.api, self.feed);
+        let mut pages = Pages::new(&self.api, self.feed).growing(self.failures == 0);
         while let Some(records) = pages.next().await? {
             self.hear();
             records.iter().for_each(|record| draft.add(record));
@@ -211,25 +195,21 @@ impl Follower<'_> {
     async fn stream_list(&mut self) -> Result<Option<(Version, Events)>, Failure> {
         let mut draft = Draft::new(self.feed);
         let Ok(events) = timeout(STREAM_SILENCE, self.open(Start::List)).await else { return Ok(None) };
-        let mut events = events?;
+        let (mut events, mut pauses_from) = (events?, LONG_LIST);
         for count in 0usize.. {
             let asked = Instant::now();
             let Some(event) = timeout(STREAM_SILENCE, events.try_next()).await.unwrap_or(Ok(None))? else {
                 break;
             };
-            if count > LONG_LIST && asked.elapsed() > CAUGHT_UP {
+            if count >= pauses_from && asked.elapsed() > CAUGHT_UP {
+                pauses_from = count + LEAST_GATHERED;
                 tokio::time::sleep(GATHERING).await;
             }
             self.hear();
             match event {
                 Event::Put(record) => draft.add(&record),
                 // The server may catch up with the present before it ends the list.
-                Event::Deleted(last) => {
-                    draft
-                        .0
-                        .iter_mut()
-                        .for_each(|(.., entries)| entries.retain(|entry| entry.record.key != last.key));
-                }
+                Event::Deleted(last) => draft.delete(&last),
                 Event::Bookmark(_) => {}
                 Event::EndOfList(version) => {
                     self.publish(draft, &version);
@@ -240,11 +220,8 @@ impl Follower<'_> {
         Ok(None)
     }
 
-    fn publish(&mut self, Draft(lists): Draft, version: &Version) {
-        self.stores = lists.iter().map(|(shared, ..)| Arc::downgrade(shared)).collect();
-        for (shared, mark, entries) in lists {
-            shared.update(|store| store.listed(&self.feed.shard, entries, version.clone(), mark));
-        }
+    fn publish(&mut self, draft: Draft, version: &Version) {
+        self.stores = draft.publish(&self.feed.shard, version);
     }
 
     async fn open(&self, start: Start<'_>) -> Result<Events, Failure> {

@@ -23,6 +23,8 @@ const FIRST_PAGE: u32 = 500;
 /// For each page etcd counts all the keys that are left, so pages of one size would take quadratic time. They grow
 /// until they have about this many bytes, which the API server holds several times over.
 const LARGEST_PAGE: usize = 32 << 20;
+/// The next page's objects may be larger.
+const LONGEST_PAGE: usize = 10_000;
 /// An item that is cut off is read again from its start, so this much is gathered first.
 const LEAST_TO_READ: usize = 128 << 10;
 
@@ -32,13 +34,21 @@ pub(crate) struct Pages<'a> {
     next: Option<Request>,
     open: Option<(Request, Pieces, Page)>,
     version: Version,
+    may_grow: bool,
 }
 
 impl<'a> Pages<'a> {
     pub(crate) fn new(api: &'a dyn Api, Feed { source, shard, parser, .. }: &'a Feed) -> Self {
         let list = Call::List { source: source.clone(), limit: FIRST_PAGE, after: None };
         let first = Request::new(list, &source.kind, &ObjectKey::new(shard.as_deref(), ""));
-        Self { api, parser, next: Some(first), open: None, version: "".into() }
+        // The server loads whole objects for it, and the reply does not tell their size.
+        let may_grow = !source.metadata_only;
+        Self { api, parser, next: Some(first), open: None, version: "".into(), may_grow }
+    }
+
+    /// A server that has just failed should not be asked for much at once.
+    pub(super) fn growing(self, may_grow: bool) -> Self {
+        Self { may_grow: self.may_grow && may_grow, ..self }
     }
 
     /// Some more of the items.
@@ -79,12 +89,17 @@ impl<'a> Pages<'a> {
         if let (Call::List { limit, after, .. }, Some(token)) =
             (&mut request.call, metadata.continue_.filter(|token| !token.is_empty()))
         {
-            let growth = (LARGEST_PAGE / bytes.max(1)).clamp(1, 8) as u32;
-            (*limit, *after) = (limit.saturating_mul(growth), Some(token));
+            (*limit, *after) = (if self.may_grow { next_limit(*limit, bytes) } else { *limit }, Some(token));
             self.next = Some(request);
         }
         Ok(())
     }
+}
+
+/// After a page of `limit` objects that had this many bytes.
+fn next_limit(limit: u32, bytes: usize) -> u32 {
+    let fitting = LARGEST_PAGE / (bytes / limit as usize).max(1);
+    (fitting.min(LONGEST_PAGE) as u32).min(limit * 8).max(FIRST_PAGE)
 }
 
 /// What has been made of one reply so far: a pure state machine.
@@ -183,9 +198,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn pages_grow_while_their_objects_are_small_and_shrink_again() {
+        let after = |limit, each: usize| next_limit(limit, limit as usize * each);
+        assert_eq!(
+            [after(500, 1000), after(4000, 1000), after(10_000, 32 << 10), after(500, 1 << 20)],
+            [4000, 10_000, 1024, 500]
+        );
+    }
+
+    #[test]
     fn a_list_reads_the_same_wherever_it_is_cut_and_never_as_whole_before_it_is() {
         let item = |name: &str| json!({"metadata": {"name": name, "labels": {"a": "b"}}, "spec": ["]},\"é\u{1}😀", -1.5e-30, true, null, {}]});
         let list = json!({"apiVersion": "v1", "count": 12, "items": [item("a"), item("é")], "metadata": {"resourceVersion": "7"}});
+        let read_whole: serde_json::Value = list.to_string().parse().unwrap();
         for text in [list.to_string(), format!("{list:#}\n")] {
             for cut in 0..text.trim_end().len() {
                 let (mut page, mut items) = (Page::default(), Vec::new());
@@ -199,7 +224,11 @@ mod tests {
                             .map(|record| record.json().parse::<serde_json::Value>().unwrap()),
                     );
                 }
-                assert_eq!((json!(items), page.place), (list["items"].clone(), Place::End), "cut at {cut}");
+                assert_eq!(
+                    (json!(items), page.place),
+                    (read_whole["items"].clone(), Place::End),
+                    "cut at {cut}"
+                );
                 assert_eq!(page.metadata.unwrap().resource_version.unwrap(), "7");
             }
         }

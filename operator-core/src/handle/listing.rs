@@ -75,8 +75,14 @@ impl<K: Send + Sync + 'static> Listing<K> {
 
     /// Every object in its newest version: those that decode, and the rest as JSON.
     pub fn with_undecodable(self) -> (Vec<Arc<K>>, Vec<Undecodable<K>>) {
-        let (good, bad): (Vec<_>, Vec<_>) = self.entries.into_iter().partition(|entry| entry.error.is_none());
-        (Self::new(good).decoded(), bad.into_iter().map(Undecodable::new).collect())
+        let (mut good, mut bad) = (Vec::new(), Vec::new());
+        for entry in self.entries {
+            match entry.error.is_none().then(|| entry.object()).flatten() {
+                Some(object) => good.push(object),
+                None => bad.push(Undecodable::new(entry)),
+            }
+        }
+        (good, bad)
     }
 }
 

@@ -93,8 +93,9 @@ struct Runner {
 impl Runner {
     async fn run(mut self, first: Turn) {
         let (track, mut next) = (self.track.clone(), Some(first));
+        let rings = || track.worker.author.term.rings.load(Ordering::Relaxed);
         while let Some(turn) = next {
-            let (began, mut has_waited) = (now(), false);
+            let (began, rings_before, mut has_waited) = (now(), rings(), false);
             let mut taken = pin!(turn.take(&track.plan, &track.stop, &track.spoiled));
             poll_fn(|task| {
                 let polled = taken.as_mut().poll(task);
@@ -109,7 +110,12 @@ impl Runner {
             if has_waited || ended - began > QUICK || !self.sprint(ended) {
                 return;
             }
-            tokio::task::consume_budget().await;
+            // A task that the run woke waits for this very thread, and no other can take it.
+            if rings() == rings_before {
+                tokio::task::consume_budget().await
+            } else {
+                tokio::task::yield_now().await
+            }
             next = track.next_turn(Priority::Background);
         }
     }

@@ -105,6 +105,7 @@ impl Spell {
             scheduler: Mutex::new(scheduler),
             task_failures: Mutex::default(),
             lanes: addresses,
+            rings: 0.into(),
             closing: CancellationToken::new(),
             ending: Mutex::new(None),
         });

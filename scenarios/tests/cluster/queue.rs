@@ -215,3 +215,35 @@ async fn each_run_has_its_own_span_and_cancellation_signal() {
         "{line}"
     );
 }
+
+#[derive(Controller)]
+struct Uneven(Given<Journal>);
+
+#[hooks]
+impl Uneven {
+    #[reconcile(concurrency = 4)]
+    async fn run(&self, _: &Cx, widget: &Widget) -> Result<()> {
+        if widget.spec.value == "slow" {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        self.0.note(format!("{} {}", widget.spec.value, widget.name_any()));
+        Ok(())
+    }
+}
+
+/// On a harness's clock every run that does not wait is quick, however loaded the machine is.
+#[test]
+fn after_quick_runs_on_one_task_slow_ones_at_once_run_side_by_side() -> operator_testing::Result {
+    let journal = Journal::default();
+    let given = journal.clone();
+    let mut harness = operator_testing::Harness::new(move || {
+        Operator::new("test").given(given.clone()).controller::<Uneven>()
+    })?;
+    harness.apply_all(
+        (100..312)
+            .map(|number| Widget::with(&number.to_string(), if number < 300 { "quick" } else { "slow" })),
+    )?;
+    harness.advance(Duration::from_millis(1002))?;
+    assert_eq!([journal.entries("quick").len(), journal.entries("slow").len()], [200, 4]);
+    Ok(())
+}

@@ -14,7 +14,7 @@ use operator_bench::{
 };
 use operator_testing::{Cluster, Requests, Signal, until};
 use serde_json::json;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::sleep;
 
 use crate::{
     Part, Settings, data,
@@ -37,6 +37,8 @@ const PAGE_CPU: Measure = measure_of("Routes: CPU with the status page on", "s",
 const SERVER_ALONE: Measure = measure_of("Routes: the API server alone, to send one list", "s", Target::None);
 const PODS_RSS: Measure = measure_of("Pods: RSS", "MiB", Target::Ratio(0.2));
 const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4));
+const BUSY_RSS: Measure = measure_of("Pods, each read four times: RSS", "MiB", Target::None);
+const BUSY_CPU: Measure = measure_of("Pods, each read four times: CPU", "s", Target::None);
 const SLIM_RSS: Measure = measure_of("Pods as a slim struct: RSS", "MiB", Target::None);
 const SLIM_OF_FULL: Measure = measure_of("The same, with kube-rs on whole Pods", "MiB", Target::Ratio(0.08));
 const EVENT_CPU: Measure = measure_of("CPU for each event under steady churn", "µs", Target::Ratio(0.7));
@@ -54,7 +56,7 @@ const HANDOVER: Measure =
 const COLD_HANDOVER: Measure = measure_of("The same, with `warm_standby(false)`", "s", Target::None);
 const IDLE_CPU: Measure = measure_of("CPU when idle", "ms a second", Target::None);
 
-/// A hundred changes a second.
+/// From one change's reply to the next request, so that no event is taken for that of another.
 const BETWEEN_CHANGES: Duration = Duration::from_millis(10);
 
 struct Bench {
@@ -127,7 +129,7 @@ impl Bench {
         let keys = match work {
             Work::Routes | Work::SlowRoutes | Work::Statuses => self.routes,
             Work::Groups => self.routes.div_ceil(data::IN_A_GROUP),
-            Work::Pods | Work::SlimPods => self.pods,
+            Work::Pods | Work::SlimPods | Work::BusyPods => self.pods,
         };
         Orders { work, keys, serial: self.serial.get(), namespace: None, elects: false, is_variant: false }
     }
@@ -152,10 +154,9 @@ impl Bench {
 
     /// At a steady pace, and all over the Routes. Returns also the CPU that `subject` took for each, in microseconds.
     async fn changes(&self, subject: &Subject, count: usize) -> Result<(Vec<(String, Duration)>, f64)> {
-        let (mut pace, mut changes, before) = (interval(BETWEEN_CHANGES), Vec::new(), subject.cpu()?);
-        pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut changes, before) = (Vec::new(), subject.cpu()?);
         for step in 0..count {
-            pace.tick().await;
+            sleep(BETWEEN_CHANGES).await;
             changes.push(self.change(step * (data::IN_A_GROUP + 1) % self.routes).await?);
         }
         subject.said(&work::seen(self.serial.get())).await?;
@@ -210,10 +211,13 @@ impl Bench {
     async fn pods(&self, column: Column) -> Figures {
         let full = self.settled(column, &self.orders(Work::Pods), self.cluster.kubeconfig()).await?;
         let slim = self.settled(column, &self.orders(Work::SlimPods), self.cluster.kubeconfig()).await?;
+        let busy = self.settled(column, &self.orders(Work::BusyPods), self.cluster.kubeconfig()).await?;
         let against_full = if column == Column::Framework { &slim } else { &full };
         Ok(vec![
             (PODS_RSS, full.rss()?),
             (PODS_CPU, full.cpu()?.as_secs_f64()),
+            (BUSY_RSS, busy.rss()?),
+            (BUSY_CPU, busy.cpu()?.as_secs_f64()),
             (SLIM_RSS, slim.rss()?),
             (SLIM_OF_FULL, against_full.rss()?),
         ])

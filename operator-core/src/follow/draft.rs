@@ -1,0 +1,101 @@
+//! A list on its way in. No store shows any of it until it is whole.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use crate::{
+    cache::{
+        entry::Entry,
+        feed::Feed,
+        record::Record,
+        shared::SharedStore,
+        store::{ReplyMark, Shard},
+    },
+    vocabulary::{key::ObjectKey, version::Version},
+};
+
+pub(super) struct Draft {
+    lists: Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>,
+    length: usize,
+    /// Each with the length at its last deletion.
+    deleted: HashMap<ObjectKey, usize>,
+}
+
+impl Draft {
+    pub(super) fn new(feed: &Feed) -> Self {
+        let lists = Vec::from_iter(feed.stores().into_iter().map(|shared| {
+            let mark = shared.change_quietly(|store| store.list_requested(&feed.shard));
+            (shared, mark, Vec::new())
+        }));
+        Self { lists, length: 0, deleted: HashMap::new() }
+    }
+
+    pub(super) fn add(&mut self, record: &Arc<Record>) {
+        self.length += 1;
+        self.lists.iter_mut().for_each(|(shared, _, entries)| entries.push(shared.entry(record)));
+    }
+
+    pub(super) fn delete(&mut self, last: &Record) {
+        self.deleted.insert(last.key.clone(), self.length);
+    }
+
+    /// Returns the stores that now have it.
+    pub(super) fn publish(self, shard: &Shard, version: &Version) -> Vec<Weak<SharedStore>> {
+        let is_live = |(place, entry): &(usize, Arc<Entry>)| {
+            self.deleted.get(&entry.record.key).is_none_or(|length| place >= length)
+        };
+        Vec::from_iter(self.lists.into_iter().map(|(shared, mark, entries)| {
+            let entries = entries.into_iter().enumerate().filter(is_live).map(|(_, entry)| entry).collect();
+            shared.update(|store| store.listed(shard, entries, version.clone(), mark));
+            Arc::downgrade(&shared)
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+
+    use super::*;
+    use crate::{
+        cache::{
+            catalog::{Caches, Catalog, Namespaces},
+            entry::Decoder,
+            feed::Origin,
+        },
+        testing,
+        vocabulary::{
+            kind::KindInfo,
+            view::{Source, View},
+        },
+    };
+
+    #[test]
+    fn what_is_deleted_before_the_list_ends_is_left_out_unless_it_comes_back() {
+        let namespaces = Namespaces { own: "default".into(), watched: Default::default() };
+        let caches = Caches::new(
+            "test".into(),
+            Catalog::default(),
+            namespaces,
+            tokio::sync::mpsc::unbounded_channel().0,
+        );
+        let view = View::of(Source {
+            selectors: Default::default(),
+            ..Source::named(KindInfo::of::<ConfigMap>(), "any")
+        });
+        let store = caches.open(&view, Decoder::of::<ConfigMap>(), Origin::Opened).store;
+        let mut draft = Draft::new(&store.feeds[0]);
+        for name in 0..3 {
+            draft.add(&testing::record(name, "old", 1, Some(0)));
+        }
+        for name in 0..2 {
+            draft.delete(&testing::record(name, "old", 2, Some(0)));
+        }
+        draft.add(&testing::record(1, "new", 3, Some(0)));
+        draft.publish(&None, &"3".into());
+        let uids = [0, 1, 2].map(|name| Some(store.record(&testing::key(name))?.uid.clone()));
+        assert_eq!(uids, [None, Some("new".into()), Some("old".into())]);
+    }
+}
