@@ -58,9 +58,10 @@ mod vocabulary;
 mod cache;
 mod fence;
 
-mod client;
 mod queue;
 mod telemetry;
+
+mod client;
 
 pub mod election;
 mod follow;

@@ -17,7 +17,8 @@ async fn a_standby_is_ready_once_its_caches_are_and_an_outage_fails_no_probe() {
         .await;
     drop(slow_list);
     probe_says(&standby, "/readyz", 200, "ok").await;
-    let verbose = "[+]role ok\n[+]caches ok\n[+]rights ok\n[+]first-pass ok\nreadyz check passed\n";
+    let verbose =
+        "[+]role ok\n[+]caches ok\n[+]rights ok\n[+]first-pass ok\n[+]webhooks ok\nreadyz check passed\n";
     assert_eq!(probe(&standby, "/readyz?verbose").await, (200, verbose.into()));
 
     let _outage = site.inject(Requests::all(), Fault::Refuse(503));
