@@ -1,0 +1,69 @@
+//! The three replicas of one example.
+
+use std::{env, fmt};
+
+use anyhow::Result;
+use operator_testing::{Binary, Cluster, Replica};
+
+/// The variable that makes this program one of the examples.
+pub const ROLE: &str = "SOAK_ROLE";
+
+/// Short, so that a freeze or a cut of a few seconds can outlast the lease.
+const TIMINGS: [&str; 3] = [
+    "--leader-elect-lease-duration=4s",
+    "--leader-elect-renew-deadline=3s",
+    "--leader-elect-retry-period=500ms",
+];
+/// Those that a deployed operator has on.
+const SERVERS: [&str; 2] = ["--metrics-bind-address=127.0.0.1:0", "--status-bind-address=127.0.0.1:0"];
+
+pub struct Fleet {
+    pub name: &'static str,
+    /// The first is the elder. It is never ended, so that its memory can be followed through many terms.
+    pub replicas: [Replica; 3],
+    terms_of_the_ended: usize,
+}
+
+impl Fleet {
+    pub async fn start(cluster: &Cluster, name: &'static str) -> Result<Self> {
+        let replicas = [run(cluster, name).await?, run(cluster, name).await?, run(cluster, name).await?];
+        Ok(Self { name, replicas, terms_of_the_ended: 0 })
+    }
+
+    /// Its place among the replicas.
+    pub async fn leader(&self) -> Option<usize> {
+        for (place, replica) in self.replicas.iter().enumerate() {
+            if replica.leads().await {
+                return Some(place);
+            }
+        }
+        None
+    }
+
+    /// Starts another in the place of one that has ended.
+    pub async fn replace(&mut self, cluster: &Cluster, place: usize) -> Result<()> {
+        self.terms_of_the_ended += terms(&self.replicas[place]);
+        self.replicas[place] = run(cluster, self.name).await?;
+        Ok(())
+    }
+}
+
+/// An operator that finds no API server at its start exits, so this waits until it has found one.
+async fn run(cluster: &Cluster, name: &str) -> Result<Replica> {
+    let binary =
+        Binary::new(env::current_exe()?).env(ROLE, name).env("RUST_LOG", "info").args(TIMINGS).args(SERVERS);
+    let replica = cluster.run(binary).await?;
+    replica.logged("is connected to").await;
+    Ok(replica)
+}
+
+fn terms(replica: &Replica) -> usize {
+    replica.log().matches("a term begins").count()
+}
+
+impl fmt::Display for Fleet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = self.terms_of_the_ended + self.replicas.iter().map(terms).sum::<usize>();
+        write!(f, "{} had {all} terms, {} of them in its oldest replica", self.name, terms(&self.replicas[0]))
+    }
+}

@@ -1,0 +1,109 @@
+//! The soak.
+//!
+//! Each example has a [`fleet`] of replicas, which are this program again. While [`faults`] strike them, [`addresses`]
+//! and [`configs`] keep changing objects, and [`observe`] every version of the results. [`memory`] follows one replica of each.
+
+mod addresses;
+mod configs;
+mod faults;
+mod fleet;
+mod memory;
+mod observe;
+
+use std::{cell::Cell, env, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use fastrand::Rng;
+use futures::{FutureExt, future::try_join_all};
+use operator_testing::Cluster;
+
+use self::{addresses::Addresses, configs::Configs, fleet::Fleet, memory::Memory};
+
+/// Runs three replicas each of ipam and router under churn and faults, on a local control plane
+#[derive(Parser)]
+struct Settings {
+    /// How long faults go on. Each sort strikes at least once
+    #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// Decides the order of the faults and of the changes, though not how they interleave [default: any]
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+/// For each example.
+const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
+const BETWEEN_SAMPLES: Duration = Duration::from_secs(2);
+
+fn main() -> ExitCode {
+    match env::var(fleet::ROLE).as_deref() {
+        Ok("ipam") => ipam::operator().main(),
+        Ok("router") => router::operator().main(),
+        _ => soak(Settings::parse()).map_or_else(
+            |error| {
+                eprintln!("error: {error:#}");
+                ExitCode::FAILURE
+            },
+            |()| ExitCode::SUCCESS,
+        ),
+    }
+}
+
+#[tokio::main]
+async fn soak(Settings { duration, seed }: Settings) -> Result<()> {
+    let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    println!("soaking for {} with --seed {seed}", humantime::format_duration(duration));
+    run(duration, Rng::with_seed(seed)).await.with_context(|| format!("with --seed {seed}"))
+}
+
+async fn run(duration: Duration, mut rng: Rng) -> Result<()> {
+    let cluster =
+        Cluster::builder().dedicated().crds_of(ipam::operator).crds_of(router::operator).start().await?;
+    addresses::prepare(&cluster).await?;
+    configs::prepare(&cluster).await?;
+    let mut fleets = [Fleet::start(&cluster, "ipam").await?, Fleet::start(&cluster, "router").await?];
+    cluster.settle().await?;
+
+    let (mut addresses, mut configs) = (Addresses::default(), Configs::default());
+    let mut memories = fleets.each_ref().map(Memory::of_the_elder);
+    let endure = async {
+        let (mut for_claims, mut for_routes, mut serial) = (rng.fork(), rng.fork(), 0);
+        let is_over = Cell::new(false);
+        let (struck, ..) = tokio::try_join!(
+            faults::strike(&cluster, &mut fleets, duration, rng).inspect(|_| is_over.set(true)),
+            repeat(BETWEEN_CHANGES, &is_over, async || addresses::change(&cluster, &mut for_claims).await),
+            repeat(BETWEEN_CHANGES, &is_over, async || {
+                serial += 1;
+                configs::change(&cluster, &mut for_routes, serial).await
+            }),
+            repeat(BETWEEN_SAMPLES, &is_over, async || {
+                try_join_all(memories.iter_mut().map(Memory::sample)).await.map(drop)
+            }),
+        )?;
+        cluster.settle().await?;
+        addresses::check_converged(&cluster).await?;
+        configs::check_converged(&cluster).await.map(|()| struck)
+    };
+    let struck = tokio::select! {
+        struck = endure => struck?,
+        Err(error) = observe::every_version(&cluster, &mut addresses) => return Err(error),
+        Err(error) = observe::every_version(&cluster, &mut configs) => return Err(error),
+    };
+
+    println!("{struck}\n{addresses}\n{configs}\neverything converged");
+    fleets.iter().for_each(|fleet| println!("{fleet}"));
+    memories.iter().try_for_each(|memory| memory.verdict(duration).map(|verdict| println!("{verdict}")))
+}
+
+/// It never stops within a step, which could leave a write on its way.
+async fn repeat(
+    pause: Duration,
+    is_over: &Cell<bool>,
+    mut step: impl AsyncFnMut() -> Result<()>,
+) -> Result<()> {
+    while !is_over.get() {
+        step().await?;
+        tokio::time::sleep(pause).await;
+    }
+    Ok(())
+}
