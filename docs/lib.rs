@@ -10,7 +10,10 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    architecture: "architecture.md",
     cli: "cli.md",
+    coming_from: "coming-from.md",
+    contributing: "contributing.md",
     deploying: "deploying.md",
     controllers: "controllers.md",
     getting_started: "getting-started.md",
@@ -22,9 +25,16 @@ pages! {
     performance: "performance.md",
     reading: "reading.md",
     reconciling: "reconciling.md",
+    reference: "reference.md",
     running: "running.md",
     sweeps: "sweeps.md",
     testing: "testing.md",
+    troubleshooting: "troubleshooting.md",
     webhooks: "webhooks.md",
     writing: "writing.md",
+}
+
+#[cfg(test)]
+mod tutorial {
+    include!(concat!(env!("OUT_DIR"), "/tutorial.rs"));
 }
