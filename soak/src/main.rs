@@ -53,10 +53,13 @@ fn main() -> ExitCode {
 async fn soak(Settings { duration, seed }: Settings) -> Result<()> {
     let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     println!("soaking for {} with --seed {seed}", humantime::format_duration(duration));
-    run(duration, Rng::with_seed(seed)).await.with_context(|| format!("with --seed {seed}"))
+    let results = run(duration, Rng::with_seed(seed)).await.with_context(|| format!("with --seed {seed}"))?;
+    println!("\n{}", results.join("\n"));
+    Ok(())
 }
 
-async fn run(duration: Duration, mut rng: Rng) -> Result<()> {
+/// Returns the results, so that they come after the logs that the cluster shows as it ends.
+async fn run(duration: Duration, mut rng: Rng) -> Result<Vec<String>> {
     let cluster =
         Cluster::builder().dedicated().crds_of(ipam::operator).crds_of(router::operator).start().await?;
     addresses::prepare(&cluster).await?;
@@ -90,9 +93,9 @@ async fn run(duration: Duration, mut rng: Rng) -> Result<()> {
         Err(error) = observe::every_version(&cluster, &mut configs) => return Err(error),
     };
 
-    println!("{struck}\n{addresses}\n{configs}\neverything converged");
-    fleets.iter().for_each(|fleet| println!("{fleet}"));
-    memories.iter().try_for_each(|memory| memory.verdict(duration).map(|verdict| println!("{verdict}")))
+    let findings = [format!("{struck}\n{addresses}\n{configs}\neverything converged")];
+    let findings = findings.into_iter().chain(fleets.iter().map(Fleet::to_string)).map(Ok);
+    findings.chain(memories.iter().map(|memory| memory.verdict(duration))).collect()
 }
 
 /// It never stops within a step, which could leave a write on its way.
