@@ -1,7 +1,8 @@
-//! Release 0.1: its program still works, and what that stored is still read.
+//! Release 0.1: its program still works, under the same [`names`], and what that stored is still read.
 //!
 //! The keys in `stored.json` were made by the test, and are trusted nowhere else.
 
+mod names;
 mod program;
 
 use std::{collections::HashMap, fs};
@@ -38,6 +39,7 @@ async fn every_hook_of_the_program_runs() -> Result<()> {
     until("each of the twelve hooks has run", async || ran.0.lock().unwrap().len() == 12).await;
     cluster.settle().await?;
     assert_eq!(cluster.get::<Book>("novel").await?.status.and_then(|status| status.bound), Some(2));
+    assert_eq!(cluster.get::<program::v2::Book>("novel").await?.spec.leaves, 2);
     assert!(
         cluster.apply(&book("epic", 10)).await.is_err_and(|error| error.to_string().contains("too many"))
     );

@@ -33,6 +33,31 @@ pub struct BookStatus {
     pub conditions: Conditions,
 }
 
+/// A second version.
+pub mod v2 {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "frozen.example.com", version = "v2", kind = "Book", namespaced, status = "BookStatus")]
+    pub struct BookSpec {
+        pub leaves: u16,
+    }
+
+    impl From<super::Book> for Book {
+        fn from(super::Book { metadata, spec, status }: super::Book) -> Self {
+            Self { metadata, spec: BookSpec { leaves: spec.pages.into() }, status }
+        }
+    }
+
+    impl TryFrom<Book> for super::Book {
+        type Error = std::num::TryFromIntError;
+
+        fn try_from(Book { metadata, spec, status }: Book) -> Result<Self, Self::Error> {
+            Ok(Self { metadata, spec: super::BookSpec { pages: spec.leaves.try_into()? }, status })
+        }
+    }
+}
+
 /// The names of the hooks that have run.
 #[derive(Clone, Default)]
 pub struct Ran(pub Arc<Mutex<BTreeSet<&'static str>>>);
@@ -195,7 +220,7 @@ impl Editor {
 
 pub fn operator(ran: Ran) -> Operator {
     Operator::new("frozen")
-        .crd::<Book>()
+        .crd_version::<v2::Book, Book>()
         .given(ran)
         .lock(Lock::new("frozen").lock_type(LockType::ConfigMapsLeases))
         .webhook_cert_lifetime(MINUTE * 60 * 24 * 365 * 100)
