@@ -40,11 +40,13 @@ const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4
 const BUSY_RSS: Measure = measure_of("Pods, each read four times: RSS", "MiB", Target::None);
 const BUSY_CPU: Measure = measure_of("Pods, each read four times: CPU", "s", Target::None);
 const SLIM_RSS: Measure = measure_of("Pods as a slim struct: RSS", "MiB", Target::None);
-const SLIM_OF_FULL: Measure = measure_of("The same, with kube-rs on whole Pods", "MiB", Target::Ratio(0.08));
+const SLIM_OF_FULL: Measure =
+    measure_of("Slim Pods, with kube-rs on whole ones: RSS", "MiB", Target::Ratio(0.08));
 const EVENT_CPU: Measure = measure_of("CPU for each event under steady churn", "µs", Target::Ratio(0.7));
 const IDLE_LATENCY: Measure =
     measure_of("From an event to its reconcile, p99, when idle", "ms", Target::Ratio(1.0));
-const BUSY_LATENCY: Measure = measure_of("The same, in a first pass at 1 ms each", "ms", Target::Ratio(0.05));
+const BUSY_LATENCY: Measure =
+    measure_of("From an event to its reconcile, p99, in a first pass", "ms", Target::Ratio(0.05));
 const GROUP_CPU: Measure = measure_of("CPU for one changed Route in groups of 100", "µs", Target::Ratio(0.3));
 const GROUP_RSS: Measure = measure_of("RSS once each group has changed", "MiB", Target::None);
 const RELIST_PEAK: Measure =
