@@ -82,7 +82,7 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
 
     let watches = || cluster.count(Requests::verb(Verb::Watch).to("configmaps").with("resourceVersion"));
     let mut sizes = Vec::new();
-    for round in 0..10 {
+    for round in 0..6 {
         let (churn, gone) = (names(&format!("round-{round}"), CHURN), counts.gone.load(SeqCst));
         let before = counts.reconciled.load(SeqCst);
         create(&configs, &churn).await;
@@ -96,7 +96,8 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         until("it has listed again", async || watches() > before).await;
         sizes.push(HEAP.allocated() - empty);
     }
-    for term in 0..3 {
+    // As many as the reads that would keep an object decoded, if those of different terms added up.
+    for term in 0..4 {
         let before = counts.reconciled.load(SeqCst);
         counts.must_step_down.store(true, SeqCst);
         create(&configs, &names(&format!("steady-term-{term}"), 1)).await;

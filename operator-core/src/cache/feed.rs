@@ -103,6 +103,11 @@ impl Feed {
         self.stores.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
+    /// Ends a period of counting reads, for each object that this feeds.
+    pub(crate) fn cool(&self) {
+        self.stores().iter().for_each(|shared| shared.cool(self.shard.as_deref()));
+    }
+
     pub(crate) fn covers(&self, namespace: Option<&str>) -> bool {
         self.shard.is_none() || self.shard.as_deref() == namespace
     }

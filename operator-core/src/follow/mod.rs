@@ -146,7 +146,7 @@ impl Follower<'_> {
             let was_sound = began.elapsed() >= SOUND_WATCH;
             if was_sound {
                 self.failures = 0;
-                self.feed.stores().iter().for_each(|shared| shared.cool(self.feed.shard.as_deref()));
+                self.feed.cool();
             }
             match ending {
                 Ok(()) if was_sound => continue,

@@ -87,7 +87,7 @@ impl Process {
             let fence = Fence::lasting(self.activity.made_up_token());
             let ended = Spell::new(self, blueprints, fence.clone())?.run(self, Handover::default()).await;
             fence.close();
-            self.conclude(ended, Timings::default()).await?;
+            self.conclude(ended, blueprints, Timings::default()).await?;
         }
         Ok(())
     }
@@ -124,14 +124,23 @@ impl Process {
             if ended.reason == Ending::Lost && candidacy.exit_on_loss {
                 return Err("the lock was lost, and the operator is set to exit when that happens".into());
             }
-            self.conclude(ended, candidacy.lock.timings).await?;
+            self.conclude(ended, blueprints, candidacy.lock.timings).await?;
         }
         elector.stop().await;
         Ok(())
     }
 
     /// Returns when the next term may be sought.
-    async fn conclude(&self, ended: Ended, timings: Timings) -> Result<(), String> {
+    async fn conclude(
+        &self,
+        ended: Ended,
+        blueprints: &[Arc<Blueprint>],
+        timings: Timings,
+    ) -> Result<(), String> {
+        // Each term reads every object. Added up over a few terms, that would pass for reading them often.
+        if !self.shutdown.is_cancelled() {
+            feeds_of(&self.caches, blueprints).iter().for_each(|feed| feed.cool());
+        }
         match ended.reason {
             Ending::Fatal(problem) => return Err(problem),
             _ if !ended.is_quiet => return Err("a hook did not stop, so the lock is left to expire".into()),
