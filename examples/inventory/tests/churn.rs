@@ -21,11 +21,9 @@ async fn shows(cluster: &Cluster, counts: &[(&str, usize)]) {
 
 /// Those of the counted kinds, by the API server's own count.
 async fn open_watches(cluster: &Cluster) -> usize {
-    let metrics = cluster
-        .client()
-        .request_text(http::Request::get("/metrics").body(Vec::new()).unwrap())
-        .await
-        .unwrap();
+    // The reply is large. A connection that is kept would keep its grown buffer, in the heap that is measured.
+    let request = http::Request::get("/metrics").header("connection", "close").body(Vec::new()).unwrap();
+    let metrics = cluster.client().request_text(request).await.unwrap();
     let series = metrics.lines().filter(|line| {
         line.starts_with("apiserver_longrunning_requests") && line.contains(r#"group="example.com""#)
     });
@@ -53,13 +51,17 @@ async fn after_two_hundred_crds_its_watches_tasks_and_memory_are_where_they_bega
     let cluster = Cluster::builder().dedicated().start().await.unwrap();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let runtime = Box::leak(Box::new(runtime));
-    runtime.spawn(inventory::operator().run(cluster.config(), std::future::pending()));
+    // With no lock to lose, the restart below cannot end the term, which would free whatever had leaked.
+    runtime.spawn(inventory::operator().leader_elect(false).run(cluster.config(), std::future::pending()));
     come_and_go(&cluster, "first", 2).await;
     let (tasks, bytes) = (runtime.metrics().num_alive_tasks(), HEAP.allocated());
 
     let peak = come_and_go(&cluster, "kind", 200).await;
-    // Connections that a list has left idle are closed after 90 s.
-    until("the tasks are gone", async || runtime.metrics().num_alive_tasks() <= tasks).await;
+    // A connection keeps a buffer of up to 400 kB, as large as its worst burst, and idles for up to 180 s.
+    cluster.restart_servers().await.unwrap();
+    come_and_go(&cluster, "last", 2).await;
+    // The number of idle connections varies by a few.
+    until("the tasks are gone", async || runtime.metrics().num_alive_tasks() <= tasks + 10).await;
     let left = HEAP.allocated().saturating_sub(bytes);
     println!("{bytes} bytes before, {peak} at the peak, {left} more at the end");
     assert!(left < (peak - bytes) / 10);
