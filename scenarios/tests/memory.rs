@@ -14,6 +14,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use operator_core::prelude::*;
 use operator_testing::{Cluster, Requests, Verb, until};
+use serde_json::json;
 
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
@@ -72,7 +73,11 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
     let cluster = Cluster::builder().dedicated().start().await.unwrap();
     let configs = cluster.api();
     let names = |prefix: &str, count| Vec::from_iter((0..count).map(|number| format!("{prefix}-{number}")));
-    create(&configs, &names("steady", OBJECTS)).await;
+    let steady = names("steady", OBJECTS).into_iter().map(|name| {
+        let metadata = json!({"name": name, "namespace": cluster.namespace(), "uid": name});
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
+    });
+    cluster.plant("configmaps", steady).await.unwrap();
     let (empty, counts) = (HEAP.allocated(), Arc::new(Counts::default()));
     let operator = Operator::new("hoarder").given(counts.clone()).controller::<Hoarder>();
     cluster.run(operator).await.unwrap();

@@ -151,6 +151,7 @@ async fn webhooks_that_are_added_pass_the_projects_checks_and_see_its_samples() 
     let add = |flags: &[&str]| project.cli(&[&["add", "webhook", "--kind"], flags].concat());
     fails(add(&["Report"]), &["neither built in nor in this project"]).await;
     assert_has(&succeeds(add(&["Backup"])).await, &["changed Cargo.toml", "created tests/backup_webhook.rs"]);
+    assert_has(&project.read("Cargo.toml"), &["features = [\"webhooks\"]"]);
     assert_has(&succeeds(add(&["Pod", "--validate"])).await, &["It has no test"]);
     fails(add(&["Backup", "--mutate"]), &["has a `BackupWebhook`"]).await;
     assert!(project.check().await.contains(&"the_webhook_looks_after_the_tier".into()));

@@ -8,6 +8,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use cargo_metadata::Message;
 use operator_testing::{Cluster, programs::Program};
 use tempfile::TempDir;
 
@@ -106,13 +107,22 @@ pub fn page(url: &str) -> Option<String> {
     agent.get(url).call().ok()?.body_mut().read_to_string().ok()
 }
 
-/// Builds the binary of the package `name`, which `folder` or its workspace has.
+/// Builds the binary of the package `name`, which `folder` or its workspace has, with no warning.
+///
+/// An example is built with only the features that it asks for: `password` with `webhooks`, and the others with none.
 pub async fn build(folder: &Path, name: &str) -> PathBuf {
     let messages =
         succeeds(command(env!("CARGO"), folder, &["build", "--package", name, "--message-format=json"]))
             .await;
-    let messages = messages.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-    messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).next_back().unwrap()
+    let mut binary = None;
+    for message in Message::parse_stream(messages.as_bytes()) {
+        match message.unwrap() {
+            Message::CompilerMessage(warning) => panic!("{warning}"),
+            Message::CompilerArtifact(artifact) => binary = artifact.executable.or(binary),
+            _ => {}
+        }
+    }
+    binary.unwrap().into()
 }
 
 /// What `new` makes, outside the checkout. Each test gives its own a name of its own, since they share a target folder.
@@ -122,6 +132,7 @@ pub struct Project {
 }
 
 impl Project {
+    /// It has the workspace's features, which saves building. The test of the install runs one that has only its own.
     pub async fn new(name: &str, flags: &[&str]) -> Self {
         let (parent, path) = (tempfile::tempdir().unwrap(), checkout().to_str().unwrap());
         succeeds(cli(
@@ -129,7 +140,11 @@ impl Project {
             &[&["new", name, "--group", "shop.example.com", "--path", path], flags].concat(),
         ))
         .await;
-        Self::made_in(parent, name)
+        let project = Self::made_in(parent, name);
+        let shared =
+            format!("[dependencies]\noperator-shared-build.path = {:?}\n", checkout().join("shared-build"));
+        project.edit("Cargo.toml", "[dependencies]\n", &shared);
+        project
     }
 
     /// It gets the versions that are built already.

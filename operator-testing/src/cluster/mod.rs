@@ -193,8 +193,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// For the benchmark: writes whole custom objects straight into etcd, which is many times quicker. `resource` is
-    /// their `group/plural`.
+    /// For measuring: writes whole objects straight into etcd, which is many times quicker. `resource` is their
+    /// `group/plural`, or only the plural of a core kind.
     #[doc(hidden)]
     pub async fn plant(&self, resource: &str, objects: impl Iterator<Item = serde_json::Value>) -> Result {
         self.plane()?.plant(resource, objects).await

@@ -99,8 +99,8 @@ impl Servers {
 
     fn etcd(&self, program: &Path) -> Command {
         let [url, peer_url, _] = self.ports.map(|port| format!("http://127.0.0.1:{port}"));
-        let mut command = Command::new(program);
-        command.env_clear().env("ETCD_UNSUPPORTED_ARCH", "arm64").arg("--data-dir").arg(&self.data);
+        let mut command = server(program);
+        command.env("ETCD_UNSUPPORTED_ARCH", "arm64").arg("--data-dir").arg(&self.data);
         command.args([
             "--listen-client-urls",
             &url,
@@ -115,8 +115,8 @@ impl Servers {
     }
 
     fn apiserver(&self, program: &Path, credentials: &Credentials) -> Command {
-        let mut command = Command::new(program);
-        command.env_clear().args([
+        let mut command = server(program);
+        command.args([
             &format!("--etcd-servers={}", self.etcd_url()),
             &format!("--etcd-prefix=/{}", self.prefix),
             &format!("--secure-port={}", self.ports[2]),
@@ -145,14 +145,21 @@ pub(super) async fn start_garbage_collector(
 ) -> Result<Process> {
     let kubeconfig = sandbox.write("kubeconfig", access.to_json().to_string())?;
     let mut command =
-        Command::new(Program::KUBE_CONTROLLER_MANAGER.find_in_release(choices.kubernetes.clone()).await?);
-    command.env_clear().arg("--kubeconfig").arg(kubeconfig).args(["--secure-port=0", "--leader-elect=false"]);
+        server(&Program::KUBE_CONTROLLER_MANAGER.find_in_release(choices.kubernetes.clone()).await?);
+    command.arg("--kubeconfig").arg(kubeconfig).args(["--secure-port=0", "--leader-elect=false"]);
     command.args([
         "--controllers=garbage-collector-controller,namespace-controller",
         "--kube-api-qps=200",
         "--kube-api-burst=400",
     ]);
     spawn(sandbox, command)
+}
+
+/// Of this process's variables it gets only `GOGC`, by which a user can spend memory to save CPU.
+fn server(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().envs(std::env::var_os("GOGC").map(|percent| ("GOGC", percent)));
+    command
 }
 
 fn spawn(sandbox: &Sandbox, command: Command) -> Result<Process> {
