@@ -13,7 +13,7 @@ use crate::{
 /// etcd's limit on the operations of one transaction.
 pub(super) const BATCH: usize = 128;
 
-/// Stores custom objects as the API server would have. `resource` is their `group/plural`.
+/// Stores objects as JSON, where the API server would have. `resource` is their `group/plural`, or a core kind's plural.
 pub(super) async fn plant(servers: &Servers, resource: &str, objects: impl Iterator<Item = Value>) -> Result {
     let put = |object: Value| {
         let place =
