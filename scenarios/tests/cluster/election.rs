@@ -88,7 +88,7 @@ async fn a_release_that_comes_late_does_not_clear_the_successors_lock() {
 
 #[tokio::test]
 async fn a_lease_of_coordinated_election_is_refused() {
-    let cluster = local()
+    let cluster = recent()
         .apiserver_flag("--feature-gates=CoordinatedLeaderElection=true")
         .apiserver_flag("--runtime-config=coordination.k8s.io/v1beta1=true")
         .start()

@@ -10,6 +10,11 @@ use crate::support::*;
 const OLD_SCHEDULER: Program = Program::new("kube-scheduler", "kubernetes-server=1.23.6").pinned();
 const ACQUIRED: &str = "successfully acquired lease";
 
+/// A scheduler does not campaign until the server has every kind that it knows.
+async fn site() -> Site {
+    Site::on(recent().crd::<Widget>().crd::<Shelf>()).await
+}
+
 async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     let is_old = lock_type != "leases";
     let mut command =
@@ -50,19 +55,19 @@ async fn take_turns(site: &Site, theirs: &str, ours: &str) {
 
 #[tokio::test]
 async fn one_leads_at_a_time_on_the_step_from_configmaps_to_configmapsleases() {
-    let site = Site::new().await;
+    let site = site().await;
     take_turns(&site, "configmaps", "configmapsleases").await;
     take_turns(&site, "configmapsleases", "configmapsleases").await;
 }
 
 #[tokio::test]
 async fn one_leads_at_a_time_on_the_step_from_configmapsleases_to_leases() {
-    let site = Site::new().await;
+    let site = site().await;
     take_turns(&site, "configmapsleases", "leases").await;
     take_turns(&site, "leases", "configmapsleases").await;
 }
 
 #[tokio::test]
 async fn one_leads_at_a_time_on_leases() {
-    take_turns(&Site::new().await, "leases", "leases").await;
+    take_turns(&site().await, "leases", "leases").await;
 }

@@ -216,7 +216,7 @@ async fn etcd_that_streams() -> String {
 
 #[tokio::test]
 async fn a_server_that_can_stream_lists_is_never_asked_for_pages() {
-    let site = Site::on(local().etcd(etcd_that_streams().await).crd::<Widget>()).await;
+    let site = Site::on(recent().etcd(etcd_that_streams().await).crd::<Widget>()).await;
     site.apply_all(["a", "b"].map(|name| Widget::with(name, "1"))).await.unwrap();
     // This is retried until the server's own cache is ready.
     site.widgets.list(&kube::api::ListParams::default().match_any()).await.unwrap();

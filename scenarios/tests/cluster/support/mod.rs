@@ -79,6 +79,11 @@ pub fn local() -> ClusterBuilder {
     Cluster::builder().local()
 }
 
+/// For a test of what older releases lack, whichever one the other tests run on.
+pub fn recent() -> ClusterBuilder {
+    local().kubernetes("1.34")
+}
+
 impl Site {
     pub async fn new() -> Self {
         Self::on(local().object(&<Widget as kube::CustomResourceExt>::crd()).crd::<Shelf>()).await
