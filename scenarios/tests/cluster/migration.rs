@@ -12,7 +12,7 @@ const ACQUIRED: &str = "successfully acquired lease";
 
 /// A scheduler does not campaign until the server has every kind that it knows.
 async fn site() -> Site {
-    Site::on(recent().crd::<Widget>().crd::<Shelf>()).await
+    Site::with_kinds(recent()).await
 }
 
 async fn start_scheduler(site: &Site, lock_type: &str) -> Process {

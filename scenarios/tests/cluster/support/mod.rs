@@ -86,7 +86,12 @@ pub fn recent() -> ClusterBuilder {
 
 impl Site {
     pub async fn new() -> Self {
-        Self::on(local().object(&<Widget as kube::CustomResourceExt>::crd()).crd::<Shelf>()).await
+        Self::with_kinds(local()).await
+    }
+
+    /// With the CRDs of Widget and Shelf.
+    pub async fn with_kinds(setup: ClusterBuilder) -> Self {
+        Self::on(setup.object(&<Widget as kube::CustomResourceExt>::crd()).crd::<Shelf>()).await
     }
 
     pub async fn on(setup: ClusterBuilder) -> Self {
