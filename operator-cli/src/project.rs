@@ -80,16 +80,7 @@ impl Project {
             .arg("--manifest-path")
             .arg(&self.package.manifest_path)
             .args(["--package", &self.package.id.repr]);
-        // `cargo run` describes this program in variables that build scripts watch, so that every
-        // other build would start from scratch.
-        for (name, _) in std::env::vars_os() {
-            if name
-                .to_str()
-                .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-            {
-                cargo.env_remove(name);
-            }
-        }
+        operator_testing::hide_own_package(cargo.as_std_mut());
         let build = cargo.stdout(Stdio::piped()).kill_on_drop(true).spawn().context("cannot run cargo")?;
         let output = build.wait_with_output().await?;
         ensure!(output.status.success(), "{} does not build. Mend the errors above", self.binary);

@@ -42,12 +42,7 @@ fn diagnose(sources: &[PathBuf]) -> BTreeMap<PathBuf, Vec<Diagnostic>> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["check", "--bins", "--keep-going", "--message-format=json"]).current_dir(project);
     cargo.env("CARGO_TARGET_DIR", scratch.parent().unwrap());
-    // Build scripts watch these.
-    for (name, _) in
-        env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
+    operator_testing::hide_own_package(&mut cargo);
     let output = cargo.output().unwrap();
 
     let mut said = BTreeMap::<_, Vec<_>>::new();

@@ -29,6 +29,7 @@ mod error;
 mod naming;
 mod wait;
 
+mod cargo;
 mod logs;
 pub mod manifests;
 mod process;
@@ -52,6 +53,8 @@ mod sweep;
 #[doc(no_inline)]
 pub use operator_core::Verb;
 
+#[doc(hidden)]
+pub use crate::cargo::hide_own_package;
 pub use crate::{
     cluster::{Cluster, builder::ClusterBuilder},
     control_plane::Backup,

@@ -23,12 +23,7 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>, folder: &Path, arguments: &
     let mut command = Command::new(program);
     command.args(arguments).current_dir(folder).env("KUBECONFIG", checkout().join("Cargo.toml"));
     command.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
-    // Build scripts watch these.
-    for (name, _) in std::env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        command.env_remove(name);
-    }
+    operator_testing::hide_own_package(&mut command);
     command
 }
 

@@ -71,12 +71,7 @@ pub fn measure(report: &mut Report) -> Result<()> {
 
 fn cargo(folder: &Path) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    // `cargo run` sets these, and build scripts watch them.
-    for (name, _) in std::env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
+    operator_testing::hide_own_package(&mut cargo);
     cargo.current_dir(folder);
     cargo
 }
