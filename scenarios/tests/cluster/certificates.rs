@@ -62,6 +62,9 @@ async fn replicas_that_start_together_agree_and_rotate_under_traffic_with_no_fai
     };
     assert!(is_served_by_all(&first).await);
 
+    // A certificate that was served before its authority was published would else be untrusted too briefly to see.
+    let publishing = Requests::verb(Verb::Patch).of::<ValidatingWebhookConfiguration>();
+    let _late = site.inject(publishing, Fault::DelayRequest(Duration::from_secs(1)));
     let calls = Cell::new(0);
     let traffic = async {
         loop {
