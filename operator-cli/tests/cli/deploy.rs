@@ -248,6 +248,33 @@ async fn webapp_does_its_whole_job() {
     webapp.finish(leader).await;
 }
 
+/// With no kubelet, nothing can be called through a Service. So this follows the way on paper.
+#[tokio::test]
+async fn with_no_url_each_webhook_leads_through_the_service_to_the_pods_port() {
+    let binary = build(checkout(), "password").await;
+    let flags = ["manifests", "--image=example.com/operator:1", "--webhook-bind-address=:9555"];
+    let objects =
+        manifests::parse(&succeeds(command(&binary, checkout(), &flags)).await, "password").unwrap();
+    let of = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+    let (service, pod) = (of("Service"), &of("Deployment")["spec"]["template"]);
+    let port = &service["spec"]["ports"][0];
+
+    for caller in [
+        &of("MutatingWebhookConfiguration")["webhooks"][0],
+        &of("ValidatingWebhookConfiguration")["webhooks"][0],
+        &of("CustomResourceDefinition")["spec"]["conversion"]["webhook"],
+    ] {
+        let called = &caller["clientConfig"]["service"];
+        assert_eq!(
+            [&called["name"], &called["namespace"], &called["port"]],
+            [&service["metadata"]["name"], &service["metadata"]["namespace"], &port["port"]]
+        );
+    }
+    assert_eq!(service["spec"]["selector"], pod["metadata"]["labels"]);
+    let mut ports = pod["spec"]["containers"][0]["ports"].as_array().unwrap().iter();
+    assert_eq!(ports.find(|open| open["name"] == port["targetPort"]).unwrap()["containerPort"], 9555);
+}
+
 #[tokio::test]
 async fn password_does_its_whole_job_with_rights_to_only_its_own_webhooks() {
     let address = format!("127.0.0.1:{}", free_port().unwrap());
