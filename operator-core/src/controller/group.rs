@@ -1,6 +1,6 @@
 //! Groups of objects.
 
-use std::{fmt, iter::Map, slice, sync::Arc};
+use std::{fmt, iter::FusedIterator, slice, sync::Arc};
 
 use crate::{
     cache::{StoreId, entry::Entry},
@@ -44,7 +44,7 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     }
 
     /// The members, in order.
-    pub fn iter(&self) -> <&Self as IntoIterator>::IntoIter {
+    pub fn iter(&self) -> GroupIter<'_, K> {
         self.into_iter()
     }
 
@@ -69,15 +69,52 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
 
 impl<'a, K, G> IntoIterator for &'a Group<K, G> {
     type Item = &'a K;
-    type IntoIter = Map<slice::Iter<'a, Arc<K>>, fn(&'a Arc<K>) -> &'a K>;
+    type IntoIter = GroupIter<'a, K>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.members.iter().map(|member| member)
+        GroupIter(self.members.iter())
     }
 }
 
 impl<K, G: fmt::Debug> fmt::Debug for Group<K, G> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Group").field("key", &self.key).field("len", &self.members.len()).finish()
+    }
+}
+
+/// The members of a [`Group`], in order.
+pub struct GroupIter<'a, K>(slice::Iter<'a, Arc<K>>);
+
+impl<'a, K> Iterator for GroupIter<'a, K> {
+    type Item = &'a K;
+
+    fn next(&mut self) -> Option<&'a K> {
+        self.0.next().map(Arc::as_ref)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl<'a, K> DoubleEndedIterator for GroupIter<'a, K> {
+    fn next_back(&mut self) -> Option<&'a K> {
+        self.0.next_back().map(Arc::as_ref)
+    }
+}
+
+impl<K> ExactSizeIterator for GroupIter<'_, K> {}
+
+impl<K> FusedIterator for GroupIter<'_, K> {}
+
+impl<K> Clone for GroupIter<'_, K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K> fmt::Debug for GroupIter<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GroupIter").field("len", &self.len()).finish()
     }
 }

@@ -56,18 +56,28 @@ impl Watch {
 
     /// Every object.
     pub fn list(&self, cx: &Cx) -> Result<Listing<DynamicObject>, ClusterError> {
-        self.select(cx, None, Selector::default())
+        self.select(cx, Selector::default())
     }
 
-    /// The objects whose labels match, in one namespace or with `None` in all that are watched.
-    pub fn select(
+    /// Every object in `namespace`. It is an error if that namespace is not watched.
+    pub fn list_in(&self, cx: &Cx, namespace: impl AsRef<str>) -> Result<Listing<DynamicObject>, ClusterError> {
+        self.select_in(cx, namespace, Selector::default())
+    }
+
+    /// The objects whose labels match.
+    pub fn select(&self, cx: &Cx, labels: impl Into<Selector>) -> Result<Listing<DynamicObject>, ClusterError> {
+        Ok(Listing::read(cx.reader(), &*self.readable(cx)?, None, Some(labels.into())))
+    }
+
+    /// As [`select`](Self::select), in one namespace. It is an error if that is not watched.
+    pub fn select_in(
         &self,
         cx: &Cx,
-        namespace: Option<&str>,
+        namespace: impl AsRef<str>,
         labels: impl Into<Selector>,
     ) -> Result<Listing<DynamicObject>, ClusterError> {
-        let store = self.readable(cx)?;
-        namespace.map(|namespace| store.check_watched(Some(namespace))).transpose()?;
+        let (store, namespace) = (self.readable(cx)?, Some(namespace.as_ref()));
+        store.check_watched(namespace)?;
         Ok(Listing::read(cx.reader(), &store, namespace, Some(labels.into())))
     }
 
@@ -102,9 +112,9 @@ impl Watch {
     pub fn subscribe(&self) -> Subscription {
         let news = self.0.subscribe();
         let first = self.0.store().ok().and_then(|store| match store.trouble() {
-            _ if store.is_listed() => Some(Notice::Resync),
-            None if store.is_absent() => Some(Notice::Absent),
-            trouble => trouble.map(Notice::Failed),
+            _ if store.is_listed() => Some(WatchEvent::Resync),
+            None if store.is_absent() => Some(WatchEvent::Absent),
+            trouble => trouble.map(WatchEvent::Failed),
         });
         Subscription { _watch: self.clone(), news, next: first }
     }
@@ -141,18 +151,18 @@ impl fmt::Debug for Watch {
 }
 
 /// What happens to a [`Watch`], in order. One that falls 1,024 changes behind holds nobody up: it loses
-/// them, and gets [`Notice::Resync`].
+/// them, and gets [`WatchEvent::Resync`].
 pub struct Subscription {
     _watch: Watch,
     news: Receiver<News>,
-    next: Option<Notice>,
+    next: Option<WatchEvent>,
 }
 
 /// One thing that happened to a [`Watch`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Notice {
-    /// Read the whole watch now: it has just been listed, or notices were lost.
+pub enum WatchEvent {
+    /// Read the whole watch now: it has just been listed, or events were lost.
     Resync,
     /// This object appeared or changed. Read it with [`Watch::get`].
     Changed(Key<DynamicObject>),
@@ -165,21 +175,21 @@ pub enum Notice {
 }
 
 impl Subscription {
-    /// The next notice, or `None` once the watch is stopped. No notice is lost if this is cancelled.
-    pub async fn next(&mut self) -> Option<Notice> {
+    /// The next event, or `None` once the watch is stopped. No event is lost if this is cancelled.
+    pub async fn next(&mut self) -> Option<WatchEvent> {
         if let Some(first) = self.next.take() {
             return Some(first);
         }
         Some(match self.news.recv().await {
-            Ok(News::Listed) => Notice::Resync,
-            Ok(News::Changed(key)) => Notice::Changed(Key::typed(key)),
-            Ok(News::Deleted(key)) => Notice::Deleted(Key::typed(key)),
-            Ok(News::Absent) => Notice::Absent,
-            Ok(News::Failed(error)) => Notice::Failed(error),
+            Ok(News::Listed) => WatchEvent::Resync,
+            Ok(News::Changed(key)) => WatchEvent::Changed(Key::typed(key)),
+            Ok(News::Deleted(key)) => WatchEvent::Deleted(Key::typed(key)),
+            Ok(News::Absent) => WatchEvent::Absent,
+            Ok(News::Failed(error)) => WatchEvent::Failed(error),
             Err(RecvError::Closed) => return None,
             Err(RecvError::Lagged(_)) => {
                 self.news = self.news.resubscribe();
-                Notice::Resync
+                WatchEvent::Resync
             }
         })
     }

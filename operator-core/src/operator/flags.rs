@@ -183,9 +183,8 @@ impl StandardFlags {
         webhooks.url = self.webhook_url.clone().filter(|url| !url.is_empty()).or(webhooks.url.take());
         webhooks.cert_dir = self.webhook_cert_dir.clone().or(webhooks.cert_dir.take());
         webhooks.cert_lifetime = self.webhook_cert_lifetime.unwrap_or(webhooks.cert_lifetime);
-        let (per_second, burst) = operator.rate_limit;
-        operator.rate_limit =
-            (self.kube_api_qps.unwrap_or(per_second), self.kube_api_burst.map_or(burst, NonZeroU32::get));
+        operator.kube_api_qps = self.kube_api_qps.unwrap_or(operator.kube_api_qps);
+        operator.kube_api_burst = self.kube_api_burst.map_or(operator.kube_api_burst, NonZeroU32::get);
         Ok(())
     }
 }

@@ -58,8 +58,8 @@ pub struct Operator {
     activity: Arc<Activity>,
     observing: observe::Settings,
     webhooks: webhook_server::Settings,
-    /// Requests a second, where 0 is no limit, and the burst.
-    rate_limit: (f64, u32),
+    kube_api_qps: f64,
+    kube_api_burst: u32,
 }
 
 impl Operator {
@@ -82,7 +82,8 @@ impl Operator {
             activity: Arc::default(),
             observing: observe::Settings::default(),
             webhooks: webhook_server::Settings::default(),
-            rate_limit: (0.0, 30),
+            kube_api_qps: 0.0,
+            kube_api_burst: 30,
             name,
         }
     }
@@ -169,10 +170,15 @@ impl Operator {
         self
     }
 
-    /// Sends at most `burst` requests at once, and `per_second` in the long run. The election's, and the
-    /// questions about its rights, are not counted. By default, or with a rate of 0, there is no limit but the API server's own.
-    pub fn rate_limit(self, per_second: f64, burst: u32) -> Self {
-        Self { rate_limit: (per_second, burst), ..self }
+    /// How many requests it sends in a second, in the long run. The election's, and the questions about its
+    /// rights, are not counted. By default, or with 0, there is no limit but the API server's own.
+    pub fn kube_api_qps(self, kube_api_qps: f64) -> Self {
+        Self { kube_api_qps, ..self }
+    }
+
+    /// How many requests may go at once under [`kube_api_qps`](Self::kube_api_qps). The default is 30.
+    pub fn kube_api_burst(self, kube_api_burst: u32) -> Self {
+        Self { kube_api_burst, ..self }
     }
 
     /// Runs the operator inside another program, until `shutdown` ends or a fatal error occurs.
@@ -217,9 +223,9 @@ impl Operator {
         let Self { name, declarations, blueprints, candidacy, .. } = self;
         let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
         declarations.values.fill()?;
-        let pacer = match self.rate_limit {
-            (0.0, _) => Pacer::default(),
-            (per_second, burst) => Pacer::limited(Duration::from_secs(1).div_f64(per_second), burst),
+        let pacer = match self.kube_api_qps {
+            0.0 => Pacer::default(),
+            per_second => Pacer::limited(Duration::from_secs(1).div_f64(per_second), self.kube_api_burst),
         };
         let connector = connector.paced_by(pacer);
         let (followers, feeds) = tokio::sync::mpsc::unbounded_channel();
@@ -294,7 +300,7 @@ impl Operator {
         } else {
             problems.push(format!("an operator cannot be called {:?}. {}", self.name, names::LABEL_RULE));
         }
-        if !is_rate(self.rate_limit.0) || self.rate_limit.1 == 0 {
+        if !is_rate(self.kube_api_qps) || self.kube_api_burst == 0 {
             problems.push(format!("the rate limit is not valid. {RATE_RULE}, and a burst of 1 or more"));
         }
         if !self.declarations.webhooks.is_empty()

@@ -87,7 +87,7 @@ impl Meters {
             registry.register(name, help, counter.clone());
         }
         registry.register(
-            "operator_webhook_certificate_expiry_seconds",
+            "operator_webhook_certificate_expiry_timestamp_seconds",
             "When the certificate that is served expires, since 1970",
             all.certificate_expiry.clone(),
         );

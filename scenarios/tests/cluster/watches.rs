@@ -1,7 +1,7 @@
 //! Watches that are chosen at run time.
 
 use kube::api::ApiResource;
-use operator_core::{Notice, Subscription, Watch, WatchSpec, WatchState};
+use operator_core::{WatchEvent, Subscription, Watch, WatchSpec, WatchState};
 
 use crate::support::*;
 
@@ -59,7 +59,7 @@ async fn keys_share_one_watch_which_stops_when_the_last_of_them_no_longer_opens_
 }
 
 async fn next(subscription: &mut Subscription) -> String {
-    eventually("there is a notice", async || Some(format!("{:?}", subscription.next().await))).await
+    eventually("there is an event", async || Some(format!("{:?}", subscription.next().await))).await
 }
 
 async fn synced(watch: &Watch) {
@@ -100,9 +100,9 @@ async fn a_user_hears_of_errors_and_may_let_it_retry_or_stop_it_and_a_stopped_wa
     let watch = watches.open(&cx, widgets()).unwrap();
     let mut subscription = watch.subscribe();
     for _retry in 0..2 {
-        let notice = eventually("there is a notice", async || subscription.next().await).await;
+        let event = eventually("there is an event", async || subscription.next().await).await;
         assert!(
-            matches!(notice, Notice::Failed(error) if error.to_string().starts_with("cannot list widgets"))
+            matches!(event, WatchEvent::Failed(error) if error.to_string().starts_with("cannot list widgets"))
         );
     }
     assert!(matches!(watch.state(&cx), WatchState::Failing(_)) && watch.list(&cx).is_err());

@@ -57,7 +57,7 @@ pub async fn run_in_memory(
     let operator = Operator {
         observing: Default::default(),
         webhooks,
-        ..operator.leader_elect(false).rate_limit(0.0, 1)
+        ..operator.leader_elect(false).kube_api_qps(0.0)
     };
     operator.run_hooks_on(Handle::current(), Connector::in_memory(stand_in), std::future::pending()).await
 }
