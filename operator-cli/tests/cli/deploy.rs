@@ -126,7 +126,7 @@ impl Installation {
         successor.stop().await.unwrap();
         let requests = self.cluster.requests(Requests::all());
         let refused =
-            Vec::from_iter(requests.iter().filter(|request| matches!(request.answer, Some((401 | 403, _)))));
+            Vec::from_iter(requests.iter().filter(|request| matches!(request.status_code(), Some(401 | 403))));
         assert!(refused.is_empty() && self.cluster.count(Requests::writes()) > 0, "{refused:?}");
 
         for role in self.objects.iter().filter(|object| object["rules"].is_array()) {
@@ -324,7 +324,7 @@ async fn password_does_its_whole_job_with_rights_to_only_its_own_webhooks() {
             .cluster
             .requests(Requests::all())
             .iter()
-            .all(|request| !matches!(request.answer, Some((401 | 403, _))))
+            .all(|request| !matches!(request.status_code(), Some(401 | 403)))
     );
 
     assert!(kubectl(&["delete", "mutatingwebhookconfiguration", "password"]).await.is_success);

@@ -41,12 +41,8 @@ impl Program {
     pub const KUBE_APISERVER: Self = Self::new("kube-apiserver", KUBERNETES_SERVER);
     /// kube-controller-manager, which has the garbage collector.
     pub const KUBE_CONTROLLER_MANAGER: Self = Self::new("kube-controller-manager", KUBERNETES_SERVER);
-    /// kube-scheduler.
-    pub const KUBE_SCHEDULER: Self = Self::new("kube-scheduler", KUBERNETES_SERVER);
     /// kubectl.
     pub const KUBECTL: Self = Self::new("kubectl", "kubernetes-client=1.34");
-    /// nginx.
-    pub const NGINX: Self = Self::new("nginx", "nginx");
 
     /// The program `name`, from the conda-forge `package`, which can have a version as in `etcd=3.4`.
     /// Other packages that it needs can follow, with spaces between.

@@ -160,6 +160,6 @@ fn an_archive_with_the_wrong_checksum_is_not_unpacked() {
 fn a_program_that_cannot_be_had_gives_an_error_that_says_what_to_install() {
     let machine = Machine::new(true);
     machine.add_program("path/micromamba", "echo nothing provides nginx >&2; exit 1");
-    let error = machine.places.find(Program::NGINX, None).unwrap_err().to_string();
+    let error = machine.places.find(Program::new("nginx", "nginx"), None).unwrap_err().to_string();
     assert!(error.contains("nothing provides nginx") && error.contains("install nginx yourself"), "{error}");
 }

@@ -13,26 +13,17 @@ use crate::{naming::text_at, replica::Replica};
 
 /// One request that the operator sent. It prints as in `patch claims/status default/laptop`.
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct Request {
-    /// What it does.
-    pub verb: Verb,
-    /// Such as `configmaps` or `claims/status`. It is empty for a path like `/version`.
-    pub resource: String,
-    /// The namespace in its path.
-    pub namespace: Option<String>,
-    /// The name in its path, or for a create in its body.
-    pub name: Option<String>,
-    /// Its User-Agent.
-    pub user_agent: String,
-    /// Its Accept header.
-    pub accept: String,
-    /// Its body.
-    pub body: String,
-    /// When it left the operator.
-    pub received: Instant,
+    pub(crate) verb: Verb,
+    pub(crate) resource: String,
+    pub(crate) namespace: Option<String>,
+    pub(crate) name: Option<String>,
+    user_agent: String,
+    accept: String,
+    pub(crate) body: String,
+    pub(crate) received: Instant,
     /// The API server's status code and when that came, once it has.
-    pub answer: Option<(u16, Instant)>,
+    pub(crate) answer: Option<(u16, Instant)>,
     pub(crate) api_version: String,
     /// The number of the replica, or 0 for another client.
     pub(crate) sender: usize,
@@ -42,6 +33,57 @@ pub struct Request {
 }
 
 impl Request {
+    /// What it does.
+    pub fn verb(&self) -> Verb {
+        self.verb
+    }
+
+    /// Such as `configmaps` or `claims/status`. It is empty for a path like `/version`.
+    pub fn resource(&self) -> &str {
+        &self.resource
+    }
+
+    /// The namespace in its path.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// The name in its path, or for a create in its body.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    /// Its body.
+    pub fn body(&self) -> &str {
+        &self.body
+    }
+
+    /// When it left the operator.
+    pub fn sent_at(&self) -> Instant {
+        self.received
+    }
+
+    /// The API server's status code, once it has answered.
+    pub fn status_code(&self) -> Option<u16> {
+        self.answer.map(|(code, _)| code)
+    }
+
+    // These three are for the framework's own tests.
+    #[doc(hidden)]
+    pub fn answered_at(&self) -> Option<Instant> {
+        self.answer.map(|(_, time)| time)
+    }
+
+    #[doc(hidden)]
+    pub fn user_agent(&self) -> &str {
+        &self.user_agent
+    }
+
+    #[doc(hidden)]
+    pub fn accept(&self) -> &str {
+        &self.accept
+    }
+
     /// The value of a query parameter.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.query.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
@@ -112,7 +154,7 @@ impl fmt::Display for Request {
 /// Without the body, which could be a Secret.
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} ({:?})", self.answer.map(|(code, _)| code))
+        write!(f, "{self} ({:?})", self.status_code())
     }
 }
 
@@ -197,13 +239,13 @@ impl Requests {
     }
 
     /// Only those that have this query parameter, such as `continue`.
-    pub fn with(mut self, parameter: impl Into<String>) -> Self {
+    pub fn with_parameter(mut self, parameter: impl Into<String>) -> Self {
         self.parameters.push((parameter.into(), true));
         self
     }
 
     /// Only those that lack this query parameter.
-    pub fn without(mut self, parameter: impl Into<String>) -> Self {
+    pub fn without_parameter(mut self, parameter: impl Into<String>) -> Self {
         self.parameters.push((parameter.into(), false));
         self
     }

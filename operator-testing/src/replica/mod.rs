@@ -81,7 +81,8 @@ impl Replica {
         self.0.plan.traffic.faults.add(Requests::all().by(self), Fault::Stall, Faults::EVERY)
     }
 
-    /// What was passed to `Operator::new`.
+    /// What was passed to `Operator::new`. It is for `cargo operator dev`.
+    #[doc(hidden)]
     pub fn operator_name(&self) -> &str {
         &self.description().name
     }

@@ -130,7 +130,8 @@ impl Binary {
         self
     }
 
-    /// Sends its log to this process's standard error, instead of keeping it.
+    /// Sends its log to this process's standard error, instead of keeping it. It is for `cargo operator dev`.
+    #[doc(hidden)]
     pub fn inherit_output(self) -> Self {
         Self { inherits_output: true, ..self }
     }

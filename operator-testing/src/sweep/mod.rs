@@ -76,15 +76,28 @@ pub struct Sweep {
 
 /// What a [`Sweep`] that passed has covered.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Coverage {
+    cases: Vec<String>,
+    missed: Vec<String>,
+    states: usize,
+}
+
+impl Coverage {
     /// The cases whose fault struck, each named as in `crash-after patch claims/status a 1`: the fault, the
     /// verb, the resource, the object, and which of the writes that fit these.
-    pub cases: Vec<String>,
+    pub fn cases(&self) -> &[String] {
+        &self.cases
+    }
+
     /// The cases whose write the operator did not make again, as when two runs batch their changes differently.
-    pub missed: Vec<String>,
+    pub fn missed(&self) -> &[String] {
+        &self.missed
+    }
+
     /// How many states the invariant was checked on.
-    pub states: usize,
+    pub fn states(&self) -> usize {
+        self.states
+    }
 }
 
 impl Sweep {

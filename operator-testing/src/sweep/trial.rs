@@ -189,7 +189,7 @@ impl Saboteur<'_> {
         self.cluster.wait("the standby has its caches", is_warm).await?;
         // A new watch with no version is a streaming list, which a take-over needs.
         let watches = Requests::watches().by(&standby);
-        let lag = [watches.clone().sent_so_far(), watches.with("resourceVersion")]
+        let lag = [watches.clone().sent_so_far(), watches.with_parameter("resourceVersion")]
             .map(|watches| self.cluster.traffic.faults.add(watches, Fault::Stall, Faults::EVERY));
         standby.set_lagging(true);
         self.cluster.traffic.starting_gun.get_or_init(Default::default).cancel();

@@ -346,5 +346,5 @@ async fn a_charge_in_an_outside_system_that_is_made_twice() {
         sweep(Sweep::on(cluster()), true).await,
         &["`crash-before patch orders/status b 1`", r#""b": 2"#],
     );
-    assert_eq!(sweep(Sweep::on(cluster()), false).await.unwrap().cases.len(), 8);
+    assert_eq!(sweep(Sweep::on(cluster()), false).await.unwrap().cases().len(), 8);
 }

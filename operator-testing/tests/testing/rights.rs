@@ -38,7 +38,7 @@ async fn a_missing_right_fails_the_test_even_if_the_hook_ignores_the_refusal() -
 #[should_panic(expected = "lacks a right")]
 async fn it_does_so_in_a_test_that_never_waits_through_the_cluster() {
     let cluster = overreaching().start().await.unwrap();
-    let is_refused = |write: &operator_testing::Request| matches!(write.answer, Some((403, _)));
+    let is_refused = |write: &operator_testing::Request| write.status_code() == Some(403);
     operator_testing::until("it is refused", async || {
         cluster.requests(Requests::writes()).iter().any(is_refused)
     })

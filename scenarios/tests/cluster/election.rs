@@ -30,7 +30,7 @@ async fn the_record_is_kept_as_client_go_keeps_it() {
     assert_eq!(record().await, (name_of_a, 6, 0));
     site.more(renewals(), 4).await;
     let second_of = |body: &str| body.split_once(r#""renewTime":""#).unwrap().1[..19].to_owned();
-    let seconds: Vec<_> = site.requests(renewals()).iter().map(|renewal| second_of(&renewal.body)).collect();
+    let seconds: Vec<_> = site.requests(renewals()).iter().map(|renewal| second_of(renewal.body())).collect();
     assert!(seconds.is_sorted_by(|earlier, later| earlier < later), "{seconds:?}");
 
     first.release().await;
@@ -55,7 +55,7 @@ async fn a_lock_expires_by_the_duration_that_it_states_whatever_its_holders_cloc
         before
     };
     let (_leadership, renewed) = tokio::join!(a.campaign(), last_renewal);
-    assert!(site.requests(renewals())[0].received >= renewed + Duration::from_secs(9));
+    assert!(site.requests(renewals())[0].sent_at() >= renewed + Duration::from_secs(9));
 }
 
 #[tokio::test]

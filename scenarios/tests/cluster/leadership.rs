@@ -67,10 +67,10 @@ async fn last_write_comes_before_the_successors_first(lost: Requests) {
     drop(cut);
     a.logged("standing by").await;
 
-    let first_of_b = site.requests(Requests::writes().by(b))[0].received;
+    let first_of_b = site.requests(Requests::writes().by(b))[0].sent_at();
     let writes = site.requests(Requests::writes().by(a));
-    assert!(writes.iter().any(|write| write.answer.is_some()));
-    assert!(writes.iter().all(|write| write.answer.is_none_or(|(_, at)| at < first_of_b)));
+    assert!(writes.iter().any(|write| write.status_code().is_some()));
+    assert!(writes.iter().all(|write| write.answered_at().is_none_or(|at| at < first_of_b)));
     assert!(writes.iter().all(|write| server_timeout(write) < Duration::from_secs(6)));
     for dropped in ["a reconcile", "the scribbler", "the state"] {
         a.logged(&format!("dropped {dropped}")).await;
@@ -135,7 +135,7 @@ async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
     let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "20").await;
     let hung = site.inject_once(renewals().by(a), Fault::StallReply);
     hung.struck().await;
-    until("it has landed", async || site.requests(renewals().by(a)).last().unwrap().answer.is_some()).await;
+    until("it has landed", async || site.requests(renewals().by(a)).last().unwrap().status_code().is_some()).await;
     a.signal(Signal::Terminate);
     b.logged("init is done").await;
     assert!(a.exited().await.success());
@@ -233,7 +233,7 @@ async fn a_write_with_no_reply_holds_the_lock_until_its_deadline_on_the_server()
     a.signal(Signal::Terminate);
     b.logged("init sees").await;
     let deadline = before_the_write + server_timeout(&site.requests(Requests::writes().by(a))[0]);
-    assert!(site.requests(renewals().by(b))[0].received >= deadline);
+    assert!(site.requests(renewals().by(b))[0].sent_at() >= deadline);
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ async fn a_rate_limit_paces_the_work_and_leaves_the_election_alone() {
     until("all are written", async || site.count(Requests::writes()) == 30).await;
     let writes = site.requests(Requests::writes());
     assert!(
-        writes.iter().zip(0u32..).all(|(write, earlier)| write.received - began
+        writes.iter().zip(0u32..).all(|(write, earlier)| write.sent_at() - began
             >= Duration::from_millis(250) * earlier.saturating_sub(1))
     );
     assert!(!subject.log().contains("lost the lock"));
@@ -49,11 +49,11 @@ async fn a_429_on_one_key_slows_every_key_down_and_is_no_error() {
     until("it is refused again", async || site.count(Requests::writes()) >= 2).await;
     // One more exchange with the proxy, by which time the refusal has arrived.
     site.widgets.get("a").await.unwrap();
-    let refused = site.requests(Requests::writes())[1].received;
+    let refused = site.requests(Requests::writes())[1].sent_at();
     site.journal.open("shelf");
     until("the other key writes", async || site.configs.get("page").await.is_ok()).await;
     assert!(
-        site.requests(Requests::writes().to("configmaps"))[0].received >= refused + Duration::from_secs(2)
+        site.requests(Requests::writes().to("configmaps"))[0].sent_at() >= refused + Duration::from_secs(2)
     );
     drop(busy);
     site.shows("a", "done").await;

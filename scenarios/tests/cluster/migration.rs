@@ -7,6 +7,7 @@ use operator_testing::programs::Program;
 use crate::support::*;
 
 /// The last release with all three kinds of lock.
+const SCHEDULER: Program = Program::new("kube-scheduler", "kubernetes-server=1.34");
 const OLD_SCHEDULER: Program = Program::new("kube-scheduler", "kubernetes-server=1.23.6").pinned();
 const ACQUIRED: &str = "successfully acquired lease";
 
@@ -18,7 +19,7 @@ async fn site() -> Site {
 async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     let is_old = lock_type != "leases";
     let mut command =
-        Command::new(if is_old { OLD_SCHEDULER } else { Program::KUBE_SCHEDULER }.find().await.unwrap());
+        Command::new(if is_old { OLD_SCHEDULER } else { SCHEDULER }.find().await.unwrap());
     command.arg("--kubeconfig").arg(site.kubeconfig()).args(SHORT_LEASE);
     command.args([
         "--secure-port=0",

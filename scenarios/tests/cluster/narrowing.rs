@@ -137,11 +137,11 @@ async fn a_narrowed_cache_holds_only_what_it_selects_and_equal_selectors_share_a
     assert_eq!(site.journal.entries(""), expected);
     let lists = site.requests(Requests::verb(Verb::List).to("configmaps"));
     assert_eq!(lists.len(), 3 + 2, "three watches, and the live list");
-    assert!(lists.iter().all(|list| list.namespace.is_some()));
+    assert!(lists.iter().all(|list| list.namespace().is_some()));
     assert!(
         site.requests(Requests::all().to("secrets"))
             .iter()
-            .all(|request| request.accept.contains("as=PartialObjectMetadata"))
+            .all(|request| request.accept().contains("as=PartialObjectMetadata"))
     );
 }
 

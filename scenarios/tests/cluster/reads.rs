@@ -79,7 +79,7 @@ async fn controllers_share_one_watch_for_each_kind() {
         assert_eq!(site.count(Requests::verb(Verb::List).to(kind)), 1, "{kind}");
         let watches = site.requests(resumed_watches_of(kind));
         assert_eq!(
-            watches.iter().filter(|watch| matches!(watch.answer, Some((200, _)))).count(),
+            watches.iter().filter(|watch| watch.status_code() == Some(200)).count(),
             1,
             "{kind}"
         );

@@ -70,14 +70,14 @@ async fn no_output_is_built_from_part_of_a_list_and_each_form_of_410_leads_to_a_
     let cut = site.inject(watches_of("widgets"), Fault::Stall);
     site.delete("w0000").await;
     site.widget("w0001", "2").await;
-    let second_page = site.inject(lists().with("continue"), Fault::Stall);
+    let second_page = site.inject(lists().with_parameter("continue"), Fault::Stall);
     site.expire_watches(Requests::all());
     second_page.struck().await;
     site.more(renewals(), 1).await;
     assert_eq!((site.journal.entries("group").len(), site.journal.entries("widget").len()), (1, 1200));
 
-    let first_pages = || site.count(lists()) - site.count(lists().with("continue"));
-    let _expired_token = site.inject_once(lists().with("continue"), Fault::Refuse(410));
+    let first_pages = || site.count(lists()) - site.count(lists().with_parameter("continue"));
+    let _expired_token = site.inject_once(lists().with_parameter("continue"), Fault::Refuse(410));
     let _expired_version = site.inject_once(watches_of("widgets"), Fault::Refuse(410));
     drop((cut, second_page));
     until("it has listed for the stream, the token and the status", async || first_pages() == 4).await;
@@ -178,7 +178,7 @@ async fn a_failing_list_backs_off_ever_longer_and_honours_retry_after() {
     watching(&site, &["a"]).await;
     let gaps = |from: usize| {
         Vec::from_iter(
-            site.requests(lists())[from..].windows(2).map(|pair| pair[1].received - pair[0].received),
+            site.requests(lists())[from..].windows(2).map(|pair| pair[1].sent_at() - pair[0].sent_at()),
         )
     };
     let busy = site.inject(lists(), Fault::Refuse(429));

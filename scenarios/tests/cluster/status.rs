@@ -60,7 +60,7 @@ async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_
     .await;
     operator.stop().await.unwrap();
     let codes: Vec<_> =
-        site.requests(Requests::writes()).iter().map(|write| write.answer.unwrap().0).collect();
+        site.requests(Requests::writes()).iter().map(|write| write.status_code().unwrap()).collect();
     assert!(codes.contains(&409) && codes.iter().filter(|code| **code == 200).count() == 80, "{codes:?}");
     assert_eq!((site.journal.entries("second Err"), site.lines_with("attempt=2")), (vec![], vec![]));
 }
@@ -101,8 +101,8 @@ async fn a_status_never_lands_on_a_later_spec_or_a_namesake() {
     site.shows("edited", "new").await;
     site.shows("replaced", "new").await;
     let landed =
-        site.requests(Requests::writes()).into_iter().filter(|write| matches!(write.answer, Some((200, _))));
-    assert!(landed.into_iter().all(|write| !write.body.contains("old")));
+        site.requests(Requests::writes()).into_iter().filter(|write| write.status_code() == Some(200));
+    assert!(landed.into_iter().all(|write| !write.body().contains("old")));
     assert_eq!((site.lines_with("ERROR"), site.lines_with("WARN")), (vec![], vec![]));
 }
 

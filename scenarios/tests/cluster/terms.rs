@@ -172,5 +172,5 @@ async fn deployments_with_a_lock_and_namespaces_each_share_a_cluster() {
         ["reconcile b kube-public/w", "reconcile b kube-system/w"]
     );
     assert_eq!(site.journal.entries("refused"), ["refused true"]);
-    assert!(site.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace.is_some()));
+    assert!(site.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace().is_some()));
 }

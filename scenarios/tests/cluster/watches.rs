@@ -131,7 +131,7 @@ async fn it_shares_a_declared_watch_waits_for_an_absent_kind_and_refuses_an_impo
     assert!(
         site.requests(Requests::all().to("shelves"))
             .iter()
-            .all(|request| !request.accept.contains("Metadata"))
+            .all(|request| !request.accept().contains("Metadata"))
     );
 
     resource.plural = "racks".into();

@@ -49,12 +49,12 @@ async fn status_and_children_go_by_apply_under_the_controllers_name_with_no_unse
     let widget = site.shows("a", "1").await;
     let writes = site.requests(Requests::writes());
     assert_eq!(
-        writes.iter().map(|write| &*write.resource).collect::<Vec<_>>(),
+        writes.iter().map(|write| write.resource()).collect::<Vec<_>>(),
         ["configmaps", "widgets/status"]
     );
     for write in &writes {
         assert_eq!(write.parameter("fieldManager"), Some("test/restless"));
-        assert!(!write.body.contains("null") && !write.body.contains("spec"), "{}", write.body);
+        assert!(!write.body().contains("null") && !write.body().contains("spec"), "{}", write.body());
     }
     let child = site.configs.get("a").await.unwrap();
     assert_eq!(child.managed_fields()[0].operation.as_deref(), Some("Apply"));

@@ -28,7 +28,7 @@ async fn the_counts_follow_objects_and_crds_as_they_come_and_go() -> Result {
     until("v2 is served", async || cluster.apply(&object("apple", "v2", "c")).await.is_ok()).await;
     cluster.delete::<Crd>("pears.example.com").await?;
     shows(&cluster, &[("apple", 3)]).await?;
-    assert_eq!(cluster.count(Requests::watches().of::<Crd>().with("fieldSelector")), 0);
+    assert_eq!(cluster.count(Requests::watches().of::<Crd>().with_parameter("fieldSelector")), 0);
     let log = cluster.leader().await?.log();
     assert!(!log.contains("WARN") && !log.contains("ERROR"));
     Ok(())

@@ -34,6 +34,6 @@ async fn no_fault_publishes_a_count_from_a_watch_that_has_not_caught_up() -> Res
         }
         Ok(())
     };
-    assert!(!Sweep::on(setup).run(no_number_falls, scenario).await?.cases.is_empty());
+    assert!(!Sweep::on(setup).run(no_number_falls, scenario).await?.cases().is_empty());
     Ok(())
 }

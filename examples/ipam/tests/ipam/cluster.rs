@@ -167,7 +167,7 @@ async fn with_late_watches_two_hundred_claims_cost_two_hundred_writes_and_none_w
     cluster.leader().await?.stop().await?;
     drop(late);
 
-    let _never = cluster.inject(watches().with("resourceVersion"), Fault::Stall);
+    let _never = cluster.inject(watches().with_parameter("resourceVersion"), Fault::Stall);
     cluster.apply_all(claims(200..220)).await?;
     cluster.run(ipam()).await?;
     let mut wait = Command::new(Program::KUBECTL.find().await?);

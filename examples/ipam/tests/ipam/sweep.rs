@@ -43,6 +43,6 @@ async fn no_fault_repeats_moves_or_leaks_an_address() -> Result {
     };
     let coverage =
         Sweep::new(ipam::operator).run(addresses_are_unique_and_fixed_and_have_their_pool, scenario).await?;
-    assert_eq!(coverage.missed, [""; 0]);
+    assert_eq!(coverage.missed(), [""; 0]);
     Ok(())
 }

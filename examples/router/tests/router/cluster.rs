@@ -60,7 +60,7 @@ impl Site {
     async fn nginx(&self) -> Process {
         let folder = self.cluster.folder();
         std::fs::write(folder.join("nginx.conf"), self.file_of("edge").await.unwrap()).unwrap();
-        let mut command = Command::new(Program::NGINX.find().await.unwrap());
+        let mut command = Command::new(Program::new("nginx", "nginx").find().await.unwrap());
         command.arg("-p").arg(folder).arg("-c").arg(folder.join("nginx.conf"));
         // Only under root does nginx look a user up, and its default group is not on every system.
         command.args(["-e", "stderr", "-g", "daemon off; master_process off; user root;"]);

@@ -35,6 +35,6 @@ async fn no_fault_publishes_half_a_file_or_gives_a_host_to_the_wrong_route() -> 
         assert!(!file_in(cluster.get("edge-nginx").await?).contains("192.0.2.1"));
         Ok(())
     };
-    assert_eq!(Sweep::on(setup).run(the_file_is_whole, scenario).await?.missed, [""; 0]);
+    assert_eq!(Sweep::on(setup).run(the_file_is_whole, scenario).await?.missed(), [""; 0]);
     Ok(())
 }

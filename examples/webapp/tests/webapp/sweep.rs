@@ -32,6 +32,6 @@ async fn no_fault_makes_it_ready_before_its_children_are() -> Result {
     };
     let coverage =
         Sweep::new(webapp::operator).run(ready_means_that_the_children_are_as_specified, scenario).await?;
-    assert_eq!(coverage.missed, [""; 0]);
+    assert_eq!(coverage.missed(), [""; 0]);
     Ok(())
 }

@@ -52,7 +52,7 @@ pub fn watches_of(resource: &str) -> Requests {
 
 /// The watches that go on from a list, as against the tries at a streaming list.
 pub fn resumed_watches_of(resource: &str) -> Requests {
-    watches_of(resource).with("resourceVersion")
+    watches_of(resource).with_parameter("resourceVersion")
 }
 
 pub struct Site {
