@@ -1,6 +1,6 @@
 //! `check`: asks a cluster for the kinds and the rights that an operator needs. It changes nothing.
 
-use super::{Operator, binary::print, flags::StandardFlags, kubeconfig, make_contact};
+use super::{Operator, binary::print, flags::StandardFlags, kubeconfig, launch::make_contact};
 use crate::{
     client::{
         api::{Api, Call, Failure, READ_TIMEOUT, Request},
