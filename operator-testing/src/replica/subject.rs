@@ -10,9 +10,11 @@ use std::{
 
 use operator_core::{
     Operator,
-    inspection::{self, Description},
+    inspection::{self, Description, PROTOCOL, Release},
 };
 use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::error::{Context, Error, Result};
 
@@ -156,7 +158,17 @@ impl Binary {
             return Err(Error(format!("{path} does not start ({}): {}", output.status, said.trim())));
         }
         // A `main` may print something of its own first.
-        serde_json::from_str(printed.lines().last().unwrap_or_default()).map_err(|_| {
+        let description: Value = serde_json::from_str(printed.lines().last().unwrap_or_default()).unwrap_or_default();
+        if let Ok(Release { protocol, version }) = Release::deserialize(&description["release"])
+            && protocol != PROTOCOL
+        {
+            return Err(Error(format!(
+                "{path} is built on operator-core {version}, and this tool on {}. Install the release of \
+                 operator-cli, or depend on that of operator-testing, that matches the operator's",
+                env!("CARGO_PKG_VERSION")
+            )));
+        }
+        serde_json::from_value(description).map_err(|_| {
             Error(format!("{path} did not run as an operator. Its `main` must call `Operator::main`. It printed:\n{printed}"))
         })
     }

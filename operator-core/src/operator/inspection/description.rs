@@ -8,8 +8,21 @@ use serde_json::Value;
 
 use crate::{election::LockType, operator::Operator};
 
+/// `cargo operator` is installed once, and may meet a binary of any release. Raise this with each change to what
+/// the two tell each other that an older one of them would misread.
+pub const PROTOCOL: u32 = 1;
+
+/// What every release says of itself, in this form.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Release {
+    pub protocol: u32,
+    /// That of `operator-core`.
+    pub version: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
+    pub release: Release,
     pub name: String,
     /// The operator's own.
     pub namespace: String,
@@ -63,6 +76,7 @@ pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Descript
     let webhooks = &operator.declarations.webhooks;
     let rules = operator.rights(own).rules().into_iter();
     Ok(Description {
+        release: Release { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() },
         name: operator.name.clone(),
         namespace: own.into(),
         crds: operator.installed_crds(own),

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 
 pub use self::{
     auditor::{Auditor, Findings},
-    description::{Description, KindName, LockName, Role, WebhookSetup, describe},
+    description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
 pub use super::logging::may_be_logged;
