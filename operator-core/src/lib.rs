@@ -126,7 +126,7 @@ pub use crate::{
         status::{StatusWriter, WithStatus},
         values::{Flags, Given},
         waker::Waker,
-        watch::{WatchEvent, Subscription, Watch, WatchState},
+        watch::{Subscription, Watch, WatchEvent, WatchState},
         watches::{WatchSpec, Watches},
         writer::{Writer, WriterOptions},
     },

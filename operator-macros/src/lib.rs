@@ -84,25 +84,25 @@ macro_rules! hook_attributes {
 hook_attributes! {
     /// `async fn(&self, cx: &LiveCx) -> Result<()>` runs in each term, right after the lock is taken.
     ///
-    /// The caches are not current yet, so it can only read live, and write. It is for migrations.
+    /// The caches are not current yet, so it can only read live, and write. It is for migrations. `LiveCx` has an example.
     /// Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
     on_elected => OnElected,
 
     /// `async fn(&self, cx: &Cx) -> Result<State>` runs in each term, once the caches are current and
-    /// before any reconcile. What it returns is the controller's state until the term ends.
+    /// before any reconcile. What it returns is the controller's state until the term ends. `Gone` has an example.
     ///
     /// Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
     on_init => OnInit,
 
     /// `async fn(&self, cx: &Cx, object: &K) -> Result<()>` runs for each object that is not being
-    /// deleted: after init, when it changes, and when something that the hook read changes.
+    /// deleted: after init, when it changes, and when something that the hook read changes. `Cx` has an example.
     ///
     /// It takes every option of [`macro@hooks`]. With `error_condition = "Ready"`, its error also shows in
     /// that condition of the object.
     reconcile => Reconcile,
 
     /// `async fn(&self, cx: &Cx, group: &Group<K, G>) -> Result<()>` runs for each group, with all its
-    /// members. It takes every option of [`macro@hooks`], and these:
+    /// members. `Group` has an example. It takes every option of [`macro@hooks`], and these:
     ///
     /// | Option | Meaning | Default |
     /// |---|---|---|
@@ -112,21 +112,21 @@ hook_attributes! {
     reconcile_all => ReconcileAll,
 
     /// `async fn(&self, cx: &Cx, object: &K) -> Result<Cleanup>` runs for each object that is being
-    /// deleted. Write it as `#[finalize("example.com/cleanup")]`.
+    /// deleted. Write it as `#[finalize("example.com/cleanup")]`. `Cleanup` has an example.
     ///
     /// That finalizer goes on before the object's first reconcile, and comes off when the hook returns
     /// `Cleanup::Done`. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
     finalize => Finalize,
 
     /// `async fn(&self, cx: &Cx, gone: &Gone<K>) -> Result<()>` runs for each object that vanishes during
-    /// the term, before any reconcile of a later object of the same name.
+    /// the term, before any reconcile of a later object of the same name. `Gone` has an example.
     ///
     /// It is for state in memory. What must be cleaned up even if the operator is down needs
     /// [`macro@finalize`]. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
     on_gone => OnGone,
 
     /// `async fn(&self, cx: &Cx) -> Result<()>` is a task that starts after init and is cancelled when
-    /// the term ends. It may take `&State` if no hook takes `&mut State`.
+    /// the term ends. It may take `&State` if no hook takes `&mut State`. `Waker` has an example.
     ///
     /// It starts again after an error. Its options are `backoff` and `max_backoff`: see [`macro@hooks`].
     while_leading => WhileLeading,
@@ -140,7 +140,7 @@ hook_attributes! {
     /// `async fn(&self, cx: &AdmissionCx, object: &K, old: Option<&K>) -> Result<()>` is an admission webhook. It
     /// lets the write through unless it calls `cx.deny` or fails. `old` is there in an update, and can be left out.
     ///
-    /// It needs the feature `webhooks`. It runs on every replica, and can read but not write.
+    /// It needs the feature `webhooks`. It runs on every replica, and can read but not write. `AdmissionCx` has an example.
     ///
     /// | Option | Meaning | Default |
     /// |---|---|---|

@@ -85,7 +85,8 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         async |count| until("they are reconciled", async || counts.reconciled.load(SeqCst) >= count).await;
     reconciled(OBJECTS).await;
 
-    let watches = || cluster.count(Requests::verb(Verb::Watch).to("configmaps").with_parameter("resourceVersion"));
+    let watches =
+        || cluster.count(Requests::verb(Verb::Watch).to("configmaps").with_parameter("resourceVersion"));
     let mut sizes = Vec::new();
     for round in 0..6 {
         let (churn, gone) = (names(&format!("round-{round}"), CHURN), counts.gone.load(SeqCst));

@@ -125,8 +125,9 @@ impl Installation {
         self.cluster.settle().await.unwrap();
         successor.stop().await.unwrap();
         let requests = self.cluster.requests(Requests::all());
-        let refused =
-            Vec::from_iter(requests.iter().filter(|request| matches!(request.status_code(), Some(401 | 403))));
+        let refused = Vec::from_iter(
+            requests.iter().filter(|request| matches!(request.status_code(), Some(401 | 403))),
+        );
         assert!(refused.is_empty() && self.cluster.count(Requests::writes()) > 0, "{refused:?}");
 
         for role in self.objects.iter().filter(|object| object["rules"].is_array()) {

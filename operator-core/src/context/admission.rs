@@ -11,6 +11,31 @@ use crate::{cache::catalog::Caches, client::api::Api, vocabulary::operation::Ope
 /// The context of a `#[validate]` or a `#[mutate]` hook: what is asked, by whom, and the answer so far.
 ///
 /// A [`Cache`](crate::Cache) or an [`Index`](crate::Index) can be read through it. No handle writes through it.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Service;
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Teams;
+///
+/// #[hooks]
+/// impl Teams {
+///     #[mutate(operations = [create])]
+///     async fn assign(&self, _: &AdmissionCx, service: &mut Service) -> Result<()> {
+///         service.labels_mut().entry("team".into()).or_insert("platform".into());
+///         Ok(())
+///     }
+///
+///     #[validate]
+///     async fn keep(&self, cx: &AdmissionCx, new: &Service, old: Option<&Service>) -> Result<()> {
+///         if old.is_some_and(|old| old.labels().get("team") != new.labels().get("team")) {
+///             cx.deny("metadata.labels.team", "it cannot change");
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
 pub struct AdmissionCx {
     pub(crate) caches: Arc<Caches>,
     pub(crate) api: Arc<dyn Api>,

@@ -14,6 +14,28 @@ use crate::{cache::opened::OpenWatch, clock::now, queue::dependencies::Scope, vo
 /// A cached read through it is a subscription: when the object changes, appears or goes, the key
 /// runs again. `#[on_init]` and tasks have no key, so there reads subscribe to nothing, and
 /// [`rerun_after`](Self::rerun_after) and [`wait_for`](Self::wait_for) do nothing.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Checker {
+///     accounts: Cache<ServiceAccount>,
+/// }
+///
+/// #[hooks]
+/// impl Checker {
+///     #[reconcile]
+///     async fn check(&self, cx: &Cx, pod: &Pod) -> Result<()> {
+///         if self.accounts.get(cx, Key::beside(pod, "default"))?.is_none() {
+///             println!("no account yet, in a run for this reason: {}", cx.cause());
+///         }
+///         cx.rerun_after(std::time::Duration::from_secs(600));
+///         Ok(())
+///     }
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Cx(pub(crate) LiveCx);
 

@@ -81,6 +81,29 @@ struct Run {
 /// [`Cx`](crate::Cx), which serves wherever a `LiveCx` does.
 ///
 /// A clone can be moved into a spawned task. It can write for as long as its term lasts.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::ConfigMap;
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Defaults {
+///     #[handle(verbs = [get, create], own_namespace)]
+///     configs: Writer<ConfigMap>,
+/// }
+///
+/// #[hooks]
+/// impl Defaults {
+///     #[on_elected]
+///     async fn install(&self, cx: &LiveCx) -> Result<()> {
+///         let mut settings = ConfigMap::default();
+///         settings.metadata.name = Some("settings".into());
+///         settings.metadata.namespace = Some(cx.operator_namespace().into());
+///         self.configs.create_if_absent(cx, settings).await?;
+///         Ok(())
+///     }
+/// }
+/// ```
 #[derive(Clone)]
 pub struct LiveCx(Arc<Run>);
 

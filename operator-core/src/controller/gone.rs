@@ -13,6 +13,36 @@ use crate::{
 ///
 /// Keep state by [`uid`](Self::uid). That is there even for an object that never decoded, and it
 /// tells the object from a later one of the same name.
+///
+/// ```
+/// use std::collections::HashSet;
+///
+/// use k8s_openapi::api::core::v1::Node;
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Roll;
+///
+/// #[hooks]
+/// impl Roll {
+///     #[on_init]
+///     async fn start(&self, _: &Cx) -> Result<HashSet<String>> {
+///         Ok(HashSet::new())
+///     }
+///
+///     #[reconcile]
+///     async fn enter(&self, _: &Cx, node: &Node, uids: &mut HashSet<String>) -> Result<()> {
+///         uids.extend(node.uid());
+///         Ok(())
+///     }
+///
+///     #[on_gone]
+///     async fn strike(&self, _: &Cx, node: &Gone<Node>, uids: &mut HashSet<String>) -> Result<()> {
+///         uids.remove(node.uid());
+///         Ok(())
+///     }
+/// }
+/// ```
 pub struct Gone<K> {
     entry: Arc<Entry>,
     object: Option<Arc<K>>,

@@ -14,6 +14,24 @@ use crate::{
 ///
 /// The members are a snapshot, ordered by namespace and name. They include objects that are being
 /// deleted. A group can be empty: that is how a hook learns that the last member has left.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::{Namespace, Service};
+/// use operator_core::prelude::*;
+///
+/// #[derive(Controller)]
+/// struct Zones;
+///
+/// #[hooks]
+/// impl Zones {
+///     #[reconcile_all(group_by = |service| service.namespace().map(Key::cluster))]
+///     async fn render(&self, _: &Cx, services: &Group<Service, Key<Namespace>>) -> Result<()> {
+///         let names: Vec<_> = services.iter().map(|service| service.name_any()).collect();
+///         println!("{} has {names:?}", services.key());
+///         Ok(())
+///     }
+/// }
+/// ```
 pub struct Group<K, G = ()> {
     key: G,
     members: Vec<Arc<K>>,

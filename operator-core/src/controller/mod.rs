@@ -118,6 +118,27 @@ pub trait Finalize<K, const ID: usize = 0>: Hooks {
 }
 
 /// What a `#[finalize]` hook has achieved.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Service;
+/// use operator_core::prelude::*;
+///
+/// # async fn balancer_is_gone(_: &Service) -> std::io::Result<bool> { Ok(true) }
+/// #[derive(Controller)]
+/// struct Balancers;
+///
+/// #[hooks]
+/// impl Balancers {
+///     #[finalize("example.com/balancer")]
+///     async fn wait(&self, cx: &Cx, service: &Service) -> Result<Cleanup> {
+///         if balancer_is_gone(service).await? {
+///             return Ok(Cleanup::Done);
+///         }
+///         cx.rerun_after(std::time::Duration::from_secs(5));
+///         Ok(Cleanup::Pending)
+///     }
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Cleanup {

@@ -20,6 +20,17 @@ use crate::{
 ///
 /// Some may not decode as a `K`. Leaving those out in silence is how an allocator hands out an
 /// address twice, so the reader has to choose what becomes of them.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Service;
+/// use operator_core::prelude::*;
+///
+/// fn names(cx: &Cx, services: &Cache<Service>) -> Vec<String> {
+///     let (sound, broken) = services.list(cx).with_undecodable();
+///     let of_broken = broken.iter().map(|service| service.key().name().to_owned());
+///     sound.iter().map(|service| service.name_any()).chain(of_broken).collect()
+/// }
+/// ```
 #[must_use = "choose `all`, `decoded` or `with_undecodable`"]
 pub struct Listing<K> {
     entries: Vec<Arc<Entry>>,

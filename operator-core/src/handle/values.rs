@@ -18,6 +18,29 @@ type AnyValue = Arc<dyn Any + Send + Sync>;
 /// an outside system. It lasts as long as the process, so a term's state does not belong in it.
 ///
 /// It dereferences to the value in every hook. Before the operator runs, that panics.
+///
+/// ```
+/// use operator_core::prelude::*;
+///
+/// struct Zone(&'static str);
+///
+/// #[derive(Controller)]
+/// struct Dns {
+///     zone: Given<Zone>,
+/// }
+///
+/// #[hooks]
+/// impl Dns {
+///     #[on_init]
+///     async fn announce(&self, _: &Cx) -> Result<()> {
+///         let Zone(name) = *self.zone;
+///         println!("serving {name}");
+///         Ok(())
+///     }
+/// }
+///
+/// let operator = Operator::new("dns").given(Zone("example.com")).controller::<Dns>();
+/// ```
 pub struct Given<T>(Arc<OnceLock<Arc<T>>>);
 
 /// Flags that join those of the operator's binary.

@@ -60,12 +60,20 @@ impl Watch {
     }
 
     /// Every object in `namespace`. It is an error if that namespace is not watched.
-    pub fn list_in(&self, cx: &Cx, namespace: impl AsRef<str>) -> Result<Listing<DynamicObject>, ClusterError> {
+    pub fn list_in(
+        &self,
+        cx: &Cx,
+        namespace: impl AsRef<str>,
+    ) -> Result<Listing<DynamicObject>, ClusterError> {
         self.select_in(cx, namespace, Selector::default())
     }
 
     /// The objects whose labels match.
-    pub fn select(&self, cx: &Cx, labels: impl Into<Selector>) -> Result<Listing<DynamicObject>, ClusterError> {
+    pub fn select(
+        &self,
+        cx: &Cx,
+        labels: impl Into<Selector>,
+    ) -> Result<Listing<DynamicObject>, ClusterError> {
         Ok(Listing::read(cx.reader(), &*self.readable(cx)?, None, Some(labels.into())))
     }
 

@@ -36,6 +36,20 @@ use crate::{
 /// A set of controllers that run in one process, under one lock.
 ///
 /// The settings made here are defaults: in [`main`](Self::main), a flag overrides each.
+///
+/// ```no_run
+/// use std::time::Duration;
+///
+/// use operator_core::prelude::*;
+///
+/// # #[derive(Controller)]
+/// # struct Allocator;
+/// # #[hooks]
+/// # impl Allocator { #[on_init] async fn start(&self, _: &Cx) -> Result<()> { Ok(()) } }
+/// fn main() -> ExitCode {
+///     Operator::new("network").controller::<Allocator>().init_deadline(Duration::from_secs(300)).main()
+/// }
+/// ```
 #[must_use = "an operator does nothing until `main` or `run` is called"]
 pub struct Operator {
     name: String,

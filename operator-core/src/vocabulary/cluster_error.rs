@@ -5,6 +5,18 @@ use std::fmt;
 /// Why a read or a write through a handle failed.
 ///
 /// The message says what failed, on which object, and what to do. [`kind`](Self::kind) is for code.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Secret;
+/// use operator_core::{ErrorKind, prelude::*};
+///
+/// async fn claim(cx: &Cx, secrets: &Writer<Secret>, secret: Secret) -> Result<()> {
+///     match secrets.create(cx, secret).await {
+///         Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Error::permanent(error)),
+///         other => Ok(other.map(drop)?),
+///     }
+/// }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ClusterError {

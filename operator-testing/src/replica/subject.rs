@@ -158,7 +158,8 @@ impl Binary {
             return Err(Error(format!("{path} does not start ({}): {}", output.status, said.trim())));
         }
         // A `main` may print something of its own first.
-        let description: Value = serde_json::from_str(printed.lines().last().unwrap_or_default()).unwrap_or_default();
+        let description: Value =
+            serde_json::from_str(printed.lines().last().unwrap_or_default()).unwrap_or_default();
         if let Ok(Release { protocol, version }) = Release::deserialize(&description["release"])
             && protocol != PROTOCOL
         {

@@ -199,5 +199,8 @@ async fn a_crd_whose_names_clash_is_an_error_that_says_so() -> Outcome {
 async fn a_binary_of_a_release_that_speaks_differently_is_refused_with_both_versions() {
     let description = json!({"release": {"protocol": u32::MAX, "version": "9.0.0"}, "name": "later"});
     let later = operator_testing::Binary::new("echo").args([format!("\n{description}")]);
-    assert_has(Cluster::start(later).await, &["operator-core 9.0.0", env!("CARGO_PKG_VERSION"), "operator-cli"]);
+    assert_has(
+        Cluster::start(later).await,
+        &["operator-core 9.0.0", env!("CARGO_PKG_VERSION"), "operator-cli"],
+    );
 }

@@ -99,7 +99,9 @@ async fn it_leads_on_a_lease_logs_by_default_and_releases_on_either_signal() {
         assert_eq!(site.holder("subject").await, "");
         assert!(subject.log().contains("INFO init is done"), "{}", subject.log());
         assert!(
-            site.requests(Requests::all()).iter().all(|request| request.user_agent().starts_with("subject ("))
+            site.requests(Requests::all())
+                .iter()
+                .all(|request| request.user_agent().starts_with("subject ("))
         );
     }
 }

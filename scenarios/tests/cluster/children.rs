@@ -158,7 +158,8 @@ impl TwoMinded {
 async fn drift_is_repaired_though_another_watch_of_the_kind_has_not_seen_it() {
     let site = Site::new().await;
     site.widget("a", "").await;
-    let _deaf = site.inject(resumed_watches_of("configmaps").without_parameter("labelSelector"), Fault::Stall);
+    let _deaf =
+        site.inject(resumed_watches_of("configmaps").without_parameter("labelSelector"), Fault::Stall);
     site.start::<TwoMinded>().await;
     let is_ours = async || site.configs.get("page").await.is_ok_and(|page| page.data.unwrap()["by"] == "us");
     until("it is made", is_ours).await;

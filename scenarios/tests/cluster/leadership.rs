@@ -135,7 +135,8 @@ async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
     let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "20").await;
     let hung = site.inject_once(renewals().by(a), Fault::StallReply);
     hung.struck().await;
-    until("it has landed", async || site.requests(renewals().by(a)).last().unwrap().status_code().is_some()).await;
+    until("it has landed", async || site.requests(renewals().by(a)).last().unwrap().status_code().is_some())
+        .await;
     a.signal(Signal::Terminate);
     b.logged("init is done").await;
     assert!(a.exited().await.success());

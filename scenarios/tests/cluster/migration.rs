@@ -18,8 +18,7 @@ async fn site() -> Site {
 
 async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     let is_old = lock_type != "leases";
-    let mut command =
-        Command::new(if is_old { OLD_SCHEDULER } else { SCHEDULER }.find().await.unwrap());
+    let mut command = Command::new(if is_old { OLD_SCHEDULER } else { SCHEDULER }.find().await.unwrap());
     command.arg("--kubeconfig").arg(site.kubeconfig()).args(SHORT_LEASE);
     command.args([
         "--secure-port=0",

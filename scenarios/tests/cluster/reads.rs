@@ -78,11 +78,7 @@ async fn controllers_share_one_watch_for_each_kind() {
     for kind in ["widgets", "shelves"] {
         assert_eq!(site.count(Requests::verb(Verb::List).to(kind)), 1, "{kind}");
         let watches = site.requests(resumed_watches_of(kind));
-        assert_eq!(
-            watches.iter().filter(|watch| watch.status_code() == Some(200)).count(),
-            1,
-            "{kind}"
-        );
+        assert_eq!(watches.iter().filter(|watch| watch.status_code() == Some(200)).count(), 1, "{kind}");
     }
 }
 

@@ -1,7 +1,7 @@
 //! Watches that are chosen at run time.
 
 use kube::api::ApiResource;
-use operator_core::{WatchEvent, Subscription, Watch, WatchSpec, WatchState};
+use operator_core::{Subscription, Watch, WatchEvent, WatchSpec, WatchState};
 
 use crate::support::*;
 
