@@ -52,8 +52,9 @@ impl Operator {
         let is_idle = |flag: &clap::Arg| {
             self.declarations.webhooks.is_empty() && flag.get_id().as_str().starts_with("webhook_")
         };
-        let standard =
-            standard.mut_args(|flag| if is_idle(&flag) { flag.hide(true) } else { flag }.global(true));
+        // Without webhooks, a `WEBHOOK_URL` is meant for something else.
+        let standard = standard
+            .mut_args(|flag| if is_idle(&flag) { flag.hide(true).env(None) } else { flag }.global(true));
         let command = Action::augment_subcommands(standard)
             .about("A Kubernetes operator. With no subcommand, it runs.")
             .args_override_self(true)

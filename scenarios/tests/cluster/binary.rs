@@ -27,6 +27,12 @@ fn crds_are_printed_with_no_cluster_at_hand() {
 }
 
 #[test]
+fn an_operator_with_no_webhooks_leaves_their_variables_to_others() {
+    let (code, said) = outcome(&["describe"], &[("WEBHOOK_URL", "http://chat.example.com/hook")]);
+    assert_eq!(code, Some(0), "{said}");
+}
+
+#[test]
 fn with_no_kubeconfig_or_no_server_it_says_so_plainly() {
     let (code, said) = outcome(&[], &[]);
     assert!(code == Some(1) && said.contains("there is no cluster to connect to"), "{said}");
