@@ -45,7 +45,7 @@ pub async fn send(site: &Site, replica: &Process, request: &[u8]) -> (u16, Strin
         (connect(replica, &stored(site, "ca.crt").await.unwrap()).await.unwrap(), Vec::new());
     let _ = stream.write_all(request).await;
     let _ = stream.flush().await;
-    let _ = stream.read_to_end(&mut reply).await;
+    until("the server hangs up", async || !matches!(stream.read_buf(&mut reply).await, Ok(1..))).await;
     let reply = String::from_utf8(reply).unwrap();
     (reply.split(' ').nth(1).unwrap().parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
