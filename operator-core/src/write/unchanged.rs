@@ -162,6 +162,12 @@ mod tests {
     }
 
     #[test]
+    fn a_float_comes_back_from_its_text_to_the_last_digit() {
+        let current = serde_json::from_str(r#"{"share": 0.9745963848909007}"#).unwrap();
+        assert!(skips(json!({"share": 0.974_596_384_890_900_7}), current, json!({"f:share": {}})));
+    }
+
+    #[test]
     fn other_managers_fields_do_not_count() {
         let owned = json!({"f:data": {"f:a": {}}});
         assert!(skips(json!({"data": {"a": "1"}}), json!({"data": {"a": "1", "b": "2"}}), owned));
