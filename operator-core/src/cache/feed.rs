@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::{parser::Parser, shared::SharedStore, store::Shard};
-use crate::vocabulary::{cluster_error::ClusterError, view::Source};
+use crate::vocabulary::{cluster_error::ClusterError, version::Version, view::Source};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Presence {
@@ -53,6 +53,8 @@ pub(crate) struct Feed {
     pub(crate) state: watch::Sender<FeedState>,
     /// When the server last sent anything for it.
     pub(crate) heard_at: Mutex<Instant>,
+    /// The version that a hand-over has taken the stores to, ahead of the watch. It is locked while they are fed.
+    pub(crate) skipped_to: Mutex<Option<Version>>,
     stores: Mutex<Vec<Weak<SharedStore>>>,
     /// Takes the feeds that need a follower.
     followers: mpsc::UnboundedSender<Arc<Self>>,
@@ -66,9 +68,19 @@ impl Feed {
         parser: Arc<Parser>,
         followers: mpsc::UnboundedSender<Arc<Self>>,
     ) -> Arc<Self> {
-        let (state, stores) = Default::default();
+        let (state, skipped_to, stores) = Default::default();
         let heard_at = Mutex::new(Instant::now());
-        Arc::new(Self { source: Arc::new(source), shard, origin, parser, state, heard_at, stores, followers })
+        Arc::new(Self {
+            source: Arc::new(source),
+            shard,
+            origin,
+            parser,
+            state,
+            heard_at,
+            skipped_to,
+            stores,
+            followers,
+        })
     }
 
     /// The watch runs for as long as someone holds it.

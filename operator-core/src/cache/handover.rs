@@ -30,18 +30,28 @@ struct Position {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     version: Option<Version>,
     /// A quiet watch never reaches the version of a list, but equal contents prove as much.
-    contents: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    contents: Option<Contents>,
+}
+
+/// What there was at one version.
+#[derive(Debug, Serialize, Deserialize)]
+struct Contents {
+    at: Version,
+    digest: String,
 }
 
 impl Handover {
     /// `feeds` must have been current, and every write must have had its reply.
     pub(crate) fn of(caches: &Caches, feeds: &[Arc<Feed>]) -> Self {
         let positions = feeds.iter().filter_map(|feed| {
+            let _between_events = feed.skipped_to.lock();
             let position = read_listed(caches, feed, |store| Position {
                 version: store.newest_version(&feed.shard).cloned(),
-                contents: digest(store, feed),
+                contents: (store.exact_version(&feed.shard))
+                    .map(|at| Contents { at: at.clone(), digest: digest(store, feed) }),
             })?;
-            Some((name_of(feed), position))
+            (position.version.is_some() || position.contents.is_some()).then(|| (name_of(feed), position))
         });
         Self(positions.collect())
     }
@@ -70,21 +80,38 @@ impl Handover {
 impl Position {
     async fn reached(&self, caches: &Caches, feed: &Feed) {
         let mut compared_at = None;
-        let mut is_reached = |store: &Store| {
-            let progress = store.progress(&feed.shard).cloned();
-            if self.version.is_some() && progress >= self.version {
-                return true;
-            }
-            let has_moved = std::mem::replace(&mut compared_at, progress.clone()) != progress;
-            has_moved && digest(store, feed) == self.contents
-        };
-        while read_listed(caches, feed, &mut is_reached) != Some(true) {
+        while !self.reach(caches, feed, &mut compared_at) {
             tokio::time::sleep(RECHECK).await;
         }
     }
+
+    fn reach(&self, caches: &Caches, feed: &Feed, compared_at: &mut Option<Version>) -> bool {
+        let mut skipped_to = feed.skipped_to.lock();
+        let progress = read_listed(caches, feed, |store| store.progress(&feed.shard).cloned()).flatten();
+        if self.version.is_some() && progress >= self.version {
+            return true;
+        }
+        let has_moved = std::mem::replace(compared_at, progress.clone()) != progress;
+        let Some(Contents { at, digest: noted }) = self.contents.as_ref().filter(|_| has_moved) else {
+            return false;
+        };
+        let stores = feed.stores();
+        let is_exact = |store: &Store| store.exact_version(&feed.shard) == progress.as_ref();
+        if !stores.iter().all(|shared| shared.read(is_exact))
+            || read_listed(caches, feed, |store| digest(store, feed)).as_ref() != Some(noted)
+        {
+            return false;
+        }
+        // What the watch has yet to bring up to there came and went. The last leader has dealt with it, so it must not show.
+        if progress.is_some_and(|progress| progress < *at) {
+            stores.iter().for_each(|shared| shared.update(|store| store.bookmarked(&feed.shard, at.clone())));
+            *skipped_to = Some(at.clone());
+        }
+        true
+    }
 }
 
-/// The stores of a feed are fed in order, so the last is the one that knows least.
+/// Between events, the declared stores of a feed show the same.
 fn read_listed<T>(caches: &Caches, feed: &Feed, read: impl FnOnce(&Store) -> T) -> Option<T> {
     let shared = feed.stores().into_iter().rfind(|shared| caches.is_declared(shared.id))?;
     shared.read(|store| store.progress(&feed.shard).is_some().then(|| read(store)))
@@ -110,11 +137,12 @@ mod tests {
 
     #[test]
     fn the_note_of_release_0_1_is_read_and_its_digest_is_worked_out_alike() {
-        let note =
-            r#"{"configmaps":{"version":"7","contents":"e442dd1872fed174"},"secrets/shop":{"contents":"0"}}"#;
+        let note = r#"{"configmaps":{"version":"8","contents":{"at":"7","digest":"e442dd1872fed174"}},"secrets/shop":{"version":"9"}}"#;
         let Handover(positions) = serde_json::from_str(note).unwrap();
-        assert_eq!(positions["configmaps"].version, Some("7".into()));
-        assert_eq!(positions["configmaps"].contents, format!("{:016x}", digest::of_lines(["uid", "7"])));
-        assert_eq!(positions["secrets/shop"].version, None);
+        let Position { version, contents } = &positions["configmaps"];
+        let Contents { at, digest } = contents.as_ref().unwrap();
+        assert_eq!((version, at), (&Some("8".into()), &"7".into()));
+        assert_eq!(*digest, format!("{:016x}", digest::of_lines(["uid", "7"])));
+        assert!(positions["secrets/shop"].contents.is_none());
     }
 }

@@ -48,6 +48,8 @@ struct Ahead {
     /// This object is gone, so every event about it is old news.
     gone: Option<Box<str>>,
     mark: ReplyMark,
+    /// Whether such a reply has changed the store. One about an object outside its selectors need not.
+    is_shown: bool,
 }
 
 impl Ahead {
@@ -119,6 +121,13 @@ impl Store {
         })
     }
 
+    /// As [`progress`](Self::progress), if what the store shows of `shard` is just what there was at that version.
+    pub(crate) fn exact_version(&self, shard: &Shard) -> Option<&Version> {
+        let is_ahead =
+            self.ahead.iter().any(|(key, ahead)| ahead.is_shown && key.is_within(shard.as_deref()));
+        self.progress(shard).filter(|_| !is_ahead)
+    }
+
     /// To be called before a list is requested. The result is for [`listed`](Self::listed).
     pub(crate) fn list_requested(&mut self, shard: &Shard) -> ReplyMark {
         self.awaited.insert(shard.clone(), "".into());
@@ -186,12 +195,19 @@ impl Store {
     }
 
     pub(crate) fn replied_put(&mut self, entry: Arc<Entry>) -> Option<Change> {
-        self.take_reply(&entry.record).then(|| self.put(entry))?
+        let change = self.take_reply(&entry.record).then(|| self.put(entry))?;
+        self.shown(change?)
     }
 
     /// The object lies outside the store's selectors, as of this version.
     pub(crate) fn replied_outside(&mut self, record: &Record) -> Option<Change> {
-        self.take_reply(record).then(|| self.remove(&record.key))?
+        let change = self.take_reply(record).then(|| self.remove(&record.key))?;
+        self.shown(change?)
+    }
+
+    fn shown(&mut self, change: Change) -> Option<Change> {
+        self.ahead.get_mut(&change.key)?.is_shown = true;
+        Some(change)
     }
 
     /// Notes a reply, if it is news.
@@ -217,7 +233,8 @@ impl Store {
             }
         };
         self.run_ahead(last, version, Some(last.uid.clone()));
-        self.remove(&last.key)
+        let change = self.remove(&last.key)?;
+        self.shown(change)
     }
 
     /// `None` if no shard that is listed or awaited covers `key`. No watch would ever correct a reply about such a key.
@@ -231,7 +248,8 @@ impl Store {
 
     fn run_ahead(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {
         self.replies.0 += 1;
-        self.ahead.insert(record.key.clone(), Ahead { version, gone, mark: self.replies });
+        let is_shown = self.ahead.get(&record.key).is_some_and(|earlier| earlier.is_shown);
+        self.ahead.insert(record.key.clone(), Ahead { version, gone, mark: self.replies, is_shown });
     }
 
     /// Notes the watch's progress, and whether a reply has overtaken this event.

@@ -192,6 +192,15 @@ impl World {
             });
             assert!(is_recent, "{key} shows {shown:?}, which is older than write {acknowledged}");
         }
+        if let Some(exact) = self.store.exact_version(&None).and_then(|version| version.number()) {
+            for entry in self.store.entries(None) {
+                let last =
+                    self.history.iter().rfind(|w| w.record.key == entry.record.key && w.version <= exact);
+                assert!(last.is_some_and(
+                    |write| write.deleted.is_none() && write.record.is_same_version(&entry.record)
+                ));
+            }
+        }
         let mut groups = BTreeMap::<ObjectKey, Vec<*const Entry>>::new();
         for entry in self.store.entries(None) {
             assert_eq!(self.mirror.get(&entry.record.key), Some(&entry.record.version));

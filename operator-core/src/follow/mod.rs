@@ -221,7 +221,8 @@ impl Follower<'_> {
     }
 
     fn publish(&mut self, draft: Draft, version: &Version) {
-        self.stores = draft.publish(&self.feed.shard, version);
+        let mut skipped_to = self.feed.skipped_to.lock();
+        (self.stores, *skipped_to) = (draft.publish(&self.feed.shard, version), None);
     }
 
     async fn open(&self, start: Start<'_>) -> Result<Events, Failure> {
@@ -244,7 +245,10 @@ impl Follower<'_> {
     }
 
     fn apply(&self, event: &Event) {
-        let shard = &self.feed.shard;
+        let (shard, skipped_to) = (&self.feed.shard, self.feed.skipped_to.lock());
+        if skipped_to.as_ref().is_some_and(|skipped_to| event.version() <= skipped_to) {
+            return;
+        }
         for shared in self.stores.iter().filter_map(Weak::upgrade) {
             match event {
                 Event::Put(record) => {

@@ -174,3 +174,46 @@ async fn deployments_with_a_lock_and_namespaces_each_share_a_cluster() {
     assert_eq!(site.journal.entries("refused"), ["refused true"]);
     assert!(site.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace().is_some()));
 }
+
+#[derive(Controller)]
+struct Mourner(Given<Journal>);
+
+#[hooks]
+impl Mourner {
+    #[reconcile]
+    async fn run(&self, _: &Cx, widget: &Widget) -> Result<()> {
+        self.0.note(format!("saw {}", widget.name_any()));
+        Ok(())
+    }
+
+    #[on_gone]
+    async fn mourn(&self, _: &Cx, widget: &Gone<Widget>) -> Result<()> {
+        self.0.note(format!("lost {}", widget.key().name()));
+        Ok(())
+    }
+}
+
+/// G2
+#[tokio::test]
+async fn what_came_and_went_under_the_last_leader_does_not_come_back_with_the_successors_late_watch() {
+    let site = Site::new().await;
+    let a = site.start::<Mourner>().await;
+    a.logged("init is done").await;
+    let b = site.start::<Mourner>().await;
+    until("b watches", async || site.open_watches(resumed_watches_of("widgets").by(&b)) > 0).await;
+    let lag = site.inject(resumed_watches_of("widgets").by(&b), Fault::Stall);
+    site.widget("brief", "").await;
+    site.journal.has("saw brief").await;
+    site.delete("brief").await;
+    site.journal.has("lost brief").await;
+    a.stop().await.unwrap();
+    b.logged("init is done").await;
+
+    drop(lag);
+    for marker in ["first", "second"] {
+        site.widget(marker, "").await;
+        site.journal.has(&format!("saw {marker}")).await;
+    }
+    assert_eq!(site.journal.entries(""), ["saw brief", "lost brief", "saw first", "saw second"]);
+    assert_eq!(site.count(Requests::verb(Verb::List).to("widgets").by(&b)), 1);
+}
