@@ -18,7 +18,7 @@ use super::{
     feed::{Feed, FeedHold, Origin},
     opened::OpenWatch,
     parser::Parser,
-    record::Sighting,
+    record::{Record, Sighting},
     shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
 };
 use crate::vocabulary::{
@@ -184,6 +184,20 @@ impl Caches {
     /// Shows a reply in every store of its kind, without waiting for the watch.
     pub(crate) fn replied(&self, kind: &KindInfo, sighting: &Sighting) {
         self.stores_of(kind).iter().for_each(|store| store.replied(sighting));
+    }
+
+    /// As [`replied`](Self::replied), for a write that landed on `basis`. A store that lags behind that gets it as a
+    /// change of its own, which would else pass for a part of the write.
+    pub(crate) fn written(&self, kind: &KindInfo, basis: Option<&Arc<Record>>, reply: &Sighting) {
+        for store in self.stores_of(kind) {
+            let lacks = |basis: &&Arc<Record>| {
+                store.record(&basis.key).is_none_or(|shown| shown.version < basis.version)
+            };
+            if let Some(basis) = basis.filter(lacks) {
+                store.replied(&Sighting::Present(basis.clone()));
+            }
+            store.replied(reply);
+        }
     }
 
     fn new_store(

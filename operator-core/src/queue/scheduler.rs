@@ -17,7 +17,12 @@ use super::{
     triggers::{Keys, Trigger},
 };
 use crate::{
-    cache::{StoreId, entry::Entry, record::Sighting, store::Change},
+    cache::{
+        StoreId,
+        entry::Entry,
+        record::{Record, Sighting},
+        store::Change,
+    },
     vocabulary::{
         backoff::Backoff,
         cause::{Cause, ChangedObject},
@@ -75,8 +80,11 @@ impl WriteTarget {
 
 #[derive(Clone, Copy)]
 pub(crate) enum WriteEffect<'a> {
-    /// The write made this change. Being guarded by a version, it hides nobody else's.
-    Changed(&'a Sighting),
+    /// The write made this change. Being guarded by the version of `basis`, it hides nobody else's.
+    Changed {
+        basis: Option<&'a Record>,
+        reply: &'a Sighting,
+    },
     None,
     Unknown,
 }
@@ -89,8 +97,11 @@ struct Suspect {
 }
 
 impl Suspect {
-    fn is(&self, written: &Sighting) -> bool {
-        match (written, &self.change.old, &self.change.new) {
+    fn is(&self, effect: WriteEffect) -> bool {
+        let WriteEffect::Changed { basis, reply } = effect else { return false };
+        match (reply, &self.change.old, &self.change.new) {
+            // A list can leap over what the write was planned from.
+            (_, Some(old), _) if !basis.is_some_and(|basis| basis.is_same_version(&old.record)) => false,
             (Sighting::Present(record), _, Some(new)) => new.record.is_same_version(record),
             (Sighting::Gone(record), Some(old), None) => old.record.uid == record.uid,
             _ => false,
@@ -303,7 +314,7 @@ impl Scheduler {
         if let Some(position) = writes.iter().position(|write| write == target) {
             writes.swap_remove(position);
         }
-        suspects.retain(|suspect| !matches!(effect, WriteEffect::Changed(own) if suspect.is(own)));
+        suspects.retain(|suspect| !suspect.is(effect));
         let is_cleared = |suspect: &mut Suspect| !writes.iter().any(|write| write.covers(&suspect.object));
         for suspect in suspects.extract_if(.., is_cleared).collect::<Vec<_>>() {
             self.wake(suspect.at, id.task.clone(), Cause::Change(suspect.object));

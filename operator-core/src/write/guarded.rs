@@ -244,13 +244,15 @@ async fn exchange(cx: LiveCx, request: Request, basis: Option<Arc<Record>>) -> R
     });
     cx.note_always(step_of(&request, &result, term.witness.is_some()));
     if let Ok(sighting) = &result {
-        term.caches.replied(&request.kind, sighting);
+        term.caches.written(&request.kind, basis.as_ref(), sighting);
     }
     let effect = match &result {
-        Ok(Sighting::Present(record)) if basis.is_some_and(|basis| basis.is_same_version(record)) => {
+        Ok(Sighting::Present(record))
+            if basis.as_ref().is_some_and(|basis| basis.is_same_version(record)) =>
+        {
             WriteEffect::None
         }
-        Ok(sighting) => WriteEffect::Changed(sighting),
+        Ok(reply) => WriteEffect::Changed { basis: basis.as_deref(), reply },
         Err(failure) if failure.is_inconclusive() => WriteEffect::Unknown,
         Err(_) => WriteEffect::None,
     };

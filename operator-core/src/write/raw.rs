@@ -81,9 +81,10 @@ impl Grant {
         request: Request<Body>,
     ) -> Result<Response<Body>, BoxError> {
         let action = format!("{} {} {}", purpose.verb, self.kind.kind, purpose.key);
-        let mut target = WriteTarget::new(&self.kind, &purpose.key);
+        let target = WriteTarget::new(&self.kind, &purpose.key);
         let (timeout, pending) =
             pass_fence(&cx, &target).map_err(|failure| failure.to_error(&action, &self.kind))?;
+        cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
         let exchange = async {
             if purpose.is_upgrade {
                 return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
@@ -105,17 +106,17 @@ impl Grant {
 
         let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
         let created = body.flatten().filter(|_| purpose.verb == Verb::Create).and_then(|body| created(&body));
-        target.key = target.key.or(created);
+        let written = WriteTarget { key: target.key.clone().or(created), ..target.clone() };
         let is_accounted_for = match status {
             Some(status) if status.is_success() => {
-                tokio::time::timeout(timeout, cx.refresh(&target)).await == Ok(Ok(()))
+                tokio::time::timeout(timeout, cx.refresh(&written)).await == Ok(Ok(()))
             }
             status => status.is_some_and(|status| !status.is_server_error()),
         };
+        let effect = if is_accounted_for { WriteEffect::None } else { WriteEffect::Unknown };
+        cx.schedule(|scheduler, run| scheduler.end_write(run, &target, effect));
         if is_accounted_for {
             pending.conclude();
-        } else {
-            cx.schedule(|scheduler, run| scheduler.end_write(run, &target, WriteEffect::Unknown));
         }
         result.map(|(reply, _)| reply)
     }

@@ -153,3 +153,81 @@ async fn an_object_that_was_read_live_can_be_written_before_the_cache_has_it() {
     site.journal.has("pruned").await;
     assert!(site.configs.get_opt("doomed").await.unwrap().is_none());
 }
+
+/// Stamps a ConfigMap through a narrow watch, while a group shows what the broad one has.
+#[derive(Controller)]
+struct Stamper(Writer<ConfigMap>, Given<Journal>);
+
+#[hooks]
+impl Stamper {
+    #[reconcile(labels = "ours")]
+    async fn stamp(&self, cx: &Cx, page: &ConfigMap) -> Result<()> {
+        self.1.pass(format!("stamping {}", json!(page.data)["text"].as_str().unwrap_or_default())).await;
+        self.0.patch(cx, page, json!({"data": {"stamp": "yes"}})).await?;
+        Ok(())
+    }
+
+    #[reconcile_all(debounce = "1ms")]
+    async fn look(&self, _: &Cx, pages: &Group<ConfigMap>) -> Result<()> {
+        pages
+            .iter()
+            .filter(|page| json!(page.data)["text"] == "new")
+            .for_each(|_| _ = self.1.note("new is cached"));
+        Ok(())
+    }
+}
+
+/// G3
+#[tokio::test]
+async fn a_keys_own_write_hides_no_edit_that_only_another_watch_of_the_kind_has_seen() {
+    let site = Site::new().await;
+    let page = |text| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "page", "labels": {"ours": ""}}, "data": {"text": text}});
+    site.put(page("old")).await;
+    let _deaf = site.inject(resumed_watches_of("configmaps").with_parameter("labelSelector"), Fault::Stall);
+    site.journal.close("stamping");
+    site.start::<Stamper>().await;
+    site.journal.has("stamping old").await;
+    site.put(page("new")).await;
+    site.journal.has("new is cached").await;
+    site.journal.open("stamping");
+    site.journal.has("stamping new").await;
+}
+
+/// Makes a ConfigMap through a raw API unless it is cached, and stops waiting for the reply when the test says so.
+#[derive(Controller)]
+struct Impatient {
+    #[handle(verbs = [create])]
+    raw: Raw<ConfigMap>,
+    configs: Cache<ConfigMap>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Impatient {
+    #[reconcile]
+    async fn make(&self, cx: &Cx, _: &Widget) -> Result<()> {
+        let is_cached = self.configs.get(cx, Key::new("default", "page"))?.is_some();
+        self.journal.note(format!("cached: {is_cached}"));
+        let (api, params, page) =
+            (self.raw.namespaced(cx, "default"), Default::default(), config_map("page", &[]));
+        tokio::select! {
+            biased;
+            _ = api.create(&params, &page), if !is_cached => Ok(()),
+            _ = self.journal.pass("gives up") => if is_cached { Ok(()) } else { Err("too slow".into()) },
+        }
+    }
+}
+
+#[tokio::test]
+async fn after_a_raw_write_that_outlasts_its_run_the_next_starts_from_a_live_read() {
+    let site = Site::new().await;
+    site.widget("a", "").await;
+    let _deaf = site.inject(resumed_watches_of("configmaps"), Fault::Stall);
+    let _held = site.inject_once(Requests::writes(), Fault::StallReply);
+    site.journal.close("gives up");
+    site.start::<Impatient>().await;
+    site.wait_for("page", |_: &ConfigMap| true).await.unwrap();
+    site.journal.open("gives up");
+    site.journal.has_many("cached", 2).await;
+    assert_eq!(site.journal.entries("cached")[..2], ["cached: false", "cached: true"]);
+}
