@@ -200,6 +200,12 @@ impl Caches {
         }
     }
 
+    /// The feeds behind the watches that were opened at run time.
+    pub(crate) fn opened_feeds(&self) -> Vec<Arc<Feed>> {
+        let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
+        opened.iter().filter_map(|watch| watch.store().ok()).flat_map(|store| store.feeds.clone()).collect()
+    }
+
     fn new_store(
         &self,
         view: &View,

@@ -142,6 +142,13 @@ impl Feed {
         self.until(|state| state.lists_served > before || state.holders == 0).await;
     }
 
+    /// As [`relist`](Self::relist), for a feed that the caller does not hold, and whose readers hear of its failures.
+    pub(crate) async fn try_relist(&self) {
+        let wanted = self.ask_for_list();
+        self.until(|state| state.lists_served >= wanted || state.holders == 0 || state.trouble.is_some())
+            .await;
+    }
+
     pub(super) fn ask_for_list(&self) -> u64 {
         let mut wanted = 0;
         self.state.send_modify(|state| {

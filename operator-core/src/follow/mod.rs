@@ -303,6 +303,9 @@ impl Follower<'_> {
                 }
             }
             self.unlist(Presence::Absent);
+        } else if self.feed.state.borrow().trouble.is_some() {
+            // No watch will ever be accepted, so this is the only sign that the server answers again.
+            self.announce(|state| state.trouble = None);
         }
         self.feed.state.send_modify(|state| state.lists_served = wanted);
     }

@@ -214,7 +214,10 @@ impl Spell {
             let handover = if self.settle().await { handover } else { Handover::default() };
             let current = handover.catch_up(caches, feeds);
             self.holds.lock().extend(feeds.iter().map(Feed::hold));
-            current.await;
+            // A task on every replica can have kept a watch open, which a hook of this term would then share.
+            let mut opened = caches.opened_feeds();
+            opened.retain(|feed| !feeds.iter().any(|ours| Arc::ptr_eq(ours, feed)));
+            tokio::join!(current, join_all(opened.iter().map(|feed| feed.try_relist())));
         };
         tokio::select! {
             () = catch_up => {}

@@ -142,3 +142,76 @@ async fn it_shares_a_declared_watch_waits_for_an_absent_kind_and_refuses_an_impo
     resource.plural = "../v1/secrets".into();
     assert!(watches.open(&cx, WatchSpec::cluster_scoped(&resource)).is_err());
 }
+
+#[tokio::test]
+async fn an_absent_kind_reads_as_empty_again_after_an_outage() {
+    let site = Site::on(local().crd::<Shelf>()).await;
+    let (_operator, Curious { watches, .. }, cx) = site.borrow().await;
+    let watch = watches.open(&cx, widgets()).unwrap();
+    until("it is absent", async || watch.state(&cx) == WatchState::Absent).await;
+    let outage =
+        ["", "widgets"].map(|resource| site.inject(Requests::all().to(resource), Fault::Refuse(503)));
+    until("it fails", async || matches!(watch.state(&cx), WatchState::Failing(_))).await;
+    drop(outage);
+    until("it reads as empty", async || watch.list(&cx).is_ok_and(|objects| objects.is_empty())).await;
+}
+
+#[tokio::test]
+async fn it_is_read_by_namespace_and_by_label() {
+    let site = Site::new().await;
+    for (namespace, name, tier) in
+        [("default", "a", "web"), ("default", "b", "db"), ("kube-public", "c", "web")]
+    {
+        let mut widget = Widget::with(name, "");
+        widget.metadata.namespace = Some(namespace.into());
+        widget.labels_mut().insert("tier".into(), tier.into());
+        site.put(widget).await;
+    }
+    let (_operator, Curious { watches, .. }, cx) = site.borrow().await;
+    let watch = watches.open(&cx, widgets().namespaces(["default", "kube-public"])).unwrap();
+    watch.synced().await.unwrap();
+    let web = || kube::core::Selector::from_iter([("tier", "web")]);
+    let listings =
+        [watch.list_in(&cx, "default"), watch.select(&cx, web()), watch.select_in(&cx, "default", web())];
+    let names = listings
+        .map(|listing| String::from_iter(listing.unwrap().decoded().iter().map(|found| found.name_any())));
+    assert_eq!(names, ["ab", "ac", "a"]);
+    assert_eq!(watch.list_in(&cx, "kube-system").unwrap_err().kind(), operator_core::ErrorKind::NotWatched);
+}
+
+/// Keeps a watch open on every replica, and counts from it in init.
+#[derive(Controller)]
+struct Vigil(Watches, Given<Journal>);
+
+#[hooks]
+impl Vigil {
+    #[while_running]
+    async fn keep(&self, cx: &Cx) -> Result<()> {
+        let _watch = self.0.open(cx, widgets())?;
+        cx.cancelled().await;
+        Ok(())
+    }
+
+    #[on_init]
+    async fn count(&self, cx: &Cx) -> Result<()> {
+        let watch = self.0.open(cx, widgets())?;
+        watch.synced().await?;
+        self.1.note(format!("init sees {}", watch.list(cx)?.len()));
+        Ok(())
+    }
+}
+
+/// G2
+#[tokio::test]
+async fn one_that_a_standby_kept_open_is_current_by_the_time_of_init() {
+    let site = Site::new().await;
+    let _deaf = site.inject(resumed_watches_of("widgets"), Fault::Stall);
+    let a = site.start::<Vigil>().await;
+    site.journal.has("init").await;
+    let b = site.start::<Vigil>().await;
+    until("b watches", async || site.count(resumed_watches_of("widgets").by(&b)) > 0).await;
+    site.widget("w", "").await;
+    a.stop().await.unwrap();
+    site.journal.has_many("init", 2).await;
+    assert_eq!(site.journal.entries("init"), ["init sees 0", "init sees 1"]);
+}
