@@ -30,7 +30,7 @@ async fn every_write_meets_every_fault_and_every_state_is_checked() -> Outcome {
     let faults = ["crash-before", "crash-after", "lost-reply", "failover"];
     let cases = ["configmaps", "orders/status"]
         .map(|resource| faults.map(|fault| format!("{fault} patch {resource} a 1")));
-    assert_eq!((coverage.cases(), coverage.missed()), (cases.concat(), vec![]));
+    assert_eq!((coverage.cases(), coverage.missed()), (&cases.concat()[..], &[][..]));
     assert_eq!(coverage.states(), 9 * 4, "the start, the Order, its receipt and its answer");
     Ok(())
 }
@@ -38,10 +38,11 @@ async fn every_write_meets_every_fault_and_every_state_is_checked() -> Outcome {
 #[tokio::test]
 async fn a_seed_chooses_the_same_sample_each_time() -> Outcome {
     let sample = async |seed| {
-        Sweep::new(operator::<Clerk>).sample(2, seed).run(an_answer_has_its_receipt, one_order).await
+        let coverage =
+            Sweep::new(operator::<Clerk>).sample(2, seed).run(an_answer_has_its_receipt, one_order).await;
+        coverage.map(|coverage| coverage.cases().to_vec())
     };
-    let (first, again, other) =
-        (sample(1).await?.cases(), sample(1).await?.cases(), sample(2).await?.cases());
+    let (first, again, other) = (sample(1).await?, sample(1).await?, sample(2).await?);
     assert!(first.len() == 2 && first == again && first != other, "{first:?} {again:?} {other:?}");
     Ok(())
 }
@@ -94,10 +95,7 @@ async fn a_restart_must_write_nothing_and_a_name_that_is_new_in_each_run_is_stil
         &["`no-fault`: a restart wrote", "- delete configmaps default/"],
     );
     let coverage = sweep(Sweep::on(setup.second_pass(false)).sample(1, 0)).await?;
-    assert!(
-        matches!(&coverage.cases()[..], [case] if case.ends_with(" patch configmaps * 1")),
-        "{coverage:?}"
-    );
+    assert!(matches!(coverage.cases(), [case] if case.ends_with(" patch configmaps * 1")), "{coverage:?}");
     Ok(())
 }
 
