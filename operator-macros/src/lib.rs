@@ -60,9 +60,9 @@ pub fn derive_controller(input: TokenStream) -> TokenStream {
 /// |---|---|---|
 /// | `timeout` | A run that takes longer is dropped, and counts as failed | 10m |
 /// | `backoff` | The delay before the first retry, which then doubles | 5ms; 100ms for init and tasks |
-/// | `max_backoff` | The longest such delay | 1000s; 30s for init and tasks |
+/// | `max_backoff` | The longest such delay | 1000s, or `every` if that is shorter; 30s for init and tasks |
 /// | `concurrency` | How many keys run at once | 16; 1 with `&mut State` |
-/// | `every` | Each key runs again this long after its last success | never |
+/// | `every` | Each key runs again this long after its last run | never |
 /// | `changes` | Which of `[spec, status, labels, annotations]` run the hook when they change | any change |
 /// | `gates_readiness` | `/readyz` fails until each key of the first pass has succeeded | it does not wait |
 /// | `labels`, `fields`, `namespaces`, `own_namespace` | Which objects the hook is for, as in [`macro@Controller`] | all |
@@ -115,14 +115,15 @@ hook_attributes! {
     /// deleted. Write it as `#[finalize("example.com/cleanup")]`. `Cleanup` has an example.
     ///
     /// That finalizer goes on before the object's first reconcile, and comes off when the hook returns
-    /// `Cleanup::Done`. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    /// `Cleanup::Done`. Its options are `timeout`, `backoff` and `max_backoff`, which default to those of the kind's
+    /// [`macro@reconcile`].
     finalize => Finalize,
 
     /// `async fn(&self, cx: &Cx, gone: &Gone<K>) -> Result<()>` runs for each object that vanishes during
     /// the term, before any reconcile of a later object of the same name. `Gone` has an example.
     ///
     /// It is for state in memory. What must be cleaned up even if the operator is down needs
-    /// [`macro@finalize`]. Its options are `timeout`, `backoff` and `max_backoff`: see [`macro@hooks`].
+    /// [`macro@finalize`], whose options it has.
     on_gone => OnGone,
 
     /// `async fn(&self, cx: &Cx) -> Result<()>` is a task that starts after init and is cancelled when

@@ -156,6 +156,12 @@ impl Takes {
                 return Ok((variants("Operation", OPERATIONS, value, wrong)?, None));
             }
             (_, Some(Expr::Lit(value))) => &value.lit,
+            (_, Some(value)) if starts_with_self(value) => {
+                let remedy = if name == "every" { ", or call `cx.rerun_after` in the hook" } else { "" };
+                let problem =
+                    format!("`{name}` is set before the fields have values. Use a constant{remedy}");
+                return Err(Error::new_spanned(value, problem));
+            }
             (_, Some(constant)) => return Ok((constant.to_token_stream(), None)),
         };
         let zero = || Error::new(value.span(), format!("`{name}` cannot be zero. Raise it, or leave it out"));
@@ -177,6 +183,11 @@ impl Takes {
             _ => Err(wrong(value)),
         }
     }
+}
+
+/// A path such as `self::PERIOD` names a constant.
+fn starts_with_self(value: &Expr) -> bool {
+    value.to_token_stream().into_iter().take(2).map(|token| token.to_string()).eq(["self", "."])
 }
 
 /// humantime reads `M` as months, which nobody who types it here means.

@@ -11,7 +11,7 @@ const MOST_INIT_FAILURES: u32 = 7;
 const MOST_LISTED: usize = 10;
 
 pub(crate) fn no_loop(findings: &Findings) -> Result {
-    let remedy = "Look for two hooks that undo each other's writes or keep waking each other";
+    let remedy = "Look for two hooks that undo each other's writes or keep waking each other, or a `rerun_after` with no delay";
     findings
         .looping
         .as_ref()

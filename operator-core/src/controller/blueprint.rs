@@ -9,7 +9,7 @@ use super::{
     Cleanup, Hooks,
     access::{Access, Hold, StateCell},
     group::Members,
-    options::Limits,
+    options::{ChosenLimits, Limits},
 };
 use crate::{
     cache::{StoreId, entry::Entry},
@@ -121,6 +121,7 @@ impl<C: Hooks> Lifecycle for Instance<C> {
 /// One hook, which takes an `I` and gives an `O`.
 pub(crate) struct Hook<I, O> {
     pub(crate) limits: Limits,
+    chosen: ChosenLimits,
     pub(crate) hold: Hold,
     method: Box<dyn Method<I, O>>,
 }
@@ -133,10 +134,16 @@ pub(super) type Call<C, A, I, O> = for<'a> fn(&'a C, &'a Cx, I, &'a mut A) -> Bo
 impl<I: Send + 'static, O: Send + 'static> Hook<I, O> {
     pub(super) fn new<C: Hooks, A: Access<C::State>>(
         instance: &Arc<Instance<C>>,
-        limits: Limits,
+        chosen: ChosenLimits,
         call: Call<C, A, I, O>,
     ) -> Self {
-        Self { limits, hold: A::HOLD, method: Box::new(Bound { instance: instance.clone(), call }) }
+        let method = Box::new(Bound { instance: instance.clone(), call });
+        Self { limits: chosen.over(Limits::of_keys(None)), chosen, hold: A::HOLD, method }
+    }
+
+    /// Sets the limits that its options leave open.
+    pub(super) fn default_to(&mut self, defaults: Limits) {
+        self.limits = self.chosen.over(defaults);
     }
 
     /// Waits for the state. Its input should be read only afterwards, so that it is not stale by the

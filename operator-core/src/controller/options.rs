@@ -25,9 +25,34 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub(crate) const RECONCILE: Self = Self { timeout: DEFAULT_TIMEOUT, backoff: Backoff::RECONCILE };
     pub(crate) const INIT: Self = Self { timeout: DEFAULT_TIMEOUT, backoff: Backoff::INIT };
-    const TASK: Self = Self { timeout: LONGEST_DELAY, backoff: Backoff::INIT };
+    pub(crate) const TASK: Self = Self { timeout: LONGEST_DELAY, backoff: Backoff::INIT };
+
+    /// A key that fails waits no longer than one that succeeds.
+    pub(crate) fn of_keys(every: Option<Duration>) -> Self {
+        let longest = Backoff::RECONCILE.longest.min(every.unwrap_or(Duration::MAX));
+        Self { timeout: DEFAULT_TIMEOUT, backoff: Backoff { longest, ..Backoff::RECONCILE } }
+    }
+}
+
+/// Those of the [`Limits`] that a hook's options set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ChosenLimits {
+    timeout: Option<Duration>,
+    backoff: Option<Duration>,
+    max_backoff: Option<Duration>,
+}
+
+impl ChosenLimits {
+    pub(crate) fn over(self, Limits { timeout, backoff }: Limits) -> Limits {
+        Limits {
+            timeout: self.timeout.unwrap_or(timeout),
+            backoff: Backoff::new(
+                self.backoff.unwrap_or(backoff.first),
+                self.max_backoff.unwrap_or(backoff.longest),
+            ),
+        }
+    }
 }
 
 /// When the keys of a lane run.
@@ -45,23 +70,26 @@ macro_rules! backoff_options {
     ($first:literal, $longest:literal) => {
         #[doc = concat!("The delay before the first retry, which then doubles. The default is ", $first, ".")]
         pub fn backoff(mut self, first: Duration) -> Self {
-            self.limits.backoff.first = first;
+            self.limits.backoff = Some(first);
             self
         }
 
         #[doc = concat!("The longest delay between retries. The default is ", $longest, ".")]
         pub fn max_backoff(mut self, longest: Duration) -> Self {
-            self.limits.backoff.longest = longest;
+            self.limits.max_backoff = Some(longest);
             self
         }
     };
 }
 
 macro_rules! limit_options {
-    ($first:literal, $longest:literal) => {
-        /// How long one run may take, before it is dropped and counts as failed. The default is 10 minutes.
+    () => {
+        limit_options!("that of the kind's reconcile", "that of the kind's reconcile", "that of the kind's reconcile");
+    };
+    ($timeout:literal, $first:literal, $longest:literal) => {
+        #[doc = concat!("How long one run may take, before it is dropped and counts as failed. The default is ", $timeout, ".")]
         pub fn timeout(mut self, timeout: Duration) -> Self {
-            self.limits.timeout = timeout.min(LONGEST_DELAY);
+            self.limits.timeout = Some(timeout.min(LONGEST_DELAY));
             self
         }
 
@@ -77,7 +105,8 @@ macro_rules! schedule_options {
             self
         }
 
-        /// Runs each key again this long after its last success, even if nothing changes.
+        /// Runs each key again this long after its last run, even if nothing changes. That holds after a permanent
+        /// error too, and while a finalizer is pending.
         pub fn every(mut self, period: Duration) -> Self {
             self.schedule.every = Some(period);
             self
@@ -96,32 +125,26 @@ macro_rules! schedule_options {
             self
         }
 
-        limit_options!("5 ms", "1000 s");
+        limit_options!("10 minutes", "5 ms", "1000 s, or `every` if that is shorter");
         selection_options!();
     };
 }
 
 /// The options of `#[on_elected]` or `#[on_init]`.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[must_use]
 pub struct InitHook {
-    pub(crate) limits: Limits,
-}
-
-impl Default for InitHook {
-    fn default() -> Self {
-        Self { limits: Limits::INIT }
-    }
+    pub(crate) limits: ChosenLimits,
 }
 
 impl InitHook {
-    limit_options!("100 ms", "30 s");
+    limit_options!("10 minutes", "100 ms", "30 s");
 }
 
 /// The options of a [`Reconcile<K>`](crate::Reconcile).
 #[must_use]
 pub struct ReconcileHook<K> {
-    pub(crate) limits: Limits,
+    pub(crate) limits: ChosenLimits,
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     pub(crate) error_condition: Option<String>,
@@ -131,13 +154,13 @@ pub struct ReconcileHook<K> {
 impl<K> Default for ReconcileHook<K> {
     fn default() -> Self {
         let (schedule, selection, error_condition) = Default::default();
-        Self { limits: Limits::RECONCILE, schedule, selection, error_condition, marker: PhantomData }
+        Self { limits: ChosenLimits::default(), schedule, selection, error_condition, marker: PhantomData }
     }
 }
 
 impl<K> ReconcileHook<K> {
     /// While this hook or a finalizer of its kind fails, the object's condition of that type is `False`,
-    /// with the error as its message. The kind's status must have [`Conditions`](crate::Conditions).
+    /// with the error as its message and [its reason](crate::Error::with_reason). The kind's status must have [`Conditions`](crate::Conditions).
     pub fn error_condition(self, type_: impl Into<String>) -> Self {
         Self { error_condition: Some(type_.into()), ..self }
     }
@@ -149,7 +172,7 @@ impl<K> ReconcileHook<K> {
 /// everything.
 #[must_use]
 pub struct GroupHook<K, G = (), const ID: usize = 0> {
-    pub(crate) limits: Limits,
+    pub(crate) limits: ChosenLimits,
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     /// `None` for one group of everything.
@@ -189,7 +212,7 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
 
     fn new(grouping: Option<Grouping>) -> Self {
         Self {
-            limits: Limits::RECONCILE,
+            limits: ChosenLimits::default(),
             schedule: Schedule::default(),
             selection: Selection::default(),
             grouping,
@@ -206,34 +229,34 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
 #[must_use]
 pub struct FinalizeHook<K, const ID: usize = 0> {
     pub(crate) finalizer: String,
-    pub(crate) limits: Limits,
+    pub(crate) limits: ChosenLimits,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K, const ID: usize> FinalizeHook<K, ID> {
     /// `finalizer` is a name such as `example.com/cleanup`.
     pub fn new(finalizer: impl Into<String>) -> Self {
-        Self { finalizer: finalizer.into(), limits: Limits::RECONCILE, marker: PhantomData }
+        Self { finalizer: finalizer.into(), limits: ChosenLimits::default(), marker: PhantomData }
     }
 
-    limit_options!("5 ms", "1000 s");
+    limit_options!();
 }
 
 /// The options of an [`OnGone<K>`](crate::OnGone).
 #[must_use]
 pub struct GoneHook<K> {
-    pub(crate) limits: Limits,
+    pub(crate) limits: ChosenLimits,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K> Default for GoneHook<K> {
     fn default() -> Self {
-        Self { limits: Limits::RECONCILE, marker: PhantomData }
+        Self { limits: ChosenLimits::default(), marker: PhantomData }
     }
 }
 
 impl<K> GoneHook<K> {
-    limit_options!("5 ms", "1000 s");
+    limit_options!();
 }
 
 /// The options of a [`WhileLeading<ID>`](crate::WhileLeading) or a
@@ -241,13 +264,13 @@ impl<K> GoneHook<K> {
 #[must_use]
 pub struct TaskHook<const ID: usize = 0> {
     pub(crate) name: &'static str,
-    pub(crate) limits: Limits,
+    pub(crate) limits: ChosenLimits,
 }
 
 impl<const ID: usize> TaskHook<ID> {
     /// `name` is what the logs call the task.
     pub fn new(name: &'static str) -> Self {
-        Self { name, limits: Limits::TASK }
+        Self { name, limits: ChosenLimits::default() }
     }
 
     backoff_options!("100 ms", "30 s");

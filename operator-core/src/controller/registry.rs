@@ -62,13 +62,13 @@ impl<C: Hooks> Registry<'_, C> {
             self.refuse("runs on every replica, so it is never elected. Remove its `on_elected`");
         }
         self.note("on_elected", None, None);
-        self.on_elected = hook.limits;
+        self.on_elected = hook.limits.over(Limits::INIT);
     }
 
     /// Sets the options of [`Hooks::on_init`], which runs with or without this call.
     pub fn on_init(&mut self, hook: InitHook) {
         self.note("on_init", None, None);
-        self.on_init = hook.limits;
+        self.on_init = hook.limits.over(Limits::INIT);
     }
 
     /// Adds the controller's [`Reconcile<K>`].
@@ -76,9 +76,11 @@ impl<C: Hooks> Registry<'_, C> {
     where
         C: Reconcile<K>,
     {
-        let hook = Hook::new(&self.instance, options.limits, |controller, cx, entry: Arc<Entry>, state| {
-            Box::pin(async move { controller.reconcile(cx, &*entry.require::<K>()?, state).await })
-        });
+        let mut hook =
+            Hook::new(&self.instance, options.limits, |controller, cx, entry: Arc<Entry>, state| {
+                Box::pin(async move { controller.reconcile(cx, &*entry.require::<K>()?, state).await })
+            });
+        hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile", Some(&K::kind(&())), None);
         let lane = self.objects_of::<K>(hook.hold);
         (lane.schedule, lane.selection, lane.hooks.error_condition) =
@@ -93,9 +95,10 @@ impl<C: Hooks> Registry<'_, C> {
     where
         C: ReconcileAll<K, G, ID>,
     {
-        let hook = Hook::new(&self.instance, options.limits, |controller, cx, members, state| {
+        let mut hook = Hook::new(&self.instance, options.limits, |controller, cx, members, state| {
             Box::pin(async move { controller.reconcile_all(cx, &Group::<K, G>::new(members)?, state).await })
         });
+        hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile_all", Some(&K::kind(&())), None);
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;
         let store = self.fields.watch::<K>(&options.selection, true);
@@ -165,9 +168,10 @@ impl<C: Hooks> Registry<'_, C> {
         if self.every_replica {
             self.refuse(format!("runs on every replica. Make its task `{}` a `while_running`", options.name));
         }
-        let hook = Hook::new(&self.instance, options.limits, |controller, cx, (), state| {
+        let mut hook = Hook::new(&self.instance, options.limits, |controller, cx, (), state| {
             Box::pin(controller.while_leading(cx, state))
         });
+        hook.default_to(Limits::TASK);
         self.note("while_leading", None, Some(options.name));
         self.leader_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
@@ -177,9 +181,10 @@ impl<C: Hooks> Registry<'_, C> {
     where
         C: WhileRunning<ID>,
     {
-        let hook = Hook::new(&self.instance, options.limits, |controller, cx, (), (): &mut ()| {
+        let mut hook = Hook::new(&self.instance, options.limits, |controller, cx, (), (): &mut ()| {
             Box::pin(controller.while_running(cx))
         });
+        hook.default_to(Limits::TASK);
         self.note("while_running", None, Some(options.name));
         self.replica_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
@@ -198,8 +203,12 @@ impl<C: Hooks> Registry<'_, C> {
 
     fn object_lane(
         &mut self,
-        ObjectLane { object, watch, selection, schedule, hooks }: ObjectLane,
+        ObjectLane { object, watch, selection, schedule, mut hooks }: ObjectLane,
     ) -> LanePlan {
+        if let Some(Hook { limits, .. }) = hooks.reconcile {
+            hooks.finalizers.iter_mut().for_each(|(_, hook)| hook.default_to(limits));
+            hooks.on_gone.iter_mut().for_each(|hook| hook.default_to(limits));
+        }
         if !hooks.finalizers.is_empty() && (!selection.labels.is_empty() || !selection.fields.is_empty()) {
             self.refuse(
                 "has a finalizer on objects that it selects by `labels` or `fields`. One that left the selection \

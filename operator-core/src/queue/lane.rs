@@ -62,8 +62,8 @@ pub(crate) enum Sequel {
     /// It succeeded, and may run again after a delay.
     Rest(Option<Duration>),
     Retry(Backoff),
-    /// It failed for good.
-    Stall,
+    /// It failed, and is not retried. It may run again after a delay, as after a success.
+    Stall(Option<Duration>),
     /// It never got to run, and goes back in line.
     Requeue,
 }
@@ -247,7 +247,10 @@ impl Lane {
                 slot.timer = Some((now + slot.next_delay(backoff), Cause::Retry));
                 slot.failures = ticket.attempt;
             }
-            Sequel::Stall => slot.failures = ticket.attempt,
+            Sequel::Stall(delay) => {
+                slot.timer = delay.map(|delay| (now + delay.min(LONGEST_DELAY), Cause::Timer));
+                slot.failures = ticket.attempt;
+            }
             Sequel::Requeue => slot.timer = Some((now, ticket.cause.clone())),
         }
         self.place(now, ticket.key.clone());

@@ -28,7 +28,8 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         3 => Just(Sequel::Rest(None)),
         1 => Just(Sequel::Rest(Some(millis(50)))),
         2 => Just(Sequel::Retry(BACKOFF)),
-        1 => Just(Sequel::Stall),
+        1 => Just(Sequel::Stall(None)),
+        1 => Just(Sequel::Stall(Some(millis(50)))),
     ];
     let step = prop_oneof![
         (0..6u8).prop_map(Step::Wake),
@@ -44,6 +45,7 @@ struct Model {
     wakes: Vec<Instant>,
     timer: Option<Instant>,
     failures: u32,
+    is_retried: bool,
     running: bool,
     /// Once a key was due, a later wake-up may or may not put it off.
     was_due: bool,
@@ -57,7 +59,7 @@ impl Model {
     }
 
     fn is_live(&self) -> bool {
-        !self.wakes.is_empty() || self.failures > 0
+        !self.wakes.is_empty() || self.is_retried
     }
 }
 
@@ -105,13 +107,15 @@ proptest! {
                     (model.failures, model.timer) = match sequel {
                         Sequel::Rest(delay) => (0, delay.map(|delay| now + delay)),
                         Sequel::Retry(_) => (model.failures + 1, Some(now + millis(10 << model.failures.min(3)))),
-                        Sequel::Stall | Sequel::Requeue => (model.failures + 1, None),
+                        Sequel::Stall(delay) => (model.failures + 1, delay.map(|delay| now + delay)),
+                        Sequel::Requeue => unreachable!("no step has it"),
                     };
+                    model.is_retried = matches!(sequel, Sequel::Retry(_));
                 }
                 Step::Finish(..) => {}
             }
         }
-        let at_rest = |model: &&Model| !(model.running || model.is_live() || model.timer.is_some());
+        let at_rest = |model: &&Model| !(model.running || model.is_live() || model.failures > 0 || model.timer.is_some());
         prop_assert_eq!(lane.slots.len(), models.len() - models.values().filter(at_rest).count());
     }
 }

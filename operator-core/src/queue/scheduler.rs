@@ -41,11 +41,9 @@ pub(crate) struct RunId {
 #[derive(Debug)]
 pub(crate) enum Outcome {
     /// The hooks succeeded. `every` is the lane's period.
-    Done {
-        every: Option<Duration>,
-    },
+    Done { every: Option<Duration> },
     /// The object is being deleted. Whatever the key was notified of, no reconcile has taken it.
-    Finalizing,
+    Finalizing { every: Option<Duration> },
     /// The key no longer stands for anything, unless the run asked to be woken.
     Gone,
     Retry {
@@ -54,9 +52,8 @@ pub(crate) enum Outcome {
         /// Whether the run only lost a race, which is nobody's fault.
         is_quiet: bool,
     },
-    Stalled {
-        error: String,
-    },
+    /// It is not retried, but keeps the lane's period.
+    Stalled { error: String, every: Option<Duration> },
     /// The controller lost its state before the hook could start.
     Interrupted,
 }
@@ -228,15 +225,18 @@ impl Scheduler {
         let served = matches!(outcome, Outcome::Done { .. }) && !was_disturbed;
         match outcome {
             Outcome::Gone if !asked_to_stay => self.dependencies.forget(task),
-            _ => self
-                .dependencies
-                .finish(task, matches!(outcome, Outcome::Done { .. } | Outcome::Finalizing | Outcome::Gone)),
+            _ => self.dependencies.finish(
+                task,
+                matches!(outcome, Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone),
+            ),
         }
         let (sequel, error) = match outcome {
-            Outcome::Done { every } => (Sequel::Rest(run.rerun_after.into_iter().chain(every).min()), None),
-            Outcome::Finalizing | Outcome::Gone => (Sequel::Rest(run.rerun_after), None),
+            Outcome::Done { every } | Outcome::Finalizing { every } => {
+                (Sequel::Rest(run.rerun_after.into_iter().chain(every).min()), None)
+            }
+            Outcome::Gone => (Sequel::Rest(run.rerun_after), None),
             Outcome::Retry { backoff, error, .. } => (Sequel::Retry(backoff), Some(error)),
-            Outcome::Stalled { error } => (Sequel::Stall, Some(error)),
+            Outcome::Stalled { error, every } => (Sequel::Stall(every), Some(error)),
             Outcome::Interrupted => (Sequel::Requeue, self.errors.get(task).cloned()),
         };
         match error {
@@ -257,7 +257,7 @@ impl Scheduler {
 
     /// Whether the run, if it ends like this, leaves its key a timer.
     pub(crate) fn asks_for_timer(&self, id: &RunId, outcome: &Outcome) -> bool {
-        matches!(outcome, Outcome::Done { every: Some(_) })
+        matches!(outcome, Outcome::Done { every: Some(_) } | Outcome::Finalizing { every: Some(_) })
             || self.runs.get(&id.task).is_some_and(|run| run.rerun_after.is_some())
     }
 

@@ -15,7 +15,10 @@ use futures::FutureExt;
 use crate::{
     clock::now,
     context::live::LiveCx,
-    vocabulary::error::{Error, Result, Severity},
+    vocabulary::{
+        backoff::Backoff,
+        error::{Error, Result, Severity},
+    },
 };
 
 thread_local! {
@@ -86,6 +89,14 @@ impl HookFailure {
         match self {
             Self::Error(error) => error.severity(),
             Self::Panic(_) | Self::Timeout(_) => Severity::Transient,
+        }
+    }
+
+    /// `usual`, unless the error names a delay of its own.
+    pub(super) fn backoff(&self, usual: Backoff) -> Backoff {
+        match self {
+            Self::Error(Error { retry_after: Some(delay), .. }) => Backoff::new(*delay, *delay),
+            _ => usual,
         }
     }
 

@@ -68,7 +68,7 @@ impl Worker {
                 tracing::error!("{problem}. Stepping down, so that another replica can try");
                 term.end(Ending::StepDown);
             } else {
-                let delay = limits.backoff.delay(number).min(time_left);
+                let delay = failure.backoff(limits.backoff).delay(number).min(time_left);
                 span.in_scope(|| log_failure(&cx, &problem, format_args!("Trying again in {delay:.1?}")));
                 tokio::select! {
                     () = tokio::time::sleep(delay) => {}

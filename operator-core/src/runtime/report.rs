@@ -55,11 +55,7 @@ impl Report {
             return;
         }
         let (took, _entered) = (now().saturating_duration_since(trace.began), self.span.enter());
-        let recovery = if has_recovered {
-            format!(", after {} tries that failed", trace.attempt - 1)
-        } else {
-            String::new()
-        };
+        let recovery = if has_recovered { format!(", at try {}", trace.attempt) } else { String::new() };
         match writes {
             None if has_recovered => tracing::info!("done in {took:.1?}{recovery}"),
             None => tracing::debug!("done in {took:.1?}, with nothing to write"),

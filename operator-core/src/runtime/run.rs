@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -16,6 +17,7 @@ use crate::{
         access::Hold,
         blueprint::{Armed, Hook, LaneHooks, LanePlan, ObjectHooks},
         group::Members,
+        options::Limits,
     },
     queue::{
         Task,
@@ -25,7 +27,7 @@ use crate::{
     vocabulary::{
         backoff::Backoff,
         cluster_error::{ClusterError, ErrorKind},
-        error::Severity,
+        error::{Error, Severity},
     },
     write::guarded::Target,
 };
@@ -43,6 +45,8 @@ pub(super) struct Run<'a> {
     pub(super) controller: &'static str,
     /// Cancelled to say that the controller's state can no longer be trusted.
     pub(super) spoiled: &'a CancellationToken,
+    /// What the run's last failure gave as the reason for its condition.
+    pub(super) reason: Mutex<Option<Box<str>>>,
 }
 
 /// A step of a run gives `Err` to end the run with that outcome.
@@ -75,16 +79,17 @@ impl Run<'_> {
     /// Shows a failure on the object, or withdraws the last one.
     async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
         let error = match &outcome {
-            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error } => {
+            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error, .. } => {
                 Some(error.as_str())
             }
-            Outcome::Done { .. } | Outcome::Finalizing => None,
+            Outcome::Done { .. } | Outcome::Finalizing { .. } => None,
             Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
         };
         if self.entry().is_none() {
             return outcome;
         }
-        match self.target().show_error(&seen.record, type_, error).await {
+        let reason = self.reason.lock().take();
+        match self.target().show_error(&seen.record, type_, reason.as_deref(), error).await {
             Ok(()) => outcome,
             Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
             Err(failure) => {
@@ -170,7 +175,7 @@ impl Run<'_> {
         );
         tracing::error!("{error}");
         self.cx.term().report(self.store(), entry, "FinalizerBlocked", error.clone());
-        Outcome::Stalled { error }
+        Outcome::Stalled { error, every: None }
     }
 
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> Step<()> {
@@ -204,6 +209,7 @@ impl Run<'_> {
 
     /// `None` if the object went before a hook could start.
     async fn finalize(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
+        let mut every = None;
         for (name, hook) in
             hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
         {
@@ -212,9 +218,11 @@ impl Run<'_> {
             if self.call("finalize", hook, armed, newest).await? == Cleanup::Done {
                 let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
                 removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
+            } else {
+                every = self.plan.every;
             }
         }
-        Ok(Some(Outcome::Finalizing))
+        Ok(Some(Outcome::Finalizing { every }))
     }
 
     async fn arm<I: Send + 'static, O: Send + 'static>(&self, hook: &Hook<I, O>) -> Step<Armed<I, O>> {
@@ -245,11 +253,15 @@ impl Run<'_> {
 
     /// The failure of a request that the runtime made for the key.
     fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
-        self.judge(what, &HookFailure::Error(error.into()), Backoff::RECONCILE)
+        self.judge(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
     }
 
     fn judge(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
-        let error = format!("{what} {failure}");
+        let (error, backoff) = (format!("{what} {failure}"), failure.backoff(backoff));
+        *self.reason.lock() = match failure {
+            HookFailure::Error(Error { reason, .. }) => reason.clone(),
+            _ => None,
+        };
         let is_other_trouble = |error: &ClusterError| error.kind() != ErrorKind::Stale;
         let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
         match failure {
@@ -277,9 +289,12 @@ impl Run<'_> {
                 Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Severity::Permanent, _) => {
-                // No later failure would bring its count to the log.
-                tracing::error!("{error}. It will not be retried until something changes");
-                Outcome::Stalled { error }
+                match self.plan.every {
+                    Some(every) => log_failure(self.cx, &error, format_args!("It runs again in {every:.1?}")),
+                    // No later failure would bring its count to the log.
+                    None => tracing::error!("{error}. It will not be retried until something changes"),
+                }
+                Outcome::Stalled { error, every: self.plan.every }
             }
             (Severity::Transient, _) => {
                 let Task { lane, key } = self.task;

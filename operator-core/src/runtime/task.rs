@@ -48,7 +48,7 @@ pub(super) async fn keep_running(
         // A task that ran for longer than its longest backoff was healthy, and starts afresh.
         let failures = if began.elapsed() > limits.backoff.longest { 1 } else { number };
         let problem = format!("the task `{name}` of the controller `{controller}` {failure}");
-        let delay = limits.backoff.delay(failures);
+        let delay = failure.backoff(limits.backoff).delay(failures);
         let is_healthy_at = (failure.severity() == Severity::Transient || stop.is_cancelled())
             .then(|| now() + delay + limits.backoff.longest.min(LONGEST_DELAY));
         author.term.task_failures.lock().insert((controller, name), (problem.clone(), is_healthy_at));

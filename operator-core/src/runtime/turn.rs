@@ -70,7 +70,7 @@ impl Turn {
         );
         let cx = &self.report.insert(report).cx;
         let _cancel = cx.cancel_on_drop();
-        let run = Run { cx, task, plan, controller, spoiled };
+        let run = Run { cx, task, plan, controller, spoiled, reason: Default::default() };
         self.outcome = run.perform().instrument(span).await;
     }
 }
@@ -79,7 +79,7 @@ impl Drop for Turn {
     fn drop(&mut self) {
         let outcome = std::mem::replace(&mut self.outcome, Outcome::Interrupted);
         let (author, Task { lane, key }) = (&self.worker.author, &self.id.task);
-        let is_success = matches!(outcome, Outcome::Done { .. } | Outcome::Finalizing | Outcome::Gone);
+        let is_success = matches!(outcome, Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone);
         // Whoever finds the key at rest finds its run told of.
         let cx = self.report.take().map(|mut report| {
             report.verdict =
@@ -102,14 +102,14 @@ impl Drop for Turn {
 fn count(meters: &ControllerMeters, outcome: &Outcome, took: Duration) -> Verdict {
     let (counters, verdict): (&[_], _) = match outcome {
         Outcome::Interrupted => return Verdict::Interrupted,
-        Outcome::Done { .. } | Outcome::Finalizing | Outcome::Gone => (&[], Verdict::Succeeded),
+        Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => (&[], Verdict::Succeeded),
         Outcome::Retry { error, is_quiet: true, .. } => {
             (&[&meters.requeues, &meters.retries], Verdict::Superseded(error.clone()))
         }
         Outcome::Retry { error, .. } => {
             (&[&meters.failures, &meters.errors, &meters.retries], Verdict::Failed(error.clone()))
         }
-        Outcome::Stalled { error } => {
+        Outcome::Stalled { error, .. } => {
             (&[&meters.failures, &meters.errors, &meters.permanent_errors], Verdict::Failed(error.clone()))
         }
     };

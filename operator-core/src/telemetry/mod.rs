@@ -52,7 +52,7 @@ impl Telemetry {
             Say::Error => tracing::error!("{error}. {sequel}"),
             Say::Count(repeats) => tracing::error!(
                 repeats,
-                "{error}. {sequel}. It has come {repeats} more times, for this key or others"
+                "{error}. {sequel}. Repeats since it was last logged, for this key or others: {repeats}"
             ),
             Say::Nothing => tracing::debug!("{error}. {sequel}"),
         }

@@ -1,6 +1,6 @@
 //! The catch-all error that hooks return.
 
-use std::{error::Error as StdError, fmt};
+use std::{error::Error as StdError, fmt, time::Duration};
 
 use super::seal::Seal;
 
@@ -25,6 +25,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 // It must never implement `std::error::Error`: that would overlap with its `From`.
 pub struct Error {
     severity: Severity,
+    pub(crate) reason: Option<Box<str>>,
+    pub(crate) retry_after: Option<Duration>,
     source: Box<dyn StdError + Send + Sync>,
 }
 
@@ -36,8 +38,8 @@ pub(crate) enum Severity {
 }
 
 impl Error {
-    /// An error that is not retried until something that the hook read changes. In an init hook it
-    /// is fatal.
+    /// An error that is not retried until something that the hook read changes, or its `every` has passed.
+    /// In an init hook it is fatal.
     pub fn permanent(error: impl Into<Self>) -> Self {
         Self { severity: Severity::Permanent, ..error.into() }
     }
@@ -45,6 +47,19 @@ impl Error {
     /// An error that stops the operator: it releases its lock and exits with a failure.
     pub fn fatal(error: impl Into<Self>) -> Self {
         Self { severity: Severity::Fatal, ..error.into() }
+    }
+
+    /// The reason that `error_condition` shows, in CamelCase, instead of `ReconcileFailed`.
+    #[must_use]
+    pub fn with_reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into().into()), ..self }
+    }
+
+    /// The next try comes after `delay` instead of the backoff, as when a server has said how long to wait.
+    /// A change still runs a key sooner.
+    #[must_use]
+    pub fn retry_after(self, delay: Duration) -> Self {
+        Self { retry_after: Some(delay), ..self }
     }
 
     /// Whether the error is marked permanent.
@@ -69,7 +84,7 @@ impl Error {
 
 impl<E: Into<Box<dyn StdError + Send + Sync>>> From<E> for Error {
     fn from(error: E) -> Self {
-        Self { severity: Severity::Transient, source: error.into() }
+        Self { severity: Severity::Transient, reason: None, retry_after: None, source: error.into() }
     }
 }
 

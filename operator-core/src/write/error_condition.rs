@@ -23,6 +23,7 @@ impl Target<'_> {
         &self,
         seen: &Record,
         type_: &str,
+        reason: Option<&str>,
         error: Option<&str>,
     ) -> Result<(), ClusterError> {
         let cx = self.cx.under_manager(format!("{}/errors", self.cx.manager()).into());
@@ -31,7 +32,7 @@ impl Target<'_> {
             let Some(current) = current.filter(|current| current.uid == seen.uid) else { return Ok(None) };
             let mut shown: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
             let desired = Fields::from_iter(error.map(|error| {
-                let conditions = Conditions::new().with(type_, false, REASON, error);
+                let conditions = Conditions::new().with(type_, false, reason.unwrap_or(REASON), error);
                 let mut status = Fields::from_iter([("conditions".into(), json!(conditions))]);
                 stamp_conditions(
                     &mut status,
@@ -45,8 +46,10 @@ impl Target<'_> {
                 return Ok(None);
             }
             // The hook may own the condition's `type` too, and an empty apply would then leave a stump.
-            let is_the_error =
-                |condition: &mut Value| condition["type"] == type_ && condition["reason"] == REASON;
+            let is_still_ours = current
+                .applied_by(cx.manager(), true)
+                .is_some_and(|applied| applied.fields.contains("f:message"));
+            let is_the_error = |condition: &mut Value| is_still_ours && condition["type"] == type_;
             if error.is_none() && shown.extract_if(.., is_the_error).count() > 0 {
                 let patch = Fields::from_iter([("status".into(), json!({"conditions": shown}))]);
                 return Ok(Some(Call::MergePatchStatus(guarded(patch, Some(current)))));

@@ -144,3 +144,55 @@ async fn under_mutable_state_that_controller_alone_inits_again_and_nobody_sees_t
     assert!(site.journal.entries("init mutating").len() > 6);
     assert_eq!(site.journal.entries("half-changed"), [""; 0]);
 }
+
+/// Its finalizer sets no limits of its own.
+#[derive(Controller)]
+struct Periodic(Given<Journal>);
+
+#[hooks]
+impl Periodic {
+    #[reconcile(every = "1m", timeout = "5s", backoff = "10s")]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        match widget.spec.value.as_str() {
+            "busy" => Err(Error::from("busy").retry_after(Duration::from_secs(200))),
+            _ => obey(&self.0, cx, widget).await,
+        }
+    }
+
+    #[finalize("test.example.com/periodic")]
+    async fn clean(&self, cx: &Cx, widget: &Widget) -> Result<Cleanup> {
+        obey(&self.0, cx, widget).await.map(|()| Cleanup::Pending)
+    }
+}
+
+/// After each of four runs, the seconds until the next.
+fn delays(value: &str, is_deleted: bool) -> operator_testing::Result<Vec<u64>> {
+    let mut harness = operator_testing::Harness::new(|| {
+        Operator::new("test").given(Journal::default()).controller::<Periodic>()
+    })?;
+    let mut widget = json!(Widget::with("a", value));
+    widget["metadata"]["finalizers"] = json!(["test.example.com/periodic"]);
+    harness.apply(&widget)?;
+    if is_deleted {
+        harness.delete::<Widget>("a")?;
+    }
+    let timers = harness.advance(Duration::from_secs(700))?.timers();
+    Ok(timers.iter().take(4).map(|delay| delay.as_secs_f64().round() as u64).collect())
+}
+
+#[test]
+fn a_key_with_a_period_keeps_it_however_it_fails_unless_its_error_names_a_delay() -> operator_testing::Result
+{
+    assert_eq!(delays("error", false)?, [10, 20, 40, 60]);
+    assert_eq!(delays("permanent", false)?, [60; 4]);
+    assert_eq!(delays("busy", false)?, [200; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_finalizer_has_the_limits_and_the_period_of_its_kinds_reconcile() -> operator_testing::Result {
+    assert_eq!(delays("hang", true)?, [10, 20, 40, 60]);
+    assert_eq!(delays("permanent", true)?, [60; 4]);
+    assert_eq!(delays("pending", true)?, [60; 4]);
+    Ok(())
+}

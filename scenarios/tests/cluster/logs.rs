@@ -61,7 +61,7 @@ async fn a_repeated_error_is_logged_once_and_then_counted_even_if_it_is_a_panic(
     site.widget("a", "panic").await;
     let subject =
         site.run(subject().args(["--log-format=json", "--log-level=error"]).env("RUST_BACKTRACE", "0")).await;
-    subject.logged("more times").await;
+    subject.logged("Repeats since").await;
     let lines = lines_of(&subject);
     let first = lines[0]["message"].as_str().unwrap();
     assert!(
@@ -99,7 +99,7 @@ async fn one_error_on_many_keys_takes_few_lines_and_a_users_text_starts_none() {
     })
     .await;
     site.apply_all((0..40).map(|number| Widget::with(&format!("w-{number}"), ""))).await.unwrap();
-    until("ten have recovered", async || site.lines_with("tries that failed").len() >= 10).await;
+    until("ten have recovered", async || site.lines_with(", at try ").len() >= 10).await;
     let errors = site.lines_with("forged");
     assert!(
         (10..40).contains(&errors.len())

@@ -203,6 +203,7 @@ impl Showing {
         match widget.spec.value.as_str() {
             "error" => Err("out of glue".into()),
             "panic" => panic!("on purpose"),
+            "reason" => Err(Error::from("no answer").with_reason("ServerDown")),
             "idle" => Ok(()),
             value => {
                 let conditions = Conditions::new().with("Reconciled", true, "Done", "");
@@ -220,15 +221,17 @@ async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_
         async || site.widgets.get("a").await.unwrap().status?.conditions.get("Reconciled").cloned();
     site.widget("a", "1").await;
     site.shows("a", "1").await;
-    for (value, message) in
-        [("error", "`reconcile` failed: out of glue"), ("panic", "`reconcile` panicked: on purpose")]
-    {
+    for (value, reason, message) in [
+        ("error", "ReconcileFailed", "`reconcile` failed: out of glue"),
+        ("panic", "ReconcileFailed", "`reconcile` panicked: on purpose"),
+        ("reason", "ServerDown", "`reconcile` failed: no answer"),
+    ] {
         site.widget("a", value).await;
         site.journal.has_many(&format!("run {value}"), 3).await;
         let shown = condition().await.unwrap();
-        assert_eq!((&*shown.status, &*shown.reason, &*shown.message), ("False", "ReconcileFailed", message));
+        assert_eq!((&*shown.status, &*shown.reason, &*shown.message), ("False", reason, message));
     }
-    assert_eq!(site.count(Requests::writes()), 3);
+    assert_eq!(site.count(Requests::writes()), 4);
     site.shows("a", "1").await;
     site.widget("a", "idle").await;
     until("the error is withdrawn", async || condition().await.is_none()).await;
