@@ -141,6 +141,7 @@ pub use crate::{
         kind::{AsObject, ClusterScoped, Kind, Namespaced},
         operation::Operation,
         part::Part,
+        selectors::parse_label_selector,
         verb::Verb,
     },
 };

@@ -6,7 +6,22 @@ use std::{collections::BTreeMap, fmt};
 use kube::core::{Expression, Selector, SelectorExt};
 use serde_json::Value;
 
-use super::names;
+use super::{error::Error, names};
+
+/// Reads a label selector as kubectl spells it, such as one in an annotation. An empty one selects everything. The
+/// error is permanent.
+///
+/// ```
+/// use kube::core::SelectorExt;
+///
+/// let selector = operator_core::parse_label_selector("tier in (web,db),!legacy")?;
+/// assert!(selector.matches(&[("tier".into(), "db".into())].into()));
+/// assert!(operator_core::parse_label_selector("tier in").is_err_and(|error| error.is_permanent()));
+/// # Ok::<(), operator_core::Error>(())
+/// ```
+pub fn parse_label_selector(text: &str) -> Result<Selector, Error> {
+    Selectors::parse(text, "").map(|selectors| selectors.labels).map_err(Error::permanent)
+}
 
 /// Equal selectors are spelled alike, so that they share a watch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
