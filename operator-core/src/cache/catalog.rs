@@ -22,6 +22,7 @@ use super::{
     shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
 };
 use crate::vocabulary::{
+    key::ObjectKey,
     kind::{Kind, KindInfo},
     view::View,
 };
@@ -65,6 +66,13 @@ pub(crate) struct Namespaces {
     pub(crate) own: Arc<str>,
     /// With none, all are watched.
     pub(crate) watched: BTreeSet<String>,
+}
+
+impl Namespaces {
+    /// Whether it is a Namespace that is not watched. A hook could read nothing in that, so none runs for it.
+    pub(crate) fn leave_out(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
+        !self.watched.is_empty() && kind.is_namespace() && !self.watched.contains(key.name())
+    }
 }
 
 pub(crate) struct Caches {

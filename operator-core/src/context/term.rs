@@ -150,7 +150,10 @@ impl Subscriber for Term {
     fn changed(&self, store: &SharedStore, changes: &[Change]) {
         let now = now();
         self.schedule(|scheduler| {
-            changes.iter().for_each(|change| scheduler.changed(now, &store.kind, store.id, change))
+            for change in changes {
+                let is_key = !self.caches.namespaces.leave_out(&store.kind, &change.key);
+                scheduler.changed(now, &store.kind, store.id, change, is_key);
+            }
         });
         changes
             .iter()

@@ -163,15 +163,24 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn changed(&mut self, now: Instant, kind: &Arc<KindInfo>, store: StoreId, change: &Change) {
+    /// `is_key` is whether hooks may run for the object itself.
+    pub(crate) fn changed(
+        &mut self,
+        now: Instant,
+        kind: &Arc<KindInfo>,
+        store: StoreId,
+        change: &Change,
+        is_key: bool,
+    ) {
         let object = ChangedObject { kind: kind.clone(), key: change.key.clone() };
         let mut tasks: Vec<_> = self.dependencies.readers(store, change).cloned().collect();
         let mut mourners = Vec::new();
         for (position, (trigger, _)) in self.lanes.iter().enumerate() {
             let task = |key| Task { lane: LaneId(position), key };
-            tasks.extend(trigger.keys_woken_by(store, change).into_iter().map(task));
+            tasks.extend(trigger.keys_woken_by(store, change, is_key).into_iter().map(task));
             if let (Some(gone), Keys::Objects { reports_gone }) = (change.vanished(), &trigger.keys)
                 && trigger.store == store
+                && is_key
             {
                 mourners.push((task(change.key.clone()), reports_gone.then(|| gone.clone())));
             }

@@ -3,6 +3,7 @@
 use crate::{
     cache::{
         StoreId,
+        catalog::Caches,
         entry::GroupingId,
         store::{Change, Store},
     },
@@ -44,9 +45,14 @@ impl Trigger {
         [self.store].into_iter().chain(named)
     }
 
-    /// The keys that the lane has because of what `store` holds.
-    pub(crate) fn keys_in(&self, id: StoreId, store: &Store) -> Vec<ObjectKey> {
-        let objects = || store.entries(None).map(|entry| entry.record.key.clone());
+    /// The keys that the lane has because of what that store holds.
+    pub(crate) fn keys_in(&self, caches: &Caches, id: StoreId) -> Vec<ObjectKey> {
+        let shared = caches.store(id);
+        shared.read(|store| self.keys_among(id, store, |key| !caches.namespaces.leave_out(&shared.kind, key)))
+    }
+
+    fn keys_among(&self, id: StoreId, store: &Store, is_key: impl Fn(&ObjectKey) -> bool) -> Vec<ObjectKey> {
+        let objects = || store.entries(None).map(|entry| entry.record.key.clone()).filter(&is_key);
         let Keys::Groups { grouping, standing } = &self.keys else { return objects().collect() };
         let mut keys = Vec::new();
         if id == self.store {
@@ -61,21 +67,23 @@ impl Trigger {
     }
 
     /// Whether `key` is among [`keys_in`](Self::keys_in).
-    pub(crate) fn has_key(&self, id: StoreId, store: &Store, key: &ObjectKey) -> bool {
-        let Keys::Groups { grouping, standing } = &self.keys else { return store.get(key).is_some() };
-        (id == self.store && store.members(*grouping, key).next().is_some())
+    pub(crate) fn has_key(&self, caches: &Caches, id: StoreId, key: &ObjectKey) -> bool {
+        let shared = caches.store(id);
+        let is_object = shared.record(key).is_some() && !caches.namespaces.leave_out(&shared.kind, key);
+        let Keys::Groups { grouping, standing } = &self.keys else { return is_object };
+        (id == self.store && shared.read(|store| store.members(*grouping, key).next().is_some()))
             || match standing {
                 Standing::One(only) => only == key,
-                Standing::PerObject(named) => *named == id && store.get(key).is_some(),
+                Standing::PerObject(named) => *named == id && is_object,
                 Standing::None => false,
             }
     }
 
-    /// The keys that `change` wakes, apart from those that read the object.
-    pub(crate) fn keys_woken_by(&self, store: StoreId, change: &Change) -> Vec<ObjectKey> {
+    /// The keys that `change` wakes, apart from those that read the object. `is_key` is whether the object can be one.
+    pub(crate) fn keys_woken_by(&self, store: StoreId, change: &Change, is_key: bool) -> Vec<ObjectKey> {
         let is_ours = store == self.store;
         let Keys::Groups { grouping, standing } = &self.keys else {
-            return Vec::from_iter((is_ours && self.counts(change)).then(|| change.key.clone()));
+            return Vec::from_iter((is_ours && is_key && self.counts(change)).then(|| change.key.clone()));
         };
         let mut keys = Vec::new();
         if is_ours {
@@ -88,7 +96,7 @@ impl Trigger {
             }
         }
         let came_or_went = change.old.is_none() || change.vanished().is_some();
-        if came_or_went && matches!(standing, Standing::PerObject(named) if *named == store) {
+        if is_key && came_or_went && matches!(standing, Standing::PerObject(named) if *named == store) {
             keys.push(change.key.clone());
         }
         keys

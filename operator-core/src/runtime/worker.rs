@@ -144,7 +144,7 @@ impl Worker {
         let term = &self.author.term;
         for (lane, plan) in &self.lanes {
             for id in plan.trigger.stores() {
-                let keys = term.caches.store(id).read(|store| plan.trigger.keys_in(id, store));
+                let keys = plan.trigger.keys_in(&term.caches, id);
                 let now = now();
                 term.schedule(|scheduler| {
                     scheduler.stir(*lane, |lane| keys.into_iter().for_each(|key| queue(lane, now, key)))

@@ -96,6 +96,10 @@ impl KindInfo {
             .unwrap_or(&self.api_version)
     }
 
+    pub(crate) fn is_namespace(&self) -> bool {
+        self.group.is_empty() && self.plural == "namespaces"
+    }
+
     pub(crate) fn is_secret(&self) -> bool {
         self.group.is_empty() && self.plural == "secrets"
     }

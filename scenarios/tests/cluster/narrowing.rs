@@ -1,6 +1,6 @@
 //! Narrow reads, and narrow caches.
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
     api::{ObjectMeta, PartialObjectMeta},
     core::Expression,
@@ -186,4 +186,32 @@ async fn every_wrong_declaration_is_refused_before_any_request() {
         error.lines().count() == 5 && error.lines().zip(expected).all(|(line, text)| line.contains(text)),
         "{error}"
     );
+}
+
+#[derive(Controller)]
+struct Landlord(Given<Journal>);
+
+#[hooks]
+impl Landlord {
+    #[reconcile]
+    async fn each(&self, _: &Cx, namespace: &Namespace) -> Result<()> {
+        self.0.note(namespace.name_any());
+        Ok(())
+    }
+
+    #[reconcile_all(group_by = |widget| widget.namespace().map(Key::cluster))]
+    async fn group(&self, _: &Cx, widgets: &Group<Widget, Key<Namespace>>) -> Result<()> {
+        self.0.note(widgets.key().name());
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn no_hook_runs_for_a_namespace_that_is_not_watched() {
+    let site = Site::with_kinds(local().second_pass(false)).await;
+    site.run(site.operator::<Landlord>().watch_namespace("default")).await;
+    site.settle().await.unwrap();
+    site.put(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "elsewhere"}})).await;
+    site.settle().await.unwrap();
+    assert_eq!(site.journal.entries(""), ["default"; 2]);
 }

@@ -23,10 +23,7 @@ pub(super) fn search(scene: &Scene, text: &str) -> Value {
     let (text, mut found, mut total) = (text.trim(), Vec::new(), 0);
     for worker in scene.activity.active_workers() {
         for (queue, (_, plan)) in worker.lanes.iter().enumerate() {
-            let keys = plan
-                .trigger
-                .stores()
-                .flat_map(|id| scene.caches.store(id).read(|store| plan.trigger.keys_in(id, store)));
+            let keys = plan.trigger.stores().flat_map(|id| plan.trigger.keys_in(&scene.caches, id));
             let mut best = BTreeSet::new();
             for key in keys.filter(|key| key.as_str().contains(text)) {
                 total += usize::from(best.insert((key.as_str() != text && key.name() != text, key)));
@@ -105,7 +102,7 @@ pub(super) fn story_of(scene: &Scene, subject: &Subject) -> Value {
 
 /// Why a key that looks well may not be: it is not there, or its object does not decode.
 fn caveat(scene: &Scene, trigger: &Trigger, key: &ObjectKey, position: (Position, u32)) -> Value {
-    let is_in = |id| scene.caches.store(id).read(|store| trigger.has_key(id, store, key));
+    let is_in = |id| trigger.has_key(&scene.caches, id, key);
     let is_there = match trigger.keys {
         Keys::Groups { .. } => trigger.stores().any(is_in),
         _ => {
