@@ -121,7 +121,7 @@ pub use crate::{
         index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
         metrics::{Counter, Gauge, Histogram, MetricOptions},
-        owned::Owned,
+        owned::{Owned, OwnedOptions},
         raw::{Raw, RawOptions},
         status::{StatusWriter, WithStatus},
         values::{Flags, Given},

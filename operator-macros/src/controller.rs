@@ -17,6 +17,7 @@ const OPTIONS: &[Known] = &[
 /// Which of these a handle takes is for its options' type to say.
 const HANDLE_OPTIONS: &[Known] = &[
     ("optional", Takes::Nothing),
+    ("recreate", Takes::Nothing),
     ("by", Takes::Function),
     ("verbs", Takes::Verbs),
     ("subresource", Takes::Text),

@@ -81,6 +81,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 #[derive(Controller)]
 #[controller(name = "binder", serial_group = "shop", spans_namespaces)]
 struct Bindery {
+    #[handle(recreate)]
     pages: Owned<ConfigMap>,
     status: StatusWriter<Book>,
     events: Events,

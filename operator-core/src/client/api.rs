@@ -29,6 +29,8 @@ pub(crate) enum Call {
         after: Option<String>,
     },
     Create(Value),
+    /// A create that stores nothing.
+    DryRun(Value),
     Replace(Value),
     Apply(Value),
     ApplyStatus(Value),
@@ -44,7 +46,7 @@ impl Call {
         match self {
             Self::Get => "get",
             Self::List { .. } => "list",
-            Self::Create(_) => "create",
+            Self::Create(_) | Self::DryRun(_) => "create",
             Self::Replace(_) => "update",
             Self::Apply(_) => "apply",
             Self::ApplyStatus(_) | Self::MergePatchStatus(_) => "set the status of",

@@ -1,5 +1,6 @@
 //! The JSON that an apply sends: what the hook set, and nothing else.
 
+use k8s_openapi::ByteString;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -46,6 +47,9 @@ pub(crate) fn drop_unset(fields: &mut Fields) {
 pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields, ClusterError> {
     let mut fields = to_fields(object, kind)?;
     drop_unset(&mut fields);
+    if kind.is_secret() {
+        fold_string_data(&mut fields);
+    }
     fields.retain(|name, value| match (name.as_str(), value) {
         ("metadata", Value::Object(metadata)) => {
             // `labels_mut()` leaves an empty map, which would never compare equal to others' labels.
@@ -58,6 +62,19 @@ pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields
         (name, _) => !matches!(name, "apiVersion" | "kind" | "status"),
     });
     Ok(fields)
+}
+
+/// Moves a Secret's `stringData` into its `data`, as the server does. An apply would else own only keys that are
+/// never stored, and so could neither remove one nor tell that nothing has changed.
+pub fn fold_string_data(secret: &mut Fields) {
+    let Some(Value::Object(texts)) = secret.remove("stringData") else { return };
+    for (key, text) in texts {
+        if let (Value::String(text), data @ (Value::Object(_) | Value::Null)) =
+            (text, secret.entry("data").or_insert(Value::Null))
+        {
+            data[key] = json!(ByteString(text.into_bytes()));
+        }
+    }
 }
 
 /// Changes `metadata`, which is added if it is missing.

@@ -159,7 +159,7 @@ fn http_request(
 ) -> Result<http::Result<http::Request<Body>>, Failure> {
     let (method, content_type, body) = match call {
         Call::Get | Call::List { .. } => (Method::GET, JSON, None),
-        Call::Create(body) => (Method::POST, JSON, Some(body)),
+        Call::Create(body) | Call::DryRun(body) => (Method::POST, JSON, Some(body)),
         Call::Replace(body) => (Method::PUT, JSON, Some(body)),
         Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
         Call::MergePatch(body) | Call::SetFinalizers(body) | Call::MergePatchStatus(body) => {
@@ -168,7 +168,7 @@ fn http_request(
         Call::Delete(body) => (Method::DELETE, JSON, Some(body)),
     };
     let mut path = collection_path(kind, key.namespace())?;
-    if !matches!(call, Call::List { .. } | Call::Create(_)) {
+    if !matches!(call, Call::List { .. } | Call::Create(_) | Call::DryRun(_)) {
         path = format!("{path}/{}", segment(key.name())?);
     }
     if matches!(call, Call::ApplyStatus(_) | Call::MergePatchStatus(_)) {
@@ -178,6 +178,7 @@ fn http_request(
     let manager = manager.as_deref().filter(|_| method != Method::DELETE);
     query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
     query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
+    query.extend(matches!(call, Call::DryRun(_)).then(|| ("dryRun", "All".to_owned())));
     let mut accept = JSON;
     if let Call::List { source, limit, after } = call {
         query.push(("limit", limit.to_string()));

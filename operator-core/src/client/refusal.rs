@@ -20,7 +20,10 @@ pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
     if is_about_names {
         return;
     } else if kind.is_secret() {
-        let fields: String = causes.iter().map(|cause| format!(", at `{}`", cause.field)).collect();
+        let fields = String::from_iter(causes.iter().map(|cause| {
+            let why = if cause.message.contains("field is immutable") { ", which is immutable" } else { "" };
+            format!(", at `{}`{why}", cause.field)
+        }));
         causes.iter_mut().for_each(|cause| cause.message.clear());
         status.message = format!(
             "{} {}{fields}. The rest could quote the Secret, and is left out",

@@ -60,7 +60,7 @@ pub struct Cache<K> {
 
 impl_clone_and_debug!(Cache { store, kind, is_optional });
 
-/// The options of a [`Cache`] or an [`Owned`](crate::Owned), as in `#[handle(labels = "tier=web", optional)]`.
+/// The options of a [`Cache`], as in `#[handle(labels = "tier=web", optional)]`.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct CacheOptions {

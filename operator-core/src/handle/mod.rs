@@ -2,6 +2,7 @@
 //! and writes follows from its types.
 
 pub(crate) mod cache;
+mod child;
 pub(crate) mod events;
 pub(crate) mod group_key;
 pub(crate) mod index;

@@ -1,15 +1,15 @@
 //! The handle for children.
 
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{
     Fields, Handle, Seal,
-    cache::{Cache, CacheOptions, decoded},
+    cache::{Cache, CacheOptions},
+    child::{Child, controller_among, is_applied_for},
 };
 use crate::{
     cache::{entry::GroupingId, record::Record},
@@ -25,6 +25,7 @@ use crate::{
         kind::{AsObject, Kind},
         need::Action,
         verb::Verb,
+        view::{Selection, selection_options},
     },
     write::guarded::Target,
 };
@@ -56,13 +57,39 @@ pub struct Owned<K> {
     cache: Cache<K>,
     /// By the UID of the controlling owner.
     by_owner: GroupingId,
+    recreates: bool,
+}
+
+/// The options of an [`Owned`], as in `#[handle(labels = "tier=web", recreate)]`.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct OwnedOptions {
+    selection: Selection,
+    is_optional: bool,
+    recreates: bool,
+}
+
+impl OwnedOptions {
+    selection_options!();
+
+    /// As [`CacheOptions::optional`].
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// [`Owned::apply_only`] deletes a child and makes it again, if the server refuses the change but would take
+    /// the child as a new object. That is for immutable fields, such as a Job's template. What the child held is lost.
+    pub fn recreate(self) -> Self {
+        Self { recreates: true, ..self }
+    }
 }
 
 impl<K: Kind + Serialize> Handle for Owned<K> {
-    type Options = CacheOptions;
+    type Options = OwnedOptions;
 
-    fn declare(fields: &mut Fields<'_>, options: CacheOptions, seal: Seal) -> Self {
-        let cache = Cache::<K>::declare(fields, options, seal);
+    fn declare(fields: &mut Fields<'_>, options: OwnedOptions, seal: Seal) -> Self {
+        let OwnedOptions { selection, is_optional, recreates } = options;
+        let cache = Cache::<K>::declare(fields, CacheOptions { selection, is_optional }, seal);
         if K::metadata_api() {
             fields.refuse(format_args!("owns {} as metadata only. Use the whole type", cache.kind));
         }
@@ -76,7 +103,7 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
                 Vec::from_iter(owner.map(|owner| ObjectKey::new(None, &owner.uid)))
             }),
         );
-        Self { cache, by_owner }
+        Self { cache, by_owner, recreates }
     }
 }
 
@@ -95,13 +122,72 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
+        self.prepare(cx, owner.as_object(), &child)?.apply().await
+    }
+
+    /// These and no others: applies each of `children`, and then deletes every other `K` that this
+    /// controller has applied for `owner`, whenever that was. An `Option` serves for one child or none.
+    ///
+    /// One failure does not stop the rest, and the first is returned at the end. But nothing is deleted while a new
+    /// child cannot be made, since it may be a replacement, unless that is because its name is taken. If an
+    /// optional kind is not served, this does nothing.
+    pub async fn apply_only<Form>(
+        &self,
+        cx: &Cx,
+        owner: &impl AsObject<Form>,
+        children: impl IntoIterator<Item = K>,
+    ) -> Result<Vec<Arc<K>>, ClusterError> {
         let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx.reader()), owner.as_object());
-        let target = Target::named(cx, kind, self.key_of(owner, &child));
+        let children = Vec::from_iter(children);
+        let no_uid = || ClusterError::cannot(ErrorKind::Invalid, format_args!("apply {kind}"), NO_UID);
+        let uid = owner.uid().ok_or_else(no_uid)?;
+        if self.cache.is_optional && !store.is_listed() {
+            return Ok(Vec::new());
+        }
+        let mut wanted = BTreeMap::<_, usize>::new();
+        children.iter().for_each(|child| *wanted.entry(self.key_of(owner, child)).or_default() += 1);
+
+        let (mut results, mut lacks_a_child) = (Vec::new(), false);
+        for child in children {
+            let key = self.key_of(owner, &child);
+            let (result, is_shared) = match self.prepare(cx, owner, &child) {
+                Err(mistake) => (Err(mistake), false),
+                Ok(child) if wanted.get(&key) != Some(&1) => (
+                    Err(child.target.error(ErrorKind::Invalid, "two children have that name. Rename one")),
+                    true,
+                ),
+                Ok(child) if self.recreates => (child.apply_or_recreate().await, false),
+                Ok(child) => (child.apply().await, false),
+            };
+            lacks_a_child |= result.as_ref().is_err_and(|error| {
+                !is_shared && error.kind() != ErrorKind::NotOwned && store.record(&key).is_none()
+            });
+            results.push(result);
+        }
+        let pruned = if lacks_a_child { Ok(()) } else { self.prune(cx, owner, &uid, &wanted).await };
+        let applied = results.into_iter().collect::<Result<_, _>>()?;
+        pruned.map(|()| applied)
+    }
+
+    /// The object of that name, whoever owns it. As [`Cache::get`].
+    pub fn get(&self, cx: &impl CacheCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
+        self.cache.get(cx, key)
+    }
+
+    /// As [`Cache::is_served`].
+    pub fn is_served(&self, cx: &impl CacheCx) -> bool {
+        self.cache.is_served(cx)
+    }
+
+    fn prepare<'a>(&'a self, cx: &'a Cx, owner: &impl Kind, child: &K) -> Result<Child<'a>, ClusterError> {
+        let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
+        let target = Target::named(cx, kind, self.key_of(owner, child));
         let (owners_namespace, namespace) = (owner.meta().namespace.as_deref(), target.key.namespace());
         let invalid = |reason: &str| target.error(ErrorKind::Invalid, reason);
         if owners_namespace.is_some() && namespace != owners_namespace {
             return Err(invalid(
-                "Kubernetes lets a namespaced owner own only objects in its own namespace. Use a `Writer`",
+                "Kubernetes lets a namespaced owner own only objects in its own namespace. Let a cluster-scoped \
+                 object own it, such as its Namespace. A `Writer` would check no owner, and clean nothing up",
             ));
         }
         target.check_named()?;
@@ -113,7 +199,7 @@ impl<K: Kind + Serialize> Owned<K> {
         let mut reference = owner.controller_owner_ref(&()).ok_or_else(|| invalid(NO_UID))?;
         reference.block_owner_deletion = Some(true);
 
-        let mut desired = body::desired(&child, kind)?;
+        let mut desired = body::desired(child, kind)?;
         if !store.source.selectors.admit_labels(child.labels()) {
             return Err(invalid(
                 "it lacks the labels that its field is narrowed to, and would never be seen again. Add them",
@@ -127,64 +213,32 @@ impl<K: Kind + Serialize> Owned<K> {
 
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
         cx.reader().depend(store.id, Scope::Name(target.key.clone()));
-        let record = target.apply(&desired, |current| check_controlled(&target, current, &reference)).await?;
-        decoded(&record, kind)
+        Ok(Child { target, desired, owner: reference })
     }
 
-    /// These and no others: applies each of `children`, and then deletes every other `K` that this
-    /// controller has applied for `owner`, whenever that was. An `Option` serves for one child or none.
-    ///
-    /// One failure does not stop the other applies, but nothing is deleted after it. If an optional kind
-    /// is not served, this does nothing.
-    pub async fn apply_only<Form>(
+    /// Deletes the children of `owner` that are not `wanted`. One failure does not stop the rest.
+    async fn prune(
         &self,
         cx: &Cx,
-        owner: &impl AsObject<Form>,
-        children: impl IntoIterator<Item = K>,
-    ) -> Result<Vec<Arc<K>>, ClusterError> {
-        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx.reader()), owner.as_object());
-        let children = Vec::from_iter(children);
-        let keys: BTreeSet<_> = children.iter().map(|child| self.key_of(owner, child)).collect();
-        let invalid = |reason| ClusterError::cannot(ErrorKind::Invalid, format_args!("apply {kind}"), reason);
-        let uid = owner.uid().ok_or_else(|| invalid(NO_UID))?;
-        if keys.len() < children.len() {
-            return Err(invalid("two children have one name. Rename one"));
-        } else if self.cache.is_optional && !store.is_listed() {
-            return Ok(Vec::new());
-        }
-        let mut results = Vec::new();
-        for child in children {
-            results.push(self.apply(cx, owner, child).await);
-        }
-        let applied = results.into_iter().collect::<Result<_, _>>()?;
-
-        let family = ObjectKey::new(None, &uid);
+        owner: &impl Kind,
+        uid: &str,
+        wanted: &BTreeMap<ObjectKey, usize>,
+    ) -> Result<(), ClusterError> {
+        let (kind, store, family) =
+            (&self.cache.kind, self.cache.open(cx.reader()), ObjectKey::new(None, uid));
         cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
         cx.reader().depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
         let records = store.read(|store| {
             let entries = store.members(self.by_owner, &family).chain(store.undecodable());
-            Vec::from_iter(
-                entries.filter(|entry| !keys.contains(&entry.record.key)).map(|entry| entry.record.clone()),
-            )
+            let records = entries.map(|entry| &entry.record);
+            Vec::from_iter(records.filter(|record| !wanted.contains_key(&record.key)).cloned())
         });
-        let is_ours = |record: &Record| {
-            record.applied_by(cx.manager(), false).is_some()
-                && controller_among(&references_of(record)).is_some_and(|holder| holder.uid == uid)
-        };
+        let (is_ours, mut result) = (|record: &Record| is_applied_for(record, cx, uid), Ok(()));
         for record in records.iter().filter(|record| is_ours(record)) {
-            Target::named(cx, kind, record.key.clone()).delete(&record.uid, is_ours).await?;
+            result =
+                result.and(Target::named(cx, kind, record.key.clone()).delete(&record.uid, is_ours).await);
         }
-        Ok(applied)
-    }
-
-    /// The object of that name, whoever owns it. As [`Cache::get`].
-    pub fn get(&self, cx: &impl CacheCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
-        self.cache.get(cx, key)
-    }
-
-    /// As [`Cache::is_served`].
-    pub fn is_served(&self, cx: &impl CacheCx) -> bool {
-        self.cache.is_served(cx)
+        result
     }
 
     fn key_of(&self, owner: &impl Resource, child: &K) -> ObjectKey {
@@ -198,55 +252,9 @@ impl<K: Kind + Serialize> Owned<K> {
 
 const NO_UID: &str = "the owner has no UID. Pass an owner that was read from the cluster";
 
-fn references_of(record: &Record) -> Vec<OwnerReference> {
-    record.field(&["metadata", "ownerReferences"]).unwrap_or_default()
-}
-
-fn controller_among(references: &[OwnerReference]) -> Option<&OwnerReference> {
-    references.iter().find(|reference| reference.controller == Some(true))
-}
-
-/// A child that another program made for the same owner is taken over, as after a rewrite of the operator.
-fn check_controlled(
-    target: &Target,
-    current: Option<&Record>,
-    owner: &OwnerReference,
-) -> Result<(), ClusterError> {
-    let Some(current) = current else { return Ok(()) };
-    let applies_it = |manager: &str| {
-        current.applied_by(manager, false).is_some_and(|applied| applied.fields.contains("f:ownerReferences"))
-    };
-    let fellow = target
-        .cx
-        .term()
-        .managers
-        .iter()
-        .find(|manager| applies_it(manager))
-        .filter(|_| !applies_it(target.cx.manager()));
-    let references = references_of(current);
-    let reason = match controller_among(&references) {
-        Some(holder) if holder.uid == owner.uid => match fellow {
-            Some(fellow) => format!("the controller {fellow} applies it. Choose another name"),
-            None => return Ok(()),
-        },
-        Some(holder) if holder.kind == owner.kind && holder.name == owner.name => format!(
-            "it still belongs to an earlier {} {}. Wait for the garbage collector, or delete it",
-            holder.kind, holder.name
-        ),
-        Some(holder) => {
-            format!("it belongs to {} {}. Choose another name, or delete it", holder.kind, holder.name)
-        }
-        None => format!(
-            "it exists, and {} {} does not own it. Choose another name, or delete it",
-            owner.kind, owner.name
-        ),
-    };
-    Err(target.error(ErrorKind::NotOwned, reason))
-}
-
 impl<K> Clone for Owned<K> {
     fn clone(&self) -> Self {
-        Self { cache: self.cache.clone(), by_owner: self.by_owner }
+        Self { cache: self.cache.clone(), by_owner: self.by_owner, recreates: self.recreates }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
         api::{Call, Failure, Request},
         body::{self, Fields},
     },
-    context::{ledger::PendingWrite, live::LiveCx, reader::AnyCx, witness::Step},
+    context::{ledger::PendingWrite, live::LiveCx, reader::AnyCx, term::Term, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -128,6 +128,18 @@ impl<'a> Target<'a> {
         let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
         let created = self.send(&request, None).await.map_err(|failure| request.error(&failure))?;
         Ok(created.record().clone())
+    }
+
+    /// Whether the server would create `object` if its name were free. It checks the name last.
+    pub(crate) async fn lacks_only_its_name(&self, object: &Fields) -> bool {
+        let request =
+            self.request(Call::DryRun(body::identified(object.clone(), self.kind, &self.key).into()));
+        let Term { api, fence, .. } = self.cx.term();
+        api.admit().await;
+        let Some(timeout) = fence.write_timeout() else { return false };
+        api.send(&request, timeout)
+            .await
+            .is_err_and(|failure| request.error(&failure).kind() == ErrorKind::AlreadyExists)
     }
 
     /// It is no error if the object is gone. One that `is_meant` does not accept is left alone.

@@ -69,7 +69,14 @@ impl Table {
     }
 
     /// Returns the object as it is afterwards, or as it last was.
-    pub(super) fn edit(&mut self, address: &Address, edit: Edit) -> Value {
+    pub(super) fn edit(&mut self, address: &Address, mut edit: Edit) -> Value {
+        if let Edit::Apply(_, Value::Object(body))
+        | Edit::Merge(Value::Object(body))
+        | Edit::Replace(Value::Object(body)) = &mut edit
+            && (&*address.group, &*address.plural) == ("", "secrets")
+        {
+            operator_core::inspection::fold_string_data(body);
+        }
         let old = self.rows.remove(address);
         let mut row = old.clone().unwrap_or_else(|| self.new_row(address));
         let (is_deletion, stamp) = (matches!(edit, Edit::Delete), self.timestamp());

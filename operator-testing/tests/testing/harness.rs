@@ -360,3 +360,12 @@ fn reviews_and_dry_runs_are_no_writes_and_a_loop_through_ever_new_objects_is_fou
     assert_has(harness.settle(), &["loops", "ever for new keys"]);
     Ok(())
 }
+
+#[test]
+fn a_secrets_string_data_shows_as_its_data() -> Outcome {
+    let mut harness = Harness::new(operator::<Clerk>)?;
+    harness.apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a"}, "stringData": {"key": "text"}}))?;
+    let secret = harness.get::<Secret>("a")?;
+    assert_eq!((json!(secret.data), secret.string_data), (json!({"key": "dGV4dA=="}), None));
+    Ok(())
+}

@@ -1,5 +1,7 @@
 //! G14: children, and what is never done to an object that is not ours.
 
+use k8s_openapi::api::core::v1::Secret;
+
 use crate::support::*;
 
 fn pages(names: &str) -> Vec<ConfigMap> {
@@ -73,15 +75,15 @@ async fn a_name_that_is_not_ours_is_an_error_that_names_it_even_if_the_cache_has
     site.journal.has(r#"parent "old": Ok(1)"#).await;
     site.put(config_map("theirs", &[("by", "them")])).await;
     let cases = [
-        ("top", "theirs new", "ConfigMap default/theirs: it exists, and Shelf top does not own it"),
-        ("top", "aunts", "ConfigMap default/aunts: the controller test/aunt applies it"),
         ("low", "old", "ConfigMap default/old: it belongs to Shelf top"),
+        ("top", "old aunts", "ConfigMap default/aunts: the controller test/aunt applies it"),
+        ("top", "old theirs new", "ConfigMap default/theirs: it exists, and Shelf top does not own it"),
     ];
     for (shelf, value, error) in cases {
         site.put(Shelf::with(shelf, value)).await;
         site.journal.has(&format!(r#"parent {value:?}: Err("cannot write {error}"#)).await;
     }
-    assert_eq!(names(&site).await, ["aunts", "new", "old", "theirs"], "nothing is pruned after a failure");
+    assert_eq!(names(&site).await, ["aunts", "new", "old", "theirs"]);
     for (name, by) in [("theirs", "them"), ("aunts", "aunt")] {
         assert_eq!(site.configs.get(name).await.unwrap().data.unwrap()["by"], by);
     }
@@ -167,4 +169,81 @@ async fn drift_is_repaired_though_another_watch_of_the_kind_has_not_seen_it() {
     until("it is repaired", is_ours).await;
     site.configs.delete("page", &Default::default()).await.unwrap();
     until("it is made again", is_ours).await;
+}
+
+#[tokio::test]
+async fn a_name_that_is_taken_holds_back_no_other_child_but_a_new_one_that_is_invalid_keeps_the_old() {
+    let site = Site::new().await;
+    site.put(config_map("theirs", &[])).await;
+    site.start::<Parent>().await;
+    for (value, outcome, left) in [
+        ("a b c", "Ok(3)", "a b c theirs"),
+        ("theirs b c d", r#"Err("cannot write ConfigMap default/theirs: it exists"#, "b c d theirs"),
+        (
+            "c c x x d e",
+            r#"Err("cannot write ConfigMap default/c: two children have that name"#,
+            "c d e theirs",
+        ),
+        ("Invalid f", r#"Err("cannot apply ConfigMap default/Invalid"#, "c d e f theirs"),
+    ] {
+        site.put(Shelf::with("top", value)).await;
+        site.journal.has(&format!("parent {value:?}: {outcome}")).await;
+        assert_eq!(names(&site).await.join(" "), left);
+    }
+}
+
+/// Keeps a Secret whose type is the first word of the Widget's value, and whose keys are the others.
+#[derive(Controller)]
+struct Locksmith {
+    #[handle(recreate, own_namespace)]
+    secrets: Owned<Secret>,
+    journal: Given<Journal>,
+}
+
+#[hooks]
+impl Locksmith {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let mut words = widget.spec.value.split(' ').map(str::to_owned);
+        let mut secret = Secret { type_: words.next(), ..Secret::default() };
+        secret.string_data = Some(words.map(|key| (key, "hunter2".into())).collect());
+        secret.metadata.name = Some("key".into());
+        let result = self.secrets.apply_only(cx, widget, [secret]).await;
+        self.journal.note(format!(
+            "{}: {:?}",
+            widget.spec.value,
+            result.err().map(|error| error.to_string())
+        ));
+        Ok(())
+    }
+}
+
+/// Its type and its keys, in the words of the Widget, and its UID.
+async fn forge(site: &Site, value: &str) -> (String, Option<String>) {
+    site.widget("a", value).await;
+    site.settle().await.unwrap();
+    let secret = site.get::<Secret>("key").await.unwrap();
+    let words = secret.type_.into_iter().chain(secret.data.unwrap_or_default().into_keys());
+    (Vec::from_iter(words).join(" "), secret.metadata.uid)
+}
+
+#[tokio::test]
+async fn a_key_that_is_dropped_from_string_data_goes_from_the_secret() {
+    let site = Site::new().await;
+    site.start::<Locksmith>().await;
+    let (_, uid) = forge(&site, "Opaque a b").await;
+    assert_eq!(forge(&site, "Opaque b").await, ("Opaque b".into(), uid));
+    assert_eq!(site.get::<Secret>("key").await.unwrap().data.unwrap()["b"].0, b"hunter2");
+}
+
+#[tokio::test]
+async fn by_one_option_a_child_that_cannot_change_is_made_again_but_only_if_the_new_one_is_valid() {
+    let site = Site::with_kinds(local().second_pass(false)).await;
+    site.start::<Locksmith>().await;
+    let first = forge(&site, "Opaque a").await;
+    assert_eq!(forge(&site, "kubernetes.io/tls a").await, first);
+    assert!(site.journal.entries("kubernetes.io/tls")[0].contains("at `type`, which is immutable"));
+
+    let (words, uid) = forge(&site, "example.com/key a").await;
+    assert!(words == "example.com/key a" && uid != first.1, "{words}");
 }
