@@ -12,7 +12,9 @@ use crate::{
     changes::Changes,
     print,
     scaffold::{
-        Shape, Subject, names, rustfmt,
+        Shape, Subject,
+        built_in::BuiltIn,
+        names, rustfmt,
         source::{self, Source},
     },
     shell_word,
@@ -25,9 +27,9 @@ pub(crate) struct Settings {
     #[arg(value_name = "NAME")]
     folder: PathBuf,
 
-    /// The API group of the kind, which is a domain of yours such as shop.example.com
+    /// The API group of the kind, which is a domain of yours such as shop.example.com. Leave it out for a built-in kind
     #[arg(long, value_parser = names::own_group)]
-    group: String,
+    group: Option<String>,
 
     #[command(flatten)]
     shape: Shape,
@@ -55,12 +57,20 @@ pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     names::operator(&name).map_err(|reason| anyhow!(reason))?;
     check_empty(&folder)?;
+    let (kind, built_in) = (&shape.kind, BuiltIn::named(&shape.kind));
+    let subject = match (group, built_in.map(Subject::built_in)) {
+        (Some(group), _) => Subject::New { group: group.clone() },
+        (None, Some(existing)) => shape.check_existing(&existing).map(|()| existing)?,
+        (None, None) => {
+            bail!("{kind} is a new kind. Pass --group with a domain of yours, such as shop.example.com")
+        }
+    };
     let (source, library) = (Source::find(source)?, name.replace('-', "_"));
     let (is_nested, install) = (is_in_workspace(&folder), source.install_command());
 
     let [api_lines, controller_lines] = shape.declarations();
     let values = json!({
-        "name": name, "library": library, "kind": shape.kind, "controller": shape.controller(),
+        "name": name, "library": library, "kind": kind, "is_new": group.is_some(), "controller": shape.controller(),
         "api_module": shape.api_module(), "controller_module": shape.controller_module(),
         "api_lines": api_lines, "controller_lines": controller_lines,
         "core": source.dependency("operator-core"), "testing": source.dependency("operator-testing"),
@@ -72,12 +82,15 @@ pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -
         let text = render(template, &values)?;
         changes.create(path, if path.ends_with(".rs") { rustfmt::format(text, &folder) } else { text })?;
     }
-    for (path, text) in shape.files(&Subject::New { group: group.clone() }, Some(&library), &folder)? {
+    for (path, text) in shape.files(&subject, Some(&library), &folder)? {
         changes.create(path, text)?;
     }
     changes.apply()?;
 
     let mut said = changes.list(["created"; 3]);
+    if group.is_some() && built_in.is_some() {
+        said += &format!("\nThis {kind} is a new kind. For Kubernetes' own, leave --group out.\n");
+    }
     if is_nested {
         said += "\nIt is a workspace of its own. To make it a member of the one around it, see the end of its Cargo.toml.\n";
     }

@@ -99,61 +99,51 @@ fn subject_of(
 ) -> Result<Subject> {
     let kind = &shape.kind;
     let metadata = json!({"name": "example"});
-    let existing = if let Some(existing) = existing_kind(kind, group, survey, project)? {
-        ensure!(
-            !matches!(&existing, Subject::Existing { import, .. } if import.starts_with("k8s_openapi::") && kind == "Event"),
-            "a controller of Events would be woken by its own. For a new kind of that name, pass a --group of yours"
-        );
-        existing
-    } else {
-        let groups = Vec::from_iter(BTreeSet::from_iter(survey.kinds.iter().map(|own| own.group.as_str())));
-        let group = match (group, groups.as_slice()) {
-            (Some(group), _) | (None, &[group]) => group,
-            (None, []) => {
-                bail!("{kind} is a new kind. Pass --group with a domain of yours, such as shop.example.com")
-            }
-            (None, _) => {
-                bail!("{kind} is a new kind. Pass --group, perhaps with one of: {}", groups.join(", "))
-            }
-        };
-        let plural = shape.plural.clone().unwrap_or_else(|| plural::of(kind));
-        if is_external {
-            ensure!(
-                group.contains('.'),
-                "there is no built-in {kind} in {group}, and the group of a custom kind has a dot. Check both"
-            );
-            let example = json!({"apiVersion": format!("{group}/{}", shape.version()), "kind": kind, "metadata": metadata, "spec": {}});
-            return Ok(Subject::Existing {
-                import: format!("crate::api::{kind}"),
-                plural,
-                example: Some(example),
-                external: Some(group.into()),
-            });
+    if let Some(existing) = existing_kind(kind, group, survey, project)? {
+        return shape.check_existing(&existing).map(|()| existing);
+    }
+    let groups = Vec::from_iter(BTreeSet::from_iter(survey.kinds.iter().map(|own| own.group.as_str())));
+    let group = match (group, groups.as_slice()) {
+        (Some(group), _) | (None, &[group]) => group,
+        (None, []) => {
+            bail!("{kind} is a new kind. Pass --group with a domain of yours, such as shop.example.com")
         }
-        names::own_group(group).map_err(|reason| {
-            anyhow!("a new kind cannot be in {group}: {reason}. For another project's kind, pass --external")
-        })?;
-        for own in survey.kinds.iter().filter(|own| own.group == group) {
-            let is_like = |one: &str, other: &str| {
-                one.eq_ignore_ascii_case(other) || one.strip_suffix("List") == Some(other)
-            };
-            ensure!(
-                !is_like(kind, &own.name) && !is_like(&own.name, kind),
-                "Kubernetes could not tell {kind} from {}, or from a list of those. Choose another kind",
-                own.name
-            );
-            let is_taken = own.plural.clone().unwrap_or_else(|| plural::of(&own.name)) == plural;
-            ensure!(
-                !is_taken,
-                "{} has the plural {plural} already. Choose another kind, or pass --plural",
-                own.name
-            );
+        (None, _) => {
+            bail!("{kind} is a new kind. Pass --group, perhaps with one of: {}", groups.join(", "))
         }
-        return Ok(Subject::New { group: group.into() });
     };
-    ensure!(
-        shape.plural.is_none() && shape.api_version.is_none(),
-        "--plural and --api-version are for a new kind, and there is a {kind} already. Remove them"
-    );
-    Ok(existing)
+    let plural = shape.plural.clone().unwrap_or_else(|| plural::of(kind));
+    if is_external {
+        ensure!(
+            group.contains('.'),
+            "there is no built-in {kind} in {group}, and the group of a custom kind has a dot. Check both"
+        );
+        let example = json!({"apiVersion": format!("{group}/{}", shape.version()), "kind": kind, "metadata": metadata, "spec": {}});
+        return Ok(Subject::Existing {
+            import: format!("crate::api::{kind}"),
+            plural,
+            example: Some(example),
+            external: Some(group.into()),
+        });
+    }
+    names::own_group(group).map_err(|reason| {
+        anyhow!("a new kind cannot be in {group}: {reason}. For another project's kind, pass --external")
+    })?;
+    for own in survey.kinds.iter().filter(|own| own.group == group) {
+        let is_like = |one: &str, other: &str| {
+            one.eq_ignore_ascii_case(other) || one.strip_suffix("List") == Some(other)
+        };
+        ensure!(
+            !is_like(kind, &own.name) && !is_like(&own.name, kind),
+            "Kubernetes could not tell {kind} from {}, or from a list of those. Choose another kind",
+            own.name
+        );
+        let is_taken = own.plural.clone().unwrap_or_else(|| plural::of(&own.name)) == plural;
+        ensure!(
+            !is_taken,
+            "{} has the plural {plural} already. Choose another kind, or pass --plural",
+            own.name
+        );
+    }
+    Ok(Subject::New { group: group.into() })
 }

@@ -71,16 +71,9 @@ fn existing_kind(
             external: None,
         }));
     }
-    Ok(BuiltIn::named(kind).filter(|built_in| group.is_none_or(|group| built_in.is_in(group))).map(
-        |built_in| Subject::Existing {
-            import: built_in.rust_path(),
-            plural: built_in.plural.into(),
-            example: Some(
-                json!({"apiVersion": built_in.api_version, "kind": kind, "metadata": {"name": "example"}}),
-            ),
-            external: None,
-        },
-    ))
+    Ok(BuiltIn::named(kind)
+        .filter(|built_in| group.is_none_or(|group| built_in.is_in(group)))
+        .map(Subject::built_in))
 }
 
 /// The project's first, under the name `example`.

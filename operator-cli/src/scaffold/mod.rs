@@ -11,10 +11,11 @@ pub(crate) mod source;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use heck::ToSnakeCase;
 use serde_json::{Value, json};
 
+use self::built_in::BuiltIn;
 use crate::template::{render, template};
 
 /// The options that `new` and `add controller` share.
@@ -61,7 +62,34 @@ pub(crate) enum Subject {
     },
 }
 
+impl Subject {
+    pub(crate) fn built_in(kind: &BuiltIn) -> Self {
+        let example =
+            json!({"apiVersion": kind.api_version, "kind": kind.name, "metadata": {"name": "example"}});
+        Self::Existing {
+            import: kind.rust_path(),
+            plural: kind.plural.into(),
+            example: Some(example),
+            external: None,
+        }
+    }
+}
+
 impl Shape {
+    /// Refuses what a controller of a kind that exists cannot be.
+    pub(crate) fn check_existing(&self, existing: &Subject) -> Result<()> {
+        let kind = &self.kind;
+        ensure!(
+            !matches!(existing, Subject::Existing { import, .. } if import.starts_with("k8s_openapi::") && kind == "Event"),
+            "a controller of Events would be woken by its own. For a new kind of that name, pass a --group of yours"
+        );
+        ensure!(
+            self.plural.is_none() && self.api_version.is_none(),
+            "--plural and --api-version are for a new kind, and there is a {kind} already. Remove them"
+        );
+        Ok(())
+    }
+
     pub(crate) fn controller(&self) -> String {
         let usual = || format!("{}{}", self.kind, if self.aggregate { "Aggregator" } else { "Controller" });
         self.controller_name.clone().unwrap_or_else(usual)

@@ -25,6 +25,13 @@ async fn a_new_project_passes_its_checks_and_runs_untouched() {
 }
 
 #[tokio::test]
+async fn with_no_group_it_is_for_a_built_in_kind() {
+    let project = Project::with_no_group("copier", &["--kind", "Secret"]).await;
+    fails(cli(&project.folder, &["new", "shop", "--kind", "Backup"]), &["Pass --group"]).await;
+    assert_eq!(project.check().await, ["only_one_with_no_label_gets_a_warning"]);
+}
+
+#[tokio::test]
 async fn a_bad_name_is_refused_with_the_reason_and_nothing_is_made() {
     let parent = tempfile::tempdir().unwrap();
     std::fs::create_dir(parent.path().join("used")).unwrap();

@@ -129,12 +129,12 @@ pub struct Project {
 impl Project {
     /// It has the workspace's features, which saves building. The test of the install runs one that has only its own.
     pub async fn new(name: &str, flags: &[&str]) -> Self {
+        Self::with_no_group(name, &[&["--group", "shop.example.com"], flags].concat()).await
+    }
+
+    pub async fn with_no_group(name: &str, flags: &[&str]) -> Self {
         let (parent, path) = (tempfile::tempdir().unwrap(), checkout().to_str().unwrap());
-        succeeds(cli(
-            parent.path(),
-            &[&["new", name, "--group", "shop.example.com", "--path", path], flags].concat(),
-        ))
-        .await;
+        succeeds(cli(parent.path(), &[&["new", name, "--path", path], flags].concat())).await;
         let project = Self::made_in(parent, name);
         let shared =
             format!("[dependencies]\noperator-shared-build.path = {:?}\n", checkout().join("shared-build"));
