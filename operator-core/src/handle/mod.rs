@@ -10,6 +10,7 @@ pub(crate) mod listing;
 pub(crate) mod metrics;
 pub(crate) mod owned;
 pub(crate) mod raw;
+mod slots;
 pub(crate) mod status;
 pub(crate) mod values;
 pub(crate) mod waker;
@@ -23,7 +24,7 @@ use std::{
     sync::Arc,
 };
 
-use self::{metrics::GaugeFamily, values::ValueSlots};
+use self::{metrics::GaugeFamily, slots::ValueSlots};
 use crate::{
     cache::{StoreId, catalog::Catalog, shared::WhenAbsent},
     context::switchboard::Switchboard,

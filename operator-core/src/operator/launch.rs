@@ -131,7 +131,11 @@ impl Operator {
         let values = &mut self.declarations.values;
         let matches =
             values.augment(clap::Command::new(self.name.clone()))?.try_get_matches_from([&self.name]);
-        matches.and_then(|matches| values.parse(&matches)).map_err(|error| error.render().to_string())
+        matches.and_then(|matches| values.parse(&matches)).map_err(|error| {
+            let said = error.render().to_string();
+            let problem = said.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            format!("{problem}\nOnly `Operator::main` reads a command line. Pass the flags' struct to `Operator::given`")
+        })
     }
 }
 

@@ -29,7 +29,7 @@ use crate::{
         activity::Activity,
         supervisor::{Candidacy, Patience},
     },
-    vocabulary::{backoff::LONGEST_DELAY, names},
+    vocabulary::{backoff::LONGEST_DELAY, error::Error, names},
     webhook_server,
 };
 
@@ -125,9 +125,20 @@ impl Operator {
         self
     }
 
-    /// Passes `value` to every [`Given<T>`](crate::Given) and [`Flags<T>`](crate::Flags) field.
+    /// Passes `value` to every [`Given<T>`](crate::Given) and [`Flags<T>`](crate::Flags) field. It replaces a `T`
+    /// that was given earlier, which is how a test passes a fake. It is an error if no field takes a `T`.
     pub fn given<T: Send + Sync + 'static>(mut self, value: T) -> Self {
         self.declarations.values.give(value);
+        self
+    }
+
+    /// As [`given`](Self::given), for a value that is made from flags, such as a client. The flags join those of the
+    /// binary, and `make` is called when the operator starts. If a `T` is given later, neither happens.
+    pub fn given_from_flags<F: clap::Args + Send + Sync + 'static, T: Send + Sync + 'static>(
+        mut self,
+        make: impl FnOnce(&F) -> Result<T, Error> + Send + Sync + 'static,
+    ) -> Self {
+        self.declarations.values.give_from_flags(make);
         self
     }
 
@@ -189,6 +200,7 @@ impl Operator {
     /// Finds every mistake that needs no cluster to find.
     fn check(&self) -> Result<(), String> {
         let mut problems = self.declarations.problems.clone();
+        problems.extend(self.declarations.values.untaken());
         if names::is_label(&self.name) {
             problems.extend(self.candidacy.lock.check().err().map(|error| error.to_string()));
         } else {

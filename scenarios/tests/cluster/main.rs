@@ -22,6 +22,7 @@ mod narrowing;
 mod reads;
 mod recovery;
 mod undecodable;
+mod values;
 mod watches;
 
 // Writes

@@ -63,6 +63,12 @@ pub async fn run_in_memory(
     operator.run_hooks_on(Handle::current(), Connector::in_memory(stand_in), std::future::pending()).await
 }
 
+/// As [`Operator::given`], for a value that no field need take.
+pub fn offer<T: Send + Sync + 'static>(mut operator: Operator, value: T) -> Operator {
+    operator.declarations.values.offer(value);
+    operator
+}
+
 /// As with `--webhook-url`, and any port of loopback for `--webhook-bind-address`.
 pub fn reached_at(mut operator: Operator, url: &str) -> Operator {
     operator.webhooks.url = Some(url.into());

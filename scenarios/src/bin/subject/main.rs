@@ -4,6 +4,7 @@
 //! reconcile take long, never end, block its thread, or panic.
 
 mod careless;
+mod zoned;
 
 use std::time::Duration;
 
@@ -97,6 +98,7 @@ fn main() -> ExitCode {
         .grace_period(Duration::from_secs(grace_period));
     match std::env::var_os("CARELESS") {
         Some(_) => operator.controller::<careless::Careless>().main(),
+        None if std::env::var_os("ZONED").is_some() => zoned::add_to(operator).main(),
         None => operator.controller::<Subject>().main(),
     }
 }

@@ -111,7 +111,7 @@ impl Site {
 
     /// An operator called `test`, whose controllers get the journal.
     pub fn operator<C: Controller + Hooks>(&self) -> Operator {
-        Operator::new("test").given(self.journal.clone()).controller::<C>()
+        operator_core::inspection::offer(Operator::new("test"), self.journal.clone()).controller::<C>()
     }
 
     pub async fn start<C: Controller + Hooks>(&self) -> Replica {
