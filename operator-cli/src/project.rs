@@ -4,6 +4,7 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Once,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -124,6 +125,11 @@ impl Executable {
         let output = output.with_context(|| format!("cannot run {}", self.0.display()))?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "`{name} {}` fails:\n{}", arguments.join(" "), said.trim());
+        // A subcommand may be asked twice, and would warn twice.
+        static WARNED: Once = Once::new();
+        if !said.trim().is_empty() {
+            WARNED.call_once(|| eprint!("{said}"));
+        }
         Ok(String::from_utf8(output.stdout)?)
     }
 }

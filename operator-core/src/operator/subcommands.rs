@@ -1,5 +1,7 @@
 //! What an operator's binary does instead of running.
 
+use std::io::Write;
+
 use clap::{ArgMatches, Command, Subcommand, ValueEnum, parser::ValueSource};
 use serde_json::{Value, json};
 
@@ -155,6 +157,7 @@ impl Invocation {
         }
         self.check_own_flags(&own_flags).map_err(Refusal::of_flag)?;
         arguments.extend(own_flags);
+        self.check_required_flags(&arguments).map_err(Refusal::of_flag)?;
         let runs_alone = operator.needs_a_leader() && !operator.leader_elect;
         let grace_period = operator.patience.grace_period;
         let folder = operator.webhooks.cert_dir.as_ref().filter(|_| has_webhooks);
@@ -208,13 +211,7 @@ impl Invocation {
     /// Their values are left alone, since a file that they name is in the image and not here.
     fn check_own_flags(&self, own_flags: &[String]) -> Result<(), String> {
         for name in own_flags.iter().filter_map(|flag| flag.strip_prefix("--")?.split('=').next()) {
-            let is_named = |flag: &&clap::Arg| {
-                flag.get_long()
-                    .into_iter()
-                    .chain(flag.get_all_aliases().into_iter().flatten())
-                    .any(|long| long == name)
-            };
-            match self.command.get_arguments().find(is_named) {
+            match self.command.get_arguments().find(|flag| is_named(flag, name)) {
                 None => return Err(format!("the operator has no flag --{name}. Its `--help` lists them")),
                 Some(flag) if flag.is_global_set() => {
                     return Err(format!(
@@ -226,6 +223,31 @@ impl Invocation {
         }
         Ok(())
     }
+
+    /// A pod cannot start without them. One that has a variable may get that later, as from a Secret.
+    fn check_required_flags(&self, arguments: &[String]) -> Result<(), String> {
+        for flag in self.command.get_arguments().filter(|flag| flag.is_required_set()) {
+            let is_it = |argument: &String| match argument.strip_prefix("--") {
+                Some(long) => is_named(flag, long.split('=').next().unwrap_or_default()),
+                None => flag.get_short().is_some_and(|short| argument.starts_with(&format!("-{short}"))),
+            };
+            let Some(long) = flag.get_long().filter(|_| !arguments.iter().any(is_it)) else { continue };
+            let problem = format!(
+                "the pods cannot start without --{long}. Put it after a `--`, as in `-- --{long}=VALUE`"
+            );
+            let Some(variable) = flag.get_env() else { return Err(problem) };
+            let _ = writeln!(
+                std::io::stderr(),
+                "warning: {problem}, or give them the variable {}",
+                variable.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn is_named(flag: &clap::Arg, name: &str) -> bool {
+    flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten()).any(|long| long == name)
 }
 
 fn check_apart(ports: [Option<u16>; 3]) -> Result<(), String> {

@@ -33,6 +33,18 @@ fn an_operator_with_no_webhooks_leaves_their_variables_to_others() {
 }
 
 #[test]
+fn manifests_want_each_required_flag_that_no_variable_could_give() {
+    let manifests =
+        |own: &[&str]| outcome(&[&["manifests", "--image=a", "--"], own].concat(), &[("ZONED", "")]);
+    let (code, said) = manifests(&["--zone-token=a"]);
+    assert!(code == Some(2) && said.contains("cannot start without --zone."), "{said}");
+    let (code, said) = manifests(&["--zone", "north"]);
+    assert!(code == Some(0) && said.contains("give them the variable ZONE_TOKEN"), "{said}");
+    let (code, said) = manifests(&["--zone=north", "--zone-token=a"]);
+    assert!(code == Some(0) && !said.contains("warning"), "{said}");
+}
+
+#[test]
 fn with_no_kubeconfig_or_no_server_it_says_so_plainly() {
     let (code, said) = outcome(&[], &[]);
     assert!(code == Some(1) && said.contains("there is no cluster to connect to"), "{said}");
