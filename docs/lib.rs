@@ -22,6 +22,7 @@ pages! {
     lifecycle: "lifecycle.md",
     metrics: "metrics.md",
     observing: "observing.md",
+    outside_systems: "outside-systems.md",
     performance: "performance.md",
     reading: "reading.md",
     reconciling: "reconciling.md",

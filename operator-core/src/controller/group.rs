@@ -12,7 +12,7 @@ use crate::{
 
 /// All the objects of kind `K` that share the key `G`, as `#[reconcile_all]` gets them.
 ///
-/// The members are a snapshot, ordered by namespace and name. They include objects that are being
+/// The members are a snapshot from when the hook began, ordered by namespace and name. They include objects that are being
 /// deleted. A group can be empty: that is how a hook learns that the last member has left.
 ///
 /// ```
