@@ -191,7 +191,9 @@ impl Failure {
         };
         let mut status = status.clone();
         withhold_data(&mut status, kind);
-        ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message))
+        let mut error = ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message));
+        error.code = Some(status.code);
+        error
     }
 
     fn status(&self) -> Option<&Status> {

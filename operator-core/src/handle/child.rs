@@ -34,7 +34,8 @@ impl Child<'_> {
 
     pub(super) async fn apply_or_recreate<K: Kind>(&self) -> Result<Arc<K>, ClusterError> {
         let refusal = match self.apply().await {
-            Err(refusal) if refusal.kind() == ErrorKind::Invalid => refusal,
+            // Only validation gives this. An apply has checks before that, which a create and its dry run lack.
+            Err(refusal) if refusal.code == Some(422) => refusal,
             result => return result,
         };
         let is_ours = |record: &Record| is_applied_for(record, self.target.cx, &self.owner.uid);

@@ -22,6 +22,8 @@ use std::fmt;
 pub struct ClusterError {
     kind: ErrorKind,
     message: String,
+    /// The status code, if the API server has refused.
+    pub(crate) code: Option<u16>,
 }
 
 /// The kinds of [`ClusterError`].
@@ -56,7 +58,7 @@ pub enum ErrorKind {
 
 impl ClusterError {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), code: None }
     }
 
     /// An error in the form "cannot `action`: `reason`".

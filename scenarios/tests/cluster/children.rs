@@ -1,6 +1,6 @@
 //! G14: children, and what is never done to an object that is not ours.
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
 
 use crate::support::*;
 
@@ -246,4 +246,33 @@ async fn by_one_option_a_child_that_cannot_change_is_made_again_but_only_if_the_
 
     let (words, uid) = forge(&site, "example.com/key a").await;
     assert!(words == "example.com/key a" && uid != first.1, "{words}");
+}
+
+/// Keeps a Deployment with a variable for each word of the Widget's value.
+#[derive(Controller)]
+struct Deployer(#[handle(recreate)] Owned<Deployment>, Given<Journal>);
+
+#[hooks]
+impl Deployer {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let env = Vec::from_iter(widget.spec.value.split(' ').map(|name| json!({"name": name})));
+        let labels = json!({"app": "a"});
+        let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "a", "image": "a:1", "env": env}]}});
+        let child = json!({"metadata": {"name": "a"}, "spec": {"selector": {"matchLabels": labels}, "template": pod}});
+        let result = self.0.apply_only(cx, widget, [serde_json::from_value(child)?]).await;
+        self.1.note(format!("{}: {}", widget.spec.value, result.is_ok()));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_child_is_not_made_again_for_a_mistake_that_a_create_would_take_and_no_apply() {
+    let site = Site::new().await;
+    site.start::<Deployer>().await;
+    for (value, outcome) in [("A", "A: true"), ("A A", "A A: false")] {
+        site.widget("a", value).await;
+        site.journal.has(outcome).await;
+        assert!(site.has::<Deployment>("a").await.unwrap());
+    }
 }
