@@ -43,6 +43,8 @@ pub(crate) struct FeedState {
     pub(crate) installs: u64,
     /// The last failure since a watch was last accepted.
     pub(crate) trouble: Option<ClusterError>,
+    /// How many there have been.
+    pub(crate) troubles: u64,
 }
 
 pub(crate) struct Feed {
@@ -144,8 +146,9 @@ impl Feed {
 
     /// As [`relist`](Self::relist), for a feed that the caller does not hold, and whose readers hear of its failures.
     pub(crate) async fn try_relist(&self) {
+        let earlier = self.state.borrow().troubles;
         let wanted = self.ask_for_list();
-        self.until(|state| state.lists_served >= wanted || state.holders == 0 || state.trouble.is_some())
+        self.until(|state| state.lists_served >= wanted || state.holders == 0 || state.troubles > earlier)
             .await;
     }
 

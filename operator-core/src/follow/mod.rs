@@ -346,7 +346,7 @@ impl Follower<'_> {
             if self.feed.state.borrow().trouble.as_ref() != Some(&error) {
                 self.log(|| tracing::warn!("{error}"));
             }
-            self.announce(|state| state.trouble = Some(error));
+            self.announce(|state| (state.trouble, state.troubles) = (Some(error), state.troubles + 1));
         }
         self.pause(Some(failure)).await;
     }

@@ -1,5 +1,7 @@
 //! Watches that are chosen at run time.
 
+use std::time::Duration;
+
 use kube::api::ApiResource;
 use operator_core::{Subscription, Watch, WatchEvent, WatchSpec, WatchState};
 
@@ -202,16 +204,27 @@ impl Vigil {
 }
 
 /// G2
-#[tokio::test]
-async fn one_that_a_standby_kept_open_is_current_by_the_time_of_init() {
+async fn one_that_a_standby_kept_open_is_current_by_the_time_of_init(fault: Fault, tries: usize) {
     let site = Site::new().await;
-    let _deaf = site.inject(resumed_watches_of("widgets"), Fault::Stall);
+    let _deaf = site.inject(resumed_watches_of("widgets"), fault);
     let a = site.start::<Vigil>().await;
     site.journal.has("init").await;
     let b = site.start::<Vigil>().await;
-    until("b watches", async || site.count(resumed_watches_of("widgets").by(&b)) > 0).await;
+    until("b watches", async || site.count(resumed_watches_of("widgets").by(&b)) >= tries).await;
     site.widget("w", "").await;
+    let _slow =
+        site.inject(Requests::verb(Verb::List).to("widgets"), Fault::DelayReply(Duration::from_secs(1)));
     a.stop().await.unwrap();
     site.journal.has_many("init", 2).await;
     assert_eq!(site.journal.entries("init"), ["init sees 0", "init sees 1"]);
+}
+
+#[tokio::test]
+async fn one_that_lagged_on_a_standby_is_current_by_the_time_of_init() {
+    one_that_a_standby_kept_open_is_current_by_the_time_of_init(Fault::Stall, 1).await;
+}
+
+#[tokio::test]
+async fn one_that_was_failing_on_a_standby_is_current_by_the_time_of_init() {
+    one_that_a_standby_kept_open_is_current_by_the_time_of_init(Fault::Refuse(403), 2).await;
 }
