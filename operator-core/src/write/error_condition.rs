@@ -46,9 +46,12 @@ impl Target<'_> {
                 return Ok(None);
             }
             // The hook may own the condition's `type` too, and an empty apply would then leave a stump.
-            let is_still_ours = current
-                .applied_by(cx.manager(), true)
-                .is_some_and(|applied| applied.fields.contains("f:message"));
+            let is_still_ours = current.applied_by(cx.manager(), true).is_some_and(|applied| {
+                let owned: Value = serde_json::from_str(&applied.fields).unwrap_or_default();
+                owned["f:status"]["f:conditions"][format!("k:{}", json!({"type": type_}))]
+                    .get("f:message")
+                    .is_some()
+            });
             let is_the_error = |condition: &mut Value| is_still_ours && condition["type"] == type_;
             if error.is_none() && shown.extract_if(.., is_the_error).count() > 0 {
                 let patch = Fields::from_iter([("status".into(), json!({"conditions": shown}))]);

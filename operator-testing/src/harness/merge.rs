@@ -42,6 +42,23 @@ pub(super) fn apply(object: &mut Value, old: &Value, new: &Value, others: &[&Val
     *object = listed(&current, object);
 }
 
+/// Takes from another writer's `fields` those that a forced apply of `new` gives another value.
+pub(super) fn cede(fields: &mut Value, new: &Value) {
+    fn remove_changed(ours: &mut Value, theirs: &Value) {
+        let Value::Object(members) = ours else { return };
+        members.retain(|name, member| match theirs.get(name) {
+            Some(theirs) if theirs != member && theirs.is_object() => {
+                remove_changed(member, theirs);
+                member.as_object().is_some_and(|members| !members.is_empty())
+            }
+            theirs => theirs.is_none_or(|theirs| theirs == member),
+        });
+    }
+    let mut kept = keyed(fields);
+    remove_changed(&mut kept, &keyed(new));
+    *fields = listed(&kept, fields);
+}
+
 /// As `managedFields` spells them.
 pub(super) fn ownership(fields: &Value) -> Value {
     fn of_keyed(value: &Value) -> Value {

@@ -187,6 +187,8 @@ impl Row {
         let new = merge::fields_of(body);
         let old = self.applied.remove(&manager).unwrap_or_default();
         merge::apply(&mut self.object, &old, &new, &Vec::from_iter(self.applied.values()));
+        self.applied.values_mut().for_each(|fields| merge::cede(fields, &new));
+        self.applied.retain(|_, fields| *fields != json!({}));
         self.applied.extend((new != json!({})).then_some((manager, new)));
     }
 

@@ -197,7 +197,7 @@ struct Showing(StatusWriter<Widget>, Given<Journal>);
 
 #[hooks]
 impl Showing {
-    #[reconcile(error_condition = "Reconciled")]
+    #[reconcile(error_condition = "Reconciled", max_backoff = "100ms")]
     async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
         self.1.pass(format!("run {}", widget.spec.value)).await;
         match widget.spec.value.as_str() {
@@ -245,6 +245,23 @@ async fn by_one_option_an_error_shows_on_the_object_once_and_goes_with_the_next_
     })
     .await;
     assert_eq!(condition().await.unwrap().status, "True");
+}
+
+#[tokio::test]
+async fn an_error_that_an_earlier_version_showed_in_another_condition_is_withdrawn_alone() {
+    let site = Site::new().await;
+    site.widget("a", "1").await;
+    let conditions = json!([{"type": "Earlier", "status": "False", "reason": "ReconcileFailed", "message": "no", "lastTransitionTime": "2020-01-01T00:00:00Z"}]);
+    let error =
+        json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "status": {"conditions": conditions}});
+    site.widgets
+        .patch_status("a", &PatchParams::apply("test/showing/errors"), &Patch::Apply(error))
+        .await
+        .unwrap();
+    site.start::<Showing>().await;
+    site.settle().await.unwrap();
+    let conditions = site.shows("a", "1").await.status.unwrap().conditions;
+    assert_eq!(Vec::from_iter(conditions.iter().map(|condition| &condition.type_)), ["Reconciled"]);
 }
 
 #[tokio::test]
