@@ -51,6 +51,7 @@ impl Program {
     }
 
     /// Takes the program from its package and nowhere else, for a test that needs that very version.
+    #[doc(hidden)]
     #[must_use]
     pub const fn pinned(self) -> Self {
         Self { is_pinned: true, ..self }
