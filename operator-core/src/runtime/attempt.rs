@@ -95,7 +95,9 @@ impl HookFailure {
     /// `usual`, unless the error names a delay of its own.
     pub(super) fn backoff(&self, usual: Backoff) -> Backoff {
         match self {
-            Self::Error(Error { retry_after: Some(delay), .. }) => Backoff::new(*delay, *delay),
+            Self::Error(Error { retry_after: Some(delay), .. }) if !delay.is_zero() => {
+                Backoff::new(*delay, *delay)
+            }
             _ => usual,
         }
     }

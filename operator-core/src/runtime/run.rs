@@ -138,6 +138,10 @@ impl Run<'_> {
     }
 
     async fn run_object(&self, hooks: &ObjectHooks) -> Step<Outcome> {
+        // No change wakes such a key, but a `Waker` can.
+        if self.cx.term().caches.namespaces.leave_out(&self.store().kind, &self.task.key) {
+            return Ok(Outcome::Gone);
+        }
         loop {
             // The object is read first. If it is a namesake, its forerunner is then known to be gone.
             let entry = self.entry();
@@ -289,11 +293,9 @@ impl Run<'_> {
                 Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Severity::Permanent, _) => {
-                match self.plan.every {
-                    Some(every) => log_failure(self.cx, &error, format_args!("It runs again in {every:.1?}")),
-                    // No later failure would bring its count to the log.
-                    None => tracing::error!("{error}. It will not be retried until something changes"),
-                }
+                // No later failure may bring its count to the log.
+                let or_period = if self.plan.every.is_some() { ", or its period has passed" } else { "" };
+                tracing::error!("{error}. It will not be retried until something changes{or_period}");
                 Outcome::Stalled { error, every: self.plan.every }
             }
             (Severity::Transient, _) => {

@@ -56,7 +56,7 @@ impl Error {
     }
 
     /// The next try comes after `delay` instead of the backoff, as when a server has said how long to wait.
-    /// A change still runs a key sooner.
+    /// With no delay, the backoff holds. A change still runs a key sooner.
     #[must_use]
     pub fn retry_after(self, delay: Duration) -> Self {
         Self { retry_after: Some(delay), ..self }

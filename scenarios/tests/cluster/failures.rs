@@ -155,6 +155,7 @@ impl Periodic {
     async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
         match widget.spec.value.as_str() {
             "busy" => Err(Error::from("busy").retry_after(Duration::from_secs(200))),
+            "hasty" => Err(Error::from("busy").retry_after(Duration::ZERO)),
             _ => obey(&self.0, cx, widget).await,
         }
     }
@@ -186,6 +187,7 @@ fn a_key_with_a_period_keeps_it_however_it_fails_unless_its_error_names_a_delay(
     assert_eq!(delays("error", false)?, [10, 20, 40, 60]);
     assert_eq!(delays("permanent", false)?, [60; 4]);
     assert_eq!(delays("busy", false)?, [200; 4]);
+    assert_eq!(delays("hasty", false)?, [10, 20, 40, 60]);
     Ok(())
 }
 
