@@ -1,14 +1,24 @@
 //! The right to write, for one term. Once it has lapsed it never comes back.
+//!
+//! Each write gets a timeout that ends before the lock could expire. One that needs longer than the lock allows asks
+//! the election to state a longer duration in the lock, and starts only when the server has stored that.
 
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::clock::Moment;
 
-/// The longest that a write may take, and so the longest that one with no reply holds up a release.
-const LONGEST_WRITE: Duration = Duration::from_secs(15);
+/// The longest that an ordinary write may take, and so the longest that one with no reply holds up a release.
+const ORDINARY_WRITE: Duration = Duration::from_secs(15);
+
+/// The longest that the API server works on any write.
+pub(crate) const LONG_WRITE: Duration = Duration::from_secs(34);
+
+/// How long a write waits for the lock's duration to be raised, before it goes with an ordinary timeout.
+const RAISING_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) struct Fence {
     /// No write starts from this moment on. `None` where there is no lock to expire.
@@ -16,17 +26,26 @@ pub(crate) struct Fence {
     /// How long after the deadline a write may still land, safely before anyone else can lead.
     overhang: Duration,
     token: Option<u64>,
+    long_lease: watch::Sender<LongLease>,
     closed: CancellationToken,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LongLease {
+    /// Every renewal before this moment states the long duration, and every long write ends by it.
+    needed_until: Moment,
+    /// Whether the lock is known to state the long duration.
+    is_stored: bool,
 }
 
 impl Fence {
     pub(crate) fn new(deadline: Moment, overhang: Duration, token: Option<u64>) -> Arc<Self> {
-        Arc::new(Self {
-            deadline: Mutex::new(Some(deadline)),
-            overhang,
-            token,
-            closed: CancellationToken::new(),
-        })
+        Self::until(Some(deadline), overhang, token)
+    }
+
+    fn until(deadline: Option<Moment>, overhang: Duration, token: Option<u64>) -> Arc<Self> {
+        let (long_lease, closed) = Default::default();
+        Arc::new(Self { deadline: Mutex::new(deadline), overhang, token, long_lease, closed })
     }
 
     /// A fence that stays open until it is closed.
@@ -36,12 +55,7 @@ impl Fence {
 
     /// As [`without_lock`](Self::without_lock), with the fencing token that a test makes up.
     pub(crate) fn lasting(token: Option<u64>) -> Arc<Self> {
-        Arc::new(Self {
-            deadline: Mutex::new(None),
-            overhang: Duration::MAX,
-            token,
-            closed: CancellationToken::new(),
-        })
+        Self::until(None, Duration::MAX, token)
     }
 
     /// This reads the clock, so it is right even before any timer has fired.
@@ -51,7 +65,42 @@ impl Fence {
 
     /// How long a write that starts now may take, or `None` if none may start.
     pub(crate) fn write_timeout(&self) -> Option<Duration> {
-        Some(self.time_left()?.saturating_add(self.overhang).min(LONGEST_WRITE))
+        Some(self.time_left()?.saturating_add(self.overhang).min(ORDINARY_WRITE))
+    }
+
+    /// As [`write_timeout`](Self::write_timeout), for a write that needs as long as the server allows.
+    pub(crate) async fn long_write_timeout(&self) -> Option<Duration> {
+        if self.time_left()?.saturating_add(self.overhang) >= LONG_WRITE {
+            return Some(LONG_WRITE);
+        }
+        let until = Moment::now() + RAISING_TIME + LONG_WRITE;
+        self.long_lease.send_modify(|lease| lease.needed_until = lease.needed_until.max(until));
+        let mut lease = self.long_lease.subscribe();
+        let stored = self.closed.run_until_cancelled(lease.wait_for(|lease| lease.is_stored));
+        let is_stored = matches!(tokio::time::timeout(RAISING_TIME, stored).await, Ok(Some(Ok(_))));
+        let ordinary = self.write_timeout()?;
+        Some(if is_stored { until.since(Moment::now()).min(LONG_WRITE).max(ordinary) } else { ordinary })
+    }
+
+    /// Whether the next renewal must state the long duration. If not, no long write starts until one has again.
+    pub(crate) fn needs_long_lease(&self) -> bool {
+        let mut is_needed = false;
+        self.long_lease.send_if_modified(|lease| {
+            is_needed = Moment::now() < lease.needed_until;
+            lease.is_stored &= is_needed;
+            false
+        });
+        is_needed
+    }
+
+    /// Ends when a write has come to need the long duration.
+    pub(crate) async fn long_lease_needed(&self) {
+        let _ = self.long_lease.subscribe().wait_for(|lease| Moment::now() < lease.needed_until).await;
+    }
+
+    /// The last renewal stated the long duration.
+    pub(crate) fn confirm_long_lease(&self) {
+        self.long_lease.send_if_modified(|lease| !std::mem::replace(&mut lease.is_stored, true));
     }
 
     /// How long work may go on after the fence has closed.

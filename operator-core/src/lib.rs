@@ -56,6 +56,7 @@ mod clock;
 mod vocabulary;
 
 mod cache;
+mod diff;
 mod fence;
 
 mod queue;

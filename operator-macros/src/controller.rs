@@ -64,11 +64,12 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     let fields = data.fields.members().zip(&data.fields).map(|(member, field)| {
         let (handle, options) =
             (&field.ty, options_in(&field.attrs, "handle", &[SELECTION, HANDLE_OPTIONS].concat())?);
+        let name = quote!(#member).to_string();
         Ok(if options.is_empty() {
             let declare = quote_spanned!(handle.span()=> ::operator_core::Fields::handle::<#handle>);
-            quote!(#member: #declare(_fields))
+            quote!(#member: #declare(_fields.named(#name)))
         } else {
-            quote!(#member: _fields.handle_with::<#handle>(|options| options #options))
+            quote!(#member: _fields.named(#name).handle_with::<#handle>(|options| options #options))
         })
     });
     let fields = fields.collect::<Result<Vec<_>>>()?;

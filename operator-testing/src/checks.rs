@@ -40,7 +40,7 @@ pub(crate) fn restart(writes: &[String]) -> Result {
     )))
 }
 
-const WHY_IT_WRITES: &str = "Check that the hook writes each value as the server stores it, and that none depends on the \
+const WHY_IT_WRITES: &str = "Check that no value that the hook writes depends on the \
     time, on chance, on the order of a `HashMap`";
 
 pub(crate) fn init_recovers(failures: u32) -> Result {

@@ -47,6 +47,15 @@ pub(crate) struct FeedState {
     pub(crate) troubles: u64,
 }
 
+/// What a feed knows about how the server defines its kind.
+#[derive(Clone, Default)]
+pub(crate) struct Definition {
+    /// When the CRD last changed or a watch last began. A new schema or feature gate ends every watch of the kind.
+    pub(crate) changed_at: Option<Instant>,
+    /// The `specReplicasPath` of the CRD's scale subresource, or empty if it has none. `None` if no CRD was read.
+    pub(crate) replicas_path: Option<Arc<str>>,
+}
+
 pub(crate) struct Feed {
     pub(crate) source: Arc<Source>,
     pub(crate) shard: Shard,
@@ -57,6 +66,7 @@ pub(crate) struct Feed {
     pub(crate) heard_at: Mutex<Instant>,
     /// The version that a hand-over has taken the stores to, ahead of the watch. It is locked while they are fed.
     pub(crate) skipped_to: Mutex<Option<Version>>,
+    pub(crate) definition: Mutex<Definition>,
     stores: Mutex<Vec<Weak<SharedStore>>>,
     /// Takes the feeds that need a follower.
     followers: mpsc::UnboundedSender<Arc<Self>>,
@@ -70,7 +80,7 @@ impl Feed {
         parser: Arc<Parser>,
         followers: mpsc::UnboundedSender<Arc<Self>>,
     ) -> Arc<Self> {
-        let (state, skipped_to, stores) = Default::default();
+        let (state, skipped_to, definition, stores) = Default::default();
         let heard_at = Mutex::new(Instant::now());
         Arc::new(Self {
             source: Arc::new(source),
@@ -80,6 +90,7 @@ impl Feed {
             state,
             heard_at,
             skipped_to,
+            definition,
             stores,
             followers,
         })
@@ -120,6 +131,12 @@ impl Feed {
     /// Ends a period of counting reads, for each object that this feeds.
     pub(crate) fn cool(&self) {
         self.stores().iter().for_each(|shared| shared.cool(self.shard.as_deref()));
+    }
+
+    /// The server may now keep fields that it used to drop.
+    pub(crate) fn redefine(&self, now: Instant) {
+        self.definition.lock().changed_at = Some(now);
+        self.stores().iter().for_each(|shared| shared.announce_definition());
     }
 
     pub(crate) fn covers(&self, namespace: Option<&str>) -> bool {

@@ -10,10 +10,10 @@ use serde::{
 use serde_json::value::RawValue;
 
 use super::{
-    record::{Applied, Record},
+    record::{ManagedFields, Record},
     text::Packer,
 };
-use crate::vocabulary::key::ObjectKey;
+use crate::vocabulary::{key::ObjectKey, managers};
 
 /// The objects of a kind have few different sets of our fields between them.
 const MOST_SHAPES: usize = 16;
@@ -23,7 +23,7 @@ pub(crate) struct Parser {
     /// How the field managers of this operator start, with the quotation mark.
     ours: String,
     packer: Packer,
-    shapes: Mutex<VecDeque<Arc<[Applied]>>>,
+    shapes: Mutex<VecDeque<Arc<[ManagedFields]>>>,
 }
 
 /// The parts of an object that are interpreted. Everything else is skipped.
@@ -79,7 +79,7 @@ impl Parser {
         self.record(json, serde_json::from_str(json)?)
     }
 
-    /// `head` was read from `json`. Of the managed fields, it keeps those that this operator has applied.
+    /// `head` was read from `json`. Of the managed fields, it keeps those of this operator's managers.
     pub(crate) fn record(&self, json: &str, Head { metadata }: Head) -> serde_json::Result<Record> {
         let managed = metadata.managed_fields.map(RawValue::get);
         let text = match managed {
@@ -88,6 +88,8 @@ impl Parser {
             }
             None => json.to_owned(),
         };
+        let ours = managed.filter(|managed| managed.contains(&self.ours));
+        let entries: Option<Vec<ManagedFieldsEntry>> = ours.map(serde_json::from_str).transpose()?;
         Ok(Record {
             key: ObjectKey::new(metadata.namespace.as_ref().map(|namespace| &*namespace.0), &metadata.name.0),
             uid: metadata.uid.unwrap_or_default().0.into(),
@@ -95,25 +97,35 @@ impl Parser {
             deleting: metadata.deletion_timestamp.is_some(),
             labels: metadata.labels.map_or("", RawValue::get).into(),
             text: self.packer.pack(text),
-            applied: managed
-                .filter(|managed| managed.contains(&self.ours))
-                .map(|managed| self.applied_in(managed))
-                .transpose()?,
+            may_have_predecessor: entries.iter().flatten().any(|entry| self.may_be_predecessor(entry)),
+            managed: entries.map(|entries| self.ours_among(entries)),
         })
     }
 
-    fn applied_in(&self, managed: &str) -> serde_json::Result<Arc<[Applied]>> {
-        let mut entries: Vec<ManagedFieldsEntry> = serde_json::from_str(managed)?;
+    fn is_ours(&self, entry: &ManagedFieldsEntry) -> bool {
+        entry.manager.starts_with(&self.ours[1..])
+    }
+
+    /// Whoever made a child before us owns its owner reference.
+    fn may_be_predecessor(&self, entry: &ManagedFieldsEntry) -> bool {
+        match self.is_ours(entry) {
+            true => entry.manager.ends_with(managers::REPAIR),
+            false => {
+                entry.manager == managers::BEFORE_FIRST_APPLY
+                    || entry.fields_v1.is_some_and(|fields| fields.get().contains("\"f:ownerReferences\""))
+            }
+        }
+    }
+
+    fn ours_among(&self, mut entries: Vec<ManagedFieldsEntry>) -> Arc<[ManagedFields]> {
         entries.retain(|entry| {
-            entry.manager.starts_with(&self.ours[1..])
-                && entry.operation == "Apply"
-                && matches!(&*entry.subresource, "" | "status")
-                && entry.fields_v1.is_some()
+            self.is_ours(entry) && matches!(&*entry.subresource, "" | "status") && entry.fields_v1.is_some()
         });
-        let is_same = |(known, entry): (&Applied, &ManagedFieldsEntry)| {
-            (&*known.manager, known.to_status, &*known.api_version, Some(&*known.fields))
+        let is_same = |(known, entry): (&ManagedFields, &ManagedFieldsEntry)| {
+            (&*known.manager, known.is_apply, known.to_status, &*known.api_version, Some(&*known.fields))
                 == (
                     &entry.manager,
+                    entry.operation == "Apply",
                     entry.subresource == "status",
                     &entry.api_version,
                     entry.fields_v1.map(RawValue::get),
@@ -124,9 +136,10 @@ impl Parser {
             .iter()
             .find(|known| known.len() == entries.len() && known.iter().zip(&entries).all(is_same))
         {
-            return Ok(known.clone());
+            return known.clone();
         }
-        let shape = Arc::from_iter(entries.into_iter().map(|entry| Applied {
+        let shape = Arc::from_iter(entries.into_iter().map(|entry| ManagedFields {
+            is_apply: entry.operation == "Apply",
             manager: entry.manager.into(),
             to_status: entry.subresource == "status",
             api_version: entry.api_version.into(),
@@ -134,7 +147,7 @@ impl Parser {
         }));
         shapes.push_front(Arc::clone(&shape));
         shapes.truncate(MOST_SHAPES);
-        Ok(shape)
+        shape
     }
 }
 
@@ -177,7 +190,7 @@ mod tests {
                 (Parser::new("shop").parse(&json).unwrap(), json.parse::<Value>().unwrap());
             expected["metadata"].as_object_mut().unwrap().remove("managedFields");
             assert_eq!((record.json().parse::<Value>().unwrap(), record.key.name()), (expected, "a"));
-            assert!(record.applied_by("shop/orders", false).is_some() && record.applied.unwrap().len() == 1);
+            assert!(record.applied_by("shop/orders", false).is_some() && record.managed.unwrap().len() == 1);
         }
     }
 }

@@ -20,12 +20,16 @@ pub(crate) struct Record {
     pub(super) labels: Box<str>,
     /// The object without its `managedFields`.
     pub(super) text: Text,
-    pub(super) applied: Option<Arc<[Applied]>>,
+    pub(super) managed: Option<Arc<[ManagedFields]>>,
+    /// Whether a manager whose fields we take over may still share some of ours. It is false if we own nothing.
+    pub(crate) may_have_predecessor: bool,
 }
 
-/// The fields that one of this operator's controllers set with its last apply.
-pub(crate) struct Applied {
-    pub(super) manager: Box<str>,
+/// An entry of `managedFields` that belongs to one of this operator's managers.
+pub(crate) struct ManagedFields {
+    pub(crate) manager: Box<str>,
+    /// Whether its operation is `Apply`, and not `Update`.
+    pub(crate) is_apply: bool,
     pub(super) to_status: bool,
     pub(crate) api_version: Box<str>,
     /// The entry's `fieldsV1`.
@@ -69,15 +73,31 @@ impl Record {
             deleting: self.deleting,
             labels,
             text: Text::Plain(json.into()),
-            applied: None,
+            managed: None,
+            may_have_predecessor: false,
         }
     }
 
-    pub(crate) fn applied_by(&self, manager: &str, to_status: bool) -> Option<&Applied> {
-        self.applied
-            .as_ref()?
+    pub(crate) fn annotation(&self, key: &str) -> Option<String> {
+        self.field(&["metadata", "annotations", key])
+    }
+
+    /// What `manager` owns by server-side apply.
+    pub(crate) fn applied_by(&self, manager: &str, to_status: bool) -> Option<&ManagedFields> {
+        self.managed(to_status).find(|entry| entry.is_apply && *entry.manager == *manager)
+    }
+
+    /// What `manager` owns by any other kind of write.
+    pub(crate) fn updated_by(&self, manager: &str, to_status: bool) -> Option<&ManagedFields> {
+        self.managed(to_status).find(|entry| !entry.is_apply && *entry.manager == *manager)
+    }
+
+    /// The entries of all this operator's managers, for the status or for the rest of the object.
+    pub(crate) fn managed(&self, to_status: bool) -> impl Iterator<Item = &ManagedFields> {
+        self.managed
             .iter()
-            .find(|applied| *applied.manager == *manager && applied.to_status == to_status)
+            .flat_map(|entries| entries.iter())
+            .filter(move |entry| entry.to_status == to_status)
     }
 
     pub(crate) fn is_same_version(&self, other: &Self) -> bool {

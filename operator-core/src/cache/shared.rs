@@ -28,6 +28,9 @@ pub(crate) trait Subscriber: Send + Sync {
     /// The store was listed for the first time or lost its kind, or a watch failed or recovered. It is
     /// not locked now.
     fn state_changed(&self, store: &SharedStore);
+
+    /// The schema of the store's kind may have changed. It is not locked now.
+    fn definition_changed(&self, _store: &SharedStore) {}
 }
 
 /// Those who hear of every store.
@@ -178,6 +181,10 @@ impl SharedStore {
     pub(crate) fn announce_state(&self) {
         self.subscribers().iter().for_each(|subscriber| subscriber.state_changed(self));
         self.ticks.send_replace(());
+    }
+
+    pub(super) fn announce_definition(&self) {
+        self.subscribers().iter().for_each(|subscriber| subscriber.definition_changed(self));
     }
 
     fn subscribers(&self) -> Vec<Arc<dyn Subscriber>> {

@@ -9,15 +9,19 @@ use kube::{client::Body, core::Status};
 
 use serde_json::Value;
 
-use super::refusal::withhold_data;
+use super::refusal::{STRICT_DECODING, withhold_data};
 use crate::vocabulary::{
-    cluster_error::{ClusterError, ErrorKind},
+    cluster_error::{ClusterError, ErrorKind, RefusedField},
     key::ObjectKey,
     kind::KindInfo,
     view::Source,
 };
 
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How Kubernetes, and most CRDs, say that a field cannot change. It decides only which remedy an error names.
+const IMMUTABLE: [&str; 5] =
+    ["immutable", "may not change", "cannot change", "updates to", "may not be changed"];
 
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
@@ -29,16 +33,21 @@ pub(crate) enum Call {
         after: Option<String>,
     },
     Create(Value),
-    /// A create that stores nothing.
-    DryRun(Value),
     Replace(Value),
-    Apply(Value),
-    ApplyStatus(Value),
-    MergePatch(Value),
-    /// A merge patch too.
-    SetFinalizers(Value),
-    MergePatchStatus(Value),
+    Patch(Patch),
+    PatchStatus(Patch),
+    SetFinalizers(Patch),
     Delete(Value),
+    /// The OpenAPI document of the kind's group and version.
+    GetSchema,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Patch {
+    /// A forced server-side apply.
+    Apply(Value),
+    Merge(Value),
+    Json(Value),
 }
 
 impl Call {
@@ -46,13 +55,14 @@ impl Call {
         match self {
             Self::Get => "get",
             Self::List { .. } => "list",
-            Self::Create(_) | Self::DryRun(_) => "create",
+            Self::Create(_) => "create",
             Self::Replace(_) => "update",
-            Self::Apply(_) => "apply",
-            Self::ApplyStatus(_) | Self::MergePatchStatus(_) => "set the status of",
-            Self::MergePatch(_) => "patch",
+            Self::Patch(Patch::Apply(_)) => "apply",
+            Self::Patch(_) => "patch",
+            Self::PatchStatus(_) => "set the status of",
             Self::SetFinalizers(_) => "set the finalizers of",
             Self::Delete(_) => "delete",
+            Self::GetSchema => "read the schema of",
         }
     }
 }
@@ -64,11 +74,12 @@ pub(crate) struct Request {
     /// For a list or a create, only the namespace counts.
     pub(crate) key: ObjectKey,
     pub(crate) manager: Option<Arc<str>>,
+    pub(crate) is_dry_run: bool,
 }
 
 impl Request {
     pub(crate) fn new(call: Call, kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
-        Self { call, kind: kind.clone(), key: key.clone(), manager: None }
+        Self { call, kind: kind.clone(), key: key.clone(), manager: None, is_dry_run: false }
     }
 
     pub(crate) fn error(&self, failure: &Failure) -> ClusterError {
@@ -138,7 +149,10 @@ impl Failure {
 
     /// Whether the object may have changed, gone or been replaced since the write was planned.
     pub(crate) fn may_be_a_race(&self) -> bool {
-        matches!(self.code(), Some(404 | 409)) || self.causes().any(|cause| cause.field == "metadata.uid")
+        // A JSON Patch that no longer fits is refused with no cause.
+        matches!(self.code(), Some(404 | 409))
+            || (self.code() == Some(422) && self.causes().next().is_none())
+            || self.causes().any(|cause| cause.field == "metadata.uid")
     }
 
     /// Whether a watch or a list cannot go on from its version, which is too old, or too new after a restore.
@@ -176,6 +190,8 @@ impl Failure {
             Self::NoReply(reason) => return ClusterError::cannot(ErrorKind::Unavailable, action, reason),
         };
         let lacks_right = status.code == 403 && status.message.contains(" cannot ");
+        let says = |words| status.message.contains(words);
+        let lacks_a_field = says("field not declared in schema") || says(STRICT_DECODING);
         let (error, remedy) = match status.code {
             401 => (ErrorKind::Forbidden, ". Check the credentials"),
             403 if lacks_right => (ErrorKind::Forbidden, ". Grant that right to the operator's role"),
@@ -183,16 +199,32 @@ impl Failure {
             404 => (ErrorKind::NotFound, ""),
             409 if status.is_already_exists() => (ErrorKind::AlreadyExists, ""),
             409 => (ErrorKind::Stale, ""),
-            400 | 405 | 406 | 413 | 415 | 422 => (ErrorKind::Invalid, ""),
-            _ if is_schema_error(status) => {
-                (ErrorKind::Invalid, ". Check that the installed CRD matches the Rust type")
+            400 | 422 | 500 if lacks_a_field && kind.is_built_in() => {
+                (ErrorKind::Invalid, ". Check the field's name, and that this release of Kubernetes has it")
             }
-            _ => (ErrorKind::Unavailable, ""),
+            400 | 422 | 500 if lacks_a_field => {
+                (ErrorKind::Invalid, ". Check the field's name, and that the installed CRD has it")
+            }
+            400 | 405 | 406 | 413 | 415 | 422 => (ErrorKind::Invalid, ""),
+            _ if !is_schema_error(status) => (ErrorKind::Unavailable, ""),
+            _ if says("duplicate entries") => {
+                (ErrorKind::Invalid, ". Give each entry of that list only once")
+            }
+            _ if kind.is_built_in() => (ErrorKind::Invalid, ""),
+            _ => (ErrorKind::Invalid, ". Check that the installed CRD matches the Rust type"),
         };
+        let refused = self.causes().map(|cause| RefusedField {
+            path: cause.field.clone(),
+            reason: cause.reason.clone(),
+            is_immutable: IMMUTABLE.iter().any(|words| cause.message.contains(words)),
+        });
+        // A webhook need not give a cause.
+        let is_bare_denial = says("denied the request") && self.causes().next().is_none();
+        let refused = refused.chain(is_bare_denial.then(RefusedField::default));
         let mut status = status.clone();
         withhold_data(&mut status, kind);
         let mut error = ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message));
-        error.code = Some(status.code);
+        (error.code, error.refused) = (Some(status.code), refused.collect());
         error
     }
 
@@ -210,5 +242,7 @@ impl Failure {
 
 /// An apply that does not fit the schema is refused with a 500.
 fn is_schema_error(status: &Status) -> bool {
-    status.message.starts_with("failed to create typed patch object")
+    ["patch", "live"]
+        .iter()
+        .any(|side| status.message.starts_with(&format!("failed to create typed {side} object")))
 }

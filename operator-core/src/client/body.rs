@@ -110,3 +110,24 @@ pub(crate) fn guarded(mut fields: Fields, basis: Option<&Record>) -> Value {
     });
     fields.into()
 }
+
+/// A body that lands on any version of the object with that UID. It does not guard a custom resource's status.
+pub(crate) fn with_uid(mut fields: Fields, uid: &str) -> Value {
+    edit_metadata(&mut fields, |metadata| drop(metadata.insert("uid".into(), json!(uid))));
+    fields.into()
+}
+
+/// The members of `object`, or none if it is no map.
+pub(crate) fn into_fields(object: Value) -> Fields {
+    if let Value::Object(fields) = object { fields } else { Fields::new() }
+}
+
+/// Drops the annotations that `keep` refuses, and the maps that are then empty.
+pub(crate) fn retain_annotations(fields: &mut Fields, keep: impl Fn(&str) -> bool) {
+    let Some(Value::Object(metadata)) = fields.get_mut("metadata") else { return };
+    let Some(Value::Object(annotations)) = metadata.get_mut("annotations") else { return };
+    annotations.retain(|key, _| keep(key));
+    if annotations.is_empty() && metadata.remove("annotations").is_some() && metadata.is_empty() {
+        fields.remove("metadata");
+    }
+}

@@ -8,6 +8,7 @@ use kube::{Config, client::ClientBuilder};
 use super::{
     http::{Distance, HttpApi},
     pacer::Pacer,
+    warnings::Warnings,
 };
 use crate::{fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
 
@@ -17,6 +18,7 @@ pub(crate) struct Connector {
     config: Config,
     pacer: Arc<Pacer>,
     pub(crate) meter: Arc<RequestMeter>,
+    warnings: Arc<Warnings>,
     /// What answers instead of a server, in a test with no cluster.
     stand_in: Option<kube::Client>,
 }
@@ -35,6 +37,7 @@ impl Connector {
             meter: Arc::new(RequestMeter::new(&config.cluster_url)),
             config,
             pacer: Arc::default(),
+            warnings: Arc::default(),
             stand_in: None,
         }
     }
@@ -46,6 +49,7 @@ impl Connector {
             meter: Arc::new(RequestMeter::new(&config.cluster_url)),
             config,
             pacer: Arc::default(),
+            warnings: Arc::default(),
             stand_in: Some(stand_in),
         }
     }
@@ -70,17 +74,16 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
-        if let Some(stand_in) = &self.stand_in {
-            return Ok(HttpApi::new(
-                stand_in.clone(),
-                self.pacer.clone(),
-                self.meter.clone(),
-                Distance::InMemory,
-            ));
-        }
-        let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence)))
-            .map_err(|error| format!("cannot make a client for {}: {}", self.server(), describe(&error)))?;
-        Ok(HttpApi::new(builder.build(), self.pacer.clone(), self.meter.clone(), Distance::Remote))
+        let (client, distance) = match &self.stand_in {
+            Some(stand_in) => (stand_in.clone(), Distance::InMemory),
+            None => {
+                let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence))).map_err(
+                    |error| format!("cannot make a client for {}: {}", self.server(), describe(&error)),
+                )?;
+                (builder.build(), Distance::Remote)
+            }
+        };
+        Ok(HttpApi::new(client, self.pacer.clone(), self.meter.clone(), self.warnings.clone(), distance))
     }
 }
 

@@ -14,8 +14,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    api::{Api, Call, Failure, Pieces, Request},
+    api::{Api, Call, Failure, Patch, Pieces, Request},
+    encoding,
     pacer::Pacer,
+    warnings::Warnings,
 };
 use crate::{
     telemetry::meters::RequestMeter,
@@ -30,6 +32,8 @@ pub(super) const JSON: &str = "application/json";
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 const APPLY: &str = "application/apply-patch+yaml";
+const MERGE_PATCH: &str = "application/merge-patch+json";
+const JSON_PATCH: &str = "application/json-patch+json";
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
@@ -46,6 +50,7 @@ pub(crate) struct HttpApi {
     client: kube::Client,
     pacer: Arc<Pacer>,
     meter: Arc<RequestMeter>,
+    warnings: Arc<Warnings>,
 }
 
 impl HttpApi {
@@ -53,13 +58,16 @@ impl HttpApi {
         client: kube::Client,
         pacer: Arc<Pacer>,
         meter: Arc<RequestMeter>,
+        warnings: Arc<Warnings>,
         distance: Distance,
     ) -> Self {
-        Self { distance, client, pacer, meter }
+        Self { distance, client, pacer, meter, warnings }
     }
 
     async fn counted(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
-        let (method, reply) = (request.method().clone(), self.client.send(request).await);
+        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let reply = self.client.send(request).await;
+        reply.iter().for_each(|reply| self.warnings.log(&method, &uri, reply.headers()));
         self.meter.count(&method, reply.as_ref().ok().map(|reply| reply.status().as_u16()));
         reply
     }
@@ -70,7 +78,7 @@ impl HttpApi {
         request: http::Result<http::Request<Body>>,
     ) -> Result<Response<Body>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
-        let reply = self.counted(request).await.map_err(transport_failure)?;
+        let reply = self.counted(request).await.map_err(|error| transport_failure(&error))?;
         if reply.status().is_success() {
             return Ok(reply);
         }
@@ -105,8 +113,13 @@ impl HttpApi {
         timeout: Duration,
     ) -> Result<String, Failure> {
         let exchange = async {
-            let body =
-                self.open(request).await?.into_body().collect_bytes().await.map_err(transport_failure)?;
+            let body = self
+                .open(request)
+                .await?
+                .into_body()
+                .collect_bytes()
+                .await
+                .map_err(|error| transport_failure(&error))?;
             String::from_utf8(body.into()).map_err(|_| Failure::NoReply("the reply is not text".into()))
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(no_reply_within(timeout)))
@@ -148,37 +161,43 @@ pub(super) fn pieces_of(body: Body, deadline: impl Fn() -> (Instant, Duration) +
         |(mut body, deadline)| async move {
             let (due, patience) = deadline();
             let piece = timeout_at(due, body.try_next()).await.map_err(|_| no_reply_within(patience))?;
-            Ok(piece.map_err(transport_failure)?.map(|piece| (piece, (body, deadline))))
+            Ok(piece.map_err(|error| transport_failure(&error))?.map(|piece| (piece, (body, deadline))))
         },
     ))
 }
 
 fn http_request(
-    Request { call, kind, key, manager }: &Request,
+    Request { call, kind, key, manager, is_dry_run }: &Request,
     timeout: Duration,
 ) -> Result<http::Result<http::Request<Body>>, Failure> {
     let (method, content_type, body) = match call {
-        Call::Get | Call::List { .. } => (Method::GET, JSON, None),
-        Call::Create(body) | Call::DryRun(body) => (Method::POST, JSON, Some(body)),
-        Call::Replace(body) => (Method::PUT, JSON, Some(body)),
-        Call::Apply(body) | Call::ApplyStatus(body) => (Method::PATCH, APPLY, Some(body)),
-        Call::MergePatch(body) | Call::SetFinalizers(body) | Call::MergePatchStatus(body) => {
-            (Method::PATCH, "application/merge-patch+json", Some(body))
-        }
-        Call::Delete(body) => (Method::DELETE, JSON, Some(body)),
+        Call::Get | Call::List { .. } | Call::GetSchema => (Method::GET, JSON, None),
+        Call::Create(body) => (Method::POST, JSON, Some(body.to_string())),
+        Call::Replace(body) => (Method::PUT, JSON, Some(body.to_string())),
+        Call::Patch(patch) | Call::PatchStatus(patch) | Call::SetFinalizers(patch) => match patch {
+            Patch::Apply(body) => (Method::PATCH, APPLY, Some(encoding::for_apply(body))),
+            Patch::Merge(body) => (Method::PATCH, MERGE_PATCH, Some(body.to_string())),
+            Patch::Json(operations) => {
+                (Method::PATCH, JSON_PATCH, Some(encoding::for_json_patch(operations)))
+            }
+        },
+        Call::Delete(body) => (Method::DELETE, JSON, Some(body.to_string())),
     };
-    let mut path = collection_path(kind, key.namespace())?;
-    if !matches!(call, Call::List { .. } | Call::Create(_) | Call::DryRun(_)) {
-        path = format!("{path}/{}", segment(key.name())?);
-    }
-    if matches!(call, Call::ApplyStatus(_) | Call::MergePatchStatus(_)) {
-        path.push_str("/status");
-    }
+    let collection = collection_path(kind, key.namespace())?;
+    let path = match call {
+        Call::GetSchema => format!("/openapi/v3{}", group_version_path(kind)),
+        Call::List { .. } | Call::Create(_) => collection,
+        Call::PatchStatus(_) => format!("{collection}/{}/status", segment(key.name())?),
+        _ => format!("{collection}/{}", segment(key.name())?),
+    };
     let mut query = vec![("timeout", format!("{}ms", timeout.as_millis()))];
     let manager = manager.as_deref().filter(|_| method != Method::DELETE);
     query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
     query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
-    query.extend(matches!(call, Call::DryRun(_)).then(|| ("dryRun", "All".to_owned())));
+    // The server would drop an unknown field with only a warning. An apply is refused for one in any case.
+    let is_strict = method == Method::POST || matches!(content_type, MERGE_PATCH | JSON_PATCH);
+    query.extend(is_strict.then(|| ("fieldValidation", "Strict".to_owned())));
+    query.extend(is_dry_run.then(|| ("dryRun", "All".to_owned())));
     let mut accept = JSON;
     if let Call::List { source, limit, after } = call {
         query.push(("limit", limit.to_string()));
@@ -191,16 +210,19 @@ fn http_request(
         .uri(with_query(&path, &query))
         .header(header::ACCEPT, accept)
         .header(header::CONTENT_TYPE, content_type)
-        .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()));
+        .body(body.map_or_else(Body::empty, |body| body.into_bytes().into()));
     Ok(request)
 }
 
+fn group_version_path(kind: &KindInfo) -> String {
+    format!("/{}/{}", if kind.group.is_empty() { "api" } else { "apis" }, kind.api_version)
+}
+
 pub(crate) fn collection_path(kind: &KindInfo, namespace: Option<&str>) -> Result<String, Failure> {
-    let root = if kind.group.is_empty() { "api" } else { "apis" };
-    let KindInfo { api_version, plural, .. } = kind;
+    let (root, plural) = (group_version_path(kind), &kind.plural);
     Ok(match namespace {
-        Some(namespace) => format!("/{root}/{api_version}/namespaces/{}/{plural}", segment(namespace)?),
-        None => format!("/{root}/{api_version}/{plural}"),
+        Some(namespace) => format!("{root}/namespaces/{}/{plural}", segment(namespace)?),
+        None => format!("{root}/{plural}"),
     })
 }
 
@@ -223,11 +245,11 @@ pub(super) fn no_reply_within(timeout: Duration) -> Failure {
     Failure::NoReply(format!("the API server did not answer within {:.1} s", timeout.as_secs_f64()))
 }
 
-fn transport_failure(error: kube::Error) -> Failure {
+pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     let client_error =
-        sources(&error).find_map(|error| error.downcast_ref::<hyper_util::client::legacy::Error>());
+        sources(error).find_map(|error| error.downcast_ref::<hyper_util::client::legacy::Error>());
     // kube's own variants add only their names, and hyper's the phase.
-    let cause = client_error.and_then(std::error::Error::source).unwrap_or(&error);
+    let cause = client_error.and_then(std::error::Error::source).unwrap_or(error);
     match error {
         kube::Error::Auth(_) => Failure::NotSent(ErrorKind::Forbidden, describe(cause)),
         _ if client_error.is_some_and(|error| error.is_connect()) => {

@@ -8,6 +8,9 @@ use crate::vocabulary::kind::KindInfo;
 /// What the server says just before it prints a value.
 const QUOTING: [&str; 4] = ["Invalid value: ", "Duplicate value: ", "Unsupported value: ", ", got "];
 
+/// What comes before the fields that strict validation has refused.
+pub(super) const STRICT_DECODING: &str = ": strict decoding error: ";
+
 /// Leaves nothing of a Secret, and of another kind no value but single ones, such as a port's number.
 pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
     let causes = status.details.as_mut().map_or(&mut [][..], |details| &mut details.causes);
@@ -21,7 +24,12 @@ pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
         return;
     } else if kind.is_secret() {
         let fields = String::from_iter(causes.iter().map(|cause| {
-            let why = if cause.message.contains("field is immutable") { ", which is immutable" } else { "" };
+            // Strict validation quotes the whole object, and then names the fields.
+            let why = match cause.message.rsplit_once(STRICT_DECODING) {
+                Some((_, unknown_fields)) => format!(", with {unknown_fields}"),
+                None if cause.message.contains("field is immutable") => ", which is immutable".into(),
+                None => String::new(),
+            };
             format!(", at `{}`{why}", cause.field)
         }));
         causes.iter_mut().for_each(|cause| cause.message.clear());
@@ -40,7 +48,11 @@ pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
 }
 
 /// A body is a struct or a list, as Go prints it or as JSON, or a diff on lines of its own.
-fn without_bodies(message: &str) -> String {
+pub(super) fn without_bodies(message: &str) -> String {
+    // The path of an unknown field can have brackets, which are no part of the body before it.
+    if let Some((before, unknown_fields)) = message.rsplit_once(STRICT_DECODING) {
+        return format!("{}{STRICT_DECODING}{unknown_fields}", without_bodies(before));
+    }
     let is_body = |value: &str| {
         let type_name = |letter: char| letter.is_ascii_alphanumeric() || "&*._".contains(letter);
         value.strip_prefix('"').unwrap_or(value.trim_start_matches(type_name)).starts_with(['{', '['])
@@ -77,6 +89,10 @@ mod tests {
                 "Invalid value: (left out): cannot unmarshal",
             ),
             (r#"Invalid value: ["x"]: too few"#, "Invalid value: (left out): too few"),
+            (
+                r#"Invalid value: "{\"a\":[7]}": strict decoding error: unknown field "a[0].b""#,
+                r#"Invalid value: (left out): strict decoding error: unknown field "a[0].b""#,
+            ),
             (".data: expected map, got &{[x]}", ".data: expected map, got (left out)"),
             ("Forbidden: may not change\n  core.PodSpec{\n- x\n  }", "Forbidden: may not change"),
             (

@@ -10,10 +10,11 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    child_log::ChildLog,
     ledger::WriteLedger,
     reader::{AnyCx, Reader},
     term::{Ending, Term},
@@ -73,6 +74,8 @@ struct Run {
     stale: AtomicBool,
     /// By UID, the replies to this run's status writes.
     statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
+    /// Present while a hook runs whose pruning waits until it returns.
+    children: Mutex<Option<ChildLog>>,
 }
 
 /// The context of one run of a hook, good for live reads and for writes.
@@ -162,14 +165,16 @@ impl LiveCx {
         trace: Arc<Trace>,
         parent: &CancellationToken,
     ) -> Self {
-        let (stale, statuses) = Default::default();
-        Self(Arc::new(Run { author, occasion, trace, cancel: parent.child_token(), stale, statuses }))
-    }
-
-    /// The same run, writing as another field manager.
-    pub(crate) fn under_manager(&self, manager: Arc<str>) -> Self {
-        let Run { author, occasion, trace, cancel, .. } = &*self.0;
-        Self::new(Author { manager, ..author.clone() }, occasion.clone(), trace.clone(), cancel)
+        let (stale, statuses, children) = Default::default();
+        Self(Arc::new(Run {
+            author,
+            occasion,
+            trace,
+            cancel: parent.child_token(),
+            stale,
+            statuses,
+            children,
+        }))
     }
 
     /// Tells the history and the witness, if there is either.
@@ -212,6 +217,10 @@ impl LiveCx {
 
     pub(crate) fn ledger(&self) -> &WriteLedger {
         &self.0.author.ledger
+    }
+
+    pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {
+        self.0.children.lock()
     }
 
     pub(crate) fn keyed(&self) -> Option<(&RunId, &Ticket)> {

@@ -1,10 +1,13 @@
 //! What a hook is given besides its object: the contexts, and the term behind them.
 //!
 //! The [`ledger`] knows which writes could still land. The [`recorder`] sends the Events that the [`event_log`] lets through.
+//! The [`write_memory`] has what the term has learned from its writes, such as its [`fights`], and a [`child_log`] has what one run did with children.
 
 pub(crate) mod admission;
 pub(crate) mod cached;
+pub(crate) mod child_log;
 pub(crate) mod event_log;
+pub(crate) mod fights;
 pub(crate) mod ledger;
 pub(crate) mod live;
 pub(crate) mod reader;
@@ -12,3 +15,4 @@ pub(crate) mod recorder;
 pub(crate) mod switchboard;
 pub(crate) mod term;
 pub(crate) mod witness;
+pub(crate) mod write_memory;

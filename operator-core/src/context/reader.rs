@@ -57,6 +57,7 @@ impl Reader<'_> {
     pub(crate) fn read<T>(self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
         self.note(|| format!("{} {scope}", store.kind.kind));
         self.depend(store.id, scope);
+        self.run.inspect(|cx| cx.children().iter_mut().for_each(|log| log.note_read(&store.kind)));
         store.read(read)
     }
 
@@ -78,6 +79,15 @@ impl Reader<'_> {
         kind: &Arc<KindInfo>,
         key: &ObjectKey,
     ) -> Result<Option<Arc<Record>>, ClusterError> {
+        Ok(self.read_live_json(kind, key).await?.map(|(record, _)| record))
+    }
+
+    /// As [`read_live`](Self::read_live), with the whole text of the reply.
+    pub(crate) async fn read_live_json(
+        self,
+        kind: &Arc<KindInfo>,
+        key: &ObjectKey,
+    ) -> Result<Option<(Arc<Record>, String)>, ClusterError> {
         let Self { caches, api, run } = self;
         api.admit().await;
         let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));
@@ -86,11 +96,13 @@ impl Reader<'_> {
             true => api.send(&request, READ_TIMEOUT).await,
             false => Err(Failure::term_is_over()),
         };
-        match reply.and_then(|body| caches.parser_of(kind).parse(&body).map_err(Failure::garbled)) {
-            Ok(record) => {
+        match reply
+            .and_then(|body| Ok((caches.parser_of(kind).parse(&body).map_err(Failure::garbled)?, body)))
+        {
+            Ok((record, body)) => {
                 let record = Arc::new(record);
                 caches.replied(kind, &Sighting::Present(record.clone()));
-                Ok(Some(record))
+                Ok(Some((record, body)))
             }
             Err(failure) if failure.is_missing_object() => {
                 cached.into_iter().for_each(|last| caches.replied(kind, &Sighting::Gone(last)));

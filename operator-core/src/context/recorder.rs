@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 
 use super::event_log::{EventLog, Happening, Series};
 use crate::{
-    client::api::{Api, Call, Request},
+    client::api::{Api, Call, Patch, Request},
     clock::now,
     fence::Fence,
     vocabulary::{key::ObjectKey, kind::KindInfo},
@@ -101,6 +101,6 @@ fn request_for(series: &Series, salt: u64) -> Request {
     });
     Request {
         manager: Some(reporter.clone()),
-        ..Request::new(Call::Apply(event), &KindInfo::of::<Event>(), &place)
+        ..Request::new(Call::Patch(Patch::Apply(event)), &KindInfo::of::<Event>(), &place)
     }
 }

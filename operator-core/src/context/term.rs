@@ -15,7 +15,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{event_log::Happening, recorder::Recorder, switchboard::LaneAddress, witness::Witness};
+use super::{
+    event_log::Happening, recorder::Recorder, switchboard::LaneAddress, witness::Witness,
+    write_memory::WriteMemory,
+};
 use crate::{
     cache::{
         StoreId,
@@ -31,6 +34,7 @@ use crate::{
     fence::Fence,
     queue::{
         Task,
+        dependencies::Scope,
         scheduler::{Outcome, RunId, Scheduler},
     },
     telemetry::Telemetry,
@@ -62,6 +66,12 @@ pub(crate) struct Term {
     pub(crate) reported: BTreeSet<StoreId>,
     /// The field managers of all the operator's controllers.
     pub(crate) managers: Vec<Arc<str>>,
+    /// The names of the CRDs that the operator defines.
+    pub(crate) own_crds: Arc<[String]>,
+    /// No other lock is taken while this one is held.
+    pub(crate) memory: Mutex<WriteMemory>,
+    /// Held while a schema is read, so that workers who need the same one send one request.
+    pub(crate) reading_schema: tokio::sync::Mutex<()>,
     /// The watches that each key has opened, and so keeps running.
     pub(crate) watches: Mutex<HashMap<Task, Vec<Arc<OpenWatch>>>>,
     pub(crate) scheduler: Mutex<Scheduler>,
@@ -157,12 +167,20 @@ impl Subscriber for Term {
         });
         changes
             .iter()
+            .filter_map(Change::vanished)
+            .for_each(|gone| self.memory.lock().forget(&gone.record.uid));
+        changes
+            .iter()
             .flat_map(|change| &change.new)
             .for_each(|entry| self.report_if_undecodable(store, entry));
     }
 
     fn state_changed(&self, store: &SharedStore) {
-        self.schedule(|scheduler| scheduler.state_changed(now(), &store.kind, store.id));
+        self.schedule(|scheduler| scheduler.kind_changed(now(), &store.kind, store.id, Scope::State));
+    }
+
+    fn definition_changed(&self, store: &SharedStore) {
+        self.schedule(|scheduler| scheduler.kind_changed(now(), &store.kind, store.id, Scope::Definition));
     }
 }
 

@@ -24,10 +24,14 @@ pub enum Step {
     /// `object` is the reply, if there is one, with its kind and API version.
     Wrote {
         line: String,
+        /// The fields that the write was meant to change, if they are known.
+        fields: String,
         object: Option<String>,
     },
     /// A write to this object would have changed nothing.
     Skipped(String),
+    /// A write to this object has to wait, because another writer keeps undoing it.
+    Postponed(String),
     Recorded(String),
     WaitsFor(String),
     Notified(String),
@@ -45,6 +49,7 @@ impl Step {
             Self::Read(text) => steps.read.push(text),
             Self::Wrote { line, .. } => steps.wrote.push(line),
             Self::Skipped(text) => steps.skipped.push(text),
+            Self::Postponed(text) => steps.other.push(&format!("postpone a write to {text}")),
             Self::Recorded(text) => steps.other.push(&format!("record {text}")),
             Self::WaitsFor(topic) => steps.other.push(&format!("wait for {topic:?}")),
             Self::Notified(topic) => steps.other.push(&format!("notify {topic:?}")),

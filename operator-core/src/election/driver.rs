@@ -5,13 +5,13 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::OptionFuture};
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    machine::{Answer, Machine, Role, Step},
+    machine::{Answer, LongLease, Machine, Role, Step},
     objects::{LockError, LockObjects},
     record::Snapshot,
     settings::{ElectionError, Lock, Timings},
@@ -95,6 +95,7 @@ impl Driver {
             if hints.has_changed().unwrap_or_default() {
                 hints.borrow_and_update().iter().for_each(|version| self.machine.hint(version.clone()));
             }
+            self.machine.want_long_lease(self.fence.as_ref().is_some_and(|fence| fence.needs_long_lease()));
             let step = self.machine.next(Moment::now(), Timestamp::now());
             self.publish();
             if is_orphaned && self.releasing.is_empty() {
@@ -126,7 +127,10 @@ impl Driver {
                 if self.machine.role() == Role::Candidate {
                     self.stand_by();
                 }
+                let ordinary_lease =
+                    self.fence.as_ref().filter(|_| self.machine.long_lease() == LongLease::Off);
                 tokio::select! {
+                    Some(()) = OptionFuture::from(ordinary_lease.map(|fence| fence.long_lease_needed())) => {}
                     Ok(()) = hints.changed() => hints.mark_changed(),
                     () = until.unwrap_or_default().arrival(), if until.is_some() => {}
                 }
@@ -177,7 +181,11 @@ impl Driver {
     /// Brings the fence, and those who wait, in line with the machine.
     fn publish(&mut self) {
         match (self.machine.role(), &self.fence) {
-            (Role::Leader(deadline), Some(fence)) if fence.extend(deadline) => {}
+            (Role::Leader(deadline), Some(fence)) if fence.extend(deadline) => {
+                if self.machine.long_lease() == LongLease::Stored {
+                    fence.confirm_long_lease();
+                }
+            }
             (Role::Leader(deadline), None) => self.grant(deadline),
             (_, Some(fence)) => {
                 fence.close();

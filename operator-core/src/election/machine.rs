@@ -62,6 +62,16 @@ pub(super) struct Machine {
     conflicts: u32,
     /// The version that the watch last showed.
     hint: Option<Version>,
+    long_lease: LongLease,
+}
+
+/// Whether the records state the long duration, which lets a write outlast the ordinary one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum LongLease {
+    Off,
+    /// Every record from now on states it, but the lock may not show one yet.
+    Wanted,
+    Stored,
 }
 
 impl Machine {
@@ -79,6 +89,7 @@ impl Machine {
             not_before: Moment::default(),
             conflicts: 0,
             hint: None,
+            long_lease: LongLease::Off,
         }
     }
 
@@ -127,6 +138,19 @@ impl Machine {
     /// The watch may lag, so it is never believed: it only prompts a read.
     pub(super) fn hint(&mut self, version: Version) {
         self.hint = Some(version);
+    }
+
+    pub(super) fn long_lease(&self) -> LongLease {
+        self.long_lease
+    }
+
+    /// Only while no request is under way, and with `false` only once no long write can land any more.
+    pub(super) fn want_long_lease(&mut self, is_wanted: bool) {
+        match (is_wanted, self.long_lease) {
+            (false, _) => self.long_lease = LongLease::Off,
+            (true, LongLease::Off) => (self.long_lease, self.due) = (LongLease::Wanted, Moment::default()),
+            (true, LongLease::Wanted | LongLease::Stored) => {}
+        }
     }
 
     /// `wall` goes into records for people to read. No decision rests on it.
@@ -186,6 +210,9 @@ impl Machine {
             Role::Leader(old) if now >= old || !is_ours => self.role = Role::Idle,
             Role::Leader(_) | Role::Candidate if was_write && is_ours && now < deadline => {
                 self.role = Role::Leader(deadline);
+                if self.long_lease == LongLease::Wanted {
+                    self.long_lease = LongLease::Stored;
+                }
             }
             Role::Candidate => self.due = now + retry_period.mul_f64(1.0 + self.random.f64() / 5.0),
             Role::Releasing(_) if was_write => self.abandon(),
@@ -222,7 +249,10 @@ impl Machine {
         let takes_over = last.is_some() && ours.is_none();
         LockRecord {
             holder: self.identity.clone(),
-            duration: self.timings.stated_duration(),
+            duration: match self.long_lease {
+                LongLease::Off => self.timings.stated_duration(),
+                LongLease::Wanted | LongLease::Stored => self.timings.long_duration(),
+            },
             acquired: last.filter(|_| !is_new_term).map_or(Some(wall), |last| last.acquired),
             renewed: next_second.max(Some(wall)),
             transitions: last.map_or(0, |last| last.transitions).saturating_add(takes_over.into()),

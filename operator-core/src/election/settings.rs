@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::vocabulary::names;
+use crate::{fence::LONG_WRITE, vocabulary::names};
 
 /// Why an election cannot be held. Trouble that may pass, such as an outage, is logged and retried.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -82,6 +82,11 @@ impl Timings {
     /// A record states whole seconds. Rounding up errs on the safe side.
     pub(super) fn stated_duration(self) -> Duration {
         Duration::from_secs(self.lease_duration.as_secs() + u64::from(self.lease_duration.subsec_nanos() > 0))
+    }
+
+    /// What a record states while a long write may be under way. The two more seconds are for clock drift.
+    pub(super) fn long_duration(self) -> Duration {
+        self.stated_duration() + LONG_WRITE + Duration::from_secs(2)
     }
 
     /// Leaves time for a second try within the deadline, so that one hung request does not end a term.

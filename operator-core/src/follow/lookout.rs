@@ -12,10 +12,11 @@ use crate::{
     cache::{
         catalog::{Caches, HeldStore},
         entry::Decoder,
-        feed::Origin,
+        feed::{Feed, Origin},
         record::Record,
     },
     client::http::{Distance, HttpApi},
+    clock::now,
     vocabulary::{
         backoff::Backoff,
         cluster_error::ErrorKind,
@@ -41,6 +42,8 @@ enum Verdict {
 
 pub(super) struct Lookout {
     kind: Arc<KindInfo>,
+    /// It is told of each new version of the CRD.
+    feed: Arc<Feed>,
     api: HttpApi,
     crds: Option<(HeldStore, watch::Receiver<()>)>,
     /// The CRD as last read, and what it says.
@@ -53,7 +56,8 @@ pub(super) struct Lookout {
 }
 
 impl Lookout {
-    pub(super) fn new(caches: &Caches, kind: Arc<KindInfo>, api: HttpApi) -> Self {
+    pub(super) fn new(caches: &Caches, feed: Arc<Feed>, api: HttpApi) -> Self {
+        let kind = feed.source.kind.clone();
         let crds = (!kind.is_built_in()).then(|| {
             let source = Source::named(KindInfo::of::<CustomResourceDefinition>(), &kind.to_string());
             let of_all = Source { selectors: Default::default(), ..source.clone() };
@@ -64,7 +68,7 @@ impl Lookout {
             let ticks = held.store.ticks.subscribe();
             (held, ticks)
         });
-        Self { kind, api, crds, seen: None, install: None, is_in_doubt: false, polls: 0 }
+        Self { kind, feed, api, crds, seen: None, install: None, is_in_doubt: false, polls: 0 }
     }
 
     /// In doubt the answer is yes, so that the list says what is wrong.
@@ -147,14 +151,21 @@ impl Lookout {
             return Verdict::NoCrd;
         };
         let known = self.seen.take().filter(|(seen, _)| seen.is_same_version(&crd));
-        let verdict = known.map_or_else(|| verdict_of(&crd, &self.kind), |(_, verdict)| verdict);
+        let verdict = known.map(|(_, verdict)| verdict).unwrap_or_else(|| {
+            let (verdict, replicas_path) = read_crd(&crd, &self.kind);
+            self.feed.definition.lock().replicas_path = Some(replicas_path);
+            self.feed.redefine(now());
+            verdict
+        });
         self.seen = Some((crd, verdict.clone()));
         verdict
     }
 }
 
+/// Also returns the path of the kind's replica count, which is empty if it cannot be scaled.
+///
 /// A CRD that is being deleted serves its kind until it is gone, so that finalizers can come off.
-fn verdict_of(crd: &Record, kind: &KindInfo) -> Verdict {
+fn read_crd(crd: &Record, kind: &KindInfo) -> (Verdict, Arc<str>) {
     #[derive(Deserialize)]
     struct Condition {
         r#type: String,
@@ -164,10 +175,15 @@ fn verdict_of(crd: &Record, kind: &KindInfo) -> Verdict {
     struct Version {
         name: String,
         served: bool,
+        #[serde(default)]
+        subresources: serde_json::Value,
     }
     let conditions: Vec<Condition> = crd.field(&["status", "conditions"]).unwrap_or_default();
     let versions: Vec<Version> = crd.field(&["spec", "versions"]).unwrap_or_default();
+    let served = versions.iter().find(|version| version.served && version.name == kind.version());
     let is_served = conditions.iter().any(|found| found.r#type == "Established" && found.status == "True")
-        && versions.iter().any(|version| version.served && version.name == kind.version());
-    if is_served { Verdict::Served(crd.uid.clone()) } else { Verdict::NotServed }
+        && served.is_some();
+    let replicas_path = served.and_then(|version| version.subresources["scale"]["specReplicasPath"].as_str());
+    let verdict = if is_served { Verdict::Served(crd.uid.clone()) } else { Verdict::NotServed };
+    (verdict, replicas_path.unwrap_or_default().into())
 }

@@ -61,7 +61,7 @@ pub(crate) async fn follow_all(
 }
 
 async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) {
-    let mut lookout = Lookout::new(&caches, feed.source.kind.clone(), api.clone());
+    let mut lookout = Lookout::new(&caches, feed.clone(), api.clone());
     let mut follower = Follower { caches: &caches, feed: &feed, api, stores: Vec::new(), failures: 0 };
     loop {
         let wanted = feed.state.borrow().lists_wanted;
@@ -232,6 +232,7 @@ impl Follower<'_> {
     /// Follows one watch request to its end, and keeps `version` at the last event.
     async fn watch(&self, mut events: Events, version: &mut Version) -> Result<(), Failure> {
         self.hear();
+        self.feed.redefine(crate::clock::now());
         if self.feed.state.borrow().trouble.is_some() {
             self.log(|| tracing::info!("watching {} again", self.feed));
             self.announce(|state| state.trouble = None);

@@ -21,6 +21,7 @@ use crate::{
         kind::{Kind, KindInfo, Namespaced},
         view::{Selection, selection_options},
     },
+    write::{apply::Apply, target::Target},
 };
 
 /// Reads objects of kind `K` from a cache that all controllers share.
@@ -200,4 +201,15 @@ pub(super) fn get<K: Send + Sync + 'static>(
 
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
     decode(&record.json(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
+}
+
+/// The object that an apply has left, or the one that it is to create if that has to wait.
+pub(super) fn written<K: Kind>(record: Option<Arc<Record>>, apply: &Apply) -> Result<Arc<K>, ClusterError> {
+    let Target { kind, key, .. } = &apply.target;
+    match record {
+        Some(record) => decoded(&record, kind),
+        None => {
+            decode(&apply.as_new_object().to_string(), kind).map(Arc::new).map_err(|error| error.about(key))
+        }
+    }
 }

@@ -2,7 +2,6 @@
 //! and writes follows from its types.
 
 pub(crate) mod cache;
-mod child;
 pub(crate) mod events;
 pub(crate) mod group_key;
 pub(crate) mod index;
@@ -23,6 +22,8 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
+
+use parking_lot::Mutex;
 
 use self::{metrics::GaugeFamily, slots::ValueSlots};
 use crate::{
@@ -91,12 +92,32 @@ pub struct Fields<'a> {
     /// The stores of its `Owned` fields.
     pub(crate) owned: Vec<StoreId>,
     pub(crate) gauges: Vec<GaugeFamily>,
+    /// The name of the field that is being declared, if the derive has given it.
+    name: Option<&'static str>,
+    /// The names of its `Owned` fields, for each kind.
+    owned_names: BTreeMap<String, Arc<Mutex<Vec<String>>>>,
 }
 
 impl<'a> Fields<'a> {
     pub(crate) fn new(declarations: &'a mut Declarations, controller: &'static str) -> Self {
-        let (stores, of_fields, asked_for, owned, gauges) = Default::default();
-        Self { declarations, controller, stores, of_fields, asked_for, owned, gauges }
+        let (stores, of_fields, asked_for, owned, gauges, name, owned_names) = Default::default();
+        Self { declarations, controller, stores, of_fields, asked_for, owned, gauges, name, owned_names }
+    }
+
+    /// Gives the name of the field that is declared next.
+    #[doc(hidden)]
+    pub fn named(&mut self, name: &'static str) -> &mut Self {
+        self.name = Some(name);
+        self
+    }
+
+    /// The name of the `Owned` field that is being declared, and those of all that have its kind. A field that was
+    /// declared without the derive is known by its position among those.
+    pub(crate) fn name_owned(&mut self, kind: &KindInfo) -> (String, Arc<Mutex<Vec<String>>>) {
+        let siblings = self.owned_names.entry(kind.to_string()).or_default().clone();
+        let name = self.name.take().map_or_else(|| siblings.lock().len().to_string(), str::to_owned);
+        siblings.lock().push(name.clone());
+        (name, siblings)
     }
 
     /// Declares one handle.

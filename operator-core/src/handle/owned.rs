@@ -4,30 +4,31 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use kube::{Resource, ResourceExt};
 use serde::Serialize;
-use serde_json::json;
 
 use super::{
     Fields, Handle, Seal,
-    cache::{Cache, CacheOptions},
-    child::{Child, controller_among, is_applied_for},
+    cache::{Cache, CacheOptions, decoded, written},
 };
 use crate::{
-    cache::{entry::GroupingId, record::Record},
     client::body,
     context::{
         cached::Cx,
+        child_log::{ChildField, PruneRequest},
         reader::{AnyCx, CacheCx},
     },
     queue::dependencies::Scope,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         key::{IntoKey, ObjectKey},
-        kind::{AsObject, Kind},
+        kind::{AsObject, Kind, KindInfo},
         need::Action,
         verb::Verb,
         view::{Selection, selection_options},
     },
-    write::guarded::Target,
+    write::{
+        children::{Child, Method, Owner, controller_among, prune},
+        target::Target,
+    },
 };
 
 /// Applies children of kind `K`, which the garbage collector deletes with their owner.
@@ -55,9 +56,7 @@ use crate::{
 /// ```
 pub struct Owned<K> {
     cache: Cache<K>,
-    /// By the UID of the controlling owner.
-    by_owner: GroupingId,
-    recreates: bool,
+    field: Arc<ChildField>,
 }
 
 /// The options of an [`Owned`], as in `#[handle(labels = "tier=web", recreate)]`.
@@ -77,8 +76,11 @@ impl OwnedOptions {
         Self { is_optional: true, ..self }
     }
 
-    /// [`Owned::apply_only`] deletes a child and makes it again, if the server refuses the change but would take
-    /// the child as a new object. That is for immutable fields, such as a Job's template. What the child held is lost.
+    /// [`Owned::apply_only`] deletes a child and makes it again, if the hook asks for a change that the server refuses,
+    /// and the server would take the child as a new object. That is for immutable fields, such as a Job's template.
+    ///
+    /// What the child held is lost. So this never happens to a claim, a volume, a namespace or a CRD. A workload's Pods
+    /// keep running, if the new one selects them.
     pub fn recreate(self) -> Self {
         Self { recreates: true, ..self }
     }
@@ -103,7 +105,10 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
                 Vec::from_iter(owner.map(|owner| ObjectKey::new(None, &owner.uid)))
             }),
         );
-        Self { cache, by_owner, recreates }
+        let (name, siblings) = fields.name_owned(&cache.kind);
+        let field =
+            ChildField { kind: cache.kind.clone(), store: cache.store, by_owner, recreates, name, siblings };
+        Self { cache, field: Arc::new(field) }
     }
 }
 
@@ -116,17 +121,26 @@ impl<K: Kind + Serialize> Owned<K> {
     ///
     /// The child's namespace defaults to the owner's. If its name is held by an object that `owner`
     /// does not control, that object is left alone and the error is [`ErrorKind::NotOwned`].
+    ///
+    /// No child is made while its namespace is terminating, or while `owner` is being deleted in the foreground. That
+    /// is no error: `child` comes back as it was given, with no UID.
     pub async fn apply<Form>(
         &self,
         cx: &Cx,
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
-        self.prepare(cx, owner.as_object(), &child)?.apply().await
+        let owner = owner.as_object();
+        cx.children().iter_mut().for_each(|log| log.name(&self.cache.kind, &self.key_of(owner, &child)));
+        let child = self.prepare(cx, owner, &child)?;
+        written(child.write(Method::Apply).await?, &child.apply)
     }
 
-    /// These and no others: applies each of `children`, and then deletes every other `K` that this
-    /// controller has applied for `owner`, whenever that was. An `Option` serves for one child or none.
+    /// These and no others: applies each of `children`, and returns those that exist. An `Option` serves for one child or none.
+    ///
+    /// When the hook returns, every other `K` that this field has applied for `owner` is deleted, whenever that was.
+    /// A child that the hook has applied in this run stays, in whatever way it did so. If the hook fails, only
+    /// children that an earlier call has named are deleted, and none that holds data.
     ///
     /// One failure does not stop the rest, and the first is returned at the end. But nothing is deleted while a new
     /// child cannot be made, since it may be a replacement, unless that is because its name is taken. If an
@@ -153,18 +167,24 @@ impl<K: Kind + Serialize> Owned<K> {
             let (result, is_shared) = match self.prepare(cx, owner, &child) {
                 Err(mistake) => (Err(mistake), false),
                 Ok(child) if wanted.get(&key) != Some(&1) => (
-                    Err(child.target.error(ErrorKind::Invalid, "two children have that name. Rename one")),
+                    Err(child
+                        .apply
+                        .target
+                        .error(ErrorKind::Invalid, "two children have that name. Rename one")),
                     true,
                 ),
-                Ok(child) if self.recreates => (child.apply_or_recreate().await, false),
-                Ok(child) => (child.apply().await, false),
+                Ok(child) => (child.write(Method::ApplyOnly).await, false),
             };
-            lacks_a_child |= result.as_ref().is_err_and(|error| {
-                !is_shared && error.kind() != ErrorKind::NotOwned && store.record(&key).is_none()
-            });
-            results.push(result);
+            let is_taken =
+                is_shared || result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotOwned);
+            lacks_a_child |= !matches!(result, Ok(Some(_))) && !is_taken && store.record(&key).is_none();
+            results.extend(result.transpose().map(|child| decoded(&*child?, kind)));
         }
-        let pruned = if lacks_a_child { Ok(()) } else { self.prune(cx, owner, &uid, &wanted).await };
+        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
+        cx.reader().depend(store.id, Scope::Indexed(self.field.by_owner, ObjectKey::new(None, &uid)));
+        let request =
+            PruneRequest { field: self.field.clone(), owner_uid: uid, lacks_a_child, was_read: false };
+        let pruned = prune::request(cx, request, wanted.keys()).await;
         let applied = results.into_iter().collect::<Result<_, _>>()?;
         pruned.map(|()| applied)
     }
@@ -179,7 +199,12 @@ impl<K: Kind + Serialize> Owned<K> {
         self.cache.is_served(cx)
     }
 
-    fn prepare<'a>(&'a self, cx: &'a Cx, owner: &impl Kind, child: &K) -> Result<Child<'a>, ClusterError> {
+    fn prepare<'a, O: Kind>(
+        &'a self,
+        cx: &'a Cx,
+        owner: &'a O,
+        child: &K,
+    ) -> Result<Child<'a>, ClusterError> {
         let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
         let target = Target::named(cx, kind, self.key_of(owner, child));
         let (owners_namespace, namespace) = (owner.meta().namespace.as_deref(), target.key.namespace());
@@ -199,46 +224,16 @@ impl<K: Kind + Serialize> Owned<K> {
         let mut reference = owner.controller_owner_ref(&()).ok_or_else(|| invalid(NO_UID))?;
         reference.block_owner_deletion = Some(true);
 
-        let mut desired = body::desired(child, kind)?;
+        let desired = body::desired(child, kind)?;
         if !store.source.selectors.admit_labels(child.labels()) {
             return Err(invalid(
                 "it lacks the labels that its field is narrowed to, and would never be seen again. Add them",
             ));
         }
-        let others = child.owner_references().iter().filter(|other| other.uid != reference.uid);
-        let references = json!(others.chain([&reference]).collect::<Vec<_>>());
-        body::edit_metadata(&mut desired, |metadata| {
-            drop(metadata.insert("ownerReferences".into(), references))
-        });
-
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
         cx.reader().depend(store.id, Scope::Name(target.key.clone()));
-        Ok(Child { target, desired, owner: reference })
-    }
-
-    /// Deletes the children of `owner` that are not `wanted`. One failure does not stop the rest.
-    async fn prune(
-        &self,
-        cx: &Cx,
-        owner: &impl Kind,
-        uid: &str,
-        wanted: &BTreeMap<ObjectKey, usize>,
-    ) -> Result<(), ClusterError> {
-        let (kind, store, family) =
-            (&self.cache.kind, self.cache.open(cx.reader()), ObjectKey::new(None, uid));
-        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
-        cx.reader().depend(store.id, Scope::Indexed(self.by_owner, family.clone()));
-        let records = store.read(|store| {
-            let entries = store.members(self.by_owner, &family).chain(store.undecodable());
-            let records = entries.map(|entry| &entry.record);
-            Vec::from_iter(records.filter(|record| !wanted.contains_key(&record.key)).cloned())
-        });
-        let (is_ours, mut result) = (|record: &Record| is_applied_for(record, cx, uid), Ok(()));
-        for record in records.iter().filter(|record| is_ours(record)) {
-            result =
-                result.and(Target::named(cx, kind, record.key.clone()).delete(&record.uid, is_ours).await);
-        }
-        result
+        let owner = Owner { kind: KindInfo::of::<O>(), meta: owner.meta(), reference };
+        Ok(Child::new(target, &self.field, owner, desired, child.owner_references()))
     }
 
     fn key_of(&self, owner: &impl Resource, child: &K) -> ObjectKey {
@@ -254,7 +249,7 @@ const NO_UID: &str = "the owner has no UID. Pass an owner that was read from the
 
 impl<K> Clone for Owned<K> {
     fn clone(&self) -> Self {
-        Self { cache: self.cache.clone(), by_owner: self.by_owner, recreates: self.recreates }
+        Self { cache: self.cache.clone(), field: self.field.clone() }
     }
 }
 

@@ -3,16 +3,17 @@
 use std::{borrow::Borrow, marker::PhantomData, sync::Arc};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use k8s_openapi::{api, apimachinery::pkg::apis::meta::v1::Time};
+use k8s_openapi::api;
 use kube::core::object::HasStatus;
-use serde::{Serialize, de::IgnoredAny};
-use serde_json::{Value, json};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
 use crate::{
     cache::record::Record,
-    client::{api::Call, body},
+    client::body,
     context::live::LiveCx,
+    diff::{field_set::FieldSet, path::FieldPath},
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         kind::{Kind, KindInfo},
@@ -20,7 +21,10 @@ use crate::{
         verb::Verb,
         version::Version,
     },
-    write::{guarded::Target, status},
+    write::{
+        status::{SharedList, StatusWrite, outdated},
+        target::Target,
+    },
 };
 
 /// How many writes of one [`StatusWriter::set_each`] are in flight at once.
@@ -105,10 +109,11 @@ built_in_statuses! {
 /// ```
 pub struct StatusWriter<K> {
     kind: Arc<KindInfo>,
+    shared_lists: Vec<SharedList>,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(StatusWriter { kind });
+impl_clone_and_debug!(StatusWriter { kind, shared_lists });
 
 impl<K: Kind + Serialize> Handle for StatusWriter<K> {
     type Options = NoOptions;
@@ -118,16 +123,49 @@ impl<K: Kind + Serialize> Handle for StatusWriter<K> {
         for action in [Action::on_object(&[Verb::Get]), Action::on("status", Verb::Patch)] {
             fields.need(Need::OnRead(kind.clone(), action));
         }
-        Self { kind, marker: PhantomData }
+        Self { kind, shared_lists: Vec::new(), marker: PhantomData }
     }
 }
 
 impl<K: Kind + Serialize> StatusWriter<K> {
+    /// The same writer, for a status with a list that several controllers share, such as an HTTPRoute's `parents`.
+    ///
+    /// `list` names the fields that lead to it from the status. A write replaces the entries that `is_ours` accepts with
+    /// those that it is given, and keeps all others in their order. An entry that does not decode is not ours.
+    /// Conditions need no rule, since they are told apart by their type.
+    ///
+    /// ```
+    /// use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
+    /// use operator_core::StatusWriter;
+    ///
+    /// fn for_our_addresses(status: &StatusWriter<Service>) -> StatusWriter<Service> {
+    ///     status.sharing(&["loadBalancer", "ingress"], |entry: &LoadBalancerIngress| {
+    ///         entry.ip.as_ref().is_some_and(|ip| ip.starts_with("192.0.2."))
+    ///     })
+    /// }
+    /// ```
+    #[must_use]
+    pub fn sharing<Entry: DeserializeOwned>(
+        &self,
+        list: &[&str],
+        is_ours: impl Fn(&Entry) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let mut writer = self.clone();
+        writer.shared_lists.push(SharedList {
+            names: list.iter().map(|&name| name.into()).collect(),
+            is_ours: Arc::new(move |entry| Entry::deserialize(entry).is_ok_and(|entry| is_ours(&entry))),
+        });
+        writer
+    }
+
     /// Sets the status of `object`, which is the version that the status was worked out from.
     ///
     /// Nothing is sent if nothing would change. If the object has since been deleted, or its spec or
     /// our own fields have changed, the error is [`ErrorKind::Stale`] and the key quietly runs again.
     /// Other changes do not get in the way.
+    ///
+    /// On a custom kind that this operator does not define, it is [`ErrorKind::NotOwned`] to drop entries that another
+    /// writer has put in an atomic list, until [`sharing`](Self::sharing) says whose they are.
     pub async fn set<Origin>(&self, cx: &LiveCx, object: &K, status: K::Status) -> Result<(), ClusterError>
     where
         K: WithStatus<Origin>,
@@ -135,11 +173,19 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         let mut status = body::to_fields(&status, &self.kind)?;
         body::drop_unset(&mut status);
         let target = Target::of(cx, &self.kind, object.meta());
-        let uid = target.uid_in(object.meta())?;
-        let written = target
-            .write(|current| self.plan(&target, object, status.clone(), target.same_object(current, uid)?));
-        match written.await {
-            Ok(written) => target.record_of(written).map(|reply| cx.note_status(reply)),
+        let write = StatusWrite {
+            target: &target,
+            uid: target.uid_in(object.meta())?,
+            generation: object.meta().generation,
+            status: self.checked_entries(&target, status)?,
+            shared_lists: &self.shared_lists,
+            is_partial: false,
+        };
+        match write.send(|current, fields, _| self.check_up_to_date(&target, object, current, fields)).await {
+            Ok(written) => {
+                cx.note_status(written);
+                Ok(())
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let reason =
                     "it has no status subresource. Install the CRD that the operator's `crds` prints";
@@ -190,73 +236,64 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     ///
     /// It lands only if the field is still as in `object`. Otherwise the error is [`ErrorKind::Stale`].
     pub async fn remove(&self, cx: &LiveCx, object: &K, path: &[&str]) -> Result<(), ClusterError> {
-        let (target, path) = (Target::of(cx, &self.kind, object.meta()), [&["status"], path].concat());
-        let uid = target.uid_in(object.meta())?;
+        let target = Target::of(cx, &self.kind, object.meta());
+        let path = FieldPath::of_fields(["status"].iter().chain(path).copied());
         let value_in = |object: &K| {
-            let whole = Value::Object(body::to_fields(object, &self.kind)?);
-            Ok::<_, ClusterError>(path.iter().try_fold(&whole, |value, name| value.get(name)).cloned())
+            Ok::<_, ClusterError>(path.get(&body::to_fields(object, &self.kind)?.into()).cloned())
         };
-        let removal = body::to_fields(
-            &path.iter().rfold(Value::Null, |inner, name| json!({*name: inner})),
-            &self.kind,
-        )?;
-        let written = target.write(|current| {
-            let current = target.same_object(current, uid)?;
-            if current.field::<IgnoredAny>(&path).is_none() {
-                return Ok(None);
+        let written = target.edit_status(target.uid_in(object.meta())?, |current, stored| {
+            if path.get(stored).is_none() {
+                target.note_skip();
             } else if value_in(object)? != value_in(&*decoded(current, &self.kind)?)? {
                 return Err(target.stale("it changed since it was read"));
             }
-            Ok(Some(Call::MergePatchStatus(body::guarded(removal.clone(), Some(current)))))
+            path.remove(stored);
+            Ok(())
         });
-        target.record_of(written.await?).map(|reply| cx.note_status(reply))
+        written.await.map(|reply| cx.note_status(reply))
     }
 
-    fn plan(
+    /// An entry that its own rule refuses would pass for another controller's, and be added again at each write.
+    fn checked_entries(&self, target: &Target, status: body::Fields) -> Result<body::Fields, ClusterError> {
+        let mut status = Value::Object(status);
+        for list in &self.shared_lists {
+            let mut are_ours = true;
+            list.visit(&mut status, &mut |entries| {
+                are_ours &= entries.iter().all(|entry| (list.is_ours)(entry))
+            });
+            if !are_ours {
+                let reason = format_args!(
+                    "`status.{}` has an entry that the rule given to `sharing` does not accept. Pass only this controller's entries",
+                    list.names.join(".")
+                );
+                return Err(target.error(ErrorKind::Invalid, reason));
+            }
+        }
+        Ok(body::into_fields(status))
+    }
+
+    /// Fails if `current` differs from `seen` in what the object asks for, or in the `fields` of the status that the write rests on.
+    fn check_up_to_date(
         &self,
         target: &Target,
         seen: &K,
-        mut status: body::Fields,
         current: &Record,
-    ) -> Result<Option<Call>, ClusterError> {
-        let conditions: Vec<Value> = current.field(&["status", "conditions"]).unwrap_or_default();
-        status::stamp_conditions(&mut status, &conditions, seen.meta().generation, &Time(target.cx.now()));
-        let desired = body::Fields::from_iter((!status.is_empty()).then(|| ("status".into(), status.into())));
-        if target.would_not_change(&desired, current, true) {
-            return Ok(None);
-        }
+        fields: &dyn Fn() -> FieldSet,
+    ) -> Result<(), ClusterError> {
         let seen_version = Version::from(seen.meta().resource_version.as_deref().unwrap_or_default());
-        if seen_version != current.version
-            && self.is_outdated(target, seen, &seen_version, &desired, current)?
-        {
-            return Err(target.stale("it changed since it was read"));
+        if seen_version == current.version {
+            return Ok(());
         }
-        Ok(Some(Call::ApplyStatus(target.body(desired, Some(current)))))
-    }
-
-    /// Whether `current` differs from `seen` in anything that `desired` rests on or would overwrite.
-    fn is_outdated(
-        &self,
-        target: &Target,
-        seen: &K,
-        seen_version: &Version,
-        desired: &body::Fields,
-        current: &Record,
-    ) -> Result<bool, ClusterError> {
         // All versions go through `K`, so that they spell equal values alike.
         let through_type = |record: &Record| body::to_fields(&*decoded::<K>(record, &self.kind)?, &self.kind);
         let (seen, now) = (body::to_fields(seen, &self.kind)?, through_type(current)?);
-        if status::intent_differs(&seen, &now) {
-            return Ok(true);
+        let own_write = target.cx.status_written(&current.uid).filter(|own| own.version > seen_version);
+        let known = own_write.map(|own| through_type(&own)).transpose()?;
+        if outdated::intent_differs(&seen, &now)
+            || outdated::status_differs(&fields(), &self.shared_lists, known.as_ref().unwrap_or(&seen), &now)
+        {
+            return Err(target.stale("it changed since it was read"));
         }
-        let known = match target.cx.status_written(&current.uid).filter(|own| own.version > *seen_version) {
-            Some(own) => through_type(&own)?,
-            None => seen,
-        };
-        let owned = current.applied_by(target.cx.manager(), true);
-        let owned = owned.and_then(|applied| serde_json::from_str(&applied.fields).ok());
-        let wanted = (!desired.is_empty()).then(|| status::shape_of(&json!(desired)));
-        let (known, now) = (Value::Object(known), Value::Object(now));
-        Ok(owned.iter().chain(&wanted).any(|shape| status::differs_within(shape, &known, &now)))
+        Ok(())
     }
 }

@@ -3,11 +3,16 @@
 use std::{marker::PhantomData, sync::Arc};
 
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Fields, Handle, Seal, cache::decoded, impl_clone_and_debug};
+use super::{
+    Fields, Handle, Seal,
+    cache::{decoded, written},
+    impl_clone_and_debug,
+};
 use crate::{
-    client::{api::Call, body},
+    cache::record::Record,
+    client::body,
     context::live::LiveCx,
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
@@ -17,8 +22,8 @@ use crate::{
         view::{Selection, View, namespace_options},
     },
     write::{
-        guarded::Target,
-        unchanged::{patch_changes_nothing, patch_overwrites_a_changed_list},
+        apply::Apply,
+        target::{Propagation, Target},
     },
 };
 
@@ -146,13 +151,15 @@ impl<K: Kind + Serialize> Writer<K> {
     pub async fn apply(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
         let (meta, target) = (object.meta(), self.target(cx, &object, &[Verb::Patch])?);
         target.check_named()?;
-        let desired = body::desired(&object, &self.kind)?;
-        let applied = target.apply(&desired, |current| {
+        let apply =
+            Apply::new(target, body::desired(&object, &self.kind)?, self.verbs.contains(&Verb::Create));
+        let target = &apply.target;
+        let check = |current: Option<&Record>| {
             if let Some(uid) = &meta.uid {
                 target.same_object(current, uid)?;
             }
             if current.is_none() {
-                self.check_verb(&target, Verb::Create)?;
+                self.check_verb(target, Verb::Create)?;
             }
             match meta.resource_version.as_deref() {
                 Some(seen) if current.is_none_or(|current| current.version.as_str() != seen) => {
@@ -160,12 +167,12 @@ impl<K: Kind + Serialize> Writer<K> {
                 }
                 _ => Ok(()),
             }
-        });
-        decoded(&*applied.await?, &self.kind)
+        };
+        written(apply.run(&check).await.map_err(|refusal| refusal.error)?, &apply)
     }
 
     /// Sends a JSON merge patch, in which a null removes a field. It lands only on `object`, never on
-    /// a later object of the same name. Nothing is sent if nothing would change.
+    /// a later object of the same name. Nothing is sent if nothing would change. A field that the kind lacks is an error.
     ///
     /// A list in it replaces the whole list, so the error is [`ErrorKind::Stale`] if that has changed since
     /// `object` was read. With a `metadata.resourceVersion` in it, the same holds for any change.
@@ -178,25 +185,21 @@ impl<K: Kind + Serialize> Writer<K> {
         let target = self.target(cx, object, &[Verb::Patch])?;
         let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
-        let patched = target.write(|current| {
-            let current = target.same_object(current, uid)?;
+        let patched = target.patch(uid, patch.clone(), |current, is_needed| {
             if required.is_some_and(|required| required != current.version.as_str()) {
                 return Err(target.stale("it changed since it was read"));
             }
-            if patch_changes_nothing(&patch, current) {
-                return Ok(None);
-            }
             // Both go through `K`, so that they spell equal values alike.
-            if object.meta().resource_version.as_deref() != Some(current.version.as_str()) {
+            if is_needed && object.meta().resource_version.as_deref() != Some(current.version.as_str()) {
                 let [seen, now] =
                     [object, &*decoded(current, &self.kind)?].map(|side| body::to_fields(side, &self.kind));
-                if patch_overwrites_a_changed_list(&patch, &seen?.into(), &now?.into()) {
+                if overwrites_a_changed_list(&patch, &seen?.into(), &now?.into()) {
                     return Err(target.stale("a list that the patch replaces changed since it was read"));
                 }
             }
-            Ok(Some(Call::MergePatch(body::guarded(patch.clone(), Some(current)))))
+            Ok(())
         });
-        decoded(&*target.record_of(patched.await?)?, &self.kind)
+        decoded(&*patched.await?, &self.kind)
     }
 
     /// Deletes `object`, and in the background its children. It is no error if it is gone already, and
@@ -204,7 +207,7 @@ impl<K: Kind + Serialize> Writer<K> {
     pub async fn delete(&self, cx: &LiveCx, object: &K) -> Result<(), ClusterError> {
         let target = self.target(cx, object, &[Verb::Delete])?;
         let uid = target.uid_in(object.meta())?;
-        target.delete(uid, |_| true).await
+        target.delete(uid, Propagation::Background, |_| true).await
     }
 
     /// What the field does not declare is refused here, even if the operator happens to have the right.
@@ -230,4 +233,13 @@ impl<K: Kind + Serialize> Writer<K> {
             format_args!("its `Writer` lacks the verb `{verb}`. Add it to its `#[handle(verbs = [...])]`");
         if self.verbs.contains(&verb) { Ok(()) } else { Err(target.error(ErrorKind::Forbidden, reason)) }
     }
+}
+
+/// Whether a JSON merge patch replaces a list that differs between two versions of its object.
+fn overwrites_a_changed_list(patch: &body::Fields, seen: &Value, current: &Value) -> bool {
+    patch.iter().any(|(name, value)| match value {
+        Value::Object(patch) => overwrites_a_changed_list(patch, &seen[name], &current[name]),
+        Value::Array(_) => seen[name] != current[name],
+        _ => false,
+    })
 }

@@ -76,6 +76,7 @@ impl Operator {
             caches: Arc::new(Caches::new(name.as_str().into(), declarations.catalog, namespaces, followers)),
             switchboard: declarations.switchboard,
             managers: blueprints.iter().map(|blueprint| blueprint.manager(&name)).collect(),
+            own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),
             connector,
             patience: self.patience,
             activity: self.activity,

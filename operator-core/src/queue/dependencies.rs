@@ -33,6 +33,8 @@ pub(crate) enum Scope {
     All,
     /// No object, but whether the store is listed, absent or failing.
     State,
+    /// No object, but which fields the server keeps for this kind.
+    Definition,
 }
 
 impl fmt::Display for Scope {
@@ -46,6 +48,7 @@ impl fmt::Display for Scope {
             Self::Undecodable => f.write_str("* that do not decode"),
             Self::All => f.write_str("*"),
             Self::State => f.write_str("as a kind"),
+            Self::Definition => f.write_str("as the server defines it"),
         }
     }
 }
@@ -61,6 +64,10 @@ impl Hash for Labels {
 }
 
 impl Scope {
+    fn is_about_objects(&self) -> bool {
+        !matches!(self, Self::State | Self::Definition)
+    }
+
     /// Every scope that holds the old or the new object, except those by label.
     fn touched_by(change: &Change) -> impl Iterator<Item = Self> {
         let namespace = change.key.namespace().map(|namespace| Self::Namespace(namespace.into()));
@@ -100,10 +107,10 @@ impl Dependencies {
     /// To be called before the read, so that no change can fall between the two.
     pub(crate) fn record(&mut self, task: &Task, mut dependency: Dependency) {
         let store = dependency.store;
-        // A dependency on all objects stands in for any other, but not for one on the state.
-        let is_about_objects = dependency.scope != Scope::State;
+        // A dependency on all objects stands in for any other, but not for one on the kind itself.
+        let is_about_objects = dependency.scope.is_about_objects();
         let is_alike = |read: &Read| {
-            read.dependency.store == store && (read.dependency.scope != Scope::State) == is_about_objects
+            read.dependency.store == store && read.dependency.scope.is_about_objects() == is_about_objects
         };
         let mut alike = 0;
         for read in self.reads.entry(task.clone()).or_default().iter_mut().filter(|read| is_alike(read)) {
@@ -163,8 +170,8 @@ impl Dependencies {
         scopes.filter_map(move |scope| self.readers.get(&Dependency { store, scope })).flatten()
     }
 
-    pub(crate) fn readers_of_state(&self, store: StoreId) -> impl Iterator<Item = &Task> {
-        self.readers.get(&Dependency { store, scope: Scope::State }).into_iter().flatten()
+    pub(crate) fn readers_of(&self, store: StoreId, scope: Scope) -> impl Iterator<Item = &Task> {
+        self.readers.get(&Dependency { store, scope }).into_iter().flatten()
     }
 
     fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<Scope> {

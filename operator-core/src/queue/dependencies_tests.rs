@@ -44,7 +44,7 @@ impl Move {
                 Scope::Indexed(_, wanted) => groups.flatten().any(|group| group.to_string() == wanted.name()),
                 Scope::Undecodable => groups.any(Option::is_none),
                 Scope::All => true,
-                Scope::State => false,
+                Scope::State | Scope::Definition => false,
             }
     }
 }
@@ -98,7 +98,7 @@ proptest! {
                 prop_assert_eq!(change.readers(&dependencies), those_with(&|read| change.is_seen_by(read)));
             }
             let state = Dependency { store: StoreId(0), scope: Scope::State };
-            let readers = BTreeSet::from_iter(dependencies.readers_of_state(state.store).cloned());
+            let readers = BTreeSet::from_iter(dependencies.readers_of(state.store, Scope::State).cloned());
             prop_assert_eq!(readers, those_with(&|read| *read == state));
         }
         model.keys().for_each(|task| dependencies.forget(task));

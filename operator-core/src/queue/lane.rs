@@ -31,6 +31,8 @@ pub(crate) struct Ticket {
     pub(crate) has_other_causes: bool,
     pub(crate) attempt: u32,
     pub(crate) first_pass: bool,
+    /// Whether a test has asked for this run ahead of its time.
+    pub(crate) is_hurried: bool,
     /// How long it had been due.
     pub(crate) waited: Duration,
 }
@@ -61,11 +63,24 @@ pub(crate) enum Position {
 pub(crate) enum Sequel {
     /// It succeeded, and may run again after a delay.
     Rest(Option<Duration>),
+    /// It succeeded, but has a write left to send. That counts as a retry, with no failure before it.
+    Resume(Duration),
     Retry(Backoff),
     /// It failed, and is not retried. It may run again after a delay, as after a success.
     Stall(Option<Duration>),
     /// It never got to run, and goes back in line.
     Requeue,
+}
+
+impl Sequel {
+    /// The same, for a key that has a write to send after `delay`. A backoff is not cut short for that.
+    pub(crate) fn within(self, delay: Duration) -> Self {
+        match self {
+            Self::Rest(timer) => Self::Resume(delay.min(timer.unwrap_or(delay))),
+            Self::Stall(timer) => Self::Stall(Some(delay.min(timer.unwrap_or(delay)))),
+            other => other,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -214,6 +229,7 @@ impl Lane {
             Place::Nowhere => {}
         }
         let timer = slot.timer.take().filter(|(due, _)| *due <= now).map(|(_, cause)| cause);
+        let is_hurried = slot.hurries > 0 && timer == Some(Cause::Retry);
         let (cause, has_other_causes) = match slot.woken.take() {
             Some(woken) => (woken.cause, woken.has_other_causes || timer.is_some()),
             None => (timer.unwrap_or(Cause::Outside), false),
@@ -227,6 +243,7 @@ impl Lane {
             has_other_causes,
             attempt,
             first_pass: slot.first_pass,
+            is_hurried,
             waited: now.saturating_duration_since(due_at),
         })
     }
@@ -242,6 +259,10 @@ impl Lane {
                 (slot.failures, slot.hurries) = (0, 0);
                 let due = delay.map(|delay| now + delay.min(LONGEST_DELAY));
                 slot.timer = due.into_iter().chain(displaced).min().map(|due| (due, Cause::Timer));
+            }
+            Sequel::Resume(delay) => {
+                self.unproven -= usize::from(std::mem::take(&mut slot.first_pass));
+                (slot.failures, slot.hurries, slot.timer) = (0, 0, Some((now + delay, Cause::Retry)));
             }
             Sequel::Retry(backoff) => {
                 slot.timer = Some((now + slot.next_delay(backoff), Cause::Retry));

@@ -27,6 +27,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let sequel = prop_oneof![
         3 => Just(Sequel::Rest(None)),
         1 => Just(Sequel::Rest(Some(millis(50)))),
+        1 => Just(Sequel::Resume(millis(20))),
         2 => Just(Sequel::Retry(BACKOFF)),
         1 => Just(Sequel::Stall(None)),
         1 => Just(Sequel::Stall(Some(millis(50)))),
@@ -106,11 +107,12 @@ proptest! {
                     model.running = false;
                     (model.failures, model.timer) = match sequel {
                         Sequel::Rest(delay) => (0, delay.map(|delay| now + delay)),
+                        Sequel::Resume(delay) => (0, Some(now + delay)),
                         Sequel::Retry(_) => (model.failures + 1, Some(now + millis(10 << model.failures.min(3)))),
                         Sequel::Stall(delay) => (model.failures + 1, delay.map(|delay| now + delay)),
                         Sequel::Requeue => unreachable!("no step has it"),
                     };
-                    model.is_retried = matches!(sequel, Sequel::Retry(_));
+                    model.is_retried = matches!(sequel, Sequel::Retry(_) | Sequel::Resume(_));
                 }
                 Step::Finish(..) => {}
             }

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::{
     LaneId, Task,
-    dependencies::{Dependencies, Dependency},
+    dependencies::{Dependencies, Dependency, Scope},
     lane::{Lane, Pacing, Priority, Sequel, Ticket},
     topics::{Topic, Topics},
     triggers::{Keys, Trigger},
@@ -59,7 +59,7 @@ pub(crate) enum Outcome {
 }
 
 /// A write in flight, or one whose outcome is unknown. A generated name is not known beforehand.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WriteTarget {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) key: Option<ObjectKey>,
@@ -110,6 +110,8 @@ struct Run {
     number: u64,
     ticket: Ticket,
     rerun_after: Option<Duration>,
+    /// When a write that the run has postponed may go.
+    postponed_for: Option<Duration>,
     writes: Vec<WriteTarget>,
     suspects: Vec<Suspect>,
 }
@@ -157,8 +159,9 @@ impl Scheduler {
         };
     }
 
-    pub(crate) fn state_changed(&mut self, now: Instant, kind: &KindInfo, store: StoreId) {
-        for task in Vec::from_iter(self.dependencies.readers_of_state(store).cloned()) {
+    /// Wakes the keys that depend on `scope`, which is about the kind itself.
+    pub(crate) fn kind_changed(&mut self, now: Instant, kind: &KindInfo, store: StoreId, scope: Scope) {
+        for task in Vec::from_iter(self.dependencies.readers_of(store, scope).cloned()) {
             self.wake(now, task, Cause::Kind(kind.kind.clone()));
         }
     }
@@ -211,14 +214,21 @@ impl Scheduler {
                 let at = tasks.iter().position(|task| task.lane == lane)?;
                 let ticket = queue.start_key(now, tasks.get(at)?.key.clone())?;
                 tasks.remove(at);
-                ticket
+                Ticket { is_hurried: true, ..ticket }
             }
         };
         let task = Task { lane, key: ticket.key.clone() };
         self.runs_started += 1;
         let number = self.runs_started;
         self.topics.start(&task);
-        let run = Run { number, ticket: ticket.clone(), rerun_after: None, writes: vec![], suspects: vec![] };
+        let run = Run {
+            number,
+            ticket: ticket.clone(),
+            rerun_after: None,
+            postponed_for: None,
+            writes: vec![],
+            suspects: vec![],
+        };
         self.runs.insert(task.clone(), run);
         Some((RunId { task, number }, ticket))
     }
@@ -226,7 +236,7 @@ impl Scheduler {
     pub(crate) fn finish(&mut self, now: Instant, id: &RunId, outcome: Outcome) {
         let task = &id.task;
         let Some(run) = self.runs.remove(task) else { return };
-        let asked_to_stay = run.rerun_after.is_some() || self.topics.wants_any(task);
+        let asked_to_stay = run.rerun_after.or(run.postponed_for).is_some() || self.topics.wants_any(task);
         // A hook that may have seen a change since the notice may no longer have wanted it.
         let was_disturbed = run.ticket.has_other_causes
             || !run.suspects.is_empty()
@@ -248,6 +258,7 @@ impl Scheduler {
             Outcome::Stalled { error, every } => (Sequel::Stall(every), Some(error)),
             Outcome::Interrupted => (Sequel::Requeue, self.errors.get(task).cloned()),
         };
+        let sequel = run.postponed_for.map_or(sequel, |delay| sequel.within(delay));
         match error {
             Some(error) => self.errors.insert(task.clone(), error),
             None => self.errors.remove(task),
@@ -291,6 +302,13 @@ impl Scheduler {
     pub(crate) fn rerun_after(&mut self, id: &RunId, delay: Duration) {
         if let Some(run) = self.run(id) {
             run.rerun_after = Some(run.rerun_after.map_or(delay, |earlier| earlier.min(delay)));
+        }
+    }
+
+    /// The run has left out a write, which the key is to send after `delay`.
+    pub(crate) fn postpone(&mut self, id: &RunId, delay: Duration) {
+        if let Some(run) = self.run(id) {
+            run.postponed_for = Some(run.postponed_for.map_or(delay, |earlier| earlier.min(delay)));
         }
     }
 

@@ -15,6 +15,7 @@ use crate::{
     context::{cached::Cx, live::Occasion, term::Ending},
     telemetry::trace::{Trace, Verdict},
     vocabulary::error::Severity,
+    write::children::prune,
 };
 
 #[derive(Clone, Copy)]
@@ -94,7 +95,10 @@ impl Worker {
                 if parent.is_cancelled() {
                     return Err(HookFailure::Error("the term is over".into()));
                 }
-                attempt_in(cx, timeout, lifecycle.on_init(cx)).await?;
+                prune::defer(cx);
+                let result = attempt_in(cx, timeout, lifecycle.on_init(cx)).await;
+                let pruned = prune::finish(cx, result.is_ok()).await;
+                result.and(pruned.map_err(|error| HookFailure::Error(error.into())))?;
             }
         }
         self.activity.init_succeeded(self.blueprint.name);

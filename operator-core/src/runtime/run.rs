@@ -29,7 +29,7 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         error::{Error, Severity},
     },
-    write::guarded::Target,
+    write::{children::prune, target::Target},
 };
 
 /// A key that keeps losing races is worth one warning after this many tries.
@@ -89,7 +89,13 @@ impl Run<'_> {
             return outcome;
         }
         let reason = self.reason.lock().take();
-        match self.target().show_error(&seen.record, type_, reason.as_deref(), error).await {
+        let shown = match error {
+            Some(error) => {
+                self.target().show_error(self.store(), &seen.record, type_, reason.as_deref(), error).await
+            }
+            None => self.target().withdraw_error(&seen.record, type_).await,
+        };
+        match shown {
             Ok(()) => outcome,
             Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
             Err(failure) => {
@@ -240,18 +246,24 @@ impl Run<'_> {
 
     async fn call<I, O>(&self, name: &str, hook: &Hook<I, O>, armed: Armed<I, O>, input: I) -> Step<O> {
         let backoff = hook.limits.backoff;
-        match attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input)).await {
-            Ok(_) if self.cx.is_stale() => {
+        prune::defer(self.cx);
+        let result = attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input)).await;
+        if result.as_ref().is_err_and(HookFailure::was_cut_short) && hook.hold == Hold::Exclusive {
+            self.spoiled.cancel();
+        }
+        let is_fatal = result.as_ref().is_err_and(|failure| failure.severity() == Severity::Fatal);
+        let result = result.map_err(|failure| self.judge(format_args!("`{name}`"), &failure, backoff));
+        let pruned = if is_fatal { Ok(()) } else { prune::finish(self.cx, result.is_ok()).await };
+        match (result, pruned) {
+            (Ok(_), Err(error)) => Err(self.judge("pruning", &HookFailure::Error(error.into()), backoff)),
+            (Ok(_), Ok(())) if self.cx.is_stale() => {
                 Err(self.rerun("an object changed during the run".into(), backoff))
             }
-            Ok(output) => Ok(output),
-            Err(failure) => {
-                let outcome = self.judge(format_args!("`{name}`"), &failure, backoff);
-                if failure.was_cut_short() && hook.hold == Hold::Exclusive {
-                    self.spoiled.cancel();
-                }
+            (Err(outcome), Err(error)) => {
+                log_failure(self.cx, &error.to_string(), "The next run tries again");
                 Err(outcome)
             }
+            (result, Ok(())) => result,
         }
     }
 

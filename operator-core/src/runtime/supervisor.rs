@@ -44,6 +44,7 @@ pub(crate) struct Process {
     pub(crate) connector: Connector,
     pub(crate) switchboard: Arc<Switchboard>,
     pub(crate) managers: Vec<Arc<str>>,
+    pub(crate) own_crds: Arc<[String]>,
     pub(crate) patience: Patience,
     pub(crate) activity: Arc<Activity>,
     pub(crate) telemetry: Arc<Telemetry>,

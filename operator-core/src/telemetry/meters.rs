@@ -47,6 +47,7 @@ pub(crate) struct ControllerMeters {
     pub(crate) sent_writes: Counter,
     pub(crate) skipped_writes: Counter,
     pub(crate) fenced_writes: Counter,
+    pub(crate) fights: Counter,
 }
 
 /// A registry, and the families that are in it already.
@@ -87,12 +88,13 @@ impl Families {
             let help = "Writes that were sent, that would have changed nothing, or that came after the term";
             counter("operator_writes", help, &[own[0], ("result", result)])
         });
-        let [errors, permanent_errors, panics, timeouts, init_failures] = [
+        let [errors, permanent_errors, panics, timeouts, init_failures, fights] = [
             ("controller_runtime_reconcile_errors", "Runs that failed"),
             ("controller_runtime_terminal_reconcile_errors", "Runs that failed with a permanent error"),
             ("controller_runtime_reconcile_panics", "Runs that panicked"),
             ("controller_runtime_reconcile_timeouts", "Runs that timed out"),
             ("operator_init_failures", "Runs of an init hook that failed"),
+            ("operator_write_fights", "Writes that were slowed, because another writer keeps undoing them"),
         ]
         .map(|(name, help)| counter(name, help, &own));
         let (adds, retries) = (
@@ -137,6 +139,7 @@ impl Families {
             sent_writes,
             skipped_writes,
             fenced_writes,
+            fights,
         }
     }
 }

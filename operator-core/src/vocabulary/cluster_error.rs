@@ -24,6 +24,17 @@ pub struct ClusterError {
     message: String,
     /// The status code, if the API server has refused.
     pub(crate) code: Option<u16>,
+    /// The causes that the API server gave for its refusal.
+    pub(crate) refused: Box<[RefusedField]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RefusedField {
+    /// Such as `spec.ports[1].name`. It is empty if the refusal is about the whole object.
+    pub(crate) path: String,
+    /// Such as `FieldValueDuplicate`.
+    pub(crate) reason: String,
+    pub(crate) is_immutable: bool,
 }
 
 /// The kinds of [`ClusterError`].
@@ -42,7 +53,8 @@ pub enum ErrorKind {
     Invalid,
     /// An object does not decode into its Rust type.
     Undecodable,
-    /// The name of a child is held by an object that its owner does not control.
+    /// The name of a child is held by an object that its owner does not control, or a status would drop entries
+    /// that another controller has written.
     NotOwned,
     /// The object lies outside the namespaces that the operator watches.
     NotWatched,
@@ -58,12 +70,22 @@ pub enum ErrorKind {
 
 impl ClusterError {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), code: None }
+        Self { kind, message: message.into(), code: None, refused: Box::default() }
     }
 
     /// An error in the form "cannot `action`: `reason`".
     pub(crate) fn cannot(kind: ErrorKind, action: impl fmt::Display, reason: impl fmt::Display) -> Self {
         Self::new(kind, format!("cannot {action}: {reason}"))
+    }
+
+    /// Adds a sentence to the message.
+    pub(crate) fn and(self, sentence: impl fmt::Display) -> Self {
+        Self { message: format!("{}. {sentence}", self.message.trim_end_matches('.')), ..self }
+    }
+
+    /// Whether the server found the object that a write would make invalid, or not to fit its schema.
+    pub(crate) fn is_failed_validation(&self) -> bool {
+        self.kind == ErrorKind::Invalid && matches!(self.code, Some(422 | 500))
     }
 
     /// What kind of failure this is.

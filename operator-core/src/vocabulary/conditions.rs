@@ -18,8 +18,8 @@ pub(crate) const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
 /// The `conditions` of a status.
 ///
 /// Its schema is a map list keyed on `type`, so a controller that writes one condition leaves the
-/// others alone. When a [`StatusWriter`](crate::StatusWriter) writes it, `observedGeneration` is
-/// filled in, and `lastTransitionTime` moves only if the condition's status did.
+/// others alone. When a [`StatusWriter`](crate::StatusWriter) writes it, anywhere in a status,
+/// `observedGeneration` is filled in, and `lastTransitionTime` moves only if the condition's status did.
 ///
 /// Give the field `#[serde(default)]`, so that a status with no conditions decodes.
 ///
@@ -91,6 +91,13 @@ impl Conditions {
     /// Whether there is no condition.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+}
+
+/// For a type of another project, whose conditions are a plain list. They are stamped there just the same.
+impl From<Conditions> for Vec<Condition> {
+    fn from(conditions: Conditions) -> Self {
+        conditions.0
     }
 }
 

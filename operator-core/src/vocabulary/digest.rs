@@ -1,9 +1,13 @@
 //! A hash that two builds agree on, which the hashers of the standard library do not promise.
 
-/// FNV-1a over each of `lines` and a line feed.
+/// FNV-1a.
+pub(crate) fn of_bytes(bytes: impl Iterator<Item = u8>) -> u64 {
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+}
+
+/// Of each of `lines` and a line feed.
 pub(crate) fn of_lines<'a>(lines: impl IntoIterator<Item = &'a str>) -> u64 {
-    let bytes = lines.into_iter().flat_map(|line| line.as_bytes().iter().chain(b"\n"));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3))
+    of_bytes(lines.into_iter().flat_map(|line| line.bytes().chain([b'\n'])))
 }
 
 /// Stands for a set of objects, each given as its UID and version, in whatever order.

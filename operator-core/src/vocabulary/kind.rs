@@ -100,6 +100,21 @@ impl KindInfo {
         self.group.is_empty() && self.plural == "namespaces"
     }
 
+    /// The group and the plural, which all versions of a kind share.
+    pub(crate) fn resource(&self) -> (&str, &str) {
+        (&self.group, &self.plural)
+    }
+
+    /// Whether to delete an object of this kind loses data that no hook can make again.
+    pub(crate) fn holds_data(&self) -> bool {
+        matches!(
+            self.resource(),
+            ("", "persistentvolumeclaims" | "persistentvolumes" | "namespaces")
+                | ("apiextensions.k8s.io", "customresourcedefinitions")
+                | ("snapshot.storage.k8s.io", "volumesnapshots" | "volumesnapshotcontents")
+        )
+    }
+
     pub(crate) fn is_secret(&self) -> bool {
         self.group.is_empty() && self.plural == "secrets"
     }

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use crate::{
     cache::entry::{DecodeError, decode},
     client::body::{Fields, drop_unset, edit_metadata},
+    diff::{field_set::FieldSet, path::PathElement},
     install::schema::crd_of,
     vocabulary::kind::{Kind, KindInfo},
-    write::unchanged::{children, item_at},
 };
 
 /// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
@@ -84,10 +84,12 @@ pub fn convert<A: Kind, B: Kind + Serialize + TryFrom<A, Error: fmt::Display>>(
 /// converted. It then fills the gaps from the whole object, so the metadata is answer enough. Such a copy lacks a
 /// field that its own `managedFields` have. An object that never had the field must not lose the others.
 fn is_scratch_copy(object: &Value, error: &DecodeError) -> bool {
-    fn lacks(value: &Value, managed: &Value, missing: &str) -> bool {
-        children(managed).any(|(step, managed)| match step.strip_prefix("f:") {
-            Some(name) => value.get(name).map_or(name == missing, |value| lacks(value, managed, missing)),
-            None => item_at(value, step).is_some_and(|(_, item)| lacks(item, managed, missing)),
+    fn lacks(value: &Value, managed: &FieldSet, missing: &str) -> bool {
+        managed.children().any(|(spelling, managed)| {
+            let element = PathElement::parse(spelling);
+            element
+                .get(value)
+                .map_or(element == PathElement::field(missing), |value| lacks(value, managed, missing))
         })
     }
     let Some(missing) = error.problem.strip_prefix("missing field ").map(|name| name.trim_matches('`'))
@@ -97,7 +99,8 @@ fn is_scratch_copy(object: &Value, error: &DecodeError) -> bool {
     let mut entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
     (object["spec"].is_null() && missing == "spec")
         || entries.any(|entry| {
-            entry["apiVersion"] == object["apiVersion"] && lacks(object, &entry["fieldsV1"], missing)
+            entry["apiVersion"] == object["apiVersion"]
+                && lacks(object, &FieldSet::parse(&entry["fieldsV1"].to_string()), missing)
         })
 }
 

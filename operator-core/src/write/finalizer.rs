@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::guarded::Target;
+use super::{attempt::Guard, target::Target};
 use crate::{
     cache::record::Record,
     client::{
-        api::Call,
-        body::{self, Fields},
+        api::{Call, Patch},
+        body::Fields,
     },
     vocabulary::cluster_error::ClusterError,
 };
@@ -29,19 +29,32 @@ impl Target<'_> {
         self.edit_finalizers(uid, |_, finalizers| finalizers.retain(|present| present != name)).await
     }
 
-    /// The patch replaces the whole list, which is safe only because it is guarded.
+    /// A merge patch replaces the whole list, which is safe only on the version that was read.
     async fn edit_finalizers(
         &self,
         uid: &str,
         edit: impl Fn(&Record, &mut Vec<String>),
     ) -> Result<(), ClusterError> {
-        let written = self.write_unasked(|current| {
+        let written = self.write(|current, guard| {
             let Some(current) = current.filter(|current| *current.uid == *uid) else { return Ok(None) };
             let mut finalizers = current.finalizers();
             edit(current, &mut finalizers);
-            let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
-            Ok((finalizers != current.finalizers())
-                .then(|| Call::SetFinalizers(body::guarded(patch, Some(current)))))
+            if finalizers == current.finalizers() {
+                return Ok(None);
+            }
+            let patch = match guard {
+                Guard::Version => {
+                    let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
+                    Patch::Merge(guard.body(patch, Some(current)))
+                }
+                Guard::Uid => {
+                    let stored = self.json_of(current)?;
+                    let mut changed = stored.clone();
+                    changed["metadata"]["finalizers"] = json!(finalizers);
+                    guard.json_patch(current, &stored, &changed, &["/metadata/deletionTimestamp"])
+                }
+            };
+            Ok(Some(Call::SetFinalizers(patch)))
         });
         written.await.map(drop)
     }

@@ -1,11 +1,21 @@
 //! How writes are made safe and cheap, whichever handle they come through.
 //!
-//! [`guarded`] ties each write to the version that it was planned from, and [`unchanged`] finds the ones that need not
-//! be sent. [`raw`] fences users' own requests.
+//! In reading order: a [`target`] is the object that a write is about. An [`attempt`] ties the write to the version
+//! that it was planned from, and an [`exchange`] fences and accounts for one request. [`at_rest`] finds the writes that
+//! need not be sent, and [`fight`] slows those that another writer keeps undoing.
+//!
+//! On these stand [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`].
+//! [`raw`] fences users' own requests. [`definition`] is what the server says about a kind.
 
-mod error_condition;
-pub(crate) mod finalizer;
-pub(crate) mod guarded;
+pub(crate) mod apply;
+mod at_rest;
+mod attempt;
+pub(crate) mod children;
+mod definition;
+mod exchange;
+mod fight;
+mod finalizer;
+mod patch;
 pub(crate) mod raw;
 pub(crate) mod status;
-pub(crate) mod unchanged;
+pub(crate) mod target;

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use tower::BoxError;
 use tracing::Instrument;
 
-use super::guarded::pass_fence;
+use super::{exchange::Exchange, target::Target};
 use crate::{
-    client::refusal::withhold_data,
+    client::{http::transport_failure, refusal::withhold_data},
     context::{live::LiveCx, witness::Step},
     queue::scheduler::{WriteEffect, WriteTarget},
     vocabulary::{
@@ -64,6 +64,7 @@ impl Grant {
             true => cx.note(|| Step::Read(format!("{} live", self.title(&purpose)))),
             false => cx.note_always(Step::Wrote {
                 line: format!("{} {}", purpose.verb, self.title(&purpose)),
+                fields: String::new(),
                 object: None,
             }),
         }
@@ -82,9 +83,9 @@ impl Grant {
     ) -> Result<Response<Body>, BoxError> {
         let action = format!("{} {} {}", purpose.verb, self.kind.kind, purpose.key);
         let target = WriteTarget::new(&self.kind, &purpose.key);
-        let (timeout, pending) =
-            pass_fence(&cx, &target).map_err(|failure| failure.to_error(&action, &self.kind))?;
-        cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
+        let accounts = Exchange::begin(&cx, target.clone()).await;
+        let accounts = accounts.map_err(|failure| failure.to_error(&action, &self.kind))?;
+        let timeout = accounts.timeout;
         let exchange = async {
             if purpose.is_upgrade {
                 return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
@@ -106,18 +107,19 @@ impl Grant {
 
         let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
         let created = body.flatten().filter(|_| purpose.verb == Verb::Create).and_then(|body| created(&body));
-        let written = WriteTarget { key: target.key.clone().or(created), ..target.clone() };
+        let written = WriteTarget { key: target.key.clone().or(created), ..target };
+        let was_not_sent = |error: &BoxError| {
+            error.downcast_ref().is_some_and(|error| !transport_failure(error).is_inconclusive())
+        };
         let is_accounted_for = match status {
             Some(status) if status.is_success() => {
+                Target::named(&cx, &self.kind, purpose.key).forget_repeats();
                 tokio::time::timeout(timeout, cx.refresh(&written)).await == Ok(Ok(()))
             }
-            status => status.is_some_and(|status| !status.is_server_error()),
+            Some(status) => !status.is_server_error(),
+            None => result.as_ref().is_err_and(was_not_sent),
         };
-        let effect = if is_accounted_for { WriteEffect::None } else { WriteEffect::Unknown };
-        cx.schedule(|scheduler, run| scheduler.end_write(run, &target, effect));
-        if is_accounted_for {
-            pending.conclude();
-        }
+        accounts.end(if is_accounted_for { WriteEffect::None } else { WriteEffect::Unknown });
         result.map(|(reply, _)| reply)
     }
 

@@ -1,6 +1,6 @@
 //! Answers the operator's requests from the [`Table`], in the API server's place.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use http::Response;
 use operator_core::{
@@ -10,9 +10,12 @@ use operator_core::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::table::{Change, Edit, Table};
+use super::{
+    merge,
+    table::{Change, Edit, Manager, Table},
+};
 use crate::{
-    naming::{Address, stamp, text_at},
+    naming::{Address, group_of, stamp, text_at},
     proxy::relay::{Body, Broken, json_reply, lines_body, status},
 };
 
@@ -31,16 +34,23 @@ pub(super) async fn answer(
     request: http::Request<kube::client::Body>,
 ) -> Result<Response<Body>, Broken> {
     let (head, body) = request.into_parts();
-    let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
+    let body = body.collect_bytes().await?;
+    // An apply is YAML, and with a very long key it is no JSON.
+    let body: Value =
+        serde_json::from_slice(&body).or_else(|_| serde_saphyr::from_slice(&body)).unwrap_or_default();
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let is_metadata_only = header(http::header::ACCEPT).contains("as=PartialObjectMetadata");
     let query = query_of(&head.method, &head.uri, is_metadata_only)?;
     let (intent, parameter) = (query.intent.clone(), |name| parameter(&head.uri, name));
     let (code, reply) = match intent.verb {
         _ if head.uri.path() == "/version" => (200, json!({"gitVersion": "(none: this is a harness)"})),
+        _ if head.uri.path().starts_with("/openapi/v3/") => (200, schemas(&table.lock())),
         // So a custom kind is served just if its CRD is among the objects.
         _ if intent.plural.is_empty() => (200, json!({"groups": []})),
-        verb if intent.stores_nothing && !verb.is_read() => (200, body_or_nothing(body)),
+        // A review, or a dry run of anything but a patch.
+        verb if intent.stores_nothing && !verb.is_read() && verb != Verb::Patch => {
+            (200, body_or_nothing(body))
+        }
         Verb::Watch => match parameter("resourceVersion").parse() {
             Ok(after) => return Ok(Response::new(query.watch(table, after))),
             Err(_) => (422, status(422, "Invalid", "a harness watches only from a version")),
@@ -48,8 +58,11 @@ pub(super) async fn answer(
         Verb::List => query.list(&table.lock()),
         Verb::DeleteCollection => query.delete_all(&mut table.lock()),
         _ => {
-            let manager =
-                header(http::header::CONTENT_TYPE).contains("apply-patch").then(|| parameter("fieldManager"));
+            let manager = Manager {
+                name: parameter("fieldManager"),
+                to_status: intent.subresource.is_some(),
+                is_apply: header(http::header::CONTENT_TYPE).contains("apply-patch"),
+            };
             about_one(&mut table.lock(), &intent, manager, body)
         }
     };
@@ -78,8 +91,30 @@ fn parameter(uri: &http::Uri, wanted: &str) -> String {
     query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).unwrap_or_default()
 }
 
-/// `manager` is there for an apply.
-fn about_one(table: &mut Table, intent: &Intent, manager: Option<String>, mut body: Value) -> Answer {
+/// An OpenAPI document that has one schema for all the kinds of which there are objects.
+fn schemas(table: &Table) -> Value {
+    let kinds = BTreeSet::from_iter(
+        table.objects().map(|(_, object)| ["/apiVersion", "/kind"].map(|pointer| text_at(object, pointer))),
+    );
+    let mut schema = merge::schema();
+    schema["x-kubernetes-group-version-kind"] = Value::from_iter(kinds.into_iter().map(|[api_version, kind]| {
+        json!({"group": group_of(api_version), "version": api_version.rsplit('/').next(), "kind": kind})
+    }));
+    json!({"components": {"schemas": {"any": schema}}})
+}
+
+/// As the API server does it: a test for null passes on an absent member.
+fn json_patched(mut object: Value, operations: &Value) -> Option<Value> {
+    for operation in operations.as_array()? {
+        let is_absent = object.pointer(text_at(operation, "/path")).is_none();
+        if !(operation["op"] == "test" && operation["value"].is_null() && is_absent) {
+            json_patch::patch(&mut object, &[serde_json::from_value(operation.clone()).ok()?]).ok()?;
+        }
+    }
+    Some(object)
+}
+
+fn about_one(table: &mut Table, intent: &Intent, manager: Manager, mut body: Value) -> Answer {
     let name = intent.name.clone().unwrap_or_else(|| match text_at(&body, "/metadata/name") {
         "" => format!("{}{:05}", text_at(&body, "/metadata/generateName"), table.version()),
         name => name.into(),
@@ -96,7 +131,7 @@ fn about_one(table: &mut Table, intent: &Intent, manager: Option<String>, mut bo
         (code, refusal)
     };
     let (subresource, current) = (intent.subresource.as_deref(), table.get(&address).cloned());
-    let may_create = subresource.is_none() && (intent.verb == Verb::Create || manager.is_some());
+    let may_create = subresource.is_none() && (intent.verb == Verb::Create || manager.is_apply);
     let guards = if intent.verb == Verb::Delete { &body["preconditions"] } else { &body["metadata"] };
     let edit = match (intent.verb, current) {
         (_, None) if !may_create => return refusal(404, "NotFound", "not found"),
@@ -105,23 +140,23 @@ fn about_one(table: &mut Table, intent: &Intent, manager: Option<String>, mut bo
         (Verb::Get, current) => return (200, current.unwrap_or_default()),
         _ if !table.is_as_expected(&address, guards) => return refusal(409, "Conflict", "has been modified"),
         (Verb::Delete, _) => Edit::Delete,
-        (Verb::Patch, Some(mut object)) if body.is_array() => {
-            match serde_json::from_value::<json_patch::Patch>(body)
-                .map(|patch| json_patch::patch(&mut object, &patch))
-            {
-                Ok(Ok(())) => Edit::Replace(object),
-                _ => return refusal(422, "Invalid", "does not take that patch"),
+        (Verb::Patch, Some(object)) if body.is_array() => match json_patched(object, &body) {
+            Some(object) if table.is_as_expected(&address, &object["metadata"]) => {
+                Edit::Replace(manager, object)
             }
-        }
-        (Verb::Patch, _) => match manager {
-            Some(manager) => Edit::Apply((manager, subresource.is_some()), body),
-            None => Edit::Merge(body),
+            Some(_) => return refusal(409, "Conflict", "has been modified"),
+            None => return refusal(422, "Invalid", "does not take that patch"),
         },
+        (Verb::Patch, _) if manager.is_apply => Edit::Apply(manager, body),
+        (Verb::Patch, _) => Edit::Merge(manager, body),
         _ => {
-            super::merge::drop_nulls(&mut body);
-            Edit::Replace(body)
+            merge::drop_nulls(&mut body);
+            Edit::Replace(manager, body)
         }
     };
+    if intent.stores_nothing {
+        return (200, table.dry_run(&address, edit));
+    }
     let is_deletion = matches!(edit, Edit::Delete);
     let object = table.edit(&address, edit);
     if is_deletion && table.get(&address).is_none() {

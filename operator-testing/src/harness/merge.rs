@@ -35,28 +35,74 @@ pub(super) fn drop_nulls(value: &mut Value) {
 
 /// Goes from a writer's `old` fields to its `new` ones. What one of the `others` has set stays.
 pub(super) fn apply(object: &mut Value, old: &Value, new: &Value, others: &[&Value]) {
-    let [mut current, old, new] = [&*object, old, new].map(keyed);
+    let (applied, [mut current, old, new]) = (new, [&*object, old, new].map(keyed));
     let others = Vec::from_iter(others.iter().map(|other| keyed(other)));
     remove(&mut current, &old, &Vec::from_iter(others.iter().chain([&new])));
     json_patch::merge(&mut current, &new);
     *object = listed(&current, object);
+    reorder(object, applied);
+}
+
+/// Puts the items that `applied` names in its order. Other writers' items keep their places.
+fn reorder(object: &mut Value, applied: &Value) {
+    for (name, applied) in applied.as_object().into_iter().flatten() {
+        let Some(member) = object.get_mut(name) else { continue };
+        match (item_keys(name, applied), item_keys(name, member), member) {
+            (Some(order), Some(keys), Value::Array(items)) => {
+                let before = items.clone();
+                let ordered =
+                    order.iter().filter_map(|key| before.get(keys.iter().position(|found| found == key)?));
+                let places = items.iter_mut().zip(&keys).filter(|(_, key)| order.contains(key));
+                places.zip(ordered).for_each(|((place, _), item)| place.clone_from(item));
+            }
+            (_, _, member) => reorder(member, applied),
+        }
+    }
+}
+
+/// The fields of `new` that `old` lacks, or has with another value.
+pub(super) fn changes(old: &Value, new: &Value) -> Value {
+    let mut changed = new.clone();
+    retain_fields(&mut changed, old, |ours, theirs| Some(ours) != theirs);
+    changed
+}
+
+/// Takes from a writer's `fields` those that `object` no longer has with that value.
+pub(super) fn keep_unchanged(fields: &mut Value, object: &Value) {
+    retain_fields(fields, object, |ours, theirs| Some(ours) == theirs);
 }
 
 /// Takes from another writer's `fields` those that a forced apply of `new` gives another value.
 pub(super) fn cede(fields: &mut Value, new: &Value) {
-    fn remove_changed(ours: &mut Value, theirs: &Value) {
-        let Value::Object(members) = ours else { return };
-        members.retain(|name, member| match theirs.get(name) {
-            Some(theirs) if theirs != member && theirs.is_object() => {
-                remove_changed(member, theirs);
-                member.as_object().is_some_and(|members| !members.is_empty())
+    retain_fields(fields, new, |ours, theirs| theirs.is_none_or(|theirs| theirs == ours));
+}
+
+/// Keeps the leaves of `fields` that `keep` accepts, given what `other` has in their place.
+fn retain_fields(fields: &mut Value, other: &Value, keep: fn(&Value, Option<&Value>) -> bool) {
+    fn retain(ours: &mut Value, theirs: Option<&Value>, keep: fn(&Value, Option<&Value>) -> bool) -> bool {
+        match ours {
+            Value::Object(members) if !members.is_empty() => {
+                members
+                    .retain(|name, member| retain(member, theirs.and_then(|theirs| theirs.get(name)), keep));
+                !members.is_empty()
             }
-            theirs => theirs.is_none_or(|theirs| theirs == member),
-        });
+            // To own an empty map is to own none of what others put in it.
+            Value::Object(_) if theirs.is_some_and(Value::is_object) => keep(ours, Some(ours)),
+            _ => keep(ours, theirs),
+        }
     }
     let mut kept = keyed(fields);
-    remove_changed(&mut kept, &keyed(new));
+    retain(&mut kept, Some(&keyed(other)), keep);
     *fields = listed(&kept, fields);
+}
+
+/// The OpenAPI schema of any kind in a harness, which says only which lists are keyed.
+pub(super) fn schema() -> Value {
+    let lists = KEYED_LISTS.map(|(list, key)| {
+        (list, json!({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}))
+    });
+    let any = json!({"$ref": "#/components/schemas/any"});
+    json!({"properties": Value::from_iter(lists), "additionalProperties": any})
 }
 
 /// As `managedFields` spells them.

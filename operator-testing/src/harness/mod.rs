@@ -28,7 +28,7 @@ use self::{
     kinds::Kinds,
     life::{Life, World},
     runs::Runs,
-    table::{Edit, Table},
+    table::{Edit, Manager, Table},
 };
 use crate::{
     checks,
@@ -138,7 +138,8 @@ impl Harness {
             self.kinds.learn(&object);
             object["status"] = kinds::established();
         }
-        self.world.table.lock().edit(&address, Edit::Apply((MANAGER.into(), false), object));
+        let manager = Manager { name: MANAGER.into(), to_status: false, is_apply: true };
+        self.world.table.lock().edit(&address, Edit::Apply(manager, object));
         Ok(())
     }
 

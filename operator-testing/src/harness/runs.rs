@@ -127,6 +127,7 @@ impl fmt::Display for Runs {
                     Step::Read(text) => writeln!(f, "  read {text}"),
                     Step::Wrote { line, .. } => writeln!(f, "  {line}"),
                     Step::Skipped(text) => writeln!(f, "  leave {text} as it is"),
+                    Step::Postponed(text) => writeln!(f, "  postpone a write to {text}"),
                     Step::Recorded(text) => writeln!(f, "  record {text}"),
                     Step::WaitsFor(topic) => writeln!(f, "  wait for {topic:?}"),
                     Step::Notified(topic) => writeln!(f, "  notify {topic:?}"),

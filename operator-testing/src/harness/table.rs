@@ -12,13 +12,18 @@ use tokio::sync::watch;
 use super::merge;
 use crate::naming::{self, Address, text_at};
 
-/// A writer's name, and whether it writes to the status.
-pub(super) type Manager = (String, bool);
+/// One entry of `managedFields`.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Manager {
+    pub(super) name: String,
+    pub(super) to_status: bool,
+    pub(super) is_apply: bool,
+}
 
 #[derive(Clone, Default)]
 struct Row {
     object: Value,
-    /// What each manager set with its last apply.
+    /// What each manager owns, with the values that it set.
     applied: BTreeMap<Manager, Value>,
 }
 
@@ -31,8 +36,8 @@ pub(super) struct Change {
 
 pub(super) enum Edit {
     Apply(Manager, Value),
-    Merge(Value),
-    Replace(Value),
+    Merge(Manager, Value),
+    Replace(Manager, Value),
     Delete,
 }
 
@@ -69,22 +74,37 @@ impl Table {
     }
 
     /// Returns the object as it is afterwards, or as it last was.
-    pub(super) fn edit(&mut self, address: &Address, mut edit: Edit) -> Value {
+    pub(super) fn edit(&mut self, address: &Address, edit: Edit) -> Value {
+        let row = self.edited(address, edit);
+        let old = self.rows.remove(address);
+        self.commit(address, old, row)
+    }
+
+    /// The object as `edit` would leave it.
+    pub(super) fn dry_run(&self, address: &Address, edit: Edit) -> Value {
+        self.edited(address, edit).object
+    }
+
+    fn edited(&self, address: &Address, mut edit: Edit) -> Row {
         if let Edit::Apply(_, Value::Object(body))
-        | Edit::Merge(Value::Object(body))
-        | Edit::Replace(Value::Object(body)) = &mut edit
+        | Edit::Merge(_, Value::Object(body))
+        | Edit::Replace(_, Value::Object(body)) = &mut edit
             && (&*address.group, &*address.plural) == ("", "secrets")
         {
             operator_core::inspection::fold_string_data(body);
         }
-        let old = self.rows.remove(address);
-        let mut row = old.clone().unwrap_or_else(|| self.new_row(address));
+        let old = self.rows.get(address);
+        let mut row = old.cloned().unwrap_or_else(|| self.new_row(address));
         let (is_deletion, stamp) = (matches!(edit, Edit::Delete), self.timestamp());
         let identity = row.object["metadata"].clone();
         match edit {
             Edit::Apply(manager, body) => row.apply(manager, body),
-            Edit::Merge(patch) => json_patch::merge(&mut row.object, &patch),
-            Edit::Replace(object) => row.object = object,
+            Edit::Merge(manager, patch) => {
+                let mut object = row.object.clone();
+                json_patch::merge(&mut object, &patch);
+                row.update(manager, object);
+            }
+            Edit::Replace(manager, object) => row.update(manager, object),
             Edit::Delete => {}
         }
         let is_new = old.is_none();
@@ -110,7 +130,7 @@ impl Table {
             metadata["deletionTimestamp"] = stamp;
         }
         row.object["metadata"]["managedFields"] = row.managed_fields();
-        self.commit(address, old, row)
+        row
     }
 
     fn commit(&mut self, address: &Address, old: Option<Row>, mut row: Row) -> Value {
@@ -192,11 +212,20 @@ impl Row {
         self.applied.extend((new != json!({})).then_some((manager, new)));
     }
 
+    /// Any write but an apply takes the fields that it changes from their managers.
+    fn update(&mut self, manager: Manager, object: Value) {
+        let changed = merge::fields_of(merge::changes(&self.object, &object));
+        self.applied.values_mut().for_each(|fields| merge::keep_unchanged(fields, &object));
+        merge::apply(self.applied.entry(manager).or_insert(json!({})), &json!({}), &changed, &[]);
+        self.applied.retain(|_, fields| *fields != json!({}));
+        self.object = object;
+    }
+
     fn managed_fields(&self) -> Value {
-        let entry = |((manager, is_status), fields): (&Manager, &Value)| {
+        let entry = |(Manager { name, to_status, is_apply }, fields): (&Manager, &Value)| {
             json!({
-                "manager": manager, "operation": "Apply", "apiVersion": self.object["apiVersion"],
-                "subresource": if *is_status { "status" } else { "" }, "fieldsType": "FieldsV1", "fieldsV1": merge::ownership(fields),
+                "manager": name, "operation": if *is_apply { "Apply" } else { "Update" }, "apiVersion": self.object["apiVersion"],
+                "subresource": if *to_status { "status" } else { "" }, "fieldsType": "FieldsV1", "fieldsV1": merge::ownership(fields),
             })
         };
         self.applied.iter().map(entry).collect()

@@ -56,12 +56,14 @@ async fn these_and_no_others_prunes_what_was_dropped_even_during_downtime_and_on
     site.journal.has(r#"parent "a b c": Ok(3)"#).await;
     site.put(Shelf::with("top", "a c")).await;
     site.journal.has(r#"parent "a c": Ok(2)"#).await;
+    site.settle().await.unwrap();
     assert_eq!(names(&site).await, ["a", "aunts", "by-hand", "c"]);
     operator.stop().await.unwrap();
 
     site.put(Shelf::with("top", "")).await;
     site.start::<Parent>().await;
     site.journal.has(r#"parent "": Ok(0)"#).await;
+    site.settle().await.unwrap();
     assert_eq!(names(&site).await, ["aunts", "by-hand"]);
 }
 
@@ -173,7 +175,7 @@ async fn drift_is_repaired_though_another_watch_of_the_kind_has_not_seen_it() {
 
 #[tokio::test]
 async fn a_name_that_is_taken_holds_back_no_other_child_but_a_new_one_that_is_invalid_keeps_the_old() {
-    let site = Site::new().await;
+    let site = Site::with_kinds(local().second_pass(false)).await;
     site.put(config_map("theirs", &[])).await;
     site.start::<Parent>().await;
     for (value, outcome, left) in [
@@ -188,6 +190,7 @@ async fn a_name_that_is_taken_holds_back_no_other_child_but_a_new_one_that_is_in
     ] {
         site.put(Shelf::with("top", value)).await;
         site.journal.has(&format!("parent {value:?}: {outcome}")).await;
+        site.settle().await.unwrap();
         assert_eq!(names(&site).await.join(" "), left);
     }
 }

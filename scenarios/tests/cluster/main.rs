@@ -27,10 +27,14 @@ mod watches;
 
 // Writes
 mod children;
+mod deletions;
 mod events;
 mod limits;
+mod obstacles;
 mod outside;
 mod own_writes;
+mod rest;
+mod shared_status;
 mod skipping;
 mod status;
 mod writes;

@@ -83,8 +83,11 @@ fn edit(random: &mut fastrand::Rng, object: &mut Value) {
     };
 }
 
-/// All that an apply can change, which includes who owns what, but not when they came to.
+/// All that an apply can change, which includes who owns what, but not when they came to, nor who owns the fingerprint.
 fn substance(mut deployment: Deployment) -> Value {
+    for fields in deployment.managed_fields_mut().iter_mut().flat_map(|entry| &mut entry.fields_v1) {
+        fields.0 = with(fields.0.take(), json!({"f:metadata": {"f:annotations": null}}));
+    }
     deployment.managed_fields_mut().iter_mut().for_each(|entry| entry.time = None);
     deployment.managed_fields_mut().sort_by_key(|entry| entry.manager.clone());
     json!(deployment)
@@ -115,7 +118,17 @@ async fn an_apply_is_skipped_only_if_the_server_would_have_changed_nothing() {
         if site.count(Requests::writes()) == sent {
             skipped += 1;
             let as_us = PatchParams::apply("test/lender").force().dry_run();
-            let would_be = deployments.patch("a", &as_us, &Patch::Apply(&ours)).await.unwrap();
+            // An apply also carries the fingerprint, once the object has one.
+            let annotations = before.as_ref().and_then(|before| before.metadata.annotations.clone());
+            let whole = with(ours.clone(), json!({"metadata": {"annotations": annotations}}));
+            // It also holds on to a replica count that it has set before.
+            let entries = before.iter().flat_map(|before| before.managed_fields());
+            let owns_count = entries
+                .filter(|entry| entry.manager.as_deref() == Some("test/lender"))
+                .any(|entry| json!(entry)["fieldsV1"]["f:spec"]["f:replicas"].is_object());
+            let count = json!(before)["spec"]["replicas"].take();
+            let whole = if owns_count { with(json!({"spec": {"replicas": count}}), whole) } else { whole };
+            let would_be = deployments.patch("a", &as_us, &Patch::Apply(&whole)).await.unwrap();
             assert_eq!(substance(would_be), substance(before.unwrap()), "step {step} skipped {ours}");
         }
     }

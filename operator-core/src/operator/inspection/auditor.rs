@@ -62,7 +62,10 @@ impl Witness for Auditor {
                     cause => audit.count(key, &cause),
                 }
             }
-            Step::Wrote { line, .. } if audit.repeats.contains(&run) => audit.findings.rewrites.push(line),
+            Step::Wrote { line, fields, .. } if audit.repeats.contains(&run) => audit
+                .findings
+                .rewrites
+                .push(if fields.is_empty() { line } else { format!("{line}, for {fields}") }),
             // A timer is a loop only if it has no delay.
             Step::Ended { next } => {
                 if let Some(key) =

@@ -229,10 +229,11 @@ fn watch_status(feed: &Feed, marks: &[Mark]) -> Option<WatchStatus> {
     Some(WatchStatus { title: feed.to_string(), path, contents, is_behind })
 }
 
+/// A key that has postponed a write counts as having failed once, so that a test hurries it too.
 fn most_failures(worker: &Worker) -> Option<u32> {
     worker.author.term.schedule(|scheduler| {
         let lanes = worker.lanes.iter().filter_map(|(lane, _)| scheduler.queue(*lane));
-        lanes.flat_map(Lane::retries).map(|(_, failures)| failures).max()
+        lanes.flat_map(Lane::retries).map(|(_, failures)| failures.max(1)).max()
     })
 }
 

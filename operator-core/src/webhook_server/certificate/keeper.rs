@@ -24,7 +24,7 @@ use super::{
 use crate::{
     cache::{catalog::Caches, entry::Decoder, feed::Origin},
     client::{
-        api::{Api, Call, Failure, Request},
+        api::{Api, Call, Failure, Patch, Request},
         body::{self, Fields},
         http::HttpApi,
     },
@@ -175,10 +175,10 @@ impl Keeper {
     ) -> Result<Option<String>, Setback> {
         let bundle::Plan { patch, leads_elsewhere } = bundle::plan(&object, keyring);
         if let Some(patch) = patch {
-            object = self.write(holder, Call::MergePatch(patch)).await?;
+            object = self.write(holder, Call::Patch(Patch::Merge(patch))).await?;
         }
         if let Some(patch) = bundle::disowning(&object, &self.manager()) {
-            self.write(holder, Call::MergePatch(patch)).await?;
+            self.write(holder, Call::Patch(Patch::Merge(patch))).await?;
         }
         Ok(leads_elsewhere.then(|| format!("{} {} leads to another address, so its caBundle is left alone. Unless it is another installation's, give `manifests` and the operator the same --namespace and --webhook-url", holder.kind.kind, holder.name)))
     }
@@ -237,13 +237,13 @@ impl Keeper {
         ]);
         // An apply would not remove a key from a Secret that was restored from a backup.
         let call = match secret {
-            None => Call::Apply(body::guarded(
+            None => Call::Patch(Patch::Apply(body::guarded(
                 body::identified(fields, &self.secret.kind, &self.key_of(&self.secret)),
                 None,
-            )),
+            ))),
             Some(secret) => {
                 fields.entry("data").and_modify(|data| data["next.key"] = data["next.key"].take());
-                Call::MergePatch(bundle::only_on(secret, fields.into()))
+                Call::Patch(Patch::Merge(bundle::only_on(secret, fields.into())))
             }
         };
         self.write(&self.secret, call).await?;
@@ -261,7 +261,7 @@ impl Keeper {
     }
 
     async fn write(&self, holder: &Holder, call: Call) -> Result<Value, Setback> {
-        let is_create = matches!(call, Call::Apply(_));
+        let is_create = matches!(call, Call::Patch(Patch::Apply(_)));
         let request = Request {
             manager: Some(self.manager().into()),
             ..Request::new(call, &holder.kind, &self.key_of(holder))

@@ -1,8 +1,10 @@
 //! A cluster with Widgets and Shelves, and operators on it: in this process, or as `subject`.
 
 pub mod browser;
+mod gadget;
 mod journal;
 mod loan;
+mod makers;
 mod pages;
 pub mod tls;
 
@@ -13,7 +15,7 @@ pub use k8s_openapi::api::{
     core::v1::{ConfigMap, Event},
 };
 pub use kube::Api;
-use kube::api::{Patch, PatchParams};
+use kube::api::PatchParams;
 use operator_core::Hooks;
 pub use operator_core::prelude::*;
 pub use operator_scenarios::*;
@@ -21,10 +23,9 @@ pub use operator_testing::{
     Binary, Cluster, ClusterBuilder, Fault, Process, Replica, Requests, Signal, Verb, eventually, until,
 };
 use parking_lot::Mutex;
-use serde_json::Value;
 pub use serde_json::json;
 
-pub use self::{journal::Journal, loan::Loan, pages::*};
+pub use self::{gadget::*, journal::Journal, loan::Loan, makers::*, pages::*};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 

@@ -1,0 +1,56 @@
+//! What one call of a hook has done with children, from which pruning is decided when the hook returns.
+
+use std::{collections::HashSet, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::write_memory::Id;
+use crate::{
+    cache::{StoreId, entry::GroupingId},
+    vocabulary::{key::ObjectKey, kind::KindInfo},
+};
+
+/// One `Owned` field of a controller.
+pub(crate) struct ChildField {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) store: StoreId,
+    /// By the UID of the controlling owner.
+    pub(crate) by_owner: GroupingId,
+    pub(crate) recreates: bool,
+    pub(crate) name: String,
+    /// The names of all the controller's `Owned` fields of this kind.
+    pub(crate) siblings: Arc<Mutex<Vec<String>>>,
+}
+
+/// One call of `apply_only`.
+pub(crate) struct PruneRequest {
+    pub(crate) field: Arc<ChildField>,
+    pub(crate) owner_uid: String,
+    /// Whether one of its children could not be made, and may be meant to replace another.
+    pub(crate) lacks_a_child: bool,
+    /// Whether the hook has since read the kind, and so has seen the children that are about to go.
+    pub(crate) was_read: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct ChildLog {
+    /// Each child that the hook has named, whether or not that write succeeded.
+    named: HashSet<Id>,
+    pub(crate) requests: Vec<PruneRequest>,
+}
+
+impl ChildLog {
+    pub(crate) fn name(&mut self, kind: &KindInfo, key: &ObjectKey) {
+        self.named.insert(Id::of((kind.resource(), key)));
+    }
+
+    pub(crate) fn has_named(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
+        self.named.contains(&Id::of((kind.resource(), key)))
+    }
+
+    pub(super) fn note_read(&mut self, kind: &KindInfo) {
+        for request in &mut self.requests {
+            request.was_read |= request.field.kind.resource() == kind.resource();
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What a term has learned from its writes. It holds hashes, and never a copy of an object.
+//!
+//! None of it is needed for safety. Without it, a write costs one more request or a child is deleted later.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, Hash},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::fights::RepeatedWrites;
+use crate::{
+    diff::{fingerprint::Fingerprint, schema::KindSchema},
+    vocabulary::{backoff::LONGEST_DELAY, expiring_map::ExpiringMap, kind::KindInfo},
+};
+
+/// No watch reports the deletion of an object whose kind is not cached, so its notes are kept this long.
+const UNCACHED_NOTES: Duration = Duration::from_hours(24);
+
+/// Stands for a value within this process, such as a manager together with an object's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Id(u64);
+
+impl Id {
+    pub(crate) fn of(value: impl Hash) -> Self {
+        Self(foldhash::quality::FixedState::default().hash_one(value))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct WriteMemory {
+    /// By the object's UID, and then by the writer.
+    notes: ExpiringMap<Id, Vec<(Id, Notes)>>,
+    /// By the child's UID, the field whose `apply_only` last named it.
+    pub(crate) listed_by: HashMap<Id, Id>,
+    /// By controller, kind and name.
+    pub(crate) repeats: ExpiringMap<Id, RepeatedWrites>,
+    /// By kind, field and empty value: whether to send it changes nothing, and when the server showed that.
+    pub(crate) ignored_values: ExpiringMap<Id, (bool, Instant)>,
+    /// The objects, by kind and name, whose writes have outlasted the ordinary timeout.
+    pub(crate) slow_objects: ExpiringMap<Id, ()>,
+    /// By the owner's UID and the namespace: those in which the server has refused to create a child.
+    pub(crate) terminating: ExpiringMap<Id, ()>,
+    /// By kind and name, the replica count of a child that was deleted to be made again.
+    pub(crate) replica_counts: ExpiringMap<Id, serde_json::Value>,
+    /// Each with when it was read.
+    pub(crate) schemas: HashMap<Arc<KindInfo>, (Arc<KindSchema>, Instant)>,
+}
+
+/// What one writer knows about one object.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Notes {
+    /// What the server made of the last write, if that differed from what was sent, and when it showed so.
+    pub(crate) outcome: Option<(Fingerprint, Instant)>,
+    /// The conditions that the writer has set in atomic lists, where `managedFields` cannot tell whose they are.
+    pub(crate) conditions: Vec<Id>,
+}
+
+impl WriteMemory {
+    pub(crate) fn notes(&mut self, now: Instant, uid: &str, writer: Id) -> Notes {
+        let found =
+            self.notes.get(now, &Id::of(uid)).and_then(|all| all.iter().find(|(of, _)| *of == writer));
+        found.map(|(_, notes)| notes.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn edit_notes(
+        &mut self,
+        now: Instant,
+        uid: &str,
+        writer: Id,
+        is_cached: bool,
+        edit: impl FnOnce(&mut Notes),
+    ) {
+        let mut notes = self.notes(now, uid, writer);
+        edit(&mut notes);
+        let mut all = self.notes.remove(&Id::of(uid)).unwrap_or_default();
+        all.retain(|(of, _)| *of != writer);
+        all.extend((notes != Notes::default()).then_some((writer, notes)));
+        if !all.is_empty() {
+            all.shrink_to_fit();
+            self.notes.insert(
+                now,
+                Id::of(uid),
+                all,
+                now + if is_cached { LONGEST_DELAY } else { UNCACHED_NOTES },
+            );
+        }
+    }
+
+    pub(crate) fn forget(&mut self, uid: &str) {
+        self.notes.remove(&Id::of(uid));
+        self.listed_by.remove(&Id::of(uid));
+    }
+}

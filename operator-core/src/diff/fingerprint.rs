@@ -1,0 +1,88 @@
+//! A short record of a desired object, and of where the server stored something else.
+//!
+//! Fingerprints are stored in annotations, so how they are worked out must never change.
+
+use std::{fmt, str::FromStr};
+
+use serde_json::Value;
+
+use super::compare::{Difference, Mismatch};
+use crate::vocabulary::digest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fingerprint {
+    /// The [`hash`] of the desired object.
+    pub(crate) desired: u64,
+    /// The hash of the differences that were left after it was written.
+    pub(crate) differences: u64,
+}
+
+/// Does not depend on the order of a map's members, which a feature of serde_json changes.
+pub(crate) fn hash(value: &Value) -> u64 {
+    let combine = |tag: &[u8], parts: &mut dyn Iterator<Item = u64>| {
+        digest::of_bytes(tag.iter().copied().chain(parts.flat_map(u64::to_le_bytes)))
+    };
+    match value {
+        Value::Object(members) => {
+            let mut members = Vec::from_iter(members);
+            members.sort_unstable_by_key(|(name, _)| *name);
+            let mut parts =
+                members.into_iter().flat_map(|(name, value)| [digest::of_lines([&**name]), hash(value)]);
+            combine(b"{", &mut parts)
+        }
+        Value::Array(items) => combine(b"[", &mut items.iter().map(hash)),
+        Value::String(text) => digest::of_lines(["\"", text]),
+        scalar => digest::of_lines([&*scalar.to_string()]),
+    }
+}
+
+/// For an apply. The value of a field that we own is left out: another writer who changes it takes the field from us,
+/// which shows, and a webhook may well give it a new value at each write.
+pub(crate) fn hash_paths<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> u64 {
+    hash_each(differences, |difference| {
+        let unowned = difference.stored.as_ref().filter(|_| difference.mismatch == Mismatch::Unowned);
+        (difference.path.to_string(), unowned)
+    })
+}
+
+/// For a patch, where ownership shows nothing. Positions in lists are left out, since others' entries move ours.
+pub(crate) fn hash_values<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> u64 {
+    hash_each(differences, |difference| {
+        (Vec::from_iter(difference.path.names()).join("."), difference.stored.as_ref())
+    })
+}
+
+fn hash_each<'d>(
+    differences: impl IntoIterator<Item = &'d Difference>,
+    describe: impl Fn(&'d Difference) -> (String, Option<&'d Value>),
+) -> u64 {
+    let hashes = differences.into_iter().map(|difference| {
+        let mismatch = match difference.mismatch {
+            Mismatch::Changed => "changed",
+            Mismatch::Missing => "missing",
+            Mismatch::Unowned => "unowned",
+            Mismatch::Unwanted => "unwanted",
+        };
+        let (path, value) = describe(difference);
+        digest::of_lines([&path, mismatch, &value.map(|value| hash(value).to_string()).unwrap_or_default()])
+    });
+    hashes.fold(0, u64::wrapping_add)
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}.{:016x}", self.desired, self.differences)
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (desired, differences) = text.split_once('.').unwrap_or_default();
+        Ok(Self {
+            desired: u64::from_str_radix(desired, 16)?,
+            differences: u64::from_str_radix(differences, 16)?,
+        })
+    }
+}

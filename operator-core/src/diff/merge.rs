@@ -1,0 +1,100 @@
+//! What an apply or a JSON merge patch would make of an object, worked out without the server.
+//!
+//! It is for writes that have to go as a JSON Patch. It knows nothing of defaults or of admission.
+
+use serde_json::{Map, Value};
+
+use super::{
+    compare::{Mismatch, compare},
+    field_set::FieldSet,
+    path::{FieldPath, PathElement},
+    schema::Schema,
+};
+
+/// `stored` after an apply of `desired` by the manager that owns `owned`. All other managers own `others`.
+pub(crate) fn apply(
+    stored: &Value,
+    desired: &Value,
+    owned: &FieldSet,
+    others: &FieldSet,
+    schema: Schema,
+) -> Value {
+    let mut merged = stored.clone();
+    for difference in compare(desired, stored, owned) {
+        if let (Mismatch::Unwanted, Some(owned)) = (difference.mismatch, owned.at(&difference.path)) {
+            release(&mut merged, &difference.path, owned, others.at(&difference.path));
+        }
+    }
+    overlay(&mut merged, desired, schema);
+    merged
+}
+
+/// Removes a field that we no longer want, apart from what others own of it.
+fn release(object: &mut Value, path: &FieldPath, owned: &FieldSet, others: Option<&FieldSet>) {
+    // To own a field inside a map keeps that map. To own one inside an item does not keep that item.
+    let is_item = matches!(path.0.last(), Some(PathElement::Item(_)));
+    let Some(others) = others.filter(|others| !is_item || others.includes_itself()) else {
+        return path.remove(object);
+    };
+    for (spelling, owned) in owned.children() {
+        let element = PathElement::parse(spelling);
+        release(object, &path.join(element.clone()), owned, others.child(&element));
+    }
+}
+
+fn overlay(stored: &mut Value, desired: &Value, schema: Schema) {
+    match (&mut *stored, desired) {
+        (Value::Object(stored), Value::Object(desired)) if !schema.is_atomic_map() => {
+            for (name, desired) in desired {
+                overlay(stored.entry(name).or_insert(Value::Null), desired, schema.field(name));
+            }
+        }
+        (Value::Array(items), Value::Array(desired_items)) => match schema.list_keys() {
+            Some(keys) => overlay_items(items, desired_items, &keys, schema),
+            None => stored.clone_from(desired),
+        },
+        _ => stored.clone_from(desired),
+    }
+}
+
+fn overlay_items(stored: &mut Vec<Value>, desired: &[Value], keys: &[String], schema: Schema) {
+    let positions =
+        Vec::from_iter(desired.iter().map(|item| schema.element_of(item, keys).position_in(stored)));
+    let ours = desired.iter().zip(&positions).map(|(desired, position)| {
+        let mut item = position.and_then(|at| stored.get(at)).cloned().unwrap_or_default();
+        overlay(&mut item, desired, schema.items());
+        item
+    });
+    let ours = Vec::from_iter(ours);
+    *stored = replace_ours(stored, |at, _| positions.contains(&Some(at)), ours);
+}
+
+/// `stored` with `ours` in the places of the items that `is_ours` picks. Others' items keep their order.
+pub(crate) fn replace_ours(
+    stored: &[Value],
+    is_ours: impl Fn(usize, &Value) -> bool,
+    ours: Vec<Value>,
+) -> Vec<Value> {
+    let mut ours = ours.into_iter();
+    let kept = stored
+        .iter()
+        .enumerate()
+        .filter_map(|(at, item)| if is_ours(at, item) { ours.next() } else { Some(item.clone()) });
+    let mut items = Vec::from_iter(kept);
+    items.extend(ours);
+    items
+}
+
+/// Applies a JSON merge patch, in which a null removes a field.
+pub(crate) fn merge_patch(stored: &mut Value, patch: &Value) {
+    let Value::Object(patch) = patch else { return stored.clone_from(patch) };
+    if !stored.is_object() {
+        *stored = Map::new().into();
+    }
+    for (name, value) in patch {
+        match value {
+            Value::Null => PathElement::field(name).remove_from(stored),
+            _ => merge_patch(&mut stored[name], value),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The annotations that an apply adds of its own: a child's marks, and the fingerprint.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{Apply, Comparison};
+use crate::{
+    cache::record::Record,
+    client::{
+        api::{Call, Patch},
+        body::Fields,
+    },
+    diff::{
+        compare::Difference,
+        fingerprint::{self, Fingerprint},
+        path::FieldPath,
+    },
+    write::{
+        at_rest::{Annotation, FINGERPRINT_PREFIX},
+        attempt::{Attempt, Guard},
+    },
+};
+
+pub(super) fn annotation_path(key: &str) -> FieldPath {
+    FieldPath::of_fields(["metadata", "annotations", key])
+}
+
+impl Apply<'_> {
+    /// The desired object with our own annotations. One that has needed a fingerprint is expected to be rewritten in
+    /// the same places again, which saves the second write.
+    pub(super) fn annotated(&self, Comparison { stored, desired, .. }: &Comparison) -> Value {
+        let (mut desired, last) = (desired.clone(), self.stored_fingerprint(stored));
+        self.marks.iter().for_each(|(key, value)| annotation_path(key).set(&mut desired, json!(value)));
+        if last.is_some() || self.records_desired {
+            let fingerprint = Fingerprint {
+                desired: self.public_hash,
+                differences: last.map_or(0, |last| last.differences),
+            };
+            annotation_path(&self.target.fingerprint_key()).set(&mut desired, json!(fingerprint.to_string()));
+        }
+        desired
+    }
+
+    pub(super) fn stored_fingerprint(&self, stored: &Value) -> Option<Fingerprint> {
+        annotation_path(&self.target.fingerprint_key()).get(stored)?.as_str()?.parse().ok()
+    }
+
+    /// `None` if it would rest on a Secret's data.
+    fn public_fingerprint(&self, rewrites: Vec<&Difference>) -> Option<Fingerprint> {
+        let is_secret =
+            self.target.kind.is_secret() && rewrites.iter().any(|rewrite| rewrite.path.is_under("data"));
+        (!is_secret).then(|| Fingerprint {
+            desired: self.public_hash,
+            differences: fingerprint::hash_paths(rewrites),
+        })
+    }
+
+    pub(super) fn annotation(
+        &self,
+        current: &Record,
+        Comparison { stored, differences, .. }: &Comparison,
+    ) -> Annotation {
+        let patched = current.updated_by(&self.target.manager, false);
+        match (
+            self.public_fingerprint(self.target.rewrites_among(differences)),
+            self.stored_fingerprint(stored),
+        ) {
+            (None, _) => Annotation::Unusable,
+            // We have stored one, and a webhook has dropped it.
+            (_, None) if patched.is_some_and(|patched| patched.fields.contains(FINGERPRINT_PREFIX)) => {
+                Annotation::Unusable
+            }
+            (expected, stored)
+                if expected == stored && !self.target.rewrites_among(differences).is_empty() =>
+            {
+                Annotation::Matches
+            }
+            _ => Annotation::Differs,
+        }
+    }
+
+    /// Stores a fingerprint of `rewrites` on the object, if it needs one. If that fails, the write still stands.
+    pub(super) async fn with_fingerprint(&self, reply: Arc<Record>, rewrites: &[Difference]) -> Arc<Record> {
+        let Some(fingerprint) =
+            self.public_fingerprint(rewrites.iter().collect()).filter(|_| !rewrites.is_empty())
+        else {
+            return reply;
+        };
+        let (key, fingerprint) = (self.target.fingerprint_key(), fingerprint.to_string());
+        if reply.annotation(&key).as_ref() == Some(&fingerprint) {
+            return reply;
+        }
+        let patch = Fields::from_iter([("metadata".into(), json!({"annotations": {key: fingerprint}}))]);
+        let call = Call::Patch(Patch::Merge(Guard::Uid.body(patch, Some(&reply))));
+        match Box::pin(Attempt::on_any_version(&self.target, reply.clone()).send(call, &[])).await {
+            Ok(annotated) => annotated.map_or(reply, |annotated| annotated.record().clone()),
+            Err(error) => {
+                tracing::debug!(
+                    "{error}. So the object has no fingerprint, and is written once more after a restart"
+                );
+                reply
+            }
+        }
+    }
+}

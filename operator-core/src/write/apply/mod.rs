@@ -1,0 +1,330 @@
+//! Server-side apply of one object, for a child or for a `Writer`.
+//!
+//! An ordinary apply is one request, or none. Real objects can need more: a [`takeover`] before it, a [`repair`] if it
+//! is refused, and one of our [`annotations`] after it if the server has stored something else. If nothing helps, a
+//! [`refusal`] says why.
+
+mod annotations;
+mod refusal;
+mod repair;
+mod takeover;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+pub(crate) use self::refusal::Refusal;
+use self::{
+    annotations::annotation_path,
+    repair::{Repair, keep_as_stored},
+};
+use super::{
+    at_rest::{DesiredState, FINGERPRINT_PREFIX},
+    attempt::{Attempt, Guard},
+    fight::{ObjectRef, Repeat},
+    target::Target,
+};
+use crate::{
+    cache::record::Record,
+    client::{
+        api::{Call, Patch},
+        body::{self, Fields},
+    },
+    clock::now,
+    context::{fights::WriteType, write_memory::Id},
+    diff::{
+        compare::{Difference, Mismatch, compare, empties_a_collection},
+        field_set::FieldSet,
+        fingerprint, merge,
+        path::FieldPath,
+    },
+    vocabulary::{cluster_error::ClusterError, managers},
+};
+
+/// Decides, before each try, whether the object that is there may be written.
+pub(crate) trait Precondition: Sync {
+    /// `Ok(false)` leaves the object as it is, with no error.
+    fn allows(&self, current: Option<&Record>) -> impl Future<Output = Result<bool, ClusterError>> + Send;
+}
+
+impl<Check: Fn(Option<&Record>) -> Result<(), ClusterError> + Sync> Precondition for Check {
+    async fn allows(&self, current: Option<&Record>) -> Result<bool, ClusterError> {
+        self(current).map(|()| true)
+    }
+}
+
+pub(crate) struct Apply<'a> {
+    pub(crate) target: Target<'a>,
+    /// What the hook set, with a child's owner reference.
+    desired: Value,
+    /// The hash of what the hook set.
+    hash: u64,
+    /// The same without a Secret's data, so that it can be stored.
+    public_hash: u64,
+    /// Annotations that go with each write. That one is missing is no reason to write, unless the kind holds data.
+    pub(super) marks: Vec<(&'static str, String)>,
+    owner: Option<ObjectRef>,
+    /// Whether each write records what was desired, so that `recreate` can tell when that changes.
+    pub(super) records_desired: bool,
+    /// Whether the handle has the right to create objects.
+    may_create: bool,
+}
+
+/// One version of the object, or null if there is none, beside what is desired of it.
+struct Comparison {
+    stored: Value,
+    desired: Value,
+    differences: Vec<Difference>,
+}
+
+/// How far the tries of one apply have come.
+#[derive(Default)]
+struct Progress {
+    has_taken_over: bool,
+    /// The fields that are sent as they are stored. They are looked for after the first refusal.
+    kept_as_stored: Option<Vec<Difference>>,
+    /// The refusal that calls for a repair.
+    refusal: Option<ClusterError>,
+    /// Whether a repair was looked for ahead of any refusal, and none was found.
+    has_looked_ahead: bool,
+    has_repaired: bool,
+}
+
+impl<'a> Apply<'a> {
+    pub(crate) fn new(target: Target<'a>, mut desired: Fields, may_create: bool) -> Self {
+        // A hook may have copied them from another object.
+        body::retain_annotations(&mut desired, |key| !key.starts_with(FINGERPRINT_PREFIX));
+        let desired = Value::Object(desired);
+        let hash = fingerprint::hash(&desired);
+        let public_hash = match target.kind.is_secret() {
+            true => {
+                let mut public = desired.clone();
+                public["data"] = Value::Null;
+                fingerprint::hash(&public)
+            }
+            false => hash,
+        };
+        Self {
+            target,
+            desired,
+            hash,
+            public_hash,
+            marks: Vec::new(),
+            owner: None,
+            records_desired: false,
+            may_create,
+        }
+    }
+
+    /// The references are no part of the hashes, since a restore gives the same owner another UID.
+    pub(super) fn set_owner(&mut self, owner: ObjectRef, references: Value) {
+        FieldPath::of_fields(["metadata", "ownerReferences"]).set(&mut self.desired, references);
+        self.owner = Some(owner);
+    }
+
+    /// The object as it would be sent if there were none yet.
+    pub(crate) fn as_new_object(&self) -> Value {
+        let Target { kind, key, .. } = &self.target;
+        body::identified(body::into_fields(self.annotated(&self.comparison_with_nothing())), kind, key).into()
+    }
+
+    /// Returns the object as the server has it. There is none if its creation has to wait.
+    pub(crate) async fn run(&self, precondition: &impl Precondition) -> Result<Option<Arc<Record>>, Refusal> {
+        let target = &self.target;
+        let differences_of =
+            |record: &Record| self.compare(Some(record)).map(|found| found.differences).unwrap_or_default();
+        let state = DesiredState { write: WriteType::Apply, hash: self.hash, differences: &differences_of };
+        let (mut attempt, mut progress) = (Attempt::begin(target).await?, Progress::default());
+        loop {
+            let basis = attempt.basis();
+            let (current, comparison) = (basis.as_deref(), self.compare(basis.as_deref())?);
+            if !precondition.allows(current).await? || self.is_at_rest(&state, current, &comparison).await {
+                target.note_skip();
+                return Ok(basis);
+            }
+            let differences = &comparison.differences;
+            let repeat = Repeat { desired: &state, current, differences, owner: self.owner.as_ref() };
+            if !progress.has_repaired && target.postpones(&repeat).await {
+                return Ok(basis);
+            }
+            let mut body = self.annotated(&comparison);
+            keep_as_stored(&mut body, progress.kept_as_stored.as_deref().unwrap_or_default());
+            if let Some(current) =
+                current.filter(|current| self.needs_preparing(current, &comparison, &progress))
+            {
+                if Box::pin(self.prepare(&mut attempt, current, &comparison, &body, &mut progress)).await? {
+                    target.count_write(&repeat);
+                }
+                continue;
+            }
+            let call = Call::Patch(Patch::Apply(target.apply_body(body, current, attempt.guard())));
+            match attempt.send(call, differences).await {
+                Ok(None) => {}
+                Ok(Some(reply)) => {
+                    if !progress.has_repaired {
+                        target.count_write(&repeat);
+                    }
+                    let rewrites = target.learn_from(&state, differences, reply.record());
+                    return Ok(Some(self.with_fingerprint(reply.record().clone(), &rewrites).await));
+                }
+                Err(error) if current.is_none() || error.refused.is_empty() || progress.has_repaired => {
+                    return Err(refusal::with_remedy(error, &[]).into());
+                }
+                Err(error) => Box::pin(self.note_refusal(error, &comparison, &mut progress)).await,
+            }
+        }
+    }
+
+    fn compare(&self, current: Option<&Record>) -> Result<Comparison, ClusterError> {
+        let Some(current) = current else { return Ok(self.comparison_with_nothing()) };
+        let (target, stored, mut desired) =
+            (&self.target, self.target.json_of(current)?, self.desired.clone());
+        let mut owned = target.applied_fields(current, false);
+        owned.remove(&annotation_path(&target.fingerprint_key()).0);
+        for (key, value) in &self.marks {
+            if target.kind.holds_data() || annotation_path(key).get(&stored).is_some() {
+                annotation_path(key).set(&mut desired, json!(value));
+            }
+        }
+        let mut differences = compare(&desired, &stored, &owned);
+        // To drop the replica count would reset it to its default. It stays ours until an autoscaler sets it.
+        if differences.iter().any(|found| found.mismatch == Mismatch::Unwanted)
+            && let Some(path) =
+                target.replicas_path().filter(|path| owned.at(path).is_some() && path.get(&desired).is_none())
+            && let Some(count) = path.get(&stored)
+        {
+            path.set(&mut desired, count.clone());
+            differences = compare(&desired, &stored, &owned);
+        }
+        Ok(Comparison { stored, desired, differences })
+    }
+
+    /// A child that was deleted to be made again gets its old replica count, unless the hook sets one.
+    fn comparison_with_nothing(&self) -> Comparison {
+        let (target, mut desired) = (&self.target, self.desired.clone());
+        let count = target
+            .cx
+            .term()
+            .memory
+            .lock()
+            .replica_counts
+            .get(now(), &Id::of((target.kind, &target.key)))
+            .cloned();
+        if let Some(count) = count
+            && let Some(path) = target.replicas_path().filter(|path| path.get(&desired).is_none())
+        {
+            path.set(&mut desired, count);
+        }
+        Comparison { stored: Value::Null, desired, differences: Vec::new() }
+    }
+
+    async fn is_at_rest(
+        &self,
+        state: &DesiredState<'_>,
+        current: Option<&Record>,
+        comparison: &Comparison,
+    ) -> bool {
+        let (Some(current), Comparison { differences, .. }) = (current, comparison) else { return false };
+        let call = || {
+            Call::Patch(Patch::Apply(self.target.apply_body(
+                self.annotated(comparison),
+                Some(current),
+                Guard::Uid,
+            )))
+        };
+        differences.is_empty()
+            || self
+                .target
+                .is_at_rest(state, current, differences, self.annotation(current, comparison), call)
+                .await
+    }
+
+    /// The next try keeps the fields that admission has rewritten as they are. If there are none, it is a repair.
+    async fn note_refusal(&self, error: ClusterError, comparison: &Comparison, progress: &mut Progress) {
+        if progress.kept_as_stored.is_none() && self.may_create && error.code == Some(422) {
+            progress.kept_as_stored =
+                self.target.rewritten_on_creation(&comparison.desired, &comparison.stored).await;
+            let mut body = comparison.desired.clone();
+            keep_as_stored(&mut body, progress.kept_as_stored.as_deref().unwrap_or_default());
+            if body != comparison.desired {
+                return;
+            }
+        }
+        progress.refusal = Some(error);
+    }
+
+    fn needs_preparing(&self, current: &Record, comparison: &Comparison, progress: &Progress) -> bool {
+        let Comparison { desired, differences, .. } = comparison;
+        let would_store_null = || {
+            !self.target.kind.is_built_in()
+                && !progress.has_looked_ahead
+                && empties_a_collection(desired, differences)
+        };
+        self.needs_takeover(current, comparison, progress)
+            || (!progress.has_repaired && (progress.refusal.is_some() || would_store_null()))
+    }
+
+    fn needs_takeover(&self, current: &Record, comparison: &Comparison, progress: &Progress) -> bool {
+        let drops_a_field =
+            || comparison.differences.iter().any(|found| found.mismatch == Mismatch::Unwanted);
+        let is_first_apply =
+            self.owner.is_some() && current.applied_by(&self.target.manager, false).is_none();
+        !progress.has_taken_over && (is_first_apply || (current.may_have_predecessor && drops_a_field()))
+    }
+
+    /// Takes the next step that must come before an apply of `body`, and returns whether that has made our change.
+    async fn prepare(
+        &self,
+        attempt: &mut Attempt<'_>,
+        current: &Record,
+        comparison: &Comparison,
+        body: &Value,
+        progress: &mut Progress,
+    ) -> Result<bool, Refusal> {
+        let (target, Comparison { stored, differences, .. }) = (&self.target, comparison);
+        let Some(entries) = attempt.managed_fields() else {
+            attempt.read_live().await?;
+            return Ok(false);
+        };
+        if self.needs_takeover(current, comparison, progress) {
+            let owner_uid = self.owner.as_ref().map(|owner| &*owner.uid);
+            progress.has_taken_over =
+                match target.takeover(current, entries, differences, owner_uid, attempt.guard()) {
+                    Some(patch) => attempt.send(Call::Patch(patch), &[]).await?.is_some(),
+                    None => true,
+                };
+            return Ok(false);
+        }
+        let others = FieldSet::of_entries(entries.iter().filter(|entry| !target.is_our_apply(entry)));
+        let (schema, repairer) =
+            (target.schema().await?, target.written_by(target.manager_with(managers::REPAIR)));
+        let repair = Repair {
+            target: &repairer,
+            current,
+            stored,
+            desired: body,
+            others: &others,
+            schema: schema.root(),
+        };
+        let merged =
+            merge::apply(stored, body, &target.applied_fields(current, false), &others, schema.root());
+        // With no schema, the merge has taken every list for atomic, and so has dropped others' items.
+        let repaired = if schema.is_known() { repair.find(merged.clone()).await? } else { None };
+        match (repaired, progress.refusal.clone()) {
+            (Some(repaired), _) => {
+                let patch =
+                    attempt.guard().json_patch(current, stored, &repaired, &["/metadata/ownerReferences"]);
+                // The apply that follows changes no value. It makes our manager the owner of the fields.
+                progress.has_repaired =
+                    attempt.send_as(repairer.manager, Call::Patch(patch), differences).await?.is_some();
+            }
+            (None, None) => progress.has_looked_ahead = true,
+            (None, Some(error)) => {
+                return Err(self
+                    .refusal(error, &repair, &merged, differences, progress.kept_as_stored.as_deref())
+                    .await);
+            }
+        }
+        Ok(progress.has_repaired)
+    }
+}

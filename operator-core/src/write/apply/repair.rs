@@ -1,0 +1,156 @@
+//! Getting a change past something that we did not write: a default, an edit by hand, or an old manager's field.
+//!
+//! The server and its webhooks validate our fields together with everyone else's, so they can refuse an apply that is sound in itself.
+//! Dry runs find the least that must go with our change. Nothing here stores anything.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::{
+    cache::record::Record,
+    client::api::{Call, Patch},
+    diff::{
+        compare::{Difference, compare, is_zero},
+        field_set::FieldSet,
+        foreign::{removable_parts, without},
+        path::FieldPath,
+        schema::Schema,
+    },
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind, RefusedField},
+        key::ObjectKey,
+    },
+    write::{attempt::Guard, target::Target},
+};
+
+/// The server validates in stages, so one removal can bring the next refusal to light.
+const MOST_ROUNDS: usize = 4;
+
+/// To remove others' data would make room for ours, and that is never done.
+const ABOUT_SIZE: [&str; 2] = ["FieldValueTooLong", "FieldValueTooMany"];
+
+/// One object, and the change that the server has refused for it.
+pub(super) struct Repair<'a> {
+    pub(super) target: &'a Target<'a>,
+    pub(super) current: &'a Record,
+    pub(super) stored: &'a Value,
+    pub(super) desired: &'a Value,
+    /// What all other managers own.
+    pub(super) others: &'a FieldSet,
+    pub(super) schema: Schema<'a>,
+}
+
+impl Repair<'_> {
+    /// `merged` is the stored object with our change. Returns it without what stands in the way, if the server takes that.
+    pub(super) async fn find(&self, mut merged: Value) -> Result<Option<Value>, ClusterError> {
+        for _ in 0..MOST_ROUNDS {
+            let Some(refused) = self.refusal_of(&merged).await? else { return Ok(Some(merged)) };
+            if refused.is_empty() || refused.iter().any(|field| ABOUT_SIZE.contains(&&*field.reason)) {
+                break;
+            }
+            let fields = Vec::from_iter(refused.iter().map(|field| FieldPath::parse(&field.path)));
+            let mut parts = removable_parts(&merged, self.desired, self.others, self.schema, &fields);
+            // An autoscaler's count would go back to its default.
+            let replicas = self.target.replicas_path();
+            parts.retain(|part| replicas.as_ref().is_none_or(|replicas| !replicas.0.starts_with(&part.0)));
+            let Some(needed) = self.least_removal(&merged, &parts, &causes_of(&refused)).await? else {
+                break;
+            };
+            merged = without(&merged, &needed);
+        }
+        Ok(None)
+    }
+
+    /// The parts whose removal ends all of `causes`, each of which is needed. Earlier ones are preferred.
+    async fn least_removal<'p>(
+        &self,
+        merged: &Value,
+        parts: &'p [FieldPath],
+        causes: &BTreeSet<(String, String)>,
+    ) -> Result<Option<Vec<&'p FieldPath>>, ClusterError> {
+        let mut needed = Vec::new();
+        if parts.is_empty() || !self.ends(causes, without(merged, &Vec::from_iter(parts))).await? {
+            return Ok(None);
+        }
+        // It is enough to remove `needed` and the first `enough` parts. Bisection finds the last of those that counts.
+        let mut enough = parts.len();
+        loop {
+            let mut too_few = 0;
+            while too_few + 1 < enough {
+                // The nearest part is usually the one.
+                let count = if too_few == 0 { 1 } else { too_few.midpoint(enough) };
+                let removed = Vec::from_iter(parts.iter().take(count).chain(needed.iter().copied()));
+                *if self.ends(causes, without(merged, &removed)).await? {
+                    &mut enough
+                } else {
+                    &mut too_few
+                } = count;
+            }
+            enough -= 1;
+            needed.extend(parts.get(enough));
+            if enough == 0 || self.ends(causes, without(merged, &needed)).await? {
+                return Ok(Some(needed));
+            }
+        }
+    }
+
+    async fn ends(&self, causes: &BTreeSet<(String, String)>, object: Value) -> Result<bool, ClusterError> {
+        Ok(self.refusal_of(&object).await?.is_none_or(|refused| causes_of(&refused).is_disjoint(causes)))
+    }
+
+    /// `None` if the server would store `object`.
+    pub(super) async fn refusal_of(
+        &self,
+        object: &Value,
+    ) -> Result<Option<Box<[RefusedField]>>, ClusterError> {
+        let patch = Guard::Uid.json_patch(self.current, self.stored, object, &[]);
+        match self.target.dry_run(Call::Patch(patch)).await {
+            Ok(_) => Ok(None),
+            Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Forbidden) => {
+                Ok(Some(error.refused))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// Without positions, which a removal changes.
+fn causes_of(refused: &[RefusedField]) -> BTreeSet<(String, String)> {
+    let field_names = |path| Vec::from_iter(FieldPath::parse(path).names()).join(".");
+    refused.iter().map(|field| (field_names(&field.path), field.reason.clone())).collect()
+}
+
+impl Target<'_> {
+    /// The fields of `desired` that `stored` holds just as the server would make them for a new object.
+    ///
+    /// Admission may extend a field only on creation, and the field may then be immutable. To send our own value
+    /// again is refused, though we want no change. `None` if the server would not create the object.
+    pub(super) async fn rewritten_on_creation(
+        &self,
+        desired: &Value,
+        stored: &Value,
+    ) -> Option<Vec<Difference>> {
+        let name = self.key.name();
+        let stem = name.get(..name.floor_char_boundary(name.len().saturating_sub(5)))?;
+        let free_name =
+            String::from_iter(stem.chars().chain(std::iter::repeat_with(fastrand::lowercase).take(5)));
+        let twin = Target::named(self.cx, self.kind, ObjectKey::new(self.key.namespace(), &free_name));
+        let body = twin.apply_body(desired.clone(), None, Guard::Version);
+        let created = twin.dry_run(Call::Patch(Patch::Apply(body))).await.ok()?;
+        let mut rewrites =
+            compare(desired, &twin.json_of(&created).ok()?, &twin.applied_fields(&created, false));
+        rewrites.retain(|rewrite| rewrite.path.get(stored) == rewrite.stored.as_ref());
+        Some(rewrites)
+    }
+}
+
+/// Gives the fields that [`rewritten_on_creation`](Target::rewritten_on_creation) has found their stored values.
+pub(super) fn keep_as_stored(body: &mut Value, rewrites: &[Difference]) {
+    for rewrite in rewrites.iter().filter(|rewrite| !rewrite.desired.as_ref().is_some_and(is_zero)) {
+        match &rewrite.stored {
+            Some(stored) => rewrite.path.set(body, stored.clone()),
+            None => rewrite.path.remove(body),
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Whether a write would change nothing, even though the stored object differs from the desired one.
+//!
+//! The server and its webhooks fill in, rewrite and drop fields. No table could list all that, so it is learned from
+//! replies: the differences that are left after a write are remembered as a fingerprint. While the desired object and
+//! those differences stay the same, there is nothing to send. Where no fingerprint can tell, a dry run does.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{definition::TRUSTED_FOR, target::Target};
+use crate::{
+    cache::record::Record,
+    client::api::Call,
+    clock::now,
+    context::{
+        fights::WriteType,
+        write_memory::{Id, Notes},
+    },
+    diff::{
+        compare::{Difference, Mismatch, is_zero},
+        fingerprint::{Fingerprint, hash_paths, hash_values},
+    },
+    vocabulary::{cluster_error::ErrorKind, digest},
+};
+
+/// How the annotations that hold fingerprints start. Each field manager has its own.
+pub(super) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
+
+/// A task has no first pass. For this long, it is taken to be meeting what an earlier leader wrote.
+const START_OF_A_TASK: Duration = Duration::from_mins(1);
+
+/// What a hook has asked to be stored in one object.
+pub(super) struct DesiredState<'a> {
+    pub(super) write: WriteType,
+    pub(super) hash: u64,
+    /// Where a version of the object differs from it.
+    pub(super) differences: &'a (dyn Fn(&Record) -> Vec<Difference> + Sync),
+}
+
+/// What the object's own annotation says about its present differences.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Annotation {
+    /// They are what the server made of this desired state.
+    Matches,
+    Differs,
+    /// They could not have been recorded there, as for a status or a Secret's data.
+    Unusable,
+}
+
+impl Target<'_> {
+    /// `differences` are those of `current`. `call` makes the write, in a form that lands on any version.
+    pub(super) async fn is_at_rest(
+        &self,
+        desired: &DesiredState<'_>,
+        current: &Record,
+        differences: &[Difference],
+        annotation: Annotation,
+        call: impl FnOnce() -> Call,
+    ) -> bool {
+        if differences.is_empty() {
+            return true;
+        }
+        let are_ignored = Vec::from_iter(
+            differences.iter().filter_map(|found| Some(self.is_ignored(self.empty_value(found)?))),
+        );
+        if are_ignored.contains(&Some(false)) {
+            return false;
+        }
+        let rewrites = self.rewrites_among(differences);
+        let fingerprint = desired.fingerprint(&rewrites);
+        let outcome = self.notes(&current.uid, desired.write).outcome;
+        let shown_at = outcome.filter(|(known, _)| *known == fingerprint).map(|(_, at)| at);
+        let is_vouched_for = shown_at.is_some() || annotation == Annotation::Matches;
+        let is_explained = is_vouched_for || rewrites.is_empty();
+        // The server may start to keep a field that it has dropped, so that is asked again from time to time.
+        let has_dropped = rewrites.iter().any(|rewrite| is_absent(rewrite));
+        if is_explained && has_dropped {
+            self.depend_on_definition();
+        }
+        if is_explained
+            && (!(has_dropped || are_ignored.contains(&None))
+                || shown_at.is_some_and(|at| self.is_still_true(at)))
+        {
+            return true;
+        }
+        let may_be_rewrites =
+            || outcome.is_none() && rewrites.iter().all(|rewrite| may_be_a_rewrite(rewrite));
+        if !(is_explained
+            || (annotation == Annotation::Unusable && may_be_rewrites() && self.is_first_look()))
+        {
+            return false;
+        }
+
+        let asked_at = now();
+        let is_at_rest = match Box::pin(self.dry_run(call())).await {
+            Ok(result) => {
+                let left = (desired.differences)(&result);
+                self.learn_empty_values(differences, &left);
+                let mut unexplained = differences
+                    .iter()
+                    .filter(|found| !is_explained || is_absent(found) || self.empty_value(found).is_some());
+                let is_at_rest = unexplained.all(|found| left.contains(found));
+                if rewrites.is_empty() {
+                    return is_at_rest;
+                }
+                is_at_rest
+            }
+            Err(error) if error.kind() == ErrorKind::Unavailable => return is_vouched_for,
+            // The write would be refused too, as when admission has extended a field that cannot change.
+            Err(_) => is_vouched_for,
+        };
+        self.edit_notes(&current.uid, desired.write, |notes| {
+            notes.outcome = is_at_rest.then_some((fingerprint, asked_at))
+        });
+        is_at_rest
+    }
+
+    /// Learns from the `reply` to a write that was to mend `sent`. Returns what the server has stored differently.
+    pub(super) fn learn_from(
+        &self,
+        desired: &DesiredState,
+        sent: &[Difference],
+        reply: &Record,
+    ) -> Vec<Difference> {
+        let mut left = (desired.differences)(reply);
+        self.learn_empty_values(sent, &left);
+        left.retain(|found| self.empty_value(found).is_none());
+        let outcome = (!left.is_empty()).then(|| (desired.fingerprint(&Vec::from_iter(&left)), now()));
+        self.edit_notes(&reply.uid, desired.write, |notes| notes.outcome = outcome);
+        if left.iter().any(is_absent) {
+            self.depend_on_definition();
+        }
+        left
+    }
+
+    /// Those that a fingerprint covers.
+    pub(super) fn rewrites_among<'d>(&self, differences: &'d [Difference]) -> Vec<&'d Difference> {
+        differences.iter().filter(|found| self.empty_value(found).is_none()).collect()
+    }
+
+    /// The key of the annotation that holds our manager's fingerprint.
+    pub(super) fn fingerprint_key(&self) -> String {
+        format!("{FINGERPRINT_PREFIX}{:08x}", digest::of_lines([&*self.manager]) >> 32)
+    }
+
+    pub(super) fn notes(&self, uid: &str, write: WriteType) -> Notes {
+        self.cx.term().memory.lock().notes(now(), uid, Id::of((&self.manager, write)))
+    }
+
+    pub(super) fn edit_notes(&self, uid: &str, write: WriteType, edit: impl FnOnce(&mut Notes)) {
+        let is_cached = self.is_cached_kind();
+        self.cx.term().memory.lock().edit_notes(now(), uid, Id::of((&self.manager, write)), is_cached, edit);
+    }
+
+    /// Identifies a difference that may only be an empty value which the server ignores.
+    ///
+    /// A built-in kind leaves out `readOnly: false`, and nobody owns an empty keyed list. Neither depends on the
+    /// object, so one reply answers for the whole kind, and no object needs a fingerprint for it.
+    fn empty_value(&self, difference: &Difference) -> Option<Id> {
+        let value = difference.desired.as_ref().filter(|value| is_zero(value))?;
+        let may_be_ignored = match difference.mismatch {
+            Mismatch::Missing => self.kind.is_built_in(),
+            Mismatch::Unowned => value.is_array() && (difference.stored.is_some() || self.kind.is_built_in()),
+            Mismatch::Changed | Mismatch::Unwanted => false,
+        };
+        let field = || (self.kind, Vec::from_iter(difference.path.names()), value.to_string());
+        may_be_ignored.then(|| Id::of((field(), difference.mismatch == Mismatch::Missing)))
+    }
+
+    fn is_ignored(&self, value: Id) -> Option<bool> {
+        let (is_ignored, learned_at) = *self.cx.term().memory.lock().ignored_values.get(now(), &value)?;
+        self.is_still_true(learned_at).then_some(is_ignored)
+    }
+
+    /// The empty values that are `left` after a write are ignored, and those that it has mended are not.
+    fn learn_empty_values(&self, sent: &[Difference], left: &[Difference]) {
+        for (differences, is_ignored) in [(sent, false), (left, true)] {
+            for value in differences.iter().filter_map(|found| self.empty_value(found)) {
+                self.cx.term().memory.lock().ignored_values.insert(
+                    now(),
+                    value,
+                    (is_ignored, now()),
+                    now() + TRUSTED_FOR,
+                );
+            }
+        }
+    }
+
+    /// Whether an earlier term may have made the last write, so that this one knows nothing of its reply.
+    fn is_first_look(&self) -> bool {
+        let is_early = match self.cx.keyed() {
+            Some((_, ticket)) => ticket.first_pass,
+            None => now() < self.cx.trace().began + START_OF_A_TASK,
+        };
+        is_early && !self.has_written_lately()
+    }
+}
+
+impl DesiredState<'_> {
+    fn fingerprint(&self, rewrites: &[&Difference]) -> Fingerprint {
+        let differences = match self.write {
+            WriteType::Apply => hash_paths(rewrites.iter().copied()),
+            WriteType::Status | WriteType::Patch => hash_values(rewrites.iter().copied()),
+        };
+        Fingerprint { desired: self.hash, differences }
+    }
+}
+
+fn is_absent(difference: &Difference) -> bool {
+    difference.desired.is_some() && difference.stored.is_none()
+}
+
+/// Whether the server could have caused the difference. If not, a dry run would only put off the write.
+fn may_be_a_rewrite(difference: &Difference) -> bool {
+    let length = |side: &Option<Value>| side.as_ref()?.as_array().map(Vec::len);
+    matches!(difference.mismatch, Mismatch::Changed | Mismatch::Missing)
+        && !matches!(difference.path.names().next_back(), Some("observedGeneration" | "lastTransitionTime"))
+        && length(&difference.desired)
+            .zip(length(&difference.stored))
+            .is_none_or(|(desired, stored)| desired <= stored)
+}
+
+/// Whether all that happened between two versions of an object is that a fingerprint was stored.
+pub(super) fn differs_only_in_fingerprints(old: &Record, new: &Record) -> bool {
+    let [old, new] = [old, new].map(|record| {
+        let mut object: Value = serde_json::from_str(&record.json()).ok()?;
+        // The items of a list lack the first two. A Deployment's generation also counts changes of its annotations.
+        object.as_object_mut()?.retain(|name, _| name != "apiVersion" && name != "kind");
+        let metadata = object.get_mut("metadata")?.as_object_mut()?;
+        metadata.retain(|name, _| name != "resourceVersion" && name != "generation");
+        let annotations = metadata.entry("annotations").or_insert_with(|| serde_json::Map::new().into());
+        annotations.as_object_mut()?.retain(|key, _| !key.starts_with(FINGERPRINT_PREFIX));
+        Some(object)
+    });
+    old.is_some() && old == new
+}

@@ -1,0 +1,272 @@
+//! Sending one write, and planning it again when its object has changed meanwhile.
+//!
+//! A write is planned from the newest known version of its object, and lands only on that version. So it never hits a
+//! namesake, and its reply holds our change and nobody else's. An object that others change all the time would never
+//! be written in that way, so after a few conflicts the write gives up the version and keeps the other guards.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
+use serde_json::Value;
+use tracing::Instrument;
+
+use super::{at_rest::differs_only_in_fingerprints, exchange::Exchange, target::Target};
+use crate::{
+    cache::{
+        parser::Parser,
+        record::{Record, Sighting},
+    },
+    client::{
+        api::{Call, Failure, Patch, Request},
+        body::{self, Fields},
+    },
+    clock::now,
+    context::{live::LiveCx, witness::Step},
+    diff::{
+        compare::{Difference, name_fields},
+        json_patch::JsonPatch,
+    },
+    queue::scheduler::{WriteEffect, WriteTarget},
+    vocabulary::cluster_error::ClusterError,
+};
+
+/// After this many conflicts, a write no longer asks for the version that it was planned from.
+const CONFLICTS_BEFORE_UID_GUARD: usize = 3;
+
+/// After this many conflicts or refusals for load, the hook runs again instead.
+const MOST_TRIES: usize = 8;
+
+/// A wait for the rate limiter that is longer than this is worth a new look at the cache.
+const NOTABLE_WAIT: Duration = Duration::from_millis(1);
+
+/// What must still hold on the server for a write to land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Guard {
+    /// The object has not changed at all.
+    Version,
+    /// It is the same object. A JSON Patch also tests the fields that it overwrites.
+    Uid,
+}
+
+impl Guard {
+    /// The body of an apply or a merge patch. With no `basis`, it lands only where there is no object.
+    pub(super) fn body(self, fields: Fields, basis: Option<&Record>) -> Value {
+        match (self, basis) {
+            (Self::Uid, Some(basis)) => body::with_uid(fields, &basis.uid),
+            _ => body::guarded(fields, basis),
+        }
+    }
+
+    /// A JSON Patch from `stored`, which is `basis` as JSON, to `changed`. It also rests on the fields at `pointers`.
+    pub(super) fn json_patch(
+        self,
+        basis: &Record,
+        stored: &Value,
+        changed: &Value,
+        pointers: &[&str],
+    ) -> Patch {
+        let patch = match self {
+            Self::Version => JsonPatch::on_version(basis.version.as_str()),
+            Self::Uid => JsonPatch::while_unchanged(stored, &[&["/metadata/uid"], pointers].concat()),
+        };
+        Patch::Json(patch.between(stored, changed))
+    }
+}
+
+/// The tries of one write. Its user loops: it plans a call from the [`basis`](Self::basis), and [`send`](Self::send)s it.
+pub(super) struct Attempt<'a> {
+    target: &'a Target<'a>,
+    basis: Option<Arc<Record>>,
+    /// All the `managedFields` of the basis, if it was read live. A cache keeps only our own.
+    managed_fields: Option<Vec<ManagedFieldsEntry>>,
+    conflicts: usize,
+    /// Whether the rate limiter has let through a request that has not been sent yet.
+    is_admitted: bool,
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) async fn begin(target: &'a Target<'a>) -> Result<Self, ClusterError> {
+        Ok(Self::from(target, target.newest_known().await?))
+    }
+
+    fn from(target: &'a Target<'a>, basis: Option<Arc<Record>>) -> Self {
+        Self { target, basis, managed_fields: None, conflicts: 0, is_admitted: false }
+    }
+
+    /// For a write that harms no later version of `basis`.
+    pub(super) fn on_any_version(target: &'a Target<'a>, basis: Arc<Record>) -> Self {
+        Self { conflicts: CONFLICTS_BEFORE_UID_GUARD, ..Self::from(target, Some(basis)) }
+    }
+
+    pub(super) fn basis(&self) -> Option<Arc<Record>> {
+        self.basis.clone()
+    }
+
+    pub(super) fn managed_fields(&self) -> Option<&[ManagedFieldsEntry]> {
+        self.managed_fields.as_deref()
+    }
+
+    pub(super) fn guard(&self) -> Guard {
+        let is_contended = self.conflicts >= CONFLICTS_BEFORE_UID_GUARD && self.basis.is_some();
+        if is_contended { Guard::Uid } else { Guard::Version }
+    }
+
+    /// Makes the server's version the basis, with its [`managed_fields`](Self::managed_fields).
+    pub(super) async fn read_live(&mut self) -> Result<(), ClusterError> {
+        let (basis, managed_fields) = self.target.read_with_managers().await?.unzip();
+        (self.basis, self.managed_fields) = (basis, Some(managed_fields.unwrap_or_default()));
+        Ok(())
+    }
+
+    /// Returns the object as the write has left it, which also becomes the basis. `None` means that the object had
+    /// changed, and that the write must be planned again. `changes` are what it is meant to mend.
+    pub(super) async fn send(
+        &mut self,
+        call: Call,
+        changes: &[Difference],
+    ) -> Result<Option<Sighting>, ClusterError> {
+        self.send_as(self.target.manager.clone(), call, changes).await
+    }
+
+    /// As [`send`](Self::send), under another field manager.
+    pub(super) async fn send_as(
+        &mut self,
+        manager: Arc<str>,
+        call: Call,
+        changes: &[Difference],
+    ) -> Result<Option<Sighting>, ClusterError> {
+        if !std::mem::take(&mut self.is_admitted) && self.has_moved_while_waiting().await {
+            self.is_admitted = true;
+            return Ok(None);
+        }
+        let request = Request { manager: Some(manager), ..self.target.request(call) };
+        let failure = match send_admitted(self.target.cx, &request, self.basis(), self.guard(), changes).await
+        {
+            Ok(reply) => {
+                let present = matches!(reply, Sighting::Present(_)).then(|| reply.record().clone());
+                (self.basis, self.managed_fields) = (present, None);
+                return Ok(Some(reply));
+            }
+            Err(failure) if failure.may_be_a_race() => failure,
+            Err(failure) => return Err(request.error(&failure)),
+        };
+        let planned_from = self.basis.as_ref().map(|basis| basis.version.clone());
+        self.read_live().await?;
+        self.conflicts += 1;
+        if self.basis.as_ref().map(|basis| &basis.version) == planned_from.as_ref() {
+            return Err(request.error(&failure));
+        }
+        if self.conflicts < MOST_TRIES { Ok(None) } else { Err(self.target.stale("it keeps changing")) }
+    }
+
+    /// Waits for the rate limiter. Returns whether the cache has a newer version by then, which becomes the basis.
+    async fn has_moved_while_waiting(&mut self) -> bool {
+        let (Target { cx, kind, key, .. }, asked) = (self.target, now());
+        cx.term().api.admit().await;
+        // A plan that rests on others' `managedFields` would have to read the object again, and so wait again.
+        if now() - asked < NOTABLE_WAIT || self.managed_fields.is_some() {
+            return false;
+        }
+        let is_newer =
+            |cached: &Arc<Record>| self.basis.as_ref().is_some_and(|basis| cached.version > basis.version);
+        let Some(newer) = cx.cached(kind, key).flatten().filter(is_newer) else { return false };
+        self.basis = Some(newer);
+        true
+    }
+}
+
+/// Sends a request that the rate limiter has let through, and again for as long as the server asks us to slow down.
+pub(super) async fn send_admitted(
+    cx: &LiveCx,
+    request: &Request,
+    basis: Option<Arc<Record>>,
+    guard: Guard,
+    changes: &[Difference],
+) -> Result<Sighting, Failure> {
+    let fields = if cx.term().witness.is_some() { name_fields(changes) } else { String::new() };
+    let mut tries = 1;
+    loop {
+        // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
+        let exchange = exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
+        let result = tokio::spawn(exchange.in_current_span()).await;
+        match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
+            Err(failure) if failure.is_throttling() && tries < MOST_TRIES && !cx.is_cancelled() => tries += 1,
+            result => return result,
+        }
+        // The refusal has braked the rate limiter, which does the waiting.
+        cx.term().api.admit().await;
+    }
+}
+
+async fn exchange(
+    cx: LiveCx,
+    request: Request,
+    basis: Option<Arc<Record>>,
+    guard: Guard,
+    fields: String,
+) -> Result<Sighting, Failure> {
+    let term = cx.term();
+    let exchange = Exchange::begin(&cx, WriteTarget::new(&request.kind, &request.key)).await?;
+    let reply = term.api.send(&request, exchange.timeout).await;
+    let result = reply.and_then(|reply| {
+        interpret(&request.call, &reply, basis.as_ref(), &term.caches.parser_of(&request.kind))
+    });
+    cx.note_always(step_of(&request, &result, fields, term.witness.is_some()));
+    if let Ok(sighting) = &result {
+        term.caches.written(&request.kind, basis.as_ref(), sighting);
+    }
+    exchange.end(match (&result, basis.as_deref()) {
+        (Ok(Sighting::Present(reply)), Some(basis)) if basis.is_same_version(reply) => WriteEffect::None,
+        // The reply may hold someone else's change too, which must wake the key.
+        (Ok(reply), Some(basis))
+            if guard == Guard::Uid && !differs_only_in_fingerprints(basis, reply.record()) =>
+        {
+            WriteEffect::None
+        }
+        (Ok(reply), basis) => WriteEffect::Changed { basis, reply },
+        (Err(failure), _) if failure.is_inconclusive() => WriteEffect::Unknown,
+        (Err(_), _) => WriteEffect::None,
+    });
+    result
+}
+
+/// Only a test gets the object.
+fn step_of(request: &Request, result: &Result<Sighting, Failure>, fields: String, is_for_test: bool) -> Step {
+    let reply = result.as_ref().ok().map(Sighting::record);
+    let outcome = match result.as_ref().map_err(Failure::code) {
+        Ok(_) => String::new(),
+        Err(Some(code)) => format!(" (refused with {code})"),
+        Err(None) => " (no reply)".into(),
+    };
+    let key = reply.map_or(&request.key, |reply| &reply.key);
+    let object = reply.filter(|_| is_for_test && !matches!(request.call, Call::Delete(_)));
+    let line = format!("{} {} {key}{outcome}", request.call.name(), request.kind.kind);
+    Step::Wrote { line, fields, object: object.map(|reply| reply.json().into_owned()) }
+}
+
+/// What the reply to a successful write says about the object.
+fn interpret(
+    call: &Call,
+    reply: &str,
+    basis: Option<&Arc<Record>>,
+    parser: &Parser,
+) -> Result<Sighting, Failure> {
+    let is_delete = matches!(call, Call::Delete(_));
+    let record = match (parser.parse(reply), basis) {
+        (Ok(record), _) => Arc::new(record),
+        // Most kinds answer a deletion with a Status, which has no name.
+        (Err(_), Some(basis)) if is_delete => return Ok(Sighting::Gone(basis.clone())),
+        (Err(error), _) => return Err(Failure::garbled(error)),
+    };
+    let is_gone = if !record.deleting {
+        is_delete
+    } else if !record.finalizers().is_empty() {
+        false
+    } else if is_delete {
+        record.field(&["metadata", "deletionGracePeriodSeconds"]) == Some(0)
+    } else {
+        // Removing the last finalizer deletes the object, and returns it under its previous version.
+        basis.is_some_and(|basis| basis.is_same_version(&record) && !basis.finalizers().is_empty())
+    };
+    Ok(if is_gone { Sighting::Gone(record) } else { Sighting::Present(record) })
+}

@@ -1,0 +1,116 @@
+//! Whose a child is, and when one that has lost its owner reference is taken back.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
+use super::Child;
+use crate::{
+    cache::record::Record,
+    context::{child_log::ChildField, live::LiveCx, reader::AnyCx},
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+    },
+};
+
+/// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into another.
+pub(super) const OWNER_MARK: &str = "operator-core/owner";
+
+/// The annotation that names the `Owned` field through which a child was applied.
+pub(super) const FIELD_MARK: &str = "operator-core/field";
+
+/// The annotations that a child needs. Most need none: their name says whose they are, and their kind has one field.
+pub(super) fn marks(
+    child: &ObjectKey,
+    field: &ChildField,
+    owner: &OwnerReference,
+) -> Vec<(&'static str, String)> {
+    let after_owners_name = child.name().strip_prefix(&owner.name);
+    let is_named_after_owner =
+        after_owners_name.is_some_and(|rest| rest.is_empty() || rest.starts_with(['-', '.']));
+    let is_inside_owner = owner.kind == "Namespace" && child.namespace() == Some(&owner.name);
+    let of_owner = (!is_named_after_owner && !is_inside_owner).then(|| (OWNER_MARK, mark_of(owner)));
+    let of_field = (field.siblings.lock().len() > 1).then(|| (FIELD_MARK, field.name.clone()));
+    of_owner.into_iter().chain(of_field).collect()
+}
+
+fn mark_of(owner: &OwnerReference) -> String {
+    format!("{}/{}", owner.kind, owner.name)
+}
+
+fn references_of(record: &Record) -> Vec<OwnerReference> {
+    record.field(&["metadata", "ownerReferences"]).unwrap_or_default()
+}
+
+pub(crate) fn controller_among(references: &[OwnerReference]) -> Option<&OwnerReference> {
+    references.iter().find(|reference| reference.controller == Some(true))
+}
+
+/// Whether the controller of `cx` has applied it, for the owner with that UID.
+pub(super) fn is_applied_for(record: &Record, cx: &LiveCx, uid: &str) -> bool {
+    record.applied_by(cx.manager(), false).is_some()
+        && controller_among(&references_of(record)).is_some_and(|holder| holder.uid == uid)
+}
+
+impl Child<'_> {
+    /// It is an error if `current` is someone else's. It is false if `current` is to be left alone for now.
+    pub(super) async fn may_write(&self, current: &Record) -> Result<bool, ClusterError> {
+        let (target, owner, references) = (self.target(), &self.owner.reference, references_of(current));
+        let holder = controller_among(&references);
+        let is_owners_namesake =
+            |holder: &OwnerReference| holder.kind == owner.kind && holder.name == owner.name;
+        let reason = match holder {
+            // Another program may have made it for the same owner, as before a rewrite of the operator.
+            Some(holder) if holder.uid == owner.uid => match self.fellow_that_applies(current) {
+                Some(fellow) => format!("the controller {fellow} applies it. Choose another name"),
+                None => return Ok(true),
+            },
+            Some(holder) if !is_owners_namesake(holder) => {
+                format!("it belongs to {} {}. Choose another name", holder.kind, holder.name)
+            }
+            _ if current.applied_by(target.cx.manager(), false).is_some() => {
+                match current.annotation(OWNER_MARK) {
+                    Some(mark) if mark != mark_of(owner) => format!(
+                        "it was made for {mark:?}. Choose another name, or hand it over by removing its annotation {OWNER_MARK}"
+                    ),
+                    _ => return Ok(!current.deleting && Box::pin(self.is_owner_alive()).await?),
+                }
+            }
+            Some(holder) => {
+                format!(
+                    "it still belongs to an earlier {} {}. Wait for the garbage collector",
+                    holder.kind, holder.name
+                )
+            }
+            None => format!(
+                "it exists, and {} {} does not own it. Choose another name, or hand it over by giving it a controller \
+                 reference to that owner",
+                owner.kind, owner.name
+            ),
+        };
+        Err(target.error(ErrorKind::NotOwned, reason))
+    }
+
+    /// Another controller of this operator that has made the child, unless ours has too.
+    fn fellow_that_applies(&self, current: &Record) -> Option<&str> {
+        let cx = self.target().cx;
+        let applies_it = |manager: &str| {
+            current
+                .applied_by(manager, false)
+                .is_some_and(|applied| applied.fields.contains("f:ownerReferences"))
+        };
+        cx.term()
+            .managers
+            .iter()
+            .map(|manager| &**manager)
+            .find(|manager| applies_it(manager))
+            .filter(|_| !applies_it(cx.manager()))
+    }
+
+    /// Asks the server, since the cache may not show yet that the owner is being deleted with `--cascade=orphan`. To
+    /// take its child back then would have the garbage collector delete that after all.
+    async fn is_owner_alive(&self) -> Result<bool, ClusterError> {
+        let owner =
+            self.target().cx.reader().read_live(&self.owner.kind, &ObjectKey::of(self.owner.meta)).await?;
+        Ok(owner.is_some_and(|owner| *owner.uid == *self.owner.reference.uid && !owner.deleting))
+    }
+}

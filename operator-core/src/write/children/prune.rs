@@ -1,0 +1,125 @@
+//! Deleting the children that `apply_only` has left out.
+//!
+//! That is decided when the hook returns, so it spares whatever the hook has applied, through any field and in any order.
+
+use super::{
+    Method,
+    ownership::{FIELD_MARK, is_applied_for},
+};
+use crate::{
+    cache::record::Record,
+    clock::now,
+    context::{
+        child_log::{ChildField, ChildLog, PruneRequest},
+        live::LiveCx,
+        write_memory::Id,
+    },
+    vocabulary::{
+        cause::{Cause, ChangedObject},
+        cluster_error::ClusterError,
+        key::ObjectKey,
+        kind::KindInfo,
+    },
+    write::target::{Propagation, Target},
+};
+
+/// How much is known about the children that a hook wants.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Knowledge {
+    /// The hook has succeeded, so it has named them all.
+    Complete,
+    /// The hook has failed or was cancelled, perhaps before it reached some of its applies.
+    CutShort,
+    /// A task never returns, so only the children of one call are known.
+    OneCall,
+}
+
+/// From now on `apply_only` deletes nothing, until [`finish`] is called.
+pub(crate) fn defer(cx: &LiveCx) {
+    *cx.children() = Some(ChildLog::default());
+}
+
+/// The hook has returned. One failure does not stop the rest.
+pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
+    let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
+    let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
+    Box::pin(prune(cx, &log, if is_complete { Knowledge::Complete } else { Knowledge::CutShort })).await
+}
+
+/// Ends a call of `apply_only`, which has named the children at `keys`.
+pub(crate) async fn request(
+    cx: &LiveCx,
+    request: PruneRequest,
+    keys: impl Iterator<Item = &ObjectKey>,
+) -> Result<(), ClusterError> {
+    let mut own_log = ChildLog::default();
+    {
+        let mut deferred = cx.children();
+        let log = deferred.as_mut().unwrap_or(&mut own_log);
+        keys.for_each(|key| log.name(&request.field.kind, key));
+        log.requests.push(request);
+    }
+    prune(cx, &own_log, Knowledge::OneCall).await
+}
+
+/// Remembers which field's `apply_only` has last named `child`, if any.
+pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, method: Method) {
+    let listed_by = &mut cx.term().memory.lock().listed_by;
+    match method {
+        Method::ApplyOnly => listed_by.insert(Id::of(&*child.uid), field_id(cx, field)),
+        Method::Apply => listed_by.remove(&Id::of(&*child.uid)),
+    };
+}
+
+/// Whether to delete this object loses data. A StatefulSet can be set to take its claims with it.
+pub(super) fn holds_data(kind: &KindInfo, object: &Record) -> bool {
+    let policy = || object.field::<String>(&["spec", "persistentVolumeClaimRetentionPolicy", "whenDeleted"]);
+    kind.holds_data()
+        || (kind.resource() == ("apps", "statefulsets") && policy().as_deref() == Some("Delete"))
+}
+
+fn field_id(cx: &LiveCx, field: &ChildField) -> Id {
+    Id::of((cx.manager(), &field.name))
+}
+
+async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), ClusterError> {
+    let family = |request: &PruneRequest| Id::of((&request.owner_uid, request.field.kind.resource()));
+    let incomplete = Vec::from_iter(log.requests.iter().filter(|request| request.lacks_a_child).map(family));
+    let mut result = Ok(());
+    for request in log.requests.iter().filter(|request| !incomplete.contains(&family(request))) {
+        let PruneRequest { field, owner_uid, was_read, .. } = request;
+        let unnamed = cx.term().caches.store(field.store).read(|store| {
+            let owner = ObjectKey::new(None, owner_uid);
+            let records =
+                store.members(field.by_owner, &owner).chain(store.undecodable()).map(|entry| &entry.record);
+            Vec::from_iter(records.filter(|record| !log.has_named(&field.kind, &record.key)).cloned())
+        });
+        let is_unwanted =
+            |child: &Record| is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, knowledge);
+        for child in unnamed.iter().filter(|child| is_unwanted(child)) {
+            let target = Target::named(cx, &field.kind, child.key.clone());
+            let deleted = target.delete(&child.uid, Propagation::Background, is_unwanted).await;
+            // The hook has seen a child that it had already given up, and may be waiting for it to go.
+            if deleted.is_ok() && *was_read && !child.deleting {
+                let cause = Cause::Change(ChangedObject { kind: field.kind.clone(), key: child.key.clone() });
+                cx.schedule(|scheduler, run| scheduler.wake(now(), run.task.clone(), cause));
+            }
+            result = result.and(deleted);
+        }
+    }
+    result
+}
+
+fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowledge) -> bool {
+    let is_a_siblings = child
+        .annotation(FIELD_MARK)
+        .is_some_and(|mark| mark != field.name && field.siblings.lock().contains(&mark));
+    let was_listed =
+        || cx.term().memory.lock().listed_by.get(&Id::of(&*child.uid)) == Some(&field_id(cx, field));
+    !is_a_siblings
+        && match knowledge {
+            Knowledge::Complete => true,
+            Knowledge::CutShort => was_listed() && !holds_data(&field.kind, child),
+            Knowledge::OneCall => was_listed() || !holds_data(&field.kind, child),
+        }
+}

@@ -1,0 +1,84 @@
+//! Deleting a child and making it again, because the server refuses to change it.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Child, Method, ownership::is_applied_for, prune::holds_data};
+use crate::{
+    cache::record::Record,
+    client::api::Call,
+    clock::now,
+    context::write_memory::Id,
+    vocabulary::cluster_error::{ClusterError, ErrorKind},
+    write::target::Propagation,
+};
+
+/// How long a child's replica count is kept for its successor.
+const COUNT_KEPT_FOR: Duration = Duration::from_hours(1);
+
+impl Child<'_> {
+    /// Replaces the child if all is right for that. If not, it returns `refusal`, with the reason.
+    pub(super) async fn recreate(
+        &self,
+        refusal: ClusterError,
+        is_newly_desired: bool,
+        method: Method,
+    ) -> Result<Option<Arc<Record>>, ClusterError> {
+        let (target, new) = (self.target(), self.apply.as_new_object());
+        let is_ours = |record: &Record| is_applied_for(record, target.cx, &self.owner.reference.uid);
+        // Only validation gives a 422. An apply has checks before that, which a create and its dry run lack.
+        let old = target
+            .newest_known()
+            .await?
+            .filter(|old| !old.deleting && is_ours(old) && refusal.code == Some(422));
+        let Some(old) = old else { return Err(refusal) };
+        let propagation =
+            if self.would_adopt_pods(&old, &new) { Propagation::Orphan } else { Propagation::Background };
+        let loses_data = target.kind.holds_data()
+            || (propagation == Propagation::Background && holds_data(target.kind, &old));
+        let is_immutable = refusal.refused.iter().any(|field| field.is_immutable);
+        match (self.field.recreates && method == Method::ApplyOnly, loses_data) {
+            (true, true) => return Err(refusal.and("`recreate` never deletes an object that holds data")),
+            (true, false) if !is_newly_desired => {
+                return Err(
+                    refusal.and("`recreate` does not act, because the hook asks for the same as before")
+                );
+            }
+            (true, false) => {}
+            (false, false) if is_immutable && is_newly_desired => {
+                return Err(refusal.and("With `#[handle(recreate)]`, `apply_only` replaces such a child"));
+            }
+            (false, _) => return Err(refusal),
+        }
+        // The server checks the name last, so this shows that it would take the new child.
+        if !target
+            .dry_run(Call::Create(new))
+            .await
+            .is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+        {
+            return Err(refusal);
+        }
+        if let Some(count) =
+            target.replicas_path().and_then(|path| path.get(&target.json_of(&old).ok()?).cloned())
+        {
+            let id = Id::of((target.kind, &target.key));
+            target.cx.term().memory.lock().replica_counts.insert(now(), id, count, now() + COUNT_KEPT_FOR);
+        }
+        target.delete(&old.uid, propagation, is_ours).await?;
+        self.apply.run(self).await.map_err(|refusal| refusal.error)
+    }
+
+    /// Whether `old` is a workload whose Pods or ReplicaSets the `new` one would take over, if they were orphaned.
+    fn would_adopt_pods(&self, old: &Record, new: &Value) -> bool {
+        let labels: Option<BTreeMap<String, String>> = old.field(&["spec", "template", "metadata", "labels"]);
+        let selector = LabelSelector::deserialize(&new["spec"]["selector"])
+            .ok()
+            .and_then(|selector| Selector::try_from(selector).ok());
+        self.target().kind.group == "apps"
+            && selector.zip(labels).is_some_and(|(selector, labels)| selector.matches(&labels))
+    }
+}

@@ -1,0 +1,146 @@
+//! Slowing down and reporting a write that another writer keeps undoing.
+//!
+//! Such a write is postponed, and its key runs again when it may go. No worker waits for it, and the hook goes on.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{at_rest::DesiredState, target::Target};
+use crate::{
+    cache::record::Record,
+    clock::now,
+    context::{event_log::Happening, fights::RepeatedWrites, witness::Step, write_memory::Id},
+    diff::{
+        compare::{Difference, name_fields},
+        field_set::FieldSet,
+    },
+    vocabulary::{cause::Cause, key::ObjectKey, kind::KindInfo},
+};
+
+/// The object that an Event is recorded on.
+#[derive(Clone)]
+pub(crate) struct ObjectRef {
+    pub(crate) kind: Arc<KindInfo>,
+    pub(crate) key: ObjectKey,
+    pub(crate) uid: Box<str>,
+}
+
+/// One write, as far as a fight is concerned.
+pub(super) struct Repeat<'a> {
+    pub(super) desired: &'a DesiredState<'a>,
+    pub(super) current: Option<&'a Record>,
+    pub(super) differences: &'a [Difference],
+    /// Present for a child, whose fights are reported on its owner.
+    pub(super) owner: Option<&'a ObjectRef>,
+}
+
+impl Repeat<'_> {
+    /// A child is the same from one deletion to the next for as long as its owner is.
+    fn hash(&self) -> u64 {
+        let uid = self.owner.map(|owner| &*owner.uid).or(self.current.map(|current| &*current.uid));
+        self.desired.hash ^ crate::vocabulary::digest::of_lines(uid)
+    }
+}
+
+impl Target<'_> {
+    /// Whether the write has to wait. If so, the key is set to run again.
+    pub(super) async fn postpones(&self, write: &Repeat<'_>) -> bool {
+        // A task is not woken by changes, so it sets its own pace.
+        let Some((_, ticket)) = self.cx.keyed() else { return false };
+        let fight = self.cx.term().memory.lock().repeats.get(now(), &self.repeats_id()).and_then(|writes| {
+            let pause = writes.pause(now(), write.desired.write, write.hash())?;
+            let flags =
+                [&mut writes.is_reported, &mut writes.is_logged].map(|flag| std::mem::replace(flag, true));
+            Some((pause, flags))
+        });
+        let Some((pause, [is_reported, is_logged])) = fight else { return false };
+        if !is_reported {
+            Box::pin(self.report_fight(write, is_logged)).await;
+        }
+        if pause.is_zero() || ticket.is_hurried {
+            return false;
+        }
+        self.cx.note(|| Step::Postponed(format!("{} {}", self.kind.kind, self.key)));
+        self.cx.schedule(|scheduler, run| scheduler.postpone(run, pause));
+        true
+    }
+
+    /// The write has landed.
+    pub(super) fn count_write(&self, write: &Repeat) {
+        // To make again what a timer finds missing, such as a Job that has expired, is no fight.
+        let is_by_timer = self.cx.keyed().is_none_or(|(_, ticket)| ticket.cause == Cause::Timer);
+        let (now, id, mut memory) = (now(), self.repeats_id(), self.cx.term().memory.lock());
+        let known =
+            memory.repeats.get(now, &id).copied().filter(|_| !(is_by_timer && write.current.is_none()));
+        let mut writes = known.unwrap_or(RepeatedWrites::new(now));
+        writes.record(now, write.desired.write, write.hash());
+        memory.repeats.insert(now, id, writes, writes.expiry());
+    }
+
+    /// The controller has itself undone its last write, so the next one is no repeat.
+    pub(super) fn forget_repeats(&self) {
+        self.cx.term().memory.lock().repeats.remove(&self.repeats_id());
+    }
+
+    pub(super) fn has_written_lately(&self) -> bool {
+        self.cx.term().memory.lock().repeats.get(now(), &self.repeats_id()).is_some()
+    }
+
+    fn repeats_id(&self) -> Id {
+        Id::of((self.cx.manager(), self.kind, &self.key))
+    }
+
+    async fn report_fight(&self, write: &Repeat<'_>, is_logged: bool) {
+        let object = format!("{} {}", self.kind.kind, self.key);
+        let (what, remedy) = match write.current {
+            None => (
+                format!("another writer keeps deleting {object}"),
+                "Stop that writer, or stop making the object",
+            ),
+            Some(_) => {
+                let (rivals, fields) = (
+                    self.rivals(write.differences).await,
+                    name_fields(self.rewrites_among(write.differences)),
+                );
+                (format!("{rivals} keeps changing {fields} of {object}"), "Let only one of the two set it")
+            }
+        };
+        let note = format!("{what}, and {} keeps undoing that, ever more slowly. {remedy}", self.manager);
+        self.cx.meters().fights.inc();
+        if !is_logged {
+            tracing::warn!("{note}");
+        }
+        let itself = |current: &Record| ObjectRef {
+            kind: self.kind.clone(),
+            key: self.key.clone(),
+            uid: current.uid.clone(),
+        };
+        if let Some(ObjectRef { kind, key, uid }) = write.owner.cloned().or(write.current.map(itself)) {
+            let (reporter, reason) = (self.cx.manager().clone(), "WriteFight".into());
+            self.cx.term().recorder.record(Happening {
+                kind,
+                key,
+                uid,
+                reporter,
+                is_warning: true,
+                reason,
+                note,
+            });
+        }
+    }
+
+    /// Names the managers that own the contested fields. One that only removes a field leaves no trace.
+    async fn rivals(&self, differences: &[Difference]) -> String {
+        let (_, entries) = self.read_with_managers().await.ok().flatten().unzip();
+        let rivals = entries.iter().flatten().filter(|entry| {
+            let fields = FieldSet::of_entries([*entry]);
+            entry.manager.as_deref() != Some(&self.manager)
+                && differences.iter().any(|found| fields.touches(&found.path))
+        });
+        let names =
+            BTreeSet::from_iter(rivals.filter_map(|entry| Some(format!("{:?}", entry.manager.as_ref()?))));
+        match names.is_empty() {
+            true => "another writer".into(),
+            false => format!("the field manager {}", Vec::from_iter(names).join(" or ")),
+        }
+    }
+}

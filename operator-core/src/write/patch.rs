@@ -1,0 +1,80 @@
+//! A JSON merge patch of one object.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{
+    at_rest::{Annotation, DesiredState},
+    attempt::{Attempt, Guard},
+    fight::Repeat,
+    target::Target,
+};
+use crate::{
+    cache::record::Record,
+    client::{
+        api::{Call, Patch},
+        body::{self, Fields},
+    },
+    context::fights::WriteType,
+    diff::{compare::compare_values, fingerprint, merge::merge_patch},
+    vocabulary::cluster_error::ClusterError,
+};
+
+impl Target<'_> {
+    /// Patches the object with that UID, provided that `check` accepts it. `check` is also told whether the patch
+    /// would change anything.
+    pub(crate) async fn patch(
+        &self,
+        uid: &str,
+        patch: Fields,
+        check: impl Fn(&Record, bool) -> Result<(), ClusterError>,
+    ) -> Result<Arc<Record>, ClusterError> {
+        let patch = Value::Object(patch);
+        let patched = |record: &Record| {
+            let stored = self.json_of(record)?;
+            let mut patched = stored.clone();
+            merge_patch(&mut patched, &patch);
+            // In a patch, the version is a guard and no change.
+            patched["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
+            Ok::<_, ClusterError>((stored, patched))
+        };
+        let differences_of = |record: &Record| {
+            patched(record).map(|(stored, patched)| compare_values(&patched, &stored)).unwrap_or_default()
+        };
+        let state = DesiredState {
+            write: WriteType::Patch,
+            hash: fingerprint::hash(&patch),
+            differences: &differences_of,
+        };
+        let mut attempt = Attempt::begin(self).await?;
+        loop {
+            let basis =
+                attempt.basis().filter(|basis| *basis.uid == *uid).ok_or_else(|| self.stale("it is gone"))?;
+            let (stored, patched) = patched(&basis)?;
+            let differences = compare_values(&patched, &stored);
+            let call = |guard| match guard {
+                Guard::Version => {
+                    Call::Patch(Patch::Merge(guard.body(body::into_fields(patch.clone()), Some(&basis))))
+                }
+                Guard::Uid => Call::Patch(guard.json_patch(&basis, &stored, &patched, &[])),
+            };
+            let is_at_rest = self
+                .is_at_rest(&state, &basis, &differences, Annotation::Unusable, || call(Guard::Uid))
+                .await;
+            check(&basis, !is_at_rest)?;
+            let repeat =
+                Repeat { desired: &state, current: Some(&basis), differences: &differences, owner: None };
+            if is_at_rest {
+                self.note_skip();
+                return Ok(basis);
+            } else if self.postpones(&repeat).await {
+                return Ok(basis);
+            } else if let Some(reply) = attempt.send(call(attempt.guard()), &differences).await? {
+                self.count_write(&repeat);
+                self.learn_from(&state, &differences, reply.record());
+                return Ok(reply.record().clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Filling in the times and generations of conditions, wherever they stand in a status.
+
+use std::cmp::Reverse;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    diff::{field_set::FieldSet, path::PathElement, schema::Schema},
+    vocabulary::conditions::UNSTAMPED,
+};
+
+/// The name of a list of conditions.
+pub(super) const CONDITIONS: &str = "conditions";
+
+const TIME: &str = "lastTransitionTime";
+const GENERATION: &str = "observedGeneration";
+
+/// Fills in what [`Conditions::with`](crate::Conditions::with) has left open, and keeps the transition time of each
+/// condition whose status is as stored.
+pub(super) struct Stamper<'a> {
+    now: &'a Time,
+    generation: Option<i64>,
+    unstamped: Value,
+    pub(super) has_stamped: bool,
+    /// Whether a stored condition has no `observedGeneration`, so that the kind may lack that field.
+    pub(super) doubts_generation: bool,
+    /// Whether the schema lacks a field that a condition would have had.
+    pub(super) has_left_out_a_field: bool,
+}
+
+impl<'a> Stamper<'a> {
+    pub(super) fn new(now: &'a Time, generation: Option<i64>) -> Self {
+        let (has_stamped, doubts_generation, has_left_out_a_field) = Default::default();
+        Self {
+            now,
+            generation,
+            unstamped: json!(UNSTAMPED),
+            has_stamped,
+            doubts_generation,
+            has_left_out_a_field,
+        }
+    }
+
+    /// `stored` is the same map as it is stored. `known` and `schema` say which keys its lists have.
+    pub(super) fn stamp_members(
+        &mut self,
+        members: &mut Map<String, Value>,
+        stored: &Value,
+        known: Option<&FieldSet>,
+        schema: Option<Schema>,
+    ) {
+        if ["type", "status", TIME].iter().all(|name| members.contains_key(*name)) {
+            return self.stamp(members, stored, schema);
+        }
+        for (name, member) in members.iter_mut().filter(|(_, member)| has_a_condition(member)) {
+            let (known, schema) =
+                (known.and_then(|known| known.field(name)), schema.map(|schema| schema.field(name)));
+            match member {
+                Value::Object(members) => self.stamp_members(members, &stored[name], known, schema),
+                Value::Array(items) => {
+                    self.stamp_items(items, stored[name].as_array().map_or(&[], Vec::as_slice), known, schema)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn stamp_items(
+        &mut self,
+        items: &mut [Value],
+        stored: &[Value],
+        known: Option<&FieldSet>,
+        schema: Option<Schema>,
+    ) {
+        let keys = known.and_then(FieldSet::list_keys).or_else(|| schema?.list_keys());
+        let keys =
+            keys.or_else(|| items.iter().all(|item| item.get(TIME).is_some()).then(|| vec!["type".into()]));
+        let positions = match &keys {
+            Some(keys) => {
+                items.iter().map(|item| PathElement::of_item(item, keys).position_in(stored)).collect()
+            }
+            None => most_alike(items, stored),
+        };
+        for (item, position) in items.iter_mut().zip(positions) {
+            let known = known
+                .zip(keys.as_ref())
+                .and_then(|(known, keys)| known.child(&PathElement::of_item(item, keys)));
+            if let Value::Object(members) = item {
+                let stored = position.and_then(|at| stored.get(at)).unwrap_or(&Value::Null);
+                self.stamp_members(members, stored, known, schema.map(Schema::items));
+            }
+        }
+    }
+
+    fn stamp(&mut self, condition: &mut Map<String, Value>, stored: &Value, schema: Option<Schema>) {
+        let is_unstamped = condition.get(TIME) == Some(&self.unstamped);
+        let is_same = ["type", "status"].iter().all(|name| stored.get(name) == condition.get(*name));
+        // An earlier release stored conditions inside lists with no stamp.
+        let kept = stored.get(TIME).filter(|time| is_same && **time != self.unstamped).cloned();
+        condition
+            .extend(kept.or_else(|| is_unstamped.then(|| json!(self.now))).map(|time| (TIME.into(), time)));
+        if !is_unstamped {
+            return;
+        }
+        condition.extend(self.generation.map(|generation| (GENERATION.into(), generation.into())));
+        self.has_stamped |= self.generation.is_some();
+        self.doubts_generation |=
+            self.generation.is_some() && stored.is_object() && stored.get(GENERATION).is_none();
+        let fields = condition.len();
+        condition.retain(|name, _| !schema.is_some_and(|schema| schema.lacks_field(name)));
+        self.has_left_out_a_field |= condition.len() < fields;
+    }
+}
+
+fn has_a_condition(value: &Value) -> bool {
+    match value {
+        Value::Object(members) => members.contains_key(TIME) || members.values().any(has_a_condition),
+        Value::Array(items) => items.iter().any(has_a_condition),
+        _ => false,
+    }
+}
+
+/// For each of `items`, the stored one that it continues. An atomic list has no keys, so the most alike are paired first.
+fn most_alike(items: &[Value], stored: &[Value]) -> Vec<Option<usize>> {
+    let pairs = items.iter().enumerate().flat_map(|(new, item)| {
+        stored.iter().enumerate().map(move |(old, stored)| (likeness(item, stored), new, old))
+    });
+    let mut pairs = Vec::from_iter(pairs.filter(|(likeness, ..)| *likeness >= 0));
+    pairs.sort_by_key(|(likeness, new, old)| (Reverse(*likeness), new.abs_diff(*old)));
+    let mut positions = vec![None; items.len()];
+    for (_, new, old) in pairs {
+        if !positions.contains(&Some(old)) {
+            positions.get_mut(new).map(|position| position.get_or_insert(old));
+        }
+    }
+    positions
+}
+
+/// How many more values of `item` are equal in `stored` than are not. Conditions do not count.
+fn likeness(item: &Value, stored: &Value) -> i32 {
+    match item {
+        Value::Object(members) => {
+            let plain = members.iter().filter(|(_, member)| !(member.is_array() && has_a_condition(member)));
+            plain.map(|(name, member)| likeness(member, &stored[name])).sum()
+        }
+        _ if item == stored => 1,
+        _ => -1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Conditions;
+
+    const OLD: &str = "2020-01-01T00:00:00Z";
+    const NOW: &str = "2030-01-01T00:00:00Z";
+
+    fn stamped(mut status: Value, stored: &Value) -> Value {
+        let now = Time(NOW.parse().unwrap());
+        Stamper::new(&now, Some(7)).stamp_members(status.as_object_mut().unwrap(), stored, None, None);
+        status
+    }
+
+    fn ready(is_ready: bool) -> Conditions {
+        Conditions::new().with("Ready", is_ready, "A", "")
+    }
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let stored = json!({"conditions": [{"type": "Ready", "status": "True", TIME: OLD}]});
+        let [same, changed] = [true, false]
+            .map(|is_ready| stamped(json!({"conditions": ready(is_ready)}), &stored)["conditions"][0].take());
+        assert_eq!([&same[TIME], &changed[TIME], &same[GENERATION]], [&json!(OLD), &json!(NOW), &json!(7)]);
+    }
+
+    #[test]
+    fn an_entry_of_an_atomic_list_keeps_its_times_when_another_comes_before_it() {
+        let parent =
+            |name| json!({"parentRef": {"name": name}, "controllerName": "ours", "conditions": ready(true)});
+        let mut stored = json!({"parents": [parent("b")]});
+        stored["parents"][0]["conditions"][0][TIME] = json!(OLD);
+        let status = stamped(json!({"parents": [parent("a"), parent("b")]}), &stored);
+        assert_eq!([0, 1].map(|at| status["parents"][at]["conditions"][0][TIME].clone()), [NOW, OLD]);
+    }
+}

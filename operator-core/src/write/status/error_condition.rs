@@ -1,0 +1,179 @@
+//! Showing a hook's error as a condition of its object.
+//!
+//! It has a field manager of its own, so that it neither removes nor repeats the rest of the status.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{StatusWrite, conditions::CONDITIONS, plan::StatusFields};
+use crate::{
+    cache::{record::Record, shared::SharedStore},
+    client::{
+        api::{Call, Patch},
+        body::Fields,
+    },
+    context::fights::WriteType,
+    diff::{
+        field_set::FieldSet,
+        path::{FieldPath, PathElement},
+    },
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        conditions::Conditions,
+        managers,
+    },
+    write::{attempt::Guard, target::Target},
+};
+
+const REASON: &str = "ReconcileFailed";
+
+/// How the message of an error that the runtime has shown can start.
+const MESSAGES: [&str; 7] = [
+    "`reconcile` ",
+    "`finalize` ",
+    "`on_gone` ",
+    "pruning failed: ",
+    "adding the finalizer failed: ",
+    "removing the finalizer failed: ",
+    "the read after a lost reply failed: ",
+];
+
+impl Target<'_> {
+    /// `seen` is the object as the run found it in `store`.
+    pub(crate) async fn show_error(
+        &self,
+        store: &SharedStore,
+        seen: &Record,
+        type_: &str,
+        reason: Option<&str>,
+        error: &str,
+    ) -> Result<(), ClusterError> {
+        let target = self.written_by(self.manager_with(managers::ERRORS));
+        let conditions = Conditions::new().with(type_, false, reason.unwrap_or(REASON), error);
+        let write = StatusWrite {
+            target: &target,
+            uid: &seen.uid,
+            generation: seen.field(&["metadata", "generation"]),
+            status: Fields::from_iter([(CONDITIONS.into(), json!(conditions))]),
+            shared_lists: &[],
+            is_partial: true,
+        };
+        let shown = write.send(|current, _, status| target.check_decodes(store, current, status)).await;
+        unless_gone(shown.map(drop))
+    }
+
+    /// An object that no longer decodes would never be reconciled again.
+    fn check_decodes(
+        &self,
+        store: &SharedStore,
+        current: &Record,
+        status: &Value,
+    ) -> Result<(), ClusterError> {
+        let mut object = self.json_of(current)?;
+        let stored = object["status"].as_object().cloned().unwrap_or_default();
+        let mut members = status.as_object().into_iter().flatten();
+        if members.all(|(name, _)| name == CONDITIONS || stored.contains_key(name)) {
+            return Ok(());
+        }
+        object["metadata"]["resourceVersion"] = json!("");
+        object["status"] = status.clone();
+        stored.into_iter().for_each(|(name, value)| object["status"][name] = value);
+        match self.cx.term().caches.parser_of(self.kind).parse(&object.to_string()).map(Arc::new) {
+            Ok(record) if store.entry(&record).error.is_none() => Ok(()),
+            _ => Err(self.error(
+                ErrorKind::Invalid,
+                "its status requires a field that has no empty value. Make that field optional",
+            )),
+        }
+    }
+
+    /// Takes back the error that [`show_error`](Self::show_error) has shown, if there is one.
+    pub(crate) async fn withdraw_error(&self, seen: &Record, type_: &str) -> Result<(), ClusterError> {
+        let target = self.written_by(self.manager_with(managers::ERRORS));
+        let may_have_failed =
+            self.cx.attempt() > 1 || self.cx.keyed().is_some_and(|(_, ticket)| ticket.first_pass);
+        let withdrawn = target.write(|current, guard| {
+            let Some(current) = current.filter(|current| current.uid == seen.uid) else { return Ok(None) };
+            let has_applied = current.applied_by(&target.manager, true).is_some();
+            if !(has_applied || may_have_failed || current.updated_by(&target.manager, true).is_some()) {
+                return Ok(None);
+            }
+            if let Some(shown) = target.shown_error(current, type_, may_have_failed) {
+                let stored = target.json_of(current)?;
+                let withdrawn = target.without_error(current, stored.clone(), &shown);
+                return Ok(Some(Call::PatchStatus(guard.json_patch(current, &stored, &withdrawn, &[]))));
+            }
+            // The hook has set the condition itself. An empty apply gives up what we still share with it.
+            let is_due = has_applied && guard == Guard::Version && !target.holds_placeholders_alone(current);
+            Ok(is_due
+                .then(|| Call::PatchStatus(Patch::Apply(target.apply_body(json!({}), Some(current), guard)))))
+        });
+        withdrawn.await?;
+        if may_have_failed {
+            target.edit_notes(&seen.uid, WriteType::Status, |notes| *notes = Default::default());
+        }
+        Ok(())
+    }
+
+    /// The path of the condition, if it still shows our error. In an atomic list, only its message can tell that.
+    fn shown_error(&self, current: &Record, type_: &str, may_have_failed: bool) -> Option<FieldPath> {
+        let list = FieldPath::of_fields(["status", CONDITIONS]);
+        let element = PathElement::of_item(&json!({"type": type_}), &["type".into()]);
+        let conditions: Value = current.field(&["status", CONDITIONS])?;
+        let condition = element.get(&conditions).filter(|condition| condition["status"] == "False")?;
+        let StatusFields { applied, owned, of_operator, .. } = StatusFields::of(self, current);
+        let is_ours = match of_operator.at(&list).filter(|list| !list.is_leaf()) {
+            Some(_) => {
+                owned.at(&list.join(element.clone())).is_some_and(|fields| fields.field("message").is_some())
+            }
+            None => {
+                let is_an_error = condition["message"]
+                    .as_str()
+                    .is_some_and(|message| MESSAGES.iter().any(|start| message.starts_with(start)));
+                applied.at(&list).is_some() || (is_an_error && (may_have_failed || owned.at(&list).is_some()))
+            }
+        };
+        is_ours.then(|| list.join(element))
+    }
+
+    /// If the error was all that the status held, its placeholders go with it.
+    fn without_error(&self, current: &Record, mut object: Value, shown: &FieldPath) -> Value {
+        shown.remove(&mut object);
+        let is_the_only_writer = current.managed(true).all(|entry| *entry.manager == *self.manager);
+        let placeholders = self.placeholders(current);
+        let mut members = object["status"].as_object().into_iter().flatten();
+        let is_bare = members
+            .all(|(name, value)| placeholders.contains(name) || (name == CONDITIONS && *value == json!([])));
+        if is_the_only_writer && is_bare && !placeholders.is_empty() {
+            PathElement::field("status").remove_from(&mut object);
+        }
+        object
+    }
+
+    /// Whether a required field has no value but our placeholder, which the server would not let us remove.
+    fn holds_placeholders_alone(&self, current: &Record) -> bool {
+        let fellows = current.managed(true).filter(|entry| *entry.manager != *self.manager);
+        let fellows = Vec::from_iter(fellows.map(|entry| FieldSet::parse(&entry.fields)));
+        let is_shared = |name: &String| {
+            fellows.iter().any(|fields| fields.at(&FieldPath::of_fields(["status", name])).is_some())
+        };
+        !self.placeholders(current).iter().all(is_shared)
+    }
+
+    /// The names of the required fields that we have filled in.
+    fn placeholders(&self, current: &Record) -> Vec<String> {
+        let owned = StatusFields::of(self, current).owned;
+        let names = owned
+            .field("status")
+            .into_iter()
+            .flat_map(FieldSet::children)
+            .filter_map(|(spelling, _)| spelling.strip_prefix("f:"));
+        names.filter(|name| *name != CONDITIONS).map(str::to_owned).collect()
+    }
+}
+
+/// An object that has gone, or that keeps changing, is no reason to report that its error does not show.
+fn unless_gone(shown: Result<(), ClusterError>) -> Result<(), ClusterError> {
+    shown.or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
+}

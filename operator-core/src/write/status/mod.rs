@@ -1,0 +1,224 @@
+//! Writing a status.
+//!
+//! It goes by server-side apply, unless that would drop other controllers' entries from an atomic list, or cannot be
+//! guarded. It then goes as a JSON Patch of our own fields. The [`plan`] decides that, once it has stamped the
+//! [`conditions`] and looked at the [`shared_lists`]. [`outdated`] tells whether a status still fits a newer object.
+
+mod conditions;
+mod error_condition;
+pub(crate) mod outdated;
+mod plan;
+mod shared_lists;
+
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+
+use self::plan::{Obstacle, Plan, Planner, StatusFields};
+pub(crate) use self::shared_lists::SharedList;
+use super::{
+    at_rest::{Annotation, DesiredState},
+    attempt::{Attempt, Guard},
+    fight::Repeat,
+    target::Target,
+};
+use crate::{
+    cache::record::Record,
+    client::{
+        api::{Call, Patch},
+        body::Fields,
+    },
+    context::fights::WriteType,
+    diff::{field_set::FieldSet, fingerprint, path::FieldPath, schema::KindSchema},
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        managers,
+    },
+};
+
+/// A status, and the object that it was worked out for.
+pub(crate) struct StatusWrite<'a> {
+    pub(crate) target: &'a Target<'a>,
+    pub(crate) uid: &'a str,
+    pub(crate) generation: Option<i64>,
+    pub(crate) status: Fields,
+    pub(crate) shared_lists: &'a [SharedList],
+    /// Whether required fields that it lacks get their least values.
+    pub(crate) is_partial: bool,
+}
+
+impl StatusWrite<'_> {
+    /// Returns the object as it is afterwards.
+    ///
+    /// `check` is asked before each request. It gets the object, the fields that the write rests on, and the status to be sent.
+    pub(crate) async fn send(
+        &self,
+        check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
+    ) -> Result<Arc<Record>, ClusterError> {
+        let target = self.target;
+        let hash = fingerprint::hash(&json!([self.status, self.generation]));
+        let (mut attempt, mut schema) = (Attempt::begin(target).await?, target.known_schema());
+        loop {
+            let current = attempt
+                .basis()
+                .filter(|basis| *basis.uid == *self.uid)
+                .ok_or_else(|| target.stale("it is gone"))?;
+            let others = attempt.managed_fields().map(|entries| {
+                let is_ours = |manager: &str| {
+                    manager == &*target.manager || manager == &*target.manager_with(managers::SHARED)
+                };
+                FieldSet::of_entries(
+                    entries.iter().filter(|entry| !entry.manager.as_deref().is_some_and(is_ours)),
+                )
+            });
+            let plan = match self.plan(&current, schema.as_deref(), others.as_ref(), attempt.guard())? {
+                Ok(plan) => plan,
+                Err(Obstacle::UnknownSchema) => {
+                    schema = Some(Box::pin(target.schema()).await?);
+                    continue;
+                }
+                Err(Obstacle::ForeignEntries(list)) => return Err(self.foreign_entries(&list)),
+            };
+            let replan = |record: &Record| {
+                self.plan(record, schema.as_deref(), others.as_ref(), attempt.guard()).ok()?.ok()
+            };
+            let differences_of = |record: &Record| {
+                replan(record).map_or_else(|| plan.differences.clone(), |plan| plan.differences)
+            };
+            let state = DesiredState { write: WriteType::Status, hash, differences: &differences_of };
+            let call = || self.call(&plan, &current, Guard::Uid);
+            if target.is_at_rest(&state, &current, &plan.differences, Annotation::Unusable, call).await {
+                if !self.is_partial {
+                    target.note_skip();
+                }
+                self.remember_conditions(&plan);
+                return Ok(current);
+            }
+            check(&current, &|| plan.fields_at_stake(schema.as_deref()), &plan.desired["status"])?;
+            let repeat = Repeat {
+                desired: &state,
+                current: Some(&current),
+                differences: &plan.differences,
+                owner: None,
+            };
+            if target.postpones(&repeat).await {
+                return Ok(current);
+            }
+            // A patch removes a field whoever else owns it, so that has to be known first.
+            if plan.patch_removes_a_field && others.is_none() {
+                attempt.read_live().await?;
+                continue;
+            }
+            let manager = if plan.shares_by_rule {
+                target.manager_with(managers::SHARED)
+            } else {
+                target.manager.clone()
+            };
+            let guard = attempt.guard();
+            match attempt.send_as(manager, self.call(&plan, &current, guard), &plan.differences).await {
+                Ok(None) => {}
+                Ok(Some(reply)) => {
+                    let after =
+                        self.plan(reply.record(), schema.as_deref(), others.as_ref(), Guard::Version)?.ok();
+                    let left = |_: &Record| {
+                        after.as_ref().map(|after| after.differences.clone()).unwrap_or_default()
+                    };
+                    let state = DesiredState { write: WriteType::Status, hash, differences: &left };
+                    target.count_write(&Repeat {
+                        desired: &state,
+                        current: Some(&current),
+                        differences: &[],
+                        owner: None,
+                    });
+                    target.learn_from(&state, &plan.differences, reply.record());
+                    self.remember_conditions(after.as_ref().unwrap_or(&plan));
+                    return Ok(reply.record().clone());
+                }
+                // The schema may show that the kind lacks a field which we have added, or requires one.
+                Err(error) if error.is_failed_validation() && schema.is_none() => {
+                    let read = Box::pin(target.schema()).await.map_err(|_| error.clone())?;
+                    let fitted = self.plan(&current, Some(&read), others.as_ref(), guard)?;
+                    if !fitted.is_ok_and(|fitted| fitted.is_fitted) {
+                        return Err(error);
+                    }
+                    schema = Some(read);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn plan(
+        &self,
+        current: &Record,
+        schema: Option<&KindSchema>,
+        others: Option<&FieldSet>,
+        guard: Guard,
+    ) -> Result<Result<Plan, Obstacle>, ClusterError> {
+        let (target, kind) = (self.target, self.target.kind);
+        let planner = Planner {
+            write: self,
+            fields: StatusFields::of(target, current),
+            others: others.unwrap_or(FieldSet::EMPTY),
+            schema,
+            earlier_conditions: target.notes(self.uid, WriteType::Status).conditions,
+            guards_every_list: !kind.is_built_in() && !target.cx.term().own_crds.contains(&kind.to_string()),
+            is_contended: guard == Guard::Uid,
+            now: Time(target.cx.now()),
+        };
+        Ok(planner.plan(target.json_of(current)?))
+    }
+
+    /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for a dry run.
+    fn call(&self, plan: &Plan, current: &Record, guard: Guard) -> Call {
+        Call::PatchStatus(match &plan.patched {
+            Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
+            None => Patch::Apply(self.target.apply_body(plan.desired.clone(), Some(current), guard)),
+        })
+    }
+
+    fn remember_conditions(&self, plan: &Plan) {
+        if plan.has_other_conditions_than_before {
+            self.target.edit_notes(self.uid, WriteType::Status, |notes| {
+                notes.conditions.clone_from(&plan.conditions)
+            });
+        }
+    }
+
+    fn foreign_entries(&self, list: &FieldPath) -> ClusterError {
+        let names = Vec::from_iter(list.names().skip(1));
+        let reason = format_args!(
+            "`{list}` has entries that this controller did not write, and would lose them. Say which are its own, as in \
+             `status.sharing(&{names:?}, |entry: &Entry| ...)`, with a rule that is always true if the list is its alone"
+        );
+        self.target.error(ErrorKind::NotOwned, reason)
+    }
+}
+
+/// Where an object says what it asks for. Some kinds, such as Service, have no generation.
+fn intent_pointers(stored: &Value) -> &'static [&'static str] {
+    match stored["metadata"].get("generation") {
+        Some(_) => &["/metadata/generation", "/metadata/deletionTimestamp"],
+        None => &["/spec", "/metadata/deletionTimestamp"],
+    }
+}
+
+impl Target<'_> {
+    /// Changes the status of the object with that UID as `edit` says, whoever owns it. `edit` gets the whole object.
+    pub(crate) async fn edit_status(
+        &self,
+        uid: &str,
+        edit: impl Fn(&Record, &mut Value) -> Result<(), ClusterError>,
+    ) -> Result<Arc<Record>, ClusterError> {
+        let written = self.write(|current, guard| {
+            let current = self.same_object(current, uid)?;
+            let stored = self.json_of(current)?;
+            let mut edited = stored.clone();
+            edit(current, &mut edited)?;
+            Ok((edited != stored)
+                .then(|| Call::PatchStatus(guard.json_patch(current, &stored, &edited, &[]))))
+        });
+        self.record_of(written.await?)
+    }
+}

@@ -1,0 +1,218 @@
+//! What to send so that one version of an object has the desired status. It makes no request.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Map, Value, json};
+
+use super::{
+    StatusWrite,
+    conditions::{CONDITIONS, Stamper},
+    shared_lists::{Sharing, only_our_entries},
+};
+use crate::{
+    cache::record::Record,
+    context::write_memory::Id,
+    diff::{
+        compare::{Difference, Mismatch, compare, compare_values, empties_a_collection},
+        field_set::FieldSet,
+        merge,
+        path::{FieldPath, PathElement},
+        schema::{KindSchema, Schema},
+    },
+    vocabulary::managers,
+    write::target::Target,
+};
+
+/// What this operator's managers own in one object's status.
+pub(super) struct StatusFields {
+    /// Ours by apply.
+    pub(super) applied: FieldSet,
+    /// Ours by apply, or by a patch that held no other controller's entries in a shared list.
+    pub(super) unshared: FieldSet,
+    /// Ours in any way.
+    pub(super) owned: FieldSet,
+    /// Those of all the operator's managers, which show how some of the lists merge.
+    pub(super) of_operator: FieldSet,
+}
+
+impl StatusFields {
+    pub(super) fn of(target: &Target, record: &Record) -> Self {
+        let applied = target.applied_fields(record, true);
+        let (mut unshared, mut owned, mut of_operator) = (applied.clone(), applied.clone(), applied.clone());
+        let entries = record.managed(true).filter(|entry| *entry.api_version == *target.kind.api_version);
+        for entry in entries.filter(|entry| !entry.is_apply || *entry.manager != *target.manager) {
+            let fields = FieldSet::parse(&entry.fields);
+            match entry.manager.strip_prefix(&*target.manager) {
+                Some("") => [&mut unshared, &mut owned].into_iter().for_each(|set| set.add(&fields)),
+                Some(managers::SHARED) => owned.add(&fields),
+                _ => {}
+            }
+            of_operator.add(&fields);
+        }
+        Self { applied, unshared, owned, of_operator }
+    }
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) write: &'a StatusWrite<'a>,
+    pub(super) fields: StatusFields,
+    /// What other managers own, as far as that is known.
+    pub(super) others: &'a FieldSet,
+    pub(super) schema: Option<&'a KindSchema>,
+    /// The conditions that we last set in atomic lists.
+    pub(super) earlier_conditions: Vec<Id>,
+    /// Whether any atomic list may be shared, as on a custom kind that another project defines.
+    pub(super) guards_every_list: bool,
+    /// Whether the write cannot ask for a version, because the object keeps changing.
+    pub(super) is_contended: bool,
+    pub(super) now: Time,
+}
+
+pub(super) enum Obstacle {
+    /// The plan depends on the kind's schema, which has to be read first.
+    UnknownSchema,
+    /// The write would drop others' entries from this list.
+    ForeignEntries(FieldPath),
+}
+
+pub(super) struct Plan {
+    pub(super) stored: Value,
+    /// An object with only our part of the status, or with none.
+    pub(super) desired: Value,
+    /// The whole object afterwards, if the write is to go as a JSON Patch.
+    pub(super) patched: Option<Value>,
+    pub(super) differences: Vec<Difference>,
+    /// The conditions that we set in lists that may be atomic.
+    pub(super) conditions: Vec<Id>,
+    pub(super) has_other_conditions_than_before: bool,
+    pub(super) patch_removes_a_field: bool,
+    /// Whether a list holds other controllers' entries, by a rule of the hook's.
+    pub(super) shares_by_rule: bool,
+    /// Whether the schema has made us add or leave out a field.
+    pub(super) is_fitted: bool,
+    owned: FieldSet,
+}
+
+impl Planner<'_> {
+    pub(super) fn plan(self, stored: Value) -> Result<Plan, Obstacle> {
+        let (root, path) = (self.schema.map(KindSchema::root), FieldPath::of_fields(["status"]));
+        let (mut status, is_fitted) =
+            self.stamped(&stored["status"], root.map(|root| root.field("status")))?;
+        let mut desired = if status.is_empty() { json!({}) } else { json!({"status": status}) };
+        let mut sharing = Sharing::new(&self);
+        sharing.keep_others_entries(&path, &mut status, &stored["status"])?;
+
+        let StatusFields { applied, owned, .. } = &self.fields;
+        let mut differences = compare(&desired, &stored, applied);
+        let with_others = json!({"status": status});
+        let unwanted = || {
+            compare(&with_others, &stored, owned)
+                .into_iter()
+                .filter(|found| found.mismatch == Mismatch::Unwanted)
+        };
+        // An apply cannot remove a field that one of our patches has set.
+        let was_patched = owned != applied;
+        let needs_patch = !sharing.lists.is_empty()
+            || (was_patched && unwanted().any(|found| found.stored.is_some()))
+            || (!self.write.target.kind.is_built_in() && empties_a_collection(&desired, &differences))
+            || (self.is_contended && !differences.is_empty());
+        let mut patched = None;
+        if needs_patch || was_patched {
+            let merged = |schema: Schema| {
+                let mut merged = merge::apply(&stored, &with_others, owned, self.others, schema);
+                sharing.lists.iter().for_each(|(path, items)| path.set(&mut merged, items.clone().into()));
+                merged
+            };
+            if needs_patch {
+                let patched = patched.insert(merged(root.ok_or(Obstacle::UnknownSchema)?));
+                differences = compare_values(patched, &stored);
+            } else if compare(&desired, &stored, owned).is_empty() {
+                // To move a field from our patch's entry to our apply's is not worth a write.
+                differences.clear();
+            }
+        }
+        if desired.get("status").is_none() && patched.is_some() {
+            desired["status"] = json!({});
+        }
+        Ok(Plan {
+            patch_removes_a_field: patched.is_some() && unwanted().any(|found| found.stored.is_some()),
+            has_other_conditions_than_before: sharing.conditions != self.earlier_conditions,
+            shares_by_rule: sharing.shares_by_rule,
+            conditions: sharing.conditions,
+            stored,
+            desired,
+            patched,
+            differences,
+            is_fitted,
+            owned: self.fields.owned,
+        })
+    }
+
+    /// The hook's status with its conditions stamped, and whether the schema has changed anything in it.
+    fn stamped(
+        &self,
+        stored: &Value,
+        schema: Option<Schema>,
+    ) -> Result<(Map<String, Value>, bool), Obstacle> {
+        let StatusWrite { status, generation, shared_lists, is_partial, .. } = self.write;
+        let (mut status, known) = (status.clone(), self.fields.of_operator.field("status"));
+        let mut stamper = Stamper::new(&self.now, *generation);
+        stamper.stamp_members(&mut status, &only_our_entries(stored, shared_lists), known, schema);
+        if schema.is_none()
+            && (stamper.doubts_generation || (stamper.has_stamped && self.write.target.kind.is_built_in()))
+        {
+            return Err(Obstacle::UnknownSchema);
+        }
+        let mut is_fitted = stamper.has_left_out_a_field;
+        let is_required =
+            |name| schema.is_some_and(|schema| schema.required().any(|required| required == name));
+        // To send an empty list would claim it.
+        if status.get(CONDITIONS).is_some_and(|list| *list == json!([])) {
+            match is_required(CONDITIONS) {
+                true => is_fitted = true,
+                false => drop(status.remove(CONDITIONS)),
+            }
+        }
+        if *is_partial {
+            let ours = self.fields.owned.field("status").into_iter().flat_map(FieldSet::children);
+            for name in ours
+                .filter_map(|(spelling, _)| spelling.strip_prefix("f:"))
+                .filter(|name| *name != CONDITIONS)
+            {
+                status.extend(stored.get(name).map(|placeholder| (name.into(), placeholder.clone())));
+            }
+            for (name, schema) in
+                schema.iter().flat_map(|schema| schema.required().map(|name| (name, schema.field(name))))
+            {
+                if stored.get(name).is_none() && !status.contains_key(name) {
+                    status.insert(name.into(), schema.least_value());
+                    is_fitted = true;
+                }
+            }
+        }
+        Ok((status, is_fitted))
+    }
+}
+
+impl Plan {
+    /// The fields that we own or are about to set.
+    pub(super) fn fields_at_stake(&self, schema: Option<&KindSchema>) -> FieldSet {
+        let mut fields = fields_in(&self.desired, "", schema.unwrap_or(&KindSchema::default()).root());
+        fields.add(&self.owned);
+        fields
+    }
+}
+
+/// The fields of `value`, which is called `name` in its parent. An item of a list counts whole.
+fn fields_in(value: &Value, name: &str, schema: Schema) -> FieldSet {
+    let keys = schema.list_keys().or_else(|| (name == CONDITIONS).then(|| vec!["type".into()]));
+    match (value, keys) {
+        (Value::Object(members), _) => members
+            .iter()
+            .map(|(name, member)| (PathElement::field(name), fields_in(member, name, schema.field(name))))
+            .collect(),
+        (Value::Array(items), Some(keys)) => {
+            items.iter().map(|item| (schema.element_of(item, &keys), FieldSet::default())).collect()
+        }
+        _ => FieldSet::default(),
+    }
+}

@@ -1,0 +1,204 @@
+//! Keeping other controllers' entries in the atomic lists of a status.
+//!
+//! A write replaces such a list whole, and `managedFields` name only its last writer. So a condition is ours by its
+//! type, and another entry by a rule that the hook gives.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde_json::{Map, Value};
+
+use super::{
+    conditions::CONDITIONS,
+    plan::{Obstacle, Planner},
+};
+use crate::{
+    context::write_memory::Id,
+    diff::{
+        field_set::FieldSet,
+        merge::replace_ours,
+        path::{FieldPath, PathElement},
+    },
+};
+
+/// A list in a status, and the rule that says which of its entries are ours.
+#[derive(Clone)]
+pub(crate) struct SharedList {
+    /// The names of the fields that lead to it from the status.
+    pub(crate) names: Vec<String>,
+    pub(crate) is_ours: Arc<dyn Fn(&Value) -> bool + Send + Sync>,
+}
+
+impl SharedList {
+    /// Visits the list in `status`, once for each item of any list on the way to it.
+    pub(crate) fn visit(&self, status: &mut Value, visit: &mut impl FnMut(&mut Vec<Value>)) {
+        fn descend(value: &mut Value, names: &[String], visit: &mut impl FnMut(&mut Vec<Value>)) {
+            match (value, names.split_first()) {
+                (Value::Array(entries), None) => visit(entries),
+                (Value::Array(items), Some(_)) => {
+                    items.iter_mut().for_each(|item| descend(item, names, visit))
+                }
+                (value, Some((name, rest))) => {
+                    value.get_mut(name).into_iter().for_each(|member| descend(member, rest, visit))
+                }
+                (_, None) => {}
+            }
+        }
+        descend(status, &self.names, visit);
+    }
+}
+
+/// `status` without the entries that `rules` give to others.
+pub(super) fn only_our_entries<'s>(status: &'s Value, rules: &[SharedList]) -> Cow<'s, Value> {
+    let mut status = Cow::Borrowed(status);
+    for rule in rules {
+        rule.visit(status.to_mut(), &mut |entries| entries.retain(|entry| (rule.is_ours)(entry)));
+    }
+    status
+}
+
+/// One walk over a desired status, beside the stored one.
+pub(super) struct Sharing<'a> {
+    planner: &'a Planner<'a>,
+    /// The lists that must be written whole, with others' entries in their places.
+    pub(super) lists: Vec<(FieldPath, Vec<Value>)>,
+    /// The conditions that we set in lists that may be atomic.
+    pub(super) conditions: Vec<Id>,
+    pub(super) shares_by_rule: bool,
+}
+
+impl<'a> Sharing<'a> {
+    pub(super) fn new(planner: &'a Planner<'a>) -> Self {
+        Self { planner, lists: Vec::new(), conditions: Vec::new(), shares_by_rule: false }
+    }
+
+    /// Adds to `desired`, which is the map at `path`, the entries of `stored` that a write would otherwise drop.
+    pub(super) fn keep_others_entries(
+        &mut self,
+        path: &FieldPath,
+        desired: &mut Map<String, Value>,
+        stored: &Value,
+    ) -> Result<(), Obstacle> {
+        let owned = self.planner.fields.owned.at(path);
+        for (name, stored) in stored
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, member)| member.is_object() || member.is_array())
+        {
+            let path = path.join(PathElement::field(name));
+            let is_desired = desired.contains_key(name);
+            if !is_desired
+                && owned.and_then(|owned| owned.field(name)).is_none()
+                && self.rule_for(&path).is_none()
+            {
+                continue;
+            }
+            let lists_before = self.lists.len();
+            let empty = || if stored.is_array() { Value::Array(Vec::new()) } else { Map::new().into() };
+            match (desired.entry(name).or_insert_with(empty), stored) {
+                (Value::Object(desired), _) => self.keep_others_entries(&path, desired, stored)?,
+                (Value::Array(desired), Value::Array(stored)) => self.in_list(&path, desired, stored)?,
+                _ => {}
+            }
+            if !is_desired && self.lists.len() == lists_before {
+                desired.remove(name);
+            }
+        }
+        Ok(())
+    }
+
+    fn in_list(
+        &mut self,
+        path: &FieldPath,
+        desired: &mut Vec<Value>,
+        stored: &[Value],
+    ) -> Result<(), Obstacle> {
+        let Planner { fields, schema, earlier_conditions, guards_every_list, .. } = self.planner;
+        let is_all_ours = |owned: &FieldSet| owned.at(path).is_some_and(FieldSet::is_leaf);
+        if let Some(rule) = self.rule_for(path) {
+            let has_others = !stored.iter().all(|entry| (rule.is_ours)(entry));
+            if has_others || !(stored.is_empty() || is_all_ours(&fields.applied)) {
+                self.shares_by_rule |= has_others;
+                self.share(path, desired, stored, |entry| (rule.is_ours)(entry));
+            }
+            return Ok(());
+        }
+        let keys = fields.of_operator.at(path).and_then(FieldSet::list_keys);
+        if let Some(keys) = keys.or_else(|| schema.as_ref()?.root().at(path).list_keys()) {
+            return self.in_items(path, desired, stored, &keys);
+        }
+        let is_known_atomic = schema.is_some();
+        if path.names().next_back() == Some(CONDITIONS) {
+            let id_of = |condition: &Value| Id::of((path.to_string(), condition["type"].as_str()));
+            let ours = Vec::from_iter(desired.iter().map(id_of));
+            let is_ours = |condition: &Value| {
+                ours.contains(&id_of(condition)) || earlier_conditions.contains(&id_of(condition))
+            };
+            // We apply such a list only while it has nothing but our own conditions.
+            if !(is_all_ours(&fields.applied) || stored.iter().all(is_ours)) {
+                is_known_atomic.then_some(()).ok_or(Obstacle::UnknownSchema)?;
+                self.share(path, desired, stored, is_ours);
+            }
+            self.conditions.extend(ours);
+        } else if !is_all_ours(&fields.unshared)
+            && !stored.iter().all(|entry| desired.iter().any(|ours| restates(ours, entry)))
+        {
+            // If the list is keyed after all, there may be shared lists inside its items.
+            is_known_atomic.then_some(()).ok_or(Obstacle::UnknownSchema)?;
+            if *guards_every_list {
+                return Err(Obstacle::ForeignEntries(path.clone()));
+            }
+        } else if !is_known_atomic
+            && !is_all_ours(&fields.unshared)
+            && stored.iter().any(|entry| entry.get(CONDITIONS).is_some())
+        {
+            return Err(Obstacle::UnknownSchema);
+        }
+        Ok(())
+    }
+
+    /// The server merges a keyed list itself, but not the atomic lists inside its items.
+    fn in_items(
+        &mut self,
+        path: &FieldPath,
+        desired: &mut [Value],
+        stored: &[Value],
+        keys: &[String],
+    ) -> Result<(), Obstacle> {
+        for item in desired.iter_mut().filter(|item| {
+            item.as_object()
+                .is_some_and(|members| members.values().any(|member| member.is_array() || member.is_object()))
+        }) {
+            let stored = PathElement::of_item(item, keys).position_in(stored).and_then(|at| stored.get(at));
+            if let (Value::Object(members), Some(stored)) = (item, stored) {
+                self.keep_others_entries(&path.join(PathElement::of_item(stored, keys)), members, stored)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn share(
+        &mut self,
+        path: &FieldPath,
+        desired: &mut Vec<Value>,
+        stored: &[Value],
+        is_ours: impl Fn(&Value) -> bool,
+    ) {
+        *desired = replace_ours(stored, |_, entry| is_ours(entry), std::mem::take(desired));
+        self.lists.push((path.clone(), desired.clone()));
+    }
+
+    fn rule_for(&self, path: &FieldPath) -> Option<&'a SharedList> {
+        self.planner.write.shared_lists.iter().find(|rule| path.names().skip(1).eq(&rule.names))
+    }
+}
+
+/// Whether `ours` is about the same thing as the `stored` entry: it differs only in its conditions, or lacks defaults.
+fn restates(ours: &Value, stored: &Value) -> bool {
+    match ours {
+        Value::Object(members) => {
+            members.iter().all(|(name, member)| name == CONDITIONS || restates(member, &stored[name]))
+        }
+        _ => ours == stored,
+    }
+}

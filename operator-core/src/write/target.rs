@@ -1,0 +1,239 @@
+//! The object that a write is about, and the simple things that can be done to it.
+
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::attempt::{Attempt, Guard, send_admitted};
+use crate::{
+    cache::record::{Record, Sighting},
+    client::{
+        api::{Call, Failure, Request},
+        body::{self, Fields},
+    },
+    context::{live::LiveCx, reader::AnyCx, witness::Step},
+    diff::field_set::FieldSet,
+    fence::LONG_WRITE,
+    vocabulary::{
+        cluster_error::{ClusterError, ErrorKind},
+        key::ObjectKey,
+        kind::KindInfo,
+        version::Version,
+    },
+};
+
+#[derive(Clone)]
+pub(crate) struct Target<'a> {
+    pub(crate) cx: &'a LiveCx,
+    pub(crate) kind: &'a Arc<KindInfo>,
+    pub(crate) key: ObjectKey,
+    /// The field manager that writes, which is usually the controller's.
+    pub(super) manager: Arc<str>,
+    /// The UID and the version that the writer has read, perhaps live and ahead of the caches.
+    seen: Option<(&'a str, Version)>,
+}
+
+/// What happens to the objects that a deleted one owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Propagation {
+    Background,
+    Orphan,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) fn named(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, key: ObjectKey) -> Self {
+        Self { cx, kind, key, manager: cx.manager().clone(), seen: None }
+    }
+
+    pub(crate) fn of(cx: &'a LiveCx, kind: &'a Arc<KindInfo>, meta: &'a ObjectMeta) -> Self {
+        let namespace = meta.namespace.as_deref().filter(|_| kind.namespaced);
+        let seen =
+            meta.uid.as_deref().map(|uid| (uid, meta.resource_version.as_deref().unwrap_or_default().into()));
+        Self {
+            seen,
+            ..Self::named(cx, kind, ObjectKey::new(namespace, meta.name.as_deref().unwrap_or_default()))
+        }
+    }
+
+    /// The name of our manager with one of the suffixes in [`managers`](crate::vocabulary::managers).
+    pub(super) fn manager_with(&self, suffix: &str) -> Arc<str> {
+        format!("{}{suffix}", self.manager).into()
+    }
+
+    pub(super) fn written_by(&self, manager: Arc<str>) -> Self {
+        Self { manager, ..self.clone() }
+    }
+
+    /// The object as the caches show it, or if they cannot tell or are behind the writer, as the server does.
+    pub(crate) async fn newest_known(&self) -> Result<Option<Arc<Record>>, ClusterError> {
+        let is_recent = |cached: &Option<Arc<Record>>| {
+            self.seen.as_ref().is_none_or(|(uid, version)| {
+                cached.as_ref().is_some_and(|cached| *cached.uid == **uid && cached.version >= *version)
+            })
+        };
+        match self.cx.cached(self.kind, &self.key).filter(is_recent) {
+            Some(cached) => Ok(cached),
+            None => self.cx.reader().read_live(self.kind, &self.key).await,
+        }
+    }
+
+    /// The object as the server has it, with every manager's entry.
+    pub(super) async fn read_with_managers(
+        &self,
+    ) -> Result<Option<(Arc<Record>, Vec<ManagedFieldsEntry>)>, ClusterError> {
+        #[derive(Default, Deserialize)]
+        struct Object {
+            metadata: ObjectMeta,
+        }
+        let live = self.cx.reader().read_live_json(self.kind, &self.key).await?;
+        Ok(live.map(|(record, json)| {
+            (
+                record,
+                serde_json::from_str::<Object>(&json)
+                    .unwrap_or_default()
+                    .metadata
+                    .managed_fields
+                    .unwrap_or_default(),
+            )
+        }))
+    }
+
+    /// `record` as a tree, with no `managedFields`.
+    pub(super) fn json_of(&self, record: &Record) -> Result<Value, ClusterError> {
+        serde_json::from_str(&record.json())
+            .map_err(|_| self.error(ErrorKind::Undecodable, "it is nested too deeply"))
+    }
+
+    /// What our manager owns by apply. An entry for another version of the kind has other names for its fields.
+    pub(super) fn applied_fields(&self, record: &Record, to_status: bool) -> FieldSet {
+        let entry = record
+            .applied_by(&self.manager, to_status)
+            .filter(|entry| *entry.api_version == *self.kind.api_version);
+        entry.map(|entry| FieldSet::parse(&entry.fields)).unwrap_or_default()
+    }
+
+    /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
+    pub(super) async fn write(
+        &self,
+        plan: impl Fn(Option<&Record>, Guard) -> Result<Option<Call>, ClusterError>,
+    ) -> Result<Option<Sighting>, ClusterError> {
+        let mut attempt = Attempt::begin(self).await?;
+        loop {
+            let basis = attempt.basis();
+            let Some(call) = plan(basis.as_deref(), attempt.guard())? else {
+                return Ok(basis.map(Sighting::Present));
+            };
+            if let Some(reply) = attempt.send(call, &[]).await? {
+                self.forget_repeats();
+                return Ok(Some(reply));
+            }
+        }
+    }
+
+    pub(crate) fn note_skip(&self) {
+        self.cx.meters().skipped_writes.inc();
+        self.cx.note(|| Step::Skipped(format!("{} {}", self.kind.kind, self.key)));
+    }
+
+    pub(crate) async fn create(&self, object: Fields) -> Result<Arc<Record>, ClusterError> {
+        let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
+        self.cx.term().api.admit().await;
+        let created = send_admitted(self.cx, &request, None, Guard::Version, &[]).await;
+        Ok(created.map_err(|failure| request.error(&failure))?.record().clone())
+    }
+
+    /// The object as `call` would leave it. Nothing is stored, so the request may outlast the lock.
+    pub(super) async fn dry_run(&self, call: Call) -> Result<Record, ClusterError> {
+        let (term, request) = (self.cx.term(), Request { is_dry_run: true, ..self.request(call) });
+        term.api.admit().await;
+        let reply = match self.cx.holds_lock() {
+            true => term.api.send(&request, LONG_WRITE).await,
+            false => Err(Failure::term_is_over()),
+        };
+        let record =
+            reply.and_then(|reply| term.caches.parser_of(self.kind).parse(&reply).map_err(Failure::garbled));
+        record.map_err(|failure| request.error(&failure))
+    }
+
+    /// It is no error if the object is gone. One that `is_meant` does not accept is left alone.
+    pub(crate) async fn delete(
+        &self,
+        uid: &str,
+        propagation: Propagation,
+        is_meant: impl Fn(&Record) -> bool,
+    ) -> Result<(), ClusterError> {
+        let deleted = self.write(|current, guard| {
+            let Some(doomed) =
+                current.filter(|current| *current.uid == *uid && !current.deleting && is_meant(current))
+            else {
+                self.note_skip();
+                return Ok(None);
+            };
+            let mut preconditions = json!({"uid": doomed.uid});
+            if guard == Guard::Version || self.kind.holds_data() {
+                preconditions["resourceVersion"] = json!(doomed.version);
+            }
+            let policy = match propagation {
+                Propagation::Background => "Background",
+                Propagation::Orphan => "Orphan",
+            };
+            Ok(Some(Call::Delete(json!({"propagationPolicy": policy, "preconditions": preconditions}))))
+        });
+        deleted.await.map(drop)
+    }
+
+    pub(crate) fn check_named(&self) -> Result<(), ClusterError> {
+        if self.key.name().is_empty() {
+            return Err(self.error(ErrorKind::Invalid, "it has no name. Set `metadata.name`"));
+        }
+        self.check_placed()
+    }
+
+    pub(crate) fn check_placed(&self) -> Result<(), ClusterError> {
+        if self.kind.namespaced && self.key.namespace().is_none() {
+            return Err(self.error(ErrorKind::Invalid, "it has no namespace. Set `metadata.namespace`"));
+        }
+        Ok(())
+    }
+
+    /// The UID of an object that a hook says it has read.
+    pub(crate) fn uid_in<'m>(&self, meta: &'m ObjectMeta) -> Result<&'m str, ClusterError> {
+        let reason = "it has no UID. Pass the object as it was read from the cluster";
+        meta.uid.as_deref().ok_or_else(|| self.error(ErrorKind::Invalid, reason))
+    }
+
+    /// The body of an apply of `desired`.
+    pub(super) fn apply_body(&self, desired: Value, basis: Option<&Record>, guard: Guard) -> Value {
+        guard.body(body::identified(body::into_fields(desired), self.kind, &self.key), basis)
+    }
+
+    /// `current`, if it is the object with that UID.
+    pub(crate) fn same_object<'r>(
+        &self,
+        current: Option<&'r Record>,
+        uid: &str,
+    ) -> Result<&'r Record, ClusterError> {
+        current.filter(|current| *current.uid == *uid).ok_or_else(|| self.stale("it is gone"))
+    }
+
+    pub(super) fn record_of(&self, written: Option<Sighting>) -> Result<Arc<Record>, ClusterError> {
+        written.map(|sighting| sighting.record().clone()).ok_or_else(|| self.stale("it is gone"))
+    }
+
+    /// The hook acted on something that no longer holds. It runs again, whatever it does with the error.
+    pub(crate) fn stale(&self, reason: &str) -> ClusterError {
+        self.cx.mark_stale();
+        self.error(ErrorKind::Stale, reason)
+    }
+
+    pub(crate) fn error(&self, kind: ErrorKind, reason: impl std::fmt::Display) -> ClusterError {
+        ClusterError::cannot(kind, format_args!("write {} {}", self.kind.kind, self.key), reason)
+    }
+
+    pub(super) fn request(&self, call: Call) -> Request {
+        Request { manager: Some(self.manager.clone()), ..Request::new(call, self.kind, &self.key) }
+    }
+}

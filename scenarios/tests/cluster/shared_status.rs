@@ -1,0 +1,283 @@
+//! G19: other writers' conditions and entries stay, whatever the schema says about their lists.
+
+use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::CustomResource;
+use operator_core::Kind;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::support::*;
+
+const LONG_AGO: &str = "2020-01-01T00:00:00Z";
+
+fn theirs(type_: &str) -> Value {
+    json!({"type": type_, "status": "True", "reason": "Theirs", "message": "", "lastTransitionTime": LONG_AGO})
+}
+
+fn ours(types: &[&str]) -> Vec<Condition> {
+    types.iter().fold(Conditions::new(), |all, type_| all.with(*type_, true, "Ours", "")).into()
+}
+
+fn types_in(conditions: &Value) -> Vec<&str> {
+    conditions.as_array().into_iter().flatten().map(|condition| condition["type"].as_str().unwrap()).collect()
+}
+
+/// Sets the status that a Gadget's annotation `status` holds, or fails. With the annotation `shares` it says which parents are its own.
+#[derive(Controller)]
+struct Reporter(StatusWriter<Gadget>, Given<Journal>);
+
+#[hooks]
+impl Reporter {
+    #[reconcile(error_condition = "Ready")]
+    async fn run(&self, cx: &Cx, gadget: &Gadget) -> Result<()> {
+        let status = serde_json::from_str(gadget.annotations().get("status").map_or("{}", |status| status))?;
+        let writer = match gadget.annotations().get("shares").cloned() {
+            Some(us) => {
+                self.0.sharing(&["parents"], move |parent: &Value| us == "all" || parent["controller"] == us)
+            }
+            None => self.0.clone(),
+        };
+        Ok(writer
+            .set(cx, gadget, status)
+            .await
+            .inspect_err(|error| _ = self.1.note(format!("error: {error}")))?)
+    }
+}
+
+async fn ask(site: &Site, annotations: Value) {
+    site.edit::<Gadget>(Patch::Merge(json!({"metadata": {"annotations": annotations}}))).await;
+}
+
+/// Returns the status as it is stored afterwards.
+async fn report(site: &Site, status: Value) -> Value {
+    ask(site, json!({"status": status.to_string()})).await;
+    site.settle().await.unwrap();
+    site.stored::<Gadget>().await["status"].take()
+}
+
+#[tokio::test]
+async fn others_entries_in_an_atomic_list_are_never_dropped_and_stay_in_order_once_the_hook_says_which_are_its_own()
+ {
+    let site = Site::with_gadgets().await;
+    let foreign = |name| json!({"name": name, "controller": "vendor", "kind": "Gateway", "conditions": [theirs("Accepted")]});
+    let own = |name| json!({"name": name, "controller": "us", "conditions": ours(&["Accepted"])});
+    let names = |status: Value| {
+        String::from_iter(
+            status["parents"].as_array().unwrap().iter().map(|parent| parent["name"].as_str().unwrap()),
+        )
+    };
+    site.put(gadget(json!({}))).await;
+    site.edit_status::<Gadget>("vendor", json!({"parents": [foreign("X")]})).await;
+    ask(&site, json!({"status": json!({"parents": [own("a")]}).to_string()})).await;
+    let operator = site.start::<Reporter>().await;
+    site.journal.has("error").await;
+    let error = &site.journal.entries("error")[0];
+    assert!(
+        error.contains("`status.parents` has entries") && error.contains(r#"sharing(&["parents"]"#),
+        "{error}"
+    );
+    assert_eq!(names(site.stored::<Gadget>().await["status"].take()), "X");
+
+    ask(&site, json!({"shares": "us"})).await;
+    let mut status = report(&site, json!({"parents": [own("a")]})).await;
+    status["parents"].as_array_mut().unwrap().push(foreign("Y"));
+    site.edit_status::<Gadget>("vendor", status).await;
+    let writes = site.writes_of::<Gadget>();
+    site.restart::<Reporter>(operator).await;
+    assert_eq!(site.writes_of::<Gadget>(), writes);
+    assert_eq!(names(report(&site, json!({"parents": [own("b"), own("c")]})).await), "XbYc");
+    assert_eq!(report(&site, json!({})).await["parents"], json!([foreign("X"), foreign("Y")]));
+
+    // A call that forgets the rule is refused, though we were the last to write the list.
+    let errors = site.journal.entries("error").len();
+    ask(&site, json!({"shares": null, "status": json!({"parents": [own("a")]}).to_string()})).await;
+    site.journal.has_many("error", errors + 1).await;
+    ask(&site, json!({"shares": "all"})).await;
+    assert_eq!(names(report(&site, json!({"parents": [own("a")]})).await), "a");
+}
+
+#[tokio::test]
+async fn conditions_merge_by_type_in_an_atomic_list_and_with_no_schema() {
+    let schemaless = |schema: &mut Value| {
+        schema["properties"]["status"] =
+            json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    };
+    for crd in [gadget_crd(|_| {}), gadget_crd(schemaless)] {
+        let site = Site::with_kinds(local().object(&crd)).await;
+        site.put(gadget(json!({}))).await;
+        let operator = site.start::<Reporter>().await;
+        report(&site, json!({"conditions": ours(&["Old", "Synced"])})).await;
+        let operator = site.restart::<Reporter>(operator).await;
+        let mut conditions =
+            report(&site, json!({"conditions": ours(&["Synced", "Stale"])})).await["conditions"].take();
+        conditions.as_array_mut().unwrap().insert(0, theirs("Audited"));
+        site.edit_status::<Gadget>("auditor", json!({"conditions": conditions})).await;
+        assert_eq!(
+            types_in(&report(&site, json!({"conditions": ours(&["Synced"])})).await["conditions"]),
+            ["Audited", "Synced"]
+        );
+
+        ask(&site, json!({"status": "no JSON"})).await;
+        let failed = site
+            .wait_for("a", |gadget: &Gadget| {
+                types_in(&json!(gadget)["status"]["conditions"]).contains(&"Ready")
+            })
+            .await;
+        let mut conditions = json!(failed.unwrap())["status"]["conditions"].take();
+        assert_eq!(types_in(&conditions), ["Audited", "Synced", "Ready"]);
+        operator.stop().await.unwrap();
+        conditions[0]["message"] = json!("again");
+        site.edit_status::<Gadget>("auditor", json!({"conditions": conditions})).await;
+        ask(&site, json!({"status": json!({"conditions": ours(&["Synced"])}).to_string()})).await;
+        site.start::<Reporter>().await;
+        site.settle().await.unwrap();
+        assert_eq!(
+            site.stored::<Gadget>().await["status"]["conditions"],
+            json!([conditions[0], conditions[1]])
+        );
+    }
+}
+
+#[tokio::test]
+async fn conditions_are_stamped_wherever_they_stand_and_their_times_hold_still() {
+    let site = Site::with_gadgets().await;
+    site.put(gadget(json!({}))).await;
+    let operator = site.start::<Reporter>().await;
+    let status = |names: &[&str]| {
+        let entries =
+            Vec::from_iter(names.iter().map(|name| json!({"name": name, "conditions": ours(&["Ready"])})));
+        json!({"listeners": entries, "parents": entries})
+    };
+    let first = report(&site, status(&["b"])).await;
+    // A transition time is in whole seconds, and renewals are further apart.
+    site.more(renewals(), 2).await;
+    let second = report(&site, status(&["a", "b"])).await;
+    for list in ["listeners", "parents"] {
+        let [old, new] = [&first[list][0], &second[list][0]].map(|entry| &entry["conditions"][0]);
+        assert!(
+            old["observedGeneration"] == 1 && old["lastTransitionTime"].as_str() > Some(LONG_AGO),
+            "{old}"
+        );
+        assert!(
+            second[list][1] == first[list][0] && new["lastTransitionTime"] != old["lastTransitionTime"],
+            "{second}"
+        );
+    }
+    site.restart::<Reporter>(operator).await;
+    assert_eq!(site.writes_of::<Gadget>(), 2);
+
+    let listeners =
+        json!([{"name": "b", "conditions": [theirs("Probed"), first["listeners"][0]["conditions"][0]]}]);
+    site.edit_status::<Gadget>("prober", json!({"listeners": listeners})).await;
+    assert_eq!(report(&site, status(&["b"])).await["listeners"], listeners);
+}
+
+#[tokio::test]
+async fn a_map_in_a_status_can_become_empty_and_a_field_that_a_patch_has_set_can_go() {
+    let site = Site::with_gadgets().await;
+    site.put(gadget(json!({}))).await;
+    site.start::<Reporter>().await;
+    for status in [
+        json!({"tasks": {"a": "1"}}),
+        json!({"tasks": {}, "note": "1"}),
+        json!({"tasks": {"b": "1"}}),
+        json!({"note": "2"}),
+    ] {
+        assert_eq!(report(&site, status.clone()).await, status);
+    }
+}
+
+/// Fails while its object has the label `fail`.
+#[derive(Controller)]
+#[controller(name = "grumbler")]
+struct Grumbler<K: Kind> {
+    _objects: Cache<K>,
+}
+
+#[hooks]
+impl<K: Kind> Grumbler<K> {
+    #[reconcile(error_condition = "Reconciled")]
+    async fn run(&self, _: &Cx, object: &K) -> Result<()> {
+        object.labels().get("fail").map_or(Ok(()), |_| Err(Error::permanent("out of glue")))
+    }
+}
+
+/// Returns the status while the error shows, and once it is withdrawn.
+async fn show_and_withdraw<K: Kind>(site: &Site) -> [Value; 2] {
+    let label = async |value: Value| {
+        site.edit::<K>(Patch::Merge(json!({"metadata": {"labels": {"fail": value}}}))).await
+    };
+    label(json!("yes")).await;
+    let operator = site.start::<Grumbler<K>>().await;
+    site.settle().await.unwrap();
+    let (shown, writes) = (site.stored::<K>().await["status"].take(), site.writes_of::<K>());
+    let operator = site.restart::<Grumbler<K>>(operator).await;
+    assert_eq!(site.writes_of::<K>(), writes);
+    label(Value::Null).await;
+    site.settle().await.unwrap();
+    operator.stop().await.unwrap();
+    [shown, site.stored::<K>().await["status"].take()]
+}
+
+#[tokio::test]
+async fn an_error_shows_on_kinds_whose_conditions_have_no_observed_generation() {
+    let older = gadget_crd(|schema| {
+        schema["properties"]["status"]["properties"]["conditions"]["items"]["properties"]
+            .as_object_mut()
+            .unwrap()
+            .remove("observedGeneration");
+    });
+    let site = Site::with_kinds(local().object(&older)).await;
+    let template = with(workload(json!({}))["template"].take(), json!({"spec": {"restartPolicy": "Never"}}));
+    site.apply_all([
+        deployment(json!({})),
+        object::<Job>(json!({"spec": {"template": template}})),
+        gadget(json!({})),
+    ])
+    .await
+    .unwrap();
+    site.edit_status::<Deployment>("controller", json!({"conditions": [theirs("Available")]})).await;
+    let statuses = [
+        show_and_withdraw::<Deployment>(&site).await,
+        show_and_withdraw::<Job>(&site).await,
+        show_and_withdraw::<Gadget>(&site).await,
+    ];
+    for ([shown, withdrawn], others) in statuses.iter().zip([&["Available"][..], &[], &[]]) {
+        assert_eq!(
+            (types_in(&shown["conditions"]), &*types_in(&withdrawn["conditions"])),
+            ([others, &["Reconciled"]].concat(), others)
+        );
+    }
+}
+
+#[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "test.example.com", version = "v1", kind = "Queue", namespaced, status = "QueueStatus")]
+struct QueueSpec {}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+struct QueueStatus {
+    tasks: std::collections::BTreeMap<String, String>,
+    phase: Phase,
+    length: u32,
+    #[serde(default)]
+    conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+enum Phase {
+    Pending,
+    Running,
+}
+
+#[tokio::test]
+async fn a_first_error_shows_though_the_status_has_required_fields_and_leaves_nothing_behind() {
+    let site = Site::on(local().crd::<Queue>()).await;
+    site.put(Queue::new("a", QueueSpec {})).await;
+    let [shown, withdrawn] = show_and_withdraw::<Queue>(&site).await;
+    assert_eq!(shown["conditions"][0]["status"], "False");
+    assert_eq!(
+        with(shown, json!({"conditions": null})),
+        json!({"tasks": {}, "phase": "Pending", "length": 0})
+    );
+    assert_eq!(withdrawn, Value::Null);
+}
