@@ -9,6 +9,7 @@ use kube::{
     core::TypeMeta,
     discovery::Scope,
 };
+use operator_core::inspection;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -35,7 +36,11 @@ impl Objects {
         let [api_version, kind, name] = naming::identity(object)?;
         let api = self.api(api_version, kind, object["metadata"]["namespace"].as_str()).await?;
         let parameters = PatchParams::apply(MANAGER).force().validation_strict();
-        let applied = api.patch(name, &parameters, &Patch::Apply(object)).await.map_err(plainly);
+        let request =
+            kube::core::Request::new(api.resource_url()).patch(name, &parameters, &Patch::Apply(()));
+        // kube would send plain JSON, which the server does not always read as the same text.
+        let request = request.cannot("make a request")?.map(|_| inspection::apply_text(object).into_bytes());
+        let applied = self.client.request::<DynamicObject>(request).await.map_err(plainly);
         let applied = json!(applied.cannot(format_args!("apply {kind} {name}"))?);
         if naming::is_crd(object) {
             self.await_served(&applied).await?;

@@ -8,7 +8,7 @@ use serde_json::Value;
 const LONGEST_PLAIN_KEY: usize = 1000;
 
 /// The server reads an apply as YAML, which refuses some characters and takes others for line breaks.
-pub(super) fn for_apply(body: &Value) -> String {
+pub fn for_apply(body: &Value) -> String {
     let is_special = |letter| {
         matches!(letter, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
     };

@@ -7,7 +7,7 @@ pub(crate) mod api;
 pub(crate) mod body;
 pub(crate) mod connect;
 mod discovery;
-mod encoding;
+pub(crate) mod encoding;
 pub(crate) mod http;
 pub(crate) mod pacer;
 pub(crate) mod refusal;

@@ -51,10 +51,19 @@ pub(crate) struct WriteMemory {
 /// What one writer knows about one object.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Notes {
-    /// What the server made of the last write, if that differed from what was sent, and when it showed so.
-    pub(crate) outcome: Option<(Fingerprint, Instant)>,
+    /// Present if the server has stored something other than what was sent.
+    pub(crate) last_write: Option<LastWrite>,
     /// The conditions that the writer has set in atomic lists, where `managedFields` cannot tell whose they are.
     pub(crate) conditions: Vec<Id>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct LastWrite {
+    pub(crate) fingerprint: Fingerprint,
+    /// The empty values that the server ignored in it, which are no part of the fingerprint.
+    pub(crate) empty_values: Id,
+    /// When a reply or a dry run last showed this.
+    pub(crate) shown_at: Instant,
 }
 
 impl WriteMemory {

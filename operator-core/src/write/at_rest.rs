@@ -15,7 +15,7 @@ use crate::{
     clock::now,
     context::{
         fights::WriteType,
-        write_memory::{Id, Notes},
+        write_memory::{Id, LastWrite, Notes},
     },
     diff::{
         compare::{Difference, Mismatch, is_zero},
@@ -61,58 +61,58 @@ impl Target<'_> {
         if differences.is_empty() {
             return true;
         }
-        let are_ignored = Vec::from_iter(
-            differences.iter().filter_map(|found| Some(self.is_ignored(self.empty_value(found)?))),
-        );
+        let empty_values = self.empty_values_among(differences);
+        let are_ignored = Vec::from_iter(empty_values.iter().map(|value| self.is_ignored(*value)));
         if are_ignored.contains(&Some(false)) {
             return false;
         }
         let rewrites = self.rewrites_among(differences);
-        let fingerprint = desired.fingerprint(&rewrites);
-        let outcome = self.notes(&current.uid, desired.write).outcome;
-        let shown_at = outcome.filter(|(known, _)| *known == fingerprint).map(|(_, at)| at);
-        let is_vouched_for = shown_at.is_some() || annotation == Annotation::Matches;
+        let present = LastWrite {
+            fingerprint: desired.fingerprint(&rewrites),
+            empty_values: Id::of(&empty_values),
+            shown_at: now(),
+        };
+        let last = self.notes(&current.uid, desired.write).last_write;
+        let remembered = last.filter(|last| last.fingerprint == present.fingerprint);
+        let is_vouched_for = remembered.is_some() || annotation == Annotation::Matches;
         let is_explained = is_vouched_for || rewrites.is_empty();
-        // The server may start to keep a field that it has dropped, so that is asked again from time to time.
-        let has_dropped = rewrites.iter().any(|rewrite| is_absent(rewrite));
-        if is_explained && has_dropped {
-            self.depend_on_definition();
-        }
-        if is_explained
-            && (!(has_dropped || are_ignored.contains(&None))
-                || shown_at.is_some_and(|at| self.is_still_true(at)))
-        {
-            return true;
-        }
-        let may_be_rewrites =
-            || outcome.is_none() && rewrites.iter().all(|rewrite| may_be_a_rewrite(rewrite));
-        if !(is_explained
-            || (annotation == Annotation::Unusable && may_be_rewrites() && self.is_first_look()))
+        if is_explained {
+            // The server may start to keep a field that it has dropped, so that is asked again from time to time.
+            let has_dropped = rewrites.iter().any(|rewrite| is_absent(rewrite));
+            if has_dropped {
+                self.depend_on_definition();
+            }
+            let was_shown = |last: LastWrite| {
+                last.empty_values == present.empty_values && self.is_still_true(last.shown_at)
+            };
+            if !(has_dropped || are_ignored.contains(&None)) || remembered.is_some_and(was_shown) {
+                return true;
+            }
+        } else if annotation != Annotation::Unusable
+            || last.is_some()
+            || !rewrites.iter().all(|found| may_be_a_rewrite(found))
+            || !self.is_first_look()
         {
             return false;
         }
 
-        let asked_at = now();
+        let is_in_doubt =
+            |found: &&Difference| !is_explained || is_absent(found) || self.empty_value(found).is_some();
+        let mut in_doubt = differences.iter().filter(is_in_doubt);
         let is_at_rest = match Box::pin(self.dry_run(call())).await {
             Ok(result) => {
                 let left = (desired.differences)(&result);
                 self.learn_empty_values(differences, &left);
-                let mut unexplained = differences
-                    .iter()
-                    .filter(|found| !is_explained || is_absent(found) || self.empty_value(found).is_some());
-                let is_at_rest = unexplained.all(|found| left.contains(found));
-                if rewrites.is_empty() {
-                    return is_at_rest;
-                }
-                is_at_rest
+                in_doubt.all(|found| left.contains(found))
             }
-            Err(error) if error.kind() == ErrorKind::Unavailable => return is_vouched_for,
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                return is_vouched_for && in_doubt.all(is_absent);
+            }
             // The write would be refused too, as when admission has extended a field that cannot change.
-            Err(_) => is_vouched_for,
+            Err(_) => is_vouched_for && in_doubt.all(is_absent),
         };
-        self.edit_notes(&current.uid, desired.write, |notes| {
-            notes.outcome = is_at_rest.then_some((fingerprint, asked_at))
-        });
+        let last_write = Some(present).filter(|_| is_at_rest && !rewrites.is_empty());
+        self.edit_notes(&current.uid, desired.write, |notes| notes.last_write = last_write);
         is_at_rest
     }
 
@@ -123,15 +123,23 @@ impl Target<'_> {
         sent: &[Difference],
         reply: &Record,
     ) -> Vec<Difference> {
-        let mut left = (desired.differences)(reply);
+        let left = (desired.differences)(reply);
         self.learn_empty_values(sent, &left);
-        left.retain(|found| self.empty_value(found).is_none());
-        let outcome = (!left.is_empty()).then(|| (desired.fingerprint(&Vec::from_iter(&left)), now()));
-        self.edit_notes(&reply.uid, desired.write, |notes| notes.outcome = outcome);
-        if left.iter().any(is_absent) {
+        let rewrites = self.rewrites_among(&left);
+        let last_write = (!rewrites.is_empty()).then(|| LastWrite {
+            fingerprint: desired.fingerprint(&rewrites),
+            empty_values: Id::of(self.empty_values_among(&left)),
+            shown_at: now(),
+        });
+        self.edit_notes(&reply.uid, desired.write, |notes| notes.last_write = last_write);
+        if rewrites.iter().any(|rewrite| is_absent(rewrite)) {
             self.depend_on_definition();
         }
-        left
+        rewrites.into_iter().cloned().collect()
+    }
+
+    fn empty_values_among(&self, differences: &[Difference]) -> Vec<Id> {
+        differences.iter().filter_map(|found| self.empty_value(found)).collect()
     }
 
     /// Those that a fingerprint covers.
@@ -176,7 +184,7 @@ impl Target<'_> {
     /// The empty values that are `left` after a write are ignored, and those that it has mended are not.
     fn learn_empty_values(&self, sent: &[Difference], left: &[Difference]) {
         for (differences, is_ignored) in [(sent, false), (left, true)] {
-            for value in differences.iter().filter_map(|found| self.empty_value(found)) {
+            for value in self.empty_values_among(differences) {
                 self.cx.term().memory.lock().ignored_values.insert(
                     now(),
                     value,

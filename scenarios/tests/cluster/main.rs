@@ -33,6 +33,7 @@ mod limits;
 mod obstacles;
 mod outside;
 mod own_writes;
+mod random_writes;
 mod rest;
 mod shared_status;
 mod skipping;

@@ -21,16 +21,16 @@ pub use self::{
 };
 pub use super::logging::may_be_logged;
 use super::{Operator, RunError};
+use crate::{
+    client::connect::Connector, clock::now, context::term::Calendar, runtime::activity::Simulation,
+    vocabulary::selectors::Selectors, webhook_server,
+};
 pub use crate::{
-    client::body::fold_string_data,
+    client::{body::fold_string_data, encoding::for_apply as apply_text},
     context::witness::{Step, Witness},
     install::schema::crd_of,
     vocabulary::{digest::of_objects as digest, intent::Intent},
     webhook::conversion::convert,
-};
-use crate::{
-    client::connect::Connector, clock::now, context::term::Calendar, runtime::activity::Simulation,
-    vocabulary::selectors::Selectors, webhook_server,
 };
 
 /// As [`Operator::run`], with the hooks on a runtime of their own as in [`Operator::main`].

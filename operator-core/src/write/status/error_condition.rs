@@ -13,7 +13,6 @@ use crate::{
         api::{Call, Patch},
         body::Fields,
     },
-    context::fights::WriteType,
     diff::{
         field_set::FieldSet,
         path::{FieldPath, PathElement},
@@ -109,11 +108,7 @@ impl Target<'_> {
             Ok(is_due
                 .then(|| Call::PatchStatus(Patch::Apply(target.apply_body(json!({}), Some(current), guard)))))
         });
-        withdrawn.await?;
-        if may_have_failed {
-            target.edit_notes(&seen.uid, WriteType::Status, |notes| *notes = Default::default());
-        }
-        Ok(())
+        withdrawn.await.map(drop)
     }
 
     /// The path of the condition, if it still shows our error. In an atomic list, only its message can tell that.
