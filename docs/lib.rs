@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     architecture: "architecture.md",
+    children: "children.md",
     cli: "cli.md",
     coming_from: "coming-from.md",
     contributing: "contributing.md",
@@ -28,6 +29,7 @@ pages! {
     reconciling: "reconciling.md",
     reference: "reference.md",
     running: "running.md",
+    status: "status.md",
     sweeps: "sweeps.md",
     testing: "testing.md",
     troubleshooting: "troubleshooting.md",

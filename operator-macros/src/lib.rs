@@ -27,7 +27,7 @@ use crate::hooks::kind::HookKind;
 /// | `labels = "..."`, `fields = "..."` | `Cache`, `Index`, `Owned` | Only the objects that match these selectors |
 /// | `optional` | the same | The controller does not wait for the kind |
 /// | `namespaces = [...]`, `own_namespace` | the same, and `Writer` | Only those in these namespaces, or in the operator's |
-/// | `recreate` | `Owned` | `apply_only` replaces a child whose immutable field has changed |
+/// | `recreate` | `Owned` | `apply_only` replaces a child that holds no data, if the hook changes an immutable field |
 /// | `by = ...` | `Index` | A function from an object to its keys |
 /// | `verbs = [...]` | `Writer`, `Raw` | What it may do |
 /// | `subresource = "..."` | `Raw` | What it does that to |
