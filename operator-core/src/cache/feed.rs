@@ -50,7 +50,7 @@ pub(crate) struct FeedState {
 /// What a feed knows about how the server defines its kind.
 #[derive(Clone, Default)]
 pub(crate) struct Definition {
-    /// When the CRD last changed or a watch last began. A new schema or feature gate ends every watch of the kind.
+    /// When the CRD last changed, or a watch last began after an interruption, which a new feature gate causes.
     pub(crate) changed_at: Option<Instant>,
     /// The `specReplicasPath` of the CRD's scale subresource, or empty if it has none. `None` if no CRD was read.
     pub(crate) replicas_path: Option<Arc<str>>,

@@ -27,6 +27,11 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 const SECONDS: std::ops::Range<u64> = 65..95;
 const OVERDUE: Duration = Duration::from_secs(10);
 
+/// When the server is to end a watch. It varies, so that the watches of a process do not all end together.
+pub(crate) fn watch_timeout() -> Duration {
+    Duration::from_secs(fastrand::u64(SECONDS))
+}
+
 /// A watch that lasted this long was sound, however it ended.
 pub(crate) const SOUND_WATCH: Duration = Duration::from_secs(5);
 
@@ -64,15 +69,15 @@ impl HttpApi {
         namespace: Option<&str>,
         start: Start<'_>,
         parser: Arc<Parser>,
+        timeout: Duration,
     ) -> Result<Events, Failure> {
         self.admit().await;
-        let seconds = fastrand::u64(SECONDS);
         let patience = match self.distance {
-            Distance::Remote => Duration::from_secs(seconds) + OVERDUE,
+            Distance::Remote => timeout + OVERDUE,
             Distance::InMemory => LONGEST_DELAY,
         };
         let deadline = Instant::now() + patience;
-        let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", seconds.to_string())];
+        let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");
         let position = match start {
             // With bookmarks the server would take this for a streaming list, which etcd 3.4 lacks.

@@ -20,7 +20,7 @@ use crate::{
     cache::parser::Parser,
     client::{
         http::HttpApi,
-        watch::{Event, SOUND_WATCH, Start},
+        watch::{Event, SOUND_WATCH, Start, watch_timeout},
     },
     clock::Moment,
     fence::Fence,
@@ -247,8 +247,9 @@ async fn watch_lease(
     let mut failures = 0;
     loop {
         let began = Moment::now();
-        if let Ok(mut events) =
-            api.watch(&source, key.namespace(), Start::Anywhere, Arc::new(Parser::new(""))).await
+        if let Ok(mut events) = api
+            .watch(&source, key.namespace(), Start::Anywhere, Arc::new(Parser::new("")), watch_timeout())
+            .await
         {
             while let Ok(Some(event)) = events.try_next().await {
                 if !matches!(event, Event::Bookmark(_)) {

@@ -26,8 +26,9 @@ use crate::{
     client::{
         api::Failure,
         http::HttpApi,
-        watch::{Event, Events, SOUND_WATCH, Start},
+        watch::{Event, Events, SOUND_WATCH, Start, watch_timeout},
     },
+    clock::now,
     vocabulary::{backoff::Backoff, version::Version},
 };
 
@@ -62,7 +63,8 @@ pub(crate) async fn follow_all(
 
 async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) {
     let mut lookout = Lookout::new(&caches, feed.clone(), api.clone());
-    let mut follower = Follower { caches: &caches, feed: &feed, api, stores: Vec::new(), failures: 0 };
+    let mut follower =
+        Follower { caches: &caches, feed: &feed, api, stores: Vec::new(), failures: 0, watch_ends_at: now() };
     loop {
         let wanted = feed.state.borrow().lists_wanted;
         tokio::select! {
@@ -86,6 +88,8 @@ struct Follower<'a> {
     /// Those that had the last list. One that came since must get no event before a list.
     stores: Vec<Weak<SharedStore>>,
     failures: u32,
+    /// When the server is to end the watch that was last opened.
+    watch_ends_at: Instant,
 }
 
 impl Follower<'_> {
@@ -132,6 +136,7 @@ impl Follower<'_> {
     /// A restore of etcd takes versions backwards, and a watch from a version that is yet to come just
     /// stays silent. So a server that was down is listed again, and one that broke off is asked first.
     async fn keep_watching(&mut self, mut version: Version, mut open: Option<Events>) -> Result<(), Failure> {
+        let mut was_interrupted = true;
         loop {
             let began = tokio::time::Instant::now();
             let events = match open.take() {
@@ -139,10 +144,17 @@ impl Follower<'_> {
                 None => self.open(Start::After(&version)).await,
             };
             let ending = match events {
-                Ok(events) => self.watch(events, &mut version).await,
+                Ok(events) => {
+                    // The server ends a watch early when it restarts, or takes up a new schema.
+                    if was_interrupted {
+                        self.feed.redefine(now());
+                    }
+                    self.watch(events, &mut version).await
+                }
                 Err(failure) if matches!(failure.code(), Some(401 | 403 | 429)) => Err(failure),
                 Err(failure) => return Err(failure),
             };
+            was_interrupted = ending.is_err() || now() < self.watch_ends_at;
             let was_sound = began.elapsed() >= SOUND_WATCH;
             if was_sound {
                 self.failures = 0;
@@ -225,14 +237,15 @@ impl Follower<'_> {
         (self.stores, *skipped_to) = (draft.publish(&self.feed.shard, version), None);
     }
 
-    async fn open(&self, start: Start<'_>) -> Result<Events, Failure> {
-        self.api.watch(&self.feed.source, self.feed.shard.as_deref(), start, self.feed.parser.clone()).await
+    async fn open(&mut self, start: Start<'_>) -> Result<Events, Failure> {
+        let (feed, timeout) = (self.feed, watch_timeout());
+        self.watch_ends_at = now() + timeout;
+        self.api.watch(&feed.source, feed.shard.as_deref(), start, feed.parser.clone(), timeout).await
     }
 
     /// Follows one watch request to its end, and keeps `version` at the last event.
     async fn watch(&self, mut events: Events, version: &mut Version) -> Result<(), Failure> {
         self.hear();
-        self.feed.redefine(crate::clock::now());
         if self.feed.state.borrow().trouble.is_some() {
             self.log(|| tracing::info!("watching {} again", self.feed));
             self.announce(|state| state.trouble = None);

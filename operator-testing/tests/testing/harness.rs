@@ -369,3 +369,60 @@ fn a_secrets_string_data_shows_as_its_data() -> Outcome {
     assert_eq!((json!(secret.data), secret.string_data), (json!({"key": "dGV4dA=="}), None));
     Ok(())
 }
+
+/// Sets one condition for each word of the Order's item.
+#[derive(Controller)]
+struct Inspector(StatusWriter<Order>);
+
+#[hooks]
+impl Inspector {
+    #[reconcile(error_condition = "Ready")]
+    async fn inspect(&self, cx: &Cx, order: &Order) -> Result<()> {
+        if order.spec.item.is_empty() {
+            return Err(Error::permanent("there is no item"));
+        }
+        let types = order.spec.item.split(' ');
+        let conditions = types.fold(Conditions::new(), |all, type_| all.with(type_, true, "Checked", ""));
+        Ok(self.0.set(cx, order, OrderStatus { conditions, ..Default::default() }).await?)
+    }
+}
+
+#[test]
+fn conditions_keep_the_order_in_which_they_were_set_and_are_written_once() -> Outcome {
+    let mut harness = Harness::new(operator::<Inspector>)?;
+    for item in ["Ready Degraded", "Degraded Ready Audited", "Degraded"] {
+        harness.apply(&order("a", item))?;
+        assert_eq!(harness.settle()?.writes().len(), 1);
+        let conditions = harness.get::<Order>("a")?.status.unwrap().conditions;
+        assert_eq!(Vec::from_iter(conditions.iter().map(|condition| &*condition.type_)).join(" "), item);
+    }
+    harness.apply(&order("a", ""))?;
+    assert!(harness.reconcile::<Order>("a").is_err());
+    assert_eq!(harness.get::<Order>("a")?.status.unwrap().conditions.iter().count(), 2);
+    harness.apply(&order("a", "Degraded"))?;
+    harness.settle()?;
+    assert!(harness.get::<Order>("a")?.status.unwrap().conditions.get("Ready").is_none());
+    Ok(())
+}
+
+/// Answers each Order differently from the [`Clerk`].
+#[derive(Controller)]
+struct Heckler(StatusWriter<Order>);
+
+#[hooks]
+impl Heckler {
+    #[reconcile]
+    async fn heckle(&self, cx: &Cx, order: &Order) -> Result<()> {
+        Ok(self.0.set(cx, order, answer("never")).await?)
+    }
+}
+
+#[test]
+fn two_controllers_that_fight_slow_down_in_time_and_do_not_settle() -> Outcome {
+    let mut harness = Harness::new(|| operator::<Clerk>().controller::<Heckler>())?;
+    harness.apply(&order("a", "tea"))?;
+    harness.advance(MINUTE * 5)?;
+    assert!((2..=6).contains(&harness.advance(MINUTE)?.writes().len()), "{}", harness.last_runs());
+    assert_has(harness.settle(), &["loops", "undo each other's writes"]);
+    Ok(())
+}
