@@ -82,8 +82,9 @@ impl Fence {
         Some(if is_stored { until.since(Moment::now()).min(LONG_WRITE).max(ordinary) } else { ordinary })
     }
 
-    /// Whether the next renewal must state the long duration. If not, no long write starts until one has again.
-    pub(crate) fn needs_long_lease(&self) -> bool {
+    /// Returns whether the next renewal must state the long duration. If not, the long lease ends here, and the next long
+    /// write waits for a new one.
+    pub(crate) fn review_long_lease(&self) -> bool {
         let mut is_needed = false;
         self.long_lease.send_if_modified(|lease| {
             is_needed = Moment::now() < lease.needed_until;

@@ -138,14 +138,16 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn of<K: Kind>() -> Self {
-        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(decode::<K>(&record.json(), kind)?)))
+        Self::new(KindInfo::of::<K>(), |record, kind| {
+            Ok(Arc::new(decode::<K>(&record.json_for_hooks(), kind)?))
+        })
     }
 
     /// A list of a built-in kind leaves its items' types out, and a metadata-only one names its own.
     pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |record, kind| {
             let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
-            Ok(Arc::new(DynamicObject { types, ..decode(&record.json(), kind)? }))
+            Ok(Arc::new(DynamicObject { types, ..decode(&record.json_for_hooks(), kind)? }))
         })
     }
 

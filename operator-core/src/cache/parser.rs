@@ -7,7 +7,7 @@ use serde::{
     Deserialize,
     de::{Error, IgnoredAny},
 };
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use super::{
     record::{ManagedFields, Record},
@@ -98,6 +98,9 @@ impl Parser {
             labels: metadata.labels.map_or("", RawValue::get).into(),
             text: self.packer.pack(text),
             may_have_predecessor: entries.iter().flatten().any(|entry| self.may_be_predecessor(entry)),
+            has_placeholder_status: entries
+                .as_deref()
+                .is_some_and(|entries| self.has_placeholder_status(entries)),
             managed: entries.map(|entries| self.ours_among(entries)),
         })
     }
@@ -115,6 +118,21 @@ impl Parser {
                     || entry.fields_v1.is_some_and(|fields| fields.get().contains("\"f:ownerReferences\""))
             }
         }
+    }
+
+    fn has_placeholder_status(&self, entries: &[ManagedFieldsEntry]) -> bool {
+        let of_status = || entries.iter().filter(|entry| entry.subresource == "status");
+        let has_placeholders = |entry: &ManagedFieldsEntry| {
+            let fields: Value =
+                entry.fields_v1.and_then(|fields| fields.get().parse().ok()).unwrap_or_default();
+            fields["f:status"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .any(|(name, _)| name != "." && name != "f:conditions")
+        };
+        of_status().all(|entry| self.is_ours(entry) && entry.manager.ends_with(managers::ERRORS))
+            && of_status().any(has_placeholders)
     }
 
     fn ours_among(&self, mut entries: Vec<ManagedFieldsEntry>) -> Arc<[ManagedFields]> {
@@ -169,7 +187,7 @@ fn without_member(json: &str, value: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 

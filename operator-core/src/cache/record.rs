@@ -23,6 +23,8 @@ pub(crate) struct Record {
     pub(super) managed: Option<Arc<[ManagedFields]>>,
     /// Whether a manager whose fields we take over may still share some of ours. It is false if we own nothing.
     pub(crate) may_have_predecessor: bool,
+    /// Whether nobody but `error_condition` has written the status, and that has had to fill in required fields.
+    pub(crate) has_placeholder_status: bool,
 }
 
 /// An entry of `managedFields` that belongs to one of this operator's managers.
@@ -39,6 +41,19 @@ pub(crate) struct ManagedFields {
 impl Record {
     pub(crate) fn json(&self) -> Cow<'_, str> {
         self.text.get()
+    }
+
+    /// As hooks get it. They would take placeholders for values that they had set, so such a status is left out.
+    pub(crate) fn json_for_hooks(&self) -> Cow<'_, str> {
+        let json = self.json();
+        let members = self
+            .has_placeholder_status
+            .then(|| serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(&json).ok());
+        let without_status = members.flatten().and_then(|mut members| {
+            members.remove("status");
+            serde_json::to_string(&members).ok()
+        });
+        without_status.map_or(json, Cow::Owned)
     }
 
     /// The value at `path`, or `None` if it is absent or not a `T`.
@@ -75,6 +90,7 @@ impl Record {
             text: Text::Plain(json.into()),
             managed: None,
             may_have_predecessor: false,
+            has_placeholder_status: false,
         }
     }
 

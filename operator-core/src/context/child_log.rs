@@ -48,6 +48,12 @@ impl ChildLog {
         self.named.contains(&Id::of((kind.resource(), key)))
     }
 
+    pub(crate) fn has_request_for(&self, kind: &KindInfo, owner_uid: &str) -> bool {
+        self.requests
+            .iter()
+            .any(|request| request.field.kind.resource() == kind.resource() && request.owner_uid == owner_uid)
+    }
+
     pub(super) fn note_read(&mut self, kind: &KindInfo) {
         for request in &mut self.requests {
             request.was_read |= request.field.kind.resource() == kind.resource();

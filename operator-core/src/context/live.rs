@@ -246,6 +246,10 @@ impl LiveCx {
         self.0.cancel.clone().drop_guard()
     }
 
+    pub(crate) fn has_postponed_a_write(&self) -> bool {
+        self.keyed().is_some_and(|(run, _)| self.term().schedule(|scheduler| scheduler.has_postponed(run)))
+    }
+
     pub(crate) fn mark_stale(&self) {
         self.0.stale.store(true, Ordering::Relaxed);
     }

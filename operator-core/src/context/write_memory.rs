@@ -1,6 +1,7 @@
 //! What a term has learned from its writes. It holds hashes, and never a copy of an object.
 //!
-//! None of it is needed for safety. Without it, a write costs one more request or a child is deleted later.
+//! The next term starts without it. A write may then cost one more request, a child or a condition may stay that would have
+//! been removed, and a workload that is being made again may lose its replica count.
 
 use std::{
     collections::HashMap,

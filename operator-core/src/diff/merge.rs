@@ -12,11 +12,14 @@ use super::{
 };
 
 /// `stored` after an apply of `desired` by the manager that owns `owned`. All other managers own `others`.
+///
+/// A list is keyed if the schema says so, or if `known` has items of it.
 pub(crate) fn apply(
     stored: &Value,
     desired: &Value,
     owned: &FieldSet,
     others: &FieldSet,
+    known: &FieldSet,
     schema: Schema,
 ) -> Value {
     let mut merged = stored.clone();
@@ -25,7 +28,7 @@ pub(crate) fn apply(
             release(&mut merged, &difference.path, owned, others.at(&difference.path));
         }
     }
-    overlay(&mut merged, desired, schema);
+    overlay(&mut merged, desired, Some(known), schema);
     merged
 }
 
@@ -42,27 +45,41 @@ fn release(object: &mut Value, path: &FieldPath, owned: &FieldSet, others: Optio
     }
 }
 
-fn overlay(stored: &mut Value, desired: &Value, schema: Schema) {
+fn overlay(stored: &mut Value, desired: &Value, known: Option<&FieldSet>, schema: Schema) {
     match (&mut *stored, desired) {
         (Value::Object(stored), Value::Object(desired)) if !schema.is_atomic_map() => {
             for (name, desired) in desired {
-                overlay(stored.entry(name).or_insert(Value::Null), desired, schema.field(name));
+                overlay(
+                    stored.entry(name).or_insert(Value::Null),
+                    desired,
+                    known.and_then(|known| known.field(name)),
+                    schema.field(name),
+                );
             }
         }
-        (Value::Array(items), Value::Array(desired_items)) => match schema.list_keys() {
-            Some(keys) => overlay_items(items, desired_items, &keys, schema),
-            None => stored.clone_from(desired),
-        },
+        (Value::Array(items), Value::Array(desired_items)) => {
+            match schema.list_keys().or_else(|| known?.list_keys()) {
+                Some(keys) => overlay_items(items, desired_items, &keys, known, schema),
+                None => stored.clone_from(desired),
+            }
+        }
         _ => stored.clone_from(desired),
     }
 }
 
-fn overlay_items(stored: &mut Vec<Value>, desired: &[Value], keys: &[String], schema: Schema) {
+fn overlay_items(
+    stored: &mut Vec<Value>,
+    desired: &[Value],
+    keys: &[String],
+    known: Option<&FieldSet>,
+    schema: Schema,
+) {
     let positions =
         Vec::from_iter(desired.iter().map(|item| schema.element_of(item, keys).position_in(stored)));
     let ours = desired.iter().zip(&positions).map(|(desired, position)| {
         let mut item = position.and_then(|at| stored.get(at)).cloned().unwrap_or_default();
-        overlay(&mut item, desired, schema.items());
+        let known = known.and_then(|known| known.child(&PathElement::of_item(&item, keys)));
+        overlay(&mut item, desired, known, schema.items());
         item
     });
     let ours = Vec::from_iter(ours);

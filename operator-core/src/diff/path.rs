@@ -129,6 +129,11 @@ impl FieldPath {
         })
     }
 
+    /// Whether one of the two lies inside the other, in whichever items of their lists.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.names().zip(other.names()).all(|(ours, theirs)| ours == theirs)
+    }
+
     /// Whether it starts with the top-level field `name`.
     pub(crate) fn is_under(&self, name: &str) -> bool {
         self.names().next() == Some(name)

@@ -173,7 +173,7 @@ proptest! {
         let pod = |containers| json!({"spec": {"containers": containers}});
         let items = stored.iter().filter(|name| **name < 3).map(|name| (format!(r#"k:{{"name":{name}}}"#), json!({"f:name": {}, "f:image": {}})));
         let owned = FieldSet::parse(&json!({"f:spec": {"f:containers": Value::from_iter(items)}}).to_string());
-        let merged = merge::apply(&pod(containers(&stored, "old")), &pod(containers(&ours, "new")), &owned, FieldSet::EMPTY, pod_schema().root());
+        let merged = merge::apply(&pod(containers(&stored, "old")), &pod(containers(&ours, "new")), &owned, FieldSet::EMPTY, FieldSet::EMPTY, pod_schema().root());
         let (new, old): (Vec<_>, Vec<_>) = merged["spec"]["containers"].as_array().unwrap().iter().cloned().partition(|item| item["image"] == "new");
         prop_assert_eq!(new, containers(&ours, "new"));
         prop_assert_eq!(old, containers(&Vec::from_iter(stored.into_iter().filter(|name| *name >= 3)), "old"));

@@ -95,7 +95,7 @@ impl Driver {
             if hints.has_changed().unwrap_or_default() {
                 hints.borrow_and_update().iter().for_each(|version| self.machine.hint(version.clone()));
             }
-            self.machine.want_long_lease(self.fence.as_ref().is_some_and(|fence| fence.needs_long_lease()));
+            self.machine.want_long_lease(self.fence.as_ref().is_some_and(|fence| fence.review_long_lease()));
             let step = self.machine.next(Moment::now(), Timestamp::now());
             self.publish();
             if is_orphaned && self.releasing.is_empty() {

@@ -200,7 +200,7 @@ pub(super) fn get<K: Send + Sync + 'static>(
 }
 
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
-    decode(&record.json(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
+    decode(&record.json_for_hooks(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }
 
 /// The object that an apply has left, or the one that it is to create if that has to wait.

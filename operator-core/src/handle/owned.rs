@@ -123,7 +123,8 @@ impl<K: Kind + Serialize> Owned<K> {
     /// does not control, that object is left alone and the error is [`ErrorKind::NotOwned`].
     ///
     /// No child is made while its namespace is terminating, or while `owner` is being deleted in the foreground. That
-    /// is no error: `child` comes back as it was given, with no UID.
+    /// is no error: `child` comes back as it was given, with no UID. In a fight with another writer the write can be
+    /// postponed. The child then comes back as it is, and the key runs again.
     pub async fn apply<Form>(
         &self,
         cx: &Cx,
@@ -132,8 +133,8 @@ impl<K: Kind + Serialize> Owned<K> {
     ) -> Result<Arc<K>, ClusterError> {
         let owner = owner.as_object();
         cx.children().iter_mut().for_each(|log| log.name(&self.cache.kind, &self.key_of(owner, &child)));
-        let child = self.prepare(cx, owner, &child)?;
-        written(child.write(Method::Apply).await?, &child.apply)
+        let child = self.prepare(cx, owner, &child, Method::Apply)?;
+        written(child.write().await?, &child.apply)
     }
 
     /// These and no others: applies each of `children`, and returns those that exist. An `Option` serves for one child or none.
@@ -164,20 +165,20 @@ impl<K: Kind + Serialize> Owned<K> {
         let (mut results, mut lacks_a_child) = (Vec::new(), false);
         for child in children {
             let key = self.key_of(owner, &child);
-            let (result, is_shared) = match self.prepare(cx, owner, &child) {
-                Err(mistake) => (Err(mistake), false),
-                Ok(child) if wanted.get(&key) != Some(&1) => (
-                    Err(child
-                        .apply
-                        .target
-                        .error(ErrorKind::Invalid, "two children have that name. Rename one")),
-                    true,
-                ),
-                Ok(child) => (child.write(Method::ApplyOnly).await, false),
+            let is_repeated = wanted.get(&key) != Some(&1);
+            let result = match self.prepare(cx, owner, &child, Method::ApplyOnly) {
+                Err(mistake) => Err(mistake),
+                Ok(child) if is_repeated => Err(child
+                    .apply
+                    .target
+                    .error(ErrorKind::Invalid, "two children have that name. Rename one")),
+                Ok(child) => child.write().await,
             };
-            let is_taken =
-                is_shared || result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotOwned);
-            lacks_a_child |= !matches!(result, Ok(Some(_))) && !is_taken && store.record(&key).is_none();
+            let may_come_later = match &result {
+                Ok(child) => child.is_none() && cx.has_postponed_a_write(),
+                Err(error) => !is_repeated && error.kind() != ErrorKind::NotOwned,
+            };
+            lacks_a_child |= may_come_later && store.record(&key).is_none();
             results.extend(result.transpose().map(|child| decoded(&*child?, kind)));
         }
         cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
@@ -204,6 +205,7 @@ impl<K: Kind + Serialize> Owned<K> {
         cx: &'a Cx,
         owner: &'a O,
         child: &K,
+        method: Method,
     ) -> Result<Child<'a>, ClusterError> {
         let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
         let target = Target::named(cx, kind, self.key_of(owner, child));
@@ -233,7 +235,7 @@ impl<K: Kind + Serialize> Owned<K> {
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
         cx.reader().depend(store.id, Scope::Name(target.key.clone()));
         let owner = Owner { kind: KindInfo::of::<O>(), meta: owner.meta(), reference };
-        Ok(Child::new(target, &self.field, owner, desired, child.owner_references()))
+        Ok(Child::new(target, &self.field, owner, desired, child.owner_references(), method))
     }
 
     fn key_of(&self, owner: &impl Resource, child: &K) -> ObjectKey {

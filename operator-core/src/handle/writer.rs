@@ -148,6 +148,9 @@ impl<K: Kind + Serialize> Writer<K> {
     /// The fields that `object` sets become ours, even if another manager had them. Those that it no
     /// longer sets are removed. Nothing is sent if nothing would change. If `object` has a UID or a
     /// `resourceVersion`, the write lands only on that object or version.
+    ///
+    /// In a fight with another writer, this and [`patch`](Self::patch) can be postponed. They then return the object as it
+    /// is, and the key runs again.
     pub async fn apply(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
         let (meta, target) = (object.meta(), self.target(cx, &object, &[Verb::Patch])?);
         target.check_named()?;
@@ -183,7 +186,10 @@ impl<K: Kind + Serialize> Writer<K> {
         patch: impl Serialize,
     ) -> Result<Arc<K>, ClusterError> {
         let target = self.target(cx, object, &[Verb::Patch])?;
-        let (uid, patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
+        let (uid, mut patch) = (target.uid_in(object.meta())?, body::to_fields(&patch, &self.kind)?);
+        if self.kind.is_secret() {
+            body::fold_string_data(&mut patch);
+        }
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
         let patched = target.patch(uid, patch.clone(), |current, is_needed| {
             if required.is_some_and(|required| required != current.version.as_str()) {

@@ -63,7 +63,7 @@ pub(crate) enum Position {
 pub(crate) enum Sequel {
     /// It succeeded, and may run again after a delay.
     Rest(Option<Duration>),
-    /// It succeeded, but has a write left to send. That counts as a retry, with no failure before it.
+    /// It succeeded, but has postponed a write. It runs again after this delay, as a retry that counts no failure.
     Resume(Duration),
     Retry(Backoff),
     /// It failed, and is not retried. It may run again after a delay, as after a success.

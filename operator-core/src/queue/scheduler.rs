@@ -312,6 +312,10 @@ impl Scheduler {
         }
     }
 
+    pub(crate) fn has_postponed(&mut self, id: &RunId) -> bool {
+        self.run(id).is_some_and(|run| run.postponed_for.is_some())
+    }
+
     pub(crate) fn wait_for(&mut self, id: &RunId, topic: Topic) {
         if self.run(id).is_some() {
             self.topics.wait(&id.task, topic);

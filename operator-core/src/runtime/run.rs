@@ -190,6 +190,8 @@ impl Run<'_> {
 
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> Step<()> {
         match self.call("on_gone", hook, self.arm(hook).await?, gone).await {
+            // The hook is called again when its write may go.
+            Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
             // An object that is gone will never change, so a permanent error is the last word on it.
             Ok(()) | Err(Outcome::Stalled { .. }) => {
                 self.cx.term().schedule(|scheduler| scheduler.pop_gone(self.task));
@@ -225,7 +227,9 @@ impl Run<'_> {
         {
             let armed = self.arm(hook).await?;
             let Some(newest) = self.newest_of(entry) else { return Ok(None) };
-            if self.call("finalize", hook, armed, newest).await? == Cleanup::Done {
+            if self.call("finalize", hook, armed, newest).await? == Cleanup::Done
+                && !self.cx.has_postponed_a_write()
+            {
                 let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
                 removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
             } else {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{definition::TRUSTED_FOR, target::Target};
+use super::{attempt::Guard, definition::TRUSTED_FOR, target::Target};
 use crate::{
     cache::record::Record,
     client::api::Call,
@@ -27,7 +27,7 @@ use crate::{
 /// How the annotations that hold fingerprints start. Each field manager has its own.
 pub(super) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
 
-/// A task has no first pass. For this long, it is taken to be meeting what an earlier leader wrote.
+/// For this long after it starts, the writes of an init hook or a task count as a key's first pass does.
 const START_OF_A_TASK: Duration = Duration::from_mins(1);
 
 /// What a hook has asked to be stored in one object.
@@ -116,14 +116,15 @@ impl Target<'_> {
         is_at_rest
     }
 
-    /// Learns from the `reply` to a write that was to mend `sent`. Returns what the server has stored differently.
+    /// Learns from the differences that are `left` in the `reply` to a write that was to mend `sent`. Returns what the
+    /// server has stored differently.
     pub(super) fn learn_from(
         &self,
         desired: &DesiredState,
         sent: &[Difference],
         reply: &Record,
+        left: Vec<Difference>,
     ) -> Vec<Difference> {
-        let left = (desired.differences)(reply);
         self.learn_empty_values(sent, &left);
         let rewrites = self.rewrites_among(&left);
         let last_write = (!rewrites.is_empty()).then(|| LastWrite {
@@ -136,6 +137,22 @@ impl Target<'_> {
             self.depend_on_definition();
         }
         rewrites.into_iter().cloned().collect()
+    }
+
+    /// As [`learn_from`](Self::learn_from), for a status or a patch. One that had no version to guard it may have landed
+    /// after a rival's change to a field that it did not send, and that must not pass for the server's doing.
+    pub(super) fn learn_from_patch(
+        &self,
+        desired: &DesiredState,
+        sent: &[Difference],
+        reply: &Record,
+        left: Vec<Difference>,
+        guard: Guard,
+    ) {
+        let was_sent = |found: &Difference| sent.iter().any(|sent| sent.path.overlaps(&found.path));
+        if guard == Guard::Version || left.iter().all(was_sent) {
+            self.learn_from(desired, sent, reply, left);
+        }
     }
 
     fn empty_values_among(&self, differences: &[Difference]) -> Vec<Id> {

@@ -42,8 +42,17 @@ impl Repeat<'_> {
 }
 
 impl Target<'_> {
-    /// Whether the write has to wait. If so, the key is set to run again.
+    /// Whether the write has to wait. If so, the key is set to run again. If not, the caller is taken to send it.
     pub(super) async fn postpones(&self, write: &Repeat<'_>) -> bool {
+        let is_postponed = self.wait_in_a_fight(write).await;
+        // If the reply is lost, what we know of the write before this one must not pass for the present.
+        if let Some(current) = write.current.filter(|_| !is_postponed) {
+            self.edit_notes(&current.uid, write.desired.write, |notes| notes.last_write = None);
+        }
+        is_postponed
+    }
+
+    async fn wait_in_a_fight(&self, write: &Repeat<'_>) -> bool {
         // A task is not woken by changes, so it sets its own pace.
         let Some((_, ticket)) = self.cx.keyed() else { return false };
         let fight = self.cx.term().memory.lock().repeats.get(now(), &self.repeats_id()).and_then(|writes| {

@@ -1,9 +1,6 @@
 //! G18: nothing is deleted or reset that the hook did not ask for.
 
-use k8s_openapi::api::{
-    batch::v1::Job,
-    core::v1::{Namespace, PersistentVolumeClaim as Claim},
-};
+use k8s_openapi::api::{batch::v1::Job, core::v1::PersistentVolumeClaim as Claim};
 use kube::api::{DeleteParams, PostParams};
 
 use crate::support::*;
@@ -95,6 +92,17 @@ async fn a_field_never_prunes_another_fields_child_even_if_the_hook_returns_befo
     operator.stop().await.unwrap();
     site.start::<Stepper>().await;
     take_steps(&site, "scratch: return data:db").await;
+    assert_eq!(living::<Claim>(&site).await, "db");
+}
+
+#[tokio::test]
+async fn a_claim_that_is_applied_after_its_fields_pruning_survives_a_run_that_returns_between_the_two() {
+    let site = Site::new().await;
+    let operator = site.start::<Stepper>().await;
+    take_steps(&site, "scratch:tmp extra:db").await;
+    operator.stop().await.unwrap();
+    site.start::<Stepper>().await;
+    take_steps(&site, "scratch: return extra:db").await;
     assert_eq!(living::<Claim>(&site).await, "db");
 }
 
@@ -253,6 +261,13 @@ async fn a_replica_count_that_the_hook_stops_setting_stays_wherever_the_kind_kee
         .unwrap();
     site.make(&deployment(json!({"image": "main:3"}))).await;
     assert_eq!(site.stored::<Deployment>().await["spec"]["replicas"], 7);
+    site.make(&with(deployment(json!({})), json!({"spec": {"replicas": 0}}))).await;
+    site.make(&deployment(json!({}))).await;
+    assert_eq!(
+        site.stored::<Deployment>().await["spec"]["replicas"],
+        1,
+        "no autoscaler would raise a count of 0"
+    );
     operator.stop().await.unwrap();
 
     site.ask_for([gadget(json!({"instances": 3, "mode": "fancy"}))]).await;
@@ -331,4 +346,33 @@ async fn an_orphan_returns_only_to_an_owner_of_the_same_name_and_never_to_one_th
         (last.uid(), last.owner_references().len(), &*last.data.unwrap()["value"]),
         (first.uid(), 1, "2")
     );
+}
+
+/// Gives a Shelf one ConfigMap in each namespace that its value lists.
+#[derive(Controller)]
+struct Copier(Owned<ConfigMap>);
+
+#[hooks]
+impl Copier {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, shelf: &Shelf) -> Result<()> {
+        let copies = shelf
+            .spec
+            .value
+            .split(' ')
+            .map(|namespace| json!({"metadata": {"name": "copy", "namespace": namespace}}));
+        self.0.apply_only(cx, shelf, serde_json::from_value::<Vec<ConfigMap>>(copies.collect())?).await?;
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_namespace_that_is_stuck_terminating_does_not_keep_copies_elsewhere_from_being_pruned() {
+    let site = Site::new().await;
+    site.close_namespace("stuck").await;
+    site.put(Shelf::with("top", "default")).await;
+    site.start::<Copier>().await;
+    site.wait_for("copy", |_: &ConfigMap| true).await.unwrap();
+    site.put(Shelf::with("top", "stuck")).await;
+    site.wait_until_gone::<ConfigMap>("copy").await.unwrap();
 }

@@ -1,6 +1,6 @@
 //! G21: writes come to rest, whatever the server, a webhook or another writer makes of them.
 
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::DeleteParams;
 use operator_core::Kind;
 use serde::Serialize;
@@ -60,6 +60,19 @@ async fn what_the_server_rewrites_costs_one_more_write_and_none_after_a_restart(
     site.edit::<Deployment>(Patch::Strategic(limited("1Gi"))).await;
     assert_eq!(cost_of::<Deployment>(&site, limited("4096Mi")).await, [1, 0]);
     assert_eq!(site.stored::<Deployment>().await["spec"], stored["spec"]);
+}
+
+#[tokio::test]
+async fn a_change_back_to_a_rewritten_value_lands_though_the_reply_in_between_was_lost() {
+    let site = Site::new().await;
+    site.start::<Maker<Deployment>>().await;
+    let limited = |memory| deployment(json!({"resources": {"limits": {"memory": memory}}}));
+    site.make(&limited("2048Mi")).await;
+    let before = site.stored::<Deployment>().await["spec"].take();
+    let _lost = site.inject_once(Requests::writes(), Fault::LoseReply);
+    site.make(&limited("4096Mi")).await;
+    site.make(&limited("2048Mi")).await;
+    assert_eq!(site.stored::<Deployment>().await["spec"], before);
 }
 
 #[tokio::test]
@@ -167,6 +180,44 @@ async fn a_patch_that_the_server_rewrites_is_sent_once() {
     site.settle().await.unwrap();
     site.restart::<Limiter>(operator).await;
     assert_eq!(site.writes_of::<Deployment>(), 1);
+}
+
+/// Keeps one key of each Secret, and resets it when a Widget is deleted.
+#[derive(Controller)]
+struct Enforcer(Writer<Secret>, Cache<Secret>);
+
+#[hooks]
+impl Enforcer {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        if let Some(secret) = self.1.get(cx, Key::beside(widget, "a"))? {
+            self.0.patch(cx, &secret, json!({"stringData": {"key": "ours"}})).await?;
+        }
+        Ok(())
+    }
+
+    #[finalize("test.example.com/reset")]
+    async fn reset(&self, cx: &Cx, widget: &Widget) -> Result<Cleanup> {
+        self.run(cx, widget).await.map(|()| Cleanup::Done)
+    }
+}
+
+#[tokio::test]
+async fn a_patch_of_string_data_is_sent_whenever_it_is_needed_and_a_finalizer_waits_for_one_that_is_postponed()
+ {
+    let site = Site::new().await;
+    let theirs = object::<Secret>(json!({"data": {"key": ""}}));
+    site.widget("a", "").await;
+    site.start::<Enforcer>().await;
+    for _ in 0..10 {
+        site.put(&theirs).await;
+        site.settle().await.unwrap();
+        assert_eq!(site.stored::<Secret>().await["data"]["key"], "b3Vycw==");
+    }
+    site.put(&theirs).await;
+    site.delete("a").await;
+    site.wait_until_gone::<Widget>("a").await.unwrap();
+    assert_eq!(site.stored::<Secret>().await["data"]["key"], "b3Vycw==");
 }
 
 #[derive(Controller)]
@@ -287,15 +338,7 @@ async fn a_child_whose_namespace_or_owner_is_going_waits_quietly_and_holds_back_
     })
     .await;
     drop(deaf);
-    Cluster::delete::<Namespace>(&site, "closing").await.unwrap();
-    until("the namespace takes no more", async || {
-        site.apply(&object::<ConfigMap>(
-            json!({"metadata": {"name": format!("probe-{}", fastrand::u64(..)), "namespace": "closing"}}),
-        ))
-        .await
-        .is_err()
-    })
-    .await;
+    site.close_namespace("closing").await;
     Cluster::delete::<ConfigMap>(&site, "closing/a").await.unwrap();
     for value in ["2", "3"] {
         site.widget("c", value).await;

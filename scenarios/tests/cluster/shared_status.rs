@@ -97,6 +97,23 @@ async fn others_entries_in_an_atomic_list_are_never_dropped_and_stay_in_order_on
 }
 
 #[tokio::test]
+async fn a_list_of_our_own_can_change_beside_one_that_is_shared() {
+    let with_notes = gadget_crd(|schema| {
+        schema["properties"]["status"]["properties"]["notes"] =
+            json!({"type": "array", "items": {"type": "string"}})
+    });
+    let site = Site::with_kinds(local().object(&with_notes)).await;
+    site.put(with(gadget(json!({})), json!({"metadata": {"annotations": {"shares": "us"}}}))).await;
+    site.edit_status::<Gadget>("vendor", json!({"parents": [{"name": "theirs"}]})).await;
+    site.start::<Reporter>().await;
+    for note in ["1", "2"] {
+        let status =
+            report(&site, json!({"parents": [{"name": note, "controller": "us"}], "notes": [note]})).await;
+        assert_eq!((&status["notes"], &status["parents"][0]["name"]), (&json!([note]), &json!("theirs")));
+    }
+}
+
+#[tokio::test]
 async fn conditions_merge_by_type_in_an_atomic_list_and_with_no_schema() {
     let schemaless = |schema: &mut Value| {
         schema["properties"]["status"] =
@@ -280,4 +297,39 @@ async fn a_first_error_shows_though_the_status_has_required_fields_and_leaves_no
         json!({"tasks": {}, "phase": "Pending", "length": 0})
     );
     assert_eq!(withdrawn, Value::Null);
+}
+
+/// Fails once, and then starts each Queue that has no status yet.
+#[derive(Controller)]
+struct Starter(StatusWriter<Queue>);
+
+#[hooks]
+impl Starter {
+    #[reconcile(error_condition = "Ready")]
+    async fn run(&self, cx: &Cx, queue: &Queue) -> Result<()> {
+        if queue.status.is_some() {
+            return Ok(());
+        } else if cx.attempt() == 1 {
+            return Err("not yet".into());
+        }
+        let status = QueueStatus {
+            tasks: Default::default(),
+            phase: Phase::Running,
+            length: 1,
+            conditions: Conditions::new(),
+        };
+        Ok(self.0.set(cx, queue, status).await?)
+    }
+}
+
+#[tokio::test]
+async fn a_hook_does_not_take_the_placeholders_beside_its_error_for_a_status_of_its_own() {
+    let site = Site::on(local().crd::<Queue>()).await;
+    site.put(Queue::new("a", QueueSpec {})).await;
+    site.start::<Starter>().await;
+    site.settle().await.unwrap();
+    assert_eq!(
+        site.stored::<Queue>().await["status"],
+        json!({"tasks": {}, "phase": "Running", "length": 1, "conditions": []})
+    );
 }

@@ -22,16 +22,26 @@ use crate::{
     },
 };
 
+/// An annotation that goes with each write of a child.
+pub(crate) struct Mark {
+    pub(crate) key: &'static str,
+    pub(crate) value: String,
+    /// Whether it is worth a write of its own when it is missing.
+    pub(crate) is_urgent: bool,
+}
+
 pub(super) fn annotation_path(key: &str) -> FieldPath {
     FieldPath::of_fields(["metadata", "annotations", key])
 }
 
 impl Apply<'_> {
-    /// The desired object with our own annotations. One that has needed a fingerprint is expected to be rewritten in
-    /// the same places again, which saves the second write.
+    /// The desired object with our own annotations.
+    ///
+    /// If the stored object has a fingerprint, the server will probably rewrite the same fields again. So the new
+    /// fingerprint goes with the apply, and needs no write of its own.
     pub(super) fn annotated(&self, Comparison { stored, desired, .. }: &Comparison) -> Value {
         let (mut desired, last) = (desired.clone(), self.stored_fingerprint(stored));
-        self.marks.iter().for_each(|(key, value)| annotation_path(key).set(&mut desired, json!(value)));
+        self.marks.iter().for_each(|mark| annotation_path(mark.key).set(&mut desired, json!(mark.value)));
         if last.is_some() || self.records_desired {
             let fingerprint = Fingerprint {
                 desired: self.public_hash,

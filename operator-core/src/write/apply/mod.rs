@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-pub(crate) use self::refusal::Refusal;
+pub(crate) use self::{annotations::Mark, refusal::Refusal};
 use self::{
     annotations::annotation_path,
     repair::{Repair, keep_as_stored},
@@ -61,8 +61,7 @@ pub(crate) struct Apply<'a> {
     hash: u64,
     /// The same without a Secret's data, so that it can be stored.
     public_hash: u64,
-    /// Annotations that go with each write. That one is missing is no reason to write, unless the kind holds data.
-    pub(super) marks: Vec<(&'static str, String)>,
+    pub(super) marks: Vec<Mark>,
     owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
     pub(super) records_desired: bool,
@@ -164,7 +163,12 @@ impl<'a> Apply<'a> {
                     if !progress.has_repaired {
                         target.count_write(&repeat);
                     }
-                    let rewrites = target.learn_from(&state, differences, reply.record());
+                    let rewrites = target.learn_from(
+                        &state,
+                        differences,
+                        reply.record(),
+                        differences_of(reply.record()),
+                    );
                     return Ok(Some(self.with_fingerprint(reply.record().clone(), &rewrites).await));
                 }
                 Err(error) if current.is_none() || error.refused.is_empty() || progress.has_repaired => {
@@ -181,17 +185,18 @@ impl<'a> Apply<'a> {
             (&self.target, self.target.json_of(current)?, self.desired.clone());
         let mut owned = target.applied_fields(current, false);
         owned.remove(&annotation_path(&target.fingerprint_key()).0);
-        for (key, value) in &self.marks {
-            if target.kind.holds_data() || annotation_path(key).get(&stored).is_some() {
+        for Mark { key, value, is_urgent } in &self.marks {
+            if *is_urgent || annotation_path(key).get(&stored).is_some() {
                 annotation_path(key).set(&mut desired, json!(value));
             }
         }
         let mut differences = compare(&desired, &stored, &owned);
         // To drop the replica count would reset it to its default. It stays ours until an autoscaler sets it.
+        // No autoscaler would raise a count of 0, so that one does go.
         if differences.iter().any(|found| found.mismatch == Mismatch::Unwanted)
             && let Some(path) =
                 target.replicas_path().filter(|path| owned.at(path).is_some() && path.get(&desired).is_none())
-            && let Some(count) = path.get(&stored)
+            && let Some(count) = path.get(&stored).filter(|count| **count != 0)
         {
             path.set(&mut desired, count.clone());
             differences = compare(&desired, &stored, &owned);
@@ -306,8 +311,14 @@ impl<'a> Apply<'a> {
             others: &others,
             schema: schema.root(),
         };
-        let merged =
-            merge::apply(stored, body, &target.applied_fields(current, false), &others, schema.root());
+        let merged = merge::apply(
+            stored,
+            body,
+            &target.applied_fields(current, false),
+            &others,
+            FieldSet::EMPTY,
+            schema.root(),
+        );
         // With no schema, the merge has taken every list for atomic, and so has dropped others' items.
         let repaired = if schema.is_known() { repair.find(merged.clone()).await? } else { None };
         match (repaired, progress.refusal.clone()) {

@@ -42,8 +42,8 @@ impl Apply<'_> {
             differences.iter().filter(|found| found.desired != found.stored && !is_kept(found)),
         );
         let recorded = self.stored_fingerprint(repair.stored);
-        // No hash covers a Secret's data, or a child of an earlier release. There, a change is the hook's own if neither
-        // the server nor another manager has caused it. In doubt it is not.
+        // No stored hash covers a Secret's data, or a child of an earlier release. There, a difference counts as a change
+        // by the hook only if it is known that neither admission nor another manager has caused it.
         let is_the_hooks = |change: &&Difference| {
             let is_covered =
                 recorded.is_some() && !(self.target.kind.is_secret() && change.path.is_under("data"));
@@ -67,9 +67,7 @@ async fn forbidden_among<'d>(
     let immutable = Vec::from_iter(
         error.refused.iter().filter(|field| field.is_immutable).map(|field| FieldPath::parse(&field.path)),
     );
-    changes.retain(|change| {
-        immutable.iter().any(|field| field.names().zip(change.path.names()).all(|(a, b)| a == b))
-    });
+    changes.retain(|change| immutable.iter().any(|field| field.overlaps(&change.path)));
     let field_of = |change: &Difference| {
         FieldPath(
             change

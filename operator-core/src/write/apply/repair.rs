@@ -81,11 +81,11 @@ impl Repair<'_> {
                 // The nearest part is usually the one.
                 let count = if too_few == 0 { 1 } else { too_few.midpoint(enough) };
                 let removed = Vec::from_iter(parts.iter().take(count).chain(needed.iter().copied()));
-                *if self.ends(causes, without(merged, &removed)).await? {
-                    &mut enough
+                if self.ends(causes, without(merged, &removed)).await? {
+                    enough = count;
                 } else {
-                    &mut too_few
-                } = count;
+                    too_few = count;
+                }
             }
             enough -= 1;
             needed.extend(parts.get(enough));

@@ -3,7 +3,7 @@
 //! An apply removes a field only if no other manager owns it. Whoever made a child before us owns all that it set, and
 //! will never write again. So just before we drop such a field, it is taken out of that manager's entry.
 //!
-//! That manager is known by the child's `ownerReferences`. It owns the list itself, which we never do.
+//! That manager is the one whose entry has the `ownerReferences` list itself. An apply, such as ours, owns only items of it.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
 use serde_json::json;
@@ -42,7 +42,7 @@ impl Target<'_> {
                 return entry.clone();
             }
             let mut fields = FieldSet::of_entries([entry]);
-            // An apply owns only the reference, and ours is about to take that from it.
+            // Our apply may take the reference from this manager. It is given the list, so that it can still be recognized.
             if owns_reference(&fields, owner_uid) {
                 fields.add(&FieldSet::parse(r#"{"f:metadata": {"f:ownerReferences": {".": {}}}}"#));
             }

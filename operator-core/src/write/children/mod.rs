@@ -49,6 +49,7 @@ pub(crate) struct Child<'a> {
     pub(crate) apply: Apply<'a>,
     field: &'a ChildField,
     owner: Owner<'a>,
+    method: Method,
 }
 
 /// The method through which a hook names a child.
@@ -66,10 +67,11 @@ impl<'a> Child<'a> {
         owner: Owner<'a>,
         mut desired: Fields,
         references: &[OwnerReference],
+        method: Method,
     ) -> Self {
         body::retain_annotations(&mut desired, |key| key != OWNER_MARK && key != FIELD_MARK);
         body::edit_metadata(&mut desired, |metadata| drop(metadata.remove("ownerReferences")));
-        let marks = ownership::marks(&target.key, field, &owner.reference);
+        let marks = ownership::marks(&target, field, &owner.reference, method);
         let others = references.iter().filter(|other| other.uid != owner.reference.uid);
         let mut apply = Apply::new(target, desired, true);
         apply.set_owner(
@@ -81,19 +83,25 @@ impl<'a> Child<'a> {
             json!(Vec::from_iter(others.chain([&owner.reference]))),
         );
         (apply.marks, apply.records_desired) = (marks, field.recreates && !field.kind.holds_data());
-        Self { apply, field, owner }
+        Self { apply, field, owner, method }
     }
 
     /// Returns the child as the server has it. There is none if it has to wait before it can be made.
-    pub(crate) async fn write(&self, method: Method) -> Result<Option<Arc<Record>>, ClusterError> {
+    pub(crate) async fn write(&self) -> Result<Option<Arc<Record>>, ClusterError> {
         let written = match self.apply.run(self).await {
             Err(Refusal { error, is_newly_desired: Some(is_newly_desired) }) => {
-                Box::pin(self.recreate(error, is_newly_desired, method)).await
+                Box::pin(self.recreate(error, is_newly_desired)).await
             }
             written => written.map_err(|refusal| refusal.error),
         };
         match &written {
-            Ok(Some(child)) => prune::note_method(self.target().cx, self.field, child, method),
+            Ok(Some(child)) => {
+                let Target { cx, kind, key, .. } = self.target();
+                prune::note_method(cx, self.field, child, self.method);
+                if self.field.recreates && !child.deleting {
+                    cx.term().memory.lock().replica_counts.remove(&Id::of((kind, key)));
+                }
+            }
             Err(error) if error.refused.iter().any(|cause| cause.reason == "NamespaceTerminating") => {
                 let time =
                     if self.owner.kind.namespaced { OWN_NAMESPACE_TERMINATING_FOR } else { TERMINATING_FOR };

@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::Child;
+use super::{Child, Method};
 use crate::{
     cache::record::Record,
     context::{child_log::ChildField, live::LiveCx, reader::AnyCx},
@@ -10,6 +10,7 @@ use crate::{
         cluster_error::{ClusterError, ErrorKind},
         key::ObjectKey,
     },
+    write::{apply::Mark, target::Target},
 };
 
 /// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into another.
@@ -18,19 +19,33 @@ pub(super) const OWNER_MARK: &str = "operator-core/owner";
 /// The annotation that names the `Owned` field through which a child was applied.
 pub(super) const FIELD_MARK: &str = "operator-core/field";
 
+/// The annotation of a child that is never pruned. Its value is `false`.
+pub(super) const PRUNE_MARK: &str = "operator-core/prune";
+
 /// The annotations that a child needs. Most need none: their name says whose they are, and their kind has one field.
-pub(super) fn marks(
-    child: &ObjectKey,
-    field: &ChildField,
-    owner: &OwnerReference,
-) -> Vec<(&'static str, String)> {
-    let after_owners_name = child.name().strip_prefix(&owner.name);
+pub(super) fn marks(child: &Target, field: &ChildField, owner: &OwnerReference, method: Method) -> Vec<Mark> {
+    let after_owners_name = child.key.name().strip_prefix(&owner.name);
     let is_named_after_owner =
         after_owners_name.is_some_and(|rest| rest.is_empty() || rest.starts_with(['-', '.']));
-    let is_inside_owner = owner.kind == "Namespace" && child.namespace() == Some(&owner.name);
-    let of_owner = (!is_named_after_owner && !is_inside_owner).then(|| (OWNER_MARK, mark_of(owner)));
-    let of_field = (field.siblings.lock().len() > 1).then(|| (FIELD_MARK, field.name.clone()));
-    of_owner.into_iter().chain(of_field).collect()
+    let is_inside_owner = owner.kind == "Namespace" && child.key.namespace() == Some(&owner.name);
+    // A later run may return between the `apply_only` and this `apply`, and would then pass for not wanting the child.
+    let could_be_passed_over = method == Method::Apply
+        && child.kind.holds_data()
+        && child.cx.children().as_ref().is_some_and(|log| log.has_request_for(child.kind, &owner.uid));
+    let marks = [
+        (!is_named_after_owner && !is_inside_owner).then(|| Mark {
+            key: OWNER_MARK,
+            value: mark_of(owner),
+            is_urgent: child.kind.holds_data(),
+        }),
+        (field.siblings.lock().len() > 1).then(|| Mark {
+            key: FIELD_MARK,
+            value: field.name.clone(),
+            is_urgent: true,
+        }),
+        could_be_passed_over.then(|| Mark { key: PRUNE_MARK, value: "false".into(), is_urgent: true }),
+    ];
+    marks.into_iter().flatten().collect()
 }
 
 fn mark_of(owner: &OwnerReference) -> String {

@@ -4,7 +4,7 @@
 
 use super::{
     Method,
-    ownership::{FIELD_MARK, is_applied_for},
+    ownership::{FIELD_MARK, PRUNE_MARK, is_applied_for},
 };
 use crate::{
     cache::record::Record,
@@ -117,6 +117,7 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowled
     let was_listed =
         || cx.term().memory.lock().listed_by.get(&Id::of(&*child.uid)) == Some(&field_id(cx, field));
     !is_a_siblings
+        && child.annotation(PRUNE_MARK).is_none_or(|mark| mark != "false")
         && match knowledge {
             Knowledge::Complete => true,
             Knowledge::CutShort => was_listed() && !holds_data(&field.kind, child),

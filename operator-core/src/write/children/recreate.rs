@@ -26,11 +26,11 @@ impl Child<'_> {
         &self,
         refusal: ClusterError,
         is_newly_desired: bool,
-        method: Method,
     ) -> Result<Option<Arc<Record>>, ClusterError> {
         let (target, new) = (self.target(), self.apply.as_new_object());
         let is_ours = |record: &Record| is_applied_for(record, target.cx, &self.owner.reference.uid);
-        // Only validation gives a 422. An apply has checks before that, which a create and its dry run lack.
+        // Only a 422 says that the changed object is invalid. An apply can also fail for what a create would take, such
+        // as a repeated variable, and the child could then not be made again.
         let old = target
             .newest_known()
             .await?
@@ -41,7 +41,7 @@ impl Child<'_> {
         let loses_data = target.kind.holds_data()
             || (propagation == Propagation::Background && holds_data(target.kind, &old));
         let is_immutable = refusal.refused.iter().any(|field| field.is_immutable);
-        match (self.field.recreates && method == Method::ApplyOnly, loses_data) {
+        match (self.field.recreates && self.method == Method::ApplyOnly, loses_data) {
             (true, true) => return Err(refusal.and("`recreate` never deletes an object that holds data")),
             (true, false) if !is_newly_desired => {
                 return Err(
@@ -62,8 +62,10 @@ impl Child<'_> {
         {
             return Err(refusal);
         }
-        if let Some(count) =
-            target.replicas_path().and_then(|path| path.get(&target.json_of(&old).ok()?).cloned())
+        if let Some(count) = target
+            .replicas_path()
+            .and_then(|path| path.get(&target.json_of(&old).ok()?).cloned())
+            .filter(|count| *count != 0)
         {
             let id = Id::of((target.kind, &target.key));
             target.cx.term().memory.lock().replica_counts.insert(now(), id, count, now() + COUNT_KEPT_FOR);

@@ -1,6 +1,6 @@
 //! Filling in the times and generations of conditions, wherever they stand in a status.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
@@ -74,8 +74,13 @@ impl<'a> Stamper<'a> {
         schema: Option<Schema>,
     ) {
         let keys = known.and_then(FieldSet::list_keys).or_else(|| schema?.list_keys());
-        let keys =
-            keys.or_else(|| items.iter().all(|item| item.get(TIME).is_some()).then(|| vec!["type".into()]));
+        let types = HashSet::<_>::from_iter(
+            items.iter().filter(|item| item.get(TIME).is_some()).map(|item| item["type"].as_str()),
+        );
+        // A list that repeats a type is a history, whose times are the hook's to give.
+        let is_history =
+            keys.is_none() && items.iter().all(|item| item.get(TIME).is_some()) && types.len() < items.len();
+        let keys = keys.or_else(|| (types.len() == items.len()).then(|| vec!["type".into()]));
         let positions = match &keys {
             Some(keys) => {
                 items.iter().map(|item| PathElement::of_item(item, keys).position_in(stored)).collect()
@@ -86,7 +91,9 @@ impl<'a> Stamper<'a> {
             let known = known
                 .zip(keys.as_ref())
                 .and_then(|(known, keys)| known.child(&PathElement::of_item(item, keys)));
-            if let Value::Object(members) = item {
+            if let Value::Object(members) = item
+                && !(is_history && members.get(TIME) != Some(&self.unstamped))
+            {
                 let stored = position.and_then(|at| stored.get(at)).unwrap_or(&Value::Null);
                 self.stamp_members(members, stored, known, schema.map(Schema::items));
             }
@@ -173,6 +180,16 @@ mod tests {
         let [same, changed] = [true, false]
             .map(|is_ready| stamped(json!({"conditions": ready(is_ready)}), &stored)["conditions"][0].take());
         assert_eq!([&same[TIME], &changed[TIME], &same[GENERATION]], [&json!(OLD), &json!(NOW), &json!(7)]);
+    }
+
+    #[test]
+    fn a_history_keeps_the_times_that_the_hook_gives() {
+        let entry = |time| json!({"type": "Ready", "status": "True", TIME: time});
+        let status = json!({"history": [entry(OLD), entry("2021-01-01T00:00:00Z")]});
+        assert_eq!(
+            stamped(status.clone(), &json!({"history": [entry("2019-01-01T00:00:00Z"), entry(OLD)]})),
+            status
+        );
     }
 
     #[test]

@@ -92,7 +92,7 @@ impl Target<'_> {
         let target = self.written_by(self.manager_with(managers::ERRORS));
         let may_have_failed =
             self.cx.attempt() > 1 || self.cx.keyed().is_some_and(|(_, ticket)| ticket.first_pass);
-        let withdrawn = target.write(|current, guard| {
+        let plan = |current: Option<&Record>, guard: Guard| {
             let Some(current) = current.filter(|current| current.uid == seen.uid) else { return Ok(None) };
             let has_applied = current.applied_by(&target.manager, true).is_some();
             if !(has_applied || may_have_failed || current.updated_by(&target.manager, true).is_some()) {
@@ -100,15 +100,25 @@ impl Target<'_> {
             }
             if let Some(shown) = target.shown_error(current, type_, may_have_failed) {
                 let stored = target.json_of(current)?;
-                let withdrawn = target.without_error(current, stored.clone(), &shown);
+                let mut withdrawn = stored.clone();
+                shown.remove(&mut withdrawn);
+                // If the error was all that the status held, its placeholders go with it.
+                if current.has_placeholder_status && withdrawn["status"][CONDITIONS] == json!([]) {
+                    PathElement::field("status").remove_from(&mut withdrawn);
+                }
                 return Ok(Some(Call::PatchStatus(guard.json_patch(current, &stored, &withdrawn, &[]))));
             }
             // The hook has set the condition itself. An empty apply gives up what we still share with it.
             let is_due = has_applied && guard == Guard::Version && !target.holds_placeholders_alone(current);
             Ok(is_due
                 .then(|| Call::PatchStatus(Patch::Apply(target.apply_body(json!({}), Some(current), guard)))))
-        });
-        withdrawn.await.map(drop)
+        };
+        // One write removes the condition, and another may have to give up the placeholders that the hook has set too.
+        let left = target.write(plan).await?;
+        if left.is_some_and(|left| left.record().applied_by(&target.manager, true).is_some()) {
+            target.write(plan).await?;
+        }
+        Ok(())
     }
 
     /// The path of the condition, if it still shows our error. In an atomic list, only its message can tell that.
@@ -130,20 +140,6 @@ impl Target<'_> {
             }
         };
         is_ours.then(|| list.join(element))
-    }
-
-    /// If the error was all that the status held, its placeholders go with it.
-    fn without_error(&self, current: &Record, mut object: Value, shown: &FieldPath) -> Value {
-        shown.remove(&mut object);
-        let is_the_only_writer = current.managed(true).all(|entry| *entry.manager == *self.manager);
-        let placeholders = self.placeholders(current);
-        let mut members = object["status"].as_object().into_iter().flatten();
-        let is_bare = members
-            .all(|(name, value)| placeholders.contains(name) || (name == CONDITIONS && *value == json!([])));
-        if is_the_only_writer && is_bare && !placeholders.is_empty() {
-            PathElement::field("status").remove_from(&mut object);
-        }
-        object
     }
 
     /// Whether a required field has no value but our placeholder, which the server would not let us remove.

@@ -80,9 +80,9 @@ impl StatusWrite<'_> {
                 }
                 Err(Obstacle::ForeignEntries(list)) => return Err(self.foreign_entries(&list)),
             };
-            let replan = |record: &Record| {
-                self.plan(record, schema.as_deref(), others.as_ref(), attempt.guard()).ok()?.ok()
-            };
+            let guard = attempt.guard();
+            let replan =
+                |record: &Record| self.plan(record, schema.as_deref(), others.as_ref(), guard).ok()?.ok();
             let differences_of = |record: &Record| {
                 replan(record).map_or_else(|| plan.differences.clone(), |plan| plan.differences)
             };
@@ -115,24 +115,15 @@ impl StatusWrite<'_> {
             } else {
                 target.manager.clone()
             };
-            let guard = attempt.guard();
             match attempt.send_as(manager, self.call(&plan, &current, guard), &plan.differences).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
                     let after =
                         self.plan(reply.record(), schema.as_deref(), others.as_ref(), Guard::Version)?.ok();
-                    let left = |_: &Record| {
-                        after.as_ref().map(|after| after.differences.clone()).unwrap_or_default()
-                    };
-                    let state = DesiredState { write: WriteType::Status, hash, differences: &left };
-                    target.count_write(&Repeat {
-                        desired: &state,
-                        current: Some(&current),
-                        differences: &[],
-                        owner: None,
-                    });
-                    target.learn_from(&state, &plan.differences, reply.record());
                     self.remember_conditions(after.as_ref().unwrap_or(&plan));
+                    target.count_write(&repeat);
+                    let left = after.map(|after| after.differences).unwrap_or_default();
+                    target.learn_from_patch(&state, &plan.differences, reply.record(), left, guard);
                     return Ok(reply.record().clone());
                 }
                 // The schema may show that the kind lacks a field which we have added, or requires one.
@@ -160,7 +151,7 @@ impl StatusWrite<'_> {
         let planner = Planner {
             write: self,
             fields: StatusFields::of(target, current),
-            others: others.unwrap_or(FieldSet::EMPTY),
+            others,
             schema,
             earlier_conditions: target.notes(self.uid, WriteType::Status).conditions,
             guards_every_list: !kind.is_built_in() && !target.cx.term().own_crds.contains(&kind.to_string()),

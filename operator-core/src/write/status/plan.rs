@@ -55,8 +55,8 @@ impl StatusFields {
 pub(super) struct Planner<'a> {
     pub(super) write: &'a StatusWrite<'a>,
     pub(super) fields: StatusFields,
-    /// What other managers own, as far as that is known.
-    pub(super) others: &'a FieldSet,
+    /// What all other managers own, if the object was read live.
+    pub(super) others: Option<&'a FieldSet>,
     pub(super) schema: Option<&'a KindSchema>,
     /// The conditions that we last set in atomic lists.
     pub(super) earlier_conditions: Vec<Id>,
@@ -118,7 +118,14 @@ impl Planner<'_> {
         let mut patched = None;
         if needs_patch || was_patched {
             let merged = |schema: Schema| {
-                let mut merged = merge::apply(&stored, &with_others, owned, self.others, schema);
+                let mut merged = merge::apply(
+                    &stored,
+                    &with_others,
+                    owned,
+                    self.others.unwrap_or(FieldSet::EMPTY),
+                    &self.fields.of_operator,
+                    schema,
+                );
                 sharing.lists.iter().for_each(|(path, items)| path.set(&mut merged, items.clone().into()));
                 merged
             };

@@ -128,6 +128,9 @@ impl<'a> Sharing<'a> {
             return self.in_items(path, desired, stored, &keys);
         }
         let is_known_atomic = schema.is_some();
+        // A patch that shares one list by a rule also owns the other lists that it has changed.
+        let has_other_rules = !self.planner.write.shared_lists.is_empty();
+        let is_ours_alone = is_all_ours(if has_other_rules { &fields.owned } else { &fields.unshared });
         if path.names().next_back() == Some(CONDITIONS) {
             let id_of = |condition: &Value| Id::of((path.to_string(), condition["type"].as_str()));
             let ours = Vec::from_iter(desired.iter().map(id_of));
@@ -140,7 +143,7 @@ impl<'a> Sharing<'a> {
                 self.share(path, desired, stored, is_ours);
             }
             self.conditions.extend(ours);
-        } else if !is_all_ours(&fields.unshared)
+        } else if !is_ours_alone
             && !stored.iter().all(|entry| desired.iter().any(|ours| restates(ours, entry)))
         {
             // If the list is keyed after all, there may be shared lists inside its items.
@@ -149,7 +152,7 @@ impl<'a> Sharing<'a> {
                 return Err(Obstacle::ForeignEntries(path.clone()));
             }
         } else if !is_known_atomic
-            && !is_all_ours(&fields.unshared)
+            && !is_ours_alone
             && stored.iter().any(|entry| entry.get(CONDITIONS).is_some())
         {
             return Err(Obstacle::UnknownSchema);

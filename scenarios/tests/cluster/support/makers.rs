@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt::Debug};
 
 pub use k8s_openapi::api::{
     apps::v1::{Deployment, StatefulSet},
-    core::v1::{Pod, Secret, Service},
+    core::v1::{Namespace, Pod, Secret, Service},
 };
 pub use kube::api::Patch;
 use kube::api::{ApiResource, DynamicObject, PatchParams};
@@ -191,6 +191,18 @@ impl Site {
             .patch_status("a", &by(manager), &Patch::Merge(json!({"status": status})))
             .await
             .unwrap();
+    }
+
+    /// Deletes the namespace. With no garbage collector, it stays terminating for good.
+    pub async fn close_namespace(&self, name: &str) {
+        self.put(object::<Namespace>(json!({"metadata": {"name": name}}))).await;
+        Cluster::delete::<Namespace>(self, name).await.unwrap();
+        let probe = || {
+            object::<ConfigMap>(
+                json!({"metadata": {"name": fastrand::u64(..).to_string(), "namespace": name}}),
+            )
+        };
+        until("the namespace takes no more objects", async || self.apply(&probe()).await.is_err()).await;
     }
 
     /// How many the operator has sent for that kind, refused ones too.
