@@ -210,6 +210,9 @@ impl Failure {
             _ if says("duplicate entries") => {
                 (ErrorKind::Invalid, ". Give each entry of that list only once")
             }
+            _ if says("quantities must match") => {
+                (ErrorKind::Invalid, ". Write each quantity as in `500m` or `2Gi`")
+            }
             _ if kind.is_built_in() => (ErrorKind::Invalid, ""),
             _ => (ErrorKind::Invalid, ". Check that the installed CRD matches the Rust type"),
         };
@@ -240,9 +243,10 @@ impl Failure {
     }
 }
 
-/// An apply that does not fit the schema is refused with a 500.
+/// An apply that does not fit the schema, or has a value that does not parse, is refused with a 500.
 fn is_schema_error(status: &Status) -> bool {
-    ["patch", "live"]
-        .iter()
-        .any(|side| status.message.starts_with(&format!("failed to create typed {side} object")))
+    status.message.contains("unable to convert unstructured object")
+        || ["patch", "live"]
+            .iter()
+            .any(|side| status.message.starts_with(&format!("failed to create typed {side} object")))
 }

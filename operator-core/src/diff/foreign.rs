@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
     field_set::FieldSet,
@@ -71,9 +71,18 @@ fn collect(
     parts: &mut Vec<(FieldPath, bool)>,
 ) {
     let mut visit =
-        |element, merged, desired: Option<&Value>, others: Option<&FieldSet>, schema| match desired {
-            Some(desired) => collect(&path.join(element), merged, desired, others, schema, parts),
-            None => parts.push((path.join(element), others.is_some())),
+        |element, merged: &Value, desired: Option<&Value>, others: Option<&FieldSet>, schema: Schema| {
+            let path = path.join(element);
+            match desired {
+                Some(desired) => collect(&path, merged, desired, others, schema, parts),
+                None => {
+                    // One entry of a map may be enough.
+                    if schema.has_free_keys() {
+                        collect(&path, merged, &Map::new().into(), others, schema, parts);
+                    }
+                    parts.push((path, others.is_some()));
+                }
+            }
         };
     match (merged, desired) {
         (Value::Object(members), Value::Object(desired)) => {

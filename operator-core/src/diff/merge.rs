@@ -25,7 +25,14 @@ pub(crate) fn apply(
     let mut merged = stored.clone();
     for difference in compare(desired, stored, owned) {
         if let (Mismatch::Unwanted, Some(owned)) = (difference.mismatch, owned.at(&difference.path)) {
-            release(&mut merged, &difference.path, owned, others.at(&difference.path));
+            let path = &difference.path;
+            release(&mut merged, path, owned, others.at(path));
+            // What others have added to it cannot stand without our required fields.
+            let is_incomplete =
+                |rest: &Value| schema.at(path).required().any(|name| rest.get(name).is_none());
+            if path.get(&merged).is_some_and(is_incomplete) {
+                path.remove(&mut merged);
+            }
         }
     }
     overlay(&mut merged, desired, Some(known), schema);

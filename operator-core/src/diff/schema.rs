@@ -127,6 +127,11 @@ impl<'s> Schema<'s> {
         PathElement::of_item(&keys.iter().filter_map(|name| Some((name, value_of(name)?))).collect(), keys)
     }
 
+    /// Whether its members can have any names, as those of `limits` do.
+    pub(crate) fn has_free_keys(self) -> bool {
+        self.find(|node| node.additional_properties.as_ref()).is_some()
+    }
+
     pub(crate) fn is_atomic_map(self) -> bool {
         self.find(|node| node.map_type.as_deref()) == Some("atomic")
     }
@@ -166,7 +171,7 @@ impl<'s> Schema<'s> {
         }
     }
 
-    fn default_value(self) -> Option<&'s Value> {
+    pub(crate) fn default_value(self) -> Option<&'s Value> {
         self.node?.default.as_ref()
     }
 

@@ -263,7 +263,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
             });
             if !are_ours {
                 let reason = format_args!(
-                    "`status.{}` has an entry that the rule given to `sharing` does not accept. Pass only this controller's entries",
+                    "`status.{}` has an entry that the rule given to `sharing` does not accept, or that does not decode into the rule's type. Pass only this controller's entries",
                     list.names.join(".")
                 );
                 return Err(target.error(ErrorKind::Invalid, reason));
@@ -272,7 +272,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         Ok(body::into_fields(status))
     }
 
-    /// Fails if `current` differs from `seen` in what the object asks for, or in the `fields` of the status that the write rests on.
+    /// Fails if `current` differs from `seen` in what the object asks for, or in the `fields` of the status that the write would replace.
     fn check_up_to_date(
         &self,
         target: &Target,

@@ -10,7 +10,7 @@ use crate::{
     clock::now,
     context::{event_log::Happening, fights::RepeatedWrites, witness::Step, write_memory::Id},
     diff::{
-        compare::{Difference, name_fields},
+        compare::{Difference, Mismatch, name_fields},
         field_set::FieldSet,
     },
     vocabulary::{cause::Cause, key::ObjectKey, kind::KindInfo},
@@ -106,10 +106,12 @@ impl Target<'_> {
                 "Stop that writer, or stop making the object",
             ),
             Some(_) => {
-                let (rivals, fields) = (
-                    self.rivals(write.differences).await,
-                    name_fields(self.rewrites_among(write.differences)),
-                );
+                // Where we still own a field that differs, it is the server that has rewritten it.
+                let mut contested = self.rewrites_among(write.differences);
+                if contested.iter().any(|found| found.mismatch == Mismatch::Unowned) {
+                    contested.retain(|found| found.mismatch == Mismatch::Unowned);
+                }
+                let (rivals, fields) = (self.rivals(write.differences).await, name_fields(contested));
                 (format!("{rivals} keeps changing {fields} of {object}"), "Let only one of the two set it")
             }
         };
@@ -118,13 +120,24 @@ impl Target<'_> {
         if !is_logged {
             tracing::warn!("{note}");
         }
+        self.record_warning(write.owner, write.current, "WriteFight", note);
+    }
+
+    /// Records an Event on a child's owner, or else on the object itself.
+    pub(super) fn record_warning(
+        &self,
+        owner: Option<&ObjectRef>,
+        current: Option<&Record>,
+        reason: &str,
+        note: String,
+    ) {
         let itself = |current: &Record| ObjectRef {
             kind: self.kind.clone(),
             key: self.key.clone(),
             uid: current.uid.clone(),
         };
-        if let Some(ObjectRef { kind, key, uid }) = write.owner.cloned().or(write.current.map(itself)) {
-            let (reporter, reason) = (self.cx.manager().clone(), "WriteFight".into());
+        if let Some(ObjectRef { kind, key, uid }) = owner.cloned().or(current.map(itself)) {
+            let (reporter, reason) = (self.cx.manager().clone(), reason.into());
             self.cx.term().recorder.record(Happening {
                 kind,
                 key,

@@ -109,6 +109,24 @@ async fn a_port_that_was_edited_by_hand_or_lost_its_managers_is_repaired_and_an_
 }
 
 #[tokio::test]
+async fn only_the_entry_of_a_foreign_map_that_is_in_the_way_goes_and_an_event_says_so() {
+    let site = Site::new().await;
+    site.start::<Maker<Deployment>>().await;
+    let ours = |memory| deployment(json!({"resources": {"requests": {"memory": memory}}}));
+    site.make(&ours("1Gi")).await;
+    let limits = json!({"cpu": "1", "memory": "1Gi"});
+    site.edit::<Deployment>(in_pod(
+        json!({"containers": [{"name": "main", "resources": {"limits": limits}}]}),
+    ))
+    .await;
+    site.make(&ours("2Gi")).await;
+    let resources = json!({"requests": {"memory": "2Gi"}, "limits": {"cpu": "1"}});
+    assert_eq!(container_of(&site.stored::<Deployment>().await)["resources"], resources);
+    let note = site.event("FieldRemoved").await.message.unwrap();
+    assert!(note.contains("containers[0].resources.limits.memory` from Deployment default/a"), "{note}");
+}
+
+#[tokio::test]
 async fn a_default_that_a_new_value_forbids_goes() {
     let site = Site::new().await;
     site.start::<Maker<Deployment>>().await;
@@ -222,6 +240,10 @@ async fn a_change_that_kubernetes_forbids_changes_nothing_and_its_error_names_th
         ),
         (set("1Gi", json!({"ports": [{"containerPort": 70_000}]})), ["containerPort", "Correct that field"]),
         (set("1Gi", json!({"env": [{"name": "LEVEL"}, {"name": "LEVEL"}]})), ["LEVEL", "only once"]),
+        (
+            set("1Gi", json!({"resources": {"limits": {"memory": "2GB"}}})),
+            ["`2Gi`", "resources.limits.memory`"],
+        ),
     ] {
         let error = site.refusal_of(&child).await;
         assert!(expected.iter().all(|words| error.contains(words)) && !error.contains("CRD"), "{error}");

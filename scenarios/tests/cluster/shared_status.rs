@@ -97,6 +97,67 @@ async fn others_entries_in_an_atomic_list_are_never_dropped_and_stay_in_order_on
 }
 
 #[tokio::test]
+async fn a_copy_of_anothers_entry_that_lacks_a_field_is_refused() {
+    let site = Site::with_gadgets().await;
+    site.put(gadget(json!({}))).await;
+    site.edit_status::<Gadget>("vendor", json!({"parents": [{"name": "X", "controller": "vendor"}]})).await;
+    let before = site.stored::<Gadget>().await["status"]["parents"].take();
+    ask(&site, json!({"status": json!({"parents": [{"name": "X"}, {"name": "a"}]}).to_string()})).await;
+    site.start::<Reporter>().await;
+    site.journal.has("error").await;
+    assert_eq!(site.stored::<Gadget>().await["status"]["parents"], before);
+    assert!(site.journal.entries("error")[0].contains("`status.parents` has entries"));
+}
+
+#[tokio::test]
+async fn our_entries_in_a_shared_list_keep_the_places_and_the_conditions_that_others_give_them() {
+    let site = Site::with_gadgets().await;
+    site.put(with(gadget(json!({})), json!({"metadata": {"annotations": {"shares": "us"}}}))).await;
+    site.start::<Reporter>().await;
+    assert_eq!(report(&site, json!({"parents": []})).await, Value::Null);
+
+    let parents = |types: &[&str]| json!({"parents": (["a", "b"].map(|name| json!({"name": name, "controller": "us", "conditions": ours(types)})))});
+    let [mut a, b] = serde_json::from_value::<[Value; 2]>(
+        report(&site, parents(&["Accepted", "Old", "us.io/Old"])).await["parents"].take(),
+    )
+    .unwrap();
+    a["conditions"].as_array_mut().unwrap().insert(0, theirs("policy.io/Affected"));
+    let (sorted, writes) = (json!([b, {"name": "X", "kind": "Gateway"}, a]), site.writes_of::<Gadget>());
+    site.edit_status::<Gadget>("vendor", json!({"parents": sorted})).await;
+    site.settle().await.unwrap();
+    assert_eq!(
+        (&site.stored::<Gadget>().await["status"]["parents"], site.writes_of::<Gadget>()),
+        (&sorted, writes)
+    );
+
+    let after = report(&site, parents(&["Accepted"])).await["parents"].take();
+    assert_eq!(
+        [0, 2].map(|at| types_in(&after[at]["conditions"])),
+        [vec!["Accepted"], vec!["policy.io/Affected", "Accepted"]]
+    );
+}
+
+#[tokio::test]
+async fn an_entry_goes_with_what_another_has_added_to_it_if_that_is_not_valid_alone() {
+    let strict = gadget_crd(|schema| {
+        schema["properties"]["status"]["properties"]["listeners"]["items"]["required"] =
+            json!(["name", "routes"])
+    });
+    let site = Site::with_kinds(local().object(&strict)).await;
+    site.put(gadget(json!({}))).await;
+    site.start::<Reporter>().await;
+    let listener = |name| json!({"name": name, "routes": 1});
+    report(&site, json!({"listeners": [listener("a"), listener("b")]})).await;
+    let probed = ["a", "b"].map(|name| json!({"name": name, "conditions": [theirs("Probed")]}));
+    let addition = with(gadget(Value::Null), json!({"spec": null, "status": {"listeners": probed}}));
+    site.untyped::<Gadget>().patch_status("a", &by("prober"), &Patch::Apply(addition)).await.unwrap();
+    assert_eq!(
+        report(&site, json!({"listeners": [listener("a")]})).await["listeners"],
+        json!([with(probed[0].clone(), listener("a"))])
+    );
+}
+
+#[tokio::test]
 async fn a_list_of_our_own_can_change_beside_one_that_is_shared() {
     let with_notes = gadget_crd(|schema| {
         schema["properties"]["status"]["properties"]["notes"] =
@@ -265,6 +326,18 @@ async fn an_error_shows_on_kinds_whose_conditions_have_no_observed_generation() 
             ([others, &["Reconciled"]].concat(), others)
         );
     }
+}
+
+#[tokio::test]
+async fn an_error_that_the_kind_has_no_place_for_says_so() {
+    let plain = gadget_crd(|schema| {
+        _ = schema["properties"]["status"]["properties"].as_object_mut().unwrap().remove("conditions")
+    });
+    let site = Site::with_kinds(local().object(&plain)).await;
+    site.put(with(gadget(json!({})), json!({"metadata": {"labels": {"fail": "yes"}}}))).await;
+    site.start::<Grumbler<Gadget>>().await;
+    site.settle().await.unwrap();
+    assert_eq!(site.lines_with("has no `status.conditions`. Remove `error_condition`").len(), 1);
 }
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 pub(crate) use self::{annotations::Mark, refusal::Refusal};
 use self::{
     annotations::annotation_path,
-    repair::{Repair, keep_as_stored},
+    repair::{Repair, Repaired, keep_as_stored},
 };
 use super::{
     at_rest::{DesiredState, FINGERPRINT_PREFIX},
@@ -33,7 +33,7 @@ use crate::{
     clock::now,
     context::{fights::WriteType, write_memory::Id},
     diff::{
-        compare::{Difference, Mismatch, compare, empties_a_collection},
+        compare::{Difference, Mismatch, compare, empties_a_collection, name_fields},
         field_set::FieldSet,
         fingerprint, merge,
         path::FieldPath,
@@ -170,6 +170,14 @@ impl<'a> Apply<'a> {
                         differences_of(reply.record()),
                     );
                     return Ok(Some(self.with_fingerprint(reply.record().clone(), &rewrites).await));
+                }
+                // The server names no field when a value does not parse.
+                Err(error)
+                    if error.is_failed_validation() && error.code == Some(500) && !differences.is_empty() =>
+                {
+                    return Err(error
+                        .and(format_args!("The write was to change {}", name_fields(differences)))
+                        .into());
                 }
                 Err(error) if current.is_none() || error.refused.is_empty() || progress.has_repaired => {
                     return Err(refusal::with_remedy(error, &[]).into());
@@ -322,12 +330,15 @@ impl<'a> Apply<'a> {
         // With no schema, the merge has taken every list for atomic, and so has dropped others' items.
         let repaired = if schema.is_known() { repair.find(merged.clone()).await? } else { None };
         match (repaired, progress.refusal.clone()) {
-            (Some(repaired), _) => {
+            (Some(Repaired { object, removed }), _) => {
                 let patch =
-                    attempt.guard().json_patch(current, stored, &repaired, &["/metadata/ownerReferences"]);
+                    attempt.guard().json_patch(current, stored, &object, &["/metadata/ownerReferences"]);
                 // The apply that follows changes no value. It makes our manager the owner of the fields.
                 progress.has_repaired =
                     attempt.send_as(repairer.manager, Call::Patch(patch), differences).await?.is_some();
+                if progress.has_repaired {
+                    self.report_removal(current, &removed);
+                }
             }
             (None, None) => progress.has_looked_ahead = true,
             (None, Some(error)) => {
@@ -337,5 +348,19 @@ impl<'a> Apply<'a> {
             }
         }
         Ok(progress.has_repaired)
+    }
+
+    /// Whoever made an edit should be able to find out where it went.
+    fn report_removal(&self, current: &Record, removed: &[FieldPath]) {
+        let Target { kind, key, manager, .. } = &self.target;
+        if !removed.is_empty() {
+            let fields = Vec::from_iter(removed.iter().map(|path| format!("`{path}`"))).join(", ");
+            let note = format!(
+                "{manager} removed {fields} from {} {key}, because the server refused its own fields beside that",
+                kind.kind
+            );
+            tracing::info!("{note}");
+            self.target.record_warning(self.owner.as_ref(), Some(current), "FieldRemoved", note);
+        }
     }
 }

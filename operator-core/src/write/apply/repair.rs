@@ -41,11 +41,20 @@ pub(super) struct Repair<'a> {
     pub(super) schema: Schema<'a>,
 }
 
+/// The object with our change, and without what stood in its way.
+pub(super) struct Repaired {
+    pub(super) object: Value,
+    pub(super) removed: Vec<FieldPath>,
+}
+
 impl Repair<'_> {
-    /// `merged` is the stored object with our change. Returns it without what stands in the way, if the server takes that.
-    pub(super) async fn find(&self, mut merged: Value) -> Result<Option<Value>, ClusterError> {
+    /// `merged` is the stored object with our change. `None` if no removal makes the server take it.
+    pub(super) async fn find(&self, mut merged: Value) -> Result<Option<Repaired>, ClusterError> {
+        let mut removed = Vec::new();
         for _ in 0..MOST_ROUNDS {
-            let Some(refused) = self.refusal_of(&merged).await? else { return Ok(Some(merged)) };
+            let Some(refused) = self.refusal_of(&merged).await? else {
+                return Ok(Some(Repaired { object: merged, removed }));
+            };
             if refused.is_empty() || refused.iter().any(|field| ABOUT_SIZE.contains(&&*field.reason)) {
                 break;
             }
@@ -58,6 +67,7 @@ impl Repair<'_> {
                 break;
             };
             merged = without(&merged, &needed);
+            removed.extend(needed.into_iter().cloned());
         }
         Ok(None)
     }

@@ -1,10 +1,11 @@
 //! Filling in the times and generations of conditions, wherever they stand in a status.
 
-use std::{cmp::Reverse, collections::HashSet};
+use std::collections::HashSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
+use super::entries::most_alike;
 use crate::{
     diff::{field_set::FieldSet, path::PathElement, schema::Schema},
     vocabulary::conditions::UNSTAMPED,
@@ -85,7 +86,7 @@ impl<'a> Stamper<'a> {
             Some(keys) => {
                 items.iter().map(|item| PathElement::of_item(item, keys).position_in(stored)).collect()
             }
-            None => most_alike(items, stored),
+            None => most_alike(items, stored, |_| true),
         };
         for (item, position) in items.iter_mut().zip(positions) {
             let known = known
@@ -120,39 +121,11 @@ impl<'a> Stamper<'a> {
     }
 }
 
-fn has_a_condition(value: &Value) -> bool {
+pub(super) fn has_a_condition(value: &Value) -> bool {
     match value {
         Value::Object(members) => members.contains_key(TIME) || members.values().any(has_a_condition),
         Value::Array(items) => items.iter().any(has_a_condition),
         _ => false,
-    }
-}
-
-/// For each of `items`, the stored one that it continues. An atomic list has no keys, so the most alike are paired first.
-fn most_alike(items: &[Value], stored: &[Value]) -> Vec<Option<usize>> {
-    let pairs = items.iter().enumerate().flat_map(|(new, item)| {
-        stored.iter().enumerate().map(move |(old, stored)| (likeness(item, stored), new, old))
-    });
-    let mut pairs = Vec::from_iter(pairs.filter(|(likeness, ..)| *likeness >= 0));
-    pairs.sort_by_key(|(likeness, new, old)| (Reverse(*likeness), new.abs_diff(*old)));
-    let mut positions = vec![None; items.len()];
-    for (_, new, old) in pairs {
-        if !positions.contains(&Some(old)) {
-            positions.get_mut(new).map(|position| position.get_or_insert(old));
-        }
-    }
-    positions
-}
-
-/// How many more values of `item` are equal in `stored` than are not. Conditions do not count.
-fn likeness(item: &Value, stored: &Value) -> i32 {
-    match item {
-        Value::Object(members) => {
-            let plain = members.iter().filter(|(_, member)| !(member.is_array() && has_a_condition(member)));
-            plain.map(|(name, member)| likeness(member, &stored[name])).sum()
-        }
-        _ if item == stored => 1,
-        _ => -1,
     }
 }
 

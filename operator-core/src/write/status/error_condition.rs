@@ -72,7 +72,7 @@ impl Target<'_> {
         let mut object = self.json_of(current)?;
         let stored = object["status"].as_object().cloned().unwrap_or_default();
         let mut members = status.as_object().into_iter().flatten();
-        if members.all(|(name, _)| name == CONDITIONS || stored.contains_key(name)) {
+        if !stored.is_empty() && members.all(|(name, _)| name == CONDITIONS || stored.contains_key(name)) {
             return Ok(());
         }
         object["metadata"]["resourceVersion"] = json!("");
@@ -82,7 +82,7 @@ impl Target<'_> {
             Ok(record) if store.entry(&record).error.is_none() => Ok(()),
             _ => Err(self.error(
                 ErrorKind::Invalid,
-                "its status requires a field that has no empty value. Make that field optional",
+                "its status would not decode with nothing but a condition and empty values. Make the other fields of its Rust type optional",
             )),
         }
     }

@@ -5,6 +5,7 @@
 //! [`conditions`] and looked at the [`shared_lists`]. [`outdated`] tells whether a status still fits a newer object.
 
 mod conditions;
+mod entries;
 mod error_condition;
 pub(crate) mod outdated;
 mod plan;
@@ -30,7 +31,13 @@ use crate::{
         body::Fields,
     },
     context::fights::WriteType,
-    diff::{field_set::FieldSet, fingerprint, path::FieldPath, schema::KindSchema},
+    diff::{
+        compare::{Difference, Mismatch},
+        field_set::FieldSet,
+        fingerprint,
+        path::FieldPath,
+        schema::KindSchema,
+    },
     vocabulary::{
         cluster_error::{ClusterError, ErrorKind},
         managers,
@@ -51,7 +58,7 @@ pub(crate) struct StatusWrite<'a> {
 impl StatusWrite<'_> {
     /// Returns the object as it is afterwards.
     ///
-    /// `check` is asked before each request. It gets the object, the fields that the write rests on, and the status to be sent.
+    /// `check` is asked before each request. It gets the object, the fields that the write would replace, and the status to be sent.
     pub(crate) async fn send(
         &self,
         check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
@@ -59,11 +66,12 @@ impl StatusWrite<'_> {
         let target = self.target;
         let hash = fingerprint::hash(&json!([self.status, self.generation]));
         let (mut attempt, mut schema) = (Attempt::begin(target).await?, target.known_schema());
+        let mut is_apply_refused = false;
         loop {
-            let current = attempt
-                .basis()
-                .filter(|basis| *basis.uid == *self.uid)
-                .ok_or_else(|| target.stale("it is gone"))?;
+            let (guard, current) = (attempt.guard(), attempt.basis());
+            let cannot_apply = is_apply_refused || guard == Guard::Uid;
+            let current =
+                current.filter(|basis| *basis.uid == *self.uid).ok_or_else(|| target.stale("it is gone"))?;
             let others = attempt.managed_fields().map(|entries| {
                 let is_ours = |manager: &str| {
                     manager == &*target.manager || manager == &*target.manager_with(managers::SHARED)
@@ -72,17 +80,22 @@ impl StatusWrite<'_> {
                     entries.iter().filter(|entry| !entry.manager.as_deref().is_some_and(is_ours)),
                 )
             });
-            let plan = match self.plan(&current, schema.as_deref(), others.as_ref(), attempt.guard())? {
+            let plan = match self.plan(&current, schema.as_deref(), others.as_ref(), cannot_apply)? {
                 Ok(plan) => plan,
                 Err(Obstacle::UnknownSchema) => {
                     schema = Some(Box::pin(target.schema()).await?);
                     continue;
                 }
                 Err(Obstacle::ForeignEntries(list)) => return Err(self.foreign_entries(&list)),
+                Err(Obstacle::NoConditions) => {
+                    let reason =
+                        "its kind has no `status.conditions`. Remove `error_condition` from the hook";
+                    return Err(target.error(ErrorKind::Invalid, reason));
+                }
             };
-            let guard = attempt.guard();
-            let replan =
-                |record: &Record| self.plan(record, schema.as_deref(), others.as_ref(), guard).ok()?.ok();
+            let replan = |record: &Record| {
+                self.plan(record, schema.as_deref(), others.as_ref(), cannot_apply).ok()?.ok()
+            };
             let differences_of = |record: &Record| {
                 replan(record).map_or_else(|| plan.differences.clone(), |plan| plan.differences)
             };
@@ -95,7 +108,14 @@ impl StatusWrite<'_> {
                 self.remember_conditions(&plan);
                 return Ok(current);
             }
-            check(&current, &|| plan.fields_at_stake(schema.as_deref()), &plan.desired["status"])?;
+            match check(&current, &|| plan.fields_at_stake(schema.as_deref()), &plan.desired["status"]) {
+                // The schema shows which fields need placeholders.
+                Err(_) if self.is_partial && schema.is_none() => {
+                    schema = Some(Box::pin(target.schema()).await?);
+                    continue;
+                }
+                checked => checked?,
+            }
             let repeat = Repeat {
                 desired: &state,
                 current: Some(&current),
@@ -118,19 +138,26 @@ impl StatusWrite<'_> {
             match attempt.send_as(manager, self.call(&plan, &current, guard), &plan.differences).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
-                    let after =
-                        self.plan(reply.record(), schema.as_deref(), others.as_ref(), Guard::Version)?.ok();
+                    let after = self.plan(reply.record(), schema.as_deref(), others.as_ref(), false)?.ok();
                     self.remember_conditions(after.as_ref().unwrap_or(&plan));
                     target.count_write(&repeat);
                     let left = after.map(|after| after.differences).unwrap_or_default();
                     target.learn_from_patch(&state, &plan.differences, reply.record(), left, guard);
                     return Ok(reply.record().clone());
                 }
+                // An apply leaves what others have added to an entry that we drop, and that may not be valid alone.
+                Err(error)
+                    if !cannot_apply
+                        && plan.patched.is_none()
+                        && lacks_what_we_drop(&error, &plan.differences) =>
+                {
+                    is_apply_refused = true
+                }
                 // The schema may show that the kind lacks a field which we have added, or requires one.
                 Err(error) if error.is_failed_validation() && schema.is_none() => {
                     let read = Box::pin(target.schema()).await.map_err(|_| error.clone())?;
-                    let fitted = self.plan(&current, Some(&read), others.as_ref(), guard)?;
-                    if !fitted.is_ok_and(|fitted| fitted.is_fitted) {
+                    let fitted = self.plan(&current, Some(&read), others.as_ref(), cannot_apply)?;
+                    if fitted.is_ok_and(|fitted| !fitted.is_fitted) {
                         return Err(error);
                     }
                     schema = Some(read);
@@ -145,7 +172,7 @@ impl StatusWrite<'_> {
         current: &Record,
         schema: Option<&KindSchema>,
         others: Option<&FieldSet>,
-        guard: Guard,
+        cannot_apply: bool,
     ) -> Result<Result<Plan, Obstacle>, ClusterError> {
         let (target, kind) = (self.target, self.target.kind);
         let planner = Planner {
@@ -155,7 +182,7 @@ impl StatusWrite<'_> {
             schema,
             earlier_conditions: target.notes(self.uid, WriteType::Status).conditions,
             guards_every_list: !kind.is_built_in() && !target.cx.term().own_crds.contains(&kind.to_string()),
-            is_contended: guard == Guard::Uid,
+            cannot_apply,
             now: Time(target.cx.now()),
         };
         Ok(planner.plan(target.json_of(current)?))
@@ -179,12 +206,25 @@ impl StatusWrite<'_> {
 
     fn foreign_entries(&self, list: &FieldPath) -> ClusterError {
         let names = Vec::from_iter(list.names().skip(1));
+        let given = Vec::from_iter(self.shared_lists.iter().map(|rule| &rule.names));
+        let given = if given.is_empty() {
+            String::new()
+        } else {
+            format!(". The writer has rules only for {given:?}")
+        };
         let reason = format_args!(
-            "`{list}` has entries that this controller did not write, and would lose them. Say which are its own, as in \
-             `status.sharing(&{names:?}, |entry: &Entry| ...)`, with a rule that is always true if the list is its alone"
+            "`{list}` has entries that another writer may have made, and this write would replace them. Pass only this \
+             controller's entries, and say how to recognise them: `status.sharing(&{names:?}, |entry: &Entry| ...)`. \
+             If no other controller writes the list, give a rule that is always true{given}"
         );
         self.target.error(ErrorKind::NotOwned, reason)
     }
+}
+
+fn lacks_what_we_drop(error: &ClusterError, differences: &[Difference]) -> bool {
+    let dropped = || differences.iter().filter(|found| found.mismatch == Mismatch::Unwanted);
+    let mut required = error.refused.iter().filter(|field| field.reason == "FieldValueRequired");
+    required.any(|field| dropped().any(|found| FieldPath::parse(&field.path).overlaps(&found.path)))
 }
 
 /// Where an object says what it asks for. Some kinds, such as Service, have no generation.

@@ -62,8 +62,8 @@ pub(super) struct Planner<'a> {
     pub(super) earlier_conditions: Vec<Id>,
     /// Whether any atomic list may be shared, as on a custom kind that another project defines.
     pub(super) guards_every_list: bool,
-    /// Whether the write cannot ask for a version, because the object keeps changing.
-    pub(super) is_contended: bool,
+    /// Whether any change must go as a JSON Patch: an apply cannot be guarded, or has been refused.
+    pub(super) cannot_apply: bool,
     pub(super) now: Time,
 }
 
@@ -72,6 +72,8 @@ pub(super) enum Obstacle {
     UnknownSchema,
     /// The write would drop others' entries from this list.
     ForeignEntries(FieldPath),
+    /// The kind's status has no place for a hook's error.
+    NoConditions,
 }
 
 pub(super) struct Plan {
@@ -114,7 +116,7 @@ impl Planner<'_> {
         let needs_patch = !sharing.lists.is_empty()
             || (was_patched && unwanted().any(|found| found.stored.is_some()))
             || (!self.write.target.kind.is_built_in() && empties_a_collection(&desired, &differences))
-            || (self.is_contended && !differences.is_empty());
+            || (self.cannot_apply && !differences.is_empty());
         let mut patched = None;
         if needs_patch || was_patched {
             let merged = |schema: Schema| {
@@ -161,6 +163,9 @@ impl Planner<'_> {
         schema: Option<Schema>,
     ) -> Result<(Map<String, Value>, bool), Obstacle> {
         let StatusWrite { status, generation, shared_lists, is_partial, .. } = self.write;
+        if *is_partial && schema.is_some_and(|schema| schema.lacks_field(CONDITIONS)) {
+            return Err(Obstacle::NoConditions);
+        }
         let (mut status, known) = (status.clone(), self.fields.of_operator.field("status"));
         let mut stamper = Stamper::new(&self.now, *generation);
         stamper.stamp_members(&mut status, &only_our_entries(stored, shared_lists), known, schema);
@@ -178,6 +183,13 @@ impl Planner<'_> {
                 true => is_fitted = true,
                 false => drop(status.remove(CONDITIONS)),
             }
+        }
+        // A controller with no entry to add leaves alone an object that is none of its business.
+        let is_empty_share = |(name, list): (&String, &Value)| {
+            *list == json!([]) && shared_lists.iter().any(|rule| rule.names == [name.as_str()])
+        };
+        if stored.is_null() && status.iter().all(is_empty_share) {
+            status.clear();
         }
         if *is_partial {
             let ours = self.fields.owned.field("status").into_iter().flat_map(FieldSet::children);

@@ -9,13 +9,13 @@ use serde_json::{Map, Value};
 
 use super::{
     conditions::CONDITIONS,
+    entries::{in_stored_order, most_alike, prefixed_types, restates},
     plan::{Obstacle, Planner},
 };
 use crate::{
     context::write_memory::Id,
     diff::{
         field_set::FieldSet,
-        merge::replace_ours,
         path::{FieldPath, PathElement},
     },
 };
@@ -117,8 +117,10 @@ impl<'a> Sharing<'a> {
         let is_all_ours = |owned: &FieldSet| owned.at(path).is_some_and(FieldSet::is_leaf);
         if let Some(rule) = self.rule_for(path) {
             let has_others = !stored.iter().all(|entry| (rule.is_ours)(entry));
+            self.conditions
+                .extend(desired.iter().flat_map(prefixed_types).map(|type_| condition_id(path, type_)));
             if has_others || !(stored.is_empty() || is_all_ours(&fields.applied)) {
-                self.shares_by_rule |= has_others;
+                self.shares_by_rule |= has_others | self.keep_others_conditions(path, desired, stored, rule);
                 self.share(path, desired, stored, |entry| (rule.is_ours)(entry));
             }
             return Ok(());
@@ -127,12 +129,14 @@ impl<'a> Sharing<'a> {
         if let Some(keys) = keys.or_else(|| schema.as_ref()?.root().at(path).list_keys()) {
             return self.in_items(path, desired, stored, &keys);
         }
-        let is_known_atomic = schema.is_some();
+        let (is_known_atomic, item_schema) =
+            (schema.is_some(), schema.map(|schema| schema.root().at(path).items()));
         // A patch that shares one list by a rule also owns the other lists that it has changed.
         let has_other_rules = !self.planner.write.shared_lists.is_empty();
         let is_ours_alone = is_all_ours(if has_other_rules { &fields.owned } else { &fields.unshared });
         if path.names().next_back() == Some(CONDITIONS) {
-            let id_of = |condition: &Value| Id::of((path.to_string(), condition["type"].as_str()));
+            let id_of =
+                |condition: &Value| condition_id(path, condition["type"].as_str().unwrap_or_default());
             let ours = Vec::from_iter(desired.iter().map(id_of));
             let is_ours = |condition: &Value| {
                 ours.contains(&id_of(condition)) || earlier_conditions.contains(&id_of(condition))
@@ -144,7 +148,7 @@ impl<'a> Sharing<'a> {
             }
             self.conditions.extend(ours);
         } else if !is_ours_alone
-            && !stored.iter().all(|entry| desired.iter().any(|ours| restates(ours, entry)))
+            && !stored.iter().all(|entry| desired.iter().any(|ours| restates(ours, entry, item_schema)))
         {
             // If the list is keyed after all, there may be shared lists inside its items.
             is_known_atomic.then_some(()).ok_or(Obstacle::UnknownSchema)?;
@@ -158,6 +162,32 @@ impl<'a> Sharing<'a> {
             return Err(Obstacle::UnknownSchema);
         }
         Ok(())
+    }
+
+    /// Adds to our entries the conditions that others have put in them, and returns whether there are any.
+    fn keep_others_conditions(
+        &self,
+        path: &FieldPath,
+        desired: &mut [Value],
+        stored: &[Value],
+        rule: &SharedList,
+    ) -> bool {
+        let is_theirs = |type_: &&str| {
+            let id = condition_id(path, type_);
+            !(self.conditions.contains(&id) || self.planner.earlier_conditions.contains(&id))
+        };
+        let mut has_kept = false;
+        for (position, entry) in most_alike(desired, stored, &*rule.is_ours).into_iter().zip(desired) {
+            let Some(stored) = position.and_then(|at| stored.get(at)) else { continue };
+            let theirs = Vec::from_iter(prefixed_types(stored).filter(is_theirs));
+            if let (false, Some(conditions)) = (theirs.is_empty(), stored[CONDITIONS].as_array()) {
+                let is_ours = |condition: &Value| !theirs.iter().any(|type_| condition["type"] == *type_);
+                let ours = entry[CONDITIONS].as_array().cloned().unwrap_or_default();
+                entry[CONDITIONS] = in_stored_order(conditions, is_ours, ours).into();
+                has_kept = true;
+            }
+        }
+        has_kept
     }
 
     /// The server merges a keyed list itself, but not the atomic lists inside its items.
@@ -187,7 +217,7 @@ impl<'a> Sharing<'a> {
         stored: &[Value],
         is_ours: impl Fn(&Value) -> bool,
     ) {
-        *desired = replace_ours(stored, |_, entry| is_ours(entry), std::mem::take(desired));
+        *desired = in_stored_order(stored, is_ours, std::mem::take(desired));
         self.lists.push((path.clone(), desired.clone()));
     }
 
@@ -196,12 +226,6 @@ impl<'a> Sharing<'a> {
     }
 }
 
-/// Whether `ours` is about the same thing as the `stored` entry: it differs only in its conditions, or lacks defaults.
-fn restates(ours: &Value, stored: &Value) -> bool {
-    match ours {
-        Value::Object(members) => {
-            members.iter().all(|(name, member)| name == CONDITIONS || restates(member, &stored[name]))
-        }
-        _ => ours == stored,
-    }
+fn condition_id(list: &FieldPath, type_: &str) -> Id {
+    Id::of((list.to_string(), type_))
 }

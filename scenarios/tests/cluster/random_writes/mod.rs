@@ -273,7 +273,9 @@ impl<'a> Child<'a> {
                 .into_iter()
                 .partition(|entry| entry[key].as_str().unwrap().starts_with("theirs"));
             let names = |entries: Vec<Value>| {
-                Value::from_iter(entries.into_iter().map(|mut entry| entry[key].take()))
+                let mut names = Vec::from_iter(entries.into_iter().map(|mut entry| entry[key].take()));
+                names.sort_by_key(Value::to_string);
+                Value::from(names)
             };
             expect(
                 list,
