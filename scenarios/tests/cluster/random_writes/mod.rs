@@ -105,11 +105,13 @@ impl<'a> Child<'a> {
         let field = self.pick_field(random);
         let value = field.values.get(random.usize(..=field.values.len()));
         let was_wanted = self.wanted.pointer(&field.pointer).is_some();
+        let count = self.stored().await["spec"]["replicas"].take();
         set(&mut self.wanted, &field.pointer, value);
         if value.is_some() {
             self.theirs.remove(&field.pointer);
-        } else if was_wanted && field.pointer == REPLICAS {
-            self.theirs.insert(REPLICAS.into(), self.stored().await["spec"]["replicas"].take());
+        } else if was_wanted && field.pointer == REPLICAS && count != 0 {
+            // The count stays for an autoscaler, which would not raise one of 0.
+            self.theirs.insert(REPLICAS.into(), count);
             self.touched.insert(REPLICAS.into());
         }
         self.ask().await;
