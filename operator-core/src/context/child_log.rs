@@ -23,6 +23,7 @@ pub(crate) struct ChildField {
 }
 
 /// One call of `apply_only`.
+#[derive(Clone)]
 pub(crate) struct PruneRequest {
     pub(crate) field: Arc<ChildField>,
     pub(crate) owner_uid: String,
@@ -32,11 +33,13 @@ pub(crate) struct PruneRequest {
     pub(crate) was_read: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ChildLog {
     /// Each child that the hook has named, whether or not that write succeeded.
     named: HashSet<Id>,
     pub(crate) requests: Vec<PruneRequest>,
+    /// How many of the requests had been made when the hook last set a status.
+    pub(crate) pruned_early: usize,
 }
 
 impl ChildLog {

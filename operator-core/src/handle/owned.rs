@@ -141,7 +141,7 @@ impl<K: Kind + Serialize> Owned<K> {
     ///
     /// When the hook returns, every other `K` that this field has applied for `owner` is deleted, whenever that was.
     /// A child that the hook has applied in this run stays, in whatever way it did so. If the hook fails, only
-    /// children that an earlier call has named are deleted, and none that holds data.
+    /// children that an earlier call has named are deleted, and none that holds data. Those also go before the hook sets a status.
     ///
     /// One failure does not stop the rest, and the first is returned at the end. But nothing is deleted while a new
     /// child cannot be made, since it may be a replacement, unless that is because its name is taken. If an

@@ -22,6 +22,7 @@ use crate::{
         version::Version,
     },
     write::{
+        children::prune,
         status::{SharedList, StatusWrite, outdated},
         target::Target,
     },
@@ -181,6 +182,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
             shared_lists: &self.shared_lists,
             is_partial: false,
         };
+        prune::before_status(cx).await?;
         match write.send(|current, fields, _| self.check_up_to_date(&target, object, current, fields)).await {
             Ok(written) => {
                 cx.note_status(written);
@@ -209,6 +211,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         K: WithStatus<Origin>,
     {
         let mut objects = objects.into_iter().map(Borrow::borrow).collect::<Vec<&K>>().into_iter();
+        prune::before_status(cx).await?;
         let mut writes = FuturesUnordered::new();
         let mut first_failure = None;
         loop {
@@ -241,6 +244,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         let value_in = |object: &K| {
             Ok::<_, ClusterError>(path.get(&body::to_fields(object, &self.kind)?.into()).cloned())
         };
+        prune::before_status(cx).await?;
         let written = target.edit_status(target.uid_in(object.meta())?, |current, stored| {
             if path.get(stored).is_none() {
                 target.note_skip();

@@ -2,27 +2,19 @@
 //!
 //! Such a write is postponed, and its key runs again when it may go. No worker waits for it, and the hook goes on.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
-use super::{at_rest::DesiredState, target::Target};
+use super::{at_rest::DesiredState, target::Target, warning::ObjectRef};
 use crate::{
     cache::record::Record,
     clock::now,
-    context::{event_log::Happening, fights::RepeatedWrites, witness::Step, write_memory::Id},
+    context::{fights::RepeatedWrites, witness::Step, write_memory::Id},
     diff::{
         compare::{Difference, Mismatch, name_fields},
         field_set::FieldSet,
     },
-    vocabulary::{cause::Cause, key::ObjectKey, kind::KindInfo},
+    vocabulary::cause::Cause,
 };
-
-/// The object that an Event is recorded on.
-#[derive(Clone)]
-pub(crate) struct ObjectRef {
-    pub(crate) kind: Arc<KindInfo>,
-    pub(crate) key: ObjectKey,
-    pub(crate) uid: Box<str>,
-}
 
 /// One write, as far as a fight is concerned.
 pub(super) struct Repeat<'a> {
@@ -121,33 +113,6 @@ impl Target<'_> {
             tracing::warn!("{note}");
         }
         self.record_warning(write.owner, write.current, "WriteFight", note);
-    }
-
-    /// Records an Event on a child's owner, or else on the object itself.
-    pub(super) fn record_warning(
-        &self,
-        owner: Option<&ObjectRef>,
-        current: Option<&Record>,
-        reason: &str,
-        note: String,
-    ) {
-        let itself = |current: &Record| ObjectRef {
-            kind: self.kind.clone(),
-            key: self.key.clone(),
-            uid: current.uid.clone(),
-        };
-        if let Some(ObjectRef { kind, key, uid }) = owner.cloned().or(current.map(itself)) {
-            let (reporter, reason) = (self.cx.manager().clone(), reason.into());
-            self.cx.term().recorder.record(Happening {
-                kind,
-                key,
-                uid,
-                reporter,
-                is_warning: true,
-                reason,
-                note,
-            });
-        }
     }
 
     /// Names the managers that own the contested fields. One that only removes a field leaves no trace.

@@ -19,6 +19,7 @@ struct Stepper {
     data: Owned<Claim>,
     scratch: Owned<Claim>,
     secrets: Owned<Secret>,
+    status: StatusWriter<Widget>,
     journal: Given<Journal>,
 }
 
@@ -45,6 +46,7 @@ impl Stepper {
                     "sees {}",
                     self.secrets.get(cx, Key::beside(widget, names[0]))?.is_some()
                 ))),
+                "status" => self.status.set(cx, widget, WidgetStatus::seen(names[0])).await?,
                 "fail" => return Err("on purpose".into()),
                 _ => break,
             }
@@ -109,12 +111,29 @@ async fn a_claim_that_is_applied_after_its_fields_pruning_survives_a_run_that_re
 #[tokio::test]
 async fn a_run_that_fails_prunes_only_what_its_field_listed_before_and_no_data() {
     let site = Site::new().await;
-    site.start::<Stepper>().await;
+    let operator = site.start::<Stepper>().await;
     take_steps(&site, "scratch:tmp secrets:copy,revoked secret:password").await;
+    operator.stop().await.unwrap();
     site.widget("a", "scratch: secrets:copy fail secret:password").await;
+    site.start::<Stepper>().await;
     site.wait_until_gone::<Secret>("revoked").await.unwrap();
     until("the run is over", async || !site.problems().await.is_empty()).await;
     assert_eq!([living::<Secret>(&site).await, living::<Claim>(&site).await], ["copy password", "tmp"]);
+}
+
+#[tokio::test]
+async fn a_status_is_stored_after_the_deletions_that_it_reports_and_spares_what_the_hook_applies_later() {
+    let site = Site::new().await;
+    let operator = site.start::<Stepper>().await;
+    take_steps(&site, "secrets:old,moved").await;
+    take_steps(&site, "secret:password secret:moved secrets:old").await;
+    operator.stop().await.unwrap();
+    site.widget("a", "secrets: status:done secret:password secret:moved").await;
+    let before = site.count(Requests::writes());
+    site.start::<Stepper>().await;
+    site.settle().await.unwrap();
+    let writes = Vec::from_iter(site.requests(Requests::writes())[before..].iter().map(ToString::to_string));
+    assert_eq!(writes, ["delete secrets default/old", "patch widgets/status default/a"]);
 }
 
 #[tokio::test]

@@ -7,8 +7,11 @@ use serde::Serialize;
 
 use crate::support::*;
 
+/// Apart from the one that `apply_only` gives each child.
 fn annotations(object: &Value) -> Vec<String> {
-    object["metadata"]["annotations"].as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect()
+    let keys =
+        object["metadata"]["annotations"].as_object().into_iter().flatten().map(|(key, _)| key.clone());
+    keys.filter(|key| key != "operator-core/listed-by").collect()
 }
 
 fn dry_runs(site: &Site) -> usize {
@@ -27,7 +30,7 @@ async fn cost_of<K: Kind + Serialize>(site: &Site, child: Value) -> [usize; 2] {
 }
 
 #[tokio::test]
-async fn a_child_that_is_stored_as_sent_costs_one_request_and_gets_no_annotation() {
+async fn a_child_that_is_stored_as_sent_costs_one_request_and_gets_no_fingerprint() {
     let site = Site::new().await;
     let ports = json!([{"name": "tcp", "port": 53}, {"name": "udp", "port": 53, "protocol": "UDP"}]);
     assert_eq!(cost_of::<Service>(&site, object::<Service>(json!({"spec": {"ports": ports}}))).await, [1, 0]);
@@ -109,7 +112,7 @@ async fn what_a_webhook_rewrites_comes_to_rest_and_nothing_is_stored_that_rests_
         assert_eq!(stored.data.as_ref().unwrap()["key"].0, password.as_bytes());
         recorded.push(stored.annotations().clone());
     }
-    assert!(recorded[0].len() == 1 && recorded[0] == recorded[1], "{recorded:?}");
+    assert!(recorded[0].len() == 2 && recorded[0] == recorded[1], "{recorded:?}");
 }
 
 #[tokio::test]
@@ -288,6 +291,19 @@ async fn a_fight_slows_down_is_reported_never_gives_up_and_holds_back_no_real_ch
     site.ask_for([account("new")]).await;
     has("new").await;
     assert_eq!(series(&operator, r#"operator_write_fights_total{controller="maker"}"#).await, Some(8.0));
+}
+
+#[tokio::test]
+async fn the_report_of_a_fight_leaves_out_the_fields_that_the_server_rewrites() {
+    let site = Site::new().await;
+    site.start::<Maker<Deployment>>().await;
+    site.make(&deployment(json!({"resources": {"limits": {"memory": "2048Mi"}}}))).await;
+    for _ in 0..7 {
+        site.edit::<Deployment>(Patch::Strategic(deployment(json!({"image": "theirs"})))).await;
+        site.settle().await.unwrap();
+    }
+    let report = site.event("WriteFight").await.message.unwrap();
+    assert!(report.contains("image") && !report.contains("memory"), "{report}");
 }
 
 #[tokio::test]

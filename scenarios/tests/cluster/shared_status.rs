@@ -372,6 +372,16 @@ async fn a_first_error_shows_though_the_status_has_required_fields_and_leaves_no
     assert_eq!(withdrawn, Value::Null);
 }
 
+#[tokio::test]
+async fn a_first_error_is_not_stored_if_the_status_would_then_not_decode() {
+    let mut lax = json!(<Queue as kube::CustomResourceExt>::crd());
+    lax["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["required"] = json!([]);
+    let site = Site::on(local().object(&lax)).await;
+    site.put(Queue::new("a", QueueSpec {})).await;
+    assert_eq!(show_and_withdraw::<Queue>(&site).await, [Value::Null, Value::Null]);
+    site.logged("Make the other fields of its Rust type optional").await;
+}
+
 /// Fails once, and then starts each Queue that has no status yet.
 #[derive(Controller)]
 struct Starter(StatusWriter<Queue>);

@@ -73,8 +73,8 @@ async fn drift_is_repaired_others_fields_stay_and_a_restart_sends_only_what_chan
         writes,
         [
             "patch deployments default/shop",
-            "patch webapps/status default/shop",
-            "delete services default/shop"
+            "delete services default/shop",
+            "patch webapps/status default/shop"
         ]
     );
     let containers = spec().await.template.spec.unwrap().containers;

@@ -6,15 +6,18 @@ use webapp::api::WebApp;
 
 use crate::{app, ready};
 
-fn ready_means_that_the_wanted_children_exist(state: &State) {
+fn ready_means_that_the_children_are_as_specified(state: &State) {
     let Some(app) =
         state.get::<WebApp>("shop").filter(|app| ready(app).is_some_and(|ready| ready.status == "True"))
     else {
         return;
     };
     assert!(state.get::<Deployment>("shop").is_some(), "it is ready with no Deployment");
-    // A Service that is no longer wanted is pruned when the run ends, and so after the status is set.
-    assert!(app.spec.port.is_none() || state.get::<Service>("shop").is_some(), "it is ready with no Service");
+    assert_eq!(
+        state.get::<Service>("shop").is_some(),
+        app.spec.port.is_some(),
+        "the Service does not follow the port"
+    );
 }
 
 #[tokio::test]
@@ -24,13 +27,11 @@ async fn no_fault_makes_it_ready_before_its_children_are() -> Result {
             cluster.apply(&app("shop", 0, port)).await?;
             cluster.settle().await?;
             assert_eq!(ready(&cluster.get("shop").await?).map(|ready| &*ready.reason), Some("Available"));
-            let service = cluster.api::<Service>().get_opt("shop").await?;
-            assert_eq!(service.is_some(), port.is_some(), "the Service does not follow the port");
         }
         Ok(())
     };
     let coverage =
-        Sweep::new(webapp::operator).run(ready_means_that_the_wanted_children_exist, scenario).await?;
+        Sweep::new(webapp::operator).run(ready_means_that_the_children_are_as_specified, scenario).await?;
     assert_eq!(coverage.missed(), [""; 0]);
     Ok(())
 }

@@ -21,8 +21,9 @@ use self::{
 use super::{
     at_rest::{DesiredState, FINGERPRINT_PREFIX},
     attempt::{Attempt, Guard},
-    fight::{ObjectRef, Repeat},
+    fight::Repeat,
     target::Target,
+    warning::ObjectRef,
 };
 use crate::{
     cache::record::Record,

@@ -14,11 +14,11 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 pub(crate) use self::ownership::controller_among;
-use self::ownership::{FIELD_MARK, OWNER_MARK};
+use self::ownership::{FIELD_MARK, LISTED_MARK, OWNER_MARK};
 use super::{
     apply::{Apply, Precondition, Refusal},
-    fight::ObjectRef,
     target::Target,
+    warning::ObjectRef,
 };
 use crate::{
     cache::record::Record,
@@ -69,7 +69,7 @@ impl<'a> Child<'a> {
         references: &[OwnerReference],
         method: Method,
     ) -> Self {
-        body::retain_annotations(&mut desired, |key| key != OWNER_MARK && key != FIELD_MARK);
+        body::retain_annotations(&mut desired, |key| ![OWNER_MARK, FIELD_MARK, LISTED_MARK].contains(&key));
         body::edit_metadata(&mut desired, |metadata| drop(metadata.remove("ownerReferences")));
         let marks = ownership::marks(&target, field, &owner.reference, method);
         let others = references.iter().filter(|other| other.uid != owner.reference.uid);

@@ -19,10 +19,13 @@ pub(super) const OWNER_MARK: &str = "operator-core/owner";
 /// The annotation that names the `Owned` field through which a child was applied.
 pub(super) const FIELD_MARK: &str = "operator-core/field";
 
+/// The annotation that names the `Owned` field whose `apply_only` has listed a child.
+pub(super) const LISTED_MARK: &str = "operator-core/listed-by";
+
 /// The annotation of a child that is never pruned. Its value is `false`.
 pub(super) const PRUNE_MARK: &str = "operator-core/prune";
 
-/// The annotations that a child needs. Most need none: their name says whose they are, and their kind has one field.
+/// The annotations that a child needs. Its name mostly says whose it is, and its kind mostly has one field.
 pub(super) fn marks(child: &Target, field: &ChildField, owner: &OwnerReference, method: Method) -> Vec<Mark> {
     let after_owners_name = child.key.name().strip_prefix(&owner.name);
     let is_named_after_owner =
@@ -42,6 +45,11 @@ pub(super) fn marks(child: &Target, field: &ChildField, owner: &OwnerReference, 
             key: FIELD_MARK,
             value: field.name.clone(),
             is_urgent: true,
+        }),
+        (method == Method::ApplyOnly && !child.kind.holds_data()).then(|| Mark {
+            key: LISTED_MARK,
+            value: field.name.clone(),
+            is_urgent: false,
         }),
         could_be_passed_over.then(|| Mark { key: PRUNE_MARK, value: "false".into(), is_urgent: true }),
     ];

@@ -1,10 +1,11 @@
 //! Deleting the children that `apply_only` has left out.
 //!
 //! That is decided when the hook returns, so it spares whatever the hook has applied, through any field and in any order.
+//! A status reports on the children, so the deletions that do not depend on the rest of the hook are made before it is set.
 
 use super::{
     Method,
-    ownership::{FIELD_MARK, PRUNE_MARK, is_applied_for},
+    ownership::{FIELD_MARK, LISTED_MARK, PRUNE_MARK, is_applied_for},
 };
 use crate::{
     cache::record::Record,
@@ -28,8 +29,8 @@ use crate::{
 enum Knowledge {
     /// The hook has succeeded, so it has named them all.
     Complete,
-    /// The hook has failed or was cancelled, perhaps before it reached some of its applies.
-    CutShort,
+    /// The hook may not have reached all its applies, since it has failed, was cancelled or is still running.
+    Partial,
     /// A task never returns, so only the children of one call are known.
     OneCall,
 }
@@ -43,7 +44,16 @@ pub(crate) fn defer(cx: &LiveCx) {
 pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
     let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
     let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
-    Box::pin(prune(cx, &log, if is_complete { Knowledge::Complete } else { Knowledge::CutShort })).await
+    Box::pin(prune(cx, &log, if is_complete { Knowledge::Complete } else { Knowledge::Partial })).await
+}
+
+/// The hook is about to set a status.
+pub(crate) async fn before_status(cx: &LiveCx) -> Result<(), ClusterError> {
+    let is_due = |log: &&ChildLog| log.pruned_early < log.requests.len();
+    let Some(log) = cx.children().as_ref().filter(is_due).cloned() else { return Ok(()) };
+    Box::pin(prune(cx, &log, Knowledge::Partial)).await?;
+    cx.children().iter_mut().for_each(|deferred| deferred.pruned_early = log.requests.len());
+    Ok(())
 }
 
 /// Ends a call of `apply_only`, which has named the children at `keys`.
@@ -62,7 +72,7 @@ pub(crate) async fn request(
     prune(cx, &own_log, Knowledge::OneCall).await
 }
 
-/// Remembers which field's `apply_only` has last named `child`, if any.
+/// Remembers which field's `apply_only` has last named `child`, if any. The child may not have its [`LISTED_MARK`] yet.
 pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, method: Method) {
     let listed_by = &mut cx.term().memory.lock().listed_by;
     match method {
@@ -114,13 +124,15 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowled
     let is_a_siblings = child
         .annotation(FIELD_MARK)
         .is_some_and(|mark| mark != field.name && field.siblings.lock().contains(&mark));
-    let was_listed =
-        || cx.term().memory.lock().listed_by.get(&Id::of(&*child.uid)) == Some(&field_id(cx, field));
+    let was_listed = || match cx.term().memory.lock().listed_by.get(&Id::of(&*child.uid)) {
+        Some(lister) => *lister == field_id(cx, field),
+        None => child.annotation(LISTED_MARK).is_some_and(|mark| mark == field.name),
+    };
     !is_a_siblings
         && child.annotation(PRUNE_MARK).is_none_or(|mark| mark != "false")
         && match knowledge {
             Knowledge::Complete => true,
-            Knowledge::CutShort => was_listed() && !holds_data(&field.kind, child),
+            Knowledge::Partial => was_listed() && !holds_data(&field.kind, child),
             Knowledge::OneCall => was_listed() || !holds_data(&field.kind, child),
         }
 }
