@@ -1,6 +1,9 @@
 //! The objects in a `samples` folder.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, bail};
 use operator_testing::manifests;
@@ -40,10 +43,9 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
         let objects = manifests::read_with_lines(&file)?;
         samples.extend(objects.into_iter().map(|(line, object)| Sample { file: file.clone(), line, object }));
     }
-    for (position, sample) in samples.iter().enumerate() {
-        if let Some(twin) =
-            samples[..position].iter().find(|other| identity(&other.object) == identity(&sample.object))
-        {
+    let mut seen = HashMap::new();
+    for sample in &samples {
+        if let Some(twin) = identity(&sample.object).and_then(|identity| seen.insert(identity, sample)) {
             bail!("{} and {} are the same object. Rename or remove one", twin.place(), sample.place());
         }
     }
@@ -51,9 +53,14 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-/// What tells one object from another.
-pub(crate) fn identity(object: &Value) -> [&Value; 4] {
-    [&object["apiVersion"], &object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]]
+/// What tells one object from another. One whose name is to be generated is like no other.
+pub(crate) fn identity(object: &Value) -> Option<[&Value; 4]> {
+    Some([
+        &object["apiVersion"],
+        &object["kind"],
+        &object["metadata"]["namespace"],
+        object["metadata"].get("name")?,
+    ])
 }
 
 /// Editors keep hidden files beside the real ones, and kustomize its list of them.

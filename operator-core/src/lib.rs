@@ -53,6 +53,7 @@
 
 // The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
 mod clock;
+mod supervision;
 mod vocabulary;
 
 mod cache;
@@ -128,11 +129,12 @@ pub use crate::{
         values::{Flags, Given},
         waker::Waker,
         watch::{Subscription, Watch, WatchEvent, WatchState},
-        watches::{WatchSpec, Watches},
+        watches::{WatchSpec, Watches, WatchesOptions},
         writer::{Writer, WriterOptions},
     },
     install::variants::merge_variants,
     operator::{Operator, RunError},
+    telemetry::log_queue::log_writer,
     vocabulary::{
         cause::{Cause, ChangedObject},
         cluster_error::{ClusterError, ErrorKind},

@@ -11,6 +11,7 @@ const OPTIONS: &[Known] = &[
     ("name", Takes::Text),
     ("every_replica", Takes::Nothing),
     ("spans_namespaces", Takes::Nothing),
+    ("shares_cluster_objects", Takes::Nothing),
     ("serial_group", Takes::Text),
 ];
 
@@ -19,6 +20,7 @@ const HANDLE_OPTIONS: &[Known] = &[
     ("optional", Takes::Nothing),
     ("recreate", Takes::Nothing),
     ("by", Takes::Function),
+    ("groups", Takes::Names),
     ("verbs", Takes::Verbs),
     ("subresource", Takes::Text),
     ("name", Takes::Text),
@@ -56,8 +58,9 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     }
     let options = options_in(&input.attrs, "controller", OPTIONS)?;
     let name = name(input, options.get("name"))?;
-    let [every_replica, spans_namespaces] =
-        ["every_replica", "spans_namespaces"].map(|flag| options.get(flag).is_some());
+    let [every_replica, spans_namespaces, shares_cluster_objects] =
+        ["every_replica", "spans_namespaces", "shares_cluster_objects"]
+            .map(|flag| options.get(flag).is_some());
     let serial_group = options.get("serial_group").map(|Given { argument, .. }| {
         quote!(const SERIAL_GROUP: ::core::option::Option<&'static str> = ::core::option::Option::Some(#argument);)
     });
@@ -78,6 +81,7 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
         const NAME: &'static str = #name;
         const EVERY_REPLICA: bool = #every_replica;
         const SPANS_NAMESPACES: bool = #spans_namespaces;
+        const SHARES_CLUSTER_OBJECTS: bool = #shares_cluster_objects;
 
         fn declare(_fields: &mut ::operator_core::Fields<'_>) -> Self {
             Self { #(#fields),* }

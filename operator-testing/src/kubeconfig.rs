@@ -1,9 +1,9 @@
 //! A kubeconfig with one context, which can be varied and written to a file.
 
-use kube::{
-    Client, Config,
-    config::{Kubeconfig, KubeconfigError},
-};
+use std::path::Path;
+
+use kube::{Client, Config, config::Kubeconfig};
+use operator_core::inspection;
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,15 +25,10 @@ impl Access {
         Self { cluster, user: json!({"token": token}), namespace: "default".into() }
     }
 
-    /// A context of a user's kubeconfig: the one with that `name`, or else the current one.
-    pub(crate) fn of_context(read: Result<Kubeconfig, KubeconfigError>, name: Option<&str>) -> Result<Self> {
-        let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } = read
-            .map_err(|error| match error {
-                // The parser would quote the lines around the mistake, which can hold a token.
-                KubeconfigError::Parse(_) => "it is not a valid kubeconfig".to_owned(),
-                error => error.to_string(),
-            })
-            .cannot("read the kubeconfig of the existing cluster")?;
+    /// A context of a kubeconfig, or with no `file` of the user's own: the one with that `name`, or else the current one.
+    pub(crate) fn of_context(file: Option<&Path>, name: Option<&str>) -> Result<Self> {
+        let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } =
+            inspection::read_kubeconfig(file).map_err(Error)?;
         let known = Vec::from_iter(contexts.iter().map(|named| named.name.as_str())).join(", ");
         let context =
             contexts.into_iter().find(|named| Some(&*named.name) == name.or(current_context.as_deref()));
@@ -92,12 +87,12 @@ impl Access {
     pub(crate) async fn config(&self) -> Result<Config> {
         crate::tls::ensure_provider();
         let kubeconfig: Kubeconfig = serde_json::from_value(self.to_json()).cannot("make a kubeconfig")?;
-        let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default())
-            .await
-            .cannot("load the kubeconfig")?;
-        // A proxy from the environment must never get loopback traffic.
-        if config.cluster_url.host() == Some("127.0.0.1") {
-            config.proxy_url = None;
+        let mut config = inspection::config_of(kubeconfig, None).cannot("load the kubeconfig")?;
+        // kube would keep a newline at the end of the file, and would prefer a `token` beside it.
+        if let Some(token) =
+            config.auth_info.token_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok())
+        {
+            config.auth_info.token = Some(token.trim().into());
         }
         Ok(config)
     }

@@ -10,7 +10,7 @@ use crate::{
     naming::text_at,
 };
 
-/// The objects in `text`, which can hold several documents, empty ones, and `List`s. `origin` names
+/// The objects in `text`, which can hold several documents, empty ones, and lists such as a `List` or a `PodList`. `origin` names
 /// the text in errors.
 pub fn parse(text: &str, origin: &str) -> Result<Vec<Value>> {
     Ok(parse_with_lines(text, origin)?.into_iter().map(|(_, object)| object).collect())
@@ -39,15 +39,25 @@ fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
             Value::Null => Vec::new(),
             Value::Array(items) => items,
             Value::Object(_)
+                if text_at(&document, "/kind").ends_with("List") && document.get("items").is_some() =>
+            {
+                items_of(&document)
+            }
+            Value::Object(_)
                 if document["kind"] == "List" && !text_at(&document, "/apiVersion").contains('/') =>
             {
-                document["items"].as_array().cloned().unwrap_or_default()
+                Vec::new()
             }
             object => vec![object],
         };
         for object in items {
             let is_missing = |pointer: &&str| text_at(&object, pointer).is_empty();
-            if let Some(pointer) = ["/apiVersion", "/kind", "/metadata/name"].into_iter().find(is_missing) {
+            let name = if is_missing(&"/metadata/generateName") {
+                "/metadata/name"
+            } else {
+                "/metadata/generateName"
+            };
+            if let Some(pointer) = ["/apiVersion", "/kind", name].into_iter().find(is_missing) {
                 let field = pointer[1..].replace('/', ".");
                 return Err(Error(format!("{origin}, line {line}: the object needs `{field}`, as a string")));
             }
@@ -55,6 +65,18 @@ fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
         }
     }
     Ok(objects)
+}
+
+/// An item of a `PodList` need not say that it is a Pod.
+fn items_of(list: &Value) -> Vec<Value> {
+    let mut items = list["items"].as_array().cloned().unwrap_or_default();
+    for item in items.iter_mut().filter_map(Value::as_object_mut) {
+        if !item.contains_key("kind") && !item.contains_key("apiVersion") {
+            item.insert("kind".into(), text_at(list, "/kind").trim_end_matches("List").into());
+            item.insert("apiVersion".into(), list["apiVersion"].clone());
+        }
+    }
+    items
 }
 
 /// As kubectl does, it takes one value after another. `None` if `text` is not all JSON.
@@ -69,8 +91,13 @@ fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
 
 /// To kubectl, `0644` is octal.
 fn yaml_documents(text: &str) -> Result<Vec<(u64, Value)>, serde_saphyr::Error> {
-    let options = serde_saphyr::options! { legacy_octal_numbers: true };
-    let documents: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(text, options)?;
+    // The parser's own limits suit one small document. Those on aliases stay, which keep a file from expanding without end.
+    let budget =
+        serde_saphyr::budget! { max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, budget: budget };
+    // Files that were joined into one each bring their byte order mark.
+    let text = text.replace("\n\u{feff}", "\n");
+    let documents: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(&text, options)?;
     Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
 }
 

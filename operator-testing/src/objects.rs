@@ -33,6 +33,9 @@ impl Objects {
 
     /// For a CRD, it waits until each of its versions is served.
     pub(crate) async fn apply(&self, object: &Value) -> Result<Value> {
+        if object["metadata"]["name"].is_null() && object["metadata"]["generateName"].is_string() {
+            return self.create(object).await;
+        }
         let [api_version, kind, name] = naming::identity(object)?;
         let api = self.api(api_version, kind, object["metadata"]["namespace"].as_str()).await?;
         let parameters = PatchParams::apply(MANAGER).force().validation_strict();
@@ -46,6 +49,19 @@ impl Objects {
             self.await_served(&applied).await?;
         }
         Ok(applied)
+    }
+
+    /// An apply needs a name.
+    async fn create(&self, object: &Value) -> Result<Value> {
+        let (kind, namespace) = (text_at(object, "/kind"), object["metadata"]["namespace"].as_str());
+        let api = self.api(text_at(object, "/apiVersion"), kind, namespace).await?;
+        let url = format!("{}?fieldManager={MANAGER}&fieldValidation=Strict", api.resource_url());
+        let request = http::Request::post(url)
+            .header(http::header::CONTENT_TYPE, "application/json")
+            .body(object.to_string().into_bytes());
+        let created =
+            self.client.request::<DynamicObject>(request.cannot("make a request")?).await.map_err(plainly);
+        Ok(json!(created.cannot(format_args!("create a {kind}"))?))
     }
 
     /// With no `namespace`, a namespaced kind is taken in the client's own.

@@ -162,6 +162,7 @@ struct Visitor {
     writer: Writer<Secret>,
     #[handle(subresource = "status", verbs = [get])]
     raw: Raw<Namespace>,
+    #[handle(groups = ["*"])]
     watches: Watches,
     waker: Waker,
     ran: Given<Ran>,

@@ -7,7 +7,9 @@ use k8s_openapi::{
 use operator_core::{WatchSpec, prelude::*};
 
 #[derive(Controller)]
+#[controller(shares_cluster_objects)]
 struct Counting {
+    #[handle(groups = ["*"])]
     watches: Watches,
     #[handle(own_namespace, fields = "metadata.name=inventory")]
     published: Cache<ConfigMap>,

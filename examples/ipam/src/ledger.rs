@@ -69,6 +69,16 @@ impl Ledger {
         })
     }
 
+    /// A restore from a backup makes a Claim first and sets its status afterwards, when it may have got an address already.
+    /// It keeps the restored one if that is free. Returns the one that it gives up.
+    pub fn follow_restore(&mut self, claim: &Claim) -> Option<Ipv4Addr> {
+        let (uid, restored) =
+            (claim.uid()?, claim.address().filter(|shown| !self.taken.contains(&shown.to_bits()))?);
+        let given_up = self.release(&uid);
+        self.hold(&uid, Some(restored));
+        given_up
+    }
+
     /// Frees the address of the Claim with that UID, and returns it.
     pub fn release(&mut self, uid: &str) -> Option<Ipv4Addr> {
         let address = self.addresses.remove(uid)?;

@@ -37,6 +37,7 @@ impl Allocator {
     #[reconcile]
     async fn assign(&self, cx: &Cx, claim: &Claim, ledger: &mut Ledger) -> Result<()> {
         let pool = self.pools.get(cx, &claim.spec.pool)?;
+        self.offer(cx, ledger.follow_restore(claim));
         let Some(answer) = ledger.reserve(claim, pool.as_deref()) else { return Ok(()) };
         if answer == Answer::PoolFull {
             cx.wait_for(&claim.spec.pool);
@@ -46,10 +47,7 @@ impl Allocator {
 
     #[on_gone]
     async fn release(&self, cx: &Cx, claim: &Gone<Claim>, ledger: &mut Ledger) -> Result<()> {
-        let Some(address) = ledger.release(claim.uid()) else { return Ok(()) };
-        for pool in self.pools.list(cx).decoded().iter().filter(|pool| pool.contains(address)) {
-            cx.notify_one(pool.name_any());
-        }
+        self.offer(cx, ledger.release(claim.uid()));
         Ok(())
     }
 
@@ -60,6 +58,14 @@ impl Allocator {
             return Ok(Cleanup::Pending);
         }
         Ok(Cleanup::Done)
+    }
+
+    /// Wakes whoever waits for an address that is now free.
+    fn offer(&self, cx: &Cx, freed: Option<std::net::Ipv4Addr>) {
+        let Some(address) = freed else { return };
+        for pool in self.pools.list(cx).decoded().iter().filter(|pool| pool.contains(address)) {
+            cx.notify_one(pool.name_any());
+        }
     }
 }
 

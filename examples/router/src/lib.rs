@@ -31,7 +31,13 @@ impl Routing {
             }
             self.router_status.set(cx, router, plan.status_of_router()).await?;
         }
-        Ok(self.route_status.set_each(cx, routes, |route| plan.status_of(route)).await?)
+        self.route_status.set_each(cx, routes, |route| plan.status_of(route)).await?;
+        for route in
+            routes.undecodable(cx).iter().filter(|route| route.key().namespace() == routes.key().namespace())
+        {
+            self.route_status.set_undecodable(cx, route, plan::status_of_undecodable(route)).await?;
+        }
+        Ok(plan.into_result()?)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use operator_core::{ClusterError, ErrorKind, prelude::*};
+use operator_core::{ClusterError, ErrorKind, Undecodable, prelude::*};
 
 use crate::{
     api::{Route, RouterConfig, Status},
@@ -25,6 +25,8 @@ pub struct Plan {
     outcome: Result<(String, String), Refusal>,
     refusals: HashMap<Key<Route>, Refusal>,
     has_router: bool,
+    /// A webhook or a policy may allow the ConfigMap later, and nothing would wake the hook for that.
+    denial: Option<ClusterError>,
 }
 
 impl Plan {
@@ -32,7 +34,7 @@ impl Plan {
         let Some(router) = router.filter(|router| router.metadata.deletion_timestamp.is_none()) else {
             let refusal =
                 ("RouterNotFound", "There is no such RouterConfig in this namespace. Create it.".into());
-            return Self { outcome: Err(refusal), refusals: HashMap::new(), has_router: false };
+            return Self { outcome: Err(refusal), refusals: HashMap::new(), has_router: false, denial: None };
         };
         // Creation times are whole seconds. Within one, a Route that is being served counts as the older.
         let mut by_age: Vec<_> = routes.iter().collect();
@@ -61,7 +63,7 @@ impl Plan {
             let message = "The file is too large for a ConfigMap (1 MiB), so the last good one stays. Move Routes to another RouterConfig.";
             Err(("ConfigTooLarge", message.into()))
         };
-        Self { outcome, refusals, has_router: true }
+        Self { outcome, refusals, has_router: true, denial: None }
     }
 
     /// What to publish, if anything.
@@ -74,11 +76,17 @@ impl Plan {
 
     /// Takes a failure to publish that only a person can mend into the statuses, and returns any other.
     pub fn absorb(&mut self, error: ClusterError) -> Result<(), ClusterError> {
-        if !matches!(error.kind(), ErrorKind::NotOwned | ErrorKind::Invalid) {
+        if !matches!(error.kind(), ErrorKind::NotOwned | ErrorKind::Invalid | ErrorKind::Denied) {
             return Err(error);
         }
         self.outcome = Err(("ConfigNotPublished", error.to_string()));
+        self.denial = (error.kind() == ErrorKind::Denied).then_some(error);
         Ok(())
+    }
+
+    /// It is an error if the run has to be tried again.
+    pub fn into_result(self) -> Result<(), ClusterError> {
+        self.denial.map_or(Ok(()), Err)
     }
 
     pub fn status_of_router(&self) -> Status {
@@ -90,6 +98,10 @@ impl Plan {
         let unpublished = self.outcome.as_ref().err().filter(|_| !(self.has_router && is_accepted(route)));
         status("Accepted", "Accepted", self.refusals.get(&Key::of(route)).or(unpublished))
     }
+}
+
+pub fn status_of_undecodable(route: &Undecodable<Route>) -> Status {
+    status("Accepted", "Accepted", Some(&("Undecodable", route.to_string())))
 }
 
 fn parse(route: &Route) -> Result<(Host, Path, Backend), Refusal> {

@@ -1,6 +1,7 @@
 //! `add webhook`.
 
 use anyhow::{Context, Result, bail};
+use heck::ToKebabCase;
 use serde_json::json;
 use toml_edit::{Array, DocumentMut, InlineTable, value};
 
@@ -67,7 +68,7 @@ pub(super) fn run(
     let example = sample_of(kind, &project)?.or(example.filter(|_| PLAIN_KINDS.contains(&kind.as_str())));
     let example = example.filter(|_| survey.has_operator_function);
     let mut values = json!({
-        "kind": kind, "controller": controller, "library": survey.library,
+        "kind": kind, "controller": controller, "controller_name": controller.to_kebab_case(), "library": survey.library,
         "validate": *validate || !mutate, "mutate": *mutate || !validate,
     });
     scaffold::name_existing_kind(&mut values, kind, &import, example.as_ref());

@@ -49,24 +49,29 @@ pub(crate) struct Settings {
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut stopped = async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut stopped = async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} };
     let mut inputs = Inputs::new(&settings)?;
     let start = async {
-        let samples = inputs.read_samples()?;
-        Session::start(&settings, &inputs.project.build().await?, samples).await
+        let (samples, executable) = (inputs.read_samples()?, inputs.project.build().await?);
+        anyhow::Ok((Session::start(&settings, &executable).await?, executable, samples))
     };
-    let mut session = tokio::select! {
-        session = start => session?,
+    let (mut session, executable, samples) = tokio::select! {
+        started = start => started?,
         () = stopped() => bail!("interrupted"),
     };
-    let work =
-        async { if settings.once { session.report().await } else { inputs.follow(&mut session).await } };
-    let result = tokio::select! {
-        result = work => result,
-        () = stopped() => if settings.once { Err(anyhow!("interrupted")) } else { Ok(()) },
+    // From here on there may be webhooks to remove.
+    let mut has_started = false;
+    let work = async {
+        session.start_operator(&executable, samples).await?;
+        has_started = true;
+        if settings.once { session.report().await } else { inputs.follow(&mut session).await }
     };
+    let result = tokio::select! { result = work => Some(result), () = stopped() => None };
+    let result = result
+        .unwrap_or_else(|| if has_started && !settings.once { Ok(()) } else { Err(anyhow!("interrupted")) });
     tokio::select! { () = session.stop_operator() => {}, () = stopped() => {} }
-    session.end();
+    session.end().await;
     result
 }
 

@@ -41,7 +41,8 @@ pub(super) struct Session<'a> {
     /// How things stood at the last report.
     reported: Option<News>,
     has_greeted: bool,
-    has_webhooks: bool,
+    /// Whether any build of this session has had webhooks.
+    has_had_webhooks: bool,
     /// Those that the user has not given an address. Theirs stay the same across restarts.
     addresses: Vec<(Server, String)>,
 }
@@ -55,11 +56,8 @@ struct News {
 }
 
 impl<'a> Session<'a> {
-    pub(super) async fn start(
-        settings: &'a Settings,
-        executable: &Executable,
-        samples: Vec<Sample>,
-    ) -> Result<Self> {
+    /// It has the CRDs, and no operator yet.
+    pub(super) async fn start(settings: &'a Settings, executable: &Executable) -> Result<Self> {
         let mut setup = Cluster::builder().crds_of(binary(settings, executable, &[]));
         if let Some(kubeconfig) = &settings.kubeconfig {
             setup = setup.as_found(kubeconfig, settings.context.clone());
@@ -78,7 +76,7 @@ impl<'a> Session<'a> {
             say(&format!("using the namespace {} of {}", cluster.namespace(), cluster.config().cluster_url));
         }
         let crds = executable.objects(&["crds"]).await?;
-        let mut session = Self {
+        Ok(Self {
             settings,
             operator: None,
             cluster,
@@ -87,29 +85,41 @@ impl<'a> Session<'a> {
             resources: Vec::new(),
             reported: None,
             has_greeted: false,
-            has_webhooks: overview::has_webhooks(&executable.outline().await?),
+            has_had_webhooks: overview::has_webhooks(&executable.outline().await?),
             addresses: free_addresses(settings)?,
-        };
-        // They go in first, so that the operator's first pass covers them all, unless its webhooks must see them.
-        if session.has_webhooks {
-            let (places, others) = samples.into_iter().partition(Sample::holds_others);
-            session.apply_samples(places).await?;
-            session.replace_operator(executable).await?;
-            session.apply_samples(others).await?;
-        } else {
-            session.apply_samples(samples).await?;
-            session.replace_operator(executable).await?;
-        }
-        Ok(session)
+        })
+    }
+
+    /// The samples go in first, so that the operator's first pass covers them all, unless its webhooks must see them.
+    pub(super) async fn start_operator(
+        &mut self,
+        executable: &Executable,
+        samples: Vec<Sample>,
+    ) -> Result<()> {
+        let (early, late) =
+            samples.into_iter().partition(|sample| !self.has_had_webhooks || sample.holds_others());
+        self.apply_samples(early).await?;
+        self.replace_operator(executable).await?;
+        self.apply_samples(late).await
     }
 
     /// Applies those that are new or have changed.
     pub(super) async fn apply_samples(&mut self, samples: Vec<Sample>) -> Result<()> {
         let mut count = 0;
-        for sample in &samples {
-            if !self.samples.contains(&sample.object) {
+        for (position, sample) in samples.iter().enumerate() {
+            // Several with one `generateName` can be equal.
+            let equal_before =
+                samples[..position].iter().filter(|other| other.object == sample.object).count();
+            if self.samples.iter().filter(|old| **old == sample.object).count() <= equal_before {
+                if self.settings.kubeconfig.is_some()
+                    && identity(&sample.object).is_some()
+                    && !sample.holds_others()
+                {
+                    self.cluster.check_not_foreign(&sample.object).await.with_context(|| sample.place())?;
+                }
                 self.cluster.apply(&sample.object).await.with_context(|| sample.place())?;
-                self.samples.retain(|old| identity(old) != identity(&sample.object));
+                self.samples
+                    .retain(|old| identity(old).is_none() || identity(old) != identity(&sample.object));
                 self.samples.push(sample.object.clone());
                 count += 1;
             }
@@ -130,7 +140,7 @@ impl<'a> Session<'a> {
         self.crds = crds;
         self.stop_operator().await;
         say("starting the operator");
-        self.has_webhooks = overview::has_webhooks(&outline);
+        self.has_had_webhooks |= overview::has_webhooks(&outline);
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
         self.operator = Some(self.cluster.run(binary(self.settings, executable, &self.addresses)).await?);
         Ok(())
@@ -203,16 +213,21 @@ impl<'a> Session<'a> {
         self.reported = Some(self.news().await);
     }
 
-    pub(super) fn end(self) {
+    pub(super) async fn end(self) {
+        if self.settings.kubeconfig.is_some() && self.has_had_webhooks {
+            say(&match self.cluster.remove_webhooks().await {
+                Ok(()) => "removed the operator's webhooks".into(),
+                Err(error) => format!("{error}\nA webhook that stays refuses requests until you remove it"),
+            });
+        }
         if let Err(error) = self.cluster.check_rights() {
             say(&error.to_string());
         }
         drop(self.cluster);
         say(match self.settings.kubeconfig {
-            Some(_) if self.has_webhooks => {
-                "the CRDs, the samples and what the operator wrote are still in the cluster. So are its webhook configurations, which refuse writes until you delete them"
+            Some(_) => {
+                "the CRDs, the samples and what the operator wrote are still in the cluster, and so is any finalizer that it has added"
             }
-            Some(_) => "the CRDs, the samples and what the operator wrote are still in the cluster",
             None => "removed the control plane",
         });
     }

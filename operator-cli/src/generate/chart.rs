@@ -1,4 +1,4 @@
-//! `charts/NAME`, a Helm chart that by default installs just what `manifests` prints, bar the namespace.
+//! `charts/NAME`, a Helm chart that by default installs just what `manifests` prints for the release's namespace.
 
 use anyhow::Result;
 use cargo_metadata::Package;
@@ -45,8 +45,7 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
         .insert(format!("{folder}/values.yaml").into(), render(template!("generate/values.yaml"), &values)?);
 
     let for_prometheus = monitoring::objects(deployment)?;
-    for mut object in objects.into_iter().chain(for_prometheus).filter(|object| object["kind"] != "Namespace")
-    {
+    for mut object in objects.into_iter().chain(for_prometheus) {
         let (mut holes, mut path) = (Holes::default(), format!("{folder}/templates/{}", file_name(&object)));
         let mut switch = None;
         match text_at(&object, "/kind") {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Files, deployment_in, file_name, monitoring, text_at};
 use crate::{
-    samples::Sample,
+    samples::{Sample, identity},
     template::{render, template},
 };
 
@@ -22,7 +22,8 @@ pub(super) fn add(files: &mut Files, objects: &[Value], samples: &[Sample]) -> R
         };
         files.append(format!("config/{folder}/{}", file_name(object)), &serde_saphyr::to_string(object)?);
     }
-    for Sample { file, object, .. } in samples {
+    // kustomize refuses an object that has no name.
+    for Sample { file, object, .. } in samples.iter().filter(|sample| identity(&sample.object).is_some()) {
         let name = Path::new(file.file_name().unwrap_or_default()).with_extension("yaml");
         files.append(Path::new("config/samples").join(name), &serde_saphyr::to_string(object)?);
     }

@@ -12,6 +12,7 @@ pub(crate) mod source;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use heck::ToKebabCase;
 use heck::ToSnakeCase;
 use serde_json::{Value, json};
 
@@ -134,6 +135,7 @@ impl Shape {
         let (controller, test) = (format!("src/controllers/{module}.rs"), format!("tests/{module}.rs"));
         let mut values = json!({
             "kind": self.kind, "singular": self.kind.to_lowercase(), "controller": self.controller(),
+            "controller_name": self.controller().to_kebab_case(),
             "version": self.version(), "library": library, "aggregate": self.aggregate, "init": self.init,
         });
         let (mut templates, test_template) = match subject {

@@ -202,3 +202,16 @@ async fn it_follows_edits_on_one_cluster_outlives_mistakes_and_ctrl_c_cleans_up(
     assert!(!Path::new(&kubeconfig).parent().unwrap().exists());
     assert!(client.apiserver_version().await.is_err());
 }
+
+#[tokio::test]
+async fn on_the_users_cluster_it_removes_the_webhooks_that_it_has_registered() {
+    let cluster = Cluster::builder().local().start().await.unwrap();
+    let address = format!("127.0.0.1:{}", operator_testing::free_port().unwrap());
+    let flags = [format!("--webhook-url=https://{address}"), format!("--webhook-bind-address={address}")];
+    let kubeconfig = cluster.kubeconfig().to_str().unwrap();
+    let arguments =
+        ["dev", "--once", "--package=password", "--kubeconfig", kubeconfig, "--", &flags[0], &flags[1]];
+    succeeds(cli(checkout(), &arguments)).await;
+    let password = json!({"apiVersion": "password.example.com/v1", "kind": "Password", "metadata": {"name": "later"}, "spec": {}});
+    eventually("a Password can be written", async || cluster.apply(&password).await.ok()).await;
+}

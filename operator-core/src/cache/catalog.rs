@@ -31,6 +31,8 @@ use crate::vocabulary::{
 #[derive(Default)]
 pub(crate) struct Catalog {
     stores: Vec<Declared>,
+    /// Every kind that is read or written, in each of its versions.
+    used: Vec<Arc<KindInfo>>,
 }
 
 struct Declared {
@@ -50,6 +52,12 @@ impl Catalog {
             self.stores.push(Declared { type_id, view, when_absent, decoder: Decoder::of::<K>() });
             self.stores.len() - 1
         }))
+    }
+
+    pub(crate) fn note_use(&mut self, kind: &Arc<KindInfo>) {
+        if !self.used.contains(kind) {
+            self.used.push(kind.clone());
+        }
     }
 
     pub(crate) fn view_of(&self, StoreId(position): StoreId) -> &View {
@@ -83,6 +91,7 @@ pub(crate) struct Caches {
     pub(crate) may_stream: AtomicBool,
     pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
     declared: Vec<Arc<SharedStore>>,
+    used: Vec<Arc<KindInfo>>,
     feeds: Mutex<Vec<Weak<Feed>>>,
     next_id: AtomicUsize,
     subscribers: Subscribers,
@@ -117,6 +126,7 @@ impl Caches {
             may_stream,
             opened,
             declared,
+            used: catalog.used,
             feeds,
             next_id,
             subscribers,
@@ -150,6 +160,19 @@ impl Caches {
 
     pub(crate) fn is_declared(&self, id: StoreId) -> bool {
         id.0 < self.declared.len()
+    }
+
+    /// Whether the operator also uses another version of `kind`. A write to that shows in this one only through the watch.
+    pub(super) fn uses_another_version_of(&self, kind: &KindInfo) -> bool {
+        self.used
+            .iter()
+            .any(|used| used.resource() == kind.resource() && used.api_version != kind.api_version)
+    }
+
+    /// The namespaces that cannot be listed, and that the operator does without while it serves the others.
+    pub(crate) fn denied_namespaces(&self) -> BTreeSet<Arc<str>> {
+        let stores = self.declared.iter().filter(|store| !store.is_wholly_denied());
+        stores.flat_map(|store| store.denied_feeds()).filter_map(|feed| feed.shard.clone()).collect()
     }
 
     /// The stores of a kind, the declared ones first.
@@ -187,6 +210,10 @@ impl Caches {
         let mut subscribers = self.subscribers.write();
         subscribers.retain(|subscriber| subscriber.strong_count() > 0);
         subscribers.push(subscriber);
+    }
+
+    pub(crate) fn unsubscribe(&self, subscriber: &dyn Subscriber) {
+        self.subscribers.write().retain(|known| !std::ptr::addr_eq(known.as_ptr(), subscriber));
     }
 
     /// Shows a reply in every store of its kind, without waiting for the watch.

@@ -18,6 +18,8 @@ pub(crate) enum Presence {
     Unknown,
     /// The server does not serve the kind.
     Absent,
+    /// The operator may not list this namespace, which is one of several that it watches.
+    Denied,
     /// The number changes each time that the kind comes back.
     Present(u64),
 }

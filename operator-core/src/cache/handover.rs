@@ -44,7 +44,7 @@ struct Contents {
 impl Handover {
     /// `feeds` must have been current, and every write must have had its reply.
     pub(crate) fn of(caches: &Caches, feeds: &[Arc<Feed>]) -> Self {
-        let positions = feeds.iter().filter_map(|feed| {
+        let positions = feeds.iter().filter(|feed| can_be_noted(caches, feed)).filter_map(|feed| {
             let _between_events = feed.skipped_to.lock();
             let position = read_listed(caches, feed, |store| Position {
                 version: store.newest_version(&feed.shard).cloned(),
@@ -59,7 +59,7 @@ impl Handover {
     /// Asks for the lists that are needed at once. The future ends when every feed is current.
     pub(crate) fn catch_up(&self, caches: &Caches, feeds: &[Arc<Feed>]) -> impl Future<Output = ()> {
         let proofs = feeds.iter().map(|feed| {
-            let is_warm = matches!(feed.presence(), Presence::Present(_));
+            let is_warm = matches!(feed.presence(), Presence::Present(_)) && can_be_noted(caches, feed);
             let proof = self.0.get(&name_of(feed)).filter(|_| is_warm).ok_or_else(|| feed.relist());
             async move {
                 match proof {
@@ -109,6 +109,13 @@ impl Position {
         }
         true
     }
+}
+
+/// A cache does not show a write to another version of its kind, and an aggregated server may give no versions at all.
+fn can_be_noted(caches: &Caches, feed: &Feed) -> bool {
+    let has_version =
+        |store: &Store| store.progress(&feed.shard).is_some_and(|version| !version.as_str().is_empty());
+    !caches.uses_another_version_of(&feed.source.kind) && read_listed(caches, feed, has_version) == Some(true)
 }
 
 /// Between events, the declared stores of a feed show the same.

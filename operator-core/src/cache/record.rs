@@ -116,8 +116,11 @@ impl Record {
             .filter(move |entry| entry.to_status == to_status)
     }
 
+    /// An aggregated server may give its objects no version, and then only their text can tell.
     pub(crate) fn is_same_version(&self, other: &Self) -> bool {
-        self.uid == other.uid && self.version == other.version
+        self.uid == other.uid
+            && self.version == other.version
+            && (!self.version.as_str().is_empty() || self.json() == other.json())
     }
 
     /// Whether `other` differs in one of `parts`, or in what always counts as a change.

@@ -94,10 +94,32 @@ impl SharedStore {
         self.read(|store| Some(store.get(key)?.record.clone()))
     }
 
+    /// A namespace that is denied does not count, unless all are.
     pub(crate) fn is_listed(&self) -> bool {
-        let is_present = |feed: &Arc<Feed>| matches!(feed.presence(), Presence::Present(_));
-        self.feeds.iter().all(is_present)
-            && self.read(|store| self.feeds.iter().all(|feed| store.progress(&feed.shard).is_some()))
+        let allowed = Vec::from_iter(self.feeds.iter().filter(|feed| feed.presence() != Presence::Denied));
+        !allowed.is_empty()
+            && allowed.iter().all(|feed| matches!(feed.presence(), Presence::Present(_)))
+            && self.read(|store| allowed.iter().all(|feed| store.progress(&feed.shard).is_some()))
+    }
+
+    pub(crate) fn denied_feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        self.feeds.iter().filter(|feed| feed.shard.is_some() && feed.presence() == Presence::Denied)
+    }
+
+    /// Why `namespace` cannot be listed, if it is denied.
+    pub(crate) fn denial_of(&self, namespace: Option<&str>) -> Option<ClusterError> {
+        let feed = self.feeds.iter().find(|feed| feed.shard.is_some() && feed.covers(namespace))?;
+        let state = feed.state.borrow();
+        state.trouble.clone().filter(|_| state.presence == Presence::Denied)
+    }
+
+    pub(crate) fn is_wholly_denied(&self) -> bool {
+        self.denied_feeds().count() == self.feeds.len()
+    }
+
+    pub(crate) async fn until_some_namespace_is_allowed(&self) {
+        let mut ticks = self.ticks.subscribe();
+        while self.is_wholly_denied() && ticks.changed().await.is_ok() {}
     }
 
     pub(crate) fn is_absent(&self) -> bool {
@@ -113,10 +135,10 @@ impl SharedStore {
         self.feeds.iter().find_map(|feed| feed.state.borrow().trouble.clone())
     }
 
-    /// What lies outside the watched namespaces must not pass for absent.
+    /// What lies outside the watched namespaces, or in one that is denied, must not pass for absent.
     pub(crate) fn check_watched(&self, namespace: Option<&str>) -> Result<(), ClusterError> {
         if self.feeds.iter().any(|feed| feed.covers(namespace)) {
-            return Ok(());
+            return self.denial_of(namespace).map_or(Ok(()), Err);
         }
         let action = format_args!("use {} in the namespace {:?}", self.kind, namespace.unwrap_or_default());
         let reason = "it is not watched. Add it to --watch-namespace, or to the cache's `namespaces`";

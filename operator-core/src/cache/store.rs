@@ -89,6 +89,11 @@ impl Store {
         self.undecodable.iter().filter_map(|key| self.get(key))
     }
 
+    /// Those of them that have no good version either, and so are in no group.
+    pub(crate) fn never_decoded(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.undecodable().filter(|entry| entry.good.is_none())
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }

@@ -124,8 +124,10 @@ impl Failure {
 
     /// Whether the API server itself says that the object does not exist. Any proxy can send a 404.
     pub(crate) fn is_missing_object(&self) -> bool {
-        let details =
-            self.status().filter(|status| status.code == 404).and_then(|status| status.details.as_ref());
+        let details = self
+            .status()
+            .filter(|status| status.code == 404 && !is_denial(status))
+            .and_then(|status| status.details.as_ref());
         details.is_some_and(|details| !details.name.is_empty())
     }
 
@@ -140,6 +142,7 @@ impl Failure {
                 // Admission comes before storage.
                 status.code >= 500
                     && !is_schema_error(status)
+                    && !is_denial(status)
                     && !status.message.contains("failed calling webhook")
             }
             Self::NotSent(..) => false,
@@ -149,6 +152,9 @@ impl Failure {
 
     /// Whether the object may have changed, gone or been replaced since the write was planned.
     pub(crate) fn may_be_a_race(&self) -> bool {
+        if self.status().is_some_and(is_denial) {
+            return false;
+        }
         // A JSON Patch that no longer fits is refused with no cause.
         matches!(self.code(), Some(404 | 409))
             || (self.code() == Some(422) && self.causes().next().is_none())
@@ -165,11 +171,21 @@ impl Failure {
         self.status().is_some_and(|status| status.code == 429 && status.message.contains("(re)initializing"))
     }
 
-    /// Whether the server asks this client to slow down. It also refuses an eviction with a 429.
+    /// Whether the server itself is overloaded. A webhook, a disruption budget or a limit on Events also refuses with a
+    /// 429, and those concern only one request.
     pub(crate) fn is_throttling(&self) -> bool {
-        self.code() == Some(429)
-            && !self.is_warming_up()
-            && !self.causes().any(|cause| cause.reason == "DisruptionBudget")
+        let is_overload = |status: &Status| {
+            // EventRateLimit gives its reason after a colon.
+            let message = status.message.to_lowercase();
+            status.code == 429
+                && message.contains("too many requests")
+                && !message.contains("too many requests: ")
+        };
+        self.status().is_some_and(|status| is_overload(status) && !is_denial(status))
+    }
+
+    pub(crate) fn is_forbidden(&self) -> bool {
+        self.code() == Some(403)
     }
 
     /// Whether the server, or its etcd, is too old for streaming lists or has them switched off.
@@ -193,6 +209,7 @@ impl Failure {
         let says = |words| status.message.contains(words);
         let lacks_a_field = says("field not declared in schema") || says(STRICT_DECODING);
         let (error, remedy) = match status.code {
+            _ if is_denial(status) => (ErrorKind::Denied, ""),
             401 => (ErrorKind::Forbidden, ". Check the credentials"),
             403 if lacks_right => (ErrorKind::Forbidden, ". Grant that right to the operator's role"),
             403 => (ErrorKind::Forbidden, ""),
@@ -222,7 +239,7 @@ impl Failure {
             is_immutable: IMMUTABLE.iter().any(|words| cause.message.contains(words)),
         });
         // A webhook need not give a cause.
-        let is_bare_denial = says("denied the request") && self.causes().next().is_none();
+        let is_bare_denial = is_denial(status) && self.causes().next().is_none();
         let refused = refused.chain(is_bare_denial.then(RefusedField::default));
         let mut status = status.clone();
         withhold_data(&mut status, kind);
@@ -241,6 +258,14 @@ impl Failure {
     fn causes(&self) -> impl Iterator<Item = &kube::core::response::StatusCause> {
         self.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes)
     }
+}
+
+/// Whether an admission webhook or policy has refused the request. It can choose any code.
+fn is_denial(status: &Status) -> bool {
+    let message = &status.message;
+    (message.starts_with("admission webhook \"") && message.contains("\" denied the request"))
+        || (message.contains(" is forbidden: ValidatingAdmissionPolicy '")
+            && message.contains("' denied request"))
 }
 
 /// An apply that does not fit the schema, or has a value that does not parse, is refused with a 500.

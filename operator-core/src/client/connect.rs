@@ -6,8 +6,10 @@ use http::{HeaderValue, header::USER_AGENT};
 use kube::{Config, client::ClientBuilder};
 
 use super::{
+    credential::{Credential, Credentials},
     http::{Distance, HttpApi},
     pacer::Pacer,
+    transport::Transport,
     warnings::Warnings,
 };
 use crate::{fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
@@ -15,7 +17,9 @@ use crate::{fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::de
 /// What clients are made from. Each has connections of its own.
 #[derive(Clone)]
 pub(crate) struct Connector {
+    /// Without the source of `credentials`.
     config: Config,
+    credentials: Option<Arc<Credentials>>,
     pacer: Arc<Pacer>,
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
@@ -35,6 +39,7 @@ impl Connector {
         }
         Self {
             meter: Arc::new(RequestMeter::new(&config.cluster_url)),
+            credentials: Credentials::take_from(&mut config.auth_info),
             config,
             pacer: Arc::default(),
             warnings: Arc::default(),
@@ -48,6 +53,7 @@ impl Connector {
         Self {
             meter: Arc::new(RequestMeter::new(&config.cluster_url)),
             config,
+            credentials: None,
             pacer: Arc::default(),
             warnings: Arc::default(),
             stand_in: Some(stand_in),
@@ -74,17 +80,29 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
-        let (client, distance) = match &self.stand_in {
-            Some(stand_in) => (stand_in.clone(), Distance::InMemory),
-            None => {
-                let builder = ClientBuilder::try_from((self.config.clone(), FencedExecutor(fence))).map_err(
-                    |error| format!("cannot make a client for {}: {}", self.server(), describe(&error)),
-                )?;
-                (builder.build(), Distance::Remote)
+        let (transport, distance) = match (&self.stand_in, self.credentials.clone()) {
+            (Some(stand_in), _) => (Transport::Fixed(stand_in.clone()), Distance::InMemory),
+            (None, None) => (Transport::Fixed(build(self.config.clone(), fence)?), Distance::Remote),
+            (None, Some(credentials)) => {
+                let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
+                let make = Box::new(move |credential: &Credential| {
+                    let (mut config, _entered) = (config.clone(), runtime.enter());
+                    credential.add_to(&mut config.auth_info);
+                    build(config, fence.clone())
+                });
+                (Transport::Renewed { credentials, make, last: Default::default() }, Distance::Remote)
             }
         };
-        Ok(HttpApi::new(client, self.pacer.clone(), self.meter.clone(), self.warnings.clone(), distance))
+        Ok(HttpApi::new(transport, self.pacer.clone(), self.meter.clone(), self.warnings.clone(), distance))
     }
+}
+
+fn build(config: Config, fence: Arc<Fence>) -> Result<kube::Client, String> {
+    let server = config.cluster_url.clone();
+    let builder = ClientBuilder::try_from((config, FencedExecutor(fence)));
+    builder
+        .map(ClientBuilder::build)
+        .map_err(|error| format!("cannot make a client for {server}: {}", describe(&error)))
 }
 
 /// rustls panics if it finds two providers compiled in and none installed.

@@ -17,6 +17,7 @@ use super::{
     api::{Api, Call, Failure, Patch, Pieces, Request},
     encoding,
     pacer::Pacer,
+    transport::{NoCredential, Transport},
     warnings::Warnings,
 };
 use crate::{
@@ -47,7 +48,7 @@ pub(crate) enum Distance {
 #[derive(Clone)]
 pub(crate) struct HttpApi {
     pub(crate) distance: Distance,
-    client: kube::Client,
+    transport: Arc<Transport>,
     pacer: Arc<Pacer>,
     meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
@@ -55,18 +56,18 @@ pub(crate) struct HttpApi {
 
 impl HttpApi {
     pub(super) fn new(
-        client: kube::Client,
+        transport: Transport,
         pacer: Arc<Pacer>,
         meter: Arc<RequestMeter>,
         warnings: Arc<Warnings>,
         distance: Distance,
     ) -> Self {
-        Self { distance, client, pacer, meter, warnings }
+        Self { distance, transport: transport.into(), pacer, meter, warnings }
     }
 
     async fn counted(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
         let (method, uri) = (request.method().clone(), request.uri().clone());
-        let reply = self.client.send(request).await;
+        let reply = self.transport.send(request).await;
         reply.iter().for_each(|reply| self.warnings.log(&method, &uri, reply.headers()));
         self.meter.count(&method, reply.as_ref().ok().map(|reply| reply.status().as_u16()));
         reply
@@ -129,6 +130,7 @@ impl HttpApi {
 #[async_trait]
 impl Api for HttpApi {
     async fn admit(&self) {
+        self.transport.prepare().await;
         self.pacer.admit().await;
     }
 
@@ -251,6 +253,9 @@ pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     // kube's own variants add only their names, and hyper's the phase.
     let cause = client_error.and_then(std::error::Error::source).unwrap_or(error);
     match error {
+        kube::Error::Service(error) if error.is::<NoCredential>() => {
+            Failure::NotSent(ErrorKind::Forbidden, error.to_string())
+        }
         kube::Error::Auth(_) => Failure::NotSent(ErrorKind::Forbidden, describe(cause)),
         _ if client_error.is_some_and(|error| error.is_connect()) => {
             Failure::NotSent(ErrorKind::Unavailable, describe(cause))

@@ -6,10 +6,12 @@
 pub(crate) mod api;
 pub(crate) mod body;
 pub(crate) mod connect;
+mod credential;
 mod discovery;
 pub(crate) mod encoding;
 pub(crate) mod http;
 pub(crate) mod pacer;
 pub(crate) mod refusal;
+mod transport;
 mod warnings;
 pub(crate) mod watch;

@@ -51,6 +51,8 @@ pub(crate) struct Remarks {
     /// Each with its field's path.
     pub(crate) denials: Vec<(String, String)>,
     pub(crate) warnings: Vec<String>,
+    /// Whether the hook has asked who writes, so that its answer may not be about the object.
+    pub(crate) depends_on_user: bool,
 }
 
 impl AdmissionCx {
@@ -80,6 +82,7 @@ impl AdmissionCx {
 
     /// Who asks for the write.
     pub fn user(&self) -> &UserInfo {
+        self.remarks.lock().depends_on_user = true;
         &self.user
     }
 

@@ -1,13 +1,25 @@
 //! The context of the hooks that run once the caches are current.
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     live::LiveCx,
     reader::{AnyCx, CacheCx, Reader},
     witness::Step,
 };
-use crate::{cache::opened::OpenWatch, clock::now, queue::dependencies::Scope, vocabulary::cause::Cause};
+use crate::{
+    cache::opened::OpenWatch,
+    clock::now,
+    queue::{
+        dependencies::Scope,
+        scheduler::{RunId, Scheduler},
+    },
+    vocabulary::cause::Cause,
+};
 
 /// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
 ///
@@ -42,7 +54,8 @@ pub struct Cx(pub(crate) LiveCx);
 impl Cx {
     /// Runs this key again after `delay`, or sooner if something wakes it.
     ///
-    /// It holds only if this run succeeds, and only until the next run, which must ask again.
+    /// If this run fails, the key runs again after `delay` or its backoff, whichever is sooner, and a `delay` under 500 ms
+    /// counts as that. It holds only until the next run, which must ask again.
     pub fn rerun_after(&self, delay: Duration) {
         self.schedule(|scheduler, run| scheduler.rerun_after(run, delay));
     }
@@ -62,15 +75,13 @@ impl Cx {
     /// one is woken.
     pub fn notify_one(&self, topic: impl AsRef<str>) {
         self.note(|| Step::Notified(topic.as_ref().into()));
-        let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
-        self.term().schedule(|scheduler| scheduler.notify_one(now(), sender, topic));
+        self.notify(topic.as_ref(), Scheduler::notify_one);
     }
 
     /// Wakes every key that waits for `topic`.
     pub fn notify_all(&self, topic: impl AsRef<str>) {
         self.note(|| Step::Notified(topic.as_ref().into()));
-        let (sender, topic) = (self.keyed().map(|(run, _)| run), topic.as_ref().into());
-        self.term().schedule(|scheduler| scheduler.notify_all(now(), sender, topic));
+        self.notify(topic.as_ref(), Scheduler::notify_all);
     }
 
     /// Why this run happened.
@@ -81,6 +92,14 @@ impl Cx {
     /// Whether this key was there at init, and has not run successfully since.
     pub fn is_first_pass(&self) -> bool {
         self.keyed().is_none_or(|(_, ticket)| ticket.first_pass)
+    }
+
+    /// The leader's controllers and those of every replica have a term each.
+    fn notify(&self, topic: &str, notify: fn(&mut Scheduler, Instant, Option<&RunId>, Arc<str>)) {
+        for term in self.term().switchboard.terms() {
+            let sender = self.keyed().map(|(run, _)| run).filter(|_| std::ptr::eq(&*term, self.term()));
+            term.schedule(|scheduler| notify(scheduler, now(), sender, topic.into()));
+        }
     }
 
     /// Keeps `watch` running for as long as this key goes on opening it.

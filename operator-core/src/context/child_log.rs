@@ -22,6 +22,15 @@ pub(crate) struct ChildField {
     pub(crate) siblings: Arc<Mutex<Vec<String>>>,
 }
 
+/// Objects that a run should have seen and could not. Children may be meant for them, so the run prunes nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BlindSpot {
+    /// Objects that never decoded, and so are in no group.
+    Undecoded(StoreId),
+    /// A watched namespace that the operator may not list.
+    DeniedNamespace(StoreId),
+}
+
 /// One call of `apply_only`.
 #[derive(Clone)]
 pub(crate) struct PruneRequest {

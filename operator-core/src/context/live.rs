@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -14,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    child_log::ChildLog,
+    child_log::{BlindSpot, ChildLog},
     ledger::WriteLedger,
     reader::{AnyCx, Reader},
     term::{Ending, Term},
@@ -27,6 +28,7 @@ use crate::{
     },
     clock::now,
     queue::{
+        dependencies::Scope,
         lane::Ticket,
         scheduler::{RunId, Scheduler, WriteTarget},
     },
@@ -76,6 +78,7 @@ struct Run {
     statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
     /// Present while a hook runs whose pruning waits until it returns.
     children: Mutex<Option<ChildLog>>,
+    blind_spots: Mutex<Vec<BlindSpot>>,
 }
 
 /// The context of one run of a hook, good for live reads and for writes.
@@ -145,8 +148,13 @@ impl LiveCx {
     }
 
     /// Ends the term: running hooks finish, the lock is released, and another replica may take it.
+    ///
+    /// From work that runs on every replica, it ends the leader's term if this replica leads, and else does nothing.
     pub fn step_down(&self) {
-        self.term().end(Ending::StepDown);
+        if !self.term().closing.is_cancelled() {
+            let terms = self.term().switchboard.terms();
+            terms.iter().filter(|term| term.is_main).for_each(|term| term.end(Ending::StepDown));
+        }
     }
 
     /// The time of day. Unlike the system's clock, it follows a test that advances time.
@@ -165,7 +173,7 @@ impl LiveCx {
         trace: Arc<Trace>,
         parent: &CancellationToken,
     ) -> Self {
-        let (stale, statuses, children) = Default::default();
+        let (stale, statuses, children, blind_spots) = Default::default();
         Self(Arc::new(Run {
             author,
             occasion,
@@ -174,6 +182,7 @@ impl LiveCx {
             stale,
             statuses,
             children,
+            blind_spots,
         }))
     }
 
@@ -221,6 +230,40 @@ impl LiveCx {
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {
         self.0.children.lock()
+    }
+
+    pub(crate) fn note_blind_spot(&self, spot: BlindSpot) {
+        let mut spots = self.0.blind_spots.lock();
+        if !spots.contains(&spot) {
+            spots.push(spot);
+        }
+    }
+
+    /// The hook has asked for these objects, and decides itself what becomes of their children.
+    pub(crate) fn clear_blind_spot(&self, spot: BlindSpot) {
+        self.0.blind_spots.lock().retain(|known| *known != spot);
+    }
+
+    /// Says what the hook could not see, if anything, and runs the key again when that changes.
+    pub(crate) fn await_blind_spots(&self) -> Option<String> {
+        let spots = self.0.blind_spots.lock().clone();
+        let reasons = spots.into_iter().map(|spot| match spot {
+            BlindSpot::Undecoded(store) => {
+                self.reader().depend(store, Scope::Undecodable);
+                let store = self.term().caches.store(store);
+                // The last one may have gone before the key subscribed.
+                if store.read(|store| store.never_decoded().next().is_none()) {
+                    self.schedule(|scheduler, run| scheduler.rerun_after(run, Duration::ZERO));
+                }
+                let kind = &store.kind.kind;
+                format!("a {kind} that does not decode may be a member of the group. Correct it, or read `group.undecodable` in the hook")
+            }
+            BlindSpot::DeniedNamespace(store) => {
+                self.reader().depend(store, Scope::State);
+                "the hook reads all watched namespaces, and one of them is forbidden. Grant the role there, or take it out of --watch-namespace".into()
+            }
+        });
+        reasons.reduce(|first, _| first)
     }
 
     pub(crate) fn keyed(&self) -> Option<(&RunId, &Ticket)> {
@@ -276,7 +319,9 @@ impl LiveCx {
         let mut opinions = Vec::new();
         for store in caches.stores_of(kind).into_iter().filter(|store| store.is_listed()) {
             let Some(feed) = store.feeds.iter().find(|feed| feed.covers(key.namespace())) else { continue };
-            let is_trusted = !feed.source.metadata_only && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed));
+            let is_trusted = !feed.source.metadata_only
+                && feed.presence() != Presence::Denied
+                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed));
             opinions.push((is_trusted, store.record(key), store));
         }
         // What a narrowed cache lacks may still exist.

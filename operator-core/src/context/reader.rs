@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{live::LiveCx, witness::Step};
+use super::{child_log::BlindSpot, live::LiveCx, witness::Step};
 use crate::{
     cache::{
         StoreId,
@@ -56,9 +56,19 @@ impl Reader<'_> {
     /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
     pub(crate) fn read<T>(self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
         self.note(|| format!("{} {scope}", store.kind.kind));
+        if matches!(scope, Scope::All | Scope::Labels(None, _) | Scope::Indexed(..)) {
+            self.note_denied_namespaces(store);
+        }
         self.depend(store.id, scope);
         self.run.inspect(|cx| cx.children().iter_mut().for_each(|log| log.note_read(&store.kind)));
         store.read(read)
+    }
+
+    /// For a read across the namespaces of `store`.
+    pub(crate) fn note_denied_namespaces(self, store: &SharedStore) {
+        if let Some(cx) = self.run.filter(|_| store.denied_feeds().next().is_some()) {
+            cx.note_blind_spot(BlindSpot::DeniedNamespace(store.id));
+        }
     }
 
     pub(crate) fn depend(self, store: StoreId, scope: Scope) {

@@ -31,6 +31,10 @@ impl Switchboard {
         terms.push(Arc::downgrade(term));
     }
 
+    pub(super) fn disconnect(&self, term: &Term) {
+        self.terms.lock().retain(|known| !std::ptr::eq(known.as_ptr(), term));
+    }
+
     pub(crate) fn terms(&self) -> Vec<Arc<Term>> {
         self.terms.lock().iter().filter_map(Weak::upgrade).collect()
     }

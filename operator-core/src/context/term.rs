@@ -16,7 +16,10 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    event_log::Happening, recorder::Recorder, switchboard::LaneAddress, witness::Witness,
+    event_log::Happening,
+    recorder::Recorder,
+    switchboard::{LaneAddress, Switchboard},
+    witness::Witness,
     write_memory::WriteMemory,
 };
 use crate::{
@@ -26,11 +29,13 @@ use crate::{
         entry::Entry,
         feed::Feed,
         opened::OpenWatch,
+        record::Record,
         shared::{SharedStore, Subscriber},
         store::Change,
     },
     client::api::Api,
     clock::now,
+    election::StoredGroups,
     fence::Fence,
     queue::{
         Task,
@@ -58,6 +63,11 @@ pub(crate) struct Term {
     pub(crate) feeds: Vec<Arc<Feed>>,
     pub(crate) api: Arc<dyn Api>,
     pub(crate) fence: Arc<Fence>,
+    /// Present if the term holds a lock.
+    pub(crate) groups: Option<Arc<StoredGroups>>,
+    /// Whether it is the leader's term, or the only one of an operator that needs no leader.
+    pub(crate) is_main: bool,
+    pub(crate) switchboard: Arc<Switchboard>,
     pub(crate) calendar: Calendar,
     pub(crate) recorder: Recorder,
     pub(crate) telemetry: Arc<Telemetry>,
@@ -123,9 +133,19 @@ impl Term {
         current.map(|(_, (problem, _))| problem.clone()).collect()
     }
 
-    /// Warns of `entry` in an Event.
-    pub(crate) fn report(&self, store: &SharedStore, entry: &Entry, reason: &str, note: String) {
-        let (kind, key, uid) = (store.kind.clone(), entry.record.key.clone(), entry.record.uid.clone());
+    /// A context that a user keeps also keeps its term. So an ended term stops listening, and frees what it holds.
+    pub(crate) fn retire(&self) {
+        self.caches.unsubscribe(self);
+        self.switchboard.disconnect(self);
+        let scheduler = std::mem::take(&mut *self.scheduler.lock());
+        let watches = std::mem::take(&mut *self.watches.lock());
+        let memory = std::mem::take(&mut *self.memory.lock());
+        drop((scheduler, watches, memory));
+    }
+
+    /// Records a Warning Event on `object`.
+    pub(crate) fn report(&self, store: &SharedStore, object: &Record, reason: &str, note: String) {
+        let (kind, key, uid) = (store.kind.clone(), object.key.clone(), object.uid.clone());
         let reporter = self.caches.operator.clone();
         self.recorder.record(Happening {
             kind,
@@ -140,7 +160,7 @@ impl Term {
 
     pub(crate) fn report_if_undecodable(&self, store: &SharedStore, entry: &Entry) {
         if let Some(error) = entry.error.as_ref().filter(|_| self.reported.contains(&store.id)) {
-            self.report(store, entry, "Undecodable", error.about(&entry.record.key).to_string());
+            self.report(store, &entry.record, "Undecodable", error.about(&entry.record.key).to_string());
         }
     }
 

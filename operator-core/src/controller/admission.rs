@@ -19,11 +19,16 @@ use crate::{
     webhook::{
         declared::{Admission, AdmissionCall, Objects},
         mutation::Mutation,
+        stored,
     },
 };
 
 const OF_OTHER_KINDS: [&str; 9] =
     ["attach", "binding", "eviction", "exec", "log", "portforward", "proxy", "scale", "token"];
+
+/// If no replica answers because there is no node to run one on, a node must still be able to write these.
+const NEEDED_TO_JOIN: [(&str, &str); 3] =
+    [("", "nodes"), ("storage.k8s.io", "csinodes"), ("certificates.k8s.io", "certificatesigningrequests")];
 
 /// The options of a [`Validate<K, ID>`] or a [`Mutate<K, ID>`].
 #[must_use]
@@ -32,7 +37,7 @@ pub struct AdmissionHook<K, const ID: usize = 0> {
     operations: BTreeSet<Operation>,
     subresources: Vec<String>,
     timeout: Duration,
-    fails_open: bool,
+    fails_open: Option<bool>,
     selection: Selection,
     marker: PhantomData<fn() -> K>,
 }
@@ -68,9 +73,15 @@ impl<K, const ID: usize> AdmissionHook<K, ID> {
         Self { timeout, ..self }
     }
 
-    /// The write goes through if no replica answers in time. By default it is refused.
+    /// The write goes through if no replica answers in time. By default it is refused, unless a node needs it to join:
+    /// that is, for a Node, a CSINode or a CertificateSigningRequest.
     pub fn fail_open(self) -> Self {
-        Self { fails_open: true, ..self }
+        Self { fails_open: Some(true), ..self }
+    }
+
+    /// The write is refused if no replica answers in time, even if a node needs it to join.
+    pub fn fail_closed(self) -> Self {
+        Self { fails_open: Some(false), ..self }
     }
 
     /// Only objects that have these labels, before or after the write.
@@ -163,6 +174,7 @@ impl<C: Hooks> Registry<'_, C> {
             }
         };
         let AdmissionHook { operations, subresources, timeout, fails_open, .. } = options;
+        let fails_open = fails_open.unwrap_or(NEEDED_TO_JOIN.contains(&view.source.kind.resource()));
         let rule = AdmissionRule {
             phase,
             controller,
@@ -183,18 +195,32 @@ impl<C: Hooks> Registry<'_, C> {
     }
 }
 
-/// `None` if the write has been denied. An old object that does not decode must not keep anyone from correcting it.
+/// `None` if the write has been denied.
 fn decoded<K: Kind>(cx: &AdmissionCx, Objects { new, old }: Objects) -> Option<(K, Option<K>)> {
     let kind = KindInfo::of::<K>();
     let deny = |DecodeError { path, problem, .. }| {
         let remedy = if cx.operation() == Operation::Delete { ". Correct the object first" } else { "" };
         cx.deny(path.trim_start_matches('.'), problem + remedy);
     };
-    let warn = |error| {
-        cx.warn(format!(
-            "the stored {} does not decode ({error}), so this one is judged as if it were new",
-            kind.kind
-        ))
+    let object = decode(new, &kind).map_err(deny).ok()?;
+    let old = match old.map(|old| (old, decode(old, &kind))) {
+        None => None,
+        Some((_, Ok(old))) => Some(old),
+        Some((old, Err(error))) => {
+            let decodes = |object: &serde_json::Value| decode::<K>(&object.to_string(), &kind).is_ok();
+            let mended = old
+                .parse()
+                .ok()
+                .zip(new.parse().ok())
+                .and_then(|(old, new)| stored::mended(&old, new, &decodes));
+            let problem = format!("the stored {} does not decode ({error})", kind.kind);
+            let Some(mended) = mended.and_then(|mended| decode(&mended.to_string(), &kind).ok()) else {
+                cx.deny("", format!("{problem}, and this update changes too much else to be judged. Correct only that first"));
+                return None;
+            };
+            cx.warn(format!("{problem}, so the rules take that field to have had its new value"));
+            Some(mended)
+        }
     };
-    Some((decode(new, &kind).map_err(deny).ok()?, old.and_then(|old| decode(old, &kind).map_err(warn).ok())))
+    Some((object, old))
 }

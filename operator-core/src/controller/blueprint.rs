@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cache::{StoreId, entry::Entry},
-    context::{cached::Cx, live::LiveCx, switchboard::LaneAddress},
+    context::{cached::Cx, child_log::ChildField, live::LiveCx, switchboard::LaneAddress},
     handle::metrics::GaugeFamily,
     queue::{lane::Pacing, triggers::Trigger},
     telemetry::meters::ControllerMeters,
@@ -24,6 +24,9 @@ pub(crate) struct Blueprint {
     pub(crate) name: &'static str,
     pub(crate) every_replica: bool,
     pub(crate) spans_namespaces: bool,
+    pub(crate) shares_cluster_objects: bool,
+    /// Its `Owned` fields.
+    pub(crate) child_fields: Vec<Arc<ChildField>>,
     /// The stores that the controller reads, and for each whether it cannot work without.
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// Held during each run, if the controller is in a serial group.
@@ -51,6 +54,8 @@ impl Blueprint {
 
 pub(crate) struct LanePlan {
     pub(crate) address: LaneAddress,
+    /// How many earlier `#[reconcile_all]` hooks of the controller have the same objects.
+    pub(crate) ordinal: usize,
     pub(crate) trigger: Trigger,
     pub(crate) pacing: Pacing,
     pub(crate) every: Option<Duration>,
@@ -70,7 +75,12 @@ pub(crate) struct ObjectHooks {
     pub(crate) finalizers: Vec<(String, Hook<Arc<Entry>, Cleanup>)>,
     pub(crate) on_gone: Option<Hook<Arc<Entry>, ()>>,
     pub(crate) error_condition: Option<String>,
+    pub(crate) only_if: Option<OnlyIf>,
+    pub(crate) prunes_deselected: bool,
 }
+
+/// Says whether an object is the controller's own.
+pub(crate) type OnlyIf = Box<dyn Fn(&Cx, &Entry) -> Result<bool> + Send + Sync>;
 
 pub(crate) struct TaskPlan {
     pub(crate) name: &'static str,

@@ -1,10 +1,10 @@
 //! Groups of objects.
 
-use std::{fmt, iter::FusedIterator, slice, sync::Arc};
+use std::{fmt, iter::FusedIterator, slice, sync::Arc, time::Duration};
 
 use crate::{
-    cache::{StoreId, entry::Entry},
-    context::{cached::Cx, reader::AnyCx},
+    cache::{StoreId, entry::Entry, store::Store},
+    context::{cached::Cx, child_log::BlindSpot, reader::AnyCx},
     handle::{group_key::GroupKey, listing::Undecodable},
     queue::dependencies::Scope,
     vocabulary::{error::Error, key::ObjectKey, kind::Kind},
@@ -35,6 +35,7 @@ use crate::{
 pub struct Group<K, G = ()> {
     key: G,
     members: Vec<Arc<K>>,
+    undecoded: Arc<[Arc<Entry>]>,
     store: StoreId,
 }
 
@@ -42,18 +43,21 @@ pub struct Group<K, G = ()> {
 pub(crate) struct Members {
     pub(crate) key: ObjectKey,
     pub(crate) entries: Vec<Arc<Entry>>,
+    /// The objects of the kind that never decoded, as of the same moment.
+    pub(crate) undecoded: Arc<[Arc<Entry>]>,
     pub(crate) store: StoreId,
 }
 
 impl<K: Kind, G: GroupKey> Group<K, G> {
-    pub(crate) fn new(Members { key, entries, store }: Members) -> Result<Self, Error> {
-        let key = G::from_queue_key(&key)
-            .ok_or_else(|| Error::permanent("the group's key does not deserialize from its own JSON"))?;
-        Ok(Self {
-            key,
-            members: entries.iter().map(|entry| entry.member()).collect::<Result<_, _>>()?,
-            store,
-        })
+    /// `None` for an empty group whose key an earlier version of the operator has stored, in another type.
+    pub(crate) fn new(Members { key, entries, undecoded, store }: Members) -> Result<Option<Self>, Error> {
+        let key = match G::from_queue_key(&key) {
+            Some(key) => key,
+            None if entries.is_empty() => return Ok(None),
+            None => return Err(Error::permanent("the group's key does not deserialize from its own JSON")),
+        };
+        let members = entries.iter().map(|entry| entry.member()).collect::<Result<_, _>>()?;
+        Ok(Some(Self { key, members, undecoded, store }))
     }
 
     /// What the members have in common.
@@ -78,10 +82,20 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
 
     /// The objects of kind `K` that never decoded, and so are in no group though they may be meant
     /// for this one. The group runs again when they change.
+    ///
+    /// While there are any, the run prunes no child, unless it calls this and so decides about their children itself.
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
-        cx.reader().read(cx.term().caches.store(self.store), Scope::Undecodable, |store| {
-            store.undecodable().filter(|entry| entry.good.is_none()).cloned().map(Undecodable::new).collect()
-        })
+        cx.clear_blind_spot(BlindSpot::Undecoded(self.store));
+        let store = cx.term().caches.store(self.store);
+        cx.reader().note(|| format!("{} {}", store.kind.kind, Scope::Undecodable));
+        cx.reader().depend(store.id, Scope::Undecodable);
+        // One may have changed between the snapshot and the subscription.
+        let is_current =
+            |store: &Store| store.never_decoded().map(Arc::as_ptr).eq(self.undecoded.iter().map(Arc::as_ptr));
+        if !store.read(is_current) {
+            cx.rerun_after(Duration::ZERO);
+        }
+        self.undecoded.iter().cloned().map(Undecodable::new).collect()
     }
 }
 

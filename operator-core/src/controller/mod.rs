@@ -46,6 +46,9 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether its state spans namespaces, so that it must see them all.
     const SPANS_NAMESPACES: bool = false;
 
+    /// Whether deployments that watch different namespaces may each run its hooks for the same cluster-scoped objects.
+    const SHARES_CLUSTER_OBJECTS: bool = false;
+
     /// The controllers that share this name run one hook at a time between them, tasks apart.
     const SERIAL_GROUP: Option<&'static str> = None;
 

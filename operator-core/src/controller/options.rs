@@ -1,12 +1,14 @@
 //! The options of each kind of hook. An attribute's options become calls of these methods.
 
-use std::{marker::PhantomData, time::Duration};
+use std::{any::Any, marker::PhantomData, time::Duration};
 
 use crate::{
     cache::entry::Grouping,
+    context::cached::Cx,
     handle::group_key::{GroupKey, GroupKeys, everything, grouping_by},
     vocabulary::{
         backoff::{Backoff, LONGEST_DELAY},
+        error::Result,
         part::Part,
         view::{Selection, selection_options},
     },
@@ -130,6 +132,24 @@ macro_rules! schedule_options {
     };
 }
 
+/// A method of the controller that says whether an object is its own.
+pub(crate) type Predicate<C, K> = fn(&C, &Cx, &K) -> Result<bool>;
+
+macro_rules! only_if_option {
+    () => {
+        /// Limits this kind's hooks to the objects for which a method of the controller returns `Ok(true)`. Others get no
+        /// finalizer and no reconcile. One that stops being the controller's is finalized, and loses the finalizer.
+        ///
+        /// The method can read caches, and is asked again when what it read changes. Give it on one hook of the kind.
+        pub fn only_if<C: 'static>(self, is_ours: fn(&C, &Cx, &K) -> Result<bool>) -> Self
+        where
+            K: 'static,
+        {
+            Self { only_if: Some(Box::new(is_ours)), ..self }
+        }
+    };
+}
+
 /// The options of `#[on_elected]` or `#[on_init]`.
 #[derive(Debug, Default)]
 #[must_use]
@@ -148,13 +168,16 @@ pub struct ReconcileHook<K> {
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     pub(crate) error_condition: Option<String>,
+    /// A [`Predicate`].
+    pub(crate) only_if: Option<Box<dyn Any + Send + Sync>>,
+    pub(crate) prunes_deselected: bool,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K> Default for ReconcileHook<K> {
     fn default() -> Self {
-        let (schedule, selection, error_condition) = Default::default();
-        Self { limits: ChosenLimits::default(), schedule, selection, error_condition, marker: PhantomData }
+        let (limits, schedule, selection, error_condition, only_if, prunes_deselected) = Default::default();
+        Self { limits, schedule, selection, error_condition, only_if, prunes_deselected, marker: PhantomData }
     }
 }
 
@@ -165,6 +188,13 @@ impl<K> ReconcileHook<K> {
         Self { error_condition: Some(type_.into()), ..self }
     }
 
+    /// Deletes the children that this controller has applied for an object, when that stops matching `labels`, `fields` or
+    /// [`only_if`](Self::only_if). That includes those which hold data. By default they stay, and are reported.
+    pub fn prune_deselected(self) -> Self {
+        Self { prunes_deselected: true, ..self }
+    }
+
+    only_if_option!();
     schedule_options!();
 }
 
@@ -229,6 +259,8 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
 #[must_use]
 pub struct FinalizeHook<K, const ID: usize = 0> {
     pub(crate) finalizer: String,
+    /// A [`Predicate`].
+    pub(crate) only_if: Option<Box<dyn Any + Send + Sync>>,
     pub(crate) limits: ChosenLimits,
     marker: PhantomData<fn() -> K>,
 }
@@ -236,9 +268,15 @@ pub struct FinalizeHook<K, const ID: usize = 0> {
 impl<K, const ID: usize> FinalizeHook<K, ID> {
     /// `finalizer` is a name such as `example.com/cleanup`.
     pub fn new(finalizer: impl Into<String>) -> Self {
-        Self { finalizer: finalizer.into(), limits: ChosenLimits::default(), marker: PhantomData }
+        Self {
+            finalizer: finalizer.into(),
+            only_if: None,
+            limits: ChosenLimits::default(),
+            marker: PhantomData,
+        }
     }
 
+    only_if_option!();
     limit_options!();
 }
 

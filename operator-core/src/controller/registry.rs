@@ -1,6 +1,11 @@
 //! Collects a controller's hooks, checks them, and makes its blueprint.
 
-use std::{any::TypeId, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    any::{Any, TypeId},
+    collections::BTreeMap,
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
@@ -10,12 +15,12 @@ use super::{
     group::Group,
     options::{
         DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook, Limits,
-        ReconcileHook, Schedule, TaskHook,
+        Predicate, ReconcileHook, Schedule, TaskHook,
     },
 };
 use crate::{
     cache::{StoreId, entry::Entry},
-    context::switchboard::LaneAddress,
+    context::{cached::Cx, switchboard::LaneAddress},
     handle::{
         Declarations, Fields,
         group_key::{GroupKey, everything},
@@ -85,9 +90,11 @@ impl<C: Hooks> Registry<'_, C> {
         let lane = self.objects_of::<K>(hook.hold);
         (lane.schedule, lane.selection, lane.hooks.error_condition) =
             (options.schedule, options.selection, options.error_condition);
+        lane.hooks.prunes_deselected = options.prunes_deselected;
         if lane.hooks.reconcile.replace(hook).is_some() {
             self.refuse(format!("reconciles {} twice. Merge the two hooks", K::kind(&())));
         }
+        self.only_if::<K>(options.only_if);
     }
 
     /// Adds one of the controller's [`ReconcileAll`] hooks.
@@ -96,7 +103,10 @@ impl<C: Hooks> Registry<'_, C> {
         C: ReconcileAll<K, G, ID>,
     {
         let mut hook = Hook::new(&self.instance, options.limits, |controller, cx, members, state| {
-            Box::pin(async move { controller.reconcile_all(cx, &Group::<K, G>::new(members)?, state).await })
+            Box::pin(async move {
+                let Some(group) = Group::<K, G>::new(members)? else { return Ok(()) };
+                controller.reconcile_all(cx, &group, state).await
+            })
         });
         hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile_all", Some(&K::kind(&())), None);
@@ -144,6 +154,7 @@ impl<C: Hooks> Registry<'_, C> {
             ));
         }
         self.objects_of::<K>(hook.hold).hooks.finalizers.push((name, hook));
+        self.only_if::<K>(options.only_if);
     }
 
     /// Adds the controller's [`OnGone<K>`].
@@ -189,6 +200,24 @@ impl<C: Hooks> Registry<'_, C> {
         self.replica_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
 
+    fn only_if<K: Kind>(&mut self, predicate: Option<Box<dyn Any + Send + Sync>>) {
+        let (Some(predicate), instance, kind) = (predicate, self.instance.clone(), K::kind(&())) else {
+            return;
+        };
+        let Ok(is_ours) = predicate.downcast::<Predicate<C, K>>() else {
+            return self.refuse(format!(
+                "has an `only_if` for {kind} that is no method of its own. Write it as `Self::NAME`"
+            ));
+        };
+        let only_if =
+            move |cx: &Cx, entry: &Entry| is_ours(&instance.controller, cx, &*entry.require::<K>()?);
+        if self.objects_of::<K>(Hold::None).hooks.only_if.replace(Box::new(only_if)).is_some() {
+            self.refuse(format!(
+                "has `only_if` on two hooks for {kind}. One holds for them all, so remove the other"
+            ));
+        }
+    }
+
     fn objects_of<K: Kind>(&mut self, hold: Hold) -> &mut ObjectLane {
         self.has_exclusive_hook |= hold == Hold::Exclusive;
         let object = TypeId::of::<K>();
@@ -212,7 +241,7 @@ impl<C: Hooks> Registry<'_, C> {
         if !hooks.finalizers.is_empty() && (!selection.labels.is_empty() || !selection.fields.is_empty()) {
             self.refuse(
                 "has a finalizer on objects that it selects by `labels` or `fields`. One that left the selection \
-                 would keep the finalizer for good. Remove the selector, and filter in the hook",
+                 would keep the finalizer for good. Use `only_if` instead of the selector",
             );
         }
         let (store, keys) =
@@ -257,6 +286,7 @@ impl<C: Hooks> Registry<'_, C> {
         self.fields.declarations.switchboard.addresses.lock().push(address);
         LanePlan {
             address,
+            ordinal: self.groups.iter().filter(|earlier| earlier.trigger.store == store).count(),
             trigger,
             pacing: Pacing { concurrency, debounce, max_wait },
             every: schedule.every,
@@ -317,6 +347,8 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         name: C::NAME,
         every_replica,
         spans_namespaces: C::SPANS_NAMESPACES,
+        shares_cluster_objects: C::SHARES_CLUSTER_OBJECTS,
+        child_fields: registry.fields.owned,
         stores: registry.fields.stores,
         turnstile,
         lifecycle: registry.instance,
@@ -329,6 +361,7 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
     };
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| Blueprint {
         every_replica: true,
+        child_fields: Vec::new(),
         stores: registry.stores_of_handles,
         turnstile: None,
         lifecycle: Arc::new(Stateless),

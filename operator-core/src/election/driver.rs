@@ -11,9 +11,10 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
+    groups::{Revision, StoredGroups},
     machine::{Answer, LongLease, Machine, Role, Step},
     objects::{LockError, LockObjects},
-    record::Snapshot,
+    record::{LockRecord, Snapshot},
     settings::{ElectionError, Lock, Timings},
 };
 use crate::{
@@ -44,6 +45,7 @@ pub(super) enum Command {
 pub(super) struct Grant {
     pub(super) fence: Arc<Fence>,
     pub(super) handover: Option<Value>,
+    pub(super) groups: Arc<StoredGroups>,
 }
 
 pub(super) struct Driver {
@@ -59,6 +61,8 @@ pub(super) struct Driver {
     releasing: Vec<oneshot::Sender<()>>,
     /// The note that was on the lock before our last write, or the one to leave on it.
     handover: Option<Value>,
+    /// Those of the term that holds the lock, and the last revision for which a renewal was brought forward.
+    groups: Option<(Arc<StoredGroups>, Revision)>,
     last_said: Option<String>,
     holder: Holder,
 }
@@ -81,15 +85,24 @@ impl Driver {
             waiting: None,
             releasing: Vec::new(),
             handover: None,
+            groups: None,
             last_said: None,
             holder,
         }
     }
 
     /// Runs until nobody can send a command any more, and a release under way has ended.
-    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
-        let (hint, mut hints) = watch::channel(None);
-        tokio::spawn(watch_lease(self.api.clone(), self.key.clone(), self.timings, hint));
+    pub(super) async fn run(self, commands: mpsc::UnboundedReceiver<Command>) {
+        let (hint, hints) = watch::channel(None);
+        let watching = watch_lease(self.api.clone(), self.key.clone(), self.timings, hint);
+        tokio::select! { () = self.drive(commands, hints) => {}, never = watching => match never {} }
+    }
+
+    async fn drive(
+        mut self,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+        mut hints: watch::Receiver<Option<Version>>,
+    ) {
         let mut is_orphaned = false;
         loop {
             if hints.has_changed().unwrap_or_default() {
@@ -116,20 +129,19 @@ impl Driver {
     async fn take(&mut self, step: Step, hints: &mut watch::Receiver<Option<Version>>) {
         let result = match step {
             Step::Read => self.objects.read().await,
-            Step::Write(record) if record.holder.is_empty() => {
-                self.objects.write(&record, self.handover.as_ref()).await
-            }
-            Step::Write(record) => {
-                self.handover = self.objects.handover();
-                self.objects.write(&record, None).await
-            }
+            Step::Write(record) => self.write(&record).await,
             Step::Wait(until) => {
                 if self.machine.role() == Role::Candidate {
                     self.stand_by();
                 }
                 let ordinary_lease =
                     self.fence.as_ref().filter(|_| self.machine.long_lease() == LongLease::Off);
+                let new_groups = self.groups.as_ref().map(|(groups, hurried)| groups.added_after(*hurried));
                 tokio::select! {
+                    Some(revision) = OptionFuture::from(new_groups) => {
+                        self.groups.iter_mut().for_each(|(_, hurried)| *hurried = revision);
+                        self.machine.renew_at_once();
+                    }
                     Some(()) = OptionFuture::from(ordinary_lease.map(|fence| fence.long_lease_needed())) => {}
                     Ok(()) = hints.changed() => hints.mark_changed(),
                     () = until.unwrap_or_default().arrival(), if until.is_some() => {}
@@ -140,6 +152,18 @@ impl Driver {
         let answer = self.interpret(result);
         self.machine.answered(Moment::now(), answer);
         self.publish();
+    }
+
+    async fn write(&mut self, record: &LockRecord) -> Result<Snapshot, LockError> {
+        let is_release = record.holder.is_empty();
+        if !is_release {
+            self.handover = self.objects.handover();
+        }
+        let groups = self.groups.as_ref().map(|(groups, _)| (groups.clone(), groups.annotation()));
+        groups.iter().for_each(|(_, (_, text))| self.objects.set_groups(text.clone()));
+        let snapshot = self.objects.write(record, self.handover.as_ref().filter(|_| is_release)).await?;
+        groups.iter().for_each(|(groups, (revision, _))| groups.confirm(*revision));
+        Ok(snapshot)
     }
 
     fn interpret(&mut self, result: Result<Snapshot, LockError>) -> Answer {
@@ -163,6 +187,7 @@ impl Driver {
             was_open
         });
         (self.won, self.waiting, self.handover, self.last_said) = (None, None, None, None);
+        self.groups.take_if(|_| !(was_leading && matches!(command, Command::Release { .. })));
         match command {
             Command::Campaign { won, waiting } => {
                 (self.won, self.waiting) = (Some(won), Some(waiting));
@@ -189,7 +214,7 @@ impl Driver {
             (Role::Leader(deadline), None) => self.grant(deadline),
             (_, Some(fence)) => {
                 fence.close();
-                self.fence = None;
+                (self.fence, self.groups) = (None, None);
                 self.machine.depose();
                 match self.machine.rival() {
                     Some(rival) => tracing::warn!("lost the lock {} to {rival:?}", self.key),
@@ -212,7 +237,9 @@ impl Driver {
         let fence = Fence::new(deadline, self.timings.overhang(), token);
         tracing::info!("took the lock {} as {}", self.key, self.identity);
         (self.fence, self.last_said) = (Some(fence.clone()), None);
-        self.won.take().map(|won| won.send(Ok(Grant { fence, handover: self.handover.take() })));
+        let groups = Arc::new(StoredGroups::read(self.objects.groups()));
+        self.groups = Some((groups.clone(), 0));
+        self.won.take().map(|won| won.send(Ok(Grant { fence, handover: self.handover.take(), groups })));
     }
 
     fn stand_by(&mut self) {

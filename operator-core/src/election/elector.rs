@@ -8,11 +8,13 @@ use tracing::instrument::WithSubscriber;
 
 use super::{
     driver::{Command, Driver, Grant, Holder},
+    groups::StoredGroups,
     settings::{ElectionError, Lock},
 };
 use crate::{
     client::{connect::Connector, pacer::Pacer},
     fence::Fence,
+    supervision::Supervision,
     vocabulary::key::ObjectKey,
 };
 
@@ -27,10 +29,14 @@ impl Elector {
     /// Prepares to compete for `lock`. Nothing is written before [`campaign`](Self::campaign).
     pub fn start(config: kube::Config, lock: Lock) -> Result<Self, ElectionError> {
         let connector = Connector::new(config, &lock.name);
-        Self::start_with(&connector, &lock)
+        Self::start_with(&connector, &lock, Supervision::default())
     }
 
-    pub(crate) fn start_with(connector: &Connector, lock: &Lock) -> Result<Self, ElectionError> {
+    pub(crate) fn start_with(
+        connector: &Connector,
+        lock: &Lock,
+        supervision: Supervision,
+    ) -> Result<Self, ElectionError> {
         lock.check()?;
         let cannot_start = |error| ElectionError(format!("cannot start the election's thread: {error}"));
         let identity = lock.unique_identity()?;
@@ -45,7 +51,9 @@ impl Elector {
             match connector.client() {
                 Ok(api) => {
                     let _ = report.send(Ok(()));
-                    Driver::new(api, &lock, key, name, shared).run(inbox).await;
+                    supervision
+                        .guard("holds the election", Driver::new(api, &lock, key, name, shared).run(inbox))
+                        .await;
                 }
                 Err(error) => drop(report.send(Err(ElectionError(error)))),
             }
@@ -92,8 +100,8 @@ impl Elector {
         };
         let grant = tokio::select! { victory = victory => victory, never = outcome => never };
         withdrawal.0 = None;
-        let Grant { fence, handover } = grant.unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Leadership { elector: self, fence, handover, is_released: false })
+        let Grant { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
+        Ok(Leadership { elector: self, fence, handover, groups, is_released: false })
     }
 
     /// Ends the election. If a dropped campaign had just won, this waits until the lock is released.
@@ -151,6 +159,7 @@ pub struct Leadership<'a> {
     pub(crate) fence: Arc<Fence>,
     /// What the last leader left on the lock.
     pub(crate) handover: Option<Value>,
+    pub(crate) groups: Arc<StoredGroups>,
     is_released: bool,
 }
 

@@ -140,6 +140,11 @@ impl Machine {
         self.hint = Some(version);
     }
 
+    /// Only while no request is under way.
+    pub(super) fn renew_at_once(&mut self) {
+        self.due = Moment::default();
+    }
+
     pub(super) fn long_lease(&self) -> LongLease {
         self.long_lease
     }

@@ -23,6 +23,8 @@
 // requests through `objects`. `fence` is how the rest of the process learns of the outcome.
 mod driver;
 mod elector;
+mod elsewhere;
+mod groups;
 mod machine;
 mod objects;
 mod observer;
@@ -35,4 +37,8 @@ pub(crate) use self::elector::Standing;
 pub use self::{
     elector::{Elector, Leadership},
     settings::{ElectionError, Lock, LockType, Timings},
+};
+pub(crate) use self::{
+    elsewhere::{Namesakes, is_live},
+    groups::StoredGroups,
 };

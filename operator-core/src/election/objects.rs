@@ -28,6 +28,7 @@ use crate::{
 
 const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
 const HANDOVER_ANNOTATION: &str = "operator-core/handover";
+const GROUPS_ANNOTATION: &str = "operator-core/groups";
 const MANAGER: &str = "leader-election";
 
 /// How the record is spelled in one kind of object.
@@ -180,6 +181,17 @@ impl LockObjects {
             })
         };
         (released.is_some() && self.objects.iter().all(is_that_release)).then_some(note.caches)
+    }
+
+    pub(super) fn groups(&self) -> Option<&str> {
+        annotation(self.lease()?, GROUPS_ANNOTATION)
+    }
+
+    /// For the next write.
+    pub(super) fn set_groups(&mut self, text: Option<String>) {
+        if let Some(lease) = self.objects.last_mut().and_then(|lease| lease.seen.as_mut()) {
+            annotate(lease, GROUPS_ANNOTATION, text);
+        }
     }
 
     fn lease(&self) -> Option<&Fields> {

@@ -34,6 +34,12 @@ use crate::{
 
 const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
+/// The server fills its own cache of a new kind in less than this. If it takes longer, something is in its way.
+const WARMING_UP: Duration = Duration::from_secs(5);
+
+/// How often a kind is listed that cannot be watched.
+const POLLING: Duration = Duration::from_secs(5);
+
 /// A server that takes a streaming list for a plain watch never says that the list is over.
 const STREAM_SILENCE: Duration = Duration::from_secs(10);
 
@@ -45,7 +51,7 @@ const GATHERING: Duration = Duration::from_millis(3);
 /// A large object takes as long to parse, so this many are read before the next pause.
 const LEAST_GATHERED: usize = 32;
 
-/// Follows each feed that comes from `wanted`, for as long as it is held.
+/// Follows each feed that comes from `wanted`, for as long as it is held. It panics if one of them does.
 pub(crate) async fn follow_all(
     caches: Arc<Caches>,
     mut wanted: mpsc::UnboundedReceiver<Arc<Feed>>,
@@ -55,7 +61,11 @@ pub(crate) async fn follow_all(
     loop {
         tokio::select! {
             Some(feed) = wanted.recv() => drop(followers.spawn(follow(caches.clone(), feed, api.clone()))),
-            Some(_) = followers.join_next() => {}
+            Some(ended) = followers.join_next() => {
+                if let Some(panic) = ended.err().and_then(|error| error.try_into_panic().ok()) {
+                    std::panic::resume_unwind(panic);
+                }
+            }
             else => return,
         }
     }
@@ -63,8 +73,16 @@ pub(crate) async fn follow_all(
 
 async fn follow(caches: Arc<Caches>, feed: Arc<Feed>, api: HttpApi) {
     let mut lookout = Lookout::new(&caches, feed.clone(), api.clone());
-    let mut follower =
-        Follower { caches: &caches, feed: &feed, api, stores: Vec::new(), failures: 0, watch_ends_at: now() };
+    let mut follower = Follower {
+        caches: &caches,
+        feed: &feed,
+        api,
+        stores: Vec::new(),
+        failures: 0,
+        watch_ends_at: now(),
+        warming_since: None,
+        is_polled: false,
+    };
     loop {
         let wanted = feed.state.borrow().lists_wanted;
         tokio::select! {
@@ -90,6 +108,10 @@ struct Follower<'a> {
     failures: u32,
     /// When the server is to end the watch that was last opened.
     watch_ends_at: Instant,
+    /// When the server first said that it is filling its cache, since it last accepted a watch.
+    warming_since: Option<Instant>,
+    /// Whether the server has refused the verb `watch`, as some aggregated ones do.
+    is_polled: bool,
 }
 
 impl Follower<'_> {
@@ -117,6 +139,13 @@ impl Follower<'_> {
     async fn list_and_watch(&mut self, wanted: u64) -> Failure {
         loop {
             let ending = match self.list().await {
+                Ok(_) if self.is_polled => {
+                    self.mark_listed(wanted);
+                    self.failures = 0;
+                    self.clear_trouble();
+                    tokio::time::sleep(POLLING).await;
+                    continue;
+                }
                 Ok((version, events)) => {
                     self.mark_listed(wanted);
                     self.keep_watching(version, events).await.map_err(|failure| ("watch", failure))
@@ -125,6 +154,16 @@ impl Follower<'_> {
             };
             match ending {
                 Err((_, failure)) if failure.code() == Some(404) => return failure,
+                Err(("watch", failure)) if failure.code() == Some(405) => {
+                    self.log(|| {
+                        tracing::info!("{} cannot be watched, so it is listed every {POLLING:?}", self.feed)
+                    });
+                    self.is_polled = true;
+                }
+                Err(("list", failure)) if failure.is_forbidden() && self.may_be_left_out() => {
+                    self.mark_denied(wanted, &failure);
+                    self.pause(Some(&failure)).await;
+                }
                 Err((verb, failure)) if !failure.is_about_version() => self.complain(verb, &failure).await,
                 Ok(()) | Err(_) => self.pause(None).await,
             }
@@ -145,12 +184,14 @@ impl Follower<'_> {
             };
             let ending = match events {
                 Ok(events) => {
+                    self.warming_since = None;
                     // The server ends a watch early when it restarts, or takes up a new schema.
                     if was_interrupted {
                         self.feed.redefine(now());
                     }
                     self.watch(events, &mut version).await
                 }
+                Err(failure) if failure.is_forbidden() && self.may_be_left_out() => return Err(failure),
                 Err(failure) if matches!(failure.code(), Some(401 | 403 | 429)) => Err(failure),
                 Err(failure) => return Err(failure),
             };
@@ -180,7 +221,7 @@ impl Follower<'_> {
 
     /// With a streaming list, the watch that follows it is open already.
     async fn list(&mut self) -> Result<(Version, Option<Events>), Failure> {
-        if self.caches.may_stream.load(Ordering::Relaxed) {
+        if self.caches.may_stream.load(Ordering::Relaxed) && !self.is_polled {
             match self.stream_list().await {
                 Ok(Some((version, events))) => return Ok((version, Some(events))),
                 Err(failure) if failure.is_throttling() || failure.code() == Some(404) => {
@@ -246,10 +287,7 @@ impl Follower<'_> {
     /// Follows one watch request to its end, and keeps `version` at the last event.
     async fn watch(&self, mut events: Events, version: &mut Version) -> Result<(), Failure> {
         self.hear();
-        if self.feed.state.borrow().trouble.is_some() {
-            self.log(|| tracing::info!("watching {} again", self.feed));
-            self.announce(|state| state.trouble = None);
-        }
+        self.clear_trouble();
         while let Some(event) = events.try_next().await? {
             self.hear();
             self.apply(&event);
@@ -277,6 +315,13 @@ impl Follower<'_> {
         }
     }
 
+    fn clear_trouble(&self) {
+        if self.feed.state.borrow().trouble.is_some() {
+            self.log(|| tracing::info!("watching {} again", self.feed));
+            self.announce(|state| state.trouble = None);
+        }
+    }
+
     fn hear(&self) {
         *self.feed.heard_at.lock() = Instant::now();
     }
@@ -301,6 +346,31 @@ impl Follower<'_> {
         stores
             .filter(|shared| is_new || !self.caches.is_declared(shared.id))
             .for_each(|shared| shared.announce_state());
+    }
+
+    /// Whether it is of one among several watched namespaces. One that is deleted takes its Role with it.
+    fn may_be_left_out(&self) -> bool {
+        let watched = &self.caches.namespaces.watched;
+        self.feed.origin == Origin::Declared
+            && watched.len() > 1
+            && self.feed.shard.as_deref().is_some_and(|namespace| watched.contains(namespace))
+    }
+
+    /// Its objects stay as they were last seen, since to be forbidden is not to be deleted.
+    fn mark_denied(&self, wanted: u64, failure: &Failure) {
+        let error = failure.to_error(format_args!("list {}", self.feed), &self.feed.source.kind);
+        if self.feed.presence() != Presence::Denied {
+            let error = error.and("If the namespace is gone, take it out of --watch-namespace. Nothing in it is reconciled meanwhile");
+            tracing::error!("{error}");
+            self.feed
+                .stores()
+                .iter()
+                .for_each(|shared| shared.change_quietly(|store| store.frozen(&self.feed.shard)));
+            self.announce(|state| (state.presence, state.trouble) = (Presence::Denied, Some(error)));
+        }
+        self.feed
+            .state
+            .send_modify(|state| (state.lists_served, state.troubles) = (wanted, state.troubles + 1));
     }
 
     fn mark_absent(&self, wanted: u64) {
@@ -355,7 +425,7 @@ impl Follower<'_> {
 
     /// The same trouble is logged once.
     async fn complain(&mut self, verb: &str, failure: &Failure) {
-        if !failure.is_warming_up() {
+        if !failure.is_warming_up() || now() >= *self.warming_since.get_or_insert(now()) + WARMING_UP {
             let error = failure.to_error(format_args!("{verb} {}", self.feed), &self.feed.source.kind);
             if self.feed.state.borrow().trouble.as_ref() != Some(&error) {
                 self.log(|| tracing::warn!("{error}"));

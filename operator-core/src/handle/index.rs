@@ -35,7 +35,7 @@ use crate::{
 ///     #[reconcile]
 ///     async fn count(&self, cx: &Cx, node: &Node) -> Result<()> {
 ///         // Only the Pods of this Node run this again.
-///         println!("{}", self.pods_by_node.get(cx, &node.name_any()).all()?.len());
+///         println!("{}", self.pods_by_node.get(cx, &node.name_any()).decoded().len());
 ///         Ok(())
 ///     }
 /// }
@@ -98,13 +98,15 @@ impl<K: Kind, G: GroupKey> Handle for Index<K, G> {
 
 impl<K: Kind, G: GroupKey> Index<K, G> {
     /// The objects that have `key`. Those that never decoded might, so they are in the listing too.
+    ///
+    /// [`Listing::all`] would therefore fail for every key while one such object exists. Use [`Listing::decoded`], or
+    /// [`Listing::with_undecodable`] to look at them.
     pub fn get(&self, cx: &impl CacheCx, key: &G) -> Listing<K> {
         let cx = cx.reader();
         let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
         cx.depend(self.cache.store, Scope::Undecodable);
         let mut entries = cx.read(self.cache.open(cx), Scope::Indexed(self.grouping, key.clone()), |store| {
-            let unplaced = store.undecodable().filter(|entry| entry.good.is_none());
-            Vec::from_iter(store.members(self.grouping, &key).chain(unplaced).cloned())
+            Vec::from_iter(store.members(self.grouping, &key).chain(store.never_decoded()).cloned())
         });
         entries.sort_by(|a, b| a.record.key.cmp(&b.record.key));
         Listing::new(entries)

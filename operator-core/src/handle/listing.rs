@@ -105,7 +105,7 @@ impl<K> fmt::Debug for Listing<K> {
 
 /// An object whose newest version does not decode as a `K`. It prints as the reason.
 pub struct Undecodable<K> {
-    entry: Arc<Entry>,
+    pub(super) entry: Arc<Entry>,
     json: OnceLock<String>,
     marker: PhantomData<fn() -> K>,
 }

@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use self::{metrics::GaugeFamily, slots::ValueSlots};
 use crate::{
     cache::{StoreId, catalog::Catalog, shared::WhenAbsent},
-    context::switchboard::Switchboard,
+    context::{child_log::ChildField, switchboard::Switchboard},
     install::outline::ControllerOutline,
     telemetry::meters::Families,
     vocabulary::{
@@ -89,8 +89,7 @@ pub struct Fields<'a> {
     pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
     /// The store of each field and hook, as often as it was asked for.
     pub(crate) asked_for: Vec<StoreId>,
-    /// The stores of its `Owned` fields.
-    pub(crate) owned: Vec<StoreId>,
+    pub(crate) owned: Vec<Arc<ChildField>>,
     pub(crate) gauges: Vec<GaugeFamily>,
     /// The name of the field that is being declared, if the derive has given it.
     name: Option<&'static str>,
@@ -169,8 +168,9 @@ impl<'a> Fields<'a> {
     /// so it is taken to be whatever the controller reads other than as a child.
     pub(crate) fn need_rights_to_owners(&mut self) {
         let count = |all: &[StoreId], store| all.iter().filter(|found| **found == store).count();
-        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| !self.owned.is_empty())) {
-            if count(&self.asked_for, store) > count(&self.owned, store) {
+        let owned = Vec::from_iter(self.owned.iter().map(|field| field.store));
+        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| !owned.is_empty())) {
+            if count(&self.asked_for, store) > count(&owned, store) {
                 self.need_within(store, Action::on("finalizers", Verb::Update));
             }
         }

@@ -95,7 +95,6 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
         if K::metadata_api() {
             fields.refuse(format_args!("owns {} as metadata only. Use the whole type", cache.kind));
         }
-        fields.owned.push(cache.store);
         fields.need_within(cache.store, Action::on_object(&[Verb::Create, Verb::Patch, Verb::Delete]));
         let by_owner = fields.declarations.catalog.add_grouping(
             cache.store,
@@ -108,7 +107,9 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
         let (name, siblings) = fields.name_owned(&cache.kind);
         let field =
             ChildField { kind: cache.kind.clone(), store: cache.store, by_owner, recreates, name, siblings };
-        Self { cache, field: Arc::new(field) }
+        let field = Arc::new(field);
+        fields.owned.push(field.clone());
+        Self { cache, field }
     }
 }
 
@@ -162,11 +163,18 @@ impl<K: Kind + Serialize> Owned<K> {
         let mut wanted = BTreeMap::<_, usize>::new();
         children.iter().for_each(|child| *wanted.entry(self.key_of(owner, child)).or_default() += 1);
 
+        // A run can end, or set a status, between two calls. The first must not then take the second's children for its own.
+        let is_again = cx
+            .children()
+            .iter()
+            .flat_map(|log| &log.requests)
+            .any(|earlier| Arc::ptr_eq(&earlier.field, &self.field) && earlier.owner_uid == uid);
+        let method = if is_again { Method::Apply } else { Method::ApplyOnly };
         let (mut results, mut lacks_a_child) = (Vec::new(), false);
         for child in children {
             let key = self.key_of(owner, &child);
             let is_repeated = wanted.get(&key) != Some(&1);
-            let result = match self.prepare(cx, owner, &child, Method::ApplyOnly) {
+            let result = match self.prepare(cx, owner, &child, method) {
                 Err(mistake) => Err(mistake),
                 Ok(child) if is_repeated => Err(child
                     .apply

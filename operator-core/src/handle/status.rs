@@ -8,7 +8,7 @@ use kube::core::object::HasStatus;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug};
+use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug, listing::Undecodable};
 use crate::{
     cache::record::Record,
     client::body,
@@ -30,6 +30,9 @@ use crate::{
 
 /// How many writes of one [`StatusWriter::set_each`] are in flight at once.
 const WRITES_AT_ONCE: usize = 8;
+
+/// Fails if a status no longer fits the object. It also gets the fields that the write would replace.
+type UpToDate<'a> = dyn Fn(&Record, &dyn Fn() -> FieldSet) -> Result<(), ClusterError> + Sync + 'a;
 
 /// A kind that has a status. `Origin` tells custom resources from built-in kinds, and is inferred.
 #[diagnostic::on_unimplemented(
@@ -171,19 +174,64 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     where
         K: WithStatus<Origin>,
     {
-        let mut status = body::to_fields(&status, &self.kind)?;
-        body::drop_unset(&mut status);
         let target = Target::of(cx, &self.kind, object.meta());
+        let (uid, generation) = (target.uid_in(object.meta())?, object.meta().generation);
+        let check = |current: &Record, fields: &dyn Fn() -> FieldSet| {
+            self.check_up_to_date(&target, object, current, fields)
+        };
+        let status = self.fields_of(&status)?;
+        self.send(&target, uid, generation, status, &check).await
+    }
+
+    /// As [`set`](Self::set), for an object that does not decode, so that its status can say so.
+    ///
+    /// The error is [`ErrorKind::Stale`] if anything in the object has changed since.
+    pub async fn set_undecodable<Origin>(
+        &self,
+        cx: &LiveCx,
+        object: &Undecodable<K>,
+        status: K::Status,
+    ) -> Result<(), ClusterError>
+    where
+        K: WithStatus<Origin>,
+    {
+        let seen = &object.entry.record;
+        let target = Target::named(cx, &self.kind, seen.key.clone());
+        let check = |current: &Record, _: &dyn Fn() -> FieldSet| {
+            current
+                .is_same_version(seen)
+                .then_some(())
+                .ok_or_else(|| target.stale("it changed since it was read"))
+        };
+        let status = self.fields_of(&status)?;
+        self.send(&target, &seen.uid, seen.field(&["metadata", "generation"]), status, &check).await
+    }
+
+    fn fields_of(&self, status: &impl Serialize) -> Result<body::Fields, ClusterError> {
+        let mut status = body::to_fields(status, &self.kind)?;
+        body::drop_unset(&mut status);
+        Ok(status)
+    }
+
+    async fn send(
+        &self,
+        target: &Target<'_>,
+        uid: &str,
+        generation: Option<i64>,
+        status: body::Fields,
+        check: &UpToDate<'_>,
+    ) -> Result<(), ClusterError> {
+        let (cx, status) = (target.cx, self.checked_entries(target, status)?);
         let write = StatusWrite {
-            target: &target,
-            uid: target.uid_in(object.meta())?,
-            generation: object.meta().generation,
-            status: self.checked_entries(&target, status)?,
+            target,
+            uid,
+            generation,
+            status,
             shared_lists: &self.shared_lists,
             is_partial: false,
         };
         prune::before_status(cx).await?;
-        match write.send(|current, fields, _| self.check_up_to_date(&target, object, current, fields)).await {
+        match write.send(|current, fields, _| check(current, fields)).await {
             Ok(written) => {
                 cx.note_status(written);
                 Ok(())

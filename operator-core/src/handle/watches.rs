@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::ApiResource;
 
-use super::{Fields, Handle, NoOptions, Seal, watch::Watch};
+use super::{Fields, Handle, Seal, watch::Watch};
 use crate::{
     cache::opened::OpenWatch,
     context::cached::Cx,
@@ -20,12 +20,15 @@ use crate::{
 
 /// Opens watches of kinds that are not known until the operator runs.
 ///
+/// The field states their API groups, and the role can list every kind in those.
+///
 /// ```
 /// use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 /// use operator_core::{WatchSpec, prelude::*};
 ///
 /// #[derive(Controller)]
 /// struct Census {
+///     #[handle(groups = ["*"])]
 ///     watches: Watches,
 /// }
 ///
@@ -42,14 +45,42 @@ use crate::{
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Watches(());
+pub struct Watches {
+    groups: Arc<[String]>,
+}
+
+/// The options of a [`Watches`], of which [`groups`](Self::groups) is required.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct WatchesOptions {
+    groups: Vec<String>,
+}
+
+impl WatchesOptions {
+    /// The API groups whose kinds it may watch. `""` is the core group, which has Secrets, and `"*"` is every group.
+    pub fn groups(self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { groups: groups.into_iter().map(Into::into).collect() }
+    }
+}
 
 impl Handle for Watches {
-    type Options = NoOptions;
+    type Options = WatchesOptions;
 
-    fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
-        fields.need(Need::AnyKind);
-        Self(())
+    fn declare(fields: &mut Fields<'_>, WatchesOptions { groups }: WatchesOptions, _: Seal) -> Self {
+        if groups.is_empty() {
+            fields.refuse(
+                r#"has a `Watches` field that states no API groups. Add `#[handle(groups = ["example.com"])]`, or `groups = ["*"]` to let its role read everything, Secrets too"#,
+            );
+        }
+        for group in &groups {
+            if !matches!(group.as_str(), "" | "*") && !names::is_subdomain(group) {
+                fields.refuse(format_args!(
+                    "has a `Watches` field with the group {group:?}. Name each group in full, with no version"
+                ));
+            }
+            fields.need(Need::AnyKindIn(group.clone()));
+        }
+        Self { groups: groups.into() }
     }
 }
 
@@ -70,10 +101,13 @@ impl Watches {
             }
         };
         let action = format_args!("watch {:?}", kind.to_string());
-        let watch = OpenWatch::of(
-            &cx.term().caches,
-            view.map_err(|why| ClusterError::cannot(ErrorKind::Invalid, action, why))?,
-        );
+        let view = view.map_err(|why| ClusterError::cannot(ErrorKind::Invalid, action, why))?;
+        if !self.groups.iter().any(|group| group == "*" || *group == kind.group) {
+            let reason =
+                format_args!("its API group is not among {:?}. Add it to the field's `groups`", self.groups);
+            return Err(ClusterError::cannot(ErrorKind::Forbidden, action, reason));
+        }
+        let watch = OpenWatch::of(&cx.term().caches, view);
         cx.keep_open(&watch);
         Ok(Watch(watch))
     }

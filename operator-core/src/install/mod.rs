@@ -27,15 +27,19 @@ impl Site<'_> {
         format!("{operator}-system")
     }
 
-    /// A namespace that was chosen may hold other pods, so only the usual one enforces a security level.
-    pub(crate) fn namespace_object(self) -> Value {
-        let mut namespace =
-            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}});
-        if self.namespace == Self::usual_namespace(self.operator) {
-            namespace["metadata"]["labels"] = self.labels();
-            namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = json!("restricted");
+    /// A namespace that was chosen may hold other things. To apply it would strip its labels, and to delete it take them all.
+    pub(crate) fn own_namespace(self) -> Option<Value> {
+        let mut namespace = self.object("v1", "Namespace", self.namespace, None);
+        namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = json!("restricted");
+        (self.namespace == Self::usual_namespace(self.operator)).then_some(namespace)
+    }
+
+    /// Outside its own namespace, a name must not be that of another installation's role, or of `admin`.
+    pub(crate) fn role_name(self, namespace: Option<&str>) -> String {
+        match namespace == Some(self.namespace) {
+            true => self.operator.to_owned(),
+            false => format!("{}:{}", self.namespace, self.operator),
         }
-        namespace
     }
 
     fn labels(self) -> Value {

@@ -94,8 +94,9 @@ impl ControllerOutline {
                 Need::OnRead(kind, action) | Need::Anywhere(kind, action) => {
                     outline.add(Use::of(kind), action)
                 }
-                Need::AnyKind => {
-                    outline.add(Use { kind: "*".into(), resource: "*".into(), ..Use::default() }, &watching)
+                Need::AnyKindIn(group) => {
+                    let resource = if group == "*" { "*".into() } else { format!("*.{group}") };
+                    outline.add(Use { kind: resource.clone(), resource, ..Use::default() }, &watching)
                 }
                 Need::Events => {
                     let events = Use::of(&KindInfo::of::<k8s_openapi::api::core::v1::Event>());

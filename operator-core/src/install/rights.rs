@@ -43,7 +43,8 @@ impl Right {
         self.verb == other.verb
             && (self.namespace.is_none() || self.namespace == other.namespace)
             && (self.name.is_none() || self.name == other.name)
-            && (self.resource == "*" || (&self.group, &self.resource) == (&other.group, &other.resource))
+            && (self.group == "*" || self.group == other.group)
+            && (self.resource == "*" || self.resource == other.resource)
     }
 }
 
@@ -59,6 +60,19 @@ impl Rights {
         let all = &grants.granted;
         let is_implied = |right| all.iter().any(|other| other != right && other.includes(right));
         Self(all.iter().filter(|right| !is_implied(right)).cloned().collect())
+    }
+
+    /// No role gets these. A person who runs the operator outside a pod may have them.
+    pub(crate) fn to_watch_all_leases(name: &str) -> Self {
+        let (group, resource) = (KindInfo::of::<Lease>().group.clone(), String::from("leases"));
+        let right = |verb| Right {
+            namespace: None,
+            group: group.clone(),
+            resource: resource.clone(),
+            name: Some(name.into()),
+            verb,
+        };
+        Self([Verb::List, Verb::Watch].map(right).into())
     }
 
     pub(crate) fn each(&self) -> &[Right] {
@@ -141,13 +155,26 @@ impl<'a> Grants<'a> {
                 self.allow_uncached(&view.source.kind, &self.shards(view), action)
             }
             // A `get` of everything would include `pods/exec` and `nodes/proxy`.
-            Need::AnyKind => self.granted.extend([Verb::List, Verb::Watch].map(|verb| Right {
-                namespace: None,
-                group: "*".into(),
-                resource: "*".into(),
-                name: None,
-                verb,
-            })),
+            Need::AnyKindIn(group) => {
+                let watching = [Verb::List, Verb::Watch];
+                let on_all = |verb| Right {
+                    namespace: None,
+                    group: group.clone(),
+                    resource: "*".into(),
+                    name: None,
+                    verb,
+                };
+                self.granted.extend(watching.map(on_all));
+                // Each watch follows its kind's CRD, whose name is not known yet.
+                if group.contains('.') {
+                    self.allow(
+                        &KindInfo::of::<CustomResourceDefinition>(),
+                        &[None],
+                        None,
+                        &Action::on_object(&watching),
+                    );
+                }
+            }
             Need::Events => {
                 self.allow_events(&self.usual_shards(&KindInfo::of::<Event>()));
                 self.allow_events(&[Some(HOME_OF_EVENTS.into())]);
@@ -159,7 +186,10 @@ impl<'a> Grants<'a> {
         self.allow(kind, shards, None, action);
         // A write of a cached kind is followed by a read, if its reply does not show the object.
         let may_be_cached = self.views_of(kind).next().is_some()
-            || self.needs.iter().any(|need| matches!(need, Need::AnyKind));
+            || self
+                .needs
+                .iter()
+                .any(|need| matches!(need, Need::AnyKindIn(group) if group == "*" || *group == kind.group));
         if may_be_cached && action.verbs.iter().any(|verb| !verb.is_read()) {
             self.allow(kind, shards, None, &Action::on_object(&[Verb::Get]));
         }

@@ -11,11 +11,7 @@ pub(crate) fn objects(site: Site, rights: &Rights) -> Vec<Value> {
     for (namespace, rules) in rights.rules() {
         let (namespace, version) = (namespace.as_deref(), format!("{GROUP}/v1"));
         let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        // Outside its own namespace, a name must not be that of another installation's role, or of `admin`.
-        let name = match namespace == Some(site.namespace) {
-            true => site.operator.to_owned(),
-            false => format!("{}:{}", site.namespace, site.operator),
-        };
+        let name = site.role_name(namespace);
         let mut role = site.object(&version, kind, &name, namespace);
         role["rules"] = json!(rules);
         let mut binding = site.object(&version, &format!("{kind}Binding"), &name, namespace);

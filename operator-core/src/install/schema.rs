@@ -6,6 +6,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps as Schema, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
 };
 use kube::CustomResourceExt;
+use serde_json::{Map, Value};
+
+/// It leaves room for the labels and annotations that a deployment tool adds.
+const LARGEST_CRD: usize = 250 << 10;
 
 /// The format `ipv4` admits leading zeros, and `Ipv4Addr` does not.
 const IPV4: &str = r"^((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)$";
@@ -33,7 +37,47 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
     Ok(crd)
 }
 
+/// `kubectl apply` keeps a copy of the whole CRD in an annotation, which may have 256 KiB. So descriptions go, the deepest
+/// first, until it fits.
+pub(crate) fn fit_for_kubectl(crd: &mut Value) {
+    /// Removes the descriptions of the fields that lie deeper than `depth`.
+    fn trim(schema: &mut Value, depth: usize) {
+        let Some(schema) = schema.as_object_mut() else { return };
+        if depth == 0 {
+            schema.remove("description");
+        }
+        let fields =
+            schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+        fields.for_each(|field| trim(field, depth.saturating_sub(1)));
+        ["items", "additionalProperties"]
+            .iter()
+            .for_each(|key| _ = schema.get_mut(*key).map(|inner| trim(inner, depth)));
+    }
+    // Go writes each of these characters in six bytes.
+    let size = |crd: &Value| {
+        crd.to_string().bytes().map(|byte| if b"<>&".contains(&byte) { 6 } else { 1 }).sum::<usize>()
+    };
+    for depth in (1..16).rev() {
+        if size(crd) <= LARGEST_CRD {
+            return;
+        }
+        let versions = crd["spec"]["versions"].as_array_mut().into_iter().flatten();
+        versions.for_each(|version| trim(&mut version["schema"]["openAPIV3Schema"], depth));
+    }
+}
+
+/// A type that contains itself refers to its own schema, which the server does not allow.
+fn refers_to_another(schema: &Schema) -> bool {
+    let mut parts = [&schema.any_of, &schema.all_of, &schema.one_of].into_iter().flatten().flatten();
+    schema.ref_path.is_some() || parts.any(refers_to_another)
+}
+
 fn tighten(schema: &mut Schema) {
+    schema.definitions = None;
+    if refers_to_another(schema) {
+        let Schema { description, default, .. } = std::mem::take(schema);
+        *schema = Schema { description, default, nullable: Some(true), ..Schema::default() };
+    }
     hoist_flattened(schema);
     match (schema.type_.as_deref(), schema.format.as_deref()) {
         (Some("integer"), _) => bound_integer(schema),

@@ -25,6 +25,7 @@ use super::{
 use crate::{
     cache::feed::{Origin, Presence},
     runtime::activity::Stage,
+    telemetry::log_queue,
 };
 
 /// Gives more text for the page.
@@ -140,6 +141,10 @@ impl Collector for Gauges {
         encoder
             .encode_descriptor("operator_missing_rights", help, None, MetricType::Gauge)?
             .encode_gauge(&missing)?;
+        let help = "Lines of the log that were lost, because standard error was full or closed.";
+        encoder
+            .encode_descriptor("operator_log_lines_dropped", help, None, MetricType::Counter)?
+            .encode_counter::<NoLabelSet, _, f64>(&log_queue::dropped_lines(), None)?;
         let mut terms = encoder.encode_descriptor(
             "operator_terms",
             "Terms that have begun.",

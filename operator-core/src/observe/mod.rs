@@ -27,7 +27,7 @@ use self::{
 };
 use crate::{
     cache::catalog::Caches, controller::blueprint::Blueprint, install::outline::Outline,
-    runtime::activity::Activity, telemetry::Telemetry,
+    runtime::activity::Activity, supervision::Supervision, telemetry::Telemetry,
 };
 
 /// What a user has chosen.
@@ -51,7 +51,12 @@ pub(crate) struct Scene {
 }
 
 /// Serves until the result is dropped. It must be called on the runtime of the supervisor.
-pub(crate) fn serve(settings: Settings, scene: Scene, registry: Registry) -> Result<Option<Server>, String> {
+pub(crate) fn serve(
+    settings: Settings,
+    scene: Scene,
+    registry: Registry,
+    supervision: Supervision,
+) -> Result<Option<Server>, String> {
     let Settings { metrics, probes, status, checks, more_metrics } = settings;
     let scene = Arc::new(scene);
     let doors = [
@@ -67,5 +72,5 @@ pub(crate) fn serve(settings: Settings, scene: Scene, registry: Registry) -> Res
         )?,
         Door::open(&status, "--status-bind-address", status::pages(scene, status.host()))?,
     ];
-    Server::start(doors.into_iter().flatten().collect())
+    Server::start(doors.into_iter().flatten().collect(), &supervision)
 }

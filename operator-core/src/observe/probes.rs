@@ -70,7 +70,13 @@ const BUILT_IN: [BuiltIn; 7] = [
     }),
     (Probe::Readiness, "caches", |probes| probes.scene.unlisted_caches()),
     (Probe::Readiness, "rights", |probes| {
-        probes.scene.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()])
+        let mut missing =
+            probes.scene.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()]);
+        // One namespace that is gone must not take the webhooks of the others out of their Service.
+        for namespace in probes.scene.caches.denied_namespaces() {
+            missing.retain(|right| !right.ends_with(&format!("in the namespace {namespace}")));
+        }
+        missing
     }),
     (Probe::Readiness, "first-pass", |probes| probes.scene.unproven_hooks()),
     (Probe::Readiness, "webhooks", |probes| Vec::from_iter(probes.scene.missing_certificate())),
@@ -145,7 +151,14 @@ impl Probes {
             true => format!("[+]{name} excluded: ok\n"),
             false => format!("warn: there is no check {name:?} to exclude\n"),
         });
-        let lines = String::from_iter(results.iter().map(line).chain(left_out));
+        let troubles = self.scene.failing_watches().filter(|_| probe == Probe::Readiness && has_passed);
+        let lines = String::from_iter(
+            results
+                .iter()
+                .map(line)
+                .chain(left_out)
+                .chain(troubles.map(|trouble| format!("warn: {trouble}\n"))),
+        );
         Page::plain(status, format!("{lines}{title} check {word}\n"))
     }
 
@@ -227,16 +240,26 @@ impl Scene {
         (!state.is_loaded).then(|| state.trouble.unwrap_or_else(|| "they have no certificate yet".into()))
     }
 
+    fn failing_watches(&self) -> impl Iterator<Item = String> {
+        let feeds = self.caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
+        feeds.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string()))
+    }
+
     fn unlisted_caches(&self) -> Vec<String> {
         let feeds = self.caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
-        let problems = feeds.filter_map(|feed| {
-            let state = feed.state.borrow();
-            let is_listed = state.presence != Presence::Unknown;
-            match &state.trouble {
-                Some(error) if !is_listed || error.kind() == ErrorKind::Forbidden => Some(error.to_string()),
-                _ => (!is_listed).then(|| format!("{feed} is not listed yet")),
-            }
-        });
+        let denied = self.caches.denied_namespaces();
+        let problems = feeds
+            .filter(|feed| feed.shard.as_ref().is_none_or(|name| !denied.contains(name)))
+            .filter_map(|feed| {
+                let state = feed.state.borrow();
+                let is_listed = state.presence != Presence::Unknown;
+                match &state.trouble {
+                    Some(error) if !is_listed || error.kind() == ErrorKind::Forbidden => {
+                        Some(error.to_string())
+                    }
+                    _ => (!is_listed).then(|| format!("{feed} is not listed yet")),
+                }
+            });
         problems.collect()
     }
 

@@ -17,6 +17,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::instrument::WithSubscriber;
 
 use super::address::BindAddress;
+use crate::supervision::Supervision;
 
 /// For the request's line and headers. There is no body.
 const LARGEST_REQUEST: usize = 32 << 10;
@@ -153,22 +154,26 @@ async fn answer(
 pub(crate) struct Server(CancellationToken, Option<JoinHandle<()>>);
 
 impl Server {
-    pub(super) fn start(doors: Vec<Door>) -> Result<Option<Self>, String> {
+    pub(super) fn start(doors: Vec<Door>, supervision: &Supervision) -> Result<Option<Self>, String> {
         if doors.is_empty() {
             return Ok(None);
         }
         let stop = CancellationToken::new();
         let work = stop
             .clone()
-            .run_until_cancelled_owned(join_all(doors.into_iter().map(Door::serve)))
+            .run_until_cancelled_owned(
+                supervision
+                    .guard("serves the probes and pages", join_all(doors.into_iter().map(Door::serve))),
+            )
             .with_current_subscriber();
+        let supervision = supervision.clone();
         let serve = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 runtime.block_on(work);
                 // A user's check may never end.
                 runtime.shutdown_background();
             }
-            Err(error) => tracing::error!("cannot start the HTTP server: {error}"),
+            Err(error) => supervision.fail(format!("cannot start the HTTP server: {error}")),
         };
         let thread = std::thread::Builder::new().name("http".into()).spawn(serve);
         Ok(Some(Self(stop, Some(thread.map_err(|error| format!("cannot start the HTTP server: {error}"))?))))

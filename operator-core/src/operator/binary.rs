@@ -11,7 +11,10 @@ use super::{
     inspection, kubeconfig, logging, signals,
     subcommands::{Action, Invocation},
 };
-use crate::client::connect::Connector;
+use crate::{
+    client::connect::Connector,
+    telemetry::log_queue::{self, log_writer},
+};
 
 /// The exit code for a wrong command line, as clap has it.
 const USAGE: u8 = 2;
@@ -34,6 +37,15 @@ impl From<String> for Refusal {
     }
 }
 
+/// Gives the last lines time to be written, also after a panic.
+struct FlushLog;
+
+impl Drop for FlushLog {
+    fn drop(&mut self) {
+        log_queue::flush();
+    }
+}
+
 impl Operator {
     /// Runs the operator as a program: reads the flags, sets up logs and signals, and starts a runtime.
     ///
@@ -41,8 +53,9 @@ impl Operator {
     /// SIGINT, 2 for a wrong flag, and 1 for any other failure.
     #[must_use = "return this from `main`, so that a failure shows in the exit code"]
     pub fn main(self) -> ExitCode {
+        let _flush = FlushLog;
         self.try_main().unwrap_or_else(|Refusal { message, code }| {
-            let _ = writeln!(std::io::stderr(), "error: {message}");
+            let _ = log_writer().write_all(format!("error: {message}\n").as_bytes());
             ExitCode::from(code)
         })
     }
@@ -52,9 +65,16 @@ impl Operator {
         let is_idle = |flag: &clap::Arg| {
             self.declarations.webhooks.is_empty() && flag.get_id().as_str().starts_with("webhook_")
         };
-        // Without webhooks, a `WEBHOOK_URL` is meant for something else.
-        let standard = standard
-            .mut_args(|flag| if is_idle(&flag) { flag.hide(true).env(None) } else { flag }.global(true));
+        // Manifests often set a variable to the empty string, to mean that it is not set.
+        let is_blank = |flag: &clap::Arg| {
+            flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty())
+        };
+        let standard = standard.mut_args(|flag| match flag.global(true) {
+            // Without webhooks, a `WEBHOOK_URL` is meant for something else.
+            flag if is_idle(&flag) => flag.hide(true).env(None),
+            flag if is_blank(&flag) => flag.env(None),
+            flag => flag,
+        });
         let command = Action::augment_subcommands(standard)
             .about("A Kubernetes operator. With no subcommand, it runs.")
             .args_override_self(true)
@@ -95,13 +115,13 @@ impl Operator {
 
     fn run_until_signal(self, flags: &StandardFlags) -> Result<(), String> {
         let cannot_start = |error| format!("cannot start: {error}");
+        raise_the_limit_on_open_files();
         let shutdown = signals::listen().map_err(cannot_start)?;
         // The watches and the supervisor get this thread, so that a hook which blocks stops neither.
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
         let hooks =
             Builder::new_multi_thread().thread_name("hooks").enable_all().build().map_err(cannot_start)?;
-        let config =
-            runtime.block_on(kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref()))?;
+        let config = kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref())?;
         #[cfg(unix)]
         if flags.answer_on_stdin {
             runtime.spawn(inspection::link::Answerer::new(&self).serve_stdin());
@@ -113,6 +133,18 @@ impl Operator {
         hooks.shutdown_background();
         runtime.shutdown_background();
         result.map_err(|error| error.to_string())
+    }
+}
+
+/// Each watch has a connection of its own, and the soft limit is often 1,024.
+fn raise_the_limit_on_open_files() {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+        let maximum = getrlimit(Nofile).maximum;
+        if let Err(error) = setrlimit(Nofile, Rlimit { current: maximum, maximum }) {
+            tracing::debug!("cannot raise the limit on open files: {error}");
+        }
     }
 }
 

@@ -13,26 +13,12 @@ use crate::{
 };
 
 /// With no `account`, the rights are those of whoever asks. It is an error if anything is missing.
-pub(super) fn run(
-    operator: &Operator,
-    flags: &StandardFlags,
-    account: Option<Account>,
-) -> Result<(), String> {
-    let ask = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        runtime.map_err(|error| format!("cannot start: {error}"))?.block_on(report(operator, flags, account))
-    };
-    // `main` may be on a runtime already.
-    std::thread::scope(|scope| scope.spawn(ask).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-async fn report(
+pub(super) async fn run(
     operator: &Operator,
     flags: &StandardFlags,
     account: Option<Account<'_>>,
 ) -> Result<(), String> {
-    let config = kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref()).await?;
+    let config = kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref())?;
     let (name, connector) = (&operator.name, Connector::new(config, &operator.name));
     make_contact(&connector).await?;
     let api = connector.client()?;

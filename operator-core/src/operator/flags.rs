@@ -31,7 +31,7 @@ pub(super) struct StandardFlags {
     #[arg(long, env = "KUBE_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
     pub(super) context: Option<String>,
 
-    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's; for `rbac` and `manifests`, NAME-system]
+    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's; for `rbac`, `manifests` and `uninstall`, NAME-system]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = namespace_or_empty, help_heading = "Cluster")]
     namespace: Option<String>,
 
@@ -217,7 +217,7 @@ fn lock_type() -> impl TypedValueParser<Value = LockType> {
 }
 
 /// humantime reads `M` as months, which nobody who types it here means.
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
     parsed.ok_or("Write a duration as in 500ms, 15s or 1m30s")
 }

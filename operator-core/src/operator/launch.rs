@@ -2,20 +2,34 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use tokio::runtime::Handle;
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use k8s_openapi::{
+    api::coordination::v1::Lease,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use tokio::{runtime::Handle, task::JoinSet};
+use tokio_util::sync::CancellationToken;
 
 use super::Operator;
 use crate::{
     cache::catalog::{Caches, Namespaces},
-    client::{connect::Connector, http::Distance, pacer::Pacer},
+    client::{
+        api::Failure,
+        connect::Connector,
+        http::{Distance, HttpApi},
+        pacer::Pacer,
+    },
+    election::{Lock, Namesakes},
     follow::follow_all,
+    install::rights::Rights,
     observe::{self, Scene, audit},
     runtime::supervisor::Process,
+    supervision::Supervision,
     telemetry::Telemetry,
-    vocabulary::kind::KindInfo,
+    vocabulary::{backoff::Backoff, cluster_error::ErrorKind, kind::KindInfo, need::Need},
 };
+
+/// How often the first request is sent to a server that is overloaded or failing. That takes about a minute.
+const TRIES_AT_CONTACT: u32 = 10;
 
 /// Why an operator could not start, or had to stop.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -62,7 +76,10 @@ impl Operator {
         let (outline, rights, needs_a_leader) = (self.outline(), self.rights(&own), self.needs_a_leader());
         #[cfg(feature = "webhooks")]
         let wiring = self.wiring(&own);
-        let Self { name, declarations, blueprints, candidacy, .. } = self;
+        let may_have_a_deployed_copy = self.contested_lock().is_some_and(|lock| lock.namespace.is_none())
+            && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
+        let Self { name, mut declarations, blueprints, mut candidacy, .. } = self;
+        declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
         let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
         declarations.values.fill()?;
         let pacer = match self.kube_api_qps {
@@ -83,6 +100,7 @@ impl Operator {
             telemetry: Arc::new(Telemetry::new(self.observing.status.is_somewhere())),
             needs_a_leader,
             shutdown,
+            supervision: Supervision::default(),
             hook_runtime,
         };
 
@@ -108,17 +126,24 @@ impl Operator {
             telemetry,
             grace_period,
         };
-        let _server = observe::serve(self.observing, scene, registry)?;
+        let _server = observe::serve(self.observing, scene, registry, process.supervision.clone())?;
         let contact = process.shutdown.run_until_cancelled(make_contact(&process.connector));
         let Some(version) = contact.await.transpose()? else { return Ok(()) };
         tracing::info!("{name} is connected to Kubernetes {version} at {}", process.connector.server());
 
         let api = process.connector.paced_by(Pacer::default()).client()?;
-        let audit = (api.distance == Distance::Remote)
-            .then(|| audit::keep_checking(api, rights, process.connector.meter.clone(), activity, remedy));
-        let _audit = audit.map(|audit| AbortOnDropHandle::new(tokio::spawn(audit)));
+        let mut tasks = JoinSet::new();
+        if may_have_a_deployed_copy {
+            let joined =
+                share_the_lock_of_any_deployed_copy(&process, api.clone(), &mut candidacy.lock, &mut tasks);
+            process.shutdown.run_until_cancelled(joined).await.transpose()?;
+        }
+        if api.distance == Distance::Remote {
+            let audit = audit::keep_checking(api, rights, process.connector.meter.clone(), activity, remedy);
+            tasks.spawn(process.supervision.guard("checks the rights", audit));
+        }
         let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
-        let _followers = AbortOnDropHandle::new(tokio::spawn(followers));
+        tasks.spawn(process.supervision.guard("runs the watches", followers));
         let result = process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await;
         #[cfg(feature = "webhooks")]
         if let Some(webhooks) = webhooks {
@@ -140,11 +165,60 @@ impl Operator {
     }
 }
 
+/// For a process outside a pod that was given no namespace. It fails the process if a copy comes to lead under another lock.
+async fn share_the_lock_of_any_deployed_copy(
+    process: &Process,
+    api: HttpApi,
+    lock: &mut Lock,
+    tasks: &mut JoinSet<()>,
+) -> Result<(), String> {
+    let (rights, own) = (Rights::to_watch_all_leases(&lock.name), &*process.caches.namespaces.own);
+    let lacking = patiently(|| api.lacking(&rights, None)).await.map_err(|failure| {
+        let error =
+            failure.to_error("ask for the right to look for a deployed copy", &KindInfo::of::<Lease>());
+        format!("{error}. Try again, or pass --namespace to say where the lock is")
+    })?;
+    if !lacking.each().is_empty() {
+        return Ok(());
+    }
+    let namesakes = Namesakes::new(api, &lock.name);
+    let chosen = namesakes.choose(own).await?;
+    if chosen != own {
+        tracing::info!(
+            "a copy of this operator has left a lock in the namespace {chosen}, so this one takes that. --namespace overrides this"
+        );
+    }
+    lock.namespace = Some(chosen.clone());
+    let supervision = process.supervision.clone();
+    let watch = async move { supervision.fail(namesakes.rival(&chosen).await) };
+    tasks.spawn(process.supervision.guard("looks for other locks", watch));
+    Ok(())
+}
+
+/// Asks again while the server answers that it is overloaded or failing.
+async fn patiently<T, Answer: Future<Output = Result<T, Failure>>>(
+    ask: impl Fn() -> Answer,
+) -> Result<T, Failure> {
+    for tries in 1..TRIES_AT_CONTACT {
+        match ask().await {
+            Err(failure) if failure.code().is_some_and(|code| code >= 429) => {
+                let delay = Backoff::INIT.delay(tries);
+                let code = failure.code().unwrap_or_default();
+                tracing::warn!("the API server answers with {code}. Trying again in {delay:.1?}");
+                tokio::time::sleep(delay).await;
+            }
+            answer => return answer,
+        }
+    }
+    ask().await
+}
+
 pub(super) async fn make_contact(connector: &Connector) -> Result<String, String> {
-    connector.client()?.server_version().await.map_err(|failure| {
+    let api = connector.client()?;
+    patiently(|| api.server_version()).await.map_err(|failure| {
         let action = format_args!("reach the API server at {}", connector.server());
         let error = failure.to_error(action, &KindInfo::of::<CustomResourceDefinition>());
         let remedy = ". Check that the cluster is running, or choose another with --kubeconfig or --context";
-        format!("{error}{}", if failure.code() == Some(401) { "" } else { remedy })
+        format!("{error}{}", if error.kind() == ErrorKind::Forbidden { "" } else { remedy })
     })
 }

@@ -1,6 +1,10 @@
 //! Logs on standard error.
 
-use std::{backtrace::Backtrace, fmt, io::IsTerminal};
+use std::{
+    backtrace::Backtrace,
+    fmt,
+    io::{IsTerminal, Write},
+};
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Map, Value, json};
@@ -18,7 +22,10 @@ use tracing_subscriber::{
 };
 
 use super::flags::LogFormat;
-use crate::runtime::attempt::claim_panic;
+use crate::{
+    runtime::attempt::claim_panic,
+    telemetry::log_queue::{self, log_writer},
+};
 
 /// kube's client logs the whole of a reply that does not decode, even a Secret. No directive could keep that out,
 /// since one for a span overrules it.
@@ -45,8 +52,7 @@ pub(super) fn checked(directives: &str) -> Result<String, String> {
 
 /// Does nothing if the program has set up a subscriber of its own.
 pub(super) fn start(format: LogFormat, directives: &str) {
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(EnvFilter::new(directives)).with_writer(std::io::stderr);
+    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(directives)).with_writer(log_writer);
     let has_colour =
         std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let started = match format {
@@ -67,13 +73,27 @@ pub(super) fn start(format: LogFormat, directives: &str) {
 
 /// A hook's panic is logged as its error is, and so only once. `RUST_BACKTRACE` brings a report of each back.
 fn log_panics(format: LogFormat) {
-    let (usual, wants_backtrace) =
-        (std::panic::take_hook(), std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0"));
-    std::panic::set_hook(Box::new(move |panic| match format {
-        _ if cfg!(panic = "unwind") && claim_panic(panic) && !wants_backtrace => {}
-        LogFormat::Text => usual(panic),
-        LogFormat::Json if wants_backtrace => tracing::error!(backtrace = %Backtrace::capture(), "{panic}"),
-        LogFormat::Json => tracing::error!("{panic}"),
+    let wants_backtrace = std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0");
+    std::panic::set_hook(Box::new(move |panic| {
+        match format {
+            _ if cfg!(panic = "unwind") && claim_panic(panic) && !wants_backtrace => {}
+            // The usual hook would write to standard error itself, which can block.
+            LogFormat::Text => {
+                let backtrace = if wants_backtrace {
+                    format!("stack backtrace:\n{}", Backtrace::capture())
+                } else {
+                    String::new()
+                };
+                let _ = log_writer().write_all(format!("{panic}\n{backtrace}").as_bytes());
+            }
+            LogFormat::Json if wants_backtrace => {
+                tracing::error!(backtrace = %Backtrace::capture(), "{panic}")
+            }
+            LogFormat::Json => tracing::error!("{panic}"),
+        }
+        if cfg!(panic = "abort") {
+            log_queue::flush();
+        }
     }));
 }
 

@@ -11,6 +11,7 @@ mod observing;
 mod requirements;
 mod signals;
 mod subcommands;
+mod uninstall;
 mod webhooks;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -229,6 +230,13 @@ impl Operator {
                 spanning.name
             ));
         }
+        problems.extend(self.shared_cluster_objects().map(|(controller, kind)| {
+            format!(
+                "--watch-namespace cannot be used: the controller `{controller}` has a hook for {kind}, which has no \
+                 namespace, so deployments that split the namespaces would all run it. If that is safe, or there is only \
+                 one deployment, give the controller `#[controller(shares_cluster_objects)]`"
+            )
+        }));
         if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }
 }

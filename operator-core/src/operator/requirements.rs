@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Operator;
 use crate::{
     cache::catalog::Namespaces,
+    controller::blueprint::{Blueprint, LaneHooks},
     election::Lock,
     install::{outline::Outline, rights::Rights},
     vocabulary::{kind::KindInfo, need::Need},
@@ -19,6 +20,26 @@ impl Operator {
     /// There is none without an election.
     pub(super) fn contested_lock(&self) -> Option<&Lock> {
         (self.leader_elect && self.needs_a_leader()).then_some(&self.candidacy.lock)
+    }
+
+    /// A controller, and a cluster-scoped kind whose keys every deployment would run, whichever namespaces it watches.
+    pub(super) fn shared_cluster_objects(&self) -> Option<(&'static str, &KindInfo)> {
+        let is_exposed = |blueprint: &&Arc<Blueprint>| {
+            !(self.watched.is_empty()
+                || blueprint.every_replica
+                || blueprint.shares_cluster_objects
+                || blueprint.spans_namespaces)
+        };
+        let mut lanes = self.blueprints.iter().filter(is_exposed).flat_map(|blueprint| &blueprint.lanes);
+        lanes.find_map(|lane| {
+            let shared = lane.trigger.stores().find_map(|store| {
+                let kind = &self.declarations.catalog.view_of(store).source.kind;
+                let are_members = store == lane.trigger.store && matches!(lane.hooks, LaneHooks::Groups(_));
+                // A key that is a Namespace runs only where that is watched.
+                (!kind.namespaced && (are_members || !kind.is_namespace())).then_some(&**kind)
+            });
+            Some((lane.address.controller, shared?))
+        })
     }
 
     pub(super) fn namespace_or<'a>(&'a self, otherwise: &'a str) -> &'a str {

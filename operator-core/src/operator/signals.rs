@@ -4,6 +4,8 @@ use std::io;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::telemetry::log_queue;
+
 /// Signals get a thread of their own, so that the second works even while hooks block every worker.
 pub(super) fn listen() -> io::Result<CancellationToken> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -14,7 +16,13 @@ pub(super) fn listen() -> io::Result<CancellationToken> {
         runtime.block_on(signals.next());
         first.cancel();
         runtime.block_on(signals.next());
-        tracing::warn!("a second signal came: exiting at once, and leaving the lock to expire");
+        // A subscriber of the user's own may block.
+        let _ = std::thread::Builder::new().spawn(|| {
+            tracing::warn!("a second signal came: exiting at once, and leaving the lock to expire");
+            log_queue::flush();
+            std::process::exit(1)
+        });
+        std::thread::sleep(log_queue::FLUSH_TIME);
         std::process::exit(1);
     })?;
     Ok(shutdown)

@@ -10,6 +10,7 @@ use super::{
     binary::{Refusal, print},
     check,
     flags::StandardFlags,
+    uninstall,
 };
 use crate::{
     install::{Site, roles, workload::Workload},
@@ -63,6 +64,8 @@ pub(super) enum Action {
         #[arg(long, value_name = "NAME", num_args = 0..=1)]
         service_account: Option<Option<String>>,
     },
+    /// Remove the operator, its roles and its webhooks from a cluster. The namespace, the CRDs and their objects stay
+    Uninstall(uninstall::Settings),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -96,7 +99,7 @@ impl Action {
                 let workload = invocation.workload(operator, site, &image, flags_for_pods)?;
                 let wiring = operator.wiring(site.namespace);
                 let objects = [
-                    vec![site.namespace_object()],
+                    Vec::from_iter(site.own_namespace()),
                     operator.installed_crds(site.namespace),
                     roles(site),
                     workload.objects(site),
@@ -115,11 +118,27 @@ impl Action {
                     Some(name) => Some((site()?.namespace, name.as_deref().unwrap_or(&operator.name))),
                     None => None,
                 };
-                return Ok(check::run(operator, &invocation.flags, account)?);
+                return Ok(block_on(|| check::run(operator, &invocation.flags, account))?);
+            }
+            Self::Uninstall(settings) => {
+                let site = site()?;
+                return Ok(block_on(|| uninstall::run(operator, site, &invocation.flags, settings))?);
             }
         };
         Ok(print(&text)?)
     }
+}
+
+/// On a thread of its own, since `main` may be on a runtime already.
+fn block_on<Work: Future<Output = Result<(), String>>>(
+    work: impl FnOnce() -> Work + Send,
+) -> Result<(), String> {
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.map_err(|error| format!("cannot start: {error}"))?.block_on(work())
+    };
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 impl Invocation {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Operator;
 use crate::{
-    install::webhooks::Wiring,
+    install::{schema::fit_for_kubectl, webhooks::Wiring},
     vocabulary::kind::Kind,
     webhook::conversion::Conversion,
     webhook_server::{checked_lifetime, checked_url},
@@ -97,6 +97,7 @@ impl Operator {
             if is_converted {
                 wiring.add_conversion(&mut crd);
             }
+            fit_for_kubectl(&mut crd);
             crd
         });
         crds.collect()

@@ -1,12 +1,13 @@
 //! One queue: which key runs next, with debouncing, timers and bounded concurrency.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
+use super::ready::{self, Priority, Ready};
 use crate::vocabulary::{
     backoff::{Backoff, LONGEST_DELAY},
     cause::Cause,
@@ -83,20 +84,12 @@ impl Sequel {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Priority {
-    /// Something woke the key, or it is tried again.
-    Live,
-    /// A pass over everything, or a timer.
-    Background,
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 enum Place {
     #[default]
     Nowhere,
     Waiting(Instant),
-    Ready(Priority, u64),
+    Ready(ready::Place),
     Running,
 }
 
@@ -122,6 +115,16 @@ struct Slot {
 }
 
 impl Slot {
+    /// A key of the first pass that fails goes to the end of that pass, so that it cannot keep the others waiting.
+    fn priority(&self) -> Priority {
+        match self.timer {
+            _ if self.woken.is_some() => Priority::Live,
+            Some((_, Cause::Timer)) => Priority::Timer,
+            Some((_, Cause::Retry)) if !self.first_pass => Priority::Live,
+            _ => Priority::Pass,
+        }
+    }
+
     fn next_delay(&self, backoff: Backoff) -> Duration {
         backoff.delay(self.failures.saturating_sub(self.hurries).saturating_add(1))
     }
@@ -132,10 +135,8 @@ pub(crate) struct Lane {
     /// Only keys that wait, run or have failed. A key at rest costs nothing.
     slots: HashMap<ObjectKey, Slot>,
     waiting: BTreeSet<(Instant, ObjectKey)>,
-    /// Each with when it fell due.
-    ready: BTreeMap<(Priority, u64), (ObjectKey, Instant)>,
+    ready: Ready,
     running: usize,
-    turns: u64,
     unproven: usize,
     /// How many keys have fallen due since [`take_adds`](Self::take_adds).
     adds: u64,
@@ -144,7 +145,7 @@ pub(crate) struct Lane {
 impl Lane {
     pub(crate) fn new(pacing: Pacing) -> Self {
         let (slots, waiting, ready) = Default::default();
-        Self { pacing, slots, waiting, ready, running: 0, turns: 0, unproven: 0, adds: 0 }
+        Self { pacing, slots, waiting, ready, running: 0, unproven: 0, adds: 0 }
     }
 
     /// Adds `key` to the pass that follows init. A key that is failing keeps its backoff.
@@ -212,8 +213,8 @@ impl Lane {
         if self.running >= self.pacing.concurrency {
             return None;
         }
-        let (_, (key, _)) = self.ready.first_key_value().filter(|((priority, _), _)| *priority <= least)?;
-        self.start_key(now, key.clone())
+        let key = self.ready.choose(least)?;
+        self.start_key(now, key)
     }
 
     /// Starts `key`, whether or not it is due, unless it is running.
@@ -222,9 +223,7 @@ impl Lane {
         let mut due_at = now;
         match slot.place {
             Place::Running => return None,
-            Place::Ready(priority, turn) => {
-                due_at = self.ready.remove(&(priority, turn)).map_or(now, |(_, at)| at)
-            }
+            Place::Ready(place) => due_at = self.ready.remove(place).unwrap_or(now),
             Place::Waiting(due) => drop(self.waiting.remove(&(due, key.clone()))),
             Place::Nowhere => {}
         }
@@ -313,18 +312,17 @@ impl Lane {
 
     /// Whether a key runs, or will run for a reason other than a timer.
     pub(crate) fn is_busy(&self) -> bool {
-        self.running > 0 || !self.ready.is_empty() || self.slots.values().any(|slot| slot.woken.is_some())
+        self.running > 0 || self.ready.len() > 0 || self.slots.values().any(|slot| slot.woken.is_some())
     }
 
     /// Puts `key` where its slot says that it belongs.
     fn place(&mut self, now: Instant, key: ObjectKey) {
         let Some(slot) = self.slots.get_mut(&key) else { return };
-        let is_live = slot.woken.is_some() || matches!(slot.timer, Some((_, Cause::Retry)));
-        let priority = if is_live { Priority::Live } else { Priority::Background };
+        let priority = slot.priority();
         let due_since = match slot.place {
             Place::Running => return,
-            Place::Ready(held, _) if held <= priority => return,
-            Place::Ready(held, turn) => self.ready.remove(&(held, turn)).map(|(_, at)| at),
+            Place::Ready(place) if place.priority <= priority => return,
+            Place::Ready(place) => self.ready.remove(place),
             Place::Waiting(due) => {
                 self.waiting.remove(&(due, key.clone()));
                 None
@@ -336,9 +334,7 @@ impl Lane {
         match settled.into_iter().chain(slot.timer.as_ref().map(|(due, _)| *due)).min() {
             Some(due) if due <= now || due_since.is_some() => {
                 self.adds += u64::from(due_since.is_none());
-                self.turns += 1;
-                slot.place = Place::Ready(priority, self.turns);
-                self.ready.insert((priority, self.turns), (key, due_since.unwrap_or(now)));
+                slot.place = Place::Ready(self.ready.add(priority, key, due_since.unwrap_or(now)));
             }
             Some(due) => {
                 slot.place = Place::Waiting(due);

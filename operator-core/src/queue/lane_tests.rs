@@ -1,5 +1,7 @@
 //! The queue against a naive model, which scans every key on every step.
 
+use std::collections::BTreeMap;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -72,7 +74,7 @@ proptest! {
         let pacing = Pacing { concurrency, debounce: millis(debounce * 15), max_wait: millis(debounce * 40) };
         let (mut now, mut lane) = (Instant::now(), Lane::new(pacing));
         let mut models = BTreeMap::<ObjectKey, Model>::new();
-        let mut running = Vec::<Ticket>::new();
+        let (mut running, mut starts) = (Vec::<Ticket>::new(), Vec::<ObjectKey>::new());
         for key in (0..4).map(testing::key) {
             lane.seed(now, key.clone());
             models.entry(key).or_default().timer = Some(now);
@@ -87,14 +89,18 @@ proptest! {
                 Step::Pass(time) => now += millis(time),
                 Step::Start => {
                     let due: Vec<_> = models.values().filter(|model| model.is_due(now, pacing)).collect();
-                    let (any_due, any_live) = (!due.is_empty(), due.iter().any(|model| model.is_live()));
-                    let Some(ticket) = lane.start(now, Priority::Background) else {
+                    let (any_due, any_live) = (!due.is_empty(), due.iter().any(|model| !model.wakes.is_empty()));
+                    let Some(ticket) = lane.start(now, Priority::Pass) else {
                         prop_assert!(!any_due || running.len() == concurrency, "a due key was left waiting");
                         continue;
                     };
                     let model = models.get_mut(&ticket.key).unwrap();
                     prop_assert!(model.was_due && !model.running);
-                    prop_assert!(model.is_live() || !any_live, "background work went ahead of a live change");
+                    let follows_another = starts.last().is_some_and(|last| last.namespace() != ticket.key.namespace());
+                    let has_aged = starts.len() >= ready::MOST_PASSED_OVER as usize;
+                    let may_go_ahead = has_aged || (ticket.cause == Cause::Timer && follows_another);
+                    prop_assert!(model.is_live() || !any_live || may_go_ahead, "background work went ahead of a live change");
+                    starts.push(ticket.key.clone());
                     prop_assert_eq!(ticket.attempt, model.failures + 1);
                     *model = Model { running: true, failures: model.failures, ..Model::default() };
                     running.push(ticket);
@@ -120,26 +126,79 @@ proptest! {
         let at_rest = |model: &&Model| !(model.running || model.is_live() || model.failures > 0 || model.timer.is_some());
         prop_assert_eq!(lane.slots.len(), models.len() - models.values().filter(at_rest).count());
     }
+
+    /// Each key that has run comes back at once, as `returns` says: woken, failed, or by a timer.
+    #[test]
+    fn no_key_waits_without_bound_however_busy_the_others_are(
+        sizes in proptest::collection::vec(1..30usize, 1..5),
+        returns in proptest::collection::vec(0..3u8, 1..6),
+    ) {
+        let (mut now, mut lane) = (Instant::now(), one_at_a_time());
+        let keys = sizes.iter().enumerate().flat_map(|(namespace, size)| (0..*size).map(move |name| (namespace, name)));
+        let keys = Vec::from_iter(keys.map(|(namespace, name)| ObjectKey::new(Some(&namespace.to_string()), &name.to_string())));
+        keys.iter().for_each(|key| lane.seed(now, key.clone()));
+        let mut last_run = vec![0; keys.len()];
+        for turn in 1..1500 {
+            let ticket = lane.start(now, Priority::Pass).unwrap();
+            let position = keys.iter().position(|key| *key == ticket.key).unwrap();
+            last_run[position] = turn;
+            match returns[position % returns.len()] {
+                0 => {
+                    lane.wake(now, ticket.key.clone(), outside());
+                    lane.finish(now, &ticket, Sequel::Rest(None));
+                }
+                1 => lane.finish(now, &ticket, Sequel::Retry(BACKOFF)),
+                _ => lane.finish(now, &ticket, Sequel::Rest(Some(millis(1)))),
+            }
+            now += BACKOFF.longest;
+            for (key, last) in keys.iter().zip(&last_run) {
+                // Only the keys of its own namespace, and the number of namespaces, count.
+                let own = sizes[key.namespace().unwrap().parse::<usize>().unwrap()];
+                let bound = own * sizes.len() * (ready::MOST_PASSED_OVER as usize + 2);
+                prop_assert!(turn - last <= bound, "{} has waited {} turns", key, turn - last);
+            }
+        }
+    }
+}
+
+fn one_at_a_time() -> Lane {
+    Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO })
+}
+
+#[test]
+fn a_change_or_a_timer_in_a_quiet_namespace_is_next_while_another_is_busy() {
+    let (now, mut lane, quiet) = (Instant::now(), one_at_a_time(), ObjectKey::new(Some("quiet"), "a"));
+    let run = |lane: &mut Lane, at, timer| {
+        let ticket = lane.start(at, Priority::Pass).unwrap();
+        lane.finish(at, &ticket, Sequel::Rest(timer));
+        ticket.key
+    };
+    (0..100).for_each(|name| lane.wake(now, ObjectKey::new(Some("busy"), &name.to_string()), outside()));
+    run(&mut lane, now, None);
+    lane.wake(now, quiet.clone(), outside());
+    assert_eq!(run(&mut lane, now, Some(millis(5))), quiet);
+    assert_ne!(run(&mut lane, now, None), quiet);
+    assert_eq!(run(&mut lane, now + millis(5), None), quiet);
 }
 
 #[test]
 fn a_failing_key_keeps_its_backoff_through_a_new_first_pass() {
-    let mut lane = Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO });
+    let mut lane = one_at_a_time();
     let now = Instant::now();
     lane.seed(now, testing::key(0));
-    let ticket = lane.start(now, Priority::Background).unwrap();
+    let ticket = lane.start(now, Priority::Pass).unwrap();
     lane.finish(now, &ticket, Sequel::Retry(BACKOFF));
     lane.seed(now, testing::key(0));
-    assert!(lane.start(now, Priority::Background).is_none());
-    assert_eq!(lane.start(now + millis(10), Priority::Background).unwrap().attempt, 2);
+    assert!(lane.start(now, Priority::Pass).is_none());
+    assert_eq!(lane.start(now + millis(10), Priority::Pass).unwrap().attempt, 2);
 }
 
 #[test]
 fn a_backoff_that_is_cut_short_does_not_lengthen_the_next() {
     let (now, key) = (Instant::now(), ObjectKey::new(None, "a"));
-    let mut lane = Lane::new(Pacing { concurrency: 1, debounce: Duration::ZERO, max_wait: Duration::ZERO });
+    let mut lane = one_at_a_time();
     let fail = |lane: &mut Lane, at: Instant| {
-        let ticket = lane.start(at, Priority::Background).unwrap();
+        let ticket = lane.start(at, Priority::Pass).unwrap();
         lane.finish(at, &ticket, Sequel::Retry(BACKOFF));
         lane.timer_of(&key).unwrap() - at
     };
@@ -160,6 +219,6 @@ fn background_keys_can_be_left_to_another_taker() {
     lane.seed(now, testing::key(0));
     lane.wake(now, testing::key(1), outside());
     let started =
-        [Priority::Live, Priority::Live, Priority::Background].map(|least| Some(lane.start(now, least)?.key));
+        [Priority::Live, Priority::Live, Priority::Pass].map(|least| Some(lane.start(now, least)?.key));
     assert_eq!(started, [Some(testing::key(1)), None, Some(testing::key(0))]);
 }

@@ -4,6 +4,7 @@
 
 pub(crate) mod dependencies;
 pub(crate) mod lane;
+pub(crate) mod ready;
 pub(crate) mod scheduler;
 mod topics;
 pub(crate) mod triggers;

@@ -12,7 +12,8 @@ use foldhash::HashMap;
 use super::{
     LaneId, Task,
     dependencies::{Dependencies, Dependency, Scope},
-    lane::{Lane, Pacing, Priority, Sequel, Ticket},
+    lane::{Lane, Pacing, Sequel, Ticket},
+    ready::Priority,
     topics::{Topic, Topics},
     triggers::{Keys, Trigger},
 };
@@ -30,6 +31,9 @@ use crate::{
         kind::KindInfo,
     },
 };
+
+/// A hook that asks for the time left until a deadline asks for none once that has passed, and must not then fail in a loop.
+const LEAST_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
 /// One run of a task. A context can outlive its run, and must then affect no later one.
 #[derive(Clone, Debug)]
@@ -114,6 +118,19 @@ struct Run {
     postponed_for: Option<Duration>,
     writes: Vec<WriteTarget>,
     suspects: Vec<Suspect>,
+}
+
+impl Run {
+    /// The timer that the run has asked for, as it holds after a failure.
+    fn timer_after_failure(&self) -> Option<Duration> {
+        self.rerun_after.map(|delay| delay.max(LEAST_AFTER_FAILURE))
+    }
+
+    /// A run that fails is retried no later than it has asked to run again.
+    fn capped(&self, Backoff { first, longest }: Backoff) -> Backoff {
+        let cap = self.timer_after_failure().unwrap_or(Duration::MAX);
+        Backoff::new(first.min(cap), longest.min(cap))
+    }
 }
 
 #[derive(Default)]
@@ -254,8 +271,10 @@ impl Scheduler {
                 (Sequel::Rest(run.rerun_after.into_iter().chain(every).min()), None)
             }
             Outcome::Gone => (Sequel::Rest(run.rerun_after), None),
-            Outcome::Retry { backoff, error, .. } => (Sequel::Retry(backoff), Some(error)),
-            Outcome::Stalled { error, every } => (Sequel::Stall(every), Some(error)),
+            Outcome::Retry { backoff, error, .. } => (Sequel::Retry(run.capped(backoff)), Some(error)),
+            Outcome::Stalled { error, every } => {
+                (Sequel::Stall(run.timer_after_failure().into_iter().chain(every).min()), Some(error))
+            }
             Outcome::Interrupted => (Sequel::Requeue, self.errors.get(task).cloned()),
         };
         let sequel = run.postponed_for.map_or(sequel, |delay| sequel.within(delay));
@@ -273,6 +292,11 @@ impl Scheduler {
         for (task, topic) in self.topics.finish(task, served) {
             self.wake(now, task, Cause::Topic(topic));
         }
+    }
+
+    /// How long `task`, which is running, would wait if it failed.
+    pub(crate) fn next_delay(&self, task: &Task, backoff: Backoff) -> Option<Duration> {
+        self.queue(task.lane)?.next_delay(&task.key, self.runs.get(task)?.capped(backoff))
     }
 
     /// Whether the run, if it ends like this, leaves its key a timer.

@@ -1,7 +1,6 @@
 //! Calling a hook, and the table of what its failures mean. All user code passes through here.
 
 use std::{
-    any::Any,
     cell::{Cell, RefCell},
     fmt,
     future::poll_fn,
@@ -15,6 +14,7 @@ use futures::FutureExt;
 use crate::{
     clock::now,
     context::live::LiveCx,
+    supervision::message_of,
     vocabulary::{
         backoff::Backoff,
         error::{Error, Result, Severity},
@@ -79,17 +79,21 @@ pub(crate) fn claim_panic(panic: &PanicHookInfo) -> bool {
     IS_IN_HOOK.get()
 }
 
-fn message_of(panic: &(dyn Any + Send)) -> &str {
-    let formatted = panic.downcast_ref::<String>().map(String::as_str);
-    formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
-}
-
 impl HookFailure {
     pub(crate) fn severity(&self) -> Severity {
         match self {
             Self::Error(error) => error.severity(),
             Self::Panic(_) | Self::Timeout(_) => Severity::Transient,
         }
+    }
+
+    /// The text of an error is user code too. If that panics for one key, the others must go on.
+    pub(super) fn checked(self) -> Self {
+        let text = std::panic::catch_unwind(AssertUnwindSafe(|| self.to_string()));
+        text.map_or_else(
+            |panic| Self::Panic(format!("{}, in the `Display` of its error", message_of(&*panic))),
+            |_| self,
+        )
     }
 
     /// `usual`, unless the error names a delay of its own.

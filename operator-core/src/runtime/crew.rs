@@ -3,16 +3,19 @@
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use crate::supervision::Supervision;
+
 #[derive(Clone)]
 pub(super) struct Crew {
     runtime: Handle,
     tasks: TaskTracker,
     abort: CancellationToken,
+    supervision: Supervision,
 }
 
 impl Crew {
-    pub(super) fn on(runtime: Handle) -> Self {
-        Self { runtime, tasks: TaskTracker::new(), abort: CancellationToken::new() }
+    pub(super) fn on(runtime: Handle, supervision: Supervision) -> Self {
+        Self { runtime, tasks: TaskTracker::new(), abort: CancellationToken::new(), supervision }
     }
 
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -24,7 +27,7 @@ impl Crew {
                 () = task => {}
             }
         };
-        self.tasks.spawn_on(abortable, &self.runtime);
+        self.tasks.spawn_on(self.supervision.guard("runs the controllers", abortable), &self.runtime);
     }
 
     /// Drops every task at its next `.await`.
@@ -41,7 +44,10 @@ impl Crew {
     pub(super) fn subcrew(&self) -> Subcrew {
         Subcrew {
             parent: self.clone(),
-            own: Self { abort: self.abort.child_token(), ..Self::on(self.runtime.clone()) },
+            own: Self {
+                abort: self.abort.child_token(),
+                ..Self::on(self.runtime.clone(), self.supervision.clone())
+            },
         }
     }
 

@@ -18,7 +18,7 @@ use super::{crew::Subcrew, turn::Turn, worker::Worker};
 use crate::{
     clock::now,
     controller::blueprint::LanePlan,
-    queue::{LaneId, lane::Priority},
+    queue::{LaneId, ready::Priority},
 };
 
 const QUICK: Duration = Duration::from_micros(100);
@@ -40,7 +40,7 @@ pub(super) async fn dispatch(
         let mut looks = Vec::new();
         for track in &tracks {
             let stumbles_at = track.sprint.lock().map(|began| began + STUMBLE).filter(|at| *at > now());
-            let least = if stumbles_at.is_some() { Priority::Live } else { Priority::Background };
+            let least = if stumbles_at.is_some() { Priority::Live } else { Priority::Pass };
             while let Some(turn) = track.next_turn(least) {
                 crew.spawn(Runner { track: track.clone(), is_sprinting: false }.run(turn));
             }
@@ -116,7 +116,7 @@ impl Runner {
             } else {
                 tokio::task::yield_now().await
             }
-            next = track.next_turn(Priority::Background);
+            next = track.next_turn(Priority::Pass);
         }
     }
 

@@ -11,19 +11,14 @@ use super::{
 };
 use crate::{
     cache::{entry::Entry, shared::SharedStore},
-    context::{cached::Cx, term::Ending},
+    context::{cached::Cx, reader::AnyCx, term::Ending},
     controller::{
         Cleanup,
         access::Hold,
-        blueprint::{Armed, Hook, LaneHooks, LanePlan, ObjectHooks},
-        group::Members,
+        blueprint::{Armed, Blueprint, Hook, LaneHooks, LanePlan, ObjectHooks},
         options::Limits,
     },
-    queue::{
-        Task,
-        scheduler::Outcome,
-        triggers::{Keys, Standing},
-    },
+    queue::{Task, dependencies::Scope, scheduler::Outcome},
     vocabulary::{
         backoff::Backoff,
         cluster_error::{ClusterError, ErrorKind},
@@ -35,6 +30,8 @@ use crate::{
 /// A key that keeps losing races is worth one warning after this many tries.
 const QUIET_RERUNS: u32 = 8;
 
+const ONLY_IF: &str = "`only_if`";
+
 /// The watch wakes the key when it is listed, so this is only a safety net.
 const UNTIL_SYNCED: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(1));
 
@@ -42,7 +39,7 @@ pub(super) struct Run<'a> {
     pub(super) cx: &'a Cx,
     pub(super) task: &'a Task,
     pub(super) plan: &'a LanePlan,
-    pub(super) controller: &'static str,
+    pub(super) blueprint: &'a Blueprint,
     /// Cancelled to say that the controller's state can no longer be trusted.
     pub(super) spoiled: &'a CancellationToken,
     /// What the run's last failure gave as the reason for its condition.
@@ -50,11 +47,14 @@ pub(super) struct Run<'a> {
 }
 
 /// A step of a run gives `Err` to end the run with that outcome.
-type Step<T> = Result<T, Outcome>;
+pub(super) type Step<T> = Result<T, Outcome>;
 
 impl Run<'_> {
     /// The rare steps are boxed, since every run would otherwise copy the room for them.
     pub(super) async fn perform(&self) -> Outcome {
+        if let Some(waiting) = self.denial() {
+            return waiting;
+        }
         let steps = async {
             self.resolve_doubts().await?;
             match &self.plan.hooks {
@@ -79,6 +79,10 @@ impl Run<'_> {
     /// Shows a failure on the object, or withdraws the last one.
     async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
         let error = match &outcome {
+            // The object may be another vendor's.
+            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
+                return outcome;
+            }
             Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error, .. } => {
                 Some(error.as_str())
             }
@@ -125,22 +129,23 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn run_group(&self, hook: &Hook<Members, ()>) -> Step<Outcome> {
-        let Keys::Groups { grouping, standing } = &self.plan.trigger.keys else { return Ok(Outcome::Gone) };
-        let (armed, key) = (self.arm(hook).await?, &self.task.key);
-        let entries: Vec<_> = self.store().read(|store| store.members(*grouping, key).cloned().collect());
-        let exists = !entries.is_empty()
-            || match standing {
-                Standing::None => false,
-                Standing::One(_) => true,
-                Standing::PerObject(named) => {
-                    self.cx.term().caches.store(*named).read(|store| store.get(key).is_some())
-                }
-            };
-        self.cx.meters().group_members.observe(entries.len() as f64);
-        let members = Members { key: key.clone(), entries, store: self.plan.trigger.store };
-        self.call("reconcile_all", hook, armed, members).await?;
-        Ok(if exists { Outcome::Done { every: self.plan.every } } else { Outcome::Gone })
+    /// A hook would take what it cannot read in the key's namespace for absent. So the key waits until all of it can be read.
+    fn denial(&self) -> Option<Outcome> {
+        let (caches, key) = (&self.cx.term().caches, &self.task.key);
+        if caches.namespaces.watched.len() < 2 {
+            return None;
+        }
+        let named = self.plan.trigger.stores().last().filter(|id| caches.store(*id).kind.is_namespace());
+        let namespace = key.namespace().or(named.map(|_| key.name()));
+        self.blueprint.stores.keys().find_map(|id| {
+            let error = caches.store(*id).denial_of(namespace)?;
+            self.cx.reader().depend(*id, Scope::State);
+            // It may have been listed just before the key subscribed.
+            caches
+                .store(*id)
+                .denial_of(namespace)
+                .map(|_| Outcome::Stalled { error: error.to_string(), every: None })
+        })
     }
 
     async fn run_object(&self, hooks: &ObjectHooks) -> Step<Outcome> {
@@ -157,19 +162,37 @@ impl Run<'_> {
                 Box::pin(self.report_gone(hook, gone)).await?;
                 continue;
             }
-            let Some(entry) = entry else { return Ok(Outcome::Gone) };
+            let Some(entry) = entry else { return self.run_uncached(hooks).await };
             if entry.good.is_none() {
                 return Ok(self.set_aside(hooks, &entry));
             }
             let outcome = if entry.record.deleting {
                 Box::pin(self.finalize(hooks, &entry)).await?
-            } else {
+            } else if self.is_selected(hooks, &entry).await? {
                 self.reconcile(hooks, &entry).await?
+            } else {
+                let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
+                // A finalizer that is pending may still need them.
+                let is_let_go = |newest: &Arc<Entry>| {
+                    hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
+                };
+                if self.newest_of(&entry).filter(is_let_go).is_some() {
+                    Box::pin(self.let_children_go(hooks, &entry.record)).await?;
+                }
+                finalized
             };
             if let Some(outcome) = outcome {
                 return Ok(outcome);
             }
         }
+    }
+
+    /// What the hook's `only_if` says.
+    async fn is_selected(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<bool> {
+        let Some(only_if) = &hooks.only_if else { return Ok(true) };
+        let Limits { timeout, backoff } = Limits::of_keys(self.plan.every);
+        let answer = Box::pin(attempt_in(self.cx, timeout, async { only_if(self.cx, entry) })).await;
+        answer.map_err(|failure| self.judge(ONLY_IF, &failure.checked(), backoff))
     }
 
     /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
@@ -184,7 +207,7 @@ impl Run<'_> {
             self.task.key
         );
         tracing::error!("{error}");
-        self.cx.term().report(self.store(), entry, "FinalizerBlocked", error.clone());
+        self.cx.term().report(self.store(), &entry.record, "FinalizerBlocked", error.clone());
         Outcome::Stalled { error, every: None }
     }
 
@@ -230,6 +253,11 @@ impl Run<'_> {
             if self.call("finalize", hook, armed, newest).await? == Cleanup::Done
                 && !self.cx.has_postponed_a_write()
             {
+                if let Some(reason) = self.cx.await_blind_spots() {
+                    let error = format!("the finalizer {name} stays, because {reason}");
+                    log_failure(self.cx, &error, "The hook runs again when that changes");
+                    return Err(Outcome::Stalled { error, every: self.plan.every });
+                }
                 let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
                 removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
             } else {
@@ -239,7 +267,10 @@ impl Run<'_> {
         Ok(Some(Outcome::Finalizing { every }))
     }
 
-    async fn arm<I: Send + 'static, O: Send + 'static>(&self, hook: &Hook<I, O>) -> Step<Armed<I, O>> {
+    pub(super) async fn arm<I: Send + 'static, O: Send + 'static>(
+        &self,
+        hook: &Hook<I, O>,
+    ) -> Step<Armed<I, O>> {
         self.cx
             .unless_cancelled(hook.arm())
             .await
@@ -248,10 +279,18 @@ impl Run<'_> {
             .ok_or(Outcome::Interrupted)
     }
 
-    async fn call<I, O>(&self, name: &str, hook: &Hook<I, O>, armed: Armed<I, O>, input: I) -> Step<O> {
+    pub(super) async fn call<I, O>(
+        &self,
+        name: &str,
+        hook: &Hook<I, O>,
+        armed: Armed<I, O>,
+        input: I,
+    ) -> Step<O> {
         let backoff = hook.limits.backoff;
         prune::defer(self.cx);
-        let result = attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input)).await;
+        let result = attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input))
+            .await
+            .map_err(HookFailure::checked);
         if result.as_ref().is_err_and(HookFailure::was_cut_short) && hook.hold == Hold::Exclusive {
             self.spoiled.cancel();
         }
@@ -272,7 +311,7 @@ impl Run<'_> {
     }
 
     /// The failure of a request that the runtime made for the key.
-    fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
+    pub(super) fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
         self.judge(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
     }
 
@@ -291,7 +330,8 @@ impl Run<'_> {
         }
         match (failure.severity(), failure) {
             (Severity::Fatal, _) => {
-                let problem = format!("{error} (controller `{}`, key {})", self.controller, self.task.key);
+                let problem =
+                    format!("{error} (controller `{}`, key {})", self.blueprint.name, self.task.key);
                 self.cx.term().end(Ending::Fatal(problem));
                 Outcome::Interrupted
             }
@@ -315,9 +355,7 @@ impl Run<'_> {
                 Outcome::Stalled { error, every: self.plan.every }
             }
             (Severity::Transient, _) => {
-                let Task { lane, key } = self.task;
-                let delay =
-                    self.cx.term().schedule(|scheduler| scheduler.queue(*lane)?.next_delay(key, backoff));
+                let delay = self.cx.term().schedule(|scheduler| scheduler.next_delay(self.task, backoff));
                 log_failure(
                     self.cx,
                     &error,
@@ -342,7 +380,7 @@ impl Run<'_> {
         }
     }
 
-    fn store(&self) -> &SharedStore {
+    pub(super) fn store(&self) -> &SharedStore {
         self.cx.term().caches.store(self.plan.trigger.store)
     }
 

@@ -17,6 +17,7 @@ use super::{
     activity::{Activity, Stage},
     crew::Crew,
     init::InitStage,
+    old_managers,
     supervisor::Process,
     worker::Worker,
 };
@@ -34,6 +35,7 @@ use crate::{
         term::{Ending, Term},
     },
     controller::blueprint::Blueprint,
+    election::StoredGroups,
     fence::Fence,
     queue::scheduler::{Gate, Scheduler},
     vocabulary::cluster_error::ClusterError,
@@ -73,6 +75,7 @@ impl Spell {
         process: &Process,
         blueprints: &[Arc<Blueprint>],
         fence: Arc<Fence>,
+        groups: Option<Arc<StoredGroups>>,
     ) -> Result<Arc<Self>, String> {
         let (mut scheduler, mut addresses) = (Scheduler::default(), Vec::new());
         let mut queues = Vec::new();
@@ -89,12 +92,20 @@ impl Spell {
             scheduler.set_gate(Gate::Only(Vec::new()));
         }
         let leading = blueprints.iter().filter(|blueprint| !blueprint.every_replica);
+        if let Some(groups) = &groups {
+            let lanes = blueprints.iter().flat_map(|blueprint| &blueprint.lanes);
+            groups.keep_only(&Vec::from_iter(lanes.map(|plan| plan.stored_name(&process.caches))));
+        }
+        let is_main = !process.needs_a_leader || blueprints.iter().any(|blueprint| !blueprint.every_replica);
         let _hooks_drive_their_own_connections = process.hook_runtime.enter();
         let term = Arc::new(Term {
             caches: process.caches.clone(),
             feeds: feeds_of(&process.caches, blueprints),
             api: Arc::new(process.connector.fenced_client(fence.clone())?),
             fence,
+            groups,
+            is_main,
+            switchboard: process.switchboard.clone(),
             calendar: process.activity.calendar(),
             recorder: Recorder::default(),
             telemetry: process.telemetry.clone(),
@@ -113,7 +124,7 @@ impl Spell {
             ending: Mutex::new(None),
         });
         process.switchboard.connect(&term);
-        let crew = Crew::on(process.hook_runtime.clone());
+        let crew = Crew::on(process.hook_runtime.clone(), process.supervision.clone());
         let workers = blueprints.iter().zip(queues).map(|(blueprint, (lanes, bell))| {
             let manager = blueprint.manager(&process.caches.operator);
             let required =
@@ -138,7 +149,6 @@ impl Spell {
         });
         let workers: Vec<_> = workers.collect();
         process.activity.follow(&workers);
-        let is_main = !process.needs_a_leader || blueprints.iter().any(|blueprint| !blueprint.every_replica);
         process.activity.terms.fetch_add(is_main.into(), Ordering::Relaxed);
         Ok(Arc::new(Self {
             term,
@@ -169,10 +179,16 @@ impl Spell {
         let _abort = (self.crew.abort_on_drop(), self.term.closing.clone().drop_guard());
         let term = self.term.clone();
         let publish = async move { term.recorder.publish(&*term.api, &term.fence).await };
-        let _publisher = AbortOnDropHandle::new(process.hook_runtime.spawn(publish));
+        let _publisher = AbortOnDropHandle::new(
+            process.hook_runtime.spawn(process.supervision.guard("records Events", publish)),
+        );
         self.crew.spawn(self.clone().start(handover, process.patience.init_deadline));
         tokio::select! {
-            () = process.shutdown.cancelled() => self.term.end(Ending::Shutdown),
+            () = process.shutdown.cancelled() => {
+                // The caches may have stopped, or another copy may lead, so no further write may start.
+                let failure = process.supervision.failure().inspect(|_| self.term.fence.close());
+                self.term.end(failure.map_or(Ending::Shutdown, Ending::Fatal))
+            }
             () = self.term.fence.closed() => self.term.end(Ending::Lost),
             () = self.term.closing.cancelled() => {}
         }
@@ -185,7 +201,8 @@ impl Spell {
         self.enter(Stage::Stopping, format_args!("stopping the hooks, since {reason}"));
         let is_quiet = self.stop_work(process).await;
         self.workers.iter().for_each(|worker| worker.author.ledger.close());
-        let mut is_accounted_for = is_quiet && self.was_current.load(Ordering::Relaxed);
+        let mut is_accounted_for =
+            is_quiet && self.was_current.load(Ordering::Relaxed) && process.supervision.failure().is_none();
         if is_quiet {
             let _ = tokio::time::timeout(PARTING_TIME, self.term.recorder.drained()).await;
             join_all(self.workers.iter().map(|worker| worker.drop_state())).await;
@@ -221,6 +238,9 @@ impl Spell {
             let mut opened = caches.opened_feeds();
             opened.retain(|feed| !feeds.iter().any(|ours| Arc::ptr_eq(ours, feed)));
             tokio::join!(current, join_all(opened.iter().map(|feed| feed.try_relist())));
+            let stores = self.workers.iter().flat_map(|worker| worker.blueprint.stores.keys());
+            join_all(Vec::from_iter(stores.map(|id| caches.store(*id).until_some_namespace_is_allowed())))
+                .await;
         };
         tokio::select! {
             () = catch_up => {}
@@ -251,6 +271,7 @@ impl Spell {
         for (worker, installs) in self.workers.iter().zip(installs) {
             self.crew.spawn(worker.clone().serve(installs));
         }
+        old_managers::report(&self.term);
     }
 
     /// Returns whether the caches now show every write that the term has made.
@@ -294,5 +315,11 @@ impl Spell {
         let _hung = process.activity.hung();
         let is_fatal = matches!(*self.term.ending.lock(), Some(Ending::Fatal(_)));
         !is_fatal && process.shutdown.run_until_cancelled(self.crew.join()).await.is_some()
+    }
+}
+
+impl Drop for Spell {
+    fn drop(&mut self) {
+        self.term.retire();
     }
 }

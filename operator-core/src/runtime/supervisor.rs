@@ -19,6 +19,7 @@ use crate::{
     controller::blueprint::Blueprint,
     election::{Elector, Lock, Timings},
     fence::Fence,
+    supervision::Supervision,
     telemetry::Telemetry,
 };
 
@@ -51,13 +52,28 @@ pub(crate) struct Process {
     /// Whether any controller runs only on the leader.
     pub(crate) needs_a_leader: bool,
     pub(crate) shutdown: CancellationToken,
+    pub(crate) supervision: Supervision,
     /// Where hooks run. If that is not where the supervisor does, no hook can hold the supervisor up.
     pub(crate) hook_runtime: tokio::runtime::Handle,
 }
 
 impl Process {
-    /// Runs the controllers until shutdown or a fatal error. With no `candidacy`, it always leads.
+    /// Runs the controllers until shutdown, a fatal error or the failure of a task. With no `candidacy`, it always leads.
     pub(crate) async fn supervise(
+        &self,
+        blueprints: Vec<Arc<Blueprint>>,
+        candidacy: Option<Candidacy>,
+    ) -> Result<(), String> {
+        let stop_on_failure = async {
+            self.supervision.failed().await;
+            self.shutdown.cancel();
+            std::future::pending().await
+        };
+        let result = tokio::select! { result = self.serve(blueprints, candidacy) => result, never = stop_on_failure => never };
+        self.supervision.failure().map_or(result, Err)
+    }
+
+    async fn serve(
         &self,
         blueprints: Vec<Arc<Blueprint>>,
         candidacy: Option<Candidacy>,
@@ -86,7 +102,8 @@ impl Process {
     async fn serve_without_lock(&self, blueprints: &[Arc<Blueprint>]) -> Result<(), String> {
         while !blueprints.is_empty() && !self.shutdown.is_cancelled() {
             let fence = Fence::lasting(self.activity.made_up_token());
-            let ended = Spell::new(self, blueprints, fence.clone())?.run(self, Handover::default()).await;
+            let ended =
+                Spell::new(self, blueprints, fence.clone(), None)?.run(self, Handover::default()).await;
             fence.close();
             self.conclude(ended, blueprints, Timings::default()).await?;
         }
@@ -94,8 +111,8 @@ impl Process {
     }
 
     async fn campaign(&self, blueprints: &[Arc<Blueprint>], candidacy: Candidacy) -> Result<(), String> {
-        let mut elector =
-            Elector::start_with(&self.connector, &candidacy.lock).map_err(|error| error.to_string())?;
+        let mut elector = Elector::start_with(&self.connector, &candidacy.lock, self.supervision.clone())
+            .map_err(|error| error.to_string())?;
         let _ = self.activity.standing.set(elector.standing(&candidacy.lock));
         let feeds = feeds_of(&self.caches, blueprints);
         // Nothing is listed until the first round is decided, since a leader lists anyway.
@@ -110,7 +127,15 @@ impl Process {
         while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
             let mut leadership = won.map_err(|error| error.to_string())?;
             let handover = leadership.handover.take().and_then(|note| serde_json::from_value(note).ok());
-            let spell = Spell::new(self, blueprints, leadership.fence.clone())?;
+            let spell =
+                match Spell::new(self, blueprints, leadership.fence.clone(), Some(leadership.groups.clone()))
+                {
+                    Ok(spell) => spell,
+                    Err(problem) => {
+                        leadership.release().await;
+                        return Err(problem);
+                    }
+                };
             let mut ended = spell.run(self, handover.unwrap_or_default()).await;
             if !self.shutdown.is_cancelled() {
                 keep_warm();

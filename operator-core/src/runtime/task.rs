@@ -30,6 +30,8 @@ pub(super) async fn keep_running(
 ) {
     let (name, limits) = (plan.name, plan.hook.limits);
     let mut number = 1;
+    // A new init starts it afresh.
+    author.term.task_failures.lock().remove(&(controller, name));
     while !stop.is_cancelled() {
         let Some(armed) = plan.hook.arm().await else { return };
         let trace = Trace::keyless(now(), controller, name, number);
@@ -57,7 +59,9 @@ pub(super) async fn keep_running(
             _ if stop.is_cancelled() && failure.was_cut_short() => return tracing::error!("{problem}"),
             _ if stop.is_cancelled() => return tracing::debug!("{problem}"),
             Severity::Permanent => {
-                return tracing::error!("{problem}. It will not be started again in this term");
+                return tracing::error!(
+                    "{problem}. It will not be started again until the controller inits again"
+                );
             }
             Severity::Transient => {
                 span.in_scope(|| log_failure(&cx, &problem, format_args!("Starting it again in {delay:.1?}")))

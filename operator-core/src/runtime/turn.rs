@@ -70,7 +70,7 @@ impl Turn {
         );
         let cx = &self.report.insert(report).cx;
         let _cancel = cx.cancel_on_drop();
-        let run = Run { cx, task, plan, controller, spoiled, reason: Default::default() };
+        let run = Run { cx, task, plan, blueprint: &worker.blueprint, spoiled, reason: Default::default() };
         self.outcome = run.perform().instrument(span).await;
     }
 }

@@ -59,11 +59,30 @@ pub(super) type Installs = Vec<Presence>;
 impl Worker {
     /// `None` if a kind is absent or goes meanwhile, or if the term ends.
     pub(super) async fn init(&self) -> Option<Installs> {
-        let installs: Installs = self.feeds.iter().map(|feed| feed.presence()).collect();
-        let is_complete = installs.iter().all(|presence| matches!(presence, Presence::Present(_)));
+        let installs = self.installs();
+        let is_complete = self.can_work_with(&installs);
         self.set_paused(!is_complete);
         (is_complete && self.run_init_hook(InitStage::Init, self.kind_gone(&installs)).await)
             .then_some(installs)
+    }
+
+    fn installs(&self) -> Installs {
+        self.feeds.iter().map(|feed| feed.presence()).collect()
+    }
+
+    /// Each kind must be listed, in at least one namespace and in all that are not denied.
+    fn can_work_with(&self, installs: &Installs) -> bool {
+        let all = || self.feeds.iter().zip(installs);
+        let is_listed_somewhere = |denied: &Feed| {
+            all().any(|(feed, presence)| {
+                feed.source == denied.source && matches!(presence, Presence::Present(_))
+            })
+        };
+        all().all(|(feed, presence)| match presence {
+            Presence::Present(_) => true,
+            Presence::Denied => is_listed_somewhere(feed),
+            Presence::Unknown | Presence::Absent => false,
+        })
     }
 
     fn set_paused(&self, is_paused: bool) {
@@ -80,11 +99,11 @@ impl Worker {
                 self.work(&installs).await;
             }
             let all_present = async {
-                for feed in &self.feeds {
-                    if !matches!(feed.presence(), Presence::Present(_)) {
-                        self.set_paused(true);
-                    }
-                    feed.until(|state| matches!(state.presence, Presence::Present(_))).await;
+                while let Some(lacking) =
+                    Some(self.installs()).filter(|installs| !self.can_work_with(installs))
+                {
+                    self.set_paused(true);
+                    self.kind_gone(&lacking).await;
                 }
             };
             *self.phase.lock() = Phase::WaitingForKinds;
@@ -110,6 +129,13 @@ impl Worker {
         let (crew, stop, spoiled) =
             (self.crew.subcrew(), term.closing.child_token(), CancellationToken::new());
         self.queue_every_key(Lane::seed);
+        for (lane, plan) in &self.lanes {
+            let (unseen, now) =
+                (self.stored_groups(plan).into_iter().chain(self.uncached_owners(plan)), now());
+            term.schedule(|scheduler| {
+                scheduler.stir(*lane, |lane| unseen.for_each(|key| lane.seed(now, key)))
+            });
+        }
         for task in &self.blueprint.tasks {
             crew.spawn(keep_running(self.author.clone(), name, task.clone(), stop.clone()));
         }
@@ -120,7 +146,10 @@ impl Worker {
             () = spoiled.cancelled() => {
                 tracing::warn!("the controller `{name}` inits again, because a hook was stopped while it could change the state");
             }
-            () = self.kind_gone(installs) => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
+            () = self.kind_gone(installs) => match installs.iter().chain(&self.installs()).any(|presence| *presence == Presence::Denied) {
+                true => tracing::warn!("the controller `{name}` inits again, because the namespaces that it may list have changed"),
+                false => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
+            },
             () = dispatch(self, &crew, &stop, &spoiled) => {}
         }
         *self.phase.lock() = Phase::Changing;

@@ -1,9 +1,11 @@
 //! What the runtime notes about itself as it works. Nothing here holds any part of an object but its name.
 //!
 //! Each run has a [`trace`], which afterwards goes into the [`history`]. The [`meters`] count, and [`repeats`]
-//! keeps the log from saying one thing over and over. [`serving`] is how the webhooks stand.
+//! keeps the log from saying one thing over and over, and the [`log_queue`] keeps it from blocking.
+//! [`serving`] is how the webhooks stand.
 
 pub(crate) mod history;
+pub(crate) mod log_queue;
 pub(crate) mod meters;
 pub(crate) mod repeats;
 pub(crate) mod serving;

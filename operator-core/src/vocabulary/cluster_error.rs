@@ -51,6 +51,8 @@ pub enum ErrorKind {
     Forbidden,
     /// The request is not valid, and sending it again will not help.
     Invalid,
+    /// An admission webhook or policy has refused the write. It may allow the same write later.
+    Denied,
     /// An object does not decode into its Rust type.
     Undecodable,
     /// The name of a child is held by an object that its owner does not control, or a status would drop entries
@@ -85,7 +87,10 @@ impl ClusterError {
 
     /// Whether the server found the object that a write would make invalid, or not to fit its schema.
     pub(crate) fn is_failed_validation(&self) -> bool {
-        self.kind == ErrorKind::Invalid && matches!(self.code, Some(422 | 500))
+        matches!(
+            (self.kind, self.code),
+            (ErrorKind::Invalid, Some(422 | 500)) | (ErrorKind::Denied, Some(422))
+        )
     }
 
     /// What kind of failure this is.

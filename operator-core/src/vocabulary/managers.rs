@@ -11,5 +11,8 @@ pub(crate) const REPAIR: &str = "/repair";
 /// Writes an atomic list of a status that also has other controllers' entries.
 pub(crate) const SHARED: &str = "/shared";
 
+/// Follows the operator's name, and no controller's. It keeps the webhooks' certificate.
+pub(crate) const CERTIFICATE: &str = "/webhook-certificate";
+
 /// The API server gives this manager all that an object holds when it is first applied with no `managedFields`.
 pub(crate) const BEFORE_FIRST_APPLY: &str = "before-first-apply";

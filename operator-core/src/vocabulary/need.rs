@@ -16,8 +16,8 @@ pub(crate) enum Need {
     Anywhere(Arc<KindInfo>, Action),
     /// The same, only in the namespaces of a view.
     Narrowed(View, Action),
-    /// To watch kinds that are chosen at run time.
-    AnyKind,
+    /// To watch kinds that are chosen at run time, in one API group or with `*` in all.
+    AnyKindIn(String),
     /// To record Events about any object.
     Events,
 }
@@ -28,7 +28,7 @@ impl Need {
         match self {
             Self::Watch(view) | Self::Within(view, _) | Self::Narrowed(view, _) => Some(&view.source.kind),
             Self::OnRead(kind, _) | Self::Anywhere(kind, _) => Some(kind),
-            Self::AnyKind | Self::Events => None,
+            Self::AnyKindIn(_) | Self::Events => None,
         }
     }
 
@@ -38,7 +38,7 @@ impl Need {
             | Self::Narrowed(_, action)
             | Self::OnRead(_, action)
             | Self::Anywhere(_, action) => action.subresource.as_deref(),
-            Self::Watch(_) | Self::AnyKind | Self::Events => None,
+            Self::Watch(_) | Self::AnyKindIn(_) | Self::Events => None,
         }
     }
 }

@@ -7,10 +7,10 @@ use kube::CustomResourceExt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::partial;
 use crate::{
-    cache::entry::{DecodeError, decode},
+    cache::entry::decode,
     client::body::{Fields, drop_unset, edit_metadata},
-    diff::{field_set::FieldSet, path::PathElement},
     install::schema::crd_of,
     vocabulary::kind::{Kind, KindInfo},
 };
@@ -18,7 +18,7 @@ use crate::{
 /// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
 const TRACER: &str = "operator-core/tracer";
 
-type Step = fn(&Value) -> Result<Value, String>;
+pub(super) type Step = fn(&Value) -> Result<Value, String>;
 
 pub(crate) struct Conversion {
     pub(crate) served: Arc<KindInfo>,
@@ -33,7 +33,7 @@ impl Conversion {
     pub(crate) fn between<Served, Stored>() -> Result<Self, String>
     where
         Served: Kind + CustomResourceExt + Serialize + TryFrom<Stored, Error: fmt::Display>,
-        Stored: Kind + Serialize + TryFrom<Served, Error: fmt::Display>,
+        Stored: Kind + CustomResourceExt + Serialize + TryFrom<Served, Error: fmt::Display>,
     {
         let (served, stored) = (KindInfo::of::<Served>(), KindInfo::of::<Stored>());
         if served == stored
@@ -50,8 +50,8 @@ impl Conversion {
             served,
             stored,
             versions,
-            to_stored: convert::<Served, Stored>,
-            to_served: convert::<Stored, Served>,
+            to_stored: convert_any::<Served, Stored>,
+            to_served: convert_any::<Stored, Served>,
         })
     }
 }
@@ -66,42 +66,42 @@ impl fmt::Display for Conversion {
 pub fn convert<A: Kind, B: Kind + Serialize + TryFrom<A, Error: fmt::Display>>(
     object: &Value,
 ) -> Result<Value, String> {
-    let mut fields = match decode::<A>(&object.to_string(), &KindInfo::of::<A>()) {
-        Ok(mut typed) => {
-            typed.meta_mut().self_link = Some(TRACER.into());
-            fields_of(&B::try_from(typed).map_err(|error| error.to_string())?)?
-        }
-        Err(error) if is_scratch_copy(object, &error) => Fields::new(),
-        Err(error) => return Err(format!("it does not decode: {error}")),
-    };
-    restore_metadata(&mut fields, &object["metadata"]);
-    fields.insert("apiVersion".into(), json!(B::api_version(&())));
-    fields.insert("kind".into(), json!(B::kind(&())));
-    Ok(fields.into())
+    let mut typed = decode::<A>(&object.to_string(), &KindInfo::of::<A>())
+        .map_err(|error| format!("it does not decode: {error}"))?;
+    typed.meta_mut().self_link = Some(TRACER.into());
+    Ok(as_version_of::<B>(fields_of(&B::try_from(typed).map_err(|error| error.to_string())?)?, object))
 }
 
-/// To work out what an apply removes, the API server takes fields out of a copy, required ones too, and has the rest
-/// converted. It then fills the gaps from the whole object, so the metadata is answer enough. Such a copy lacks a
-/// field that its own `managedFields` have. An object that never had the field must not lose the others.
-fn is_scratch_copy(object: &Value, error: &DecodeError) -> bool {
-    fn lacks(value: &Value, managed: &FieldSet, missing: &str) -> bool {
-        managed.children().any(|(spelling, managed)| {
-            let element = PathElement::parse(spelling);
-            element
-                .get(value)
-                .map_or(element == PathElement::field(missing), |value| lacks(value, managed, missing))
-        })
-    }
-    let Some(missing) = error.problem.strip_prefix("missing field ").map(|name| name.trim_matches('`'))
-    else {
-        return false;
-    };
-    let mut entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
-    (object["spec"].is_null() && missing == "spec")
-        || entries.any(|entry| {
-            entry["apiVersion"] == object["apiVersion"]
-                && lacks(object, &FieldSet::parse(&entry["fieldsV1"].to_string()), missing)
-        })
+/// As [`convert`], also for the [`partial`] copy that the server makes during an apply.
+fn convert_any<
+    A: Kind + CustomResourceExt + Serialize + TryFrom<B, Error: fmt::Display>,
+    B: Kind + Serialize + TryFrom<A, Error: fmt::Display>,
+>(
+    object: &Value,
+) -> Result<Value, String> {
+    convert::<A, B>(object).or_else(|failure| {
+        if !decode::<A>(&object.to_string(), &KindInfo::of::<A>())
+            .is_err_and(|error| partial::is_partial(object, &error))
+        {
+            return Err(failure);
+        } else if object["spec"].is_null() {
+            // The copy has no field left to lose. An apply to the object does not write its status.
+            return Ok(as_version_of::<B>(Fields::new(), object));
+        }
+        partial::convert(
+            object,
+            &json!(crd_of::<A>()?)["spec"]["versions"][0]["schema"]["openAPIV3Schema"],
+            convert::<A, B>,
+            convert::<B, A>,
+        )
+    })
+}
+
+fn as_version_of<B: Kind>(mut fields: Fields, original: &Value) -> Value {
+    restore_metadata(&mut fields, &original["metadata"]);
+    fields.insert("apiVersion".into(), json!(B::api_version(&())));
+    fields.insert("kind".into(), json!(B::kind(&())));
+    fields.into()
 }
 
 /// With no nulls, unless one of them means more than `None`.

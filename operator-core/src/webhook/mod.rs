@@ -6,3 +6,6 @@ pub(crate) mod conversion;
 pub(crate) mod declared;
 #[cfg(feature = "webhooks")]
 pub(crate) mod mutation;
+mod partial;
+mod pointer;
+pub(crate) mod stored;

@@ -13,6 +13,7 @@ use super::{
     admitted::Admitted,
     meters::Counter,
     request::{Refusal, review_in},
+    verdict::{LifecycleUpdate, Verdict},
 };
 use crate::{
     cache::{catalog::Caches, shared::SharedStore},
@@ -91,21 +92,37 @@ impl Admitter {
             remarks: Default::default(),
         };
         let span = tracing::error_span!("webhook", controller = rule.controller, hook = rule.hook, kind = &*kind.kind, %key, operation = ?cx.operation);
-        let mut response = match rule.operations.contains(&cx.operation) && !only_removes_finalizers(objects)
-        {
-            true => self.judge(&cx, objects, key).instrument(span).await?,
+        let lifecycle = LifecycleUpdate::of(objects);
+        let only_lets_it_go = lifecycle.as_ref().is_some_and(|update| update.only_lets_it_go);
+        let mut response = match rule.operations.contains(&cx.operation) && !only_lets_it_go {
+            true => self.judge(&cx, objects, key, lifecycle).instrument(span).await?,
             false => json!({"allowed": true}),
         };
         response["uid"] = json!(request.uid);
         Ok(json!({"apiVersion": KIND.0, "kind": KIND.1, "response": response}))
     }
 
-    async fn judge(&self, cx: &AdmissionCx, objects: Objects<'_>, key: ObjectKey) -> Result<Value, Refusal> {
+    async fn judge(
+        &self,
+        cx: &AdmissionCx,
+        objects: Objects<'_>,
+        key: ObjectKey,
+        lifecycle: Option<LifecycleUpdate>,
+    ) -> Result<Value, Refusal> {
         let Admission { rule, call, .. } = &self.admission;
         self.await_caches().await?;
         self.shared.admitted.catch_up(cx, &self.admission, &key).await;
-        let result = attempt(rule.timeout, call(cx, objects)).await;
-        let Remarks { denials, warnings } = std::mem::take(&mut *cx.remarks.lock());
+        let ask = async |objects| {
+            let result = attempt(rule.timeout, call(cx, objects)).await;
+            Verdict { result, remarks: std::mem::take(&mut *cx.remarks.lock()) }
+        };
+        let mut verdict = ask(objects).await;
+        if let Some(stored) =
+            objects.old.filter(|_| lifecycle.is_some_and(|update| verdict.may_be_waived_for(&update)))
+        {
+            verdict = verdict.beyond(&ask(Objects { new: stored, old: Some(stored) }).await);
+        }
+        let Verdict { result, remarks: Remarks { denials, warnings, .. } } = verdict;
         let mut response = match result {
             Err(failure) => json!({"allowed": false, "status": self.status_of(&failure, key)}),
             Ok(_) if !denials.is_empty() => {
@@ -193,23 +210,4 @@ impl Admitter {
         );
         json!({"code": 500, "reason": "InternalError", "message": message})
     }
-}
-
-/// An object that breaks a rule by now, as when something that it names has gone, must still be able to go.
-fn only_removes_finalizers(Objects { new, old }: Objects) -> bool {
-    let without_finalizers = |json: &str| {
-        let mut object: Value = serde_json::from_str(json).ok()?;
-        let metadata = object
-            .get_mut("metadata")?
-            .as_object_mut()
-            .filter(|metadata| metadata.contains_key("deletionTimestamp"))?;
-        metadata.remove("managedFields");
-        let finalizers = metadata.remove("finalizers").and_then(|list| Vec::<String>::deserialize(list).ok());
-        Some((finalizers.unwrap_or_default(), object))
-    };
-    let old = old.filter(|old| old.contains("deletionTimestamp")).and_then(without_finalizers);
-    old.is_some_and(|(before, old)| {
-        without_finalizers(new)
-            .is_some_and(|(after, new)| new == old && after.iter().all(|name| before.contains(name)))
-    })
 }

@@ -19,6 +19,8 @@ mod request;
 pub(crate) mod serve;
 #[cfg(feature = "webhooks")]
 mod server;
+#[cfg(feature = "webhooks")]
+mod verdict;
 
 use std::{path::PathBuf, time::Duration};
 

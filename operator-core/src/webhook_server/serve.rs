@@ -30,7 +30,7 @@ const TIME_TO_SAY_SO: Duration = Duration::from_millis(250);
 /// They are served until this is dropped.
 pub(crate) struct Served {
     server: Server,
-    _certificate: AbortOnDropHandle<std::convert::Infallible>,
+    _certificate: AbortOnDropHandle<()>,
     _holds: Vec<FeedHold>,
 }
 
@@ -72,19 +72,27 @@ pub(crate) fn start(
     let holding = Holding::new(serving.clone(), meters.clone());
     let (tls, prefix) = (holding.subscribe(), path_of(wiring.url.as_deref()));
     let certificate = match settings.cert_dir {
-        Some(folder) => tokio::spawn(Files::load(folder, holding)?.keep_reloading()),
+        Some(folder) => tokio::spawn(
+            process
+                .supervision
+                .guard("reloads the certificate", Files::load(folder, holding)?.keep_reloading()),
+        ),
         None => {
             let (holders, api) =
                 (webhooks.bundle_holders(&wiring), process.connector.paced_by(Pacer::default()).client()?);
-            tokio::spawn(
-                Keeper::new(wiring, holders, settings.cert_lifetime, process.caches.clone(), api, holding)
-                    .keep(),
-            )
+            let keeper =
+                Keeper::new(wiring, holders, settings.cert_lifetime, process.caches.clone(), api, holding);
+            tokio::spawn(process.supervision.guard("keeps the certificate", keeper.keep()))
         }
     };
     let _certificate = AbortOnDropHandle::new(certificate);
-    let server = Server::start(listener, Routes::new(routes(webhooks, process, &meters)?, prefix), tls)
-        .map_err(cannot_start)?;
+    let server = Server::start(
+        listener,
+        Routes::new(routes(webhooks, process, &meters)?, prefix),
+        tls,
+        process.supervision.clone(),
+    )
+    .map_err(cannot_start)?;
     tracing::info!("serving --webhook-bind-address on {}", serving.address);
     let _holds = serving.feeds.iter().map(Feed::hold).collect();
     let _ = process.activity.webhooks.set(serving);

@@ -27,6 +27,7 @@ use tokio_util::{
 use tracing::instrument::WithSubscriber;
 
 use super::request::Routes;
+use crate::supervision::Supervision;
 
 /// For the request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
@@ -75,13 +76,15 @@ impl Server {
         listener: std::net::TcpListener,
         routes: Routes,
         tls: watch::Receiver<Tls>,
+        supervision: Supervision,
     ) -> std::io::Result<Self> {
         let (closing, connections, abort): (_, _, CancellationToken) = Default::default();
         let shared = Arc::new(Shared { routes, tls, closing, connections });
         let (serving, aborted) = (shared.clone(), abort.clone());
+        let guard = supervision.clone();
         let work = async move {
             let listener = TcpListener::from_std(listener)?;
-            serving.accept(listener).await;
+            guard.guard("serves the webhooks", serving.accept(listener)).await;
             std::future::pending::<std::io::Result<()>>().await
         };
         let work = aborted.run_until_cancelled_owned(work).with_current_subscriber();
@@ -97,7 +100,7 @@ impl Server {
                     result.unwrap_or(Ok(()))
                 });
             if let Err(error) = result {
-                tracing::error!("cannot start the webhooks' server: {error}");
+                supervision.fail(format!("cannot start the webhooks' server: {error}"));
             }
         };
         Ok(Self {

@@ -28,6 +28,7 @@ const SCHEDULE: &[Known] = &[
     ("changes", Takes::Parts),
     ("gates_readiness", Takes::Nothing),
 ];
+const ONLY_IF: &[Known] = &[("only_if", Takes::Function)];
 const GROUPING: &[Known] =
     &[("group_by", Takes::Function), ("debounce", Takes::Delay), ("max_wait", Takes::Delay)];
 
@@ -35,6 +36,7 @@ const ADMISSION: &[Known] = &[
     ("operations", Takes::Operations),
     ("subresources", Takes::Names),
     ("fail_open", Takes::Nothing),
+    ("fail_closed", Takes::Nothing),
     ("labels", Takes::Text),
     ("namespaces", Takes::Names),
     ("own_namespace", Takes::Nothing),
@@ -78,10 +80,17 @@ impl HookKind {
 
     pub(super) fn options(self) -> Vec<Known> {
         match self {
-            OnElected | OnInit | Finalize | OnGone => [TIMEOUT, BACKOFF].concat(),
-            Reconcile => {
-                [SCHEDULE, TIMEOUT, BACKOFF, SELECTION, &[("error_condition", Takes::Text)]].concat()
-            }
+            OnElected | OnInit | OnGone => [TIMEOUT, BACKOFF].concat(),
+            Finalize => [TIMEOUT, BACKOFF, ONLY_IF].concat(),
+            Reconcile => [
+                SCHEDULE,
+                TIMEOUT,
+                BACKOFF,
+                SELECTION,
+                ONLY_IF,
+                &[("error_condition", Takes::Text), ("prune_deselected", Takes::Nothing)],
+            ]
+            .concat(),
             ReconcileAll => [GROUPING, SCHEDULE, TIMEOUT, BACKOFF, SELECTION].concat(),
             WhileLeading | WhileRunning => BACKOFF.to_vec(),
             Validate | Mutate => [ADMISSION, TIMEOUT].concat(),

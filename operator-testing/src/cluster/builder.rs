@@ -3,7 +3,7 @@
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, CustomResourceExt, ResourceExt, config::Kubeconfig};
+use kube::{Api, Client, CustomResourceExt, ResourceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -122,7 +122,7 @@ impl ClusterBuilder {
     }
 
     /// For `cargo operator dev`: uses that cluster as kubectl would. The operator gets the user's own
-    /// credentials and namespace, its requests pass no proxy, and nothing is removed afterwards.
+    /// credentials and namespace, its requests pass no proxy, and only its webhooks are [removed](Cluster::remove_webhooks) afterwards.
     #[doc(hidden)]
     pub fn as_found(self, kubeconfig: impl Into<PathBuf>, context: Option<String>) -> Self {
         Self { as_found: Some((kubeconfig.into(), context)), ..self }
@@ -169,7 +169,7 @@ impl ClusterBuilder {
             crds.extend(its_own);
         }
         let (host, access) = if let Some((kubeconfig, context)) = &self.as_found {
-            let access = Access::of_context(Kubeconfig::read_from(kubeconfig), context.as_deref())?;
+            let access = Access::of_context(Some(kubeconfig), context.as_deref())?;
             access.check_reachable().await?;
             (Host::AsFound, access)
         } else if self.is_for_existing_cluster()? {
@@ -200,6 +200,7 @@ impl ClusterBuilder {
                 .collect::<Vec<_>>()
                 .into(),
             objects: Objects::new(client.clone()),
+            created_crds: Default::default(),
             rules: self.rules,
             fleet: Default::default(),
             webhooks: Default::default(),

@@ -14,7 +14,6 @@ use std::{
 use kube::{
     Api, Client,
     api::{ApiResource, DeleteParams, DynamicObject, Patch, Preconditions},
-    config::Kubeconfig,
 };
 use serde_json::json;
 
@@ -39,8 +38,7 @@ pub(super) struct Visit {
 impl Visit {
     /// With no `kubeconfig`, it takes the user's.
     pub(super) async fn begin(kubeconfig: Option<&Path>, writes: &mut WriteLog) -> Result<Self> {
-        let access =
-            Access::of_context(kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from), None)?;
+        let access = Access::of_context(kubeconfig, None)?;
         access
             .check_reachable()
             .await

@@ -1,8 +1,12 @@
-//! Whether the garbage collector has work left among the objects that an operator watches.
+//! Whether the garbage collector has work left.
 
 use std::collections::HashMap;
 
-use kube::api::ObjectMeta;
+use kube::{
+    Discovery, Resource,
+    api::{DynamicObject, ObjectMeta},
+    discovery::{ApiGroup, verbs},
+};
 
 use super::{Cluster, waiting::Progress};
 use crate::error::Result;
@@ -15,12 +19,48 @@ fn awaits_collector(object: &ObjectMeta) -> bool {
 }
 
 impl Cluster {
-    /// What the collector is about to do counts as a write so far. Owners are followed up through kinds that
-    /// nobody watches.
-    pub(super) async fn check_collected(&self, mut unchecked: Vec<ObjectMeta>) -> Result<Progress<()>> {
+    /// What the collector is about to do counts as a write so far. After a deletion, it looks beyond the objects that the
+    /// operator watches: the Pods of a Job that was replaced are garbage too.
+    pub(super) async fn check_collected(&self, mut watched: Vec<ObjectMeta>) -> Result<Progress<()>> {
         if !self.collects_garbage {
             return Ok(Ok(()));
         }
+        let (deletions, collected) = *self.writes.deletions.lock();
+        if deletions > collected {
+            watched.extend(self.objects_of_every_kind().await?);
+        }
+        let progress = self.find_garbage(watched).await?;
+        if progress.is_ok() {
+            self.writes.deletions.lock().1 = deletions;
+        }
+        Ok(progress)
+    }
+
+    /// Those outside other people's namespaces. A kind that cannot be listed is passed over, as the collector does.
+    async fn objects_of_every_kind(&self) -> Result<Vec<ObjectMeta>> {
+        let discovery = Discovery::new(self.client()).run_aggregated().await?;
+        let kinds = discovery.groups().flat_map(ApiGroup::recommended_resources);
+        let kinds = kinds.filter(|(kind, can)| {
+            can.supports_operation(verbs::WATCH)
+                && can.supports_operation(verbs::DELETE)
+                && kind.plural != "events"
+        });
+        let paths = Vec::from_iter(kinds.map(|(kind, _)| DynamicObject::url_path(&kind, None)));
+        let lists = futures::future::join_all(paths.iter().map(|path| self.list_metadata(path))).await;
+        let is_foreign = |namespace: &String| {
+            *namespace != self.territory.own && self.territory.foreign.contains(namespace)
+        };
+        Ok(lists
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flatten()
+            .filter(|object| !object.namespace.as_ref().is_some_and(is_foreign))
+            .collect())
+    }
+
+    /// Owners are followed up through kinds that `unchecked` does not have.
+    async fn find_garbage(&self, mut unchecked: Vec<ObjectMeta>) -> Result<Progress<()>> {
         let pending = |object: &ObjectMeta| {
             Ok(Err(format!(
                 "the garbage collector has yet to deal with {}",

@@ -7,6 +7,7 @@ mod account;
 pub(crate) mod builder;
 mod existing;
 mod fleet;
+mod foreign;
 mod garbage;
 mod objects;
 mod settle;
@@ -85,6 +86,8 @@ pub struct Cluster {
     pub(crate) territory: Territory,
     /// The names of the CRDs that this test has installed.
     installed: Mutex<Vec<String>>,
+    /// On an existing cluster, those of them that were not there before.
+    created_crds: Mutex<Vec<String>>,
     /// For each set of roles, as JSON, the token of its account.
     accounts: tokio::sync::Mutex<HashMap<String, String>>,
     has_shown_logs: AtomicBool,

@@ -37,12 +37,15 @@ impl Scope for ClusterResourceScope {
 /// [`namespace`](Self::namespace) or has none.
 impl Cluster {
     /// Creates or updates an object of any kind by server-side apply, and returns it as the server has it.
-    /// For a CRD, it waits until the kind is served.
+    /// For a CRD, it waits until the kind is served. An object that has only a `generateName` is created each time.
     ///
     /// As in any apply, a status is passed over. Write one through [`api`](Self::api).
     pub async fn apply(&self, object: &impl Serialize) -> Result<Value> {
         let mut object = naming::to_applicable(object)?;
         self.webhooks.redirect(&mut object);
+        if naming::is_crd(&object) {
+            self.check_replaceable(&object).await?;
+        }
         let applied = self.objects.apply(&object).await?;
         if naming::is_crd(&object) {
             self.installed.lock().push(naming::text_at(&object, "/metadata/name").into());

@@ -166,7 +166,7 @@ impl Cluster {
     }
 
     /// `None` if the kind is not served.
-    async fn list_metadata(&self, path: &str) -> Result<Option<Vec<ObjectMeta>>> {
+    pub(super) async fn list_metadata(&self, path: &str) -> Result<Option<Vec<ObjectMeta>>> {
         #[derive(Deserialize)]
         struct Item {
             metadata: ObjectMeta,

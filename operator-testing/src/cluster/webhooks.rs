@@ -4,15 +4,16 @@ use std::{collections::HashMap, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::api::{DeleteParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use operator_core::inspection::{Description, WebhookSetup, link::Question};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{Cluster, Host};
+use super::{Cluster, Host, foreign::check_ours};
 use crate::{
     error::{Context, Error, Result, plainly},
     naming::{self, text_at},
+    objects::MANAGER,
     proxy::service::Service,
     replica::Replica,
     sandbox::random_hex,
@@ -72,6 +73,9 @@ impl Cluster {
         {
             self.remove(dropped).await?;
         }
+        for configuration in wanted.configurations.iter().filter(|_| !matches!(self.host, Host::Local(_))) {
+            self.stored(configuration).await?.iter().try_for_each(check_ours)?;
+        }
         *last = wanted;
         let Some(setup) = &operator.webhooks else { return Ok(None) };
         for crd in operator.crds.iter().filter(|crd| crd["spec"]["conversion"].is_object()) {
@@ -87,6 +91,48 @@ impl Cluster {
             last.probes.push(probe);
         }
         Ok(url)
+    }
+
+    /// For `cargo operator dev`: removes what would block writes once the operator has stopped. A CRD that needs conversion
+    /// goes on serving only its stored version.
+    #[doc(hidden)]
+    pub async fn remove_webhooks(&self) -> Result {
+        let installed = std::mem::take(&mut *self.webhooks.installed.lock().await);
+        let mut unconverted = Vec::new();
+        for Installed { crds, configurations, .. } in installed.into_values() {
+            for configuration in &configurations {
+                if self.stored(configuration).await?.is_some() {
+                    self.remove(configuration).await?;
+                }
+            }
+            for crd in crds.iter().filter(|crd| crd["spec"]["conversion"].is_object()) {
+                let Some(mut stored) = self.stored(crd).await? else { continue };
+                // Without conversion, an object that is stored in another version would be read wrongly.
+                if stored["status"]["storedVersions"].as_array().is_some_and(|versions| versions.len() == 1) {
+                    let mut versions = stored["spec"]["versions"].take();
+                    versions
+                        .as_array_mut()
+                        .into_iter()
+                        .flatten()
+                        .for_each(|version| version["served"] = version["storage"].clone());
+                    let patch = json!({"spec": {"versions": versions, "conversion": {"strategy": "None", "webhook": null}}});
+                    let (api, parameters) = (
+                        self.api::<CustomResourceDefinition>(),
+                        PatchParams { field_manager: Some(MANAGER.into()), ..Default::default() },
+                    );
+                    api.patch(text_at(crd, "/metadata/name"), &parameters, &Patch::Merge(patch)).await?;
+                } else {
+                    unconverted.push(text_at(crd, "/metadata/name").to_owned());
+                }
+            }
+        }
+        let refusal = || {
+            Error(format!(
+                "{} has objects in several versions, so its conversion webhook stays",
+                unconverted.join(", ")
+            ))
+        };
+        unconverted.is_empty().then_some(()).ok_or_else(refusal)
     }
 
     /// Waits until `replica` serves its webhooks, and the API server calls them.

@@ -22,6 +22,8 @@ type Audience = (String, String, Option<String>, Labels);
 pub(crate) struct WriteLog {
     /// The newest version that was written for each audience.
     newest: Mutex<BTreeMap<Audience, u64>>,
+    /// How many deletions there have been, and how many of those the garbage collector is known to have dealt with.
+    pub(super) deletions: Mutex<(u64, u64)>,
     /// Every write, if someone has asked for that.
     journal: Option<Journal>,
 }
@@ -112,6 +114,9 @@ impl WriteLog {
         }
         let Metadata { name, uid, resource_version, labels, finalizers, deletion_timestamp } =
             serde_json::from_slice(reply).map(|Object { metadata }| metadata).unwrap_or_default();
+        self.deletions.lock().0 += u64::from(
+            matches!(intent.verb, Verb::Delete | Verb::DeleteCollection) || deletion_timestamp.is_some(),
+        );
         // A review has no name, and is not stored.
         let Some(name) = name.or(intent.name.clone()) else { return };
         let (group, plural, namespace) =

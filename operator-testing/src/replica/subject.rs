@@ -110,8 +110,7 @@ pub struct Binary {
 }
 
 /// Those that a developer's shell may have set for another cluster.
-const FOREIGN_VARIABLES: [&str; 7] =
-    ["KUBECONFIG", "KUBE_CONTEXT", "POD_NAMESPACE", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+const FOREIGN_VARIABLES: [&str; 3] = ["KUBECONFIG", "KUBE_CONTEXT", "POD_NAMESPACE"];
 
 impl Binary {
     /// The program at `path`.

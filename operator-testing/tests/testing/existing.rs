@@ -87,3 +87,20 @@ async fn an_existing_cluster_that_cannot_be_used_says_why() {
     assert_has(start(unreachable).await, &["cannot reach the existing cluster at http://127.0.0.1"]);
     assert_has(Cluster::builder().existing(&file).kubernetes("1.33").start().await, &["cannot be combined"]);
 }
+
+#[tokio::test]
+async fn a_crd_of_an_existing_cluster_is_not_replaced_by_one_that_would_drop_its_fields() -> Outcome {
+    let mut newer = serde_json::json!(<Order as kube::CustomResourceExt>::crd());
+    newer["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["giftWrap"] =
+        serde_json::json!({"type": "boolean"});
+    let host = Cluster::builder().local().object(&newer).start().await?;
+    for setup in
+        [Cluster::builder().existing(host.kubeconfig()), Cluster::builder().as_found(host.kubeconfig(), None)]
+    {
+        assert_has(setup.crd::<Order>().start().await.map(drop), &["is left as it is", "v1 .spec.giftWrap"]);
+    }
+    let installed =
+        host.get::<CustomResourceDefinition>(<Order as kube::CustomResourceExt>::crd_name()).await?;
+    assert!(serde_json::json!(installed).to_string().contains("giftWrap"));
+    Ok(())
+}

@@ -7,6 +7,7 @@ mod harness;
 mod existing;
 mod isolation;
 mod rights;
+mod samples;
 mod settling;
 
 mod planted;

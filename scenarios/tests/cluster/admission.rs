@@ -198,7 +198,7 @@ async fn a_hook_waits_for_its_caches_and_an_object_that_does_not_decode_can_be_c
         assert_eq!(site.journal.entries(""), [""; 0]);
         drop(unlisted);
     });
-    assert_eq!(site.journal.entries(""), ["Update v from None by admin, dry: false"]);
+    assert_eq!(site.journal.entries(""), [r#"Update v from Some("v") by admin, dry: false"#]);
     assert!(refusal(&site, sized("new", 1 << 40)).await.contains("spec.size: expected u32"));
 }
 
@@ -324,4 +324,85 @@ async fn a_later_version_can_drop_a_webhook_and_a_wrong_declaration_is_named() {
             && mistakes.contains("`slow` with a `timeout`"),
         "{mistakes}"
     );
+}
+
+#[derive(Controller)]
+struct Stricter;
+
+#[hooks]
+impl Stricter {
+    #[mutate]
+    async fn default_the_size(&self, _: &AdmissionCx, widget: &mut Widget) -> Result<()> {
+        widget.spec.size.get_or_insert(1);
+        Ok(())
+    }
+
+    #[validate]
+    async fn judge(&self, cx: &AdmissionCx, widget: &Widget, old: Option<&Widget>) -> Result<()> {
+        if old.is_some_and(|old| old.spec.shelves != widget.spec.shelves) {
+            cx.deny("spec.shelves", "they cannot change");
+        }
+        if widget.name_any() == "guarded" && cx.user().username.as_deref() != Some("owner") {
+            cx.deny("", "only its owner may write it");
+        }
+        if widget.finalizers().iter().any(|name| name.ends_with("/banned")) {
+            cx.deny("metadata.finalizers", "that one is banned");
+        }
+        if widget.spec.value.is_empty() { Err("it needs a value".into()) } else { Ok(()) }
+    }
+
+    #[validate]
+    async fn node(&self, _: &AdmissionCx, _: &k8s_openapi::api::core::v1::Node) -> Result<()> {
+        Ok(())
+    }
+}
+
+async fn patch_widget(site: &Site, name: &str, patch: Value) -> Result<(), String> {
+    let patched = site.untyped::<Widget>().patch(name, &Default::default(), &Patch::Merge(patch)).await;
+    patched.map(drop).map_err(|error| error.to_string())
+}
+
+#[tokio::test]
+async fn an_update_of_finalizers_or_owners_is_denied_only_for_what_it_breaks_itself() {
+    let site = Site::new().await;
+    site.widget("empty", "").await;
+    site.widget("guarded", "1").await;
+    site.put(with(json!(Widget::with("huge", "1")), json!({"spec": {"size": 1u64 << 40}}))).await;
+    site.start::<Stricter>().await;
+    let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": "default", "uid": "1"});
+    for name in ["empty", "huge"] {
+        for metadata in [
+            json!({"finalizers": ["example.com/a"]}),
+            json!({"ownerReferences": [owner]}),
+            json!({"finalizers": null}),
+        ] {
+            patch_widget(&site, name, json!({"metadata": metadata})).await.unwrap();
+        }
+    }
+    patch_widget(&site, "guarded", json!({"metadata": {"finalizers": ["example.com/a"]}})).await.unwrap();
+    let stripped = patch_widget(&site, "guarded", json!({"metadata": {"finalizers": null}})).await;
+    assert!(stripped.unwrap_err().contains("only its owner"));
+    let banned =
+        patch_widget(&site, "empty", json!({"metadata": {"finalizers": ["example.com/banned"]}})).await;
+    assert!(banned.unwrap_err().contains("that one is banned"));
+    let more = json!({"metadata": {"finalizers": ["example.com/a"], "labels": {"a": "b"}}});
+    assert!(patch_widget(&site, "empty", more).await.unwrap_err().contains("it needs a value"));
+}
+
+#[tokio::test]
+async fn a_rule_on_what_may_change_holds_for_a_stored_object_that_does_not_decode() {
+    let site = Site::new().await;
+    site.put(with(json!(Widget::with("a", "1").on(&["top"])), json!({"spec": {"size": 1u64 << 40}}))).await;
+    site.start::<Stricter>().await;
+    let moved = patch_widget(&site, "a", json!({"spec": {"size": 1, "shelves": ["bottom"]}})).await;
+    assert!(moved.unwrap_err().contains("they cannot change"));
+    patch_widget(&site, "a", json!({"spec": {"size": 1, "value": "2"}})).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_node_can_join_while_no_replica_answers() {
+    let site = Site::new().await;
+    site.start::<Stricter>().await.stop().await.unwrap();
+    site.put(object::<k8s_openapi::api::core::v1::Node>(json!({}))).await;
+    assert!(refusal(&site, Widget::with("a", "1")).await.contains("failed calling webhook"));
 }

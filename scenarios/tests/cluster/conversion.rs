@@ -192,3 +192,100 @@ fn the_round_trip_check_names_the_field_that_is_lost() {
             .contains(r#"spec.text was "05s", and is "5s""#)
     );
 }
+
+macro_rules! archive {
+    ($module:ident, $name:literal, $schedule:ty) => {
+        mod $module {
+            #[derive(kube::CustomResource, Clone, Debug, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+            #[kube(group = "test.example.com", version = $name, kind = "Archive", namespaced)]
+            pub struct Spec {
+                pub backup: Option<Backup>,
+            }
+
+            #[derive(Clone, Debug, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+            pub struct Backup {
+                pub schedule: $schedule,
+                pub keep: Option<u32>,
+            }
+        }
+    };
+}
+
+archive!(strict, "v1", String);
+archive!(lax, "v2", Option<String>);
+
+impl From<strict::Archive> for lax::Archive {
+    fn from(strict::Archive { metadata, spec }: strict::Archive) -> Self {
+        let backup = spec
+            .backup
+            .map(|strict::Backup { schedule, keep }| lax::Backup { schedule: Some(schedule), keep });
+        Self { metadata, spec: lax::Spec { backup } }
+    }
+}
+
+impl From<lax::Archive> for strict::Archive {
+    fn from(lax::Archive { metadata, spec }: lax::Archive) -> Self {
+        let backup = spec.backup.map(|lax::Backup { schedule, keep }| strict::Backup {
+            schedule: schedule.unwrap_or_default(),
+            keep,
+        });
+        Self { metadata, spec: strict::Spec { backup } }
+    }
+}
+
+#[tokio::test]
+async fn to_drop_a_required_field_at_another_version_loses_no_other_managers_field() {
+    let site = Site::on(local()).await;
+    site.run(Operator::new("test").crd_version::<strict::Archive, lax::Archive>()).await;
+    // The server goes through the managers' versions in any order.
+    for number in 0..12 {
+        let name = format!("a{number}");
+        let spec = |spec| json!({"metadata": {"name": name}, "spec": spec});
+        site.put(object::<strict::Archive>(spec(json!({"backup": {"schedule": "daily"}})))).await;
+        let keep = spec(json!({"backup": {"keep": 7}}));
+        let theirs = [object::<strict::Archive>(keep.clone()), object::<lax::Archive>(keep)];
+        let apis = [site.untyped::<strict::Archive>(), site.untyped::<lax::Archive>()];
+        apis[number % 2].patch(&name, &by("them"), &Patch::Apply(&theirs[number % 2])).await.unwrap();
+        let stored = site.put(object::<lax::Archive>(spec(json!({})))).await;
+        assert_eq!(stored["spec"]["backup"]["keep"], 7, "{stored}");
+        assert!(!stored["spec"].to_string().contains("aaaa"), "{stored}");
+    }
+}
+
+/// Reads Timers in two versions, and writes one of them when a Widget asks.
+#[derive(Controller)]
+struct Bilingual(Cache<v2::Timer>, Cache<v3::Timer>, Writer<v2::Timer>, Given<Journal>);
+
+#[hooks]
+impl Bilingual {
+    #[on_init]
+    async fn init(&self, cx: &Cx) -> Result<()> {
+        self.3.note(format!("init {} {}", self.0.list(cx).len(), self.1.list(cx).len()));
+        Ok(())
+    }
+
+    #[reconcile]
+    async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let mut timer = v2::Timer::new("a", v2::Spec { seconds: 1, note: None });
+        timer.metadata.namespace = widget.namespace();
+        self.2.apply(cx, timer).await?;
+        self.3.note("written");
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_successors_init_sees_a_write_in_both_of_the_versions_that_it_caches() {
+    let site = Site::new().await;
+    let start = async || site.run(serving(converting(site.operator::<Bilingual>()))).await;
+    let leader = start().await;
+    site.settle().await.unwrap();
+    let standby = start().await;
+    probe_says(&standby, "/readyz", 200, "").await;
+    let _lag = site.inject(resumed_watches_of("timers"), Fault::Stall);
+    site.widget("a", "").await;
+    site.journal.has("written").await;
+    leader.stop().await.unwrap();
+    site.journal.has_many("init", 2).await;
+    assert_eq!(site.journal.entries("init"), ["init 0 0", "init 1 1"]);
+}

@@ -137,6 +137,16 @@ async fn a_status_is_stored_after_the_deletions_that_it_reports_and_spares_what_
 }
 
 #[tokio::test]
+async fn a_second_list_of_one_field_survives_a_status_or_a_failure_between_the_two() {
+    let site = Site::new().await;
+    site.start::<Stepper>().await;
+    take_steps(&site, "secrets:a status:half secrets:b").await;
+    site.widget("a", "secrets:a fail secrets:b").await;
+    until("the run is over", async || !site.problems().await.is_empty()).await;
+    assert_eq!(site.count(Requests::verb(Verb::Delete)), 0);
+}
+
+#[tokio::test]
 async fn a_hook_that_looks_for_a_child_which_it_has_given_up_runs_again_when_that_is_gone() {
     let site = Site::new().await;
     site.start::<Stepper>().await;
@@ -394,4 +404,29 @@ async fn a_namespace_that_is_stuck_terminating_does_not_keep_copies_elsewhere_fr
     site.wait_for("copy", |_: &ConfigMap| true).await.unwrap();
     site.put(Shelf::with("top", "stuck")).await;
     site.wait_until_gone::<ConfigMap>("copy").await.unwrap();
+}
+
+#[tokio::test]
+async fn settling_waits_until_the_pods_of_a_job_that_was_made_again_are_collected() {
+    let site = Site::with_kinds(local().garbage_collection(true)).await;
+    let job = |image| {
+        let template = with(
+            pod(image, "a"),
+            json!({"apiVersion": null, "kind": null, "spec": {"restartPolicy": "Never"}}),
+        );
+        object::<Job>(json!({"spec": {"template": template}}))
+    };
+    site.start::<Remaker<Job>>().await;
+    site.make(&job("main:1")).await;
+    let owner = site.get::<Job>("a").await.unwrap().controller_owner_ref(&());
+    // More than the collector may delete in a second.
+    let pods = (0..100).map(|number| {
+        with(
+            pod("main:1", "a"),
+            json!({"metadata": {"name": format!("a-{number}"), "ownerReferences": [owner]}}),
+        )
+    });
+    site.apply_all(pods).await.unwrap();
+    site.make(&job("main:2")).await;
+    assert_eq!(living::<Pod>(&site).await, "");
 }

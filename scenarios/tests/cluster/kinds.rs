@@ -203,3 +203,48 @@ async fn a_built_in_kind_that_is_switched_off_is_tried_once_and_then_left_to_dis
     assert_eq!(site.count(Requests::all().to("jobs")), 1);
     assert_eq!(site.count(Requests::all().to("customresourcedefinitions")), 0);
 }
+
+/// As metrics-server serves it: with no UID, no version and no watch.
+#[derive(kube::CustomResource, Clone, Debug, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[kube(group = "metrics.example.com", version = "v1", kind = "Usage")]
+struct UsageSpec {
+    cpu: u32,
+}
+
+#[derive(Controller)]
+struct Metering(Given<Journal>);
+
+#[hooks]
+impl Metering {
+    #[reconcile]
+    async fn run(&self, _: &Cx, usage: &Usage) -> Result<()> {
+        self.0.note(format!("cpu {}", usage.spec.cpu));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn the_objects_of_an_aggregated_kind_that_has_no_versions_and_no_watch_still_update() {
+    let (site, cpu) =
+        (Site::on(local().crd::<Usage>()).await, std::sync::Arc::new(parking_lot::Mutex::new(1)));
+    let served = cpu.clone();
+    let kubeconfig = front(&site, move |request| {
+        let list = json!({"metadata": {}, "items": [Usage::new("a", UsageSpec { cpu: *served.lock() })]});
+        let is_watch = request.uri().query().unwrap_or_default().contains("watch=true");
+        request
+            .uri()
+            .path()
+            .ends_with("/usages")
+            .then(|| if is_watch { refusal(405, "no watch") } else { (200, list) })
+    });
+    let kubeconfig = kube::config::Kubeconfig::read_from(kubeconfig.await).unwrap();
+    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+    config.proxy_url = None;
+    let changes = async {
+        site.journal.has("cpu 1").await;
+        *cpu.lock() = 2;
+        site.journal.has("cpu 2").await;
+    };
+    site.operator::<Metering>().run(config, changes).await.unwrap();
+    assert_eq!(site.journal.entries("cpu"), ["cpu 1", "cpu 2"]);
+}

@@ -4,11 +4,14 @@ mod support;
 
 // Order
 mod binary;
+mod contexts;
 mod deletion;
 mod failures;
 mod groups;
 mod init;
+mod progress;
 mod queue;
+mod selection;
 
 // Leadership
 mod election;
@@ -29,6 +32,7 @@ mod watches;
 mod children;
 mod deletions;
 mod events;
+mod leftovers;
 mod limits;
 mod obstacles;
 mod outside;
@@ -47,6 +51,8 @@ mod conversion;
 mod reviews;
 
 // Installation
+mod installations;
+mod kubeconfigs;
 mod schemas;
 
 // Observing

@@ -198,19 +198,22 @@ async fn a_field_of_an_older_operator_goes_once_we_have_set_and_dropped_it_and_i
         let (old, api) =
             (with(old, json!({"metadata": {"ownerReferences": [owner]}})), site.untyped::<Deployment>());
         let as_old_operator = PostParams { field_manager: Some("manager".into()), ..Default::default() };
-        match it_applied {
+        let old = match it_applied {
             true => api.patch("a", &by("manager"), &Patch::Apply(old)).await.unwrap(),
             false => api.create(&as_old_operator, &serde_json::from_value(old).unwrap()).await.unwrap(),
         };
         let operator = site.start::<Maker<Deployment>>().await;
         site.settle().await.unwrap();
         let operator = site.restart::<Maker<Deployment>>(operator).await;
+        let taken_over = site.stored::<Deployment>().await;
+        assert_eq!(taken_over["spec"], old.data["spec"]);
 
         site.make(&deployment(json!({}))).await;
         let stored = site.stored::<Deployment>().await;
         let main = container_of(&stored);
         assert_eq!((&main["env"], &main["securityContext"]), (&json!([env[1]]), &json!({"runAsGroup": 2})));
-        assert_eq!(stored["metadata"]["generation"], 2);
+        let generation = |object: &Value| object["metadata"]["generation"].as_u64().unwrap();
+        assert_eq!(generation(&stored), generation(&taken_over) + 1, "the pods roll once");
         operator.stop().await.unwrap();
         api.delete("a", &Default::default()).await.unwrap();
     }

@@ -233,3 +233,41 @@ fn an_enum_that_kube_cannot_merge_is_named_with_the_remedy() {
         "{error}"
     );
 }
+
+#[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "test.example.com", version = "v1", kind = "Outline", namespaced)]
+struct OutlineSpec {
+    /// The first.
+    top: Heading,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+struct Heading {
+    #[schemars(description = "As long as all those of a pod template. ".repeat(8000))]
+    title: String,
+    below: Vec<Heading>,
+    next: Option<Box<Heading>>,
+}
+
+#[tokio::test]
+async fn a_type_that_contains_itself_and_has_long_descriptions_makes_a_crd_that_a_plain_kubectl_apply_takes()
+{
+    let site = Site::on(local()).await;
+    let operator = site.operator::<Maker<ConfigMap>>().crd::<Outline>();
+    let crd = operator_core::inspection::describe(&operator, "default").unwrap().crds.remove(0);
+    assert!(crd.to_string().contains("The first."));
+    let mut kubectl =
+        std::process::Command::new(operator_testing::programs::Program::KUBECTL.find().await.unwrap());
+    kubectl.args(["apply", "--cache-dir=", "-f"]).arg(site.file(crd.to_string()));
+    let kubectl = site.spawn(kubectl).unwrap();
+    assert!(kubectl.exited().await.success(), "{}", kubectl.log());
+
+    let heading = |below, next| json!({"title": "a", "below": below, "next": next});
+    let last = heading(json!([]), Value::Null);
+    let top = heading(json!([heading(json!([last]), last.clone())]), last);
+    eventually("it is served", async || {
+        site.apply(&object::<Outline>(json!({"spec": {"top": top}}))).await.ok()
+    })
+    .await;
+    assert_eq!(json!(site.get::<Outline>("a").await.unwrap().spec.top), top);
+}

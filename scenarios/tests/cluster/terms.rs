@@ -167,10 +167,9 @@ async fn deployments_with_a_lock_and_namespaces_each_share_a_cluster() {
     let _b = site.run(b.watch_namespace("kube-public").watch_namespace("kube-system")).await;
     site.journal.has_many("reconcile", 3).await;
     assert_eq!(site.journal.entries("reconcile a"), ["reconcile a default/w"]);
-    assert_eq!(
-        site.journal.entries("reconcile b"),
-        ["reconcile b kube-public/w", "reconcile b kube-system/w"]
-    );
+    let mut of_b = site.journal.entries("reconcile b");
+    of_b.sort();
+    assert_eq!(of_b, ["reconcile b kube-public/w", "reconcile b kube-system/w"]);
     assert_eq!(site.journal.entries("refused"), ["refused true"]);
     assert!(site.requests(Requests::all().to("widgets")).iter().all(|request| request.namespace().is_some()));
 }

@@ -14,6 +14,7 @@ fn widgets() -> WatchSpec {
 /// A Shelf with the value `read` reads the Widgets.
 #[derive(Clone, Controller)]
 struct Curious {
+    #[handle(groups = ["*"])]
     watches: Watches,
     journal: Given<Journal>,
     loan: Given<Loan<Curious>>,
@@ -183,7 +184,7 @@ async fn it_is_read_by_namespace_and_by_label() {
 
 /// Keeps a watch open on every replica, and counts from it in init.
 #[derive(Controller)]
-struct Vigil(Watches, Given<Journal>);
+struct Vigil(#[handle(groups = ["*"])] Watches, Given<Journal>);
 
 #[hooks]
 impl Vigil {

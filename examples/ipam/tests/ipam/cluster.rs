@@ -282,3 +282,19 @@ fn a_wrong_command_line_is_refused_with_the_reason() {
         assert!(!output.status.success() && said.contains(flags[0]) && said.contains(reason), "{said}");
     }
 }
+
+#[tokio::test]
+async fn a_status_that_is_restored_to_a_free_address_stays_and_frees_the_one_that_it_replaces() -> Result {
+    let cluster = Cluster::start(Binary::new(IPAM)).await?;
+    cluster.apply(&pool("small", "192.0.2.0/29")).await?;
+    cluster.apply(&claim("restored", "small")).await?;
+    cluster.settle().await?;
+    let backup = Patch::Merge(json!({"status": {"address": "192.0.2.5"}}));
+    cluster.api::<Claim>().patch_status("restored", &PatchParams::default(), &backup).await?;
+    cluster.settle().await?;
+    cluster.apply(&claim("next", "small")).await?;
+    cluster.settle().await?;
+    let address = async |name| cluster.get::<Claim>(name).await.unwrap().status.unwrap().address;
+    assert_eq!([address("restored").await, address("next").await], [host(5), host(1)]);
+    Ok(())
+}

@@ -228,3 +228,56 @@ async fn the_config_map_follows_its_router_and_nobody_elses_is_overwritten() {
     site.shows("shop", "RouterNotFound").await;
     assert_eq!(site.file_of("edge").await, None);
 }
+
+#[tokio::test]
+async fn a_route_that_does_not_decode_after_a_restart_no_longer_says_that_it_is_accepted()
+-> operator_testing::Result {
+    let mut lax = json!(<Route as kube::CustomResourceExt>::crd());
+    lax["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["path"] =
+        json!({"x-kubernetes-int-or-string": true});
+    let setup = Cluster::builder().object(&lax).object(&router("edge", 8080)).object(&route(
+        "a",
+        "a.example.com",
+        "/",
+        "192.0.2.1:80",
+    ));
+    let cluster = setup.operator(Binary::new(ROUTER)).start().await?;
+    cluster.settle().await?;
+    cluster.leader().await?.stop().await?;
+    let broken = kube::api::Patch::Merge(json!({"spec": {"path": 7}}));
+    let routes = kube::Api::<kube::api::DynamicObject>::default_namespaced_with(
+        cluster.client(),
+        &kube::api::ApiResource::erase::<Route>(&()),
+    );
+    routes.patch("a", &Default::default(), &broken).await?;
+    cluster.run(Binary::new(ROUTER)).await?;
+    cluster.settle().await?;
+    assert_eq!(reason(&serde_json::from_value(routes.get("a").await?.data["status"].take())?), "Undecodable");
+    assert!(!file_in(cluster.get("edge-nginx").await?).contains("a.example.com"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_config_that_a_policy_denies_is_reported_and_is_published_once_it_is_allowed()
+-> operator_testing::Result {
+    let cluster = Cluster::builder().local().operator(Binary::new(ROUTER)).start().await?;
+    let rules =
+        json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["configmaps"]}]);
+    let policy = |kind: &str, spec| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": "freeze"}, "spec": spec});
+    let denial = json!({"matchConstraints": {"resourceRules": rules}, "validations": [{"expression": "false", "reason": "Invalid"}]});
+    cluster.apply(&policy("ValidatingAdmissionPolicy", denial)).await?;
+    let binding = |action| {
+        policy(
+            "ValidatingAdmissionPolicyBinding",
+            json!({"policyName": "freeze", "validationActions": [action]}),
+        )
+    };
+    cluster.apply(&binding("Deny")).await?;
+    let probe = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"generateName": "probe-"}});
+    until("the policy holds", async || cluster.apply(&probe).await.is_err()).await;
+
+    cluster.apply(&router("edge", 8080)).await?;
+    cluster.wait_for("edge", |router: &RouterConfig| reason(&router.status) == "ConfigNotPublished").await?;
+    cluster.apply(&binding("Audit")).await?;
+    cluster.wait_for("edge", |router: &RouterConfig| reason(&router.status) == "Published").await.map(drop)
+}

@@ -67,6 +67,7 @@ fn cache_json(feed: &Feed) -> Value {
         _ if is_failing => "failing",
         Presence::Unknown => "listing",
         Presence::Absent => "absent",
+        Presence::Denied => "failing",
         Presence::Present(_) => "watching",
     };
     merged([json!({"name": feed.to_string(), "state": state}), json!(CacheFigures::of(feed))])

@@ -208,6 +208,9 @@ impl Inspector {
 }
 
 fn watch_status(feed: &Feed, marks: &[Mark]) -> Option<WatchStatus> {
+    if feed.presence() == Presence::Denied {
+        return None;
+    }
     let (kind, selectors) = (&feed.source.kind, &feed.source.selectors);
     let path = with_query(&collection_path(kind, feed.shard.as_deref()).ok()?, &selectors.query());
     // A mark does not have the fields that a selector could ask for.

@@ -19,8 +19,11 @@ pub use self::{
     description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
-pub use super::logging::may_be_logged;
 use super::{Operator, RunError};
+pub use super::{
+    kubeconfig::{config_of, read as read_kubeconfig},
+    logging::may_be_logged,
+};
 use crate::{
     client::connect::Connector, clock::now, context::term::Calendar, runtime::activity::Simulation,
     vocabulary::selectors::Selectors, webhook_server,

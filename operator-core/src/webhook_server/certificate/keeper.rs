@@ -208,7 +208,7 @@ impl Keeper {
     }
 
     fn manager(&self) -> String {
-        format!("{}/webhook-certificate", self.wiring.operator)
+        format!("{}{}", self.wiring.operator, crate::vocabulary::managers::CERTIFICATE)
     }
 
     /// `None` for one that is ours to write afresh.

@@ -117,7 +117,9 @@ impl Repair<'_> {
         let patch = Guard::Uid.json_patch(self.current, self.stored, object, &[]);
         match self.target.dry_run(Call::Patch(patch)).await {
             Ok(_) => Ok(None),
-            Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Forbidden) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Forbidden | ErrorKind::Denied) =>
+            {
                 Ok(Some(error.refused))
             }
             Err(error) => Err(error),

@@ -13,8 +13,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 use serde_json::json;
 
-pub(crate) use self::ownership::controller_among;
 use self::ownership::{FIELD_MARK, LISTED_MARK, OWNER_MARK};
+pub(crate) use self::ownership::{controller_among, controller_of};
 use super::{
     apply::{Apply, Precondition, Refusal},
     target::Target,

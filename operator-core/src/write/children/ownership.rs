@@ -68,6 +68,10 @@ pub(crate) fn controller_among(references: &[OwnerReference]) -> Option<&OwnerRe
     references.iter().find(|reference| reference.controller == Some(true))
 }
 
+pub(crate) fn controller_of(child: &Record) -> Option<OwnerReference> {
+    controller_among(&references_of(child)).cloned()
+}
+
 /// Whether the controller of `cx` has applied it, for the owner with that UID.
 pub(super) fn is_applied_for(record: &Record, cx: &LiveCx, uid: &str) -> bool {
     record.applied_by(cx.manager(), false).is_some()

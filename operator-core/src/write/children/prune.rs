@@ -3,6 +3,8 @@
 //! That is decided when the hook returns, so it spares whatever the hook has applied, through any field and in any order.
 //! A status reports on the children, so the deletions that do not depend on the rest of the hook are made before it is set.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use super::{
     Method,
     ownership::{FIELD_MARK, LISTED_MARK, PRUNE_MARK, is_applied_for},
@@ -51,9 +53,10 @@ pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), Clust
 pub(crate) async fn before_status(cx: &LiveCx) -> Result<(), ClusterError> {
     let is_due = |log: &&ChildLog| log.pruned_early < log.requests.len();
     let Some(log) = cx.children().as_ref().filter(is_due).cloned() else { return Ok(()) };
-    Box::pin(prune(cx, &log, Knowledge::Partial)).await?;
+    let pruned = Box::pin(prune(cx, &log, Knowledge::Partial)).await;
+    // After a failure too, so that the hook can go on to set a status that reports it.
     cx.children().iter_mut().for_each(|deferred| deferred.pruned_early = log.requests.len());
-    Ok(())
+    pruned
 }
 
 /// Ends a call of `apply_only`, which has named the children at `keys`.
@@ -70,6 +73,44 @@ pub(crate) async fn request(
         log.requests.push(request);
     }
     prune(cx, &own_log, Knowledge::OneCall).await
+}
+
+/// Deletes the children that the controller has applied for an owner, through any of its `fields`.
+pub(crate) async fn all_of(
+    cx: &LiveCx,
+    fields: &[Arc<ChildField>],
+    owner_uid: &str,
+) -> Result<(), ClusterError> {
+    let mut log = ChildLog::default();
+    log.requests.extend(fields.iter().map(|field| PruneRequest {
+        field: field.clone(),
+        owner_uid: owner_uid.into(),
+        lacks_a_child: false,
+        was_read: false,
+    }));
+    prune(cx, &log, Knowledge::Complete).await
+}
+
+/// Those same children, each as its kind and key.
+pub(crate) fn applied_for(cx: &LiveCx, fields: &[Arc<ChildField>], owner_uid: &str) -> BTreeSet<String> {
+    let of_field = |field: &Arc<ChildField>| {
+        let children = candidates(cx, field, owner_uid).into_iter();
+        let applied = children.filter(|child| is_applied_for(child, cx, owner_uid) && !child.deleting);
+        Vec::from_iter(applied.map(|child| format!("{} {}", field.kind.kind, child.key)))
+    };
+    fields.iter().flat_map(of_field).collect()
+}
+
+/// The objects that name the owner, and those whose owner is not indexed because they do not decode.
+fn candidates(cx: &LiveCx, field: &ChildField, owner_uid: &str) -> Vec<Arc<Record>> {
+    cx.term().caches.store(field.store).read(|store| {
+        let owner = ObjectKey::new(None, owner_uid);
+        store
+            .members(field.by_owner, &owner)
+            .chain(store.undecodable())
+            .map(|entry| entry.record.clone())
+            .collect()
+    })
 }
 
 /// Remembers which field's `apply_only` has last named `child`, if any. The child may not have its [`LISTED_MARK`] yet.
@@ -98,15 +139,20 @@ async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), 
     let mut result = Ok(());
     for request in log.requests.iter().filter(|request| !incomplete.contains(&family(request))) {
         let PruneRequest { field, owner_uid, was_read, .. } = request;
-        let unnamed = cx.term().caches.store(field.store).read(|store| {
-            let owner = ObjectKey::new(None, owner_uid);
-            let records =
-                store.members(field.by_owner, &owner).chain(store.undecodable()).map(|entry| &entry.record);
-            Vec::from_iter(records.filter(|record| !log.has_named(&field.kind, &record.key)).cloned())
-        });
+        let mut unnamed = candidates(cx, field, owner_uid);
+        unnamed.retain(|child| !log.has_named(&field.kind, &child.key));
         let is_unwanted =
             |child: &Record| is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, knowledge);
         for child in unnamed.iter().filter(|child| is_unwanted(child)) {
+            if let Some(reason) = cx.await_blind_spots() {
+                let held = format!("{} {} is not pruned, because {reason}", field.kind.kind, child.key);
+                cx.term().telemetry.log_failure(
+                    &cx.trace().subject,
+                    &held,
+                    "The hook runs again when that changes",
+                );
+                break;
+            }
             let target = Target::named(cx, &field.kind, child.key.clone());
             let deleted = target.delete(&child.uid, Propagation::Background, is_unwanted).await;
             // The hook has seen a child that it had already given up, and may be waiting for it to go.

@@ -4,6 +4,7 @@
 //! reconcile take long, never end, block its thread, or panic.
 
 mod careless;
+mod keeper;
 mod zoned;
 
 use std::time::Duration;
@@ -99,6 +100,7 @@ fn main() -> ExitCode {
     match std::env::var_os("CARELESS") {
         Some(_) => operator.controller::<careless::Careless>().main(),
         None if std::env::var_os("ZONED").is_some() => zoned::add_to(operator).main(),
+        None if std::env::var_os("KEEPER").is_some() => operator.controller::<keeper::Keeper>().main(),
         None => operator.controller::<Subject>().main(),
     }
 }

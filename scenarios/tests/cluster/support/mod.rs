@@ -1,6 +1,7 @@
 //! A cluster with Widgets and Shelves, and operators on it: in this process, or as `subject`.
 
 pub mod browser;
+mod front;
 mod gadget;
 mod journal;
 mod loan;
@@ -25,7 +26,7 @@ pub use operator_testing::{
 use parking_lot::Mutex;
 pub use serde_json::json;
 
-pub use self::{gadget::*, journal::Journal, loan::Loan, makers::*, pages::*};
+pub use self::{front::*, gadget::*, journal::Journal, loan::Loan, makers::*, pages::*};
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
@@ -151,7 +152,7 @@ impl Site {
     }
 
     pub async fn patch(&self, name: &str, patch: Value) {
-        self.widgets.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.unwrap();
+        self.untyped::<Widget>().patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.unwrap();
     }
 
     pub async fn delete(&self, name: &str) {

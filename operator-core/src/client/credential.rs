@@ -1,0 +1,218 @@
+//! A credential that changes: the output of an exec plugin, or a token file. All the clients of a process share it.
+//!
+//! kube would run the plugin again for each client, never after a 401, and would quote its output in errors.
+
+use std::{
+    process::Stdio,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::jiff::Timestamp;
+use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::json;
+use tracing::instrument::WithSubscriber;
+
+/// How often a token file is read, as in client-go.
+const FILE_PERIOD: Duration = Duration::from_mins(1);
+const BEFORE_EXPIRY: Duration = Duration::from_secs(10);
+/// A source that keeps failing, or whose credential keeps being refused, is asked this often at most.
+const LEAST_PERIOD: Duration = Duration::from_secs(1);
+/// Long enough for a person to log in.
+const PLUGIN_TIME: Duration = Duration::from_mins(3);
+
+/// The `status` of an ExecCredential.
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Credential {
+    token: Option<String>,
+    client_certificate_data: Option<String>,
+    client_key_data: Option<String>,
+    expiration_timestamp: Option<Timestamp>,
+}
+
+impl Credential {
+    pub(super) fn add_to(&self, user: &mut AuthInfo) {
+        user.token = self.token.clone().map(Into::into);
+        if let Some((certificate, key)) =
+            self.client_certificate_data.as_ref().zip(self.client_key_data.as_ref())
+        {
+            user.client_certificate_data = Some(BASE64_STANDARD.encode(certificate));
+            user.client_key_data = Some(BASE64_STANDARD.encode(key).into());
+        }
+    }
+}
+
+enum Source {
+    Plugin(Box<ExecConfig>),
+    /// With the kubeconfig's own `token`, which serves until the file can be read.
+    File(String, Option<String>),
+}
+
+pub(super) struct Credentials {
+    source: Source,
+    state: Mutex<State>,
+    /// Held while the source is asked.
+    asking: Arc<tokio::sync::Mutex<()>>,
+}
+
+struct State {
+    /// After a failure, the last good credential stays.
+    current: Result<Arc<Credential>, String>,
+    asked_at: Instant,
+    /// `None` for a credential that is good until it is refused.
+    due: Option<Instant>,
+    is_refused: bool,
+}
+
+impl State {
+    fn still_works(&self) -> bool {
+        let is_unexpired =
+            |current: &Arc<Credential>| current.expiration_timestamp.is_none_or(|at| Timestamp::now() < at);
+        !self.is_refused && self.current.as_ref().is_ok_and(is_unexpired)
+    }
+}
+
+impl Credentials {
+    /// Takes the source out of `user`, if it has one. As in kubectl, a file goes before a token, and that before a plugin.
+    pub(super) fn take_from(user: &mut AuthInfo) -> Option<Arc<Self>> {
+        let token = json!(user)["token"].as_str().map(str::to_owned);
+        let has_certificate = user.client_certificate.is_some() || user.client_certificate_data.is_some();
+        let source = match (user.token_file.take(), user.exec.take()) {
+            (Some(file), _) => Source::File(file, token),
+            (None, Some(plugin)) if token.is_none() && !has_certificate => Source::Plugin(plugin.into()),
+            (None, _) => return None,
+        };
+        let state = State {
+            current: Err(String::new()),
+            asked_at: Instant::now(),
+            due: Some(Instant::now()),
+            is_refused: false,
+        };
+        Some(Arc::new(Self { source, state: state.into(), asking: Arc::default() }))
+    }
+
+    /// Asks the source if that is due. It waits for the answer only if the last credential no longer works.
+    pub(super) async fn current(self: &Arc<Self>) -> Result<Arc<Credential>, String> {
+        let is_due = || self.state.lock().due.is_some_and(|due| due <= Instant::now());
+        if is_due() {
+            if let Some(asking) = self.asking.clone().try_lock_owned().ok().filter(|_| is_due()) {
+                // On a thread of its own, so that neither a request's timeout nor a blocked runtime holds up other clients.
+                let (credentials, log) = (self.clone(), tracing::dispatcher::get_default(Clone::clone));
+                let _ = std::thread::Builder::new().name("credential".into()).spawn(move || {
+                    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+                    runtime.iter().for_each(|runtime| {
+                        runtime.block_on(credentials.renew().with_subscriber(log.clone()))
+                    });
+                    drop(asking);
+                });
+            }
+            if !self.state.lock().still_works() {
+                drop(self.asking.lock().await);
+            }
+        }
+        self.state.lock().current.clone()
+    }
+
+    /// The server has answered 401 to a request with `refused`.
+    pub(super) fn note_refusal(&self, refused: &Arc<Credential>) {
+        let mut state = self.state.lock();
+        if state.current.as_ref().is_ok_and(|current| Arc::ptr_eq(current, refused)) {
+            (state.due, state.is_refused) = (Some(state.asked_at + LEAST_PERIOD), true);
+        }
+    }
+
+    async fn renew(&self) {
+        let (fresh, lifetime) = match &self.source {
+            Source::Plugin(plugin) => {
+                let fresh = run(plugin).await.map_err(|why| {
+                    format!(
+                        "the kubeconfig's exec plugin {:?} {why}",
+                        plugin.command.as_deref().unwrap_or_default()
+                    )
+                });
+                let expiry = fresh.as_ref().ok().and_then(|fresh| fresh.expiration_timestamp);
+                let time_left = |at: Timestamp| {
+                    Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default()
+                };
+                (fresh, expiry.map(|at| time_left(at).saturating_sub(BEFORE_EXPIRY)))
+            }
+            Source::File(file, fallback) => {
+                let is_first = self.state.lock().current.is_err();
+                let is_filled = |text: &String| !text.trim().is_empty();
+                let text = std::fs::read_to_string(file).map_err(|error| error.to_string());
+                let token = text
+                    .and_then(|text| Some(text).filter(is_filled).ok_or("it is empty".into()))
+                    .or_else(|error: String| {
+                        fallback
+                            .clone()
+                            .filter(|_| is_first)
+                            .ok_or(format!("cannot read the token file {file}: {error}"))
+                    });
+                let fresh = token
+                    .map(|token| Credential { token: Some(token.trim().into()), ..Credential::default() });
+                (fresh, Some(FILE_PERIOD))
+            }
+        };
+        let (now, mut state) = (Instant::now(), self.state.lock());
+        let lifetime = if fresh.is_ok() { lifetime } else { Some(Duration::ZERO) };
+        (state.asked_at, state.due) = (now, lifetime.map(|lifetime| now + lifetime.max(LEAST_PERIOD)));
+        state.is_refused &= fresh.is_err();
+        match (fresh, &state.current) {
+            (Ok(fresh), Ok(current)) if fresh == **current => {}
+            (Err(problem), Ok(_)) => {
+                drop(state);
+                tracing::warn!("{problem}. The last credential stays in use");
+            }
+            (fresh, _) => state.current = fresh.map(Arc::new),
+        }
+    }
+}
+
+/// An error never quotes the plugin's standard output, which can hold a credential.
+async fn run(plugin: &ExecConfig) -> Result<Credential, String> {
+    #[derive(Deserialize)]
+    struct Output {
+        status: Credential,
+    }
+    let is_interactive = plugin.interactive_mode != Some(ExecInteractiveMode::Never)
+        && std::io::IsTerminal::is_terminal(&std::io::stdin());
+    let spec = json!({"interactive": is_interactive, "cluster": plugin.cluster});
+    let request = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec});
+    let mut command = tokio::process::Command::new(plugin.command.as_deref().unwrap_or_default());
+    command
+        .args(plugin.args.iter().flatten())
+        .envs(
+            plugin
+                .env
+                .iter()
+                .flatten()
+                .filter_map(|variable| variable.get("name").zip(variable.get("value"))),
+        )
+        .env("KUBERNETES_EXEC_INFO", request.to_string())
+        .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
+        .stderr(if is_interactive { Stdio::inherit() } else { Stdio::piped() })
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
+    plugin.drop_env.iter().flatten().for_each(|name| _ = command.env_remove(name));
+    let running = command.spawn().map_err(|error| format!("does not start: {error}. Install it"))?;
+    let output = tokio::time::timeout(PLUGIN_TIME, running.wait_with_output()).await;
+    let output = output
+        .map_err(|_| format!("gave no answer in {PLUGIN_TIME:?}"))?
+        .map_err(|error| format!("failed: {error}"))?;
+    if !output.status.success() {
+        return Err(format!(
+            "failed ({}): {:?}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr).trim()
+        ));
+    }
+    let printed = serde_saphyr::from_slice(&output.stdout).ok().map(|Output { status }| status);
+    let is_whole = |status: &Credential| {
+        status.token.iter().chain(&status.client_key_data).any(|secret| !secret.is_empty())
+    };
+    printed.filter(is_whole).ok_or("printed no ExecCredential with a token or a certificate".into())
+}

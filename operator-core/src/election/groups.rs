@@ -1,0 +1,140 @@
+//! The keys of the groups that have had members, which the leader keeps in an annotation of its Lease.
+//!
+//! Nothing else in the cluster tells the next leader of a group whose last member went while no replica led.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::sync::watch;
+
+use crate::vocabulary::key::ObjectKey;
+
+/// All the annotations of an object may have 256 KiB, and this one travels with each renewal.
+const MOST_BYTES: usize = 128 << 10;
+
+/// A number that grows with each key that is added.
+pub(crate) type Revision = u64;
+
+/// Shared by one term and the election.
+#[derive(Default)]
+pub(crate) struct StoredGroups(watch::Sender<State>);
+
+#[derive(Default)]
+struct State {
+    /// For each hook, each key as `NAMESPACE/NAME`, where the namespace can be empty.
+    keys: BTreeMap<String, BTreeSet<String>>,
+    bytes: usize,
+    wanted: Revision,
+    stored: Revision,
+    is_full: bool,
+}
+
+impl StoredGroups {
+    /// An annotation that cannot be read counts as empty.
+    pub(super) fn read(annotation: Option<&str>) -> Self {
+        let keys: BTreeMap<_, BTreeSet<String>> =
+            annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let bytes = keys.values().flatten().map(|key| size_of(key)).sum();
+        Self(watch::Sender::new(State { keys, bytes, ..State::default() }))
+    }
+
+    /// Forgets the groups of all other hooks.
+    pub(crate) fn keep_only(&self, hooks: &[String]) {
+        self.0.send_modify(|state| {
+            state.keys.retain(|hook, _| hooks.contains(hook));
+            state.bytes = state.keys.values().flatten().map(|key| size_of(key)).sum();
+        });
+    }
+
+    pub(crate) fn of(&self, hook: &str) -> Vec<ObjectKey> {
+        let state = self.0.borrow();
+        let keys = state.keys.get(hook).into_iter().flatten().filter_map(|key| key.split_once('/'));
+        keys.map(|(namespace, name)| ObjectKey::new(Some(namespace).filter(|name| !name.is_empty()), name))
+            .collect()
+    }
+
+    /// Returns the revision that has them all, as far as there is room.
+    pub(crate) fn add<'a>(&self, hook: &str, keys: impl IntoIterator<Item = &'a ObjectKey>) -> Revision {
+        let mut has_filled_up = false;
+        self.0.send_if_modified(|state| {
+            let before = state.wanted;
+            for key in keys.into_iter().map(spelled) {
+                if state.keys.get(hook).is_some_and(|known| known.contains(&key)) {
+                } else if state.bytes + size_of(&key) > MOST_BYTES {
+                    has_filled_up |= !std::mem::replace(&mut state.is_full, true);
+                } else {
+                    (state.bytes, state.wanted) = (state.bytes + size_of(&key), before + 1);
+                    state.keys.entry(hook.into()).or_default().insert(key);
+                }
+            }
+            state.wanted > before
+        });
+        if has_filled_up {
+            tracing::warn!(
+                "the Lease has no room for the keys of more groups, so a further one is not run if it empties while no \
+                 replica leads. Group by the `Key` of an object that exists, which needs no room"
+            );
+        }
+        self.0.borrow().wanted
+    }
+
+    /// The next renewal stores that.
+    pub(crate) fn remove(&self, hook: &str, key: &ObjectKey) {
+        self.0.send_if_modified(|state| {
+            if state.keys.get_mut(hook).is_some_and(|keys| keys.remove(&spelled(key))) {
+                state.bytes -= size_of(&spelled(key));
+                state.keys.retain(|_, keys| !keys.is_empty());
+            }
+            false
+        });
+    }
+
+    pub(crate) async fn stored(&self, revision: Revision) {
+        let _ = self.0.subscribe().wait_for(|state| state.stored >= revision).await;
+    }
+
+    /// Ends when a key has been added after `revision`, and returns the revision that has it.
+    pub(super) async fn added_after(&self, revision: Revision) -> Revision {
+        let is_added = |state: &State| state.wanted > revision.max(state.stored);
+        self.0.subscribe().wait_for(is_added).await.map_or(revision, |state| state.wanted)
+    }
+
+    /// There is no text while there is no key.
+    pub(super) fn annotation(&self) -> (Revision, Option<String>) {
+        let state = self.0.borrow();
+        (state.wanted, serde_json::to_string(&state.keys).ok().filter(|_| !state.keys.is_empty()))
+    }
+
+    pub(super) fn confirm(&self, revision: Revision) {
+        self.0.send_if_modified(|state| std::mem::replace(&mut state.stored, revision) != revision);
+    }
+}
+
+fn spelled(key: &ObjectKey) -> String {
+    format!("{}/{}", key.namespace().unwrap_or_default(), key.name())
+}
+
+/// As an item of a JSON list. A key has no control character, since its name is a name or is JSON itself.
+fn size_of(key: &str) -> usize {
+    key.len() + key.matches(['"', '\\']).count() + 3
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_come_back_as_they_were_added_and_the_annotation_stays_within_its_room() {
+        let (groups, keys) =
+            (StoredGroups::default(), [ObjectKey::new(None, r#""a/b""#), ObjectKey::new(Some("x"), "y")]);
+        groups.add("hook", &keys);
+        let text = groups.annotation().1;
+        assert_eq!(text.as_deref(), Some(r#"{"hook":["/\"a/b\"","x/y"]}"#));
+        assert_eq!(StoredGroups::read(text.as_deref()).of("hook"), keys);
+
+        groups.add(
+            "hook",
+            &Vec::from_iter((0..20_000).map(|number| ObjectKey::new(None, &format!("\"{number}\"")))),
+        );
+        assert!((MOST_BYTES - 20..MOST_BYTES + 20).contains(&groups.annotation().1.unwrap().len()));
+    }
+}

@@ -1,0 +1,87 @@
+//! Owners that still exist, and that their hook no longer selects. Their children are reported, or pruned if the hook asks.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    run::{Run, Step},
+    worker::Worker,
+};
+use crate::{
+    cache::record::Record,
+    context::reader::AnyCx,
+    controller::blueprint::{LaneHooks, LanePlan, ObjectHooks},
+    queue::scheduler::Outcome,
+    vocabulary::{cluster_error::ErrorKind, key::ObjectKey},
+    write::children::{controller_of, prune},
+};
+
+impl Worker {
+    /// The owners that the controller's children name, and that the selectors of `plan` leave out of its cache.
+    pub(super) fn uncached_owners(&self, plan: &LanePlan) -> BTreeSet<ObjectKey> {
+        let caches = &self.author.term.caches;
+        let owners = caches.store(plan.trigger.store);
+        if !matches!(plan.hooks, LaneHooks::Objects(_)) || owners.source.selectors.is_empty() {
+            return BTreeSet::new();
+        }
+        let children = self.blueprint.child_fields.iter().flat_map(|field| {
+            caches.store(field.store).read(|store| {
+                let one_of_each =
+                    store.groups(field.by_owner).filter_map(|uid| store.members(field.by_owner, uid).next());
+                Vec::from_iter(one_of_each.map(|entry| entry.record.clone()))
+            })
+        });
+        let keys = children.filter_map(|child| {
+            let owner = controller_of(&child).filter(|owner| *owner.kind == *owners.kind.kind)?;
+            Some(ObjectKey::new(child.key.namespace().filter(|_| owners.kind.namespaced), &owner.name))
+        });
+        keys.filter(|key| owners.check_watched(key.namespace()).is_ok() && owners.record(key).is_none())
+            .collect()
+    }
+}
+
+impl Run<'_> {
+    /// The key's object is not in the cache. Only the server can tell whether it is deleted or has left the selectors.
+    pub(super) async fn run_uncached(&self, hooks: &ObjectHooks) -> Step<Outcome> {
+        let (store, key) = (self.store(), &self.task.key);
+        if store.source.selectors.is_empty()
+            || self.blueprint.child_fields.is_empty()
+            || store.check_watched(key.namespace()).is_err()
+        {
+            return Ok(Outcome::Gone);
+        }
+        let owner = match Box::pin(self.cx.reader().read_live(&store.kind, key)).await {
+            // With a selector on the name, the role allows no other.
+            Err(error) if error.kind() == ErrorKind::Forbidden => None,
+            owner => owner.map_err(|error| self.own_failure("looking for the owner", error))?,
+        };
+        if let Some(owner) =
+            owner.filter(|owner| !owner.deleting && !store.source.selectors.admit(|path| owner.field(path)))
+        {
+            Box::pin(self.let_children_go(hooks, &owner)).await?;
+        }
+        Ok(Outcome::Gone)
+    }
+
+    pub(super) async fn let_children_go(&self, hooks: &ObjectHooks, owner: &Arc<Record>) -> Step<()> {
+        let fields = &self.blueprint.child_fields;
+        if hooks.prunes_deselected {
+            let pruned = prune::all_of(self.cx, fields, &owner.uid).await;
+            return pruned.map_err(|error| self.own_failure("pruning", error));
+        }
+        let children = prune::applied_for(self.cx, fields, &owner.uid);
+        if let Some(first) = children.first() {
+            let others =
+                if children.len() > 1 { format!(" and {} more", children.len() - 1) } else { String::new() };
+            let note = format!(
+                "the controller `{}` no longer selects {} {}, and leaves its children as they are: {first}{others}. \
+                 Delete them, or give the hook `prune_deselected`",
+                self.blueprint.name,
+                self.store().kind.kind,
+                owner.key,
+            );
+            tracing::warn!("{note}");
+            self.cx.term().report(self.store(), owner, "Deselected", note);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,30 @@
+//! A controller that leaves something of every sort behind: a child, a finalizer and a webhook.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use operator_core::prelude::*;
+use operator_scenarios::{Shelf, Widget};
+
+#[derive(Controller)]
+pub struct Keeper(Owned<ConfigMap>);
+
+#[hooks]
+impl Keeper {
+    #[reconcile]
+    async fn keep(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let mut child = ConfigMap::default();
+        child.metadata.name = Some(widget.name_any());
+        self.0.apply(cx, widget, child).await?;
+        Ok(())
+    }
+
+    #[finalize("example.com/keep")]
+    async fn let_go(&self, _: &Cx, widget: &Widget) -> Result<Cleanup> {
+        tracing::info!("finalized {}", widget.name_any());
+        Ok(Cleanup::Done)
+    }
+
+    #[validate]
+    async fn allow(&self, _: &AdmissionCx, _: &Shelf) -> Result<()> {
+        Ok(())
+    }
+}
