@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use operator_testing::{Cluster, Requests, Signal};
 use tokio::time::sleep;
 
-use crate::fleet::Fleet;
+use crate::{fleet::Fleet, log, progress};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -22,10 +22,22 @@ enum Fault {
     Cut,
     ExpireWatches,
     RestartServers,
+    CloseLog,
+    FillLog,
+    DenyWrites,
 }
 
-const DECK: [Fault; 6] =
-    [Fault::Kill, Fault::Stop, Fault::Freeze, Fault::Cut, Fault::ExpireWatches, Fault::RestartServers];
+const DECK: [Fault; 9] = [
+    Fault::Kill,
+    Fault::Stop,
+    Fault::Freeze,
+    Fault::Cut,
+    Fault::ExpireWatches,
+    Fault::RestartServers,
+    Fault::CloseLog,
+    Fault::FillLog,
+    Fault::DenyWrites,
+];
 
 /// How often each fault has struck both examples.
 #[derive(Default)]
@@ -48,6 +60,14 @@ pub async fn strike(
         match fault {
             Fault::RestartServers => cluster.restart_servers().await?,
             Fault::ExpireWatches => cluster.expire_watches(Requests::watches()),
+            Fault::CloseLog => break_logs(cluster, fleets, log::CLOSED).await?,
+            Fault::FillLog => break_logs(cluster, fleets, log::FULL).await?,
+            Fault::DenyWrites => {
+                let denial = cluster.inject(Requests::writes(), operator_testing::Fault::Refuse(403));
+                sleep(Duration::from_millis(rng.u64(500..8000))).await;
+                drop(denial);
+                progress::check(cluster).await?;
+            }
             _ => drop(
                 try_join_all(fleets.iter_mut().map(|fleet| hit(cluster, fleet, fault, rng.fork()))).await?,
             ),
@@ -62,6 +82,20 @@ pub async fn strike(
         }
     }
     Ok(struck)
+}
+
+/// Those of all replicas, so that no standby can make up for a leader that has stopped.
+async fn break_logs(cluster: &Cluster, fleets: &[Fleet], state: &str) -> Result<()> {
+    let set = |state| {
+        let replicas = fleets.iter().flat_map(|fleet| &fleet.replicas);
+        try_join_all(replicas.map(move |replica| log::set(cluster.folder(), replica.id(), state)))
+    };
+    set(state).await?;
+    // The changes go on meanwhile, and each logs a line.
+    sleep(Duration::from_secs(3)).await;
+    progress::check(cluster).await?;
+    set(log::OPEN).await?;
+    Ok(())
 }
 
 /// The victim is the leader four times in five.

@@ -50,8 +50,12 @@ impl Fleet {
 
 /// An operator that finds no API server at its start exits, so this waits until it has found one.
 async fn run(cluster: &Cluster, name: &str) -> Result<Replica> {
-    let binary =
-        Binary::new(env::current_exe()?).env(ROLE, name).env("RUST_LOG", "info").args(TIMINGS).args(SERVERS);
+    let binary = Binary::new(env::current_exe()?)
+        .env(ROLE, name)
+        .env(crate::log::FOLDER, cluster.folder())
+        .env("RUST_LOG", "info")
+        .args(TIMINGS)
+        .args(SERVERS);
     let replica = cluster.run(binary).await?;
     replica.logged("is connected to").await;
     Ok(replica)

@@ -2,13 +2,16 @@
 //!
 //! Each example has a [`fleet`] of replicas, which are this program again. While [`faults`] strike them, [`addresses`]
 //! and [`configs`] keep changing objects, and [`observe`] every version of the results. [`memory`] follows one replica of each.
+//! Some faults break a replica's [`log`], and the leaders must then still make [`progress`].
 
 mod addresses;
 mod configs;
 mod faults;
 mod fleet;
+mod log;
 mod memory;
 mod observe;
+mod progress;
 
 use std::{cell::Cell, env, process::ExitCode, time::Duration};
 
@@ -36,7 +39,8 @@ const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
 const BETWEEN_SAMPLES: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {
-    match env::var(fleet::ROLE).as_deref() {
+    let role = env::var(fleet::ROLE).inspect(|_| log::obey());
+    match role.as_deref() {
         Ok("ipam") => ipam::operator().main(),
         Ok("router") => router::operator().main(),
         _ => soak(Settings::parse()).map_or_else(
