@@ -21,6 +21,9 @@ pub const MANAGER: &str = "bench/routing";
 /// The annotation that the benchmark changes. Its value only grows.
 pub const SERIAL: &str = "bench.example.com/serial";
 
+pub const BUSY_RUN: Duration = Duration::from_millis(20);
+pub const BUSY_NAMESPACE: &str = "team-000";
+
 /// Each starts a line, and is followed by the time.
 pub const FIRST: &str = "first";
 pub const PASSED: &str = "passed";
@@ -34,6 +37,8 @@ pub enum Work {
     SlowRoutes,
     /// The same, and keeps each status right.
     Statuses,
+    /// Each run waits for [`BUSY_RUN`], and each Route in [`BUSY_NAMESPACE`] is woken again at once. Only the framework is measured with it.
+    BusyRoutes,
     /// Reconciles all the Routes of a Router at once.
     Groups,
     /// Keeps a cache of Pods.

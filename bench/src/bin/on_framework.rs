@@ -27,6 +27,23 @@ impl Routing {
 }
 
 #[derive(Controller)]
+struct Busy(Waker);
+
+#[hooks]
+impl Busy {
+    #[reconcile]
+    async fn spin(&self, _: &Cx, route: &Route) -> Result<()> {
+        work::reconcile(route, None);
+        tokio::time::sleep(work::BUSY_RUN).await;
+        if route.namespace().as_deref() == Some(work::BUSY_NAMESPACE) {
+            self.0.wake(Key::of(route));
+        }
+        work::count_run();
+        Ok(())
+    }
+}
+
+#[derive(Controller)]
 struct Grouping;
 
 #[hooks]
@@ -63,6 +80,7 @@ fn main() -> ExitCode {
     let operator = GIVEN.namespace.iter().fold(operator, Operator::watch_namespace);
     match GIVEN.work {
         Work::Routes | Work::SlowRoutes | Work::Statuses => operator.controller::<Routing>(),
+        Work::BusyRoutes => operator.controller::<Busy>(),
         Work::Groups => operator.controller::<Grouping>(),
         Work::Pods | Work::BusyPods => operator.controller::<Census<Pod>>(),
         Work::SlimPods => operator.controller::<Census<SlimPod>>(),

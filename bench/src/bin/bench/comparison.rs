@@ -56,6 +56,8 @@ const REWRITES: Measure =
 const HANDOVER: Measure =
     measure_of("From SIGTERM to the successor's first reconcile", "s", Target::Ratio(0.02));
 const COLD_HANDOVER: Measure = measure_of("The same, with `warm_standby(false)`", "s", Target::None);
+const FAIRNESS: Measure =
+    measure_of("Beside 10,000 busy keys in another namespace, a key's wait, p99", "runs", Target::Value(2.0));
 const IDLE_CPU: Measure = measure_of("CPU when idle", "ms a second", Target::None);
 
 /// From one change's reply to the next request, so that no event is taken for that of another.
@@ -80,7 +82,10 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     if parts.is_empty() {
         return Ok(());
     }
-    let bench = Bench::new(settings).await?;
+    let bench = Bench::new(settings, settings.objects(20_000), |_| {}).await?;
+    if settings.wants(Part::Pods) {
+        stage::add_pods(&bench.cluster, bench.pods).await?;
+    }
     for round in 0..usize::from(settings.rounds) {
         eprintln!("round {} of {}", round + 1, settings.rounds);
         if settings.wants(Part::Routes) {
@@ -109,15 +114,42 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// Each change goes to another of the Routes in the quiet namespace, so that none waits for its own last run.
+pub async fn measure_fairness(settings: &Settings, report: &mut Report) -> Result<()> {
+    const QUIET: usize = 200;
+    let busy = settings.objects(10_000).next_multiple_of(data::IN_A_NAMESPACE);
+    let quiet_namespace = data::namespace_of(busy);
+    let crowd = |route: &mut Route| {
+        let namespace = route.metadata.namespace.as_mut().filter(|namespace| **namespace != quiet_namespace);
+        namespace.into_iter().for_each(|namespace| *namespace = work::BUSY_NAMESPACE.into());
+    };
+    let bench = Bench::new(settings, busy + QUIET, crowd).await?;
+    for _ in 0..settings.rounds {
+        let subject = Subject::rival(
+            &bench.cluster,
+            Column::Framework,
+            &bench.orders(Work::BusyRoutes),
+            &bench.tapped,
+        )?;
+        subject.said(PASSED).await?;
+        let mut waits = Vec::new();
+        for number in busy..busy + QUIET {
+            sleep(BETWEEN_CHANGES).await;
+            let (seen, sent) = bench.change(number).await?;
+            let started = subject.said(&seen).await?;
+            let arrived = bench.tap.first_after(sent).context("an event did not pass the tap")?;
+            waits.push(started.saturating_sub(arrived).div_duration_f64(work::BUSY_RUN));
+        }
+        report.add(FAIRNESS, Column::Framework, percentile(&waits, 99).unwrap_or_default());
+    }
+    Ok(())
+}
+
 type Figures = Result<Vec<(Measure, f64)>>;
 
 impl Bench {
-    async fn new(settings: &Settings) -> Result<Self> {
-        let (routes, pods) = (settings.objects(20_000), settings.objects(5000));
-        let cluster = stage::with_routes(settings, routes, |_| {}).await?;
-        if settings.wants(Part::Pods) {
-            stage::add_pods(&cluster, pods).await?;
-        }
+    async fn new(settings: &Settings, routes: usize, edit: impl Fn(&mut Route)) -> Result<Self> {
+        let (cluster, pods) = (stage::with_routes(settings, routes, edit).await?, settings.objects(5000));
         let tap = Tap::to(
             cluster.config().cluster_url.authority().context("the cluster has no address")?.to_string(),
         )?;
@@ -129,7 +161,7 @@ impl Bench {
 
     fn orders(&self, work: Work) -> Orders {
         let keys = match work {
-            Work::Routes | Work::SlowRoutes | Work::Statuses => self.routes,
+            Work::Routes | Work::SlowRoutes | Work::BusyRoutes | Work::Statuses => self.routes,
             Work::Groups => self.routes.div_ceil(data::IN_A_GROUP),
             Work::Pods | Work::SlimPods | Work::BusyPods => self.pods,
         };

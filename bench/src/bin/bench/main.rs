@@ -61,6 +61,8 @@ enum Part {
     /// Writes after a restart
     Restart,
     Handover,
+    /// Latency beside a namespace that keeps every worker busy
+    Fairness,
     /// From 5,000 to 50,000 objects
     Scaling,
     /// A CRD's install, and the status page
@@ -94,6 +96,9 @@ async fn main() -> Result<()> {
 
     let measure = async {
         comparison::measure(&settings, &mut report).await?;
+        if settings.wants(Part::Fairness) {
+            comparison::measure_fairness(&settings, &mut report).await?;
+        }
         if settings.wants(Part::Scaling) {
             scaling::measure(&settings, &mut report).await?;
         }
