@@ -165,7 +165,11 @@ impl Impatient {
     #[reconcile(backoff = "1h")]
     async fn run(&self, cx: &Cx, _: &Widget) -> Result<()> {
         cx.rerun_after(Duration::from_millis(10));
-        Err(if self.0.note("run").is_multiple_of(2) { Error::permanent("for good") } else { "for now".into() })
+        Err(if self.0.note("run").is_multiple_of(2) {
+            Error::permanent("for good")
+        } else {
+            "for now".into()
+        })
     }
 }
 

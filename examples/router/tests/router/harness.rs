@@ -19,7 +19,10 @@ fn the_file_is_published_before_any_route_is_called_accepted() -> Result {
     let run = harness.reconcile_all::<Route, _>(&Key::<RouterConfig>::new("default", "edge"))?;
     assert_eq!(
         (run.reads(), run.writes()[0]),
-        (vec!["RouterConfig default/edge"], "apply ConfigMap default/edge-nginx")
+        (
+            vec!["RouterConfig default/edge", "Route * that do not decode"],
+            "apply ConfigMap default/edge-nginx"
+        )
     );
     assert_eq!(
         Vec::from_iter(harness.list::<Route>()?.iter().map(|route| reason(&route.status))),
