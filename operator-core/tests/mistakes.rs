@@ -29,7 +29,7 @@ fn diagnose(sources: &[PathBuf]) -> BTreeMap<PathBuf, Vec<Diagnostic>> {
         operator-core.path = {:?}
         operator-shared-build.path = {:?}\n",
         checkout.join("operator-core"),
-        checkout.join("shared-build"),
+        checkout.join("tests/shared-build"),
     );
     for source in sources {
         manifest += &format!("[[bin]]\nname = {:?}\npath = {source:?}\n", source.file_stem().unwrap());

@@ -136,8 +136,10 @@ impl Project {
         let (parent, path) = (tempfile::tempdir().unwrap(), checkout().to_str().unwrap());
         succeeds(cli(parent.path(), &[&["new", name, "--path", path], flags].concat())).await;
         let project = Self::made_in(parent, name);
-        let shared =
-            format!("[dependencies]\noperator-shared-build.path = {:?}\n", checkout().join("shared-build"));
+        let shared = format!(
+            "[dependencies]\noperator-shared-build.path = {:?}\n",
+            checkout().join("tests/shared-build")
+        );
         project.edit("Cargo.toml", "[dependencies]\n", &shared);
         project
     }

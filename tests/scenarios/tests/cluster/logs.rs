@@ -65,7 +65,7 @@ async fn a_repeated_error_is_logged_once_and_then_counted_even_if_it_is_a_panic(
     let lines = lines_of(&subject);
     let first = lines[0]["message"].as_str().unwrap();
     assert!(
-        first.starts_with("`reconcile` panicked: out of glue (at scenarios/src/bin/subject/main.rs:"),
+        first.starts_with("`reconcile` panicked: out of glue (at tests/scenarios/src/bin/subject/main.rs:"),
         "{first}"
     );
     assert_eq!((lines.len(), &lines[0]["key"]), (2, &json!("default/a")));
