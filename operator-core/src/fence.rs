@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::clock::Moment;
+use crate::env::{BootTime, Env};
 
 /// The longest that an ordinary write may take, and so the longest that one with no reply holds up a release.
 const ORDINARY_WRITE: Duration = Duration::from_secs(15);
@@ -21,41 +21,39 @@ pub(crate) const LONG_WRITE: Duration = Duration::from_secs(34);
 const RAISING_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) struct Fence {
+    env: Env,
     /// No write starts from this moment on. `None` where there is no lock to expire.
-    deadline: Mutex<Option<Moment>>,
+    deadline: Mutex<Option<BootTime>>,
     /// How long after the deadline a write may still land, safely before anyone else can lead.
     overhang: Duration,
     token: Option<u64>,
-    long_lease: watch::Sender<LongLease>,
+    long_lease: watch::Sender<LongLeaseRequest>,
     closed: CancellationToken,
 }
 
 #[derive(Clone, Copy, Default)]
-struct LongLease {
+struct LongLeaseRequest {
     /// Every renewal before this moment states the long duration, and every long write ends by it.
-    needed_until: Moment,
+    needed_until: BootTime,
     /// Whether the lock is known to state the long duration.
     is_stored: bool,
 }
 
 impl Fence {
-    pub(crate) fn new(deadline: Moment, overhang: Duration, token: Option<u64>) -> Arc<Self> {
-        Self::until(Some(deadline), overhang, token)
+    /// A fence with no `deadline` stays open until it is closed.
+    pub(crate) fn new(
+        env: &Env,
+        deadline: Option<BootTime>,
+        overhang: Duration,
+        token: Option<u64>,
+    ) -> Arc<Self> {
+        let (env, (long_lease, closed)) = (env.clone(), Default::default());
+        Arc::new(Self { env, deadline: Mutex::new(deadline), overhang, token, long_lease, closed })
     }
 
-    fn until(deadline: Option<Moment>, overhang: Duration, token: Option<u64>) -> Arc<Self> {
-        let (long_lease, closed) = Default::default();
-        Arc::new(Self { deadline: Mutex::new(deadline), overhang, token, long_lease, closed })
-    }
-
-    /// A fence that stays open until it is closed.
-    pub(crate) fn without_lock() -> Arc<Self> {
-        Self::lasting(None)
-    }
-
-    /// As [`without_lock`](Self::without_lock), with the fencing token that a test makes up.
-    pub(crate) fn lasting(token: Option<u64>) -> Arc<Self> {
-        Self::until(None, Duration::MAX, token)
+    /// The fence of work that needs no lock. Only a test gives it a fencing token.
+    pub(crate) fn without_lock(env: &Env, token: Option<u64>) -> Arc<Self> {
+        Self::new(env, None, Duration::MAX, token)
     }
 
     /// This reads the clock, so it is right even before any timer has fired.
@@ -73,13 +71,17 @@ impl Fence {
         if self.time_left()?.saturating_add(self.overhang) >= LONG_WRITE {
             return Some(LONG_WRITE);
         }
-        let until = Moment::now() + RAISING_TIME + LONG_WRITE;
+        let until = self.env.boot_time() + RAISING_TIME + LONG_WRITE;
         self.long_lease.send_modify(|lease| lease.needed_until = lease.needed_until.max(until));
         let mut lease = self.long_lease.subscribe();
         let stored = self.closed.run_until_cancelled(lease.wait_for(|lease| lease.is_stored));
         let is_stored = matches!(tokio::time::timeout(RAISING_TIME, stored).await, Ok(Some(Ok(_))));
         let ordinary = self.write_timeout()?;
-        Some(if is_stored { until.since(Moment::now()).min(LONG_WRITE).max(ordinary) } else { ordinary })
+        Some(if is_stored {
+            until.since(self.env.boot_time()).min(LONG_WRITE).max(ordinary)
+        } else {
+            ordinary
+        })
     }
 
     /// Returns whether the next renewal must state the long duration. If not, the long lease ends here, and the next long
@@ -87,7 +89,7 @@ impl Fence {
     pub(crate) fn review_long_lease(&self) -> bool {
         let mut is_needed = false;
         self.long_lease.send_if_modified(|lease| {
-            is_needed = Moment::now() < lease.needed_until;
+            is_needed = self.env.boot_time() < lease.needed_until;
             lease.is_stored &= is_needed;
             false
         });
@@ -96,7 +98,7 @@ impl Fence {
 
     /// Ends when a write has come to need the long duration.
     pub(crate) async fn long_lease_needed(&self) {
-        let _ = self.long_lease.subscribe().wait_for(|lease| Moment::now() < lease.needed_until).await;
+        let _ = self.long_lease.subscribe().wait_for(|lease| self.env.boot_time() < lease.needed_until).await;
     }
 
     /// The last renewal stated the long duration.
@@ -114,9 +116,10 @@ impl Fence {
     }
 
     /// Moves the deadline, unless it has passed. Returns whether the fence is open.
-    pub(crate) fn extend(&self, until: Moment) -> bool {
+    pub(crate) fn extend(&self, until: BootTime) -> bool {
         let mut deadline = self.deadline.lock();
-        let is_open = !self.closed.is_cancelled() && deadline.is_none_or(|deadline| Moment::now() < deadline);
+        let is_open =
+            !self.closed.is_cancelled() && deadline.is_none_or(|deadline| self.env.boot_time() < deadline);
         if is_open {
             *deadline = Some(until);
         }
@@ -131,7 +134,7 @@ impl Fence {
         while self.is_open() {
             let deadline = *self.deadline.lock();
             match deadline {
-                Some(deadline) => drop(self.closed.run_until_cancelled(deadline.arrival()).await),
+                Some(deadline) => drop(self.closed.run_until_cancelled(self.env.sleep_until(deadline)).await),
                 None => self.closed.cancelled().await,
             }
         }
@@ -141,7 +144,7 @@ impl Fence {
     /// contradicted by an [`extend`](Self::extend).
     fn time_left(&self) -> Option<Duration> {
         let deadline = self.deadline.lock();
-        let left = deadline.map_or(Duration::MAX, |deadline| deadline.since(Moment::now()));
+        let left = deadline.map_or(Duration::MAX, |deadline| deadline.since(self.env.boot_time()));
         (!left.is_zero() && !self.closed.is_cancelled()).then_some(left)
     }
 }

@@ -49,12 +49,13 @@
 
 #![warn(clippy::unwrap_used, clippy::expect_used)]
 // What webhooks declare is always compiled, and what serves them is not.
-#![cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+#![cfg_attr(not(feature = "webhooks"), allow(dead_code, unused_imports))]
+// Tests may read the real clock and spawn tasks without an `Env`.
+#![cfg_attr(test, allow(clippy::disallowed_methods))]
 
 // The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
-mod clock;
-mod supervision;
-mod vocabulary;
+mod env;
+mod types;
 
 mod cache;
 mod diff;
@@ -66,14 +67,21 @@ mod telemetry;
 mod client;
 
 pub mod election;
-mod follow;
+mod events;
+mod reflector;
+
+mod cluster;
+mod install;
+
+mod term;
 
 mod context;
-mod install;
 
 mod write;
 
 mod webhook;
+
+mod declare;
 
 mod handle;
 
@@ -87,6 +95,11 @@ mod webhook_server;
 
 mod operator;
 
+#[doc(hidden)]
+pub mod inspection;
+
+mod cli;
+
 #[cfg(test)]
 mod testing;
 
@@ -97,8 +110,6 @@ pub use operator_macros::{
 
 #[cfg(feature = "webhooks")]
 pub use crate::controller::{Mutate, Validate, admission::AdmissionHook};
-#[doc(hidden)]
-pub use crate::operator::inspection;
 pub use crate::{
     context::{
         admission::AdmissionCx,
@@ -115,8 +126,8 @@ pub use crate::{
         options::{FinalizeHook, GoneHook, GroupHook, InitHook, ReconcileHook, TaskHook},
         registry::Registry,
     },
+    declare::{Fields, Handle, NoOptions},
     handle::{
-        Fields, Handle, NoOptions,
         cache::{Cache, CacheOptions},
         events::Events,
         group_key::{GroupKey, GroupKeys},
@@ -135,7 +146,7 @@ pub use crate::{
     install::variants::merge_variants,
     operator::{Operator, RunError},
     telemetry::log_queue::log_writer,
-    vocabulary::{
+    types::{
         cause::{Cause, ChangedObject},
         cluster_error::{ClusterError, ErrorKind},
         conditions::Conditions,

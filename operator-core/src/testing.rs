@@ -7,8 +7,8 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
 use crate::{
-    cache::{entry::Decoder, parser::Parser, record::Record},
-    vocabulary::key::ObjectKey,
+    cache::{Decoder, Parser, Record},
+    types::ObjectKey,
 };
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.

@@ -1,27 +1,32 @@
-//! Each module of the crate uses only those that `lib.rs` declares in an earlier paragraph, so there is no cycle.
+//! Two rules for the source: a module uses only those that `lib.rs` declares in an earlier paragraph, so there is no
+//! cycle, and no two types share a name.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use syn::{ItemMod, ItemUse, UseTree, visit::Visit};
+use syn::{Item, ItemMod, ItemUse, UseTree, visit::Visit};
 use walkdir::WalkDir;
 
-/// What follows each `crate::`, outside of tests.
+/// What one file uses and defines, outside of its tests.
 #[derive(Default)]
-struct Used(Vec<String>);
+struct Names {
+    /// What follows each `crate::`.
+    modules: Vec<String>,
+    types: Vec<String>,
+}
 
-impl Used {
+impl Names {
     fn add_roots(&mut self, tree: &UseTree) {
         match tree {
-            UseTree::Path(path) => self.0.push(path.ident.to_string()),
-            UseTree::Name(name) => self.0.push(name.ident.to_string()),
-            UseTree::Rename(name) => self.0.push(name.ident.to_string()),
+            UseTree::Path(path) => self.modules.push(path.ident.to_string()),
+            UseTree::Name(name) => self.modules.push(name.ident.to_string()),
+            UseTree::Rename(name) => self.modules.push(name.ident.to_string()),
             UseTree::Group(group) => group.items.iter().for_each(|item| self.add_roots(item)),
-            UseTree::Glob(_) => self.0.push("*".into()),
+            UseTree::Glob(_) => self.modules.push("*".into()),
         }
     }
 }
 
-impl Visit<'_> for Used {
+impl Visit<'_> for Names {
     fn visit_item_use(&mut self, item: &ItemUse) {
         if let UseTree::Path(path) = &item.tree
             && path.ident == "crate"
@@ -34,9 +39,21 @@ impl Visit<'_> for Used {
         if let [first, second, ..] = Vec::from_iter(&path.segments)[..]
             && first.ident == "crate"
         {
-            self.0.push(second.ident.to_string());
+            self.modules.push(second.ident.to_string());
         }
         syn::visit::visit_path(self, path);
+    }
+
+    fn visit_item(&mut self, item: &Item) {
+        let name = match item {
+            Item::Struct(item) => Some(&item.ident),
+            Item::Enum(item) => Some(&item.ident),
+            Item::Trait(item) => Some(&item.ident),
+            Item::Type(item) => Some(&item.ident),
+            _ => None,
+        };
+        self.types.extend(name.map(ToString::to_string));
+        syn::visit::visit_item(self, item);
     }
 
     fn visit_item_mod(&mut self, module: &ItemMod) {
@@ -46,10 +63,35 @@ impl Visit<'_> for Used {
     }
 }
 
+/// Each source file but `lib.rs` and the tests, by its path under `src`.
+fn files() -> impl Iterator<Item = (String, Names)> {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    WalkDir::new(&source).into_iter().filter_map(move |file| {
+        let file = file.unwrap().into_path();
+        let name = file.strip_prefix(&source).unwrap().to_str().unwrap().to_owned();
+        let is_test = name.ends_with("tests.rs") || name.contains("simulation");
+        (name.ends_with(".rs") && name != "lib.rs" && !is_test).then(|| {
+            let mut names = Names::default();
+            names.visit_file(&syn::parse_file(&fs::read_to_string(&file).unwrap()).unwrap());
+            (name, names)
+        })
+    })
+}
+
+#[test]
+fn no_two_types_share_a_name() {
+    let mut places = BTreeMap::<String, Vec<String>>::new();
+    for (file, names) in files() {
+        names.types.into_iter().for_each(|name| places.entry(name).or_default().push(file.clone()));
+    }
+    assert!(places.len() > 100, "only {} types were found", places.len());
+    places.retain(|_, files| files.len() > 1);
+    assert!(places.is_empty(), "rename all but one of each: {places:?}");
+}
+
 #[test]
 fn a_module_uses_only_those_above_it() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let map = fs::read_to_string(source.join("lib.rs")).unwrap();
+    let map = include_str!("../src/lib.rs");
     let layers = BTreeMap::from_iter(map.split("\n\n").enumerate().flat_map(|(layer, paragraph)| {
         let modules = paragraph
             .lines()
@@ -58,23 +100,13 @@ fn a_module_uses_only_those_above_it() {
     }));
 
     let (mut imports, mut faults) = (0, Vec::new());
-    for file in WalkDir::new(&source).into_iter().map(|file| file.unwrap().into_path()) {
-        let name = file.strip_prefix(&source).unwrap().to_str().unwrap();
+    for (name, used) in files() {
         let module = name.split(['/', '.']).next().unwrap();
-        if !name.ends_with(".rs")
-            || name.ends_with("tests.rs")
-            || name.contains("simulation")
-            || module == "lib"
-        {
-            continue;
-        }
-        let mut used = Used::default();
-        used.visit_file(&syn::parse_file(&fs::read_to_string(&file).unwrap()).unwrap());
-        imports += used.0.len();
+        imports += used.modules.len();
         let is_below = |other: &&String| {
             *other != module && layers.get(other.as_str()).is_none_or(|layer| *layer >= layers[module])
         };
-        faults.extend(used.0.iter().filter(is_below).map(|other| format!("{name} uses {other}")));
+        faults.extend(used.modules.iter().filter(is_below).map(|other| format!("{name} uses {other}")));
     }
     assert!(imports > 100, "only {imports} imports were found");
     assert!(faults.is_empty(), "move what they share upwards: {faults:#?}");

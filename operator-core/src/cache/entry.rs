@@ -14,12 +14,8 @@ use kube::{api::DynamicObject, core::TypeMeta};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::record::Record;
-use crate::vocabulary::{
-    cluster_error::{ClusterError, ErrorKind},
-    key::ObjectKey,
-    kind::{Kind, KindInfo},
-};
+use super::{parts::PartDigests, record::Record};
+use crate::types::{ClusterError, ErrorKind, Kind, KindInfo, ObjectKey};
 
 pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
 
@@ -30,7 +26,7 @@ pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Syn
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GroupingId(pub(crate) usize);
 
-/// An object stays decoded from this many reads within one period of [`Entry::cool`]. Init and a first pass make fewer.
+/// An object stays decoded from this many reads within one period of [`Entry::evict_unread`]. Init and a first pass make fewer.
 const READS_TO_KEEP: u8 = 4;
 
 #[derive(Clone)]
@@ -38,26 +34,28 @@ pub(crate) struct Entry {
     /// The newest version.
     pub(crate) record: Arc<Record>,
     /// The newest version that decoded.
-    pub(crate) good: Option<Good>,
+    pub(crate) decoded: Option<Decoded>,
     /// Why the newest version did not decode.
     pub(crate) error: Option<Arc<DecodeError>>,
+    /// Present if a hook of this store is woken only by changes to some parts.
+    pub(crate) parts: Option<Box<PartDigests>>,
 }
 
-pub(crate) struct Good {
+pub(crate) struct Decoded {
     record: Arc<Record>,
     codec: Arc<Codec>,
     groups: Box<[(GroupingId, ObjectKey)]>,
     /// How often it has been read in this period, and the object if that is kept.
-    warmth: Mutex<(u8, Option<AnyObject>)>,
+    reads: Mutex<(u8, Option<AnyObject>)>,
 }
 
-impl Clone for Good {
+impl Clone for Decoded {
     fn clone(&self) -> Self {
         Self {
             record: self.record.clone(),
             codec: self.codec.clone(),
             groups: self.groups.clone(),
-            warmth: Mutex::default(),
+            reads: Mutex::default(),
         }
     }
 }
@@ -93,31 +91,31 @@ impl Entry {
     }
 
     /// Ends a period. An object that was not read in it is no longer kept decoded.
-    pub(crate) fn cool(&self) {
-        let Some(good) = &self.good else { return };
-        let mut warmth = good.warmth.lock();
-        let is_cold = std::mem::take(&mut warmth.0) == 0;
-        let _dropped_after_the_lock = warmth.1.take_if(|_| is_cold);
-        drop(warmth);
+    pub(crate) fn evict_unread(&self) {
+        let Some(decoded) = &self.decoded else { return };
+        let mut reads = decoded.reads.lock();
+        let is_cold = std::mem::take(&mut reads.0) == 0;
+        let _dropped_after_the_lock = reads.1.take_if(|_| is_cold);
+        drop(reads);
     }
 
     fn read<K: Any + Send + Sync>(&self, weight: u8) -> Result<Arc<K>, ClusterError> {
         let misuse =
             || ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context");
-        let Some(Good { record, codec, warmth, .. }) = &self.good else {
+        let Some(Decoded { record, codec, reads, .. }) = &self.decoded else {
             return Err(self.error.as_ref().map_or_else(misuse, |error| error.about(&self.record.key)));
         };
-        let (reads, kept) = {
-            let mut warmth = warmth.lock();
-            warmth.0 = warmth.0.saturating_add(weight);
-            warmth.clone()
+        let (count, kept) = {
+            let mut reads = reads.lock();
+            reads.0 = reads.0.saturating_add(weight);
+            reads.clone()
         };
         let object = match kept {
             Some(kept) => kept,
             None => {
                 let object = codec.object_of(record).map_err(|error| error.about(&record.key))?;
-                if reads >= READS_TO_KEEP {
-                    warmth.lock().1 = Some(object.clone());
+                if count >= READS_TO_KEEP {
+                    reads.lock().1 = Some(object.clone());
                 }
                 object
             }
@@ -126,7 +124,7 @@ impl Entry {
     }
 
     pub(crate) fn groups(&self) -> impl Iterator<Item = &(GroupingId, ObjectKey)> {
-        self.good.iter().flat_map(|good| &good.groups)
+        self.decoded.iter().flat_map(|decoded| &decoded.groups)
     }
 }
 
@@ -134,6 +132,7 @@ impl Entry {
 pub(crate) struct Decoder {
     codec: Arc<Codec>,
     groupings: Vec<Grouping>,
+    pub(super) compares_parts: bool,
 }
 
 impl Decoder {
@@ -157,7 +156,11 @@ impl Decoder {
     }
 
     fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {
-        Self { codec: Arc::new(Codec { kind, decode, newest: Mutex::default() }), groupings: Vec::new() }
+        Self {
+            codec: Arc::new(Codec { kind, decode, newest: Mutex::default() }),
+            groupings: Vec::new(),
+            compares_parts: false,
+        }
     }
 
     pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
@@ -174,20 +177,21 @@ impl Decoder {
                 problem: "its `Deserialize` or a function that groups it panicked".into(),
             })
         });
+        let parts = self.compares_parts.then(|| Box::new(PartDigests::of(&record)));
         match decoded {
-            Ok(good) => Entry { record, good: Some(good), error: None },
-            Err(error) => Entry { record, good: None, error: Some(Arc::new(error)) },
+            Ok(decoded) => Entry { record, decoded: Some(decoded), error: None, parts },
+            Err(error) => Entry { record, decoded: None, error: Some(Arc::new(error)), parts },
         }
     }
 
-    fn decoded(&self, record: &Arc<Record>) -> Result<Good, DecodeError> {
+    fn decoded(&self, record: &Arc<Record>) -> Result<Decoded, DecodeError> {
         let object = (self.codec.decode)(record, &self.codec.kind)?;
         let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
         let groups = groups.collect();
         let _dropped_after_the_lock = self.codec.newest.lock().replace((record.clone(), object));
-        Ok(Good { record: record.clone(), codec: self.codec.clone(), groups, warmth: Mutex::default() })
+        Ok(Decoded { record: record.clone(), codec: self.codec.clone(), groups, reads: Mutex::default() })
     }
 }
 
@@ -253,10 +257,10 @@ mod tests {
         let is_kept =
             || Arc::strong_count(&entry.object::<k8s_openapi::api::core::v1::ConfigMap>().unwrap()) > 1;
         assert_eq!([(); 4].map(|()| is_kept()), [false, false, false, true]);
-        entry.cool();
+        entry.evict_unread();
         assert!(is_kept());
-        entry.cool();
-        entry.cool();
+        entry.evict_unread();
+        entry.evict_unread();
         assert!(!is_kept());
     }
 

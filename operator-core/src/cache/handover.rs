@@ -9,11 +9,11 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    catalog::Caches,
-    feed::{Feed, Presence},
+    caches::Caches,
+    informer::{Informer, Presence},
     store::Store,
 };
-use crate::vocabulary::{digest, version::Version};
+use crate::types::{Version, digest};
 
 /// How long a watch gets to catch up with the note, before a list takes over.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -22,10 +22,10 @@ const RECHECK: Duration = Duration::from_millis(5);
 /// The note, which is stored in the cluster. A feed that it does not name is listed.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Handover(BTreeMap<String, Position>);
+pub(crate) struct Handover(BTreeMap<String, WatchPosition>);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Position {
+struct WatchPosition {
     /// A watch that has come this far has seen everything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     version: Option<Version>,
@@ -43,30 +43,33 @@ struct Contents {
 
 impl Handover {
     /// `feeds` must have been current, and every write must have had its reply.
-    pub(crate) fn of(caches: &Caches, feeds: &[Arc<Feed>]) -> Self {
-        let positions = feeds.iter().filter(|feed| can_be_noted(caches, feed)).filter_map(|feed| {
-            let _between_events = feed.skipped_to.lock();
-            let position = read_listed(caches, feed, |store| Position {
-                version: store.newest_version(&feed.shard).cloned(),
-                contents: (store.exact_version(&feed.shard))
-                    .map(|at| Contents { at: at.clone(), digest: digest(store, feed) }),
-            })?;
-            (position.version.is_some() || position.contents.is_some()).then(|| (name_of(feed), position))
-        });
+    pub(crate) fn of(caches: &Caches, informers: &[Arc<Informer>]) -> Self {
+        let positions =
+            informers.iter().filter(|informer| can_be_noted(caches, informer)).filter_map(|informer| {
+                let _between_events = informer.skipped_to.lock();
+                let position = read_listed(caches, informer, |store| WatchPosition {
+                    version: store.newest_version(&informer.scope).cloned(),
+                    contents: (store.exact_version(&informer.scope))
+                        .map(|at| Contents { at: at.clone(), digest: digest(store, informer) }),
+                })?;
+                (position.version.is_some() || position.contents.is_some())
+                    .then(|| (name_of(informer), position))
+            });
         Self(positions.collect())
     }
 
     /// Asks for the lists that are needed at once. The future ends when every feed is current.
-    pub(crate) fn catch_up(&self, caches: &Caches, feeds: &[Arc<Feed>]) -> impl Future<Output = ()> {
-        let proofs = feeds.iter().map(|feed| {
-            let is_warm = matches!(feed.presence(), Presence::Present(_)) && can_be_noted(caches, feed);
-            let proof = self.0.get(&name_of(feed)).filter(|_| is_warm).ok_or_else(|| feed.relist());
+    pub(crate) fn catch_up(&self, caches: &Caches, informers: &[Arc<Informer>]) -> impl Future<Output = ()> {
+        let proofs = informers.iter().map(|informer| {
+            let is_warm =
+                matches!(informer.presence(), Presence::Present(_)) && can_be_noted(caches, informer);
+            let proof = self.0.get(&name_of(informer)).filter(|_| is_warm).ok_or_else(|| informer.relist());
             async move {
                 match proof {
                     Err(list) => list.await,
                     Ok(position) => {
-                        if tokio::time::timeout(PATIENCE, position.reached(caches, feed)).await.is_err() {
-                            feed.relist().await;
+                        if tokio::time::timeout(PATIENCE, position.reached(caches, informer)).await.is_err() {
+                            informer.relist().await;
                         }
                     }
                 }
@@ -77,17 +80,18 @@ impl Handover {
     }
 }
 
-impl Position {
-    async fn reached(&self, caches: &Caches, feed: &Feed) {
+impl WatchPosition {
+    async fn reached(&self, caches: &Caches, informer: &Informer) {
         let mut compared_at = None;
-        while !self.reach(caches, feed, &mut compared_at) {
+        while !self.reach(caches, informer, &mut compared_at) {
             tokio::time::sleep(RECHECK).await;
         }
     }
 
-    fn reach(&self, caches: &Caches, feed: &Feed, compared_at: &mut Option<Version>) -> bool {
-        let mut skipped_to = feed.skipped_to.lock();
-        let progress = read_listed(caches, feed, |store| store.progress(&feed.shard).cloned()).flatten();
+    fn reach(&self, caches: &Caches, informer: &Informer, compared_at: &mut Option<Version>) -> bool {
+        let mut skipped_to = informer.skipped_to.lock();
+        let progress =
+            read_listed(caches, informer, |store| store.progress(&informer.scope).cloned()).flatten();
         if self.version.is_some() && progress >= self.version {
             return true;
         }
@@ -95,16 +99,18 @@ impl Position {
         let Some(Contents { at, digest: noted }) = self.contents.as_ref().filter(|_| has_moved) else {
             return false;
         };
-        let stores = feed.stores();
-        let is_exact = |store: &Store| store.exact_version(&feed.shard) == progress.as_ref();
+        let stores = informer.stores();
+        let is_exact = |store: &Store| store.exact_version(&informer.scope) == progress.as_ref();
         if !stores.iter().all(|shared| shared.read(is_exact))
-            || read_listed(caches, feed, |store| digest(store, feed)).as_ref() != Some(noted)
+            || read_listed(caches, informer, |store| digest(store, informer)).as_ref() != Some(noted)
         {
             return false;
         }
         // What the watch has yet to bring up to there came and went. The last leader has dealt with it, so it must not show.
         if progress.is_some_and(|progress| progress < *at) {
-            stores.iter().for_each(|shared| shared.update(|store| store.bookmarked(&feed.shard, at.clone())));
+            stores
+                .iter()
+                .for_each(|shared| shared.update(|store| store.bookmarked(&informer.scope, at.clone())));
             *skipped_to = Some(at.clone());
         }
         true
@@ -112,28 +118,29 @@ impl Position {
 }
 
 /// A cache does not show a write to another version of its kind, and an aggregated server may give no versions at all.
-fn can_be_noted(caches: &Caches, feed: &Feed) -> bool {
+fn can_be_noted(caches: &Caches, informer: &Informer) -> bool {
     let has_version =
-        |store: &Store| store.progress(&feed.shard).is_some_and(|version| !version.as_str().is_empty());
-    !caches.uses_another_version_of(&feed.source.kind) && read_listed(caches, feed, has_version) == Some(true)
+        |store: &Store| store.progress(&informer.scope).is_some_and(|version| !version.as_str().is_empty());
+    !caches.uses_another_version_of(&informer.source.kind)
+        && read_listed(caches, informer, has_version) == Some(true)
 }
 
 /// Between events, the declared stores of a feed show the same.
-fn read_listed<T>(caches: &Caches, feed: &Feed, read: impl FnOnce(&Store) -> T) -> Option<T> {
-    let shared = feed.stores().into_iter().rfind(|shared| caches.is_declared(shared.id))?;
-    shared.read(|store| store.progress(&feed.shard).is_some().then(|| read(store)))
+fn read_listed<T>(caches: &Caches, informer: &Informer, read: impl FnOnce(&Store) -> T) -> Option<T> {
+    let shared = informer.stores().into_iter().rfind(|shared| caches.is_declared(shared.id))?;
+    shared.read(|store| store.progress(&informer.scope).is_some().then(|| read(store)))
 }
 
-fn name_of(feed: &Feed) -> String {
-    match &feed.shard {
-        Some(namespace) => format!("{}/{namespace}", feed.source),
-        None => feed.source.to_string(),
+fn name_of(informer: &Informer) -> String {
+    match &informer.scope {
+        Some(namespace) => format!("{}/{namespace}", informer.source),
+        None => informer.source.to_string(),
     }
 }
 
 /// Over each UID and version, in the order of the keys.
-fn digest(store: &Store, feed: &Feed) -> String {
-    let entries = store.entries(feed.shard.as_deref());
+fn digest(store: &Store, informer: &Informer) -> String {
+    let entries = store.entries(informer.scope.as_deref());
     let lines = entries.flat_map(|entry| [&entry.record.uid, entry.record.version.as_str()]);
     format!("{:016x}", digest::of_lines(lines))
 }
@@ -146,7 +153,7 @@ mod tests {
     fn the_note_of_release_0_1_is_read_and_its_digest_is_worked_out_alike() {
         let note = r#"{"configmaps":{"version":"8","contents":{"at":"7","digest":"e442dd1872fed174"}},"secrets/shop":{"version":"9"}}"#;
         let Handover(positions) = serde_json::from_str(note).unwrap();
-        let Position { version, contents } = &positions["configmaps"];
+        let WatchPosition { version, contents } = &positions["configmaps"];
         let Contents { at, digest } = contents.as_ref().unwrap();
         assert_eq!((version, at), (&Some("8".into()), &"7".into()));
         assert_eq!(*digest, format!("{:016x}", digest::of_lines(["uid", "7"])));

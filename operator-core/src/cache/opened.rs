@@ -7,19 +7,19 @@ use tokio::sync::broadcast;
 
 use super::{
     StoreId,
-    catalog::{Caches, HeldStore},
+    caches::{Caches, HeldStore},
     entry::Decoder,
-    feed::Origin,
+    informer::Origin,
     shared::{SharedStore, Subscriber},
     store::Change,
 };
-use crate::vocabulary::{cluster_error::ClusterError, key::ObjectKey, view::View};
+use crate::types::{ClusterError, ObjectKey, View};
 
 /// A subscriber that falls further behind than this loses its backlog, and is told so.
 const BACKLOG: usize = 1024;
 
 #[derive(Clone)]
-pub(crate) enum News {
+pub(crate) enum WatchUpdate {
     Listed,
     Changed(ObjectKey),
     Deleted(ObjectKey),
@@ -32,13 +32,13 @@ pub(crate) struct OpenWatch {
     pub(crate) view: View,
     /// Or why it was stopped.
     held: Mutex<Result<HeldStore, Arc<str>>>,
-    audience: Mutex<Audience>,
+    audience: Mutex<Broadcast>,
 }
 
 #[derive(Default)]
-struct Audience {
+struct Broadcast {
     /// Made for the first subscriber, since it is large.
-    channel: Option<broadcast::Sender<News>>,
+    channel: Option<broadcast::Sender<WatchUpdate>>,
     /// Until then, changes are parts of a list, and nobody must act on them.
     is_listed: bool,
 }
@@ -91,7 +91,7 @@ impl OpenWatch {
     }
 
     /// All that happens from now on. The channel closes when the watch stops.
-    pub(crate) fn subscribe(&self) -> broadcast::Receiver<News> {
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<WatchUpdate> {
         let mut audience = self.audience.lock();
         match self.store() {
             Ok(_) => audience.channel.get_or_insert_with(|| broadcast::Sender::new(BACKLOG)).subscribe(),
@@ -106,11 +106,11 @@ impl OpenWatch {
 
 impl Subscriber for OpenWatch {
     fn changed(&self, _: &SharedStore, changes: &[Change]) {
-        if let Audience { channel: Some(channel), is_listed: true } = &*self.audience.lock() {
+        if let Broadcast { channel: Some(channel), is_listed: true } = &*self.audience.lock() {
             for change in changes {
                 let news = [
-                    change.vanished().map(|_| News::Deleted(change.key.clone())),
-                    change.new.as_ref().map(|_| News::Changed(change.key.clone())),
+                    change.vanished().map(|_| WatchUpdate::Deleted(change.key.clone())),
+                    change.new.as_ref().map(|_| WatchUpdate::Changed(change.key.clone())),
                 ];
                 news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
             }
@@ -118,15 +118,15 @@ impl Subscriber for OpenWatch {
     }
 
     fn state_changed(&self, store: &SharedStore) {
-        let (is_listed, is_absent, trouble) = (store.is_listed(), store.is_absent(), store.trouble());
+        let (is_listed, is_absent, last_error) = (store.is_listed(), store.is_absent(), store.last_error());
         let mut audience = self.audience.lock();
         // Only the loss of the kind undoes a list.
         let is_new = is_listed && !audience.is_listed;
         audience.is_listed = is_listed || (audience.is_listed && !is_absent);
         let news = [
-            is_new.then_some(News::Listed),
-            (is_absent && trouble.is_none()).then_some(News::Absent),
-            trouble.map(News::Failed),
+            is_new.then_some(WatchUpdate::Listed),
+            (is_absent && last_error.is_none()).then_some(WatchUpdate::Absent),
+            last_error.map(WatchUpdate::Failed),
         ];
         if let Some(channel) = &audience.channel {
             news.into_iter().flatten().for_each(|news| drop(channel.send(news)));

@@ -13,7 +13,7 @@ use super::{
     record::{ManagedFields, Record},
     text::Packer,
 };
-use crate::vocabulary::{key::ObjectKey, managers};
+use crate::types::{ObjectKey, managers};
 
 /// The objects of a kind have few different sets of our fields between them.
 const MOST_SHAPES: usize = 16;
@@ -28,7 +28,7 @@ pub(crate) struct Parser {
 
 /// The parts of an object that are interpreted. Everything else is skipped.
 #[derive(Deserialize)]
-pub(crate) struct Head<'a> {
+pub(crate) struct ObjectHead<'a> {
     #[serde(borrow)]
     metadata: Metadata<'a>,
 }
@@ -37,13 +37,13 @@ pub(crate) struct Head<'a> {
 #[serde(rename_all = "camelCase")]
 struct Metadata<'a> {
     #[serde(borrow)]
-    name: Word<'a>,
+    name: BorrowedStr<'a>,
     #[serde(borrow)]
-    namespace: Option<Word<'a>>,
+    namespace: Option<BorrowedStr<'a>>,
     #[serde(borrow)]
-    uid: Option<Word<'a>>,
+    uid: Option<BorrowedStr<'a>>,
     #[serde(borrow)]
-    resource_version: Option<Word<'a>>,
+    resource_version: Option<BorrowedStr<'a>>,
     deletion_timestamp: Option<IgnoredAny>,
     #[serde(borrow)]
     labels: Option<&'a RawValue>,
@@ -53,7 +53,7 @@ struct Metadata<'a> {
 
 /// serde borrows a `Cow` only where it is a field itself.
 #[derive(Default, Deserialize)]
-pub(super) struct Word<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
+pub(super) struct BorrowedStr<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -80,7 +80,11 @@ impl Parser {
     }
 
     /// `head` was read from `json`. Of the managed fields, it keeps those of this operator's managers.
-    pub(crate) fn record(&self, json: &str, Head { metadata }: Head) -> serde_json::Result<Record> {
+    pub(crate) fn record(
+        &self,
+        json: &str,
+        ObjectHead { metadata }: ObjectHead,
+    ) -> serde_json::Result<Record> {
         let managed = metadata.managed_fields.map(RawValue::get);
         let text = match managed {
             Some(managed) => {

@@ -7,8 +7,8 @@ use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{parser::Word, text::Text};
-use crate::vocabulary::{key::ObjectKey, part::Part, version::Version};
+use super::{parser::BorrowedStr, text::Text};
+use crate::types::{ObjectKey, Version};
 
 pub(crate) struct Record {
     pub(crate) key: ObjectKey,
@@ -122,31 +122,10 @@ impl Record {
             && self.version == other.version
             && (!self.version.as_str().is_empty() || self.json() == other.json())
     }
-
-    /// Whether `other` differs in one of `parts`, or in what always counts as a change.
-    pub(crate) fn differs_in(&self, other: &Self, parts: &[Part]) -> bool {
-        let (old, new) = (self.json(), other.json());
-        let differs_at = |path: &[&str]| text_at(&old, path) != text_at(&new, path);
-        // Then a change of the spec shows at most in the generation, and in doubt it counts.
-        let is_only_metadata = || text_at(&new, &["kind"]) == Some(r#""PartialObjectMetadata""#);
-        self.uid != other.uid
-            || self.deleting != other.deleting
-            || differs_at(&["metadata", "finalizers"])
-            || parts.iter().any(|part| match part {
-                Part::Spec | Part::Status if is_only_metadata() => {
-                    let generation = ["metadata", "generation"];
-                    *part == Part::Status || differs_at(&generation) || text_at(&new, &generation).is_none()
-                }
-                Part::Spec => spec_of(&old) != spec_of(&new),
-                Part::Status => differs_at(&["status"]),
-                Part::Labels => self.labels != other.labels,
-                Part::Annotations => differs_at(&["metadata", "annotations"]),
-            })
-    }
 }
 
 /// What it passes over is skipped, which has no limit on depth.
-fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
+pub(super) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
     struct Member<'n>(&'n str);
 
     impl<'a> Visitor<'a> for Member<'_> {
@@ -161,7 +140,7 @@ fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
             mut members: Members,
         ) -> Result<Self::Value, Members::Error> {
             let mut found = None;
-            while let Some(Word(name)) = members.next_key()? {
+            while let Some(BorrowedStr(name)) = members.next_key()? {
                 if name == self.0 {
                     found = Some(members.next_value()?);
                 } else {
@@ -176,25 +155,16 @@ fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
     })
 }
 
-/// A list leaves `apiVersion` and `kind` out of built-in items, so they are not compared.
-fn spec_of(json: &str) -> Vec<(Cow<'_, str>, &str)> {
-    let members: BTreeMap<Cow<str>, &RawValue> = serde_json::from_str(json).unwrap_or_default();
-    let members = members
-        .into_iter()
-        .filter(|(name, _)| !matches!(&**name, "apiVersion" | "kind" | "metadata" | "status"));
-    members.map(|(name, value)| (name, value.get())).collect()
-}
-
 /// What the server said about an object, in answer to a read or a write.
 #[derive(Clone)]
-pub(crate) enum Sighting {
+pub(crate) enum Observation {
     Present(Arc<Record>),
     /// The object of which this is the last known version is gone. A deletion does not always
     /// come with a version, so it is tracked by UID.
     Gone(Arc<Record>),
 }
 
-impl Sighting {
+impl Observation {
     pub(crate) fn record(&self) -> &Arc<Record> {
         match self {
             Self::Present(record) | Self::Gone(record) => record,
@@ -204,10 +174,6 @@ impl Sighting {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
-    use super::*;
-
     use crate::cache::parser::Parser;
 
     #[test]
@@ -219,15 +185,6 @@ mod tests {
             ["a/b", "e", "x", ""].map(|key| record.label(key)),
             [Some("x"), Some(""), Some("a/b"), None]
         );
-    }
-
-    #[test]
-    fn in_metadata_alone_a_change_of_the_spec_shows_in_the_generation() {
-        let [first, labelled, edited] = [(1, "a"), (1, "b"), (2, "b")].map(|(generation, label)| {
-            let object = json!({"metadata": {"name": "a", "generation": generation, "labels": {"l": label}}});
-            Parser::new("shop").parse(&object.to_string()).unwrap().without_body()
-        });
-        assert!(!first.differs_in(&labelled, &[Part::Spec]) && labelled.differs_in(&edited, &[Part::Spec]));
     }
 
     #[test]

@@ -11,16 +11,11 @@ use tokio::sync::watch;
 use super::{
     StoreId,
     entry::{Decoder, Entry},
-    feed::{Feed, Presence},
-    record::{Record, Sighting},
+    informer::{Informer, Presence},
+    record::{Observation, Record},
     store::{Change, Store},
 };
-use crate::vocabulary::{
-    cluster_error::{ClusterError, ErrorKind},
-    key::ObjectKey,
-    kind::KindInfo,
-    view::Source,
-};
+use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Source};
 
 pub(crate) trait Subscriber: Send + Sync {
     fn changed(&self, store: &SharedStore, changes: &[Change]);
@@ -48,7 +43,7 @@ pub(crate) struct SharedStore {
     pub(crate) id: StoreId,
     pub(crate) kind: Arc<KindInfo>,
     /// One for each of its namespaces, or one for all.
-    pub(crate) feeds: Vec<Arc<Feed>>,
+    pub(crate) informers: Vec<Arc<Informer>>,
     pub(crate) source: Source,
     /// Marked on each change, of an object or of the state.
     pub(crate) ticks: watch::Sender<()>,
@@ -66,14 +61,14 @@ impl SharedStore {
         source: Source,
         decoder: Decoder,
         when_absent: WhenAbsent,
-        feeds: Vec<Arc<Feed>>,
+        informers: Vec<Arc<Informer>>,
         subscribers: Subscribers,
     ) -> Arc<Self> {
         let (kind, (ticks, listener, store)) = (source.kind.clone(), Default::default());
         let shared = Arc::new(Self {
             id,
             kind,
-            feeds,
+            informers,
             source,
             ticks,
             listener,
@@ -82,7 +77,7 @@ impl SharedStore {
             store,
             subscribers,
         });
-        shared.feeds.iter().for_each(|feed| feed.attach(&shared));
+        shared.informers.iter().for_each(|informer| informer.attach(&shared));
         shared
     }
 
@@ -96,25 +91,29 @@ impl SharedStore {
 
     /// A namespace that is denied does not count, unless all are.
     pub(crate) fn is_listed(&self) -> bool {
-        let allowed = Vec::from_iter(self.feeds.iter().filter(|feed| feed.presence() != Presence::Denied));
+        let allowed =
+            Vec::from_iter(self.informers.iter().filter(|informer| informer.presence() != Presence::Denied));
         !allowed.is_empty()
-            && allowed.iter().all(|feed| matches!(feed.presence(), Presence::Present(_)))
-            && self.read(|store| allowed.iter().all(|feed| store.progress(&feed.shard).is_some()))
+            && allowed.iter().all(|informer| matches!(informer.presence(), Presence::Present(_)))
+            && self.read(|store| allowed.iter().all(|informer| store.progress(&informer.scope).is_some()))
     }
 
-    pub(crate) fn denied_feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
-        self.feeds.iter().filter(|feed| feed.shard.is_some() && feed.presence() == Presence::Denied)
+    pub(crate) fn denied_informers(&self) -> impl Iterator<Item = &Arc<Informer>> {
+        self.informers
+            .iter()
+            .filter(|informer| informer.scope.is_some() && informer.presence() == Presence::Denied)
     }
 
     /// Why `namespace` cannot be listed, if it is denied.
     pub(crate) fn denial_of(&self, namespace: Option<&str>) -> Option<ClusterError> {
-        let feed = self.feeds.iter().find(|feed| feed.shard.is_some() && feed.covers(namespace))?;
-        let state = feed.state.borrow();
-        state.trouble.clone().filter(|_| state.presence == Presence::Denied)
+        let informer =
+            self.informers.iter().find(|informer| informer.scope.is_some() && informer.covers(namespace))?;
+        let state = informer.state.borrow();
+        state.last_error.clone().filter(|_| state.presence == Presence::Denied)
     }
 
     pub(crate) fn is_wholly_denied(&self) -> bool {
-        self.denied_feeds().count() == self.feeds.len()
+        self.denied_informers().count() == self.informers.len()
     }
 
     pub(crate) async fn until_some_namespace_is_allowed(&self) {
@@ -123,21 +122,21 @@ impl SharedStore {
     }
 
     pub(crate) fn is_absent(&self) -> bool {
-        self.feeds.iter().any(|feed| feed.presence() == Presence::Absent)
+        self.informers.iter().any(|informer| informer.presence() == Presence::Absent)
     }
 
     /// A kind that has come back and cannot be listed must not read as empty.
     pub(crate) fn is_readable(&self) -> bool {
-        self.is_listed() || (self.is_absent() && self.trouble().is_none())
+        self.is_listed() || (self.is_absent() && self.last_error().is_none())
     }
 
-    pub(crate) fn trouble(&self) -> Option<ClusterError> {
-        self.feeds.iter().find_map(|feed| feed.state.borrow().trouble.clone())
+    pub(crate) fn last_error(&self) -> Option<ClusterError> {
+        self.informers.iter().find_map(|informer| informer.state.borrow().last_error.clone())
     }
 
     /// What lies outside the watched namespaces, or in one that is denied, must not pass for absent.
     pub(crate) fn check_watched(&self, namespace: Option<&str>) -> Result<(), ClusterError> {
-        if self.feeds.iter().any(|feed| feed.covers(namespace)) {
+        if self.informers.iter().any(|informer| informer.covers(namespace)) {
             return self.denial_of(namespace).map_or(Ok(()), Err);
         }
         let action = format_args!("use {} in the namespace {:?}", self.kind, namespace.unwrap_or_default());
@@ -153,11 +152,11 @@ impl SharedStore {
             .unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())))
     }
 
-    /// Ends a period for each entry: see [`Entry::cool`].
-    pub(crate) fn cool(&self, namespace: Option<&str>) {
+    /// Ends a period for each entry: see [`Entry::evict_unread`].
+    pub(crate) fn evict_unread(&self, namespace: Option<&str>) {
         self.read(|store| Vec::from_iter(store.entries(namespace).cloned()))
             .iter()
-            .for_each(|entry| entry.cool());
+            .for_each(|entry| entry.evict_unread());
     }
 
     /// For a change to the store that changes no object.
@@ -186,13 +185,13 @@ impl SharedStore {
     }
 
     /// Shows a reply without waiting for the watch.
-    pub(super) fn replied(&self, sighting: &Sighting) {
-        let is_inside = self.source.selectors.admit(|path| sighting.record().field(path));
-        match sighting {
-            _ if !is_inside => self.update(|store| store.replied_outside(sighting.record())),
-            Sighting::Gone(last) => self.update(|store| store.replied_gone(last)),
-            Sighting::Present(record) => {
-                let is_slim = self.feeds.iter().all(|feed| feed.source.metadata_only);
+    pub(super) fn replied(&self, observation: &Observation) {
+        let is_inside = self.source.selectors.matches(|path| observation.record().field(path));
+        match observation {
+            _ if !is_inside => self.update(|store| store.replied_outside(observation.record())),
+            Observation::Gone(last) => self.update(|store| store.replied_gone(last)),
+            Observation::Present(record) => {
+                let is_slim = self.informers.iter().all(|informer| informer.source.metadata_only);
                 let slim = is_slim.then(|| Arc::new(record.without_body()));
                 let entry = self.entry(slim.as_ref().unwrap_or(record));
                 self.update(|store| store.replied_put(entry));

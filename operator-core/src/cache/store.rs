@@ -13,10 +13,10 @@ use super::{
     entry::{Entry, GroupingId},
     record::Record,
 };
-use crate::vocabulary::{key::ObjectKey, version::Version};
+use crate::types::{ObjectKey, Version};
 
 /// The share of a kind that one watch covers: one namespace, or with `None` all of it.
-pub(crate) type Shard = Option<Arc<str>>;
+pub(crate) type NamespaceScope = Option<Arc<str>>;
 
 /// What happened to one name. With both sides present, the UIDs may differ.
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl Change {
 pub(crate) struct ReplyMark(u64);
 
 /// What a reply showed about a name that the watch has not shown yet.
-struct Ahead {
+struct ReplyAheadOfWatch {
     /// Events up to this version are old news.
     version: Version,
     /// This object is gone, so every event about it is old news.
@@ -52,7 +52,7 @@ struct Ahead {
     is_shown: bool,
 }
 
-impl Ahead {
+impl ReplyAheadOfWatch {
     fn supersedes(&self, record: &Record) -> bool {
         record.version <= self.version || self.gone.as_ref() == Some(&record.uid)
     }
@@ -63,11 +63,11 @@ pub(crate) struct Store {
     entries: BTreeMap<ObjectKey, Arc<Entry>>,
     groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeMap<ObjectKey, Arc<Entry>>>>,
     undecodable: BTreeSet<ObjectKey>,
-    ahead: BTreeMap<ObjectKey, Ahead>,
+    ahead: BTreeMap<ObjectKey, ReplyAheadOfWatch>,
     /// How far the watch of each listed shard has come.
-    progress: BTreeMap<Shard, Version>,
+    progress: BTreeMap<NamespaceScope, Version>,
     /// The shards whose first list is on its way, each with a version below all others.
-    awaited: BTreeMap<Shard, Version>,
+    awaited: BTreeMap<NamespaceScope, Version>,
     replies: ReplyMark,
 }
 
@@ -91,7 +91,7 @@ impl Store {
 
     /// Those of them that have no good version either, and so are in no group.
     pub(crate) fn never_decoded(&self) -> impl Iterator<Item = &Arc<Entry>> {
-        self.undecodable().filter(|entry| entry.good.is_none())
+        self.undecodable().filter(|entry| entry.decoded.is_none())
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -111,38 +111,38 @@ impl Store {
         self.groups.get(&grouping).and_then(|groups| groups.get(group)).into_iter().flat_map(BTreeMap::values)
     }
 
-    pub(crate) fn progress(&self, shard: &Shard) -> Option<&Version> {
-        self.progress.get(shard)
+    pub(crate) fn progress(&self, scope: &NamespaceScope) -> Option<&Version> {
+        self.progress.get(scope)
     }
 
     /// A version that is at least as new as all that the store shows of `shard`. There is none
     /// while it shows a deletion that the watch has yet to put a version on.
-    pub(crate) fn newest_version(&self, shard: &Shard) -> Option<&Version> {
-        let mut replies = self.ahead.iter().filter(|(key, _)| key.is_within(shard.as_deref()));
-        replies.try_fold(self.progress(shard)?, |newest, (_, ahead)| match ahead.gone {
+    pub(crate) fn newest_version(&self, scope: &NamespaceScope) -> Option<&Version> {
+        let mut replies = self.ahead.iter().filter(|(key, _)| key.is_within(scope.as_deref()));
+        replies.try_fold(self.progress(scope)?, |newest, (_, ahead)| match ahead.gone {
             Some(_) => None,
             None if ahead.version > *newest => Some(&ahead.version),
             None => Some(newest),
         })
     }
 
-    /// As [`progress`](Self::progress), if what the store shows of `shard` is just what there was at that version.
-    pub(crate) fn exact_version(&self, shard: &Shard) -> Option<&Version> {
+    /// As [`progress`](Self::progress), if what the store shows of `scope` is just what there was at that version.
+    pub(crate) fn exact_version(&self, scope: &NamespaceScope) -> Option<&Version> {
         let is_ahead =
-            self.ahead.iter().any(|(key, ahead)| ahead.is_shown && key.is_within(shard.as_deref()));
-        self.progress(shard).filter(|_| !is_ahead)
+            self.ahead.iter().any(|(key, ahead)| ahead.is_shown && key.is_within(scope.as_deref()));
+        self.progress(scope).filter(|_| !is_ahead)
     }
 
     /// To be called before a list is requested. The result is for [`listed`](Self::listed).
-    pub(crate) fn list_requested(&mut self, shard: &Shard) -> ReplyMark {
-        self.awaited.insert(shard.clone(), "".into());
+    pub(crate) fn list_requested(&mut self, scope: &NamespaceScope) -> ReplyMark {
+        self.awaited.insert(scope.clone(), "".into());
         self.replies
     }
 
     /// Replaces a shard by a complete list, and returns only what differs.
     pub(crate) fn listed(
         &mut self,
-        shard: &Shard,
+        scope: &NamespaceScope,
         entries: Vec<Arc<Entry>>,
         version: Version,
         requested_at: ReplyMark,
@@ -153,50 +153,50 @@ impl Store {
         self.ahead.retain(|key, ahead| {
             let still_listed = || listed.get(key).is_some_and(|entry| ahead.supersedes(&entry.record));
             let missed = ahead.version > version || (ahead.gone.is_some() && still_listed());
-            !key.is_within(shard.as_deref()) || (ahead.mark > requested_at && missed)
+            !key.is_within(scope.as_deref()) || (ahead.mark > requested_at && missed)
         });
         listed.retain(|key, _| !self.ahead.contains_key(key));
         let vanished: Vec<_> = self
-            .entries(shard.as_deref())
+            .entries(scope.as_deref())
             .map(|entry| entry.record.key.clone())
             .filter(|key| !listed.contains_key(key) && !self.ahead.contains_key(key))
             .collect();
-        self.progress.insert(shard.clone(), version);
+        self.progress.insert(scope.clone(), version);
         let mut changes: Vec<_> = vanished.iter().filter_map(|key| self.remove(key)).collect();
         changes.extend(listed.into_values().filter_map(|entry| self.put(entry)));
         changes
     }
 
     /// Empties a shard whose kind is gone. It takes no replies until it is listed again.
-    pub(crate) fn unlisted(&mut self, shard: &Shard) -> Vec<Change> {
-        let changes = self.listed(shard, Vec::new(), "".into(), self.replies);
-        self.frozen(shard);
+    pub(crate) fn unlisted(&mut self, scope: &NamespaceScope) -> Vec<Change> {
+        let changes = self.listed(scope, Vec::new(), "".into(), self.replies);
+        self.frozen(scope);
         changes
     }
 
     /// As [`unlisted`](Self::unlisted), but the objects stay.
-    pub(crate) fn frozen(&mut self, shard: &Shard) {
-        self.progress.remove(shard);
-        self.awaited.remove(shard);
+    pub(crate) fn frozen(&mut self, scope: &NamespaceScope) {
+        self.progress.remove(scope);
+        self.awaited.remove(scope);
     }
 
     /// The watch has come this far. A reply that it passed in silence lay outside its selectors.
-    pub(crate) fn bookmarked(&mut self, shard: &Shard, version: Version) -> Vec<Change> {
-        let is_passed = |key: &ObjectKey, ahead: &mut Ahead| {
-            key.is_within(shard.as_deref()) && ahead.gone.is_none() && ahead.version <= version
+    pub(crate) fn bookmarked(&mut self, scope: &NamespaceScope, version: Version) -> Vec<Change> {
+        let is_passed = |key: &ObjectKey, ahead: &mut ReplyAheadOfWatch| {
+            key.is_within(scope.as_deref()) && ahead.gone.is_none() && ahead.version <= version
         };
         let passed: Vec<_> = self.ahead.extract_if(.., is_passed).collect();
-        self.progress.insert(shard.clone(), version);
+        self.progress.insert(scope.clone(), version);
         passed.iter().filter_map(|(key, _)| self.remove(key)).collect()
     }
 
-    pub(crate) fn watched_put(&mut self, shard: &Shard, entry: Arc<Entry>) -> Option<Change> {
-        if self.is_old_news(shard, &entry.record, false) { None } else { self.put(entry) }
+    pub(crate) fn watched_put(&mut self, scope: &NamespaceScope, entry: Arc<Entry>) -> Option<Change> {
+        if self.is_old_news(scope, &entry.record, false) { None } else { self.put(entry) }
     }
 
     /// `last` is the object as the deletion left it, which can be newer than any event before.
-    pub(crate) fn watched_delete(&mut self, shard: &Shard, last: &Record) -> Option<Change> {
-        if self.is_old_news(shard, last, true) { None } else { self.remove(&last.key) }
+    pub(crate) fn watched_delete(&mut self, scope: &NamespaceScope, last: &Record) -> Option<Change> {
+        if self.is_old_news(scope, last, true) { None } else { self.remove(&last.key) }
     }
 
     pub(crate) fn replied_put(&mut self, entry: Arc<Entry>) -> Option<Change> {
@@ -247,19 +247,20 @@ impl Store {
         self.progress
             .iter()
             .chain(&self.awaited)
-            .find(|(shard, _)| key.is_within(shard.as_deref()))
+            .find(|(scope, _)| key.is_within(scope.as_deref()))
             .map(|(_, version)| version)
     }
 
     fn run_ahead(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {
         self.replies.0 += 1;
         let is_shown = self.ahead.get(&record.key).is_some_and(|earlier| earlier.is_shown);
-        self.ahead.insert(record.key.clone(), Ahead { version, gone, mark: self.replies, is_shown });
+        self.ahead
+            .insert(record.key.clone(), ReplyAheadOfWatch { version, gone, mark: self.replies, is_shown });
     }
 
     /// Notes the watch's progress, and whether a reply has overtaken this event.
-    fn is_old_news(&mut self, shard: &Shard, event: &Record, is_deletion: bool) -> bool {
-        self.progress.insert(shard.clone(), event.version.clone());
+    fn is_old_news(&mut self, scope: &NamespaceScope, event: &Record, is_deletion: bool) -> bool {
+        self.progress.insert(scope.clone(), event.version.clone());
         let Some(ahead) = self.ahead.get(&event.key) else { return false };
         let superseded = ahead.supersedes(event);
         let caught_up = match &ahead.gone {
@@ -282,8 +283,8 @@ impl Store {
             }
             Slot::Occupied(slot) if slot.get().record.is_same_version(&entry.record) => return None,
             Slot::Occupied(mut slot) => {
-                if entry.good.is_none() && slot.get().record.uid == entry.record.uid {
-                    Arc::make_mut(&mut entry).good = slot.get().good.clone();
+                if entry.decoded.is_none() && slot.get().record.uid == entry.record.uid {
+                    Arc::make_mut(&mut entry).decoded = slot.get().decoded.clone();
                 }
                 Some(slot.insert(entry.clone()))
             }
@@ -325,5 +326,4 @@ impl Store {
 }
 
 #[cfg(test)]
-#[path = "store_tests.rs"]
 mod tests;

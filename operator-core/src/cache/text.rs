@@ -83,8 +83,8 @@ mod tests {
         #[test]
         fn every_text_comes_back_whatever_was_packed_or_dropped_before(texts in prop::collection::vec(("\\PC{0,40}", 0..600usize, any::<bool>()), 80)) {
             let (packer, mut kept) = (Packer::default(), Vec::new());
-            for (piece, times, is_kept) in texts {
-                let text = String::from_iter((0..times).map(|number| format!("{piece}{}", number * times)));
+            for (chunk, times, is_kept) in texts {
+                let text = String::from_iter((0..times).map(|number| format!("{chunk}{}", number * times)));
                 kept.extend(Some((packer.pack(text.clone()), text)).filter(|_| is_kept));
             }
             prop_assert!(kept.iter().all(|(packed, text)| packed.get() == *text));

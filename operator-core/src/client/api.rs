@@ -2,20 +2,13 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use kube::{client::Body, core::Status};
-
+use kube::core::Status;
 use serde_json::Value;
 
 use super::refusal::{STRICT_DECODING, withhold_data};
-use crate::vocabulary::{
-    cluster_error::{ClusterError, ErrorKind, RefusedField},
-    key::ObjectKey,
-    kind::KindInfo,
-    view::Source,
-};
+use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RefusedField, Source};
 
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -82,27 +75,26 @@ impl Request {
         Self { call, kind: kind.clone(), key: key.clone(), manager: None, is_dry_run: false }
     }
 
+    /// A request for one page of a list. `after` is the previous page's `continue` token.
+    pub(crate) fn list(
+        source: &Arc<Source>,
+        namespace: Option<&str>,
+        limit: u32,
+        after: Option<String>,
+    ) -> Self {
+        Self::new(
+            Call::List { source: source.clone(), limit, after },
+            &source.kind,
+            &ObjectKey::new(namespace, ""),
+        )
+    }
+
     pub(crate) fn error(&self, failure: &Failure) -> ClusterError {
         failure.to_error(format_args!("{} {} {}", self.call.name(), self.kind.kind, self.key), &self.kind)
     }
 }
 
-pub(crate) type Pieces = BoxStream<'static, Result<Bytes, Failure>>;
-
-#[async_trait]
-pub(crate) trait Api: Send + Sync {
-    /// Waits until the process may send one more request. A write passes the fence only afterwards.
-    async fn admit(&self);
-
-    /// Sends `request` once, and returns the reply's body. The server is told of `timeout` too.
-    async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure>;
-
-    /// As [`send`](Self::send), with the body in pieces. The server has `timeout` for all of them, and each may take as long.
-    async fn stream(&self, request: &Request, timeout: Duration) -> Result<Pieces, Failure>;
-
-    /// Sends a user's own request, and returns the reply with its body still to come.
-    async fn pass(&self, request: http::Request<Body>) -> kube::Result<http::Response<Body>>;
-}
+pub(crate) type BodyChunks = BoxStream<'static, Result<Bytes, Failure>>;
 
 #[derive(Debug)]
 pub(crate) enum Failure {

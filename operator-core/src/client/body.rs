@@ -5,22 +5,18 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    cache::record::Record,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::ObjectKey,
-        kind::KindInfo,
-    },
+    cache::Record,
+    types::{ClusterError, ErrorKind, KindInfo, ObjectKey},
 };
 
-pub(crate) type Fields = Map<String, Value>;
+pub(crate) type BodyFields = Map<String, Value>;
 
 /// No object can have this version, since it is that of an empty etcd. An apply that carries it
 /// creates a missing object, and meets a conflict on one that exists.
 const NO_OBJECTS_VERSION: &str = "1";
 
 /// `value` as a JSON object, nulls and all.
-pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<Fields, ClusterError> {
+pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<BodyFields, ClusterError> {
     let invalid = |reason: &dyn std::fmt::Display| {
         ClusterError::cannot(ErrorKind::Invalid, format_args!("write a {}", kind.kind), reason)
     };
@@ -31,7 +27,7 @@ pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<Field
 }
 
 /// Drops every null member. To an apply, a null is a claim on the field and not its absence.
-pub(crate) fn drop_unset(fields: &mut Fields) {
+pub(crate) fn drop_unset(fields: &mut BodyFields) {
     fn descend(value: &mut Value) {
         match value {
             Value::Object(fields) => drop_unset(fields),
@@ -44,7 +40,7 @@ pub(crate) fn drop_unset(fields: &mut Fields) {
 }
 
 /// The fields of `object` that a writer can own: no identity, no status, nothing that the server sets.
-pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields, ClusterError> {
+pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<BodyFields, ClusterError> {
     let mut fields = to_fields(object, kind)?;
     drop_unset(&mut fields);
     if kind.is_secret() {
@@ -66,7 +62,7 @@ pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<Fields
 
 /// Moves a Secret's `stringData` into its `data`, as the server does. An apply would else own only keys that are
 /// never stored, and so could neither remove one nor tell that nothing has changed.
-pub fn fold_string_data(secret: &mut Fields) {
+pub fn fold_string_data(secret: &mut BodyFields) {
     let Some(Value::Object(texts)) = secret.remove("stringData") else { return };
     for (key, text) in texts {
         if let (Value::String(text), data @ (Value::Object(_) | Value::Null)) =
@@ -78,17 +74,17 @@ pub fn fold_string_data(secret: &mut Fields) {
 }
 
 /// Changes `metadata`, which is added if it is missing.
-pub(crate) fn edit_metadata(fields: &mut Fields, edit: impl FnOnce(&mut Fields)) {
+pub(crate) fn edit_metadata(fields: &mut BodyFields, edit: impl FnOnce(&mut BodyFields)) {
     let mut metadata = match fields.remove("metadata") {
         Some(Value::Object(metadata)) => metadata,
-        _ => Fields::new(),
+        _ => BodyFields::new(),
     };
     edit(&mut metadata);
     fields.insert("metadata".into(), metadata.into());
 }
 
 /// `fields` as a whole object of that kind and name.
-pub(crate) fn identified(mut fields: Fields, kind: &KindInfo, key: &ObjectKey) -> Fields {
+pub(crate) fn identified(mut fields: BodyFields, kind: &KindInfo, key: &ObjectKey) -> BodyFields {
     fields.insert("apiVersion".into(), json!(kind.api_version));
     fields.insert("kind".into(), json!(*kind.kind));
     edit_metadata(&mut fields, |metadata| {
@@ -102,7 +98,7 @@ pub(crate) fn identified(mut fields: Fields, kind: &KindInfo, key: &ObjectKey) -
 ///
 /// Both guards are needed. The UID does not guard a custom resource's status, and the version does
 /// not stop an apply from creating a deleted object again.
-pub(crate) fn guarded(mut fields: Fields, basis: Option<&Record>) -> Value {
+pub(crate) fn guarded(mut fields: BodyFields, basis: Option<&Record>) -> Value {
     edit_metadata(&mut fields, |metadata| {
         let version = basis.map_or(NO_OBJECTS_VERSION, |basis| basis.version.as_str());
         metadata.insert("resourceVersion".into(), json!(version));
@@ -112,18 +108,18 @@ pub(crate) fn guarded(mut fields: Fields, basis: Option<&Record>) -> Value {
 }
 
 /// A body that lands on any version of the object with that UID. It does not guard a custom resource's status.
-pub(crate) fn with_uid(mut fields: Fields, uid: &str) -> Value {
+pub(crate) fn with_uid(mut fields: BodyFields, uid: &str) -> Value {
     edit_metadata(&mut fields, |metadata| drop(metadata.insert("uid".into(), json!(uid))));
     fields.into()
 }
 
 /// The members of `object`, or none if it is no map.
-pub(crate) fn into_fields(object: Value) -> Fields {
-    if let Value::Object(fields) = object { fields } else { Fields::new() }
+pub(crate) fn into_fields(object: Value) -> BodyFields {
+    if let Value::Object(fields) = object { fields } else { BodyFields::new() }
 }
 
 /// Drops the annotations that `keep` refuses, and the maps that are then empty.
-pub(crate) fn retain_annotations(fields: &mut Fields, keep: impl Fn(&str) -> bool) {
+pub(crate) fn retain_annotations(fields: &mut BodyFields, keep: impl Fn(&str) -> bool) {
     let Some(Value::Object(metadata)) = fields.get_mut("metadata") else { return };
     let Some(Value::Object(annotations)) = metadata.get_mut("annotations") else { return };
     annotations.retain(|key, _| keep(key));

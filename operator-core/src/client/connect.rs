@@ -7,20 +7,21 @@ use kube::{Config, client::ClientBuilder};
 
 use super::{
     credential::{Credential, Credentials},
-    http::{Distance, HttpApi},
-    pacer::Pacer,
+    http::{ApiClient, Distance},
+    rate_limiter::RateLimiter,
     transport::Transport,
     warnings::Warnings,
 };
-use crate::{fence::Fence, telemetry::meters::RequestMeter, vocabulary::error::describe};
+use crate::{env::Env, fence::Fence, telemetry::RequestMeter, types::error::describe};
 
 /// What clients are made from. Each has connections of its own.
 #[derive(Clone)]
 pub(crate) struct Connector {
+    pub(crate) env: Env,
     /// Without the source of `credentials`.
     config: Config,
     credentials: Option<Arc<Credentials>>,
-    pacer: Arc<Pacer>,
+    rate_limiter: Arc<RateLimiter>,
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
     /// What answers instead of a server, in a test with no cluster.
@@ -29,7 +30,7 @@ pub(crate) struct Connector {
 
 impl Connector {
     /// A User-Agent that `config` has already is kept.
-    pub(crate) fn new(mut config: Config, program: &str) -> Self {
+    pub(crate) fn new(env: Env, mut config: Config, program: &str) -> Self {
         ensure_provider();
         config.default_retry = false;
         let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
@@ -39,30 +40,24 @@ impl Connector {
         }
         Self {
             meter: Arc::new(RequestMeter::new(&config.cluster_url)),
-            credentials: Credentials::take_from(&mut config.auth_info),
+            credentials: Credentials::take_from(&env, &mut config.auth_info),
+            env,
             config,
-            pacer: Arc::default(),
+            rate_limiter: Arc::default(),
             warnings: Arc::default(),
             stand_in: None,
         }
     }
 
-    pub(crate) fn in_memory(stand_in: kube::Client) -> Self {
+    pub(crate) fn in_memory(env: Env, stand_in: kube::Client) -> Self {
         let mut config = Config::new(http::Uri::default());
         config.default_namespace = stand_in.default_namespace().into();
-        Self {
-            meter: Arc::new(RequestMeter::new(&config.cluster_url)),
-            config,
-            credentials: None,
-            pacer: Arc::default(),
-            warnings: Arc::default(),
-            stand_in: Some(stand_in),
-        }
+        Self { stand_in: Some(stand_in), ..Self::new(env, config, "test") }
     }
 
     /// Its clients share `pacer`, and no longer that of `self`.
-    pub(crate) fn paced_by(&self, pacer: Pacer) -> Self {
-        Self { pacer: Arc::new(pacer), ..self.clone() }
+    pub(crate) fn limited_by(&self, rate_limiter: RateLimiter) -> Self {
+        Self { rate_limiter: Arc::new(rate_limiter), ..self.clone() }
     }
 
     pub(crate) fn server(&self) -> &http::Uri {
@@ -74,32 +69,39 @@ impl Connector {
     }
 
     /// A client that lives on the current runtime.
-    pub(crate) fn client(&self) -> Result<HttpApi, String> {
-        self.fenced_client(Fence::without_lock())
+    pub(crate) fn client(&self) -> Result<ApiClient, String> {
+        self.fenced_client(Fence::without_lock(&self.env, None))
+    }
+
+    /// As [`client`](Self::client), with a rate limiter of its own, for requests that must not wait behind the hooks' requests.
+    pub(crate) fn unlimited_client(&self) -> Result<ApiClient, String> {
+        self.limited_by(RateLimiter::default()).client()
     }
 
     /// A client that sends nothing once `fence` has closed.
-    pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<HttpApi, String> {
+    pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
+        let executor = FencedExecutor(self.env.clone(), fence);
         let (transport, distance) = match (&self.stand_in, self.credentials.clone()) {
             (Some(stand_in), _) => (Transport::Fixed(stand_in.clone()), Distance::InMemory),
-            (None, None) => (Transport::Fixed(build(self.config.clone(), fence)?), Distance::Remote),
+            (None, None) => (Transport::Fixed(build(self.config.clone(), executor)?), Distance::Remote),
             (None, Some(credentials)) => {
                 let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
                 let make = Box::new(move |credential: &Credential| {
                     let (mut config, _entered) = (config.clone(), runtime.enter());
                     credential.add_to(&mut config.auth_info);
-                    build(config, fence.clone())
+                    build(config, executor.clone())
                 });
                 (Transport::Renewed { credentials, make, last: Default::default() }, Distance::Remote)
             }
         };
-        Ok(HttpApi::new(transport, self.pacer.clone(), self.meter.clone(), self.warnings.clone(), distance))
+        let Self { env, rate_limiter, meter, warnings, .. } = self.clone();
+        Ok(ApiClient { env, distance, transport: transport.into(), rate_limiter, meter, warnings })
     }
 }
 
-fn build(config: Config, fence: Arc<Fence>) -> Result<kube::Client, String> {
+fn build(config: Config, executor: FencedExecutor) -> Result<kube::Client, String> {
     let server = config.cluster_url.clone();
-    let builder = ClientBuilder::try_from((config, FencedExecutor(fence)));
+    let builder = ClientBuilder::try_from((config, executor));
     builder
         .map(ClientBuilder::build)
         .map_err(|error| format!("cannot make a client for {server}: {}", describe(&error)))
@@ -118,12 +120,12 @@ type Connection = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// A request can wait in the client's buffers, or for a handshake, long after it passed the fence. If
 /// the process is frozen just then, this is what keeps the request off the wire when it thaws.
 #[derive(Clone)]
-struct FencedExecutor(Arc<Fence>);
+struct FencedExecutor(Env, Arc<Fence>);
 
 impl hyper::rt::Executor<Connection> for FencedExecutor {
     fn execute(&self, mut connection: Connection) {
-        let fence = self.0.clone();
-        tokio::spawn(poll_fn(
+        let fence = self.1.clone();
+        self.0.spawn(poll_fn(
             move |cx| if fence.is_open() { connection.as_mut().poll(cx) } else { Poll::Ready(()) },
         ));
     }

@@ -14,7 +14,8 @@ use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
-use tracing::instrument::WithSubscriber;
+
+use crate::env::{Env, Thread};
 
 /// How often a token file is read, as in client-go.
 const FILE_PERIOD: Duration = Duration::from_mins(1);
@@ -46,20 +47,21 @@ impl Credential {
     }
 }
 
-enum Source {
+enum CredentialSource {
     Plugin(Box<ExecConfig>),
     /// With the kubeconfig's own `token`, which serves until the file can be read.
     File(String, Option<String>),
 }
 
 pub(super) struct Credentials {
-    source: Source,
-    state: Mutex<State>,
+    env: Env,
+    source: CredentialSource,
+    state: Mutex<CredentialState>,
     /// Held while the source is asked.
     asking: Arc<tokio::sync::Mutex<()>>,
 }
 
-struct State {
+struct CredentialState {
     /// After a failure, the last good credential stays.
     current: Result<Arc<Credential>, String>,
     asked_at: Instant,
@@ -68,49 +70,48 @@ struct State {
     is_refused: bool,
 }
 
-impl State {
-    fn still_works(&self) -> bool {
-        let is_unexpired =
-            |current: &Arc<Credential>| current.expiration_timestamp.is_none_or(|at| Timestamp::now() < at);
+impl CredentialState {
+    fn still_works(&self, now: Timestamp) -> bool {
+        let is_unexpired = |current: &Arc<Credential>| current.expiration_timestamp.is_none_or(|at| now < at);
         !self.is_refused && self.current.as_ref().is_ok_and(is_unexpired)
     }
 }
 
 impl Credentials {
     /// Takes the source out of `user`, if it has one. As in kubectl, a file goes before a token, and that before a plugin.
-    pub(super) fn take_from(user: &mut AuthInfo) -> Option<Arc<Self>> {
+    pub(super) fn take_from(env: &Env, user: &mut AuthInfo) -> Option<Arc<Self>> {
         let token = json!(user)["token"].as_str().map(str::to_owned);
         let has_certificate = user.client_certificate.is_some() || user.client_certificate_data.is_some();
         let source = match (user.token_file.take(), user.exec.take()) {
-            (Some(file), _) => Source::File(file, token),
-            (None, Some(plugin)) if token.is_none() && !has_certificate => Source::Plugin(plugin.into()),
+            (Some(file), _) => CredentialSource::File(file, token),
+            (None, Some(plugin)) if token.is_none() && !has_certificate => {
+                CredentialSource::Plugin(plugin.into())
+            }
             (None, _) => return None,
         };
-        let state = State {
+        let state = CredentialState {
             current: Err(String::new()),
-            asked_at: Instant::now(),
-            due: Some(Instant::now()),
+            asked_at: env.now(),
+            due: Some(env.now()),
             is_refused: false,
         };
-        Some(Arc::new(Self { source, state: state.into(), asking: Arc::default() }))
+        Some(Arc::new(Self { env: env.clone(), source, state: state.into(), asking: Arc::default() }))
     }
 
     /// Asks the source if that is due. It waits for the answer only if the last credential no longer works.
     pub(super) async fn current(self: &Arc<Self>) -> Result<Arc<Credential>, String> {
-        let is_due = || self.state.lock().due.is_some_and(|due| due <= Instant::now());
+        let is_due = || self.state.lock().due.is_some_and(|due| due <= self.env.now());
         if is_due() {
             if let Some(asking) = self.asking.clone().try_lock_owned().ok().filter(|_| is_due()) {
                 // On a thread of its own, so that neither a request's timeout nor a blocked runtime holds up other clients.
-                let (credentials, log) = (self.clone(), tracing::dispatcher::get_default(Clone::clone));
-                let _ = std::thread::Builder::new().name("credential".into()).spawn(move || {
-                    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                    runtime.iter().for_each(|runtime| {
-                        runtime.block_on(credentials.renew().with_subscriber(log.clone()))
-                    });
-                    drop(asking);
-                });
+                let credentials = self.clone();
+                let renew = async move { (credentials.renew().await, asking).0 };
+                let _ = self
+                    .env
+                    .spawn_thread("credential", "renews the credential", || Ok(renew))
+                    .map(Thread::detach);
             }
-            if !self.state.lock().still_works() {
+            if !self.state.lock().still_works(self.env.wall_time()) {
                 drop(self.asking.lock().await);
             }
         }
@@ -127,7 +128,7 @@ impl Credentials {
 
     async fn renew(&self) {
         let (fresh, lifetime) = match &self.source {
-            Source::Plugin(plugin) => {
+            CredentialSource::Plugin(plugin) => {
                 let fresh = run(plugin).await.map_err(|why| {
                     format!(
                         "the kubeconfig's exec plugin {:?} {why}",
@@ -136,11 +137,11 @@ impl Credentials {
                 });
                 let expiry = fresh.as_ref().ok().and_then(|fresh| fresh.expiration_timestamp);
                 let time_left = |at: Timestamp| {
-                    Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default()
+                    Duration::try_from(at.duration_since(self.env.wall_time())).unwrap_or_default()
                 };
                 (fresh, expiry.map(|at| time_left(at).saturating_sub(BEFORE_EXPIRY)))
             }
-            Source::File(file, fallback) => {
+            CredentialSource::File(file, fallback) => {
                 let is_first = self.state.lock().current.is_err();
                 let is_filled = |text: &String| !text.trim().is_empty();
                 let text = std::fs::read_to_string(file).map_err(|error| error.to_string());
@@ -157,7 +158,7 @@ impl Credentials {
                 (fresh, Some(FILE_PERIOD))
             }
         };
-        let (now, mut state) = (Instant::now(), self.state.lock());
+        let (now, mut state) = (self.env.now(), self.state.lock());
         let lifetime = if fresh.is_ok() { lifetime } else { Some(Duration::ZERO) };
         (state.asked_at, state.due) = (now, lifetime.map(|lifetime| now + lifetime.max(LEAST_PERIOD)));
         state.is_refused &= fresh.is_err();

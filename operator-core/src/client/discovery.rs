@@ -2,25 +2,32 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::apimachinery::pkg::{
-    apis::meta::v1::{APIGroupList, APIResourceList},
-    version::Info,
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::{
+        apis::meta::v1::{APIGroupList, APIResourceList},
+        version::Info,
+    },
 };
 use kube::{api::ListMeta, client::Body};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
-    api::{Api, Call, Failure, Request},
-    http::HttpApi,
+    api::{Failure, Request},
+    connect::Connector,
+    http::ApiClient,
 };
 use crate::{
-    cache::store::Shard,
-    vocabulary::{key::ObjectKey, kind::KindInfo, version::Version, view::Source},
+    cache::NamespaceScope,
+    types::{Backoff, ErrorKind, KindInfo, Source, Version},
 };
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
-impl HttpApi {
+/// How often the first request is sent to a server that is overloaded or failing. That takes about a minute.
+const TRIES_AT_CONTACT: u32 = 10;
+
+impl ApiClient {
     /// The server's version, which shows that it can be reached and takes our credentials.
     pub(crate) async fn server_version(&self) -> Result<String, Failure> {
         Ok(self.get::<Info>("/version").await?.git_version)
@@ -50,27 +57,55 @@ impl HttpApi {
     }
 
     /// The version that a list of `source` would have now.
-    pub(crate) async fn current_version(&self, source: &Source, shard: &Shard) -> Result<Version, Failure> {
+    pub(crate) async fn current_version(
+        &self,
+        source: &Source,
+        scope: &NamespaceScope,
+    ) -> Result<Version, Failure> {
         #[derive(Deserialize)]
-        struct Page {
+        struct ListHead {
             metadata: ListMeta,
         }
         let source = Arc::new(Source { metadata_only: true, ..source.clone() });
-        let everywhere = ObjectKey::new(shard.as_deref(), "");
-        let request = Request::new(
-            Call::List { source: source.clone(), limit: 1, after: None },
-            &source.kind,
-            &everywhere,
-        );
-        self.admit().await;
-        let Page { metadata } =
+        let request = Request::list(&source, scope.as_deref(), 1, None);
+        self.throttle().await;
+        let ListHead { metadata } =
             serde_json::from_str(&self.send(&request, PATIENCE).await?).map_err(Failure::garbled)?;
         Ok(metadata.resource_version.unwrap_or_default().as_str().into())
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
-        self.admit().await;
+        self.throttle().await;
         let body = self.exchange(http::Request::get(path).body(Body::empty()), PATIENCE).await?;
         serde_json::from_str(&body).map_err(Failure::garbled)
     }
+}
+
+/// Asks again while the server answers that it is overloaded or failing.
+pub(crate) async fn retry_on_overload<T, Answer: Future<Output = Result<T, Failure>>>(
+    ask: impl Fn() -> Answer,
+) -> Result<T, Failure> {
+    for tries in 1..TRIES_AT_CONTACT {
+        match ask().await {
+            Err(failure) if failure.code().is_some_and(|code| code >= 429) => {
+                let delay = Backoff::INIT.delay(tries);
+                let code = failure.code().unwrap_or_default();
+                tracing::warn!("the API server answers with {code}. Trying again in {delay:.1?}");
+                tokio::time::sleep(delay).await;
+            }
+            answer => return answer,
+        }
+    }
+    ask().await
+}
+
+/// Checks that the server can be reached and accepts the credentials, and returns its version.
+pub(crate) async fn make_contact(connector: &Connector) -> Result<String, String> {
+    let api = connector.client()?;
+    retry_on_overload(|| api.server_version()).await.map_err(|failure| {
+        let action = format_args!("reach the API server at {}", connector.server());
+        let error = failure.to_error(action, &KindInfo::of::<CustomResourceDefinition>());
+        let remedy = ". Check that the cluster is running, or choose another with --kubeconfig or --context";
+        format!("{error}{}", if error.kind() == ErrorKind::Forbidden { "" } else { remedy })
+    })
 }

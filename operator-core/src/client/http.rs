@@ -1,8 +1,10 @@
 //! Single requests.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use async_trait::async_trait;
 use futures::TryStreamExt;
 use http::{Method, Response, StatusCode, header, response::Parts};
 use http_body_util::BodyExt;
@@ -11,21 +13,21 @@ use kube::{
     core::{Status, response::StatusDetails},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use super::{
-    api::{Api, Call, Failure, Patch, Pieces, Request},
+    api::{BodyChunks, Call, Failure, Patch, Request},
     encoding,
-    pacer::Pacer,
+    rate_limiter::RateLimiter,
     transport::{NoCredential, Transport},
     warnings::Warnings,
 };
 use crate::{
-    telemetry::meters::RequestMeter,
-    vocabulary::{
-        cluster_error::ErrorKind,
+    env::Env,
+    telemetry::RequestMeter,
+    types::{
+        ErrorKind, KindInfo,
         error::{describe, sources},
-        kind::KindInfo,
     },
 };
 
@@ -46,25 +48,16 @@ pub(crate) enum Distance {
 }
 
 #[derive(Clone)]
-pub(crate) struct HttpApi {
+pub(crate) struct ApiClient {
+    pub(crate) env: Env,
     pub(crate) distance: Distance,
-    transport: Arc<Transport>,
-    pacer: Arc<Pacer>,
-    meter: Arc<RequestMeter>,
-    warnings: Arc<Warnings>,
+    pub(super) transport: Arc<Transport>,
+    pub(super) rate_limiter: Arc<RateLimiter>,
+    pub(super) meter: Arc<RequestMeter>,
+    pub(super) warnings: Arc<Warnings>,
 }
 
-impl HttpApi {
-    pub(super) fn new(
-        transport: Transport,
-        pacer: Arc<Pacer>,
-        meter: Arc<RequestMeter>,
-        warnings: Arc<Warnings>,
-        distance: Distance,
-    ) -> Self {
-        Self { distance, transport: transport.into(), pacer, meter, warnings }
-    }
-
+impl ApiClient {
     async fn counted(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let reply = self.transport.send(request).await;
@@ -103,7 +96,8 @@ impl HttpApi {
         self.meter.note_refusal(&status.message);
         let failure = Failure::Status(status.boxed());
         if failure.is_throttling() {
-            self.pacer.brake(failure.retry_after().unwrap_or(Duration::from_secs(1)));
+            self.rate_limiter
+                .pause_until(self.env.now() + failure.retry_after().unwrap_or(Duration::from_secs(1)));
         }
         failure
     }
@@ -125,16 +119,15 @@ impl HttpApi {
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(no_reply_within(timeout)))
     }
-}
 
-#[async_trait]
-impl Api for HttpApi {
-    async fn admit(&self) {
+    /// Waits until the rate limiter lets one more request go. A write checks the fence only after this.
+    pub(crate) async fn throttle(&self) {
         self.transport.prepare().await;
-        self.pacer.admit().await;
+        self.rate_limiter.throttle(&self.env).await;
     }
 
-    async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+    /// Sends a request that a user has built, and returns the reply before its body has been read.
+    pub(crate) async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
         let (head, mut body) = self.counted(request).await?.into_parts();
         if head.status == StatusCode::TOO_MANY_REQUESTS {
             let bytes = body.collect_bytes().await?;
@@ -144,26 +137,33 @@ impl Api for HttpApi {
         Ok(Response::from_parts(head, body))
     }
 
-    async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure> {
+    /// Sends `request` once, and returns the body of the reply. The server is told of `timeout` too.
+    pub(crate) async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure> {
         self.exchange(http_request(request, timeout)?, timeout).await
     }
 
-    async fn stream(&self, request: &Request, timeout: Duration) -> Result<Pieces, Failure> {
+    /// As [`send`](Self::send), with the body in chunks. The server has `timeout` for the whole, and the client waits that long for each chunk.
+    pub(crate) async fn stream(&self, request: &Request, timeout: Duration) -> Result<BodyChunks, Failure> {
         let reply = tokio::time::timeout(timeout, self.open(http_request(request, timeout)?)).await;
-        Ok(pieces_of(reply.map_err(|_| no_reply_within(timeout))??.into_body(), move || {
-            (Instant::now() + timeout, timeout)
+        let env = self.env.clone();
+        Ok(chunks_of(reply.map_err(|_| no_reply_within(timeout))??.into_body(), move || {
+            (env.now() + timeout, timeout)
         }))
     }
 }
 
 /// `deadline` gives the time by which the next piece is due, and how long the server has had by then.
-pub(super) fn pieces_of(body: Body, deadline: impl Fn() -> (Instant, Duration) + Send + 'static) -> Pieces {
+pub(super) fn chunks_of(
+    body: Body,
+    deadline: impl Fn() -> (Instant, Duration) + Send + 'static,
+) -> BodyChunks {
     Box::pin(futures::stream::try_unfold(
         (body.into_data_stream(), deadline),
         |(mut body, deadline)| async move {
             let (due, patience) = deadline();
-            let piece = timeout_at(due, body.try_next()).await.map_err(|_| no_reply_within(patience))?;
-            Ok(piece.map_err(|error| transport_failure(&error))?.map(|piece| (piece, (body, deadline))))
+            let chunk =
+                timeout_at(due.into(), body.try_next()).await.map_err(|_| no_reply_within(patience))?;
+            Ok(chunk.map_err(|error| transport_failure(&error))?.map(|chunk| (chunk, (body, deadline))))
         },
     ))
 }

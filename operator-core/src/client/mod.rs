@@ -7,11 +7,21 @@ pub(crate) mod api;
 pub(crate) mod body;
 pub(crate) mod connect;
 mod credential;
-mod discovery;
+pub(crate) mod discovery;
 pub(crate) mod encoding;
 pub(crate) mod http;
-pub(crate) mod pacer;
+pub(crate) mod kubeconfig;
+pub(crate) mod rate_limiter;
 pub(crate) mod refusal;
 mod transport;
 mod warnings;
 pub(crate) mod watch;
+
+pub(crate) use self::{
+    api::{BodyChunks, Call, Failure, Patch, READ_TIMEOUT, Request},
+    body::BodyFields,
+    connect::Connector,
+    http::{ApiClient, Distance},
+    rate_limiter::RateLimiter,
+    watch::{Event, EventStream, HEALTHY_WATCH, Start},
+};

@@ -3,7 +3,7 @@
 
 use kube::core::Status;
 
-use crate::vocabulary::kind::KindInfo;
+use crate::types::KindInfo;
 
 /// What the server says just before it prints a value.
 const QUOTING: [&str; 4] = ["Invalid value: ", "Duplicate value: ", "Unsupported value: ", ", got "];

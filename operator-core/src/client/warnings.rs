@@ -6,7 +6,7 @@ use http::{HeaderMap, header::WARNING};
 use parking_lot::Mutex;
 
 use super::refusal::without_bodies;
-use crate::vocabulary::{digest, intent::Intent};
+use crate::types::{RequestInfo, digest};
 
 /// After this many different texts, earlier ones may be logged again.
 const MOST_REMEMBERED: usize = 4096;
@@ -18,7 +18,7 @@ impl Warnings {
     /// `headers` are those of the reply to a request with that method and address.
     pub(super) fn log(&self, method: &http::Method, uri: &http::Uri, headers: &HeaderMap) {
         for header in headers.get_all(WARNING) {
-            let request = Intent::of(method, uri);
+            let request = RequestInfo::of(method, uri);
             // A dry run tries out something that may never be sent.
             if request.stores_nothing && !request.verb.is_read() {
                 return;

@@ -5,19 +5,18 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 use http::header;
-
 use kube::{client::Body, core::Status};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use super::{
-    api::{Api, Failure, Pieces},
-    http::{Distance, HttpApi, JSON, collection_path, no_reply_within, pieces_of, with_query},
+    api::{BodyChunks, Failure},
+    http::{ApiClient, Distance, JSON, chunks_of, collection_path, no_reply_within, with_query},
 };
 use crate::{
-    cache::{parser::Parser, record::Record},
-    vocabulary::{backoff::LONGEST_DELAY, version::Version, view::Source},
+    cache::{Parser, Record},
+    types::{LONGEST_DELAY, Source, Version},
 };
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -27,13 +26,8 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 const SECONDS: std::ops::Range<u64> = 65..95;
 const OVERDUE: Duration = Duration::from_secs(10);
 
-/// When the server is to end a watch. It varies, so that the watches of a process do not all end together.
-pub(crate) fn watch_timeout() -> Duration {
-    Duration::from_secs(fastrand::u64(SECONDS))
-}
-
 /// A watch that lasted this long was sound, however it ended.
-pub(crate) const SOUND_WATCH: Duration = Duration::from_secs(5);
+pub(crate) const HEALTHY_WATCH: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {
@@ -51,7 +45,7 @@ pub(crate) enum Event {
     EndOfList(Version),
 }
 
-pub(crate) type Events = BoxStream<'static, Result<Event, Failure>>;
+pub(crate) type EventStream = BoxStream<'static, Result<Event, Failure>>;
 
 impl Event {
     pub(crate) fn version(&self) -> &Version {
@@ -62,7 +56,12 @@ impl Event {
     }
 }
 
-impl HttpApi {
+impl ApiClient {
+    /// When the server is to end the next watch. It varies, so that the watches of a process do not all end together.
+    pub(crate) fn watch_timeout(&self) -> Duration {
+        Duration::from_secs(self.env.random().u64(SECONDS))
+    }
+
     pub(crate) async fn watch(
         &self,
         source: &Source,
@@ -70,13 +69,13 @@ impl HttpApi {
         start: Start<'_>,
         parser: Arc<Parser>,
         timeout: Duration,
-    ) -> Result<Events, Failure> {
-        self.admit().await;
+    ) -> Result<EventStream, Failure> {
+        self.throttle().await;
         let patience = match self.distance {
             Distance::Remote => timeout + OVERDUE,
             Distance::InMemory => LONGEST_DELAY,
         };
-        let deadline = Instant::now() + patience;
+        let deadline = self.env.now() + patience;
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");
         let position = match start {
@@ -94,10 +93,11 @@ impl HttpApi {
             .header(header::ACCEPT, if source.metadata_only { METADATA } else { JSON })
             .header(header::ACCEPT_ENCODING, "identity")
             .body(Body::empty());
-        let reply =
-            timeout_at(deadline, self.open(request)).await.map_err(|_| no_reply_within(patience))??;
-        let lines = Lines {
-            pieces: pieces_of(reply.into_body(), move || (deadline, patience)),
+        let reply = timeout_at(deadline.into(), self.open(request))
+            .await
+            .map_err(|_| no_reply_within(patience))??;
+        let lines = LineReader {
+            chunks: chunks_of(reply.into_body(), move || (deadline, patience)),
             unread: Bytes::new(),
         };
         Ok(Box::pin(futures::stream::try_unfold((lines, parser), |(mut lines, parser)| async move {
@@ -109,12 +109,12 @@ impl HttpApi {
 }
 
 /// A line that came in one piece is not copied.
-struct Lines {
-    pieces: Pieces,
+struct LineReader {
+    chunks: BodyChunks,
     unread: Bytes,
 }
 
-impl Lines {
+impl LineReader {
     async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
         let mut start = Vec::new();
         loop {
@@ -123,8 +123,8 @@ impl Lines {
                 return Ok(Some(if start.is_empty() { rest } else { [&start[..], &rest].concat().into() }));
             }
             start.extend_from_slice(&std::mem::take(&mut self.unread));
-            match self.pieces.try_next().await? {
-                Some(piece) => self.unread = piece,
+            match self.chunks.try_next().await? {
+                Some(chunk) => self.unread = chunk,
                 None => return Ok((!start.is_empty()).then(|| start.into())),
             }
         }

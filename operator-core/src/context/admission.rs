@@ -6,7 +6,7 @@ use k8s_openapi::api::authentication::v1::UserInfo;
 use parking_lot::Mutex;
 
 use super::reader::{AnyCx, CacheCx, Reader};
-use crate::{cache::catalog::Caches, client::api::Api, vocabulary::operation::Operation};
+use crate::{cache::Caches, client::ApiClient, types::Operation};
 
 /// The context of a `#[validate]` or a `#[mutate]` hook: what is asked, by whom, and the answer so far.
 ///
@@ -38,7 +38,7 @@ use crate::{cache::catalog::Caches, client::api::Api, vocabulary::operation::Ope
 /// ```
 pub struct AdmissionCx {
     pub(crate) caches: Arc<Caches>,
-    pub(crate) api: Arc<dyn Api>,
+    pub(crate) api: ApiClient,
     pub(crate) operation: Operation,
     pub(crate) subresource: Option<String>,
     pub(crate) user: UserInfo,
@@ -99,7 +99,7 @@ impl AdmissionCx {
 
 impl AnyCx for AdmissionCx {
     fn reader(&self) -> Reader<'_> {
-        Reader { caches: &self.caches, api: &*self.api, run: None }
+        Reader { caches: &self.caches, api: &self.api, run: None }
     }
 }
 

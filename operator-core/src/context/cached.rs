@@ -1,24 +1,16 @@
 //! The context of the hooks that run once the caches are current.
 
-use std::{
-    ops::Deref,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use super::{
     live::LiveCx,
     reader::{AnyCx, CacheCx, Reader},
-    witness::Step,
 };
 use crate::{
-    cache::opened::OpenWatch,
-    clock::now,
-    queue::{
-        dependencies::Scope,
-        scheduler::{RunId, Scheduler},
-    },
-    vocabulary::cause::Cause,
+    cache::OpenWatch,
+    queue::{ReadScope, Waiters},
+    telemetry::RunEvent,
+    types::Cause,
 };
 
 /// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
@@ -57,7 +49,7 @@ impl Cx {
     /// If this run fails, the key runs again after `delay` or its backoff, whichever is sooner, and a `delay` under 500 ms
     /// counts as that. It holds only until the next run, which must ask again.
     pub fn rerun_after(&self, delay: Duration) {
-        self.schedule(|scheduler, run| scheduler.rerun_after(run, delay));
+        self.with_run(|run| run.rerun_after(delay));
     }
 
     /// Runs this key again when `topic` is notified. It is for what no cache shows, such as a freed
@@ -66,7 +58,7 @@ impl Cx {
     /// The controllers of an operator share their topics. A notice that came earlier in this run
     /// counts too, so a hook can look first and wait afterwards.
     pub fn wait_for(&self, topic: impl AsRef<str>) {
-        self.note(|| Step::WaitsFor(topic.as_ref().into()));
+        self.note(|| RunEvent::WaitsFor(topic.as_ref().into()));
         let topic = topic.as_ref().into();
         self.schedule(|scheduler, run| scheduler.wait_for(run, topic));
     }
@@ -74,43 +66,38 @@ impl Cx {
     /// Wakes the key that has waited longest for `topic`. If that key is gone or fails, the next
     /// one is woken.
     pub fn notify_one(&self, topic: impl AsRef<str>) {
-        self.note(|| Step::Notified(topic.as_ref().into()));
-        self.notify(topic.as_ref(), Scheduler::notify_one);
+        self.notify(topic.as_ref(), Waiters::One);
     }
 
     /// Wakes every key that waits for `topic`.
     pub fn notify_all(&self, topic: impl AsRef<str>) {
-        self.note(|| Step::Notified(topic.as_ref().into()));
-        self.notify(topic.as_ref(), Scheduler::notify_all);
+        self.notify(topic.as_ref(), Waiters::All);
     }
 
     /// Why this run happened.
     pub fn cause(&self) -> &Cause {
-        self.keyed().map_or(&Cause::FirstPass, |(_, ticket)| &ticket.cause)
+        self.keyed().map_or(&Cause::FirstPass, |(_, item)| &item.cause)
     }
 
     /// Whether this key was there at init, and has not run successfully since.
     pub fn is_first_pass(&self) -> bool {
-        self.keyed().is_none_or(|(_, ticket)| ticket.first_pass)
+        self.keyed().is_none_or(|(_, item)| item.first_pass)
     }
 
-    /// The leader's controllers and those of every replica have a term each.
-    fn notify(&self, topic: &str, notify: fn(&mut Scheduler, Instant, Option<&RunId>, Arc<str>)) {
-        for term in self.term().switchboard.terms() {
-            let sender = self.keyed().map(|(run, _)| run).filter(|_| std::ptr::eq(&*term, self.term()));
-            term.schedule(|scheduler| notify(scheduler, now(), sender, topic.into()));
-        }
+    fn notify(&self, topic: &str, waiters: Waiters) {
+        self.note(|| RunEvent::Notified(topic.into()));
+        self.term().replica().active_terms.notify(
+            topic,
+            waiters,
+            self.keyed().map(|(run, _)| (self.term(), run)),
+        );
     }
 
     /// Keeps `watch` running for as long as this key goes on opening it.
     pub(crate) fn keep_open(&self, watch: &Arc<OpenWatch>) {
-        self.reader().depend(watch.id, Scope::State);
+        self.reader().depend(watch.id, ReadScope::State);
         let Some((run, _)) = self.keyed().filter(|_| !self.is_cancelled()) else { return };
-        let mut watches = self.term().watches.lock();
-        let held = watches.entry(run.task.clone()).or_default();
-        if !held.iter().any(|held| Arc::ptr_eq(held, watch)) {
-            held.push(watch.clone());
-        }
+        self.term().queues().keep_watch(&run.queue_key, watch);
     }
 }
 

@@ -4,10 +4,9 @@ use std::{collections::HashSet, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::write_memory::Id;
 use crate::{
-    cache::{StoreId, entry::GroupingId},
-    vocabulary::{key::ObjectKey, kind::KindInfo},
+    cache::{GroupingId, StoreId},
+    types::{Digest, KindInfo, ObjectKey},
 };
 
 /// One `Owned` field of a controller.
@@ -24,7 +23,7 @@ pub(crate) struct ChildField {
 
 /// Objects that a run should have seen and could not. Children may be meant for them, so the run prunes nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum BlindSpot {
+pub(crate) enum Unseen {
     /// Objects that never decoded, and so are in no group.
     Undecoded(StoreId),
     /// A watched namespace that the operator may not list.
@@ -45,7 +44,7 @@ pub(crate) struct PruneRequest {
 #[derive(Clone, Default)]
 pub(crate) struct ChildLog {
     /// Each child that the hook has named, whether or not that write succeeded.
-    named: HashSet<Id>,
+    named: HashSet<Digest>,
     pub(crate) requests: Vec<PruneRequest>,
     /// How many of the requests had been made when the hook last set a status.
     pub(crate) pruned_early: usize,
@@ -53,11 +52,11 @@ pub(crate) struct ChildLog {
 
 impl ChildLog {
     pub(crate) fn name(&mut self, kind: &KindInfo, key: &ObjectKey) {
-        self.named.insert(Id::of((kind.resource(), key)));
+        self.named.insert(Digest::of((kind.resource(), key)));
     }
 
     pub(crate) fn has_named(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
-        self.named.contains(&Id::of((kind.resource(), key)))
+        self.named.contains(&Digest::of((kind.resource(), key)))
     }
 
     pub(crate) fn has_request_for(&self, kind: &KindInfo, owner_uid: &str) -> bool {

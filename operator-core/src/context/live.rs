@@ -15,62 +15,31 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    child_log::{BlindSpot, ChildLog},
-    ledger::WriteLedger,
+    child_log::{ChildLog, Unseen},
     reader::{AnyCx, Reader},
-    term::{Ending, Term},
-    witness::Step,
 };
 use crate::{
-    cache::{
-        feed::{Feed, Presence},
-        record::Record,
-    },
-    clock::now,
-    queue::{
-        dependencies::Scope,
-        lane::Ticket,
-        scheduler::{RunId, Scheduler, WriteTarget},
-    },
-    telemetry::{meters::ControllerMeters, trace::Trace},
-    vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
+    cache::{Informer, Presence, Record},
+    env::Env,
+    queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
+    telemetry::{ControllerMeters, RunEvent, Trace},
+    term::{AnyState, ControllerCx, PendingWrites, Term},
+    types::{ClusterError, KindInfo, ObjectKey},
 };
-
-/// One controller, in one term.
-#[derive(Clone)]
-pub(crate) struct Author {
-    pub(crate) term: Arc<Term>,
-    pub(crate) manager: Arc<str>,
-    pub(crate) ledger: WriteLedger,
-    pub(crate) meters: Arc<ControllerMeters>,
-}
-
-impl Author {
-    /// Waits until no write so far can land any more, and brings the caches up to those that had no reply.
-    pub(crate) async fn settle(&self) -> Result<(), ClusterError> {
-        for target in self.ledger.come_to_rest().await {
-            let unseen = Arc::new(Trace::keyless(now(), "", "", 1));
-            let cx = LiveCx::new(self.clone(), Occasion::Keyless, unseen, &self.term.closing);
-            cx.refresh(&target).await?;
-            self.ledger.resolve(&target);
-        }
-        Ok(())
-    }
-}
 
 /// What kind of run a context belongs to.
 #[derive(Clone)]
-pub(crate) enum Occasion {
+pub(crate) enum RunKind {
     /// `#[on_elected]`, when the caches may be empty or behind.
     Elected,
     /// `#[on_init]` or a task, which have no key.
     Keyless,
-    Keyed(RunId, Ticket),
+    Keyed(RunId, WorkItem),
 }
 
-struct Run {
-    author: Author,
-    occasion: Occasion,
+struct RunState {
+    controller: ControllerCx,
+    run_kind: RunKind,
     trace: Arc<Trace>,
     cancel: CancellationToken,
     stale: AtomicBool,
@@ -78,7 +47,7 @@ struct Run {
     statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
     /// Present while a hook runs whose pruning waits until it returns.
     children: Mutex<Option<ChildLog>>,
-    blind_spots: Mutex<Vec<BlindSpot>>,
+    unseen: Mutex<Vec<Unseen>>,
 }
 
 /// The context of one run of a hook, good for live reads and for writes.
@@ -111,7 +80,7 @@ struct Run {
 /// }
 /// ```
 #[derive(Clone)]
-pub struct LiveCx(Arc<Run>);
+pub struct LiveCx(Arc<RunState>);
 
 impl LiveCx {
     /// Which try this is: 1, plus the failures since the hook last succeeded.
@@ -136,7 +105,7 @@ impl LiveCx {
     /// Ask just before acting on an outside system. Without leader election it is true for as long as
     /// the term lasts.
     pub fn holds_lock(&self) -> bool {
-        self.term().fence.is_open()
+        self.term().fence().is_open()
     }
 
     /// A number that is larger in each term than in any before it, on whichever replica.
@@ -144,67 +113,66 @@ impl LiveCx {
     /// An outside system that refuses numbers below the largest that it has seen is safe from a
     /// deposed leader. There is none without leader election.
     pub fn fencing_token(&self) -> Option<u64> {
-        self.term().fence.token()
+        self.term().fence().token()
     }
 
     /// Ends the term: running hooks finish, the lock is released, and another replica may take it.
     ///
     /// From work that runs on every replica, it ends the leader's term if this replica leads, and else does nothing.
     pub fn step_down(&self) {
-        if !self.term().closing.is_cancelled() {
-            let terms = self.term().switchboard.terms();
-            terms.iter().filter(|term| term.is_main).for_each(|term| term.end(Ending::StepDown));
+        if !self.term().closing().is_cancelled() {
+            self.term().replica().active_terms.step_down();
         }
     }
 
     /// The time of day. Unlike the system's clock, it follows a test that advances time.
     pub fn now(&self) -> Timestamp {
-        self.term().calendar.now()
+        self.env().wall_time()
     }
 
     /// The operator's own namespace, where its lock lives.
     pub fn operator_namespace(&self) -> &str {
-        &self.term().caches.namespaces.own
+        &self.term().caches().namespaces.own
     }
 
     pub(crate) fn new(
-        author: Author,
-        occasion: Occasion,
+        controller: ControllerCx,
+        run_kind: RunKind,
         trace: Arc<Trace>,
         parent: &CancellationToken,
     ) -> Self {
-        let (stale, statuses, children, blind_spots) = Default::default();
-        Self(Arc::new(Run {
-            author,
-            occasion,
+        let (stale, statuses, children, unseen) = Default::default();
+        Self(Arc::new(RunState {
+            controller,
+            run_kind,
             trace,
             cancel: parent.child_token(),
             stale,
             statuses,
             children,
-            blind_spots,
+            unseen,
         }))
     }
 
     /// Tells the history and the witness, if there is either.
-    pub(crate) fn note(&self, step: impl FnOnce() -> Step) {
-        if self.term().witness.is_some() || self.term().telemetry.history.is_some() {
+    pub(crate) fn note(&self, step: impl FnOnce() -> RunEvent) {
+        if self.term().telemetry().observer.is_some() || self.term().telemetry().history.is_some() {
             self.note_always(step());
         }
     }
 
     /// For a read that the runtime makes on the hook's behalf, of which a test does not want to hear.
     pub(crate) fn note_implied_read(&self, what: std::fmt::Arguments) {
-        if self.term().telemetry.history.is_some() {
-            Step::Read(what.to_string()).add_to(&mut self.trace().steps.lock());
+        if self.term().telemetry().history.is_some() {
+            RunEvent::Read(what.to_string()).add_to(&mut self.trace().steps.lock());
         }
     }
 
     /// For a write, which the log tells of too.
-    pub(crate) fn note_always(&self, step: Step) {
+    pub(crate) fn note_always(&self, step: RunEvent) {
         step.add_to(&mut self.trace().steps.lock());
-        if let Some(witness) = &self.term().witness {
-            witness.saw(self.trace().number, step);
+        if let Some(observer) = &self.term().telemetry().observer {
+            observer.observe(self.trace().number, step);
         }
     }
 
@@ -213,71 +181,85 @@ impl LiveCx {
     }
 
     pub(crate) fn meters(&self) -> &ControllerMeters {
-        &self.0.author.meters
+        &self.0.controller.meters
     }
 
     pub(crate) fn term(&self) -> &Term {
-        &self.0.author.term
+        &self.0.controller.term
+    }
+
+    pub(crate) fn env(&self) -> &Env {
+        self.term().env()
+    }
+
+    pub(crate) fn state(&self) -> Option<AnyState> {
+        self.0.controller.state()
     }
 
     pub(crate) fn manager(&self) -> &Arc<str> {
-        &self.0.author.manager
+        &self.0.controller.manager
     }
 
-    pub(crate) fn ledger(&self) -> &WriteLedger {
-        &self.0.author.ledger
+    pub(crate) fn pending_writes(&self) -> &PendingWrites {
+        &self.0.controller.pending_writes
     }
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {
         self.0.children.lock()
     }
 
-    pub(crate) fn note_blind_spot(&self, spot: BlindSpot) {
-        let mut spots = self.0.blind_spots.lock();
+    pub(crate) fn note_unseen(&self, spot: Unseen) {
+        let mut spots = self.0.unseen.lock();
         if !spots.contains(&spot) {
             spots.push(spot);
         }
     }
 
     /// The hook has asked for these objects, and decides itself what becomes of their children.
-    pub(crate) fn clear_blind_spot(&self, spot: BlindSpot) {
-        self.0.blind_spots.lock().retain(|known| *known != spot);
+    pub(crate) fn clear_unseen(&self, spot: Unseen) {
+        self.0.unseen.lock().retain(|known| *known != spot);
     }
 
     /// Says what the hook could not see, if anything, and runs the key again when that changes.
-    pub(crate) fn await_blind_spots(&self) -> Option<String> {
-        let spots = self.0.blind_spots.lock().clone();
+    pub(crate) fn await_unseen(&self) -> Option<String> {
+        let spots = self.0.unseen.lock().clone();
         let reasons = spots.into_iter().map(|spot| match spot {
-            BlindSpot::Undecoded(store) => {
-                self.reader().depend(store, Scope::Undecodable);
-                let store = self.term().caches.store(store);
+            Unseen::Undecoded(store) => {
+                self.reader().depend(store, ReadScope::Undecodable);
+                let store = self.term().caches().store(store);
                 // The last one may have gone before the key subscribed.
                 if store.read(|store| store.never_decoded().next().is_none()) {
-                    self.schedule(|scheduler, run| scheduler.rerun_after(run, Duration::ZERO));
+                    self.with_run(|run| run.rerun_after(Duration::ZERO));
                 }
                 let kind = &store.kind.kind;
                 format!("a {kind} that does not decode may be a member of the group. Correct it, or read `group.undecodable` in the hook")
             }
-            BlindSpot::DeniedNamespace(store) => {
-                self.reader().depend(store, Scope::State);
+            Unseen::DeniedNamespace(store) => {
+                self.reader().depend(store, ReadScope::State);
                 "the hook reads all watched namespaces, and one of them is forbidden. Grant the role there, or take it out of --watch-namespace".into()
             }
         });
         reasons.reduce(|first, _| first)
     }
 
-    pub(crate) fn keyed(&self) -> Option<(&RunId, &Ticket)> {
-        match &self.0.occasion {
-            Occasion::Keyed(run, ticket) => Some((run, ticket)),
-            Occasion::Elected | Occasion::Keyless => None,
+    pub(crate) fn keyed(&self) -> Option<(&RunId, &WorkItem)> {
+        match &self.0.run_kind {
+            RunKind::Keyed(run, item) => Some((run, item)),
+            RunKind::Elected | RunKind::Keyless => None,
         }
     }
 
     /// Does nothing in a run that has no key.
     pub(crate) fn schedule(&self, act: impl FnOnce(&mut Scheduler, &RunId)) {
         if let Some((run, _)) = self.keyed() {
-            self.term().schedule(|scheduler| act(scheduler, run));
+            self.term().queues().schedule(|scheduler| act(scheduler, run));
         }
+    }
+
+    /// Does nothing in a run that has no key, or that has finished.
+    pub(crate) fn with_run<T>(&self, act: impl FnOnce(&mut ActiveRun) -> T) -> Option<T> {
+        let (id, _) = self.keyed()?;
+        self.term().queues().schedule(|scheduler| scheduler.run(id).map(act))
     }
 
     pub(crate) async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
@@ -290,7 +272,7 @@ impl LiveCx {
     }
 
     pub(crate) fn has_postponed_a_write(&self) -> bool {
-        self.keyed().is_some_and(|(run, _)| self.term().schedule(|scheduler| scheduler.has_postponed(run)))
+        self.with_run(|run| run.has_postponed()) == Some(true)
     }
 
     pub(crate) fn mark_stale(&self) {
@@ -315,13 +297,16 @@ impl LiveCx {
     ///
     /// A kind can have several watches, and the one that woke this key may be ahead of the rest.
     pub(crate) fn cached(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
-        let Term { caches, feeds, .. } = self.term();
+        let (caches, informers) = (self.term().caches(), self.term().informers());
         let mut opinions = Vec::new();
         for store in caches.stores_of(kind).into_iter().filter(|store| store.is_listed()) {
-            let Some(feed) = store.feeds.iter().find(|feed| feed.covers(key.namespace())) else { continue };
-            let is_trusted = !feed.source.metadata_only
-                && feed.presence() != Presence::Denied
-                && feeds.iter().any(|ours| Arc::ptr_eq(ours, feed));
+            let Some(informer) = store.informers.iter().find(|informer| informer.covers(key.namespace()))
+            else {
+                continue;
+            };
+            let is_trusted = !informer.source.metadata_only
+                && informer.presence() != Presence::Denied
+                && informers.iter().any(|ours| Arc::ptr_eq(ours, informer));
             opinions.push((is_trusted, store.record(key), store));
         }
         // What a narrowed cache lacks may still exist.
@@ -332,23 +317,27 @@ impl LiveCx {
             answers.max_by_key(|(_, record, _)| record.as_ref().map(|record| record.version.number()))?;
         let is_unchallenged = opinions.iter().all(|(_, record, store)| match (record, newest) {
             (Some(record), Some(newest)) => record.uid == newest.uid && record.version <= newest.version,
-            (None, Some(newest)) => !store.source.selectors.admit(|path| newest.field(path)),
+            (None, Some(newest)) => !store.source.selectors.matches(|path| newest.field(path)),
             (record, None) => record.is_none(),
         });
-        (is_unchallenged && !matches!(self.0.occasion, Occasion::Elected)).then(|| newest.clone())
+        (is_unchallenged && !matches!(self.0.run_kind, RunKind::Elected)).then(|| newest.clone())
     }
 
     /// Brings the caches up to a write whose reply they did not get.
     pub(crate) async fn refresh(&self, WriteTarget { kind, key }: &WriteTarget) -> Result<(), ClusterError> {
-        let stores = self.term().caches.stores_of(kind);
-        let is_running =
-            |feed: &&Arc<Feed>| feed.presence() != Presence::Absent && feed.state.borrow().holders > 0;
-        let feeds = Vec::from_iter(stores.iter().flat_map(|store| &store.feeds).filter(is_running));
+        let stores = self.term().caches().stores_of(kind);
+        let is_running = |informer: &&Arc<Informer>| {
+            informer.presence() != Presence::Absent && informer.state.borrow().holders > 0
+        };
+        let informers = Vec::from_iter(stores.iter().flat_map(|store| &store.informers).filter(is_running));
         match key {
-            _ if feeds.is_empty() => {}
+            _ if informers.is_empty() => {}
             Some(key) => drop(self.reader().read_live(kind, key).await?),
             None => drop(
-                futures::future::join_all(Vec::from_iter(feeds.iter().map(|feed| feed.relist_soon()))).await,
+                futures::future::join_all(Vec::from_iter(
+                    informers.iter().map(|informer| informer.relist_soon()),
+                ))
+                .await,
             ),
         }
         Ok(())
@@ -357,7 +346,7 @@ impl LiveCx {
 
 impl AnyCx for LiveCx {
     fn reader(&self) -> Reader<'_> {
-        Reader { caches: &self.term().caches, api: &*self.term().api, run: Some(self) }
+        Reader { caches: self.term().caches(), api: self.term().api(), run: Some(self) }
     }
 }
 

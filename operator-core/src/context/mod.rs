@@ -1,18 +1,18 @@
 //! What a hook is given besides its object: the contexts, and the term behind them.
 //!
-//! The [`ledger`] knows which writes could still land. The [`recorder`] sends the Events that the [`event_log`] lets through.
+//! The [`pending_writes`] knows which writes could still land. The [`recorder`] sends the Events that the [`event_log`] lets through.
 //! The [`write_memory`] has what the term has learned from its writes, such as its [`fights`], and a [`child_log`] has what one run did with children.
 
 pub(crate) mod admission;
 pub(crate) mod cached;
 pub(crate) mod child_log;
-pub(crate) mod event_log;
-pub(crate) mod fights;
-pub(crate) mod ledger;
 pub(crate) mod live;
 pub(crate) mod reader;
-pub(crate) mod recorder;
-pub(crate) mod switchboard;
-pub(crate) mod term;
-pub(crate) mod witness;
-pub(crate) mod write_memory;
+
+pub(crate) use self::{
+    admission::{AdmissionCx, Remarks},
+    cached::Cx,
+    child_log::{ChildField, ChildLog, PruneRequest, Unseen},
+    live::{LiveCx, RunKind},
+    reader::{AnyCx, CacheCx, Reader},
+};

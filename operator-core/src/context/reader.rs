@@ -2,18 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{child_log::BlindSpot, live::LiveCx, witness::Step};
+use super::{child_log::Unseen, live::LiveCx};
 use crate::{
-    cache::{
-        StoreId,
-        catalog::Caches,
-        record::{Record, Sighting},
-        shared::SharedStore,
-        store::Store,
-    },
-    client::api::{Api, Call, Failure, READ_TIMEOUT, Request},
-    queue::dependencies::{Dependency, Scope},
-    vocabulary::{cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
+    cache::{Caches, Observation, Record, SharedStore, Store, StoreId},
+    client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
+    queue::{Dependency, ReadScope},
+    telemetry::RunEvent,
+    types::{ClusterError, KindInfo, ObjectKey},
 };
 
 /// The context of any hook, which is good for live reads.
@@ -47,16 +42,16 @@ impl<C: CacheCx> CacheCx for &C {}
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub(crate) caches: &'a Caches,
-    pub(crate) api: &'a dyn Api,
+    pub(crate) api: &'a ApiClient,
     /// The run that the reads are put down to. There is none outside a term.
     pub(crate) run: Option<&'a LiveCx>,
 }
 
 impl Reader<'_> {
     /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
-    pub(crate) fn read<T>(self, store: &SharedStore, scope: Scope, read: impl FnOnce(&Store) -> T) -> T {
+    pub(crate) fn read<T>(self, store: &SharedStore, scope: ReadScope, read: impl FnOnce(&Store) -> T) -> T {
         self.note(|| format!("{} {scope}", store.kind.kind));
-        if matches!(scope, Scope::All | Scope::Labels(None, _) | Scope::Indexed(..)) {
+        if matches!(scope, ReadScope::All | ReadScope::Labels(None, _) | ReadScope::Indexed(..)) {
             self.note_denied_namespaces(store);
         }
         self.depend(store.id, scope);
@@ -66,12 +61,12 @@ impl Reader<'_> {
 
     /// For a read across the namespaces of `store`.
     pub(crate) fn note_denied_namespaces(self, store: &SharedStore) {
-        if let Some(cx) = self.run.filter(|_| store.denied_feeds().next().is_some()) {
-            cx.note_blind_spot(BlindSpot::DeniedNamespace(store.id));
+        if let Some(cx) = self.run.filter(|_| store.denied_informers().next().is_some()) {
+            cx.note_unseen(Unseen::DeniedNamespace(store.id));
         }
     }
 
-    pub(crate) fn depend(self, store: StoreId, scope: Scope) {
+    pub(crate) fn depend(self, store: StoreId, scope: ReadScope) {
         if let Some(cx) = self.run {
             cx.schedule(|scheduler, run| scheduler.depend(run, Dependency { store, scope }));
         }
@@ -79,7 +74,7 @@ impl Reader<'_> {
 
     pub(crate) fn note(self, what: impl FnOnce() -> String) {
         if let Some(cx) = self.run {
-            cx.note(|| Step::Read(what()));
+            cx.note(|| RunEvent::Read(what()));
         }
     }
 
@@ -99,7 +94,7 @@ impl Reader<'_> {
         key: &ObjectKey,
     ) -> Result<Option<(Arc<Record>, String)>, ClusterError> {
         let Self { caches, api, run } = self;
-        api.admit().await;
+        api.throttle().await;
         let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));
         let request = Request::new(Call::Get, kind, key);
         let reply = match run.is_none_or(LiveCx::holds_lock) {
@@ -111,11 +106,11 @@ impl Reader<'_> {
         {
             Ok((record, body)) => {
                 let record = Arc::new(record);
-                caches.replied(kind, &Sighting::Present(record.clone()));
+                caches.replied(kind, &Observation::Present(record.clone()));
                 Ok(Some((record, body)))
             }
             Err(failure) if failure.is_missing_object() => {
-                cached.into_iter().for_each(|last| caches.replied(kind, &Sighting::Gone(last)));
+                cached.into_iter().for_each(|last| caches.replied(kind, &Observation::Gone(last)));
                 Ok(None)
             }
             Err(failure) => Err(request.error(&failure)),

@@ -21,7 +21,7 @@ pub trait Access<S>: Sized + Send + 'static {
     #[doc(hidden)]
     const HOLD: Hold;
 
-    /// `None` if the controller has no sound state.
+    /// `None` if the controller has no consistent state.
     #[doc(hidden)]
     fn acquire(cell: &StateCell<S>) -> impl Future<Output = Option<Self>> + Send;
 }
@@ -63,7 +63,7 @@ impl<S: Send + Sync + 'static> Access<S> for Shared<S> {
 
     async fn acquire(cell: &StateCell<S>) -> Option<Self> {
         let guard = OwnedRwLockReadGuard::try_map(cell.state.clone().read_owned().await, Option::as_ref);
-        guard.ok().filter(|_| cell.is_sound()).map(Self)
+        guard.ok().filter(|_| cell.is_consistent()).map(Self)
     }
 }
 
@@ -73,7 +73,7 @@ impl<S: Send + Sync + 'static> Access<S> for Exclusive<S> {
 
     async fn acquire(cell: &StateCell<S>) -> Option<Self> {
         let guard = OwnedRwLockWriteGuard::try_map(cell.state.clone().write_owned().await, Option::as_mut);
-        guard.ok().filter(|_| cell.is_sound()).map(Self)
+        guard.ok().filter(|_| cell.is_consistent()).map(Self)
     }
 }
 
@@ -122,26 +122,26 @@ pub struct StateCell<S> {
     state: Arc<RwLock<Option<S>>>,
     /// False from the moment that a hook with exclusive access starts until it returns. If it never
     /// does, the state may be half changed, and nobody gets it again.
-    sound: AtomicBool,
+    consistent: AtomicBool,
 }
 
 impl<S> StateCell<S> {
     pub(crate) fn empty() -> Self {
-        Self { state: Arc::default(), sound: AtomicBool::new(true) }
+        Self { state: Arc::default(), consistent: AtomicBool::new(true) }
     }
 
     pub(crate) async fn replace(&self, state: Option<S>) -> Option<S> {
         let mut slot = self.state.write().await;
-        self.set_sound(true);
+        self.set_consistent(true);
         std::mem::replace(&mut slot, state)
     }
 
     /// Only for the holder of exclusive access. The lock orders this with every read.
-    pub(crate) fn set_sound(&self, sound: bool) {
-        self.sound.store(sound, Ordering::Relaxed);
+    pub(crate) fn set_consistent(&self, consistent: bool) {
+        self.consistent.store(consistent, Ordering::Relaxed);
     }
 
-    fn is_sound(&self) -> bool {
-        self.sound.load(Ordering::Relaxed)
+    fn is_consistent(&self) -> bool {
+        self.consistent.load(Ordering::Relaxed)
     }
 }

@@ -7,20 +7,11 @@ use serde::Serialize;
 
 use super::{Hooks, Mutate, Validate, registry::Registry};
 use crate::{
-    cache::entry::{DecodeError, decode},
-    context::admission::AdmissionCx,
-    install::webhooks::{AdmissionRule, Phase},
-    vocabulary::{
-        kind::{Kind, KindInfo},
-        names,
-        operation::Operation,
-        view::{Selection, View, namespace_options},
-    },
-    webhook::{
-        declared::{Admission, AdmissionCall, Objects},
-        mutation::Mutation,
-        stored,
-    },
+    cache::{DecodeError, entry::decode},
+    context::AdmissionCx,
+    install::{AdmissionPhase, AdmissionRule},
+    types::{Kind, KindInfo, Operation, Selection, View, names, view::namespace_options},
+    webhook::{Admission, AdmissionCall, Mutation, ReviewedObjects, stored},
 };
 
 const OF_OTHER_KINDS: [&str; 9] =
@@ -92,7 +83,7 @@ impl<K, const ID: usize> AdmissionHook<K, ID> {
 
     namespace_options!();
 
-    fn mistake(&self, phase: Phase) -> Option<String> {
+    fn mistake(&self, phase: AdmissionPhase) -> Option<String> {
         let mistake = match self.subresources.iter().find(|name| !names::is_label(name)) {
             Some(name) => return Some(format!("the subresource {name:?}. Name one as in `status`")),
             None if self.subresources.iter().any(|name| OF_OTHER_KINDS.contains(&name.as_str())) => {
@@ -102,7 +93,7 @@ impl<K, const ID: usize> AdmissionHook<K, ID> {
                 "a name that Kubernetes would refuse. Use up to 63 ASCII letters, digits and `_`"
             }
             None if self.operations.is_empty() => "no operation. Name one, or leave `operations` out",
-            None if phase == Phase::Mutate && self.operations.contains(&Operation::Delete) => {
+            None if phase == AdmissionPhase::Mutate && self.operations.contains(&Operation::Delete) => {
                 "the operation `delete`, which has no object to edit. Use `#[validate]`"
             }
             None if !(1..=30).contains(&self.timeout.as_secs()) || self.timeout.subsec_nanos() > 0 => {
@@ -122,13 +113,13 @@ impl<C: Hooks> Registry<'_, C> {
     {
         let instance = self.instance.clone();
         self.admission(
-            Phase::Validate,
+            AdmissionPhase::Validate,
             options,
             Box::new(move |cx, objects| {
                 let instance = instance.clone();
                 Box::pin(async move {
                     let Some((object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
-                    instance.controller.validate(cx, &object, old.as_ref()).await.map(|()| None)
+                    instance.validate(cx, &object, old.as_ref()).await.map(|()| None)
                 })
             }),
         );
@@ -141,14 +132,14 @@ impl<C: Hooks> Registry<'_, C> {
     {
         let instance = self.instance.clone();
         self.admission(
-            Phase::Mutate,
+            AdmissionPhase::Mutate,
             options,
             Box::new(move |cx, objects| {
                 let instance = instance.clone();
                 Box::pin(async move {
                     let Some((mut object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
                     let mutation = Mutation::begin(objects.new, &object)?;
-                    instance.controller.mutate(cx, &mut object, old.as_ref()).await?;
+                    instance.mutate(cx, &mut object, old.as_ref()).await?;
                     Ok(mutation.patch_to(&object)?)
                 })
             }),
@@ -157,7 +148,7 @@ impl<C: Hooks> Registry<'_, C> {
 
     fn admission<K: Kind, const ID: usize>(
         &mut self,
-        phase: Phase,
+        phase: AdmissionPhase,
         options: AdmissionHook<K, ID>,
         call: AdmissionCall,
     ) {
@@ -196,7 +187,10 @@ impl<C: Hooks> Registry<'_, C> {
 }
 
 /// `None` if the write has been denied.
-fn decoded<K: Kind>(cx: &AdmissionCx, Objects { new, old }: Objects) -> Option<(K, Option<K>)> {
+fn decoded<K: Kind>(
+    cx: &AdmissionCx,
+    ReviewedObjects { new, old }: ReviewedObjects,
+) -> Option<(K, Option<K>)> {
     let kind = KindInfo::of::<K>();
     let deny = |DecodeError { path, problem, .. }| {
         let remedy = if cx.operation() == Operation::Delete { ". Correct the object first" } else { "" };

@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc};
 use kube::api::ObjectMeta;
 
 use crate::{
-    cache::entry::Entry,
-    vocabulary::{key::Key, kind::Kind},
+    cache::Entry,
+    types::{Key, Kind},
 };
 
 /// An object that has vanished, as `#[on_gone]` gets it.

@@ -3,11 +3,11 @@
 use std::{fmt, iter::FusedIterator, slice, sync::Arc, time::Duration};
 
 use crate::{
-    cache::{StoreId, entry::Entry, store::Store},
-    context::{cached::Cx, child_log::BlindSpot, reader::AnyCx},
+    cache::{Entry, Store, StoreId},
+    context::{AnyCx, Cx, Unseen},
     handle::{group_key::GroupKey, listing::Undecodable},
-    queue::dependencies::Scope,
-    vocabulary::{error::Error, key::ObjectKey, kind::Kind},
+    queue::ReadScope,
+    types::{Error, Kind, ObjectKey},
 };
 
 /// All the objects of kind `K` that share the key `G`, as `#[reconcile_all]` gets them.
@@ -85,10 +85,10 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     ///
     /// While there are any, the run prunes no child, unless it calls this and so decides about their children itself.
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
-        cx.clear_blind_spot(BlindSpot::Undecoded(self.store));
-        let store = cx.term().caches.store(self.store);
-        cx.reader().note(|| format!("{} {}", store.kind.kind, Scope::Undecodable));
-        cx.reader().depend(store.id, Scope::Undecodable);
+        cx.clear_unseen(Unseen::Undecoded(self.store));
+        let store = cx.term().caches().store(self.store);
+        cx.reader().note(|| format!("{} {}", store.kind.kind, ReadScope::Undecodable));
+        cx.reader().depend(store.id, ReadScope::Undecodable);
         // One may have changed between the snapshot and the subscription.
         let is_current =
             |store: &Store| store.never_decoded().map(Arc::as_ptr).eq(self.undecoded.iter().map(Arc::as_ptr));

@@ -6,11 +6,11 @@
 pub(crate) mod access;
 #[cfg(feature = "webhooks")]
 pub(crate) mod admission;
-pub(crate) mod blueprint;
 pub(crate) mod gone;
 pub(crate) mod group;
 pub(crate) mod options;
 pub(crate) mod registry;
+pub(crate) mod spec;
 
 use self::{
     access::{Access, ReadOnly},
@@ -18,18 +18,21 @@ use self::{
     group::Group,
     registry::Registry,
 };
-#[cfg(feature = "webhooks")]
-use crate::context::admission::AdmissionCx;
 use crate::{
-    context::{cached::Cx, live::LiveCx},
-    handle::Fields,
+    context::{Cx, LiveCx},
+    declare::Fields,
     handle::group_key::GroupKey,
-    vocabulary::{
-        error::{Error, Result},
-        seal::Seal,
-    },
+    types::{Error, Result, Seal},
 };
 
+pub(crate) use self::{
+    access::Hold,
+    group::Members,
+    options::Limits,
+    spec::{ControllerSpec, Hook, ObjectHooks, PreparedCall, QueueHooks, QueuePlan, TaskPlan},
+};
+#[cfg(feature = "webhooks")]
+use crate::context::admission::AdmissionCx;
 /// A struct of handles. `#[derive(Controller)]` implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a controller",

@@ -3,15 +3,10 @@
 use std::{any::Any, marker::PhantomData, time::Duration};
 
 use crate::{
-    cache::entry::Grouping,
-    context::cached::Cx,
+    cache::Grouping,
+    context::Cx,
     handle::group_key::{GroupKey, GroupKeys, everything, grouping_by},
-    vocabulary::{
-        backoff::{Backoff, LONGEST_DELAY},
-        error::Result,
-        part::Part,
-        view::{Selection, selection_options},
-    },
+    types::{Backoff, LONGEST_DELAY, Part, Result, Selection, view::selection_options},
 };
 
 /// Long enough for any sound hook, so that a hung call does not hold its key for good.

@@ -10,27 +10,23 @@ use std::{
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
     access::{Hold, StateCell},
-    blueprint::{Blueprint, Hook, Instance, LaneHooks, LanePlan, ObjectHooks, Stateless, TaskPlan},
     gone::Gone,
     group::Group,
     options::{
         DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook, Limits,
         Predicate, ReconcileHook, Schedule, TaskHook,
     },
+    spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, Stateless, TaskPlan},
 };
 use crate::{
-    cache::{StoreId, entry::Entry},
-    context::{cached::Cx, switchboard::LaneAddress},
-    handle::{
-        Declarations, Fields,
-        group_key::{GroupKey, everything},
-    },
-    install::outline::{ControllerOutline, HookOutline},
-    queue::{
-        lane::Pacing,
-        triggers::{Keys, Standing, Trigger},
-    },
-    vocabulary::{kind::Kind, names, need::Action, verb::Verb, view::Selection},
+    cache::{Entry, StoreId},
+    context::Cx,
+    declare::{Declarations, Fields},
+    handle::group_key::{GroupKey, everything},
+    install::{ControllerSummary, HookSummary},
+    queue::{Keys, PermanentGroups, QueueSettings, Trigger},
+    term::QueueAddress,
+    types::{Action, Kind, Selection, Verb, names},
 };
 
 /// Takes a controller's hooks, in [`Hooks::register`].
@@ -38,21 +34,21 @@ pub struct Registry<'a, C: Hooks> {
     pub(super) fields: Fields<'a>,
     /// What its fields read, which is all that a hook outside the term can.
     pub(super) stores_of_handles: BTreeMap<StoreId, bool>,
-    pub(super) instance: Arc<Instance<C>>,
+    pub(super) instance: Arc<C>,
     on_elected: Limits,
     on_init: Limits,
-    objects: Vec<ObjectLane>,
-    groups: Vec<LanePlan>,
+    objects: Vec<ObjectQueue>,
+    groups: Vec<QueuePlan>,
     leader_tasks: Vec<Arc<TaskPlan>>,
     replica_tasks: Vec<Arc<TaskPlan>>,
-    outline: Vec<HookOutline>,
+    summary: Vec<HookSummary>,
     has_exclusive_hook: bool,
     every_replica: bool,
     is_serial: bool,
 }
 
 /// The hooks for the objects of one Rust type. They all see those that its `#[reconcile]` selects.
-struct ObjectLane {
+struct ObjectQueue {
     object: TypeId,
     watch: fn(&mut Fields<'_>, &Selection) -> StoreId,
     selection: Selection,
@@ -87,11 +83,11 @@ impl<C: Hooks> Registry<'_, C> {
             });
         hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile", Some(&K::kind(&())), None);
-        let lane = self.objects_of::<K>(hook.hold);
-        (lane.schedule, lane.selection, lane.hooks.error_condition) =
+        let queue = self.objects_of::<K>(hook.hold);
+        (queue.schedule, queue.selection, queue.hooks.error_condition) =
             (options.schedule, options.selection, options.error_condition);
-        lane.hooks.prunes_deselected = options.prunes_deselected;
-        if lane.hooks.reconcile.replace(hook).is_some() {
+        queue.hooks.prunes_deselected = options.prunes_deselected;
+        if queue.hooks.reconcile.replace(hook).is_some() {
             self.refuse(format!("reconciles {} twice. Merge the two hooks", K::kind(&())));
         }
         self.only_if::<K>(options.only_if);
@@ -112,23 +108,23 @@ impl<C: Hooks> Registry<'_, C> {
         self.note("reconcile_all", Some(&K::kind(&())), None);
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;
         let store = self.fields.watch::<K>(&options.selection, true);
-        let standing = match (&options.grouping, G::named_store(&mut self.fields)) {
-            (None, _) => Standing::One(everything()),
-            (Some(_), Some(named)) => Standing::PerObject(named),
-            (Some(_), None) => Standing::None,
+        let permanent = match (&options.grouping, G::named_store(&mut self.fields)) {
+            (None, _) => PermanentGroups::One(everything()),
+            (Some(_), Some(named)) => PermanentGroups::PerObject(named),
+            (Some(_), None) => PermanentGroups::None,
         };
         let grouping = self.fields.declarations.catalog.add_grouping(store, options.take_grouping());
         let mut schedule = options.schedule;
         schedule.debounce.get_or_insert(DEFAULT_DEBOUNCE.min(schedule.max_wait.unwrap_or(Duration::MAX)));
-        let lane = self.lane(
+        let queue = self.queue(
             (TypeId::of::<K>(), Some(TypeId::of::<G>())),
             store,
-            Keys::Groups { grouping, standing },
+            Keys::Groups { grouping, permanent },
             schedule,
             hook.hold,
-            LaneHooks::Groups(hook),
+            QueueHooks::Groups(hook),
         );
-        self.groups.push(lane);
+        self.groups.push(queue);
     }
 
     /// Adds one of the controller's [`Finalize`] hooks.
@@ -209,8 +205,7 @@ impl<C: Hooks> Registry<'_, C> {
                 "has an `only_if` for {kind} that is no method of its own. Write it as `Self::NAME`"
             ));
         };
-        let only_if =
-            move |cx: &Cx, entry: &Entry| is_ours(&instance.controller, cx, &*entry.require::<K>()?);
+        let only_if = move |cx: &Cx, entry: &Entry| is_ours(&instance, cx, &*entry.require::<K>()?);
         if self.objects_of::<K>(Hold::None).hooks.only_if.replace(Box::new(only_if)).is_some() {
             self.refuse(format!(
                 "has `only_if` on two hooks for {kind}. One holds for them all, so remove the other"
@@ -218,22 +213,22 @@ impl<C: Hooks> Registry<'_, C> {
         }
     }
 
-    fn objects_of<K: Kind>(&mut self, hold: Hold) -> &mut ObjectLane {
+    fn objects_of<K: Kind>(&mut self, hold: Hold) -> &mut ObjectQueue {
         self.has_exclusive_hook |= hold == Hold::Exclusive;
         let object = TypeId::of::<K>();
-        let position = self.objects.iter().position(|lane| lane.object == object).unwrap_or_else(|| {
+        let position = self.objects.iter().position(|queue| queue.object == object).unwrap_or_else(|| {
             let (selection, schedule, hooks) = Default::default();
             let watch = |fields: &mut Fields<'_>, selection: &Selection| fields.watch::<K>(selection, true);
-            self.objects.push(ObjectLane { object, watch, selection, schedule, hooks });
+            self.objects.push(ObjectQueue { object, watch, selection, schedule, hooks });
             self.objects.len() - 1
         });
         &mut self.objects[position]
     }
 
-    fn object_lane(
+    fn object_queue(
         &mut self,
-        ObjectLane { object, watch, selection, schedule, mut hooks }: ObjectLane,
-    ) -> LanePlan {
+        ObjectQueue { object, watch, selection, schedule, mut hooks }: ObjectQueue,
+    ) -> QueuePlan {
         if let Some(Hook { limits, .. }) = hooks.reconcile {
             hooks.finalizers.iter_mut().for_each(|(_, hook)| hook.default_to(limits));
             hooks.on_gone.iter_mut().for_each(|hook| hook.default_to(limits));
@@ -253,18 +248,18 @@ impl<C: Hooks> Registry<'_, C> {
             self.fields.need_within(store, Action::on("status", Verb::Patch));
         }
         let hold = hooks.reconcile.as_ref().map_or(Hold::None, |hook| hook.hold);
-        self.lane((object, None), store, keys, schedule, hold, LaneHooks::Objects(hooks))
+        self.queue((object, None), store, keys, schedule, hold, QueueHooks::Objects(hooks))
     }
 
-    fn lane(
+    fn queue(
         &mut self,
         (object, group_key): (TypeId, Option<TypeId>),
         store: StoreId,
         keys: Keys,
         schedule: Schedule,
         hold: Hold,
-        hooks: LaneHooks,
-    ) -> LanePlan {
+        hooks: QueueHooks,
+    ) -> QueuePlan {
         let debounce = schedule.debounce.unwrap_or_default();
         let max_wait = schedule.max_wait.unwrap_or(debounce * 10);
         let runs_alone = hold == Hold::Exclusive || self.is_serial;
@@ -281,14 +276,15 @@ impl<C: Hooks> Registry<'_, C> {
         for (_, mistake) in mistakes.iter().filter(|(is_made, _)| *is_made) {
             self.refuse(format!("has a hook with {mistake}"));
         }
+        schedule.parts.iter().for_each(|_| self.fields.declarations.catalog.compare_parts(store));
         let trigger = Trigger { store, parts: schedule.parts, keys };
-        let address = LaneAddress { controller: self.fields.controller, object, group_key };
-        self.fields.declarations.switchboard.addresses.lock().push(address);
-        LanePlan {
+        let address = QueueAddress { controller: self.fields.controller, object, group_key };
+        self.fields.declarations.active_terms.addresses.lock().push(address);
+        QueuePlan {
             address,
             ordinal: self.groups.iter().filter(|earlier| earlier.trigger.store == store).count(),
             trigger,
-            pacing: Pacing { concurrency, debounce, max_wait },
+            settings: QueueSettings { concurrency, debounce, max_wait },
             every: schedule.every,
             gates_readiness: schedule.gates_readiness,
             hooks,
@@ -296,7 +292,7 @@ impl<C: Hooks> Registry<'_, C> {
     }
 
     pub(super) fn note(&mut self, hook: &'static str, kind: Option<&str>, name: Option<&str>) {
-        self.outline.push(HookOutline { hook, kind: kind.map(str::to_owned), name: name.map(str::to_owned) });
+        self.summary.push(HookSummary { hook, kind: kind.map(str::to_owned), name: name.map(str::to_owned) });
     }
 
     pub(super) fn refuse(&mut self, problem: impl std::fmt::Display) {
@@ -305,11 +301,11 @@ impl<C: Hooks> Registry<'_, C> {
 }
 
 /// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
-pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<Blueprint> {
-    let turnstile = C::SERIAL_GROUP.map(|name| declarations.turnstiles.entry(name).or_default().clone());
+pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<ControllerSpec> {
+    let serial_lock = C::SERIAL_GROUP.map(|name| declarations.serial_locks.entry(name).or_default().clone());
     let earlier_needs = declarations.needs.len();
     let mut fields = Fields::new(declarations, C::NAME);
-    let instance = Arc::new(Instance { controller: C::declare(&mut fields), state: StateCell::empty() });
+    let instance = Arc::new(C::declare(&mut fields));
     let stores_of_handles = fields.stores.clone();
     let mut registry = Registry {
         fields,
@@ -321,10 +317,10 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         groups: Vec::new(),
         leader_tasks: Vec::new(),
         replica_tasks: Vec::new(),
-        outline: Vec::new(),
+        summary: Vec::new(),
         has_exclusive_hook: false,
         every_replica: C::EVERY_REPLICA,
-        is_serial: turnstile.is_some(),
+        is_serial: serial_lock.is_some(),
     };
     C::register(&mut registry);
     if !names::is_label(C::NAME) {
@@ -334,38 +330,40 @@ pub(crate) fn blueprints_of<C: Controller + Hooks>(declarations: &mut Declaratio
         registry.refuse("has a task that holds its state, and a hook that would wait for that state forever. Take the state out of the task");
     }
 
-    let mut lanes = std::mem::take(&mut registry.groups);
-    lanes.extend(std::mem::take(&mut registry.objects).into_iter().map(|lane| registry.object_lane(lane)));
+    let mut queues = std::mem::take(&mut registry.groups);
+    queues
+        .extend(std::mem::take(&mut registry.objects).into_iter().map(|queue| registry.object_queue(queue)));
     registry.fields.need_rights_to_owners();
     // A controller that has only webhooks gives no reason to hold an election.
 
     let every_replica = C::EVERY_REPLICA
-        || (!registry.outline.is_empty() && registry.outline.iter().all(HookOutline::is_webhook));
-    let Declarations { needs, outlines, families, .. } = registry.fields.declarations;
-    outlines.push(ControllerOutline::new(C::NAME, every_replica, registry.outline, &needs[earlier_needs..]));
-    let controller = Blueprint {
+        || (!registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook));
+    let Declarations { needs, summaries, families, .. } = registry.fields.declarations;
+    summaries.push(ControllerSummary::new(C::NAME, every_replica, registry.summary, &needs[earlier_needs..]));
+    let controller = ControllerSpec {
         name: C::NAME,
         every_replica,
         spans_namespaces: C::SPANS_NAMESPACES,
         shares_cluster_objects: C::SHARES_CLUSTER_OBJECTS,
         child_fields: registry.fields.owned,
         stores: registry.fields.stores,
-        turnstile,
+        serial_lock,
         lifecycle: registry.instance,
+        new_state: || Arc::new(StateCell::<C::State>::empty()),
         on_elected: registry.on_elected,
         on_init: registry.on_init,
-        lanes: lanes.into_iter().map(Arc::new).collect(),
+        queues: queues.into_iter().map(Arc::new).collect(),
         tasks: registry.leader_tasks,
         meters: Arc::new(families.meters_of(C::NAME)),
         gauges: if registry.replica_tasks.is_empty() { registry.fields.gauges } else { Vec::new() },
     };
-    let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| Blueprint {
+    let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| ControllerSpec {
         every_replica: true,
         child_fields: Vec::new(),
         stores: registry.stores_of_handles,
-        turnstile: None,
+        serial_lock: None,
         lifecycle: Arc::new(Stateless),
-        lanes: Vec::new(),
+        queues: Vec::new(),
         tasks: registry.replica_tasks,
         meters: controller.meters.clone(),
         gauges: Vec::new(),

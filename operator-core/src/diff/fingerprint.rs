@@ -7,7 +7,7 @@ use std::{fmt, str::FromStr};
 use serde_json::Value;
 
 use super::compare::{Difference, Mismatch};
-use crate::vocabulary::digest;
+use crate::types::digest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fingerprint {

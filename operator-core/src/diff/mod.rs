@@ -14,5 +14,14 @@ pub(crate) mod merge;
 pub(crate) mod path;
 pub(crate) mod schema;
 
+pub(crate) use self::{
+    compare::{Difference, Mismatch},
+    field_set::FieldSet,
+    fingerprint::Fingerprint,
+    json_patch::JsonPatch,
+    path::{FieldPath, PathElement},
+    schema::{KindSchema, Schema},
+};
+
 #[cfg(test)]
 mod tests;

@@ -6,31 +6,28 @@
 use std::{convert::Infallible, sync::Arc};
 
 use futures::{TryStreamExt, future::OptionFuture};
-use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     groups::{Revision, StoredGroups},
-    machine::{Answer, LongLease, Machine, Role, Step},
+    machine::{ElectionRole, ElectionStep, LockReply, LongLease, Machine},
     objects::{LockError, LockObjects},
     record::{LockRecord, Snapshot},
     settings::{ElectionError, Lock, Timings},
 };
 use crate::{
-    cache::parser::Parser,
-    client::{
-        http::HttpApi,
-        watch::{Event, SOUND_WATCH, Start, watch_timeout},
-    },
-    clock::Moment,
+    cache::Parser,
+    client::{ApiClient, Event, HEALTHY_WATCH, Start},
+    env::BootTime,
     fence::Fence,
-    vocabulary::{backoff::Backoff, key::ObjectKey, kind::KindInfo, version::Version, view::Source},
+    types::{Backoff, KindInfo, ObjectKey, Source, Version},
 };
 
 pub(super) enum Command {
     Campaign {
-        won: oneshot::Sender<Result<Grant, ElectionError>>,
+        won: oneshot::Sender<Result<Acquired, ElectionError>>,
         /// Told if the lock cannot be had at once.
         waiting: oneshot::Sender<()>,
     },
@@ -42,21 +39,21 @@ pub(super) enum Command {
     Abandon,
 }
 
-pub(super) struct Grant {
+pub(super) struct Acquired {
     pub(super) fence: Arc<Fence>,
     pub(super) handover: Option<Value>,
     pub(super) groups: Arc<StoredGroups>,
 }
 
-pub(super) struct Driver {
+pub(super) struct ElectionDriver {
     key: ObjectKey,
     timings: Timings,
     identity: String,
-    api: HttpApi,
+    api: ApiClient,
     machine: Machine,
     objects: LockObjects,
     fence: Option<Arc<Fence>>,
-    won: Option<oneshot::Sender<Result<Grant, ElectionError>>>,
+    won: Option<oneshot::Sender<Result<Acquired, ElectionError>>>,
     waiting: Option<oneshot::Sender<()>>,
     releasing: Vec<oneshot::Sender<()>>,
     /// The note that was on the lock before our last write, or the one to leave on it.
@@ -64,17 +61,23 @@ pub(super) struct Driver {
     /// Those of the term that holds the lock, and the last revision for which a renewal was brought forward.
     groups: Option<(Arc<StoredGroups>, Revision)>,
     last_said: Option<String>,
-    holder: Holder,
+    holder: LockHolder,
 }
 
 /// Who holds the lock, as far as this candidate knows.
-pub(crate) type Holder = Arc<parking_lot::Mutex<Option<String>>>;
+pub(crate) type LockHolder = Arc<parking_lot::Mutex<Option<String>>>;
 
-impl Driver {
-    pub(super) fn new(api: HttpApi, lock: &Lock, key: ObjectKey, identity: String, holder: Holder) -> Self {
-        let timings = lock.timings;
+impl ElectionDriver {
+    pub(super) fn new(
+        api: ApiClient,
+        lock: &Lock,
+        key: ObjectKey,
+        identity: String,
+        holder: LockHolder,
+    ) -> Self {
+        let (timings, seed) = (lock.timings, api.env.random().u64(..));
         Self {
-            machine: Machine::new(identity.clone(), timings, fastrand::u64(..)),
+            machine: Machine::new(identity.clone(), timings, seed),
             objects: LockObjects::new(api.clone(), key.clone(), lock.lock_type, timings.call_timeout()),
             key,
             timings,
@@ -109,7 +112,7 @@ impl Driver {
                 hints.borrow_and_update().iter().for_each(|version| self.machine.hint(version.clone()));
             }
             self.machine.want_long_lease(self.fence.as_ref().is_some_and(|fence| fence.review_long_lease()));
-            let step = self.machine.next(Moment::now(), Timestamp::now());
+            let step = self.machine.next(self.api.env.boot_time(), self.api.env.wall_time());
             self.publish();
             if is_orphaned && self.releasing.is_empty() {
                 return;
@@ -126,12 +129,12 @@ impl Driver {
         }
     }
 
-    async fn take(&mut self, step: Step, hints: &mut watch::Receiver<Option<Version>>) {
+    async fn take(&mut self, step: ElectionStep, hints: &mut watch::Receiver<Option<Version>>) {
         let result = match step {
-            Step::Read => self.objects.read().await,
-            Step::Write(record) => self.write(&record).await,
-            Step::Wait(until) => {
-                if self.machine.role() == Role::Candidate {
+            ElectionStep::Read => self.objects.read().await,
+            ElectionStep::Write(record) => self.write(&record).await,
+            ElectionStep::Wait(until) => {
+                if self.machine.role() == ElectionRole::Candidate {
                     self.stand_by();
                 }
                 let ordinary_lease =
@@ -144,13 +147,13 @@ impl Driver {
                     }
                     Some(()) = OptionFuture::from(ordinary_lease.map(|fence| fence.long_lease_needed())) => {}
                     Ok(()) = hints.changed() => hints.mark_changed(),
-                    () = until.unwrap_or_default().arrival(), if until.is_some() => {}
+                    () = self.api.env.sleep_until(until.unwrap_or_default()), if until.is_some() => {}
                 }
                 return;
             }
         };
         let answer = self.interpret(result);
-        self.machine.answered(Moment::now(), answer);
+        self.machine.answered(self.api.env.boot_time(), answer);
         self.publish();
     }
 
@@ -166,10 +169,10 @@ impl Driver {
         Ok(snapshot)
     }
 
-    fn interpret(&mut self, result: Result<Snapshot, LockError>) -> Answer {
+    fn interpret(&mut self, result: Result<Snapshot, LockError>) -> LockReply {
         match result {
-            Ok(snapshot) => return Answer::Lock(snapshot),
-            Err(LockError::Conflict) => return Answer::Conflict,
+            Ok(snapshot) => return LockReply::Lock(snapshot),
+            Err(LockError::Conflict) => return LockReply::Conflict,
             Err(LockError::Passing(error)) if self.is_news(&error.to_string()) => tracing::warn!("{error}"),
             Err(LockError::Passing(_)) => {}
             Err(LockError::Fatal(error)) => {
@@ -177,7 +180,7 @@ impl Driver {
                 self.won.take().map(|won| won.send(Err(error)));
             }
         }
-        Answer::Failed
+        LockReply::Failed
     }
 
     fn obey(&mut self, command: Command) {
@@ -197,7 +200,7 @@ impl Driver {
             Command::Release { handover, done } => {
                 self.handover = handover.filter(|_| was_leading);
                 self.releasing.push(done);
-                self.machine.release(Moment::now());
+                self.machine.release(self.api.env.boot_time());
             }
             Command::Abandon => self.machine.abandon(),
         }
@@ -206,12 +209,12 @@ impl Driver {
     /// Brings the fence, and those who wait, in line with the machine.
     fn publish(&mut self) {
         match (self.machine.role(), &self.fence) {
-            (Role::Leader(deadline), Some(fence)) if fence.extend(deadline) => {
+            (ElectionRole::Leader(deadline), Some(fence)) if fence.extend(deadline) => {
                 if self.machine.long_lease() == LongLease::Stored {
                     fence.confirm_long_lease();
                 }
             }
-            (Role::Leader(deadline), None) => self.grant(deadline),
+            (ElectionRole::Leader(deadline), None) => self.grant(deadline),
             (_, Some(fence)) => {
                 fence.close();
                 (self.fence, self.groups) = (None, None);
@@ -224,22 +227,22 @@ impl Driver {
                     ),
                 }
             }
-            (Role::Idle, None) => self.releasing.clear(),
-            (Role::Candidate | Role::Releasing(_), None) => {}
+            (ElectionRole::Idle, None) => self.releasing.clear(),
+            (ElectionRole::Candidate | ElectionRole::Releasing(_), None) => {}
         }
         let holder = if self.fence.is_some() { Some(self.identity.as_str()) } else { self.machine.rival() };
         *self.holder.lock() = holder.map(str::to_owned);
     }
 
     /// `leaseTransitions` starts again with a new Lease, so the version is what numbers the term.
-    fn grant(&mut self, deadline: Moment) {
+    fn grant(&mut self, deadline: BootTime) {
         let token = self.machine.seen().and_then(Snapshot::lease).and_then(|lease| lease.version.number());
-        let fence = Fence::new(deadline, self.timings.overhang(), token);
+        let fence = Fence::new(&self.api.env, Some(deadline), self.timings.overhang(), token);
         tracing::info!("took the lock {} as {}", self.key, self.identity);
         (self.fence, self.last_said) = (Some(fence.clone()), None);
         let groups = Arc::new(StoredGroups::read(self.objects.groups()));
         self.groups = Some((groups.clone(), 0));
-        self.won.take().map(|won| won.send(Ok(Grant { fence, handover: self.handover.take(), groups })));
+        self.won.take().map(|won| won.send(Ok(Acquired { fence, handover: self.handover.take(), groups })));
     }
 
     fn stand_by(&mut self) {
@@ -256,7 +259,7 @@ impl Driver {
     }
 }
 
-impl Drop for Driver {
+impl Drop for ElectionDriver {
     fn drop(&mut self) {
         self.fence.iter().for_each(|fence| fence.close());
     }
@@ -264,7 +267,7 @@ impl Drop for Driver {
 
 /// Reports each new version of the Lease. The election works without this, only more slowly.
 async fn watch_lease(
-    api: HttpApi,
+    api: ApiClient,
     key: ObjectKey,
     timings: Timings,
     hint: watch::Sender<Option<Version>>,
@@ -273,9 +276,9 @@ async fn watch_lease(
     let backoff = Backoff::new(timings.retry_period() / 8, timings.lease_duration());
     let mut failures = 0;
     loop {
-        let began = Moment::now();
+        let began = api.env.boot_time();
         if let Ok(mut events) = api
-            .watch(&source, key.namespace(), Start::Anywhere, Arc::new(Parser::new("")), watch_timeout())
+            .watch(&source, key.namespace(), Start::Anywhere, Arc::new(Parser::new("")), api.watch_timeout())
             .await
         {
             while let Ok(Some(event)) = events.try_next().await {
@@ -284,7 +287,7 @@ async fn watch_lease(
                 }
             }
         }
-        if Moment::now().since(began) >= SOUND_WATCH {
+        if api.env.boot_time().since(began) >= HEALTHY_WATCH {
             failures = 0;
         } else {
             failures = u32::saturating_add(failures, 1);

@@ -4,67 +4,44 @@ use std::{fmt, sync::Arc};
 
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
-use tracing::instrument::WithSubscriber;
 
 use super::{
-    driver::{Command, Driver, Grant, Holder},
+    driver::{Acquired, Command, ElectionDriver, LockHolder},
     groups::StoredGroups,
     settings::{ElectionError, Lock},
 };
-use crate::{
-    client::{connect::Connector, pacer::Pacer},
-    fence::Fence,
-    supervision::Supervision,
-    vocabulary::key::ObjectKey,
-};
+use crate::{client::Connector, env::Env, fence::Fence, types::ObjectKey};
 
 /// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
 pub struct Elector {
     identity: String,
-    holder: Holder,
+    holder: LockHolder,
     commands: mpsc::UnboundedSender<Command>,
 }
 
 impl Elector {
     /// Prepares to compete for `lock`. Nothing is written before [`campaign`](Self::campaign).
     pub fn start(config: kube::Config, lock: Lock) -> Result<Self, ElectionError> {
-        let connector = Connector::new(config, &lock.name);
-        Self::start_with(&connector, &lock, Supervision::default())
+        Self::start_with(&Connector::new(Env::system(), config, &lock.name), &lock)
     }
 
-    pub(crate) fn start_with(
-        connector: &Connector,
-        lock: &Lock,
-        supervision: Supervision,
-    ) -> Result<Self, ElectionError> {
+    pub(crate) fn start_with(connector: &Connector, lock: &Lock) -> Result<Self, ElectionError> {
         lock.check()?;
-        let cannot_start = |error| ElectionError(format!("cannot start the election's thread: {error}"));
-        let identity = lock.unique_identity()?;
+        let (identity, holder) = (lock.unique_identity(&connector.env), LockHolder::default());
         let key =
             ObjectKey::new(lock.namespace.as_deref().or(Some(connector.default_namespace())), &lock.name);
-        let (connector, lock, name) = (connector.paced_by(Pacer::default()), lock.clone(), identity.clone());
         let (commands, inbox) = mpsc::unbounded_channel();
-        let (report, started) = std::sync::mpsc::channel();
-        let holder = Holder::default();
-        let shared = holder.clone();
-        let run = async move {
-            match connector.client() {
-                Ok(api) => {
-                    let _ = report.send(Ok(()));
-                    supervision
-                        .guard("holds the election", Driver::new(api, &lock, key, name, shared).run(inbox))
-                        .await;
-                }
-                Err(error) => drop(report.send(Err(ElectionError(error)))),
-            }
-        };
-        let run = run.with_current_subscriber();
-        // A runtime must not be dropped inside another, so it is made on the thread that uses it.
-        let thread = move || {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map(|rt| rt.block_on(run))
-        };
-        std::thread::Builder::new().name("election".into()).spawn(thread).map_err(cannot_start)?;
-        started.recv().unwrap_or_else(|_| Err(stopped()))?;
+        let thread = connector.env.spawn_thread("election", "holds the election", || {
+            Ok(ElectionDriver::new(
+                connector.unlimited_client()?,
+                lock,
+                key,
+                identity.clone(),
+                holder.clone(),
+            )
+            .run(inbox))
+        });
+        thread.map_err(ElectionError)?.detach();
         Ok(Self { identity, holder, commands })
     }
 
@@ -73,8 +50,12 @@ impl Elector {
         &self.identity
     }
 
-    pub(crate) fn standing(&self, lock: &Lock) -> Standing {
-        Standing { lock: lock.name.clone(), identity: self.identity.clone(), holder: self.holder.clone() }
+    pub(crate) fn status(&self, lock: &Lock) -> ElectionStatus {
+        ElectionStatus {
+            lock: lock.name.clone(),
+            identity: self.identity.clone(),
+            holder: self.holder.clone(),
+        }
     }
 
     /// Waits until this candidate holds the lock. Dropping the future withdraws it.
@@ -100,7 +81,7 @@ impl Elector {
         };
         let grant = tokio::select! { victory = victory => victory, never = outcome => never };
         withdrawal.0 = None;
-        let Grant { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
+        let Acquired { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
         Ok(Leadership { elector: self, fence, handover, groups, is_released: false })
     }
 
@@ -122,13 +103,13 @@ impl Elector {
 }
 
 /// How a candidate stands, for those who look on.
-pub(crate) struct Standing {
+pub(crate) struct ElectionStatus {
     pub(crate) lock: String,
     pub(crate) identity: String,
-    holder: Holder,
+    holder: LockHolder,
 }
 
-impl Standing {
+impl ElectionStatus {
     pub(crate) fn holder(&self) -> Option<String> {
         self.holder.lock().clone()
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::sync::watch;
 
-use crate::vocabulary::key::ObjectKey;
+use crate::types::ObjectKey;
 
 /// All the annotations of an object may have 256 KiB, and this one travels with each renewal.
 const MOST_BYTES: usize = 128 << 10;
@@ -16,10 +16,10 @@ pub(crate) type Revision = u64;
 
 /// Shared by one term and the election.
 #[derive(Default)]
-pub(crate) struct StoredGroups(watch::Sender<State>);
+pub(crate) struct StoredGroups(watch::Sender<GroupsState>);
 
 #[derive(Default)]
-struct State {
+struct GroupsState {
     /// For each hook, each key as `NAMESPACE/NAME`, where the namespace can be empty.
     keys: BTreeMap<String, BTreeSet<String>>,
     bytes: usize,
@@ -34,7 +34,7 @@ impl StoredGroups {
         let keys: BTreeMap<_, BTreeSet<String>> =
             annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         let bytes = keys.values().flatten().map(|key| size_of(key)).sum();
-        Self(watch::Sender::new(State { keys, bytes, ..State::default() }))
+        Self(watch::Sender::new(GroupsState { keys, bytes, ..GroupsState::default() }))
     }
 
     /// Forgets the groups of all other hooks.
@@ -94,7 +94,7 @@ impl StoredGroups {
 
     /// Ends when a key has been added after `revision`, and returns the revision that has it.
     pub(super) async fn added_after(&self, revision: Revision) -> Revision {
-        let is_added = |state: &State| state.wanted > revision.max(state.stored);
+        let is_added = |state: &GroupsState| state.wanted > revision.max(state.stored);
         self.0.subscribe().wait_for(is_added).await.map_or(revision, |state| state.wanted)
     }
 

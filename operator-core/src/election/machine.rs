@@ -8,23 +8,23 @@ use std::time::Duration;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
-    observer::Observer,
+    observer::LockObserver,
     record::{LockRecord, Snapshot},
     settings::Timings,
 };
-use crate::{clock::Moment, vocabulary::version::Version};
+use crate::{env::BootTime, types::Version};
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum ElectionStep {
     Read,
     /// Writes the record to every object, each only if it is still as last seen.
     Write(LockRecord),
     /// Nothing to do until that moment, a hint or a command.
-    Wait(Option<Moment>),
+    Wait(Option<BootTime>),
 }
 
 #[derive(Debug)]
-pub(super) enum Answer {
+pub(super) enum LockReply {
     Lock(Snapshot),
     /// The write was refused, because the lock has changed.
     Conflict,
@@ -33,32 +33,32 @@ pub(super) enum Answer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Role {
+pub(super) enum ElectionRole {
     /// Sends nothing.
     Idle,
     Candidate,
     /// Nobody else can lead before this deadline, and for a margin after it.
-    Leader(Moment),
+    Leader(BootTime),
     /// Tries until this moment to clear the lock, if it names us.
-    Releasing(Moment),
+    Releasing(BootTime),
 }
 
 pub(super) struct Machine {
     identity: String,
     timings: Timings,
     random: fastrand::Rng,
-    role: Role,
-    observer: Observer,
+    role: ElectionRole,
+    observer: LockObserver,
     /// Whether the lock is believed to be as the observer last saw it.
     is_fresh: bool,
     /// Whether the lock may name us, because we wrote it and have not released it.
     may_hold: bool,
     /// When the request under way was sent, and whether it is a write.
-    sent: Option<(Moment, bool)>,
+    sent: Option<(BootTime, bool)>,
     /// When to renew, or to look again.
-    due: Moment,
+    due: BootTime,
     /// No request goes out before this, after a failure.
-    not_before: Moment,
+    not_before: BootTime,
     conflicts: u32,
     /// The version that the watch last showed.
     hint: Option<Version>,
@@ -80,20 +80,20 @@ impl Machine {
             identity,
             timings,
             random: fastrand::Rng::with_seed(seed),
-            role: Role::Idle,
-            observer: Observer::default(),
+            role: ElectionRole::Idle,
+            observer: LockObserver::default(),
             is_fresh: false,
             may_hold: false,
             sent: None,
-            due: Moment::default(),
-            not_before: Moment::default(),
+            due: BootTime::default(),
+            not_before: BootTime::default(),
             conflicts: 0,
             hint: None,
             long_lease: LongLease::Off,
         }
     }
 
-    pub(super) fn role(&self) -> Role {
+    pub(super) fn role(&self) -> ElectionRole {
         self.role
     }
 
@@ -112,27 +112,27 @@ impl Machine {
 
     /// Only once the work of the last term has stopped. This and the next two drop the request under way.
     pub(super) fn campaign(&mut self) {
-        self.switch(Role::Candidate);
+        self.switch(ElectionRole::Candidate);
         self.is_fresh = false;
     }
 
     /// Only once the work of the term has stopped.
-    pub(super) fn release(&mut self, now: Moment) {
+    pub(super) fn release(&mut self, now: BootTime) {
         // After a term that lapsed, the lock is likely someone else's by now.
-        self.is_fresh &= matches!(self.role, Role::Leader(deadline) if now < deadline);
+        self.is_fresh &= matches!(self.role, ElectionRole::Leader(deadline) if now < deadline);
         let give_up_at = now + self.timings.call_timeout().min(Duration::from_secs(5)) * 2;
-        self.switch(if self.may_hold { Role::Releasing(give_up_at) } else { Role::Idle });
+        self.switch(if self.may_hold { ElectionRole::Releasing(give_up_at) } else { ElectionRole::Idle });
     }
 
     /// Stops renewing, and leaves the lock to expire, because work may still be running.
     pub(super) fn abandon(&mut self) {
-        self.switch(Role::Idle);
+        self.switch(ElectionRole::Idle);
         self.may_hold = false;
     }
 
     /// The term has ended for a reason that the machine cannot see.
     pub(super) fn depose(&mut self) {
-        self.switch(Role::Idle);
+        self.switch(ElectionRole::Idle);
     }
 
     /// The watch may lag, so it is never believed: it only prompts a read.
@@ -142,7 +142,7 @@ impl Machine {
 
     /// Only while no request is under way.
     pub(super) fn renew_at_once(&mut self) {
-        self.due = Moment::default();
+        self.due = BootTime::default();
     }
 
     pub(super) fn long_lease(&self) -> LongLease {
@@ -153,54 +153,55 @@ impl Machine {
     pub(super) fn want_long_lease(&mut self, is_wanted: bool) {
         match (is_wanted, self.long_lease) {
             (false, _) => self.long_lease = LongLease::Off,
-            (true, LongLease::Off) => (self.long_lease, self.due) = (LongLease::Wanted, Moment::default()),
+            (true, LongLease::Off) => (self.long_lease, self.due) = (LongLease::Wanted, BootTime::default()),
             (true, LongLease::Wanted | LongLease::Stored) => {}
         }
     }
 
     /// `wall` goes into records for people to read. No decision rests on it.
-    pub(super) fn next(&mut self, now: Moment, wall: Timestamp) -> Step {
+    pub(super) fn next(&mut self, now: BootTime, wall: Timestamp) -> ElectionStep {
         let limit = match self.role {
-            Role::Leader(limit) | Role::Releasing(limit) => Some(limit),
-            Role::Idle | Role::Candidate => None,
+            ElectionRole::Leader(limit) | ElectionRole::Releasing(limit) => Some(limit),
+            ElectionRole::Idle | ElectionRole::Candidate => None,
         };
         if limit.is_some_and(|limit| now >= limit) {
-            self.role = Role::Idle;
+            self.role = ElectionRole::Idle;
         }
         if let Some(hint) = self.hint.take() {
             self.is_fresh &= self.seen().and_then(Snapshot::lease).is_some_and(|lease| lease.version == hint);
         }
-        let wait = |until: Moment| Step::Wait(Some(limit.map_or(until, |limit| limit.min(until))));
+        let wait = |until: BootTime| ElectionStep::Wait(Some(limit.map_or(until, |limit| limit.min(until))));
         let step = match self.role {
-            Role::Idle => Step::Wait(None),
+            ElectionRole::Idle => ElectionStep::Wait(None),
             _ if now < self.not_before => wait(self.not_before),
-            _ if !self.is_fresh => Step::Read,
-            Role::Leader(_) if now >= self.due => Step::Write(self.claim(wall, false)),
-            Role::Leader(_) => wait(self.due),
-            Role::Candidate => match self.observer.free_at(&self.identity) {
-                free_at if now >= free_at => Step::Write(self.claim(wall, true)),
-                _ if now >= self.due => Step::Read,
+            _ if !self.is_fresh => ElectionStep::Read,
+            ElectionRole::Leader(_) if now >= self.due => ElectionStep::Write(self.claim(wall, false)),
+            ElectionRole::Leader(_) => wait(self.due),
+            ElectionRole::Candidate => match self.observer.free_at(&self.identity) {
+                free_at if now >= free_at => ElectionStep::Write(self.claim(wall, true)),
+                _ if now >= self.due => ElectionStep::Read,
                 free_at => wait(free_at.min(self.due)),
             },
-            Role::Releasing(_) => self.release_step(wall),
+            ElectionRole::Releasing(_) => self.release_step(wall),
         };
         match step {
-            Step::Read => self.sent = Some((now, false)),
-            Step::Write(_) => (self.sent, self.may_hold) = (Some((now, true)), true),
-            Step::Wait(_) => {}
+            ElectionStep::Read => self.sent = Some((now, false)),
+            ElectionStep::Write(_) => (self.sent, self.may_hold) = (Some((now, true)), true),
+            ElectionStep::Wait(_) => {}
         }
         step
     }
 
-    pub(super) fn answered(&mut self, now: Moment, answer: Answer) {
+    pub(super) fn answered(&mut self, now: BootTime, answer: LockReply) {
         let Some((sent, was_write)) = self.sent.take() else { return };
         let retry_period = self.timings.retry_period();
-        self.is_fresh = matches!(answer, Answer::Lock(_));
+        self.is_fresh = matches!(answer, LockReply::Lock(_));
         let snapshot = match answer {
-            Answer::Lock(snapshot) => snapshot,
-            Answer::Conflict if self.conflicts == 0 => return self.conflicts = 1,
-            Answer::Conflict | Answer::Failed => {
-                let pause = if self.role == Role::Candidate { retry_period } else { retry_period / 4 };
+            LockReply::Lock(snapshot) => snapshot,
+            LockReply::Conflict if self.conflicts == 0 => return self.conflicts = 1,
+            LockReply::Conflict | LockReply::Failed => {
+                let pause =
+                    if self.role == ElectionRole::Candidate { retry_period } else { retry_period / 4 };
                 return self.not_before = sent + pause;
             }
         };
@@ -212,32 +213,32 @@ impl Machine {
             (self.conflicts, self.due) = (0, sent + retry_period);
         }
         match self.role {
-            Role::Leader(old) if now >= old || !is_ours => self.role = Role::Idle,
-            Role::Leader(_) | Role::Candidate if was_write && is_ours && now < deadline => {
-                self.role = Role::Leader(deadline);
+            ElectionRole::Leader(old) if now >= old || !is_ours => self.role = ElectionRole::Idle,
+            ElectionRole::Leader(_) | ElectionRole::Candidate if was_write && is_ours && now < deadline => {
+                self.role = ElectionRole::Leader(deadline);
                 if self.long_lease == LongLease::Wanted {
                     self.long_lease = LongLease::Stored;
                 }
             }
-            Role::Candidate => self.due = now + retry_period.mul_f64(1.0 + self.random.f64() / 5.0),
-            Role::Releasing(_) if was_write => self.abandon(),
-            Role::Leader(_) | Role::Releasing(_) | Role::Idle => {}
+            ElectionRole::Candidate => self.due = now + retry_period.mul_f64(1.0 + self.random.f64() / 5.0),
+            ElectionRole::Releasing(_) if was_write => self.abandon(),
+            ElectionRole::Leader(_) | ElectionRole::Releasing(_) | ElectionRole::Idle => {}
         }
     }
 
-    fn switch(&mut self, role: Role) {
+    fn switch(&mut self, role: ElectionRole) {
         self.is_fresh &= self.sent.take().is_none();
-        (self.role, self.not_before, self.conflicts) = (role, Moment::default(), 0);
+        (self.role, self.not_before, self.conflicts) = (role, BootTime::default(), 0);
     }
 
-    fn release_step(&mut self, wall: Timestamp) -> Step {
+    fn release_step(&mut self, wall: Timestamp) -> ElectionStep {
         let names_us =
             self.seen().is_some_and(|seen| seen.records().any(|record| record.holder == self.identity));
         if !names_us || self.rival().is_some() {
             self.abandon();
-            return Step::Wait(None);
+            return ElectionStep::Wait(None);
         }
-        Step::Write(LockRecord {
+        ElectionStep::Write(LockRecord {
             holder: String::new(),
             duration: Duration::from_secs(1),
             ..self.claim(wall, false)

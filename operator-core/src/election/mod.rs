@@ -23,22 +23,22 @@
 // requests through `objects`. `fence` is how the rest of the process learns of the outcome.
 mod driver;
 mod elector;
-mod elsewhere;
 mod groups;
 mod machine;
 mod objects;
 mod observer;
+mod other_namespaces;
 mod record;
 mod settings;
 #[cfg(test)]
 mod simulation;
 
-pub(crate) use self::elector::Standing;
+pub(crate) use self::elector::ElectionStatus;
 pub use self::{
     elector::{Elector, Leadership},
     settings::{ElectionError, Lock, LockType, Timings},
 };
 pub(crate) use self::{
-    elsewhere::{Namesakes, is_live},
     groups::StoredGroups,
+    other_namespaces::{SameNameLocks, is_live},
 };

@@ -14,16 +14,8 @@ use super::{
     settings::{ElectionError, LockType},
 };
 use crate::{
-    client::{
-        api::{Api, Call, Failure, Request},
-        body::{self, Fields},
-        http::HttpApi,
-    },
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::ObjectKey,
-        kind::KindInfo,
-    },
+    client::{ApiClient, BodyFields, Call, Failure, Request, body},
+    types::{ClusterError, ErrorKind, KindInfo, ObjectKey},
 };
 
 const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
@@ -85,24 +77,24 @@ pub(super) enum LockError {
     Fatal(ElectionError),
 }
 
-struct Object {
+struct LockObject {
     kind: Arc<KindInfo>,
     is_lease: bool,
     /// The object as last seen, so that a write keeps whatever else it holds.
-    seen: Option<Fields>,
+    seen: Option<BodyFields>,
 }
 
 pub(super) struct LockObjects {
-    api: HttpApi,
+    api: ApiClient,
     key: ObjectKey,
     timeout: Duration,
-    objects: Vec<Object>,
+    objects: Vec<LockObject>,
 }
 
 impl LockObjects {
-    pub(super) fn new(api: HttpApi, key: ObjectKey, lock_type: LockType, timeout: Duration) -> Self {
-        let config_map = Object { kind: KindInfo::of::<ConfigMap>(), is_lease: false, seen: None };
-        let lease = Object { kind: KindInfo::of::<Lease>(), is_lease: true, seen: None };
+    pub(super) fn new(api: ApiClient, key: ObjectKey, lock_type: LockType, timeout: Duration) -> Self {
+        let config_map = LockObject { kind: KindInfo::of::<ConfigMap>(), is_lease: false, seen: None };
+        let lease = LockObject { kind: KindInfo::of::<Lease>(), is_lease: true, seen: None };
         let objects = match lock_type {
             LockType::Leases => vec![lease],
             LockType::ConfigMapsLeases => vec![config_map, lease],
@@ -144,7 +136,7 @@ impl LockObjects {
             let mut fields = object
                 .seen
                 .clone()
-                .unwrap_or_else(|| body::identified(Fields::new(), &object.kind, &self.key));
+                .unwrap_or_else(|| body::identified(BodyFields::new(), &object.kind, &self.key));
             if object.is_lease {
                 fields.insert("spec".into(), LEASE.write(record));
                 annotate(&mut fields, HANDOVER_ANNOTATION, note.clone());
@@ -173,7 +165,7 @@ impl LockObjects {
     pub(super) fn handover(&self) -> Option<Value> {
         let note: Note = serde_json::from_str(annotation(self.lease()?, HANDOVER_ANNOTATION)?).ok()?;
         let released = note.released.parse().ok();
-        let is_that_release = |object: &Object| {
+        let is_that_release = |object: &LockObject| {
             let dialect = if object.is_lease { LEASE } else { CONFIG_MAP };
             let record = object.stored().map(|stored| stored.record);
             record.is_some_and(|record| {
@@ -194,16 +186,16 @@ impl LockObjects {
         }
     }
 
-    fn lease(&self) -> Option<&Fields> {
+    fn lease(&self) -> Option<&BodyFields> {
         self.objects.last()?.seen.as_ref()
     }
 
     fn snapshot(&self) -> Snapshot {
-        Snapshot(self.objects.iter().map(Object::stored).collect())
+        Snapshot(self.objects.iter().map(LockObject::stored).collect())
     }
 }
 
-impl Object {
+impl LockObject {
     fn stored(&self) -> Option<Stored> {
         let object = self.seen.as_ref()?;
         let meta = |name| {
@@ -224,15 +216,15 @@ impl Object {
     }
 }
 
-async fn exchange(api: &HttpApi, request: &Request, timeout: Duration) -> Result<Fields, Failure> {
+async fn exchange(api: &ApiClient, request: &Request, timeout: Duration) -> Result<BodyFields, Failure> {
     serde_json::from_str(&api.send(request, timeout).await?).map_err(Failure::garbled)
 }
 
-fn annotation<'a>(object: &'a Fields, name: &str) -> Option<&'a str> {
+fn annotation<'a>(object: &'a BodyFields, name: &str) -> Option<&'a str> {
     object.get("metadata")?.get("annotations")?.get(name)?.as_str()
 }
 
-fn annotate(object: &mut Fields, name: &str, value: Option<String>) {
+fn annotate(object: &mut BodyFields, name: &str, value: Option<String>) {
     body::edit_metadata(object, |metadata| {
         if let Value::Object(annotations) = metadata.entry("annotations").or_insert_with(|| json!({})) {
             match value {

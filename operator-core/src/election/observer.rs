@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use super::record::{Snapshot, Stored};
-use crate::clock::Moment;
+use crate::env::BootTime;
 
 #[derive(Default)]
-pub(super) struct Observer {
+pub(super) struct LockObserver {
     seen: Option<Snapshot>,
-    changed_at: Moment,
+    changed_at: BootTime,
     /// A holder whose object was deleted does not know that yet, and may work until this moment.
-    orphan_until: Moment,
+    orphan_until: BootTime,
 }
 
-impl Observer {
-    pub(super) fn observe(&mut self, now: Moment, snapshot: Snapshot) {
+impl LockObserver {
+    pub(super) fn observe(&mut self, now: BootTime, snapshot: Snapshot) {
         let Some(Snapshot(before)) = self.seen.replace(snapshot.clone()) else {
             self.changed_at = now;
             return;
@@ -40,7 +40,7 @@ impl Observer {
     }
 
     /// From when `identity` may write itself into the lock as it was last seen.
-    pub(super) fn free_at(&self, identity: &str) -> Moment {
+    pub(super) fn free_at(&self, identity: &str) -> BootTime {
         let records = || self.seen.iter().flat_map(Snapshot::records);
         let is_unanimous = |holder: &str| records().all(|record| record.holder == holder);
         // Where the objects name different holders nobody holds the lock for sure, and everyone waits.

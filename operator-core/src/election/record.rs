@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::vocabulary::version::Version;
+use crate::types::Version;
 
 /// client-go's `LeaderElectionRecord`. Its times are only ever compared for equality.
 #[derive(Clone, Debug, Default, PartialEq)]

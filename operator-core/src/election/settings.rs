@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{fence::LONG_WRITE, vocabulary::names};
+use crate::{env::Env, fence::LONG_WRITE, types::names};
 
 /// Why an election cannot be held. Trouble that may pass, such as an outage, is logged and retried.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -169,22 +169,13 @@ impl Lock {
         }
     }
 
-    pub(super) fn unique_identity(&self) -> Result<String, ElectionError> {
-        let mut random = [0; 8];
-        getrandom::getrandom(&mut random)
-            .map_err(|error| ElectionError(format!("cannot make an identity: {error}")))?;
+    pub(super) fn unique_identity(&self, env: &Env) -> String {
         let given = [self.identity.clone(), std::env::var("POD_NAME").ok()];
         let name = given.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or_else(host_name);
-        Ok(format!("{name}_{:016x}", u64::from_ne_bytes(random)))
+        format!("{name}_{:016x}", env.random().u64(..))
     }
 }
 
-#[cfg(unix)]
 fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
-#[cfg(not(unix))]
-fn host_name() -> String {
-    std::env::var("COMPUTERNAME").unwrap_or_default()
 }

@@ -4,24 +4,18 @@ use std::{any::TypeId, marker::PhantomData, sync::Arc};
 
 use kube::core::Selector;
 
-use super::{Fields, Handle, Seal, impl_clone_and_debug, listing::Listing};
+use super::{impl_clone_and_debug, listing::Listing};
 use crate::{
-    cache::{
-        StoreId,
-        entry::{Decoder, decode},
-        record::Record,
-        shared::SharedStore,
+    cache::{Decoder, Record, SharedStore, StoreId, entry::decode},
+    context::{AnyCx, CacheCx, Reader},
+    declare::{Fields, Handle},
+    queue::ReadScope,
+    reflector::pages::Pages,
+    types::{
+        ClusterError, ErrorKind, IntoKey, Kind, KindInfo, Namespaced, ObjectKey, Seal, Selection,
+        view::selection_options,
     },
-    context::reader::{AnyCx, CacheCx, Reader},
-    follow::pages::Pages,
-    queue::dependencies::Scope,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::{IntoKey, ObjectKey},
-        kind::{Kind, KindInfo, Namespaced},
-        view::{Selection, selection_options},
-    },
-    write::{apply::Apply, target::Target},
+    write::{Apply, Target},
 };
 
 /// Reads objects of kind `K` from a cache that all controllers share.
@@ -163,8 +157,8 @@ impl<K: Kind> Cache<K> {
         cx.note(|| format!("{} * live", self.kind.kind));
         let decoder = Decoder::of::<K>();
         let (store, mut entries) = (cx.caches.store(self.store), Vec::new());
-        for feed in store.feeds.iter().filter(|_| !(self.is_optional && store.is_absent())) {
-            let mut pages = Pages::new(cx.api, feed);
+        for informer in store.informers.iter().filter(|_| !(self.is_optional && store.is_absent())) {
+            let mut pages = Pages::new(cx.api, informer);
             loop {
                 match pages.next().await {
                     Ok(Some(records)) => {
@@ -172,7 +166,7 @@ impl<K: Kind> Cache<K> {
                     }
                     Ok(None) => break,
                     Err(failure) if self.is_optional && failure.code() == Some(404) => break,
-                    Err(failure) => return Err(failure.to_error(format_args!("list {feed}"), &self.kind)),
+                    Err(failure) => return Err(failure.to_error(format_args!("list {informer}"), &self.kind)),
                 }
             }
         }
@@ -183,7 +177,7 @@ impl<K: Kind> Cache<K> {
     /// Any read of an optional kind also subscribes to its coming and going.
     pub(super) fn open<'a>(&self, cx: Reader<'a>) -> &'a SharedStore {
         if self.is_optional {
-            cx.depend(self.store, Scope::State);
+            cx.depend(self.store, ReadScope::State);
         }
         cx.caches.store(self.store)
     }
@@ -195,7 +189,7 @@ pub(super) fn get<K: Send + Sync + 'static>(
     key: ObjectKey,
 ) -> Result<Option<Arc<K>>, ClusterError> {
     store.check_watched(key.namespace())?;
-    let entry = cx.read(store, Scope::Name(key.clone()), |store| store.get(&key).cloned());
+    let entry = cx.read(store, ReadScope::Name(key.clone()), |store| store.get(&key).cloned());
     entry.map(|entry| entry.require()).transpose()
 }
 

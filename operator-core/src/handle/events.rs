@@ -2,14 +2,12 @@
 
 use kube::{Resource, ResourceExt};
 
-use super::{Fields, Handle, NoOptions, Seal};
 use crate::{
-    context::{event_log::Happening, live::LiveCx, witness::Step},
-    vocabulary::{
-        key::ObjectKey,
-        kind::{AsObject, Kind, KindInfo},
-        need::Need,
-    },
+    context::LiveCx,
+    declare::{Fields, Handle, NoOptions},
+    events::{EventKey, ObjectRef},
+    telemetry::RunEvent,
+    types::{AsObject, Kind, KindInfo, Need, ObjectKey, Seal},
 };
 
 /// Records Events, which `kubectl describe` shows.
@@ -78,15 +76,7 @@ fn record<K: Kind>(cx: &LiveCx, object: &K, is_warning: bool, reason: &str, note
     let (kind, key, uid) =
         (KindInfo::of::<K>(), ObjectKey::of(Resource::meta(object)), object.uid().unwrap_or_default().into());
     let type_ = if is_warning { "Warning" } else { "Normal" };
-    cx.note(|| Step::Recorded(format!("{type_} {reason} on {} {key}", kind.kind)));
-    let reporter = cx.manager().clone();
-    cx.term().recorder.record(Happening {
-        kind,
-        key,
-        uid,
-        reporter,
-        is_warning,
-        reason: reason.into(),
-        note,
-    });
+    cx.note(|| RunEvent::Recorded(format!("{type_} {reason} on {} {key}", kind.kind)));
+    let (object, reporter) = (ObjectRef { kind, key, uid }, cx.manager().clone());
+    cx.term().recorder().record(EventKey { object, reporter, is_warning, reason: reason.into(), note });
 }

@@ -4,13 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Fields, Seal};
 use crate::{
-    cache::{StoreId, entry::Grouping},
-    vocabulary::{
-        key::{Key, ObjectKey},
-        kind::Kind,
-    },
+    cache::{Grouping, StoreId},
+    declare::Fields,
+    types::{Key, Kind, ObjectKey, Seal},
 };
 
 /// The key of a group: a [`Key`], or any value that serde can write and read, such as a `String`.

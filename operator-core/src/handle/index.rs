@@ -3,19 +3,16 @@
 use std::{fmt, marker::PhantomData};
 
 use super::{
-    Fields, Handle, Seal,
     cache::{Cache, CacheOptions},
     group_key::{GroupKey, GroupKeys, grouping_by},
     listing::Listing,
 };
 use crate::{
-    cache::entry::{Grouping, GroupingId},
-    context::reader::CacheCx,
-    queue::dependencies::Scope,
-    vocabulary::{
-        kind::Kind,
-        view::{Selection, selection_options},
-    },
+    cache::{Grouping, GroupingId},
+    context::CacheCx,
+    declare::{Fields, Handle},
+    queue::ReadScope,
+    types::{Kind, Seal, Selection, view::selection_options},
 };
 
 /// Finds the objects of kind `K` that have a key `G`, without a search.
@@ -104,10 +101,11 @@ impl<K: Kind, G: GroupKey> Index<K, G> {
     pub fn get(&self, cx: &impl CacheCx, key: &G) -> Listing<K> {
         let cx = cx.reader();
         let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
-        cx.depend(self.cache.store, Scope::Undecodable);
-        let mut entries = cx.read(self.cache.open(cx), Scope::Indexed(self.grouping, key.clone()), |store| {
-            Vec::from_iter(store.members(self.grouping, &key).chain(store.never_decoded()).cloned())
-        });
+        cx.depend(self.cache.store, ReadScope::Undecodable);
+        let mut entries =
+            cx.read(self.cache.open(cx), ReadScope::Indexed(self.grouping, key.clone()), |store| {
+                Vec::from_iter(store.members(self.grouping, &key).chain(store.never_decoded()).cloned())
+            });
         entries.sort_by(|a, b| a.record.key.cmp(&b.record.key));
         Listing::new(entries)
     }

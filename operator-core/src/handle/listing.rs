@@ -10,10 +10,10 @@ use kube::core::Selector;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    cache::{entry::Entry, shared::SharedStore},
-    context::reader::Reader,
-    queue::dependencies::{Labels, Scope},
-    vocabulary::{cluster_error::ClusterError, key::Key},
+    cache::{Entry, SharedStore},
+    context::Reader,
+    queue::{Labels, ReadScope},
+    types::{ClusterError, Key},
 };
 
 /// A snapshot of objects, ordered by namespace and name.
@@ -52,14 +52,14 @@ impl<K: Send + Sync + 'static> Listing<K> {
         let labels =
             labels.filter(|labels| !labels.selects_all()).map(|labels| Labels(Arc::new(labels.into())));
         let scope = match (namespace.map(Arc::from), &labels) {
-            (namespace, Some(labels)) => Scope::Labels(namespace, labels.clone()),
-            (Some(namespace), None) => Scope::Namespace(namespace),
-            (None, None) => Scope::All,
+            (namespace, Some(labels)) => ReadScope::Labels(namespace, labels.clone()),
+            (Some(namespace), None) => ReadScope::Namespace(namespace),
+            (None, None) => ReadScope::All,
         };
         let mut entries: Vec<_> = cx.read(store, scope, |store| store.entries(namespace).cloned().collect());
         if let Some(Labels(labels)) = &labels {
             // The newest version's labels count, even if it does not decode.
-            entries.retain(|entry| labels.admit(|key| entry.record.label(key)));
+            entries.retain(|entry| labels.matches(|key| entry.record.label(key)));
         }
         Self::new(entries)
     }
@@ -86,14 +86,14 @@ impl<K: Send + Sync + 'static> Listing<K> {
 
     /// Every object in its newest version: those that decode, and the rest as JSON.
     pub fn with_undecodable(self) -> (Vec<Arc<K>>, Vec<Undecodable<K>>) {
-        let (mut good, mut bad) = (Vec::new(), Vec::new());
+        let (mut decoded, mut bad) = (Vec::new(), Vec::new());
         for entry in self.entries {
             match entry.error.is_none().then(|| entry.object()).flatten() {
-                Some(object) => good.push(object),
+                Some(object) => decoded.push(object),
                 None => bad.push(Undecodable::new(entry)),
             }
         }
-        (good, bad)
+        (decoded, bad)
     }
 }
 

@@ -9,8 +9,11 @@ use prometheus_client::{
     registry::Metric,
 };
 
-use super::{Fields, Handle, Seal};
-use crate::telemetry::meters::{self, Labels};
+use crate::{
+    declare::{Fields, Handle},
+    telemetry::{LabelValues, meters},
+    types::Seal,
+};
 
 /// Past this many series of one metric, new values of its labels all count as [`OTHER`].
 const MOST_SERIES: usize = 1000;
@@ -49,18 +52,18 @@ const SECONDS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Counter<const N: usize = 0>(Series<counter::Counter>);
+pub struct Counter<const N: usize = 0>(MetricSeries<counter::Counter>);
 
 /// A metric that can be set, with `N` labels. It is declared as a [`Counter`] is.
 ///
 /// Its series go when the controller's term ends, so that a standby shows no stale value. Those of a controller
 /// with a `#[while_running]` task stay.
 #[derive(Clone, Debug)]
-pub struct Gauge<const N: usize = 0>(Series<meters::Gauge>);
+pub struct Gauge<const N: usize = 0>(MetricSeries<meters::FloatGauge>);
 
 /// A metric that counts values in buckets, with `N` labels. It is declared as a [`Counter`] is.
 #[derive(Clone, Debug)]
-pub struct Histogram<const N: usize = 0>(Series<histogram::Histogram>);
+pub struct Histogram<const N: usize = 0>(MetricSeries<histogram::Histogram>);
 
 /// The options of a [`Counter`], a [`Gauge`] or a [`Histogram`]. The first two are required.
 #[derive(Debug, Default)]
@@ -154,18 +157,18 @@ macro_rules! metric_handle {
 
 metric_handle!(Counter, |fields, mut options: MetricOptions, labels| {
     options.name.truncate(options.name.strip_suffix("_total").unwrap_or(&options.name).len());
-    Series::declare(fields, options, labels, counter::Counter::default)
+    MetricSeries::declare(fields, options, labels, counter::Counter::default)
 });
 
 metric_handle!(Gauge, |fields: &mut Fields<'_>, options, labels| {
-    let series = Series::declare(fields, options, labels, meters::Gauge::default);
+    let series = MetricSeries::declare(fields, options, labels, meters::FloatGauge::default);
     fields.gauges.push(series.family.all.clone());
     series
 });
 
 metric_handle!(Histogram, |fields, options: MetricOptions, labels| {
     let bounds = options.buckets.clone().unwrap_or(SECONDS.into());
-    Series::declare(fields, options, labels, move || histogram::Histogram::new(bounds.clone()))
+    MetricSeries::declare(fields, options, labels, move || histogram::Histogram::new(bounds.clone()))
 });
 
 impl Counter {
@@ -199,12 +202,10 @@ impl Histogram {
     }
 }
 
-pub(crate) type GaugeFamily = Arc<Mutex<BTreeMap<Labels, meters::Gauge>>>;
-
 /// All the series of one metric. That of the crate cannot say how many it has.
 #[derive(Clone)]
 struct Family<M> {
-    all: Arc<Mutex<BTreeMap<Labels, M>>>,
+    all: Arc<Mutex<BTreeMap<LabelValues, M>>>,
     label_names: Arc<[String]>,
     new: Arc<dyn Fn() -> M + Send + Sync>,
 }
@@ -226,12 +227,12 @@ impl<M> fmt::Debug for Family<M> {
 }
 
 #[derive(Clone, Debug)]
-struct Series<M> {
+struct MetricSeries<M> {
     family: Family<M>,
-    labels: Labels,
+    labels: LabelValues,
 }
 
-impl<M: Metric + TypedMetric + Clone> Series<M> {
+impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
     fn declare(
         fields: &mut Fields<'_>,
         options: MetricOptions,
@@ -247,7 +248,7 @@ impl<M: Metric + TypedMetric + Clone> Series<M> {
         if let Some(problem) = problem.or(clash) {
             fields.refuse(format_args!("has a metric {name:?} that {problem}"));
         }
-        let series = Self { family: shared.unwrap_or(own), labels: Labels::new() };
+        let series = Self { family: shared.unwrap_or(own), labels: LabelValues::new() };
         // A rate needs the zero to start from.
         if labels == 0 && !matches!(M::TYPE, MetricType::Gauge) {
             series.get();

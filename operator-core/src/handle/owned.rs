@@ -5,29 +5,19 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use kube::{Resource, ResourceExt};
 use serde::Serialize;
 
-use super::{
-    Fields, Handle, Seal,
-    cache::{Cache, CacheOptions, decoded, written},
-};
+use super::cache::{Cache, CacheOptions, decoded, written};
 use crate::{
     client::body,
-    context::{
-        cached::Cx,
-        child_log::{ChildField, PruneRequest},
-        reader::{AnyCx, CacheCx},
-    },
-    queue::dependencies::Scope,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::{IntoKey, ObjectKey},
-        kind::{AsObject, Kind, KindInfo},
-        need::Action,
-        verb::Verb,
-        view::{Selection, selection_options},
+    context::{AnyCx, CacheCx, ChildField, Cx, PruneRequest},
+    declare::{Fields, Handle},
+    queue::ReadScope,
+    types::{
+        Action, AsObject, ClusterError, ErrorKind, IntoKey, Kind, KindInfo, ObjectKey, Seal, Selection, Verb,
+        view::selection_options,
     },
     write::{
-        children::{Child, Method, Owner, controller_among, prune},
-        target::Target,
+        ApplyMethod, Child, Owner, Target,
+        children::{controller_among, prune},
     },
 };
 
@@ -134,7 +124,7 @@ impl<K: Kind + Serialize> Owned<K> {
     ) -> Result<Arc<K>, ClusterError> {
         let owner = owner.as_object();
         cx.children().iter_mut().for_each(|log| log.name(&self.cache.kind, &self.key_of(owner, &child)));
-        let child = self.prepare(cx, owner, &child, Method::Apply)?;
+        let child = self.prepare(cx, owner, &child, ApplyMethod::Apply)?;
         written(child.write().await?, &child.apply)
     }
 
@@ -169,7 +159,7 @@ impl<K: Kind + Serialize> Owned<K> {
             .iter()
             .flat_map(|log| &log.requests)
             .any(|earlier| Arc::ptr_eq(&earlier.field, &self.field) && earlier.owner_uid == uid);
-        let method = if is_again { Method::Apply } else { Method::ApplyOnly };
+        let method = if is_again { ApplyMethod::Apply } else { ApplyMethod::ApplyOnly };
         let (mut results, mut lacks_a_child) = (Vec::new(), false);
         for child in children {
             let key = self.key_of(owner, &child);
@@ -190,7 +180,7 @@ impl<K: Kind + Serialize> Owned<K> {
             results.extend(result.transpose().map(|child| decoded(&*child?, kind)));
         }
         cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
-        cx.reader().depend(store.id, Scope::Indexed(self.field.by_owner, ObjectKey::new(None, &uid)));
+        cx.reader().depend(store.id, ReadScope::Indexed(self.field.by_owner, ObjectKey::new(None, &uid)));
         let request =
             PruneRequest { field: self.field.clone(), owner_uid: uid, lacks_a_child, was_read: false };
         let pruned = prune::request(cx, request, wanted.keys()).await;
@@ -213,7 +203,7 @@ impl<K: Kind + Serialize> Owned<K> {
         cx: &'a Cx,
         owner: &'a O,
         child: &K,
-        method: Method,
+        method: ApplyMethod,
     ) -> Result<Child<'a>, ClusterError> {
         let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
         let target = Target::named(cx, kind, self.key_of(owner, child));
@@ -235,13 +225,13 @@ impl<K: Kind + Serialize> Owned<K> {
         reference.block_owner_deletion = Some(true);
 
         let desired = body::desired(child, kind)?;
-        if !store.source.selectors.admit_labels(child.labels()) {
+        if !store.source.selectors.matches_labels(child.labels()) {
             return Err(invalid(
                 "it lacks the labels that its field is narrowed to, and would never be seen again. Add them",
             ));
         }
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
-        cx.reader().depend(store.id, Scope::Name(target.key.clone()));
+        cx.reader().depend(store.id, ReadScope::Name(target.key.clone()));
         let owner = Owner { kind: KindInfo::of::<O>(), meta: owner.meta(), reference };
         Ok(Child::new(target, &self.field, owner, desired, child.owner_references(), method))
     }

@@ -4,15 +4,12 @@ use std::{marker::PhantomData, sync::Arc};
 
 use kube::Api;
 
-use super::{Fields, Handle, Seal, impl_clone_and_debug};
+use super::impl_clone_and_debug;
 use crate::{
-    context::live::LiveCx,
-    vocabulary::{
-        kind::{Kind, KindInfo},
-        need::{Action, Need},
-        verb::Verb,
-    },
-    write::raw::Grant,
+    context::LiveCx,
+    declare::{Fields, Handle},
+    types::{Action, Kind, KindInfo, Need, Seal, Verb},
+    write::RawAccess,
 };
 
 /// A plain `kube::Api<K>`, limited to the verbs and the subresource that its field states.
@@ -45,7 +42,7 @@ use crate::{
 /// ```
 pub struct Raw<K> {
     kind: Arc<KindInfo>,
-    grant: Arc<Grant>,
+    grant: Arc<RawAccess>,
     marker: PhantomData<fn() -> K>,
 }
 
@@ -84,7 +81,11 @@ impl<K: Kind> Handle for Raw<K> {
         let is_stream = matches!(subresource.as_deref(), Some("exec" | "attach" | "portforward"));
         action.verbs.extend(is_stream.then_some(Verb::Get));
         fields.need(Need::Anywhere(kind.clone(), action));
-        Self { grant: Arc::new(Grant { kind: kind.clone(), subresource, verbs }), kind, marker: PhantomData }
+        Self {
+            grant: Arc::new(RawAccess { kind: kind.clone(), subresource, verbs }),
+            kind,
+            marker: PhantomData,
+        }
     }
 }
 

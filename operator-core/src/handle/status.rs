@@ -8,24 +8,15 @@ use kube::core::object::HasStatus;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Fields, Handle, NoOptions, Seal, cache::decoded, impl_clone_and_debug, listing::Undecodable};
+use super::{cache::decoded, impl_clone_and_debug, listing::Undecodable};
 use crate::{
-    cache::record::Record,
+    cache::Record,
     client::body,
-    context::live::LiveCx,
-    diff::{field_set::FieldSet, path::FieldPath},
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        kind::{Kind, KindInfo},
-        need::{Action, Need},
-        verb::Verb,
-        version::Version,
-    },
-    write::{
-        children::prune,
-        status::{SharedList, StatusWrite, outdated},
-        target::Target,
-    },
+    context::LiveCx,
+    declare::{Fields, Handle, NoOptions},
+    diff::{FieldPath, FieldSet},
+    types::{Action, ClusterError, ErrorKind, Kind, KindInfo, Need, Seal, Verb, Version},
+    write::{SharedList, StatusWrite, Target, children::prune, status::outdated},
 };
 
 /// How many writes of one [`StatusWriter::set_each`] are in flight at once.
@@ -207,7 +198,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         self.send(&target, &seen.uid, seen.field(&["metadata", "generation"]), status, &check).await
     }
 
-    fn fields_of(&self, status: &impl Serialize) -> Result<body::Fields, ClusterError> {
+    fn fields_of(&self, status: &impl Serialize) -> Result<body::BodyFields, ClusterError> {
         let mut status = body::to_fields(status, &self.kind)?;
         body::drop_unset(&mut status);
         Ok(status)
@@ -218,7 +209,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         target: &Target<'_>,
         uid: &str,
         generation: Option<i64>,
-        status: body::Fields,
+        status: body::BodyFields,
         check: &UpToDate<'_>,
     ) -> Result<(), ClusterError> {
         let (cx, status) = (target.cx, self.checked_entries(target, status)?);
@@ -306,7 +297,11 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     }
 
     /// An entry that its own rule refuses would pass for another controller's, and be added again at each write.
-    fn checked_entries(&self, target: &Target, status: body::Fields) -> Result<body::Fields, ClusterError> {
+    fn checked_entries(
+        &self,
+        target: &Target,
+        status: body::BodyFields,
+    ) -> Result<body::BodyFields, ClusterError> {
         let mut status = Value::Object(status);
         for list in &self.shared_lists {
             let mut are_ours = true;

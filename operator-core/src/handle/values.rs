@@ -9,7 +9,10 @@ use std::{
 
 use clap::Args;
 
-use super::{Fields, Handle, NoOptions, Seal, slots::FlagSet};
+use crate::{
+    declare::{Fields, Handle, NoOptions, injector::FlagSet},
+    types::Seal,
+};
 
 /// A value that `main` passes to [`Operator::given`](crate::Operator::given), such as a client for
 /// an outside system. It lasts as long as the process, so a term's state does not belong in it.

@@ -6,16 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use super::{Fields, Handle, NoOptions, Seal, group_key::GroupKey};
+use super::group_key::GroupKey;
 use crate::{
-    clock::now,
-    context::switchboard::{LaneAddress, Switchboard},
-    queue::{LaneId, Task},
-    vocabulary::{
-        cause::Cause,
-        key::{Key, ObjectKey},
-        kind::Kind,
-    },
+    declare::{Fields, Handle, NoOptions},
+    queue::Waiters,
+    term::{ActiveTerms, QueueAddress},
+    types::{Key, Kind, ObjectKey, Seal},
 };
 
 /// Runs a key of its controller, or notifies a topic, from any task or thread.
@@ -54,57 +50,48 @@ use crate::{
 #[derive(Clone)]
 pub struct Waker {
     controller: &'static str,
-    switchboard: Arc<Switchboard>,
+    active_terms: Arc<ActiveTerms>,
 }
 
 impl Handle for Waker {
     type Options = NoOptions;
 
     fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
-        Self { controller: fields.controller, switchboard: fields.declarations.switchboard.clone() }
+        Self { controller: fields.controller, active_terms: fields.declarations.active_terms.clone() }
     }
 }
 
 impl Waker {
     /// Runs this controller's hook for that object, if it exists.
     pub fn wake<K: Kind>(&self, key: Key<K>) {
-        self.ring::<K>(None, Some(key.untyped));
+        self.wake_key::<K>(None, Some(key.untyped));
     }
 
     /// Runs this controller's hooks for the `Group<K, G>` with that key. For a `Group<K>` the key is `()`.
     pub fn wake_group<K: Kind, G: GroupKey>(&self, key: &G) {
-        self.ring::<K>(Some(TypeId::of::<G>()), key.to_queue_key());
+        self.wake_key::<K>(Some(TypeId::of::<G>()), key.to_queue_key());
     }
 
     /// As [`Cx::notify_one`](crate::Cx::notify_one).
     pub fn notify_one(&self, topic: impl AsRef<str>) {
-        for term in self.switchboard.terms() {
-            term.schedule(|scheduler| scheduler.notify_one(now(), None, topic.as_ref().into()));
-        }
+        self.active_terms.notify(topic.as_ref(), Waiters::One, None);
     }
 
     /// As [`Cx::notify_all`](crate::Cx::notify_all).
     pub fn notify_all(&self, topic: impl AsRef<str>) {
-        for term in self.switchboard.terms() {
-            term.schedule(|scheduler| scheduler.notify_all(now(), None, topic.as_ref().into()));
-        }
+        self.active_terms.notify(topic.as_ref(), Waiters::All, None);
     }
 
-    fn ring<K: Kind>(&self, group_key: Option<TypeId>, key: Option<ObjectKey>) {
-        let address = LaneAddress { controller: self.controller, object: TypeId::of::<K>(), group_key };
-        let Some(key) = key.filter(|_| self.switchboard.addresses.lock().contains(&address)) else {
+    fn wake_key<K: Kind>(&self, group_key: Option<TypeId>, key: Option<ObjectKey>) {
+        let address = QueueAddress { controller: self.controller, object: TypeId::of::<K>(), group_key };
+        let Some(key) = key.filter(|_| self.active_terms.addresses.lock().contains(&address)) else {
             let controller = self.controller;
             return tracing::error!(
                 "cannot wake a key of {}: the controller `{controller}` has no hook for it",
                 type_name::<K>()
             );
         };
-        for term in self.switchboard.terms() {
-            for (lane, _) in term.lanes.iter().enumerate().filter(|(_, (found, _))| *found == address) {
-                let task = Task { lane: LaneId(lane), key: key.clone() };
-                term.schedule(|scheduler| scheduler.wake(now(), task, Cause::Outside));
-            }
-        }
+        self.active_terms.wake(address, &key);
     }
 }
 

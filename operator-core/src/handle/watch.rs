@@ -7,16 +7,10 @@ use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use super::{cache::get, listing::Listing};
 use crate::{
-    cache::{
-        opened::{News, OpenWatch},
-        shared::SharedStore,
-    },
-    context::{cached::Cx, reader::AnyCx},
-    queue::dependencies::Scope,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::{Key, ObjectKey},
-    },
+    cache::{OpenWatch, SharedStore, WatchUpdate},
+    context::{AnyCx, Cx},
+    queue::ReadScope,
+    types::{ClusterError, ErrorKind, Key, ObjectKey},
 };
 
 /// A cache of a kind that was chosen at run time. [`Watches::open`](crate::Watches::open) makes one.
@@ -91,10 +85,10 @@ impl Watch {
 
     /// How it is doing. The key runs again when that changes, and after each failed request.
     pub fn state(&self, cx: &Cx) -> WatchState {
-        cx.reader().depend(self.0.id, Scope::State);
+        cx.reader().depend(self.0.id, ReadScope::State);
         match self.0.store() {
             Err(reason) => WatchState::Stopped(reason.to_string()),
-            Ok(store) => match store.trouble() {
+            Ok(store) => match store.last_error() {
                 Some(error) => WatchState::Failing(error),
                 None if store.is_listed() => WatchState::Current,
                 None if store.is_absent() => WatchState::Absent,
@@ -119,10 +113,10 @@ impl Watch {
     /// Tells a task of each change and each error. Dropping the subscription removes it.
     pub fn subscribe(&self) -> Subscription {
         let news = self.0.subscribe();
-        let first = self.0.store().ok().and_then(|store| match store.trouble() {
+        let first = self.0.store().ok().and_then(|store| match store.last_error() {
             _ if store.is_listed() => Some(WatchEvent::Resync),
             None if store.is_absent() => Some(WatchEvent::Absent),
-            trouble => trouble.map(WatchEvent::Failed),
+            last_error => last_error.map(WatchEvent::Failed),
         });
         Subscription { _watch: self.clone(), news, next: first }
     }
@@ -133,13 +127,13 @@ impl Watch {
     }
 
     fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
-        cx.reader().depend(self.0.id, Scope::State);
+        cx.reader().depend(self.0.id, ReadScope::State);
         let store = self.0.store().map_err(|reason| self.stopped(&reason))?;
         if store.is_readable() {
             return Ok(store);
         }
         Err(store
-            .trouble()
+            .last_error()
             .unwrap_or_else(|| self.error(ErrorKind::NotSynced, "its first list is on its way")))
     }
 
@@ -162,7 +156,7 @@ impl fmt::Debug for Watch {
 /// them, and gets [`WatchEvent::Resync`].
 pub struct Subscription {
     _watch: Watch,
-    news: Receiver<News>,
+    news: Receiver<WatchUpdate>,
     next: Option<WatchEvent>,
 }
 
@@ -189,11 +183,11 @@ impl Subscription {
             return Some(first);
         }
         Some(match self.news.recv().await {
-            Ok(News::Listed) => WatchEvent::Resync,
-            Ok(News::Changed(key)) => WatchEvent::Changed(Key::typed(key)),
-            Ok(News::Deleted(key)) => WatchEvent::Deleted(Key::typed(key)),
-            Ok(News::Absent) => WatchEvent::Absent,
-            Ok(News::Failed(error)) => WatchEvent::Failed(error),
+            Ok(WatchUpdate::Listed) => WatchEvent::Resync,
+            Ok(WatchUpdate::Changed(key)) => WatchEvent::Changed(Key::typed(key)),
+            Ok(WatchUpdate::Deleted(key)) => WatchEvent::Deleted(Key::typed(key)),
+            Ok(WatchUpdate::Absent) => WatchEvent::Absent,
+            Ok(WatchUpdate::Failed(error)) => WatchEvent::Failed(error),
             Err(RecvError::Closed) => return None,
             Err(RecvError::Lagged(_)) => {
                 self.news = self.news.resubscribe();

@@ -5,17 +5,12 @@ use std::sync::Arc;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::ApiResource;
 
-use super::{Fields, Handle, Seal, watch::Watch};
+use super::watch::Watch;
 use crate::{
-    cache::opened::OpenWatch,
-    context::cached::Cx,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        kind::KindInfo,
-        names,
-        need::Need,
-        view::{Selection, View, selection_options},
-    },
+    cache::OpenWatch,
+    context::Cx,
+    declare::{Fields, Handle},
+    types::{ClusterError, ErrorKind, KindInfo, Need, Seal, Selection, View, names, view::selection_options},
 };
 
 /// Opens watches of kinds that are not known until the operator runs.
@@ -107,7 +102,7 @@ impl Watches {
                 format_args!("its API group is not among {:?}. Add it to the field's `groups`", self.groups);
             return Err(ClusterError::cannot(ErrorKind::Forbidden, action, reason));
         }
-        let watch = OpenWatch::of(&cx.term().caches, view);
+        let watch = OpenWatch::of(cx.term().caches(), view);
         cx.keep_open(&watch);
         Ok(Watch(watch))
     }

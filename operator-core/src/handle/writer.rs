@@ -6,25 +6,19 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Fields, Handle, Seal,
     cache::{decoded, written},
     impl_clone_and_debug,
 };
 use crate::{
-    cache::record::Record,
+    cache::Record,
     client::body,
-    context::live::LiveCx,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        kind::{Kind, KindInfo},
-        need::{Action, Need},
-        verb::Verb,
-        view::{Selection, View, namespace_options},
+    context::LiveCx,
+    declare::{Fields, Handle},
+    types::{
+        Action, ClusterError, ErrorKind, Kind, KindInfo, Need, Seal, Selection, Verb, View,
+        view::namespace_options,
     },
-    write::{
-        apply::Apply,
-        target::{Propagation, Target},
-    },
+    write::{Apply, Propagation, Target},
 };
 
 /// Creates, applies, patches and deletes objects of kind `K` that have no owner.
@@ -226,7 +220,7 @@ impl<K: Kind + Serialize> Writer<K> {
         let target = Target::of(cx, &self.kind, object.meta());
         verbs.iter().try_for_each(|verb| self.check_verb(&target, *verb))?;
         if let (Some(view), Some(namespace)) = (&self.view, target.key.namespace())
-            && !view.shards(cx.operator_namespace(), &Default::default()).contains(&Some(namespace.into()))
+            && !view.scopes(cx.operator_namespace(), &Default::default()).contains(&Some(namespace.into()))
         {
             let reason = "its `Writer` is narrowed to other namespaces. Add this one to its `#[handle(...)]`";
             return Err(target.error(ErrorKind::Forbidden, reason));
@@ -242,7 +236,7 @@ impl<K: Kind + Serialize> Writer<K> {
 }
 
 /// Whether a JSON merge patch replaces a list that differs between two versions of its object.
-fn overwrites_a_changed_list(patch: &body::Fields, seen: &Value, current: &Value) -> bool {
+fn overwrites_a_changed_list(patch: &body::BodyFields, seen: &Value, current: &Value) -> bool {
     patch.iter().any(|(name, value)| match value {
         Value::Object(patch) => overwrites_a_changed_list(patch, &seen[name], &current[name]),
         Value::Array(_) => seen[name] != current[name],

@@ -2,26 +2,33 @@
 //! clock, the environment or a cluster, so the output is the same on every run.
 //!
 //! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`] and the CRDs make an installation.
-//! [`schema`] and [`variants`] fit a CRD to its Rust type. The [`outline`] says what each controller does.
+//! [`schema`] and [`variants`] fit a CRD to its Rust type. The [`summary`] says what each controller does.
 
-pub(crate) mod outline;
 pub(crate) mod rights;
 pub(crate) mod roles;
 pub(crate) mod schema;
+pub(crate) mod summary;
 pub(crate) mod variants;
 pub(crate) mod webhooks;
 pub(crate) mod workload;
 
 use serde_json::{Value, json};
 
+pub(crate) use self::{
+    rights::{Right, Rights},
+    summary::{ControllerSummary, HookSummary, Summary},
+    webhooks::{AdmissionPhase, AdmissionRule, CONVERSION_PATH, WebhookEndpoint},
+    workload::Workload,
+};
+
 /// One installation of an operator.
 #[derive(Clone, Copy)]
-pub(crate) struct Site<'a> {
+pub(crate) struct InstallTarget<'a> {
     pub(crate) operator: &'a str,
     pub(crate) namespace: &'a str,
 }
 
-impl Site<'_> {
+impl InstallTarget<'_> {
     /// Where an operator is installed unless it is told otherwise.
     pub(crate) fn usual_namespace(operator: &str) -> String {
         format!("{operator}-system")

@@ -12,14 +12,9 @@ use k8s_openapi::{
 };
 
 use crate::{
-    cache::{catalog::Namespaces, store::Shard},
+    cache::{NamespaceScope, Namespaces},
     election::{Lock, LockType},
-    vocabulary::{
-        kind::KindInfo,
-        need::{Action, Need},
-        verb::Verb,
-        view::View,
-    },
+    types::{Action, KindInfo, Need, Verb, View},
 };
 
 /// Where the Events of an object that has no namespace go.
@@ -30,7 +25,7 @@ const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
 /// One verb on one resource. `None` is every namespace, or every name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Right {
-    pub(crate) namespace: Shard,
+    pub(crate) namespace: NamespaceScope,
     pub(crate) group: String,
     /// With its subresource, as in `claims/status`.
     pub(crate) resource: String,
@@ -80,7 +75,7 @@ impl Rights {
     }
 
     /// The rules for each namespace, and under `None` for the whole cluster.
-    pub(crate) fn rules(&self) -> BTreeMap<Shard, Vec<PolicyRule>> {
+    pub(crate) fn rules(&self) -> BTreeMap<NamespaceScope, Vec<PolicyRule>> {
         let mut rules = BTreeMap::<_, Vec<_>>::new();
         for (Right { namespace, group, resource, name, .. }, verbs) in self.by_target() {
             rules.entry(namespace.clone()).or_default().push(PolicyRule {
@@ -131,7 +126,7 @@ impl<'a> Grants<'a> {
         match need {
             Need::Watch(view) => self.allow_watch(view),
             Need::Within(view, action) => {
-                self.allow(&view.source.kind, &self.shards(view), view.source.selectors.name(), action);
+                self.allow(&view.source.kind, &self.scopes(view), view.source.selectors.name(), action);
             }
             Need::OnRead(kind, action) if self.views_of(kind).next().is_some() => {
                 for view in Vec::from_iter(self.views_of(kind)) {
@@ -140,19 +135,19 @@ impl<'a> Grants<'a> {
                 // An object can also be read from the reply to a write.
                 for other in self.needs.iter().filter(|other| other.kind() == Some(kind)) {
                     match other {
-                        Need::Anywhere(..) => self.allow(kind, &self.usual_shards(kind), None, action),
-                        Need::Narrowed(view, _) => self.allow(kind, &self.shards(view), None, action),
+                        Need::Anywhere(..) => self.allow(kind, &self.usual_scopes(kind), None, action),
+                        Need::Narrowed(view, _) => self.allow(kind, &self.scopes(view), None, action),
                         _ => {}
                     }
                 }
             }
             Need::OnRead(kind, action) | Need::Anywhere(kind, action) => {
-                let mut shards = self.usual_shards(kind);
-                shards.extend(self.views_of(kind).flat_map(|view| self.shards(view)));
-                self.allow_uncached(kind, &shards, action);
+                let mut scopes = self.usual_scopes(kind);
+                scopes.extend(self.views_of(kind).flat_map(|view| self.scopes(view)));
+                self.allow_uncached(kind, &scopes, action);
             }
             Need::Narrowed(view, action) => {
-                self.allow_uncached(&view.source.kind, &self.shards(view), action)
+                self.allow_uncached(&view.source.kind, &self.scopes(view), action)
             }
             // A `get` of everything would include `pods/exec` and `nodes/proxy`.
             Need::AnyKindIn(group) => {
@@ -176,14 +171,14 @@ impl<'a> Grants<'a> {
                 }
             }
             Need::Events => {
-                self.allow_events(&self.usual_shards(&KindInfo::of::<Event>()));
+                self.allow_events(&self.usual_scopes(&KindInfo::of::<Event>()));
                 self.allow_events(&[Some(HOME_OF_EVENTS.into())]);
             }
         }
     }
 
-    fn allow_uncached(&mut self, kind: &KindInfo, shards: &[Shard], action: &Action) {
-        self.allow(kind, shards, None, action);
+    fn allow_uncached(&mut self, kind: &KindInfo, scopes: &[NamespaceScope], action: &Action) {
+        self.allow(kind, scopes, None, action);
         // A write of a cached kind is followed by a read, if its reply does not show the object.
         let may_be_cached = self.views_of(kind).next().is_some()
             || self
@@ -191,24 +186,24 @@ impl<'a> Grants<'a> {
                 .iter()
                 .any(|need| matches!(need, Need::AnyKindIn(group) if group == "*" || *group == kind.group));
         if may_be_cached && action.verbs.iter().any(|verb| !verb.is_read()) {
-            self.allow(kind, shards, None, &Action::on_object(&[Verb::Get]));
+            self.allow(kind, scopes, None, &Action::on_object(&[Verb::Get]));
         }
     }
 
     /// A cache also watches its kind's CRD, and reports in Events what does not decode.
     fn allow_watch(&mut self, view: &View) {
-        let (kind, shards) = (&view.source.kind, self.shards(view));
-        self.allow(kind, &shards, view.source.selectors.name(), &Action::on_object(READ));
+        let (kind, scopes) = (&view.source.kind, self.scopes(view));
+        self.allow(kind, &scopes, view.source.selectors.name(), &Action::on_object(READ));
         if !kind.is_built_in() {
             let (crds, action) =
                 (KindInfo::of::<CustomResourceDefinition>(), Action::on_object(&[Verb::List, Verb::Watch]));
             self.allow(&crds, &[None], Some(&kind.to_string()), &action);
         }
-        self.allow_events(&if kind.namespaced { shards } else { vec![Some(HOME_OF_EVENTS.into())] });
+        self.allow_events(&if kind.namespaced { scopes } else { vec![Some(HOME_OF_EVENTS.into())] });
     }
 
-    fn allow_events(&mut self, shards: &[Shard]) {
-        self.allow(&KindInfo::of::<Event>(), shards, None, &Action::on_object(&[Verb::Create, Verb::Patch]));
+    fn allow_events(&mut self, scopes: &[NamespaceScope]) {
+        self.allow(&KindInfo::of::<Event>(), scopes, None, &Action::on_object(&[Verb::Create, Verb::Patch]));
     }
 
     fn allow_lock(&mut self, lock: &Lock) {
@@ -224,12 +219,12 @@ impl<'a> Grants<'a> {
         }
     }
 
-    fn allow(&mut self, kind: &KindInfo, shards: &[Shard], name: Option<&str>, action: &Action) {
+    fn allow(&mut self, kind: &KindInfo, scopes: &[NamespaceScope], name: Option<&str>, action: &Action) {
         let resource = match &action.subresource {
             Some(subresource) => format!("{}/{subresource}", kind.plural),
             None => kind.plural.clone(),
         };
-        for namespace in shards {
+        for namespace in scopes {
             self.granted.extend(action.verbs.iter().map(|&verb| Right {
                 namespace: namespace.clone(),
                 group: kind.group.clone(),
@@ -240,12 +235,12 @@ impl<'a> Grants<'a> {
         }
     }
 
-    fn shards(&self, view: &View) -> Vec<Shard> {
-        view.shards(&self.namespaces.own, &self.namespaces.watched)
+    fn scopes(&self, view: &View) -> Vec<NamespaceScope> {
+        view.scopes(&self.namespaces.own, &self.namespaces.watched)
     }
 
     /// The watched namespaces and the operator's own.
-    fn usual_shards(&self, kind: &KindInfo) -> Vec<Shard> {
+    fn usual_scopes(&self, kind: &KindInfo) -> Vec<NamespaceScope> {
         let Namespaces { own, watched } = self.namespaces;
         if watched.is_empty() || !kind.namespaced {
             return vec![None];

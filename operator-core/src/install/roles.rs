@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{Site, rights::Rights};
+use super::{InstallTarget, rights::Rights};
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 
-pub(crate) fn objects(site: Site, rights: &Rights) -> Vec<Value> {
+pub(crate) fn objects(site: InstallTarget, rights: &Rights) -> Vec<Value> {
     let mut objects = vec![site.own_object("v1", "ServiceAccount")];
     for (namespace, rules) in rights.rules() {
         let (namespace, version) = (namespace.as_deref(), format!("{GROUP}/v1"));

@@ -7,20 +7,20 @@ use std::{collections::BTreeSet, time::Duration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Value, json};
 
-use super::Site;
-use crate::vocabulary::{operation::Operation, view::View};
+use super::InstallTarget;
+use crate::types::{Operation, View};
 
 pub(crate) const CONVERSION_PATH: &str = "/convert";
 /// A pod cannot start without what is in these, such as its network.
 const SYSTEM_NAMESPACES: [&str; 2] = ["kube-node-lease", "kube-system"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum AdmissionPhase {
     Mutate,
     Validate,
 }
 
-impl Phase {
+impl AdmissionPhase {
     pub(crate) const ALL: [Self; 2] = [Self::Mutate, Self::Validate];
 
     pub(crate) fn name(self) -> &'static str {
@@ -40,7 +40,7 @@ impl Phase {
 
 /// Which writes one webhook sees.
 pub(crate) struct AdmissionRule {
-    pub(crate) phase: Phase,
+    pub(crate) phase: AdmissionPhase,
     pub(crate) controller: &'static str,
     /// A DNS label.
     pub(crate) hook: String,
@@ -53,7 +53,7 @@ pub(crate) struct AdmissionRule {
 
 /// How the webhooks of one installation are reached, and what its objects are called.
 #[derive(Clone, Debug)]
-pub(crate) struct Wiring {
+pub(crate) struct WebhookEndpoint {
     pub(crate) operator: String,
     pub(crate) namespace: String,
     /// With none, all are watched.
@@ -67,7 +67,7 @@ pub(crate) struct Wiring {
     pub(crate) converted: Vec<String>,
 }
 
-impl Wiring {
+impl WebhookEndpoint {
     pub(crate) fn secret_name(&self) -> String {
         format!("{}-webhook-cert", self.operator)
     }
@@ -96,7 +96,7 @@ impl Wiring {
 
     /// One for each phase that has a webhook. Each rule comes with its path.
     pub(crate) fn configurations(&self, rules: &[(String, &AdmissionRule)]) -> Vec<Value> {
-        let configuration = |phase: Phase| {
+        let configuration = |phase: AdmissionPhase| {
             let of_phase = rules.iter().filter(|(_, rule)| rule.phase == phase);
             let webhooks = Vec::from_iter(of_phase.map(|(path, rule)| self.webhook(path, rule)));
             let (kind, name) = (phase.configuration_kind(), self.configuration_name());
@@ -107,7 +107,7 @@ impl Wiring {
                 object
             })
         };
-        Phase::ALL.into_iter().filter_map(configuration).collect()
+        AdmissionPhase::ALL.into_iter().filter_map(configuration).collect()
     }
 
     pub(crate) fn add_conversion(&self, crd: &mut Value) {
@@ -117,8 +117,8 @@ impl Wiring {
         self.ask_for_bundle(crd);
     }
 
-    fn site(&self) -> Site<'_> {
-        Site { operator: &self.operator, namespace: &self.namespace }
+    fn site(&self) -> InstallTarget<'_> {
+        InstallTarget { operator: &self.operator, namespace: &self.namespace }
     }
 
     fn ask_for_bundle(&self, object: &mut Value) {
@@ -173,8 +173,8 @@ impl Wiring {
     }
 
     fn namespaces_of(&self, view: &View) -> Option<Value> {
-        let (kind, shards) = (&view.source.kind, view.shards(&self.namespace, &self.watched));
-        let (operator, names) = match Vec::from_iter(shards.iter().filter_map(Option::as_deref)) {
+        let (kind, scopes) = (&view.source.kind, view.scopes(&self.namespace, &self.watched));
+        let (operator, names) = match Vec::from_iter(scopes.iter().filter_map(Option::as_deref)) {
             names if !names.is_empty() => ("In", names),
             _ if kind.namespaced && kind.is_built_in() => ("NotIn", SYSTEM_NAMESPACES.into()),
             _ => return None,

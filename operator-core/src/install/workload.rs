@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::Site;
+use super::InstallTarget;
 
 /// After its hooks have stopped, a replica may wait for a last write and then release the lock.
 const AFTER_HOOKS: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ pub(crate) struct Workload<'a> {
 }
 
 impl Workload<'_> {
-    pub(crate) fn objects(&self, site: Site) -> Vec<Value> {
+    pub(crate) fn objects(&self, site: InstallTarget) -> Vec<Value> {
         let labels = site.pod_labels();
         let selector = json!({"matchLabels": labels});
         let strategy = match self.runs_alone {
@@ -47,7 +47,7 @@ impl Workload<'_> {
     }
 
     /// It names no user, so that a platform which assigns one can.
-    fn pod(&self, site: Site, selector: &Value) -> Value {
+    fn pod(&self, site: InstallTarget, selector: &Value) -> Value {
         let delay = self.webhook_port.map_or(Duration::ZERO, |_| LEAVING_THE_SERVICE);
         let mut pod = json!({
             "serviceAccountName": site.operator,

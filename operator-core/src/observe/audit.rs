@@ -6,28 +6,28 @@ use futures::FutureExt;
 use k8s_openapi::api::authorization::v1::SelfSubjectRulesReview;
 
 use crate::{
-    client::http::HttpApi,
-    install::rights::Rights,
-    runtime::activity::Activity,
-    telemetry::meters::RequestMeter,
-    vocabulary::{backoff::Backoff, kind::KindInfo},
+    client::ApiClient,
+    install::Rights,
+    runtime::Health,
+    telemetry::RequestMeter,
+    types::{Backoff, KindInfo},
 };
 
 const AGAIN: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
 /// Asks at the start, after a request is refused, and for as long as a right is missing.
 pub(crate) async fn keep_checking(
-    api: HttpApi,
+    api: ApiClient,
     rights: Rights,
     meter: Arc<RequestMeter>,
-    activity: Arc<Activity>,
+    health: Arc<Health>,
     remedy: String,
 ) -> Infallible {
     let (mut rounds, mut has_complained) = (0u32, false);
     loop {
         let answer = api.lacking_by_rules(&rights).await;
         // A server that cannot say must not make the operator unready.
-        let known = activity.missing_rights.lock().clone().unwrap_or_default();
+        let known = health.missing_rights.lock().clone().unwrap_or_default();
         let missing = answer.as_ref().map_or(known.clone(), Rights::lines);
         match missing.len() {
             _ if missing == known => {}
@@ -45,14 +45,14 @@ pub(crate) async fn keep_checking(
             }
         }
         let is_settled = missing.is_empty() && !may_pass;
-        *activity.missing_rights.lock() = Some(missing);
+        *health.missing_rights.lock() = Some(missing);
         rounds = rounds.saturating_add(1);
         tokio::time::sleep(AGAIN.delay(rounds)).await;
-        let began = tokio::time::Instant::now();
+        let began = api.env.now();
         if is_settled {
             meter.refusals.notified().await;
         }
-        if began.elapsed() > AGAIN.longest {
+        if api.env.now() - began > AGAIN.longest {
             rounds = 0;
         }
     }

@@ -1,8 +1,10 @@
 //! How each watch is doing.
 
+use std::time::Instant;
+
 use serde::Serialize;
 
-use crate::cache::feed::{Feed, Presence};
+use crate::cache::{Informer, Presence};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,18 +18,19 @@ pub(super) struct CacheFigures {
 }
 
 impl CacheFigures {
-    pub(super) fn of(feed: &Feed) -> Self {
-        let namespace = feed.shard.as_deref();
-        let counts = feed.stores().into_iter().map(|shared| {
+    pub(super) fn of(informer: &Informer, now: Instant) -> Self {
+        let namespace = informer.scope.as_deref();
+        let counts = informer.stores().into_iter().map(|shared| {
             shared.read(|store| {
                 let objects =
-                    if shared.feeds.len() > 1 { store.entries(namespace).count() } else { store.len() };
+                    if shared.informers.len() > 1 { store.entries(namespace).count() } else { store.len() };
                 (store.undecodable().filter(|entry| entry.record.key.is_within(namespace)).count(), objects)
             })
         });
         let ((undecodable, objects), is_running) =
-            (counts.max().unwrap_or_default(), feed.presence() != Presence::Absent);
-        let silence_seconds = if is_running { feed.heard_at.lock().elapsed().as_secs_f64() } else { 0.0 };
+            (counts.max().unwrap_or_default(), informer.presence() != Presence::Absent);
+        let silence_seconds =
+            informer.heard_at.lock().filter(|_| is_running).map_or(0.0, |at| (now - at).as_secs_f64());
         Self { watches: is_running.into(), objects, undecodable, silence_seconds }
     }
 

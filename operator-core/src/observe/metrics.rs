@@ -5,7 +5,6 @@ use std::{
     collections::BTreeMap,
     fmt,
     sync::{Arc, atomic::Ordering},
-    time::{Instant, SystemTime},
 };
 
 use http::StatusCode;
@@ -17,24 +16,28 @@ use prometheus_client::{
 };
 
 use super::{
-    Scene,
+    ProcessView,
     caches::CacheFigures,
-    process::Process,
-    server::{Page, Pages, slow_pages},
+    process::ProcessMetrics,
+    server::{Page, PageHandler, slow_pages},
 };
 use crate::{
-    cache::feed::{Origin, Presence},
-    runtime::activity::Stage,
+    cache::{Origin, Presence},
+    runtime::Stage,
     telemetry::log_queue,
 };
 
 /// Gives more text for the page.
 pub(crate) type MetricsSource = Box<dyn Fn() -> String + Send + Sync>;
 
-pub(super) fn pages(scene: Arc<Scene>, mut registry: Registry, sources: Vec<MetricsSource>) -> Pages {
-    registry.register_collector(Box::new(Gauges(scene)));
-    registry.register_collector(Box::new(Process { started: SystemTime::now() }));
-    slow_pages(move |question| {
+pub(super) fn pages(
+    view: Arc<ProcessView>,
+    mut registry: Registry,
+    sources: Vec<MetricsSource>,
+) -> PageHandler {
+    registry.register_collector(Box::new(Gauges(view.clone())));
+    registry.register_collector(Box::new(ProcessMetrics { started: view.env.wall_time() }));
+    slow_pages(view.env.clone(), move |question| {
         let mut text = String::new();
         if question.head.uri.path() != "/metrics" {
             return Page::not_found("/metrics");
@@ -62,9 +65,9 @@ struct ControllerFigures {
 }
 
 /// A name, its help, and how to get it from some figures.
-type Gauge<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
+type GaugeSpec<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
 
-const OF_CONTROLLERS: [Gauge<ControllerFigures>; 6] = [
+const OF_CONTROLLERS: [GaugeSpec<ControllerFigures>; 6] = [
     ("controller_runtime_active_workers", "Keys that are running.", |all| all.running as f64),
     ("controller_runtime_max_concurrent_reconciles", "How many keys may run at once.", |all| {
         all.workers as f64
@@ -79,7 +82,7 @@ const OF_CONTROLLERS: [Gauge<ControllerFigures>; 6] = [
     }),
 ];
 
-const OF_QUEUES: [Gauge<ControllerFigures>; 3] = [
+const OF_QUEUES: [GaugeSpec<ControllerFigures>; 3] = [
     ("workqueue_depth", "Keys that are due, and wait for a worker.", |all| all.due as f64),
     ("workqueue_unfinished_work_seconds", "How long the running keys have run, together.", |all| {
         all.unfinished
@@ -89,7 +92,7 @@ const OF_QUEUES: [Gauge<ControllerFigures>; 3] = [
     }),
 ];
 
-const OF_WATCHES: [Gauge<CacheFigures>; 4] = [
+const OF_WATCHES: [GaugeSpec<CacheFigures>; 4] = [
     ("operator_watches", "Watches that are running. That of an absent kind is not.", |all| {
         all.watches as f64
     }),
@@ -102,17 +105,17 @@ const OF_WATCHES: [Gauge<CacheFigures>; 4] = [
     }),
 ];
 
-struct Gauges(Arc<Scene>);
+struct Gauges(Arc<ProcessView>);
 
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (Scene { activity, outline, .. }, controllers) = (&*self.0, self.controllers());
+        let (ProcessView { health, summary, .. }, controllers) = (&*self.0, self.controllers());
         encode(&mut encoder, &OF_CONTROLLERS, &["controller"], &controllers)?;
         encode(&mut encoder, &OF_QUEUES, &["controller", "name"], &controllers)?;
         encode(&mut encoder, &OF_WATCHES, &["watch"], &self.watches())?;
 
         let flag = |is_set: &bool| f64::from(*is_set);
-        let (now, _) = activity.stage();
+        let (now, _) = health.stage();
         let stages = Stage::ALL.map(|stage| (stage.name(), stage == now)).into();
         encode(
             &mut encoder,
@@ -120,15 +123,15 @@ impl Collector for Gauges {
             &["phase"],
             &stages,
         )?;
-        let operator = [(outline.name.clone(), true)].into();
+        let operator = [(summary.name.clone(), true)].into();
         encode(
             &mut encoder,
             &[("operator_info", "Always 1. It says which operator this is.", flag)],
             &["operator"],
             &operator,
         )?;
-        let leads = activity.standing.get().is_some_and(|standing| standing.leads());
-        let locks = outline.lock.iter().map(|lock| (lock.clone(), leads)).collect();
+        let leads = health.election.get().is_some_and(|election| election.leads());
+        let locks = summary.lock.iter().map(|lock| (lock.clone(), leads)).collect();
         encode(
             &mut encoder,
             &[("leader_election_master_status", "1 while this replica holds the lock.", flag)],
@@ -136,7 +139,7 @@ impl Collector for Gauges {
             &locks,
         )?;
 
-        let missing = activity.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
+        let missing = health.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
         let help = "Rules of the operator's roles that it is not granted in full.";
         encoder
             .encode_descriptor("operator_missing_rights", help, None, MetricType::Gauge)?
@@ -151,33 +154,34 @@ impl Collector for Gauges {
             None,
             MetricType::Counter,
         )?;
-        terms.encode_counter::<NoLabelSet, _, f64>(&activity.terms.load(Ordering::Relaxed), None)
+        terms.encode_counter::<NoLabelSet, _, f64>(&health.terms.load(Ordering::Relaxed), None)
     }
 }
 
 impl Gauges {
     fn controllers(&self) -> BTreeMap<String, ControllerFigures> {
-        let Scene { blueprints, activity, telemetry, .. } = &*self.0;
+        let ProcessView { specs, health, telemetry, .. } = &*self.0;
         let mut all = BTreeMap::<String, ControllerFigures>::new();
-        for blueprint in blueprints {
-            all.entry(blueprint.name.into()).or_default().workers +=
-                blueprint.lanes.iter().map(|lane| lane.pacing.concurrency).sum::<usize>();
+        for spec in specs {
+            all.entry(spec.name.into()).or_default().workers +=
+                spec.queues.iter().map(|queue| queue.settings.concurrency).sum::<usize>();
         }
-        for worker in activity.active_workers() {
-            let figures = all.entry(worker.blueprint.name.into()).or_default();
-            figures.failing_tasks += worker.author.term.failing_tasks(worker.blueprint.name).len();
-            figures.waits_for_kind |= worker.feeds.iter().any(|feed| feed.presence() == Presence::Absent);
-            worker.author.term.schedule(|scheduler| {
-                for (lane, _) in &worker.lanes {
-                    figures.due += scheduler.queue(*lane).map_or(0, |queue| queue.load().due);
-                    figures.failing += scheduler.errors_in(*lane).count();
-                    figures.dependencies += scheduler.dependencies().count_in(*lane);
+        for driver in health.active_drivers() {
+            let figures = all.entry(driver.spec.name.into()).or_default();
+            figures.failing_tasks += driver.cx.failing_tasks().len();
+            figures.waits_for_kind |=
+                driver.informers.iter().any(|informer| informer.presence() == Presence::Absent);
+            driver.term().queues().schedule(|scheduler| {
+                for (queue, _) in &driver.queues {
+                    figures.due += scheduler.queue(*queue).map_or(0, |queue| queue.keys.load().due);
+                    figures.failing += scheduler.queue(*queue).map_or(0, |queue| queue.errors.len());
+                    figures.dependencies += scheduler.dependencies().count_in(*queue);
                 }
             });
         }
         for run in telemetry.running().iter().filter(|run| run.subject.queue.is_some()) {
             let (figures, age) =
-                (all.entry(run.subject.controller.into()).or_default(), Instant::now() - run.began);
+                (all.entry(run.subject.controller.into()).or_default(), self.0.env.now() - run.began);
             figures.running += 1;
             figures.unfinished += age.as_secs_f64();
             figures.longest = figures.longest.max(age.as_secs_f64());
@@ -190,13 +194,13 @@ impl Gauges {
         let (opened, internal) = ("(opened at run time)", "(the framework's own)");
         let mut all =
             BTreeMap::from([opened, internal].map(|name| (name.to_owned(), CacheFigures::default())));
-        for feed in self.0.caches.held_feeds() {
-            let name = match feed.origin {
-                Origin::Declared => feed.to_string(),
+        for informer in self.0.caches.held_informers() {
+            let name = match informer.origin {
+                Origin::Declared => informer.to_string(),
                 Origin::Opened => opened.to_owned(),
                 Origin::Internal => internal.to_owned(),
             };
-            all.entry(name).or_default().add(&CacheFigures::of(&feed));
+            all.entry(name).or_default().add(&CacheFigures::of(&informer, self.0.env.now()));
         }
         all
     }
@@ -205,7 +209,7 @@ impl Gauges {
 /// Each of `labels` gets the key of `all` as its value.
 fn encode<Figures>(
     encoder: &mut DescriptorEncoder,
-    gauges: &[Gauge<Figures>],
+    gauges: &[GaugeSpec<Figures>],
     labels: &[&str],
     all: &BTreeMap<String, Figures>,
 ) -> fmt::Result {

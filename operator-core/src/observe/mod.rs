@@ -23,16 +23,20 @@ use self::{
     address::BindAddress,
     metrics::MetricsSource,
     probes::{Check, Probes},
-    server::{Door, Server},
+    server::Endpoint,
 };
 use crate::{
-    cache::catalog::Caches, controller::blueprint::Blueprint, install::outline::Outline,
-    runtime::activity::Activity, supervision::Supervision, telemetry::Telemetry,
+    cache::Caches,
+    controller::ControllerSpec,
+    env::{Env, Thread},
+    install::Summary,
+    runtime::Health,
+    telemetry::{Serving, Telemetry},
 };
 
 /// What a user has chosen.
 #[derive(Default)]
-pub(crate) struct Settings {
+pub(crate) struct ObserveSettings {
     pub(crate) metrics: BindAddress,
     pub(crate) probes: BindAddress,
     pub(crate) status: BindAddress,
@@ -41,10 +45,13 @@ pub(crate) struct Settings {
 }
 
 /// All that can be seen of a process.
-pub(crate) struct Scene {
-    pub(crate) outline: Outline,
-    pub(crate) blueprints: Vec<Arc<Blueprint>>,
-    pub(crate) activity: Arc<Activity>,
+pub(crate) struct ProcessView {
+    pub(crate) summary: Summary,
+    pub(crate) specs: Vec<Arc<ControllerSpec>>,
+    pub(crate) env: Env,
+    pub(crate) health: Arc<Health>,
+    /// Present if the process serves webhooks.
+    pub(crate) webhooks: Option<Arc<Serving>>,
     pub(crate) caches: Arc<Caches>,
     pub(crate) telemetry: Arc<Telemetry>,
     pub(crate) grace_period: Duration,
@@ -52,25 +59,24 @@ pub(crate) struct Scene {
 
 /// Serves until the result is dropped. It must be called on the runtime of the supervisor.
 pub(crate) fn serve(
-    settings: Settings,
-    scene: Scene,
+    settings: ObserveSettings,
+    view: Arc<ProcessView>,
     registry: Registry,
-    supervision: Supervision,
-) -> Result<Option<Server>, String> {
-    let Settings { metrics, probes, status, checks, more_metrics } = settings;
-    let scene = Arc::new(scene);
-    let doors = [
-        Door::open(
+) -> Result<Option<Thread>, String> {
+    let ObserveSettings { metrics, probes, status, checks, more_metrics } = settings;
+
+    let endpoints = [
+        Endpoint::open(
             &metrics,
             "--metrics-bind-address",
-            metrics::pages(scene.clone(), registry, more_metrics),
+            metrics::pages(view.clone(), registry, more_metrics),
         )?,
-        Door::open(
+        Endpoint::open(
             &probes,
             "--health-probe-bind-address",
-            Probes::pages(scene.clone(), checks, Handle::current()),
+            Probes::pages(view.clone(), checks, Handle::current()),
         )?,
-        Door::open(&status, "--status-bind-address", status::pages(scene, status.host()))?,
+        Endpoint::open(&status, "--status-bind-address", status::pages(view.clone(), status.host()))?,
     ];
-    Server::start(doors.into_iter().flatten().collect(), &supervision)
+    server::start(&view.env, endpoints.into_iter().flatten().collect())
 }

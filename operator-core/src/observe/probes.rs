@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 
 use super::{
-    Scene,
-    server::{Page, Pages, Question},
+    ProcessView,
+    server::{Page, PageHandler, PageRequest},
 };
 use crate::{
-    cache::feed::{Origin, Presence},
-    runtime::attempt::attempt,
-    vocabulary::{cluster_error::ErrorKind, error::Result},
+    cache::{Origin, Presence},
+    env::Env,
+    runtime::failure::attempt,
+    types::{ErrorKind, Result},
 };
 
 /// Under the timeout that `manifests` gives the kubelet's probes.
@@ -58,28 +59,26 @@ impl Check {
 type LastCall = Mutex<Option<watch::Receiver<Option<Result<(), String>>>>>;
 
 /// Each gives its reasons to fail.
-type BuiltIn = (Probe, &'static str, fn(&Probes) -> Vec<String>);
+type BuiltInCheck = (Probe, &'static str, fn(&Probes) -> Vec<String>);
 
-const BUILT_IN: [BuiltIn; 7] = [
-    (Probe::Liveness, "hooks", |probes| probes.scene.stuck_hooks()),
+const BUILT_IN: [BuiltInCheck; 7] = [
+    (Probe::Liveness, "hooks", |probes| probes.view.stuck_hooks()),
     (Probe::Liveness, "supervisor", Probes::stalled_supervisor),
     (Probe::Readiness, "role", |probes| {
-        Vec::from_iter(
-            (!probes.scene.activity.has_role()).then(|| "it neither leads nor stands by yet".into()),
-        )
+        Vec::from_iter((!probes.view.health.has_role()).then(|| "it neither leads nor stands by yet".into()))
     }),
-    (Probe::Readiness, "caches", |probes| probes.scene.unlisted_caches()),
+    (Probe::Readiness, "caches", |probes| probes.view.unlisted_caches()),
     (Probe::Readiness, "rights", |probes| {
         let mut missing =
-            probes.scene.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()]);
+            probes.view.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()]);
         // One namespace that is gone must not take the webhooks of the others out of their Service.
-        for namespace in probes.scene.caches.denied_namespaces() {
+        for namespace in probes.view.caches.denied_namespaces() {
             missing.retain(|right| !right.ends_with(&format!("in the namespace {namespace}")));
         }
         missing
     }),
-    (Probe::Readiness, "first-pass", |probes| probes.scene.unproven_hooks()),
-    (Probe::Readiness, "webhooks", |probes| Vec::from_iter(probes.scene.missing_certificate())),
+    (Probe::Readiness, "first-pass", |probes| probes.view.unproven_hooks()),
+    (Probe::Readiness, "webhooks", |probes| Vec::from_iter(probes.view.missing_certificate())),
 ];
 
 pub(crate) fn is_built_in(name: &str) -> bool {
@@ -87,7 +86,7 @@ pub(crate) fn is_built_in(name: &str) -> bool {
 }
 
 pub(super) struct Probes {
-    scene: Arc<Scene>,
+    view: Arc<ProcessView>,
     checks: Vec<(Check, LastCall)>,
     supervisor: Handle,
     /// When the supervisor's runtime was given a task that it has yet to run.
@@ -95,14 +94,14 @@ pub(super) struct Probes {
 }
 
 impl Probes {
-    pub(super) fn pages(scene: Arc<Scene>, checks: Vec<Check>, supervisor: Handle) -> Pages {
+    pub(super) fn pages(view: Arc<ProcessView>, checks: Vec<Check>, supervisor: Handle) -> PageHandler {
         let checks = checks.into_iter().map(|check| (check, LastCall::default())).collect();
-        let probes = Arc::new(Self { scene, checks, supervisor, pinged_at: Arc::default() });
+        let probes = Arc::new(Self { view, checks, supervisor, pinged_at: Arc::default() });
         Arc::new(move |question| Box::pin(probes.clone().page(question)))
     }
 
     /// As in Kubernetes, `/readyz/NAME` is one check, and `?exclude=NAME` leaves one out.
-    async fn page(self: Arc<Self>, question: Question) -> Page {
+    async fn page(self: Arc<Self>, question: PageRequest) -> Page {
         let path = question.head.uri.path().trim_matches('/');
         let (title, only) = path.split_once('/').map_or((path, None), |(title, only)| (title, Some(only)));
         let probe = match title {
@@ -116,11 +115,13 @@ impl Probes {
         };
         let built_in = BUILT_IN.iter().filter(|(of, name, _)| is_wanted(*of, name));
         let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| {
-            (*name, if self.scene.waives(name) { Vec::new() } else { reasons(&self) })
+            (*name, if self.view.waives(name) { Vec::new() } else { reasons(&self) })
         }));
         let checks =
             Vec::from_iter(self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name)));
-        let answers = join_all(Vec::from_iter(checks.iter().map(|(check, last)| ask(check, last)))).await;
+        let answers =
+            join_all(Vec::from_iter(checks.iter().map(|(check, last)| ask(&self.view.env, check, last))))
+                .await;
         results.extend(
             checks
                 .iter()
@@ -151,13 +152,13 @@ impl Probes {
             true => format!("[+]{name} excluded: ok\n"),
             false => format!("warn: there is no check {name:?} to exclude\n"),
         });
-        let troubles = self.scene.failing_watches().filter(|_| probe == Probe::Readiness && has_passed);
+        let error_count = self.view.failing_watches().filter(|_| probe == Probe::Readiness && has_passed);
         let lines = String::from_iter(
             results
                 .iter()
                 .map(line)
                 .chain(left_out)
-                .chain(troubles.map(|trouble| format!("warn: {trouble}\n"))),
+                .chain(error_count.map(|last_error| format!("warn: {last_error}\n"))),
         );
         Page::plain(status, format!("{lines}{title} check {word}\n"))
     }
@@ -165,24 +166,24 @@ impl Probes {
     /// It has no heartbeat, which would wake an idle process. Each probe looks at what became of the last one's task.
     fn stalled_supervisor(&self) -> Vec<String> {
         let mut pinged_at = self.pinged_at.lock();
-        let Some(silence) = pinged_at.map(|then| then.elapsed()) else {
+        let Some(silence) = pinged_at.map(|then| self.view.env.now() - then) else {
             let pong = self.pinged_at.clone();
-            *pinged_at = Some(Instant::now());
-            self.supervisor.spawn(async move { *pong.lock() = None });
+            *pinged_at = Some(self.view.env.now());
+            self.view.env.spawn_on(&self.supervisor, async move { *pong.lock() = None });
             return Vec::new();
         };
         let reason = "the thread of the watches is blocked, perhaps in a `Deserialize` or a function that groups objects";
         Vec::from_iter(
-            (silence > (self.scene.grace_period * 3).max(Duration::from_secs(3))).then(|| reason.into()),
+            (silence > (self.view.grace_period * 3).max(Duration::from_secs(3))).then(|| reason.into()),
         )
     }
 }
 
 /// Gives the reason if it fails. A call has a thread to itself, in case it blocks, and overlapping probes share it.
-async fn ask(check: &Check, last: &LastCall) -> Option<String> {
+async fn ask(env: &Env, check: &Check, last: &LastCall) -> Option<String> {
     let call = || {
         let ((answer, answered), ask, runtime) = (watch::channel(None), check.ask.clone(), Handle::current());
-        tokio::task::spawn_blocking(move || {
+        env.spawn_blocking(move || {
             let result = runtime.block_on(attempt(TIME_FOR_A_CHECK, async { ask().await }));
             answer.send_replace(Some(result.map_err(|failure| format!("it {failure}"))));
         });
@@ -199,10 +200,9 @@ async fn ask(check: &Check, last: &LastCall) -> Option<String> {
     }
 }
 
-impl Scene {
+impl ProcessView {
     pub(super) fn stuck_hooks(&self) -> Vec<String> {
-        let is_overdue =
-            |deadline: Instant| Instant::now().saturating_duration_since(deadline) > self.grace_period;
+        let is_overdue = |deadline: Instant| self.env.now() - deadline > self.grace_period;
         let overdue =
             self.telemetry.running().into_iter().filter(|run| run.deadline.lock().is_some_and(is_overdue));
         let reasons = overdue.take(3).map(|run| {
@@ -212,7 +212,7 @@ impl Scene {
             )
         });
         let hung = self
-            .activity
+            .health
             .is_hung()
             .then(|| "a hook of the last term blocks its thread, and cannot be stopped".into());
         hung.into_iter().chain(reasons).collect()
@@ -220,7 +220,7 @@ impl Scene {
 
     pub(super) fn missing_rights(&self) -> Option<Vec<String>> {
         Some(
-            self.activity
+            self.health
                 .missing_rights
                 .lock()
                 .as_ref()?
@@ -232,51 +232,49 @@ impl Scene {
 
     fn waives(&self, check: &str) -> bool {
         MAY_NEED_WEBHOOKS.contains(&check)
-            && self.activity.webhooks.get().is_some_and(|serving| serving.requests.has_missed_itself())
+            && self.webhooks.as_ref().is_some_and(|serving| serving.requests.has_missed_itself())
     }
 
     fn missing_certificate(&self) -> Option<String> {
-        let state = self.activity.webhooks.get()?.certificate.lock().clone();
-        (!state.is_loaded).then(|| state.trouble.unwrap_or_else(|| "they have no certificate yet".into()))
+        let state = self.webhooks.as_ref()?.certificate.lock().clone();
+        (!state.is_loaded).then(|| state.last_error.unwrap_or_else(|| "they have no certificate yet".into()))
     }
 
     fn failing_watches(&self) -> impl Iterator<Item = String> {
-        let feeds = self.caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
-        feeds.filter_map(|feed| Some(feed.state.borrow().trouble.as_ref()?.to_string()))
+        let informers =
+            self.caches.held_informers().into_iter().filter(|informer| informer.origin == Origin::Declared);
+        informers.filter_map(|informer| Some(informer.state.borrow().last_error.as_ref()?.to_string()))
     }
 
     fn unlisted_caches(&self) -> Vec<String> {
-        let feeds = self.caches.held_feeds().into_iter().filter(|feed| feed.origin == Origin::Declared);
+        let informers =
+            self.caches.held_informers().into_iter().filter(|informer| informer.origin == Origin::Declared);
         let denied = self.caches.denied_namespaces();
-        let problems = feeds
-            .filter(|feed| feed.shard.as_ref().is_none_or(|name| !denied.contains(name)))
-            .filter_map(|feed| {
-                let state = feed.state.borrow();
+        let problems = informers
+            .filter(|informer| informer.scope.as_ref().is_none_or(|name| !denied.contains(name)))
+            .filter_map(|informer| {
+                let state = informer.state.borrow();
                 let is_listed = state.presence != Presence::Unknown;
-                match &state.trouble {
+                match &state.last_error {
                     Some(error) if !is_listed || error.kind() == ErrorKind::Forbidden => {
                         Some(error.to_string())
                     }
-                    _ => (!is_listed).then(|| format!("{feed} is not listed yet")),
+                    _ => (!is_listed).then(|| format!("{informer} is not listed yet")),
                 }
             });
         problems.collect()
     }
 
     fn unproven_hooks(&self) -> Vec<String> {
-        let workers = self.activity.active_workers();
-        let gating = self
-            .blueprints
-            .iter()
-            .filter(|blueprint| blueprint.lanes.iter().any(|lane| lane.gates_readiness));
-        let reasons = gating.filter_map(|blueprint| {
-            let (name, worker) =
-                (blueprint.name, workers.iter().find(|worker| Arc::ptr_eq(&worker.blueprint, blueprint)));
-            match worker {
-                None => blueprint.every_replica.then(|| format!("{name} has not started")),
-                Some(worker) if worker.has_proved_itself.load(Ordering::Relaxed) => None,
-                Some(worker) => {
-                    Some(match worker.author.term.schedule(|scheduler| worker.unproven_keys(scheduler)) {
+        let drivers = self.health.active_drivers();
+        let gating = self.specs.iter().filter(|spec| spec.queues.iter().any(|queue| queue.gates_readiness));
+        let reasons = gating.filter_map(|spec| {
+            let (name, driver) = (spec.name, drivers.iter().find(|driver| Arc::ptr_eq(&driver.spec, spec)));
+            match driver {
+                None => spec.every_replica.then(|| format!("{name} has not started")),
+                Some(driver) if driver.has_passed_first_pass.load(Ordering::Relaxed) => None,
+                Some(driver) => {
+                    Some(match driver.term().queues().schedule(|scheduler| driver.unproven_keys(scheduler)) {
                         0 => format!("{name} has not started"),
                         keys => format!("{name} has {keys} keys that have yet to succeed"),
                     })

@@ -1,19 +1,24 @@
 //! The usual `process_*` metrics. Most come from `/proc`, and are left out where there is none.
 
-use std::{fmt, fs, time::SystemTime};
+use std::{fmt, fs};
 
+use k8s_openapi::jiff::Timestamp;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, NoLabelSet},
     metrics::MetricType,
 };
+use rustix::{
+    process::{Resource, getrlimit},
+    time::{ClockId, clock_gettime},
+};
 
 #[derive(Debug)]
-pub(super) struct Process {
-    pub(super) started: SystemTime,
+pub(super) struct ProcessMetrics {
+    pub(super) started: Timestamp,
 }
 
-impl Collector for Process {
+impl Collector for ProcessMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
         let number = |name: &str| {
@@ -21,7 +26,7 @@ impl Collector for Process {
                 .lines()
                 .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
         };
-        let (cpu_seconds, most_files) = from_the_kernel();
+        let most_files = getrlimit(Resource::Nofile).current.map(|most| most as f64);
         let gauges = [
             ("process_resident_memory_bytes", "Resident memory.", number("VmRSS:").map(|size| size * 1024.0)),
             ("process_virtual_memory_bytes", "Virtual memory.", number("VmSize:").map(|size| size * 1024.0)),
@@ -35,7 +40,7 @@ impl Collector for Process {
             (
                 "process_start_time_seconds",
                 "When it started, since 1970.",
-                self.started.duration_since(SystemTime::UNIX_EPOCH).ok().map(|time| time.as_secs_f64()),
+                Some(self.started.as_duration().as_secs_f64()),
             ),
         ];
         for (name, help, value) in gauges {
@@ -43,7 +48,12 @@ impl Collector for Process {
                 encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
             }
         }
-        let Some(seconds) = cpu_seconds else { return Ok(()) };
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "this reads the CPU time, on which no behaviour depends"
+        )]
+        let used = clock_gettime(ClockId::ProcessCPUTime);
+        let seconds = used.tv_sec as f64 + used.tv_nsec as f64 / 1e9;
         let mut counter = encoder.encode_descriptor(
             "process_cpu_seconds",
             "User and system CPU time.",
@@ -52,17 +62,4 @@ impl Collector for Process {
         )?;
         counter.encode_counter::<NoLabelSet, _, f64>(&seconds, None)
     }
-}
-
-#[cfg(unix)]
-fn from_the_kernel() -> (Option<f64>, Option<f64>) {
-    use rustix::{process, time};
-    let used = time::clock_gettime(time::ClockId::ProcessCPUTime);
-    let most_files = process::getrlimit(process::Resource::Nofile).current;
-    (Some(used.tv_sec as f64 + used.tv_nsec as f64 / 1e9), most_files.map(|most| most as f64))
-}
-
-#[cfg(not(unix))]
-fn from_the_kernel() -> (Option<f64>, Option<f64>) {
-    (None, None)
 }

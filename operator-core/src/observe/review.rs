@@ -8,11 +8,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    client::{
-        api::{Api, Failure},
-        http::HttpApi,
-    },
-    install::rights::{Right, Rights},
+    client::{ApiClient, Failure},
+    install::{Right, Rights},
 };
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -21,7 +18,7 @@ const QUESTIONS_AT_ONCE: usize = 4;
 /// The namespace and the name of a ServiceAccount.
 pub(crate) type Account<'a> = (&'a str, &'a str);
 
-impl HttpApi {
+impl ApiClient {
     pub(crate) async fn own_name(&self) -> Result<String, Failure> {
         let status = self.review("authentication.k8s.io", "SelfSubjectReview", None).await?;
         Ok(status["userInfo"]["username"].as_str().unwrap_or_default().to_owned())
@@ -92,7 +89,7 @@ impl HttpApi {
         let request = http::Request::post(format!("/apis/{group}/v1/{}s", kind.to_lowercase()))
             .header(http::header::CONTENT_TYPE, "application/json")
             .body(review.to_string().into_bytes().into());
-        self.admit().await;
+        self.throttle().await;
         let reply = self.exchange(request, PATIENCE).await?;
         Ok(serde_json::from_str::<Value>(&reply)
             .map_err(Failure::garbled)?

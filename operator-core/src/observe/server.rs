@@ -1,8 +1,6 @@
 //! A small read-only HTTP server. It has a thread of its own, so that no hook can keep it from answering.
 
-use std::{
-    collections::VecDeque, convert::Infallible, net::IpAddr, sync::Arc, thread::JoinHandle, time::Duration,
-};
+use std::{collections::VecDeque, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, join_all};
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
@@ -13,11 +11,11 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, time::timeout};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 
 use super::address::BindAddress;
-use crate::supervision::Supervision;
+use crate::env::{Env, Thread};
 
 /// For the request's line and headers. There is no body.
 const LARGEST_REQUEST: usize = 32 << 10;
@@ -29,13 +27,13 @@ const MOST_CONNECTIONS: usize = 128;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub(super) struct Question {
+pub(super) struct PageRequest {
     pub(super) head: Parts,
     /// The address that the client connected to.
     pub(super) local: Option<IpAddr>,
 }
 
-impl Question {
+impl PageRequest {
     pub(super) fn parameters(&self, name: &str) -> impl Iterator<Item = String> {
         let query = form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes());
         query.filter(move |(found, _)| found == name).map(|(_, value)| value.into_owned())
@@ -62,16 +60,19 @@ impl Page {
     }
 }
 
-pub(super) type Pages = Arc<dyn Fn(Question) -> BoxFuture<'static, Page> + Send + Sync>;
+pub(super) type PageHandler = Arc<dyn Fn(PageRequest) -> BoxFuture<'static, Page> + Send + Sync>;
 
 /// Pages that take locks, or time that grows with the number of objects. They are made on another thread, one at a time.
-pub(super) fn slow_pages(page: impl Fn(&Question) -> Page + Send + Sync + 'static) -> Pages {
+pub(super) fn slow_pages(
+    env: Env,
+    page: impl Fn(&PageRequest) -> Page + Send + Sync + 'static,
+) -> PageHandler {
     let page = Arc::new(tokio::sync::Mutex::new(page));
     Arc::new(move |question| {
-        let turn = page.clone().lock_owned();
+        let (turn, env) = (page.clone().lock_owned(), env.clone());
         Box::pin(async move {
             let page = turn.await;
-            let made = tokio::task::spawn_blocking(move || page(&question)).await;
+            let made = env.spawn_blocking(move || page(&question)).await;
             made.unwrap_or_else(|_| {
                 Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "making this page panicked\n")
             })
@@ -79,14 +80,18 @@ pub(super) fn slow_pages(page: impl Fn(&Question) -> Page + Send + Sync + 'stati
     })
 }
 
-pub(super) struct Door {
+pub(super) struct Endpoint {
     listener: std::net::TcpListener,
-    pages: Pages,
+    pages: PageHandler,
 }
 
-impl Door {
+impl Endpoint {
     /// `flag` is where the address came from.
-    pub(super) fn open(address: &BindAddress, flag: &str, pages: Pages) -> Result<Option<Self>, String> {
+    pub(super) fn open(
+        address: &BindAddress,
+        flag: &str,
+        pages: PageHandler,
+    ) -> Result<Option<Self>, String> {
         let Some(listener) = address.listen().map_err(|problem| format!("{problem}. Change {flag}"))? else {
             return Ok(None);
         };
@@ -94,7 +99,7 @@ impl Door {
         Ok(Some(Self { listener, pages }))
     }
 
-    async fn serve(self) {
+    async fn serve(self, env: Env) {
         let Ok(listener) = TcpListener::from_std(self.listener) else { return };
         let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
         loop {
@@ -111,22 +116,22 @@ impl Door {
             let connection =
                 server.keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service);
             connections.retain(|connection| !connection.is_finished());
-            connections.push_front(AbortOnDropHandle::new(tokio::spawn(
-                timeout(TIME_TO_FINISH, connection).with_current_subscriber(),
-            )));
+            connections.push_front(AbortOnDropHandle::new(
+                env.spawn(timeout(TIME_TO_FINISH, connection).with_current_subscriber()),
+            ));
             connections.truncate(MOST_CONNECTIONS);
         }
     }
 }
 
 async fn answer(
-    pages: Pages,
+    pages: PageHandler,
     request: Request<Incoming>,
     local: Option<IpAddr>,
 ) -> Result<Response<String>, Infallible> {
     let (head, body) = request.into_parts();
     let Page { status, content_type, text } = match head.method {
-        Method::GET | Method::HEAD if body.is_end_stream() => pages(Question { head, local }).await,
+        Method::GET | Method::HEAD if body.is_end_stream() => pages(PageRequest { head, local }).await,
         Method::GET | Method::HEAD => {
             Page::plain(StatusCode::PAYLOAD_TOO_LARGE, "a request must have no body\n")
         }
@@ -150,39 +155,9 @@ async fn answer(
     Ok(response)
 }
 
-/// Its addresses are free again once it is dropped.
-pub(crate) struct Server(CancellationToken, Option<JoinHandle<()>>);
-
-impl Server {
-    pub(super) fn start(doors: Vec<Door>, supervision: &Supervision) -> Result<Option<Self>, String> {
-        if doors.is_empty() {
-            return Ok(None);
-        }
-        let stop = CancellationToken::new();
-        let work = stop
-            .clone()
-            .run_until_cancelled_owned(
-                supervision
-                    .guard("serves the probes and pages", join_all(doors.into_iter().map(Door::serve))),
-            )
-            .with_current_subscriber();
-        let supervision = supervision.clone();
-        let serve = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            Ok(runtime) => {
-                runtime.block_on(work);
-                // A user's check may never end.
-                runtime.shutdown_background();
-            }
-            Err(error) => supervision.fail(format!("cannot start the HTTP server: {error}")),
-        };
-        let thread = std::thread::Builder::new().name("http".into()).spawn(serve);
-        Ok(Some(Self(stop, Some(thread.map_err(|error| format!("cannot start the HTTP server: {error}"))?))))
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.0.cancel();
-        self.1.take().map(JoinHandle::join);
-    }
+/// Serves `endpoints` until the result is dropped, which also frees their addresses.
+pub(super) fn start(env: &Env, endpoints: Vec<Endpoint>) -> Result<Option<Thread>, String> {
+    let is_any = !endpoints.is_empty();
+    let serve = join_all(endpoints.into_iter().map(|endpoint| endpoint.serve(env.clone())));
+    is_any.then(|| env.spawn_thread("http", "serves the probes and pages", || Ok(serve))).transpose()
 }

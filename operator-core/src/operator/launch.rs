@@ -1,40 +1,43 @@
 //! Starting an [`Operator`]: its clients, caches and servers, and then its supervisor.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
-use k8s_openapi::{
-    api::coordination::v1::Lease,
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-};
-use tokio::{runtime::Handle, task::JoinSet};
-use tokio_util::sync::CancellationToken;
+use k8s_openapi::api::coordination::v1::Lease;
+use tokio::runtime::Handle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::Operator;
 use crate::{
-    cache::catalog::{Caches, Namespaces},
+    cache::Namespaces,
     client::{
-        api::Failure,
-        connect::Connector,
-        http::{Distance, HttpApi},
-        pacer::Pacer,
+        ApiClient, Connector, Distance, RateLimiter,
+        discovery::{make_contact, retry_on_overload},
     },
-    election::{Lock, Namesakes},
-    follow::follow_all,
-    install::rights::Rights,
-    observe::{self, Scene, audit},
-    runtime::supervisor::Process,
-    supervision::Supervision,
-    telemetry::Telemetry,
-    vocabulary::{backoff::Backoff, cluster_error::ErrorKind, kind::KindInfo, need::Need},
+    cluster::Cluster,
+    election::{Lock, SameNameLocks},
+    env::Env,
+    install::Rights,
+    observe::{self, ProcessView, audit},
+    runtime::{Health, Supervisor},
+    telemetry::{RunObserver, Telemetry},
+    term::Replica,
+    types::{KindInfo, Need},
 };
-
-/// How often the first request is sent to a server that is overloaded or failing. That takes about a minute.
-const TRIES_AT_CONTACT: u32 = 10;
 
 /// Why an operator could not start, or had to stop.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct RunError(String);
+
+/// What the test tools set on an operator before it runs.
+#[derive(Default)]
+pub(crate) struct TestSetup {
+    pub(crate) observer: Option<Arc<dyn RunObserver>>,
+    /// Set when the operator starts.
+    pub(crate) view: Arc<OnceLock<Arc<ProcessView>>>,
+    /// The last fencing token that was made up for a term, if there is no election.
+    pub(crate) tokens: Option<Arc<AtomicU64>>,
+}
 
 impl Operator {
     /// Runs the operator inside another program, until `shutdown` ends or a fatal error occurs.
@@ -42,11 +45,11 @@ impl Operator {
     /// It reads no command line, handles no signal and sets up no logging. It takes a configuration
     /// rather than a client, because the election and each term need clients of their own.
     pub async fn run(self, config: kube::Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
-        let connector = Connector::new(config, &self.name);
+        let connector = Connector::new(Env::system(), config, &self.name);
         self.run_hooks_on(Handle::current(), connector, shutdown).await
     }
 
-    pub(super) async fn run_hooks_on(
+    pub(crate) async fn run_hooks_on(
         mut self,
         hook_runtime: Handle,
         connector: Connector,
@@ -73,78 +76,80 @@ impl Operator {
         shutdown: CancellationToken,
     ) -> Result<(), String> {
         let own: Arc<str> = self.namespace_or(connector.default_namespace()).into();
-        let (outline, rights, needs_a_leader) = (self.outline(), self.rights(&own), self.needs_a_leader());
+        let (summary, rights, needs_a_leader) = (self.summary(), self.rights(&own), self.needs_a_leader());
         #[cfg(feature = "webhooks")]
-        let wiring = self.wiring(&own);
+        let endpoint = self.endpoint(&own);
         let may_have_a_deployed_copy = self.contested_lock().is_some_and(|lock| lock.namespace.is_none())
             && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
-        let Self { name, mut declarations, blueprints, mut candidacy, .. } = self;
+        let Self { name, mut declarations, specs, mut candidacy, .. } = self;
         declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
         let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
         declarations.values.fill()?;
-        let pacer = match self.kube_api_qps {
-            0.0 => Pacer::default(),
-            per_second => Pacer::limited(Duration::from_secs(1).div_f64(per_second), self.kube_api_burst),
-        };
-        let connector = connector.paced_by(pacer);
-        let (followers, feeds) = tokio::sync::mpsc::unbounded_channel();
-        let namespaces = Namespaces { own, watched: self.watched };
-        let process = Process {
-            caches: Arc::new(Caches::new(name.as_str().into(), declarations.catalog, namespaces, followers)),
-            switchboard: declarations.switchboard,
-            managers: blueprints.iter().map(|blueprint| blueprint.manager(&name)).collect(),
+        let (env, namespaces) = (connector.env.clone(), Namespaces { own, watched: self.watched });
+        let connector =
+            connector.limited_by(RateLimiter::new(env.now(), self.kube_api_qps, self.kube_api_burst));
+        let (cluster, informers) = Cluster::new(connector, &name, declarations.catalog, namespaces);
+        let TestSetup { observer, view: inspected_view, tokens: test_tokens } = self.test_setup;
+        let replica = Arc::new(Replica {
+            cluster,
+            telemetry: Arc::new(Telemetry::new(env.clone(), observer, self.observing.status.is_somewhere())),
+            active_terms: declarations.active_terms,
+            managers: specs.iter().map(|spec| spec.manager(&name)).collect(),
             own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),
-            connector,
-            patience: self.patience,
-            activity: self.activity,
-            telemetry: Arc::new(Telemetry::new(self.observing.status.is_somewhere())),
-            needs_a_leader,
-            shutdown,
-            supervision: Supervision::default(),
             hook_runtime,
-        };
+        });
+        let (cluster, connector, health) =
+            (&replica.cluster, &replica.cluster.connector, Arc::<Health>::default());
 
-        let (activity, caches) = (process.activity.clone(), process.caches.clone());
-        let _ = activity.caches.set(caches.clone());
-        let (mut registry, telemetry) = (declarations.families.registry, process.telemetry.clone());
-        process.connector.meter.register(&mut registry);
-        // They are served first and stopped last, since a list or a last write may need them.
+        let mut registry = declarations.families.registry;
+        connector.meter.register(&mut registry);
+        // The webhooks start first and stop last, because a list or a final write may need them.
         #[cfg(feature = "webhooks")]
         let webhooks = crate::webhook_server::serve::start(
             declarations.webhooks,
             self.webhooks,
-            wiring,
-            &process,
+            endpoint,
+            &replica,
             &mut registry,
         )?;
-        let grace_period = self.patience.grace_period;
-        let scene = Scene {
-            outline,
-            blueprints: blueprints.clone(),
-            activity: activity.clone(),
-            caches,
-            telemetry,
-            grace_period,
+        let view = inspected_view.get_or_init(|| {
+            Arc::new(ProcessView {
+                summary,
+                specs: specs.clone(),
+                env: env.clone(),
+                health: health.clone(),
+                webhooks: cfg_select! {
+                    feature = "webhooks" => webhooks.as_ref().map(|served| served.serving.clone()),
+                    _ => None,
+                },
+                caches: cluster.caches.clone(),
+                telemetry: replica.telemetry.clone(),
+                grace_period: self.timeouts.grace_period,
+            })
+        });
+        let _server = observe::serve(self.observing, view.clone(), registry)?;
+        let Some(version) = shutdown.run_until_cancelled(make_contact(connector)).await.transpose()? else {
+            return Ok(());
         };
-        let _server = observe::serve(self.observing, scene, registry, process.supervision.clone())?;
-        let contact = process.shutdown.run_until_cancelled(make_contact(&process.connector));
-        let Some(version) = contact.await.transpose()? else { return Ok(()) };
-        tracing::info!("{name} is connected to Kubernetes {version} at {}", process.connector.server());
+        tracing::info!("{name} is connected to Kubernetes {version} at {}", connector.server());
 
-        let api = process.connector.paced_by(Pacer::default()).client()?;
-        let mut tasks = JoinSet::new();
+        let (api, mut tasks) = (connector.unlimited_client()?, Vec::new());
         if may_have_a_deployed_copy {
-            let joined =
-                share_the_lock_of_any_deployed_copy(&process, api.clone(), &mut candidacy.lock, &mut tasks);
-            process.shutdown.run_until_cancelled(joined).await.transpose()?;
+            let joined = share_the_lock_of_any_deployed_copy(
+                api.clone(),
+                &cluster.caches.namespaces.own,
+                &mut candidacy.lock,
+            );
+            tasks.extend(shutdown.run_until_cancelled(joined).await.transpose()?.flatten());
         }
         if api.distance == Distance::Remote {
-            let audit = audit::keep_checking(api, rights, process.connector.meter.clone(), activity, remedy);
-            tasks.spawn(process.supervision.guard("checks the rights", audit));
+            let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
+            tasks.push(env.spawn_supervised("checks the rights", audit));
         }
-        let followers = follow_all(process.caches.clone(), feeds, process.connector.client()?);
-        tasks.spawn(process.supervision.guard("runs the watches", followers));
-        let result = process.supervise(blueprints, self.leader_elect.then_some(candidacy)).await;
+        tasks.push(cluster.start_reflectors(informers)?);
+        let supervisor =
+            Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, shutdown, test_tokens };
+        let result = supervisor.supervise(specs, self.leader_elect.then_some(candidacy)).await;
         #[cfg(feature = "webhooks")]
         if let Some(webhooks) = webhooks {
             webhooks.finish().await;
@@ -167,58 +172,28 @@ impl Operator {
 
 /// For a process outside a pod that was given no namespace. It fails the process if a copy comes to lead under another lock.
 async fn share_the_lock_of_any_deployed_copy(
-    process: &Process,
-    api: HttpApi,
+    api: ApiClient,
+    own: &str,
     lock: &mut Lock,
-    tasks: &mut JoinSet<()>,
-) -> Result<(), String> {
-    let (rights, own) = (Rights::to_watch_all_leases(&lock.name), &*process.caches.namespaces.own);
-    let lacking = patiently(|| api.lacking(&rights, None)).await.map_err(|failure| {
+) -> Result<Option<AbortOnDropHandle<()>>, String> {
+    let (rights, env) = (Rights::to_watch_all_leases(&lock.name), api.env.clone());
+    let lacking = retry_on_overload(|| api.lacking(&rights, None)).await.map_err(|failure| {
         let error =
             failure.to_error("ask for the right to look for a deployed copy", &KindInfo::of::<Lease>());
         format!("{error}. Try again, or pass --namespace to say where the lock is")
     })?;
     if !lacking.each().is_empty() {
-        return Ok(());
+        return Ok(None);
     }
-    let namesakes = Namesakes::new(api, &lock.name);
-    let chosen = namesakes.choose(own).await?;
+    let same_name_locks = SameNameLocks::new(api, &lock.name);
+    let chosen = same_name_locks.choose(own).await?;
     if chosen != own {
         tracing::info!(
             "a copy of this operator has left a lock in the namespace {chosen}, so this one takes that. --namespace overrides this"
         );
     }
     lock.namespace = Some(chosen.clone());
-    let supervision = process.supervision.clone();
-    let watch = async move { supervision.fail(namesakes.rival(&chosen).await) };
-    tasks.spawn(process.supervision.guard("looks for other locks", watch));
-    Ok(())
-}
-
-/// Asks again while the server answers that it is overloaded or failing.
-async fn patiently<T, Answer: Future<Output = Result<T, Failure>>>(
-    ask: impl Fn() -> Answer,
-) -> Result<T, Failure> {
-    for tries in 1..TRIES_AT_CONTACT {
-        match ask().await {
-            Err(failure) if failure.code().is_some_and(|code| code >= 429) => {
-                let delay = Backoff::INIT.delay(tries);
-                let code = failure.code().unwrap_or_default();
-                tracing::warn!("the API server answers with {code}. Trying again in {delay:.1?}");
-                tokio::time::sleep(delay).await;
-            }
-            answer => return answer,
-        }
-    }
-    ask().await
-}
-
-pub(super) async fn make_contact(connector: &Connector) -> Result<String, String> {
-    let api = connector.client()?;
-    patiently(|| api.server_version()).await.map_err(|failure| {
-        let action = format_args!("reach the API server at {}", connector.server());
-        let error = failure.to_error(action, &KindInfo::of::<CustomResourceDefinition>());
-        let remedy = ". Check that the cluster is running, or choose another with --kubeconfig or --context";
-        format!("{error}{}", if error.kind() == ErrorKind::Forbidden { "" } else { remedy })
-    })
+    let failing = env.clone();
+    let watch = async move { failing.fail(same_name_locks.rival(&chosen).await) };
+    Ok(Some(env.spawn_supervised("looks for other locks", watch)))
 }

@@ -1,17 +1,8 @@
-//! [`Operator`], and the command line of its binary.
+//! [`Operator`]: the builder, what it requires of a cluster, and how it starts.
 
-mod binary;
-mod check;
-mod flags;
-pub mod inspection;
-mod kubeconfig;
-mod launch;
-mod logging;
+pub(crate) mod launch;
 mod observing;
 mod requirements;
-mod signals;
-mod subcommands;
-mod uninstall;
 mod webhooks;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -19,21 +10,19 @@ use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub use self::launch::RunError;
+use self::launch::TestSetup;
 use crate::{
-    controller::{Controller, Hooks, blueprint::Blueprint, registry::blueprints_of},
+    controller::{Controller, ControllerSpec, Hooks, registry::specs_of},
+    declare::Declarations,
     election::Lock,
-    handle::Declarations,
     install::schema::crd_of,
-    observe,
-    runtime::{
-        activity::Activity,
-        supervisor::{Candidacy, Patience},
-    },
-    vocabulary::{backoff::LONGEST_DELAY, error::Error, names},
-    webhook_server,
+    observe::ObserveSettings,
+    runtime::{Candidacy, Timeouts},
+    types::{Error, LONGEST_DELAY, names},
+    webhook_server::WebhookSettings,
 };
 
+pub use self::launch::RunError;
 /// A set of controllers that run in one process, under one lock.
 ///
 /// The settings made here are defaults: in [`main`](Self::main), a flag overrides each.
@@ -53,19 +42,19 @@ use crate::{
 /// ```
 #[must_use = "an operator does nothing until `main` or `run` is called"]
 pub struct Operator {
-    name: String,
-    declarations: Declarations,
-    blueprints: Vec<Arc<Blueprint>>,
-    crds: Vec<CustomResourceDefinition>,
-    candidacy: Candidacy,
-    leader_elect: bool,
-    watched: BTreeSet<String>,
-    patience: Patience,
-    activity: Arc<Activity>,
-    observing: observe::Settings,
-    webhooks: webhook_server::Settings,
-    kube_api_qps: f64,
-    kube_api_burst: u32,
+    pub(crate) name: String,
+    pub(crate) declarations: Declarations,
+    pub(crate) specs: Vec<Arc<ControllerSpec>>,
+    pub(crate) crds: Vec<CustomResourceDefinition>,
+    pub(crate) candidacy: Candidacy,
+    pub(crate) leader_elect: bool,
+    pub(crate) watched: BTreeSet<String>,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) test_setup: TestSetup,
+    pub(crate) observing: ObserveSettings,
+    pub(crate) webhooks: WebhookSettings,
+    pub(crate) kube_api_qps: f64,
+    pub(crate) kube_api_burst: u32,
 }
 
 impl Operator {
@@ -75,19 +64,19 @@ impl Operator {
         let name = name.into();
         Self {
             declarations: Declarations::default(),
-            blueprints: Vec::new(),
+            specs: Vec::new(),
             crds: Vec::new(),
             candidacy: Candidacy { lock: Lock::new(&name), warm_standby: true, exit_on_loss: false },
             leader_elect: true,
             watched: BTreeSet::new(),
             // Unless a write is left with no reply, this fits in the 30 s that Kubernetes gives a pod.
-            patience: Patience {
+            timeouts: Timeouts {
                 grace_period: Duration::from_secs(20),
                 init_deadline: Duration::from_mins(2),
             },
-            activity: Arc::default(),
-            observing: observe::Settings::default(),
-            webhooks: webhook_server::Settings::default(),
+            test_setup: TestSetup::default(),
+            observing: ObserveSettings::default(),
+            webhooks: WebhookSettings::default(),
             kube_api_qps: 0.0,
             kube_api_burst: 30,
             name,
@@ -115,14 +104,14 @@ impl Operator {
 
     /// Adds a controller. Init hooks run in the order of these calls.
     pub fn controller<C: Controller + Hooks>(mut self) -> Self {
-        if self.blueprints.iter().any(|blueprint| blueprint.name == C::NAME) {
+        if self.specs.iter().any(|spec| spec.name == C::NAME) {
             let problem = format!(
                 "two controllers are called `{}`. Rename one with `#[controller(name = \"...\")]`",
                 C::NAME
             );
             self.declarations.problems.push(problem);
         }
-        self.blueprints.extend(blueprints_of::<C>(&mut self.declarations).into_iter().map(Arc::new));
+        self.specs.extend(specs_of::<C>(&mut self.declarations).into_iter().map(Arc::new));
         self
     }
 
@@ -177,13 +166,13 @@ impl Operator {
     /// How long a cancelled hook may go on before it is aborted. The default is 20 s. After the lock
     /// is lost it is shorter, so that no hook outlasts the lease.
     pub fn grace_period(mut self, grace_period: Duration) -> Self {
-        self.patience.grace_period = grace_period.min(LONGEST_DELAY);
+        self.timeouts.grace_period = grace_period.min(LONGEST_DELAY);
         self
     }
 
     /// How long an init hook may keep failing before the replica steps down. The default is 2 minutes.
     pub fn init_deadline(mut self, deadline: Duration) -> Self {
-        self.patience.init_deadline = deadline;
+        self.timeouts.init_deadline = deadline;
         self
     }
 
@@ -199,7 +188,7 @@ impl Operator {
     }
 
     /// Finds every mistake that needs no cluster to find.
-    fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), String> {
         let mut problems = self.declarations.problems.clone();
         problems.extend(self.declarations.values.untaken());
         if names::is_label(&self.name) {
@@ -215,14 +204,14 @@ impl Operator {
         {
             problems.push("the Service of its webhooks has the operator's name, which must therefore start with a letter".into());
         }
-        if self.blueprints.is_empty() && self.declarations.webhooks.is_empty() {
+        if self.specs.is_empty() && self.declarations.webhooks.is_empty() {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
         for namespace in self.watched.iter().filter(|namespace| !names::is_label(namespace)) {
             problems.push(format!("cannot watch the namespace {namespace:?}. {}", names::LABEL_RULE));
         }
         if let Some(spanning) =
-            self.blueprints.iter().find(|blueprint| blueprint.spans_namespaces && !self.watched.is_empty())
+            self.specs.iter().find(|spec| spec.spans_namespaces && !self.watched.is_empty())
         {
             problems.push(format!(
                 "--watch-namespace cannot be used: the state of the controller `{}` spans namespaces, so it must see \
@@ -241,9 +230,9 @@ impl Operator {
     }
 }
 
-const RATE_RULE: &str = "Use 0 for no limit, or 0.001 or more requests a second";
+pub(crate) const RATE_RULE: &str = "Use 0 for no limit, or 0.001 or more requests a second";
 
-fn is_rate(per_second: f64) -> bool {
+pub(crate) fn is_rate(per_second: f64) -> bool {
     per_second == 0.0 || per_second >= 0.001
 }
 

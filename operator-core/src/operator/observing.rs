@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Operator;
 use crate::{
     observe::probes::{Check, Probe, is_built_in},
-    vocabulary::{error::Result, names},
+    types::{Result, names},
 };
 
 impl Operator {

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::Operator;
 use crate::{
-    install::{schema::fit_for_kubectl, webhooks::Wiring},
-    vocabulary::kind::Kind,
-    webhook::conversion::Conversion,
+    install::{WebhookEndpoint, schema::fit_for_kubectl},
+    types::Kind,
+    webhook::Conversion,
     webhook_server::{checked_lifetime, checked_url},
 };
 
@@ -71,8 +71,8 @@ impl Operator {
         self
     }
 
-    pub(super) fn wiring(&self, own_namespace: &str) -> Wiring {
-        Wiring {
+    pub(crate) fn endpoint(&self, own_namespace: &str) -> WebhookEndpoint {
+        WebhookEndpoint {
             operator: self.name.clone(),
             namespace: own_namespace.into(),
             watched: self.watched.clone(),
@@ -84,8 +84,8 @@ impl Operator {
     }
 
     /// With all their versions.
-    pub(super) fn installed_crds(&self, own_namespace: &str) -> Vec<Value> {
-        let (wiring, conversions) = (self.wiring(own_namespace), &self.declarations.webhooks.conversions);
+    pub(crate) fn installed_crds(&self, own_namespace: &str) -> Vec<Value> {
+        let (endpoint, conversions) = (self.endpoint(own_namespace), &self.declarations.webhooks.conversions);
         let crds = self.crds.iter().cloned().map(|mut crd| {
             let its_own = conversions
                 .iter()
@@ -95,7 +95,7 @@ impl Operator {
             crd.spec.versions.extend(versions);
             let mut crd = json!(crd);
             if is_converted {
-                wiring.add_conversion(&mut crd);
+                endpoint.add_conversion(&mut crd);
             }
             fit_for_kubectl(&mut crd);
             crd

@@ -11,10 +11,10 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 
-use super::{LaneId, Task};
+use super::{QueueId, QueueKey};
 use crate::{
-    cache::{StoreId, entry::GroupingId, store::Change},
-    vocabulary::{key::ObjectKey, selectors::LabelTest},
+    cache::{Change, GroupingId, StoreId},
+    types::{LabelTest, ObjectKey},
 };
 
 /// Past this many on one kind, a key depends on the whole kind instead.
@@ -22,7 +22,7 @@ const MOST_PER_KIND: usize = 256;
 
 /// The objects that a read covered, whether or not any existed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Scope {
+pub(crate) enum ReadScope {
     Name(ObjectKey),
     Namespace(Arc<str>),
     /// In one namespace, or in all.
@@ -37,7 +37,7 @@ pub(crate) enum Scope {
     Definition,
 }
 
-impl fmt::Display for Scope {
+impl fmt::Display for ReadScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(key) => write!(f, "{key}"),
@@ -63,7 +63,7 @@ impl Hash for Labels {
     }
 }
 
-impl Scope {
+impl ReadScope {
     fn is_about_objects(&self) -> bool {
         !matches!(self, Self::State | Self::Definition)
     }
@@ -85,7 +85,7 @@ impl Scope {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Dependency {
     pub(crate) store: StoreId,
-    pub(crate) scope: Scope,
+    pub(crate) scope: ReadScope,
 }
 
 struct Read {
@@ -96,16 +96,16 @@ struct Read {
 
 #[derive(Default)]
 pub(crate) struct Dependencies {
-    reads: HashMap<Task, Vec<Read>>,
-    readers: HashMap<Dependency, BTreeSet<Task>>,
-    counts: BTreeMap<LaneId, usize>,
+    reads: HashMap<QueueKey, Vec<Read>>,
+    readers: HashMap<Dependency, BTreeSet<QueueKey>>,
+    counts: BTreeMap<QueueId, usize>,
     /// The selectors that have readers, by store and namespace. A change is tried against each.
     selectors: HashMap<(StoreId, Option<Arc<str>>), HashSet<Labels>>,
 }
 
 impl Dependencies {
     /// To be called before the read, so that no change can fall between the two.
-    pub(crate) fn record(&mut self, task: &Task, mut dependency: Dependency) {
+    pub(crate) fn record(&mut self, queue_key: &QueueKey, mut dependency: Dependency) {
         let store = dependency.store;
         // A dependency on all objects stands in for any other, but not for one on the kind itself.
         let is_about_objects = dependency.scope.is_about_objects();
@@ -113,92 +113,98 @@ impl Dependencies {
             read.dependency.store == store && read.dependency.scope.is_about_objects() == is_about_objects
         };
         let mut alike = 0;
-        for read in self.reads.entry(task.clone()).or_default().iter_mut().filter(|read| is_alike(read)) {
-            if read.dependency == dependency || (read.is_fresh && read.dependency.scope == Scope::All) {
+        for read in self.reads.entry(queue_key.clone()).or_default().iter_mut().filter(|read| is_alike(read))
+        {
+            if read.dependency == dependency || (read.is_fresh && read.dependency.scope == ReadScope::All) {
                 read.is_fresh = true;
                 return;
             }
             alike += 1;
         }
         if alike >= MOST_PER_KIND {
-            self.retain(task, |read| !is_alike(read));
-            dependency.scope = Scope::All;
+            self.retain(queue_key, |read| !is_alike(read));
+            dependency.scope = ReadScope::All;
         }
-        if let Scope::Labels(namespace, labels) = &dependency.scope {
+        if let ReadScope::Labels(namespace, labels) = &dependency.scope {
             self.selectors.entry((store, namespace.clone())).or_default().insert(labels.clone());
         }
-        *self.counts.entry(task.lane).or_default() += 1;
-        self.readers.entry(dependency.clone()).or_default().insert(task.clone());
-        let reads = self.reads.entry(task.clone()).or_default();
+        *self.counts.entry(queue_key.queue).or_default() += 1;
+        self.readers.entry(dependency.clone()).or_default().insert(queue_key.clone());
+        let reads = self.reads.entry(queue_key.clone()).or_default();
         // Most keys read one thing, and a `Vec` would start with room for four.
         reads.reserve_exact(usize::from(reads.is_empty()));
         reads.push(Read { dependency, is_fresh: true });
     }
 
     /// A successful run replaces the key's dependencies. A failed one adds to them.
-    pub(crate) fn finish(&mut self, task: &Task, succeeded: bool) {
-        self.retain(task, |read| std::mem::take(&mut read.is_fresh) || !succeeded);
+    pub(crate) fn finish(&mut self, queue_key: &QueueKey, succeeded: bool) {
+        self.retain(queue_key, |read| std::mem::take(&mut read.is_fresh) || !succeeded);
     }
 
-    pub(crate) fn forget(&mut self, task: &Task) {
-        self.retain(task, |_| false);
+    pub(crate) fn forget(&mut self, queue_key: &QueueKey) {
+        self.retain(queue_key, |_| false);
     }
 
-    pub(crate) fn forget_store(&mut self, task: &Task, store: StoreId) {
-        self.retain(task, |read| read.dependency.store != store);
+    pub(crate) fn forget_store(&mut self, queue_key: &QueueKey, store: StoreId) {
+        self.retain(queue_key, |read| read.dependency.store != store);
     }
 
-    pub(crate) fn reads_state(&self, task: &Task, store: StoreId) -> bool {
-        self.readers.get(&Dependency { store, scope: Scope::State }).is_some_and(|tasks| tasks.contains(task))
+    pub(crate) fn reads_state(&self, queue_key: &QueueKey, store: StoreId) -> bool {
+        self.readers
+            .get(&Dependency { store, scope: ReadScope::State })
+            .is_some_and(|queue_keys| queue_keys.contains(queue_key))
     }
 
-    pub(crate) fn has(&self, task: &Task) -> bool {
-        self.reads.contains_key(task)
+    pub(crate) fn has(&self, queue_key: &QueueKey) -> bool {
+        self.reads.contains_key(queue_key)
     }
 
-    pub(crate) fn of(&self, task: &Task) -> impl Iterator<Item = &Dependency> {
-        self.reads.get(task).into_iter().flatten().map(|read| &read.dependency)
+    pub(crate) fn of(&self, queue_key: &QueueKey) -> impl Iterator<Item = &Dependency> {
+        self.reads.get(queue_key).into_iter().flatten().map(|read| &read.dependency)
     }
 
-    pub(crate) fn count_in(&self, lane: LaneId) -> usize {
-        self.counts.get(&lane).copied().unwrap_or(0)
+    pub(crate) fn count_in(&self, queue: QueueId) -> usize {
+        self.counts.get(&queue).copied().unwrap_or(0)
     }
 
     /// The keys that read the old or the new object. One may come more than once.
-    pub(crate) fn readers(&self, store: StoreId, change: &Change) -> impl Iterator<Item = &Task> {
-        let scopes = Scope::touched_by(change).chain(self.selectors_matching(store, change));
+    pub(crate) fn readers(&self, store: StoreId, change: &Change) -> impl Iterator<Item = &QueueKey> {
+        let scopes = ReadScope::touched_by(change).chain(self.selectors_matching(store, change));
         scopes.filter_map(move |scope| self.readers.get(&Dependency { store, scope })).flatten()
     }
 
-    pub(crate) fn readers_of(&self, store: StoreId, scope: Scope) -> impl Iterator<Item = &Task> {
+    pub(crate) fn readers_of(&self, store: StoreId, scope: ReadScope) -> impl Iterator<Item = &QueueKey> {
         self.readers.get(&Dependency { store, scope }).into_iter().flatten()
     }
 
-    fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<Scope> {
+    fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<ReadScope> {
         let mut scopes = Vec::new();
         if self.selectors.is_empty() {
             return scopes;
         }
         for namespace in [None].into_iter().chain(change.key.namespace().map(|name| Some(Arc::from(name)))) {
             for labels in self.selectors.get(&(store, namespace.clone())).into_iter().flatten() {
-                if change.sides().any(|side| labels.0.admit(|key| side.record.label(key))) {
-                    scopes.push(Scope::Labels(namespace.clone(), labels.clone()));
+                if change.sides().any(|side| labels.0.matches(|key| side.record.label(key))) {
+                    scopes.push(ReadScope::Labels(namespace.clone(), labels.clone()));
                 }
             }
         }
         scopes
     }
 
-    fn retain(&mut self, task: &Task, mut keep: impl FnMut(&mut Read) -> bool) {
-        let Some(reads) = self.reads.get_mut(task) else { return };
+    fn retain(&mut self, queue_key: &QueueKey, mut keep: impl FnMut(&mut Read) -> bool) {
+        let Some(reads) = self.reads.get_mut(queue_key) else { return };
         for Read { dependency, .. } in reads.extract_if(.., |read| !keep(read)) {
-            self.counts.entry(task.lane).and_modify(|count| *count -= 1);
-            if !self.readers.get_mut(&dependency).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty())
+            self.counts.entry(queue_key.queue).and_modify(|count| *count -= 1);
+            if !self
+                .readers
+                .get_mut(&dependency)
+                .is_some_and(|queue_keys| queue_keys.remove(queue_key) && queue_keys.is_empty())
             {
                 continue;
             }
             self.readers.remove(&dependency);
-            if let Scope::Labels(namespace, labels) = dependency.scope {
+            if let ReadScope::Labels(namespace, labels) = dependency.scope {
                 let place = (dependency.store, namespace);
                 if self.selectors.get_mut(&place).is_some_and(|all| all.remove(&labels) && all.is_empty()) {
                     self.selectors.remove(&place);
@@ -206,11 +212,10 @@ impl Dependencies {
             }
         }
         if reads.is_empty() {
-            self.reads.remove(task);
+            self.reads.remove(queue_key);
         }
     }
 }
 
 #[cfg(test)]
-#[path = "dependencies_tests.rs"]
 mod tests;

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use crate::vocabulary::{digest, key::ObjectKey};
+use crate::types::{ObjectKey, digest};
 
 /// A priority that has keys is passed over at most this many times in a row, and once more for each other that is as late.
 pub(super) const MOST_PASSED_OVER: u32 = 8;
@@ -23,13 +23,13 @@ type Order = (u64, u64);
 
 /// Where one key stands.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct ReadyPosition {
     pub(super) priority: Priority,
     order: Order,
 }
 
 #[derive(Default)]
-struct Lines {
+struct FairQueue {
     /// Each with when it fell due.
     keys: BTreeMap<Order, (ObjectKey, Instant)>,
     /// The namespace that had the last turn.
@@ -37,7 +37,7 @@ struct Lines {
     passed_over: u32,
 }
 
-impl Lines {
+impl FairQueue {
     /// The oldest key of the namespace after the one that had the last turn.
     fn next(&self) -> Option<(u64, &ObjectKey)> {
         let next = self.keys.range((self.served.wrapping_add(1), 0)..).next().or(self.keys.first_key_value());
@@ -47,22 +47,22 @@ impl Lines {
 
 #[derive(Default)]
 pub(super) struct Ready {
-    by_priority: [Lines; 3],
+    by_priority: [FairQueue; 3],
     added: u64,
     /// The namespace of the last key that was chosen, if that key was live.
     last_live: Option<u64>,
 }
 
 impl Ready {
-    pub(super) fn add(&mut self, priority: Priority, key: ObjectKey, due_since: Instant) -> Place {
+    pub(super) fn add(&mut self, priority: Priority, key: ObjectKey, due_since: Instant) -> ReadyPosition {
         self.added += 1;
         let order = (digest::of_lines(key.namespace()), self.added);
         self.by_priority[priority as usize].keys.insert(order, (key, due_since));
-        Place { priority, order }
+        ReadyPosition { priority, order }
     }
 
     /// Returns when the key fell due.
-    pub(super) fn remove(&mut self, Place { priority, order }: Place) -> Option<Instant> {
+    pub(super) fn remove(&mut self, ReadyPosition { priority, order }: ReadyPosition) -> Option<Instant> {
         self.by_priority[priority as usize].keys.remove(&order).map(|(_, due_since)| due_since)
     }
 
@@ -72,7 +72,7 @@ impl Ready {
 
     /// Uses up a turn. The caller removes the key. A key below `least` is chosen only if its priority is overdue.
     pub(super) fn choose(&mut self, least: Priority) -> Option<ObjectKey> {
-        let next = self.by_priority.each_ref().map(Lines::next);
+        let next = self.by_priority.each_ref().map(FairQueue::next);
         let [live, timer, _] = next.map(|next| next.map(|(namespace, _)| namespace));
         let passed_over = |priority: &Priority| self.by_priority[*priority as usize].passed_over;
         let background = [Priority::Pass, Priority::Timer].into_iter();

@@ -3,27 +3,27 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    run::{Run, Step},
-    worker::Worker,
+    controller::ControllerDriver,
+    reconcile::{OrOutcome, Reconciliation},
 };
 use crate::{
-    cache::record::Record,
-    context::reader::AnyCx,
-    controller::blueprint::{LaneHooks, LanePlan, ObjectHooks},
-    queue::scheduler::Outcome,
-    vocabulary::{cluster_error::ErrorKind, key::ObjectKey},
+    cache::Record,
+    context::AnyCx,
+    controller::{ObjectHooks, QueueHooks, QueuePlan},
+    queue::Outcome,
+    types::{ErrorKind, ObjectKey},
     write::children::{controller_of, prune},
 };
 
-impl Worker {
+impl ControllerDriver {
     /// The owners that the controller's children name, and that the selectors of `plan` leave out of its cache.
-    pub(super) fn uncached_owners(&self, plan: &LanePlan) -> BTreeSet<ObjectKey> {
-        let caches = &self.author.term.caches;
+    pub(super) fn uncached_owners(&self, plan: &QueuePlan) -> BTreeSet<ObjectKey> {
+        let caches = self.term().caches();
         let owners = caches.store(plan.trigger.store);
-        if !matches!(plan.hooks, LaneHooks::Objects(_)) || owners.source.selectors.is_empty() {
+        if !matches!(plan.hooks, QueueHooks::Objects(_)) || owners.source.selectors.is_empty() {
             return BTreeSet::new();
         }
-        let children = self.blueprint.child_fields.iter().flat_map(|field| {
+        let children = self.spec.child_fields.iter().flat_map(|field| {
             caches.store(field.store).read(|store| {
                 let one_of_each =
                     store.groups(field.by_owner).filter_map(|uid| store.members(field.by_owner, uid).next());
@@ -39,12 +39,12 @@ impl Worker {
     }
 }
 
-impl Run<'_> {
+impl Reconciliation<'_> {
     /// The key's object is not in the cache. Only the server can tell whether it is deleted or has left the selectors.
-    pub(super) async fn run_uncached(&self, hooks: &ObjectHooks) -> Step<Outcome> {
-        let (store, key) = (self.store(), &self.task.key);
+    pub(super) async fn run_uncached(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
+        let (store, key) = (self.store(), &self.queue_key.key);
         if store.source.selectors.is_empty()
-            || self.blueprint.child_fields.is_empty()
+            || self.spec.child_fields.is_empty()
             || store.check_watched(key.namespace()).is_err()
         {
             return Ok(Outcome::Gone);
@@ -55,15 +55,15 @@ impl Run<'_> {
             owner => owner.map_err(|error| self.own_failure("looking for the owner", error))?,
         };
         if let Some(owner) =
-            owner.filter(|owner| !owner.deleting && !store.source.selectors.admit(|path| owner.field(path)))
+            owner.filter(|owner| !owner.deleting && !store.source.selectors.matches(|path| owner.field(path)))
         {
             Box::pin(self.let_children_go(hooks, &owner)).await?;
         }
         Ok(Outcome::Gone)
     }
 
-    pub(super) async fn let_children_go(&self, hooks: &ObjectHooks, owner: &Arc<Record>) -> Step<()> {
-        let fields = &self.blueprint.child_fields;
+    pub(super) async fn let_children_go(&self, hooks: &ObjectHooks, owner: &Arc<Record>) -> OrOutcome<()> {
+        let fields = &self.spec.child_fields;
         if hooks.prunes_deselected {
             let pruned = prune::all_of(self.cx, fields, &owner.uid).await;
             return pruned.map_err(|error| self.own_failure("pruning", error));
@@ -75,7 +75,7 @@ impl Run<'_> {
             let note = format!(
                 "the controller `{}` no longer selects {} {}, and leaves its children as they are: {first}{others}. \
                  Delete them, or give the hook `prune_deselected`",
-                self.blueprint.name,
+                self.spec.name,
                 self.store().kind.kind,
                 owner.key,
             );

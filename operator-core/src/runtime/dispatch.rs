@@ -1,8 +1,8 @@
-//! Starting the keys of a controller that are due.
+//! Starts the keys of a controller when they are due.
 //!
-//! Each gets a task of its own. But most runs of a first pass find nothing to do, and take less time than handing
-//! them to another thread does. So a task whose run was that quick *sprints*: it takes the lane's next key itself, and
-//! other tasks start only for live changes. The sprint ends when a run awaits anything or takes long.
+//! Normally each run gets a task of its own. But most runs of a first pass find nothing to do, and take less time than
+//! spawning does. So a task whose run was that quick starts a *batch*: it takes the queue's next key itself, and new tasks
+//! are spawned only for live changes. The batch ends when a run awaits anything or takes long.
 
 use std::{
     future::poll_fn,
@@ -14,133 +14,135 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{crew::Subcrew, turn::Turn, worker::Worker};
+use super::{controller::ControllerDriver, run::RunGuard};
 use crate::{
-    clock::now,
-    controller::blueprint::LanePlan,
-    queue::{LaneId, ready::Priority},
+    controller::QueuePlan,
+    env::TaskGroup,
+    queue::{Priority, QueueId},
 };
 
+/// A run that takes longer than this ends its batch.
 const QUICK: Duration = Duration::from_micros(100);
-/// A sprinter whose run blocks the thread holds the other keys back for this long.
-const STUMBLE: Duration = Duration::from_millis(5);
+/// If a run in a batch blocks its thread for this long, the other keys get tasks of their own again.
+const BATCH_STALL: Duration = Duration::from_millis(5);
 
-/// Never ends. The caller says why the work stops.
+/// Spawns runs on `tasks` until `stop` or `state_invalid` is cancelled. It never returns.
 pub(super) async fn dispatch(
-    worker: &Arc<Worker>,
-    crew: &Subcrew,
+    driver: &Arc<ControllerDriver>,
+    tasks: &TaskGroup,
     stop: &CancellationToken,
-    spoiled: &CancellationToken,
+    state_invalid: &CancellationToken,
 ) {
-    let tracks = Vec::from_iter(worker.lanes.iter().map(|(lane, plan)| {
-        let (worker, plan, stop, spoiled) = (worker.clone(), plan.clone(), stop.clone(), spoiled.clone());
-        Arc::new(Track { worker, lane: *lane, plan, stop, spoiled, sprint: Mutex::default() })
+    let dispatchers = Vec::from_iter(driver.queues.iter().map(|(queue, plan)| {
+        let (driver, plan, stop, state_invalid) =
+            (driver.clone(), plan.clone(), stop.clone(), state_invalid.clone());
+        Arc::new(Dispatcher { driver, queue: *queue, plan, stop, state_invalid, batch: Mutex::default() })
     }));
+    let (term, queues) = (driver.term(), || dispatchers.iter().map(|dispatcher| dispatcher.queue));
     loop {
-        let mut looks = Vec::new();
-        for track in &tracks {
-            let stumbles_at = track.sprint.lock().map(|began| began + STUMBLE).filter(|at| *at > now());
-            let least = if stumbles_at.is_some() { Priority::Live } else { Priority::Pass };
-            while let Some(turn) = track.next_turn(least) {
-                crew.spawn(Runner { track: track.clone(), is_sprinting: false }.run(turn));
+        let mut stall_checks = Vec::new();
+        for dispatcher in &dispatchers {
+            let stalls_at =
+                dispatcher.batch.lock().map(|began| began + BATCH_STALL).filter(|at| *at > term.env().now());
+            let least = if stalls_at.is_some() { Priority::Live } else { Priority::Pass };
+            while let Some(run) = dispatcher.next_run(least) {
+                tasks.spawn(RunTask { dispatcher: dispatcher.clone(), is_batching: false }.run(run));
             }
-            looks.extend(stumbles_at);
+            stall_checks.extend(stalls_at);
         }
-        let due = worker.author.term.schedule(|scheduler| {
-            worker.has_proved_itself.fetch_or(worker.unproven_keys(scheduler) == 0, Ordering::Relaxed);
-            worker
-                .author
-                .meters
-                .adds
-                .inc_by(tracks.iter().map(|track| scheduler.take_adds(track.lane)).sum());
-            tracks.iter().filter_map(|track| scheduler.next_due(track.lane)).chain(looks).min()
+        let due = term.queues().schedule(|scheduler| {
+            driver.has_passed_first_pass.fetch_or(driver.unproven_keys(scheduler) == 0, Ordering::Relaxed);
+            driver.cx.meters.adds.inc_by(queues().map(|queue| scheduler.take_adds(queue)).sum());
+            queues().filter_map(|queue| scheduler.next_due(queue)).chain(stall_checks).min()
         });
         match due {
-            _ if stop.is_cancelled() || spoiled.is_cancelled() => std::future::pending().await,
-            Some(due) => drop(tokio::time::timeout_at(due.into(), worker.bell.notified()).await),
-            None => worker.bell.notified().await,
+            _ if stop.is_cancelled() || state_invalid.is_cancelled() => std::future::pending().await,
+            Some(due) => drop(tokio::time::timeout_at(due.into(), driver.has_work.notified()).await),
+            None => driver.has_work.notified().await,
         }
     }
 }
 
-/// One lane, from one init until the state has to go.
-struct Track {
-    worker: Arc<Worker>,
-    lane: LaneId,
-    plan: Arc<LanePlan>,
+/// Takes the keys of one queue, from one init until the controller's state is dropped.
+struct Dispatcher {
+    driver: Arc<ControllerDriver>,
+    queue: QueueId,
+    plan: Arc<QueuePlan>,
     stop: CancellationToken,
-    spoiled: CancellationToken,
-    /// If a task sprints, when its current run began.
-    sprint: Mutex<Option<Instant>>,
+    state_invalid: CancellationToken,
+    /// If a task is running a batch, when its current run began.
+    batch: Mutex<Option<Instant>>,
 }
 
-impl Track {
-    fn next_turn(&self, least: Priority) -> Option<Turn> {
-        if self.stop.is_cancelled() || self.spoiled.is_cancelled() {
+impl Dispatcher {
+    fn next_run(&self, least: Priority) -> Option<RunGuard> {
+        if self.stop.is_cancelled() || self.state_invalid.is_cancelled() {
             return None;
         }
-        let (id, ticket) =
-            self.worker.author.term.schedule(|scheduler| scheduler.start(now(), self.lane, least))?;
-        Some(Turn::new(self.worker.clone(), id, ticket))
+        let term = self.driver.term();
+        let (id, item) =
+            term.queues().schedule(|scheduler| scheduler.start(term.env().now(), self.queue, least))?;
+        Some(RunGuard::new(self.driver.clone(), id, item))
     }
 }
 
-struct Runner {
-    track: Arc<Track>,
-    is_sprinting: bool,
+/// A task that performs one run, or a batch of them.
+struct RunTask {
+    dispatcher: Arc<Dispatcher>,
+    is_batching: bool,
 }
 
-impl Runner {
-    async fn run(mut self, first: Turn) {
-        let (track, mut next) = (self.track.clone(), Some(first));
-        let rings = || track.worker.author.term.rings.load(Ordering::Relaxed);
-        while let Some(turn) = next {
-            let (began, rings_before, mut has_waited) = (now(), rings(), false);
-            let mut taken = pin!(turn.take(&track.plan, &track.stop, &track.spoiled));
+impl RunTask {
+    async fn run(mut self, first: RunGuard) {
+        let (dispatcher, mut next) = (self.dispatcher.clone(), Some(first));
+        let (env, queues) = (dispatcher.driver.term().env(), dispatcher.driver.term().queues());
+        while let Some(guard) = next {
+            let (began, notifications, mut has_waited) = (env.now(), queues.notifications(), false);
+            let mut run = pin!(guard.run(&dispatcher.plan, &dispatcher.stop, &dispatcher.state_invalid));
             poll_fn(|task| {
-                let polled = taken.as_mut().poll(task);
+                let polled = run.as_mut().poll(task);
                 if polled.is_pending() {
                     has_waited = true;
-                    self.stop_sprinting();
+                    self.end_batch();
                 }
                 polled
             })
             .await;
-            let ended = now();
-            if has_waited || ended - began > QUICK || !self.sprint(ended) {
+            let ended = env.now();
+            if has_waited || ended - began > QUICK || !self.continue_batch(ended) {
                 return;
             }
-            // A task that the run woke waits for this very thread, and no other can take it.
-            if rings() == rings_before {
+            // A task that the run woke sits in tokio's LIFO slot, which other threads cannot steal. Yield so that it runs.
+            if queues.notifications() == notifications {
                 tokio::task::consume_budget().await
             } else {
                 tokio::task::yield_now().await
             }
-            next = track.next_turn(Priority::Pass);
+            next = dispatcher.next_run(Priority::Pass);
         }
     }
 
-    /// False if another task does.
-    fn sprint(&mut self, now: Instant) -> bool {
-        let mut sprint = self.track.sprint.lock();
-        self.is_sprinting |= sprint.is_none();
-        if self.is_sprinting {
-            *sprint = Some(now);
+    /// Returns false if another task is running a batch of this queue.
+    fn continue_batch(&mut self, now: Instant) -> bool {
+        let mut batch = self.dispatcher.batch.lock();
+        self.is_batching |= batch.is_none();
+        if self.is_batching {
+            *batch = Some(now);
         }
-        self.is_sprinting
+        self.is_batching
     }
 
-    fn stop_sprinting(&mut self) {
-        if std::mem::take(&mut self.is_sprinting) {
-            *self.track.sprint.lock() = None;
-            self.track.worker.bell.notify_one();
+    fn end_batch(&mut self) {
+        if std::mem::take(&mut self.is_batching) {
+            *self.dispatcher.batch.lock() = None;
+            self.dispatcher.driver.has_work.notify_one();
         }
     }
 }
 
-impl Drop for Runner {
+impl Drop for RunTask {
     fn drop(&mut self) {
-        self.stop_sprinting();
-        self.track.worker.bell.notify_one();
+        self.end_batch();
+        self.dispatcher.driver.has_work.notify_one();
     }
 }

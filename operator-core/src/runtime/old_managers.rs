@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use crate::{cache::record::Record, context::term::Term, vocabulary::managers};
+use crate::{cache::Record, term::Term, types::managers};
 
 /// Warns once of each, with one object as an example.
 pub(super) fn report(term: &Term) {
@@ -10,10 +10,10 @@ pub(super) fn report(term: &Term) {
         let is_of = |known: &Arc<str>| {
             manager.strip_prefix(&**known).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
-        term.managers.iter().any(is_of) || manager.ends_with(managers::CERTIFICATE)
+        term.replica().managers.iter().any(is_of) || manager.ends_with(managers::CERTIFICATE)
     };
     let mut unknown = BTreeMap::<String, (_, Arc<Record>)>::new();
-    for store in term.reported.iter().map(|id| term.caches.store(*id)) {
+    for store in term.reported_stores().into_iter().map(|id| term.caches().store(id)) {
         store.read(|objects| {
             for record in objects.entries(None).map(|entry| &entry.record) {
                 // What a create or a patch has set is nobody's to remove.
@@ -30,7 +30,9 @@ pub(super) fn report(term: &Term) {
         let note = format!(
             "the field manager {}/{controller} has applied {} {}, but no controller has that name, so nothing prunes its \
              children or removes its fields. If a controller was renamed, give it `#[controller(name = {controller:?})]`",
-            term.caches.operator, store.kind.kind, record.key,
+            term.caches().operator,
+            store.kind.kind,
+            record.key,
         );
         tracing::warn!("{note}");
         term.report(store, &record, "UnknownManager", note);

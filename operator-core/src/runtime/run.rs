@@ -1,400 +1,189 @@
-//! One turn of one key: which hooks it calls, and what becomes of the key afterwards.
+//! The start and the end of every run: its span, its entry in the history, its metrics, and the return of its key.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, level_filters::LevelFilter};
 
-use super::{
-    attempt::{HookFailure, attempt_in},
-    report::log_failure,
-};
+use super::{controller::ControllerDriver, reconcile::Reconciliation};
 use crate::{
-    cache::{entry::Entry, shared::SharedStore},
-    context::{cached::Cx, reader::AnyCx, term::Ending},
-    controller::{
-        Cleanup,
-        access::Hold,
-        blueprint::{Armed, Blueprint, Hook, LaneHooks, LanePlan, ObjectHooks},
-        options::Limits,
-    },
-    queue::{Task, dependencies::Scope, scheduler::Outcome},
-    vocabulary::{
-        backoff::Backoff,
-        cluster_error::{ClusterError, ErrorKind},
-        error::{Error, Severity},
-    },
-    write::{children::prune, target::Target},
+    context::{Cx, LiveCx, RunKind},
+    controller::QueuePlan,
+    queue::{Outcome, QueueKey, RunId, WorkItem},
+    telemetry::{ControllerMeters, RunEvent, RunResult, Subject, Trace, TraceLines},
+    term::ControllerCx,
 };
 
-/// A key that keeps losing races is worth one warning after this many tries.
-const QUIET_RERUNS: u32 = 8;
-
-const ONLY_IF: &str = "`only_if`";
-
-/// The watch wakes the key when it is listed, so this is only a safety net.
-const UNTIL_SYNCED: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(1));
-
-pub(super) struct Run<'a> {
-    pub(super) cx: &'a Cx,
-    pub(super) task: &'a Task,
-    pub(super) plan: &'a LanePlan,
-    pub(super) blueprint: &'a Blueprint,
-    /// Cancelled to say that the controller's state can no longer be trusted.
-    pub(super) spoiled: &'a CancellationToken,
-    /// What the run's last failure gave as the reason for its condition.
-    pub(super) reason: Mutex<Option<Box<str>>>,
+/// A key that has left its queue. Dropping this returns the key, so that happens even if the run is aborted.
+pub(super) struct RunGuard {
+    driver: Arc<ControllerDriver>,
+    id: RunId,
+    item: WorkItem,
+    report: Option<RunReport>,
+    outcome: Outcome,
 }
 
-/// A step of a run gives `Err` to end the run with that outcome.
-pub(super) type Step<T> = Result<T, Outcome>;
-
-impl Run<'_> {
-    /// The rare steps are boxed, since every run would otherwise copy the room for them.
-    pub(super) async fn perform(&self) -> Outcome {
-        if let Some(waiting) = self.denial() {
-            return waiting;
-        }
-        let steps = async {
-            self.resolve_doubts().await?;
-            match &self.plan.hooks {
-                LaneHooks::Objects(hooks) => self.run_object(hooks).await,
-                LaneHooks::Groups(hook) => self.run_group(hook).await,
-            }
-        };
-        // Taken first, so that an error is never put down to an edit that came during the run.
-        let shown_on = match &self.plan.hooks {
-            LaneHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
-                self.entry().map(|seen| (type_, seen))
-            }
-            _ => None,
-        };
-        let outcome = steps.await.unwrap_or_else(|outcome| outcome);
-        match shown_on {
-            Some((type_, seen)) => Box::pin(self.show(type_, &seen, outcome)).await,
-            None => outcome,
-        }
+impl RunGuard {
+    pub(super) fn new(driver: Arc<ControllerDriver>, id: RunId, item: WorkItem) -> Self {
+        Self { driver, id, item, report: None, outcome: Outcome::Interrupted }
     }
 
-    /// Shows a failure on the object, or withdraws the last one.
-    async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
-        let error = match &outcome {
-            // The object may be another vendor's.
-            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
-                return outcome;
-            }
-            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error, .. } => {
-                Some(error.as_str())
-            }
-            Outcome::Done { .. } | Outcome::Finalizing { .. } => None,
-            Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
-        };
-        if self.entry().is_none() {
-            return outcome;
-        }
-        let reason = self.reason.lock().take();
-        let shown = match error {
-            Some(error) => {
-                self.target().show_error(self.store(), &seen.record, type_, reason.as_deref(), error).await
-            }
-            None => self.target().withdraw_error(&seen.record, type_).await,
-        };
-        match shown {
-            Ok(()) => outcome,
-            Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
-            Err(failure) => {
-                log_failure(self.cx, &failure.to_string(), "So the error does not show on the object");
-                outcome
-            }
-        }
-    }
+    pub(super) async fn run(
+        mut self,
+        plan: &QueuePlan,
+        stop: &CancellationToken,
+        state_invalid: &CancellationToken,
+    ) {
+        let (driver, queue_key, item) = (&self.driver, &self.id.queue_key, &self.item);
+        let (term, spec, controller) = (driver.term(), &*driver.spec, driver.spec.name);
+        let dequeued = term.env().now();
+        let Some(_serial_group) = stop.run_until_cancelled(spec.lock_serial_group()).await else { return };
+        let began = term.env().now();
+        driver.cx.meters.queue_time.observe((item.waited + (began - dequeued)).as_secs_f64());
 
-    /// Reads live each object that an earlier run may or may not have written.
-    async fn resolve_doubts(&self) -> Step<()> {
-        let term = self.cx.term();
-        let mut doubts = term.schedule(|scheduler| scheduler.take_doubts(self.task));
-        while let Some(doubt) = doubts.pop() {
-            let refreshed = self.cx.unless_cancelled(Box::pin(self.cx.refresh(&doubt))).await;
-            if refreshed != Some(Ok(())) {
-                doubts.push(doubt);
-                term.schedule(|scheduler| {
-                    doubts.into_iter().for_each(|doubt| scheduler.doubt(self.task, doubt))
-                });
-                let failure = refreshed
-                    .and_then(Result::err)
-                    .map(|error| self.own_failure("the read after a lost reply", error));
-                return Err(failure.unwrap_or(Outcome::Interrupted));
-            }
-        }
-        Ok(())
-    }
-
-    /// A hook would take what it cannot read in the key's namespace for absent. So the key waits until all of it can be read.
-    fn denial(&self) -> Option<Outcome> {
-        let (caches, key) = (&self.cx.term().caches, &self.task.key);
-        if caches.namespaces.watched.len() < 2 {
-            return None;
-        }
-        let named = self.plan.trigger.stores().last().filter(|id| caches.store(*id).kind.is_namespace());
-        let namespace = key.namespace().or(named.map(|_| key.name()));
-        self.blueprint.stores.keys().find_map(|id| {
-            let error = caches.store(*id).denial_of(namespace)?;
-            self.cx.reader().depend(*id, Scope::State);
-            // It may have been listed just before the key subscribed.
-            caches
-                .store(*id)
-                .denial_of(namespace)
-                .map(|_| Outcome::Stalled { error: error.to_string(), every: None })
-        })
-    }
-
-    async fn run_object(&self, hooks: &ObjectHooks) -> Step<Outcome> {
-        // No change wakes such a key, but a `Waker` can.
-        if self.cx.term().caches.namespaces.leave_out(&self.store().kind, &self.task.key) {
-            return Ok(Outcome::Gone);
-        }
-        loop {
-            // The object is read first. If it is a namesake, its forerunner is then known to be gone.
-            let entry = self.entry();
-            if let Some(hook) = &hooks.on_gone
-                && let Some(gone) = self.cx.term().schedule(|scheduler| scheduler.oldest_gone(self.task))
-            {
-                Box::pin(self.report_gone(hook, gone)).await?;
-                continue;
-            }
-            let Some(entry) = entry else { return self.run_uncached(hooks).await };
-            if entry.good.is_none() {
-                return Ok(self.set_aside(hooks, &entry));
-            }
-            let outcome = if entry.record.deleting {
-                Box::pin(self.finalize(hooks, &entry)).await?
-            } else if self.is_selected(hooks, &entry).await? {
-                self.reconcile(hooks, &entry).await?
-            } else {
-                let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
-                // A finalizer that is pending may still need them.
-                let is_let_go = |newest: &Arc<Entry>| {
-                    hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
-                };
-                if self.newest_of(&entry).filter(is_let_go).is_some() {
-                    Box::pin(self.let_children_go(hooks, &entry.record)).await?;
-                }
-                finalized
-            };
-            if let Some(outcome) = outcome {
-                return Ok(outcome);
-            }
-        }
-    }
-
-    /// What the hook's `only_if` says.
-    async fn is_selected(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<bool> {
-        let Some(only_if) = &hooks.only_if else { return Ok(true) };
-        let Limits { timeout, backoff } = Limits::of_keys(self.plan.every);
-        let answer = Box::pin(attempt_in(self.cx, timeout, async { only_if(self.cx, entry) })).await;
-        answer.map_err(|failure| self.judge(ONLY_IF, &failure.checked(), backoff))
-    }
-
-    /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
-    fn set_aside(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
-        let present = entry.record.finalizers();
-        let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
-        let Some((name, _)) = ours else { return Outcome::Gone };
-        let error = format!(
-            "{} {} waits for the finalizer {name}, which cannot run because the object does not decode. \
-             Correct the object, or clean up by hand and remove the finalizer",
-            self.store().kind.kind,
-            self.task.key
+        let queue = driver.queues.iter().position(|(id, _)| *id == queue_key.queue);
+        let (subject, title) =
+            (Subject { controller, queue, key: item.key.clone() }, driver.title(plan, &item.key));
+        let trace = Trace::new(began, subject, title, Some(item.cause.clone()), item.attempt);
+        let span = tracing::error_span!(
+            "run",
+            controller,
+            kind = &*term.caches().store(plan.trigger.store).kind.kind,
+            key = %item.key,
+            attempt = item.attempt,
+            cause = %item.cause,
+            run_id = trace.number,
         );
-        tracing::error!("{error}");
-        self.cx.term().report(self.store(), &entry.record, "FinalizerBlocked", error.clone());
-        Outcome::Stalled { error, every: None }
+        let kind = RunKind::Keyed(self.id.clone(), item.clone());
+        let cx = &self.report.insert(RunReport::begin(&driver.cx, kind, trace, span.clone(), stop)).cx;
+        let _cancel = cx.cancel_on_drop();
+        let reconciliation =
+            Reconciliation { cx, queue_key, plan, spec, state_invalid, reason: Default::default() };
+        self.outcome = reconciliation.perform().instrument(span).await;
+    }
+}
+
+impl Drop for RunGuard {
+    fn drop(&mut self) {
+        let outcome = std::mem::replace(&mut self.outcome, Outcome::Interrupted);
+        let (term, meters, QueueKey { queue, key }) =
+            (self.driver.term(), &self.driver.cx.meters, &self.id.queue_key);
+        // Record the run before releasing the key, so that an idle key's history and metrics are complete.
+        let cx = self.report.take().map(|mut report| {
+            report.result = count(meters, &outcome, term.env().now() - report.cx.trace().began);
+            report.cx.clone()
+        });
+        if let Some(cx) = cx.as_ref().filter(|_| outcome.is_success()) {
+            let has_timer = cx.with_run(|run| run.leaves_timer(&outcome)) == Some(true);
+            if has_timer { &meters.timed_requeues } else { &meters.successes }.inc();
+        }
+        term.queues().finish_run(term.env().now(), &self.id, outcome);
+        if let Some(cx) = cx.filter(|_| term.telemetry().observer.is_some()) {
+            let due = term.queues().schedule(|scheduler| scheduler.queue(*queue)?.keys.timer_of(key));
+            cx.note(|| RunEvent::Ended { next: due.map(|due| due - term.env().now()) });
+        }
+    }
+}
+
+/// Counts all but a success, whose result depends on the key's timer.
+fn count(meters: &ControllerMeters, outcome: &Outcome, took: Duration) -> RunResult {
+    let (counters, result): (&[_], _) = match outcome {
+        Outcome::Interrupted => return RunResult::Interrupted,
+        Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => (&[], RunResult::Succeeded),
+        Outcome::Retry { error, is_quiet: true, .. } => {
+            (&[&meters.requeues, &meters.retries], RunResult::Superseded(error.clone()))
+        }
+        Outcome::Retry { error, .. } => {
+            (&[&meters.failures, &meters.errors, &meters.retries], RunResult::Failed(error.clone()))
+        }
+        Outcome::Stalled { error, .. } => {
+            (&[&meters.failures, &meters.errors, &meters.permanent_errors], RunResult::Failed(error.clone()))
+        }
+    };
+    counters.iter().for_each(|counter| _ = counter.inc());
+    [&meters.reconcile_time, &meters.work_time].iter().for_each(|time| time.observe(took.as_secs_f64()));
+    result
+}
+
+/// A run that is under way, until this is dropped.
+pub(super) struct RunReport {
+    pub(super) cx: Cx,
+    /// Its level is `error`, so that an error has its fields whatever the log's level is.
+    pub(super) span: Span,
+    pub(super) result: RunResult,
+}
+
+impl RunReport {
+    pub(super) fn begin(
+        controller: &ControllerCx,
+        run_kind: RunKind,
+        trace: Trace,
+        span: Span,
+        stop: &CancellationToken,
+    ) -> Self {
+        let trace = Arc::new(trace);
+
+        controller.term.telemetry().begin(&trace);
+        if let Some(observer) = &controller.term.telemetry().observer {
+            let (controller, title, cause) =
+                (trace.subject.controller, trace.title.clone(), trace.cause.clone());
+            observer.observe(trace.number, RunEvent::Began { controller, title, cause });
+        }
+        Self {
+            cx: Cx(LiveCx::new(controller.clone(), run_kind, trace, stop)),
+            span,
+            result: RunResult::Interrupted,
+        }
     }
 
-    async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> Step<()> {
-        match self.call("on_gone", hook, self.arm(hook).await?, gone).await {
-            // The hook is called again when its write may go.
-            Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
-            // An object that is gone will never change, so a permanent error is the last word on it.
-            Ok(()) | Err(Outcome::Stalled { .. }) => {
-                self.cx.term().schedule(|scheduler| scheduler.pop_gone(self.task));
-                Ok(())
+    fn log_success(&self) {
+        let trace = self.cx.trace();
+        let has_recovered =
+            trace.attempt > 1 && self.cx.term().telemetry().repeats.lock().recovered(&trace.subject);
+        let writes = summary(&trace.steps.lock().wrote);
+        if writes.is_none() && !has_recovered && LevelFilter::current() < LevelFilter::DEBUG {
+            return;
+        }
+        let (took, _entered) =
+            (self.cx.env().now().saturating_duration_since(trace.began), self.span.enter());
+        let recovery = if has_recovered { format!(", at try {}", trace.attempt) } else { String::new() };
+        match writes {
+            None if has_recovered => tracing::info!("done in {took:.1?}{recovery}"),
+            None => tracing::debug!("done in {took:.1?}, with nothing to write"),
+            Some(writes) => tracing::info!("done in {took:.1?}{recovery}: {writes}"),
+        }
+    }
+}
+
+impl Drop for RunReport {
+    fn drop(&mut self) {
+        match &self.result {
+            RunResult::Succeeded => self.log_success(),
+            RunResult::Failed(error) | RunResult::Superseded(error) => {
+                self.cx.note(|| RunEvent::Failed(error.clone()))
             }
-            Err(outcome) => Err(outcome),
+            RunResult::Running | RunResult::Interrupted => {}
         }
-    }
-
-    /// `None` if the object was replaced or marked for deletion meanwhile.
-    async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
-        if !hooks.finalizers.is_empty() {
-            let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
-            let added = Box::pin(self.target().add_finalizers(&entry.record.uid, &names)).await;
-            added.map_err(|error| self.own_failure("adding the finalizer", error))?;
-        }
-        if let Some(hook) = &hooks.reconcile {
-            let armed = self.arm(hook).await?;
-            let Some(entry) = self.newest_of(entry) else { return Ok(None) };
-            self.call("reconcile", hook, armed, entry).await?;
-        }
-        // The hook may have deleted the object itself, and a key is not woken by its own write.
-        let is_finalizing =
-            !hooks.finalizers.is_empty() && self.entry().is_some_and(|now| now.record.deleting);
-        Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
-    }
-
-    /// `None` if the object went before a hook could start.
-    async fn finalize(&self, hooks: &ObjectHooks, entry: &Entry) -> Step<Option<Outcome>> {
-        let mut every = None;
-        for (name, hook) in
-            hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
-        {
-            let armed = self.arm(hook).await?;
-            let Some(newest) = self.newest_of(entry) else { return Ok(None) };
-            if self.call("finalize", hook, armed, newest).await? == Cleanup::Done
-                && !self.cx.has_postponed_a_write()
-            {
-                if let Some(reason) = self.cx.await_blind_spots() {
-                    let error = format!("the finalizer {name} stays, because {reason}");
-                    log_failure(self.cx, &error, "The hook runs again when that changes");
-                    return Err(Outcome::Stalled { error, every: self.plan.every });
-                }
-                let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
-                removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
-            } else {
-                every = self.plan.every;
-            }
-        }
-        Ok(Some(Outcome::Finalizing { every }))
-    }
-
-    pub(super) async fn arm<I: Send + 'static, O: Send + 'static>(
-        &self,
-        hook: &Hook<I, O>,
-    ) -> Step<Armed<I, O>> {
         self.cx
-            .unless_cancelled(hook.arm())
-            .await
-            .flatten()
-            .filter(|_| !self.cx.is_cancelled())
-            .ok_or(Outcome::Interrupted)
+            .term()
+            .telemetry()
+            .end(self.cx.trace(), std::mem::replace(&mut self.result, RunResult::Interrupted));
     }
+}
 
-    pub(super) async fn call<I, O>(
-        &self,
-        name: &str,
-        hook: &Hook<I, O>,
-        armed: Armed<I, O>,
-        input: I,
-    ) -> Step<O> {
-        let backoff = hook.limits.backoff;
-        prune::defer(self.cx);
-        let result = attempt_in(self.cx, hook.limits.timeout, armed(self.cx.clone(), input))
-            .await
-            .map_err(HookFailure::checked);
-        if result.as_ref().is_err_and(HookFailure::was_cut_short) && hook.hold == Hold::Exclusive {
-            self.spoiled.cancel();
-        }
-        let is_fatal = result.as_ref().is_err_and(|failure| failure.severity() == Severity::Fatal);
-        let result = result.map_err(|failure| self.judge(format_args!("`{name}`"), &failure, backoff));
-        let pruned = if is_fatal { Ok(()) } else { prune::finish(self.cx, result.is_ok()).await };
-        match (result, pruned) {
-            (Ok(_), Err(error)) => Err(self.judge("pruning", &HookFailure::Error(error.into()), backoff)),
-            (Ok(_), Ok(())) if self.cx.is_stale() => {
-                Err(self.rerun("an object changed during the run".into(), backoff))
-            }
-            (Err(outcome), Err(error)) => {
-                log_failure(self.cx, &error.to_string(), "The next run tries again");
-                Err(outcome)
-            }
-            (result, Ok(())) => result,
-        }
-    }
+pub(super) fn log_failure(cx: &LiveCx, error: &str, requeue: impl std::fmt::Display) {
+    cx.term().telemetry().log_failure(&cx.trace().subject, error, requeue);
+}
 
-    /// The failure of a request that the runtime made for the key.
-    pub(super) fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
-        self.judge(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
-    }
-
-    fn judge(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
-        let (error, backoff) = (format!("{what} {failure}"), failure.backoff(backoff));
-        *self.reason.lock() = match failure {
-            HookFailure::Error(Error { reason, .. }) => reason.clone(),
-            _ => None,
-        };
-        let is_other_trouble = |error: &ClusterError| error.kind() != ErrorKind::Stale;
-        let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
-        match failure {
-            HookFailure::Panic(_) => drop(self.cx.meters().panics.inc()),
-            HookFailure::Timeout(_) => drop(self.cx.meters().timeouts.inc()),
-            HookFailure::Error(_) => {}
-        }
-        match (failure.severity(), failure) {
-            (Severity::Fatal, _) => {
-                let problem =
-                    format!("{error} (controller `{}`, key {})", self.blueprint.name, self.task.key);
-                self.cx.term().end(Ending::Fatal(problem));
-                Outcome::Interrupted
-            }
-            (_, HookFailure::Error(_)) if self.cx.is_cancelled() || !self.cx.holds_lock() => {
-                tracing::debug!("{error}");
-                Outcome::Interrupted
-            }
-            (_, HookFailure::Error(cause))
-                if self.cx.is_stale() && !cause.downcast_ref().is_some_and(is_other_trouble) =>
-            {
-                self.rerun(error, backoff)
-            }
-            (_, HookFailure::Error(cause)) if cause.downcast_ref().is_some_and(is_not_synced) => {
-                tracing::debug!("{error}");
-                Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
-            }
-            (Severity::Permanent, _) => {
-                // No later failure may bring its count to the log.
-                let or_period = if self.plan.every.is_some() { ", or its period has passed" } else { "" };
-                tracing::error!("{error}. It will not be retried until something changes{or_period}");
-                Outcome::Stalled { error, every: self.plan.every }
-            }
-            (Severity::Transient, _) => {
-                let delay = self.cx.term().schedule(|scheduler| scheduler.next_delay(self.task, backoff));
-                log_failure(
-                    self.cx,
-                    &error,
-                    format_args!("Trying again in {:.1?}", delay.unwrap_or_default()),
-                );
-                Outcome::Retry { backoff, error, is_quiet: false }
-            }
-        }
-    }
-
-    /// The run lost a race, which is nobody's fault. It still backs off, in case it always loses.
-    fn rerun(&self, error: String, backoff: Backoff) -> Outcome {
-        if self.cx.attempt() != QUIET_RERUNS {
-            tracing::debug!("{error}. Running again");
-        } else {
-            tracing::warn!("{error}. Running again");
-        }
-        Outcome::Retry {
-            backoff: Backoff { first: Backoff::RECONCILE.first, ..backoff },
-            error,
-            is_quiet: true,
-        }
-    }
-
-    pub(super) fn store(&self) -> &SharedStore {
-        self.cx.term().caches.store(self.plan.trigger.store)
-    }
-
-    fn entry(&self) -> Option<Arc<Entry>> {
-        self.store().read(|store| store.get(&self.task.key).cloned())
-    }
-
-    /// The newest version of `seen`, if that is still the same object at the same stage of its life.
-    fn newest_of(&self, seen: &Entry) -> Option<Arc<Entry>> {
-        self.entry()
-            .filter(|now| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting)
-    }
-
-    fn target(&self) -> Target<'_> {
-        Target::named(self.cx, &self.store().kind, self.task.key.clone())
-    }
+fn summary(TraceLines { lines, more }: &TraceLines) -> Option<String> {
+    const MOST_NAMED: usize = 3;
+    let named = lines
+        .iter()
+        .take(MOST_NAMED)
+        .map(|line| line.to_string())
+        .reduce(|first, next| format!("{first}, {next}"))?;
+    Some(match lines.len().saturating_sub(MOST_NAMED) + *more as usize {
+        0 => named,
+        others => format!("{named}, and {others} more"),
+    })
 }

@@ -1,31 +1,31 @@
 //! The life of a process: standby, term, standby, until it is told to stop.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    activity::{Activity, Stage},
-    spell::{Ended, Spell, feeds_of},
+    health::{Health, Stage},
+    term::{TermDriver, TermResult},
 };
 use crate::{
-    cache::{
-        catalog::Caches,
-        feed::{Feed, FeedHold},
-        handover::Handover,
-    },
-    client::connect::Connector,
-    context::{switchboard::Switchboard, term::Ending},
-    controller::blueprint::Blueprint,
+    cache::{Handover, Informer, InformerHold},
+    controller::ControllerSpec,
     election::{Elector, Lock, Timings},
+    env::Env,
     fence::Fence,
-    supervision::Supervision,
-    telemetry::Telemetry,
+    term::{EndReason, Replica},
 };
 
 /// How long the runtime bears with hooks.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     /// From cancelling a hook to aborting it.
     pub(crate) grace_period: Duration,
     /// From the first try of an init hook to stepping down.
@@ -39,52 +39,53 @@ pub(crate) struct Candidacy {
     pub(crate) exit_on_loss: bool,
 }
 
-/// What outlives every term.
-pub(crate) struct Process {
-    pub(crate) caches: Arc<Caches>,
-    pub(crate) connector: Connector,
-    pub(crate) switchboard: Arc<Switchboard>,
-    pub(crate) managers: Vec<Arc<str>>,
-    pub(crate) own_crds: Arc<[String]>,
-    pub(crate) patience: Patience,
-    pub(crate) activity: Arc<Activity>,
-    pub(crate) telemetry: Arc<Telemetry>,
+/// Decides when terms begin. It lasts as long as the process.
+pub(crate) struct Supervisor {
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) health: Arc<Health>,
     /// Whether any controller runs only on the leader.
     pub(crate) needs_a_leader: bool,
     pub(crate) shutdown: CancellationToken,
-    pub(crate) supervision: Supervision,
-    /// Where hooks run. If that is not where the supervisor does, no hook can hold the supervisor up.
-    pub(crate) hook_runtime: tokio::runtime::Handle,
+    /// In a test with no election, the last fencing token that was made up for a term.
+    pub(crate) test_tokens: Option<Arc<AtomicU64>>,
 }
 
-impl Process {
+impl Supervisor {
+    pub(crate) fn env(&self) -> &Env {
+        &self.replica.cluster.connector.env
+    }
+
+    fn informers_of(&self, specs: &[Arc<ControllerSpec>]) -> Vec<Arc<Informer>> {
+        self.replica.cluster.caches.informers_of(specs.iter().flat_map(|spec| spec.stores.keys()))
+    }
+
     /// Runs the controllers until shutdown, a fatal error or the failure of a task. With no `candidacy`, it always leads.
     pub(crate) async fn supervise(
         &self,
-        blueprints: Vec<Arc<Blueprint>>,
+        specs: Vec<Arc<ControllerSpec>>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
         let stop_on_failure = async {
-            self.supervision.failed().await;
+            self.env().failed().await;
             self.shutdown.cancel();
             std::future::pending().await
         };
-        let result = tokio::select! { result = self.serve(blueprints, candidacy) => result, never = stop_on_failure => never };
-        self.supervision.failure().map_or(result, Err)
+        let result = tokio::select! { result = self.serve(specs, candidacy) => result, never = stop_on_failure => never };
+        self.env().failure().map_or(result, Err)
     }
 
     async fn serve(
         &self,
-        blueprints: Vec<Arc<Blueprint>>,
+        specs: Vec<Arc<ControllerSpec>>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
         // Then it only converts.
-        if blueprints.is_empty() {
-            self.activity.found_its_role();
+        if specs.is_empty() {
+            self.health.found_its_role();
             self.shutdown.cancelled().await;
         }
-        let (everywhere, leading): (Vec<_>, Vec<_>) =
-            blueprints.into_iter().partition(|blueprint| blueprint.every_replica);
+        let (everywhere, leading): (Vec<_>, Vec<_>) = specs.into_iter().partition(|spec| spec.every_replica);
         let leading = async {
             match candidacy.filter(|_| !leading.is_empty()) {
                 Some(candidacy) => self.campaign(&leading, candidacy).await,
@@ -99,58 +100,61 @@ impl Process {
         leading.and(everywhere)
     }
 
-    async fn serve_without_lock(&self, blueprints: &[Arc<Blueprint>]) -> Result<(), String> {
-        while !blueprints.is_empty() && !self.shutdown.is_cancelled() {
-            let fence = Fence::lasting(self.activity.made_up_token());
+    async fn serve_without_lock(&self, specs: &[Arc<ControllerSpec>]) -> Result<(), String> {
+        while !specs.is_empty() && !self.shutdown.is_cancelled() {
+            let fence = Fence::without_lock(
+                self.env(),
+                self.test_tokens.as_ref().map(|last| last.fetch_add(1, Ordering::Relaxed) + 1),
+            );
             let ended =
-                Spell::new(self, blueprints, fence.clone(), None)?.run(self, Handover::default()).await;
+                TermDriver::new(self, specs, fence.clone(), None)?.run(self, Handover::default()).await;
             fence.close();
-            self.conclude(ended, blueprints, Timings::default()).await?;
+            self.conclude(ended, specs, Timings::default()).await?;
         }
         Ok(())
     }
 
-    async fn campaign(&self, blueprints: &[Arc<Blueprint>], candidacy: Candidacy) -> Result<(), String> {
-        let mut elector = Elector::start_with(&self.connector, &candidacy.lock, self.supervision.clone())
+    async fn campaign(&self, specs: &[Arc<ControllerSpec>], candidacy: Candidacy) -> Result<(), String> {
+        let mut elector = Elector::start_with(&self.replica.cluster.connector, &candidacy.lock)
             .map_err(|error| error.to_string())?;
-        let _ = self.activity.standing.set(elector.standing(&candidacy.lock));
-        let feeds = feeds_of(&self.caches, blueprints);
+        let _ = self.health.election.set(elector.status(&candidacy.lock));
+        let informers = self.informers_of(specs);
         // Nothing is listed until the first round is decided, since a leader lists anyway.
-        let mut warmth: Vec<FeedHold> = Vec::new();
+        let mut holds: Vec<InformerHold> = Vec::new();
         let mut keep_warm = || {
-            if candidacy.warm_standby && warmth.is_empty() {
-                warmth.extend(feeds.iter().map(Feed::hold));
+            if candidacy.warm_standby && holds.is_empty() {
+                holds.extend(informers.iter().map(Informer::hold));
             }
-            self.activity.found_its_role();
-            self.activity.enter(Stage::Standby);
+            self.health.found_its_role();
+            self.health.enter(Stage::Standby, self.env().now());
         };
         while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
             let mut leadership = won.map_err(|error| error.to_string())?;
             let handover = leadership.handover.take().and_then(|note| serde_json::from_value(note).ok());
-            let spell =
-                match Spell::new(self, blueprints, leadership.fence.clone(), Some(leadership.groups.clone()))
+            let term =
+                match TermDriver::new(self, specs, leadership.fence.clone(), Some(leadership.groups.clone()))
                 {
-                    Ok(spell) => spell,
+                    Ok(term) => term,
                     Err(problem) => {
                         leadership.release().await;
                         return Err(problem);
                     }
                 };
-            let mut ended = spell.run(self, handover.unwrap_or_default()).await;
+            let mut ended = term.run(self, handover.unwrap_or_default()).await;
             if !self.shutdown.is_cancelled() {
                 keep_warm();
             }
-            if ended.is_quiet {
+            if ended.has_stopped {
                 // After a loss the lock may still name us. If it does not, it is left alone.
                 let note = ended.handover.take().and_then(|handover| serde_json::to_value(handover).ok());
                 leadership.release_with(note).await;
                 tracing::info!("the term is over");
             }
-            drop(spell);
-            if ended.reason == Ending::Lost && candidacy.exit_on_loss {
+            drop(term);
+            if ended.reason == EndReason::Lost && candidacy.exit_on_loss {
                 return Err("the lock was lost, and the operator is set to exit when that happens".into());
             }
-            self.conclude(ended, blueprints, candidacy.lock.timings).await?;
+            self.conclude(ended, specs, candidacy.lock.timings).await?;
         }
         elector.stop().await;
         Ok(())
@@ -159,24 +163,26 @@ impl Process {
     /// Returns when the next term may be sought.
     async fn conclude(
         &self,
-        ended: Ended,
-        blueprints: &[Arc<Blueprint>],
+        ended: TermResult,
+        specs: &[Arc<ControllerSpec>],
         timings: Timings,
     ) -> Result<(), String> {
         // Each term reads every object. Added up over a few terms, that would pass for reading them often.
         if !self.shutdown.is_cancelled() {
-            feeds_of(&self.caches, blueprints).iter().for_each(|feed| feed.cool());
+            self.informers_of(specs).iter().for_each(|informer| informer.evict_unread());
         }
         match ended.reason {
-            Ending::Fatal(problem) => return Err(problem),
-            _ if !ended.is_quiet => return Err("a hook did not stop, so the lock is left to expire".into()),
+            EndReason::Fatal(problem) => return Err(problem),
+            _ if !ended.has_stopped => {
+                return Err("a hook did not stop, so the lock is left to expire".into());
+            }
             // Long enough for a rival that only polls, with client-go's jitter, to see the release.
-            Ending::StepDown => {
+            EndReason::StepDown => {
                 self.shutdown
                     .run_until_cancelled(tokio::time::sleep(timings.retry_period().mul_f64(2.5)))
                     .await;
             }
-            Ending::Shutdown | Ending::Lost => {}
+            EndReason::Shutdown | EndReason::Lost => {}
         }
         Ok(())
     }

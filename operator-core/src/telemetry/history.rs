@@ -16,12 +16,12 @@ const MOST_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub(crate) struct History {
-    eventful: Shelf,
-    quiet: Shelf,
+    eventful: RunBuffer,
+    quiet: RunBuffer,
 }
 
 #[derive(Default)]
-struct Shelf {
+struct RunBuffer {
     /// By the order in which they ended.
     runs: BTreeMap<u64, Arc<RunRecord>>,
     of_subject: HashMap<Subject, Vec<u64>>,
@@ -50,7 +50,7 @@ impl History {
 
     /// For each key, its last run that wrote or failed. The newest comes first.
     pub(crate) fn eventful(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
-        let Shelf { runs, of_subject, .. } = &self.eventful;
+        let RunBuffer { runs, of_subject, .. } = &self.eventful;
         let is_last = |(place, run): &(&u64, &Arc<RunRecord>)| {
             of_subject.get(&run.subject).and_then(|all| all.last()) == Some(*place)
         };
@@ -58,7 +58,7 @@ impl History {
     }
 }
 
-impl Shelf {
+impl RunBuffer {
     fn add(&mut self, record: RunRecord) {
         self.added += 1;
         self.bytes += record.weight();
@@ -92,9 +92,9 @@ mod tests {
 
     use super::*;
     use crate::{
-        telemetry::trace::{Trace, Verdict},
+        telemetry::trace::{RunResult, Trace},
         testing,
-        vocabulary::key::ObjectKey,
+        types::key::ObjectKey,
     };
 
     fn subject(key: usize) -> Subject {
@@ -104,7 +104,7 @@ mod tests {
     fn run(key: usize, writes: usize) -> RunRecord {
         let trace = Trace::new(Instant::now(), subject(key), String::new(), None, 1);
         (0..writes).for_each(|_| trace.steps.lock().wrote.push(&"é".repeat(400)));
-        trace.record(Instant::now(), Verdict::Succeeded)
+        trace.record(Instant::now(), RunResult::Succeeded)
     }
 
     proptest! {
@@ -122,7 +122,7 @@ mod tests {
                 let kept = Vec::from_iter(history.of(&subject(key)).iter().map(|run| run.number));
                 prop_assert!((1..=MOST_RUNS).contains(&kept.len()) && numbers[&key].starts_with(&kept));
             }
-            let Shelf { runs, of_subject, bytes, .. } = &history.eventful;
+            let RunBuffer { runs, of_subject, bytes, .. } = &history.eventful;
             prop_assert!(*bytes <= MOST_BYTES && *bytes == runs.values().map(|run| run.weight()).sum::<usize>());
             prop_assert_eq!(of_subject.values().map(Vec::len).sum::<usize>(), runs.len());
         }

@@ -11,6 +11,8 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::env::threads::spawn_plain;
+
 /// A line is dropped if this many bytes wait already.
 const CAPACITY: usize = 4 << 20;
 
@@ -39,7 +41,7 @@ static IS_EMPTY: Condvar = Condvar::new();
 pub fn log_writer() -> impl Write + Send {
     static STARTED: Once = Once::new();
     // With no thread, every line is dropped and counted once the queue is full.
-    STARTED.call_once(|| drop(std::thread::Builder::new().name("log".into()).spawn(write_lines)));
+    STARTED.call_once(|| drop(spawn_plain("log", write_lines)));
     LogWriter
 }
 

@@ -2,22 +2,23 @@
 
 use std::{
     any::Any,
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
 use http::Method;
+use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{TypedMetric, counter::Counter, family::Family, gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
 use tokio::sync::Notify;
 
-pub(crate) type Gauge = gauge::Gauge<f64, AtomicU64>;
-pub(crate) type Labels = Vec<(String, String)>;
+pub(crate) type FloatGauge = gauge::Gauge<f64, AtomicU64>;
+pub(crate) type LabelValues = Vec<(String, String)>;
 
 /// Those of controller-runtime, with fewer in between.
 const RECONCILE_SECONDS: [f64; 16] =
@@ -42,8 +43,8 @@ pub(crate) struct ControllerMeters {
     pub(crate) work_time: Histogram,
     pub(crate) group_members: Histogram,
     pub(crate) init_failures: Counter,
-    pub(crate) elected_time: Gauge,
-    pub(crate) init_time: Gauge,
+    pub(crate) elected_time: FloatGauge,
+    pub(crate) init_time: FloatGauge,
     pub(crate) sent_writes: Counter,
     pub(crate) skipped_writes: Counter,
     pub(crate) fenced_writes: Counter,
@@ -72,7 +73,7 @@ impl Families {
     where
         M: Metric + TypedMetric + Clone,
     {
-        let labels = Labels::from_iter(labels.iter().map(|&(name, value)| (name.into(), value.into())));
+        let labels = LabelValues::from_iter(labels.iter().map(|&(name, value)| (name.into(), value.into())));
         let family = self.shared(name, help, Family::new_with_constructor(new));
         family.map_or_else(new, |family| family.get_or_create_owned(&labels))
     }
@@ -103,7 +104,12 @@ impl Families {
         );
         let [elected_time, init_time] = ["on_elected", "on_init"].map(|hook| {
             let help = "How long the init hook last took to succeed, with its retries";
-            self.series("operator_init_duration_seconds", help, &[own[0], ("hook", hook)], Gauge::default)
+            self.series(
+                "operator_init_duration_seconds",
+                help,
+                &[own[0], ("hook", hook)],
+                FloatGauge::default,
+            )
         });
         let [queue_time, work_time] = [
             ("workqueue_queue_duration_seconds", "How long a key that was due waited for a worker"),
@@ -193,3 +199,5 @@ impl RequestMeter {
         registry.register("rest_client_requests", "Requests to the API server", self.counts.clone());
     }
 }
+
+pub(crate) type GaugeFamily = Arc<Mutex<BTreeMap<LabelValues, FloatGauge>>>;

@@ -7,23 +7,33 @@
 pub(crate) mod history;
 pub(crate) mod log_queue;
 pub(crate) mod meters;
+pub(crate) mod observer;
 pub(crate) mod repeats;
 pub(crate) mod serving;
 pub(crate) mod trace;
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
 use self::{
     history::History,
-    repeats::{Repeats, Say},
-    trace::{Subject, Trace, Verdict},
+    repeats::{LogDecision, Repeats},
+};
+use crate::env::Env;
+
+pub(crate) use self::{
+    meters::{ControllerMeters, Families, GaugeFamily, LabelValues, RequestMeter},
+    observer::{RunEvent, RunObserver},
+    serving::Serving,
+    trace::{RunRecord, RunResult, Subject, Trace, TraceLines},
 };
 
 /// It lasts as long as the process.
-#[derive(Default)]
 pub(crate) struct Telemetry {
+    env: Env,
+    /// Only a test has one.
+    pub(crate) observer: Option<Arc<dyn RunObserver>>,
     /// There is none without a status page to show it on.
     pub(crate) history: Option<Mutex<History>>,
     pub(crate) repeats: Mutex<Repeats>,
@@ -31,32 +41,33 @@ pub(crate) struct Telemetry {
 }
 
 impl Telemetry {
-    pub(crate) fn new(keeps_history: bool) -> Self {
-        Self { history: keeps_history.then(Mutex::default), ..Self::default() }
+    pub(crate) fn new(env: Env, observer: Option<Arc<dyn RunObserver>>, keeps_history: bool) -> Self {
+        let (repeats, running) = Default::default();
+        Self { env, observer, history: keeps_history.then(Mutex::default), repeats, running }
     }
 
     pub(crate) fn begin(&self, trace: &Arc<Trace>) {
         self.running.lock().insert(trace.number, trace.clone());
     }
 
-    pub(crate) fn end(&self, now: Instant, trace: &Trace, verdict: Verdict) {
+    pub(crate) fn end(&self, trace: &Trace, result: RunResult) {
         if let Some(history) = &self.history {
-            let record = trace.record(now, verdict);
+            let record = trace.record(self.env.now(), result);
             history.lock().add(record);
         }
         self.running.lock().remove(&trace.number);
     }
 
     /// Logs `error` and what comes of it, or if it is no news, counts it.
-    pub(crate) fn log_failure(&self, subject: &Subject, error: &str, sequel: impl std::fmt::Display) {
-        let say = self.repeats.lock().failed(tokio::time::Instant::now().into_std(), subject, error);
+    pub(crate) fn log_failure(&self, subject: &Subject, error: &str, requeue: impl std::fmt::Display) {
+        let say = self.repeats.lock().failed(self.env.now(), subject, error);
         match say {
-            Say::Error => tracing::error!("{error}. {sequel}"),
-            Say::Count(repeats) => tracing::error!(
+            LogDecision::Error => tracing::error!("{error}. {requeue}"),
+            LogDecision::Count(repeats) => tracing::error!(
                 repeats,
-                "{error}. {sequel}. Repeats since it was last logged, for this key or others: {repeats}"
+                "{error}. {requeue}. Repeats since it was last logged, for this key or others: {repeats}"
             ),
-            Say::Nothing => tracing::debug!("{error}. {sequel}"),
+            LogDecision::Nothing => tracing::debug!("{error}. {requeue}"),
         }
     }
 
@@ -64,4 +75,10 @@ impl Telemetry {
     pub(crate) fn running(&self) -> Vec<Arc<Trace>> {
         self.running.lock().values().cloned().collect()
     }
+}
+
+/// kube's client logs the whole of a reply that does not decode, even a Secret. No directive could keep that out,
+/// since one for a span overrules it.
+pub fn may_be_logged(line: &tracing::Metadata<'_>) -> bool {
+    !matches!(line.target(), "kube_client::client" | "kube_client::client::builder")
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::trace::Subject;
-use crate::vocabulary::backoff::Backoff;
+use crate::types::Backoff;
 
 const MOST_KEYS: usize = 10;
 const MOST_ERRORS: usize = 1000;
@@ -18,7 +18,7 @@ const COUNTS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_hou
 const MEMORY: Duration = Duration::from_mins(30);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Say {
+pub(crate) enum LogDecision {
     Error,
     /// The error, and that it has come this often since it was last logged.
     Count(u64),
@@ -26,9 +26,9 @@ pub(crate) enum Say {
 }
 
 #[derive(Default)]
-pub(crate) struct Repeats(HashMap<u64, Series>);
+pub(crate) struct Repeats(HashMap<u64, RepeatedError>);
 
-struct Series {
+struct RepeatedError {
     /// Those that it was logged for, and that have not succeeded since.
     subjects: Vec<Subject>,
     unsaid: u64,
@@ -39,7 +39,7 @@ struct Series {
 
 impl Repeats {
     /// Two errors are the same if they differ only in the names of their keys.
-    pub(crate) fn failed(&mut self, now: Instant, subject: &Subject, error: &str) -> Say {
+    pub(crate) fn failed(&mut self, now: Instant, subject: &Subject, error: &str) -> LogDecision {
         let mut hasher = DefaultHasher::new();
         let names = [subject.key.namespace().unwrap_or_default(), subject.key.name()];
         let words = error.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
@@ -53,24 +53,26 @@ impl Repeats {
             let stalest = self.0.iter().min_by_key(|(_, series)| series.seen_at).map(|(id, _)| *id);
             stalest.map(|id| self.0.remove(&id));
         }
-        let new = || Series { subjects: Vec::new(), unsaid: 0, counts_said: 0, said_at: now, seen_at: now };
+        let new =
+            || RepeatedError { subjects: Vec::new(), unsaid: 0, counts_said: 0, said_at: now, seen_at: now };
         let series = self.0.entry(id).or_insert_with(new);
         series.seen_at = now;
         if series.subjects.len() < MOST_KEYS && !series.subjects.contains(subject) {
             series.subjects.push(subject.clone());
-            return Say::Error;
+            return LogDecision::Error;
         }
         series.unsaid += 1;
         if now < series.said_at + COUNTS.delay(series.counts_said + 1) {
-            return Say::Nothing;
+            return LogDecision::Nothing;
         }
         (series.said_at, series.counts_said) = (now, series.counts_said + 1);
-        Say::Count(std::mem::take(&mut series.unsaid))
+        LogDecision::Count(std::mem::take(&mut series.unsaid))
     }
 
     /// Returns whether an error was logged for `subject`. Its next one is news.
     pub(crate) fn recovered(&mut self, subject: &Subject) -> bool {
-        let forget = |series: &mut Series| series.subjects.extract_if(.., |known| known == subject).count();
+        let forget =
+            |series: &mut RepeatedError| series.subjects.extract_if(.., |known| known == subject).count();
         self.0.values_mut().map(forget).sum::<usize>() > 0
     }
 }
@@ -80,7 +82,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{testing, vocabulary::key::ObjectKey};
+    use crate::{testing, types::key::ObjectKey};
 
     fn subject(key: usize) -> Subject {
         Subject {
@@ -100,9 +102,9 @@ mod tests {
             for (key, millis) in steps.iter().chain([&last]) {
                 now += Duration::from_millis(*millis);
                 match repeats.failed(now, &subject(*key), &format!("cannot reach the database for shop/item-{key}")) {
-                    Say::Error => (lines, told) = (lines + 1, told + 1),
-                    Say::Count(count) => (lines, told) = (lines + 1, told + count),
-                    Say::Nothing => {}
+                    LogDecision::Error => (lines, told) = (lines + 1, told + 1),
+                    LogDecision::Count(count) => (lines, told) = (lines + 1, told + count),
+                    LogDecision::Nothing => {}
                 }
             }
             prop_assert!(lines <= MOST_KEYS + 10 && told == steps.len() as u64 + 1);
@@ -113,9 +115,9 @@ mod tests {
     fn another_error_or_one_after_a_success_is_news() {
         let (mut repeats, now, key) = (Repeats::default(), Instant::now(), subject(0));
         let said = ["status 500", "status 500", "status 503"].map(|error| repeats.failed(now, &key, error));
-        assert_eq!(said, [Say::Error, Say::Nothing, Say::Error]);
+        assert_eq!(said, [LogDecision::Error, LogDecision::Nothing, LogDecision::Error]);
         assert!(repeats.recovered(&key) && !repeats.recovered(&key));
-        assert_eq!(repeats.failed(now, &key, "status 500"), Say::Error);
+        assert_eq!(repeats.failed(now, &key, "status 500"), LogDecision::Error);
 
         (0..MOST_ERRORS * 2).for_each(|number| _ = repeats.failed(now, &key, &number.to_string()));
         assert_eq!(repeats.0.len(), MOST_ERRORS);

@@ -5,13 +5,13 @@ use std::{net::SocketAddr, sync::Arc};
 use parking_lot::Mutex;
 
 use super::meters::RequestMeter;
-use crate::cache::feed::Feed;
+use crate::cache::Informer;
 
 pub(crate) struct Serving {
     pub(crate) address: SocketAddr,
     pub(crate) requests: Arc<RequestMeter>,
     /// Those that the admission hooks read.
-    pub(crate) feeds: Vec<Arc<Feed>>,
+    pub(crate) informers: Vec<Arc<Informer>>,
     pub(crate) certificate: Mutex<CertificateState>,
 }
 
@@ -20,5 +20,5 @@ pub(crate) struct CertificateState {
     pub(crate) is_loaded: bool,
     /// Whether each `caBundle` that is the operator's to keep was current when it last looked.
     pub(crate) is_published: bool,
-    pub(crate) trouble: Option<String>,
+    pub(crate) last_error: Option<String>,
 }

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::vocabulary::{cause::Cause, key::ObjectKey};
+use crate::types::{Cause, ObjectKey};
 
 /// Of each sort of step, a run keeps only the last ones.
 const MOST_LINES: usize = 20;
@@ -41,22 +41,22 @@ pub(crate) struct Trace {
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Steps {
-    pub(crate) read: Lines,
-    pub(crate) wrote: Lines,
+    pub(crate) read: TraceLines,
+    pub(crate) wrote: TraceLines,
     /// The writes that would have changed nothing.
-    pub(crate) skipped: Lines,
+    pub(crate) skipped: TraceLines,
     /// Events and topics.
-    pub(crate) other: Lines,
+    pub(crate) other: TraceLines,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Lines {
+pub(crate) struct TraceLines {
     pub(crate) lines: VecDeque<Box<str>>,
     /// How many came before those.
     pub(crate) more: u32,
 }
 
-impl Lines {
+impl TraceLines {
     pub(crate) fn push(&mut self, line: &str) {
         if self.lines.len() == MOST_LINES {
             self.lines.pop_front();
@@ -69,7 +69,7 @@ impl Lines {
 /// How a run ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase", tag = "result", content = "error")]
-pub(crate) enum Verdict {
+pub(crate) enum RunResult {
     Running,
     Succeeded,
     Failed(String),
@@ -88,7 +88,7 @@ pub(crate) struct RunRecord {
     pub(crate) began: Instant,
     pub(crate) took: Duration,
     pub(crate) steps: Steps,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: RunResult,
 }
 
 impl Trace {
@@ -114,8 +114,8 @@ impl Trace {
         )
     }
 
-    pub(crate) fn record(&self, now: Instant, mut verdict: Verdict) -> RunRecord {
-        if let Verdict::Failed(error) | Verdict::Superseded(error) = &mut verdict {
+    pub(crate) fn record(&self, now: Instant, mut verdict: RunResult) -> RunRecord {
+        if let RunResult::Failed(error) | RunResult::Superseded(error) = &mut verdict {
             *error = cut_error(error);
         }
         RunRecord {
@@ -142,8 +142,8 @@ impl RunRecord {
         let Steps { read, wrote, skipped, other } = &self.steps;
         let lines = [read, wrote, skipped, other].into_iter().flat_map(|all| &all.lines);
         let error = match &self.verdict {
-            Verdict::Failed(error) | Verdict::Superseded(error) => error.len(),
-            Verdict::Running | Verdict::Succeeded | Verdict::Interrupted => 0,
+            RunResult::Failed(error) | RunResult::Superseded(error) => error.len(),
+            RunResult::Running | RunResult::Succeeded | RunResult::Interrupted => 0,
         };
         let cause = match &self.cause {
             Some(Cause::Change(object)) => object.key.as_str().len(),
@@ -156,7 +156,7 @@ impl RunRecord {
 
     /// Whether it is worth more than the many runs that find nothing to do.
     pub(super) fn is_eventful(&self) -> bool {
-        self.verdict != Verdict::Succeeded
+        self.verdict != RunResult::Succeeded
             || !self.steps.wrote.lines.is_empty()
             || (self.subject.queue.is_none() && !self.steps.read.lines.is_empty())
     }

@@ -10,9 +10,12 @@ use serde_json::{Value, json};
 use super::partial;
 use crate::{
     cache::entry::decode,
-    client::body::{Fields, drop_unset, edit_metadata},
+    client::{
+        BodyFields,
+        body::{drop_unset, edit_metadata},
+    },
     install::schema::crd_of,
-    vocabulary::kind::{Kind, KindInfo},
+    types::{Kind, KindInfo},
 };
 
 /// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
@@ -86,7 +89,7 @@ fn convert_any<
             return Err(failure);
         } else if object["spec"].is_null() {
             // The copy has no field left to lose. An apply to the object does not write its status.
-            return Ok(as_version_of::<B>(Fields::new(), object));
+            return Ok(as_version_of::<B>(BodyFields::new(), object));
         }
         partial::convert(
             object,
@@ -97,7 +100,7 @@ fn convert_any<
     })
 }
 
-fn as_version_of<B: Kind>(mut fields: Fields, original: &Value) -> Value {
+fn as_version_of<B: Kind>(mut fields: BodyFields, original: &Value) -> Value {
     restore_metadata(&mut fields, &original["metadata"]);
     fields.insert("apiVersion".into(), json!(B::api_version(&())));
     fields.insert("kind".into(), json!(B::kind(&())));
@@ -105,7 +108,7 @@ fn as_version_of<B: Kind>(mut fields: Fields, original: &Value) -> Value {
 }
 
 /// With no nulls, unless one of them means more than `None`.
-fn fields_of<K: Kind + Serialize>(object: &K) -> Result<Fields, String> {
+fn fields_of<K: Kind + Serialize>(object: &K) -> Result<BodyFields, String> {
     let Value::Object(whole) = serde_json::to_value(object).map_err(|error| error.to_string())? else {
         return Err("the result does not serialize as an object".into());
     };
@@ -115,15 +118,15 @@ fn fields_of<K: Kind + Serialize>(object: &K) -> Result<Fields, String> {
     Ok(if read_back.is_ok_and(|read_back| read_back.as_object() == Some(&whole)) { lean } else { whole })
 }
 
-fn restore_metadata(converted: &mut Fields, original: &Value) {
+fn restore_metadata(converted: &mut BodyFields, original: &Value) {
     edit_metadata(converted, |metadata| {
         let theirs = std::mem::replace(metadata, original.as_object().cloned().unwrap_or_default());
         let was_passed_on = theirs.get("selfLink").is_some_and(|link| link == TRACER);
         for name in ["labels", "annotations"] {
             // A function that built its result afresh has not removed anything.
             let kept = metadata.remove(name).filter(|_| !was_passed_on);
-            let all = Fields::from_iter(
-                kept.iter().chain(theirs.get(name)).filter_map(Value::as_object).flat_map(Fields::clone),
+            let all = BodyFields::from_iter(
+                kept.iter().chain(theirs.get(name)).filter_map(Value::as_object).flat_map(BodyFields::clone),
             );
             metadata.extend((!all.is_empty()).then(|| (name.into(), all.into())));
         }

@@ -18,27 +18,24 @@ use serde_json::Value;
 use super::conversion::Conversion;
 use crate::{
     cache::StoreId,
-    context::admission::AdmissionCx,
-    install::webhooks::{AdmissionRule, Phase, Wiring},
-    vocabulary::{
-        error::Result,
-        kind::KindInfo,
-        need::{Action, Need},
-        verb::Verb,
-        view::View,
-    },
+    context::AdmissionCx,
+    install::{AdmissionPhase, AdmissionRule, WebhookEndpoint},
+    types::{Action, KindInfo, Need, Result, Verb, View},
 };
 
 /// As JSON. In a deletion, `new` is the object that is to go.
 #[derive(Clone, Copy)]
-pub(crate) struct Objects<'a> {
+pub(crate) struct ReviewedObjects<'a> {
     pub(crate) new: &'a str,
     pub(crate) old: Option<&'a str>,
 }
 
 /// Decodes the objects and calls the hook. It gives a JSON Patch if that changed something.
-pub(crate) type AdmissionCall =
-    Box<dyn for<'a> Fn(&'a AdmissionCx, Objects<'a>) -> BoxFuture<'a, Result<Option<Vec<u8>>>> + Send + Sync>;
+pub(crate) type AdmissionCall = Box<
+    dyn for<'a> Fn(&'a AdmissionCx, ReviewedObjects<'a>) -> BoxFuture<'a, Result<Option<Vec<u8>>>>
+        + Send
+        + Sync,
+>;
 
 pub(crate) struct Admission {
     pub(crate) rule: AdmissionRule,
@@ -54,14 +51,14 @@ pub(crate) struct Webhooks {
 }
 
 /// An object that holds the certificate or a `caBundle`. Only the first is namespaced, in the operator's own.
-pub(crate) struct Holder {
+pub(crate) struct CertificateTarget {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) name: String,
 }
 
-impl Holder {
-    pub(crate) fn of_certificate(wiring: &Wiring) -> Self {
-        Self { kind: KindInfo::of::<Secret>(), name: wiring.secret_name() }
+impl CertificateTarget {
+    pub(crate) fn of_certificate(endpoint: &WebhookEndpoint) -> Self {
+        Self { kind: KindInfo::of::<Secret>(), name: endpoint.secret_name() }
     }
 
     pub(crate) fn view(&self) -> View {
@@ -120,38 +117,39 @@ impl Webhooks {
             .collect()
     }
 
-    pub(crate) fn configurations(&self, wiring: &Wiring) -> Vec<Value> {
-        wiring.configurations(&Vec::from_iter(
+    pub(crate) fn configurations(&self, endpoint: &WebhookEndpoint) -> Vec<Value> {
+        endpoint.configurations(&Vec::from_iter(
             self.admissions
                 .iter()
                 .filter_map(|Admission { rule, .. }| Some((self.paths_of(rule).into_iter().next()?, rule))),
         ))
     }
 
-    pub(crate) fn bundle_holders(&self, wiring: &Wiring) -> Vec<Holder> {
-        let crds = wiring
-            .converted
-            .iter()
-            .map(|name| Holder { kind: KindInfo::of::<CustomResourceDefinition>(), name: name.clone() });
-        let phases = Phase::ALL
+    pub(crate) fn bundle_holders(&self, endpoint: &WebhookEndpoint) -> Vec<CertificateTarget> {
+        let crds = endpoint.converted.iter().map(|name| CertificateTarget {
+            kind: KindInfo::of::<CustomResourceDefinition>(),
+            name: name.clone(),
+        });
+        let phases = AdmissionPhase::ALL
             .into_iter()
             .filter(|phase| self.admissions.iter().any(|admission| admission.rule.phase == *phase));
         let kinds = phases.map(|phase| match phase {
-            Phase::Mutate => KindInfo::of::<MutatingWebhookConfiguration>(),
-            Phase::Validate => KindInfo::of::<ValidatingWebhookConfiguration>(),
+            AdmissionPhase::Mutate => KindInfo::of::<MutatingWebhookConfiguration>(),
+            AdmissionPhase::Validate => KindInfo::of::<ValidatingWebhookConfiguration>(),
         });
-        crds.chain(kinds.map(|kind| Holder { kind, name: wiring.configuration_name() })).collect()
+        crds.chain(kinds.map(|kind| CertificateTarget { kind, name: endpoint.configuration_name() }))
+            .collect()
     }
 
     /// For a certificate of its own. The Secret is made by an apply, so even `create` holds for one name only.
-    pub(crate) fn needs(&self, wiring: &Wiring) -> Vec<Need> {
-        if self.is_empty() || wiring.has_mounted_files {
+    pub(crate) fn needs(&self, endpoint: &WebhookEndpoint) -> Vec<Need> {
+        if self.is_empty() || endpoint.has_mounted_files {
             return Vec::new();
         }
-        let secret = Holder::of_certificate(wiring);
+        let secret = CertificateTarget::of_certificate(endpoint);
         let keeping = Action::on_object(&[Verb::Get, Verb::List, Verb::Watch, Verb::Patch]);
         let creating = Need::Within(secret.view(), Action::on_object(&[Verb::Create]));
-        let holders = self.bundle_holders(wiring).into_iter().chain([secret]);
+        let holders = self.bundle_holders(endpoint).into_iter().chain([secret]);
         holders.map(|holder| Need::Within(holder.view(), keeping.clone())).chain([creating]).collect()
     }
 }

@@ -9,3 +9,9 @@ pub(crate) mod mutation;
 mod partial;
 mod pointer;
 pub(crate) mod stored;
+
+pub(crate) use self::{
+    conversion::Conversion,
+    declared::{Admission, AdmissionCall, CertificateTarget, ReviewedObjects, Webhooks},
+    mutation::Mutation,
+};

@@ -11,8 +11,8 @@ use super::{
     pointer::{self, scalars},
 };
 use crate::{
-    cache::entry::DecodeError,
-    diff::{field_set::FieldSet, path::PathElement},
+    cache::DecodeError,
+    diff::{FieldSet, PathElement},
 };
 
 const REMEDY: &str =

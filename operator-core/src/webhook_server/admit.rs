@@ -10,42 +10,42 @@ use serde_json::{Value, json, value::RawValue};
 use tracing::Instrument;
 
 use super::{
-    admitted::Admitted,
+    admitted::AdmittedWrites,
     meters::Counter,
-    request::{Refusal, review_in},
-    verdict::{LifecycleUpdate, Verdict},
+    request::{HttpError, review_in},
+    verdict::{AdmissionResult, LifecycleUpdate},
 };
 use crate::{
-    cache::{catalog::Caches, shared::SharedStore},
-    client::api::Api,
-    context::admission::{AdmissionCx, Remarks},
-    runtime::attempt::{HookFailure, attempt},
-    telemetry::{Telemetry, trace::Subject},
-    vocabulary::{error::Severity, key::ObjectKey, operation::Operation},
-    webhook::declared::{Admission, Objects},
+    cache::{Caches, SharedStore},
+    client::ApiClient,
+    context::{AdmissionCx, Remarks},
+    runtime::{HookFailure, failure::attempt},
+    telemetry::{Subject, Telemetry},
+    types::{ObjectKey, Operation, Severity},
+    webhook::{Admission, ReviewedObjects},
 };
 
 const KIND: (&str, &str) = ("admission.k8s.io/v1", "AdmissionReview");
 
 /// What all the admission hooks of a process have in common.
-pub(super) struct Shared {
+pub(super) struct AdmissionShared {
     pub(super) caches: Arc<Caches>,
-    pub(super) api: Arc<dyn Api>,
-    pub(super) admitted: Admitted,
+    pub(super) api: ApiClient,
+    pub(super) admitted: AdmittedWrites,
     pub(super) telemetry: Arc<Telemetry>,
     pub(super) panics: Counter,
 }
 
-pub(super) struct Admitter {
+pub(super) struct AdmissionHandler {
     pub(super) admission: Admission,
     pub(super) time_for_caches: Duration,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<AdmissionShared>,
 }
 
 /// kube's own type would decode the objects, and refuse the whole review if one did not.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
+struct AdmissionRequest<'a> {
     uid: String,
     kind: GroupVersionKind,
     operation: Operation,
@@ -61,22 +61,22 @@ struct Request<'a> {
     old_object: Option<&'a RawValue>,
 }
 
-impl Admitter {
-    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, Refusal> {
-        let (request, rule): (Request, _) = (review_in(body, KIND)?, &self.admission.rule);
+impl AdmissionHandler {
+    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, HttpError> {
+        let (request, rule): (AdmissionRequest, _) = (review_in(body, KIND)?, &self.admission.rule);
         let kind = &rule.view.source.kind;
         if (&request.kind.api_version(), &*request.kind.kind) != (&kind.api_version, &*kind.kind) {
-            return Err(Refusal::malformed(format_args!(
+            return Err(HttpError::malformed(format_args!(
                 "this webhook takes only a {} of {}",
                 kind.kind, kind.api_version
             )));
         }
         let objects = match (request.operation, request.object, request.old_object) {
-            (Operation::Delete, _, Some(doomed)) => Objects { new: doomed.get(), old: None },
+            (Operation::Delete, _, Some(doomed)) => ReviewedObjects { new: doomed.get(), old: None },
             (Operation::Create | Operation::Update, Some(new), old) => {
-                Objects { new: new.get(), old: old.map(RawValue::get) }
+                ReviewedObjects { new: new.get(), old: old.map(RawValue::get) }
             }
-            _ => return Err(Refusal::malformed("the review has no object")),
+            _ => return Err(HttpError::malformed("the review has no object")),
         };
         let key = ObjectKey::new(
             request.namespace.as_deref().filter(|_| kind.namespaced),
@@ -105,24 +105,24 @@ impl Admitter {
     async fn judge(
         &self,
         cx: &AdmissionCx,
-        objects: Objects<'_>,
+        objects: ReviewedObjects<'_>,
         key: ObjectKey,
         lifecycle: Option<LifecycleUpdate>,
-    ) -> Result<Value, Refusal> {
+    ) -> Result<Value, HttpError> {
         let Admission { rule, call, .. } = &self.admission;
         self.await_caches().await?;
         self.shared.admitted.catch_up(cx, &self.admission, &key).await;
         let ask = async |objects| {
             let result = attempt(rule.timeout, call(cx, objects)).await;
-            Verdict { result, remarks: std::mem::take(&mut *cx.remarks.lock()) }
+            AdmissionResult { result, remarks: std::mem::take(&mut *cx.remarks.lock()) }
         };
         let mut verdict = ask(objects).await;
         if let Some(stored) =
             objects.old.filter(|_| lifecycle.is_some_and(|update| verdict.may_be_waived_for(&update)))
         {
-            verdict = verdict.beyond(&ask(Objects { new: stored, old: Some(stored) }).await);
+            verdict = verdict.beyond(&ask(ReviewedObjects { new: stored, old: Some(stored) }).await);
         }
-        let Verdict { result, remarks: Remarks { denials, warnings, .. } } = verdict;
+        let AdmissionResult { result, remarks: Remarks { denials, warnings, .. } } = verdict;
         let mut response = match result {
             Err(failure) => json!({"allowed": false, "status": self.status_of(&failure, key)}),
             Ok(_) if !denials.is_empty() => {
@@ -148,20 +148,21 @@ impl Admitter {
     }
 
     /// A cache that is not listed would read as empty, and let anything through.
-    async fn await_caches(&self) -> Result<(), Refusal> {
-        let deadline = tokio::time::Instant::now() + self.time_for_caches;
+    async fn await_caches(&self) -> Result<(), HttpError> {
+        let deadline = (self.shared.api.env.now() + self.time_for_caches).into();
         for (id, is_required) in &self.admission.stores {
             let store: &SharedStore = self.shared.caches.store(*id);
             let mut ticks = store.ticks.subscribe();
             while !(if *is_required { store.is_listed() } else { store.is_readable() }) {
-                if store.is_absent() && store.trouble().is_none() && *is_required {
-                    return Err(Refusal::of_server(format!(
+                if store.is_absent() && store.last_error().is_none() && *is_required {
+                    return Err(HttpError::of_server(format!(
                         "the hook reads {}, which the cluster does not serve. Install its CRD",
                         store.kind
                     )));
                 } else if tokio::time::timeout_at(deadline, ticks.changed()).await.is_err() {
-                    let reason = store.trouble().map_or("Try again".into(), |trouble| trouble.to_string());
-                    return Err(Refusal::of_server(format!(
+                    let reason =
+                        store.last_error().map_or("Try again".into(), |last_error| last_error.to_string());
+                    return Err(HttpError::of_server(format!(
                         "the operator has not listed {} yet. {reason}",
                         store.kind
                     )));
@@ -193,7 +194,7 @@ impl Admitter {
     fn status_of(&self, failure: &HookFailure, key: ObjectKey) -> Value {
         let rule = &self.admission.rule;
         let message = match failure {
-            HookFailure::Error(error) if failure.severity() == Severity::Permanent => {
+            HookFailure::Error(error) if error.severity() == Severity::Permanent => {
                 return json!({"code": 403, "reason": "Forbidden", "message": error.to_string()});
             }
             HookFailure::Panic(_) => {

@@ -12,11 +12,11 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 
 use crate::{
-    cache::{catalog::Caches, parser::Parser, shared::SharedStore},
-    context::{admission::AdmissionCx, reader::AnyCx},
-    install::webhooks::{AdmissionRule, Phase},
-    vocabulary::{key::ObjectKey, kind::KindInfo, operation::Operation, version::Version},
-    webhook::declared::{Admission, Objects},
+    cache::{Caches, Parser, SharedStore},
+    context::{AdmissionCx, AnyCx},
+    install::{AdmissionPhase, AdmissionRule},
+    types::{KindInfo, ObjectKey, Operation, Version},
+    webhook::{Admission, ReviewedObjects},
 };
 
 const MOST_WRITES: usize = 256;
@@ -27,15 +27,15 @@ const TIME_TO_LAND: Duration = Duration::from_secs(1);
 /// After this, a hook runs on the caches as they are.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) struct Admitted {
+pub(super) struct AdmittedWrites {
     /// Those that any admission hook reads.
     stores: Vec<Arc<SharedStore>>,
     /// Of these, a mutating hook does not have the last word.
     validated: Vec<Arc<KindInfo>>,
-    writes: Mutex<VecDeque<Arc<Write>>>,
+    writes: Mutex<VecDeque<Arc<AdmittedWrite>>>,
 }
 
-struct Write {
+struct AdmittedWrite {
     user: Option<String>,
     admitted_at: Instant,
     kind: Arc<KindInfo>,
@@ -46,7 +46,7 @@ struct Write {
     awaited: Vec<(Arc<SharedStore>, Option<Box<str>>)>,
 }
 
-impl Write {
+impl AdmittedWrite {
     fn is_shown(&self) -> bool {
         self.awaited.iter().all(|(store, shown)| match (store.record(&self.key), &self.replaced) {
             (Some(now), Some(replaced)) => now.version > *replaced,
@@ -55,7 +55,7 @@ impl Write {
     }
 }
 
-impl Admitted {
+impl AdmittedWrites {
     pub(super) fn among<'a>(
         caches: &Caches,
         admissions: impl Iterator<Item = &'a Admission> + Clone,
@@ -63,7 +63,8 @@ impl Admitted {
         let is_read = |store: &&Arc<SharedStore>| {
             admissions.clone().any(|admission| admission.stores.contains_key(&store.id))
         };
-        let validating = admissions.clone().filter(|admission| admission.rule.phase == Phase::Validate);
+        let validating =
+            admissions.clone().filter(|admission| admission.rule.phase == AdmissionPhase::Validate);
         Self {
             stores: caches.declared().iter().filter(is_read).cloned().collect(),
             validated: validating.map(|admission| admission.rule.view.source.kind.clone()).collect(),
@@ -72,10 +73,16 @@ impl Admitted {
     }
 
     /// The write may still fail, or change nothing.
-    pub(super) fn note(&self, rule: &AdmissionRule, cx: &AdmissionCx, Objects { new, old }: Objects) {
+    pub(super) fn note(
+        &self,
+        rule: &AdmissionRule,
+        cx: &AdmissionCx,
+        ReviewedObjects { new, old }: ReviewedObjects,
+    ) {
         let kind = &rule.view.source.kind;
         let mut stores = self.stores.iter().filter(|store| store.kind == *kind).peekable();
-        if stores.peek().is_none() || (rule.phase == Phase::Mutate && self.validated.contains(kind)) {
+        if stores.peek().is_none() || (rule.phase == AdmissionPhase::Mutate && self.validated.contains(kind))
+        {
             return;
         }
         // One whose name is yet to be generated has no record.
@@ -86,11 +93,11 @@ impl Admitted {
         let awaited =
             stores.filter(|store| store.check_watched(new.key.namespace()).is_ok()).filter_map(|store| {
                 let shown = store.record(&new.key).map(|record| record.uid.clone());
-                let is_concerned = shown.is_some() || store.source.selectors.admit(|path| new.field(path));
+                let is_concerned = shown.is_some() || store.source.selectors.matches(|path| new.field(path));
                 is_concerned.then(|| (store.clone(), shown))
             });
-        let (user, admitted_at) = (cx.user.username.clone(), Instant::now());
-        let write = Write {
+        let (user, admitted_at) = (cx.user.username.clone(), cx.api.env.now());
+        let write = AdmittedWrite {
             user,
             admitted_at,
             kind: kind.clone(),
@@ -106,7 +113,7 @@ impl Admitted {
 
     /// Reads live the last writes of the same user that `admission` could read, and that its caches do not show yet.
     pub(super) async fn catch_up(&self, cx: &AdmissionCx, admission: &Admission, reviewed: &ObjectKey) {
-        let is_due = |write: &&Arc<Write>| {
+        let is_due = |write: &&Arc<AdmittedWrite>| {
             write.user == cx.user.username
                 && write.awaited.iter().any(|(store, _)| admission.stores.contains_key(&store.id))
                 && (&write.kind, &write.key) != (&admission.rule.view.source.kind, reviewed)
@@ -114,11 +121,11 @@ impl Admitted {
         let (due, asked_at) = {
             let mut writes = self.writes.lock();
             writes.retain(|write| !write.is_shown());
-            (Vec::from_iter(writes.iter().filter(is_due).take(MOST_READS).cloned()), Instant::now())
+            (Vec::from_iter(writes.iter().filter(is_due).take(MOST_READS).cloned()), cx.api.env.now())
         };
         let reads = Vec::from_iter(due.iter().map(|write| cx.reader().read_live(&write.kind, &write.key)));
         let _ = tokio::time::timeout(PATIENCE.min(admission.rule.timeout / 4), join_all(reads)).await;
-        let has_failed = |write: &Arc<Write>| {
+        let has_failed = |write: &Arc<AdmittedWrite>| {
             asked_at > write.admitted_at + TIME_TO_LAND && due.iter().any(|read| Arc::ptr_eq(read, write))
         };
         self.writes.lock().retain(|write| !has_failed(write));

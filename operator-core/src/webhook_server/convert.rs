@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::{
     meters::Counter,
-    request::{Refusal, review_in},
+    request::{HttpError, review_in},
 };
 use crate::{
-    runtime::attempt::{HookFailure, attempt},
-    telemetry::{Telemetry, trace::Subject},
-    vocabulary::key::ObjectKey,
-    webhook::conversion::Conversion,
+    runtime::{HookFailure, failure::attempt},
+    telemetry::{Subject, Telemetry},
+    types::ObjectKey,
+    webhook::Conversion,
 };
 
 /// The API server waits for 30 s.
@@ -26,7 +26,7 @@ pub(super) struct Converter {
 }
 
 #[derive(Deserialize)]
-struct Request {
+struct ConversionRequest {
     uid: String,
     #[serde(rename = "desiredAPIVersion")]
     wanted: String,
@@ -34,9 +34,9 @@ struct Request {
 }
 
 impl Converter {
-    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, Refusal> {
+    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, HttpError> {
         const KIND: (&str, &str) = ("apiextensions.k8s.io/v1", "ConversionReview");
-        let Request { uid, wanted, objects } = review_in(body, KIND)?;
+        let ConversionRequest { uid, wanted, objects } = review_in(body, KIND)?;
         let mut converted = Vec::new();
         let mut result = json!({"status": "Success"});
         for object in objects {

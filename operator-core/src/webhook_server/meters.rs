@@ -6,6 +6,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use crate::env::Env;
+
 const SECONDS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
 type Label = (&'static str, String);
@@ -31,7 +33,7 @@ pub(super) struct PathMeters {
 }
 
 /// Counts as in flight for as long as it is kept.
-pub(super) struct Flight<'a>(&'a PathMeters, std::time::Instant);
+pub(super) struct InFlight<'a>(&'a PathMeters, std::time::Instant, &'a Env);
 
 impl Meters {
     pub(super) fn new(registry: &mut Registry) -> Self {
@@ -105,9 +107,9 @@ impl Meters {
 }
 
 impl PathMeters {
-    pub(super) fn begin(&self) -> Flight<'_> {
+    pub(super) fn begin<'a>(&'a self, env: &'a Env) -> InFlight<'a> {
         self.in_flight.inc();
-        Flight(self, std::time::Instant::now())
+        InFlight(self, env.now(), env)
     }
 
     pub(super) fn answered_with(&self, code: u16) -> Counter {
@@ -115,9 +117,9 @@ impl PathMeters {
     }
 }
 
-impl Drop for Flight<'_> {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
         self.0.in_flight.dec();
-        self.0.latency.observe(self.1.elapsed().as_secs_f64());
+        self.0.latency.observe((self.2.now() - self.1).as_secs_f64());
     }
 }

@@ -30,7 +30,7 @@ pub(crate) const PORT: u16 = 9443;
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
 /// What a user has chosen.
-pub(crate) struct Settings {
+pub(crate) struct WebhookSettings {
     pub(crate) address: BindAddress,
     /// It has no `/` at its end.
     pub(crate) url: Option<String>,
@@ -38,7 +38,7 @@ pub(crate) struct Settings {
     pub(crate) cert_lifetime: Duration,
 }
 
-impl Default for Settings {
+impl Default for WebhookSettings {
     fn default() -> Self {
         Self { address: BindAddress::everywhere(PORT), url: None, cert_dir: None, cert_lifetime: YEAR }
     }

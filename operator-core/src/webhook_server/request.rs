@@ -23,6 +23,7 @@ use tokio::{
 use tracing::instrument::WithSubscriber;
 
 use super::meters::PathMeters;
+use crate::env::Env;
 
 /// The API server takes 3 MiB and stores 1.5 MiB. A review has both objects, and Go writes `<` in six bytes.
 const LARGEST_BODY: usize = 32 << 20;
@@ -31,12 +32,13 @@ const ROOM: usize = 128 << 20;
 const TIME_FOR_THE_BODY: Duration = Duration::from_secs(5);
 
 /// An answer that is no review. The API server applies the webhook's failure policy to it.
-pub(super) struct Refusal(pub(super) StatusCode, pub(super) String);
+pub(super) struct HttpError(pub(super) StatusCode, pub(super) String);
 
-pub(super) type Answer = Arc<dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Value, Refusal>> + Send + Sync>;
+pub(super) type ReviewHandler =
+    Arc<dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Value, HttpError>> + Send + Sync>;
 
 pub(super) struct Route {
-    pub(super) answer: Answer,
+    pub(super) answer: ReviewHandler,
     /// It ends just before the API server's, so that the user hears the reason.
     pub(super) timeout: Duration,
     pub(super) meters: PathMeters,
@@ -56,32 +58,32 @@ impl Routes {
         Self { by_path, prefix, room: Arc::new(Semaphore::new(ROOM)), is_parting: AtomicBool::new(false) }
     }
 
-    pub(super) async fn respond(&self, request: Request<Incoming>) -> Response<String> {
+    pub(super) async fn respond(&self, env: &Env, request: Request<Incoming>) -> Response<String> {
         let (head, mut body) = request.into_parts();
         let path = head.uri.path();
         let route = self.by_path.get(path).or_else(|| self.by_path.get(path.strip_prefix(&self.prefix)?));
-        let _flight = route.map(|route| route.meters.begin());
+        let _flight = route.map(|route| route.meters.begin(env));
         let is_json = |value: &HeaderValue| value.as_bytes().starts_with(b"application/json");
         let answer = match route {
-            None => Err(Refusal(
+            None => Err(HttpError(
                 StatusCode::NOT_FOUND,
                 "there is no webhook at this path. Apply the `manifests` of this version".into(),
             )),
             Some(_) if head.method != Method::POST => {
-                Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "a review must be sent with POST".into()))
+                Err(HttpError(StatusCode::METHOD_NOT_ALLOWED, "a review must be sent with POST".into()))
             }
-            Some(_) if !head.headers.get(header::CONTENT_TYPE).is_some_and(is_json) => Err(Refusal(
+            Some(_) if !head.headers.get(header::CONTENT_TYPE).is_some_and(is_json) => Err(HttpError(
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
                 "a review must be sent as application/json".into(),
             )),
-            Some(route) => self.answer(route, &mut body).await,
+            Some(route) => self.answer(env, route, &mut body).await,
         };
         let (status, content_type, text) = match answer {
             Ok(review) => (StatusCode::OK, "application/json", review.to_string()),
-            Err(Refusal(status, reason)) => {
+            Err(HttpError(status, reason)) => {
                 tracing::debug!("refusing a request to a webhook with {status}: {reason}");
                 // To close with bytes unread would reset the connection, and lose the reason.
-                tokio::spawn(timeout(Duration::from_secs(1), async move {
+                env.spawn(timeout(Duration::from_secs(1), async move {
                     while let Some(Ok(_)) = body.frame().await {}
                 }));
                 (status, "text/plain; charset=utf-8", reason + "\n")
@@ -102,9 +104,9 @@ impl Routes {
     }
 
     /// Each review has a thread to itself, so that a hook which blocks holds up no other.
-    async fn answer(&self, route: &Route, body: &mut Incoming) -> Result<Value, Refusal> {
+    async fn answer(&self, env: &Env, route: &Route, body: &mut Incoming) -> Result<Value, HttpError> {
         let too_slow = |_| {
-            Refusal(
+            HttpError(
                 StatusCode::REQUEST_TIMEOUT,
                 format!("the body did not arrive within {TIME_FOR_THE_BODY:?}"),
             )
@@ -112,35 +114,35 @@ impl Routes {
         let (bytes, room) = timeout(TIME_FOR_THE_BODY, self.read(body)).await.map_err(too_slow)??;
         let (work, runtime) =
             (timeout(route.timeout, (route.answer)(bytes)).with_current_subscriber(), Handle::current());
-        let work = tokio::task::spawn_blocking(move || (runtime.block_on(work), room).0);
+        let work = env.spawn_blocking(move || (runtime.block_on(work), room).0);
         match timeout(route.timeout, work).await {
             Ok(Ok(Ok(answer))) => answer,
-            Ok(Err(_)) => Err(Refusal::of_server("the webhook panicked".into())),
+            Ok(Err(_)) => Err(HttpError::of_server("the webhook panicked".into())),
             Ok(Ok(Err(_))) | Err(_) => {
-                Err(Refusal::of_server(format!("the hook did not answer within {:?}", route.timeout)))
+                Err(HttpError::of_server(format!("the hook did not answer within {:?}", route.timeout)))
             }
         }
     }
 
     /// Room is taken as the bytes come, so a client that only announces them takes none.
-    async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Refusal> {
+    async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), HttpError> {
         let (mut bytes, mut room) = (Vec::new(), None::<OwnedSemaphorePermit>);
         loop {
             if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > LARGEST_BODY as u64 {
-                return Err(Refusal(
+                return Err(HttpError(
                     StatusCode::PAYLOAD_TOO_LARGE,
                     format!("a review can have at most {} MiB", LARGEST_BODY >> 20),
                 ));
             }
             let Some(frame) = body.frame().await else { return Ok((bytes, room)) };
             let frame = frame.map_err(|error| {
-                Refusal(StatusCode::BAD_REQUEST, format!("the body cannot be read: {error}"))
+                HttpError(StatusCode::BAD_REQUEST, format!("the body cannot be read: {error}"))
             })?;
             let data = frame.into_data().unwrap_or_default();
             let more =
                 self.room.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX)).map_err(
                     |_| {
-                        Refusal(
+                        HttpError(
                             StatusCode::SERVICE_UNAVAILABLE,
                             format!("{} MiB of reviews are being answered already. Try again", ROOM >> 20),
                         )
@@ -155,7 +157,7 @@ impl Routes {
     }
 }
 
-impl Refusal {
+impl HttpError {
     /// Of a 500, the API server passes the text on.
     pub(super) fn of_server(reason: String) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, reason)
@@ -170,7 +172,7 @@ impl Refusal {
 pub(super) fn review_in<'a, R: Deserialize<'a>>(
     body: &'a [u8],
     (api_version, kind): (&str, &str),
-) -> Result<R, Refusal> {
+) -> Result<R, HttpError> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Review<R> {
@@ -179,7 +181,7 @@ pub(super) fn review_in<'a, R: Deserialize<'a>>(
         request: R,
     }
     let wrong =
-        |detail: String| Refusal::malformed(format_args!("the body is no {kind} of {api_version}{detail}"));
+        |detail: String| HttpError::malformed(format_args!("the body is no {kind} of {api_version}{detail}"));
     match serde_json::from_slice::<Review<R>>(body) {
         Ok(review) if (&*review.api_version, &*review.kind) == (api_version, kind) => Ok(review.request),
         Ok(_) => Err(wrong(String::new())),

@@ -6,22 +6,22 @@ use prometheus_client::registry::Registry;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Settings,
-    admit::{Admitter, Shared},
-    admitted::Admitted,
-    certificate::{Holding, files::Files, keeper::Keeper},
+    WebhookSettings,
+    admit::{AdmissionHandler, AdmissionShared},
+    admitted::AdmittedWrites,
+    certificate::{ServedCertificate, files::Files, rotator::Rotator},
     convert::{self, Converter},
     meters::Meters,
-    request::{Answer, Route, Routes},
-    server::Server,
+    request::{ReviewHandler, Route, Routes},
+    server::WebhookServer,
 };
 use crate::{
-    cache::feed::{Feed, FeedHold},
-    client::pacer::Pacer,
-    install::webhooks::{CONVERSION_PATH, Wiring},
-    runtime::supervisor::Process,
-    telemetry::serving::Serving,
-    webhook::declared::Webhooks,
+    cache::{Informer, InformerHold},
+    cluster::Cluster,
+    install::{CONVERSION_PATH, WebhookEndpoint},
+    telemetry::{Serving, Telemetry},
+    term::Replica,
+    webhook::Webhooks,
 };
 
 /// How long before the API server's deadline a webhook gives up.
@@ -29,9 +29,10 @@ const TIME_TO_SAY_SO: Duration = Duration::from_millis(250);
 
 /// They are served until this is dropped.
 pub(crate) struct Served {
-    server: Server,
+    pub(crate) serving: Arc<Serving>,
+    server: WebhookServer,
     _certificate: AbortOnDropHandle<()>,
-    _holds: Vec<FeedHold>,
+    _holds: Vec<InformerHold>,
 }
 
 impl Served {
@@ -44,9 +45,9 @@ impl Served {
 /// `None` if there are no webhooks, or no address for them.
 pub(crate) fn start(
     webhooks: Webhooks,
-    settings: Settings,
-    wiring: Wiring,
-    process: &Process,
+    settings: WebhookSettings,
+    endpoint: WebhookEndpoint,
+    Replica { cluster, telemetry, .. }: &Replica,
     registry: &mut Registry,
 ) -> Result<Option<Served>, String> {
     let listener = (!webhooks.is_empty()).then(|| settings.address.listen()).transpose();
@@ -58,72 +59,74 @@ pub(crate) fn start(
     let cannot_start = |error| format!("cannot start the webhooks' server: {error}");
     let serving = Arc::new(Serving {
         address: listener.local_addr().map_err(cannot_start)?,
-        requests: process.connector.meter.clone(),
-        feeds: process
+        requests: cluster.connector.meter.clone(),
+        informers: cluster
             .caches
-            .feeds_of(webhooks.admissions.iter().flat_map(|admission| admission.stores.keys())),
+            .informers_of(webhooks.admissions.iter().flat_map(|admission| admission.stores.keys())),
         certificate: Default::default(),
     });
     let _ = serving
         .requests
         .own_webhooks
-        .set(wiring.url.clone().unwrap_or_else(|| format!("https://{}", wiring.service_host())));
+        .set(endpoint.url.clone().unwrap_or_else(|| format!("https://{}", endpoint.service_host())));
     let meters = Meters::new(registry);
-    let holding = Holding::new(serving.clone(), meters.clone());
-    let (tls, prefix) = (holding.subscribe(), path_of(wiring.url.as_deref()));
-    let certificate = match settings.cert_dir {
-        Some(folder) => tokio::spawn(
-            process
-                .supervision
-                .guard("reloads the certificate", Files::load(folder, holding)?.keep_reloading()),
-        ),
+    let certificate = ServedCertificate::new(cluster.connector.env.clone(), serving.clone(), meters.clone());
+    let (tls, prefix) = (certificate.subscribe(), path_of(endpoint.url.as_deref()));
+    let env = &cluster.connector.env;
+    let _certificate = match settings.cert_dir {
+        Some(folder) => env
+            .spawn_supervised("reloads the certificate", Files::load(folder, certificate)?.keep_reloading()),
         None => {
-            let (holders, api) =
-                (webhooks.bundle_holders(&wiring), process.connector.paced_by(Pacer::default()).client()?);
-            let keeper =
-                Keeper::new(wiring, holders, settings.cert_lifetime, process.caches.clone(), api, holding);
-            tokio::spawn(process.supervision.guard("keeps the certificate", keeper.keep()))
+            let (holders, api) = (webhooks.bundle_holders(&endpoint), cluster.connector.unlimited_client()?);
+            let rotator = Rotator::new(
+                endpoint,
+                holders,
+                settings.cert_lifetime,
+                cluster.caches.clone(),
+                api,
+                certificate,
+            );
+            env.spawn_supervised("keeps the certificate", rotator.keep())
         }
     };
-    let _certificate = AbortOnDropHandle::new(certificate);
-    let server = Server::start(
+    let server = WebhookServer::start(
         listener,
-        Routes::new(routes(webhooks, process, &meters)?, prefix),
+        Routes::new(routes(webhooks, cluster, telemetry, &meters)?, prefix),
         tls,
-        process.supervision.clone(),
-    )
-    .map_err(cannot_start)?;
+        env,
+    )?;
     tracing::info!("serving --webhook-bind-address on {}", serving.address);
-    let _holds = serving.feeds.iter().map(Feed::hold).collect();
-    let _ = process.activity.webhooks.set(serving);
-    Ok(Some(Served { server, _certificate, _holds }))
+    let _holds = serving.informers.iter().map(Informer::hold).collect();
+
+    Ok(Some(Served { serving, server, _certificate, _holds }))
 }
 
 fn routes(
     webhooks: Webhooks,
-    process: &Process,
+    cluster: &Cluster,
+    telemetry: &Arc<Telemetry>,
     meters: &Meters,
 ) -> Result<HashMap<String, Arc<Route>>, String> {
     let paths =
         Vec::from_iter(webhooks.admissions.iter().map(|admission| webhooks.paths_of(&admission.rule)));
     let Webhooks { admissions, conversions } = webhooks;
-    let shared = Arc::new(Shared {
-        admitted: Admitted::among(&process.caches, admissions.iter()),
-        caches: process.caches.clone(),
+    let shared = Arc::new(AdmissionShared {
+        admitted: AdmittedWrites::among(&cluster.caches, admissions.iter()),
+        caches: cluster.caches.clone(),
         // A hook must not wait in line behind the writes that it is asked about.
-        api: Arc::new(process.connector.paced_by(Pacer::default()).client()?),
-        telemetry: process.telemetry.clone(),
+        api: cluster.connector.unlimited_client()?,
+        telemetry: telemetry.clone(),
         panics: meters.admission_panics.clone(),
     });
     let mut routes = HashMap::new();
-    let mut add = |paths: Vec<String>, timeout, answer: Answer| {
+    let mut add = |paths: Vec<String>, timeout, answer: ReviewHandler| {
         let route =
             Arc::new(Route { answer, timeout, meters: meters.of(paths.first().map_or("", String::as_str)) });
         routes.extend(paths.into_iter().map(|path| (path, route.clone())));
     };
     for (paths, admission) in paths.into_iter().zip(admissions) {
         let timeout = admission.rule.timeout.saturating_sub(TIME_TO_SAY_SO);
-        let admitter = Arc::new(Admitter {
+        let admitter = Arc::new(AdmissionHandler {
             admission,
             time_for_caches: timeout.saturating_sub(TIME_TO_SAY_SO),
             shared: shared.clone(),
@@ -141,7 +144,7 @@ fn routes(
         let converter = Arc::new(Converter {
             conversions,
             panics: meters.conversion_panics.clone(),
-            telemetry: process.telemetry.clone(),
+            telemetry: telemetry.clone(),
         });
         add(
             vec![CONVERSION_PATH.into()],

@@ -4,7 +4,6 @@ use std::{
     collections::VecDeque,
     convert::Infallible,
     sync::{Arc, atomic::Ordering},
-    thread::JoinHandle,
     time::Duration,
 };
 
@@ -17,7 +16,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+    time::{sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{
@@ -27,7 +26,7 @@ use tokio_util::{
 use tracing::instrument::WithSubscriber;
 
 use super::request::Routes;
-use crate::supervision::Supervision;
+use crate::env::{Env, Thread};
 
 /// For the request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
@@ -50,13 +49,13 @@ const HANDSHAKE: u8 = 0x16;
 pub(super) type Tls = Option<Arc<ServerConfig>>;
 
 /// Its address is free again once it is dropped.
-pub(super) struct Server {
-    shared: Arc<Shared>,
-    abort: CancellationToken,
-    thread: Option<JoinHandle<()>>,
+pub(super) struct WebhookServer {
+    shared: Arc<ServerState>,
+    _thread: Thread,
 }
 
-struct Shared {
+struct ServerState {
+    env: Env,
     routes: Routes,
     tls: watch::Receiver<Tls>,
     closing: CancellationToken,
@@ -71,43 +70,23 @@ enum Usage {
     Answering,
 }
 
-impl Server {
+impl WebhookServer {
     pub(super) fn start(
         listener: std::net::TcpListener,
         routes: Routes,
         tls: watch::Receiver<Tls>,
-        supervision: Supervision,
-    ) -> std::io::Result<Self> {
-        let (closing, connections, abort): (_, _, CancellationToken) = Default::default();
-        let shared = Arc::new(Shared { routes, tls, closing, connections });
-        let (serving, aborted) = (shared.clone(), abort.clone());
-        let guard = supervision.clone();
-        let work = async move {
-            let listener = TcpListener::from_std(listener)?;
-            guard.guard("serves the webhooks", serving.accept(listener)).await;
-            std::future::pending::<std::io::Result<()>>().await
-        };
-        let work = aborted.run_until_cancelled_owned(work).with_current_subscriber();
-        let serve = move || {
-            let result = tokio::runtime::Builder::new_current_thread()
-                .thread_name("webhook")
-                .enable_all()
-                .build()
-                .and_then(|runtime| {
-                    let result = runtime.block_on(work);
-                    // A hook may block for ever.
-                    runtime.shutdown_background();
-                    result.unwrap_or(Ok(()))
-                });
-            if let Err(error) = result {
-                supervision.fail(format!("cannot start the webhooks' server: {error}"));
-            }
-        };
-        Ok(Self {
-            shared,
-            abort,
-            thread: Some(std::thread::Builder::new().name("webhooks".into()).spawn(serve)?),
-        })
+        env: &Env,
+    ) -> Result<Self, String> {
+        let (closing, connections) = Default::default();
+        let shared = Arc::new(ServerState { env: env.clone(), routes, tls, closing, connections });
+        let serving = shared.clone();
+        let _thread = env.spawn_thread("webhooks", "serves the webhooks", || {
+            let listener = TcpListener::from_std(listener)
+                .map_err(|error| format!("cannot serve the webhooks: {error}"))?;
+            // The thread outlasts the listener, so that open connections can finish.
+            Ok(async move { (serving.accept(listener).await, std::future::pending::<()>().await) })
+        })?;
+        Ok(Self { shared, _thread })
     }
 
     /// Takes no more requests, and waits for those that it has.
@@ -120,14 +99,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.abort.cancel();
-        self.thread.take().map(JoinHandle::join);
-    }
-}
-
-impl Shared {
+impl ServerState {
     async fn accept(self: &Arc<Self>, listener: TcpListener) {
         let mut open = VecDeque::<(AbortOnDropHandle<()>, Arc<Mutex<Usage>>)>::new();
         while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
@@ -145,18 +117,21 @@ impl Shared {
             }
             let usage = Arc::<Mutex<Usage>>::default();
             let connection = self.clone().converse(stream, usage.clone()).with_current_subscriber();
-            open.push_back((AbortOnDropHandle::new(self.connections.spawn(connection)), usage));
+            open.push_back((
+                AbortOnDropHandle::new(self.env.spawn(self.connections.track_future(connection))),
+                usage,
+            ));
         }
         open.into_iter().for_each(|(connection, _)| drop(connection.detach()));
     }
 
     async fn converse(self: Arc<Self>, stream: TcpStream, usage: Arc<Mutex<Usage>>) {
-        let deadline = Instant::now() + TIME_TO_ASK;
+        let deadline = (self.env.now() + TIME_TO_ASK).into();
         let Ok(Some(stream)) = timeout_at(deadline, self.secure(stream)).await else { return };
         let service = service_fn(|request| {
             *usage.lock() = Usage::Answering;
             self.routes
-                .respond(request)
+                .respond(&self.env, request)
                 .inspect(|_| *usage.lock() = Usage::Idle)
                 .map(Ok::<_, Infallible>)
                 .boxed()

@@ -3,18 +3,15 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{
-    context::admission::Remarks, runtime::attempt::HookFailure, vocabulary::cluster_error::ClusterError,
-    webhook::declared::Objects,
-};
+use crate::{context::Remarks, runtime::HookFailure, types::ClusterError, webhook::ReviewedObjects};
 
-pub(super) struct Verdict {
+pub(super) struct AdmissionResult {
     /// With the JSON Patch of a hook that has edited the object.
     pub(super) result: Result<Option<Vec<u8>>, HookFailure>,
     pub(super) remarks: Remarks,
 }
 
-impl Verdict {
+impl AdmissionResult {
     /// A rule on who may write would say the same of the stored object. It must still keep that user from removing a
     /// finalizer, or from adding an owner, which can each end the object.
     pub(super) fn may_be_waived_for(&self, update: &LifecycleUpdate) -> bool {
@@ -51,7 +48,7 @@ pub(super) struct LifecycleUpdate {
 }
 
 impl LifecycleUpdate {
-    pub(super) fn of(Objects { new, old }: Objects) -> Option<Self> {
+    pub(super) fn of(ReviewedObjects { new, old }: ReviewedObjects) -> Option<Self> {
         let split = |json: &str| {
             let mut object: Value = serde_json::from_str(json).ok()?;
             let metadata = object.get_mut("metadata")?.as_object_mut()?;

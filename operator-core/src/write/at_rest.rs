@@ -10,18 +10,15 @@ use serde_json::Value;
 
 use super::{attempt::Guard, definition::TRUSTED_FOR, target::Target};
 use crate::{
-    cache::record::Record,
-    client::api::Call,
-    clock::now,
-    context::{
-        fights::WriteType,
-        write_memory::{Id, LastWrite, Notes},
-    },
+    cache::Record,
+    client::Call,
     diff::{
-        compare::{Difference, Mismatch, is_zero},
-        fingerprint::{Fingerprint, hash_paths, hash_values},
+        Difference, Fingerprint, Mismatch,
+        compare::is_zero,
+        fingerprint::{hash_paths, hash_values},
     },
-    vocabulary::{cluster_error::ErrorKind, digest},
+    term::{LastWrite, Notes, WriteType},
+    types::{Digest, ErrorKind, digest},
 };
 
 /// How the annotations that hold fingerprints start. Each field manager has its own.
@@ -69,8 +66,8 @@ impl Target<'_> {
         let rewrites = self.rewrites_among(differences);
         let present = LastWrite {
             fingerprint: desired.fingerprint(&rewrites),
-            empty_values: Id::of(&empty_values),
-            shown_at: now(),
+            empty_values: Digest::of(&empty_values),
+            shown_at: self.cx.env().now(),
         };
         let last = self.notes(&current.uid, desired.write).last_write;
         let remembered = last.filter(|last| last.fingerprint == present.fingerprint);
@@ -129,8 +126,8 @@ impl Target<'_> {
         let rewrites = self.rewrites_among(&left);
         let last_write = (!rewrites.is_empty()).then(|| LastWrite {
             fingerprint: desired.fingerprint(&rewrites),
-            empty_values: Id::of(self.empty_values_among(&left)),
-            shown_at: now(),
+            empty_values: Digest::of(self.empty_values_among(&left)),
+            shown_at: self.cx.env().now(),
         });
         self.edit_notes(&reply.uid, desired.write, |notes| notes.last_write = last_write);
         if rewrites.iter().any(|rewrite| is_absent(rewrite)) {
@@ -155,7 +152,7 @@ impl Target<'_> {
         }
     }
 
-    fn empty_values_among(&self, differences: &[Difference]) -> Vec<Id> {
+    fn empty_values_among(&self, differences: &[Difference]) -> Vec<Digest> {
         differences.iter().filter_map(|found| self.empty_value(found)).collect()
     }
 
@@ -170,19 +167,25 @@ impl Target<'_> {
     }
 
     pub(super) fn notes(&self, uid: &str, write: WriteType) -> Notes {
-        self.cx.term().memory.lock().notes(now(), uid, Id::of((&self.manager, write)))
+        self.cx.term().memory().notes(self.cx.env().now(), uid, Digest::of((&self.manager, write)))
     }
 
     pub(super) fn edit_notes(&self, uid: &str, write: WriteType, edit: impl FnOnce(&mut Notes)) {
         let is_cached = self.is_cached_kind();
-        self.cx.term().memory.lock().edit_notes(now(), uid, Id::of((&self.manager, write)), is_cached, edit);
+        self.cx.term().memory().edit_notes(
+            self.cx.env().now(),
+            uid,
+            Digest::of((&self.manager, write)),
+            is_cached,
+            edit,
+        );
     }
 
     /// Identifies a difference that may only be an empty value which the server ignores.
     ///
     /// A built-in kind leaves out `readOnly: false`, and nobody owns an empty keyed list. Neither depends on the
     /// object, so one reply answers for the whole kind, and no object needs a fingerprint for it.
-    fn empty_value(&self, difference: &Difference) -> Option<Id> {
+    fn empty_value(&self, difference: &Difference) -> Option<Digest> {
         let value = difference.desired.as_ref().filter(|value| is_zero(value))?;
         let may_be_ignored = match difference.mismatch {
             Mismatch::Missing => self.kind.is_built_in(),
@@ -190,11 +193,12 @@ impl Target<'_> {
             Mismatch::Changed | Mismatch::Unwanted => false,
         };
         let field = || (self.kind, Vec::from_iter(difference.path.names()), value.to_string());
-        may_be_ignored.then(|| Id::of((field(), difference.mismatch == Mismatch::Missing)))
+        may_be_ignored.then(|| Digest::of((field(), difference.mismatch == Mismatch::Missing)))
     }
 
-    fn is_ignored(&self, value: Id) -> Option<bool> {
-        let (is_ignored, learned_at) = *self.cx.term().memory.lock().ignored_values.get(now(), &value)?;
+    fn is_ignored(&self, value: Digest) -> Option<bool> {
+        let (is_ignored, learned_at) =
+            *self.cx.term().memory().ignored_values.get(self.cx.env().now(), &value)?;
         self.is_still_true(learned_at).then_some(is_ignored)
     }
 
@@ -202,11 +206,11 @@ impl Target<'_> {
     fn learn_empty_values(&self, sent: &[Difference], left: &[Difference]) {
         for (differences, is_ignored) in [(sent, false), (left, true)] {
             for value in self.empty_values_among(differences) {
-                self.cx.term().memory.lock().ignored_values.insert(
-                    now(),
+                self.cx.term().memory().ignored_values.insert(
+                    self.cx.env().now(),
                     value,
-                    (is_ignored, now()),
-                    now() + TRUSTED_FOR,
+                    (is_ignored, self.cx.env().now()),
+                    self.cx.env().now() + TRUSTED_FOR,
                 );
             }
         }
@@ -215,8 +219,8 @@ impl Target<'_> {
     /// Whether an earlier term may have made the last write, so that this one knows nothing of its reply.
     fn is_first_look(&self) -> bool {
         let is_early = match self.cx.keyed() {
-            Some((_, ticket)) => ticket.first_pass,
-            None => now() < self.cx.trace().began + START_OF_A_TASK,
+            Some((_, item)) => item.first_pass,
+            None => self.cx.env().now() < self.cx.trace().began + START_OF_A_TASK,
         };
         is_early && !self.has_written_lately()
     }

@@ -12,22 +12,13 @@ use tracing::Instrument;
 
 use super::{at_rest::differs_only_in_fingerprints, exchange::Exchange, target::Target};
 use crate::{
-    cache::{
-        parser::Parser,
-        record::{Record, Sighting},
-    },
-    client::{
-        api::{Call, Failure, Patch, Request},
-        body::{self, Fields},
-    },
-    clock::now,
-    context::{live::LiveCx, witness::Step},
-    diff::{
-        compare::{Difference, name_fields},
-        json_patch::JsonPatch,
-    },
-    queue::scheduler::{WriteEffect, WriteTarget},
-    vocabulary::cluster_error::ClusterError,
+    cache::{Observation, Parser, Record},
+    client::{BodyFields, Call, Failure, Patch, Request, body},
+    context::LiveCx,
+    diff::{Difference, JsonPatch, compare::name_fields},
+    queue::{WriteEffect, WriteTarget},
+    telemetry::RunEvent,
+    types::ClusterError,
 };
 
 /// After this many conflicts, a write no longer asks for the version that it was planned from.
@@ -50,7 +41,7 @@ pub(super) enum Guard {
 
 impl Guard {
     /// The body of an apply or a merge patch. With no `basis`, it lands only where there is no object.
-    pub(super) fn body(self, fields: Fields, basis: Option<&Record>) -> Value {
+    pub(super) fn body(self, fields: BodyFields, basis: Option<&Record>) -> Value {
         match (self, basis) {
             (Self::Uid, Some(basis)) => body::with_uid(fields, &basis.uid),
             _ => body::guarded(fields, basis),
@@ -81,7 +72,7 @@ pub(super) struct Attempt<'a> {
     managed_fields: Option<Vec<ManagedFieldsEntry>>,
     conflicts: usize,
     /// Whether the rate limiter has let through a request that has not been sent yet.
-    is_admitted: bool,
+    has_passed_rate_limiter: bool,
 }
 
 impl<'a> Attempt<'a> {
@@ -90,7 +81,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn from(target: &'a Target<'a>, basis: Option<Arc<Record>>) -> Self {
-        Self { target, basis, managed_fields: None, conflicts: 0, is_admitted: false }
+        Self { target, basis, managed_fields: None, conflicts: 0, has_passed_rate_limiter: false }
     }
 
     /// For a write that harms no later version of `basis`.
@@ -124,7 +115,7 @@ impl<'a> Attempt<'a> {
         &mut self,
         call: Call,
         changes: &[Difference],
-    ) -> Result<Option<Sighting>, ClusterError> {
+    ) -> Result<Option<Observation>, ClusterError> {
         self.send_as(self.target.manager.clone(), call, changes).await
     }
 
@@ -134,22 +125,22 @@ impl<'a> Attempt<'a> {
         manager: Arc<str>,
         call: Call,
         changes: &[Difference],
-    ) -> Result<Option<Sighting>, ClusterError> {
-        if !std::mem::take(&mut self.is_admitted) && self.has_moved_while_waiting().await {
-            self.is_admitted = true;
+    ) -> Result<Option<Observation>, ClusterError> {
+        if !std::mem::take(&mut self.has_passed_rate_limiter) && self.has_moved_while_waiting().await {
+            self.has_passed_rate_limiter = true;
             return Ok(None);
         }
         let request = Request { manager: Some(manager), ..self.target.request(call) };
-        let failure = match send_admitted(self.target.cx, &request, self.basis(), self.guard(), changes).await
-        {
-            Ok(reply) => {
-                let present = matches!(reply, Sighting::Present(_)).then(|| reply.record().clone());
-                (self.basis, self.managed_fields) = (present, None);
-                return Ok(Some(reply));
-            }
-            Err(failure) if failure.may_be_a_race() => failure,
-            Err(failure) => return Err(request.error(&failure)),
-        };
+        let failure =
+            match send_with_retries(self.target.cx, &request, self.basis(), self.guard(), changes).await {
+                Ok(reply) => {
+                    let present = matches!(reply, Observation::Present(_)).then(|| reply.record().clone());
+                    (self.basis, self.managed_fields) = (present, None);
+                    return Ok(Some(reply));
+                }
+                Err(failure) if failure.may_be_a_race() => failure,
+                Err(failure) => return Err(request.error(&failure)),
+            };
         let planned_from = self.basis.as_ref().map(|basis| basis.version.clone());
         self.read_live().await?;
         self.conflicts += 1;
@@ -161,10 +152,10 @@ impl<'a> Attempt<'a> {
 
     /// Waits for the rate limiter. Returns whether the cache has a newer version by then, which becomes the basis.
     async fn has_moved_while_waiting(&mut self) -> bool {
-        let (Target { cx, kind, key, .. }, asked) = (self.target, now());
-        cx.term().api.admit().await;
+        let (Target { cx, kind, key, .. }, asked) = (self.target, self.target.cx.env().now());
+        cx.term().api().throttle().await;
         // A plan that rests on others' `managedFields` would have to read the object again, and so wait again.
-        if now() - asked < NOTABLE_WAIT || self.managed_fields.is_some() {
+        if cx.env().now() - asked < NOTABLE_WAIT || self.managed_fields.is_some() {
             return false;
         }
         let is_newer =
@@ -176,25 +167,25 @@ impl<'a> Attempt<'a> {
 }
 
 /// Sends a request that the rate limiter has let through, and again for as long as the server asks us to slow down.
-pub(super) async fn send_admitted(
+pub(super) async fn send_with_retries(
     cx: &LiveCx,
     request: &Request,
     basis: Option<Arc<Record>>,
     guard: Guard,
     changes: &[Difference],
-) -> Result<Sighting, Failure> {
-    let fields = if cx.term().witness.is_some() { name_fields(changes) } else { String::new() };
+) -> Result<Observation, Failure> {
+    let fields = if cx.term().telemetry().observer.is_some() { name_fields(changes) } else { String::new() };
     let mut tries = 1;
     loop {
         // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
         let exchange = exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
-        let result = tokio::spawn(exchange.in_current_span()).await;
+        let result = cx.env().spawn(exchange.in_current_span()).await;
         match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
             Err(failure) if failure.is_throttling() && tries < MOST_TRIES && !cx.is_cancelled() => tries += 1,
             result => return result,
         }
         // The refusal has braked the rate limiter, which does the waiting.
-        cx.term().api.admit().await;
+        cx.term().api().throttle().await;
     }
 }
 
@@ -204,19 +195,19 @@ async fn exchange(
     basis: Option<Arc<Record>>,
     guard: Guard,
     fields: String,
-) -> Result<Sighting, Failure> {
+) -> Result<Observation, Failure> {
     let term = cx.term();
     let exchange = Exchange::begin(&cx, WriteTarget::new(&request.kind, &request.key)).await?;
-    let reply = term.api.send(&request, exchange.timeout).await;
+    let reply = term.api().send(&request, exchange.timeout).await;
     let result = reply.and_then(|reply| {
-        interpret(&request.call, &reply, basis.as_ref(), &term.caches.parser_of(&request.kind))
+        interpret(&request.call, &reply, basis.as_ref(), &term.caches().parser_of(&request.kind))
     });
-    cx.note_always(step_of(&request, &result, fields, term.witness.is_some()));
-    if let Ok(sighting) = &result {
-        term.caches.written(&request.kind, basis.as_ref(), sighting);
+    cx.note_always(step_of(&request, &result, fields, term.telemetry().observer.is_some()));
+    if let Ok(observation) = &result {
+        term.caches().written(&request.kind, basis.as_ref(), observation);
     }
     exchange.end(match (&result, basis.as_deref()) {
-        (Ok(Sighting::Present(reply)), Some(basis)) if basis.is_same_version(reply) => WriteEffect::None,
+        (Ok(Observation::Present(reply)), Some(basis)) if basis.is_same_version(reply) => WriteEffect::None,
         // The reply may hold someone else's change too, which must wake the key.
         (Ok(reply), Some(basis))
             if guard == Guard::Uid && !differs_only_in_fingerprints(basis, reply.record()) =>
@@ -231,8 +222,13 @@ async fn exchange(
 }
 
 /// Only a test gets the object.
-fn step_of(request: &Request, result: &Result<Sighting, Failure>, fields: String, is_for_test: bool) -> Step {
-    let reply = result.as_ref().ok().map(Sighting::record);
+fn step_of(
+    request: &Request,
+    result: &Result<Observation, Failure>,
+    fields: String,
+    is_for_test: bool,
+) -> RunEvent {
+    let reply = result.as_ref().ok().map(Observation::record);
     let outcome = match result.as_ref().map_err(Failure::code) {
         Ok(_) => String::new(),
         Err(Some(code)) => format!(" (refused with {code})"),
@@ -241,7 +237,7 @@ fn step_of(request: &Request, result: &Result<Sighting, Failure>, fields: String
     let key = reply.map_or(&request.key, |reply| &reply.key);
     let object = reply.filter(|_| is_for_test && !matches!(request.call, Call::Delete(_)));
     let line = format!("{} {} {key}{outcome}", request.call.name(), request.kind.kind);
-    Step::Wrote { line, fields, object: object.map(|reply| reply.json().into_owned()) }
+    RunEvent::Wrote { line, fields, object: object.map(|reply| reply.json().into_owned()) }
 }
 
 /// What the reply to a successful write says about the object.
@@ -250,12 +246,12 @@ fn interpret(
     reply: &str,
     basis: Option<&Arc<Record>>,
     parser: &Parser,
-) -> Result<Sighting, Failure> {
+) -> Result<Observation, Failure> {
     let is_delete = matches!(call, Call::Delete(_));
     let record = match (parser.parse(reply), basis) {
         (Ok(record), _) => Arc::new(record),
         // Most kinds answer a deletion with a Status, which has no name.
-        (Err(_), Some(basis)) if is_delete => return Ok(Sighting::Gone(basis.clone())),
+        (Err(_), Some(basis)) if is_delete => return Ok(Observation::Gone(basis.clone())),
         (Err(error), _) => return Err(Failure::garbled(error)),
     };
     let is_gone = if !record.deleting {
@@ -268,5 +264,5 @@ fn interpret(
         // Removing the last finalizer deletes the object, and returns it under its previous version.
         basis.is_some_and(|basis| basis.is_same_version(&record) && !basis.finalizers().is_empty())
     };
-    Ok(if is_gone { Sighting::Gone(record) } else { Sighting::Present(record) })
+    Ok(if is_gone { Observation::Gone(record) } else { Observation::Present(record) })
 }

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    client::api::Failure,
-    clock::now,
-    context::{ledger::PendingWrite, live::LiveCx, write_memory::Id},
-    queue::scheduler::{WriteEffect, WriteTarget},
+    client::Failure,
+    context::LiveCx,
+    queue::{WriteEffect, WriteTarget},
+    term::PendingWrite,
+    types::Digest,
 };
 
 /// For this long after a slow write, the next ones to its object get the long timeout.
@@ -18,7 +19,7 @@ const QUICK: Duration = Duration::from_secs(1);
 pub(super) struct Exchange<'a> {
     cx: &'a LiveCx,
     target: WriteTarget,
-    pending: PendingWrite,
+    pending: PendingWrite<'a>,
     began: Instant,
     is_slow: bool,
     /// For both the client and the server.
@@ -29,25 +30,27 @@ impl<'a> Exchange<'a> {
     /// Fails if the term allows no more writes. Call it after the rate limiter, and just before sending.
     pub(super) async fn begin(cx: &'a LiveCx, target: WriteTarget) -> Result<Self, Failure> {
         let term = cx.term();
-        let is_slow = term.memory.lock().slow_objects.get(now(), &Id::of(&target)).is_some();
+        let is_slow = term.memory().slow_objects.get(cx.env().now(), &Digest::of(&target)).is_some();
         let timeout =
-            if is_slow { term.fence.long_write_timeout().await } else { term.fence.write_timeout() };
-        let passed = timeout.and_then(|timeout| Some((timeout, cx.ledger().begin(&target, timeout)?)));
+            if is_slow { term.fence().long_write_timeout().await } else { term.fence().write_timeout() };
+        let (began, key) = (cx.env().now(), cx.keyed().map(|(run, _)| &run.queue_key));
+        let passed = timeout
+            .and_then(|timeout| Some((timeout, cx.pending_writes().begin(key, &target, began + timeout)?)));
         if passed.is_some() { &cx.meters().sent_writes } else { &cx.meters().fenced_writes }.inc();
         let (timeout, pending) = passed.ok_or_else(Failure::term_is_over)?;
-        cx.schedule(|scheduler, run| scheduler.begin_write(run, target.clone()));
-        Ok(Self { cx, target, pending, began: now(), is_slow, timeout })
+        cx.with_run(|run| run.begin_write(target.clone()));
+        Ok(Self { cx, target, pending, began, is_slow, timeout })
     }
 
     pub(super) fn end(self, effect: WriteEffect) {
         let Self { cx, target, pending, began, is_slow, timeout } = self;
-        let (now, is_unknown) = (now(), matches!(effect, WriteEffect::Unknown));
+        let (now, is_unknown) = (cx.env().now(), matches!(effect, WriteEffect::Unknown));
         // The server gives up a moment before the client does.
         let has_timed_out = is_unknown && now - began >= timeout.mul_f64(0.9);
         if has_timed_out || (is_slow && now - began > QUICK) {
-            cx.term().memory.lock().slow_objects.insert(now, Id::of(&target), (), now + SLOW_FOR);
+            cx.term().memory().slow_objects.insert(now, Digest::of(&target), (), now + SLOW_FOR);
         } else if is_slow {
-            cx.term().memory.lock().slow_objects.remove(&Id::of(&target));
+            cx.term().memory().slow_objects.remove(&Digest::of(&target));
         }
         cx.schedule(|scheduler, run| scheduler.end_write(run, &target, effect));
         if !is_unknown {

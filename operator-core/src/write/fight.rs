@@ -4,16 +4,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{at_rest::DesiredState, target::Target, warning::ObjectRef};
+use super::{at_rest::DesiredState, target::Target};
 use crate::{
-    cache::record::Record,
-    clock::now,
-    context::{fights::RepeatedWrites, witness::Step, write_memory::Id},
-    diff::{
-        compare::{Difference, Mismatch, name_fields},
-        field_set::FieldSet,
-    },
-    vocabulary::cause::Cause,
+    cache::Record,
+    diff::{Difference, FieldSet, Mismatch, compare::name_fields},
+    events::ObjectRef,
+    telemetry::RunEvent,
+    term::RepeatedWrites,
+    types::{Cause, Digest},
 };
 
 /// One write, as far as a fight is concerned.
@@ -29,7 +27,7 @@ impl Repeat<'_> {
     /// A child is the same from one deletion to the next for as long as its owner is.
     fn hash(&self) -> u64 {
         let uid = self.owner.map(|owner| &*owner.uid).or(self.current.map(|current| &*current.uid));
-        self.desired.hash ^ crate::vocabulary::digest::of_lines(uid)
+        self.desired.hash ^ crate::types::digest::of_lines(uid)
     }
 }
 
@@ -46,30 +44,31 @@ impl Target<'_> {
 
     async fn wait_in_a_fight(&self, write: &Repeat<'_>) -> bool {
         // A task is not woken by changes, so it sets its own pace.
-        let Some((_, ticket)) = self.cx.keyed() else { return false };
-        let fight = self.cx.term().memory.lock().repeats.get(now(), &self.repeats_id()).and_then(|writes| {
-            let pause = writes.pause(now(), write.desired.write, write.hash())?;
-            let flags =
-                [&mut writes.is_reported, &mut writes.is_logged].map(|flag| std::mem::replace(flag, true));
-            Some((pause, flags))
-        });
+        let Some((_, item)) = self.cx.keyed() else { return false };
+        let fight =
+            self.cx.term().memory().repeats.get(self.cx.env().now(), &self.repeats_id()).and_then(|writes| {
+                let pause = writes.pause(self.cx.env().now(), write.desired.write, write.hash())?;
+                let flags = [&mut writes.is_reported, &mut writes.is_logged]
+                    .map(|flag| std::mem::replace(flag, true));
+                Some((pause, flags))
+            });
         let Some((pause, [is_reported, is_logged])) = fight else { return false };
         if !is_reported {
             Box::pin(self.report_fight(write, is_logged)).await;
         }
-        if pause.is_zero() || ticket.is_hurried {
+        if pause.is_zero() || item.is_hurried {
             return false;
         }
-        self.cx.note(|| Step::Postponed(format!("{} {}", self.kind.kind, self.key)));
-        self.cx.schedule(|scheduler, run| scheduler.postpone(run, pause));
+        self.cx.note(|| RunEvent::Postponed(format!("{} {}", self.kind.kind, self.key)));
+        self.cx.with_run(|run| run.postpone(pause));
         true
     }
 
     /// The write has landed.
     pub(super) fn count_write(&self, write: &Repeat) {
         // To make again what a timer finds missing, such as a Job that has expired, is no fight.
-        let is_by_timer = self.cx.keyed().is_none_or(|(_, ticket)| ticket.cause == Cause::Timer);
-        let (now, id, mut memory) = (now(), self.repeats_id(), self.cx.term().memory.lock());
+        let is_by_timer = self.cx.keyed().is_none_or(|(_, item)| item.cause == Cause::Timer);
+        let (now, id, mut memory) = (self.cx.env().now(), self.repeats_id(), self.cx.term().memory());
         let known =
             memory.repeats.get(now, &id).copied().filter(|_| !(is_by_timer && write.current.is_none()));
         let mut writes = known.unwrap_or(RepeatedWrites::new(now));
@@ -79,15 +78,15 @@ impl Target<'_> {
 
     /// The controller has itself undone its last write, so the next one is no repeat.
     pub(super) fn forget_repeats(&self) {
-        self.cx.term().memory.lock().repeats.remove(&self.repeats_id());
+        self.cx.term().memory().repeats.remove(&self.repeats_id());
     }
 
     pub(super) fn has_written_lately(&self) -> bool {
-        self.cx.term().memory.lock().repeats.get(now(), &self.repeats_id()).is_some()
+        self.cx.term().memory().repeats.get(self.cx.env().now(), &self.repeats_id()).is_some()
     }
 
-    fn repeats_id(&self) -> Id {
-        Id::of((self.cx.manager(), self.kind, &self.key))
+    fn repeats_id(&self) -> Digest {
+        Digest::of((self.cx.manager(), self.kind, &self.key))
     }
 
     async fn report_fight(&self, write: &Repeat<'_>, is_logged: bool) {

@@ -4,12 +4,9 @@ use serde_json::json;
 
 use super::{attempt::Guard, target::Target};
 use crate::{
-    cache::record::Record,
-    client::{
-        api::{Call, Patch},
-        body::Fields,
-    },
-    vocabulary::cluster_error::ClusterError,
+    cache::Record,
+    client::{BodyFields, Call, Patch},
+    types::ClusterError,
 };
 
 impl Target<'_> {
@@ -44,7 +41,8 @@ impl Target<'_> {
             }
             let patch = match guard {
                 Guard::Version => {
-                    let patch = Fields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
+                    let patch =
+                        BodyFields::from_iter([("metadata".into(), json!({"finalizers": finalizers}))]);
                     Patch::Merge(guard.body(patch, Some(current)))
                 }
                 Guard::Uid => {

@@ -5,7 +5,7 @@
 //! need not be sent, and [`fight`] slows those that another writer keeps undoing.
 //!
 //! On these stand [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`].
-//! [`raw`] fences users' own requests. [`definition`] is what the server says about a kind, and a [`warning`] is an Event about a write.
+//! [`raw`] fences users' own requests. [`definition`] is what the server says about a kind.
 
 pub(crate) mod apply;
 mod at_rest;
@@ -19,4 +19,11 @@ mod patch;
 pub(crate) mod raw;
 pub(crate) mod status;
 pub(crate) mod target;
-mod warning;
+
+pub(crate) use self::{
+    apply::Apply,
+    children::{ApplyMethod, Child, Owner},
+    raw::RawAccess,
+    status::{SharedList, StatusWrite},
+    target::{Propagation, Target},
+};

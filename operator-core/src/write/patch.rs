@@ -11,14 +11,11 @@ use super::{
     target::Target,
 };
 use crate::{
-    cache::record::Record,
-    client::{
-        api::{Call, Patch},
-        body::{self, Fields},
-    },
-    context::fights::WriteType,
+    cache::Record,
+    client::{BodyFields, Call, Patch, body},
     diff::{compare::compare_values, fingerprint, merge::merge_patch},
-    vocabulary::cluster_error::ClusterError,
+    term::WriteType,
+    types::ClusterError,
 };
 
 impl Target<'_> {
@@ -27,7 +24,7 @@ impl Target<'_> {
     pub(crate) async fn patch(
         &self,
         uid: &str,
-        patch: Fields,
+        patch: BodyFields,
         check: impl Fn(&Record, bool) -> Result<(), ClusterError>,
     ) -> Result<Arc<Record>, ClusterError> {
         let patch = Value::Object(patch);

@@ -14,19 +14,14 @@ use tracing::Instrument;
 use super::{exchange::Exchange, target::Target};
 use crate::{
     client::{http::transport_failure, refusal::withhold_data},
-    context::{live::LiveCx, witness::Step},
-    queue::scheduler::{WriteEffect, WriteTarget},
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        intent::Intent,
-        key::ObjectKey,
-        kind::KindInfo,
-        verb::Verb,
-    },
+    context::LiveCx,
+    queue::{WriteEffect, WriteTarget},
+    telemetry::RunEvent,
+    types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RequestInfo, Verb},
 };
 
 /// What one field may do.
-pub(crate) struct Grant {
+pub(crate) struct RawAccess {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) subresource: Option<String>,
     pub(crate) verbs: Vec<Verb>,
@@ -39,11 +34,11 @@ struct Purpose {
     key: ObjectKey,
     /// Whether it opens a stream, as `exec` does.
     is_upgrade: bool,
-    /// As in [`Intent`], to which a stream is a read.
+    /// As in [`RequestInfo`], to which a stream is a read.
     stores_nothing: bool,
 }
 
-impl Grant {
+impl RawAccess {
     pub(crate) fn client(self: &Arc<Self>, cx: &LiveCx) -> kube::Client {
         let (grant, namespace, cx) = (self.clone(), cx.operator_namespace(), cx.clone());
         kube::Client::new(
@@ -58,11 +53,11 @@ impl Grant {
             let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
             ClusterError::cannot(ErrorKind::Forbidden, action, reason)
         })?;
-        let api = &cx.term().api;
-        api.admit().await;
+        let api = cx.term().api();
+        api.throttle().await;
         match purpose.stores_nothing {
-            true => cx.note(|| Step::Read(format!("{} live", self.title(&purpose)))),
-            false => cx.note_always(Step::Wrote {
+            true => cx.note(|| RunEvent::Read(format!("{} live", self.title(&purpose)))),
+            false => cx.note_always(RunEvent::Wrote {
                 line: format!("{} {}", purpose.verb, self.title(&purpose)),
                 fields: String::new(),
                 object: None,
@@ -72,7 +67,7 @@ impl Grant {
             return Ok(api.pass(request).await?);
         }
         // In a task of its own, so that the write is seen through even if the hook is dropped.
-        tokio::spawn(self.write(cx, purpose, request).in_current_span()).await?
+        cx.env().spawn(self.write(cx.clone(), purpose, request).in_current_span()).await?
     }
 
     async fn write(
@@ -88,9 +83,9 @@ impl Grant {
         let timeout = accounts.timeout;
         let exchange = async {
             if purpose.is_upgrade {
-                return Ok::<_, BoxError>((cx.term().api.pass(request).await?, None));
+                return Ok::<_, BoxError>((cx.term().api().pass(request).await?, None));
             }
-            let (mut head, body) = cx.term().api.pass(with_timeout(request, timeout)?).await?.into_parts();
+            let (mut head, body) = cx.term().api().pass(with_timeout(request, timeout)?).await?.into_parts();
             let mut body = body.collect_bytes().await?;
             if let Some(mut status) =
                 (!head.status.is_success()).then(|| serde_json::from_slice(&body).ok()).flatten()
@@ -130,8 +125,8 @@ impl Grant {
 
     /// `None` if the request is for another resource.
     fn purpose_of(&self, request: &Request<Body>) -> Option<Purpose> {
-        let Intent { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
-            Intent::of(request.method(), request.uri());
+        let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
+            RequestInfo::of(request.method(), request.uri());
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
         let is_ours = api_version == self.kind.api_version
             && plural == self.kind.plural
@@ -155,8 +150,8 @@ fn with_timeout(mut request: Request<Body>, timeout: Duration) -> Result<Request
 
 fn created(reply: &[u8]) -> Option<ObjectKey> {
     #[derive(Deserialize)]
-    struct Object {
+    struct CreatedObject {
         metadata: ObjectMeta,
     }
-    serde_json::from_slice(reply).ok().map(|Object { metadata }| ObjectKey::of(&metadata))
+    serde_json::from_slice(reply).ok().map(|CreatedObject { metadata }| ObjectKey::of(&metadata))
 }

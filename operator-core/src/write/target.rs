@@ -7,22 +7,16 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::attempt::{Attempt, Guard, send_admitted};
+use super::attempt::{Attempt, Guard, send_with_retries};
 use crate::{
-    cache::record::{Record, Sighting},
-    client::{
-        api::{Call, Failure, Request},
-        body::{self, Fields},
-    },
-    context::{live::LiveCx, reader::AnyCx, witness::Step},
-    diff::field_set::FieldSet,
+    cache::{Observation, Record},
+    client::{BodyFields, Call, Failure, Request, body},
+    context::{AnyCx, LiveCx},
+    diff::FieldSet,
+    events::ObjectRef,
     fence::LONG_WRITE,
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::ObjectKey,
-        kind::KindInfo,
-        version::Version,
-    },
+    telemetry::RunEvent,
+    types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Version},
 };
 
 #[derive(Clone)]
@@ -58,7 +52,7 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// The name of our manager with one of the suffixes in [`managers`](crate::vocabulary::managers).
+    /// The name of our manager with one of the suffixes in [`managers`](crate::types::managers).
     pub(super) fn manager_with(&self, suffix: &str) -> Arc<str> {
         format!("{}{suffix}", self.manager).into()
     }
@@ -85,14 +79,14 @@ impl<'a> Target<'a> {
         &self,
     ) -> Result<Option<(Arc<Record>, Vec<ManagedFieldsEntry>)>, ClusterError> {
         #[derive(Default, Deserialize)]
-        struct Object {
+        struct WithManagedFields {
             metadata: ObjectMeta,
         }
         let live = self.cx.reader().read_live_json(self.kind, &self.key).await?;
         Ok(live.map(|(record, json)| {
             (
                 record,
-                serde_json::from_str::<Object>(&json)
+                serde_json::from_str::<WithManagedFields>(&json)
                     .unwrap_or_default()
                     .metadata
                     .managed_fields
@@ -119,12 +113,12 @@ impl<'a> Target<'a> {
     pub(super) async fn write(
         &self,
         plan: impl Fn(Option<&Record>, Guard) -> Result<Option<Call>, ClusterError>,
-    ) -> Result<Option<Sighting>, ClusterError> {
+    ) -> Result<Option<Observation>, ClusterError> {
         let mut attempt = Attempt::begin(self).await?;
         loop {
             let basis = attempt.basis();
             let Some(call) = plan(basis.as_deref(), attempt.guard())? else {
-                return Ok(basis.map(Sighting::Present));
+                return Ok(basis.map(Observation::Present));
             };
             if let Some(reply) = attempt.send(call, &[]).await? {
                 self.forget_repeats();
@@ -135,26 +129,26 @@ impl<'a> Target<'a> {
 
     pub(crate) fn note_skip(&self) {
         self.cx.meters().skipped_writes.inc();
-        self.cx.note(|| Step::Skipped(format!("{} {}", self.kind.kind, self.key)));
+        self.cx.note(|| RunEvent::Skipped(format!("{} {}", self.kind.kind, self.key)));
     }
 
-    pub(crate) async fn create(&self, object: Fields) -> Result<Arc<Record>, ClusterError> {
+    pub(crate) async fn create(&self, object: BodyFields) -> Result<Arc<Record>, ClusterError> {
         let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
-        self.cx.term().api.admit().await;
-        let created = send_admitted(self.cx, &request, None, Guard::Version, &[]).await;
+        self.cx.term().api().throttle().await;
+        let created = send_with_retries(self.cx, &request, None, Guard::Version, &[]).await;
         Ok(created.map_err(|failure| request.error(&failure))?.record().clone())
     }
 
     /// The object as `call` would leave it. Nothing is stored, so the request may outlast the lock.
     pub(super) async fn dry_run(&self, call: Call) -> Result<Record, ClusterError> {
         let (term, request) = (self.cx.term(), Request { is_dry_run: true, ..self.request(call) });
-        term.api.admit().await;
+        term.api().throttle().await;
         let reply = match self.cx.holds_lock() {
-            true => term.api.send(&request, LONG_WRITE).await,
+            true => term.api().send(&request, LONG_WRITE).await,
             false => Err(Failure::term_is_over()),
         };
-        let record =
-            reply.and_then(|reply| term.caches.parser_of(self.kind).parse(&reply).map_err(Failure::garbled));
+        let record = reply
+            .and_then(|reply| term.caches().parser_of(self.kind).parse(&reply).map_err(Failure::garbled));
         record.map_err(|failure| request.error(&failure))
     }
 
@@ -219,8 +213,21 @@ impl<'a> Target<'a> {
         current.filter(|current| *current.uid == *uid).ok_or_else(|| self.stale("it is gone"))
     }
 
-    pub(super) fn record_of(&self, written: Option<Sighting>) -> Result<Arc<Record>, ClusterError> {
-        written.map(|sighting| sighting.record().clone()).ok_or_else(|| self.stale("it is gone"))
+    pub(super) fn record_of(&self, written: Option<Observation>) -> Result<Arc<Record>, ClusterError> {
+        written.map(|observation| observation.record().clone()).ok_or_else(|| self.stale("it is gone"))
+    }
+
+    /// Records a Warning Event on a child's owner, or else on the object itself.
+    pub(super) fn record_warning(
+        &self,
+        owner: Option<&ObjectRef>,
+        current: Option<&Record>,
+        reason: &str,
+        note: String,
+    ) {
+        if let Some(object) = owner.cloned().or(current.map(|current| ObjectRef::of(self.kind, current))) {
+            self.cx.term().recorder().warn(object, self.cx.manager(), reason, note);
+        }
     }
 
     /// The hook acted on something that no longer holds. It runs again, whatever it does with the error.

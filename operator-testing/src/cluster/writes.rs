@@ -6,7 +6,7 @@ use http::{Response, StatusCode};
 use kube::{Client, client::Body};
 use operator_core::{
     Verb,
-    inspection::{Intent, Mark},
+    inspection::{Mark, RequestInfo},
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -94,7 +94,7 @@ impl WriteLog {
         author: usize,
         request: http::Request<Body>,
     ) -> kube::Result<Response<Body>> {
-        let intent = Intent::of(request.method(), request.uri());
+        let intent = RequestInfo::of(request.method(), request.uri());
         let is_stored =
             !intent.stores_nothing && matches!(intent.subresource.as_deref(), None | Some("status"));
         let reply = inner.send(request).await?;
@@ -107,7 +107,7 @@ impl WriteLog {
         Ok(Response::from_parts(head, body.into()))
     }
 
-    fn note(&self, author: usize, intent: &Intent, status: StatusCode, reply: &[u8]) {
+    fn note(&self, author: usize, intent: &RequestInfo, status: StatusCode, reply: &[u8]) {
         #[derive(Deserialize)]
         struct Object {
             metadata: Metadata,

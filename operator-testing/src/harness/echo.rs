@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use http::Response;
 use operator_core::{
     Verb,
-    inspection::{self, Intent},
+    inspection::{self, RequestInfo},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -24,7 +24,7 @@ type Answer = (u16, Value);
 
 /// Which objects a list or a watch asks for, and in which form.
 struct Query<Matcher> {
-    intent: Intent,
+    intent: RequestInfo,
     matches: Matcher,
     is_metadata_only: bool,
 }
@@ -82,7 +82,7 @@ fn query_of(
     is_metadata_only: bool,
 ) -> Result<Query<impl Fn(&Value) -> bool + use<>>, String> {
     let matches = inspection::matcher(&parameter(uri, "labelSelector"), &parameter(uri, "fieldSelector"))?;
-    Ok(Query { intent: Intent::of(method, uri), matches, is_metadata_only })
+    Ok(Query { intent: RequestInfo::of(method, uri), matches, is_metadata_only })
 }
 
 /// Empty if it is not there.
@@ -114,7 +114,7 @@ fn json_patched(mut object: Value, operations: &Value) -> Option<Value> {
     Some(object)
 }
 
-fn about_one(table: &mut Table, intent: &Intent, manager: Manager, mut body: Value) -> Answer {
+fn about_one(table: &mut Table, intent: &RequestInfo, manager: Manager, mut body: Value) -> Answer {
     let name = intent.name.clone().unwrap_or_else(|| match text_at(&body, "/metadata/name") {
         "" => format!("{}{:05}", text_at(&body, "/metadata/generateName"), table.version()),
         name => name.into(),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use operator_core::inspection::{Auditor, Findings, Step, Witness};
+use operator_core::inspection::{Auditor, Findings, RunEvent, RunObserver};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
@@ -40,7 +40,11 @@ impl History {
     }
 
     pub(super) fn has_failure(&self) -> bool {
-        self.pages.lock().runs.iter().any(|run| run.steps.iter().any(|step| matches!(step, Step::Failed(_))))
+        self.pages
+            .lock()
+            .runs
+            .iter()
+            .any(|run| run.steps.iter().any(|step| matches!(step, RunEvent::Failed(_))))
     }
 
     pub(super) fn begin_step(&self, is_advancing: bool, objects: usize) {
@@ -60,23 +64,23 @@ impl History {
     }
 }
 
-impl Witness for History {
-    fn saw(&self, number: u64, step: Step) {
+impl RunObserver for History {
+    fn observe(&self, number: u64, step: RunEvent) {
         let Pages { runs, unfinished, moving_clock, begun, .. } = &mut *self.pages.lock();
         if let Some(last) = moving_clock.as_mut().filter(|last| **last != Instant::now()) {
             (*last, *begun) = (Instant::now(), 0);
             self.auditor.reset();
         }
-        self.auditor.saw(number, step.clone());
+        self.auditor.observe(number, step.clone());
         self.bell.notify_one();
-        if let Step::Began { controller, title, cause } = step {
+        if let RunEvent::Began { controller, title, cause } = step {
             let run = Run { number, controller, title, cause, steps: Vec::new() };
             *begun += 1;
             runs.push(run.clone());
             unfinished.insert(number, run);
             return;
         }
-        let known = if matches!(step, Step::Ended { .. }) {
+        let known = if matches!(step, RunEvent::Ended { .. }) {
             unfinished.remove(&number)
         } else {
             unfinished.get(&number).cloned()

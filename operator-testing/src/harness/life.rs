@@ -59,7 +59,7 @@ pub(super) struct Life {
 
 impl Life {
     /// Its clock starts where the table's stands.
-    pub(super) fn begin(operator: Operator, description: &Description, world: &World) -> Result<Self> {
+    pub(super) fn begin(mut operator: Operator, description: &Description, world: &World) -> Result<Self> {
         let parked = Arc::new(Notify::new());
         let on_park = parked.clone();
         let runtime = Builder::new_current_thread()
@@ -68,7 +68,7 @@ impl Life {
             .on_thread_park(move || on_park.notify_waiters())
             .build()
             .cannot("start a runtime")?;
-        let inspector = Inspector::new(&operator, world.history.clone());
+        let inspector = Inspector::new(&mut operator, world.history.clone());
         let (World { table, traffic, tokens, .. }, description) = (world.clone(), description.clone());
         let task = runtime.spawn(async move {
             let clock = (Instant::now(), table.lock().now);

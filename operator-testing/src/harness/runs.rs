@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use operator_core::{Cause, Kind, inspection::Step};
+use operator_core::{Cause, Kind, inspection::RunEvent};
 use serde_json::Value;
 
 use crate::naming;
@@ -28,7 +28,7 @@ pub(super) struct Run {
     pub(super) title: String,
     /// There is none for init hooks and tasks.
     pub(super) cause: Option<Cause>,
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<RunEvent>,
 }
 
 impl Runs {
@@ -49,14 +49,14 @@ impl Runs {
 
     /// What was read, found or not. A hook's own object or group is not among them.
     pub fn reads(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::Read(text) = step { Some(text) } else { None })
+        self.texts(|step| if let RunEvent::Read(text) = step { Some(text) } else { None })
     }
 
     /// The writes that were sent, such as `apply ConfigMap default/edge` or `set the status of Claim default/a`.
     /// The others start with `create`, `patch`, `delete` or `set the finalizers of`. One that failed ends as in
     /// `(refused with 409)` or `(no reply)`. A write that would change nothing is not sent.
     pub fn writes(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::Wrote { line, .. } = step { Some(line) } else { None })
+        self.texts(|step| if let RunEvent::Wrote { line, .. } = step { Some(line) } else { None })
     }
 
     /// Each object of kind `K` as a write left it.
@@ -67,7 +67,7 @@ impl Runs {
     #[track_caller]
     pub fn written<K: Kind>(&self) -> Vec<K> {
         let replies =
-            self.texts(|step| if let Step::Wrote { object, .. } = step { object.as_ref() } else { None });
+            self.texts(|step| if let RunEvent::Wrote { object, .. } = step { object.as_ref() } else { None });
         let objects = replies.into_iter().filter_map(|json| serde_json::from_str::<Value>(json).ok());
         let ours = objects
             .filter(|object| object["kind"] == *K::kind(&()) && object["apiVersion"] == *K::api_version(&()));
@@ -79,35 +79,37 @@ impl Runs {
 
     /// The Events that were recorded, such as `Warning NoRack on Node a`.
     pub fn events(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::Recorded(text) = step { Some(text) } else { None })
+        self.texts(|step| if let RunEvent::Recorded(text) = step { Some(text) } else { None })
     }
 
     /// For each run after which its key is to run again unasked, how long until then: as it asked, by its
     /// `every`, or by its backoff.
     pub fn timers(&self) -> Vec<Duration> {
-        self.steps().filter_map(|step| if let Step::Ended { next } = step { *next } else { None }).collect()
+        self.steps()
+            .filter_map(|step| if let RunEvent::Ended { next } = step { *next } else { None })
+            .collect()
     }
 
     /// The topics that were waited for.
     pub fn waits(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::WaitsFor(topic) = step { Some(topic) } else { None })
+        self.texts(|step| if let RunEvent::WaitsFor(topic) = step { Some(topic) } else { None })
     }
 
     /// The topics that were notified.
     pub fn notices(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::Notified(topic) = step { Some(topic) } else { None })
+        self.texts(|step| if let RunEvent::Notified(topic) = step { Some(topic) } else { None })
     }
 
     /// Why runs failed.
     pub fn errors(&self) -> Vec<&str> {
-        self.texts(|step| if let Step::Failed(error) = step { Some(error) } else { None })
+        self.texts(|step| if let RunEvent::Failed(error) = step { Some(error) } else { None })
     }
 
-    fn steps(&self) -> impl Iterator<Item = &Step> {
+    fn steps(&self) -> impl Iterator<Item = &RunEvent> {
         self.0.iter().flat_map(|run| &run.steps)
     }
 
-    fn texts(&self, pick: fn(&Step) -> Option<&String>) -> Vec<&str> {
+    fn texts(&self, pick: fn(&RunEvent) -> Option<&String>) -> Vec<&str> {
         self.steps().filter_map(pick).map(String::as_str).collect()
     }
 }
@@ -124,16 +126,16 @@ impl fmt::Display for Runs {
             )?;
             for step in steps {
                 match step {
-                    Step::Read(text) => writeln!(f, "  read {text}"),
-                    Step::Wrote { line, .. } => writeln!(f, "  {line}"),
-                    Step::Skipped(text) => writeln!(f, "  leave {text} as it is"),
-                    Step::Postponed(text) => writeln!(f, "  postpone a write to {text}"),
-                    Step::Recorded(text) => writeln!(f, "  record {text}"),
-                    Step::WaitsFor(topic) => writeln!(f, "  wait for {topic:?}"),
-                    Step::Notified(topic) => writeln!(f, "  notify {topic:?}"),
-                    Step::Failed(error) => writeln!(f, "  {error}"),
-                    Step::Ended { next: Some(delay) } => writeln!(f, "  run again in {delay:?}"),
-                    Step::Ended { next: None } | Step::Began { .. } => Ok(()),
+                    RunEvent::Read(text) => writeln!(f, "  read {text}"),
+                    RunEvent::Wrote { line, .. } => writeln!(f, "  {line}"),
+                    RunEvent::Skipped(text) => writeln!(f, "  leave {text} as it is"),
+                    RunEvent::Postponed(text) => writeln!(f, "  postpone a write to {text}"),
+                    RunEvent::Recorded(text) => writeln!(f, "  record {text}"),
+                    RunEvent::WaitsFor(topic) => writeln!(f, "  wait for {topic:?}"),
+                    RunEvent::Notified(topic) => writeln!(f, "  notify {topic:?}"),
+                    RunEvent::Failed(error) => writeln!(f, "  {error}"),
+                    RunEvent::Ended { next: Some(delay) } => writeln!(f, "  run again in {delay:?}"),
+                    RunEvent::Ended { next: None } | RunEvent::Began { .. } => Ok(()),
                 }?;
             }
         }

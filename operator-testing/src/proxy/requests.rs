@@ -6,7 +6,7 @@ use http::{
     header::{ACCEPT, USER_AGENT},
     request::Parts,
 };
-use operator_core::{Kind, Verb, inspection::Intent};
+use operator_core::{Kind, Verb, inspection::RequestInfo};
 use serde_json::Value;
 
 use crate::{naming::text_at, replica::Replica};
@@ -91,8 +91,8 @@ impl Request {
 
     /// `lock` is the namespace and the name of the sender's.
     pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
-        let Intent { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
-            Intent::of(&head.method, &head.uri);
+        let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
+            RequestInfo::of(&head.method, &head.uri);
         let name = name.or_else(|| {
             let object: Value = serde_json::from_slice(body).ok()?;
             Some(text_at(&object, "/metadata/name").to_owned()).filter(|name| !name.is_empty())

@@ -51,7 +51,7 @@ pub(super) fn start(
 }
 
 fn live(
-    operator: Operator,
+    mut operator: Operator,
     config: kube::Config,
     link: UnixStream,
     Threads { terminate, kill, .. }: &Threads,
@@ -67,7 +67,7 @@ fn live(
         .build()?;
     let ended = main.block_on(async {
         link.set_nonblocking(true)?;
-        tokio::spawn(Answerer::new(&operator).serve(tokio::net::UnixStream::from_std(link)?));
+        tokio::spawn(Answerer::new(&mut operator).serve(tokio::net::UnixStream::from_std(link)?));
         let run = inspection::run(operator, hooks.handle().clone(), config, terminate.cancelled());
         Ok(kill.run_until_cancelled(run).await.transpose()?.map_or(KILLED, |()| SUCCESS))
     });

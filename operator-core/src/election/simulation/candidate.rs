@@ -9,12 +9,12 @@ use super::{
     server::{Call, Reply},
 };
 use crate::{
-    clock::Moment,
     election::{
-        machine::{Answer, Machine},
+        machine::{LockReply, Machine},
         record::{LockRecord, Snapshot, Stored},
         settings::Timings,
     },
+    env::BootTime,
 };
 
 pub(super) struct Candidate {
@@ -56,8 +56,8 @@ impl Candidate {
         }
     }
 
-    pub(super) fn clock(&self, now: Duration) -> Moment {
-        Moment::default() + self.uptime + now.mul_f64(self.speed)
+    pub(super) fn clock(&self, now: Duration) -> BootTime {
+        BootTime::default() + self.uptime + now.mul_f64(self.speed)
     }
 
     pub(super) fn wall(&self, now: Duration) -> Timestamp {
@@ -65,8 +65,8 @@ impl Candidate {
     }
 
     /// The true time at which its clock has reached `moment`.
-    pub(super) fn true_time(&self, moment: Moment) -> Duration {
-        moment.since(Moment::default() + self.uptime).div_f64(self.speed) + Duration::from_micros(1)
+    pub(super) fn true_time(&self, moment: BootTime) -> Duration {
+        moment.since(BootTime::default() + self.uptime).div_f64(self.speed) + Duration::from_micros(1)
     }
 
     /// The next request of its exchange. Each object gets one, in order.
@@ -80,14 +80,14 @@ impl Candidate {
     pub(super) fn replied(&mut self, now: Duration, reply: Option<Reply>) {
         let Some((object, record)) = self.exchange.take() else { return };
         let answer = match reply {
-            None => Answer::Failed,
-            Some(Reply::Conflict) => Answer::Conflict,
+            None => LockReply::Failed,
+            Some(Reply::Conflict) => LockReply::Conflict,
             Some(Reply::Object(stored)) => {
                 self.seen[object] = stored;
                 if object + 1 < self.seen.len() {
                     return self.exchange = Some((object + 1, record));
                 }
-                Answer::Lock(Snapshot(self.seen.clone()))
+                LockReply::Lock(Snapshot(self.seen.clone()))
             }
         };
         self.machine.answered(self.clock(now), answer);

@@ -2,7 +2,7 @@
 
 use crate::{
     election::record::{LockRecord, Stored},
-    vocabulary::version::Version,
+    types::Version,
 };
 
 pub(super) enum Call {

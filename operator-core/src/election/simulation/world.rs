@@ -8,11 +8,11 @@ use super::{
 };
 use crate::{
     election::{
-        machine::{Role, Step},
+        machine::{ElectionRole, ElectionStep},
         record::LockRecord,
         settings::Timings,
     },
-    vocabulary::version::Version,
+    types::Version,
 };
 
 /// From the grant until the last moment at which a write of the term could land.
@@ -230,12 +230,12 @@ impl World {
         let mut until = Some(clock + self.history.timings.call_timeout());
         if candidate.exchange.is_none() {
             match candidate.machine.next(clock, candidate.wall(self.now)) {
-                Step::Read => candidate.exchange = Some((0, None)),
-                Step::Write(record) => candidate.exchange = Some((0, Some(record))),
-                Step::Wait(moment) => until = moment,
+                ElectionStep::Read => candidate.exchange = Some((0, None)),
+                ElectionStep::Write(record) => candidate.exchange = Some((0, Some(record))),
+                ElectionStep::Wait(moment) => until = moment,
             }
         }
-        if candidate.is_leaving && candidate.machine.role() == Role::Idle {
+        if candidate.is_leaving && candidate.machine.role() == ElectionRole::Idle {
             candidate.is_leaving = false;
             candidate.machine.campaign();
             return self.drive(slot);
@@ -253,7 +253,7 @@ impl World {
     /// Brings the history in line with a candidate's role.
     fn publish(&mut self, slot: usize) {
         let (candidate, terms) = (&mut self.candidates[slot], &mut self.history.terms);
-        if let Role::Leader(deadline) = candidate.machine.role() {
+        if let ElectionRole::Leader(deadline) = candidate.machine.role() {
             let term = *candidate.term.get_or_insert_with(|| {
                 let token = candidate.machine.seen().and_then(|seen| seen.lease()?.version.number());
                 terms.push(Term { began: self.now, ended: self.now, token });

@@ -1,29 +1,27 @@
 //! `/keys.json`, which finds keys, and `/runs.json`, which tells the story of one.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
 use super::{merged, run_json, subject_json, time_of};
 use crate::{
-    observe::{Scene, server::Question},
-    queue::{
-        Task,
-        lane::Position,
-        triggers::{Keys, Trigger},
-    },
-    telemetry::trace::{Subject, Verdict, cut_error},
-    vocabulary::key::ObjectKey,
+    env::Env,
+    observe::{ProcessView, server::PageRequest},
+    queue::{HookQueue, KeyState, Keys, QueueKey, Trigger},
+    telemetry::{RunResult, Subject, trace::cut_error},
+    term::Term,
+    types::ObjectKey,
 };
 
 const MOST_FOUND: usize = 20;
 
 /// The keys whose `namespace/name` has `text` in it. Those that are just that come first.
-pub(super) fn search(scene: &Scene, text: &str) -> Value {
+pub(super) fn search(view: &ProcessView, text: &str) -> Value {
     let (text, mut found, mut total) = (text.trim(), Vec::new(), 0);
-    for worker in scene.activity.active_workers() {
-        for (queue, (_, plan)) in worker.lanes.iter().enumerate() {
-            let keys = plan.trigger.stores().flat_map(|id| plan.trigger.keys_in(&scene.caches, id));
+    for driver in view.health.active_drivers() {
+        for (queue, (_, plan)) in driver.queues.iter().enumerate() {
+            let keys = driver.term().keys_of(&plan.trigger).into_iter();
             let mut best = BTreeSet::new();
             for key in keys.filter(|key| key.as_str().contains(text)) {
                 total += usize::from(best.insert((key.as_str() != text && key.name() != text, key)));
@@ -32,13 +30,10 @@ pub(super) fn search(scene: &Scene, text: &str) -> Value {
                 }
             }
             found.extend(best.into_iter().map(|(is_partial, key)| {
-                let title = worker.title(plan, &key);
+                let title = driver.title(plan, &key);
                 (
                     is_partial,
-                    subject_json(
-                        &Subject { controller: worker.blueprint.name, queue: Some(queue), key },
-                        &title,
-                    ),
+                    subject_json(&Subject { controller: driver.spec.name, queue: Some(queue), key }, &title),
                 )
             }));
         }
@@ -47,7 +42,7 @@ pub(super) fn search(scene: &Scene, text: &str) -> Value {
     json!({"keys": Vec::from_iter(found.into_iter().take(MOST_FOUND).map(|(_, key)| key)), "hasMore": total > MOST_FOUND})
 }
 
-pub(super) fn subject_in(question: &Question, scene: &Scene) -> Result<Subject, String> {
+pub(super) fn subject_in(question: &PageRequest, view: &ProcessView) -> Result<Subject, String> {
     let [controller, queue, namespace, name] =
         ["controller", "queue", "namespace", "name"].map(|name| question.parameters(name).next());
     let wrong = |parameter: &str| {
@@ -55,58 +50,63 @@ pub(super) fn subject_in(question: &Question, scene: &Scene) -> Result<Subject, 
             "`{parameter}` is missing or wrong. Pass `controller`, `queue`, `namespace` and `name` as /keys.json gives them, and leave out what is null"
         )
     };
-    let blueprint = scene
-        .blueprints
+    let spec = view
+        .specs
         .iter()
-        .find(|blueprint| Some(blueprint.name) == controller.as_deref())
+        .find(|spec| Some(spec.name) == controller.as_deref())
         .ok_or_else(|| wrong("controller"))?;
     let number = |queue: String| {
-        queue.parse().ok().filter(|queue| *queue < blueprint.lanes.len()).ok_or_else(|| wrong("queue"))
+        queue.parse().ok().filter(|queue| *queue < spec.queues.len()).ok_or_else(|| wrong("queue"))
     };
     let queue = queue.map(number).transpose()?;
     Ok(Subject {
-        controller: blueprint.name,
+        controller: spec.name,
         queue,
         key: ObjectKey::new(namespace.as_deref(), &name.ok_or_else(|| wrong("name"))?),
     })
 }
 
 /// Its runs, newest first. Where it stands and what would wake it are known even once its runs are forgotten.
-pub(super) fn story_of(scene: &Scene, subject: &Subject) -> Value {
-    let running = scene.telemetry.running().into_iter().filter(|trace| trace.subject == *subject);
+pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
+    let env = &view.env;
+    let running = view.telemetry.running().into_iter().filter(|trace| trace.subject == *subject);
     let mut runs =
-        Vec::from_iter(running.map(|trace| run_json(&trace.record(Instant::now(), Verdict::Running))));
-    let past = scene.telemetry.history.as_ref().map(|history| history.lock().of(subject));
-    runs.extend(past.iter().flatten().map(|run| run_json(run)));
+        Vec::from_iter(running.map(|trace| run_json(env, &trace.record(env.now(), RunResult::Running))));
+    let past = view.telemetry.history.as_ref().map(|history| history.lock().of(subject));
+    runs.extend(past.iter().flatten().map(|run| run_json(env, run)));
 
-    let standing = scene.activity.active_workers().into_iter().find_map(|worker| {
-        let (lane, plan) = worker.lanes.get(subject.queue?).filter(|_| worker.blueprint.name == subject.controller)?;
-        let task = Task { lane: *lane, key: subject.key.clone() };
-        let (position, error, reads) = worker.author.term.schedule(|scheduler| {
-            let reads = Vec::from_iter(scheduler.dependencies().of(&task).cloned());
-            Some((scheduler.queue(*lane)?.position_of(&task.key), scheduler.error_of(&task).map(cut_error), reads))
+    let state = view.health.active_drivers().into_iter().find_map(|driver| {
+        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller)?;
+        let queue_key = QueueKey { queue: *queue, key: subject.key.clone() };
+        let (position, error, reads) = driver.term().queues().schedule(|scheduler| {
+            let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
+            let HookQueue { keys, errors, .. } = scheduler.queue(*queue)?;
+            Some((keys.position_of(&queue_key.key), errors.get(&queue_key.key).map(|error| cut_error(error)), reads))
         })?;
         let reads = reads.iter().map(|read| {
-            let kind = scene.caches.is_declared(read.store).then(|| &*scene.caches.store(read.store).kind.kind);
+            let kind = view.caches.is_declared(read.store).then(|| &*view.caches.store(read.store).kind.kind);
             format!("{} {}", kind.unwrap_or("(opened at run time)"), read.scope)
         });
-        let about = json!({"title": worker.title(plan, &task.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
-        Some(merged([about, position_json(position), caveat(scene, &plan.trigger, &task.key, position)]))
+        let about = json!({"title": driver.title(plan, &queue_key.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
+        Some(merged([about, position_json(env, position), caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
     });
-    let standing = standing.unwrap_or_else(|| match runs.is_empty() {
+    let state = state.unwrap_or_else(|| match runs.is_empty() {
         true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader"}),
         false => json!({}),
     });
-    merged([json!({"now": time_of(Instant::now()), "runs": runs}), standing])
+    merged([json!({"now": time_of(env, env.now()), "runs": runs}), state])
 }
 
 /// Why a key that looks well may not be: it is not there, or its object does not decode.
-fn caveat(scene: &Scene, trigger: &Trigger, key: &ObjectKey, position: (Position, u32)) -> Value {
-    let is_in = |id| trigger.has_key(&scene.caches, id, key);
+fn caveat(term: &Term, trigger: &Trigger, key: &ObjectKey, position: (KeyState, u32)) -> Value {
+    let store = term.caches().store(trigger.store);
     let is_there = match trigger.keys {
-        Keys::Groups { .. } => trigger.stores().any(is_in),
+        Keys::Groups { grouping, .. } => {
+            term.is_permanent_group(trigger, key)
+                || store.read(|store| store.members(grouping, key).next().is_some())
+        }
         _ => {
-            let entry = scene.caches.store(trigger.store).read(|store| store.get(key).cloned());
+            let entry = store.read(|store| store.get(key).cloned());
             if let Some(error) = entry.as_ref().and_then(|entry| entry.error.as_ref()) {
                 return json!({"note": error.about(key).to_string()});
             }
@@ -114,19 +114,19 @@ fn caveat(scene: &Scene, trigger: &Trigger, key: &ObjectKey, position: (Position
         }
     };
     match position {
-        (Position::AtRest, 0) if !is_there => {
+        (KeyState::AtRest, 0) if !is_there => {
             json!({"state": "absent", "note": "the cache has no such key. It is gone, or its namespace or name is wrong"})
         }
         _ => json!({}),
     }
 }
 
-pub(super) fn position_json((position, failures): (Position, u32)) -> Value {
+pub(super) fn position_json(env: &Env, (position, failures): (KeyState, u32)) -> Value {
     let (state, next) = match position {
-        Position::AtRest => ("at rest", None),
-        Position::WaitsUntil(due) => ("waiting", Some(time_of(due))),
-        Position::Due => ("due", None),
-        Position::Running => ("running", None),
+        KeyState::AtRest => ("at rest", None),
+        KeyState::WaitsUntil(due) => ("waiting", Some(time_of(env, due))),
+        KeyState::Due => ("due", None),
+        KeyState::Running => ("running", None),
     };
     json!({"state": state, "nextRun": next, "failures": failures})
 }

@@ -10,18 +10,20 @@ use std::{
 };
 
 use http::{StatusCode, header, uri::Authority};
-use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    Scene,
-    server::{Page, Pages, Question, slow_pages},
+    ProcessView,
+    server::{Page, PageHandler, PageRequest, slow_pages},
 };
-use crate::telemetry::trace::{RunRecord, Subject};
+use crate::{
+    env::Env,
+    telemetry::{RunRecord, Subject},
+};
 
 /// `host` is that of the address that it listens on.
-pub(super) fn pages(scene: Arc<Scene>, host: String) -> Pages {
-    slow_pages(move |question| {
+pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
+    slow_pages(view.env.clone(), move |question| {
         if !is_addressed_to_us(question, &host) {
             let reason =
                 "this page answers only to localhost and to its own address. Use `kubectl port-forward`\n";
@@ -32,13 +34,11 @@ pub(super) fn pages(scene: Arc<Scene>, host: String) -> Pages {
             "/page.css" => return Page::ok("text/css; charset=utf-8", include_str!("page.css")),
             "/page.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("page.js")),
             "/graph.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("graph.js")),
-            "/status.json" => Ok(overview::of(&scene)),
+            "/status.json" => Ok(overview::of(&view)),
             "/keys.json" => {
-                Ok(keys::search(&scene, &question.parameters("search").next().unwrap_or_default()))
+                Ok(keys::search(&view, &question.parameters("search").next().unwrap_or_default()))
             }
-            "/runs.json" => {
-                keys::subject_in(question, &scene).map(|subject| keys::story_of(&scene, &subject))
-            }
+            "/runs.json" => keys::subject_in(question, &view).map(|subject| keys::runs_of(&view, &subject)),
             _ => return Page::not_found("/, /status.json, /keys.json and /runs.json"),
         };
         match data {
@@ -49,7 +49,7 @@ pub(super) fn pages(scene: Arc<Scene>, host: String) -> Pages {
 }
 
 /// A site that has pointed its own name at this address could otherwise read the page through a user's browser.
-fn is_addressed_to_us(Question { head, local }: &Question, own_host: &str) -> bool {
+fn is_addressed_to_us(PageRequest { head, local }: &PageRequest, own_host: &str) -> bool {
     let is_ours = |authority: &Authority| {
         let host = authority.host();
         match host.trim_matches(['[', ']']).parse::<IpAddr>() {
@@ -64,12 +64,8 @@ fn is_addressed_to_us(Question { head, local }: &Question, own_host: &str) -> bo
 }
 
 /// The time of day at `instant`, to the millisecond.
-fn time_of(instant: Instant) -> String {
-    let (now, time) = (Instant::now(), Timestamp::now());
-    let time = time
-        .checked_add(instant.saturating_duration_since(now))
-        .and_then(|time| time.checked_sub(now.saturating_duration_since(instant)));
-    format!("{:.3}", time.unwrap_or(Timestamp::MAX))
+fn time_of(env: &Env, instant: Instant) -> String {
+    format!("{:.3}", env.wall_time_at(instant))
 }
 
 fn seconds(duration: Duration) -> f64 {
@@ -82,11 +78,12 @@ fn subject_json(Subject { controller, queue, key }: &Subject, title: &str) -> Va
 }
 
 fn run_json(
+    env: &Env,
     run @ RunRecord { number, subject, title, attempt, began, took, steps, verdict, .. }: &RunRecord,
 ) -> Value {
     let about = json!({
         "key": subject_json(subject, title), "id": number, "cause": run.cause_in_words(), "attempt": attempt,
-        "began": time_of(*began), "seconds": seconds(*took),
+        "began": time_of(env, *began), "seconds": seconds(*took),
     });
     merged([about, json!(verdict), json!(steps)])
 }

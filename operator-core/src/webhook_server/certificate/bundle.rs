@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use super::keyring::Keyring;
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct BundlePlan {
     /// A merge patch, unless each bundle that is ours to keep is current.
     pub(super) patch: Option<Value>,
     pub(super) leads_elsewhere: bool,
 }
 
 /// A merge patch replaces the whole list of webhooks, and comes to own only what it changes.
-pub(super) fn plan(holder: &Value, keyring: &Keyring) -> Plan {
+pub(super) fn plan(holder: &Value, keyring: &Keyring) -> BundlePlan {
     let (bundle, hosts) = (BASE64_STANDARD.encode(keyring.bundle()), keyring.hosts());
     let (mut is_stale, mut leads_elsewhere) = (false, false);
     let mut trust = |mut webhook: Value| {
@@ -37,7 +37,7 @@ pub(super) fn plan(holder: &Value, keyring: &Keyring) -> Plan {
             json!({"spec": {"conversion": {"webhook": trust(holder["spec"]["conversion"]["webhook"].clone())}}})
         }
     };
-    Plan { patch: is_stale.then(|| only_on(holder, patch)), leads_elsewhere }
+    BundlePlan { patch: is_stale.then(|| only_on(holder, patch)), leads_elsewhere }
 }
 
 /// While `manager` owns a CRD's bundle, no apply can take its `conversion` away, as a rollback must. This gives it up.

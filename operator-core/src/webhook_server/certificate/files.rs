@@ -2,18 +2,21 @@
 
 use std::{convert::Infallible, path::PathBuf, time::Duration};
 
-use super::{Holding, Pair, now};
+use super::{Pair, ServedCertificate};
 
 const EVERY: Duration = Duration::from_secs(1);
 
 pub(in crate::webhook_server) struct Files {
     folder: PathBuf,
-    holding: Holding,
+    certificate: ServedCertificate,
 }
 
 impl Files {
-    pub(in crate::webhook_server) fn load(folder: PathBuf, holding: Holding) -> Result<Self, String> {
-        let mut files = Self { folder, holding };
+    pub(in crate::webhook_server) fn load(
+        folder: PathBuf,
+        certificate: ServedCertificate,
+    ) -> Result<Self, String> {
+        let mut files = Self { folder, certificate };
         files.reload().map_err(|problem| format!("{problem}. Mend that, or change --webhook-cert-dir"))?;
         Ok(files)
     }
@@ -21,13 +24,21 @@ impl Files {
     pub(in crate::webhook_server) async fn keep_reloading(mut self) -> Infallible {
         loop {
             // A swap can fall between the reads of the two files.
-            let trouble = match self.reload().or_else(|_| self.reload()) {
+            let last_error = match self.reload().or_else(|_| self.reload()) {
                 Err(problem) => Some(format!("{problem}. The last good pair is still served")),
-                Ok(()) => self.holding.pair.as_ref().filter(|pair| pair.validity().1 < now()).map(|_| {
-                    format!("the webhooks' certificate in {} has expired. Renew it", self.folder.display())
-                }),
+                Ok(()) => self
+                    .certificate
+                    .pair
+                    .as_ref()
+                    .filter(|pair| pair.validity().1 < self.certificate.now())
+                    .map(|_| {
+                        format!(
+                            "the webhooks' certificate in {} has expired. Renew it",
+                            self.folder.display()
+                        )
+                    }),
             };
-            self.holding.report(trouble, true);
+            self.certificate.report(last_error, true);
             tokio::time::sleep(EVERY).await;
         }
     }
@@ -40,6 +51,6 @@ impl Files {
             Ok::<_, String>(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
         };
         let pair = Pair { certificate: read("tls.crt")?, key: read("tls.key")? };
-        self.holding.serve(&pair).map_err(|problem| format!("in {}, {problem}", self.folder.display()))
+        self.certificate.serve(&pair).map_err(|problem| format!("in {}, {problem}", self.folder.display()))
     }
 }

@@ -26,11 +26,11 @@ pub(super) struct Keyring {
     authority: Pair,
     /// It expires with its authority.
     pub(super) serving: Pair,
-    stage: Stage,
+    stage: RotationStage,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-enum Stage {
+enum RotationStage {
     Steady,
     /// This authority is trusted, and does not sign yet.
     Announcing(Pair),
@@ -39,7 +39,7 @@ enum Stage {
 }
 
 /// What a replica wants of a keyring, at one moment.
-pub(super) struct Wish<'a> {
+pub(super) struct CertificateSpec<'a> {
     /// DNS names and IP addresses.
     pub(super) hosts: &'a BTreeSet<String>,
     pub(super) lifetime: Duration,
@@ -57,9 +57,9 @@ impl Keyring {
         let (authority, serving) =
             (pair(bundle.next()?, "ca.key")?, pair(data.get("tls.crt")?.clone(), "tls.key")?);
         let stage = match bundle.next() {
-            None => Stage::Steady,
-            Some(next) if data.contains_key("next.key") => Stage::Announcing(pair(next, "next.key")?),
-            Some(last) => Stage::Retiring(last),
+            None => RotationStage::Steady,
+            Some(next) if data.contains_key("next.key") => RotationStage::Announcing(pair(next, "next.key")?),
+            Some(last) => RotationStage::Retiring(last),
         };
         let is_signed = authority.read(|signer| {
             serving.read(|signed| signed.verify_signature(Some(signer.public_key())).is_ok())
@@ -69,7 +69,8 @@ impl Keyring {
 
     pub(super) fn data(&self) -> BTreeMap<String, String> {
         let Self { authority, serving, stage } = self.clone();
-        let next = if let Stage::Announcing(next) = stage { Some(("next.key", next.key)) } else { None };
+        let next =
+            if let RotationStage::Announcing(next) = stage { Some(("next.key", next.key)) } else { None };
         let data = [
             ("ca.crt", self.bundle()),
             ("ca.key", authority.key),
@@ -82,8 +83,10 @@ impl Keyring {
     /// The authority that signs comes first.
     pub(super) fn bundle(&self) -> String {
         let other = match &self.stage {
-            Stage::Steady => "",
-            Stage::Announcing(Pair { certificate, .. }) | Stage::Retiring(certificate) => certificate,
+            RotationStage::Steady => "",
+            RotationStage::Announcing(Pair { certificate, .. }) | RotationStage::Retiring(certificate) => {
+                certificate
+            }
         };
         format!("{}{other}", self.authority.certificate)
     }
@@ -118,7 +121,8 @@ impl Keyring {
     pub(super) fn renewal(&self, lifetime: Duration) -> Option<i64> {
         let (from, until) = self.authority.validity();
         let made = from + BACKDATING;
-        (self.stage == Stage::Steady).then(|| made + (until - made).min(lifetime.as_secs().cast_signed()) / 2)
+        (self.stage == RotationStage::Steady)
+            .then(|| made + (until - made).min(lifetime.as_secs().cast_signed()) / 2)
     }
 
     /// What the Secret should hold next, if that is not `stored`. `held` is what this replica has been serving.
@@ -128,7 +132,7 @@ impl Keyring {
         stored: Option<&Self>,
         held: Option<&Self>,
         has_settled: bool,
-        wish: &Wish,
+        wish: &CertificateSpec,
     ) -> Result<Option<Self>, rcgen::Error> {
         let Some(current) = stored.or(held).filter(|current| wish.now < current.authority.validity().1)
         else {
@@ -136,22 +140,22 @@ impl Keyring {
             return Ok(Some(Self {
                 serving: issue(&authority, wish.hosts)?,
                 authority,
-                stage: Stage::Steady,
+                stage: RotationStage::Steady,
             }));
         };
         // Replicas can differ in their hosts, so none takes another's away.
         let (hosts, mut next) = (&current.hosts() | wish.hosts, current.clone());
         match &current.stage {
             // Whoever deleted or damaged the Secret may have done so to be rid of its keys.
-            _ if stored.is_none() => next.stage = Stage::Announcing(new_authority(wish)?),
+            _ if stored.is_none() => next.stage = RotationStage::Announcing(new_authority(wish)?),
             _ if hosts != current.hosts() => next.serving = issue(&current.authority, &hosts)?,
-            Stage::Announcing(authority) if has_settled => {
-                let stage = Stage::Retiring(current.authority.certificate.clone());
+            RotationStage::Announcing(authority) if has_settled => {
+                let stage = RotationStage::Retiring(current.authority.certificate.clone());
                 next = Self { serving: issue(authority, &hosts)?, authority: authority.clone(), stage };
             }
-            Stage::Retiring(_) if has_settled => next.stage = Stage::Steady,
-            Stage::Steady if current.renewal(wish.lifetime) <= Some(wish.now) => {
-                next.stage = Stage::Announcing(new_authority(wish)?)
+            RotationStage::Retiring(_) if has_settled => next.stage = RotationStage::Steady,
+            RotationStage::Steady if current.renewal(wish.lifetime) <= Some(wish.now) => {
+                next.stage = RotationStage::Announcing(new_authority(wish)?)
             }
             _ => return Ok(None),
         }
@@ -159,7 +163,7 @@ impl Keyring {
     }
 }
 
-fn new_authority(&Wish { lifetime, now, .. }: &Wish) -> Result<Pair, rcgen::Error> {
+fn new_authority(&CertificateSpec { lifetime, now, .. }: &CertificateSpec) -> Result<Pair, rcgen::Error> {
     let key = KeyPair::generate()?;
     // The two authorities of a bundle must differ in name.
     let tag = String::from_iter(key.der_bytes().iter().rev().take(4).map(|byte| format!("{byte:02x}")));
@@ -203,5 +207,4 @@ fn as_pem(certificate: &rcgen::Certificate) -> String {
 }
 
 #[cfg(test)]
-#[path = "keyring_tests.rs"]
 mod tests;

@@ -1,12 +1,12 @@
-//! The certificate that the webhooks are served with. A [`keeper`] keeps a [`keyring`] in a Secret and its [`bundle`]
+//! The certificate that the webhooks are served with. A [`rotator`] keeps a [`keyring`] in a Secret and its [`bundle`]
 //! in each configuration, or it comes from [`files`].
 //!
 //! No error here quotes a key.
 
 mod bundle;
 pub(super) mod files;
-pub(super) mod keeper;
 mod keyring;
+pub(super) mod rotator;
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{meters::Meters, server::Tls};
-use crate::telemetry::serving::Serving;
+use crate::{env::Env, telemetry::Serving};
 
 /// A certificate, perhaps with its chain, and its key. Both are PEM.
 #[derive(Clone, PartialEq, Eq)]
@@ -64,16 +64,22 @@ impl Pair {
 }
 
 /// The pair that is being served, and all who hear of it.
-pub(super) struct Holding {
+pub(super) struct ServedCertificate {
+    env: Env,
     pair: Option<Pair>,
     tls: watch::Sender<Tls>,
     serving: Arc<Serving>,
     meters: Meters,
 }
 
-impl Holding {
-    pub(super) fn new(serving: Arc<Serving>, meters: Meters) -> Self {
-        Self { pair: None, tls: watch::Sender::default(), serving, meters }
+impl ServedCertificate {
+    pub(super) fn new(env: Env, serving: Arc<Serving>, meters: Meters) -> Self {
+        Self { env, pair: None, tls: watch::Sender::default(), serving, meters }
+    }
+
+    /// The wall time, in seconds since 1970.
+    fn now(&self) -> i64 {
+        self.env.wall_time().as_second()
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<Tls> {
@@ -95,16 +101,14 @@ impl Holding {
     }
 
     /// The same trouble is logged once.
-    fn report(&self, trouble: Option<String>, is_published: bool) {
+    fn report(&self, last_error: Option<String>, is_published: bool) {
         let mut state = self.serving.certificate.lock();
-        if let Some(trouble) = trouble.as_ref().filter(|trouble| state.trouble.as_ref() != Some(trouble)) {
+        if let Some(last_error) =
+            last_error.as_ref().filter(|last_error| state.last_error.as_ref() != Some(last_error))
+        {
             self.meters.certificate_errors.inc();
-            tracing::error!("{trouble}");
+            tracing::error!("{last_error}");
         }
-        (state.trouble, state.is_published) = (trouble, is_published);
+        (state.last_error, state.is_published) = (last_error, is_published);
     }
-}
-
-fn now() -> i64 {
-    k8s_openapi::jiff::Timestamp::now().as_second()
 }

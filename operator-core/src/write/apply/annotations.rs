@@ -6,16 +6,9 @@ use serde_json::{Value, json};
 
 use super::{Apply, Comparison};
 use crate::{
-    cache::record::Record,
-    client::{
-        api::{Call, Patch},
-        body::Fields,
-    },
-    diff::{
-        compare::Difference,
-        fingerprint::{self, Fingerprint},
-        path::FieldPath,
-    },
+    cache::Record,
+    client::{BodyFields, Call, Patch},
+    diff::{Difference, FieldPath, Fingerprint, fingerprint},
     write::{
         at_rest::{Annotation, FINGERPRINT_PREFIX},
         attempt::{Attempt, Guard},
@@ -23,7 +16,7 @@ use crate::{
 };
 
 /// An annotation that goes with each write of a child.
-pub(crate) struct Mark {
+pub(crate) struct ChildAnnotation {
     pub(crate) key: &'static str,
     pub(crate) value: String,
     /// Whether it is worth a write of its own when it is missing.
@@ -101,7 +94,7 @@ impl Apply<'_> {
         if reply.annotation(&key).as_ref() == Some(&fingerprint) {
             return reply;
         }
-        let patch = Fields::from_iter([("metadata".into(), json!({"annotations": {key: fingerprint}}))]);
+        let patch = BodyFields::from_iter([("metadata".into(), json!({"annotations": {key: fingerprint}}))]);
         let call = Call::Patch(Patch::Merge(Guard::Uid.body(patch, Some(&reply))));
         match Box::pin(Attempt::on_any_version(&self.target, reply.clone()).send(call, &[])).await {
             Ok(annotated) => annotated.map_or(reply, |annotated| annotated.record().clone()),

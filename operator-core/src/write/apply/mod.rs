@@ -13,7 +13,6 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-pub(crate) use self::{annotations::Mark, refusal::Refusal};
 use self::{
     annotations::annotation_path,
     repair::{Repair, Repaired, keep_as_stored},
@@ -23,25 +22,21 @@ use super::{
     attempt::{Attempt, Guard},
     fight::Repeat,
     target::Target,
-    warning::ObjectRef,
 };
 use crate::{
-    cache::record::Record,
-    client::{
-        api::{Call, Patch},
-        body::{self, Fields},
-    },
-    clock::now,
-    context::{fights::WriteType, write_memory::Id},
+    cache::Record,
+    client::{BodyFields, Call, Patch, body},
     diff::{
-        compare::{Difference, Mismatch, compare, empties_a_collection, name_fields},
-        field_set::FieldSet,
+        Difference, FieldPath, FieldSet, Mismatch,
+        compare::{compare, empties_a_collection, name_fields},
         fingerprint, merge,
-        path::FieldPath,
     },
-    vocabulary::{cluster_error::ClusterError, managers},
+    events::ObjectRef,
+    term::WriteType,
+    types::{ClusterError, Digest, managers},
 };
 
+pub(crate) use self::{annotations::ChildAnnotation, refusal::Refusal};
 /// Decides, before each try, whether the object that is there may be written.
 pub(crate) trait Precondition: Sync {
     /// `Ok(false)` leaves the object as it is, with no error.
@@ -62,7 +57,7 @@ pub(crate) struct Apply<'a> {
     hash: u64,
     /// The same without a Secret's data, so that it can be stored.
     public_hash: u64,
-    pub(super) marks: Vec<Mark>,
+    pub(super) marks: Vec<ChildAnnotation>,
     owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
     pub(super) records_desired: bool,
@@ -91,7 +86,7 @@ struct Progress {
 }
 
 impl<'a> Apply<'a> {
-    pub(crate) fn new(target: Target<'a>, mut desired: Fields, may_create: bool) -> Self {
+    pub(crate) fn new(target: Target<'a>, mut desired: BodyFields, may_create: bool) -> Self {
         // A hook may have copied them from another object.
         body::retain_annotations(&mut desired, |key| !key.starts_with(FINGERPRINT_PREFIX));
         let desired = Value::Object(desired);
@@ -194,7 +189,7 @@ impl<'a> Apply<'a> {
             (&self.target, self.target.json_of(current)?, self.desired.clone());
         let mut owned = target.applied_fields(current, false);
         owned.remove(&annotation_path(&target.fingerprint_key()).0);
-        for Mark { key, value, is_urgent } in &self.marks {
+        for ChildAnnotation { key, value, is_urgent } in &self.marks {
             if *is_urgent || annotation_path(key).get(&stored).is_some() {
                 annotation_path(key).set(&mut desired, json!(value));
             }
@@ -219,10 +214,9 @@ impl<'a> Apply<'a> {
         let count = target
             .cx
             .term()
-            .memory
-            .lock()
+            .memory()
             .replica_counts
-            .get(now(), &Id::of((target.kind, &target.key)))
+            .get(target.cx.env().now(), &Digest::of((target.kind, &target.key)))
             .cloned();
         if let Some(count) = count
             && let Some(path) = target.replicas_path().filter(|path| path.get(&desired).is_none())

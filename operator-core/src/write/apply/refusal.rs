@@ -4,11 +4,8 @@ use serde_json::Value;
 
 use super::{Apply, repair::Repair};
 use crate::{
-    diff::{
-        compare::{Difference, Mismatch, name_fields},
-        path::{FieldPath, PathElement},
-    },
-    vocabulary::cluster_error::ClusterError,
+    diff::{Difference, FieldPath, Mismatch, PathElement, compare::name_fields},
+    types::ClusterError,
 };
 
 /// At most so many fields are tried one by one, to find those that cannot change.

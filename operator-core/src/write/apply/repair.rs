@@ -8,19 +8,14 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::{
-    cache::record::Record,
-    client::api::{Call, Patch},
+    cache::Record,
+    client::{Call, Patch},
     diff::{
-        compare::{Difference, compare, is_zero},
-        field_set::FieldSet,
+        Difference, FieldPath, FieldSet, Schema,
+        compare::{compare, is_zero},
         foreign::{removable_parts, without},
-        path::FieldPath,
-        schema::Schema,
     },
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind, RefusedField},
-        key::ObjectKey,
-    },
+    types::{ClusterError, ErrorKind, ObjectKey, RefusedField},
     write::{attempt::Guard, target::Target},
 };
 
@@ -145,8 +140,9 @@ impl Target<'_> {
     ) -> Option<Vec<Difference>> {
         let name = self.key.name();
         let stem = name.get(..name.floor_char_boundary(name.len().saturating_sub(5)))?;
-        let free_name =
-            String::from_iter(stem.chars().chain(std::iter::repeat_with(fastrand::lowercase).take(5)));
+        let free_name = String::from_iter(
+            stem.chars().chain(std::iter::repeat_with(|| self.cx.env().random().lowercase()).take(5)),
+        );
         let twin = Target::named(self.cx, self.kind, ObjectKey::new(self.key.namespace(), &free_name));
         let body = twin.apply_body(desired.clone(), None, Guard::Version);
         let created = twin.dry_run(Call::Patch(Patch::Apply(body))).await.ok()?;

@@ -9,14 +9,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntr
 use serde_json::json;
 
 use crate::{
-    cache::record::Record,
-    client::api::Patch,
-    diff::{
-        compare::{Difference, Mismatch},
-        field_set::FieldSet,
-        path::{FieldPath, PathElement},
-    },
-    vocabulary::managers,
+    cache::Record,
+    client::Patch,
+    diff::{Difference, FieldPath, FieldSet, Mismatch, PathElement},
+    types::managers,
     write::{attempt::Guard, target::Target},
 };
 

@@ -18,16 +18,14 @@ pub(crate) use self::ownership::{controller_among, controller_of};
 use super::{
     apply::{Apply, Precondition, Refusal},
     target::Target,
-    warning::ObjectRef,
 };
 use crate::{
-    cache::record::Record,
-    client::body::{self, Fields},
-    clock::now,
-    context::{child_log::ChildField, reader::AnyCx, write_memory::Id},
-    vocabulary::{cause::Cause, cluster_error::ClusterError, key::ObjectKey, kind::KindInfo},
+    cache::Record,
+    client::{BodyFields, body},
+    context::{AnyCx, ChildField},
+    events::ObjectRef,
+    types::{Cause, ClusterError, Digest, KindInfo, ObjectKey},
 };
-
 /// How long a namespace that has refused a child is taken to be terminating.
 const TERMINATING_FOR: Duration = Duration::from_secs(10);
 /// A namespace cannot come back while an owner in it lives.
@@ -49,12 +47,12 @@ pub(crate) struct Child<'a> {
     pub(crate) apply: Apply<'a>,
     field: &'a ChildField,
     owner: Owner<'a>,
-    method: Method,
+    method: ApplyMethod,
 }
 
 /// The method through which a hook names a child.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Method {
+pub(crate) enum ApplyMethod {
     Apply,
     ApplyOnly,
 }
@@ -65,9 +63,9 @@ impl<'a> Child<'a> {
         target: Target<'a>,
         field: &'a ChildField,
         owner: Owner<'a>,
-        mut desired: Fields,
+        mut desired: BodyFields,
         references: &[OwnerReference],
-        method: Method,
+        method: ApplyMethod,
     ) -> Self {
         body::retain_annotations(&mut desired, |key| ![OWNER_MARK, FIELD_MARK, LISTED_MARK].contains(&key));
         body::edit_metadata(&mut desired, |metadata| drop(metadata.remove("ownerReferences")));
@@ -99,17 +97,17 @@ impl<'a> Child<'a> {
                 let Target { cx, kind, key, .. } = self.target();
                 prune::note_method(cx, self.field, child, self.method);
                 if self.field.recreates && !child.deleting {
-                    cx.term().memory.lock().replica_counts.remove(&Id::of((kind, key)));
+                    cx.term().memory().replica_counts.remove(&Digest::of((kind, key)));
                 }
             }
             Err(error) if error.refused.iter().any(|cause| cause.reason == "NamespaceTerminating") => {
                 let time =
                     if self.owner.kind.namespaced { OWN_NAMESPACE_TERMINATING_FOR } else { TERMINATING_FOR };
-                self.target().cx.term().memory.lock().terminating.insert(
-                    now(),
+                self.target().cx.term().memory().terminating.insert(
+                    self.target().cx.env().now(),
                     self.namespace_id(),
                     (),
-                    now() + time,
+                    self.target().cx.env().now() + time,
                 );
                 self.waits_for_namespace();
                 return Ok(None);
@@ -123,16 +121,17 @@ impl<'a> Child<'a> {
         &self.apply.target
     }
 
-    fn namespace_id(&self) -> Id {
-        Id::of((&self.owner.reference.uid, self.target().key.namespace()))
+    fn namespace_id(&self) -> Digest {
+        Digest::of((&self.owner.reference.uid, self.target().key.namespace()))
     }
 
     /// Whether the child's namespace is terminating. An owner that outlives it looks again later.
     fn waits_for_namespace(&self) -> bool {
         let cx = self.target().cx;
-        let is_terminating = cx.term().memory.lock().terminating.get(now(), &self.namespace_id()).is_some();
+        let is_terminating =
+            cx.term().memory().terminating.get(self.target().cx.env().now(), &self.namespace_id()).is_some();
         if is_terminating && !self.owner.kind.namespaced {
-            cx.schedule(|scheduler, run| scheduler.rerun_after(run, TERMINATING_FOR));
+            cx.with_run(|run| run.rerun_after(TERMINATING_FOR));
         }
         is_terminating
     }
@@ -149,8 +148,8 @@ impl<'a> Child<'a> {
             return Ok(true);
         }
         // The watch of the child can show its deletion before that of the owner shows why.
-        let was_just_deleted = cx.keyed().is_some_and(|(_, ticket)| {
-            matches!(&ticket.cause, Cause::Change(changed) if changed.kind == **kind && changed.key == *key)
+        let was_just_deleted = cx.keyed().is_some_and(|(_, item)| {
+            matches!(&item.cause, Cause::Change(changed) if changed.kind == **kind && changed.key == *key)
         });
         let owner = match cx.cached(owner_kind, &ObjectKey::of(meta)) {
             Some(_) if was_just_deleted => cx.reader().read_live(owner_kind, &ObjectKey::of(meta)).await?,

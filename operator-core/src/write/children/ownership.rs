@@ -2,15 +2,12 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::{Child, Method};
+use super::{ApplyMethod, Child};
 use crate::{
-    cache::record::Record,
-    context::{child_log::ChildField, live::LiveCx, reader::AnyCx},
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        key::ObjectKey,
-    },
-    write::{apply::Mark, target::Target},
+    cache::Record,
+    context::{AnyCx, ChildField, LiveCx},
+    types::{ClusterError, ErrorKind, ObjectKey},
+    write::{apply::ChildAnnotation, target::Target},
 };
 
 /// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into another.
@@ -26,32 +23,41 @@ pub(super) const LISTED_MARK: &str = "operator-core/listed-by";
 pub(super) const PRUNE_MARK: &str = "operator-core/prune";
 
 /// The annotations that a child needs. Its name mostly says whose it is, and its kind mostly has one field.
-pub(super) fn marks(child: &Target, field: &ChildField, owner: &OwnerReference, method: Method) -> Vec<Mark> {
+pub(super) fn marks(
+    child: &Target,
+    field: &ChildField,
+    owner: &OwnerReference,
+    method: ApplyMethod,
+) -> Vec<ChildAnnotation> {
     let after_owners_name = child.key.name().strip_prefix(&owner.name);
     let is_named_after_owner =
         after_owners_name.is_some_and(|rest| rest.is_empty() || rest.starts_with(['-', '.']));
     let is_inside_owner = owner.kind == "Namespace" && child.key.namespace() == Some(&owner.name);
     // A later run may return between the `apply_only` and this `apply`, and would then pass for not wanting the child.
-    let could_be_passed_over = method == Method::Apply
+    let could_be_passed_over = method == ApplyMethod::Apply
         && child.kind.holds_data()
         && child.cx.children().as_ref().is_some_and(|log| log.has_request_for(child.kind, &owner.uid));
     let marks = [
-        (!is_named_after_owner && !is_inside_owner).then(|| Mark {
+        (!is_named_after_owner && !is_inside_owner).then(|| ChildAnnotation {
             key: OWNER_MARK,
             value: mark_of(owner),
             is_urgent: child.kind.holds_data(),
         }),
-        (field.siblings.lock().len() > 1).then(|| Mark {
+        (field.siblings.lock().len() > 1).then(|| ChildAnnotation {
             key: FIELD_MARK,
             value: field.name.clone(),
             is_urgent: true,
         }),
-        (method == Method::ApplyOnly && !child.kind.holds_data()).then(|| Mark {
+        (method == ApplyMethod::ApplyOnly && !child.kind.holds_data()).then(|| ChildAnnotation {
             key: LISTED_MARK,
             value: field.name.clone(),
             is_urgent: false,
         }),
-        could_be_passed_over.then(|| Mark { key: PRUNE_MARK, value: "false".into(), is_urgent: true }),
+        could_be_passed_over.then(|| ChildAnnotation {
+            key: PRUNE_MARK,
+            value: "false".into(),
+            is_urgent: true,
+        }),
     ];
     marks.into_iter().flatten().collect()
 }
@@ -126,6 +132,7 @@ impl Child<'_> {
                 .is_some_and(|applied| applied.fields.contains("f:ownerReferences"))
         };
         cx.term()
+            .replica()
             .managers
             .iter()
             .map(|manager| &**manager)

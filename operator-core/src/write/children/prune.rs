@@ -6,23 +6,13 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    Method,
+    ApplyMethod,
     ownership::{FIELD_MARK, LISTED_MARK, PRUNE_MARK, is_applied_for},
 };
 use crate::{
-    cache::record::Record,
-    clock::now,
-    context::{
-        child_log::{ChildField, ChildLog, PruneRequest},
-        live::LiveCx,
-        write_memory::Id,
-    },
-    vocabulary::{
-        cause::{Cause, ChangedObject},
-        cluster_error::ClusterError,
-        key::ObjectKey,
-        kind::KindInfo,
-    },
+    cache::Record,
+    context::{ChildField, ChildLog, LiveCx, PruneRequest},
+    types::{Cause, ChangedObject, ClusterError, Digest, KindInfo, ObjectKey},
     write::target::{Propagation, Target},
 };
 
@@ -103,7 +93,7 @@ pub(crate) fn applied_for(cx: &LiveCx, fields: &[Arc<ChildField>], owner_uid: &s
 
 /// The objects that name the owner, and those whose owner is not indexed because they do not decode.
 fn candidates(cx: &LiveCx, field: &ChildField, owner_uid: &str) -> Vec<Arc<Record>> {
-    cx.term().caches.store(field.store).read(|store| {
+    cx.term().caches().store(field.store).read(|store| {
         let owner = ObjectKey::new(None, owner_uid);
         store
             .members(field.by_owner, &owner)
@@ -114,11 +104,11 @@ fn candidates(cx: &LiveCx, field: &ChildField, owner_uid: &str) -> Vec<Arc<Recor
 }
 
 /// Remembers which field's `apply_only` has last named `child`, if any. The child may not have its [`LISTED_MARK`] yet.
-pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, method: Method) {
-    let listed_by = &mut cx.term().memory.lock().listed_by;
+pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, method: ApplyMethod) {
+    let listed_by = &mut cx.term().memory().listed_by;
     match method {
-        Method::ApplyOnly => listed_by.insert(Id::of(&*child.uid), field_id(cx, field)),
-        Method::Apply => listed_by.remove(&Id::of(&*child.uid)),
+        ApplyMethod::ApplyOnly => listed_by.insert(Digest::of(&*child.uid), field_id(cx, field)),
+        ApplyMethod::Apply => listed_by.remove(&Digest::of(&*child.uid)),
     };
 }
 
@@ -129,12 +119,12 @@ pub(super) fn holds_data(kind: &KindInfo, object: &Record) -> bool {
         || (kind.resource() == ("apps", "statefulsets") && policy().as_deref() == Some("Delete"))
 }
 
-fn field_id(cx: &LiveCx, field: &ChildField) -> Id {
-    Id::of((cx.manager(), &field.name))
+fn field_id(cx: &LiveCx, field: &ChildField) -> Digest {
+    Digest::of((cx.manager(), &field.name))
 }
 
 async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), ClusterError> {
-    let family = |request: &PruneRequest| Id::of((&request.owner_uid, request.field.kind.resource()));
+    let family = |request: &PruneRequest| Digest::of((&request.owner_uid, request.field.kind.resource()));
     let incomplete = Vec::from_iter(log.requests.iter().filter(|request| request.lacks_a_child).map(family));
     let mut result = Ok(());
     for request in log.requests.iter().filter(|request| !incomplete.contains(&family(request))) {
@@ -144,9 +134,9 @@ async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), 
         let is_unwanted =
             |child: &Record| is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, knowledge);
         for child in unnamed.iter().filter(|child| is_unwanted(child)) {
-            if let Some(reason) = cx.await_blind_spots() {
+            if let Some(reason) = cx.await_unseen() {
                 let held = format!("{} {} is not pruned, because {reason}", field.kind.kind, child.key);
-                cx.term().telemetry.log_failure(
+                cx.term().telemetry().log_failure(
                     &cx.trace().subject,
                     &held,
                     "The hook runs again when that changes",
@@ -158,7 +148,7 @@ async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), 
             // The hook has seen a child that it had already given up, and may be waiting for it to go.
             if deleted.is_ok() && *was_read && !child.deleting {
                 let cause = Cause::Change(ChangedObject { kind: field.kind.clone(), key: child.key.clone() });
-                cx.schedule(|scheduler, run| scheduler.wake(now(), run.task.clone(), cause));
+                cx.schedule(|scheduler, run| scheduler.wake(cx.env().now(), run.queue_key.clone(), cause));
             }
             result = result.and(deleted);
         }
@@ -170,7 +160,7 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowled
     let is_a_siblings = child
         .annotation(FIELD_MARK)
         .is_some_and(|mark| mark != field.name && field.siblings.lock().contains(&mark));
-    let was_listed = || match cx.term().memory.lock().listed_by.get(&Id::of(&*child.uid)) {
+    let was_listed = || match cx.term().memory().listed_by.get(&Digest::of(&*child.uid)) {
         Some(lister) => *lister == field_id(cx, field),
         None => child.annotation(LISTED_MARK).is_some_and(|mark| mark == field.name),
     };

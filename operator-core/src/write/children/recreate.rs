@@ -7,13 +7,11 @@ use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Child, Method, ownership::is_applied_for, prune::holds_data};
+use super::{ApplyMethod, Child, ownership::is_applied_for, prune::holds_data};
 use crate::{
-    cache::record::Record,
-    client::api::Call,
-    clock::now,
-    context::write_memory::Id,
-    vocabulary::cluster_error::{ClusterError, ErrorKind},
+    cache::Record,
+    client::Call,
+    types::{ClusterError, Digest, ErrorKind},
     write::target::Propagation,
 };
 
@@ -41,7 +39,7 @@ impl Child<'_> {
         let loses_data = target.kind.holds_data()
             || (propagation == Propagation::Background && holds_data(target.kind, &old));
         let is_immutable = refusal.refused.iter().any(|field| field.is_immutable);
-        match (self.field.recreates && self.method == Method::ApplyOnly, loses_data) {
+        match (self.field.recreates && self.method == ApplyMethod::ApplyOnly, loses_data) {
             (true, true) => return Err(refusal.and("`recreate` never deletes an object that holds data")),
             (true, false) if !is_newly_desired => {
                 return Err(
@@ -67,8 +65,13 @@ impl Child<'_> {
             .and_then(|path| path.get(&target.json_of(&old).ok()?).cloned())
             .filter(|count| *count != 0)
         {
-            let id = Id::of((target.kind, &target.key));
-            target.cx.term().memory.lock().replica_counts.insert(now(), id, count, now() + COUNT_KEPT_FOR);
+            let id = Digest::of((target.kind, &target.key));
+            target.cx.term().memory().replica_counts.insert(
+                target.cx.env().now(),
+                id,
+                count,
+                target.cx.env().now() + COUNT_KEPT_FOR,
+            );
         }
         target.delete(&old.uid, propagation, is_ours).await?;
         self.apply.run(self).await.map_err(|refusal| refusal.error)

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::entries::most_alike;
 use crate::{
-    diff::{field_set::FieldSet, path::PathElement, schema::Schema},
-    vocabulary::conditions::UNSTAMPED,
+    diff::{FieldSet, PathElement, Schema},
+    types::UNSTAMPED,
 };
 
 /// The name of a list of conditions.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde_json::Value;
 
 use super::conditions::{CONDITIONS, has_a_condition};
-use crate::diff::schema::Schema;
+use crate::diff::Schema;
 
 /// For each of `entries`, the position of the stored one that it continues, among those that `is_ours` accepts.
 pub(super) fn most_alike(

@@ -8,20 +8,10 @@ use serde_json::{Value, json};
 
 use super::{StatusWrite, conditions::CONDITIONS, plan::StatusFields};
 use crate::{
-    cache::{record::Record, shared::SharedStore},
-    client::{
-        api::{Call, Patch},
-        body::Fields,
-    },
-    diff::{
-        field_set::FieldSet,
-        path::{FieldPath, PathElement},
-    },
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        conditions::Conditions,
-        managers,
-    },
+    cache::{Record, SharedStore},
+    client::{BodyFields, Call, Patch},
+    diff::{FieldPath, FieldSet, PathElement},
+    types::{ClusterError, Conditions, ErrorKind, managers},
     write::{attempt::Guard, target::Target},
 };
 
@@ -54,7 +44,7 @@ impl Target<'_> {
             target: &target,
             uid: &seen.uid,
             generation: seen.field(&["metadata", "generation"]),
-            status: Fields::from_iter([(CONDITIONS.into(), json!(conditions))]),
+            status: BodyFields::from_iter([(CONDITIONS.into(), json!(conditions))]),
             shared_lists: &[],
             is_partial: true,
         };
@@ -78,7 +68,7 @@ impl Target<'_> {
         object["metadata"]["resourceVersion"] = json!("");
         object["status"] = status.clone();
         stored.into_iter().for_each(|(name, value)| object["status"][name] = value);
-        match self.cx.term().caches.parser_of(self.kind).parse(&object.to_string()).map(Arc::new) {
+        match self.cx.term().caches().parser_of(self.kind).parse(&object.to_string()).map(Arc::new) {
             Ok(record) if store.entry(&record).error.is_none() => Ok(()),
             _ => Err(self.error(
                 ErrorKind::Invalid,
@@ -91,7 +81,7 @@ impl Target<'_> {
     pub(crate) async fn withdraw_error(&self, seen: &Record, type_: &str) -> Result<(), ClusterError> {
         let target = self.written_by(self.manager_with(managers::ERRORS));
         let may_have_failed =
-            self.cx.attempt() > 1 || self.cx.keyed().is_some_and(|(_, ticket)| ticket.first_pass);
+            self.cx.attempt() > 1 || self.cx.keyed().is_some_and(|(_, item)| item.first_pass);
         let plan = |current: Option<&Record>, guard: Guard| {
             let Some(current) = current.filter(|current| current.uid == seen.uid) else { return Ok(None) };
             let has_applied = current.applied_by(&target.manager, true).is_some();

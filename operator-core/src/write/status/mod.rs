@@ -16,7 +16,7 @@ use std::sync::Arc;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
-use self::plan::{Obstacle, Plan, Planner, StatusFields};
+use self::plan::{Obstacle, Planner, StatusFields, StatusPlan};
 pub(crate) use self::shared_lists::SharedList;
 use super::{
     at_rest::{Annotation, DesiredState},
@@ -25,31 +25,18 @@ use super::{
     target::Target,
 };
 use crate::{
-    cache::record::Record,
-    client::{
-        api::{Call, Patch},
-        body::Fields,
-    },
-    context::fights::WriteType,
-    diff::{
-        compare::{Difference, Mismatch},
-        field_set::FieldSet,
-        fingerprint,
-        path::FieldPath,
-        schema::KindSchema,
-    },
-    vocabulary::{
-        cluster_error::{ClusterError, ErrorKind},
-        managers,
-    },
+    cache::Record,
+    client::{BodyFields, Call, Patch},
+    diff::{Difference, FieldPath, FieldSet, KindSchema, Mismatch, fingerprint},
+    term::WriteType,
+    types::{ClusterError, ErrorKind, managers},
 };
-
 /// A status, and the object that it was worked out for.
 pub(crate) struct StatusWrite<'a> {
     pub(crate) target: &'a Target<'a>,
     pub(crate) uid: &'a str,
     pub(crate) generation: Option<i64>,
-    pub(crate) status: Fields,
+    pub(crate) status: BodyFields,
     pub(crate) shared_lists: &'a [SharedList],
     /// Whether required fields that it lacks get their least values.
     pub(crate) is_partial: bool,
@@ -173,7 +160,7 @@ impl StatusWrite<'_> {
         schema: Option<&KindSchema>,
         others: Option<&FieldSet>,
         cannot_apply: bool,
-    ) -> Result<Result<Plan, Obstacle>, ClusterError> {
+    ) -> Result<Result<StatusPlan, Obstacle>, ClusterError> {
         let (target, kind) = (self.target, self.target.kind);
         let planner = Planner {
             write: self,
@@ -181,7 +168,8 @@ impl StatusWrite<'_> {
             others,
             schema,
             earlier_conditions: target.notes(self.uid, WriteType::Status).conditions,
-            guards_every_list: !kind.is_built_in() && !target.cx.term().own_crds.contains(&kind.to_string()),
+            guards_every_list: !kind.is_built_in()
+                && !target.cx.term().replica().own_crds.contains(&kind.to_string()),
             cannot_apply,
             now: Time(target.cx.now()),
         };
@@ -189,14 +177,14 @@ impl StatusWrite<'_> {
     }
 
     /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for a dry run.
-    fn call(&self, plan: &Plan, current: &Record, guard: Guard) -> Call {
+    fn call(&self, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
         Call::PatchStatus(match &plan.patched {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
             None => Patch::Apply(self.target.apply_body(plan.desired.clone(), Some(current), guard)),
         })
     }
 
-    fn remember_conditions(&self, plan: &Plan) {
+    fn remember_conditions(&self, plan: &StatusPlan) {
         if plan.has_other_conditions_than_before {
             self.target.edit_notes(self.uid, WriteType::Status, |notes| {
                 notes.conditions.clone_from(&plan.conditions)

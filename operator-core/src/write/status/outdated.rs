@@ -4,14 +4,14 @@ use serde_json::Value;
 
 use super::shared_lists::{SharedList, only_our_entries};
 use crate::{
-    client::body::Fields,
-    diff::{field_set::FieldSet, path::PathElement},
+    client::BodyFields,
+    diff::{FieldSet, PathElement},
 };
 
 /// Whether what an object asks for differs between two of its versions.
-pub(crate) fn intent_differs(seen: &Fields, current: &Fields) -> bool {
-    let meta = |object: &Fields, name: &str| object.get("metadata")?.get(name).cloned();
-    let spec = |object: &Fields| {
+pub(crate) fn intent_differs(seen: &BodyFields, current: &BodyFields) -> bool {
+    let meta = |object: &BodyFields, name: &str| object.get("metadata")?.get(name).cloned();
+    let spec = |object: &BodyFields| {
         let mut spec = object.clone();
         spec.retain(|name, _| name != "metadata" && name != "status");
         spec
@@ -25,8 +25,8 @@ pub(crate) fn intent_differs(seen: &Fields, current: &Fields) -> bool {
 pub(crate) fn status_differs(
     fields: &FieldSet,
     shared_lists: &[SharedList],
-    seen: &Fields,
-    current: &Fields,
+    seen: &BodyFields,
+    current: &BodyFields,
 ) -> bool {
     let [seen, current] = [seen, current]
         .map(|object| only_our_entries(object.get("status").unwrap_or(&Value::Null), shared_lists));

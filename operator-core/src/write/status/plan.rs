@@ -9,16 +9,13 @@ use super::{
     shared_lists::{Sharing, only_our_entries},
 };
 use crate::{
-    cache::record::Record,
-    context::write_memory::Id,
+    cache::Record,
     diff::{
-        compare::{Difference, Mismatch, compare, compare_values, empties_a_collection},
-        field_set::FieldSet,
+        Difference, FieldPath, FieldSet, KindSchema, Mismatch, PathElement, Schema,
+        compare::{compare, compare_values, empties_a_collection},
         merge,
-        path::{FieldPath, PathElement},
-        schema::{KindSchema, Schema},
     },
-    vocabulary::managers,
+    types::{Digest, managers},
     write::target::Target,
 };
 
@@ -59,7 +56,7 @@ pub(super) struct Planner<'a> {
     pub(super) others: Option<&'a FieldSet>,
     pub(super) schema: Option<&'a KindSchema>,
     /// The conditions that we last set in atomic lists.
-    pub(super) earlier_conditions: Vec<Id>,
+    pub(super) earlier_conditions: Vec<Digest>,
     /// Whether any atomic list may be shared, as on a custom kind that another project defines.
     pub(super) guards_every_list: bool,
     /// Whether any change must go as a JSON Patch: an apply cannot be guarded, or has been refused.
@@ -76,7 +73,7 @@ pub(super) enum Obstacle {
     NoConditions,
 }
 
-pub(super) struct Plan {
+pub(super) struct StatusPlan {
     pub(super) stored: Value,
     /// An object with only our part of the status, or with none.
     pub(super) desired: Value,
@@ -84,7 +81,7 @@ pub(super) struct Plan {
     pub(super) patched: Option<Value>,
     pub(super) differences: Vec<Difference>,
     /// The conditions that we set in lists that may be atomic.
-    pub(super) conditions: Vec<Id>,
+    pub(super) conditions: Vec<Digest>,
     pub(super) has_other_conditions_than_before: bool,
     pub(super) patch_removes_a_field: bool,
     /// Whether a list holds other controllers' entries, by a rule of the hook's.
@@ -95,7 +92,7 @@ pub(super) struct Plan {
 }
 
 impl Planner<'_> {
-    pub(super) fn plan(self, stored: Value) -> Result<Plan, Obstacle> {
+    pub(super) fn plan(self, stored: Value) -> Result<StatusPlan, Obstacle> {
         let (root, path) = (self.schema.map(KindSchema::root), FieldPath::of_fields(["status"]));
         let (mut status, is_fitted) =
             self.stamped(&stored["status"], root.map(|root| root.field("status")))?;
@@ -142,7 +139,7 @@ impl Planner<'_> {
         if desired.get("status").is_none() && patched.is_some() {
             desired["status"] = json!({});
         }
-        Ok(Plan {
+        Ok(StatusPlan {
             patch_removes_a_field: patched.is_some() && unwanted().any(|found| found.stored.is_some()),
             has_other_conditions_than_before: sharing.conditions != self.earlier_conditions,
             shares_by_rule: sharing.shares_by_rule,
@@ -212,7 +209,7 @@ impl Planner<'_> {
     }
 }
 
-impl Plan {
+impl StatusPlan {
     /// The fields that we own or are about to set.
     pub(super) fn fields_at_stake(&self, schema: Option<&KindSchema>) -> FieldSet {
         let mut fields = fields_in(&self.desired, "", schema.unwrap_or(&KindSchema::default()).root());

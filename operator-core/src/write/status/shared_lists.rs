@@ -13,11 +13,8 @@ use super::{
     plan::{Obstacle, Planner},
 };
 use crate::{
-    context::write_memory::Id,
-    diff::{
-        field_set::FieldSet,
-        path::{FieldPath, PathElement},
-    },
+    diff::{FieldPath, FieldSet, PathElement},
+    types::Digest,
 };
 
 /// A list in a status, and the rule that says which of its entries are ours.
@@ -62,7 +59,7 @@ pub(super) struct Sharing<'a> {
     /// The lists that must be written whole, with others' entries in their places.
     pub(super) lists: Vec<(FieldPath, Vec<Value>)>,
     /// The conditions that we set in lists that may be atomic.
-    pub(super) conditions: Vec<Id>,
+    pub(super) conditions: Vec<Digest>,
     pub(super) shares_by_rule: bool,
 }
 
@@ -226,6 +223,6 @@ impl<'a> Sharing<'a> {
     }
 }
 
-fn condition_id(list: &FieldPath, type_: &str) -> Id {
-    Id::of((list.to_string(), type_))
+fn condition_id(list: &FieldPath, type_: &str) -> Digest {
+    Digest::of((list.to_string(), type_))
 }

@@ -1,0 +1,233 @@
+//! All the stores and informers of one cluster. Readers who ask for the same objects share one informer.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::{
+    StoreId,
+    catalog::{Catalog, Namespaces},
+    entry::Decoder,
+    informer::{Informer, InformerHold, Origin},
+    opened::OpenWatch,
+    parser::Parser,
+    record::{Observation, Record},
+    shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
+};
+use crate::types::{KindInfo, View};
+
+pub(crate) struct Caches {
+    /// The operator's name, which its field managers start with.
+    pub(crate) operator: Arc<str>,
+    pub(crate) namespaces: Namespaces,
+    pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
+    declared: Vec<Arc<SharedStore>>,
+    used: Vec<Arc<KindInfo>>,
+    informers: Mutex<Vec<Weak<Informer>>>,
+    next_id: AtomicUsize,
+    subscribers: Subscribers,
+    reflectors: mpsc::UnboundedSender<Arc<Informer>>,
+}
+
+/// A store that was made at run time, and keeps its feeds running.
+pub(crate) struct HeldStore {
+    pub(crate) store: Arc<SharedStore>,
+    _holds: Vec<InformerHold>,
+}
+
+impl HeldStore {
+    pub(crate) fn new(store: Arc<SharedStore>) -> Self {
+        Self { _holds: store.informers.iter().map(Informer::hold).collect(), store }
+    }
+}
+
+impl Caches {
+    /// Each feed is sent to `followers` when it needs to be followed.
+    pub(crate) fn new(
+        operator: Arc<str>,
+        catalog: Catalog,
+        namespaces: Namespaces,
+        reflectors: mpsc::UnboundedSender<Arc<Informer>>,
+    ) -> Self {
+        let (opened, declared, informers, next_id, subscribers) = Default::default();
+
+        let mut caches = Self {
+            operator,
+            namespaces,
+
+            opened,
+            declared,
+            used: catalog.used,
+            informers,
+            next_id,
+            subscribers,
+            reflectors,
+        };
+        // The full watches come first, so that metadata-only stores can share them.
+        let full = catalog.stores.iter().filter(|store| !store.view.source.metadata_only);
+        let _full: Vec<_> = full.map(|store| caches.informers_for(&store.view, Origin::Declared)).collect();
+        caches.declared =
+            Vec::from_iter(catalog.stores.into_iter().map(|store| {
+                caches.new_store(&store.view, store.decoder, Origin::Declared, store.when_absent)
+            }));
+        caches
+    }
+
+    /// A store that starts empty, and is filled by a list of its own.
+    pub(crate) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
+        let store = self.new_store(view, decoder, origin, WhenAbsent::Empty);
+        store.informers.iter().for_each(|informer| _ = informer.ask_for_list());
+        HeldStore::new(store)
+    }
+
+    /// An id comes only from the catalog that these caches were made of.
+    pub(crate) fn store(&self, id: StoreId) -> &Arc<SharedStore> {
+        &self.declared[id.0]
+    }
+
+    pub(crate) fn declared(&self) -> &[Arc<SharedStore>] {
+        &self.declared
+    }
+
+    pub(crate) fn is_declared(&self, id: StoreId) -> bool {
+        id.0 < self.declared.len()
+    }
+
+    /// Whether the operator also uses another version of `kind`. A write to that shows in this one only through the watch.
+    pub(super) fn uses_another_version_of(&self, kind: &KindInfo) -> bool {
+        self.used
+            .iter()
+            .any(|used| used.resource() == kind.resource() && used.api_version != kind.api_version)
+    }
+
+    /// The namespaces that cannot be listed, and that the operator does without while it serves the others.
+    pub(crate) fn denied_namespaces(&self) -> BTreeSet<Arc<str>> {
+        let stores = self.declared.iter().filter(|store| !store.is_wholly_denied());
+        stores
+            .flat_map(|store| store.denied_informers())
+            .filter_map(|informer| informer.scope.clone())
+            .collect()
+    }
+
+    /// The stores of a kind, the declared ones first.
+    pub(crate) fn stores_of(&self, kind: &KindInfo) -> Vec<Arc<SharedStore>> {
+        let opened =
+            Vec::from_iter(self.opened.lock().get(kind).into_iter().flatten().filter_map(Weak::upgrade));
+        let opened = opened.iter().filter_map(|watch| watch.store().ok());
+        self.declared.iter().filter(|store| *store.kind == *kind).cloned().chain(opened).collect()
+    }
+
+    /// For a reply. That of a feed packs it as its fellows in the store are.
+    pub(crate) fn parser_of(&self, kind: &KindInfo) -> Arc<Parser> {
+        let known =
+            self.stores_of(kind).iter().find_map(|store| Some(store.informers.first()?.parser.clone()));
+        known.unwrap_or_else(|| Arc::new(Parser::new(&self.operator)))
+    }
+
+    /// The feeds that are running.
+    pub(crate) fn held_informers(&self) -> Vec<Arc<Informer>> {
+        let informers: Vec<_> = self.informers.lock().iter().filter_map(Weak::upgrade).collect();
+        informers.into_iter().filter(|informer| informer.state.borrow().holders > 0).collect()
+    }
+
+    /// The feeds behind `stores`, each once.
+    pub(crate) fn informers_of<'a>(
+        &self,
+        stores: impl IntoIterator<Item = &'a StoreId>,
+    ) -> Vec<Arc<Informer>> {
+        let mut informers = Vec::<Arc<Informer>>::new();
+        for informer in stores.into_iter().flat_map(|id| &self.store(*id).informers) {
+            if !informers.iter().any(|known| Arc::ptr_eq(known, informer)) {
+                informers.push(informer.clone());
+            }
+        }
+        informers
+    }
+
+    pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
+        let mut subscribers = self.subscribers.write();
+        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        subscribers.push(subscriber);
+    }
+
+    pub(crate) fn unsubscribe(&self, subscriber: &dyn Subscriber) {
+        self.subscribers.write().retain(|known| !std::ptr::addr_eq(known.as_ptr(), subscriber));
+    }
+
+    /// Shows a reply in every store of its kind, without waiting for the watch.
+    pub(crate) fn replied(&self, kind: &KindInfo, observation: &Observation) {
+        self.stores_of(kind).iter().for_each(|store| store.replied(observation));
+    }
+
+    /// As [`replied`](Self::replied), for a write that landed on `basis`. A store that lags behind that gets it as a
+    /// change of its own, which would else pass for a part of the write.
+    pub(crate) fn written(&self, kind: &KindInfo, basis: Option<&Arc<Record>>, reply: &Observation) {
+        for store in self.stores_of(kind) {
+            let lacks = |basis: &&Arc<Record>| {
+                store.record(&basis.key).is_none_or(|shown| shown.version < basis.version)
+            };
+            if let Some(basis) = basis.filter(lacks) {
+                store.replied(&Observation::Present(basis.clone()));
+            }
+            store.replied(reply);
+        }
+    }
+
+    /// The feeds behind the watches that were opened at run time.
+    pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
+        let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
+        opened
+            .iter()
+            .filter_map(|watch| watch.store().ok())
+            .flat_map(|store| store.informers.clone())
+            .collect()
+    }
+
+    fn new_store(
+        &self,
+        view: &View,
+        decoder: Decoder,
+        origin: Origin,
+        when_absent: WhenAbsent,
+    ) -> Arc<SharedStore> {
+        let (id, informers) =
+            (StoreId(self.next_id.fetch_add(1, Ordering::Relaxed)), self.informers_for(view, origin));
+        SharedStore::attached(
+            id,
+            view.source.clone(),
+            decoder,
+            when_absent,
+            informers,
+            self.subscribers.clone(),
+        )
+    }
+
+    fn informers_for(&self, view: &View, origin: Origin) -> Vec<Arc<Informer>> {
+        let mut informers = self.informers.lock();
+        informers.retain(|informer| informer.strong_count() > 0);
+        let informer_for = |scope| {
+            let mut known = informers.iter().filter_map(Weak::upgrade);
+            known
+                .find(|informer| informer.scope == scope && informer.source.serves(&view.source))
+                .unwrap_or_else(|| {
+                    let informer = Informer::new(
+                        view.source.clone(),
+                        scope,
+                        origin,
+                        Arc::new(Parser::new(&self.operator)),
+                        self.reflectors.clone(),
+                    );
+                    informers.push(Arc::downgrade(&informer));
+                    informer
+                })
+        };
+        view.scopes(&self.namespaces.own, &self.namespaces.watched).into_iter().map(informer_for).collect()
+    }
+}

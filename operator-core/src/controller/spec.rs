@@ -1,0 +1,198 @@
+//! A controller with its types erased, which is all that the runtime knows of it.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::{
+    Cleanup, Hooks,
+    access::{Access, Hold, StateCell},
+    group::Members,
+    options::{ChosenLimits, Limits},
+};
+use crate::{
+    cache::{Entry, StoreId},
+    context::{ChildField, Cx, LiveCx},
+    queue::{QueueSettings, Trigger},
+    telemetry::{ControllerMeters, GaugeFamily},
+    term::{AnyState, QueueAddress},
+    types::Result,
+};
+
+pub(crate) struct ControllerSpec {
+    pub(crate) name: &'static str,
+    pub(crate) every_replica: bool,
+    pub(crate) spans_namespaces: bool,
+    pub(crate) shares_cluster_objects: bool,
+    /// Its `Owned` fields.
+    pub(crate) child_fields: Vec<Arc<ChildField>>,
+    /// The stores that the controller reads, and for each whether it cannot work without.
+    pub(crate) stores: BTreeMap<StoreId, bool>,
+    /// Held during each run, if the controller is in a serial group.
+    pub(crate) serial_lock: Option<Arc<tokio::sync::Mutex<()>>>,
+    pub(crate) lifecycle: Arc<dyn Lifecycle>,
+    /// Makes the empty cell in which a term keeps the controller's state.
+    pub(crate) new_state: fn() -> AnyState,
+    pub(crate) on_elected: Limits,
+    pub(crate) on_init: Limits,
+    pub(crate) queues: Vec<Arc<QueuePlan>>,
+    pub(crate) tasks: Vec<Arc<TaskPlan>>,
+    pub(crate) meters: Arc<ControllerMeters>,
+    /// Those that go with its term.
+    pub(crate) gauges: Vec<GaugeFamily>,
+}
+
+impl ControllerSpec {
+    pub(crate) fn manager(&self, operator: &str) -> Arc<str> {
+        format!("{operator}/{}", self.name).into()
+    }
+
+    /// Waits until no other controller of its serial group runs, and keeps them waiting.
+    pub(crate) async fn lock_serial_group(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        Some(self.serial_lock.as_ref()?.lock().await)
+    }
+}
+
+pub(crate) struct QueuePlan {
+    pub(crate) address: QueueAddress,
+    /// How many earlier `#[reconcile_all]` hooks of the controller have the same objects.
+    pub(crate) ordinal: usize,
+    pub(crate) trigger: Trigger,
+    pub(crate) settings: QueueSettings,
+    pub(crate) every: Option<Duration>,
+    pub(crate) gates_readiness: bool,
+    pub(crate) hooks: QueueHooks,
+}
+
+pub(crate) enum QueueHooks {
+    Objects(ObjectHooks),
+    Groups(Hook<Members, ()>),
+}
+
+/// The hooks of one controller for one kind. They share a lane, so that a key is in one at a time.
+#[derive(Default)]
+pub(crate) struct ObjectHooks {
+    pub(crate) reconcile: Option<Hook<Arc<Entry>, ()>>,
+    pub(crate) finalizers: Vec<(String, Hook<Arc<Entry>, Cleanup>)>,
+    pub(crate) on_gone: Option<Hook<Arc<Entry>, ()>>,
+    pub(crate) error_condition: Option<String>,
+    pub(crate) only_if: Option<OnlyIf>,
+    pub(crate) prunes_deselected: bool,
+}
+
+/// Says whether an object is the controller's own.
+pub(crate) type OnlyIf = Box<dyn Fn(&Cx, &Entry) -> Result<bool> + Send + Sync>;
+
+pub(crate) struct TaskPlan {
+    pub(crate) name: &'static str,
+    pub(crate) hook: Hook<(), ()>,
+}
+
+#[async_trait]
+pub(crate) trait Lifecycle: Send + Sync {
+    async fn on_elected(&self, _: &LiveCx) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs `#[on_init]` and keeps its state.
+    async fn on_init(&self, _: &Cx) -> Result<()> {
+        Ok(())
+    }
+
+    async fn drop_state(&self, _: Option<AnyState>) {}
+}
+
+/// The lifecycle of `#[while_running]` tasks, which have no init and no state.
+pub(super) struct Stateless;
+
+impl Lifecycle for Stateless {}
+
+#[async_trait]
+impl<C: Hooks> Lifecycle for C {
+    async fn on_elected(&self, cx: &LiveCx) -> Result<()> {
+        Hooks::on_elected(self, cx).await
+    }
+
+    async fn on_init(&self, cx: &Cx) -> Result<()> {
+        let state = Hooks::on_init(self, cx).await?;
+        cell_of::<C>(cx.state()).ok_or("the term is over")?.replace(Some(state)).await;
+        Ok(())
+    }
+
+    async fn drop_state(&self, state: Option<AnyState>) {
+        if let Some(cell) = cell_of::<C>(state) {
+            cell.replace(None).await;
+        }
+    }
+}
+
+fn cell_of<C: Hooks>(state: Option<AnyState>) -> Option<Arc<StateCell<C::State>>> {
+    state?.downcast().ok()
+}
+
+/// One hook, which takes an `I` and gives an `O`.
+pub(crate) struct Hook<I, O> {
+    pub(crate) limits: Limits,
+    chosen: ChosenLimits,
+    pub(crate) hold: Hold,
+    method: Box<dyn ErasedHook<I, O>>,
+}
+
+/// A hook that holds the state, and can be called once.
+pub(crate) type PreparedCall<I, O> = Box<dyn FnOnce(Cx, I) -> BoxFuture<'static, Result<O>> + Send>;
+
+pub(super) type HookFn<C, A, I, O> = for<'a> fn(&'a C, &'a Cx, I, &'a mut A) -> BoxFuture<'a, Result<O>>;
+
+impl<I: Send + 'static, O: Send + 'static> Hook<I, O> {
+    pub(super) fn new<C: Hooks, A: Access<C::State>>(
+        controller: &Arc<C>,
+        chosen: ChosenLimits,
+        call: HookFn<C, A, I, O>,
+    ) -> Self {
+        let method = Box::new(TypedHook { controller: controller.clone(), call });
+        Self { limits: chosen.over(Limits::of_keys(None)), chosen, hold: A::HOLD, method }
+    }
+
+    /// Sets the limits that its options leave open.
+    pub(super) fn default_to(&mut self, defaults: Limits) {
+        self.limits = self.chosen.over(defaults);
+    }
+
+    /// Waits for the state. Its input should be read only afterwards, so that it is not stale by the
+    /// time of the call. `None` means that the controller has lost its state.
+    pub(crate) async fn prepare(&self, state: Option<AnyState>) -> Option<PreparedCall<I, O>> {
+        self.method.prepare(state).await
+    }
+}
+
+#[async_trait]
+trait ErasedHook<I, O>: Send + Sync {
+    async fn prepare(&self, state: Option<AnyState>) -> Option<PreparedCall<I, O>>;
+}
+
+struct TypedHook<C: Hooks, A, I, O> {
+    controller: Arc<C>,
+    call: HookFn<C, A, I, O>,
+}
+
+#[async_trait]
+impl<C: Hooks, A: Access<C::State>, I: Send + 'static, O: Send + 'static> ErasedHook<I, O>
+    for TypedHook<C, A, I, O>
+{
+    async fn prepare(&self, state: Option<AnyState>) -> Option<PreparedCall<I, O>> {
+        let cell = cell_of::<C>(state)?;
+        let mut access = A::acquire(&cell).await?;
+        let (controller, call) = (self.controller.clone(), self.call);
+        Some(Box::new(move |cx, input| {
+            Box::pin(async move {
+                let set_consistent =
+                    |consistent| (A::HOLD == Hold::Exclusive).then(|| cell.set_consistent(consistent));
+                set_consistent(false);
+                let result = call(&controller, &cx, input, &mut access).await;
+                set_consistent(true);
+                result
+            })
+        }))
+    }
+}

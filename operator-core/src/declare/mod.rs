@@ -1,0 +1,164 @@
+//! What controllers declare through their fields and hooks: the caches, the rights and the metrics that they need.
+//!
+//! Declaring needs no cluster, so the same [`Declarations`] yield both the watches and the RBAC roles.
+
+pub(crate) mod injector;
+
+use std::{
+    any::TypeId,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use self::injector::Injector;
+use crate::{
+    cache::{Catalog, StoreId, WhenAbsent},
+    context::ChildField,
+    install::ControllerSummary,
+    telemetry::{Families, GaugeFamily},
+    term::ActiveTerms,
+    types::{Action, Kind, KindInfo, Need, Seal, Selection, Source, Verb, View},
+    webhook::Webhooks,
+};
+
+/// A type that can be a field of a controller.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handle, so it cannot be a field of a controller",
+    label = "not a handle",
+    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
+    note = "wrap a value from `main` as `Given<{Self}>`, and return state that changes from `#[on_init]`"
+)]
+pub trait Handle: Sized + Send + Sync + 'static {
+    /// What `#[handle(...)]` on the field can set.
+    type Options: Default;
+
+    #[doc(hidden)]
+    fn declare(fields: &mut Fields<'_>, options: Self::Options, seal: Seal) -> Self;
+}
+
+/// The options of a handle that has none.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct NoOptions;
+
+/// What the controllers of an operator declare between them.
+#[derive(Default)]
+pub(crate) struct Declarations {
+    pub(crate) catalog: Catalog,
+    pub(crate) needs: Vec<Need>,
+    pub(crate) summaries: Vec<ControllerSummary>,
+    pub(crate) values: Injector,
+    pub(crate) families: Families,
+    pub(crate) webhooks: Webhooks,
+    /// The kind, group and name of each finalizer.
+    pub(crate) finalizers: BTreeSet<(String, String, String)>,
+    pub(crate) active_terms: Arc<ActiveTerms>,
+    /// For each serial group, what its controllers take turns on.
+    pub(crate) serial_locks: BTreeMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
+    /// Mistakes that stop the operator from starting.
+    pub(crate) problems: Vec<String>,
+}
+
+/// Makes the fields of a controller, in [`Controller::declare`](crate::Controller::declare).
+pub struct Fields<'a> {
+    pub(crate) declarations: &'a mut Declarations,
+    pub(crate) controller: &'static str,
+    /// The stores that the controller reads, and for each whether it cannot work without.
+    pub(crate) stores: BTreeMap<StoreId, bool>,
+    /// The Rust type of each store that a field reads.
+    pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
+    /// The store of each field and hook, as often as it was asked for.
+    pub(crate) asked_for: Vec<StoreId>,
+    pub(crate) owned: Vec<Arc<ChildField>>,
+    pub(crate) gauges: Vec<GaugeFamily>,
+    /// The name of the field that is being declared, if the derive has given it.
+    name: Option<&'static str>,
+    /// The names of its `Owned` fields, for each kind.
+    owned_names: BTreeMap<String, Arc<Mutex<Vec<String>>>>,
+}
+
+impl<'a> Fields<'a> {
+    pub(crate) fn new(declarations: &'a mut Declarations, controller: &'static str) -> Self {
+        let (stores, of_fields, asked_for, owned, gauges, name, owned_names) = Default::default();
+        Self { declarations, controller, stores, of_fields, asked_for, owned, gauges, name, owned_names }
+    }
+
+    /// Gives the name of the field that is declared next.
+    #[doc(hidden)]
+    pub fn named(&mut self, name: &'static str) -> &mut Self {
+        self.name = Some(name);
+        self
+    }
+
+    /// The name of the `Owned` field that is being declared, and those of all that have its kind. A field that was
+    /// declared without the derive is known by its position among those.
+    pub(crate) fn name_owned(&mut self, kind: &KindInfo) -> (String, Arc<Mutex<Vec<String>>>) {
+        let siblings = self.owned_names.entry(kind.to_string()).or_default().clone();
+        let name = self.name.take().map_or_else(|| siblings.lock().len().to_string(), str::to_owned);
+        siblings.lock().push(name.clone());
+        (name, siblings)
+    }
+
+    /// Declares one handle.
+    pub fn handle<H: Handle>(&mut self) -> H {
+        self.handle_with(|options| options)
+    }
+
+    /// Declares one handle, as in `handle_with::<Cache<Pod>>(|options| options.labels("tier=web"))`.
+    pub fn handle_with<H: Handle>(&mut self, set: impl FnOnce(H::Options) -> H::Options) -> H {
+        H::declare(self, set(H::Options::default()), Seal)
+    }
+
+    pub(crate) fn watch<K: Kind>(&mut self, selection: &Selection, is_required: bool) -> StoreId {
+        let (kind, metadata_only) = (KindInfo::of::<K>(), K::metadata_api());
+        let view = View::new(kind.clone(), metadata_only, selection).unwrap_or_else(|problem| {
+            self.refuse(format_args!("cannot narrow its {kind}: {problem}"));
+            View::of(Source { kind, selectors: Default::default(), metadata_only })
+        });
+        let when_absent = if is_required { WhenAbsent::LastKnown } else { WhenAbsent::Empty };
+        self.need(Need::Watch(view.clone()));
+        let store = self.declarations.catalog.store_of::<K>(view, when_absent);
+        self.asked_for.push(store);
+        self.stores.insert(store, is_required);
+        store
+    }
+
+    /// The store of the controller's one cache of `K`, or else one of every `K`.
+    pub(crate) fn usual_store<K: Kind>(&mut self) -> StoreId {
+        match Vec::from_iter(self.of_fields.iter().filter(|(type_id, _)| *type_id == TypeId::of::<K>()))
+            .as_slice()
+        {
+            [(_, only)] => {
+                self.asked_for.push(*only);
+                *only
+            }
+            _ => self.watch::<K>(&Selection::default(), true),
+        }
+    }
+
+    pub(crate) fn need(&mut self, need: Need) {
+        self.declarations.needs.push(need);
+    }
+
+    pub(crate) fn need_within(&mut self, store: StoreId, action: Action) {
+        self.need(Need::Within(self.declarations.catalog.view_of(store).clone(), action));
+    }
+
+    /// A child blocks its owner's deletion, which takes a right to the owner. An owner is not declared,
+    /// so it is taken to be whatever the controller reads other than as a child.
+    pub(crate) fn need_rights_to_owners(&mut self) {
+        let count = |all: &[StoreId], store| all.iter().filter(|found| **found == store).count();
+        let owned = Vec::from_iter(self.owned.iter().map(|field| field.store));
+        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| !owned.is_empty())) {
+            if count(&self.asked_for, store) > count(&owned, store) {
+                self.need_within(store, Action::on("finalizers", Verb::Update));
+            }
+        }
+    }
+
+    pub(crate) fn refuse(&mut self, problem: impl std::fmt::Display) {
+        self.declarations.problems.push(format!("the controller `{}` {problem}", self.controller));
+    }
+}

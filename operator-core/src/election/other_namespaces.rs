@@ -1,0 +1,109 @@
+//! Finding a lock of the same name in another namespace, so that a copy on a laptop never leads beside a deployed one.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::TryStreamExt;
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use kube::core::ObjectList;
+
+use crate::{
+    cache::Parser,
+    client::{ApiClient, Event, Failure, READ_TIMEOUT, Request, Start},
+    types::{KindInfo, Source, Version},
+};
+
+const AFTER_A_WATCH: Duration = Duration::from_secs(1);
+
+/// The Leases that have one name, in all namespaces.
+pub(crate) struct SameNameLocks {
+    api: ApiClient,
+    source: Arc<Source>,
+}
+
+impl SameNameLocks {
+    pub(crate) fn new(api: ApiClient, name: &str) -> Self {
+        Self { api, source: Source::named(KindInfo::of::<Lease>(), name).into() }
+    }
+
+    /// The namespace whose lock to compete for. Any other than `own` goes first, since a deployed copy knows only its own.
+    ///
+    /// It is an error if a copy leads elsewhere. This process has another namespace of its own, and so is no standby for that.
+    pub(crate) async fn choose(&self, own: &str) -> Result<String, String> {
+        let (leases, _) = self.list().await.map_err(|failure| {
+            let error = failure.to_error("look for the lock in other namespaces", &self.source.kind);
+            format!("{error}. Pass --namespace to say where it is")
+        })?;
+        let others = leases.iter().filter(|lease| namespace_of(lease) != own);
+        let chosen = others.max_by_key(|lease| renewed(lease)).map_or(own, namespace_of);
+        rival_among(&leases, own, self.api.env.wall_time()).map_or(Ok(chosen.to_owned()), Err)
+    }
+
+    /// Ends when a lock outside `chosen` is taken or renewed, and says so.
+    pub(crate) async fn rival(&self, chosen: &str) -> String {
+        loop {
+            if let Ok(Some(rival)) = self.watch_for_rival(chosen).await {
+                return rival;
+            }
+            tokio::time::sleep(AFTER_A_WATCH).await;
+        }
+    }
+
+    async fn watch_for_rival(&self, chosen: &str) -> Result<Option<String>, Failure> {
+        let (leases, version) = self.list().await?;
+        if let Some(rival) = rival_among(&leases, chosen, self.api.env.wall_time()) {
+            return Ok(Some(rival));
+        }
+        let parser = Arc::new(Parser::new(""));
+        let mut events = self
+            .api
+            .watch(&self.source, None, Start::After(&version), parser, self.api.watch_timeout())
+            .await?;
+        while let Some(event) = events.try_next().await? {
+            if let Event::Put(lease) = event
+                && lease.field::<String>(&["spec", "holderIdentity"]).is_some_and(|holder| !holder.is_empty())
+                && let Some(namespace) = lease.key.namespace().filter(|namespace| *namespace != chosen)
+            {
+                return Ok(Some(refusal(namespace)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn list(&self) -> Result<(Vec<Lease>, Version), Failure> {
+        let request = Request::list(&self.source, None, 0, None);
+        let list: ObjectList<Lease> =
+            serde_json::from_str(&self.api.send(&request, READ_TIMEOUT).await?).map_err(Failure::garbled)?;
+        Ok((list.items, list.metadata.resource_version.unwrap_or_default().as_str().into()))
+    }
+}
+
+fn rival_among(leases: &[Lease], chosen: &str, now: Timestamp) -> Option<String> {
+    leases
+        .iter()
+        .find(|lease| namespace_of(lease) != chosen && is_live(lease, now))
+        .map(namespace_of)
+        .map(refusal)
+}
+
+fn refusal(namespace: &str) -> String {
+    format!(
+        "another copy of this operator leads in the namespace {namespace}, and the two must not both lead. To stand by \
+         for it, pass --namespace {namespace}. If the two watch different namespaces, pass --namespace for this one's own"
+    )
+}
+
+fn namespace_of(lease: &Lease) -> &str {
+    lease.metadata.namespace.as_deref().unwrap_or_default()
+}
+
+fn renewed(lease: &Lease) -> Option<Timestamp> {
+    Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
+}
+
+/// By this machine's clock. If that is wrong, the next renewal shows a rival all the same.
+pub(crate) fn is_live(lease: &Lease, now: Timestamp) -> bool {
+    let Some(spec) = &lease.spec else { return false };
+    let duration = i64::from(spec.lease_duration_seconds.unwrap_or_default());
+    spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty())
+        && renewed(lease).is_some_and(|at| now.duration_since(at).as_secs() < duration)
+}

@@ -1,0 +1,75 @@
+//! The three clocks: monotonic time for timers, boot time for leases, and wall time for timestamps.
+
+use std::{
+    ops::Add,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::Env;
+
+#[derive(Clone, Copy)]
+pub(super) enum Clock {
+    System,
+    /// The wall time was this timestamp at this instant of tokio's clock, and advances with that clock.
+    Simulated(Timestamp, Instant),
+}
+
+/// The time since this machine booted. It is never compared with another machine's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BootTime(Duration);
+
+impl Env {
+    /// The monotonic time, on the clock that tokio's timers use.
+    pub(crate) fn now(&self) -> Instant {
+        tokio::time::Instant::now().into_std()
+    }
+
+    pub(crate) fn wall_time(&self) -> Timestamp {
+        match self.0.clock {
+            Clock::System => Timestamp::now(),
+            Clock::Simulated(time, then) => time.checked_add(self.now() - then).unwrap_or(Timestamp::MAX),
+        }
+    }
+
+    /// The wall time that corresponds to `instant`, which may be in the past or the future.
+    pub(crate) fn wall_time_at(&self, instant: Instant) -> Timestamp {
+        let now = self.now();
+        let later = self.wall_time().checked_add(instant - now);
+        later.and_then(|time| time.checked_sub(now - instant)).unwrap_or(Timestamp::MAX)
+    }
+
+    /// Unlike [`now`](Self::now), this clock advances while the machine is suspended, as other candidates' clocks do.
+    pub(crate) fn boot_time(&self) -> BootTime {
+        #[cfg(target_os = "linux")]
+        let clock = rustix::time::ClockId::Boottime;
+        #[cfg(not(target_os = "linux"))]
+        let clock = rustix::time::ClockId::Monotonic;
+        BootTime(rustix::time::clock_gettime(clock).try_into().unwrap_or_default())
+    }
+
+    /// Timers stand still while the machine is suspended, so this reads the boot time again every second.
+    pub(crate) async fn sleep_until(&self, deadline: BootTime) {
+        while let left = deadline.since(self.boot_time())
+            && !left.is_zero()
+        {
+            tokio::time::sleep(left.min(Duration::from_secs(1))).await;
+        }
+    }
+}
+
+impl BootTime {
+    /// Zero if `self` is not after `earlier`.
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+impl Add<Duration> for BootTime {
+    type Output = Self;
+
+    fn add(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time))
+    }
+}

@@ -1,0 +1,112 @@
+//! Starting threads and tokio runtimes. Work that no hook may delay gets a thread with a runtime of its own.
+
+use std::{io, ops::Deref, thread::JoinHandle};
+
+use tokio::runtime::{Builder, Handle};
+use tokio_util::sync::CancellationToken;
+use tracing::instrument::WithSubscriber;
+
+use super::Env;
+
+/// A tokio runtime that does not wait for blocked tasks when it is dropped, since user code may block for ever.
+pub(crate) struct Runtime(Option<tokio::runtime::Runtime>, Handle);
+
+impl Runtime {
+    pub(crate) fn single_threaded(name: &str) -> Result<Self, String> {
+        Self::build(Builder::new_current_thread(), name)
+    }
+
+    pub(crate) fn multi_threaded(name: &str) -> Result<Self, String> {
+        Self::build(Builder::new_multi_thread(), name)
+    }
+
+    fn build(mut builder: Builder, name: &str) -> Result<Self, String> {
+        let runtime =
+            builder.thread_name(name).enable_all().build().map_err(|error| cannot_start(name, &error))?;
+        let handle = runtime.handle().clone();
+        Ok(Self(Some(runtime), handle))
+    }
+
+    pub(crate) fn block_on<F: Future>(&self, work: F) -> F::Output {
+        match &self.0 {
+            Some(runtime) => runtime.block_on(work),
+            None => self.1.block_on(work),
+        }
+    }
+}
+
+impl Deref for Runtime {
+    type Target = Handle;
+
+    fn deref(&self) -> &Handle {
+        &self.1
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+    }
+}
+
+/// A thread from [`Env::spawn_thread`]. Dropping it stops its task and joins it.
+pub(crate) struct Thread(Option<(CancellationToken, JoinHandle<()>)>);
+
+impl Thread {
+    /// Lets the thread run until its task ends.
+    pub(crate) fn detach(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            stop.cancel();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Env {
+    /// Runs one supervised task on a new thread.
+    ///
+    /// `make_task` runs on the calling thread but inside the new runtime. So the clients and sockets that it makes belong
+    /// to the new thread, and its error reaches the caller.
+    pub(crate) fn spawn_thread<F: Future + Send + 'static>(
+        &self,
+        name: &str,
+        job: &'static str,
+        make_task: impl FnOnce() -> Result<F, String>,
+    ) -> Result<Thread, String> {
+        let (runtime, stop) = (Runtime::single_threaded(name)?, CancellationToken::new());
+        let entered = runtime.enter();
+        let task = stop
+            .clone()
+            .run_until_cancelled_owned(self.supervise(job, make_task()?))
+            .with_current_subscriber();
+        drop(entered);
+        Ok(Thread(Some((stop, spawn_plain(name, move || _ = runtime.block_on(task))?))))
+    }
+}
+
+/// Starts a thread with no runtime.
+pub(crate) fn spawn_plain(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>, String> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map_err(|error| cannot_start(name, &error))
+}
+
+/// Runs `work` to its end. It uses another thread, because the caller may be inside a runtime already.
+pub(crate) fn block_on<F: Future<Output = Result<(), String>>>(
+    work: impl FnOnce() -> F + Send,
+) -> Result<(), String> {
+    let run = || Runtime::single_threaded("command")?.block_on(work());
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn cannot_start(name: &str, error: &io::Error) -> String {
+    format!("cannot start the thread `{name}`: {error}")
+}

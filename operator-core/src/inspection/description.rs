@@ -1,0 +1,104 @@
+//! What an operator needs from a cluster.
+
+#![allow(missing_docs, reason = "the names are those of Kubernetes")]
+
+use k8s_openapi::api::rbac::v1::PolicyRule;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{election::LockType, operator::Operator};
+
+/// `cargo operator` is installed once, and may meet a binary of any release. Raise this with each change to what
+/// the two tell each other that an older one of them would misread.
+pub const PROTOCOL: u32 = 1;
+
+/// What every release says of itself, in this form.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Release {
+    pub protocol: u32,
+    /// That of `operator-core`.
+    pub version: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub release: Release,
+    pub name: String,
+    /// The operator's own.
+    pub namespace: String,
+    pub crds: Vec<Value>,
+    /// Those that it reads or writes.
+    pub kinds: Vec<KindName>,
+    pub roles: Vec<Role>,
+    pub lock: Option<LockName>,
+    /// There is none unless it serves some.
+    pub webhooks: Option<WebhookSetup>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WebhookSetup {
+    pub configurations: Vec<Value>,
+    /// With none, the configurations and the CRDs name the Service, which has the operator's name.
+    pub url: Option<String>,
+    pub cert_dir: Option<std::path::PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KindName {
+    pub api_version: String,
+    pub kind: String,
+    pub plural: String,
+    pub is_namespaced: bool,
+    /// Whether it has a CRD.
+    pub is_custom: bool,
+    /// Whether a controller waits for that CRD.
+    pub is_awaited: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Role {
+    /// `None` for the whole cluster.
+    pub namespace: Option<String>,
+    pub rules: Vec<PolicyRule>,
+}
+
+/// A Lease in the operator's own namespace, and perhaps a ConfigMap of the same name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LockName {
+    pub name: String,
+    pub has_config_map: bool,
+}
+
+/// `default_namespace` is that of its kubeconfig. The error lists the mistakes in its declarations.
+pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Description, String> {
+    operator.check()?;
+    let own = operator.namespace_or(default_namespace);
+    let webhooks = &operator.declarations.webhooks;
+    let rules = operator.rights(own).rules().into_iter();
+    Ok(Description {
+        release: Release { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() },
+        name: operator.name.clone(),
+        namespace: own.into(),
+        crds: operator.installed_crds(own),
+        webhooks: (!webhooks.is_empty() && operator.webhooks.address.is_somewhere()).then(|| WebhookSetup {
+            configurations: webhooks.configurations(&operator.endpoint(own)),
+            url: operator.webhooks.url.clone(),
+            cert_dir: operator.webhooks.cert_dir.clone(),
+        }),
+        kinds: Vec::from_iter(operator.kinds().into_iter().map(|kind| KindName {
+            api_version: kind.api_version.clone(),
+            kind: kind.kind.to_string(),
+            plural: kind.plural.clone(),
+            is_namespaced: kind.namespaced,
+            is_custom: !kind.is_built_in(),
+            is_awaited: !kind.is_built_in() && operator.caches(kind, true),
+        })),
+        roles: rules
+            .map(|(scope, rules)| Role { namespace: scope.as_deref().map(str::to_owned), rules })
+            .collect(),
+        lock: operator.contested_lock().map(|lock| LockName {
+            name: lock.name.clone(),
+            has_config_map: lock.lock_type == LockType::ConfigMapsLeases,
+        }),
+    })
+}

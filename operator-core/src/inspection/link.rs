@@ -1,0 +1,62 @@
+//! Questions to an [`Inspector`] and its answers, as lines of JSON on a socket.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::{Auditor, Inspector, Mark, Status};
+use crate::operator::Operator;
+
+/// Each is answered with a [`Status`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// The watches are held against these writes.
+    Status(Vec<Mark>),
+    /// As [`Auditor::reset`].
+    Audit,
+    /// As [`Inspector::hurry`].
+    Hurry,
+    /// As [`Inspector::pass_again`].
+    PassAgain,
+}
+
+/// The operator's end.
+pub struct Answerer {
+    inspector: Inspector,
+    auditor: Arc<Auditor>,
+}
+
+impl Answerer {
+    /// To be made before `operator` runs.
+    pub fn new(operator: &mut Operator) -> Self {
+        let auditor = Arc::<Auditor>::default();
+        Self { inspector: Inspector::new(operator, auditor.clone()), auditor }
+    }
+
+    /// Answers until `socket` closes.
+    pub async fn serve(self, socket: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<()> {
+        let mut lines = BufReader::new(socket).lines();
+        while let Some(line) = lines.next_line().await? {
+            let mut marks = Vec::new();
+            match serde_json::from_str(&line)? {
+                Question::Status(given) => marks = given,
+                Question::Audit => self.auditor.reset(),
+                Question::Hurry => self.inspector.hurry(),
+                Question::PassAgain => self.inspector.pass_again(),
+            }
+            let status = Status { findings: self.auditor.findings(), ..self.inspector.status(&marks) };
+            lines.get_mut().write_all(format!("{}\n", serde_json::json!(status)).as_bytes()).await?;
+        }
+        Ok(())
+    }
+
+    /// A socket as standard input needs no address, so nobody else can reach it.
+    pub(crate) async fn serve_stdin(self) -> std::io::Result<()> {
+        use std::os::{fd::AsFd, unix::net::UnixStream};
+
+        let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        socket.set_nonblocking(true)?;
+        self.serve(tokio::net::UnixStream::from_std(socket)?).await
+    }
+}

@@ -1,0 +1,20 @@
+//! The one place that answers whether a term may run hooks for an object.
+
+use std::collections::BTreeSet;
+
+use crate::types::{KindInfo, ObjectKey};
+
+/// Every key passes this filter when it is queued, and again when it runs, because a `Waker` can name any key.
+#[derive(Default)]
+pub(crate) struct KeyFilter {
+    /// The namespaces of `--watch-namespace`. If there are none, all are watched.
+    pub(crate) watched: BTreeSet<String>,
+}
+
+impl KeyFilter {
+    /// A Namespace that is not watched is left out, since a hook could read nothing in it. Other objects need no test,
+    /// because the caches hold only those in the watched namespaces.
+    pub(crate) fn is_ours(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
+        self.watched.is_empty() || !kind.is_namespace() || self.watched.contains(key.name())
+    }
+}

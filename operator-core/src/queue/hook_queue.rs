@@ -1,0 +1,72 @@
+//! The work queue of one hook, with what has to be remembered about its keys between runs.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Instant,
+};
+
+use foldhash::HashMap;
+
+use super::{
+    run::{ActiveRun, Outcome},
+    triggers::{Keys, Trigger},
+    work_queue::{QueueSettings, WorkQueue},
+};
+use crate::{
+    cache::{Change, Entry, StoreId},
+    types::ObjectKey,
+};
+
+/// The queue of a controller's hooks for the objects of one kind, or of one `#[reconcile_all]` hook.
+pub(crate) struct HookQueue {
+    pub(super) trigger: Trigger,
+    pub(crate) keys: WorkQueue,
+    /// Why each key's last run failed.
+    pub(crate) errors: BTreeMap<ObjectKey, String>,
+    /// True while the controller waits for a kind. Init and the first pass then make up for the changes that are ignored.
+    pub(super) is_paused: bool,
+    /// The deleted objects that `#[on_gone]` has yet to see, oldest first.
+    deleted: HashMap<ObjectKey, VecDeque<Arc<Entry>>>,
+}
+
+impl HookQueue {
+    pub(super) fn new(trigger: Trigger, settings: QueueSettings) -> Self {
+        let (errors, is_paused, deleted) = Default::default();
+        Self { trigger, keys: WorkQueue::new(settings), errors, is_paused, deleted }
+    }
+
+    /// Returns whether `change` deletes the object of one of this queue's keys. If so, it keeps the object for `#[on_gone]`.
+    pub(super) fn note_deletion(&mut self, store: StoreId, change: &Change) -> bool {
+        let (Some(last), Keys::Objects { reports_gone }) = (change.vanished(), &self.trigger.keys) else {
+            return false;
+        };
+        if self.trigger.store == store && *reports_gone && !self.is_paused {
+            self.deleted.entry(change.key.clone()).or_default().push_back(last.clone());
+        }
+        self.trigger.store == store
+    }
+
+    pub(crate) fn oldest_deleted(&self, key: &ObjectKey) -> Option<Arc<Entry>> {
+        self.deleted.get(key)?.front().cloned()
+    }
+
+    pub(super) fn pop_deleted(&mut self, key: &ObjectKey) {
+        if self.deleted.get_mut(key).is_some_and(|all| all.pop_front().is_some() && all.is_empty()) {
+            self.deleted.remove(key);
+        }
+    }
+
+    pub(super) fn finish(&mut self, now: Instant, run: &ActiveRun, outcome: Outcome) {
+        self.keys.finish(now, &run.item, run.requeue(&outcome));
+        match outcome {
+            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } => {
+                drop(self.errors.insert(run.item.key.clone(), error))
+            }
+            Outcome::Interrupted => {}
+            Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => {
+                drop(self.errors.remove(&run.item.key))
+            }
+        }
+    }
+}

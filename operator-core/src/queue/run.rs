@@ -1,0 +1,131 @@
+//! A run as the scheduler sees it: what the hook asks for while it runs, and when its key runs next.
+
+use std::time::Duration;
+
+use super::{
+    QueueKey,
+    own_writes::{OwnWrites, WriteTarget},
+    work_queue::{Requeue, WorkItem},
+};
+use crate::types::Backoff;
+
+/// The least `rerun_after` of a run that fails. A hook that passes the time left until a deadline passes zero once that
+/// is over, and must not then fail in a tight loop.
+const LEAST_AFTER_FAILURE: Duration = Duration::from_millis(500);
+
+/// Identifies one run of a key. A context can outlive its run, and must then have no effect on a later run.
+#[derive(Clone, Debug)]
+pub(crate) struct RunId {
+    pub(crate) queue_key: QueueKey,
+    pub(crate) number: u64,
+}
+
+/// How a run ended. Each `every` is the hook's option of that name.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Done {
+        every: Option<Duration>,
+    },
+    /// Only finalizers ran. So if a topic woke the key, no reconcile has used that notification.
+    Finalizing {
+        every: Option<Duration>,
+    },
+    /// The object or group no longer exists. Its dependencies are dropped, unless the run asked to be woken.
+    Gone,
+    Retry {
+        backoff: Backoff,
+        error: String,
+        /// Whether the run only lost a race with another writer, which is not reported as a failure.
+        is_quiet: bool,
+    },
+    /// The run failed, and is not retried until something wakes the key.
+    Stalled {
+        error: String,
+        every: Option<Duration>,
+    },
+    /// The run was stopped because its controller or term is stopping. The key goes back into the queue.
+    Interrupted,
+}
+
+impl Outcome {
+    pub(crate) fn is_success(&self) -> bool {
+        matches!(self, Self::Done { .. } | Self::Finalizing { .. } | Self::Gone)
+    }
+}
+
+pub(crate) struct ActiveRun {
+    pub(super) number: u64,
+    pub(super) item: WorkItem,
+    pub(super) own_writes: OwnWrites,
+    rerun_after: Option<Duration>,
+    /// How long until a write that the run has postponed may be sent.
+    postponed_for: Option<Duration>,
+}
+
+impl ActiveRun {
+    pub(super) fn new(number: u64, item: WorkItem) -> Self {
+        Self { number, item, own_writes: OwnWrites::default(), rerun_after: None, postponed_for: None }
+    }
+
+    /// If a run asks for several delays, the shortest holds.
+    pub(crate) fn rerun_after(&mut self, delay: Duration) {
+        self.rerun_after = shorter(self.rerun_after, Some(delay));
+    }
+
+    /// Notes that the run has left out a write, which the key's next run is to send after `delay`.
+    pub(crate) fn postpone(&mut self, delay: Duration) {
+        self.postponed_for = shorter(self.postponed_for, Some(delay));
+    }
+
+    pub(crate) fn has_postponed(&self) -> bool {
+        self.postponed_for.is_some()
+    }
+
+    pub(crate) fn begin_write(&mut self, target: WriteTarget) {
+        self.own_writes.in_flight.push(target);
+    }
+
+    /// Whether the run leaves its key with a timer, if it succeeds with `outcome`.
+    pub(crate) fn leaves_timer(&self, outcome: &Outcome) -> bool {
+        self.rerun_after.is_some()
+            || matches!(outcome, Outcome::Done { every: Some(_) } | Outcome::Finalizing { every: Some(_) })
+    }
+
+    /// Shortens `backoff` so that a failed run is retried no later than it asked to run again.
+    pub(super) fn capped(&self, Backoff { first, longest }: Backoff) -> Backoff {
+        let cap = self.timer_after_failure().unwrap_or(Duration::MAX);
+        Backoff::new(first.min(cap), longest.min(cap))
+    }
+
+    pub(super) fn requeue(&self, outcome: &Outcome) -> Requeue {
+        let requeue = match *outcome {
+            Outcome::Done { every } | Outcome::Finalizing { every } => {
+                Requeue::AfterSuccess(shorter(self.rerun_after, every))
+            }
+            Outcome::Gone => Requeue::AfterSuccess(self.rerun_after),
+            Outcome::Retry { backoff, .. } => Requeue::WithBackoff(self.capped(backoff)),
+            Outcome::Stalled { every, .. } => {
+                Requeue::AfterPermanentError(shorter(self.timer_after_failure(), every))
+            }
+            Outcome::Interrupted => Requeue::Immediately,
+        };
+        // A postponed write brings the next run forward, but does not shorten a backoff.
+        match (requeue, self.postponed_for) {
+            (Requeue::AfterSuccess(timer), Some(delay)) => {
+                Requeue::ForPostponedWrite(delay.min(timer.unwrap_or(delay)))
+            }
+            (Requeue::AfterPermanentError(timer), delay) => {
+                Requeue::AfterPermanentError(shorter(timer, delay))
+            }
+            (requeue, _) => requeue,
+        }
+    }
+
+    fn timer_after_failure(&self) -> Option<Duration> {
+        self.rerun_after.map(|delay| delay.max(LEAST_AFTER_FAILURE))
+    }
+}
+
+fn shorter(first: Option<Duration>, second: Option<Duration>) -> Option<Duration> {
+    first.into_iter().chain(second).min()
+}

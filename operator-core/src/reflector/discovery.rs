@@ -1,0 +1,178 @@
+//! Whether the server serves a kind, found out with no request that could fail.
+//!
+//! The kind's own CRD is watched, by name. Discovery is asked where there is no CRD or no right to it.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde::Deserialize;
+use tokio::sync::watch;
+
+use crate::{
+    cache::{Caches, Decoder, HeldStore, Informer, Origin, Record},
+    client::{ApiClient, Distance},
+    types::{Backoff, ErrorKind, KindInfo, ObjectKey, Source, View},
+};
+
+const POLLING: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+
+#[derive(Clone, PartialEq)]
+enum CrdState {
+    /// The CRD has not been listed yet.
+    Pending,
+    /// The CRD cannot be read, or the kind has none.
+    Unreadable,
+    NoCrd,
+    NotServed,
+    /// By the CRD with this UID.
+    Served(Box<str>),
+}
+
+pub(super) struct KindDiscovery {
+    kind: Arc<KindInfo>,
+    /// It is told of each new version of the CRD.
+    informer: Arc<Informer>,
+    api: ApiClient,
+    crds: Option<(HeldStore, watch::Receiver<()>)>,
+    /// The CRD as last read, and what it says.
+    seen: Option<(Arc<Record>, CrdState)>,
+    /// The UID of the CRD under which the kind is being followed.
+    install: Option<Box<str>>,
+    /// Whether a request for the kind met a 404.
+    had_not_found: bool,
+    polls: u32,
+}
+
+impl KindDiscovery {
+    pub(super) fn new(caches: &Caches, informer: Arc<Informer>, api: ApiClient) -> Self {
+        let kind = informer.source.kind.clone();
+        let crds = (!kind.is_built_in()).then(|| {
+            let source = Source::named(KindInfo::of::<CustomResourceDefinition>(), &kind.to_string());
+            let of_all = Source { selectors: Default::default(), ..source.clone() };
+            let held = match caches.declared().iter().find(|store| store.source == of_all) {
+                Some(declared) => HeldStore::new(declared.clone()),
+                None => caches.open(&View::of(source), Decoder::none(of_all.kind), Origin::Internal),
+            };
+            let ticks = held.store.ticks.subscribe();
+            (held, ticks)
+        });
+        Self { kind, informer, api, crds, seen: None, install: None, had_not_found: false, polls: 0 }
+    }
+
+    /// In doubt the answer is yes, so that the list says what is wrong.
+    pub(super) async fn is_served(&mut self) -> bool {
+        let is_served = loop {
+            match self.crd_state() {
+                CrdState::Pending => self.tick().await,
+                CrdState::NotServed => break false,
+                CrdState::NoCrd if self.seen.is_some() => break false,
+                CrdState::Served(uid) => {
+                    self.install.get_or_insert(uid);
+                    break true;
+                }
+                CrdState::Unreadable if self.kind.is_built_in() && !self.had_not_found => break true,
+                CrdState::Unreadable | CrdState::NoCrd => {
+                    break self.api.discovers(&self.kind).await.unwrap_or(true);
+                }
+            }
+        };
+        if is_served {
+            self.polls = 0;
+        } else {
+            self.install = None;
+        }
+        is_served
+    }
+
+    pub(super) fn note_not_found(&mut self) {
+        self.had_not_found = true;
+    }
+
+    /// Ends when it is worth asking again about a kind that is not served.
+    pub(super) async fn until_worth_asking(&mut self) {
+        self.polls = self.polls.saturating_add(1);
+        // A kind that has had a CRD comes back by one.
+        if self.crds.is_some() && (self.seen.is_some() || self.api.distance == Distance::InMemory) {
+            self.tick().await;
+        } else {
+            let _ = tokio::time::timeout(POLLING.delay(self.polls), self.tick()).await;
+        }
+    }
+
+    /// Ends when the CRD stops serving the kind, or another takes its place.
+    pub(super) async fn gone(&mut self) {
+        loop {
+            match self.crd_state() {
+                CrdState::Served(uid) if *self.install.get_or_insert_with(|| uid.clone()) == uid => {}
+                CrdState::Pending | CrdState::Unreadable => {}
+                CrdState::NoCrd if self.install.is_none() => {}
+                CrdState::Served(_) | CrdState::NoCrd | CrdState::NotServed => return self.install = None,
+            }
+            self.tick().await;
+        }
+    }
+
+    async fn tick(&mut self) {
+        match &mut self.crds {
+            Some((_, ticks)) => drop(ticks.changed().await),
+            None => std::future::pending().await,
+        }
+    }
+
+    fn crd_state(&mut self) -> CrdState {
+        let Some((HeldStore { store, .. }, ticks)) = &mut self.crds else { return CrdState::Unreadable };
+        ticks.mark_unchanged();
+        let last_error = store.last_error();
+        let is_forbidden =
+            last_error.as_ref().is_some_and(|last_error| last_error.kind() == ErrorKind::Forbidden);
+        // A right that was there once may only be interrupted, so then the watch goes on trying.
+        if is_forbidden && store.is_listed() {
+            return CrdState::Unreadable;
+        } else if is_forbidden {
+            tracing::info!("there is no right to watch the CRD {}, so discovery is asked instead", self.kind);
+            self.crds = None;
+            return CrdState::Unreadable;
+        }
+        if !store.is_listed() {
+            return if last_error.is_some() { CrdState::Unreadable } else { CrdState::Pending };
+        }
+        let Some(crd) = store.record(&ObjectKey::new(None, &self.kind.to_string())) else {
+            return CrdState::NoCrd;
+        };
+        let known = self.seen.take().filter(|(seen, _)| seen.is_same_version(&crd));
+        let crd_state = known.map(|(_, crd_state)| crd_state).unwrap_or_else(|| {
+            let (crd_state, replicas_path) = read_crd(&crd, &self.kind);
+            self.informer.definition.lock().replicas_path = Some(replicas_path);
+            self.informer.redefine(self.api.env.now());
+            crd_state
+        });
+        self.seen = Some((crd, crd_state.clone()));
+        crd_state
+    }
+}
+
+/// Also returns the path of the kind's replica count, which is empty if it cannot be scaled.
+///
+/// A CRD that is being deleted serves its kind until it is gone, so that finalizers can come off.
+fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Arc<str>) {
+    #[derive(Deserialize)]
+    struct CrdCondition {
+        r#type: String,
+        status: String,
+    }
+    #[derive(Deserialize)]
+    struct CrdVersion {
+        name: String,
+        served: bool,
+        #[serde(default)]
+        subresources: serde_json::Value,
+    }
+    let conditions: Vec<CrdCondition> = crd.field(&["status", "conditions"]).unwrap_or_default();
+    let versions: Vec<CrdVersion> = crd.field(&["spec", "versions"]).unwrap_or_default();
+    let served = versions.iter().find(|version| version.served && version.name == kind.version());
+    let is_served = conditions.iter().any(|found| found.r#type == "Established" && found.status == "True")
+        && served.is_some();
+    let replicas_path = served.and_then(|version| version.subresources["scale"]["specReplicasPath"].as_str());
+    let crd_state = if is_served { CrdState::Served(crd.uid.clone()) } else { CrdState::NotServed };
+    (crd_state, replicas_path.unwrap_or_default().into())
+}

@@ -1,0 +1,231 @@
+//! A consistent list, read as its bytes arrive. However long it is, only a little of it is held as JSON.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use kube::api::ListMeta;
+use serde::{
+    Deserialize,
+    de::{Error, IgnoredAny},
+};
+
+use crate::{
+    cache::{Informer, ObjectHead, Parser, Record},
+    client::{ApiClient, BodyChunks, Call, Failure, READ_TIMEOUT, Request},
+    types::Version,
+};
+
+const FIRST_PAGE: u32 = 500;
+/// For each page etcd counts all the keys that are left, so pages of one size would take quadratic time. They grow
+/// until they have about this many bytes, which the API server holds several times over.
+const LARGEST_PAGE: usize = 32 << 20;
+/// The next page's objects may be larger.
+const LONGEST_PAGE: usize = 10_000;
+/// An item that is cut off is read again from its start, so this much is gathered first.
+const LEAST_TO_READ: usize = 128 << 10;
+
+pub(crate) struct Pages<'a> {
+    api: &'a ApiClient,
+    parser: &'a Parser,
+    next: Option<Request>,
+    open: Option<(Request, BodyChunks, PageParser)>,
+    version: Version,
+    may_grow: bool,
+}
+
+impl<'a> Pages<'a> {
+    pub(crate) fn new(api: &'a ApiClient, Informer { source, scope, parser, .. }: &'a Informer) -> Self {
+        let first = Request::list(source, scope.as_deref(), FIRST_PAGE, None);
+        // The server loads whole objects for it, and the reply does not tell their size.
+        let may_grow = !source.metadata_only;
+        Self { api, parser, next: Some(first), open: None, version: "".into(), may_grow }
+    }
+
+    /// A server that has just failed should not be asked for much at once.
+    pub(super) fn growing(self, may_grow: bool) -> Self {
+        Self { may_grow: self.may_grow && may_grow, ..self }
+    }
+
+    /// Some more of the items.
+    pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
+        if let Some(request) = self.next.take() {
+            self.api.throttle().await;
+            let chunks = self.api.stream(&request, READ_TIMEOUT).await?;
+            self.open = Some((request, chunks, PageParser::default()));
+        }
+        let Some((_, chunks, page)) = &mut self.open else { return Ok(None) };
+        let (enough, mut is_over) = (LEAST_TO_READ.max(page.unread.len() * 2), false);
+        while !is_over && page.unread.len() < enough {
+            match chunks.try_next().await? {
+                Some(chunk) => page.unread.extend_from_slice(&chunk),
+                None => is_over = true,
+            }
+        }
+        let records = page.read(self.parser).map_err(Failure::garbled)?;
+        if let Some((request, _, page)) = self.open.take_if(|_| is_over) {
+            self.turn(request, page)?;
+        }
+        Ok(Some(records))
+    }
+
+    pub(crate) fn version(self) -> Version {
+        self.version
+    }
+
+    fn turn(
+        &mut self,
+        mut request: Request,
+        PageParser { metadata, place, bytes, .. }: PageParser,
+    ) -> Result<(), Failure> {
+        let metadata = metadata
+            .filter(|_| place == ParserState::End)
+            .ok_or_else(|| Failure::garbled(Error::custom("it ends early")))?;
+        self.version = metadata.resource_version.unwrap_or_default().as_str().into();
+        if let (Call::List { limit, after, .. }, Some(token)) =
+            (&mut request.call, metadata.continue_.filter(|token| !token.is_empty()))
+        {
+            (*limit, *after) = (if self.may_grow { next_limit(*limit, bytes) } else { *limit }, Some(token));
+            self.next = Some(request);
+        }
+        Ok(())
+    }
+}
+
+/// After a page of `limit` objects that had this many bytes.
+fn next_limit(limit: u32, bytes: usize) -> u32 {
+    let fitting = LARGEST_PAGE / (bytes / limit as usize).max(1);
+    (fitting.min(LONGEST_PAGE) as u32).min(limit * 8).max(FIRST_PAGE)
+}
+
+/// What has been made of one reply so far: a pure state machine.
+#[derive(Default)]
+struct PageParser {
+    unread: Vec<u8>,
+    place: ParserState,
+    metadata: Option<ListMeta>,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum ParserState {
+    #[default]
+    Start,
+    AmongMembers,
+    AmongItems,
+    End,
+}
+
+impl PageParser {
+    /// The items that are whole by now.
+    fn read(&mut self, parser: &Parser) -> serde_json::Result<Vec<Arc<Record>>> {
+        let (unread, mut records) = (std::mem::take(&mut self.unread), Vec::new());
+        let mut rest = unread.as_slice();
+        while let Some(after) = self.step(rest.trim_ascii_start(), parser, &mut records)? {
+            rest = after;
+        }
+        let read = unread.len() - rest.len();
+        (self.unread, self.bytes) = (unread, self.bytes + read);
+        self.unread.drain(..read);
+        Ok(records)
+    }
+
+    /// Returns what is left after one step, or `None` if that needs more bytes.
+    fn step<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        parser: &Parser,
+        records: &mut Vec<Arc<Record>>,
+    ) -> serde_json::Result<Option<&'a [u8]>> {
+        let rest;
+        (self.place, rest) = match (self.place, bytes) {
+            (_, []) => return Ok(None),
+            (ParserState::Start, [b'{', rest @ ..]) | (ParserState::AmongItems, [b']', rest @ ..]) => {
+                (ParserState::AmongMembers, rest)
+            }
+            (ParserState::AmongMembers | ParserState::AmongItems, [b',', rest @ ..]) => (self.place, rest),
+            (ParserState::AmongMembers, [b'}', rest @ ..]) => (ParserState::End, rest),
+            (ParserState::AmongItems, _) => {
+                let Some((head, rest)) = first::<ObjectHead>(bytes)? else { return Ok(None) };
+                let json = str::from_utf8(&bytes[..bytes.len() - rest.len()]).map_err(Error::custom)?;
+                records.push(Arc::new(parser.record(json, head)?));
+                (ParserState::AmongItems, rest)
+            }
+            (ParserState::AmongMembers, _) => {
+                let Some((name, rest)) = first::<String>(bytes)? else { return Ok(None) };
+                let Some(value) = rest.trim_ascii_start().strip_prefix(b":") else { return Ok(None) };
+                match (name.as_str(), value.trim_ascii_start()) {
+                    ("items", [b'[', rest @ ..]) => (ParserState::AmongItems, rest),
+                    ("metadata", value) => {
+                        let Some((metadata, rest)) = first(value)? else { return Ok(None) };
+                        self.metadata = Some(metadata);
+                        (ParserState::AmongMembers, rest)
+                    }
+                    (_, value) => match first::<IgnoredAny>(value)? {
+                        // A number could go on.
+                        Some((_, rest @ [_, ..])) => (ParserState::AmongMembers, rest),
+                        _ => return Ok(None),
+                    },
+                }
+            }
+            (ParserState::Start | ParserState::End, _) => return Err(Error::custom("it is no list")),
+        };
+        Ok(Some(rest))
+    }
+}
+
+/// The value that `bytes` start with and what follows it, or `None` if it is cut off.
+fn first<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<Option<(T, &'a [u8])>> {
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
+    match values.next() {
+        Some(Ok(value)) => Ok(Some((value, &bytes[values.byte_offset()..]))),
+        // serde_json takes some numbers that are cut off, such as `1.`, for wrong ones.
+        Some(Err(error)) if !error.is_eof() && !bytes.last().is_some_and(|last| b"+-.eE".contains(last)) => {
+            Err(error)
+        }
+        Some(Err(_)) | None => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pages_grow_while_their_objects_are_small_and_shrink_again() {
+        let after = |limit, each: usize| next_limit(limit, limit as usize * each);
+        assert_eq!(
+            [after(500, 1000), after(4000, 1000), after(10_000, 32 << 10), after(500, 1 << 20)],
+            [4000, 10_000, 1024, 500]
+        );
+    }
+
+    #[test]
+    fn a_list_reads_the_same_wherever_it_is_cut_and_never_as_whole_before_it_is() {
+        let item = |name: &str| json!({"metadata": {"name": name, "labels": {"a": "b"}}, "spec": ["]},\"é\u{1}😀", -1.5e-30, true, null, {}]});
+        let list = json!({"apiVersion": "v1", "count": 12, "items": [item("a"), item("é")], "metadata": {"resourceVersion": "7"}});
+        let read_whole: serde_json::Value = list.to_string().parse().unwrap();
+        for text in [list.to_string(), format!("{list:#}\n")] {
+            for cut in 0..text.trim_end().len() {
+                let (mut page, mut items) = (PageParser::default(), Vec::new());
+                for chunk in [&text.as_bytes()[..cut], &text.as_bytes()[cut..]] {
+                    assert_ne!(page.place, ParserState::End);
+                    page.unread.extend(chunk);
+                    items.extend(
+                        page.read(&Parser::new("test"))
+                            .unwrap()
+                            .iter()
+                            .map(|record| record.json().parse::<serde_json::Value>().unwrap()),
+                    );
+                }
+                assert_eq!(
+                    (json!(items), page.place),
+                    (read_whole["items"].clone(), ParserState::End),
+                    "cut at {cut}"
+                );
+                assert_eq!(page.metadata.unwrap().resource_version.unwrap(), "7");
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! How far the lifecycle has come and what is failing, for the probes, the metrics and the status page.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    },
+    time::Instant,
+};
+
+use parking_lot::Mutex;
+
+use super::controller::ControllerDriver;
+use crate::election::ElectionStatus;
+
+#[derive(Default)]
+pub(crate) struct Health {
+    /// For each controller whose init is failing, how often it has and why.
+    pub(crate) init_failures: Mutex<BTreeMap<&'static str, (u32, String)>>,
+    /// Set when the election starts, if there is one.
+    pub(crate) election: OnceLock<ElectionStatus>,
+    /// Each as `check` names it. There is no list until the first answer.
+    pub(crate) missing_rights: Mutex<Option<Vec<String>>>,
+    pub(crate) terms: AtomicU64,
+    stage: Mutex<(Stage, Option<Instant>)>,
+    drivers: Mutex<Vec<Weak<ControllerDriver>>>,
+    /// How many terms have a hook that could not be aborted.
+    hung: AtomicUsize,
+    /// Whether the process has come as far as leading with current caches, or standing by.
+    has_role: AtomicBool,
+}
+
+/// How far the lifecycle has come: that of the leader's controllers, or with none that of the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Starting,
+    Standby,
+    Elected,
+    Syncing,
+    Initializing,
+    Reconciling,
+    Stopping,
+}
+
+impl Stage {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Starting,
+        Self::Standby,
+        Self::Elected,
+        Self::Syncing,
+        Self::Initializing,
+        Self::Reconciling,
+        Self::Stopping,
+    ];
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// Counts for as long as it is kept.
+pub(super) struct Counted<'a>(&'a AtomicUsize);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Health {
+    pub(super) fn term_began(&self, drivers: &[Arc<ControllerDriver>], is_main: bool) {
+        self.terms.fetch_add(is_main.into(), Ordering::Relaxed);
+        let mut known = self.drivers.lock();
+        known.retain(|driver| driver.strong_count() > 0);
+        known.extend(drivers.iter().map(Arc::downgrade));
+    }
+
+    /// Those of the terms that have not been dropped.
+    pub(crate) fn drivers(&self) -> Vec<Arc<ControllerDriver>> {
+        self.drivers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Those of the terms that take work.
+    pub(crate) fn active_drivers(&self) -> Vec<Arc<ControllerDriver>> {
+        self.drivers().into_iter().filter(|driver| !driver.term().closing().is_cancelled()).collect()
+    }
+
+    pub(super) fn enter(&self, stage: Stage, now: Instant) {
+        let mut current = self.stage.lock();
+        if current.0 != stage {
+            *current = (stage, Some(now));
+        }
+    }
+
+    /// And since when, unless that is since the start.
+    pub(crate) fn stage(&self) -> (Stage, Option<Instant>) {
+        *self.stage.lock()
+    }
+
+    pub(super) fn hung(&self) -> Counted<'_> {
+        self.hung.fetch_add(1, Ordering::Relaxed);
+        Counted(&self.hung)
+    }
+
+    pub(super) fn found_its_role(&self) {
+        self.has_role.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_role(&self) -> bool {
+        self.has_role.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_hung(&self) -> bool {
+        self.hung.load(Ordering::Relaxed) > 0
+    }
+
+    pub(super) fn init_failed(&self, controller: &'static str, problem: &str) {
+        let mut failures = self.init_failures.lock();
+        let (count, last) = failures.entry(controller).or_default();
+        (*count, *last) = (count.saturating_add(1), problem.to_owned());
+    }
+
+    pub(super) fn init_succeeded(&self, controller: &'static str) {
+        self.init_failures.lock().remove(controller);
+    }
+}

@@ -1,0 +1,398 @@
+//! One turn of one key: which hooks it calls, and what becomes of the key afterwards.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    failure::{Caller, HookFailure, Response, attempt_in},
+    run::log_failure,
+};
+use crate::{
+    cache::{Entry, SharedStore},
+    context::{AnyCx, Cx},
+    controller::{
+        Cleanup, ControllerSpec, Hold, Hook, Limits, ObjectHooks, PreparedCall, QueueHooks, QueuePlan,
+    },
+    queue::{Outcome, QueueKey, ReadScope},
+    term::EndReason,
+    types::{Backoff, ClusterError, Error, ErrorKind},
+    write::{Target, children::prune},
+};
+
+/// A key that keeps losing races is worth one warning after this many tries.
+const QUIET_RERUNS: u32 = 8;
+
+const ONLY_IF: &str = "`only_if`";
+
+/// The watch wakes the key when it is listed, so this is only a safety net.
+const UNTIL_SYNCED: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(1));
+
+pub(super) struct Reconciliation<'a> {
+    pub(super) cx: &'a Cx,
+    pub(super) queue_key: &'a QueueKey,
+    pub(super) plan: &'a QueuePlan,
+    pub(super) spec: &'a ControllerSpec,
+    /// Cancelled to say that the controller's state can no longer be trusted.
+    pub(super) state_invalid: &'a CancellationToken,
+    /// What the run's last failure gave as the reason for its condition.
+    pub(super) reason: Mutex<Option<Box<str>>>,
+}
+
+/// A step of a run gives `Err` to end the run with that outcome.
+pub(super) type OrOutcome<T> = Result<T, Outcome>;
+
+impl Reconciliation<'_> {
+    /// The rare steps are boxed, since every run would otherwise copy the room for them.
+    pub(super) async fn perform(&self) -> Outcome {
+        if let Some(waiting) = self.denial() {
+            return waiting;
+        }
+        let steps = async {
+            self.read_unconfirmed_writes().await?;
+            match &self.plan.hooks {
+                QueueHooks::Objects(hooks) => self.run_object(hooks).await,
+                QueueHooks::Groups(hook) => self.run_group(hook).await,
+            }
+        };
+        // Taken first, so that an error is never put down to an edit that came during the run.
+        let shown_on = match &self.plan.hooks {
+            QueueHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
+                self.entry().map(|seen| (type_, seen))
+            }
+            _ => None,
+        };
+        let outcome = steps.await.unwrap_or_else(|outcome| outcome);
+        match shown_on {
+            Some((type_, seen)) => Box::pin(self.show(type_, &seen, outcome)).await,
+            None => outcome,
+        }
+    }
+
+    /// Shows a failure on the object, or withdraws the last one.
+    async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
+        let error = match &outcome {
+            // The object may be another vendor's.
+            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
+                return outcome;
+            }
+            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error, .. } => {
+                Some(error.as_str())
+            }
+            Outcome::Done { .. } | Outcome::Finalizing { .. } => None,
+            Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
+        };
+        if self.entry().is_none() {
+            return outcome;
+        }
+        let reason = self.reason.lock().take();
+        let shown = match error {
+            Some(error) => {
+                self.target().show_error(self.store(), &seen.record, type_, reason.as_deref(), error).await
+            }
+            None => self.target().withdraw_error(&seen.record, type_).await,
+        };
+        match shown {
+            Ok(()) => outcome,
+            Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
+            Err(failure) => {
+                log_failure(self.cx, &failure.to_string(), "So the error does not show on the object");
+                outcome
+            }
+        }
+    }
+
+    /// Reads live each object that an earlier run of this key may have written without getting a reply.
+    async fn read_unconfirmed_writes(&self) -> OrOutcome<()> {
+        for target in self.cx.pending_writes().unread_by(self.queue_key) {
+            let refreshed = self
+                .cx
+                .unless_cancelled(Box::pin(self.cx.refresh(&target)))
+                .await
+                .ok_or(Outcome::Interrupted)?;
+            refreshed.map_err(|error| self.own_failure("the read after a lost reply", error))?;
+            self.cx.pending_writes().mark_read(self.queue_key, &target);
+        }
+        Ok(())
+    }
+
+    /// A hook would take what it cannot read in the key's namespace for absent. So the key waits until all of it can be read.
+    fn denial(&self) -> Option<Outcome> {
+        let (caches, key) = (self.cx.term().caches(), &self.queue_key.key);
+        if caches.namespaces.watched.len() < 2 {
+            return None;
+        }
+        let named = self.plan.trigger.stores().last().filter(|id| caches.store(*id).kind.is_namespace());
+        let namespace = key.namespace().or(named.map(|_| key.name()));
+        self.spec.stores.keys().find_map(|id| {
+            let error = caches.store(*id).denial_of(namespace)?;
+            self.cx.reader().depend(*id, ReadScope::State);
+            // It may have been listed just before the key subscribed.
+            caches
+                .store(*id)
+                .denial_of(namespace)
+                .map(|_| Outcome::Stalled { error: error.to_string(), every: None })
+        })
+    }
+
+    async fn run_object(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
+        // No change wakes such a key, but a `Waker` can.
+        if !self.cx.term().is_ours(self.plan.trigger.store, &self.queue_key.key) {
+            return Ok(Outcome::Gone);
+        }
+        loop {
+            // The object is read first. If it is a namesake, its forerunner is then known to be gone.
+            let entry = self.entry();
+            if let Some(hook) = &hooks.on_gone
+                && let Some(gone) = self.cx.term().queues().schedule(|scheduler| {
+                    scheduler.queue(self.queue_key.queue)?.oldest_deleted(&self.queue_key.key)
+                })
+            {
+                Box::pin(self.report_gone(hook, gone)).await?;
+                continue;
+            }
+            let Some(entry) = entry else { return self.run_uncached(hooks).await };
+            if entry.decoded.is_none() {
+                return Ok(self.set_aside(hooks, &entry));
+            }
+            let outcome = if entry.record.deleting {
+                Box::pin(self.finalize(hooks, &entry)).await?
+            } else if self.is_selected(hooks, &entry).await? {
+                self.reconcile(hooks, &entry).await?
+            } else {
+                let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
+                // A finalizer that is pending may still need them.
+                let is_let_go = |newest: &Arc<Entry>| {
+                    hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
+                };
+                if self.newest_of(&entry).filter(is_let_go).is_some() {
+                    Box::pin(self.let_children_go(hooks, &entry.record)).await?;
+                }
+                finalized
+            };
+            if let Some(outcome) = outcome {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    /// What the hook's `only_if` says.
+    async fn is_selected(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<bool> {
+        let Some(only_if) = &hooks.only_if else { return Ok(true) };
+        let Limits { timeout, backoff } = Limits::of_keys(self.plan.every);
+        let answer = Box::pin(attempt_in(self.cx, timeout, async { only_if(self.cx, entry) })).await;
+        answer.map_err(|failure| self.outcome_of(ONLY_IF, &failure.checked(), backoff))
+    }
+
+    /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
+    fn set_aside(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
+        let present = entry.record.finalizers();
+        let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
+        let Some((name, _)) = ours else { return Outcome::Gone };
+        let error = format!(
+            "{} {} waits for the finalizer {name}, which cannot run because the object does not decode. \
+             Correct the object, or clean up by hand and remove the finalizer",
+            self.store().kind.kind,
+            self.queue_key.key
+        );
+        tracing::error!("{error}");
+        self.cx.term().report(self.store(), &entry.record, "FinalizerBlocked", error.clone());
+        Outcome::Stalled { error, every: None }
+    }
+
+    async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> OrOutcome<()> {
+        match self.call("on_gone", hook, self.prepare(hook).await?, gone).await {
+            // The hook is called again when its write may go.
+            Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
+            // An object that is gone will never change, so a permanent error is the last word on it.
+            Ok(()) | Err(Outcome::Stalled { .. }) => {
+                self.cx.term().queues().schedule(|scheduler| scheduler.pop_deleted(self.queue_key));
+                Ok(())
+            }
+            Err(outcome) => Err(outcome),
+        }
+    }
+
+    /// `None` if the object was replaced or marked for deletion meanwhile.
+    async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<Option<Outcome>> {
+        if !hooks.finalizers.is_empty() {
+            let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
+            let added = Box::pin(self.target().add_finalizers(&entry.record.uid, &names)).await;
+            added.map_err(|error| self.own_failure("adding the finalizer", error))?;
+        }
+        if let Some(hook) = &hooks.reconcile {
+            let prepared = self.prepare(hook).await?;
+            let Some(entry) = self.newest_of(entry) else { return Ok(None) };
+            self.call("reconcile", hook, prepared, entry).await?;
+        }
+        // The hook may have deleted the object itself, and a key is not woken by its own write.
+        let is_finalizing =
+            !hooks.finalizers.is_empty() && self.entry().is_some_and(|now| now.record.deleting);
+        Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
+    }
+
+    /// `None` if the object went before a hook could start.
+    async fn finalize(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<Option<Outcome>> {
+        let mut every = None;
+        for (name, hook) in
+            hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
+        {
+            let prepared = self.prepare(hook).await?;
+            let Some(newest) = self.newest_of(entry) else { return Ok(None) };
+            if self.call("finalize", hook, prepared, newest).await? == Cleanup::Done
+                && !self.cx.has_postponed_a_write()
+            {
+                if let Some(reason) = self.cx.await_unseen() {
+                    let error = format!("the finalizer {name} stays, because {reason}");
+                    log_failure(self.cx, &error, "The hook runs again when that changes");
+                    return Err(Outcome::Stalled { error, every: self.plan.every });
+                }
+                let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
+                removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
+            } else {
+                every = self.plan.every;
+            }
+        }
+        Ok(Some(Outcome::Finalizing { every }))
+    }
+
+    pub(super) async fn prepare<I: Send + 'static, O: Send + 'static>(
+        &self,
+        hook: &Hook<I, O>,
+    ) -> OrOutcome<PreparedCall<I, O>> {
+        self.cx
+            .unless_cancelled(hook.prepare(self.cx.state()))
+            .await
+            .flatten()
+            .filter(|_| !self.cx.is_cancelled())
+            .ok_or(Outcome::Interrupted)
+    }
+
+    pub(super) async fn call<I, O>(
+        &self,
+        name: &str,
+        hook: &Hook<I, O>,
+        prepared: PreparedCall<I, O>,
+        input: I,
+    ) -> OrOutcome<O> {
+        let backoff = hook.limits.backoff;
+        prune::defer(self.cx);
+        let result = attempt_in(self.cx, hook.limits.timeout, prepared(self.cx.clone(), input))
+            .await
+            .map_err(HookFailure::checked);
+        if result.as_ref().is_err_and(HookFailure::was_cut_short) && hook.hold == Hold::Exclusive {
+            self.state_invalid.cancel();
+        }
+        let is_fatal = result.as_ref().is_err_and(HookFailure::is_fatal);
+        let result = result.map_err(|failure| self.outcome_of(format_args!("`{name}`"), &failure, backoff));
+        let pruned = if is_fatal { Ok(()) } else { prune::finish(self.cx, result.is_ok()).await };
+        match (result, pruned) {
+            (Ok(_), Err(error)) => {
+                Err(self.outcome_of("pruning", &HookFailure::Error(error.into()), backoff))
+            }
+            (Ok(_), Ok(())) if self.cx.is_stale() => {
+                Err(self.rerun("an object changed during the run".into(), backoff))
+            }
+            (Err(outcome), Err(error)) => {
+                log_failure(self.cx, &error.to_string(), "The next run tries again");
+                Err(outcome)
+            }
+            (result, Ok(())) => result,
+        }
+    }
+
+    /// The failure of a request that the runtime made for the key.
+    pub(super) fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
+        self.outcome_of(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
+    }
+
+    fn outcome_of(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
+        let error = format!("{what} {failure}");
+        *self.reason.lock() = match failure {
+            HookFailure::Error(Error { reason, .. }) => reason.clone(),
+            _ => None,
+        };
+        let is_other_error = |error: &ClusterError| error.kind() != ErrorKind::Stale;
+        let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
+        match failure {
+            HookFailure::Panic(_) => drop(self.cx.meters().panics.inc()),
+            HookFailure::Timeout(_) => drop(self.cx.meters().timeouts.inc()),
+            HookFailure::Error(_) => {}
+        }
+        let is_stopping = self.cx.is_cancelled() || !self.cx.holds_lock();
+        match (failure.response(Caller::Key, is_stopping, backoff), failure) {
+            (Response::Exit, _) => {
+                let problem =
+                    format!("{error} (controller `{}`, key {})", self.spec.name, self.queue_key.key);
+                self.cx.term().end(EndReason::Fatal(problem));
+                Outcome::Interrupted
+            }
+            (Response::Ignore, _) => {
+                failure.log_ignored(&error);
+                Outcome::Interrupted
+            }
+            // The next two cases are not failures of the hook: it lost a race, or read a watch that is not listed yet.
+            (response, HookFailure::Error(cause))
+                if self.cx.is_stale() && !cause.downcast_ref().is_some_and(is_other_error) =>
+            {
+                self.rerun(error, if let Response::Retry(chosen) = response { chosen } else { backoff })
+            }
+            (_, HookFailure::Error(cause)) if cause.downcast_ref().is_some_and(is_not_synced) => {
+                tracing::debug!("{error}");
+                Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
+            }
+            (Response::GiveUp, _) => {
+                // `log_failure` might only count this error, and no later failure would then bring the count to the log.
+                let or_period = if self.plan.every.is_some() { ", or its period has passed" } else { "" };
+                tracing::error!("{error}. It will not be retried until something changes{or_period}");
+                Outcome::Stalled { error, every: self.plan.every }
+            }
+            (Response::Retry(backoff), _) => {
+                let delay = self
+                    .cx
+                    .term()
+                    .queues()
+                    .schedule(|scheduler| scheduler.next_delay(self.queue_key, backoff));
+                log_failure(
+                    self.cx,
+                    &error,
+                    format_args!("Trying again in {:.1?}", delay.unwrap_or_default()),
+                );
+                Outcome::Retry { backoff, error, is_quiet: false }
+            }
+        }
+    }
+
+    /// The run lost a race, which is nobody's fault. It still backs off, in case it always loses.
+    fn rerun(&self, error: String, backoff: Backoff) -> Outcome {
+        if self.cx.attempt() != QUIET_RERUNS {
+            tracing::debug!("{error}. Running again");
+        } else {
+            tracing::warn!("{error}. Running again");
+        }
+        Outcome::Retry {
+            backoff: Backoff { first: Backoff::RECONCILE.first, ..backoff },
+            error,
+            is_quiet: true,
+        }
+    }
+
+    pub(super) fn store(&self) -> &SharedStore {
+        self.cx.term().caches().store(self.plan.trigger.store)
+    }
+
+    fn entry(&self) -> Option<Arc<Entry>> {
+        self.store().read(|store| store.get(&self.queue_key.key).cloned())
+    }
+
+    /// The newest version of `seen`, if that is still the same object at the same stage of its life.
+    fn newest_of(&self, seen: &Entry) -> Option<Arc<Entry>> {
+        self.entry()
+            .filter(|now| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::named(self.cx, &self.store().kind, self.queue_key.key.clone())
+    }
+}

@@ -1,0 +1,60 @@
+//! Telling an onlooker what each run does. With no onlooker, nothing is worked out or kept.
+
+use std::time::Duration;
+
+use super::trace::Steps;
+use crate::types::Cause;
+
+/// Hears of every run in a process. It must not block.
+pub trait RunObserver: Send + Sync {
+    /// `run` tells the steps of one run from those of the others.
+    fn observe(&self, run: u64, step: RunEvent);
+}
+
+/// One thing that a run did. A text names objects as `Kind namespace/name`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each is one line of a story")]
+pub enum RunEvent {
+    /// The title is the same for every run of one key, or of one hook with no key, which has no cause.
+    Began {
+        controller: &'static str,
+        title: String,
+        cause: Option<Cause>,
+    },
+    Read(String),
+    /// `object` is the reply, if there is one, with its kind and API version.
+    Wrote {
+        line: String,
+        /// The fields that the write was meant to change, if they are known.
+        fields: String,
+        object: Option<String>,
+    },
+    /// A write to this object would have changed nothing.
+    Skipped(String),
+    /// A write to this object has to wait, because another writer keeps undoing it.
+    Postponed(String),
+    Recorded(String),
+    WaitsFor(String),
+    Notified(String),
+    Failed(String),
+    /// The key runs again after this long, unless something wakes it sooner.
+    Ended {
+        next: Option<Duration>,
+    },
+}
+
+impl RunEvent {
+    pub(crate) fn add_to(&self, steps: &mut Steps) {
+        match self {
+            Self::Read(text) if steps.read.lines.iter().any(|line| **line == **text) => {}
+            Self::Read(text) => steps.read.push(text),
+            Self::Wrote { line, .. } => steps.wrote.push(line),
+            Self::Skipped(text) => steps.skipped.push(text),
+            Self::Postponed(text) => steps.other.push(&format!("postpone a write to {text}")),
+            Self::Recorded(text) => steps.other.push(&format!("record {text}")),
+            Self::WaitsFor(topic) => steps.other.push(&format!("wait for {topic:?}")),
+            Self::Notified(topic) => steps.other.push(&format!("notify {topic:?}")),
+            Self::Began { .. } | Self::Failed(_) | Self::Ended { .. } => {}
+        }
+    }
+}

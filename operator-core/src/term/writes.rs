@@ -1,0 +1,165 @@
+//! A controller's writes whose outcome is not known yet.
+//!
+//! A write is *in flight* until its request ends. If that brings no conclusive reply, the write is *unconfirmed*: it may
+//! have landed, and may still land until its timeout. Two things depend on this:
+//!
+//! - Before a key runs again, it reads live each object that its earlier runs may have written.
+//! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show its result.
+
+use std::time::Instant;
+
+use foldhash::HashMap;
+use tokio::sync::watch;
+
+use crate::{
+    env::Env,
+    queue::{QueueKey, WriteTarget},
+};
+
+/// Beyond this many unconfirmed objects, their whole kinds are listed again instead.
+const MOST_UNCONFIRMED: usize = 64;
+
+#[derive(Default)]
+struct WriteAccounts {
+    is_closed: bool,
+    /// Each write, with the key whose run sent it.
+    in_flight: Vec<(Option<QueueKey>, WriteTarget)>,
+    /// The latest deadline of any unconfirmed write.
+    may_land_until: Option<Instant>,
+    unconfirmed: Vec<WriteTarget>,
+    /// For each key, the objects of its unconfirmed writes that it has not read since.
+    unread: HashMap<QueueKey, Vec<WriteTarget>>,
+}
+
+#[derive(Default)]
+pub(crate) struct PendingWrites(watch::Sender<WriteAccounts>);
+
+impl PendingWrites {
+    /// Registers a write that cannot land after `deadline`. Returns `None` if the term takes no more writes.
+    pub(crate) fn begin(
+        &self,
+        key: Option<&QueueKey>,
+        target: &WriteTarget,
+        deadline: Instant,
+    ) -> Option<PendingWrite<'_>> {
+        let write = (key.cloned(), target.clone());
+        let is_open = self.0.send_if_modified(|accounts| {
+            accounts.in_flight.extend((!accounts.is_closed).then(|| write.clone()));
+            !accounts.is_closed
+        });
+        is_open.then(|| PendingWrite { writes: self, write, may_land_until: Some(deadline) })
+    }
+
+    pub(crate) fn close(&self) {
+        self.0.send_modify(|accounts| accounts.is_closed = true);
+    }
+
+    pub(crate) fn has_writes_in_flight(&self) -> bool {
+        !self.0.borrow().in_flight.is_empty()
+    }
+
+    /// The objects that `key` must read live before its hooks run. Report each read to [`mark_read`](Self::mark_read).
+    pub(crate) fn unread_by(&self, key: &QueueKey) -> Vec<WriteTarget> {
+        let accounts = self.0.borrow();
+        let in_flight =
+            accounts.in_flight.iter().filter(|(of, _)| of.as_ref() == Some(key)).map(|(_, target)| target);
+        accounts.unread.get(key).into_iter().flatten().chain(in_flight).cloned().collect()
+    }
+
+    pub(crate) fn mark_read(&self, key: &QueueKey, target: &WriteTarget) {
+        self.0.send_modify(|WriteAccounts { unread, .. }| {
+            let rest =
+                Vec::from_iter(unread.remove(key).into_iter().flatten().filter(|other| other != target));
+            unread.extend((!rest.is_empty()).then(|| (key.clone(), rest)));
+        });
+    }
+
+    /// Waits until no write so far can land any more. Returns the unconfirmed ones, whose results the caches may lack.
+    pub(crate) async fn wait_out(&self, env: &Env) -> Vec<WriteTarget> {
+        let mut accounts = self.0.subscribe();
+        let idle = accounts.wait_for(|accounts| accounts.in_flight.is_empty()).await;
+        let (deadline, unconfirmed) =
+            idle.map(|idle| (idle.may_land_until, idle.unconfirmed.clone())).unwrap_or_default();
+        if let Some(deadline) = deadline.filter(|deadline| *deadline > env.now()) {
+            tracing::info!("waiting until a write of unknown outcome can no longer land");
+            tokio::time::sleep_until(deadline.into()).await;
+        }
+        unconfirmed
+    }
+
+    /// Notes that the caches now show `target`. That proves nothing if a later write could still land.
+    pub(crate) fn confirm(&self, now: Instant, target: &WriteTarget) {
+        self.0.send_modify(|accounts| {
+            if accounts.may_land_until <= Some(now) {
+                accounts.unconfirmed.retain(|other| other != target);
+            }
+        });
+    }
+}
+
+/// A write in flight. If it is dropped without [`conclude`](Self::conclude), it becomes unconfirmed.
+pub(crate) struct PendingWrite<'a> {
+    writes: &'a PendingWrites,
+    write: (Option<QueueKey>, WriteTarget),
+    may_land_until: Option<Instant>,
+}
+
+impl PendingWrite<'_> {
+    pub(crate) fn conclude(mut self) {
+        self.may_land_until = None;
+    }
+}
+
+impl Drop for PendingWrite<'_> {
+    fn drop(&mut self) {
+        let add =
+            |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
+        self.writes.0.send_modify(
+            |WriteAccounts { in_flight, may_land_until, unconfirmed, unread, .. }| {
+                in_flight
+                    .iter()
+                    .position(|write| *write == self.write)
+                    .map(|position| in_flight.swap_remove(position));
+                let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
+                *may_land_until = Some(deadline).max(*may_land_until);
+                key.iter().for_each(|key| add(unread.entry(key.clone()).or_default(), target.clone()));
+                let key = target.key.clone().filter(|_| unconfirmed.len() < MOST_UNCONFIRMED);
+                add(unconfirmed, WriteTarget { kind: target.kind.clone(), key });
+            },
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use k8s_openapi::api::core::v1::ConfigMap;
+
+    use super::*;
+    use crate::{queue::QueueId, testing, types::kind::KindInfo};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_with_no_reply_is_read_once_by_its_key_and_waited_out_before_it_is_confirmed() {
+        let (writes, env) = (PendingWrites::default(), Env::system());
+        let [key, other] = [0, 1].map(|name| QueueKey { queue: QueueId(0), key: testing::key(name) });
+        let [answered, lost] =
+            [2, 3].map(|name| WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(name)));
+        let deadline = env.now() + Duration::from_secs(5);
+        writes.begin(Some(&key), &answered, deadline).unwrap().conclude();
+        let in_flight = writes.begin(Some(&key), &lost, deadline).unwrap();
+        let unread = || [&key, &other].map(|key| writes.unread_by(key));
+        assert_eq!(unread(), [vec![lost.clone()], vec![]]);
+        drop(in_flight);
+        assert_eq!(unread(), [vec![lost.clone()], vec![]]);
+        writes.mark_read(&key, &lost);
+        assert_eq!(unread(), [vec![], vec![]]);
+
+        writes.confirm(env.now(), &lost);
+        assert_eq!((writes.wait_out(&env).await, env.now()), (vec![lost.clone()], deadline));
+        writes.confirm(env.now(), &lost);
+        assert_eq!(writes.wait_out(&env).await, []);
+        writes.close();
+        assert!(writes.begin(None, &lost, deadline).is_none());
+    }
+}

@@ -1,0 +1,47 @@
+//! The words that every other module uses: kinds, keys, versions, errors and settings.
+//!
+//! Nothing here does I/O or depends on another module of the crate.
+
+pub(crate) mod backoff;
+pub(crate) mod cause;
+pub(crate) mod cluster_error;
+pub(crate) mod conditions;
+pub(crate) mod digest;
+pub(crate) mod error;
+pub(crate) mod expiring_map;
+pub(crate) mod key;
+pub(crate) mod kind;
+pub(crate) mod managers;
+pub(crate) mod names;
+pub(crate) mod need;
+pub(crate) mod operation;
+pub(crate) mod part;
+pub(crate) mod request_info;
+pub(crate) mod seal;
+pub(crate) mod selectors;
+pub(crate) mod token_bucket;
+pub(crate) mod verb;
+pub(crate) mod version;
+pub(crate) mod view;
+
+pub(crate) use self::{
+    backoff::{Backoff, LONGEST_DELAY},
+    cause::{Cause, ChangedObject},
+    cluster_error::{ClusterError, ErrorKind, RefusedField},
+    conditions::{Conditions, UNSTAMPED},
+    digest::Digest,
+    error::{Error, Result, Severity},
+    expiring_map::ExpiringMap,
+    key::{IntoKey, Key, ObjectKey},
+    kind::{AsObject, Kind, KindInfo, Namespaced},
+    need::{Action, Need},
+    operation::Operation,
+    part::Part,
+    request_info::RequestInfo,
+    seal::Seal,
+    selectors::{LabelTest, Selectors},
+    token_bucket::TokenBucket,
+    verb::Verb,
+    version::Version,
+    view::{Selection, Source, View},
+};

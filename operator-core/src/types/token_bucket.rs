@@ -1,0 +1,53 @@
+//! A rate with a burst, kept as the time by which all that was taken is paid off.
+
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TokenBucket {
+    interval: Duration,
+    burst: u32,
+    paid_off: Instant,
+}
+
+impl TokenBucket {
+    /// `burst` at once, and then one each `interval`.
+    pub(crate) fn new(now: Instant, interval: Duration, burst: u32) -> Self {
+        Self { interval, burst, paid_off: now }
+    }
+
+    /// How long it is until one may be taken.
+    pub(crate) fn wait(&self, now: Instant) -> Duration {
+        let credit = self.interval.saturating_mul(self.burst.saturating_sub(1));
+        self.paid_off.saturating_duration_since(now).saturating_sub(credit)
+    }
+
+    pub(crate) fn take(&mut self, now: Instant) {
+        self.paid_off = self.paid_off.max(now) + self.interval;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn it_admits_what_a_bucket_of_tokens_would(burst in 1..5u32, gaps in proptest::collection::vec(0..25u32, 0..60)) {
+            let mut now = Instant::now();
+            let (mut bucket, mut tenths) = (TokenBucket::new(now, Duration::from_secs(10), burst), burst * 10);
+            for gap in gaps {
+                now += Duration::from_secs(gap.into());
+                tenths = (tenths + gap).min(burst * 10);
+                prop_assert_eq!(bucket.wait(now).as_secs(), u64::from(10u32.saturating_sub(tenths)));
+                if tenths >= 10 {
+                    bucket.take(now);
+                    tenths -= 10;
+                }
+            }
+        }
+    }
+}
