@@ -86,11 +86,8 @@ impl Cx {
 
     fn notify(&self, topic: &str, waiters: Waiters) {
         self.note(|| RunEvent::Notified(topic.into()));
-        self.term().replica().active_terms.notify(
-            topic,
-            waiters,
-            self.keyed().map(|(run, _)| (self.term(), run)),
-        );
+        let sender = self.keyed().map(|(run, _)| (self.term(), run));
+        self.term().replica().active_terms.notify(topic, waiters, sender);
     }
 
     /// Keeps `watch` running for as long as this key goes on opening it.

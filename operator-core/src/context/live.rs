@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::join_all;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
@@ -142,22 +143,14 @@ impl LiveCx {
         parent: &CancellationToken,
     ) -> Self {
         let (stale, statuses, children, unseen) = Default::default();
-        Self(Arc::new(RunState {
-            controller,
-            run_kind,
-            trace,
-            cancel: parent.child_token(),
-            stale,
-            statuses,
-            children,
-            unseen,
-        }))
+        let cancel = parent.child_token();
+        Self(Arc::new(RunState { controller, run_kind, trace, cancel, stale, statuses, children, unseen }))
     }
 
     /// Tells the history and the witness, if there is either.
-    pub(crate) fn note(&self, step: impl FnOnce() -> RunEvent) {
+    pub(crate) fn note(&self, event: impl FnOnce() -> RunEvent) {
         if self.term().telemetry().observer.is_some() || self.term().telemetry().history.is_some() {
-            self.note_always(step());
+            self.note_always(event());
         }
     }
 
@@ -169,10 +162,10 @@ impl LiveCx {
     }
 
     /// For a write, which the log tells of too.
-    pub(crate) fn note_always(&self, step: RunEvent) {
-        step.add_to(&mut self.trace().steps.lock());
+    pub(crate) fn note_always(&self, event: RunEvent) {
+        event.add_to(&mut self.trace().steps.lock());
         if let Some(observer) = &self.term().telemetry().observer {
-            observer.observe(self.trace().number, step);
+            observer.observe(self.trace().number, event);
         }
     }
 
@@ -208,22 +201,22 @@ impl LiveCx {
         self.0.children.lock()
     }
 
-    pub(crate) fn note_unseen(&self, spot: Unseen) {
-        let mut spots = self.0.unseen.lock();
-        if !spots.contains(&spot) {
-            spots.push(spot);
+    pub(crate) fn note_unseen(&self, objects: Unseen) {
+        let mut unseen = self.0.unseen.lock();
+        if !unseen.contains(&objects) {
+            unseen.push(objects);
         }
     }
 
     /// The hook has asked for these objects, and decides itself what becomes of their children.
-    pub(crate) fn clear_unseen(&self, spot: Unseen) {
-        self.0.unseen.lock().retain(|known| *known != spot);
+    pub(crate) fn clear_unseen(&self, objects: Unseen) {
+        self.0.unseen.lock().retain(|known| *known != objects);
     }
 
     /// Says what the hook could not see, if anything, and runs the key again when that changes.
     pub(crate) fn await_unseen(&self) -> Option<String> {
-        let spots = self.0.unseen.lock().clone();
-        let reasons = spots.into_iter().map(|spot| match spot {
+        let unseen = self.0.unseen.lock().clone();
+        let reasons = unseen.into_iter().map(|objects| match objects {
             Unseen::Undecoded(store) => {
                 self.reader().depend(store, ReadScope::Undecodable);
                 let store = self.term().caches().store(store);
@@ -298,7 +291,7 @@ impl LiveCx {
     /// A kind can have several watches, and the one that woke this key may be ahead of the rest.
     pub(crate) fn cached(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
         let (caches, informers) = (self.term().caches(), self.term().informers());
-        let mut opinions = Vec::new();
+        let mut lookups = Vec::new();
         for store in caches.stores_of(kind).into_iter().filter(|store| store.is_listed()) {
             let Some(informer) = store.informers.iter().find(|informer| informer.covers(key.namespace()))
             else {
@@ -307,20 +300,20 @@ impl LiveCx {
             let is_trusted = !informer.source.metadata_only
                 && informer.presence() != Presence::Denied
                 && informers.iter().any(|ours| Arc::ptr_eq(ours, informer));
-            opinions.push((is_trusted, store.record(key), store));
+            lookups.push((is_trusted, store.record(key), store));
         }
         // What a narrowed cache lacks may still exist.
-        let answers = opinions.iter().filter(|(is_trusted, record, store)| {
+        let answers = lookups.iter().filter(|(is_trusted, record, store)| {
             *is_trusted && (record.is_some() || store.source.selectors.is_empty())
         });
         let (_, newest, _) =
             answers.max_by_key(|(_, record, _)| record.as_ref().map(|record| record.version.number()))?;
-        let is_unchallenged = opinions.iter().all(|(_, record, store)| match (record, newest) {
+        let is_consistent = lookups.iter().all(|(_, record, store)| match (record, newest) {
             (Some(record), Some(newest)) => record.uid == newest.uid && record.version <= newest.version,
             (None, Some(newest)) => !store.source.selectors.matches(|path| newest.field(path)),
             (record, None) => record.is_none(),
         });
-        (is_unchallenged && !matches!(self.0.run_kind, RunKind::Elected)).then(|| newest.clone())
+        (is_consistent && !matches!(self.0.run_kind, RunKind::Elected)).then(|| newest.clone())
     }
 
     /// Brings the caches up to a write whose reply they did not get.
@@ -333,12 +326,9 @@ impl LiveCx {
         match key {
             _ if informers.is_empty() => {}
             Some(key) => drop(self.reader().read_live(kind, key).await?),
-            None => drop(
-                futures::future::join_all(Vec::from_iter(
-                    informers.iter().map(|informer| informer.relist_soon()),
-                ))
-                .await,
-            ),
+            None => {
+                drop(join_all(Vec::from_iter(informers.iter().map(|informer| informer.relist_soon()))).await)
+            }
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
+    elector::ElectionStatus,
     groups::{Revision, StoredGroups},
     machine::{ElectionRole, ElectionStep, LockReply, LongLease, Machine},
     objects::{LockError, LockObjects},
@@ -48,7 +49,6 @@ pub(super) struct Acquired {
 pub(super) struct ElectionDriver {
     key: ObjectKey,
     timings: Timings,
-    identity: String,
     api: ApiClient,
     machine: Machine,
     objects: LockObjects,
@@ -60,28 +60,18 @@ pub(super) struct ElectionDriver {
     handover: Option<Value>,
     /// Those of the term that holds the lock, and the last revision for which a renewal was brought forward.
     groups: Option<(Arc<StoredGroups>, Revision)>,
-    last_said: Option<String>,
-    holder: LockHolder,
+    last_logged: Option<String>,
+    status: ElectionStatus,
 }
 
-/// Who holds the lock, as far as this candidate knows.
-pub(crate) type LockHolder = Arc<parking_lot::Mutex<Option<String>>>;
-
 impl ElectionDriver {
-    pub(super) fn new(
-        api: ApiClient,
-        lock: &Lock,
-        key: ObjectKey,
-        identity: String,
-        holder: LockHolder,
-    ) -> Self {
+    pub(super) fn new(api: ApiClient, lock: &Lock, key: ObjectKey, status: ElectionStatus) -> Self {
         let (timings, seed) = (lock.timings, api.env.random().u64(..));
         Self {
-            machine: Machine::new(identity.clone(), timings, seed),
+            machine: Machine::new(status.identity.clone(), timings, seed),
             objects: LockObjects::new(api.clone(), key.clone(), lock.lock_type, timings.call_timeout()),
             key,
             timings,
-            identity,
             api,
             fence: None,
             won: None,
@@ -89,8 +79,8 @@ impl ElectionDriver {
             releasing: Vec::new(),
             handover: None,
             groups: None,
-            last_said: None,
-            holder,
+            last_logged: None,
+            status,
         }
     }
 
@@ -106,7 +96,7 @@ impl ElectionDriver {
         mut commands: mpsc::UnboundedReceiver<Command>,
         mut hints: watch::Receiver<Option<Version>>,
     ) {
-        let mut is_orphaned = false;
+        let mut is_elector_dropped = false;
         loop {
             if hints.has_changed().unwrap_or_default() {
                 hints.borrow_and_update().iter().for_each(|version| self.machine.hint(version.clone()));
@@ -114,22 +104,22 @@ impl ElectionDriver {
             self.machine.want_long_lease(self.fence.as_ref().is_some_and(|fence| fence.review_long_lease()));
             let step = self.machine.next(self.api.env.boot_time(), self.api.env.wall_time());
             self.publish();
-            if is_orphaned && self.releasing.is_empty() {
+            if is_elector_dropped && self.releasing.is_empty() {
                 return;
             }
             // A command drops the request under way, so that a hung renewal cannot delay a release.
             let command = tokio::select! {
-                command = commands.recv(), if !is_orphaned => command,
-                () = self.take(step, &mut hints) => continue,
+                command = commands.recv(), if !is_elector_dropped => command,
+                () = self.perform(step, &mut hints) => continue,
             };
             match command {
-                Some(command) => self.obey(command),
-                None => is_orphaned = true,
+                Some(command) => self.handle_command(command),
+                None => is_elector_dropped = true,
             }
         }
     }
 
-    async fn take(&mut self, step: ElectionStep, hints: &mut watch::Receiver<Option<Version>>) {
+    async fn perform(&mut self, step: ElectionStep, hints: &mut watch::Receiver<Option<Version>>) {
         let result = match step {
             ElectionStep::Read => self.objects.read().await,
             ElectionStep::Write(record) => self.write(&record).await,
@@ -139,10 +129,11 @@ impl ElectionDriver {
                 }
                 let ordinary_lease =
                     self.fence.as_ref().filter(|_| self.machine.long_lease() == LongLease::Off);
-                let new_groups = self.groups.as_ref().map(|(groups, hurried)| groups.added_after(*hurried));
+                let new_groups =
+                    self.groups.as_ref().map(|(groups, renewed_for)| groups.added_after(*renewed_for));
                 tokio::select! {
                     Some(revision) = OptionFuture::from(new_groups) => {
-                        self.groups.iter_mut().for_each(|(_, hurried)| *hurried = revision);
+                        self.groups.iter_mut().for_each(|(_, renewed_for)| *renewed_for = revision);
                         self.machine.renew_at_once();
                     }
                     Some(()) = OptionFuture::from(ordinary_lease.map(|fence| fence.long_lease_needed())) => {}
@@ -173,8 +164,10 @@ impl ElectionDriver {
         match result {
             Ok(snapshot) => return LockReply::Lock(snapshot),
             Err(LockError::Conflict) => return LockReply::Conflict,
-            Err(LockError::Passing(error)) if self.is_news(&error.to_string()) => tracing::warn!("{error}"),
-            Err(LockError::Passing(_)) => {}
+            Err(LockError::Transient(error)) if self.should_log(&error.to_string()) => {
+                tracing::warn!("{error}")
+            }
+            Err(LockError::Transient(_)) => {}
             Err(LockError::Fatal(error)) => {
                 self.machine.abandon();
                 self.won.take().map(|won| won.send(Err(error)));
@@ -183,13 +176,13 @@ impl ElectionDriver {
         LockReply::Failed
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         let was_leading = self.fence.take().is_some_and(|fence| {
             let was_open = fence.is_open();
             fence.close();
             was_open
         });
-        (self.won, self.waiting, self.handover, self.last_said) = (None, None, None, None);
+        (self.won, self.waiting, self.handover, self.last_logged) = (None, None, None, None);
         self.groups.take_if(|_| !(was_leading && matches!(command, Command::Release { .. })));
         match command {
             Command::Campaign { won, waiting } => {
@@ -230,16 +223,16 @@ impl ElectionDriver {
             (ElectionRole::Idle, None) => self.releasing.clear(),
             (ElectionRole::Candidate | ElectionRole::Releasing(_), None) => {}
         }
-        let holder = if self.fence.is_some() { Some(self.identity.as_str()) } else { self.machine.rival() };
-        *self.holder.lock() = holder.map(str::to_owned);
+        let holder = if self.fence.is_some() { Some(&*self.status.identity) } else { self.machine.rival() };
+        *self.status.holder.lock() = holder.map(str::to_owned);
     }
 
     /// `leaseTransitions` starts again with a new Lease, so the version is what numbers the term.
     fn grant(&mut self, deadline: BootTime) {
         let token = self.machine.seen().and_then(Snapshot::lease).and_then(|lease| lease.version.number());
         let fence = Fence::new(&self.api.env, Some(deadline), self.timings.overhang(), token);
-        tracing::info!("took the lock {} as {}", self.key, self.identity);
-        (self.fence, self.last_said) = (Some(fence.clone()), None);
+        tracing::info!("took the lock {} as {}", self.key, self.status.identity);
+        (self.fence, self.last_logged) = (Some(fence.clone()), None);
         let groups = Arc::new(StoredGroups::read(self.objects.groups()));
         self.groups = Some((groups.clone(), 0));
         self.won.take().map(|won| won.send(Ok(Acquired { fence, handover: self.handover.take(), groups })));
@@ -248,14 +241,14 @@ impl ElectionDriver {
     fn stand_by(&mut self) {
         self.waiting.take().map(|waiting| waiting.send(()));
         let Some(rival) = self.machine.rival().filter(|_| self.machine.is_fresh()) else { return };
-        let news = format!("standing by: {rival:?} holds the lock {}", self.key);
-        if self.is_news(&news) {
-            tracing::info!("{news}");
+        let message = format!("standing by: {rival:?} holds the lock {}", self.key);
+        if self.should_log(&message) {
+            tracing::info!("{message}");
         }
     }
 
-    fn is_news(&mut self, message: &str) -> bool {
-        self.last_said.replace(message.to_owned()).as_deref() != Some(message)
+    fn should_log(&mut self, message: &str) -> bool {
+        self.last_logged.replace(message.to_owned()).as_deref() != Some(message)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::{fmt, sync::Arc};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    driver::{Acquired, Command, ElectionDriver, LockHolder},
+    driver::{Acquired, Command, ElectionDriver},
     groups::StoredGroups,
     settings::{ElectionError, Lock},
 };
@@ -14,8 +15,7 @@ use crate::{client::Connector, env::Env, fence::Fence, types::ObjectKey};
 
 /// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
 pub struct Elector {
-    identity: String,
-    holder: LockHolder,
+    pub(crate) status: ElectionStatus,
     commands: mpsc::UnboundedSender<Command>,
 }
 
@@ -27,35 +27,21 @@ impl Elector {
 
     pub(crate) fn start_with(connector: &Connector, lock: &Lock) -> Result<Self, ElectionError> {
         lock.check()?;
-        let (identity, holder) = (lock.unique_identity(&connector.env), LockHolder::default());
+        let identity = lock.unique_identity(&connector.env);
+        let status = ElectionStatus { lock: lock.name.clone(), identity, holder: Arc::default() };
         let key =
             ObjectKey::new(lock.namespace.as_deref().or(Some(connector.default_namespace())), &lock.name);
         let (commands, inbox) = mpsc::unbounded_channel();
         let thread = connector.env.spawn_thread("election", "holds the election", || {
-            Ok(ElectionDriver::new(
-                connector.unlimited_client()?,
-                lock,
-                key,
-                identity.clone(),
-                holder.clone(),
-            )
-            .run(inbox))
+            Ok(ElectionDriver::new(connector.unlimited_client()?, lock, key, status.clone()).run(inbox))
         });
         thread.map_err(ElectionError)?.detach();
-        Ok(Self { identity, holder, commands })
+        Ok(Self { status, commands })
     }
 
     /// The name that this candidate writes into the lock.
     pub fn identity(&self) -> &str {
-        &self.identity
-    }
-
-    pub(crate) fn status(&self, lock: &Lock) -> ElectionStatus {
-        ElectionStatus {
-            lock: lock.name.clone(),
-            identity: self.identity.clone(),
-            holder: self.holder.clone(),
-        }
+        &self.status.identity
     }
 
     /// Waits until this candidate holds the lock. Dropping the future withdraws it.
@@ -70,17 +56,17 @@ impl Elector {
         &mut self,
         on_standby: impl FnOnce(),
     ) -> Result<Leadership<'_>, ElectionError> {
-        let ((won, victory), (waiting, wait)) = (oneshot::channel(), oneshot::channel());
+        let ((won, acquired), (waiting, wait)) = (oneshot::channel(), oneshot::channel());
         self.send(Command::Campaign { won, waiting });
-        let mut withdrawal = Withdrawal(Some(self));
-        let outcome = async {
+        let mut guard = CampaignGuard(Some(self));
+        let standby = async {
             if wait.await.is_ok() {
                 on_standby();
             }
             std::future::pending().await
         };
-        let grant = tokio::select! { victory = victory => victory, never = outcome => never };
-        withdrawal.0 = None;
+        let grant = tokio::select! { acquired = acquired => acquired, never = standby => never };
+        guard.0 = None;
         let Acquired { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
         Ok(Leadership { elector: self, fence, handover, groups, is_released: false })
     }
@@ -103,10 +89,12 @@ impl Elector {
 }
 
 /// How a candidate stands, for those who look on.
+#[derive(Clone)]
 pub(crate) struct ElectionStatus {
     pub(crate) lock: String,
     pub(crate) identity: String,
-    holder: LockHolder,
+    /// Who holds the lock, as far as this candidate knows. All clones share the value, and the election driver sets it.
+    pub(super) holder: Arc<Mutex<Option<String>>>,
 }
 
 impl ElectionStatus {
@@ -123,9 +111,9 @@ fn stopped() -> ElectionError {
     ElectionError("the election's thread has stopped".into())
 }
 
-struct Withdrawal<'a>(Option<&'a Elector>);
+struct CampaignGuard<'a>(Option<&'a Elector>);
 
-impl Drop for Withdrawal<'_> {
+impl Drop for CampaignGuard<'_> {
     fn drop(&mut self) {
         self.0.map(|elector| elector.release(None));
     }
@@ -183,7 +171,7 @@ impl Drop for Leadership<'_> {
 
 impl fmt::Debug for Elector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Elector").field("identity", &self.identity).finish_non_exhaustive()
+        f.debug_struct("Elector").field("identity", &self.identity()).finish_non_exhaustive()
     }
 }
 

@@ -57,7 +57,7 @@ impl StoredGroups {
         let mut has_filled_up = false;
         self.0.send_if_modified(|state| {
             let before = state.wanted;
-            for key in keys.into_iter().map(spelled) {
+            for key in keys.into_iter().map(encode_key) {
                 if state.keys.get(hook).is_some_and(|known| known.contains(&key)) {
                 } else if state.bytes + size_of(&key) > MOST_BYTES {
                     has_filled_up |= !std::mem::replace(&mut state.is_full, true);
@@ -80,15 +80,15 @@ impl StoredGroups {
     /// The next renewal stores that.
     pub(crate) fn remove(&self, hook: &str, key: &ObjectKey) {
         self.0.send_if_modified(|state| {
-            if state.keys.get_mut(hook).is_some_and(|keys| keys.remove(&spelled(key))) {
-                state.bytes -= size_of(&spelled(key));
+            if state.keys.get_mut(hook).is_some_and(|keys| keys.remove(&encode_key(key))) {
+                state.bytes -= size_of(&encode_key(key));
                 state.keys.retain(|_, keys| !keys.is_empty());
             }
             false
         });
     }
 
-    pub(crate) async fn stored(&self, revision: Revision) {
+    pub(crate) async fn until_stored(&self, revision: Revision) {
         let _ = self.0.subscribe().wait_for(|state| state.stored >= revision).await;
     }
 
@@ -109,7 +109,7 @@ impl StoredGroups {
     }
 }
 
-fn spelled(key: &ObjectKey) -> String {
+fn encode_key(key: &ObjectKey) -> String {
     format!("{}/{}", key.namespace().unwrap_or_default(), key.name())
 }
 

@@ -32,9 +32,10 @@ pub(super) enum LockReply {
     Failed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum ElectionRole {
     /// Sends nothing.
+    #[default]
     Idle,
     Candidate,
     /// Nobody else can lead before this deadline, and for a margin after it.
@@ -43,6 +44,7 @@ pub(super) enum ElectionRole {
     Releasing(BootTime),
 }
 
+#[derive(Default)]
 pub(super) struct Machine {
     identity: String,
     timings: Timings,
@@ -66,8 +68,9 @@ pub(super) struct Machine {
 }
 
 /// Whether the records state the long duration, which lets a write outlast the ordinary one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum LongLease {
+    #[default]
     Off,
     /// Every record from now on states it, but the lock may not show one yet.
     Wanted,
@@ -76,21 +79,7 @@ pub(super) enum LongLease {
 
 impl Machine {
     pub(super) fn new(identity: String, timings: Timings, seed: u64) -> Self {
-        Self {
-            identity,
-            timings,
-            random: fastrand::Rng::with_seed(seed),
-            role: ElectionRole::Idle,
-            observer: LockObserver::default(),
-            is_fresh: false,
-            may_hold: false,
-            sent: None,
-            due: BootTime::default(),
-            not_before: BootTime::default(),
-            conflicts: 0,
-            hint: None,
-            long_lease: LongLease::Off,
-        }
+        Self { identity, timings, random: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
     pub(super) fn role(&self) -> ElectionRole {

@@ -24,16 +24,18 @@ const GROUPS_ANNOTATION: &str = "operator-core/groups";
 const MANAGER: &str = "leader-election";
 
 /// How the record is spelled in one kind of object.
-struct Dialect {
+struct RecordFormat {
     transitions: &'static str,
     time_format: &'static str,
 }
 
 /// A Lease's times need exactly six fractional digits.
-const LEASE: Dialect = Dialect { transitions: "leaseTransitions", time_format: "%Y-%m-%dT%H:%M:%S.%6fZ" };
-const CONFIG_MAP: Dialect = Dialect { transitions: "leaderTransitions", time_format: "%Y-%m-%dT%H:%M:%SZ" };
+const LEASE: RecordFormat =
+    RecordFormat { transitions: "leaseTransitions", time_format: "%Y-%m-%dT%H:%M:%S.%6fZ" };
+const CONFIG_MAP: RecordFormat =
+    RecordFormat { transitions: "leaderTransitions", time_format: "%Y-%m-%dT%H:%M:%SZ" };
 
-impl Dialect {
+impl RecordFormat {
     fn read(&self, fields: &Value) -> LockRecord {
         let text = |name| fields.get(name).and_then(Value::as_str);
         let number =
@@ -66,14 +68,14 @@ impl Dialect {
 /// What a departing leader leaves on the Lease. Another program can hold and release the lock without
 /// erasing it, so it says which release it belongs to.
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct HandoverNote {
     released: String,
     caches: Value,
 }
 
 pub(super) enum LockError {
     Conflict,
-    Passing(ClusterError),
+    Transient(ClusterError),
     Fatal(ElectionError),
 }
 
@@ -107,14 +109,11 @@ impl LockObjects {
             let request = Request::new(Call::Get, &object.kind, &self.key);
             object.seen = match exchange(&self.api, &request, self.timeout).await {
                 Err(failure) if failure.is_missing_object() => None,
-                reply => Some(reply.map_err(|failure| LockError::Passing(request.error(&failure)))?),
+                reply => Some(reply.map_err(|failure| LockError::Transient(request.error(&failure)))?),
             };
         }
-        let spec = self.lease().and_then(|lease| lease.get("spec"));
-        if ["strategy", "preferredHolder"]
-            .iter()
-            .any(|name| spec.is_some_and(|spec| spec.get(name).is_some()))
-        {
+        let has_field = |name| self.lease().and_then(|lease| lease.get("spec")?.get(name)).is_some();
+        if has_field("strategy") || has_field("preferredHolder") {
             return Err(LockError::Fatal(ElectionError(format!(
                 "the Lease {} has a `strategy` or `preferredHolder`, so it belongs to coordinated leader election. \
                  Choose another name for the lock",
@@ -131,7 +130,7 @@ impl LockObjects {
         caches: Option<&Value>,
     ) -> Result<Snapshot, LockError> {
         let note = LEASE.time(record.renewed).zip(caches.cloned());
-        let note = note.map(|(released, caches)| json!(Note { released, caches }).to_string());
+        let note = note.map(|(released, caches)| json!(HandoverNote { released, caches }).to_string());
         for object in &mut self.objects {
             let mut fields = object
                 .seen
@@ -154,7 +153,7 @@ impl LockObjects {
                 let error = request.error(&failure);
                 match error.kind() {
                     ErrorKind::Stale | ErrorKind::AlreadyExists => LockError::Conflict,
-                    _ => LockError::Passing(error),
+                    _ => LockError::Transient(error),
                 }
             })?);
         }
@@ -163,13 +162,14 @@ impl LockObjects {
 
     /// What the last leader left, if the lock is still just as that leader released it.
     pub(super) fn handover(&self) -> Option<Value> {
-        let note: Note = serde_json::from_str(annotation(self.lease()?, HANDOVER_ANNOTATION)?).ok()?;
+        let note: HandoverNote =
+            serde_json::from_str(annotation(self.lease()?, HANDOVER_ANNOTATION)?).ok()?;
         let released = note.released.parse().ok();
         let is_that_release = |object: &LockObject| {
-            let dialect = if object.is_lease { LEASE } else { CONFIG_MAP };
+            let format = if object.is_lease { LEASE } else { CONFIG_MAP };
             let record = object.stored().map(|stored| stored.record);
             record.is_some_and(|record| {
-                record.holder.is_empty() && dialect.time(record.renewed) == dialect.time(released)
+                record.holder.is_empty() && format.time(record.renewed) == format.time(released)
             })
         };
         (released.is_some() && self.objects.iter().all(is_that_release)).then_some(note.caches)

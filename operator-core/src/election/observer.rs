@@ -10,7 +10,7 @@ pub(super) struct LockObserver {
     seen: Option<Snapshot>,
     changed_at: BootTime,
     /// A holder whose object was deleted does not know that yet, and may work until this moment.
-    orphan_until: BootTime,
+    deleted_holder_until: BootTime,
 }
 
 impl LockObserver {
@@ -30,7 +30,7 @@ impl LockObserver {
             if let Some(old) = old.as_ref().filter(|old| !old.record.holder.is_empty())
                 && new.as_ref().is_none_or(|new| new.uid != old.uid)
             {
-                self.orphan_until = self.orphan_until.max(now + old.record.duration);
+                self.deleted_holder_until = self.deleted_holder_until.max(now + old.record.duration);
             }
         }
     }
@@ -49,6 +49,6 @@ impl LockObserver {
         } else {
             records().map(|record| record.duration).max().unwrap_or_default()
         };
-        self.orphan_until.max(self.changed_at + wait)
+        self.deleted_holder_until.max(self.changed_at + wait)
     }
 }

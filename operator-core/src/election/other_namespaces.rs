@@ -12,7 +12,7 @@ use crate::{
     types::{KindInfo, Source, Version},
 };
 
-const AFTER_A_WATCH: Duration = Duration::from_secs(1);
+const REWATCH_DELAY: Duration = Duration::from_secs(1);
 
 /// The Leases that have one name, in all namespaces.
 pub(crate) struct SameNameLocks {
@@ -44,7 +44,7 @@ impl SameNameLocks {
             if let Ok(Some(rival)) = self.watch_for_rival(chosen).await {
                 return rival;
             }
-            tokio::time::sleep(AFTER_A_WATCH).await;
+            tokio::time::sleep(REWATCH_DELAY).await;
         }
     }
 
@@ -78,11 +78,8 @@ impl SameNameLocks {
 }
 
 fn rival_among(leases: &[Lease], chosen: &str, now: Timestamp) -> Option<String> {
-    leases
-        .iter()
-        .find(|lease| namespace_of(lease) != chosen && is_live(lease, now))
-        .map(namespace_of)
-        .map(refusal)
+    let rival = leases.iter().find(|lease| namespace_of(lease) != chosen && is_live(lease, now))?;
+    Some(refusal(namespace_of(rival)))
 }
 
 fn refusal(namespace: &str) -> String {

@@ -154,19 +154,14 @@ impl Lock {
     }
 
     pub(crate) fn check(&self) -> Result<(), ElectionError> {
-        if !names::is_subdomain(&self.name) {
-            return Err(ElectionError(format!(
-                "a lock cannot be called {:?}. {}",
-                self.name,
-                names::SUBDOMAIN_RULE
-            )));
-        }
-        match self.namespace.as_ref().filter(|namespace| !names::is_label(namespace)) {
-            Some(name) => {
-                Err(ElectionError(format!("a namespace cannot be called {name:?}. {}", names::LABEL_RULE)))
-            }
-            None => Ok(()),
-        }
+        let problem = if !names::is_subdomain(&self.name) {
+            format!("a lock cannot be called {:?}. {}", self.name, names::SUBDOMAIN_RULE)
+        } else if let Some(name) = self.namespace.as_ref().filter(|namespace| !names::is_label(namespace)) {
+            format!("a namespace cannot be called {name:?}. {}", names::LABEL_RULE)
+        } else {
+            return Ok(());
+        };
+        Err(ElectionError(problem))
     }
 
     pub(super) fn unique_identity(&self, env: &Env) -> String {

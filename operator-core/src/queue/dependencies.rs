@@ -196,11 +196,8 @@ impl Dependencies {
         let Some(reads) = self.reads.get_mut(queue_key) else { return };
         for Read { dependency, .. } in reads.extract_if(.., |read| !keep(read)) {
             self.counts.entry(queue_key.queue).and_modify(|count| *count -= 1);
-            if !self
-                .readers
-                .get_mut(&dependency)
-                .is_some_and(|queue_keys| queue_keys.remove(queue_key) && queue_keys.is_empty())
-            {
+            let Some(readers) = self.readers.get_mut(&dependency) else { continue };
+            if !readers.remove(queue_key) || !readers.is_empty() {
                 continue;
             }
             self.readers.remove(&dependency);

@@ -68,11 +68,9 @@ impl OwnWrites {
     /// Defers `change` if a write in flight may have caused it, and returns whether it did so.
     pub(super) fn defer(&mut self, at: Instant, object: &ChangedObject, change: &Change) -> bool {
         let is_written = self.in_flight.iter().any(|write| write.covers(object));
-        self.deferred.extend(is_written.then(|| DeferredChange {
-            at,
-            object: object.clone(),
-            change: change.clone(),
-        }));
+        if is_written {
+            self.deferred.push(DeferredChange { at, object: object.clone(), change: change.clone() });
+        }
         is_written
     }
 

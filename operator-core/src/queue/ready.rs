@@ -33,14 +33,15 @@ struct FairQueue {
     /// Each with when it fell due.
     keys: BTreeMap<Order, (ObjectKey, Instant)>,
     /// The namespace that had the last turn.
-    served: u64,
+    last_namespace: u64,
     passed_over: u32,
 }
 
 impl FairQueue {
     /// The oldest key of the namespace after the one that had the last turn.
     fn next(&self) -> Option<(u64, &ObjectKey)> {
-        let next = self.keys.range((self.served.wrapping_add(1), 0)..).next().or(self.keys.first_key_value());
+        let mut later = self.keys.range((self.last_namespace.wrapping_add(1), 0)..);
+        let next = later.next().or(self.keys.first_key_value());
         next.map(|((namespace, _), (key, _))| (*namespace, key))
     }
 }
@@ -67,7 +68,7 @@ impl Ready {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.by_priority.iter().map(|lines| lines.keys.len()).sum()
+        self.by_priority.iter().map(|queue| queue.keys.len()).sum()
     }
 
     /// Uses up a turn. The caller removes the key. A key below `least` is chosen only if its priority is overdue.
@@ -76,20 +77,21 @@ impl Ready {
         let [live, timer, _] = next.map(|next| next.map(|(namespace, _)| namespace));
         let passed_over = |priority: &Priority| self.by_priority[*priority as usize].passed_over;
         let background = [Priority::Pass, Priority::Timer].into_iter();
-        let latest = background.filter(|priority| next[*priority as usize].is_some()).max_by_key(passed_over);
-        let priority = match (live, latest) {
-            (_, Some(latest)) if passed_over(&latest) >= MOST_PASSED_OVER => latest,
+        let starved =
+            background.filter(|priority| next[*priority as usize].is_some()).max_by_key(passed_over);
+        let priority = match (live, starved) {
+            (_, Some(starved)) if passed_over(&starved) >= MOST_PASSED_OVER => starved,
             // One namespace does not get two turns in a row while another's timer is due.
             (Some(_), _) if live == self.last_live && timer.is_some() && timer != live => Priority::Timer,
             (Some(_), _) => Priority::Live,
-            (None, latest) => latest.filter(|latest| *latest <= least)?,
+            (None, starved) => starved.filter(|starved| *starved <= least)?,
         };
         let (namespace, key) = next[priority as usize].map(|(namespace, key)| (namespace, key.clone()))?;
-        for lines in &mut self.by_priority {
-            lines.passed_over = if lines.keys.is_empty() { 0 } else { lines.passed_over + 1 };
+        for queue in &mut self.by_priority {
+            queue.passed_over = if queue.keys.is_empty() { 0 } else { queue.passed_over + 1 };
         }
-        let lines = &mut self.by_priority[priority as usize];
-        (lines.served, lines.passed_over) = (namespace, 0);
+        let queue = &mut self.by_priority[priority as usize];
+        (queue.last_namespace, queue.passed_over) = (namespace, 0);
         self.last_live = (priority == Priority::Live).then_some(namespace);
         Some(key)
     }

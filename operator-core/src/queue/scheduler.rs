@@ -94,9 +94,9 @@ impl Scheduler {
         for (position, queue) in self.queues.iter_mut().enumerate() {
             let queue_key = |key| QueueKey { queue: QueueId(position), key };
             woken.extend(queue.trigger.keys_woken_by(store, change, is_ours).into_iter().map(queue_key));
-            deleted.extend(
-                (is_ours && queue.note_deletion(store, change)).then(|| queue_key(change.key.clone())),
-            );
+            if is_ours && queue.note_deletion(store, change) {
+                deleted.push(queue_key(change.key.clone()));
+            }
         }
         // A key runs even if it deleted its own object, to call `#[on_gone]` and to drop its dependencies.
         woken.retain(|key| {
@@ -232,9 +232,9 @@ impl Scheduler {
     }
 
     fn wake_for(&mut self, queue_key: &QueueKey, changes: Vec<DeferredChange>) {
-        changes
-            .into_iter()
-            .for_each(|change| self.wake(change.at, queue_key.clone(), Cause::Change(change.object)));
+        for change in changes {
+            self.wake(change.at, queue_key.clone(), Cause::Change(change.object));
+        }
     }
 
     fn edit(&mut self, id: QueueId, edit: impl FnOnce(&mut HookQueue)) {

@@ -23,33 +23,34 @@ type WaitOrder = u64;
 #[derive(Default)]
 struct RunTopics {
     /// The topics that the key waited for before this run.
-    turns: BTreeMap<Topic, WaitOrder>,
+    positions: BTreeMap<Topic, WaitOrder>,
     /// The notices, each meant for one waiter, that started this run.
-    notices: Vec<Topic>,
+    notifications: Vec<Topic>,
     wanted: BTreeSet<Topic>,
     missed: BTreeSet<Topic>,
 }
 
 #[derive(Default)]
 pub(super) struct Topics {
-    lines: HashMap<Topic, BTreeMap<WaitOrder, QueueKey>>,
-    turns: HashMap<QueueKey, BTreeMap<Topic, WaitOrder>>,
-    notices: HashMap<QueueKey, Vec<Topic>>,
+    waiters: HashMap<Topic, BTreeMap<WaitOrder, QueueKey>>,
+    positions: HashMap<QueueKey, BTreeMap<Topic, WaitOrder>>,
+    notifications: HashMap<QueueKey, Vec<Topic>>,
     runs: BTreeMap<QueueKey, RunTopics>,
-    last_turn: WaitOrder,
+    last_position: WaitOrder,
 }
 
 impl Topics {
     /// A running key is in no line: it may be about to find that it needs nothing.
     pub(super) fn start(&mut self, queue_key: &QueueKey) {
-        let turns = self.turns.remove(queue_key).unwrap_or_default();
-        for (topic, turn) in &turns {
-            if self.lines.get_mut(topic).is_some_and(|line| line.remove(turn).is_some() && line.is_empty()) {
-                self.lines.remove(topic);
+        let positions = self.positions.remove(queue_key).unwrap_or_default();
+        for (topic, position) in &positions {
+            let Some(waiters) = self.waiters.get_mut(topic) else { continue };
+            if waiters.remove(position).is_some() && waiters.is_empty() {
+                self.waiters.remove(topic);
             }
         }
-        let notices = self.notices.remove(queue_key).unwrap_or_default();
-        self.runs.insert(queue_key.clone(), RunTopics { turns, notices, ..RunTopics::default() });
+        let notifications = self.notifications.remove(queue_key).unwrap_or_default();
+        self.runs.insert(queue_key.clone(), RunTopics { positions, notifications, ..RunTopics::default() });
     }
 
     pub(super) fn wait(&mut self, queue_key: &QueueKey, topic: Topic) {
@@ -60,38 +61,38 @@ impl Topics {
 
     /// Returns the key to wake. `sender` does not get its own notice.
     pub(super) fn notify_one(&mut self, topic: &Topic, sender: Option<&QueueKey>) -> Option<QueueKey> {
-        let Some((_, queue_key)) = self.lines.get_mut(topic).and_then(BTreeMap::pop_first) else {
+        let Some((_, queue_key)) = self.waiters.get_mut(topic).and_then(BTreeMap::pop_first) else {
             self.miss(topic, sender);
             return None;
         };
-        if self.lines.get(topic).is_some_and(BTreeMap::is_empty) {
-            self.lines.remove(topic);
+        if self.waiters.get(topic).is_some_and(BTreeMap::is_empty) {
+            self.waiters.remove(topic);
         }
-        self.notices.entry(queue_key.clone()).or_default().push(topic.clone());
+        self.notifications.entry(queue_key.clone()).or_default().push(topic.clone());
         Some(queue_key)
     }
 
     pub(super) fn notify_all(&mut self, topic: &Topic, sender: Option<&QueueKey>) -> Vec<QueueKey> {
         self.miss(topic, sender);
-        self.lines.remove(topic).unwrap_or_default().into_values().collect()
+        self.waiters.remove(topic).unwrap_or_default().into_values().collect()
     }
 
     /// Ends a run, and returns the keys to wake.
     ///
     /// `served` says that the hook surely took what it was notified of. If that is in doubt the
     /// notice moves on, unless the hook waits again, which shows that there was nothing to take.
-    pub(super) fn finish(&mut self, queue_key: &QueueKey, served: bool) -> Vec<(QueueKey, Topic)> {
+    pub(super) fn finish(&mut self, queue_key: &QueueKey, was_used: bool) -> Vec<(QueueKey, Topic)> {
         let Some(run) = self.runs.remove(queue_key) else { return Vec::new() };
         let mut woken = Vec::new();
-        let served = served && run.notices.len() == 1;
-        for topic in run.notices.into_iter().filter(|topic| !served && !run.wanted.contains(topic)) {
+        let was_used = was_used && run.notifications.len() == 1;
+        for topic in run.notifications.into_iter().filter(|topic| !was_used && !run.wanted.contains(topic)) {
             woken.extend(self.notify_one(&topic, None).map(|next| (next, topic)));
         }
         for topic in run.wanted {
-            self.last_turn += 1;
-            let turn = run.turns.get(&topic).copied().unwrap_or(self.last_turn);
-            self.turns.entry(queue_key.clone()).or_default().insert(topic.clone(), turn);
-            self.lines.entry(topic.clone()).or_default().insert(turn, queue_key.clone());
+            self.last_position += 1;
+            let position = run.positions.get(&topic).copied().unwrap_or(self.last_position);
+            self.positions.entry(queue_key.clone()).or_default().insert(topic.clone(), position);
+            self.waiters.entry(topic.clone()).or_default().insert(position, queue_key.clone());
             if run.missed.contains(&topic) || run.missed.len() > MOST_MISSED {
                 woken.push((queue_key.clone(), topic));
             }
@@ -100,7 +101,7 @@ impl Topics {
     }
 
     pub(super) fn has(&self, queue_key: &QueueKey) -> bool {
-        self.turns.contains_key(queue_key)
+        self.positions.contains_key(queue_key)
     }
 
     pub(super) fn wants_any(&self, queue_key: &QueueKey) -> bool {
@@ -130,12 +131,12 @@ mod tests {
         "pool".into()
     }
 
-    fn run(topics: &mut Topics, name: u8, waits: bool, served: bool) -> Vec<QueueKey> {
+    fn run(topics: &mut Topics, name: u8, waits: bool, was_used: bool) -> Vec<QueueKey> {
         topics.start(&queue_key(name));
         if waits {
             topics.wait(&queue_key(name), pool());
         }
-        topics.finish(&queue_key(name), served).into_iter().map(|(queue_key, _)| queue_key).collect()
+        topics.finish(&queue_key(name), was_used).into_iter().map(|(queue_key, _)| queue_key).collect()
     }
 
     fn with_waiters(names: [u8; 3]) -> Topics {
@@ -156,17 +157,17 @@ mod tests {
     }
 
     #[test]
-    fn a_notice_moves_on_until_it_is_served_and_then_nothing_is_left() {
+    fn a_notification_moves_on_until_it_is_used_and_then_nothing_is_left() {
         let mut topics = with_waiters([0, 1, 2]);
         topics.notify_one(&pool(), None);
         assert_eq!(run(&mut topics, 0, false, false), [queue_key(1)]);
         assert_eq!(run(&mut topics, 1, false, true), []);
         assert_eq!(run(&mut topics, 2, false, true), []);
-        assert!(topics.lines.is_empty() && topics.turns.is_empty() && topics.notices.is_empty());
+        assert!(topics.waiters.is_empty() && topics.positions.is_empty() && topics.notifications.is_empty());
     }
 
     #[test]
-    fn a_notice_between_the_check_and_the_wait_is_not_lost() {
+    fn a_notification_between_the_check_and_the_wait_is_not_lost() {
         let mut topics = Topics::default();
         topics.start(&queue_key(0));
         assert_eq!(topics.notify_one(&pool(), None), None);

@@ -287,9 +287,8 @@ impl ControllerDriver {
     }
 
     fn set_paused(&self, is_paused: bool) {
-        let queues = self.term().queues();
-        self.queues
-            .iter()
-            .for_each(|(id, _)| queues.schedule(|scheduler| scheduler.set_paused(*id, is_paused)));
+        for (id, _) in &self.queues {
+            self.term().queues().schedule(|scheduler| scheduler.set_paused(*id, is_paused));
+        }
     }
 }

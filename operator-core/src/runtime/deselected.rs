@@ -52,21 +52,21 @@ impl Reconciliation<'_> {
         let owner = match Box::pin(self.cx.reader().read_live(&store.kind, key)).await {
             // With a selector on the name, the role allows no other.
             Err(error) if error.kind() == ErrorKind::Forbidden => None,
-            owner => owner.map_err(|error| self.own_failure("looking for the owner", error))?,
+            owner => owner.map_err(|error| self.request_failure("looking for the owner", error))?,
         };
         if let Some(owner) =
             owner.filter(|owner| !owner.deleting && !store.source.selectors.matches(|path| owner.field(path)))
         {
-            Box::pin(self.let_children_go(hooks, &owner)).await?;
+            Box::pin(self.release_children(hooks, &owner)).await?;
         }
         Ok(Outcome::Gone)
     }
 
-    pub(super) async fn let_children_go(&self, hooks: &ObjectHooks, owner: &Arc<Record>) -> OrOutcome<()> {
+    pub(super) async fn release_children(&self, hooks: &ObjectHooks, owner: &Arc<Record>) -> OrOutcome<()> {
         let fields = &self.spec.child_fields;
         if hooks.prunes_deselected {
             let pruned = prune::all_of(self.cx, fields, &owner.uid).await;
-            return pruned.map_err(|error| self.own_failure("pruning", error));
+            return pruned.map_err(|error| self.request_failure("pruning", error));
         }
         let children = prune::applied_for(self.cx, fields, &owner.uid);
         if let Some(first) = children.first() {

@@ -19,7 +19,7 @@ use crate::{
 
 thread_local! {
     static IS_IN_HOOK: Cell<bool> = const { Cell::new(false) };
-    static PLACE_OF_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+    static PANIC_LOCATION: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
 pub(crate) enum HookFailure {
@@ -57,14 +57,14 @@ pub(crate) async fn attempt<T>(
         let was_in_hook = IS_IN_HOOK.replace(true);
         let polled = hook.as_mut().poll(task);
         IS_IN_HOOK.set(was_in_hook);
-        let place = PLACE_OF_PANIC.take();
-        polled.map(|result| (result, place))
+        let location = PANIC_LOCATION.take();
+        polled.map(|result| (result, location))
     });
     match marked.await {
         (Ok(Ok(result)), _) => result.map_err(HookFailure::Error),
         (Ok(Err(_)), _) => Err(HookFailure::Timeout(timeout)),
-        (Err(panic), place) => {
-            Err(HookFailure::Panic(message_of(&*panic).to_owned() + &place.unwrap_or_default()))
+        (Err(panic), location) => {
+            Err(HookFailure::Panic(message_of(&*panic).to_owned() + &location.unwrap_or_default()))
         }
     }
 }
@@ -89,7 +89,7 @@ pub(super) async fn attempt_in<T>(
 /// For a panic hook. Returns whether the panic is one that [`attempt`] will report, now with its place.
 pub(crate) fn claim_panic(panic: &PanicHookInfo) -> bool {
     if IS_IN_HOOK.get() {
-        PLACE_OF_PANIC.set(panic.location().map(|place| format!(" (at {place})")));
+        PANIC_LOCATION.set(panic.location().map(|location| format!(" (at {location})")));
     }
     IS_IN_HOOK.get()
 }

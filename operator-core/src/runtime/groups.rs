@@ -19,10 +19,8 @@ impl QueuePlan {
     /// members are out of sight is not empty.
     pub(super) fn stored_name(&self, caches: &Caches) -> String {
         let store = caches.store(self.trigger.store);
-        let (source, namespaces) = (
-            store.source.to_string(),
-            store.informers.iter().filter_map(|informer| informer.scope.as_deref()),
-        );
+        let source = store.source.to_string();
+        let namespaces = store.informers.iter().filter_map(|informer| informer.scope.as_deref());
         let view = digest::of_lines(namespaces.chain([source.as_str()]));
         format!("{}/{view:016x}/{}", self.address.controller, self.ordinal)
     }
@@ -75,10 +73,8 @@ impl Reconciliation<'_> {
         let stored = term.stored_groups().filter(|_| is_empty || !is_permanent);
         let stored = stored.map(|stored| (stored, self.plan.stored_name(term.caches())));
         if let Some((stored, name)) = stored.as_ref().filter(|_| !is_empty) {
-            self.cx
-                .unless_cancelled(stored.stored(stored.add(name, [key])))
-                .await
-                .ok_or(Outcome::Interrupted)?;
+            let revision = stored.add(name, [key]);
+            self.cx.unless_cancelled(stored.until_stored(revision)).await.ok_or(Outcome::Interrupted)?;
         }
         self.cx.meters().group_members.observe(entries.len() as f64);
         let members = Members { key: key.clone(), entries, undecoded: Arc::from(undecoded), store: store.id };

@@ -61,9 +61,9 @@ impl Stage {
 }
 
 /// Counts for as long as it is kept.
-pub(super) struct Counted<'a>(&'a AtomicUsize);
+pub(super) struct HungGuard<'a>(&'a AtomicUsize);
 
-impl Drop for Counted<'_> {
+impl Drop for HungGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
@@ -99,12 +99,12 @@ impl Health {
         *self.stage.lock()
     }
 
-    pub(super) fn hung(&self) -> Counted<'_> {
+    pub(super) fn hung(&self) -> HungGuard<'_> {
         self.hung.fetch_add(1, Ordering::Relaxed);
-        Counted(&self.hung)
+        HungGuard(&self.hung)
     }
 
-    pub(super) fn found_its_role(&self) {
+    pub(super) fn mark_role_known(&self) {
         self.has_role.store(true, Ordering::Relaxed);
     }
 

@@ -15,7 +15,7 @@ use crate::{
     controller::{
         Cleanup, ControllerSpec, Hold, Hook, Limits, ObjectHooks, PreparedCall, QueueHooks, QueuePlan,
     },
-    queue::{Outcome, QueueKey, ReadScope},
+    queue::{Outcome, QueueKey, ReadScope, Scheduler},
     term::EndReason,
     types::{Backoff, ClusterError, Error, ErrorKind},
     write::{Target, children::prune},
@@ -57,21 +57,21 @@ impl Reconciliation<'_> {
             }
         };
         // Taken first, so that an error is never put down to an edit that came during the run.
-        let shown_on = match &self.plan.hooks {
+        let condition = match &self.plan.hooks {
             QueueHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
                 self.entry().map(|seen| (type_, seen))
             }
             _ => None,
         };
         let outcome = steps.await.unwrap_or_else(|outcome| outcome);
-        match shown_on {
-            Some((type_, seen)) => Box::pin(self.show(type_, &seen, outcome)).await,
+        match condition {
+            Some((type_, seen)) => Box::pin(self.update_error_condition(type_, &seen, outcome)).await,
             None => outcome,
         }
     }
 
     /// Shows a failure on the object, or withdraws the last one.
-    async fn show(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
+    async fn update_error_condition(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
         let error = match &outcome {
             // The object may be another vendor's.
             Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
@@ -87,15 +87,15 @@ impl Reconciliation<'_> {
             return outcome;
         }
         let reason = self.reason.lock().take();
-        let shown = match error {
+        let updated = match error {
             Some(error) => {
                 self.target().show_error(self.store(), &seen.record, type_, reason.as_deref(), error).await
             }
             None => self.target().withdraw_error(&seen.record, type_).await,
         };
-        match shown {
+        match updated {
             Ok(()) => outcome,
-            Err(failure) if error.is_none() => self.own_failure("withdrawing the last error", failure),
+            Err(failure) if error.is_none() => self.request_failure("withdrawing the last error", failure),
             Err(failure) => {
                 log_failure(self.cx, &failure.to_string(), "So the error does not show on the object");
                 outcome
@@ -106,12 +106,9 @@ impl Reconciliation<'_> {
     /// Reads live each object that an earlier run of this key may have written without getting a reply.
     async fn read_unconfirmed_writes(&self) -> OrOutcome<()> {
         for target in self.cx.pending_writes().unread_by(self.queue_key) {
-            let refreshed = self
-                .cx
-                .unless_cancelled(Box::pin(self.cx.refresh(&target)))
-                .await
-                .ok_or(Outcome::Interrupted)?;
-            refreshed.map_err(|error| self.own_failure("the read after a lost reply", error))?;
+            let refresh = Box::pin(self.cx.refresh(&target));
+            let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
+            refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))?;
             self.cx.pending_writes().mark_read(self.queue_key, &target);
         }
         Ok(())
@@ -126,35 +123,32 @@ impl Reconciliation<'_> {
         let named = self.plan.trigger.stores().last().filter(|id| caches.store(*id).kind.is_namespace());
         let namespace = key.namespace().or(named.map(|_| key.name()));
         self.spec.stores.keys().find_map(|id| {
-            let error = caches.store(*id).denial_of(namespace)?;
+            let store = caches.store(*id);
+            let error = store.denial_of(namespace)?;
             self.cx.reader().depend(*id, ReadScope::State);
             // It may have been listed just before the key subscribed.
-            caches
-                .store(*id)
-                .denial_of(namespace)
-                .map(|_| Outcome::Stalled { error: error.to_string(), every: None })
+            store.denial_of(namespace).map(|_| Outcome::Stalled { error: error.to_string(), every: None })
         })
     }
 
     async fn run_object(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
+        let QueueKey { queue, key } = self.queue_key;
         // No change wakes such a key, but a `Waker` can.
-        if !self.cx.term().is_ours(self.plan.trigger.store, &self.queue_key.key) {
+        if !self.cx.term().is_ours(self.plan.trigger.store, key) {
             return Ok(Outcome::Gone);
         }
         loop {
             // The object is read first. If it is a namesake, its forerunner is then known to be gone.
             let entry = self.entry();
             if let Some(hook) = &hooks.on_gone
-                && let Some(gone) = self.cx.term().queues().schedule(|scheduler| {
-                    scheduler.queue(self.queue_key.queue)?.oldest_deleted(&self.queue_key.key)
-                })
+                && let Some(gone) = self.schedule(|scheduler| scheduler.queue(*queue)?.oldest_deleted(key))
             {
                 Box::pin(self.report_gone(hook, gone)).await?;
                 continue;
             }
             let Some(entry) = entry else { return self.run_uncached(hooks).await };
             if entry.decoded.is_none() {
-                return Ok(self.set_aside(hooks, &entry));
+                return Ok(self.skip_undecodable(hooks, &entry));
             }
             let outcome = if entry.record.deleting {
                 Box::pin(self.finalize(hooks, &entry)).await?
@@ -163,11 +157,11 @@ impl Reconciliation<'_> {
             } else {
                 let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
                 // A finalizer that is pending may still need them.
-                let is_let_go = |newest: &Arc<Entry>| {
+                let is_finalized = |newest: &Arc<Entry>| {
                     hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
                 };
-                if self.newest_of(&entry).filter(is_let_go).is_some() {
-                    Box::pin(self.let_children_go(hooks, &entry.record)).await?;
+                if self.newest_of(&entry).filter(is_finalized).is_some() {
+                    Box::pin(self.release_children(hooks, &entry.record)).await?;
                 }
                 finalized
             };
@@ -186,7 +180,7 @@ impl Reconciliation<'_> {
     }
 
     /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
-    fn set_aside(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
+    fn skip_undecodable(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
         let present = entry.record.finalizers();
         let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
         let Some((name, _)) = ours else { return Outcome::Gone };
@@ -207,7 +201,7 @@ impl Reconciliation<'_> {
             Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
             // An object that is gone will never change, so a permanent error is the last word on it.
             Ok(()) | Err(Outcome::Stalled { .. }) => {
-                self.cx.term().queues().schedule(|scheduler| scheduler.pop_deleted(self.queue_key));
+                self.schedule(|scheduler| scheduler.pop_deleted(self.queue_key));
                 Ok(())
             }
             Err(outcome) => Err(outcome),
@@ -219,7 +213,7 @@ impl Reconciliation<'_> {
         if !hooks.finalizers.is_empty() {
             let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
             let added = Box::pin(self.target().add_finalizers(&entry.record.uid, &names)).await;
-            added.map_err(|error| self.own_failure("adding the finalizer", error))?;
+            added.map_err(|error| self.request_failure("adding the finalizer", error))?;
         }
         if let Some(hook) = &hooks.reconcile {
             let prepared = self.prepare(hook).await?;
@@ -249,7 +243,7 @@ impl Reconciliation<'_> {
                     return Err(Outcome::Stalled { error, every: self.plan.every });
                 }
                 let removed = self.target().remove_finalizer(&entry.record.uid, name).await;
-                removed.map_err(|error| self.own_failure("removing the finalizer", error))?;
+                removed.map_err(|error| self.request_failure("removing the finalizer", error))?;
             } else {
                 every = self.plan.every;
             }
@@ -261,12 +255,8 @@ impl Reconciliation<'_> {
         &self,
         hook: &Hook<I, O>,
     ) -> OrOutcome<PreparedCall<I, O>> {
-        self.cx
-            .unless_cancelled(hook.prepare(self.cx.state()))
-            .await
-            .flatten()
-            .filter(|_| !self.cx.is_cancelled())
-            .ok_or(Outcome::Interrupted)
+        let prepared = self.cx.unless_cancelled(hook.prepare(self.cx.state())).await.flatten();
+        prepared.filter(|_| !self.cx.is_cancelled()).ok_or(Outcome::Interrupted)
     }
 
     pub(super) async fn call<I, O>(
@@ -303,7 +293,7 @@ impl Reconciliation<'_> {
     }
 
     /// The failure of a request that the runtime made for the key.
-    pub(super) fn own_failure(&self, what: &str, error: ClusterError) -> Outcome {
+    pub(super) fn request_failure(&self, what: &str, error: ClusterError) -> Outcome {
         self.outcome_of(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
     }
 
@@ -349,16 +339,9 @@ impl Reconciliation<'_> {
                 Outcome::Stalled { error, every: self.plan.every }
             }
             (Response::Retry(backoff), _) => {
-                let delay = self
-                    .cx
-                    .term()
-                    .queues()
-                    .schedule(|scheduler| scheduler.next_delay(self.queue_key, backoff));
-                log_failure(
-                    self.cx,
-                    &error,
-                    format_args!("Trying again in {:.1?}", delay.unwrap_or_default()),
-                );
+                let delay = self.schedule(|scheduler| scheduler.next_delay(self.queue_key, backoff));
+                let delay = delay.unwrap_or_default();
+                log_failure(self.cx, &error, format_args!("Trying again in {delay:.1?}"));
                 Outcome::Retry { backoff, error, is_quiet: false }
             }
         }
@@ -380,6 +363,10 @@ impl Reconciliation<'_> {
 
     pub(super) fn store(&self) -> &SharedStore {
         self.cx.term().caches().store(self.plan.trigger.store)
+    }
+
+    fn schedule<T>(&self, act: impl FnOnce(&mut Scheduler) -> T) -> T {
+        self.cx.term().queues().schedule(act)
     }
 
     fn entry(&self) -> Option<Arc<Entry>> {

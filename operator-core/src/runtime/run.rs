@@ -129,11 +129,8 @@ impl RunReport {
                 (trace.subject.controller, trace.title.clone(), trace.cause.clone());
             observer.observe(trace.number, RunEvent::Began { controller, title, cause });
         }
-        Self {
-            cx: Cx(LiveCx::new(controller.clone(), run_kind, trace, stop)),
-            span,
-            result: RunResult::Interrupted,
-        }
+        let cx = Cx(LiveCx::new(controller.clone(), run_kind, trace, stop));
+        Self { cx, span, result: RunResult::Interrupted }
     }
 
     fn log_success(&self) {
@@ -164,10 +161,8 @@ impl Drop for RunReport {
             }
             RunResult::Running | RunResult::Interrupted => {}
         }
-        self.cx
-            .term()
-            .telemetry()
-            .end(self.cx.trace(), std::mem::replace(&mut self.result, RunResult::Interrupted));
+        let result = std::mem::replace(&mut self.result, RunResult::Interrupted);
+        self.cx.term().telemetry().end(self.cx.trace(), result);
     }
 }
 

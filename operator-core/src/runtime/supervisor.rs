@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures::TryFutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -82,7 +83,7 @@ impl Supervisor {
     ) -> Result<(), String> {
         // Then it only converts.
         if specs.is_empty() {
-            self.health.found_its_role();
+            self.health.mark_role_known();
             self.shutdown.cancelled().await;
         }
         let (everywhere, leading): (Vec<_>, Vec<_>) = specs.into_iter().partition(|spec| spec.every_replica);
@@ -93,19 +94,17 @@ impl Supervisor {
             }
         };
         let stop_all = |_: &String| self.shutdown.cancel();
-        let (everywhere, leading) =
-            tokio::join!(async { self.serve_without_lock(&everywhere).await.inspect_err(stop_all) }, async {
-                leading.await.inspect_err(stop_all)
-            },);
+        let (everywhere, leading) = tokio::join!(
+            self.serve_without_lock(&everywhere).inspect_err(stop_all),
+            leading.inspect_err(stop_all)
+        );
         leading.and(everywhere)
     }
 
     async fn serve_without_lock(&self, specs: &[Arc<ControllerSpec>]) -> Result<(), String> {
         while !specs.is_empty() && !self.shutdown.is_cancelled() {
-            let fence = Fence::without_lock(
-                self.env(),
-                self.test_tokens.as_ref().map(|last| last.fetch_add(1, Ordering::Relaxed) + 1),
-            );
+            let token = self.test_tokens.as_ref().map(|last| last.fetch_add(1, Ordering::Relaxed) + 1);
+            let fence = Fence::without_lock(self.env(), token);
             let ended =
                 TermDriver::new(self, specs, fence.clone(), None)?.run(self, Handover::default()).await;
             fence.close();
@@ -117,7 +116,7 @@ impl Supervisor {
     async fn campaign(&self, specs: &[Arc<ControllerSpec>], candidacy: Candidacy) -> Result<(), String> {
         let mut elector = Elector::start_with(&self.replica.cluster.connector, &candidacy.lock)
             .map_err(|error| error.to_string())?;
-        let _ = self.health.election.set(elector.status(&candidacy.lock));
+        let _ = self.health.election.set(elector.status.clone());
         let informers = self.informers_of(specs);
         // Nothing is listed until the first round is decided, since a leader lists anyway.
         let mut holds: Vec<InformerHold> = Vec::new();
@@ -125,7 +124,7 @@ impl Supervisor {
             if candidacy.warm_standby && holds.is_empty() {
                 holds.extend(informers.iter().map(Informer::hold));
             }
-            self.health.found_its_role();
+            self.health.mark_role_known();
             self.health.enter(Stage::Standby, self.env().now());
         };
         while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {

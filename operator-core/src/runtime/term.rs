@@ -65,10 +65,8 @@ impl TermDriver {
         let queues_of_each = Vec::from_iter(specs.iter().map(|spec| {
             let has_work = Arc::new(Notify::new());
             let add = |plan: &Arc<QueuePlan>| {
-                (
-                    queues.add(plan.address, plan.trigger.clone(), plan.settings, has_work.clone()),
-                    plan.clone(),
-                )
+                let id = queues.add(plan.address, plan.trigger.clone(), plan.settings, has_work.clone());
+                (id, plan.clone())
             };
             (Vec::from_iter(spec.queues.iter().map(add)), has_work)
         }));
@@ -202,7 +200,7 @@ impl TermDriver {
             }
         }
         self.was_current.store(true, Ordering::Relaxed);
-        self.health.iter().for_each(|health| health.found_its_role());
+        self.health.iter().for_each(|health| health.mark_role_known());
         self.enter(Stage::Initializing, "the caches are current, running init");
         // Before init, so that nothing can vanish between init's reads and the first `#[on_gone]`.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);

@@ -36,14 +36,7 @@ impl History {
 
     /// The newest comes first.
     pub(crate) fn of(&self, subject: &Subject) -> Vec<Arc<RunRecord>> {
-        let mut runs = Vec::from_iter([&self.eventful, &self.quiet].into_iter().flat_map(|shelf| {
-            shelf
-                .of_subject
-                .get(subject)
-                .into_iter()
-                .flatten()
-                .filter_map(|place| shelf.runs.get(place).cloned())
-        }));
+        let mut runs = Vec::from_iter(self.eventful.of(subject).chain(self.quiet.of(subject)).cloned());
         runs.sort_by_key(|run| std::cmp::Reverse(run.number));
         runs
     }
@@ -51,33 +44,37 @@ impl History {
     /// For each key, its last run that wrote or failed. The newest comes first.
     pub(crate) fn eventful(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
         let RunBuffer { runs, of_subject, .. } = &self.eventful;
-        let is_last = |(place, run): &(&u64, &Arc<RunRecord>)| {
-            of_subject.get(&run.subject).and_then(|all| all.last()) == Some(*place)
+        let is_last = |(position, run): &(&u64, &Arc<RunRecord>)| {
+            of_subject.get(&run.subject).and_then(|all| all.last()) == Some(*position)
         };
         runs.iter().rev().filter(is_last).map(|(_, run)| run)
     }
 }
 
 impl RunBuffer {
+    fn of(&self, subject: &Subject) -> impl Iterator<Item = &Arc<RunRecord>> {
+        self.of_subject.get(subject).into_iter().flatten().filter_map(|position| self.runs.get(position))
+    }
+
     fn add(&mut self, record: RunRecord) {
         self.added += 1;
         self.bytes += record.weight();
-        let places = self.of_subject.entry(record.subject.clone()).or_default();
-        places.push(self.added);
-        let surplus = places.first().copied().filter(|_| places.len() > MOST_RUNS);
+        let positions = self.of_subject.entry(record.subject.clone()).or_default();
+        positions.push(self.added);
+        let surplus = positions.first().copied().filter(|_| positions.len() > MOST_RUNS);
         self.runs.insert(self.added, Arc::new(record));
-        surplus.into_iter().for_each(|place| self.remove(place));
+        surplus.into_iter().for_each(|position| self.remove(position));
         while let Some(&oldest) = self.runs.keys().next().filter(|_| self.bytes > MOST_BYTES) {
             self.remove(oldest);
         }
     }
 
-    fn remove(&mut self, place: u64) {
-        let Some(record) = self.runs.remove(&place) else { return };
+    fn remove(&mut self, position: u64) {
+        let Some(record) = self.runs.remove(&position) else { return };
         self.bytes -= record.weight();
-        if let Some(places) = self.of_subject.get_mut(&record.subject) {
-            places.retain(|other| *other != place);
-            if places.is_empty() {
+        if let Some(positions) = self.of_subject.get_mut(&record.subject) {
+            positions.retain(|other| *other != position);
+            if positions.is_empty() {
                 self.of_subject.remove(&record.subject);
             }
         }

@@ -81,76 +81,68 @@ impl Families {
     pub(crate) fn meters_of(&mut self, controller: &str) -> ControllerMeters {
         let (own, queue) = ([("controller", controller)], [("controller", controller), ("name", controller)]);
         let mut counter = |name, help, labels: &[_]| self.series(name, help, labels, Counter::default);
-        let [successes, failures, requeues, timed_requeues] =
-            ["success", "error", "requeue", "requeue_after"].map(|result| {
-                counter("controller_runtime_reconcile", "Runs that have ended", &[own[0], ("result", result)])
-            });
-        let [sent_writes, skipped_writes, fenced_writes] = ["sent", "skipped", "fenced"].map(|result| {
-            let help = "Writes that were sent, that would have changed nothing, or that came after the term";
-            counter("operator_writes", help, &[own[0], ("result", result)])
-        });
-        let [errors, permanent_errors, panics, timeouts, init_failures, fights] = [
-            ("controller_runtime_reconcile_errors", "Runs that failed"),
-            ("controller_runtime_terminal_reconcile_errors", "Runs that failed with a permanent error"),
-            ("controller_runtime_reconcile_panics", "Runs that panicked"),
-            ("controller_runtime_reconcile_timeouts", "Runs that timed out"),
-            ("operator_init_failures", "Runs of an init hook that failed"),
-            ("operator_write_fights", "Writes that were slowed, because another writer keeps undoing them"),
-        ]
-        .map(|(name, help)| counter(name, help, &own));
-        let (adds, retries) = (
-            counter("workqueue_adds", "Keys that have become due", &queue),
-            counter("workqueue_retries", "Keys that were put back with a backoff", &queue),
-        );
-        let [elected_time, init_time] = ["on_elected", "on_init"].map(|hook| {
-            let help = "How long the init hook last took to succeed, with its retries";
-            self.series(
-                "operator_init_duration_seconds",
-                help,
-                &[own[0], ("hook", hook)],
-                FloatGauge::default,
-            )
-        });
-        let [queue_time, work_time] = [
-            ("workqueue_queue_duration_seconds", "How long a key that was due waited for a worker"),
-            ("workqueue_work_duration_seconds", "How long a key had a worker"),
-        ]
-        .map(|(name, help)| self.series(name, help, &queue, || Histogram::new(QUEUE_SECONDS)));
-        let reconcile_time =
-            self.series("controller_runtime_reconcile_time_seconds", "How long a run took", &own, || {
-                Histogram::new(RECONCILE_SECONDS)
-            });
-        let group_members =
-            self.series("operator_group_members", "How many members a group had when it ran", &own, || {
-                Histogram::new(MEMBERS)
-            });
+        let with = |label, value| [own[0], (label, value)];
+        let (runs, runs_help) = ("controller_runtime_reconcile", "Runs that have ended");
+        let writes_help =
+            "Writes that were sent, that would have changed nothing, or that came after the term";
+        let init = "operator_init_duration_seconds";
+        let init_help = "How long the init hook last took to succeed, with its retries";
         ControllerMeters {
-            successes,
-            failures,
-            requeues,
-            timed_requeues,
-            errors,
-            permanent_errors,
-            panics,
-            timeouts,
-            reconcile_time,
-            adds,
-            retries,
-            queue_time,
-            work_time,
-            group_members,
-            init_failures,
-            elected_time,
-            init_time,
-            sent_writes,
-            skipped_writes,
-            fenced_writes,
-            fights,
+            successes: counter(runs, runs_help, &with("result", "success")),
+            failures: counter(runs, runs_help, &with("result", "error")),
+            requeues: counter(runs, runs_help, &with("result", "requeue")),
+            timed_requeues: counter(runs, runs_help, &with("result", "requeue_after")),
+            sent_writes: counter("operator_writes", writes_help, &with("result", "sent")),
+            skipped_writes: counter("operator_writes", writes_help, &with("result", "skipped")),
+            fenced_writes: counter("operator_writes", writes_help, &with("result", "fenced")),
+            errors: counter("controller_runtime_reconcile_errors", "Runs that failed", &own),
+            permanent_errors: counter(
+                "controller_runtime_terminal_reconcile_errors",
+                "Runs that failed with a permanent error",
+                &own,
+            ),
+            panics: counter("controller_runtime_reconcile_panics", "Runs that panicked", &own),
+            timeouts: counter("controller_runtime_reconcile_timeouts", "Runs that timed out", &own),
+            init_failures: counter("operator_init_failures", "Runs of an init hook that failed", &own),
+            fights: counter(
+                "operator_write_fights",
+                "Writes that were slowed, because another writer keeps undoing them",
+                &own,
+            ),
+            adds: counter("workqueue_adds", "Keys that have become due", &queue),
+            retries: counter("workqueue_retries", "Keys that were put back with a backoff", &queue),
+            elected_time: self.series(init, init_help, &with("hook", "on_elected"), FloatGauge::default),
+            init_time: self.series(init, init_help, &with("hook", "on_init"), FloatGauge::default),
+            queue_time: self.series(
+                "workqueue_queue_duration_seconds",
+                "How long a key that was due waited for a worker",
+                &queue,
+                || Histogram::new(QUEUE_SECONDS),
+            ),
+            work_time: self.series(
+                "workqueue_work_duration_seconds",
+                "How long a key had a worker",
+                &queue,
+                || Histogram::new(QUEUE_SECONDS),
+            ),
+            reconcile_time: self.series(
+                "controller_runtime_reconcile_time_seconds",
+                "How long a run took",
+                &own,
+                || Histogram::new(RECONCILE_SECONDS),
+            ),
+            group_members: self.series(
+                "operator_group_members",
+                "How many members a group had when it ran",
+                &own,
+                || Histogram::new(MEMBERS),
+            ),
         }
     }
 }
 
 /// Counts the requests of all the clients of one API server.
+#[derive(Default)]
 pub(crate) struct RequestMeter {
     host: String,
     counts: Family<[(&'static str, String); 3], Counter>,
@@ -164,13 +156,7 @@ pub(crate) struct RequestMeter {
 impl RequestMeter {
     pub(crate) fn new(server: &http::Uri) -> Self {
         let port = server.port().map(|port| format!(":{port}")).unwrap_or_default();
-        Self {
-            host: format!("{}{port}", server.host().unwrap_or_default()),
-            counts: Family::default(),
-            refusals: Notify::new(),
-            own_webhooks: OnceLock::new(),
-            has_missed_itself: AtomicBool::new(false),
-        }
+        Self { host: format!("{}{port}", server.host().unwrap_or_default()), ..Self::default() }
     }
 
     /// There is no `code` if there was no reply.

@@ -60,8 +60,8 @@ impl Telemetry {
 
     /// Logs `error` and what comes of it, or if it is no news, counts it.
     pub(crate) fn log_failure(&self, subject: &Subject, error: &str, requeue: impl std::fmt::Display) {
-        let say = self.repeats.lock().failed(self.env.now(), subject, error);
-        match say {
+        let decision = self.repeats.lock().failed(self.env.now(), subject, error);
+        match decision {
             LogDecision::Error => tracing::error!("{error}. {requeue}"),
             LogDecision::Count(repeats) => tracing::error!(
                 repeats,

@@ -31,9 +31,9 @@ pub(crate) struct Repeats(HashMap<u64, RepeatedError>);
 struct RepeatedError {
     /// Those that it was logged for, and that have not succeeded since.
     subjects: Vec<Subject>,
-    unsaid: u64,
-    counts_said: u32,
-    said_at: Instant,
+    unlogged: u64,
+    counts_logged: u32,
+    logged_at: Instant,
     seen_at: Instant,
 }
 
@@ -50,23 +50,28 @@ impl Repeats {
         if self.0.get(&id).is_some_and(|series| now > series.seen_at + MEMORY) {
             self.0.remove(&id);
         } else if self.0.len() >= MOST_ERRORS && !self.0.contains_key(&id) {
-            let stalest = self.0.iter().min_by_key(|(_, series)| series.seen_at).map(|(id, _)| *id);
-            stalest.map(|id| self.0.remove(&id));
+            let oldest = self.0.iter().min_by_key(|(_, series)| series.seen_at).map(|(id, _)| *id);
+            oldest.map(|id| self.0.remove(&id));
         }
-        let new =
-            || RepeatedError { subjects: Vec::new(), unsaid: 0, counts_said: 0, said_at: now, seen_at: now };
+        let new = || RepeatedError {
+            subjects: Vec::new(),
+            unlogged: 0,
+            counts_logged: 0,
+            logged_at: now,
+            seen_at: now,
+        };
         let series = self.0.entry(id).or_insert_with(new);
         series.seen_at = now;
         if series.subjects.len() < MOST_KEYS && !series.subjects.contains(subject) {
             series.subjects.push(subject.clone());
             return LogDecision::Error;
         }
-        series.unsaid += 1;
-        if now < series.said_at + COUNTS.delay(series.counts_said + 1) {
+        series.unlogged += 1;
+        if now < series.logged_at + COUNTS.delay(series.counts_logged + 1) {
             return LogDecision::Nothing;
         }
-        (series.said_at, series.counts_said) = (now, series.counts_said + 1);
-        LogDecision::Count(std::mem::take(&mut series.unsaid))
+        (series.logged_at, series.counts_logged) = (now, series.counts_logged + 1);
+        LogDecision::Count(std::mem::take(&mut series.unlogged))
     }
 
     /// Returns whether an error was logged for `subject`. Its next one is news.
@@ -97,25 +102,26 @@ mod tests {
 
         #[test]
         fn every_failure_is_logged_or_counted_in_few_lines(steps in proptest::collection::vec((0..500usize, 0..2000u64), 1..1500)) {
-            let (mut repeats, mut now, mut lines, mut told) = (Repeats::default(), Instant::now(), 0, 0);
+            let (mut repeats, mut now, mut lines, mut reported) = (Repeats::default(), Instant::now(), 0, 0);
             let last = (steps[0].0, MEMORY.as_millis() as u64);
             for (key, millis) in steps.iter().chain([&last]) {
                 now += Duration::from_millis(*millis);
                 match repeats.failed(now, &subject(*key), &format!("cannot reach the database for shop/item-{key}")) {
-                    LogDecision::Error => (lines, told) = (lines + 1, told + 1),
-                    LogDecision::Count(count) => (lines, told) = (lines + 1, told + count),
+                    LogDecision::Error => (lines, reported) = (lines + 1, reported + 1),
+                    LogDecision::Count(count) => (lines, reported) = (lines + 1, reported + count),
                     LogDecision::Nothing => {}
                 }
             }
-            prop_assert!(lines <= MOST_KEYS + 10 && told == steps.len() as u64 + 1);
+            prop_assert!(lines <= MOST_KEYS + 10 && reported == steps.len() as u64 + 1);
         }
     }
 
     #[test]
-    fn another_error_or_one_after_a_success_is_news() {
+    fn another_error_or_one_after_a_success_is_logged() {
         let (mut repeats, now, key) = (Repeats::default(), Instant::now(), subject(0));
-        let said = ["status 500", "status 500", "status 503"].map(|error| repeats.failed(now, &key, error));
-        assert_eq!(said, [LogDecision::Error, LogDecision::Nothing, LogDecision::Error]);
+        let decisions =
+            ["status 500", "status 500", "status 503"].map(|error| repeats.failed(now, &key, error));
+        assert_eq!(decisions, [LogDecision::Error, LogDecision::Nothing, LogDecision::Error]);
         assert!(repeats.recovered(&key) && !repeats.recovered(&key));
         assert_eq!(repeats.failed(now, &key, "status 500"), LogDecision::Error);
 

@@ -105,13 +105,8 @@ impl Trace {
     }
 
     pub(crate) fn keyless(now: Instant, controller: &'static str, hook: &str, attempt: u32) -> Self {
-        Self::new(
-            now,
-            Subject { controller, queue: None, key: ObjectKey::new(None, hook) },
-            hook.into(),
-            None,
-            attempt,
-        )
+        let subject = Subject { controller, queue: None, key: ObjectKey::new(None, hook) };
+        Self::new(now, subject, hook.into(), None, attempt)
     }
 
     pub(crate) fn record(&self, now: Instant, mut verdict: RunResult) -> RunRecord {

@@ -14,13 +14,8 @@ impl Subscriber for Term {
         let now = self.env().now();
         self.queues.schedule(|scheduler| {
             for change in changes {
-                scheduler.changed(
-                    now,
-                    &store.kind,
-                    store.id,
-                    change,
-                    self.filter.is_ours(&store.kind, &change.key),
-                );
+                let is_ours = self.filter.is_ours(&store.kind, &change.key);
+                scheduler.changed(now, &store.kind, store.id, change, is_ours);
             }
         });
         for change in changes {

@@ -75,12 +75,8 @@ impl WriteMemory {
         all.extend((notes != Notes::default()).then_some((writer, notes)));
         if !all.is_empty() {
             all.shrink_to_fit();
-            self.notes.insert(
-                now,
-                Digest::of(uid),
-                all,
-                now + if is_cached { LONGEST_DELAY } else { UNCACHED_NOTES },
-            );
+            let lifetime = if is_cached { LONGEST_DELAY } else { UNCACHED_NOTES };
+            self.notes.insert(now, Digest::of(uid), all, now + lifetime);
         }
     }
 

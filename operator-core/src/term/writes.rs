@@ -116,10 +116,9 @@ impl Drop for PendingWrite<'_> {
             |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
         self.writes.0.send_modify(
             |WriteAccounts { in_flight, may_land_until, unconfirmed, unread, .. }| {
-                in_flight
-                    .iter()
-                    .position(|write| *write == self.write)
-                    .map(|position| in_flight.swap_remove(position));
+                if let Some(position) = in_flight.iter().position(|write| *write == self.write) {
+                    in_flight.swap_remove(position);
+                }
                 let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
                 *may_land_until = Some(deadline).max(*may_land_until);
                 key.iter().for_each(|key| add(unread.entry(key.clone()).or_default(), target.clone()));

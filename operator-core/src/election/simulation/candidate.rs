@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{
     DRIFT,
-    server::{Call, Reply},
+    server::{LockCall, ServerReply},
 };
 use crate::{
     election::{
@@ -20,9 +20,9 @@ use crate::{
 pub(super) struct Candidate {
     pub(super) machine: Machine,
     /// Tells this process from the one that it replaced.
-    pub(super) life: u64,
+    pub(super) process_id: u64,
     /// Counts what it has begun or dropped, so that a late reply or timer is known as such.
-    pub(super) turn: u64,
+    pub(super) generation: u64,
     pub(super) frozen_until: Duration,
     /// The position of its term in the history, while that lasts.
     pub(super) term: Option<usize>,
@@ -38,13 +38,13 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub(super) fn new(random: &mut fastrand::Rng, timings: Timings, objects: usize) -> Self {
-        let life = random.u64(..);
-        let mut machine = Machine::new(format!("{life:x}"), timings, life);
+        let process_id = random.u64(..);
+        let mut machine = Machine::new(format!("{process_id:x}"), timings, process_id);
         machine.campaign();
         Self {
             machine,
-            life,
-            turn: 0,
+            process_id,
+            generation: 0,
             frozen_until: Duration::ZERO,
             term: None,
             is_leaving: false,
@@ -70,19 +70,19 @@ impl Candidate {
     }
 
     /// The next request of its exchange. Each object gets one, in order.
-    pub(super) fn call(&self) -> Option<(usize, Call)> {
+    pub(super) fn call(&self) -> Option<(usize, LockCall)> {
         let (object, record) = self.exchange.clone()?;
         let basis = self.seen[object].as_ref().map(|seen| seen.version.clone());
-        Some((object, record.map_or(Call::Get, |record| Call::Put(basis, record))))
+        Some((object, record.map_or(LockCall::Get, |record| LockCall::Put(basis, record))))
     }
 
     /// Takes a reply, or with `None` a timeout.
-    pub(super) fn replied(&mut self, now: Duration, reply: Option<Reply>) {
+    pub(super) fn replied(&mut self, now: Duration, reply: Option<ServerReply>) {
         let Some((object, record)) = self.exchange.take() else { return };
         let answer = match reply {
             None => LockReply::Failed,
-            Some(Reply::Conflict) => LockReply::Conflict,
-            Some(Reply::Object(stored)) => {
+            Some(ServerReply::Conflict) => LockReply::Conflict,
+            Some(ServerReply::Object(stored)) => {
                 self.seen[object] = stored;
                 if object + 1 < self.seen.len() {
                     return self.exchange = Some((object + 1, record));

@@ -8,7 +8,7 @@ mod world;
 
 use std::time::Duration;
 
-use self::world::{History, Term, World};
+use self::world::{ElectionHistory, SimulatedWorld, TermSpan};
 use super::settings::Timings;
 
 const SCHEDULES: u64 = 10_000;
@@ -16,7 +16,7 @@ const SCHEDULES: u64 = 10_000;
 /// How much faster or slower than true time a clock may run. Both presets allow for this much.
 const DRIFT: f64 = 0.02;
 
-fn overlaps(terms: &[Term]) -> impl Iterator<Item = (&Term, &Term)> {
+fn overlaps(terms: &[TermSpan]) -> impl Iterator<Item = (&TermSpan, &TermSpan)> {
     let pairs = terms
         .iter()
         .enumerate()
@@ -24,7 +24,9 @@ fn overlaps(terms: &[Term]) -> impl Iterator<Item = (&Term, &Term)> {
     pairs.filter(|(first, later)| later.began < first.ended)
 }
 
-fn check(History { terms, tamperings, calm_from, ended, timings }: &History) -> Result<(), String> {
+fn check(
+    ElectionHistory { terms, tamperings, stable_from, ended, timings }: &ElectionHistory,
+) -> Result<(), String> {
     // A leader cannot renew a lock that was tampered with, so its term ends within one lease of that.
     let bound = timings.lease_duration();
     for (first, later) in overlaps(terms) {
@@ -38,7 +40,7 @@ fn check(History { terms, tamperings, calm_from, ended, timings }: &History) -> 
     {
         return Err(format!("the fencing token does not grow in {pair:?}"));
     }
-    let settled = *calm_from + bound * 3;
+    let settled = *stable_from + bound * 3;
     match terms.iter().filter(|term| term.ended > settled).collect::<Vec<_>>().as_slice() {
         [only] if only.began <= settled && only.ended >= *ended => Ok(()),
         others => Err(format!("nobody leads for good from {settled:?} on: {others:?}")),
@@ -46,13 +48,16 @@ fn check(History { terms, tamperings, calm_from, ended, timings }: &History) -> 
 }
 
 /// Returns how many terms there were, and how many pairs of them overlapped.
-fn simulate(seeds: impl Iterator<Item = u64>, is_told: bool) -> (usize, usize) {
+fn simulate(seeds: impl Iterator<Item = u64>, is_verbose: bool) -> (usize, usize) {
     let short = Timings::new(Duration::from_millis(3500), Duration::from_secs(2), Duration::from_millis(500))
         .unwrap();
     seeds.fold((0, 0), |(terms, overlapping), seed| {
-        let history =
-            World::new(seed, [Timings::default(), Timings::OPENSHIFT, short][seed as usize % 3], is_told)
-                .run();
+        let history = SimulatedWorld::new(
+            seed,
+            [Timings::default(), Timings::OPENSHIFT, short][seed as usize % 3],
+            is_verbose,
+        )
+        .run();
         check(&history).unwrap_or_else(|problem| panic!("ELECTION_SEED={seed}: {problem}"));
         (terms + history.terms.len(), overlapping + overlaps(&history.terms).count())
     })

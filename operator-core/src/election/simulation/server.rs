@@ -5,13 +5,13 @@ use crate::{
     types::Version,
 };
 
-pub(super) enum Call {
+pub(super) enum LockCall {
     Get,
     /// With no version, it creates.
     Put(Option<Version>, LockRecord),
 }
 
-pub(super) enum Reply {
+pub(super) enum ServerReply {
     Object(Option<Stored>),
     Conflict,
 }
@@ -22,17 +22,17 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn serve(&mut self, object: usize, call: Call) -> Reply {
+    pub(super) fn serve(&mut self, object: usize, call: LockCall) -> ServerReply {
         match call {
-            Call::Get => {}
-            Call::Put(basis, record)
+            LockCall::Get => {}
+            LockCall::Put(basis, record)
                 if basis.as_ref() == self.objects[object].as_ref().map(|now| &now.version) =>
             {
                 self.store(object, Some(record));
             }
-            Call::Put(..) => return Reply::Conflict,
+            LockCall::Put(..) => return ServerReply::Conflict,
         }
-        Reply::Object(self.objects[object].clone())
+        ServerReply::Object(self.objects[object].clone())
     }
 
     /// `None` deletes.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     candidate::Candidate,
-    server::{Call, Reply, Server},
+    server::{LockCall, Server, ServerReply},
 };
 use crate::{
     election::{
@@ -17,60 +17,60 @@ use crate::{
 
 /// From the grant until the last moment at which a write of the term could land.
 #[derive(Debug)]
-pub(super) struct Term {
+pub(super) struct TermSpan {
     pub(super) began: Duration,
     pub(super) ended: Duration,
     pub(super) token: Option<u64>,
 }
 
-pub(super) struct History {
+pub(super) struct ElectionHistory {
     pub(super) timings: Timings,
-    pub(super) terms: Vec<Term>,
+    pub(super) terms: Vec<TermSpan>,
     /// When something other than a candidate changed the lock.
     pub(super) tamperings: Vec<Duration>,
     /// From when no request is late and no process frozen.
-    pub(super) calm_from: Duration,
+    pub(super) stable_from: Duration,
     pub(super) ended: Duration,
 }
 
 #[derive(Clone, Copy)]
 struct Address {
     slot: usize,
-    life: u64,
-    turn: u64,
+    process_id: u64,
+    generation: u64,
 }
 
-enum Event {
-    Arrival(Address, usize, Call),
+enum WorldEvent {
+    Arrival(Address, usize, LockCall),
     Delivery(Address, Input),
     Fault,
 }
 
 enum Input {
-    Reply(Reply),
+    Reply(ServerReply),
     /// A timeout, or the end of a wait.
     Timer,
     Hint(Version),
     /// The work of its term has stopped.
-    Quiet,
+    WorkStopped,
 }
 
-pub(super) struct World {
+pub(super) struct SimulatedWorld {
     random: fastrand::Rng,
     now: Duration,
-    events: BTreeMap<(Duration, u64), Event>,
+    events: BTreeMap<(Duration, u64), WorldEvent>,
     scheduled: u64,
     server: Server,
     candidates: Vec<Candidate>,
-    history: History,
+    history: ElectionHistory,
     /// The share of messages that are lost or late, while there are faults.
     unreliability: f64,
     may_tamper: bool,
-    is_told: bool,
+    is_verbose: bool,
 }
 
-impl World {
-    pub(super) fn new(seed: u64, timings: Timings, is_told: bool) -> Self {
+impl SimulatedWorld {
+    pub(super) fn new(seed: u64, timings: Timings, is_verbose: bool) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let (objects, lease) = (random.usize(1..=2), timings.lease_duration());
         Self {
@@ -81,87 +81,91 @@ impl World {
             candidates: (0..random.usize(2..=4))
                 .map(|_| Candidate::new(&mut random, timings, objects))
                 .collect(),
-            history: History {
+            history: ElectionHistory {
                 timings,
                 terms: vec![],
                 tamperings: vec![],
-                calm_from: lease * 8,
+                stable_from: lease * 8,
                 ended: lease * 12,
             },
             unreliability: [0.0, 0.05, 0.2, 0.4][random.usize(..4)],
             may_tamper: random.bool(),
-            is_told,
+            is_verbose,
             random,
         }
     }
 
-    pub(super) fn run(mut self) -> History {
+    pub(super) fn run(mut self) -> ElectionHistory {
         (0..self.candidates.len()).for_each(|slot| self.drive(slot));
-        self.schedule(Duration::ZERO, Event::Fault);
+        self.schedule(Duration::ZERO, WorldEvent::Fault);
         while let Some(((at, _), event)) =
             self.events.pop_first().filter(|((at, _), _)| *at < self.history.ended)
         {
             self.now = at;
             match event {
-                Event::Arrival(from, object, call) => {
+                WorldEvent::Arrival(from, object, call) => {
                     let revision = self.server.revision;
                     let reply = self.server.serve(object, call);
-                    self.send(Event::Delivery(from, Input::Reply(reply)));
+                    self.send(WorldEvent::Delivery(from, Input::Reply(reply)));
                     if self.server.revision != revision {
                         self.announce(object);
                     }
                 }
-                Event::Delivery(to, input) => self.deliver(to, input),
-                Event::Fault if self.is_stormy() => self.strike(),
-                Event::Fault => {}
+                WorldEvent::Delivery(to, input) => self.deliver(to, input),
+                WorldEvent::Fault if self.has_faults() => self.inject_fault(),
+                WorldEvent::Fault => {}
             }
         }
         self.history
     }
 
     /// No delay is longer than two leases, so the last has passed when the calm begins.
-    fn is_stormy(&self) -> bool {
-        self.now + self.history.timings.lease_duration() * 2 < self.history.calm_from
+    fn has_faults(&self) -> bool {
+        self.now + self.history.timings.lease_duration() * 2 < self.history.stable_from
     }
 
     fn leases(&mut self, most: f64) -> Duration {
         self.history.timings.lease_duration().mul_f64(self.random.f64() * most)
     }
 
-    fn schedule(&mut self, at: Duration, event: Event) {
+    fn schedule(&mut self, at: Duration, event: WorldEvent) {
         self.scheduled += 1;
         self.events.insert((at.max(self.now), self.scheduled), event);
     }
 
-    fn send(&mut self, event: Event) {
-        let is_struck = self.is_stormy() && self.random.f64() < self.unreliability;
-        let most = if is_struck { [0.3, 2.0][self.random.usize(..2)] } else { 0.003 };
-        if !is_struck || self.random.bool() {
+    fn send(&mut self, event: WorldEvent) {
+        let is_faulty = self.has_faults() && self.random.f64() < self.unreliability;
+        let most = if is_faulty { [0.3, 2.0][self.random.usize(..2)] } else { 0.003 };
+        if !is_faulty || self.random.bool() {
             let at = self.now + self.leases(most);
             self.schedule(at, event);
         }
     }
 
     fn address(&self, slot: usize) -> Address {
-        Address { slot, life: self.candidates[slot].life, turn: self.candidates[slot].turn }
+        Address {
+            slot,
+            process_id: self.candidates[slot].process_id,
+            generation: self.candidates[slot].generation,
+        }
     }
 
     fn announce(&mut self, object: usize) {
-        self.tell(|| format!("object {object} is {:?}", self.server.objects[object]));
+        self.log(|| format!("object {object} is {:?}", self.server.objects[object]));
         if object + 1 == self.server.objects.len() {
             for slot in 0..self.candidates.len() {
-                self.send(Event::Delivery(self.address(slot), Input::Hint(self.server.version())));
+                self.send(WorldEvent::Delivery(self.address(slot), Input::Hint(self.server.version())));
             }
         }
     }
 
-    fn tell(&self, news: impl FnOnce() -> String) {
-        if self.is_told {
-            println!("{:>12.3?} {}", self.now, news());
+    fn log(&self, message: impl FnOnce() -> String) {
+        if self.is_verbose {
+            println!("{:>12.3?} {}", self.now, message());
         }
     }
 
-    fn strike(&mut self) {
+    fn inject_fault(&mut self) {
         let leader = self.candidates.iter().position(|candidate| candidate.term.is_some());
         let anyone = self.random.usize(..self.candidates.len());
         let slot = leader.filter(|_| self.random.bool()).unwrap_or(anyone);
@@ -176,7 +180,7 @@ impl World {
             2 if self.candidates[slot].frozen_until <= self.now => {
                 if let Some(term) = self.candidates[slot].term.take() {
                     self.history.terms[term].ended = self.history.terms[term].ended.min(self.now);
-                    self.deliver(self.address(slot), Input::Quiet);
+                    self.deliver(self.address(slot), Input::WorkStopped);
                 }
             }
             3 if self.may_tamper => {
@@ -191,29 +195,29 @@ impl World {
                     }),
                 );
                 self.history.tamperings.push(self.now);
-                self.tell(|| "the lock is tampered with".into());
+                self.log(|| "the lock is tampered with".into());
                 self.announce(object);
             }
             _ => {}
         }
         let next = self.now + self.leases(1.0);
-        self.schedule(next, Event::Fault);
+        self.schedule(next, WorldEvent::Fault);
     }
 
     fn deliver(&mut self, to: Address, input: Input) {
         let candidate = &mut self.candidates[to.slot];
         match input {
-            _ if candidate.life != to.life => return,
+            _ if candidate.process_id != to.process_id => return,
             _ if candidate.frozen_until > self.now => {
                 let thaw = candidate.frozen_until;
-                return self.schedule(thaw, Event::Delivery(to, input));
+                return self.schedule(thaw, WorldEvent::Delivery(to, input));
             }
-            Input::Reply(_) | Input::Timer if candidate.turn != to.turn => return,
+            Input::Reply(_) | Input::Timer if candidate.generation != to.generation => return,
             Input::Reply(reply) => candidate.replied(self.now, Some(reply)),
             Input::Timer => candidate.replied(self.now, None),
             Input::Hint(version) if candidate.exchange.is_some() => return candidate.machine.hint(version),
             Input::Hint(version) => candidate.machine.hint(version),
-            Input::Quiet => {
+            Input::WorkStopped => {
                 candidate.machine.release(candidate.clock(self.now));
                 (candidate.exchange, candidate.is_leaving) = (None, true);
             }
@@ -226,7 +230,7 @@ impl World {
         self.publish(slot);
         let candidate = &mut self.candidates[slot];
         let clock = candidate.clock(self.now);
-        candidate.turn += 1;
+        candidate.generation += 1;
         let mut until = Some(clock + self.history.timings.call_timeout());
         if candidate.exchange.is_none() {
             match candidate.machine.next(clock, candidate.wall(self.now)) {
@@ -243,10 +247,10 @@ impl World {
         let (call, until) = (candidate.call(), until.map(|until| candidate.true_time(until)));
         self.publish(slot);
         if let Some((object, call)) = call {
-            self.send(Event::Arrival(self.address(slot), object, call));
+            self.send(WorldEvent::Arrival(self.address(slot), object, call));
         }
         if let Some(until) = until {
-            self.schedule(until, Event::Delivery(self.address(slot), Input::Timer));
+            self.schedule(until, WorldEvent::Delivery(self.address(slot), Input::Timer));
         }
     }
 
@@ -256,7 +260,7 @@ impl World {
         if let ElectionRole::Leader(deadline) = candidate.machine.role() {
             let term = *candidate.term.get_or_insert_with(|| {
                 let token = candidate.machine.seen().and_then(|seen| seen.lease()?.version.number());
-                terms.push(Term { began: self.now, ended: self.now, token });
+                terms.push(TermSpan { began: self.now, ended: self.now, token });
                 terms.len() - 1
             });
             terms[term].ended = candidate.true_time(deadline + self.history.timings.overhang());
@@ -265,8 +269,8 @@ impl World {
             if self.random.bool() {
                 terms[term].ended = terms[term].ended.min(self.now);
             }
-            let quiet = terms[term].ended;
-            self.schedule(quiet, Event::Delivery(self.address(slot), Input::Quiet));
+            let stopped_at = terms[term].ended;
+            self.schedule(stopped_at, WorldEvent::Delivery(self.address(slot), Input::WorkStopped));
         }
     }
 }

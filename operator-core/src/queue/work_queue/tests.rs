@@ -18,14 +18,14 @@ fn outside() -> Cause {
 }
 
 #[derive(Clone, Debug)]
-enum Step {
+enum QueueStep {
     Wake(u8),
     Pass(u64),
     Start,
     Finish(usize, Requeue),
 }
 
-fn steps() -> impl Strategy<Value = Vec<Step>> {
+fn steps() -> impl Strategy<Value = Vec<QueueStep>> {
     let requeue = prop_oneof![
         3 => Just(Requeue::AfterSuccess(None)),
         1 => Just(Requeue::AfterSuccess(Some(millis(50)))),
@@ -35,10 +35,10 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => Just(Requeue::AfterPermanentError(Some(millis(50)))),
     ];
     let step = prop_oneof![
-        (0..6u8).prop_map(Step::Wake),
-        (1..30u64).prop_map(Step::Pass),
-        Just(Step::Start),
-        (0..3usize, requeue).prop_map(|(position, requeue)| Step::Finish(position, requeue)),
+        (0..6u8).prop_map(QueueStep::Wake),
+        (1..30u64).prop_map(QueueStep::Pass),
+        Just(QueueStep::Start),
+        (0..3usize, requeue).prop_map(|(position, requeue)| QueueStep::Finish(position, requeue)),
     ];
     proptest::collection::vec(step, 0..150)
 }
@@ -82,12 +82,12 @@ proptest! {
         for step in steps {
             models.values_mut().for_each(|model| model.was_due |= model.is_due(now, settings));
             match step {
-                Step::Wake(name) => {
+                QueueStep::Wake(name) => {
                     queue.wake(now, testing::key(name), outside());
                     models.entry(testing::key(name)).or_default().wakes.push(now);
                 }
-                Step::Pass(time) => now += millis(time),
-                Step::Start => {
+                QueueStep::Pass(time) => now += millis(time),
+                QueueStep::Start => {
                     let due: Vec<_> = models.values().filter(|model| model.is_due(now, settings)).collect();
                     let (any_due, any_live) = (!due.is_empty(), due.iter().any(|model| !model.wakes.is_empty()));
                     let Some(item) = queue.start(now, Priority::Pass) else {
@@ -106,7 +106,7 @@ proptest! {
                     running.push(item);
                     prop_assert!(running.len() <= concurrency);
                 }
-                Step::Finish(position, requeue) if position < running.len() => {
+                QueueStep::Finish(position, requeue) if position < running.len() => {
                     let item = running.remove(position);
                     queue.finish(now, &item, requeue);
                     let model = models.get_mut(&item.key).unwrap();
@@ -120,7 +120,7 @@ proptest! {
                     };
                     model.is_retried = matches!(requeue, Requeue::WithBackoff(_) | Requeue::ForPostponedWrite(_));
                 }
-                Step::Finish(..) => {}
+                QueueStep::Finish(..) => {}
             }
         }
         let at_rest = |model: &&Model| !(model.running || model.is_live() || model.failures > 0 || model.timer.is_some());
@@ -138,10 +138,10 @@ proptest! {
         let keys = Vec::from_iter(keys.map(|(namespace, name)| ObjectKey::new(Some(&namespace.to_string()), &name.to_string())));
         keys.iter().for_each(|key| queue.seed(now, key.clone()));
         let mut last_run = vec![0; keys.len()];
-        for turn in 1..1500 {
+        for run in 1..1500 {
             let item = queue.start(now, Priority::Pass).unwrap();
             let position = keys.iter().position(|key| *key == item.key).unwrap();
-            last_run[position] = turn;
+            last_run[position] = run;
             match returns[position % returns.len()] {
                 0 => {
                     queue.wake(now, item.key.clone(), outside());
@@ -155,7 +155,7 @@ proptest! {
                 // Only the keys of its own namespace, and the number of namespaces, count.
                 let own = sizes[key.namespace().unwrap().parse::<usize>().unwrap()];
                 let bound = own * sizes.len() * (ready::MOST_PASSED_OVER as usize + 2);
-                prop_assert!(turn - last <= bound, "{} has waited {} turns", key, turn - last);
+                prop_assert!(run - last <= bound, "{} has waited {} turns", key, run - last);
             }
         }
     }
