@@ -11,7 +11,7 @@ use crate::{
     types::ObjectKey,
 };
 
-/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+/// A proptest configuration that generates the same cases on every run, unless `PROPTEST_RNG_SEED` is set.
 pub(crate) fn seeded(cases: u32) -> Config {
     let config = Config { cases, failure_persistence: None, ..Config::default() };
     match config.rng_seed {

@@ -1,4 +1,4 @@
-//! The context of a webhook. It belongs to no term, which is why nothing can be written through it.
+//! The context of a webhook. A webhook belongs to no term, so nothing can be written through its context.
 
 use std::{fmt, sync::Arc};
 
@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use super::reader::{AnyCx, CacheCx, Reader};
 use crate::{cache::Caches, client::ApiClient, types::Operation};
 
-/// The context of a `#[validate]` or a `#[mutate]` hook: what is asked, by whom, and the answer so far.
+/// The context of a `#[validate]` or a `#[mutate]` hook. It describes the request and its user, and collects the hook's
+/// denials and warnings.
 ///
 /// A [`Cache`](crate::Cache) or an [`Index`](crate::Index) can be read through it. No handle writes through it.
 ///
@@ -48,10 +49,10 @@ pub struct AdmissionCx {
 
 #[derive(Default)]
 pub(crate) struct Remarks {
-    /// Each with its field's path.
+    /// Each denial, as the path of a field and a reason.
     pub(crate) denials: Vec<(String, String)>,
     pub(crate) warnings: Vec<String>,
-    /// Whether the hook has asked who writes, so that its answer may not be about the object.
+    /// Whether the hook has called `user`. If so, its answer may depend on the user and not only on the object.
     pub(crate) depends_on_user: bool,
 }
 
@@ -63,14 +64,14 @@ impl AdmissionCx {
         self.remarks.lock().denials.push((field.into(), reason.into()));
     }
 
-    /// Adds a line that kubectl prints as a warning. It refuses nothing.
+    /// Adds a line that kubectl prints as a warning. A warning does not refuse the write.
     pub fn warn(&self, warning: impl Into<String>) {
         // The API server drops a warning that has a control character.
         let warning = warning.into().replace(char::is_control, " ");
         self.remarks.lock().warnings.push(warning);
     }
 
-    /// What is done to the object. A patch or an apply is a create or an update.
+    /// The operation on the object. A patch or an apply is reported as a create or an update.
     pub fn operation(&self) -> Operation {
         self.operation
     }
@@ -80,7 +81,7 @@ impl AdmissionCx {
         self.subresource.as_deref()
     }
 
-    /// Who asks for the write.
+    /// The user who sent the request.
     pub fn user(&self) -> &UserInfo {
         self.remarks.lock().depends_on_user = true;
         &self.user

@@ -13,10 +13,10 @@ use crate::{
     types::Cause,
 };
 
-/// The context of one run of a hook. It has all that a [`LiveCx`] has, and allows cached reads.
+/// The context of one run of a hook. It has every method of [`LiveCx`], and also allows cached reads.
 ///
-/// A cached read through it is a subscription: when the object changes, appears or goes, the key
-/// runs again. `#[on_init]` and tasks have no key, so there reads subscribe to nothing, and
+/// A cached read through this context subscribes the key: when the object changes, is created or is deleted, the key
+/// runs again. `#[on_init]` and tasks have no key, so their reads subscribe to nothing, and their calls of
 /// [`rerun_after`](Self::rerun_after) and [`wait_for`](Self::wait_for) do nothing.
 ///
 /// ```
@@ -46,25 +46,25 @@ pub struct Cx(pub(crate) LiveCx);
 impl Cx {
     /// Runs this key again after `delay`, or sooner if something wakes it.
     ///
-    /// If this run fails, the key runs again after `delay` or its backoff, whichever is sooner, and a `delay` under 500 ms
-    /// counts as that. It holds only until the next run, which must ask again.
+    /// If this run fails, the key runs again after `delay` or its backoff, whichever is sooner, and a `delay` under 500
+    /// ms is raised to 500 ms. The request applies only until the next run, which must ask again.
     pub fn rerun_after(&self, delay: Duration) {
         self.with_run(|run| run.rerun_after(delay));
     }
 
-    /// Runs this key again when `topic` is notified. It is for what no cache shows, such as a freed
-    /// address.
+    /// Runs this key again when `topic` is notified. Use a topic to wait for something that no cache
+    /// shows, such as a freed address.
     ///
-    /// The controllers of an operator share their topics. A notice that came earlier in this run
-    /// counts too, so a hook can look first and wait afterwards.
+    /// The controllers of an operator share their topics. A notification that came earlier in this run also counts, so
+    /// a hook can check its condition first and call `wait_for` afterwards.
     pub fn wait_for(&self, topic: impl AsRef<str>) {
         self.note(|| RunEvent::WaitsFor(topic.as_ref().into()));
         let topic = topic.as_ref().into();
         self.schedule(|scheduler, run| scheduler.wait_for(run, topic));
     }
 
-    /// Wakes the key that has waited longest for `topic`. If that key is gone or fails, the next
-    /// one is woken.
+    /// Wakes the key that has waited longest for `topic`. If that key is gone or its run fails, the next
+    /// waiter is woken.
     pub fn notify_one(&self, topic: impl AsRef<str>) {
         self.notify(topic.as_ref(), Waiters::One);
     }
@@ -79,7 +79,7 @@ impl Cx {
         self.keyed().map_or(&Cause::FirstPass, |(_, item)| &item.cause)
     }
 
-    /// Whether this key was there at init, and has not run successfully since.
+    /// Whether this key existed at init, and has not run successfully since.
     pub fn is_first_pass(&self) -> bool {
         self.keyed().is_none_or(|(_, item)| item.first_pass)
     }
@@ -90,7 +90,7 @@ impl Cx {
         self.term().replica().active_terms.notify(topic, waiters, sender);
     }
 
-    /// Keeps `watch` running for as long as this key goes on opening it.
+    /// Keeps `watch` running for as long as the runs of this key keep opening the watch.
     pub(crate) fn keep_open(&self, watch: &Arc<OpenWatch>) {
         self.reader().depend(watch.id, ReadScope::State);
         let Some((run, _)) = self.keyed().filter(|_| !self.is_cancelled()) else { return };

@@ -1,4 +1,4 @@
-//! What one call of a hook has done with children, from which pruning is decided when the hook returns.
+//! Records which children one call of a hook has written. When the hook returns, the record decides what is pruned.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -13,7 +13,7 @@ use crate::{
 pub(crate) struct ChildField {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) store: StoreId,
-    /// By the UID of the controlling owner.
+    /// The index of the children by the UID of their controlling owner.
     pub(crate) by_owner: GroupingId,
     pub(crate) recreates: bool,
     pub(crate) name: String,
@@ -21,7 +21,8 @@ pub(crate) struct ChildField {
     pub(crate) siblings: Arc<Mutex<Vec<String>>>,
 }
 
-/// Objects that a run should have seen and could not. Children may be meant for them, so the run prunes nothing.
+/// Objects that a run should have seen and could not. Some children may exist for those objects, so the
+/// run prunes nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Unseen {
     /// Objects that never decoded, and so are in no group.
@@ -35,9 +36,9 @@ pub(crate) enum Unseen {
 pub(crate) struct PruneRequest {
     pub(crate) field: Arc<ChildField>,
     pub(crate) owner_uid: String,
-    /// Whether one of its children could not be made, and may be meant to replace another.
+    /// Whether one of the children could not be created. The missing child may be meant to replace an existing child.
     pub(crate) lacks_a_child: bool,
-    /// Whether the hook has since read the kind, and so has seen the children that are about to go.
+    /// Whether the hook has read the kind since the call, and so has seen the children that are about to be pruned.
     pub(crate) was_read: bool,
 }
 

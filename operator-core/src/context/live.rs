@@ -46,17 +46,18 @@ struct RunState {
     stale: AtomicBool,
     /// By UID, the replies to this run's status writes.
     statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
-    /// Present while a hook runs whose pruning waits until it returns.
+    /// The children that the current hook has written. Present only while a hook runs whose pruning is deferred until
+    /// the hook returns.
     children: Mutex<Option<ChildLog>>,
     unseen: Mutex<Vec<Unseen>>,
 }
 
-/// The context of one run of a hook, good for live reads and for writes.
+/// The context of one run of a hook. It allows live reads and writes, but no cached reads.
 ///
-/// `#[on_elected]` gets one, because it runs before the caches are current. Every other hook gets a
-/// [`Cx`](crate::Cx), which serves wherever a `LiveCx` does.
+/// `#[on_elected]` gets a `LiveCx`, because that hook runs before the caches are current. The other hooks of a term get
+/// a [`Cx`](crate::Cx), which can be used wherever a `LiveCx` is expected.
 ///
-/// A clone can be moved into a spawned task. It can write for as long as its term lasts.
+/// A clone can be moved into a spawned task, and can write for as long as its term lasts.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -84,42 +85,43 @@ struct RunState {
 pub struct LiveCx(Arc<RunState>);
 
 impl LiveCx {
-    /// Which try this is: 1, plus the failures since the hook last succeeded.
+    /// The number of this attempt: 1, plus the failures since the hook last succeeded.
     pub fn attempt(&self) -> u32 {
         self.0.trace.attempt
     }
 
-    /// Ends when this run should stop: the term is ending, the controller pauses, or the run is over.
+    /// Completes when this run should stop: the term is ending, the controller pauses, or the run is over.
     ///
     /// A hook that ignores this is dropped at its next `.await` once the grace period has passed.
     pub fn cancelled(&self) -> impl Future<Output = ()> + Send + 'static + use<> {
         self.0.cancel.clone().cancelled_owned()
     }
 
-    /// Whether [`cancelled`](Self::cancelled) has ended.
+    /// Whether [`cancelled`](Self::cancelled) has completed.
     pub fn is_cancelled(&self) -> bool {
         self.0.cancel.is_cancelled()
     }
 
-    /// Whether this replica surely still holds the lock, as checked before every write.
+    /// Whether this replica certainly still holds the lock. The same check is made before every write.
     ///
-    /// Ask just before acting on an outside system. Without leader election it is true for as long as
+    /// Call this just before acting on an outside system. Without leader election, the result is true for as long as
     /// the term lasts.
     pub fn holds_lock(&self) -> bool {
         self.term().fence().is_open()
     }
 
-    /// A number that is larger in each term than in any before it, on whichever replica.
+    /// A number that is larger in each term than in every earlier term, on any replica.
     ///
-    /// An outside system that refuses numbers below the largest that it has seen is safe from a
-    /// deposed leader. There is none without leader election.
+    /// An outside system is safe from a deposed leader if it refuses tokens below the largest token that it has seen.
+    /// Returns `None` without leader election.
     pub fn fencing_token(&self) -> Option<u64> {
         self.term().fence().token()
     }
 
     /// Ends the term: running hooks finish, the lock is released, and another replica may take it.
     ///
-    /// From work that runs on every replica, it ends the leader's term if this replica leads, and else does nothing.
+    /// When called from work that runs on every replica, this ends the leader's term if this replica leads, and
+    /// otherwise does nothing.
     pub fn step_down(&self) {
         if !self.term().closing().is_cancelled() {
             self.term().replica().active_terms.step_down();
@@ -147,21 +149,23 @@ impl LiveCx {
         Self(Arc::new(RunState { controller, run_kind, trace, cancel, stale, statuses, children, unseen }))
     }
 
-    /// Tells the history and the witness, if there is either.
+    /// Records an event in the run's trace and reports it to the run observer. Does nothing if there is neither a
+    /// history nor an observer.
     pub(crate) fn note(&self, event: impl FnOnce() -> RunEvent) {
         if self.term().telemetry().observer.is_some() || self.term().telemetry().history.is_some() {
             self.note_always(event());
         }
     }
 
-    /// For a read that the runtime makes on the hook's behalf, of which a test does not want to hear.
+    /// Records a read that the runtime makes on the hook's behalf. The history shows the read, but the run observer of
+    /// a test is not told.
     pub(crate) fn note_implied_read(&self, what: std::fmt::Arguments) {
         if self.term().telemetry().history.is_some() {
             RunEvent::Read(what.to_string()).add_to(&mut self.trace().steps.lock());
         }
     }
 
-    /// For a write, which the log tells of too.
+    /// Records an event even if there is no history or observer. Writes use this, because the log lists them too.
     pub(crate) fn note_always(&self, event: RunEvent) {
         event.add_to(&mut self.trace().steps.lock());
         if let Some(observer) = &self.term().telemetry().observer {
@@ -208,19 +212,20 @@ impl LiveCx {
         }
     }
 
-    /// The hook has asked for these objects, and decides itself what becomes of their children.
+    /// Forgets that `objects` were unseen, because the hook has asked for them and decides itself about their children.
     pub(crate) fn clear_unseen(&self, objects: Unseen) {
         self.0.unseen.lock().retain(|known| *known != objects);
     }
 
-    /// Says what the hook could not see, if anything, and runs the key again when that changes.
+    /// Describes the objects that the hook could not see, if any, and subscribes the key so that it runs again when
+    /// they become visible.
     pub(crate) fn await_unseen(&self) -> Option<String> {
         let unseen = self.0.unseen.lock().clone();
         let reasons = unseen.into_iter().map(|objects| match objects {
             Unseen::Undecoded(store) => {
                 self.reader().depend(store, ReadScope::Undecodable);
                 let store = self.term().caches().store(store);
-                // The last one may have gone before the key subscribed.
+                // The last undecodable object may have been fixed or deleted before the key subscribed.
                 if store.read(|store| store.never_decoded().next().is_none()) {
                     self.with_run(|run| run.rerun_after(Duration::ZERO));
                 }
@@ -242,14 +247,14 @@ impl LiveCx {
         }
     }
 
-    /// Does nothing in a run that has no key.
+    /// Calls `act` with the scheduler locked. Does nothing in a run that has no key.
     pub(crate) fn schedule(&self, act: impl FnOnce(&mut Scheduler, &RunId)) {
         if let Some((run, _)) = self.keyed() {
             self.term().queues().schedule(|scheduler| act(scheduler, run));
         }
     }
 
-    /// Does nothing in a run that has no key, or that has finished.
+    /// Calls `act` with the scheduler's state of this run. Does nothing if the run has no key or has finished.
     pub(crate) fn with_run<T>(&self, act: impl FnOnce(&mut ActiveRun) -> T) -> Option<T> {
         let (id, _) = self.keyed()?;
         self.term().queues().schedule(|scheduler| scheduler.run(id).map(act))
@@ -259,7 +264,7 @@ impl LiveCx {
         self.0.cancel.run_until_cancelled(work).await
     }
 
-    /// Cancels the run when it is dropped.
+    /// Returns a guard that cancels the run when the guard is dropped.
     pub(crate) fn cancel_on_drop(&self) -> tokio_util::sync::DropGuard {
         self.0.cancel.clone().drop_guard()
     }
@@ -286,9 +291,10 @@ impl LiveCx {
         self.0.statuses.lock().get(uid).cloned()
     }
 
-    /// The object or its absence, if a current cache can tell and no other says otherwise.
+    /// Looks an object up in the caches. Returns `Some(None)` if the object is known not to exist, and `None` if no
+    /// current cache can tell or the caches disagree.
     ///
-    /// A kind can have several watches, and the one that woke this key may be ahead of the rest.
+    /// A kind can have several watches, and the watch that woke this key may be ahead of the others.
     pub(crate) fn cached(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
         let (caches, informers) = (self.term().caches(), self.term().informers());
         let mut lookups = Vec::new();
@@ -302,7 +308,7 @@ impl LiveCx {
                 && informers.iter().any(|ours| Arc::ptr_eq(ours, informer));
             lookups.push((is_trusted, store.record(key), store));
         }
-        // What a narrowed cache lacks may still exist.
+        // An object that is missing from a cache with selectors may still exist.
         let answers = lookups.iter().filter(|(is_trusted, record, store)| {
             *is_trusted && (record.is_some() || store.source.selectors.is_empty())
         });
@@ -316,7 +322,8 @@ impl LiveCx {
         (is_consistent && !matches!(self.0.run_kind, RunKind::Elected)).then(|| newest.clone())
     }
 
-    /// Brings the caches up to a write whose reply they did not get.
+    /// Updates the caches after a write whose reply was lost: reads the object live, or relists if it
+    /// has no known name.
     pub(crate) async fn refresh(&self, WriteTarget { kind, key }: &WriteTarget) -> Result<(), ClusterError> {
         let stores = self.term().caches().stores_of(kind);
         let is_running = |informer: &&Arc<Informer>| {

@@ -1,7 +1,8 @@
-//! What a hook is given besides its object: the contexts, and the term behind them.
+//! The contexts that hooks are given.
 //!
-//! The [`pending_writes`] knows which writes could still land. The [`recorder`] sends the Events that the [`event_log`] lets through.
-//! The [`write_memory`] has what the term has learned from its writes, such as its [`fights`], and a [`child_log`] has what one run did with children.
+//! [`live`] has [`LiveCx`], for live reads and writes, and [`cached`] has [`Cx`], which adds cached reads.
+//! [`admission`] has the context of a webhook. [`reader`] implements the reads that all contexts share, and
+//! [`child_log`] records which children a hook has written.
 
 pub(crate) mod admission;
 pub(crate) mod cached;

@@ -1,4 +1,4 @@
-//! What every context can do, which is to read.
+//! The reads that all contexts share.
 
 use std::sync::Arc;
 
@@ -11,14 +11,14 @@ use crate::{
     types::{ClusterError, KindInfo, ObjectKey},
 };
 
-/// The context of any hook, which is good for live reads.
+/// The context of any hook. Every context allows live reads.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a context", label = "expected the hook's `cx`")]
 pub trait AnyCx: Sync {
     #[doc(hidden)]
     fn reader(&self) -> Reader<'_>;
 }
 
-/// A context that is good for cached reads: a [`Cx`](crate::Cx) or an [`AdmissionCx`](crate::AdmissionCx).
+/// A context that allows cached reads: a [`Cx`](crate::Cx) or an [`AdmissionCx`](crate::AdmissionCx).
 ///
 /// A function that a reconcile and a webhook both call takes `&impl CacheCx`.
 #[diagnostic::on_unimplemented(
@@ -38,17 +38,17 @@ impl<C: AnyCx> AnyCx for &C {
 #[diagnostic::do_not_recommend]
 impl<C: CacheCx> CacheCx for &C {}
 
-/// Other crates cannot name this, and so cannot implement [`AnyCx`].
+/// Performs the reads of a context. Other crates cannot name this type, and so cannot implement [`AnyCx`].
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub(crate) caches: &'a Caches,
     pub(crate) api: &'a ApiClient,
-    /// The run that the reads are put down to. There is none outside a term.
+    /// The run that the reads are attributed to. `None` outside a term, as in a webhook.
     pub(crate) run: Option<&'a LiveCx>,
 }
 
 impl Reader<'_> {
-    /// Subscribes to `scope`, and only then reads, so that no change can fall in between.
+    /// Subscribes to `scope` before reading, so that no change is missed in between.
     pub(crate) fn read<T>(self, store: &SharedStore, scope: ReadScope, read: impl FnOnce(&Store) -> T) -> T {
         self.note(|| format!("{} {scope}", store.kind.kind));
         if matches!(scope, ReadScope::All | ReadScope::Labels(None, _) | ReadScope::Indexed(..)) {
@@ -59,7 +59,8 @@ impl Reader<'_> {
         store.read(read)
     }
 
-    /// For a read across the namespaces of `store`.
+    /// Marks the run as having unseen objects if a namespace of `store` is forbidden. Call this for a
+    /// read that spans namespaces.
     pub(crate) fn note_denied_namespaces(self, store: &SharedStore) {
         if let Some(cx) = self.run.filter(|_| store.denied_informers().next().is_some()) {
             cx.note_unseen(Unseen::DeniedNamespace(store.id));
@@ -78,7 +79,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Asks the server, and brings the caches up to its answer.
+    /// Gets the object from the API server, and updates the caches with the reply.
     pub(crate) async fn read_live(
         self,
         kind: &Arc<KindInfo>,
@@ -87,7 +88,7 @@ impl Reader<'_> {
         Ok(self.read_live_json(kind, key).await?.map(|(record, _)| record))
     }
 
-    /// As [`read_live`](Self::read_live), with the whole text of the reply.
+    /// Like [`read_live`](Self::read_live), but also returns the whole text of the reply.
     pub(crate) async fn read_live_json(
         self,
         kind: &Arc<KindInfo>,

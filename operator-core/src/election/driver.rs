@@ -1,7 +1,7 @@
 //! Runs the election's state machine against the clock and the API server.
 //!
-//! It has a thread, a runtime and a client of its own, so that neither blocking user code nor a queue
-//! of writes can hold up a renewal.
+//! The driver has a thread, a runtime and a client of its own, so that neither blocking user code nor a queue of writes
+//! can delay a renewal.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -29,7 +29,7 @@ use crate::{
 pub(super) enum Command {
     Campaign {
         won: oneshot::Sender<Result<Acquired, ElectionError>>,
-        /// Told if the lock cannot be had at once.
+        /// Signalled if the lock cannot be acquired at once.
         waiting: oneshot::Sender<()>,
     },
     Release {
@@ -56,9 +56,9 @@ pub(super) struct ElectionDriver {
     won: Option<oneshot::Sender<Result<Acquired, ElectionError>>>,
     waiting: Option<oneshot::Sender<()>>,
     releasing: Vec<oneshot::Sender<()>>,
-    /// The note that was on the lock before our last write, or the one to leave on it.
+    /// The hand-over note that was on the lock before our last write, or the note to leave when we release the lock.
     handover: Option<Value>,
-    /// Those of the term that holds the lock, and the last revision for which a renewal was brought forward.
+    /// The stored groups of the term that holds the lock, and the last revision that caused an early renewal.
     groups: Option<(Arc<StoredGroups>, Revision)>,
     last_logged: Option<String>,
     status: ElectionStatus,
@@ -84,7 +84,7 @@ impl ElectionDriver {
         }
     }
 
-    /// Runs until nobody can send a command any more, and a release under way has ended.
+    /// Runs until the [`Elector`](super::Elector) has been dropped and any release in progress has ended.
     pub(super) async fn run(self, commands: mpsc::UnboundedReceiver<Command>) {
         let (hint, hints) = watch::channel(None);
         let watching = watch_lease(self.api.clone(), self.key.clone(), self.timings, hint);
@@ -199,7 +199,7 @@ impl ElectionDriver {
         }
     }
 
-    /// Brings the fence, and those who wait, in line with the machine.
+    /// Updates the fence, the waiting callers and the status to match the machine's role.
     fn publish(&mut self) {
         match (self.machine.role(), &self.fence) {
             (ElectionRole::Leader(deadline), Some(fence)) if fence.extend(deadline) => {
@@ -227,7 +227,8 @@ impl ElectionDriver {
         *self.status.holder.lock() = holder.map(str::to_owned);
     }
 
-    /// `leaseTransitions` starts again with a new Lease, so the version is what numbers the term.
+    /// Begins a term. The fencing token is the Lease's resource version, because `leaseTransitions` restarts from zero
+    /// when the Lease is recreated.
     fn grant(&mut self, deadline: BootTime) {
         let token = self.machine.seen().and_then(Snapshot::lease).and_then(|lease| lease.version.number());
         let fence = Fence::new(&self.api.env, Some(deadline), self.timings.overhang(), token);
@@ -258,7 +259,7 @@ impl Drop for ElectionDriver {
     }
 }
 
-/// Reports each new version of the Lease. The election works without this, only more slowly.
+/// Reports each new version of the Lease as a hint. Without this watch the election still works, only more slowly.
 async fn watch_lease(
     api: ApiClient,
     key: ObjectKey,

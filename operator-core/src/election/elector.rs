@@ -1,4 +1,4 @@
-//! The election, as its users hold it.
+//! The public handles of the election, which send commands to the election driver.
 
 use std::{fmt, sync::Arc};
 
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{client::Connector, env::Env, fence::Fence, types::ObjectKey};
 
-/// One candidate for a lock. It renews on a thread of its own, which ends when this is dropped.
+/// One candidate for a lock. It renews the lock on a thread of its own, which ends when the `Elector` is dropped.
 pub struct Elector {
     pub(crate) status: ElectionStatus,
     commands: mpsc::UnboundedSender<Command>,
@@ -44,14 +44,14 @@ impl Elector {
         &self.status.identity
     }
 
-    /// Waits until this candidate holds the lock. Dropping the future withdraws it.
+    /// Waits until this candidate holds the lock. Dropping the future withdraws the candidate.
     ///
-    /// Call it only once all the work of an earlier term has stopped.
+    /// Call this only once all the work of an earlier term has stopped.
     pub async fn campaign(&mut self) -> Result<Leadership<'_>, ElectionError> {
         self.campaign_with(|| ()).await
     }
 
-    /// `on_standby` is called if the lock cannot be had at once.
+    /// Like [`campaign`](Self::campaign), but calls `on_standby` if the lock cannot be acquired at once.
     pub(crate) async fn campaign_with(
         &mut self,
         on_standby: impl FnOnce(),
@@ -82,13 +82,13 @@ impl Elector {
         released
     }
 
-    /// If the thread has ended, the command's own channel closes and says so.
+    /// A failure to send is ignored: if the thread has ended, the caller sees the command's reply channel close.
     fn send(&self, command: Command) {
         let _ = self.commands.send(command);
     }
 }
 
-/// How a candidate stands, for those who look on.
+/// The state of a candidate, for the probes, the metrics and the status page.
 #[derive(Clone)]
 pub(crate) struct ElectionStatus {
     pub(crate) lock: String,
@@ -119,38 +119,39 @@ impl Drop for CampaignGuard<'_> {
     }
 }
 
-/// One unbroken spell as leader. The lock is renewed for as long as this is kept.
+/// One unbroken term as leader. The lock is renewed for as long as this value is kept.
 ///
-/// Dropping it does not release the lock, since work may still be running. The lock then expires.
+/// Dropping the value does not release the lock, since work may still be running. The lock is left to expire.
 #[must_use = "the lock is renewed only while this is kept"]
 pub struct Leadership<'a> {
     elector: &'a Elector,
     pub(crate) fence: Arc<Fence>,
-    /// What the last leader left on the lock.
+    /// The hand-over note that the previous leader left on the lock.
     pub(crate) handover: Option<Value>,
     pub(crate) groups: Arc<StoredGroups>,
     is_released: bool,
 }
 
 impl Leadership<'_> {
-    /// Whether the lock is surely still held. It reads the clock, so it is right even just after the
-    /// process was frozen. Once false, it stays false.
+    /// Whether the lock is certainly still held. This reads the clock, so the answer is right even just after the
+    /// process was frozen. Once the answer is false, it stays false.
     pub fn is_held(&self) -> bool {
         self.fence.is_open()
     }
 
-    /// Ends when [`is_held`](Self::is_held) turns false.
+    /// Completes when [`is_held`](Self::is_held) turns false.
     pub async fn lost(&self) {
         self.fence.closed().await;
     }
 
-    /// A number that is larger in each term than in any before it, unless etcd is restored. There is
-    /// none if the server's resource versions are not numbers.
+    /// A number that is larger in each term than in every earlier term, unless etcd is restored from a backup. Returns
+    /// `None` if the server's resource versions are not numbers.
     pub fn fencing_token(&self) -> Option<u64> {
         self.fence.token()
     }
 
-    /// Hands the lock on. Call it only once all work has stopped. A successor's lock is left alone.
+    /// Releases the lock, so that another candidate can take it. Call this only once all work has stopped. If a
+    /// successor already holds the lock, nothing is written.
     pub async fn release(self) {
         self.release_with(None).await;
     }

@@ -1,6 +1,7 @@
 //! The keys of the groups that have had members, which the leader keeps in an annotation of its Lease.
 //!
-//! Nothing else in the cluster tells the next leader of a group whose last member went while no replica led.
+//! Without this annotation, the next leader could not know of a group whose last member was deleted
+//! while no replica led.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,13 +9,13 @@ use tokio::sync::watch;
 
 use crate::types::ObjectKey;
 
-/// All the annotations of an object may have 256 KiB, and this one travels with each renewal.
+/// The annotations of an object are limited to 256 KiB in total, and this annotation is sent with each renewal.
 const MOST_BYTES: usize = 128 << 10;
 
-/// A number that grows with each key that is added.
+/// A number that grows each time that keys are added.
 pub(crate) type Revision = u64;
 
-/// Shared by one term and the election.
+/// The keys of groups. A term adds and removes keys, and the election driver writes them to the Lease.
 #[derive(Default)]
 pub(crate) struct StoredGroups(watch::Sender<GroupsState>);
 
@@ -29,7 +30,7 @@ struct GroupsState {
 }
 
 impl StoredGroups {
-    /// An annotation that cannot be read counts as empty.
+    /// Parses the annotation. An annotation that cannot be parsed counts as empty.
     pub(super) fn read(annotation: Option<&str>) -> Self {
         let keys: BTreeMap<_, BTreeSet<String>> =
             annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
@@ -37,7 +38,7 @@ impl StoredGroups {
         Self(watch::Sender::new(GroupsState { keys, bytes, ..GroupsState::default() }))
     }
 
-    /// Forgets the groups of all other hooks.
+    /// Forgets the groups of every hook that is not in `hooks`.
     pub(crate) fn keep_only(&self, hooks: &[String]) {
         self.0.send_modify(|state| {
             state.keys.retain(|hook, _| hooks.contains(hook));
@@ -52,7 +53,7 @@ impl StoredGroups {
             .collect()
     }
 
-    /// Returns the revision that has them all, as far as there is room.
+    /// Adds as many of `keys` as there is room for, and returns the revision that includes them.
     pub(crate) fn add<'a>(&self, hook: &str, keys: impl IntoIterator<Item = &'a ObjectKey>) -> Revision {
         let mut has_filled_up = false;
         self.0.send_if_modified(|state| {
@@ -77,7 +78,7 @@ impl StoredGroups {
         self.0.borrow().wanted
     }
 
-    /// The next renewal stores that.
+    /// Removes a key. The removal is written with the next regular renewal.
     pub(crate) fn remove(&self, hook: &str, key: &ObjectKey) {
         self.0.send_if_modified(|state| {
             if state.keys.get_mut(hook).is_some_and(|keys| keys.remove(&encode_key(key))) {
@@ -92,13 +93,13 @@ impl StoredGroups {
         let _ = self.0.subscribe().wait_for(|state| state.stored >= revision).await;
     }
 
-    /// Ends when a key has been added after `revision`, and returns the revision that has it.
+    /// Waits until there is an unstored key that was added after `revision`, and returns the revision that includes it.
     pub(super) async fn added_after(&self, revision: Revision) -> Revision {
         let is_added = |state: &GroupsState| state.wanted > revision.max(state.stored);
         self.0.subscribe().wait_for(is_added).await.map_or(revision, |state| state.wanted)
     }
 
-    /// There is no text while there is no key.
+    /// The current revision and the text of the annotation. The text is `None` if there are no keys.
     pub(super) fn annotation(&self) -> (Revision, Option<String>) {
         let state = self.0.borrow();
         (state.wanted, serde_json::to_string(&state.keys).ok().filter(|_| !state.keys.is_empty()))
@@ -113,7 +114,8 @@ fn encode_key(key: &ObjectKey) -> String {
     format!("{}/{}", key.namespace().unwrap_or_default(), key.name())
 }
 
-/// As an item of a JSON list. A key has no control character, since its name is a name or is JSON itself.
+/// The size of `key` as an item of a JSON list. Only quotes and backslashes need escaping: a key has no control
+/// characters, since its name is either an object's name or JSON.
 fn size_of(key: &str) -> usize {
     key.len() + key.matches(['"', '\\']).count() + 3
 }

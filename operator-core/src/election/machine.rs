@@ -1,6 +1,6 @@
 //! The election of one candidate: a pure state machine.
 //!
-//! It has one request under way at a time. Every write is conditional on the versions last seen, so a
+//! The machine has one request under way at a time. Every write is conditional on the resource versions last seen, so a
 //! request that arrives late can do no harm.
 
 use std::time::Duration;
@@ -17,9 +17,9 @@ use crate::{env::BootTime, types::Version};
 #[derive(Debug, PartialEq)]
 pub(super) enum ElectionStep {
     Read,
-    /// Writes the record to every object, each only if it is still as last seen.
+    /// Write the record to every object of the lock, on condition that the object is unchanged since it was last seen.
     Write(LockRecord),
-    /// Nothing to do until that moment, a hint or a command.
+    /// Do nothing until the given time, or until a hint or a command arrives.
     Wait(Option<BootTime>),
 }
 
@@ -28,7 +28,7 @@ pub(super) enum LockReply {
     Lock(Snapshot),
     /// The write was refused, because the lock has changed.
     Conflict,
-    /// An error or no reply in time. A write may have landed, or may yet.
+    /// The request failed or timed out. A write may have landed, or may still land.
     Failed,
 }
 
@@ -40,7 +40,7 @@ pub(super) enum ElectionRole {
     Candidate,
     /// Nobody else can lead before this deadline, and for a margin after it.
     Leader(BootTime),
-    /// Tries until this moment to clear the lock, if it names us.
+    /// Tries until this deadline to clear the lock, if the lock names us.
     Releasing(BootTime),
 }
 
@@ -57,9 +57,9 @@ pub(super) struct Machine {
     may_hold: bool,
     /// When the request under way was sent, and whether it is a write.
     sent: Option<(BootTime, bool)>,
-    /// When to renew, or to look again.
+    /// When a leader next renews the lock, or a candidate next reads it.
     due: BootTime,
-    /// No request goes out before this, after a failure.
+    /// After a failure, no request is sent before this time.
     not_before: BootTime,
     conflicts: u32,
     /// The version that the watch last showed.
@@ -67,12 +67,12 @@ pub(super) struct Machine {
     long_lease: LongLease,
 }
 
-/// Whether the records state the long duration, which lets a write outlast the ordinary one.
+/// Whether our records state the long lease duration, which allows a write to take longer than the ordinary lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum LongLease {
     #[default]
     Off,
-    /// Every record from now on states it, but the lock may not show one yet.
+    /// Every record from now on states the long duration, but no such record is known to be stored yet.
     Wanted,
     Stored,
 }
@@ -99,13 +99,14 @@ impl Machine {
         self.seen()?.holder_other_than(&self.identity)
     }
 
-    /// Only once the work of the last term has stopped. This and the next two drop the request under way.
+    /// Starts to compete for the lock. Call this only once the work of the last term has stopped. Like `release` and
+    /// `abandon`, this forgets the request under way.
     pub(super) fn campaign(&mut self) {
         self.switch(ElectionRole::Candidate);
         self.is_fresh = false;
     }
 
-    /// Only once the work of the term has stopped.
+    /// Starts to release the lock. Call this only once the work of the term has stopped.
     pub(super) fn release(&mut self, now: BootTime) {
         // After a term that lapsed, the lock is likely someone else's by now.
         self.is_fresh &= matches!(self.role, ElectionRole::Leader(deadline) if now < deadline);
@@ -119,17 +120,18 @@ impl Machine {
         self.may_hold = false;
     }
 
-    /// The term has ended for a reason that the machine cannot see.
+    /// Stops leading, because the fence has closed for a reason that the machine may not have seen.
     pub(super) fn depose(&mut self) {
         self.switch(ElectionRole::Idle);
     }
 
-    /// The watch may lag, so it is never believed: it only prompts a read.
+    /// Reports a version of the Lease from the watch. The watch may lag, so a hint is never trusted and
+    /// only prompts a read.
     pub(super) fn hint(&mut self, version: Version) {
         self.hint = Some(version);
     }
 
-    /// Only while no request is under way.
+    /// Makes the next renewal due now. Call this only while no request is under way.
     pub(super) fn renew_at_once(&mut self) {
         self.due = BootTime::default();
     }
@@ -138,7 +140,8 @@ impl Machine {
         self.long_lease
     }
 
-    /// Only while no request is under way, and with `false` only once no long write can land any more.
+    /// Turns the long lease on or off. Call this only while no request is under way, and pass `false` only once no long
+    /// write can land any more.
     pub(super) fn want_long_lease(&mut self, is_wanted: bool) {
         match (is_wanted, self.long_lease) {
             (false, _) => self.long_lease = LongLease::Off,
@@ -147,7 +150,7 @@ impl Machine {
         }
     }
 
-    /// `wall` goes into records for people to read. No decision rests on it.
+    /// Returns what the driver should do next. `wall` is only written into records, and no decision depends on it.
     pub(super) fn next(&mut self, now: BootTime, wall: Timestamp) -> ElectionStep {
         let limit = match self.role {
             ElectionRole::Leader(limit) | ElectionRole::Releasing(limit) => Some(limit),
@@ -196,7 +199,7 @@ impl Machine {
         };
         let is_ours = snapshot.is_held_by(&self.identity);
         self.observer.observe(now, snapshot);
-        // The lock's time runs from when the write was sent, since it may have landed at once.
+        // The deadline counts from when the write was sent, since the write may have landed at once.
         let deadline = sent + self.timings.renew_deadline();
         if was_write {
             (self.conflicts, self.due) = (0, sent + retry_period);
@@ -237,7 +240,7 @@ impl Machine {
     fn claim(&self, wall: Timestamp, is_new_term: bool) -> LockRecord {
         let last = self.seen().and_then(|seen| seen.records().last());
         let ours = last.filter(|last| last.holder == self.identity);
-        // client-go compares records to the whole second, so each renewal must show another one.
+        // client-go compares records to the whole second, so each renewal must state a later second than the last.
         let next_second = ours
             .and_then(|ours| Timestamp::from_second(ours.renewed?.as_second()).ok())
             .and_then(|second| second.checked_add(SignedDuration::from_secs(1)).ok());

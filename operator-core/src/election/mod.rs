@@ -1,7 +1,7 @@
-//! Leader election on a Lease, safe beside client-go's on the same lock.
+//! Leader election on a Lease. Candidates that use client-go can safely compete for the same lock.
 //!
-//! An [`Operator`](crate::Operator) runs one by itself. This module is for choosing its [`Lock`] in
-//! code, and for programs that want the election without the rest of the framework.
+//! An [`Operator`](crate::Operator) runs an election by itself. Use this module to choose the operator's [`Lock`] in
+//! code, or to run an election without the rest of the framework.
 //!
 //! ```no_run
 //! use operator_core::election::{Elector, Lock};
@@ -19,8 +19,10 @@
 //! # }
 //! ```
 
-// `machine` and `observer` decide, and are pure. `driver` gives them time and carries out their
-// requests through `objects`. `fence` is how the rest of the process learns of the outcome.
+// `machine` and `observer` make the decisions, and are pure. `driver` gives them the time and carries out their
+// requests through `objects`, which stores a `record`. `elector` and `settings` are the public API, and the rest of the
+// process learns the outcome through `crate::fence`. `groups` stores the keys of groups on the Lease,
+// `other_namespaces` looks for a lock of the same name elsewhere, and `simulation` tests the machine.
 mod driver;
 mod elector;
 mod groups;

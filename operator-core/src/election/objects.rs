@@ -23,7 +23,7 @@ const HANDOVER_ANNOTATION: &str = "operator-core/handover";
 const GROUPS_ANNOTATION: &str = "operator-core/groups";
 const MANAGER: &str = "leader-election";
 
-/// How the record is spelled in one kind of object.
+/// How one kind of object serializes the lock record.
 struct RecordFormat {
     transitions: &'static str,
     time_format: &'static str,
@@ -65,8 +65,8 @@ impl RecordFormat {
     }
 }
 
-/// What a departing leader leaves on the Lease. Another program can hold and release the lock without
-/// erasing it, so it says which release it belongs to.
+/// The note that a departing leader leaves on the Lease. Another program can hold and release the lock without erasing
+/// the note, so `released` has the time of the release that the note belongs to.
 #[derive(Serialize, Deserialize)]
 struct HandoverNote {
     released: String,
@@ -123,7 +123,8 @@ impl LockObjects {
         Ok(self.snapshot())
     }
 
-    /// Every write without `caches` erases the last leader's note.
+    /// Writes `record` to every object. `caches` becomes the hand-over note, and `None` erases the
+    /// previous leader's note.
     pub(super) async fn write(
         &mut self,
         record: &LockRecord,
@@ -160,7 +161,7 @@ impl LockObjects {
         Ok(self.snapshot())
     }
 
-    /// What the last leader left, if the lock is still just as that leader released it.
+    /// The previous leader's hand-over note, if the lock is still exactly as that leader released it.
     pub(super) fn handover(&self) -> Option<Value> {
         let note: HandoverNote =
             serde_json::from_str(annotation(self.lease()?, HANDOVER_ANNOTATION)?).ok()?;
@@ -179,7 +180,7 @@ impl LockObjects {
         annotation(self.lease()?, GROUPS_ANNOTATION)
     }
 
-    /// For the next write.
+    /// Sets the annotation of stored groups that the next write will send.
     pub(super) fn set_groups(&mut self, text: Option<String>) {
         if let Some(lease) = self.objects.last_mut().and_then(|lease| lease.seen.as_mut()) {
             annotate(lease, GROUPS_ANNOTATION, text);

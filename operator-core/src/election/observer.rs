@@ -1,4 +1,4 @@
-//! When a lock may be taken, judged only by when this candidate saw it change.
+//! Decides when a lock may be taken. Only the local times at which this candidate saw the lock change are used.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::env::BootTime;
 pub(super) struct LockObserver {
     seen: Option<Snapshot>,
     changed_at: BootTime,
-    /// A holder whose object was deleted does not know that yet, and may work until this moment.
+    /// If a lock object is deleted, its holder does not know at once, and may keep working until this time.
     deleted_holder_until: BootTime,
 }
 
@@ -20,7 +20,7 @@ impl LockObserver {
             return;
         };
         for (old, new) in before.iter().zip(&snapshot.0) {
-            // A new version with the same record, as after an edit of a label, is no sign of life.
+            // A new version with the same record, as after an edit of a label, does not count as a renewal.
             let content = |part: &Option<Stored>| {
                 part.as_ref().map(|stored| (stored.uid.clone(), stored.record.clone()))
             };
@@ -39,11 +39,11 @@ impl LockObserver {
         self.seen.as_ref()
     }
 
-    /// From when `identity` may write itself into the lock as it was last seen.
+    /// The time from which `identity` may take the lock, if the lock stays as it was last seen.
     pub(super) fn free_at(&self, identity: &str) -> BootTime {
         let records = || self.seen.iter().flat_map(Snapshot::records);
         let is_unanimous = |holder: &str| records().all(|record| record.holder == holder);
-        // Where the objects name different holders nobody holds the lock for sure, and everyone waits.
+        // If the objects name different holders, nobody certainly holds the lock, and every candidate waits.
         let wait = if is_unanimous("") || is_unanimous(identity) {
             Duration::ZERO
         } else {

@@ -1,4 +1,5 @@
-//! Finding a lock of the same name in another namespace, so that a copy on a laptop never leads beside a deployed one.
+//! Finds a lock of the same name in another namespace, so that a copy of the operator on a laptop never leads at the
+//! same time as a deployed copy.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,9 +26,11 @@ impl SameNameLocks {
         Self { api, source: Source::named(KindInfo::of::<Lease>(), name).into() }
     }
 
-    /// The namespace whose lock to compete for. Any other than `own` goes first, since a deployed copy knows only its own.
+    /// Chooses the namespace of the lock to compete for. An existing lock outside `own` is preferred, because a
+    /// deployed copy looks only in its own namespace.
     ///
-    /// It is an error if a copy leads elsewhere. This process has another namespace of its own, and so is no standby for that.
+    /// Returns an error if a copy leads in another namespace. This process has a different own namespace, and so cannot
+    /// be a standby for that copy.
     pub(crate) async fn choose(&self, own: &str) -> Result<String, String> {
         let (leases, _) = self.list().await.map_err(|failure| {
             let error = failure.to_error("look for the lock in other namespaces", &self.source.kind);
@@ -38,7 +41,7 @@ impl SameNameLocks {
         rival_among(&leases, own, self.api.env.wall_time()).map_or(Ok(chosen.to_owned()), Err)
     }
 
-    /// Ends when a lock outside `chosen` is taken or renewed, and says so.
+    /// Waits until a lock outside `chosen` is taken or renewed, and returns an error message that says so.
     pub(crate) async fn rival(&self, chosen: &str) -> String {
         loop {
             if let Ok(Some(rival)) = self.watch_for_rival(chosen).await {
@@ -97,7 +100,8 @@ fn renewed(lease: &Lease) -> Option<Timestamp> {
     Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
 }
 
-/// By this machine's clock. If that is wrong, the next renewal shows a rival all the same.
+/// Whether the Lease has a holder and has not expired, by this machine's clock. If the clock is wrong, the watch still
+/// detects a rival at its next renewal.
 pub(crate) fn is_live(lease: &Lease, now: Timestamp) -> bool {
     let Some(spec) = &lease.spec else { return false };
     let duration = i64::from(spec.lease_duration_seconds.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! What a lock says, whichever objects hold it.
+//! The content of a lock, independent of the kinds of objects that store it.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::types::Version;
 
-/// client-go's `LeaderElectionRecord`. Its times are only ever compared for equality.
+/// client-go's `LeaderElectionRecord`. Its times are never used to decide whether the lock has expired.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct LockRecord {
     /// Empty once the lock is released.
@@ -25,7 +25,7 @@ pub(super) struct Stored {
     pub(super) record: LockRecord,
 }
 
-/// Every object of a lock, in the order of writing. The Lease is the last. A missing one is `None`.
+/// Every object of a lock, in the order of writing, with the Lease last. A missing object is `None`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Snapshot(pub(super) Vec<Option<Stored>>);
 

@@ -1,10 +1,10 @@
-//! What an election is run with. None of it can change once the election has started.
+//! The settings of an election. They cannot change once the election has started.
 
 use std::time::Duration;
 
 use crate::{env::Env, fence::LONG_WRITE, types::names};
 
-/// Why an election cannot be held. Trouble that may pass, such as an outage, is logged and retried.
+/// Why an election cannot be held. A transient error, such as an outage, is logged and retried instead.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ElectionError(pub(crate) String);
@@ -36,13 +36,13 @@ impl Default for Timings {
 }
 
 impl Timings {
-    /// OpenShift's 137 s, 107 s and 26 s, with which a leader rides out a minute with no API server.
+    /// OpenShift's 137 s, 107 s and 26 s, with which a leader keeps the lock through a one-minute API server outage.
     pub const OPENSHIFT: Self = Self::seconds(137, 107, 26);
 
-    /// Others take the lock once it has not changed for `lease_duration`. The leader stops once it has
-    /// failed to renew for `renew_deadline`. It renews, and candidates look, every `retry_period`.
+    /// Other candidates take the lock once it has not changed for `lease_duration`. The leader stops once it has failed
+    /// to renew for `renew_deadline`. The leader renews the lock, and candidates read it, every `retry_period`.
     ///
-    /// As in client-go, the duration must exceed the deadline, and that 1.2 retry periods.
+    /// As in client-go, `lease_duration` must exceed `renew_deadline`, which must exceed 1.2 times `retry_period`.
     pub fn new(
         lease_duration: Duration,
         renew_deadline: Duration,
@@ -79,22 +79,25 @@ impl Timings {
         self.retry_period
     }
 
-    /// A record states whole seconds. Rounding up errs on the safe side.
+    /// The lease duration in whole seconds, as a record states it. Rounding up is safe, since rivals then wait longer.
     pub(super) fn stated_duration(self) -> Duration {
         Duration::from_secs(self.lease_duration.as_secs() + u64::from(self.lease_duration.subsec_nanos() > 0))
     }
 
-    /// What a record states while a long write may be under way. The two more seconds are for clock drift.
+    /// The duration that a record states while a long write may be under way. The two extra seconds
+    /// allow for clock drift.
     pub(super) fn long_duration(self) -> Duration {
         self.stated_duration() + LONG_WRITE + Duration::from_secs(2)
     }
 
-    /// Leaves time for a second try within the deadline, so that one hung request does not end a term.
+    /// The timeout of one request. It leaves time for a second try before the renew deadline, so that one hung request
+    /// does not end a term.
     pub(super) fn call_timeout(self) -> Duration {
         (self.renew_deadline - self.retry_period) / 2
     }
 
-    /// Of the time from the leader's deadline to the lock's expiry, a fifth is kept for clock drift.
+    /// How long after the leader's deadline its writes may still land. This is the time until the lock expires, less a
+    /// fifth that is kept for clock drift.
     pub(super) fn overhang(self) -> Duration {
         (self.lease_duration - self.renew_deadline) * 4 / 5
     }
@@ -137,8 +140,8 @@ impl Lock {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
-    /// What this candidate is called. The default is the pod's or the host's name. A random suffix is
-    /// always added, so that two candidates never pass for one.
+    /// The name of this candidate. The default is the pod's or the host's name. A random suffix is always added, so
+    /// that two candidates never have the same identity.
     pub fn identity(self, identity: impl Into<String>) -> Self {
         Self { identity: Some(identity.into()), ..self }
     }

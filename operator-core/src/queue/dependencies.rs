@@ -1,6 +1,6 @@
-//! What each key read, and so which keys a change wakes.
+//! Records what each key read from the caches, in order to find the keys that a change wakes.
 //!
-//! Dependencies are data, never closures, and they go when their key does.
+//! Dependencies are data, never closures. A key's dependencies are dropped when its object or group is gone.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +17,7 @@ use crate::{
     types::{LabelTest, ObjectKey},
 };
 
-/// Past this many on one kind, a key depends on the whole kind instead.
+/// A key with more dependencies than this on one store depends on the whole store instead.
 const MOST_PER_KIND: usize = 256;
 
 /// The objects that a read covered, whether or not any existed.
@@ -25,15 +25,15 @@ const MOST_PER_KIND: usize = 256;
 pub(crate) enum ReadScope {
     Name(ObjectKey),
     Namespace(Arc<str>),
-    /// In one namespace, or in all.
+    /// The objects that match a label selector, in one namespace or (with `None`) in all.
     Labels(Option<Arc<str>>, Labels),
     /// The objects that have this key in an index.
     Indexed(GroupingId, ObjectKey),
     Undecodable,
     All,
-    /// No object, but whether the store is listed, absent or failing.
+    /// The state of the store (listed, absent or failing), rather than any object in it.
     State,
-    /// No object, but which fields the server keeps for this kind.
+    /// The server's definition of the kind (which fields it keeps), rather than any object.
     Definition,
 }
 
@@ -53,7 +53,7 @@ impl fmt::Display for ReadScope {
     }
 }
 
-/// A label selector that can be a key.
+/// A label selector that implements `Hash`, so that it can be the key of a map.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Labels(pub(crate) Arc<LabelTest>);
 
@@ -99,15 +99,15 @@ pub(crate) struct Dependencies {
     reads: HashMap<QueueKey, Vec<Read>>,
     readers: HashMap<Dependency, BTreeSet<QueueKey>>,
     counts: BTreeMap<QueueId, usize>,
-    /// The selectors that have readers, by store and namespace. A change is tried against each.
+    /// The selectors that have readers, by store and namespace. Each change is matched against these selectors.
     selectors: HashMap<(StoreId, Option<Arc<str>>), HashSet<Labels>>,
 }
 
 impl Dependencies {
-    /// To be called before the read, so that no change can fall between the two.
+    /// Records that the key reads `dependency`. Call this before the read, so that no change is missed in between.
     pub(crate) fn record(&mut self, queue_key: &QueueKey, mut dependency: Dependency) {
         let store = dependency.store;
-        // A dependency on all objects stands in for any other, but not for one on the kind itself.
+        // A dependency on all objects covers any other dependency on objects, but not `State` or `Definition`.
         let is_about_objects = dependency.scope.is_about_objects();
         let is_alike = |read: &Read| {
             read.dependency.store == store && read.dependency.scope.is_about_objects() == is_about_objects
@@ -136,7 +136,7 @@ impl Dependencies {
         reads.push(Read { dependency, is_fresh: true });
     }
 
-    /// A successful run replaces the key's dependencies. A failed one adds to them.
+    /// Ends a run. The reads of a successful run replace the key's dependencies, and those of a failed run are added.
     pub(crate) fn finish(&mut self, queue_key: &QueueKey, succeeded: bool) {
         self.retain(queue_key, |read| std::mem::take(&mut read.is_fresh) || !succeeded);
     }
@@ -167,7 +167,7 @@ impl Dependencies {
         self.counts.get(&queue).copied().unwrap_or(0)
     }
 
-    /// The keys that read the old or the new object. One may come more than once.
+    /// The keys that read the old or the new object. A key may be returned more than once.
     pub(crate) fn readers(&self, store: StoreId, change: &Change) -> impl Iterator<Item = &QueueKey> {
         let scopes = ReadScope::touched_by(change).chain(self.selectors_matching(store, change));
         scopes.filter_map(move |scope| self.readers.get(&Dependency { store, scope })).flatten()

@@ -7,13 +7,13 @@ use crate::types::{KindInfo, ObjectKey};
 /// Every key passes this filter when it is queued, and again when it runs, because a `Waker` can name any key.
 #[derive(Default)]
 pub(crate) struct KeyFilter {
-    /// The namespaces of `--watch-namespace`. If there are none, all are watched.
+    /// The namespaces of `--watch-namespace`. An empty set means that all namespaces are watched.
     pub(crate) watched: BTreeSet<String>,
 }
 
 impl KeyFilter {
-    /// A Namespace that is not watched is left out, since a hook could read nothing in it. Other objects need no test,
-    /// because the caches hold only those in the watched namespaces.
+    /// Rejects a Namespace object that is not watched, since a hook could read nothing in that namespace. Other objects
+    /// always pass, because the caches hold only the objects of watched namespaces.
     pub(crate) fn is_ours(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
         self.watched.is_empty() || !kind.is_namespace() || self.watched.contains(key.name())
     }

@@ -24,7 +24,8 @@ pub(crate) struct HookQueue {
     pub(crate) keys: WorkQueue,
     /// Why each key's last run failed.
     pub(crate) errors: BTreeMap<ObjectKey, String>,
-    /// True while the controller waits for a kind. Init and the first pass then make up for the changes that are ignored.
+    /// True while the controller waits for a kind. Changes are ignored meanwhile, because init and the first pass that
+    /// follow the pause cover every object.
     pub(super) is_paused: bool,
     /// The deleted objects that `#[on_gone]` has yet to see, oldest first.
     deleted: HashMap<ObjectKey, VecDeque<Arc<Entry>>>,
@@ -36,7 +37,8 @@ impl HookQueue {
         Self { trigger, keys: WorkQueue::new(settings), errors, is_paused, deleted }
     }
 
-    /// Returns whether `change` deletes the object of one of this queue's keys. If so, it keeps the object for `#[on_gone]`.
+    /// Returns whether `change` deletes the object of one of this queue's keys. If so, keeps the deleted object for
+    /// `#[on_gone]`, provided that the queue has such a hook and is not paused.
     pub(super) fn note_deletion(&mut self, store: StoreId, change: &Change) -> bool {
         let (Some(last), Keys::Objects { reports_gone }) = (change.vanished(), &self.trigger.keys) else {
             return false;

@@ -1,6 +1,11 @@
-//! What runs when: the queues, what each key read, and the topics that keys wait for.
+//! Decides which keys run, and when.
 //!
-//! All of it is pure. Time comes in as an argument, and nothing here awaits, locks or logs.
+//! The [`scheduler`] is the entry point. It has a [`hook_queue`] for each hook, built on a [`work_queue`] whose due
+//! keys are ordered by [`ready`]. [`triggers`], [`dependencies`] and [`topics`] find the keys that a change or a
+//! notification wakes, and [`own_writes`] keeps a key's own writes from waking it. [`run`] has the state of a run in
+//! progress. [`filter`] rejects the keys that a term must not run, and [`gate`] lets a test choose which keys start.
+//!
+//! This module is pure. Time comes in as an argument, and nothing here awaits, locks or logs.
 
 pub(crate) mod dependencies;
 pub(crate) mod filter;
@@ -33,7 +38,7 @@ pub(crate) use self::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct QueueId(pub(crate) usize);
 
-/// A key in its lane. No task runs twice at once.
+/// A key together with the queue that it belongs to. A queue key never has two runs at the same time.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct QueueKey {
     pub(crate) queue: QueueId,

@@ -1,7 +1,7 @@
 //! Keeps a key from being woken by its own writes.
 //!
-//! A watch can deliver a write before the reply does. So while a write is in flight, changes to its object are deferred.
-//! The reply then shows which of them was the write itself, and the others wake the key.
+//! A watch can deliver a write before the reply does. So while a write is in flight, changes to its object are
+//! deferred. The reply then shows which change was the write itself, and the other changes wake the key.
 
 use std::{sync::Arc, time::Instant};
 
@@ -29,7 +29,8 @@ impl WriteTarget {
 
 #[derive(Clone, Copy)]
 pub(crate) enum WriteEffect<'a> {
-    /// The write changed `basis` into `reply`. It required the version of `basis`, so `reply` holds nobody else's change.
+    /// The write changed `basis` into `reply`. The write was conditional on the version of `basis`, so `reply` holds no
+    /// other writer's change.
     Changed { basis: Option<&'a Record>, reply: &'a Observation },
     /// The write changed nothing, or nothing that can be told apart from other writers' changes.
     None,

@@ -1,27 +1,29 @@
-//! The keys that are due, and the order in which they get a worker.
+//! The keys that are due, and the order in which they start.
 //!
-//! There is a line for each [`Priority`] and namespace. A priority is chosen first, and within it the namespaces take turns.
+//! Each pair of [`Priority`] and namespace has a FIFO queue. A priority is chosen first, and within that priority the
+//! namespaces are served round-robin.
 
 use std::{collections::BTreeMap, time::Instant};
 
 use crate::types::{ObjectKey, digest};
 
-/// A priority that has keys is passed over at most this many times in a row, and once more for each other that is as late.
+/// A priority that has due keys is skipped at most this many times in a row, plus once for each other priority that has
+/// also reached this limit.
 pub(super) const MOST_PASSED_OVER: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
-    /// Something woke the key, or a run that was woken is tried again.
+    /// Something woke the key, or the key is being retried outside the first pass.
     Live,
     Timer,
-    /// The key is part of a pass over everything, and has yet to succeed in it.
+    /// The key is part of a pass over all keys, and has not yet succeeded in that pass.
     Pass,
 }
 
 /// A hash of the namespace, and a number that grows with each key that is added.
 type Order = (u64, u64);
 
-/// Where one key stands.
+/// The position of one key in [`Ready`].
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ReadyPosition {
     pub(super) priority: Priority,
@@ -30,15 +32,15 @@ pub(super) struct ReadyPosition {
 
 #[derive(Default)]
 struct FairQueue {
-    /// Each with when it fell due.
+    /// Each key, with the time at which it became due.
     keys: BTreeMap<Order, (ObjectKey, Instant)>,
-    /// The namespace that had the last turn.
+    /// The hash of the namespace that was served last.
     last_namespace: u64,
     passed_over: u32,
 }
 
 impl FairQueue {
-    /// The oldest key of the namespace after the one that had the last turn.
+    /// The oldest key of the next namespace in round-robin order.
     fn next(&self) -> Option<(u64, &ObjectKey)> {
         let mut later = self.keys.range((self.last_namespace.wrapping_add(1), 0)..);
         let next = later.next().or(self.keys.first_key_value());
@@ -71,7 +73,8 @@ impl Ready {
         self.by_priority.iter().map(|queue| queue.keys.len()).sum()
     }
 
-    /// Uses up a turn. The caller removes the key. A key below `least` is chosen only if its priority is overdue.
+    /// Chooses the next key and advances the round-robin. The caller must remove the key. A key whose priority is lower
+    /// than `least` is chosen only if that priority has been skipped [`MOST_PASSED_OVER`] times.
     pub(super) fn choose(&mut self, least: Priority) -> Option<ObjectKey> {
         let next = self.by_priority.each_ref().map(FairQueue::next);
         let [live, timer, _] = next.map(|next| next.map(|(namespace, _)| namespace));
@@ -81,7 +84,7 @@ impl Ready {
             background.filter(|priority| next[*priority as usize].is_some()).max_by_key(passed_over);
         let priority = match (live, starved) {
             (_, Some(starved)) if passed_over(&starved) >= MOST_PASSED_OVER => starved,
-            // One namespace does not get two turns in a row while another's timer is due.
+            // One namespace is not served twice in a row while a timer is due in another namespace.
             (Some(_), _) if live == self.last_live && timer.is_some() && timer != live => Priority::Timer,
             (Some(_), _) => Priority::Live,
             (None, starved) => starved.filter(|starved| *starved <= least)?,

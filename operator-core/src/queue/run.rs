@@ -9,8 +9,8 @@ use super::{
 };
 use crate::types::Backoff;
 
-/// The least `rerun_after` of a run that fails. A hook that passes the time left until a deadline passes zero once that
-/// is over, and must not then fail in a tight loop.
+/// The minimum `rerun_after` of a run that fails. A hook that passes the time left until a deadline passes zero once
+/// the deadline is over, and would otherwise fail in a tight loop.
 const LEAST_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
 /// Identifies one run of a key. A context can outlive its run, and must then have no effect on a later run.
@@ -20,7 +20,7 @@ pub(crate) struct RunId {
     pub(crate) number: u64,
 }
 
-/// How a run ended. Each `every` is the hook's option of that name.
+/// How a run ended. The `every` fields hold the hook's `every` option, which is its period.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Done {
@@ -67,7 +67,7 @@ impl ActiveRun {
         Self { number, item, own_writes: OwnWrites::default(), rerun_after: None, postponed_for: None }
     }
 
-    /// If a run asks for several delays, the shortest holds.
+    /// Asks for another run after `delay`. If a run asks for several delays, the shortest applies.
     pub(crate) fn rerun_after(&mut self, delay: Duration) {
         self.rerun_after = shorter(self.rerun_after, Some(delay));
     }
@@ -85,7 +85,7 @@ impl ActiveRun {
         self.own_writes.in_flight.push(target);
     }
 
-    /// Whether the run leaves its key with a timer, if it succeeds with `outcome`.
+    /// Whether the key will have a timer after the run succeeds with `outcome`.
     pub(crate) fn leaves_timer(&self, outcome: &Outcome) -> bool {
         self.rerun_after.is_some()
             || matches!(outcome, Outcome::Done { every: Some(_) } | Outcome::Finalizing { every: Some(_) })

@@ -79,7 +79,8 @@ impl Scheduler {
         });
     }
 
-    /// Wakes the object's own key, its groups, and the keys that read it. `is_ours` is the [`KeyFilter`](super::filter::KeyFilter)'s answer.
+    /// Wakes the object's own key, its groups, and the keys that read the object. `is_ours` says whether the object
+    /// passes the [`KeyFilter`](super::filter::KeyFilter).
     pub(crate) fn changed(
         &mut self,
         now: Instant,
@@ -112,7 +113,8 @@ impl Scheduler {
         }
     }
 
-    /// A run that is under way is not woken by its own notification.
+    /// Wakes one or all of the keys that wait for `topic`. A `sender` that is still running is not woken
+    /// by its own notification.
     pub(crate) fn notify(&mut self, now: Instant, sender: Option<&RunId>, topic: &Topic, waiters: Waiters) {
         let sender = sender.filter(|id| self.run(id).is_some()).map(|id| &id.queue_key);
         let woken = match waiters {
@@ -124,7 +126,8 @@ impl Scheduler {
 
     pub(crate) fn wake(&mut self, at: Instant, queue_key: QueueKey, cause: Cause) {
         let Some(queue) = self.queue(queue_key.queue) else { return };
-        // In a paused queue, a key that has dependencies, topics or an error must still run later, if only to drop them.
+        // In a paused queue, a key that has dependencies, topics or an error must still run later, if
+        // only to drop that state.
         let has_state = || {
             self.dependencies.has(&queue_key)
                 || self.topics.has(&queue_key)
@@ -139,12 +142,12 @@ impl Scheduler {
         std::mem::take(&mut self.dirty)
     }
 
-    /// When a key of the queue that is waiting for a timer, a backoff or a debounce falls due.
+    /// The earliest time at which a key that waits for a timer, a backoff or a debounce becomes due.
     pub(crate) fn next_due(&self, id: QueueId) -> Option<Instant> {
         self.queue(id).filter(|_| self.gate == Gate::Open)?.keys.next_due()
     }
 
-    /// Starts the next due key of at least that priority, if the queue is below its concurrency.
+    /// Starts the next due key whose priority is `least` or higher, if the queue is below its concurrency limit.
     pub(crate) fn start(
         &mut self,
         now: Instant,
@@ -210,7 +213,8 @@ impl Scheduler {
             Outcome::Gone if !asked_to_be_woken => self.dependencies.forget(queue_key),
             _ => self.dependencies.finish(queue_key, outcome.is_success()),
         }
-        // If something else also woke this key, it may not have used its notification. That then goes to the next waiter.
+        // If something else also woke this key, the hook may not have used its notification. The notification is then
+        // passed to the next waiter.
         let had_other_causes = run.item.has_other_causes
             || !run.own_writes.deferred.is_empty()
             || queue.keys.is_woken(&queue_key.key);
@@ -243,7 +247,7 @@ impl Scheduler {
     }
 }
 
-/// What only the test tools use.
+/// The methods that only the test tools use.
 impl Scheduler {
     pub(crate) fn set_gate(&mut self, gate: Gate) {
         (self.gate, self.dirty) = (gate, (0..self.queues.len()).map(QueueId).collect());

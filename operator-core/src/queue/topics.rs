@@ -1,7 +1,7 @@
-//! Keys that wait for something that no cache shows, and the notices that wake them.
+//! Topics let a key wait for something that no cache shows, until a notification wakes the key.
 //!
-//! A notice is never lost: not between a hook's check and its `wait_for`, and not with a waiter
-//! that is gone, fails, or may have stopped caring.
+//! A notification is never lost. If it arrives between a hook's check and the hook's `wait_for`, the key runs again. If
+//! its waiter is gone, fails or may not have used it, it is passed to the next waiter.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,17 +14,18 @@ use super::QueueKey;
 
 pub(crate) type Topic = Arc<str>;
 
-/// A run that overlaps more unclaimed topics than this is taken to have missed them all.
+/// A run remembers up to this many topics that were notified while it ran. Beyond that, the run is treated as having
+/// missed a notification of every topic.
 const MOST_MISSED: usize = 256;
 
-/// A place in the line for one topic. A waiter that has to wait again keeps it.
+/// A key's position among the waiters for one topic. A key that has to wait again keeps its position.
 type WaitOrder = u64;
 
 #[derive(Default)]
 struct RunTopics {
     /// The topics that the key waited for before this run.
     positions: BTreeMap<Topic, WaitOrder>,
-    /// The notices, each meant for one waiter, that started this run.
+    /// The topics of the `notify_one` calls that woke the key for this run.
     notifications: Vec<Topic>,
     wanted: BTreeSet<Topic>,
     missed: BTreeSet<Topic>,
@@ -40,7 +41,7 @@ pub(super) struct Topics {
 }
 
 impl Topics {
-    /// A running key is in no line: it may be about to find that it needs nothing.
+    /// Removes the key from the waiters while it runs, because the hook may find that it no longer needs to wait.
     pub(super) fn start(&mut self, queue_key: &QueueKey) {
         let positions = self.positions.remove(queue_key).unwrap_or_default();
         for (topic, position) in &positions {
@@ -59,7 +60,7 @@ impl Topics {
         }
     }
 
-    /// Returns the key to wake. `sender` does not get its own notice.
+    /// Returns the key to wake. `sender` does not receive its own notification.
     pub(super) fn notify_one(&mut self, topic: &Topic, sender: Option<&QueueKey>) -> Option<QueueKey> {
         let Some((_, queue_key)) = self.waiters.get_mut(topic).and_then(BTreeMap::pop_first) else {
             self.miss(topic, sender);
@@ -79,8 +80,8 @@ impl Topics {
 
     /// Ends a run, and returns the keys to wake.
     ///
-    /// `served` says that the hook surely took what it was notified of. If that is in doubt the
-    /// notice moves on, unless the hook waits again, which shows that there was nothing to take.
+    /// `was_used` says that the hook certainly acted on its notification. Otherwise the notification is passed to the
+    /// next waiter, unless the hook waits for the topic again, which shows that there was nothing to take.
     pub(super) fn finish(&mut self, queue_key: &QueueKey, was_used: bool) -> Vec<(QueueKey, Topic)> {
         let Some(run) = self.runs.remove(queue_key) else { return Vec::new() };
         let mut woken = Vec::new();
@@ -108,7 +109,8 @@ impl Topics {
         self.runs.get(queue_key).is_some_and(|run| !run.wanted.is_empty())
     }
 
-    /// A running hook may have looked already, and be about to wait for this topic.
+    /// Records the notification in every run but the sender's, because a running hook may have done its check already
+    /// and be about to wait for this topic.
     fn miss(&mut self, topic: &Topic, sender: Option<&QueueKey>) {
         for (_, run) in self.runs.iter_mut().filter(|(queue_key, _)| Some(*queue_key) != sender) {
             if run.missed.len() <= MOST_MISSED {

@@ -1,4 +1,4 @@
-//! Which keys a lane has, and which of them a change to an object concerns.
+//! Defines which keys a queue has, and which of those keys a change to an object wakes.
 
 use crate::{
     cache::{Change, GroupingId, StoreId},
@@ -7,9 +7,9 @@ use crate::{
 
 #[derive(Clone, Debug)]
 pub(crate) struct Trigger {
-    /// The objects that the lane reconciles, one by one or in groups.
+    /// The store of the objects that the queue reconciles, one by one or in groups.
     pub(crate) store: StoreId,
-    /// The parts whose change counts, or `None` for all.
+    /// The parts of an object whose change wakes a key, or `None` if every change does.
     pub(crate) parts: Option<Vec<Part>>,
     pub(crate) keys: Keys,
 }
@@ -24,14 +24,14 @@ pub(crate) enum Keys {
 #[derive(Clone, Debug)]
 pub(crate) enum PermanentGroups {
     None,
-    /// The one group of everything.
+    /// The single group that holds all objects.
     One(ObjectKey),
     /// A group for each object of this store.
     PerObject(StoreId),
 }
 
 impl Trigger {
-    /// The stores whose objects make up the lane's keys.
+    /// The stores whose objects make up the queue's keys.
     pub(crate) fn stores(&self) -> impl Iterator<Item = StoreId> {
         let named = match self.keys {
             Keys::Groups { permanent: PermanentGroups::PerObject(named), .. } => Some(named),
@@ -40,7 +40,8 @@ impl Trigger {
         [self.store].into_iter().chain(named)
     }
 
-    /// The keys that `change` wakes, apart from those that read the object. `is_ours` is whether the object can be one.
+    /// The keys that `change` wakes, apart from the keys that read the object. `is_ours` says whether the object passes
+    /// the key filter, and so may be a key itself.
     pub(crate) fn keys_woken_by(&self, store: StoreId, change: &Change, is_ours: bool) -> Vec<ObjectKey> {
         let is_member = store == self.store;
         let Keys::Groups { grouping, permanent } = &self.keys else {

@@ -13,40 +13,40 @@ use crate::types::{Backoff, Cause, LONGEST_DELAY, ObjectKey};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueueSettings {
     pub(crate) concurrency: usize,
-    /// A woken key runs once it has been left alone for this long,
+    /// A woken key runs once no further wake-up has come for this long.
     pub(crate) debounce: Duration,
-    /// or this long after it was first woken.
+    /// A woken key runs at most this long after its first wake-up, even if the debounce has not ended.
     pub(crate) max_wait: Duration,
 }
 
-/// Leave to run a key. It must be returned through [`WorkQueue::finish`].
+/// A key that has been taken from the queue to run. The item must be returned through [`WorkQueue::finish`].
 #[derive(Clone, Debug)]
 pub(crate) struct WorkItem {
     pub(crate) key: ObjectKey,
     pub(crate) cause: Cause,
-    /// Whether the run has further causes.
+    /// Whether the run has other causes besides `cause`.
     pub(crate) has_other_causes: bool,
     pub(crate) attempt: u32,
     pub(crate) first_pass: bool,
     /// Whether a test has asked for this run ahead of its time.
     pub(crate) is_hurried: bool,
-    /// How long it had been due.
+    /// How long the key had been due when it started.
     pub(crate) waited: Duration,
 }
 
-/// How many keys a lane has, of each sort.
+/// How many keys a queue has in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Load {
-    /// Those that wait only for a worker.
+    /// The keys that are due and have not started yet.
     pub(crate) due: usize,
-    /// Those that wait for a debounce, a backoff or a timer.
+    /// The keys that wait for a debounce, a backoff or a timer.
     pub(crate) waiting: usize,
     pub(crate) running: usize,
-    /// Those of the first pass that have yet to succeed.
+    /// The keys of the first pass that have not succeeded yet.
     pub(crate) unproven: usize,
 }
 
-/// Where one key is.
+/// The state of one key in its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KeyState {
     AtRest,
@@ -55,17 +55,17 @@ pub(crate) enum KeyState {
     Running,
 }
 
-/// What becomes of a key after a run, unless something wakes it sooner.
+/// When a key runs again after a run, unless something wakes the key sooner.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Requeue {
-    /// It succeeded, and may run again after a delay.
+    /// The run succeeded. If there is a delay, the key runs again after that delay.
     AfterSuccess(Option<Duration>),
-    /// It succeeded, but has postponed a write. It runs again after this delay, as a retry that counts no failure.
+    /// The run succeeded, but postponed a write. The key is retried after this delay, and no failure is counted.
     ForPostponedWrite(Duration),
     WithBackoff(Backoff),
-    /// It failed, and is not retried. It may run again after a delay, as after a success.
+    /// The run failed, and is not retried. If there is a delay, the key runs again after it, as after a success.
     AfterPermanentError(Option<Duration>),
-    /// It never got to run, and goes back in line.
+    /// The run was interrupted or never began, so the key is due again at once.
     Immediately,
 }
 
@@ -91,16 +91,16 @@ struct KeySlot {
     place: Location,
     woken: Option<Woken>,
     timer: Option<(Instant, Cause)>,
-    /// The timer that a second pass has put aside, and must not put off.
+    /// The timer that a second pass has replaced. It is restored afterwards, so that the pass does not delay it.
     displaced: Option<Instant>,
     failures: u32,
-    /// How many of those came of a backoff that was cut short. They do not lengthen the next.
+    /// How many of the failed runs started early because a test ended their backoff. These do not lengthen the backoff.
     hurries: u32,
     first_pass: bool,
 }
 
 impl KeySlot {
-    /// A key of the first pass that fails goes to the end of that pass, so that it cannot keep the others waiting.
+    /// A key that fails in the first pass goes to the end of that pass, so that it cannot keep other keys waiting.
     fn priority(&self) -> Priority {
         match self.timer {
             _ if self.woken.is_some() => Priority::Live,
@@ -117,7 +117,7 @@ impl KeySlot {
 
 pub(crate) struct WorkQueue {
     settings: QueueSettings,
-    /// Only keys that wait, run or have failed. A key at rest costs nothing.
+    /// Holds only the keys that wait, run or have failed. An idle key uses no memory.
     slots: HashMap<ObjectKey, KeySlot>,
     waiting: BTreeSet<(Instant, ObjectKey)>,
     ready: Ready,
@@ -163,7 +163,7 @@ impl WorkQueue {
         }
     }
 
-    /// The keys that wait to be tried again, and how often each has failed in a row.
+    /// The keys that wait for a retry, each with its number of consecutive failures.
     pub(crate) fn retries(&self) -> impl Iterator<Item = (&ObjectKey, u32)> {
         let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.timer, Some((_, Cause::Retry))));
         waiting.map(|(key, slot)| (key, slot.failures))
@@ -178,7 +178,7 @@ impl WorkQueue {
         Some(self.slots.get(key)?.timer.as_ref()?.0)
     }
 
-    /// `at` is when the cause arose, which may be before earlier calls.
+    /// Wakes `key`. `at` is when the cause arose, and may be earlier than the `at` of a previous call.
     pub(crate) fn wake(&mut self, at: Instant, key: ObjectKey, cause: Cause) {
         match &mut self.slots.entry(key.clone()).or_default().woken {
             Some(woken) => {
@@ -190,7 +190,7 @@ impl WorkQueue {
         self.place(at, key);
     }
 
-    /// The next key to run, if one of at least that priority is due and a worker is free.
+    /// Starts the next due key whose priority is `least` or higher, if the queue is below its concurrency limit.
     pub(crate) fn start(&mut self, now: Instant, least: Priority) -> Option<WorkItem> {
         while let Some((_, key)) = self.waiting.first().filter(|(due, _)| *due <= now).cloned() {
             self.place(now, key);
@@ -274,7 +274,7 @@ impl WorkQueue {
         }
     }
 
-    /// And how often it has failed in a row.
+    /// The state of `key`, and its number of consecutive failures.
     pub(crate) fn position_of(&self, key: &ObjectKey) -> (KeyState, u32) {
         let Some(slot) = self.slots.get(key) else { return (KeyState::AtRest, 0) };
         let position = match slot.place {
@@ -290,7 +290,7 @@ impl WorkQueue {
         std::mem::take(&mut self.adds)
     }
 
-    /// When a waiting key falls due.
+    /// The earliest time at which a waiting key becomes due.
     pub(crate) fn next_due(&self) -> Option<Instant> {
         self.waiting.first().map(|(due, _)| *due)
     }
@@ -300,7 +300,7 @@ impl WorkQueue {
         self.running > 0 || self.ready.len() > 0 || self.slots.values().any(|slot| slot.woken.is_some())
     }
 
-    /// Puts `key` where its slot says that it belongs.
+    /// Moves `key` to the ready keys or the waiting keys, according to its wake-ups and timer, or forgets it if idle.
     fn place(&mut self, now: Instant, key: ObjectKey) {
         let Some(slot) = self.slots.get_mut(&key) else { return };
         let priority = slot.priority();
@@ -327,7 +327,7 @@ impl WorkQueue {
             }
             None if slot.failures == 0 => {
                 self.slots.remove(&key);
-                // A first pass has every key in here.
+                // A first pass adds every key to the map, so free that memory afterwards.
                 if self.slots.is_empty() {
                     self.slots.shrink_to(self.settings.concurrency);
                 }

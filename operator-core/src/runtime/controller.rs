@@ -1,4 +1,4 @@
-//! Drives one controller through one term: it runs init and then the keys, and pauses while a kind that it needs is absent.
+//! Drives one controller through one term: runs init and then the keys, and pauses while a required kind is absent.
 
 use std::{
     pin::pin,
@@ -61,7 +61,7 @@ pub(super) enum InitStage {
     Init,
 }
 
-/// The presence of each required informer when init began. If one changes, the state that init built is out of date.
+/// The presence of each required informer when init began. If a presence changes, the state from init is out of date.
 pub(super) type Presences = Vec<Presence>;
 
 impl ControllerDriver {
@@ -69,7 +69,7 @@ impl ControllerDriver {
         &self.cx.term
     }
 
-    /// Runs `#[on_init]`. Returns `None` if a required kind is absent or goes meanwhile, or if the term ends.
+    /// Runs `#[on_init]`. Returns `None` if a required kind is absent or disappears meanwhile, or if the term ends.
     pub(super) async fn init(&self) -> Option<Presences> {
         let presences = self.presences();
         let is_complete = self.can_work_with(&presences);
@@ -102,7 +102,8 @@ impl ControllerDriver {
         }
     }
 
-    /// Runs keys and tasks on the state of one init, until the term ends or that state is out of date. Then drops the state.
+    /// Runs keys and tasks with the state from one init, until the term ends or that state is out of
+    /// date. Then drops the state.
     async fn work(self: &Arc<Self>, presences: &Presences) {
         let (term, name) = (self.term(), self.spec.name);
         let (tasks, stop, state_invalid) =
@@ -139,7 +140,7 @@ impl ControllerDriver {
         self.drop_state().await;
     }
 
-    /// The state's `Drop` is user code, so it is called as a hook is.
+    /// Drops the controller's state. Its `Drop` is user code, so panics and timeouts are handled as for a hook.
     pub(super) async fn drop_state(&self) {
         let dropped = self.spec.lifecycle.drop_state(self.cx.state()).map(Ok);
         if let Err(failure) = attempt(self.spec.on_init.timeout, dropped).await {
@@ -147,7 +148,8 @@ impl ControllerDriver {
         }
     }
 
-    /// Retries an init hook until it succeeds, and returns true. Returns false if the term ends or `give_up` completes first.
+    /// Retries an init hook until it succeeds, and then returns true. Returns false if the term ends or `give_up`
+    /// completes first.
     pub(super) async fn run_init_hook(&self, stage: InitStage, give_up: impl Future<Output = ()>) -> bool {
         let (term, controller, meters) = (self.term(), self.spec.name, &self.cx.meters);
         let (hook, limits, kind, time) = match stage {
@@ -202,7 +204,7 @@ impl ControllerDriver {
         match stage {
             InitStage::Elected => attempt_in(cx, timeout, lifecycle.on_elected(cx)).await?,
             InitStage::Init => {
-                // Init must see the controller's own earlier writes, even those whose reply was lost.
+                // Init must see the controller's own earlier writes, even the writes whose reply was lost.
                 let confirmed = closing.run_until_cancelled(self.confirm_writes()).await.transpose();
                 confirmed.map_err(|error| HookFailure::Error(error.into()))?;
                 let _serial_group = closing.run_until_cancelled(self.spec.lock_serial_group()).await;
@@ -219,7 +221,7 @@ impl ControllerDriver {
         Ok(())
     }
 
-    /// Waits until none of the controller's writes can land any more, and reads the results of those that had no reply.
+    /// Waits until none of the controller's writes can land any more, and reads the objects of the unconfirmed writes.
     pub(super) async fn confirm_writes(&self) -> Result<(), ClusterError> {
         let env = self.term().env();
         for target in self.cx.pending_writes.wait_out(env).await {
@@ -232,7 +234,7 @@ impl ControllerDriver {
         Ok(())
     }
 
-    /// Queues every key. The first pass also has the groups and owners that left the caches while no replica led.
+    /// Queues every key. The first pass also includes the groups and owners that left the caches while no replica led.
     pub(crate) fn enqueue_pass(&self, pass: Pass) {
         let term = self.term();
         for (queue, plan) in &self.queues {

@@ -1,4 +1,5 @@
-//! Owners that still exist, and that their hook no longer selects. Their children are reported, or pruned if the hook asks.
+//! Handles owners that still exist but that their hook no longer selects. Their children are reported in an Event, or
+//! pruned if the hook has `prune_deselected`.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -40,7 +41,8 @@ impl ControllerDriver {
 }
 
 impl Reconciliation<'_> {
-    /// The key's object is not in the cache. Only the server can tell whether it is deleted or has left the selectors.
+    /// Runs a key whose object is not in the cache. Only the API server can tell whether the object was deleted or no
+    /// longer matches the selectors.
     pub(super) async fn run_uncached(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
         let (store, key) = (self.store(), &self.queue_key.key);
         if store.source.selectors.is_empty()
@@ -50,7 +52,7 @@ impl Reconciliation<'_> {
             return Ok(Outcome::Gone);
         }
         let owner = match Box::pin(self.cx.reader().read_live(&store.kind, key)).await {
-            // With a selector on the name, the role allows no other.
+            // If the selector names one object, the RBAC role forbids reading any other object.
             Err(error) if error.kind() == ErrorKind::Forbidden => None,
             owner => owner.map_err(|error| self.request_failure("looking for the owner", error))?,
         };

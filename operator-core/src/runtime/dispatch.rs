@@ -1,8 +1,8 @@
 //! Starts the keys of a controller when they are due.
 //!
 //! Normally each run gets a task of its own. But most runs of a first pass find nothing to do, and take less time than
-//! spawning does. So a task whose run was that quick starts a *batch*: it takes the queue's next key itself, and new tasks
-//! are spawned only for live changes. The batch ends when a run awaits anything or takes long.
+//! spawning does. So a task whose run was that quick starts a *batch*: the task takes the queue's next key itself, and
+//! new tasks are spawned only for live changes. The batch ends when a run awaits anything or takes long.
 
 use std::{
     future::poll_fn,
@@ -26,7 +26,7 @@ const QUICK: Duration = Duration::from_micros(100);
 /// If a run in a batch blocks its thread for this long, the other keys get tasks of their own again.
 const BATCH_STALL: Duration = Duration::from_millis(5);
 
-/// Spawns runs on `tasks` until `stop` or `state_invalid` is cancelled. It never returns.
+/// Spawns runs on `tasks` until `stop` or `state_invalid` is cancelled. The future never completes.
 pub(super) async fn dispatch(
     driver: &Arc<ControllerDriver>,
     tasks: &TaskGroup,
@@ -70,7 +70,7 @@ struct Dispatcher {
     plan: Arc<QueuePlan>,
     stop: CancellationToken,
     state_invalid: CancellationToken,
-    /// If a task is running a batch, when its current run began.
+    /// When the current run of the batch began, or `None` if no task is running a batch.
     batch: Mutex<Option<Instant>>,
 }
 
@@ -112,7 +112,8 @@ impl RunTask {
             if has_waited || ended - began > QUICK || !self.continue_batch(ended) {
                 return;
             }
-            // A task that the run woke sits in tokio's LIFO slot, which other threads cannot steal. Yield so that it runs.
+            // A task that the run woke sits in tokio's LIFO slot, which other threads cannot steal from. Yield so that
+            // the woken task runs.
             if queues.notifications() == notifications {
                 tokio::task::consume_budget().await
             } else {
@@ -122,7 +123,7 @@ impl RunTask {
         }
     }
 
-    /// Returns false if another task is running a batch of this queue.
+    /// Starts or continues this task's batch. Returns false if another task is running a batch of this queue.
     fn continue_batch(&mut self, now: Instant) -> bool {
         let mut batch = self.dispatcher.batch.lock();
         self.is_batching |= batch.is_none();

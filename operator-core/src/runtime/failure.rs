@@ -1,4 +1,4 @@
-//! Calling user code so that its panics and timeouts become failures, and the one policy for what a failure leads to.
+//! Calls user code so that its panics and timeouts become failures, and decides what the runtime does after a failure.
 
 use std::{
     cell::{Cell, RefCell},
@@ -69,14 +69,15 @@ pub(crate) async fn attempt<T>(
     }
 }
 
-/// As [`attempt`]. A hook that blocks its thread cannot be timed out, but then shows as overdue.
+/// Like [`attempt`], but also records the deadline in the run's trace. A hook that blocks its thread cannot be timed
+/// out, so the deadline is how such a hook is detected as overdue.
 pub(super) async fn attempt_in<T>(
     cx: &LiveCx,
     timeout: Duration,
     hook: impl Future<Output = Result<T>>,
 ) -> Result<T, HookFailure> {
     let (deadline, mut attempt) = (cx.env().now().checked_add(timeout), pin!(attempt(timeout, hook)));
-    // One that only waits for a thread is not to blame.
+    // The deadline is set only during a poll, because a hook that is waiting for a free thread is not blocking one.
     let timed = poll_fn(|task| {
         *cx.trace().deadline.lock() = deadline;
         let polled = attempt.as_mut().poll(task);
@@ -86,7 +87,8 @@ pub(super) async fn attempt_in<T>(
     timed.await
 }
 
-/// For a panic hook. Returns whether the panic is one that [`attempt`] will report, now with its place.
+/// Call this from a panic hook. Returns whether [`attempt`] will report the panic, and if so saves the panic's location
+/// for that report.
 pub(crate) fn claim_panic(panic: &PanicHookInfo) -> bool {
     if IS_IN_HOOK.get() {
         PANIC_LOCATION.set(panic.location().map(|location| format!(" (at {location})")));
@@ -102,7 +104,7 @@ impl HookFailure {
             Self::Panic(_) | Self::Timeout(_) => (Severity::Transient, None),
         };
         match (severity, caller) {
-            // Nothing can run without init, and no change would wake it.
+            // Nothing can run without init, and no change would cause init to be retried.
             (Severity::Fatal, _) | (Severity::Permanent, Caller::Init) => Response::Exit,
             // A key keeps its backoff through a new init, so that a hook which always panics cannot loop.
             (_, Caller::Key) if self.was_cut_short() => Response::Retry(usual),
@@ -114,7 +116,8 @@ impl HookFailure {
         }
     }
 
-    /// Logs a failure whose response is [`Response::Ignore`]. A panic or a timeout is a bug even then.
+    /// Logs a failure whose response is [`Response::Ignore`]. A panic or a timeout is still a bug, and
+    /// logged as an error.
     pub(super) fn log_ignored(&self, problem: &str) {
         if self.was_cut_short() { tracing::error!("{problem}") } else { tracing::debug!("{problem}") }
     }
@@ -123,7 +126,8 @@ impl HookFailure {
         matches!(self, Self::Error(error) if error.severity() == Severity::Fatal)
     }
 
-    /// The text of an error is user code too. If that panics for one key, the others must go on.
+    /// Turns an error whose `Display` panics into a `Panic`. `Display` is user code too, and a panic for one key must
+    /// not stop the other keys.
     pub(super) fn checked(self) -> Self {
         let text = std::panic::catch_unwind(AssertUnwindSafe(|| self.to_string()));
         text.map_or_else(
@@ -148,7 +152,8 @@ impl fmt::Display for HookFailure {
     }
 }
 
-/// An error can quote a field that anyone may fill in, and must not pass for a second line of the log.
+/// Escapes control characters. An error can quote a field that anyone may fill in, and must not forge a
+/// second log line.
 fn in_one_line(text: &str) -> String {
     let escaped = text
         .chars()

@@ -1,4 +1,5 @@
-//! The run of one group, and the groups that the Lease remembers so that they run once they are empty.
+//! Runs one group. The keys of groups are stored on the Lease, so that a group which empties while no replica leads
+//! still gets a last run.
 
 use std::sync::Arc;
 
@@ -15,8 +16,8 @@ use crate::{
 };
 
 impl QueuePlan {
-    /// The name under which the Lease has this hook's groups. It changes with what the hook watches, since a group whose
-    /// members are out of sight is not empty.
+    /// The name under which this hook's groups are stored on the Lease. The name changes with what the hook watches,
+    /// because a group whose members are no longer watched must not be taken for empty.
     pub(super) fn stored_name(&self, caches: &Caches) -> String {
         let store = caches.store(self.trigger.store);
         let source = store.source.to_string();
@@ -27,7 +28,7 @@ impl QueuePlan {
 }
 
 impl ControllerDriver {
-    /// Has the Lease remember all the present groups in one write, and returns every group that it remembers.
+    /// Adds all the current groups to the Lease in one write, and returns every group that is stored for this hook.
     pub(super) fn stored_groups(&self, plan: &QueuePlan) -> Vec<ObjectKey> {
         let term = self.term();
         let (Some(stored), Keys::Groups { grouping, .. }) = (term.stored_groups(), &plan.trigger.keys) else {
@@ -50,7 +51,7 @@ impl Reconciliation<'_> {
         let prepared = self.prepare(hook).await?;
         // A member can be in another namespace than its key.
         self.cx.reader().note_denied_namespaces(store);
-        // Both in one read, so that an object which is mended just now is in one or the other.
+        // Get both lists in one read, so that an object which is being corrected just now is in one of them.
         let (entries, undecoded): (Vec<_>, Vec<_>) = store.read(|store| {
             (store.members(*grouping, key).cloned().collect(), store.never_decoded().cloned().collect())
         });
@@ -62,7 +63,7 @@ impl Reconciliation<'_> {
             if self.was_woken_outside_its_namespaces() {
                 return Ok(Outcome::Gone);
             }
-            // The last leader may have known as a member what this one cannot see.
+            // An object that this leader cannot see may have been a member under the previous leader.
             if let Some(error) = self.cx.await_unseen().filter(|_| self.cx.is_first_pass()) {
                 return Ok(Outcome::Stalled {
                     error: format!("the group may not be empty: {error}"),
@@ -89,7 +90,8 @@ impl Reconciliation<'_> {
         Ok(Outcome::Gone)
     }
 
-    /// A `Waker` can name any key. A hook would take one whose members it cannot see for a group that has emptied.
+    /// Whether only a `Waker` woke this key, and the key is outside the watched namespaces. The hook must not run then,
+    /// because it cannot see the members and would take the group for empty.
     fn was_woken_outside_its_namespaces(&self) -> bool {
         let key = &self.queue_key.key;
         let Keys::Groups { permanent: PermanentGroups::PerObject(named), .. } = &self.plan.trigger.keys

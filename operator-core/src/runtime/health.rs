@@ -1,4 +1,4 @@
-//! How far the lifecycle has come and what is failing, for the probes, the metrics and the status page.
+//! The stage of the process's lifecycle and its current failures, for the probes, the metrics and the status page.
 
 use std::{
     collections::BTreeMap,
@@ -16,22 +16,23 @@ use crate::election::ElectionStatus;
 
 #[derive(Default)]
 pub(crate) struct Health {
-    /// For each controller whose init is failing, how often it has and why.
+    /// For each controller whose init is failing, the number of failures and the last error.
     pub(crate) init_failures: Mutex<BTreeMap<&'static str, (u32, String)>>,
     /// Set when the election starts, if there is one.
     pub(crate) election: OnceLock<ElectionStatus>,
-    /// Each as `check` names it. There is no list until the first answer.
+    /// The RBAC rights that the operator lacks, in the words of the `check` command. `None` until the first answer.
     pub(crate) missing_rights: Mutex<Option<Vec<String>>>,
     pub(crate) terms: AtomicU64,
     stage: Mutex<(Stage, Option<Instant>)>,
     drivers: Mutex<Vec<Weak<ControllerDriver>>>,
     /// How many terms have a hook that could not be aborted.
     hung: AtomicUsize,
-    /// Whether the process has come as far as leading with current caches, or standing by.
+    /// Whether the process has become either a leader with current caches or a standby.
     has_role: AtomicBool,
 }
 
-/// How far the lifecycle has come: that of the leader's controllers, or with none that of the others.
+/// The lifecycle stage of the leader's controllers. If there are no such controllers, the stage of the controllers that
+/// run on every replica.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Stage {
     #[default]
@@ -60,7 +61,7 @@ impl Stage {
     }
 }
 
-/// Counts for as long as it is kept.
+/// Counts a term as hung until this guard is dropped.
 pub(super) struct HungGuard<'a>(&'a AtomicUsize);
 
 impl Drop for HungGuard<'_> {
@@ -77,12 +78,12 @@ impl Health {
         known.extend(drivers.iter().map(Arc::downgrade));
     }
 
-    /// Those of the terms that have not been dropped.
+    /// The controller drivers of all terms that have not been dropped.
     pub(crate) fn drivers(&self) -> Vec<Arc<ControllerDriver>> {
         self.drivers.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Those of the terms that take work.
+    /// The controller drivers of the terms that still take new work.
     pub(crate) fn active_drivers(&self) -> Vec<Arc<ControllerDriver>> {
         self.drivers().into_iter().filter(|driver| !driver.term().closing().is_cancelled()).collect()
     }
@@ -94,7 +95,7 @@ impl Health {
         }
     }
 
-    /// And since when, unless that is since the start.
+    /// The current stage, and when it was entered. The time is `None` for the initial stage.
     pub(crate) fn stage(&self) -> (Stage, Option<Instant>) {
         *self.stage.lock()
     }

@@ -1,8 +1,12 @@
-//! What runs the controllers.
+//! Runs the controllers.
 //!
-//! From the outside in: the [`supervisor`] campaigns, a [`spell`] is one term from its init to its
-//! wind-down, a [`driver`] serves one controller in it, [`dispatch`] starts the keys that are due, and a
-//! [`run`] is one turn of one key. [`groups`] and [`deselected`] have the runs of a group, and of an owner that is left out.
+//! From the outside in: the [`supervisor`] campaigns for the lock and begins terms, [`term`] drives one term from init
+//! to shutdown, and [`controller`] drives one controller in that term. [`dispatch`] starts the keys that are due,
+//! [`run`] does the bookkeeping around each run, and [`reconcile`] calls the run's hooks. [`groups`] runs a group,
+//! [`deselected`] handles an owner that is no longer selected, and [`task`] keeps long-running tasks going.
+//!
+//! [`failure`] has the policy for failed hooks, [`health`] has the state that the probes show, and [`old_managers`]
+//! warns of field managers that no controller uses.
 
 pub(crate) mod controller;
 mod deselected;

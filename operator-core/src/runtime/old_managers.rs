@@ -1,10 +1,10 @@
-//! Reporting a field manager of this operator that no controller has, as after a controller's struct is renamed.
+//! Reports this operator's field managers that no controller uses, as happens after a controller's struct is renamed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{cache::Record, term::Term, types::managers};
 
-/// Warns once of each, with one object as an example.
+/// Warns once about each unknown field manager, with one object as an example.
 pub(super) fn report(term: &Term) {
     let is_known = |manager: &str| {
         let is_of = |known: &Arc<str>| {
@@ -16,7 +16,8 @@ pub(super) fn report(term: &Term) {
     for store in term.reported_stores().into_iter().map(|id| term.caches().store(id)) {
         store.read(|objects| {
             for record in objects.entries(None).map(|entry| &entry.record) {
-                // What a create or a patch has set is nobody's to remove.
+                // Only applied fields matter, because no controller removes the fields that a create or
+                // a patch has set.
                 let applied =
                     record.managed(false).chain(record.managed(true)).filter(|entry| entry.is_apply);
                 for entry in applied.filter(|entry| !is_known(&entry.manager)) {

@@ -1,4 +1,4 @@
-//! One turn of one key: which hooks it calls, and what becomes of the key afterwards.
+//! One run of one key: which hooks the run calls, and what happens to the key afterwards.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -21,12 +21,13 @@ use crate::{
     write::{Target, children::prune},
 };
 
-/// A key that keeps losing races is worth one warning after this many tries.
+/// A key that keeps losing races with other writers logs one warning, at this attempt.
 const QUIET_RERUNS: u32 = 8;
 
 const ONLY_IF: &str = "`only_if`";
 
-/// The watch wakes the key when it is listed, so this is only a safety net.
+/// The retry delay after reading a watch that is not listed yet. The watch wakes the key once it is listed, so the
+/// retry is only a safety net.
 const UNTIL_SYNCED: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(1));
 
 pub(super) struct Reconciliation<'a> {
@@ -36,15 +37,15 @@ pub(super) struct Reconciliation<'a> {
     pub(super) spec: &'a ControllerSpec,
     /// Cancelled to say that the controller's state can no longer be trusted.
     pub(super) state_invalid: &'a CancellationToken,
-    /// What the run's last failure gave as the reason for its condition.
+    /// The reason that the run's last error gave, for the error condition on the object.
     pub(super) reason: Mutex<Option<Box<str>>>,
 }
 
-/// A step of a run gives `Err` to end the run with that outcome.
+/// The result of one step of a run. `Err` ends the run with that outcome.
 pub(super) type OrOutcome<T> = Result<T, Outcome>;
 
 impl Reconciliation<'_> {
-    /// The rare steps are boxed, since every run would otherwise copy the room for them.
+    /// Performs the run. The futures of rare steps are boxed, to keep the future that every run moves small.
     pub(super) async fn perform(&self) -> Outcome {
         if let Some(waiting) = self.denial() {
             return waiting;
@@ -56,7 +57,7 @@ impl Reconciliation<'_> {
                 QueueHooks::Groups(hook) => self.run_group(hook).await,
             }
         };
-        // Taken first, so that an error is never put down to an edit that came during the run.
+        // Read the object before the steps, so that an error is never attributed to an edit made during the run.
         let condition = match &self.plan.hooks {
             QueueHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
                 self.entry().map(|seen| (type_, seen))
@@ -70,10 +71,10 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// Shows a failure on the object, or withdraws the last one.
+    /// Sets the error condition on the object after a failure, or removes the condition after a success.
     async fn update_error_condition(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
         let error = match &outcome {
-            // The object may be another vendor's.
+            // If `only_if` failed, the object may belong to another vendor's controller, so it is not written to.
             Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
                 return outcome;
             }
@@ -114,7 +115,8 @@ impl Reconciliation<'_> {
         Ok(())
     }
 
-    /// A hook would take what it cannot read in the key's namespace for absent. So the key waits until all of it can be read.
+    /// Stalls the key while one of the controller's kinds is forbidden in the key's namespace. A hook would otherwise
+    /// take the objects that it cannot read for absent.
     fn denial(&self) -> Option<Outcome> {
         let (caches, key) = (self.cx.term().caches(), &self.queue_key.key);
         if caches.namespaces.watched.len() < 2 {
@@ -126,19 +128,20 @@ impl Reconciliation<'_> {
             let store = caches.store(*id);
             let error = store.denial_of(namespace)?;
             self.cx.reader().depend(*id, ReadScope::State);
-            // It may have been listed just before the key subscribed.
+            // Check again, because the namespace may have been listed just before the key subscribed.
             store.denial_of(namespace).map(|_| Outcome::Stalled { error: error.to_string(), every: None })
         })
     }
 
     async fn run_object(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
         let QueueKey { queue, key } = self.queue_key;
-        // No change wakes such a key, but a `Waker` can.
+        // A change never wakes a key that the key filter rejects, but a `Waker` can.
         if !self.cx.term().is_ours(self.plan.trigger.store, key) {
             return Ok(Outcome::Gone);
         }
         loop {
-            // The object is read first. If it is a namesake, its forerunner is then known to be gone.
+            // Read the object before the deleted objects. If it has replaced an object of the same name, that deletion
+            // is then already recorded, and `#[on_gone]` sees it first.
             let entry = self.entry();
             if let Some(hook) = &hooks.on_gone
                 && let Some(gone) = self.schedule(|scheduler| scheduler.queue(*queue)?.oldest_deleted(key))
@@ -156,7 +159,7 @@ impl Reconciliation<'_> {
                 self.reconcile(hooks, &entry).await?
             } else {
                 let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
-                // A finalizer that is pending may still need them.
+                // Keep the children while one of our finalizers is pending, because its hook may still need them.
                 let is_finalized = |newest: &Arc<Entry>| {
                     hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
                 };
@@ -171,7 +174,7 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// What the hook's `only_if` says.
+    /// Whether the hook's `only_if` accepts the object. True if there is no `only_if`.
     async fn is_selected(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<bool> {
         let Some(only_if) = &hooks.only_if else { return Ok(true) };
         let Limits { timeout, backoff } = Limits::of_keys(self.plan.every);
@@ -179,7 +182,8 @@ impl Reconciliation<'_> {
         answer.map_err(|failure| self.outcome_of(ONLY_IF, &failure.checked(), backoff))
     }
 
-    /// No hook can be given an object that never decoded, so one that is being deleted would wait in silence.
+    /// Skips an object that never decoded, since no hook can be given such an object. If its deletion waits for one of
+    /// our finalizers, reports an error, because the deletion would otherwise hang in silence.
     fn skip_undecodable(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
         let present = entry.record.finalizers();
         let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
@@ -197,9 +201,9 @@ impl Reconciliation<'_> {
 
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> OrOutcome<()> {
         match self.call("on_gone", hook, self.prepare(hook).await?, gone).await {
-            // The hook is called again when its write may go.
+            // Keep the deleted object, so that the hook is called again when its postponed write may be sent.
             Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
-            // An object that is gone will never change, so a permanent error is the last word on it.
+            // A deleted object will never change, so after a permanent error the hook is not called for it again.
             Ok(()) | Err(Outcome::Stalled { .. }) => {
                 self.schedule(|scheduler| scheduler.pop_deleted(self.queue_key));
                 Ok(())
@@ -208,7 +212,8 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// `None` if the object was replaced or marked for deletion meanwhile.
+    /// Adds the finalizers and calls `#[reconcile]`. Returns `None` if the object was replaced, deleted or marked for
+    /// deletion meanwhile.
     async fn reconcile(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<Option<Outcome>> {
         if !hooks.finalizers.is_empty() {
             let names: Vec<_> = hooks.finalizers.iter().map(|(name, _)| name.as_str()).collect();
@@ -226,7 +231,8 @@ impl Reconciliation<'_> {
         Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
     }
 
-    /// `None` if the object went before a hook could start.
+    /// Calls the hook of each of our finalizers on the object. Returns `None` if the object was deleted, replaced or
+    /// marked for deletion before a hook could start.
     async fn finalize(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<Option<Outcome>> {
         let mut every = None;
         for (name, hook) in
@@ -292,7 +298,7 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// The failure of a request that the runtime made for the key.
+    /// The outcome of a failed request that the runtime, and not a hook, made for the key.
     pub(super) fn request_failure(&self, what: &str, error: ClusterError) -> Outcome {
         self.outcome_of(what, &HookFailure::Error(error.into()), Limits::of_keys(self.plan.every).backoff)
     }
@@ -322,7 +328,8 @@ impl Reconciliation<'_> {
                 failure.log_ignored(&error);
                 Outcome::Interrupted
             }
-            // The next two cases are not failures of the hook: it lost a race, or read a watch that is not listed yet.
+            // The next two cases are not the hook's fault: the hook lost a race, or read a watch that is
+            // not listed yet.
             (response, HookFailure::Error(cause))
                 if self.cx.is_stale() && !cause.downcast_ref().is_some_and(is_other_error) =>
             {
@@ -333,7 +340,8 @@ impl Reconciliation<'_> {
                 Outcome::Retry { backoff: UNTIL_SYNCED, error, is_quiet: true }
             }
             (Response::GiveUp, _) => {
-                // `log_failure` might only count this error, and no later failure would then bring the count to the log.
+                // Log directly. `log_failure` might only count this error, and with no retry the count
+                // would never be logged.
                 let or_period = if self.plan.every.is_some() { ", or its period has passed" } else { "" };
                 tracing::error!("{error}. It will not be retried until something changes{or_period}");
                 Outcome::Stalled { error, every: self.plan.every }
@@ -347,7 +355,8 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// The run lost a race, which is nobody's fault. It still backs off, in case it always loses.
+    /// Retries a run that lost a race with another writer. This is not a failure, but the key still backs off, in case
+    /// it loses every time.
     fn rerun(&self, error: String, backoff: Backoff) -> Outcome {
         if self.cx.attempt() != QUIET_RERUNS {
             tracing::debug!("{error}. Running again");
@@ -373,7 +382,7 @@ impl Reconciliation<'_> {
         self.store().read(|store| store.get(&self.queue_key.key).cloned())
     }
 
-    /// The newest version of `seen`, if that is still the same object at the same stage of its life.
+    /// The newest cached version of `seen`, if its UID is the same and its deletion mark has not changed.
     fn newest_of(&self, seen: &Entry) -> Option<Arc<Entry>> {
         self.entry()
             .filter(|now| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting)

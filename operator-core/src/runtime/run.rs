@@ -14,7 +14,7 @@ use crate::{
     term::ControllerCx,
 };
 
-/// A key that has left its queue. Dropping this returns the key, so that happens even if the run is aborted.
+/// A key that has been taken from its queue. Dropping the guard returns the key, even if the run is aborted.
 pub(super) struct RunGuard {
     driver: Arc<ControllerDriver>,
     id: RunId,
@@ -85,7 +85,7 @@ impl Drop for RunGuard {
     }
 }
 
-/// Counts all but a success, whose result depends on the key's timer.
+/// Updates the metrics for a finished run. The caller counts a success, because its label depends on the key's timer.
 fn count(meters: &ControllerMeters, outcome: &Outcome, took: Duration) -> RunResult {
     let (counters, result): (&[_], _) = match outcome {
         Outcome::Interrupted => return RunResult::Interrupted,
@@ -105,10 +105,10 @@ fn count(meters: &ControllerMeters, outcome: &Outcome, took: Duration) -> RunRes
     result
 }
 
-/// A run that is under way, until this is dropped.
+/// Registers a run as in progress. Dropping the report ends the run, and records its result.
 pub(super) struct RunReport {
     pub(super) cx: Cx,
-    /// Its level is `error`, so that an error has its fields whatever the log's level is.
+    /// The span's level is `error`, so that a logged error has the span's fields at every log level.
     pub(super) span: Span,
     pub(super) result: RunResult,
 }

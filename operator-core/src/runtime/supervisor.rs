@@ -1,4 +1,4 @@
-//! The life of a process: standby, term, standby, until it is told to stop.
+//! The life of a process: it alternates between standby and terms until it is told to stop.
 
 use std::{
     sync::{
@@ -24,12 +24,12 @@ use crate::{
     term::{EndReason, Replica},
 };
 
-/// How long the runtime bears with hooks.
+/// How long the runtime waits for hooks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
-    /// From cancelling a hook to aborting it.
+    /// The time from cancelling a hook to aborting it.
     pub(crate) grace_period: Duration,
-    /// From the first try of an init hook to stepping down.
+    /// The time from the first attempt of an init hook to stepping down, if the hook keeps failing.
     pub(crate) init_deadline: Duration,
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Candidacy {
     pub(crate) exit_on_loss: bool,
 }
 
-/// Decides when terms begin. It lasts as long as the process.
+/// Decides when terms begin. The supervisor lasts as long as the process.
 pub(crate) struct Supervisor {
     pub(crate) replica: Arc<Replica>,
     pub(crate) timeouts: Timeouts,
@@ -61,7 +61,8 @@ impl Supervisor {
         self.replica.cluster.caches.informers_of(specs.iter().flat_map(|spec| spec.stores.keys()))
     }
 
-    /// Runs the controllers until shutdown, a fatal error or the failure of a task. With no `candidacy`, it always leads.
+    /// Runs the controllers until shutdown, a fatal error or the failure of one of the runtime's own tasks. With no
+    /// `candidacy`, this replica always leads.
     pub(crate) async fn supervise(
         &self,
         specs: Vec<Arc<ControllerSpec>>,
@@ -81,7 +82,7 @@ impl Supervisor {
         specs: Vec<Arc<ControllerSpec>>,
         candidacy: Option<Candidacy>,
     ) -> Result<(), String> {
-        // Then it only converts.
+        // An operator with no controllers only serves conversion webhooks.
         if specs.is_empty() {
             self.health.mark_role_known();
             self.shutdown.cancelled().await;
@@ -118,7 +119,7 @@ impl Supervisor {
             .map_err(|error| error.to_string())?;
         let _ = self.health.election.set(elector.status.clone());
         let informers = self.informers_of(specs);
-        // Nothing is listed until the first round is decided, since a leader lists anyway.
+        // A standby starts its informers only after the first attempt at the lock, since a new leader lists anyway.
         let mut holds: Vec<InformerHold> = Vec::new();
         let mut keep_warm = || {
             if candidacy.warm_standby && holds.is_empty() {
@@ -144,7 +145,7 @@ impl Supervisor {
                 keep_warm();
             }
             if ended.has_stopped {
-                // After a loss the lock may still name us. If it does not, it is left alone.
+                // Release even after a loss, since the lock may still name us. A lock that names another is left alone.
                 let note = ended.handover.take().and_then(|handover| serde_json::to_value(handover).ok());
                 leadership.release_with(note).await;
                 tracing::info!("the term is over");
@@ -159,14 +160,15 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Returns when the next term may be sought.
+    /// Cleans up after a term, and returns when the next term may begin. Returns an error if the process must exit.
     async fn conclude(
         &self,
         ended: TermResult,
         specs: &[Arc<ControllerSpec>],
         timings: Timings,
     ) -> Result<(), String> {
-        // Each term reads every object. Added up over a few terms, that would pass for reading them often.
+        // Each term reads every object once. Without this eviction, a few terms would make every object look frequently
+        // read, and so keep it decoded.
         if !self.shutdown.is_cancelled() {
             self.informers_of(specs).iter().for_each(|informer| informer.evict_unread());
         }
@@ -175,7 +177,7 @@ impl Supervisor {
             _ if !ended.has_stopped => {
                 return Err("a hook did not stop, so the lock is left to expire".into());
             }
-            // Long enough for a rival that only polls, with client-go's jitter, to see the release.
+            // Wait long enough for a rival that only polls, with client-go's jitter, to see the release.
             EndReason::StepDown => {
                 self.shutdown
                     .run_until_cancelled(tokio::time::sleep(timings.retry_period().mul_f64(2.5)))

@@ -1,4 +1,4 @@
-//! One term, from its first hook to the moment when nothing of it can act any more.
+//! Drives one term, from its first hook until none of its hooks or writes can have any further effect.
 
 use std::{
     sync::{
@@ -28,16 +28,16 @@ use crate::{
     types::ClusterError,
 };
 
-/// An aborted task ends at its next `.await`. One that takes longer than this is blocking its thread.
+/// An aborted task ends at its next `.await`. A task that takes longer than this is blocking its thread.
 const ABORT_TIME: Duration = Duration::from_secs(3);
 
-/// How long each of the last Events, and the reads for the hand-over note, may hold up a release.
+/// How long a release may be delayed by sending the last Events, and again by the reads for the hand-over note.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// How a term ended.
 pub(super) struct TermResult {
     pub(super) reason: EndReason,
-    /// Whether all its work has stopped. If not, the lock must not be released.
+    /// Whether all the term's work has stopped. If not, the lock must not be released.
     pub(super) has_stopped: bool,
     /// Present if the caches are known to hold all that this and every earlier term wrote.
     pub(super) handover: Option<Handover>,
@@ -49,7 +49,7 @@ pub(super) struct TermDriver {
     holds: Mutex<Vec<InformerHold>>,
     /// Whether the caches have been proved current in this term.
     was_current: AtomicBool,
-    /// Present for the main term, whose stage is the one that probes and metrics show.
+    /// Present only for the main term, because probes and metrics show that term's stage.
     health: Option<Arc<Health>>,
 }
 
@@ -107,12 +107,12 @@ impl TermDriver {
         Ok(Arc::new(Self { term, drivers, holds, was_current, health: is_main.then(|| health.clone()) }))
     }
 
-    /// `message` is the line for the log.
+    /// Logs `message`, and for the main term records `stage` in the process's health.
     fn enter(&self, stage: Stage, message: impl std::fmt::Display) {
         let Some(health) = &self.health else {
             return tracing::info!(controllers = "those of every replica", "{message}");
         };
-        // The term's start runs on another thread than its end.
+        // `start` runs on another thread than `run`. Hold the lock, so that `start` cannot overwrite `Stopping`.
         let end_reason = self.term.end_reason();
         if end_reason.is_none() || stage == Stage::Stopping {
             health.enter(stage, self.term.env().now());
@@ -125,14 +125,15 @@ impl TermDriver {
     pub(super) async fn run(self: &Arc<Self>, supervisor: &Supervisor, handover: Handover) -> TermResult {
         let _abort = (self.term.tasks().abort_on_drop(), self.term.closing().clone().drop_guard());
         let term = self.term.clone();
-        // The recorder is not among the term's tasks, because it must go on while those stop.
+        // The recorder is not among the term's tasks, because it must keep sending Events while those tasks stop.
         let recorder = TaskGroup::new(term.env(), supervisor.replica.hook_runtime.clone(), "records Events");
         let _stop_recorder = recorder.abort_on_drop();
         recorder.spawn(async move { match term.recorder().publish(term.api(), term.fence()).await {} });
         self.term.tasks().spawn(self.clone().start(handover, supervisor.timeouts.init_deadline));
         tokio::select! {
             () = supervisor.shutdown.cancelled() => {
-                // The caches may have stopped, or another copy may lead, so no further write may start.
+                // After a failure of the runtime, the caches may have stopped or another copy may lead, so no further
+                // write may start.
                 let failure = self.term.env().failure().inspect(|_| self.term.fence().close());
                 self.term.end(failure.map_or(EndReason::Shutdown, EndReason::Fatal))
             }
@@ -167,7 +168,8 @@ impl TermDriver {
         }
     }
 
-    /// Every `#[on_elected]`, then the caches, then every `#[on_init]`, and only then any work.
+    /// Runs every `#[on_elected]`, makes the caches current, runs every `#[on_init]`, and only then
+    /// starts keys and tasks.
     async fn start(self: Arc<Self>, handover: Handover, deadline: Duration) {
         let (caches, informers, closing) = (self.term.caches(), self.term.informers(), self.term.closing());
         if self.drivers.iter().any(|driver| !driver.spec.every_replica) {
@@ -183,7 +185,8 @@ impl TermDriver {
             let handover = if self.confirm_writes().await { handover } else { Handover::default() };
             let current = handover.catch_up(caches, informers);
             self.holds.lock().extend(informers.iter().map(Informer::hold));
-            // A task on every replica can have kept a watch open, which a hook of this term would then share.
+            // A task that runs on every replica may have kept a watch open. This term's hooks would share that watch,
+            // so it is relisted too.
             let mut opened = caches.opened_informers();
             opened.retain(|informer| !informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
             tokio::join!(current, join_all(opened.iter().map(|informer| informer.try_relist())));
@@ -202,7 +205,7 @@ impl TermDriver {
         self.was_current.store(true, Ordering::Relaxed);
         self.health.iter().for_each(|health| health.mark_role_known());
         self.enter(Stage::Initializing, "the caches are current, running init");
-        // Before init, so that nothing can vanish between init's reads and the first `#[on_gone]`.
+        // Subscribe before init, so that `#[on_gone]` misses no deletion that happens after init's reads.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);
         for store in self.term.reported_stores().into_iter().map(|id| caches.store(id)) {
             store.read(|objects| {
@@ -228,7 +231,8 @@ impl TermDriver {
         join_all(self.drivers.iter().map(|driver| driver.confirm_writes())).await.iter().all(Result::is_ok)
     }
 
-    /// A list that is only slow is waited for, since another replica's would be no quicker.
+    /// Completes when an informer has an error at one of the checks, which are `deadline` apart. A list that is only
+    /// slow is not an error, since another replica's list would be no quicker.
     async fn lasting_error(&self, deadline: Duration) -> ClusterError {
         loop {
             sleep(deadline.max(Duration::from_millis(100))).await;
@@ -240,7 +244,7 @@ impl TermDriver {
         }
     }
 
-    /// Lets the work finish, and aborts it after a grace period. Returns whether it has stopped.
+    /// Lets the hooks finish, and aborts them after a grace period. Returns whether they have all stopped.
     async fn stop_work(&self, supervisor: &Supervisor) -> bool {
         let fence = self.term.fence();
         // Work must be over before the lock can expire, with time to spare for the abort.

@@ -1,6 +1,7 @@
 //! The recent runs of each key, in bounded memory: a pure state machine.
 //!
-//! A busy key pushes out only its own runs. Runs that did nothing, as in a first pass, push out only their like.
+//! A busy key evicts only its own runs, until the limit on bytes is reached. Quiet runs, such as most runs of a first
+//! pass, have a separate buffer and so never evict a run that wrote or failed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -8,10 +9,10 @@ use foldhash::HashMap;
 
 use super::trace::{RunRecord, Subject};
 
-/// For one key, of each sort.
+/// How many runs of one key each buffer keeps.
 const MOST_RUNS: usize = 10;
 
-/// For all keys, of each sort.
+/// How many bytes each buffer keeps, for all keys together.
 const MOST_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub(crate) struct History {
 
 #[derive(Default)]
 struct RunBuffer {
-    /// By the order in which they ended.
+    /// The runs, in the order in which they ended.
     runs: BTreeMap<u64, Arc<RunRecord>>,
     of_subject: HashMap<Subject, Vec<u64>>,
     added: u64,
@@ -34,14 +35,14 @@ impl History {
         if record.is_eventful() { &mut self.eventful } else { &mut self.quiet }.add(record);
     }
 
-    /// The newest comes first.
+    /// The recorded runs of `subject`, newest first.
     pub(crate) fn of(&self, subject: &Subject) -> Vec<Arc<RunRecord>> {
         let mut runs = Vec::from_iter(self.eventful.of(subject).chain(self.quiet.of(subject)).cloned());
         runs.sort_by_key(|run| std::cmp::Reverse(run.number));
         runs
     }
 
-    /// For each key, its last run that wrote or failed. The newest comes first.
+    /// The last eventful run of each key, such as a run that wrote or failed, newest first.
     pub(crate) fn eventful(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
         let RunBuffer { runs, of_subject, .. } = &self.eventful;
         let is_last = |(position, run): &(&u64, &Arc<RunRecord>)| {

@@ -1,6 +1,7 @@
-//! A queue between the code that logs and standard error, so that a full or closed pipe costs only lines.
+//! A queue between the code that logs and standard error, so that a full or closed pipe loses lines but never blocks.
 //!
-//! tracing-appender has such a queue, but it counts no failed write, and prints to standard output when a flush is late.
+//! tracing-appender has such a queue, but it does not count failed writes, and it prints to standard
+//! output when a flush is late.
 
 use std::{
     collections::VecDeque,
@@ -13,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::env::threads::spawn_plain;
 
-/// A line is dropped if this many bytes wait already.
+/// A new line is dropped if this many bytes are already queued.
 const CAPACITY: usize = 4 << 20;
 
 /// How long a process that is exiting waits for its last lines to be read.
@@ -21,7 +22,7 @@ pub(crate) const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 struct Queue {
     lines: VecDeque<Box<[u8]>>,
-    /// Of those lines, and of the one that is being written.
+    /// The size of the queued lines, plus the line that is being written.
     bytes: usize,
     dropped: u64,
 }
@@ -32,15 +33,16 @@ static IS_EMPTY: Condvar = Condvar::new();
 
 /// A writer to standard error that never blocks and never fails, for a `tracing` subscriber of your own.
 ///
-/// Each write is one line. Up to 4 MiB of them wait for a slow reader, and the rest are dropped and counted.
-/// [`Operator::main`](crate::Operator::main) gives those that wait a second before it returns, and so does `flush`.
+/// Each write is one line. Up to 4 MiB of lines are queued for a slow reader, and further lines are dropped and
+/// counted. [`Operator::main`](crate::Operator::main) waits up to a second for the queue to empty before it returns,
+/// and so does `flush`.
 ///
 /// ```
 /// tracing_subscriber::fmt().with_writer(operator_core::log_writer).init();
 /// ```
 pub fn log_writer() -> impl Write + Send {
     static STARTED: Once = Once::new();
-    // With no thread, every line is dropped and counted once the queue is full.
+    // If the thread cannot be started, every line is dropped and counted once the queue is full.
     STARTED.call_once(|| drop(spawn_plain("log", write_lines)));
     LogWriter
 }

@@ -20,10 +20,10 @@ use tokio::sync::Notify;
 pub(crate) type FloatGauge = gauge::Gauge<f64, AtomicU64>;
 pub(crate) type LabelValues = Vec<(String, String)>;
 
-/// Those of controller-runtime, with fewer in between.
+/// The buckets of controller-runtime's reconcile time, with fewer intermediate values.
 const RECONCILE_SECONDS: [f64; 16] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 300.0];
-/// Those of client-go's queues.
+/// The buckets of client-go's work queue metrics.
 const QUEUE_SECONDS: [f64; 12] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0];
 const MEMBERS: [f64; 11] = [0.0, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4, 1e5];
 
@@ -51,7 +51,7 @@ pub(crate) struct ControllerMeters {
     pub(crate) fights: Counter,
 }
 
-/// A registry, and the families that are in it already.
+/// A Prometheus registry, and the metric families that are already registered in it.
 #[derive(Default)]
 pub(crate) struct Families {
     pub(crate) registry: Registry,
@@ -59,7 +59,8 @@ pub(crate) struct Families {
 }
 
 impl Families {
-    /// The one with that name, which is `new` if there was none. `None` if that one is of another type.
+    /// Returns the family called `name`, after registering `new` if there is no such family yet. Returns `None` if the
+    /// existing family has another type.
     pub(crate) fn shared<F: Metric + Clone>(&mut self, name: &str, help: &str, new: F) -> Option<F> {
         let known = self.known.entry(name.into()).or_insert_with(|| {
             // The registry adds a full stop.
@@ -146,9 +147,9 @@ impl Families {
 pub(crate) struct RequestMeter {
     host: String,
     counts: Family<[(&'static str, String); 3], Counter>,
-    /// Rung on each 403.
+    /// Notified on each 403 response.
     pub(crate) refusals: Notify,
-    /// How the URL of each of this operator's webhooks starts.
+    /// The prefix that the URLs of this operator's webhooks share.
     pub(crate) own_webhooks: OnceLock<String>,
     has_missed_itself: AtomicBool,
 }
@@ -159,7 +160,7 @@ impl RequestMeter {
         Self { host: format!("{}{port}", server.host().unwrap_or_default()), ..Self::default() }
     }
 
-    /// There is no `code` if there was no reply.
+    /// Counts one request. `code` is `None` if there was no reply.
     pub(crate) fn count(&self, method: &Method, code: Option<u16>) {
         if code == Some(403) {
             self.refusals.notify_one();
@@ -170,7 +171,7 @@ impl RequestMeter {
             .inc();
     }
 
-    /// `message` is that of a request that the API server has refused.
+    /// Checks whether the error `message` of a refused request says that a call to this operator's webhooks failed.
     pub(crate) fn note_refusal(&self, message: &str) {
         let is_ours = |url: &String| message.contains(&format!("Post \"{url}"));
         self.has_missed_itself.fetch_or(self.own_webhooks.get().is_some_and(is_ours), Ordering::Relaxed);

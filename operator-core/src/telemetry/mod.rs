@@ -1,8 +1,8 @@
-//! What the runtime notes about itself as it works. Nothing here holds any part of an object but its name.
+//! What the runtime records about its own work. Nothing here holds any part of an object except its name.
 //!
-//! Each run has a [`trace`], which afterwards goes into the [`history`]. The [`meters`] count, and [`repeats`]
-//! keeps the log from saying one thing over and over, and the [`log_queue`] keeps it from blocking.
-//! [`serving`] is how the webhooks stand.
+//! Each run has a [`trace`], which goes into the [`history`] when the run ends, and a test can follow runs through an
+//! [`observer`]. [`meters`] has the Prometheus metrics. [`repeats`] limits how often the same error is logged, and
+//! [`log_queue`] keeps logging from blocking. [`serving`] has the state of the webhook server.
 
 pub(crate) mod history;
 pub(crate) mod log_queue;
@@ -29,12 +29,12 @@ pub(crate) use self::{
     trace::{RunRecord, RunResult, Subject, Trace, TraceLines},
 };
 
-/// It lasts as long as the process.
+/// The running and recent runs, and the errors that have been logged. It lasts as long as the process.
 pub(crate) struct Telemetry {
     env: Env,
-    /// Only a test has one.
+    /// Set only in tests.
     pub(crate) observer: Option<Arc<dyn RunObserver>>,
-    /// There is none without a status page to show it on.
+    /// `None` if there is no status page to show the history.
     pub(crate) history: Option<Mutex<History>>,
     pub(crate) repeats: Mutex<Repeats>,
     running: Mutex<BTreeMap<u64, Arc<Trace>>>,
@@ -58,7 +58,7 @@ impl Telemetry {
         self.running.lock().remove(&trace.number);
     }
 
-    /// Logs `error` and what comes of it, or if it is no news, counts it.
+    /// Logs `error`, followed by `requeue`, which says what happens next. A repeated error is usually only counted.
     pub(crate) fn log_failure(&self, subject: &Subject, error: &str, requeue: impl std::fmt::Display) {
         let decision = self.repeats.lock().failed(self.env.now(), subject, error);
         match decision {
@@ -71,14 +71,15 @@ impl Telemetry {
         }
     }
 
-    /// The oldest comes first.
+    /// The runs in progress, oldest first.
     pub(crate) fn running(&self) -> Vec<Arc<Trace>> {
         self.running.lock().values().cloned().collect()
     }
 }
 
-/// kube's client logs the whole of a reply that does not decode, even a Secret. No directive could keep that out,
-/// since one for a span overrules it.
+/// A filter for `tracing` that rejects the log lines of kube's client. That client logs the whole of a
+/// reply that does not decode, even a Secret. A filter directive cannot exclude those lines, because a
+/// directive for a span overrules it.
 pub fn may_be_logged(line: &tracing::Metadata<'_>) -> bool {
     !matches!(line.target(), "kube_client::client" | "kube_client::client::builder")
 }

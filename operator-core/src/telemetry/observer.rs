@@ -1,21 +1,21 @@
-//! Telling an onlooker what each run does. With no onlooker, nothing is worked out or kept.
+//! Reports what each run does to an observer, which tests install. Without an observer, nothing is computed for one.
 
 use std::time::Duration;
 
 use super::trace::Steps;
 use crate::types::Cause;
 
-/// Hears of every run in a process. It must not block.
+/// Receives the events of every run in a process. An implementation must not block.
 pub trait RunObserver: Send + Sync {
-    /// `run` tells the steps of one run from those of the others.
+    /// Called for each event. `run` is a number that identifies the run within the process.
     fn observe(&self, run: u64, step: RunEvent);
 }
 
-/// One thing that a run did. A text names objects as `Kind namespace/name`.
+/// One thing that a run did. The texts name objects as `Kind namespace/name`.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each is one line of a story")]
 pub enum RunEvent {
-    /// The title is the same for every run of one key, or of one hook with no key, which has no cause.
+    /// `title` is the same for every run of one key, or of one hook that has no key. A hook with no key has no `cause`.
     Began {
         controller: &'static str,
         title: String,
@@ -37,7 +37,7 @@ pub enum RunEvent {
     WaitsFor(String),
     Notified(String),
     Failed(String),
-    /// The key runs again after this long, unless something wakes it sooner.
+    /// The run is over. The key runs again after `next`, unless something wakes the key sooner.
     Ended {
         next: Option<Duration>,
     },

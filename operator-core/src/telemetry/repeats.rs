@@ -1,5 +1,5 @@
-//! Which failures to log: a pure state machine. One error is logged once for each of its first few keys, and
-//! is then counted. The count is logged ever less often.
+//! Decides which failures to log: a pure state machine. An error is logged once for each of the first few keys that
+//! have it. Further occurrences are counted, and the count is logged at growing intervals.
 
 use std::{
     collections::HashMap,
@@ -14,13 +14,13 @@ const MOST_KEYS: usize = 10;
 const MOST_ERRORS: usize = 1000;
 const COUNTS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_hours(1));
 
-/// Longer than the usual longest backoff. An error that comes back after this is news.
+/// An error that has not occurred for this long is logged as new. This is longer than the usual longest backoff.
 const MEMORY: Duration = Duration::from_mins(30);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum LogDecision {
     Error,
-    /// The error, and that it has come this often since it was last logged.
+    /// Log the error, with the number of times that it has occurred since it was last logged.
     Count(u64),
     Nothing,
 }
@@ -29,7 +29,7 @@ pub(crate) enum LogDecision {
 pub(crate) struct Repeats(HashMap<u64, RepeatedError>);
 
 struct RepeatedError {
-    /// Those that it was logged for, and that have not succeeded since.
+    /// The subjects that the error was logged for, and that have not succeeded since.
     subjects: Vec<Subject>,
     unlogged: u64,
     counts_logged: u32,
@@ -38,7 +38,7 @@ struct RepeatedError {
 }
 
 impl Repeats {
-    /// Two errors are the same if they differ only in the names of their keys.
+    /// Records a failure, and decides how to log it. Errors that differ only in the names of their keys count as one.
     pub(crate) fn failed(&mut self, now: Instant, subject: &Subject, error: &str) -> LogDecision {
         let mut hasher = DefaultHasher::new();
         let names = [subject.key.namespace().unwrap_or_default(), subject.key.name()];
@@ -74,7 +74,8 @@ impl Repeats {
         LogDecision::Count(std::mem::take(&mut series.unlogged))
     }
 
-    /// Returns whether an error was logged for `subject`. Its next one is news.
+    /// Records a success, so that the subject's next error is logged again. Returns whether an error had
+    /// been logged for `subject`.
     pub(crate) fn recovered(&mut self, subject: &Subject) -> bool {
         let forget =
             |series: &mut RepeatedError| series.subjects.extract_if(.., |known| known == subject).count();

@@ -1,4 +1,4 @@
-//! How a process's webhooks stand, for the probes, the status page and tests.
+//! The state of a process's webhook server, for the probes, the status page and tests.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::cache::Informer;
 pub(crate) struct Serving {
     pub(crate) address: SocketAddr,
     pub(crate) requests: Arc<RequestMeter>,
-    /// Those that the admission hooks read.
+    /// The informers whose caches the admission hooks read.
     pub(crate) informers: Vec<Arc<Informer>>,
     pub(crate) certificate: Mutex<CertificateState>,
 }
@@ -18,7 +18,7 @@ pub(crate) struct Serving {
 #[derive(Clone, Default)]
 pub(crate) struct CertificateState {
     pub(crate) is_loaded: bool,
-    /// Whether each `caBundle` that is the operator's to keep was current when it last looked.
+    /// Whether each `caBundle` that the operator maintains was current at the last check.
     pub(crate) is_published: bool,
     pub(crate) last_error: Option<String>,
 }

@@ -11,22 +11,22 @@ use serde::Serialize;
 
 use crate::types::{Cause, ObjectKey};
 
-/// Of each sort of step, a run keeps only the last ones.
+/// A run keeps only this many of the latest lines in each category of [`Steps`].
 const MOST_LINES: usize = 20;
 const LONGEST_LINE: usize = 500;
 const LONGEST_ERROR: usize = 4000;
 
-/// What a run is for: a key of one of a controller's queues, or with no queue an init hook or a task.
+/// What a run is for: a key in one of a controller's queues, or an init hook or a task, which have no queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Subject {
     pub(crate) controller: &'static str,
-    /// Its place among the controller's.
+    /// The queue's position among the controller's queues.
     pub(crate) queue: Option<usize>,
     pub(crate) key: ObjectKey,
 }
 
 pub(crate) struct Trace {
-    /// No other run of the process has it.
+    /// Identifies the run within the process.
     pub(crate) number: u64,
     pub(crate) subject: Subject,
     /// Such as `Claim default/laptop` or `on_init`.
@@ -34,7 +34,7 @@ pub(crate) struct Trace {
     pub(crate) cause: Option<Cause>,
     pub(crate) attempt: u32,
     pub(crate) began: Instant,
-    /// When its hook times out, for as long as that has a thread.
+    /// When the run's hook times out. Set only while a thread is polling the hook.
     pub(crate) deadline: Mutex<Option<Instant>>,
     pub(crate) steps: Mutex<Steps>,
 }
@@ -52,7 +52,7 @@ pub(crate) struct Steps {
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct TraceLines {
     pub(crate) lines: VecDeque<Box<str>>,
-    /// How many came before those.
+    /// How many earlier lines were dropped.
     pub(crate) more: u32,
 }
 
@@ -73,7 +73,7 @@ pub(crate) enum RunResult {
     Running,
     Succeeded,
     Failed(String),
-    /// It lost a race, and runs again.
+    /// The run lost a race with another writer or read a watch that is not listed yet, and the key runs again.
     Superseded(String),
     Interrupted,
 }
@@ -132,7 +132,7 @@ impl RunRecord {
         Some(cut(&self.cause.as_ref()?.to_string(), LONGEST_LINE))
     }
 
-    /// About how many bytes it takes to keep.
+    /// An estimate of the record's size in memory, in bytes.
     pub(super) fn weight(&self) -> usize {
         let Steps { read, wrote, skipped, other } = &self.steps;
         let lines = [read, wrote, skipped, other].into_iter().flat_map(|all| &all.lines);
@@ -149,7 +149,8 @@ impl RunRecord {
         size_of::<Self>() * 2 + texts + error + lines.map(|line| line.len() + 32).sum::<usize>()
     }
 
-    /// Whether it is worth more than the many runs that find nothing to do.
+    /// Whether the run did not succeed, wrote something, or had no key and read something. The history keeps such runs
+    /// apart from the many runs that find nothing to do.
     pub(super) fn is_eventful(&self) -> bool {
         self.verdict != RunResult::Succeeded
             || !self.steps.wrote.lines.is_empty()

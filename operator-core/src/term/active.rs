@@ -1,6 +1,6 @@
 //! The terms that are running, for code that belongs to no term or must reach all of them.
 //!
-//! A replica has up to two at once: that of the leader's controllers, and that of the work on every replica.
+//! A replica has up to two terms at once: one for the leader's controllers, and one for the work on every replica.
 
 use std::sync::{
     Arc, Weak,
@@ -60,7 +60,7 @@ impl ActiveTerms {
         self.terms().iter().filter(|term| term.is_main).for_each(|term| term.end(EndReason::StepDown));
     }
 
-    /// For tests. While stepping, a key starts only when the test names it, in these terms and in later ones.
+    /// For tests. While stepping, a key starts only when the test names it, in the running terms and in later terms.
     pub(crate) fn set_stepping(&self, is_stepping: bool) {
         self.is_stepping.store(is_stepping, Ordering::Relaxed);
         for term in self.terms() {

@@ -1,4 +1,4 @@
-//! How a term hears of changes in the caches, and reports the objects that do not decode.
+//! Passes changes in the caches to a term's scheduler, and reports the objects that do not decode.
 
 use std::collections::BTreeSet;
 
@@ -38,7 +38,8 @@ impl Subscriber for Term {
 }
 
 impl Term {
-    /// The stores whose problems this term reports in Events. Only the leader reports, so that replicas do not repeat each other.
+    /// The stores whose problems this term reports in Events. Only the leader reports, so that replicas
+    /// do not repeat each other.
     pub(crate) fn reported_stores(&self) -> BTreeSet<StoreId> {
         let leading = self.controllers.iter().filter(|controller| !controller.every_replica);
         leading.flat_map(|controller| controller.stores.iter().copied()).collect()

@@ -10,7 +10,8 @@ use crate::{cache::StoreId, telemetry::ControllerMeters};
 /// A `StateCell` with the type of the controller's state erased.
 pub(crate) type AnyState = Arc<dyn Any + Send + Sync>;
 
-/// Why a task last failed, and when it counts as healthy again. One that is not restarted never does.
+/// The last error of a task, and the time from which the task counts as healthy again. The time is `None` if the task
+/// is not restarted.
 pub(crate) type TaskFailure = (String, Option<Instant>);
 
 pub(crate) struct TermController {
@@ -21,12 +22,12 @@ pub(crate) struct TermController {
     pub(crate) pending_writes: PendingWrites,
     /// Where the result of `#[on_init]` is kept. It is `None` once the term is over.
     pub(crate) state: Mutex<Option<AnyState>>,
-    /// By the name of the task.
+    /// The last failure of each task, by the task's name.
     pub(crate) task_failures: Mutex<BTreeMap<&'static str, TaskFailure>>,
 }
 
 impl TermController {
-    /// The state may hold a context, and so the term itself. This breaks that cycle.
+    /// Drops the state. The state may hold a context, which holds the term, so this breaks a reference cycle.
     pub(super) fn retire(&self) {
         let _dropped_after_the_lock = self.state.lock().take();
     }

@@ -1,16 +1,16 @@
-//! How often a controller has had to repeat a write to one object, and so whether it is in a fight with another writer.
+//! Detects a fight with another writer, by counting how often a controller repeats the same write to one object.
 
 use std::time::{Duration, Instant};
 
 use crate::types::Backoff;
 
-/// So many repeats go at once, as after a few edits by hand.
+/// This many repeats are sent without a pause, since a few manual edits are not a fight.
 const FREE_REPEATS: u32 = 5;
-/// The pause before each further one.
+/// The pause before each further repeat.
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
 /// At this count the pause is at its longest.
 const MOST_COUNTED: u32 = FREE_REPEATS + 8;
-/// One repeat is forgotten each time that this passes with no write.
+/// The count drops by one for each period of this length with no write.
 const DECAY: Duration = Duration::from_mins(1);
 
 /// The ways in which one controller can set fields of one object. Each has a desired state of its own.
@@ -37,7 +37,7 @@ impl RepeatedWrites {
         Self { desired: [0; 3], count: 0, written_at: now, is_reported: false, is_logged: false }
     }
 
-    /// How long a write of `desired` must wait, which may be no time. `None` if it is no part of a fight.
+    /// How long a write of `desired` must wait, which may be zero. `None` if the write is not part of a fight.
     pub(crate) fn pause(&self, now: Instant, write: WriteType, desired: u64) -> Option<Duration> {
         let excess =
             self.count_at(now).checked_sub(FREE_REPEATS).filter(|_| self.is_repeat(write, desired))?;
@@ -49,7 +49,7 @@ impl RepeatedWrites {
         (self.desired[write as usize], self.written_at, self.is_reported) = (desired, now, false);
     }
 
-    /// When nothing is left to remember.
+    /// When the count will have decayed to zero, so that this record can be dropped.
     pub(crate) fn expiry(&self) -> Instant {
         self.written_at + DECAY * (self.count + 1)
     }

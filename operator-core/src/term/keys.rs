@@ -13,7 +13,7 @@ impl Term {
         self.filter.is_ours(&self.caches().store(store).kind, key)
     }
 
-    /// Every key of the queue that has this trigger. A group can come twice.
+    /// Every key of the queue that has this trigger. A group may be returned twice.
     pub(crate) fn keys_of(&self, trigger: &Trigger) -> Vec<ObjectKey> {
         let objects_of = |id| {
             let keys = self

@@ -1,8 +1,11 @@
 //! A term: one unbroken period in which a replica runs a set of controllers.
 //!
 //! A [`Term`] owns its controllers' state, its [`queues`], its tasks, and the fence that gives it the right to write.
-//! [`controller`] has the part that belongs to one controller, and [`writes`] tracks which of its writes could still land.
-//! [`changes`] connects the term to the caches. [`active`] lets code outside any term reach those that are running.
+//! [`controller`] has the part that belongs to one controller, and [`keys`] lists the keys of a queue. [`changes`]
+//! connects the term to the caches. [`active`] lets code outside any term reach the running terms.
+//!
+//! [`writes`] tracks the writes that could still land. [`write_memory`] has what the term has learned from its writes,
+//! including the [`fights`] with other writers.
 
 pub(crate) mod active;
 mod changes;
@@ -50,7 +53,8 @@ pub(crate) struct Replica {
     pub(crate) managers: Vec<Arc<str>>,
     /// The names of the CRDs that the operator defines.
     pub(crate) own_crds: Vec<String>,
-    /// Where hooks run. In `Operator::main` it is not the supervisor's runtime, so no hook can block the supervisor.
+    /// The runtime on which hooks run. In `Operator::main` the supervisor has another runtime, so that no hook can
+    /// block the supervisor.
     pub(crate) hook_runtime: Handle,
 }
 
@@ -67,7 +71,7 @@ pub(crate) struct Term {
     /// A client that sends nothing once the fence has closed.
     api: ApiClient,
     fence: Arc<Fence>,
-    /// The groups that the Lease remembers. There are none without an election.
+    /// The keys of groups that are stored on the Lease. `None` without an election.
     stored_groups: Option<Arc<StoredGroups>>,
     /// Whether this is the leader's term, or the only term of an operator that needs no leader.
     is_main: bool,
@@ -94,7 +98,7 @@ impl Term {
         is_main: bool,
     ) -> Result<Arc<Self>, String> {
         let Cluster { connector, caches, .. } = &replica.cluster;
-        // The client's connections then run on the hooks' runtime, and not on that of the watches.
+        // The client's connections must run on the hooks' runtime, and not on the runtime of the watches.
         let _entered = replica.hook_runtime.enter();
         let term = Arc::new(Self {
             replica: replica.clone(),
@@ -164,7 +168,7 @@ impl Term {
         &self.recorder
     }
 
-    /// No other lock may be taken while this one is held.
+    /// Locks the write memory. No other lock may be taken while the guard is held.
     pub(crate) fn memory(&self) -> MutexGuard<'_, WriteMemory> {
         self.memory.lock()
     }
@@ -173,12 +177,12 @@ impl Term {
         &self.closing
     }
 
-    /// The term cannot begin to end while the result is held.
+    /// Why the term is ending, if it is. The result is a lock guard, and [`end`](Self::end) blocks while it is held.
     pub(crate) fn end_reason(&self) -> impl std::ops::Deref<Target = Option<EndReason>> {
         self.end_reason.lock()
     }
 
-    /// The first reason is kept, except that the first fatal error replaces any other reason.
+    /// Begins to end the term. The first reason is kept, except that the first fatal error replaces any other reason.
     pub(crate) fn end(&self, reason: EndReason) {
         let is_fatal = |reason: &EndReason| matches!(reason, EndReason::Fatal(_));
         let mut current = self.end_reason.lock();

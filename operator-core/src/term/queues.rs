@@ -30,7 +30,7 @@ pub(crate) struct QueueAddress {
 #[derive(Default)]
 pub(crate) struct Queues {
     scheduler: Mutex<Scheduler>,
-    /// For each queue, its address and what wakes its dispatcher.
+    /// For each queue, its address and the `Notify` that wakes its dispatcher.
     dispatchers: Vec<(QueueAddress, Arc<Notify>)>,
     notifications: AtomicUsize,
     /// The watches that each key has opened at run time, and so keeps running.
@@ -51,7 +51,7 @@ impl Queues {
 
     /// Calls `act` with the scheduler locked, then wakes the dispatchers whose queues have changed.
     ///
-    /// `act` must not read a store, because stores call this while they are locked.
+    /// `act` must not read a store. Stores call this method while they are locked, so that could deadlock.
     pub(crate) fn schedule<T>(&self, act: impl FnOnce(&mut Scheduler) -> T) -> T {
         let mut scheduler = self.scheduler.lock();
         let (result, dirty) = (act(&mut scheduler), scheduler.take_dirty());
@@ -74,7 +74,7 @@ impl Queues {
         queues.map(|(id, _)| QueueKey { queue: QueueId(id), key: key.clone() }).collect()
     }
 
-    /// Keeps `watch` running until the key has a successful run that does not open it.
+    /// Keeps `watch` running until the key has a successful run that does not open the watch.
     pub(crate) fn keep_watch(&self, key: &QueueKey, watch: &Arc<OpenWatch>) {
         let mut watches = self.watches.lock();
         let held = watches.entry(key.clone()).or_default();
@@ -83,9 +83,9 @@ impl Queues {
         }
     }
 
-    /// Returns a key to its queue, and releases the watches that it no longer opens.
+    /// Returns a key to its queue, and releases the watches that the key no longer opens.
     pub(crate) fn finish_run(&self, now: Instant, run: &RunId, outcome: Outcome) {
-        // Freeing a watch's cache takes a while.
+        // Freeing a watch's cache is slow, so the released watches are dropped outside the locks.
         let _dropped_after_the_locks = self.schedule(|scheduler| {
             scheduler.finish(now, run, outcome);
             let (key, mut watches) = (&run.queue_key, self.watches.lock());

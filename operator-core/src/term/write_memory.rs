@@ -1,7 +1,7 @@
 //! What a term has learned from its writes. It holds hashes, and never a copy of an object.
 //!
-//! The next term starts without it. A write may then cost one more request, a child or a condition may stay that would have
-//! been removed, and a workload that is being made again may lose its replica count.
+//! The next term starts with an empty memory. As a result, a write may cost one more request, a child or a condition
+//! that would have been removed may stay, and a workload that is being recreated may lose its replica count.
 
 use std::{
     collections::HashMap,
@@ -14,24 +14,24 @@ use crate::{
     types::{Digest, ExpiringMap, LONGEST_DELAY},
 };
 
-/// No watch reports the deletion of an object whose kind is not cached, so its notes are kept this long.
+/// No watch reports the deletion of an object whose kind is not cached, so such an object's notes expire after this.
 const UNCACHED_NOTES: Duration = Duration::from_hours(24);
 
 #[derive(Default)]
 pub(crate) struct WriteMemory {
-    /// By the object's UID, and then by the writer.
+    /// The notes on each object, by the object's UID and then by the writer.
     notes: ExpiringMap<Digest, Vec<(Digest, Notes)>>,
-    /// By the child's UID, the field whose `apply_only` last named it.
+    /// By the child's UID, the `Owned` field whose `apply_only` last named the child.
     pub(crate) listed_by: HashMap<Digest, Digest>,
-    /// By controller, kind and name.
+    /// The counts of repeated writes, by controller, kind and name.
     pub(crate) repeats: ExpiringMap<Digest, RepeatedWrites>,
-    /// By kind, field and empty value: whether to send it changes nothing, and when the server showed that.
+    /// By kind, field and empty value: whether the server ignores that value, and when the server last showed this.
     pub(crate) ignored_values: ExpiringMap<Digest, (bool, Instant)>,
     /// The objects, by kind and name, whose writes have outlasted the ordinary timeout.
     pub(crate) slow_objects: ExpiringMap<Digest, ()>,
-    /// By the owner's UID and the namespace: those in which the server has refused to create a child.
+    /// The namespaces in which the server has refused to create a child, by the owner's UID and the namespace.
     pub(crate) terminating: ExpiringMap<Digest, ()>,
-    /// By kind and name, the replica count of a child that was deleted to be made again.
+    /// By kind and name, the replica count of a child that was deleted in order to be recreated.
     pub(crate) replica_counts: ExpiringMap<Digest, serde_json::Value>,
 }
 
@@ -40,16 +40,16 @@ pub(crate) struct WriteMemory {
 pub(crate) struct Notes {
     /// Present if the server has stored something other than what was sent.
     pub(crate) last_write: Option<LastWrite>,
-    /// The conditions that the writer has set in atomic lists, where `managedFields` cannot tell whose they are.
+    /// The conditions that the writer has set in atomic lists, where `managedFields` does not show who owns an item.
     pub(crate) conditions: Vec<Digest>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct LastWrite {
     pub(crate) fingerprint: Fingerprint,
-    /// The empty values that the server ignored in it, which are no part of the fingerprint.
+    /// The empty values that the server ignored in the write. They are not part of the fingerprint.
     pub(crate) empty_values: Digest,
-    /// When a reply or a dry run last showed this.
+    /// When a reply or a dry run last confirmed this result.
     pub(crate) shown_at: Instant,
 }
 

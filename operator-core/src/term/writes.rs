@@ -1,10 +1,11 @@
 //! A controller's writes whose outcome is not known yet.
 //!
-//! A write is *in flight* until its request ends. If that brings no conclusive reply, the write is *unconfirmed*: it may
-//! have landed, and may still land until its timeout. Two things depend on this:
+//! A write is *in flight* until its request ends. If the request ends with no conclusive reply, the write is
+//! *unconfirmed*: it may have landed, and may still land until its timeout. Two rules depend on this:
 //!
 //! - Before a key runs again, it reads live each object that its earlier runs may have written.
-//! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show its result.
+//! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show the
+//!   write's result.
 
 use std::time::Instant;
 
@@ -27,7 +28,7 @@ struct WriteAccounts {
     /// The latest deadline of any unconfirmed write.
     may_land_until: Option<Instant>,
     unconfirmed: Vec<WriteTarget>,
-    /// For each key, the objects of its unconfirmed writes that it has not read since.
+    /// For each key, the objects of its unconfirmed writes that the key has not read since.
     unread: HashMap<QueueKey, Vec<WriteTarget>>,
 }
 
@@ -74,7 +75,8 @@ impl PendingWrites {
         });
     }
 
-    /// Waits until no write so far can land any more. Returns the unconfirmed ones, whose results the caches may lack.
+    /// Waits until none of the writes so far can land any more. Returns the unconfirmed writes, whose results the
+    /// caches may lack.
     pub(crate) async fn wait_out(&self, env: &Env) -> Vec<WriteTarget> {
         let mut accounts = self.0.subscribe();
         let idle = accounts.wait_for(|accounts| accounts.in_flight.is_empty()).await;
@@ -87,7 +89,8 @@ impl PendingWrites {
         unconfirmed
     }
 
-    /// Notes that the caches now show `target`. That proves nothing if a later write could still land.
+    /// Marks the writes to `target` as confirmed, because the caches now show the object. Does nothing while any
+    /// unconfirmed write could still land.
     pub(crate) fn confirm(&self, now: Instant, target: &WriteTarget) {
         self.0.send_modify(|accounts| {
             if accounts.may_land_until <= Some(now) {

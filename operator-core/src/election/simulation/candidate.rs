@@ -1,4 +1,4 @@
-//! One process: its machine, its own clocks, and the exchange that it has under way.
+//! One simulated process: its machine, its own clocks, and the read or write of the lock that it has under way.
 
 use std::time::Duration;
 
@@ -19,16 +19,16 @@ use crate::{
 
 pub(super) struct Candidate {
     pub(super) machine: Machine,
-    /// Tells this process from the one that it replaced.
+    /// Distinguishes this process from the process that it replaced.
     pub(super) process_id: u64,
-    /// Counts what it has begun or dropped, so that a late reply or timer is known as such.
+    /// Grows with each step of the process, so that a reply or a timer from an earlier step can be ignored.
     pub(super) generation: u64,
     pub(super) frozen_until: Duration,
-    /// The position of its term in the history, while that lasts.
+    /// The position of the process's current term in the history.
     pub(super) term: Option<usize>,
-    /// Whether it campaigns again once its release is over.
+    /// Whether the process is releasing the lock, and will campaign again afterwards.
     pub(super) is_leaving: bool,
-    /// The object that it has asked about, and for a write the record.
+    /// The index of the object that the current request is for, and the record if the request is a write.
     pub(super) exchange: Option<(usize, Option<LockRecord>)>,
     seen: Vec<Option<Stored>>,
     speed: f64,
@@ -64,12 +64,12 @@ impl Candidate {
         self.wall + now
     }
 
-    /// The true time at which its clock has reached `moment`.
+    /// The true time at which this process's clock reaches `moment`.
     pub(super) fn true_time(&self, moment: BootTime) -> Duration {
         moment.since(BootTime::default() + self.uptime).div_f64(self.speed) + Duration::from_micros(1)
     }
 
-    /// The next request of its exchange. Each object gets one, in order.
+    /// The next request of the current exchange, which sends one request for each object, in order.
     pub(super) fn call(&self) -> Option<(usize, LockCall)> {
         let (object, record) = self.exchange.clone()?;
         let basis = self.seen[object].as_ref().map(|seen| seen.version.clone());

@@ -1,4 +1,4 @@
-//! The election's state machine, in seeded schedules of everything that can go wrong around it.
+//! Tests the election's state machine under seeded schedules of lost and late messages, freezes, crashes and tampering.
 //!
 //! `ELECTION_SEED=N` runs one schedule alone, and prints what happened in it.
 
@@ -27,7 +27,7 @@ fn overlaps(terms: &[TermSpan]) -> impl Iterator<Item = (&TermSpan, &TermSpan)> 
 fn check(
     ElectionHistory { terms, tamperings, stable_from, ended, timings }: &ElectionHistory,
 ) -> Result<(), String> {
-    // A leader cannot renew a lock that was tampered with, so its term ends within one lease of that.
+    // A leader cannot renew a lock that was tampered with, so its term ends within one lease of the tampering.
     let bound = timings.lease_duration();
     for (first, later) in overlaps(terms) {
         let until = first.ended.min(later.ended);

@@ -7,7 +7,7 @@ use crate::{
 
 pub(super) enum LockCall {
     Get,
-    /// With no version, it creates.
+    /// Replaces the object if it has this version, or creates the object if the version is `None`.
     Put(Option<Version>, LockRecord),
 }
 
@@ -35,7 +35,7 @@ impl Server {
         ServerReply::Object(self.objects[object].clone())
     }
 
-    /// `None` deletes.
+    /// Stores `record` in the object, or deletes the object if `record` is `None`.
     pub(super) fn store(&mut self, object: usize, record: Option<LockRecord>) {
         self.revision += 1;
         let uid = self.objects[object].take().map_or_else(|| self.revision.to_string().into(), |old| old.uid);

@@ -1,4 +1,4 @@
-//! True time, the network, and the faults. It plays the driver's and the supervisor's parts.
+//! Simulates true time, the network and the faults, and stands in for the election driver and the supervisor.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     types::Version,
 };
 
-/// From the grant until the last moment at which a write of the term could land.
+/// One term, from taking the lock until the last moment at which a write of the term could land.
 #[derive(Debug)]
 pub(super) struct TermSpan {
     pub(super) began: Duration,
@@ -28,7 +28,7 @@ pub(super) struct ElectionHistory {
     pub(super) terms: Vec<TermSpan>,
     /// When something other than a candidate changed the lock.
     pub(super) tamperings: Vec<Duration>,
-    /// From when no request is late and no process frozen.
+    /// The time from which no request is late and no process is frozen.
     pub(super) stable_from: Duration,
     pub(super) ended: Duration,
 }
@@ -51,7 +51,7 @@ enum Input {
     /// A timeout, or the end of a wait.
     Timer,
     Hint(Version),
-    /// The work of its term has stopped.
+    /// The work of the candidate's term has stopped.
     WorkStopped,
 }
 
@@ -119,7 +119,7 @@ impl SimulatedWorld {
         self.history
     }
 
-    /// No delay is longer than two leases, so the last has passed when the calm begins.
+    /// Whether faults are still injected. No delay is longer than two leases, so every delay is over by `stable_from`.
     fn has_faults(&self) -> bool {
         self.now + self.history.timings.lease_duration() * 2 < self.history.stable_from
     }
@@ -172,7 +172,7 @@ impl SimulatedWorld {
         match self.random.usize(..4) {
             0 => self.candidates[slot].frozen_until = self.now + self.leases(2.0),
             1 => {
-                // Its term is left as it stands, since writes that it has sent may still land.
+                // The crashed process's term is not shortened, since writes that it has sent may still land.
                 self.candidates[slot] =
                     Candidate::new(&mut self.random, self.history.timings, self.server.objects.len());
                 self.drive(slot);
@@ -225,7 +225,7 @@ impl SimulatedWorld {
         self.drive(to.slot);
     }
 
-    /// Has a candidate send its next request, or wait.
+    /// Makes a candidate send its next request, or wait.
     fn drive(&mut self, slot: usize) {
         self.publish(slot);
         let candidate = &mut self.candidates[slot];
@@ -254,7 +254,7 @@ impl SimulatedWorld {
         }
     }
 
-    /// Brings the history in line with a candidate's role.
+    /// Updates the history to match a candidate's role.
     fn publish(&mut self, slot: usize) {
         let (candidate, terms) = (&mut self.candidates[slot], &mut self.history.terms);
         if let ElectionRole::Leader(deadline) = candidate.machine.role() {
@@ -265,7 +265,7 @@ impl SimulatedWorld {
             });
             terms[term].ended = candidate.true_time(deadline + self.history.timings.overhang());
         } else if let Some(term) = candidate.term.take() {
-            // With no write under way, its work stops at once.
+            // If no write is under way, which is chosen at random, the term's work stops at once.
             if self.random.bool() {
                 terms[term].ended = terms[term].ended.min(self.now);
             }

@@ -12,7 +12,7 @@ fn queue_key(name: u8) -> QueueKey {
     QueueKey { queue: QueueId(0), key: testing::key(name) }
 }
 
-/// A change of one object between groups. The group is its label too, and with none it does not decode.
+/// A change that moves one object between groups. The group is also a label. An object with no group does not decode.
 #[derive(Clone, Debug)]
 struct Move {
     store: usize,

@@ -64,7 +64,7 @@ impl Fixture {
         self.scheduler.depend(run, Dependency { store: OTHER, scope: ReadScope::Name(key(name)) });
     }
 
-    /// The run writes its own object, from version 1 to `written`. The watch delivers `watched` before the reply comes.
+    /// The run writes its own object, from version 1 to `written`. The watch delivers `watched` before the reply.
     fn write(&mut self, run: &RunId, written: u64, watched: &[(u64, u64)]) {
         let target = WriteTarget::new(&KindInfo::of::<ConfigMap>(), &key(0));
         self.scheduler.run(run).unwrap().begin_write(target.clone());

@@ -50,7 +50,7 @@ struct Model {
     failures: u32,
     is_retried: bool,
     running: bool,
-    /// Once a key was due, a later wake-up may or may not put it off.
+    /// Whether the key has been due. A later wake-up may or may not delay such a key.
     was_due: bool,
 }
 
@@ -152,7 +152,7 @@ proptest! {
             }
             now += BACKOFF.longest;
             for (key, last) in keys.iter().zip(&last_run) {
-                // Only the keys of its own namespace, and the number of namespaces, count.
+                // The bound depends only on the size of the key's own namespace and on the number of namespaces.
                 let own = sizes[key.namespace().unwrap().parse::<usize>().unwrap()];
                 let bound = own * sizes.len() * (ready::MOST_PASSED_OVER as usize + 2);
                 prop_assert!(run - last <= bound, "{} has waited {} turns", key, run - last);
