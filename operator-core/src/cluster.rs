@@ -43,10 +43,9 @@ impl Cluster {
         catalog: Catalog,
         namespaces: Namespaces,
     ) -> (Self, mpsc::UnboundedReceiver<Arc<Informer>>) {
-        let ((reflectors, informers), (schemas, reading_schema)) =
-            (mpsc::unbounded_channel(), Default::default());
+        let (reflectors, informers) = mpsc::unbounded_channel();
         let caches = Arc::new(Caches::new(operator.into(), catalog, namespaces, reflectors));
-        (Self { connector, caches, schemas, reading_schema }, informers)
+        (Self { connector, caches, schemas: Mutex::default(), reading_schema: Default::default() }, informers)
     }
 
     /// Lists and watches for each informer that is in use, until the result is dropped.

@@ -18,7 +18,7 @@ const ORDINARY_WRITE: Duration = Duration::from_secs(15);
 pub(crate) const LONG_WRITE: Duration = Duration::from_secs(34);
 
 /// How long a write waits for the lock's duration to be raised, before it goes with an ordinary timeout.
-const RAISING_TIME: Duration = Duration::from_secs(5);
+const LONG_LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Fence {
     env: Env,
@@ -71,17 +71,14 @@ impl Fence {
         if self.time_left()?.saturating_add(self.overhang) >= LONG_WRITE {
             return Some(LONG_WRITE);
         }
-        let until = self.env.boot_time() + RAISING_TIME + LONG_WRITE;
+        let until = self.env.boot_time() + LONG_LEASE_TIMEOUT + LONG_WRITE;
         self.long_lease.send_modify(|lease| lease.needed_until = lease.needed_until.max(until));
         let mut lease = self.long_lease.subscribe();
         let stored = self.closed.run_until_cancelled(lease.wait_for(|lease| lease.is_stored));
-        let is_stored = matches!(tokio::time::timeout(RAISING_TIME, stored).await, Ok(Some(Ok(_))));
+        let is_stored = matches!(tokio::time::timeout(LONG_LEASE_TIMEOUT, stored).await, Ok(Some(Ok(_))));
         let ordinary = self.write_timeout()?;
-        Some(if is_stored {
-            until.since(self.env.boot_time()).min(LONG_WRITE).max(ordinary)
-        } else {
-            ordinary
-        })
+        let long = until.since(self.env.boot_time()).min(LONG_WRITE);
+        Some(if is_stored { long.max(ordinary) } else { ordinary })
     }
 
     /// Returns whether the next renewal must state the long duration. If not, the long lease ends here, and the next long

@@ -57,11 +57,9 @@ impl Caches {
         reflectors: mpsc::UnboundedSender<Arc<Informer>>,
     ) -> Self {
         let (opened, declared, informers, next_id, subscribers) = Default::default();
-
         let mut caches = Self {
             operator,
             namespaces,
-
             opened,
             declared,
             used: catalog.used,
@@ -110,10 +108,8 @@ impl Caches {
     /// The namespaces that cannot be listed, and that the operator does without while it serves the others.
     pub(crate) fn denied_namespaces(&self) -> BTreeSet<Arc<str>> {
         let stores = self.declared.iter().filter(|store| !store.is_wholly_denied());
-        stores
-            .flat_map(|store| store.denied_informers())
-            .filter_map(|informer| informer.scope.clone())
-            .collect()
+        let denied = stores.flat_map(|store| store.denied_informers());
+        denied.filter_map(|informer| informer.scope.clone()).collect()
     }
 
     /// The stores of a kind, the declared ones first.
@@ -183,11 +179,8 @@ impl Caches {
     /// The feeds behind the watches that were opened at run time.
     pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
-        opened
-            .iter()
-            .filter_map(|watch| watch.store().ok())
-            .flat_map(|store| store.informers.clone())
-            .collect()
+        let stores = opened.iter().filter_map(|watch| watch.store().ok());
+        stores.flat_map(|store| store.informers.clone()).collect()
     }
 
     fn new_store(
@@ -197,8 +190,8 @@ impl Caches {
         origin: Origin,
         when_absent: WhenAbsent,
     ) -> Arc<SharedStore> {
-        let (id, informers) =
-            (StoreId(self.next_id.fetch_add(1, Ordering::Relaxed)), self.informers_for(view, origin));
+        let id = StoreId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let informers = self.informers_for(view, origin);
         SharedStore::attached(
             id,
             view.source.clone(),
@@ -214,19 +207,15 @@ impl Caches {
         informers.retain(|informer| informer.strong_count() > 0);
         let informer_for = |scope| {
             let mut known = informers.iter().filter_map(Weak::upgrade);
-            known
-                .find(|informer| informer.scope == scope && informer.source.serves(&view.source))
-                .unwrap_or_else(|| {
-                    let informer = Informer::new(
-                        view.source.clone(),
-                        scope,
-                        origin,
-                        Arc::new(Parser::new(&self.operator)),
-                        self.reflectors.clone(),
-                    );
-                    informers.push(Arc::downgrade(&informer));
-                    informer
-                })
+            if let Some(informer) =
+                known.find(|known| known.scope == scope && known.source.serves(&view.source))
+            {
+                return informer;
+            }
+            let informer =
+                Informer::new(view.source.clone(), scope, origin, &self.operator, self.reflectors.clone());
+            informers.push(Arc::downgrade(&informer));
+            informer
         };
         view.scopes(&self.namespaces.own, &self.namespaces.watched).into_iter().map(informer_for).collect()
     }

@@ -16,8 +16,8 @@ use super::{
 use crate::types::{Version, digest};
 
 /// How long a watch gets to catch up with the note, before a list takes over.
-const PATIENCE: Duration = Duration::from_millis(500);
-const RECHECK: Duration = Duration::from_millis(5);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_millis(500);
+const RECHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The note, which is stored in the cluster. A feed that it does not name is listed.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -65,13 +65,12 @@ impl Handover {
                 matches!(informer.presence(), Presence::Present(_)) && can_be_noted(caches, informer);
             let proof = self.0.get(&name_of(informer)).filter(|_| is_warm).ok_or_else(|| informer.relist());
             async move {
-                match proof {
-                    Err(list) => list.await,
-                    Ok(position) => {
-                        if tokio::time::timeout(PATIENCE, position.reached(caches, informer)).await.is_err() {
-                            informer.relist().await;
-                        }
-                    }
+                let position = match proof {
+                    Ok(position) => position,
+                    Err(list) => return list.await,
+                };
+                if tokio::time::timeout(CATCH_UP_TIMEOUT, position.reached(caches, informer)).await.is_err() {
+                    informer.relist().await;
                 }
             }
         });
@@ -83,12 +82,12 @@ impl Handover {
 impl WatchPosition {
     async fn reached(&self, caches: &Caches, informer: &Informer) {
         let mut compared_at = None;
-        while !self.reach(caches, informer, &mut compared_at) {
-            tokio::time::sleep(RECHECK).await;
+        while !self.try_reach(caches, informer, &mut compared_at) {
+            tokio::time::sleep(RECHECK_INTERVAL).await;
         }
     }
 
-    fn reach(&self, caches: &Caches, informer: &Informer, compared_at: &mut Option<Version>) -> bool {
+    fn try_reach(&self, caches: &Caches, informer: &Informer, compared_at: &mut Option<Version>) -> bool {
         let mut skipped_to = informer.skipped_to.lock();
         let progress =
             read_listed(caches, informer, |store| store.progress(&informer.scope).cloned()).flatten();

@@ -42,7 +42,7 @@ pub(crate) struct InformerState {
     /// What `lists_wanted` was when the last complete list was requested.
     pub(crate) lists_served: u64,
     pub(crate) presence: Presence,
-    pub(crate) installs: u64,
+    pub(crate) times_present: u64,
     /// The last failure since a watch was last accepted.
     pub(crate) last_error: Option<ClusterError>,
     /// How many there have been.
@@ -79,21 +79,19 @@ impl Informer {
         source: Source,
         scope: NamespaceScope,
         origin: Origin,
-        parser: Arc<Parser>,
+        operator: &str,
         reflectors: mpsc::UnboundedSender<Arc<Self>>,
     ) -> Arc<Self> {
-        let (state, heard_at, skipped_to, definition, stores) = Default::default();
-
         Arc::new(Self {
             source: Arc::new(source),
             scope,
             origin,
-            parser,
-            state,
-            heard_at,
-            skipped_to,
-            definition,
-            stores,
+            parser: Arc::new(Parser::new(operator)),
+            state: Default::default(),
+            heard_at: Mutex::default(),
+            skipped_to: Mutex::default(),
+            definition: Mutex::default(),
+            stores: Mutex::default(),
             reflectors,
         })
     }

@@ -32,7 +32,7 @@ pub(crate) struct OpenWatch {
     pub(crate) view: View,
     /// Or why it was stopped.
     held: Mutex<Result<HeldStore, Arc<str>>>,
-    audience: Mutex<Broadcast>,
+    broadcast: Mutex<Broadcast>,
 }
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl OpenWatch {
         let held = caches.open(&view, Decoder::dynamic(view.source.kind.clone()), Origin::Opened);
         let store = held.store.clone();
         let watch =
-            Arc::new(Self { id: store.id, view, held: Mutex::new(Ok(held)), audience: Mutex::default() });
+            Arc::new(Self { id: store.id, view, held: Mutex::new(Ok(held)), broadcast: Mutex::default() });
         let _ = store.listener.set(Arc::downgrade(&watch) as Weak<dyn Subscriber>);
         opened.push(Arc::downgrade(&watch));
         // The list may have come before the listener did.
@@ -73,9 +73,9 @@ impl OpenWatch {
 
     /// Waits until the store is listed or its kind is absent.
     pub(crate) async fn settled(&self) -> Result<(), Arc<str>> {
-        let mut ticks = self.store()?.ticks.subscribe();
+        let mut changes = self.store()?.ticks.subscribe();
         while self.store().map(|store| !store.is_readable())? {
-            let _ = ticks.changed().await;
+            let _ = changes.changed().await;
         }
         Ok(())
     }
@@ -86,50 +86,48 @@ impl OpenWatch {
         let Ok(store) = held.as_ref().map(|held| held.store.clone()) else { return };
         *held = Err(reason);
         drop(held);
-        self.audience.lock().channel = None;
+        self.broadcast.lock().channel = None;
         store.announce_state();
     }
 
     /// All that happens from now on. The channel closes when the watch stops.
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<WatchUpdate> {
-        let mut audience = self.audience.lock();
+        let mut broadcast = self.broadcast.lock();
         match self.store() {
-            Ok(_) => audience.channel.get_or_insert_with(|| broadcast::Sender::new(BACKLOG)).subscribe(),
+            Ok(_) => broadcast.channel.get_or_insert_with(|| broadcast::Sender::new(BACKLOG)).subscribe(),
             Err(_) => broadcast::channel(1).1,
         }
     }
 
     pub(crate) fn subscribers(&self) -> usize {
-        self.audience.lock().channel.as_ref().map_or(0, broadcast::Sender::receiver_count)
+        self.broadcast.lock().channel.as_ref().map_or(0, broadcast::Sender::receiver_count)
     }
 }
 
 impl Subscriber for OpenWatch {
     fn changed(&self, _: &SharedStore, changes: &[Change]) {
-        if let Broadcast { channel: Some(channel), is_listed: true } = &*self.audience.lock() {
+        if let Broadcast { channel: Some(channel), is_listed: true } = &*self.broadcast.lock() {
             for change in changes {
-                let news = [
-                    change.vanished().map(|_| WatchUpdate::Deleted(change.key.clone())),
-                    change.new.as_ref().map(|_| WatchUpdate::Changed(change.key.clone())),
-                ];
-                news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
+                let deleted = change.vanished().map(|_| WatchUpdate::Deleted(change.key.clone()));
+                let changed = change.new.as_ref().map(|_| WatchUpdate::Changed(change.key.clone()));
+                deleted.into_iter().chain(changed).for_each(|update| drop(channel.send(update)));
             }
         }
     }
 
     fn state_changed(&self, store: &SharedStore) {
         let (is_listed, is_absent, last_error) = (store.is_listed(), store.is_absent(), store.last_error());
-        let mut audience = self.audience.lock();
+        let mut broadcast = self.broadcast.lock();
         // Only the loss of the kind undoes a list.
-        let is_new = is_listed && !audience.is_listed;
-        audience.is_listed = is_listed || (audience.is_listed && !is_absent);
-        let news = [
+        let is_new = is_listed && !broadcast.is_listed;
+        broadcast.is_listed = is_listed || (broadcast.is_listed && !is_absent);
+        let updates = [
             is_new.then_some(WatchUpdate::Listed),
             (is_absent && last_error.is_none()).then_some(WatchUpdate::Absent),
             last_error.map(WatchUpdate::Failed),
         ];
-        if let Some(channel) = &audience.channel {
-            news.into_iter().flatten().for_each(|news| drop(channel.send(news)));
+        if let Some(channel) = &broadcast.channel {
+            updates.into_iter().flatten().for_each(|update| drop(channel.send(update)));
         }
     }
 }

@@ -16,14 +16,14 @@ use super::{
 use crate::types::{ObjectKey, managers};
 
 /// The objects of a kind have few different sets of our fields between them.
-const MOST_SHAPES: usize = 16;
+const MAX_FIELD_SETS: usize = 16;
 
 /// For the objects of one kind.
 pub(crate) struct Parser {
     /// How the field managers of this operator start, with the quotation mark.
     ours: String,
     packer: Packer,
-    shapes: Mutex<VecDeque<Arc<[ManagedFields]>>>,
+    field_sets: Mutex<VecDeque<Arc<[ManagedFields]>>>,
 }
 
 /// The parts of an object that are interpreted. Everything else is skipped.
@@ -72,7 +72,7 @@ struct ManagedFieldsEntry<'a> {
 
 impl Parser {
     pub(crate) fn new(operator: &str) -> Self {
-        Self { ours: format!("\"{operator}/"), packer: Packer::default(), shapes: Mutex::default() }
+        Self { ours: format!("\"{operator}/"), packer: Packer::default(), field_sets: Mutex::default() }
     }
 
     pub(crate) fn parse(&self, json: &str) -> serde_json::Result<Record> {
@@ -115,13 +115,11 @@ impl Parser {
 
     /// Whoever made a child before us owns its owner reference.
     fn may_be_predecessor(&self, entry: &ManagedFieldsEntry) -> bool {
-        match self.is_ours(entry) {
-            true => entry.manager.ends_with(managers::REPAIR),
-            false => {
-                entry.manager == managers::BEFORE_FIRST_APPLY
-                    || entry.fields_v1.is_some_and(|fields| fields.get().contains("\"f:ownerReferences\""))
-            }
+        if self.is_ours(entry) {
+            return entry.manager.ends_with(managers::REPAIR);
         }
+        entry.manager == managers::BEFORE_FIRST_APPLY
+            || entry.fields_v1.is_some_and(|fields| fields.get().contains("\"f:ownerReferences\""))
     }
 
     fn has_placeholder_status(&self, entries: &[ManagedFieldsEntry]) -> bool {
@@ -129,11 +127,8 @@ impl Parser {
         let has_placeholders = |entry: &ManagedFieldsEntry| {
             let fields: Value =
                 entry.fields_v1.and_then(|fields| fields.get().parse().ok()).unwrap_or_default();
-            fields["f:status"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .any(|(name, _)| name != "." && name != "f:conditions")
+            let is_placeholder = |name: &String| name != "." && name != "f:conditions";
+            fields["f:status"].as_object().is_some_and(|status| status.keys().any(is_placeholder))
         };
         of_status().all(|entry| self.is_ours(entry) && entry.manager.ends_with(managers::ERRORS))
             && of_status().any(has_placeholders)
@@ -144,32 +139,29 @@ impl Parser {
             self.is_ours(entry) && matches!(&*entry.subresource, "" | "status") && entry.fields_v1.is_some()
         });
         let is_same = |(known, entry): (&ManagedFields, &ManagedFieldsEntry)| {
-            (&*known.manager, known.is_apply, known.to_status, &*known.api_version, Some(&*known.fields))
-                == (
-                    &entry.manager,
-                    entry.operation == "Apply",
-                    entry.subresource == "status",
-                    &entry.api_version,
-                    entry.fields_v1.map(RawValue::get),
-                )
+            *known.manager == *entry.manager
+                && known.is_apply == (entry.operation == "Apply")
+                && known.to_status == (entry.subresource == "status")
+                && *known.api_version == *entry.api_version
+                && Some(&*known.fields) == entry.fields_v1.map(RawValue::get)
         };
-        let mut shapes = self.shapes.lock();
-        if let Some(known) = shapes
+        let mut field_sets = self.field_sets.lock();
+        if let Some(known) = field_sets
             .iter()
             .find(|known| known.len() == entries.len() && known.iter().zip(&entries).all(is_same))
         {
             return known.clone();
         }
-        let shape = Arc::from_iter(entries.into_iter().map(|entry| ManagedFields {
+        let field_set = Arc::from_iter(entries.into_iter().map(|entry| ManagedFields {
             is_apply: entry.operation == "Apply",
             manager: entry.manager.into(),
             to_status: entry.subresource == "status",
             api_version: entry.api_version.into(),
             fields: entry.fields_v1.map_or("", RawValue::get).into(),
         }));
-        shapes.push_front(Arc::clone(&shape));
-        shapes.truncate(MOST_SHAPES);
-        shape
+        field_sets.push_front(Arc::clone(&field_set));
+        field_sets.truncate(MAX_FIELD_SETS);
+        field_set
     }
 }
 

@@ -46,14 +46,13 @@ impl Record {
     /// As hooks get it. They would take placeholders for values that they had set, so such a status is left out.
     pub(crate) fn json_for_hooks(&self) -> Cow<'_, str> {
         let json = self.json();
-        let members = self
-            .has_placeholder_status
-            .then(|| serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(&json).ok());
-        let without_status = members.flatten().and_then(|mut members| {
+        if self.has_placeholder_status
+            && let Ok(mut members) = serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(&json)
+        {
             members.remove("status");
-            serde_json::to_string(&members).ok()
-        });
-        without_status.map_or(json, Cow::Owned)
+            return serde_json::to_string(&members).map_or(json, Cow::Owned);
+        }
+        json
     }
 
     /// The value at `path`, or `None` if it is absent or not a `T`.
@@ -79,14 +78,12 @@ impl Record {
             r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
             text_at(&self.json(), &["metadata"]).unwrap_or("{}")
         );
-        let (key, uid, version, labels) =
-            (self.key.clone(), self.uid.clone(), self.version.clone(), self.labels.clone());
         Self {
-            key,
-            uid,
-            version,
+            key: self.key.clone(),
+            uid: self.uid.clone(),
+            version: self.version.clone(),
             deleting: self.deleting,
-            labels,
+            labels: self.labels.clone(),
             text: Text::Plain(json.into()),
             managed: None,
             may_have_predecessor: false,

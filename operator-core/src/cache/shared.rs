@@ -13,7 +13,7 @@ use super::{
     entry::{Decoder, Entry},
     informer::{Informer, Presence},
     record::{Observation, Record},
-    store::{Change, Store},
+    store::{Change, NamespaceScope, ReplyMark, Store},
 };
 use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Source};
 
@@ -64,17 +64,16 @@ impl SharedStore {
         informers: Vec<Arc<Informer>>,
         subscribers: Subscribers,
     ) -> Arc<Self> {
-        let (kind, (ticks, listener, store)) = (source.kind.clone(), Default::default());
         let shared = Arc::new(Self {
             id,
-            kind,
+            kind: source.kind.clone(),
             informers,
             source,
-            ticks,
-            listener,
+            ticks: Default::default(),
+            listener: OnceLock::new(),
             when_absent,
             decoder,
-            store,
+            store: Mutex::default(),
             subscribers,
         });
         shared.informers.iter().for_each(|informer| informer.attach(&shared));
@@ -117,8 +116,8 @@ impl SharedStore {
     }
 
     pub(crate) async fn until_some_namespace_is_allowed(&self) {
-        let mut ticks = self.ticks.subscribe();
-        while self.is_wholly_denied() && ticks.changed().await.is_ok() {}
+        let mut changes = self.ticks.subscribe();
+        while self.is_wholly_denied() && changes.changed().await.is_ok() {}
     }
 
     pub(crate) fn is_absent(&self) -> bool {
@@ -159,9 +158,14 @@ impl SharedStore {
             .for_each(|entry| entry.evict_unread());
     }
 
-    /// For a change to the store that changes no object.
-    pub(crate) fn change_quietly<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
-        change(&mut self.store.lock())
+    /// Calls [`Store::list_requested`]. No object changes, so no subscriber is notified.
+    pub(crate) fn list_requested(&self, scope: &NamespaceScope) -> ReplyMark {
+        self.store.lock().list_requested(scope)
+    }
+
+    /// Calls [`Store::frozen`]. No object changes, so no subscriber is notified.
+    pub(crate) fn freeze(&self, scope: &NamespaceScope) {
+        self.store.lock().frozen(scope);
     }
 
     pub(crate) fn update<Changes>(&self, update: impl FnOnce(&mut Store) -> Changes)
@@ -191,9 +195,9 @@ impl SharedStore {
             _ if !is_inside => self.update(|store| store.replied_outside(observation.record())),
             Observation::Gone(last) => self.update(|store| store.replied_gone(last)),
             Observation::Present(record) => {
-                let is_slim = self.informers.iter().all(|informer| informer.source.metadata_only);
-                let slim = is_slim.then(|| Arc::new(record.without_body()));
-                let entry = self.entry(slim.as_ref().unwrap_or(record));
+                let is_metadata_only = self.informers.iter().all(|informer| informer.source.metadata_only);
+                let metadata = is_metadata_only.then(|| Arc::new(record.without_body()));
+                let entry = self.entry(metadata.as_ref().unwrap_or(record));
                 self.update(|store| store.replied_put(entry));
             }
         }

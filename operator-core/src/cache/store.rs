@@ -191,22 +191,22 @@ impl Store {
     }
 
     pub(crate) fn watched_put(&mut self, scope: &NamespaceScope, entry: Arc<Entry>) -> Option<Change> {
-        if self.is_old_news(scope, &entry.record, false) { None } else { self.put(entry) }
+        if self.is_stale_event(scope, &entry.record, false) { None } else { self.put(entry) }
     }
 
     /// `last` is the object as the deletion left it, which can be newer than any event before.
     pub(crate) fn watched_delete(&mut self, scope: &NamespaceScope, last: &Record) -> Option<Change> {
-        if self.is_old_news(scope, last, true) { None } else { self.remove(&last.key) }
+        if self.is_stale_event(scope, last, true) { None } else { self.remove(&last.key) }
     }
 
     pub(crate) fn replied_put(&mut self, entry: Arc<Entry>) -> Option<Change> {
-        let change = self.take_reply(&entry.record).then(|| self.put(entry))?;
+        let change = self.accept_reply(&entry.record).then(|| self.put(entry))?;
         self.shown(change?)
     }
 
     /// The object lies outside the store's selectors, as of this version.
     pub(crate) fn replied_outside(&mut self, record: &Record) -> Option<Change> {
-        let change = self.take_reply(record).then(|| self.remove(&record.key))?;
+        let change = self.accept_reply(record).then(|| self.remove(&record.key))?;
         self.shown(change?)
     }
 
@@ -216,13 +216,13 @@ impl Store {
     }
 
     /// Notes a reply, if it is news.
-    fn take_reply(&mut self, record: &Record) -> bool {
-        let is_news = self.progress_at(&record.key).is_some_and(|progress| record.version > *progress)
+    fn accept_reply(&mut self, record: &Record) -> bool {
+        let is_newer = self.progress_at(&record.key).is_some_and(|progress| record.version > *progress)
             && !self.ahead.get(&record.key).is_some_and(|ahead| ahead.supersedes(record));
-        if is_news {
-            self.run_ahead(record, record.version.clone(), None);
+        if is_newer {
+            self.record_reply(record, record.version.clone(), None);
         }
-        is_news
+        is_newer
     }
 
     /// The object of which `last` is a version is gone.
@@ -237,7 +237,7 @@ impl Store {
                 (last.version > *progress && !superseded).then(|| last.version.clone())?
             }
         };
-        self.run_ahead(last, version, Some(last.uid.clone()));
+        self.record_reply(last, version, Some(last.uid.clone()));
         let change = self.remove(&last.key)?;
         self.shown(change)
     }
@@ -251,7 +251,7 @@ impl Store {
             .map(|(_, version)| version)
     }
 
-    fn run_ahead(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {
+    fn record_reply(&mut self, record: &Record, version: Version, gone: Option<Box<str>>) {
         self.replies.0 += 1;
         let is_shown = self.ahead.get(&record.key).is_some_and(|earlier| earlier.is_shown);
         self.ahead
@@ -259,7 +259,7 @@ impl Store {
     }
 
     /// Notes the watch's progress, and whether a reply has overtaken this event.
-    fn is_old_news(&mut self, scope: &NamespaceScope, event: &Record, is_deletion: bool) -> bool {
+    fn is_stale_event(&mut self, scope: &NamespaceScope, event: &Record, is_deletion: bool) -> bool {
         self.progress.insert(scope.clone(), event.version.clone());
         let Some(ahead) = self.ahead.get(&event.key) else { return false };
         let superseded = ahead.supersedes(event);
@@ -291,12 +291,8 @@ impl Store {
         };
         old.iter().for_each(|old| self.unindex(old));
         for (grouping, group) in entry.groups() {
-            self.groups
-                .entry(*grouping)
-                .or_default()
-                .entry(group.clone())
-                .or_default()
-                .insert(key.clone(), entry.clone());
+            let members = self.groups.entry(*grouping).or_default().entry(group.clone()).or_default();
+            members.insert(key.clone(), entry.clone());
         }
         if entry.error.is_some() {
             self.undecodable.insert(key.clone());
@@ -315,10 +311,8 @@ impl Store {
         self.undecodable.remove(key);
         for (grouping, group) in old.groups() {
             let Some(groups) = self.groups.get_mut(grouping) else { continue };
-            if groups
-                .get_mut(group)
-                .is_some_and(|members| members.remove(key).is_some() && members.is_empty())
-            {
+            let Some(members) = groups.get_mut(group) else { continue };
+            if members.remove(key).is_some() && members.is_empty() {
                 groups.remove(group);
             }
         }

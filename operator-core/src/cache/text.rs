@@ -12,10 +12,10 @@ use lz4_flex::block;
 use parking_lot::Mutex;
 
 /// Below this, the record around the text is much of the cost, and compressing saves little.
-const SHORTEST_PACKED: usize = 1500;
-const LONGEST_DICTIONARY: usize = 16 << 10;
+const MIN_PACKED_LENGTH: usize = 1500;
+const MAX_DICTIONARY_LENGTH: usize = 16 << 10;
 /// So many objects are packed with one dictionary before another is taken, which bounds what the dictionaries cost.
-const LEAST_USES: u32 = 32;
+const MIN_DICTIONARY_USES: u32 = 32;
 
 pub(super) enum Text {
     Plain(Box<str>),
@@ -48,7 +48,7 @@ struct Dictionary {
 
 impl Packer {
     pub(super) fn pack(&self, text: String) -> Text {
-        if text.len() < SHORTEST_PACKED {
+        if text.len() < MIN_PACKED_LENGTH {
             return Text::Plain(text.into());
         }
         let dictionary = self.dictionary_for(text.as_bytes());
@@ -61,9 +61,10 @@ impl Packer {
     fn dictionary_for(&self, text: &[u8]) -> Arc<Box<[u8]>> {
         let mut current = self.0.lock();
         current.uses = current.uses.saturating_add(1);
-        let known = current.bytes.upgrade().filter(|_| !current.is_poor || current.uses < LEAST_USES);
+        let known =
+            current.bytes.upgrade().filter(|_| !current.is_poor || current.uses < MIN_DICTIONARY_USES);
         known.unwrap_or_else(|| {
-            let new = Arc::new(text.get(..LONGEST_DICTIONARY).unwrap_or(text).into());
+            let new = Arc::new(text.get(..MAX_DICTIONARY_LENGTH).unwrap_or(text).into());
             *current = Dictionary { bytes: Arc::downgrade(&new), ..Dictionary::default() };
             new
         })
@@ -93,8 +94,8 @@ mod tests {
 
     #[test]
     fn a_text_that_is_like_the_last_takes_little_room() {
-        let (packer, mut chance) = (Packer::default(), fastrand::Rng::with_seed(1));
-        let shared = String::from_iter((0..4000).map(|_| chance.alphanumeric()));
+        let (packer, mut random) = (Packer::default(), fastrand::Rng::with_seed(1));
+        let shared = String::from_iter((0..4000).map(|_| random.alphanumeric()));
         let texts = ["a", "b"].map(|name| packer.pack(format!("{name}{shared}")));
         assert!(matches!(&texts[1], Text::Packed { bytes, .. } if bytes.len() < 100));
     }

@@ -82,11 +82,8 @@ impl Request {
         limit: u32,
         after: Option<String>,
     ) -> Self {
-        Self::new(
-            Call::List { source: source.clone(), limit, after },
-            &source.kind,
-            &ObjectKey::new(namespace, ""),
-        )
+        let call = Call::List { source: source.clone(), limit, after };
+        Self::new(call, &source.kind, &ObjectKey::new(namespace, ""))
     }
 
     pub(crate) fn error(&self, failure: &Failure) -> ClusterError {
@@ -116,11 +113,9 @@ impl Failure {
 
     /// Whether the API server itself says that the object does not exist. Any proxy can send a 404.
     pub(crate) fn is_missing_object(&self) -> bool {
-        let details = self
-            .status()
-            .filter(|status| status.code == 404 && !is_denial(status))
-            .and_then(|status| status.details.as_ref());
-        details.is_some_and(|details| !details.name.is_empty())
+        let Some(status) = self.status() else { return false };
+        let names_object = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
+        status.code == 404 && names_object && !is_denial(status)
     }
 
     pub(crate) fn code(&self) -> Option<u16> {
@@ -166,14 +161,12 @@ impl Failure {
     /// Whether the server itself is overloaded. A webhook, a disruption budget or a limit on Events also refuses with a
     /// 429, and those concern only one request.
     pub(crate) fn is_throttling(&self) -> bool {
-        let is_overload = |status: &Status| {
-            // EventRateLimit gives its reason after a colon.
-            let message = status.message.to_lowercase();
-            status.code == 429
-                && message.contains("too many requests")
-                && !message.contains("too many requests: ")
-        };
-        self.status().is_some_and(|status| is_overload(status) && !is_denial(status))
+        let Some(status) = self.status().filter(|status| status.code == 429) else { return false };
+        // EventRateLimit gives its reason after a colon.
+        let message = status.message.to_lowercase();
+        message.contains("too many requests")
+            && !message.contains("too many requests: ")
+            && !is_denial(status)
     }
 
     pub(crate) fn is_forbidden(&self) -> bool {

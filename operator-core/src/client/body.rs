@@ -75,10 +75,7 @@ pub fn fold_string_data(secret: &mut BodyFields) {
 
 /// Changes `metadata`, which is added if it is missing.
 pub(crate) fn edit_metadata(fields: &mut BodyFields, edit: impl FnOnce(&mut BodyFields)) {
-    let mut metadata = match fields.remove("metadata") {
-        Some(Value::Object(metadata)) => metadata,
-        _ => BodyFields::new(),
-    };
+    let mut metadata = fields.remove("metadata").map(into_fields).unwrap_or_default();
     edit(&mut metadata);
     fields.insert("metadata".into(), metadata.into());
 }

@@ -21,9 +21,9 @@ use crate::env::{Env, Thread};
 const FILE_PERIOD: Duration = Duration::from_mins(1);
 const BEFORE_EXPIRY: Duration = Duration::from_secs(10);
 /// A source that keeps failing, or whose credential keeps being refused, is asked this often at most.
-const LEAST_PERIOD: Duration = Duration::from_secs(1);
+const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// Long enough for a person to log in.
-const PLUGIN_TIME: Duration = Duration::from_mins(3);
+const PLUGIN_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// The `status` of an ExecCredential.
 #[derive(Default, Deserialize, PartialEq)]
@@ -58,13 +58,13 @@ pub(super) struct Credentials {
     source: CredentialSource,
     state: Mutex<CredentialState>,
     /// Held while the source is asked.
-    asking: Arc<tokio::sync::Mutex<()>>,
+    renewing: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct CredentialState {
     /// After a failure, the last good credential stays.
     current: Result<Arc<Credential>, String>,
-    asked_at: Instant,
+    renewed_at: Instant,
     /// `None` for a credential that is good until it is refused.
     due: Option<Instant>,
     is_refused: bool,
@@ -91,28 +91,28 @@ impl Credentials {
         };
         let state = CredentialState {
             current: Err(String::new()),
-            asked_at: env.now(),
+            renewed_at: env.now(),
             due: Some(env.now()),
             is_refused: false,
         };
-        Some(Arc::new(Self { env: env.clone(), source, state: state.into(), asking: Arc::default() }))
+        Some(Arc::new(Self { env: env.clone(), source, state: state.into(), renewing: Arc::default() }))
     }
 
     /// Asks the source if that is due. It waits for the answer only if the last credential no longer works.
     pub(super) async fn current(self: &Arc<Self>) -> Result<Arc<Credential>, String> {
         let is_due = || self.state.lock().due.is_some_and(|due| due <= self.env.now());
         if is_due() {
-            if let Some(asking) = self.asking.clone().try_lock_owned().ok().filter(|_| is_due()) {
+            if let Some(renewing) = self.renewing.clone().try_lock_owned().ok().filter(|_| is_due()) {
                 // On a thread of its own, so that neither a request's timeout nor a blocked runtime holds up other clients.
                 let credentials = self.clone();
-                let renew = async move { (credentials.renew().await, asking).0 };
+                let renew = async move { (credentials.renew().await, renewing).0 };
                 let _ = self
                     .env
                     .spawn_thread("credential", "renews the credential", || Ok(renew))
                     .map(Thread::detach);
             }
             if !self.state.lock().still_works(self.env.wall_time()) {
-                drop(self.asking.lock().await);
+                drop(self.renewing.lock().await);
             }
         }
         self.state.lock().current.clone()
@@ -122,19 +122,17 @@ impl Credentials {
     pub(super) fn note_refusal(&self, refused: &Arc<Credential>) {
         let mut state = self.state.lock();
         if state.current.as_ref().is_ok_and(|current| Arc::ptr_eq(current, refused)) {
-            (state.due, state.is_refused) = (Some(state.asked_at + LEAST_PERIOD), true);
+            (state.due, state.is_refused) = (Some(state.renewed_at + MIN_RENEWAL_INTERVAL), true);
         }
     }
 
     async fn renew(&self) {
         let (fresh, lifetime) = match &self.source {
             CredentialSource::Plugin(plugin) => {
-                let fresh = run(plugin).await.map_err(|why| {
-                    format!(
-                        "the kubeconfig's exec plugin {:?} {why}",
-                        plugin.command.as_deref().unwrap_or_default()
-                    )
-                });
+                let command = plugin.command.as_deref().unwrap_or_default();
+                let fresh = run(plugin)
+                    .await
+                    .map_err(|why| format!("the kubeconfig's exec plugin {command:?} {why}"));
                 let expiry = fresh.as_ref().ok().and_then(|fresh| fresh.expiration_timestamp);
                 let time_left = |at: Timestamp| {
                     Duration::try_from(at.duration_since(self.env.wall_time())).unwrap_or_default()
@@ -142,17 +140,12 @@ impl Credentials {
                 (fresh, expiry.map(|at| time_left(at).saturating_sub(BEFORE_EXPIRY)))
             }
             CredentialSource::File(file, fallback) => {
-                let is_first = self.state.lock().current.is_err();
-                let is_filled = |text: &String| !text.trim().is_empty();
-                let text = std::fs::read_to_string(file).map_err(|error| error.to_string());
-                let token = text
-                    .and_then(|text| Some(text).filter(is_filled).ok_or("it is empty".into()))
-                    .or_else(|error: String| {
-                        fallback
-                            .clone()
-                            .filter(|_| is_first)
-                            .ok_or(format!("cannot read the token file {file}: {error}"))
-                    });
+                let fallback = fallback.clone().filter(|_| self.state.lock().current.is_err());
+                let token = match std::fs::read_to_string(file) {
+                    Ok(text) if !text.trim().is_empty() => Ok(text),
+                    Ok(_) => fallback.ok_or(format!("cannot read the token file {file}: it is empty")),
+                    Err(error) => fallback.ok_or(format!("cannot read the token file {file}: {error}")),
+                };
                 let fresh = token
                     .map(|token| Credential { token: Some(token.trim().into()), ..Credential::default() });
                 (fresh, Some(FILE_PERIOD))
@@ -160,7 +153,8 @@ impl Credentials {
         };
         let (now, mut state) = (self.env.now(), self.state.lock());
         let lifetime = if fresh.is_ok() { lifetime } else { Some(Duration::ZERO) };
-        (state.asked_at, state.due) = (now, lifetime.map(|lifetime| now + lifetime.max(LEAST_PERIOD)));
+        (state.renewed_at, state.due) =
+            (now, lifetime.map(|lifetime| now + lifetime.max(MIN_RENEWAL_INTERVAL)));
         state.is_refused &= fresh.is_err();
         match (fresh, &state.current) {
             (Ok(fresh), Ok(current)) if fresh == **current => {}
@@ -176,23 +170,18 @@ impl Credentials {
 /// An error never quotes the plugin's standard output, which can hold a credential.
 async fn run(plugin: &ExecConfig) -> Result<Credential, String> {
     #[derive(Deserialize)]
-    struct Output {
+    struct ExecCredential {
         status: Credential,
     }
     let is_interactive = plugin.interactive_mode != Some(ExecInteractiveMode::Never)
         && std::io::IsTerminal::is_terminal(&std::io::stdin());
     let spec = json!({"interactive": is_interactive, "cluster": plugin.cluster});
     let request = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec});
+    let variables = plugin.env.iter().flatten();
     let mut command = tokio::process::Command::new(plugin.command.as_deref().unwrap_or_default());
     command
         .args(plugin.args.iter().flatten())
-        .envs(
-            plugin
-                .env
-                .iter()
-                .flatten()
-                .filter_map(|variable| variable.get("name").zip(variable.get("value"))),
-        )
+        .envs(variables.filter_map(|variable| variable.get("name").zip(variable.get("value"))))
         .env("KUBERNETES_EXEC_INFO", request.to_string())
         .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
         .stderr(if is_interactive { Stdio::inherit() } else { Stdio::piped() })
@@ -200,18 +189,15 @@ async fn run(plugin: &ExecConfig) -> Result<Credential, String> {
         .kill_on_drop(true);
     plugin.drop_env.iter().flatten().for_each(|name| _ = command.env_remove(name));
     let running = command.spawn().map_err(|error| format!("does not start: {error}. Install it"))?;
-    let output = tokio::time::timeout(PLUGIN_TIME, running.wait_with_output()).await;
+    let output = tokio::time::timeout(PLUGIN_TIMEOUT, running.wait_with_output()).await;
     let output = output
-        .map_err(|_| format!("gave no answer in {PLUGIN_TIME:?}"))?
+        .map_err(|_| format!("gave no answer in {PLUGIN_TIMEOUT:?}"))?
         .map_err(|error| format!("failed: {error}"))?;
     if !output.status.success() {
-        return Err(format!(
-            "failed ({}): {:?}",
-            output.status,
-            String::from_utf8_lossy(&output.stderr).trim()
-        ));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("failed ({}): {:?}", output.status, stderr.trim()));
     }
-    let printed = serde_saphyr::from_slice(&output.stdout).ok().map(|Output { status }| status);
+    let printed = serde_saphyr::from_slice(&output.stdout).ok().map(|ExecCredential { status }| status);
     let is_whole = |status: &Credential| {
         status.token.iter().chain(&status.client_key_data).any(|secret| !secret.is_empty())
     };

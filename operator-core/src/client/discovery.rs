@@ -22,10 +22,10 @@ use crate::{
     types::{Backoff, ErrorKind, KindInfo, Source, Version},
 };
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How often the first request is sent to a server that is overloaded or failing. That takes about a minute.
-const TRIES_AT_CONTACT: u32 = 10;
+const MAX_TRIES_ON_OVERLOAD: u32 = 10;
 
 impl ApiClient {
     /// The server's version, which shows that it can be reached and takes our credentials.
@@ -70,13 +70,13 @@ impl ApiClient {
         let request = Request::list(&source, scope.as_deref(), 1, None);
         self.throttle().await;
         let ListHead { metadata } =
-            serde_json::from_str(&self.send(&request, PATIENCE).await?).map_err(Failure::garbled)?;
+            serde_json::from_str(&self.send(&request, DISCOVERY_TIMEOUT).await?).map_err(Failure::garbled)?;
         Ok(metadata.resource_version.unwrap_or_default().as_str().into())
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         self.throttle().await;
-        let body = self.exchange(http::Request::get(path).body(Body::empty()), PATIENCE).await?;
+        let body = self.exchange(http::Request::get(path).body(Body::empty()), DISCOVERY_TIMEOUT).await?;
         serde_json::from_str(&body).map_err(Failure::garbled)
     }
 }
@@ -85,7 +85,7 @@ impl ApiClient {
 pub(crate) async fn retry_on_overload<T, Answer: Future<Output = Result<T, Failure>>>(
     ask: impl Fn() -> Answer,
 ) -> Result<T, Failure> {
-    for tries in 1..TRIES_AT_CONTACT {
+    for tries in 1..MAX_TRIES_ON_OVERLOAD {
         match ask().await {
             Err(failure) if failure.code().is_some_and(|code| code >= 429) => {
                 let delay = Backoff::INIT.delay(tries);

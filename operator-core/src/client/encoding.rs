@@ -9,11 +9,8 @@ const LONGEST_PLAIN_KEY: usize = 1000;
 
 /// The server reads an apply as YAML, which refuses some characters and takes others for line breaks.
 pub fn for_apply(body: &Value) -> String {
-    let is_special = |letter| {
-        matches!(letter, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
-    };
     let mut text = String::new();
-    write_yaml(&mut text, body, &|json| escaped(json, is_special));
+    write_yaml(&mut text, body);
     text
 }
 
@@ -22,19 +19,19 @@ pub(super) fn for_json_patch(operations: &Value) -> String {
     escaped(operations.to_string(), |letter| matches!(letter, '<' | '>' | '&' | '\u{2028}' | '\u{2029}'))
 }
 
-fn write_yaml(text: &mut String, value: &Value, escape: &impl Fn(String) -> String) {
+fn is_special_in_yaml(letter: char) -> bool {
+    matches!(letter, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+}
+
+fn write_yaml(text: &mut String, value: &Value) {
     match value {
         Value::Object(members) => {
             text.push('{');
             for (position, (name, member)) in members.iter().enumerate() {
-                let key = escape(Value::from(name.as_str()).to_string());
-                text.extend([
-                    if position > 0 { "," } else { "" },
-                    if key.len() > LONGEST_PLAIN_KEY { "? " } else { "" },
-                    &key,
-                    ":",
-                ]);
-                write_yaml(text, member, escape);
+                let key = escaped(Value::from(name.as_str()).to_string(), is_special_in_yaml);
+                text.push_str(if position > 0 { "," } else { "" });
+                text.extend([if key.len() > LONGEST_PLAIN_KEY { "? " } else { "" }, &key, ":"]);
+                write_yaml(text, member);
             }
             text.push('}');
         }
@@ -42,11 +39,11 @@ fn write_yaml(text: &mut String, value: &Value, escape: &impl Fn(String) -> Stri
             text.push('[');
             for (position, item) in items.iter().enumerate() {
                 text.push_str(if position > 0 { "," } else { "" });
-                write_yaml(text, item, escape);
+                write_yaml(text, item);
             }
             text.push(']');
         }
-        scalar => text.push_str(&escape(scalar.to_string())),
+        scalar => text.push_str(&escaped(scalar.to_string(), is_special_in_yaml)),
     }
 }
 

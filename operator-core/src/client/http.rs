@@ -58,7 +58,7 @@ pub(crate) struct ApiClient {
 }
 
 impl ApiClient {
-    async fn counted(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+    async fn send_and_record(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let reply = self.transport.send(request).await;
         reply.iter().for_each(|reply| self.warnings.log(&method, &uri, reply.headers()));
@@ -72,7 +72,7 @@ impl ApiClient {
         request: http::Result<http::Request<Body>>,
     ) -> Result<Response<Body>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
-        let reply = self.counted(request).await.map_err(|error| transport_failure(&error))?;
+        let reply = self.send_and_record(request).await.map_err(|error| transport_failure(&error))?;
         if reply.status().is_success() {
             return Ok(reply);
         }
@@ -108,13 +108,8 @@ impl ApiClient {
         timeout: Duration,
     ) -> Result<String, Failure> {
         let exchange = async {
-            let body = self
-                .open(request)
-                .await?
-                .into_body()
-                .collect_bytes()
-                .await
-                .map_err(|error| transport_failure(&error))?;
+            let body = self.open(request).await?.into_body();
+            let body = body.collect_bytes().await.map_err(|error| transport_failure(&error))?;
             String::from_utf8(body.into()).map_err(|_| Failure::NoReply("the reply is not text".into()))
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(no_reply_within(timeout)))
@@ -128,7 +123,7 @@ impl ApiClient {
 
     /// Sends a request that a user has built, and returns the reply before its body has been read.
     pub(crate) async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
-        let (head, mut body) = self.counted(request).await?.into_parts();
+        let (head, mut body) = self.send_and_record(request).await?.into_parts();
         if head.status == StatusCode::TOO_MANY_REQUESTS {
             let bytes = body.collect_bytes().await?;
             self.refusal(&head, &bytes);
@@ -145,10 +140,8 @@ impl ApiClient {
     /// As [`send`](Self::send), with the body in chunks. The server has `timeout` for the whole, and the client waits that long for each chunk.
     pub(crate) async fn stream(&self, request: &Request, timeout: Duration) -> Result<BodyChunks, Failure> {
         let reply = tokio::time::timeout(timeout, self.open(http_request(request, timeout)?)).await;
-        let env = self.env.clone();
-        Ok(chunks_of(reply.map_err(|_| no_reply_within(timeout))??.into_body(), move || {
-            (env.now() + timeout, timeout)
-        }))
+        let (reply, env) = (reply.map_err(|_| no_reply_within(timeout))??, self.env.clone());
+        Ok(chunks_of(reply.into_body(), move || (env.now() + timeout, timeout)))
     }
 }
 
@@ -157,15 +150,12 @@ pub(super) fn chunks_of(
     body: Body,
     deadline: impl Fn() -> (Instant, Duration) + Send + 'static,
 ) -> BodyChunks {
-    Box::pin(futures::stream::try_unfold(
-        (body.into_data_stream(), deadline),
-        |(mut body, deadline)| async move {
-            let (due, patience) = deadline();
-            let chunk =
-                timeout_at(due.into(), body.try_next()).await.map_err(|_| no_reply_within(patience))?;
-            Ok(chunk.map_err(|error| transport_failure(&error))?.map(|chunk| (chunk, (body, deadline))))
-        },
-    ))
+    let state = (body.into_data_stream(), deadline);
+    Box::pin(futures::stream::try_unfold(state, |(mut body, deadline)| async move {
+        let (due, timeout) = deadline();
+        let chunk = timeout_at(due.into(), body.try_next()).await.map_err(|_| no_reply_within(timeout))?;
+        Ok(chunk.map_err(|error| transport_failure(&error))?.map(|chunk| (chunk, (body, deadline))))
+    }))
 }
 
 fn http_request(
@@ -207,13 +197,12 @@ fn http_request(
         query.extend(source.selectors.query());
         accept = if source.metadata_only { METADATA_LIST } else { JSON };
     }
-    let request = http::Request::builder()
+    Ok(http::Request::builder()
         .method(method)
         .uri(with_query(&path, &query))
         .header(header::ACCEPT, accept)
         .header(header::CONTENT_TYPE, content_type)
-        .body(body.map_or_else(Body::empty, |body| body.into_bytes().into()));
-    Ok(request)
+        .body(body.map_or_else(Body::empty, |body| body.into_bytes().into())))
 }
 
 fn group_version_path(kind: &KindInfo) -> String {

@@ -31,10 +31,8 @@ pub(crate) fn load(explicit: Option<&Path>, context: Option<&str>) -> Result<Con
         )),
         None if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
             Config::incluster().map_err(|error| {
-                format!(
-                    "cannot use the pod's service account: {}. Check that its token is mounted",
-                    describe(&error)
-                )
+                let error = describe(&error);
+                format!("cannot use the pod's service account: {error}. Check that its token is mounted")
             })
         }
         None => Err(format!(
@@ -115,13 +113,11 @@ fn authority_of(cluster: &Cluster) -> Result<Option<Vec<Vec<u8>>>, String> {
             .map_err(|error| format!("cannot read its certificate authority {file}: {error}"))?,
         (None, None) => return Ok(None),
     };
-    let certificates: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(&pem).map(|found| found.map(|der| der.to_vec())).collect();
-    certificates
-        .ok()
-        .filter(|all| !all.is_empty())
-        .map(Some)
-        .ok_or("its certificate authority is not in PEM".into())
+    let certificates = CertificateDer::pem_slice_iter(&pem).map(|found| found.map(|der| der.to_vec()));
+    match certificates.collect::<Result<Vec<_>, _>>() {
+        Ok(all) if !all.is_empty() => Ok(Some(all)),
+        _ => Err("its certificate authority is not in PEM".into()),
+    }
 }
 
 /// To kubectl an empty string is a field that is not set, and base64 may run over several lines.
@@ -159,10 +155,8 @@ fn proxy_from_environment(server: &Uri) -> Option<String> {
             .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     };
     let proxy = variable(format!("{}_proxy", server.scheme_str()?)).filter(|_| !is_loopback(server))?;
-    let (exceptions, usual_port) = (
-        variable("no_proxy".into()).unwrap_or_default(),
-        if server.scheme_str() == Some("https") { 443 } else { 80 },
-    );
+    let exceptions = variable("no_proxy".into()).unwrap_or_default();
+    let usual_port = if server.scheme_str() == Some("https") { 443 } else { 80 };
     let port = format!(":{}", server.port_u16().unwrap_or(usual_port));
     let hosts = Vec::from_iter(
         exceptions.split(',').map(|entry| entry.trim().trim_start_matches("*.").trim_end_matches(&port)),

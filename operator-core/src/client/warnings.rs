@@ -9,7 +9,7 @@ use super::refusal::without_bodies;
 use crate::types::{RequestInfo, digest};
 
 /// After this many different texts, earlier ones may be logged again.
-const MOST_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Warnings(Mutex<HashSet<u64>>);
@@ -39,7 +39,7 @@ impl Warnings {
 
     fn is_new(&self, text: u64) -> bool {
         let mut logged = self.0.lock();
-        if logged.len() >= MOST_REMEMBERED {
+        if logged.len() >= MAX_REMEMBERED {
             logged.clear();
         }
         logged.insert(text)

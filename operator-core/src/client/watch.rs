@@ -23,8 +23,8 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 
 /// The server is asked to end each watch within this many seconds. A dead connection looks just like
 /// a quiet one, and shows only by outlasting that.
-const SECONDS: std::ops::Range<u64> = 65..95;
-const OVERDUE: Duration = Duration::from_secs(10);
+const TIMEOUT_SECONDS: std::ops::Range<u64> = 65..95;
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(10);
 
 /// A watch that lasted this long was sound, however it ended.
 pub(crate) const HEALTHY_WATCH: Duration = Duration::from_secs(5);
@@ -59,7 +59,7 @@ impl Event {
 impl ApiClient {
     /// When the server is to end the next watch. It varies, so that the watches of a process do not all end together.
     pub(crate) fn watch_timeout(&self) -> Duration {
-        Duration::from_secs(self.env.random().u64(SECONDS))
+        Duration::from_secs(self.env.random().u64(TIMEOUT_SECONDS))
     }
 
     pub(crate) async fn watch(
@@ -71,11 +71,11 @@ impl ApiClient {
         timeout: Duration,
     ) -> Result<EventStream, Failure> {
         self.throttle().await;
-        let patience = match self.distance {
-            Distance::Remote => timeout + OVERDUE,
+        let client_timeout = match self.distance {
+            Distance::Remote => timeout + TIMEOUT_MARGIN,
             Distance::InMemory => LONGEST_DELAY,
         };
-        let deadline = self.env.now() + patience;
+        let deadline = self.env.now() + client_timeout;
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");
         let position = match start {
@@ -95,9 +95,9 @@ impl ApiClient {
             .body(Body::empty());
         let reply = timeout_at(deadline.into(), self.open(request))
             .await
-            .map_err(|_| no_reply_within(patience))??;
+            .map_err(|_| no_reply_within(client_timeout))??;
         let lines = LineReader {
-            chunks: chunks_of(reply.into_body(), move || (deadline, patience)),
+            chunks: chunks_of(reply.into_body(), move || (deadline, client_timeout)),
             unread: Bytes::new(),
         };
         Ok(Box::pin(futures::stream::try_unfold((lines, parser), |(mut lines, parser)| async move {

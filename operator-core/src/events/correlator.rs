@@ -14,12 +14,12 @@ use crate::{
     types::{Backoff, KindInfo, ObjectKey, TokenBucket},
 };
 
-const MOST_SERIES: usize = 4096;
+const MAX_SERIES: usize = 4096;
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_mins(5);
-const REPEATS: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));
+const REPEAT_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));
 /// The server keeps an Event for an hour. One that comes back after this long is news again.
-const MEMORY: Duration = Duration::from_mins(30);
+const SERIES_TTL: Duration = Duration::from_mins(30);
 
 /// The object that an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +72,7 @@ impl EventCorrelator {
         event.reason.truncate(event.reason.floor_char_boundary(128));
         event.note.truncate(event.note.floor_char_boundary(1024));
         if let Some(series) = self.numbers.get(&event).and_then(|number| self.series.get_mut(number)) {
-            if now < series.last + MEMORY {
+            if now < series.last + SERIES_TTL {
                 (series.count, series.last) = (series.count.saturating_add(1), now);
                 self.unsent.insert((series.not_before, series.number));
                 return;
@@ -83,7 +83,7 @@ impl EventCorrelator {
         if !self.is_allowed(now, &event.object.uid) {
             return;
         }
-        if let Some(&oldest) = self.series.keys().next().filter(|_| self.series.len() >= MOST_SERIES) {
+        if let Some(&oldest) = self.series.keys().next().filter(|_| self.series.len() >= MAX_SERIES) {
             self.forget(oldest);
         }
         self.last_number += 1;
@@ -105,15 +105,15 @@ impl EventCorrelator {
         self.next_due().filter(|due| *due <= now)?;
         let series = self.series.get_mut(&self.unsent.pop_first()?.1)?;
         series.sends = series.sends.saturating_add(1);
-        series.not_before = now + REPEATS.delay(series.sends);
+        series.not_before = now + REPEAT_BACKOFF.delay(series.sends);
         Some(series.clone())
     }
 
     fn is_allowed(&mut self, now: Instant, uid: &str) -> bool {
-        if self.buckets.len() >= MOST_SERIES * 2 {
+        if self.buckets.len() >= MAX_SERIES * 2 {
             // Those that are far from their limit lose least by starting afresh.
             self.buckets.retain(|_, bucket| !bucket.wait(now).is_zero());
-            self.buckets.extract_if(|_, _| true).take(MOST_SERIES).for_each(drop);
+            self.buckets.extract_if(|_, _| true).take(MAX_SERIES).for_each(drop);
         }
         let bucket = self.buckets.entry(uid.into()).or_insert_with(|| TokenBucket::new(now, REFILL, BURST));
         bucket.wait(now).is_zero().then(|| bucket.take(now)).is_some()
@@ -164,11 +164,11 @@ mod tests {
                 *recorded.entry(event(object, note)).or_default() += 1;
                 send(&mut log, now);
             }
-            send(&mut log, now + REPEATS.longest);
+            send(&mut log, now + REPEAT_BACKOFF.longest);
             for (event, count) in recorded {
                 let sends = &sent[&event];
                 prop_assert_eq!(sends.last().map(|(_, series)| (series.count, series.number)), Some((count, sends[0].1.number)));
-                prop_assert!(sends.windows(2).zip(1..).all(|(pair, sends)| pair[1].0 - pair[0].0 >= REPEATS.delay(sends)));
+                prop_assert!(sends.windows(2).zip(1..).all(|(pair, sends)| pair[1].0 - pair[0].0 >= REPEAT_BACKOFF.delay(sends)));
             }
         }
     }
@@ -184,8 +184,8 @@ mod tests {
     #[test]
     fn it_stays_small_however_many_objects_there_are() {
         let (mut log, now) = (EventCorrelator::default(), Instant::now());
-        (0..MOST_SERIES * 5).for_each(|object| log.record(now, event(object, "")));
-        assert_eq!([log.series.len(), log.numbers.len(), log.unsent.len()], [MOST_SERIES; 3]);
-        assert!(log.buckets.len() <= MOST_SERIES * 2);
+        (0..MAX_SERIES * 5).for_each(|object| log.record(now, event(object, "")));
+        assert_eq!([log.series.len(), log.numbers.len(), log.unsent.len()], [MAX_SERIES; 3]);
+        assert!(log.buckets.len() <= MAX_SERIES * 2);
     }
 }

@@ -55,7 +55,7 @@ impl Recorder {
     }
 
     pub(crate) async fn publish(&self, api: &ApiClient, fence: &Fence) -> Infallible {
-        let (salt, mut has_complained) = (self.env.random().u64(..), false);
+        let (salt, mut has_warned) = (self.env.random().u64(..), false);
         loop {
             let series = match self.next() {
                 Ok(series) => series,
@@ -72,7 +72,7 @@ impl Recorder {
             let Some(timeout) = fence.write_timeout() else { continue };
             let request = request_for(&self.env, &series, salt);
             if let Err(failure) = api.send(&request, timeout).await
-                && !std::mem::replace(&mut has_complained, true)
+                && !std::mem::replace(&mut has_warned, true)
             {
                 tracing::warn!("{}. Events that fail are dropped", request.error(&failure));
             }
@@ -94,12 +94,12 @@ fn request_for(env: &Env, series: &EventSeries, salt: u64) -> Request {
         &*series.event;
     let prefix = key.name().get(..key.name().floor_char_boundary(200)).unwrap_or_default();
     let name = format!("{prefix}.{:016x}", salt.wrapping_add(series.number));
-    let place = ObjectKey::new(key.namespace().or(Some("default")), &name);
+    let event_key = ObjectKey::new(key.namespace().or(Some("default")), &name);
     let time = |at| Time(env.wall_time_at(at));
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": name, "namespace": place.namespace()},
+        "metadata": {"name": name, "namespace": event_key.namespace()},
         "involvedObject": {
             "apiVersion": kind.api_version,
             "kind": *kind.kind,
@@ -117,6 +117,6 @@ fn request_for(env: &Env, series: &EventSeries, salt: u64) -> Request {
     });
     Request {
         manager: Some(reporter.clone()),
-        ..Request::new(Call::Patch(Patch::Apply(event)), &KindInfo::of::<Event>(), &place)
+        ..Request::new(Call::Patch(Patch::Apply(event)), &KindInfo::of::<Event>(), &event_key)
     }
 }

@@ -6,6 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::{
@@ -37,7 +38,7 @@ pub(super) struct KindDiscovery {
     /// The CRD as last read, and what it says.
     seen: Option<(Arc<Record>, CrdState)>,
     /// The UID of the CRD under which the kind is being followed.
-    install: Option<Box<str>>,
+    crd_uid: Option<Box<str>>,
     /// Whether a request for the kind met a 404.
     had_not_found: bool,
     polls: u32,
@@ -53,21 +54,21 @@ impl KindDiscovery {
                 Some(declared) => HeldStore::new(declared.clone()),
                 None => caches.open(&View::of(source), Decoder::none(of_all.kind), Origin::Internal),
             };
-            let ticks = held.store.ticks.subscribe();
-            (held, ticks)
+            let changes = held.store.ticks.subscribe();
+            (held, changes)
         });
-        Self { kind, informer, api, crds, seen: None, install: None, had_not_found: false, polls: 0 }
+        Self { kind, informer, api, crds, seen: None, crd_uid: None, had_not_found: false, polls: 0 }
     }
 
     /// In doubt the answer is yes, so that the list says what is wrong.
     pub(super) async fn is_served(&mut self) -> bool {
         let is_served = loop {
             match self.crd_state() {
-                CrdState::Pending => self.tick().await,
+                CrdState::Pending => self.crd_changed().await,
                 CrdState::NotServed => break false,
                 CrdState::NoCrd if self.seen.is_some() => break false,
                 CrdState::Served(uid) => {
-                    self.install.get_or_insert(uid);
+                    self.crd_uid.get_or_insert(uid);
                     break true;
                 }
                 CrdState::Unreadable if self.kind.is_built_in() && !self.had_not_found => break true,
@@ -79,7 +80,7 @@ impl KindDiscovery {
         if is_served {
             self.polls = 0;
         } else {
-            self.install = None;
+            self.crd_uid = None;
         }
         is_served
     }
@@ -93,9 +94,9 @@ impl KindDiscovery {
         self.polls = self.polls.saturating_add(1);
         // A kind that has had a CRD comes back by one.
         if self.crds.is_some() && (self.seen.is_some() || self.api.distance == Distance::InMemory) {
-            self.tick().await;
+            self.crd_changed().await;
         } else {
-            let _ = tokio::time::timeout(POLLING.delay(self.polls), self.tick()).await;
+            let _ = tokio::time::timeout(POLLING.delay(self.polls), self.crd_changed()).await;
         }
     }
 
@@ -103,34 +104,35 @@ impl KindDiscovery {
     pub(super) async fn gone(&mut self) {
         loop {
             match self.crd_state() {
-                CrdState::Served(uid) if *self.install.get_or_insert_with(|| uid.clone()) == uid => {}
+                CrdState::Served(uid) if *self.crd_uid.get_or_insert_with(|| uid.clone()) == uid => {}
                 CrdState::Pending | CrdState::Unreadable => {}
-                CrdState::NoCrd if self.install.is_none() => {}
-                CrdState::Served(_) | CrdState::NoCrd | CrdState::NotServed => return self.install = None,
+                CrdState::NoCrd if self.crd_uid.is_none() => {}
+                CrdState::Served(_) | CrdState::NoCrd | CrdState::NotServed => return self.crd_uid = None,
             }
-            self.tick().await;
+            self.crd_changed().await;
         }
     }
 
-    async fn tick(&mut self) {
+    async fn crd_changed(&mut self) {
         match &mut self.crds {
-            Some((_, ticks)) => drop(ticks.changed().await),
+            Some((_, changes)) => drop(changes.changed().await),
             None => std::future::pending().await,
         }
     }
 
     fn crd_state(&mut self) -> CrdState {
-        let Some((HeldStore { store, .. }, ticks)) = &mut self.crds else { return CrdState::Unreadable };
-        ticks.mark_unchanged();
+        let Some((HeldStore { store, .. }, changes)) = &mut self.crds else { return CrdState::Unreadable };
+        changes.mark_unchanged();
         let last_error = store.last_error();
-        let is_forbidden =
-            last_error.as_ref().is_some_and(|last_error| last_error.kind() == ErrorKind::Forbidden);
-        // A right that was there once may only be interrupted, so then the watch goes on trying.
-        if is_forbidden && store.is_listed() {
-            return CrdState::Unreadable;
-        } else if is_forbidden {
-            tracing::info!("there is no right to watch the CRD {}, so discovery is asked instead", self.kind);
-            self.crds = None;
+        if last_error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Forbidden) {
+            // A right that was there once may only be interrupted, so then the watch goes on trying.
+            if !store.is_listed() {
+                tracing::info!(
+                    "there is no right to watch the CRD {}, so discovery is asked instead",
+                    self.kind
+                );
+                self.crds = None;
+            }
             return CrdState::Unreadable;
         }
         if !store.is_listed() {
@@ -156,22 +158,18 @@ impl KindDiscovery {
 /// A CRD that is being deleted serves its kind until it is gone, so that finalizers can come off.
 fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Arc<str>) {
     #[derive(Deserialize)]
-    struct CrdCondition {
-        r#type: String,
-        status: String,
-    }
-    #[derive(Deserialize)]
     struct CrdVersion {
         name: String,
         served: bool,
         #[serde(default)]
-        subresources: serde_json::Value,
+        subresources: Value,
     }
-    let conditions: Vec<CrdCondition> = crd.field(&["status", "conditions"]).unwrap_or_default();
+    let conditions: Vec<Value> = crd.field(&["status", "conditions"]).unwrap_or_default();
     let versions: Vec<CrdVersion> = crd.field(&["spec", "versions"]).unwrap_or_default();
     let served = versions.iter().find(|version| version.served && version.name == kind.version());
-    let is_served = conditions.iter().any(|found| found.r#type == "Established" && found.status == "True")
-        && served.is_some();
+    let is_served =
+        conditions.iter().any(|found| found["type"] == "Established" && found["status"] == "True")
+            && served.is_some();
     let replicas_path = served.and_then(|version| version.subresources["scale"]["specReplicasPath"].as_str());
     let crd_state = if is_served { CrdState::Served(crd.uid.clone()) } else { CrdState::NotServed };
     (crd_state, replicas_path.unwrap_or_default().into())

@@ -29,18 +29,18 @@ use crate::{
 };
 
 /// How often a kind is listed that cannot be watched.
-const POLLING: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A server that takes a streaming list for a plain watch never says that the list is over.
-const STREAM_SILENCE: Duration = Duration::from_secs(10);
+const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The server sends a streaming list object by object, and to be woken for each costs more than to read it. So once a
 /// list has this many, and the next has taken this long, they are left to gather for this long.
 const LONG_LIST: usize = 200;
-const CAUGHT_UP: Duration = Duration::from_micros(40);
-const GATHERING: Duration = Duration::from_millis(3);
+const CAUGHT_UP_WAIT: Duration = Duration::from_micros(40);
+const BATCH_PAUSE: Duration = Duration::from_millis(3);
 /// A large object takes as long to parse, so this many are read before the next pause.
-const LEAST_GATHERED: usize = 32;
+const MIN_BATCH: usize = 32;
 
 /// Starts a reflector for each informer that comes from `wanted`. Each runs for as long as someone holds its informer.
 pub(crate) async fn run_reflectors(
@@ -57,16 +57,15 @@ pub(crate) async fn run_reflectors(
 
 async fn reflect(caches: Arc<Caches>, informer: Arc<Informer>, api: ApiClient, may_stream: Arc<AtomicBool>) {
     let mut discovery = KindDiscovery::new(&caches, informer.clone(), api.clone());
-    let (stores, retries, watch_ends_at, is_polled) = Default::default();
     let mut reflector = Reflector {
         caches: &caches,
         informer: &informer,
         api,
         may_stream,
-        stores,
-        retries,
-        watch_ends_at,
-        is_polled,
+        stores: Vec::new(),
+        retries: Retries::default(),
+        watch_ends_at: None,
+        is_polled: false,
     };
     reflector.note_activity();
     loop {
@@ -129,7 +128,7 @@ impl Reflector<'_> {
                     self.mark_listed(wanted);
                     self.retries.failures = 0;
                     self.clear_error();
-                    tokio::time::sleep(POLLING).await;
+                    tokio::time::sleep(POLL_INTERVAL).await;
                     continue;
                 }
                 Ok((version, events)) => {
@@ -141,10 +140,10 @@ impl Reflector<'_> {
             match ending {
                 Err((_, failure)) if failure.code() == Some(404) => return failure,
                 Err(("watch", failure)) if failure.code() == Some(405) => {
+                    let informer = self.informer;
                     self.log(|| {
                         tracing::info!(
-                            "{} cannot be watched, so it is listed every {POLLING:?}",
-                            self.informer
+                            "{informer} cannot be watched, so it is listed every {POLL_INTERVAL:?}"
                         )
                     });
                     self.is_polled = true;
@@ -230,7 +229,9 @@ impl Reflector<'_> {
             }
         }
         let mut list = PendingList::new(self.informer);
-        let mut pages = Pages::new(&self.api, self.informer).growing(self.retries.failures == 0);
+        let mut pages = Pages::new(&self.api, self.informer);
+        // A server that has just failed should not be asked for large pages.
+        pages.may_grow &= self.retries.failures == 0;
         while let Some(records) = pages.next().await? {
             self.note_activity();
             records.iter().for_each(|record| list.add(record));
@@ -243,16 +244,17 @@ impl Reflector<'_> {
     /// `None` if the stream stops before the list is whole.
     async fn stream_list(&mut self) -> Result<Option<(Version, EventStream)>, Failure> {
         let mut list = PendingList::new(self.informer);
-        let Ok(events) = timeout(STREAM_SILENCE, self.open(Start::List)).await else { return Ok(None) };
+        let Ok(events) = timeout(STREAM_IDLE_TIMEOUT, self.open(Start::List)).await else { return Ok(None) };
         let (mut events, mut pauses_from) = (events?, LONG_LIST);
         for count in 0usize.. {
             let asked = self.api.env.now();
-            let Some(event) = timeout(STREAM_SILENCE, events.try_next()).await.unwrap_or(Ok(None))? else {
+            let Some(event) = timeout(STREAM_IDLE_TIMEOUT, events.try_next()).await.unwrap_or(Ok(None))?
+            else {
                 break;
             };
-            if count >= pauses_from && self.api.env.now() - asked > CAUGHT_UP {
-                pauses_from = count + LEAST_GATHERED;
-                tokio::time::sleep(GATHERING).await;
+            if count >= pauses_from && self.api.env.now() - asked > CAUGHT_UP_WAIT {
+                pauses_from = count + MIN_BATCH;
+                tokio::time::sleep(BATCH_PAUSE).await;
             }
             self.note_activity();
             match event {
@@ -339,8 +341,8 @@ impl Reflector<'_> {
         }
         let is_new = !matches!(presence, Presence::Present(_));
         self.informer.state.send_modify(|state| {
-            state.installs += u64::from(is_new);
-            (state.presence, state.lists_served) = (Presence::Present(state.installs), wanted);
+            state.times_present += u64::from(is_new);
+            (state.presence, state.lists_served) = (Presence::Present(state.times_present), wanted);
         });
         // To a declared store, a relist is no news.
         let stores = self.stores.iter().filter_map(Weak::upgrade);
@@ -363,10 +365,7 @@ impl Reflector<'_> {
         if self.informer.presence() != Presence::Denied {
             let error = error.and("If the namespace is gone, take it out of --watch-namespace. Nothing in it is reconciled meanwhile");
             tracing::error!("{error}");
-            self.informer
-                .stores()
-                .iter()
-                .for_each(|shared| shared.change_quietly(|store| store.frozen(&self.informer.scope)));
+            self.informer.stores().iter().for_each(|shared| shared.freeze(&self.informer.scope));
             self.announce(|state| (state.presence, state.last_error) = (Presence::Denied, Some(error)));
         }
         self.informer
@@ -399,9 +398,7 @@ impl Reflector<'_> {
         self.announce(|state| (state.presence, state.last_error) = (presence, None));
         for shared in self.informer.stores() {
             match (presence, shared.when_absent) {
-                (Presence::Absent, WhenAbsent::LastKnown) => {
-                    shared.change_quietly(|store| store.frozen(&self.informer.scope))
-                }
+                (Presence::Absent, WhenAbsent::LastKnown) => shared.freeze(&self.informer.scope),
                 _ => shared.update(|store| store.unlisted(&self.informer.scope)),
             }
         }
@@ -412,11 +409,8 @@ impl Reflector<'_> {
         let is_of_same_kind = |informer: &Arc<Informer>| {
             informer.origin == Origin::Declared && informer.source.kind == self.informer.source.kind
         };
-        self.caches
-            .held_informers()
-            .into_iter()
-            .find(is_of_same_kind)
-            .is_some_and(|first| std::ptr::eq(&*first, self.informer))
+        let first = self.caches.held_informers().into_iter().find(is_of_same_kind);
+        first.is_some_and(|first| std::ptr::eq(&*first, self.informer))
     }
 
     fn log(&self, log: impl FnOnce()) {

@@ -15,14 +15,14 @@ use crate::{
     types::Version,
 };
 
-const FIRST_PAGE: u32 = 500;
+const FIRST_PAGE_ITEMS: u32 = 500;
 /// For each page etcd counts all the keys that are left, so pages of one size would take quadratic time. They grow
 /// until they have about this many bytes, which the API server holds several times over.
-const LARGEST_PAGE: usize = 32 << 20;
+const MAX_PAGE_BYTES: usize = 32 << 20;
 /// The next page's objects may be larger.
-const LONGEST_PAGE: usize = 10_000;
+const MAX_PAGE_ITEMS: usize = 10_000;
 /// An item that is cut off is read again from its start, so this much is gathered first.
-const LEAST_TO_READ: usize = 128 << 10;
+const MIN_BYTES_TO_PARSE: usize = 128 << 10;
 
 pub(crate) struct Pages<'a> {
     api: &'a ApiClient,
@@ -30,20 +30,16 @@ pub(crate) struct Pages<'a> {
     next: Option<Request>,
     open: Option<(Request, BodyChunks, PageParser)>,
     version: Version,
-    may_grow: bool,
+    /// Whether later pages may be larger than the first.
+    pub(super) may_grow: bool,
 }
 
 impl<'a> Pages<'a> {
     pub(crate) fn new(api: &'a ApiClient, Informer { source, scope, parser, .. }: &'a Informer) -> Self {
-        let first = Request::list(source, scope.as_deref(), FIRST_PAGE, None);
+        let first = Request::list(source, scope.as_deref(), FIRST_PAGE_ITEMS, None);
         // The server loads whole objects for it, and the reply does not tell their size.
         let may_grow = !source.metadata_only;
         Self { api, parser, next: Some(first), open: None, version: "".into(), may_grow }
-    }
-
-    /// A server that has just failed should not be asked for much at once.
-    pub(super) fn growing(self, may_grow: bool) -> Self {
-        Self { may_grow: self.may_grow && may_grow, ..self }
     }
 
     /// Some more of the items.
@@ -54,7 +50,7 @@ impl<'a> Pages<'a> {
             self.open = Some((request, chunks, PageParser::default()));
         }
         let Some((_, chunks, page)) = &mut self.open else { return Ok(None) };
-        let (enough, mut is_over) = (LEAST_TO_READ.max(page.unread.len() * 2), false);
+        let (enough, mut is_over) = (MIN_BYTES_TO_PARSE.max(page.unread.len() * 2), false);
         while !is_over && page.unread.len() < enough {
             match chunks.try_next().await? {
                 Some(chunk) => page.unread.extend_from_slice(&chunk),
@@ -63,7 +59,7 @@ impl<'a> Pages<'a> {
         }
         let records = page.read(self.parser).map_err(Failure::garbled)?;
         if let Some((request, _, page)) = self.open.take_if(|_| is_over) {
-            self.turn(request, page)?;
+            self.finish_page(request, page)?;
         }
         Ok(Some(records))
     }
@@ -72,13 +68,10 @@ impl<'a> Pages<'a> {
         self.version
     }
 
-    fn turn(
-        &mut self,
-        mut request: Request,
-        PageParser { metadata, place, bytes, .. }: PageParser,
-    ) -> Result<(), Failure> {
+    fn finish_page(&mut self, mut request: Request, page: PageParser) -> Result<(), Failure> {
+        let PageParser { metadata, state, bytes, .. } = page;
         let metadata = metadata
-            .filter(|_| place == ParserState::End)
+            .filter(|_| state == ParserState::End)
             .ok_or_else(|| Failure::garbled(Error::custom("it ends early")))?;
         self.version = metadata.resource_version.unwrap_or_default().as_str().into();
         if let (Call::List { limit, after, .. }, Some(token)) =
@@ -93,15 +86,15 @@ impl<'a> Pages<'a> {
 
 /// After a page of `limit` objects that had this many bytes.
 fn next_limit(limit: u32, bytes: usize) -> u32 {
-    let fitting = LARGEST_PAGE / (bytes / limit as usize).max(1);
-    (fitting.min(LONGEST_PAGE) as u32).min(limit * 8).max(FIRST_PAGE)
+    let fitting = MAX_PAGE_BYTES / (bytes / limit as usize).max(1);
+    (fitting.min(MAX_PAGE_ITEMS) as u32).min(limit * 8).max(FIRST_PAGE_ITEMS)
 }
 
 /// What has been made of one reply so far: a pure state machine.
 #[derive(Default)]
 struct PageParser {
     unread: Vec<u8>,
-    place: ParserState,
+    state: ParserState,
     metadata: Option<ListMeta>,
     bytes: usize,
 }
@@ -137,12 +130,12 @@ impl PageParser {
         records: &mut Vec<Arc<Record>>,
     ) -> serde_json::Result<Option<&'a [u8]>> {
         let rest;
-        (self.place, rest) = match (self.place, bytes) {
+        (self.state, rest) = match (self.state, bytes) {
             (_, []) => return Ok(None),
             (ParserState::Start, [b'{', rest @ ..]) | (ParserState::AmongItems, [b']', rest @ ..]) => {
                 (ParserState::AmongMembers, rest)
             }
-            (ParserState::AmongMembers | ParserState::AmongItems, [b',', rest @ ..]) => (self.place, rest),
+            (ParserState::AmongMembers | ParserState::AmongItems, [b',', rest @ ..]) => (self.state, rest),
             (ParserState::AmongMembers, [b'}', rest @ ..]) => (ParserState::End, rest),
             (ParserState::AmongItems, _) => {
                 let Some((head, rest)) = first::<ObjectHead>(bytes)? else { return Ok(None) };
@@ -210,7 +203,7 @@ mod tests {
             for cut in 0..text.trim_end().len() {
                 let (mut page, mut items) = (PageParser::default(), Vec::new());
                 for chunk in [&text.as_bytes()[..cut], &text.as_bytes()[cut..]] {
-                    assert_ne!(page.place, ParserState::End);
+                    assert_ne!(page.state, ParserState::End);
                     page.unread.extend(chunk);
                     items.extend(
                         page.read(&Parser::new("test"))
@@ -220,7 +213,7 @@ mod tests {
                     );
                 }
                 assert_eq!(
-                    (json!(items), page.place),
+                    (json!(items), page.state),
                     (read_whole["items"].clone(), ParserState::End),
                     "cut at {cut}"
                 );

@@ -20,7 +20,7 @@ pub(super) struct PendingList {
 impl PendingList {
     pub(super) fn new(informer: &Informer) -> Self {
         let lists = Vec::from_iter(informer.stores().into_iter().map(|shared| {
-            let mark = shared.change_quietly(|store| store.list_requested(&informer.scope));
+            let mark = shared.list_requested(&informer.scope);
             (shared, mark, Vec::new())
         }));
         Self { lists, length: 0, deleted: HashMap::new() }

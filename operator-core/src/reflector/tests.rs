@@ -165,5 +165,5 @@ async fn a_kind_that_cannot_be_watched_is_polled() {
     ])
     .await;
     assert_eq!(played.requests[2..], ["watch 1", "list", "list", "list"]);
-    assert_eq!((played.pauses[4], played.cached), (POLLING, vec!["b".into()]));
+    assert_eq!((played.pauses[4], played.cached), (POLL_INTERVAL, vec!["b".into()]));
 }

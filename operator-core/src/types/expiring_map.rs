@@ -5,7 +5,7 @@ use std::{hash::Hash, time::Instant};
 use foldhash::HashMap;
 
 /// A smaller map is not worth sweeping.
-const LEAST_SWEPT: usize = 256;
+const MIN_SIZE_TO_SWEEP: usize = 256;
 
 /// Entries that have run out are dropped whenever the map has doubled, so it needs no timer.
 pub(crate) struct ExpiringMap<K, V> {
@@ -15,7 +15,7 @@ pub(crate) struct ExpiringMap<K, V> {
 
 impl<K, V> Default for ExpiringMap<K, V> {
     fn default() -> Self {
-        Self { entries: HashMap::default(), sweeps_at: LEAST_SWEPT }
+        Self { entries: HashMap::default(), sweeps_at: MIN_SIZE_TO_SWEEP }
     }
 }
 
@@ -27,7 +27,7 @@ impl<K: Eq + Hash, V> ExpiringMap<K, V> {
     pub(crate) fn insert(&mut self, now: Instant, key: K, value: V, expiry: Instant) {
         if self.entries.len() >= self.sweeps_at {
             self.entries.retain(|_, (_, expiry)| now < *expiry);
-            self.sweeps_at = LEAST_SWEPT.max(self.entries.len() * 2);
+            self.sweeps_at = MIN_SIZE_TO_SWEEP.max(self.entries.len() * 2);
             self.entries.shrink_to(self.sweeps_at);
         }
         self.entries.insert(key, (value, expiry));
@@ -52,7 +52,7 @@ mod tests {
             map.insert(now, second, (), now + Duration::from_secs(10));
             assert!(map.get(now, &second.saturating_sub(9)).is_some());
             assert!(second < 10 || map.get(now, &(second - 10)).is_none());
-            assert!(map.entries.len() <= LEAST_SWEPT);
+            assert!(map.entries.len() <= MIN_SIZE_TO_SWEEP);
         }
     }
 }

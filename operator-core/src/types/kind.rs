@@ -76,7 +76,7 @@ impl KindInfo {
             api_version: K::api_version(&()).into_owned(),
             kind: K::kind(&()).into(),
             plural: K::plural(&()).into_owned(),
-            namespaced: is_namespaced::<K>(),
+            namespaced: TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>(),
         })
     }
 
@@ -128,10 +128,6 @@ impl fmt::Display for KindInfo {
             group => write!(f, "{}.{group}", self.plural),
         }
     }
-}
-
-fn is_namespaced<K: Kind>() -> bool {
-    TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>()
 }
 
 /// A kind whose objects live in namespaces.

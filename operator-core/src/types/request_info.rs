@@ -53,15 +53,8 @@ impl RequestInfo {
             || (api_version == "v1" && subresource.as_deref() == Some("token"));
         let stores_nothing =
             verb.is_read() || is_question || query.into_iter().any(|(name, _)| name == "dryRun");
-        Self {
-            verb,
-            api_version,
-            plural: plural.unwrap_or_default(),
-            subresource,
-            namespace,
-            name,
-            stores_nothing,
-        }
+        let plural = plural.unwrap_or_default();
+        Self { verb, api_version, plural, subresource, namespace, name, stores_nothing }
     }
 
     /// Empty for the core group.

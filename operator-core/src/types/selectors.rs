@@ -164,10 +164,12 @@ fn label_term(term: &str) -> Option<Expression> {
     let key = |key: &str| (names::is_label_value(key) || names::is_qualified(key)).then(|| key.to_owned());
     let value = |value: &str| (value.is_empty() || names::is_label_value(value)).then(|| value.to_owned());
     if let Some((left, right, is_negated)) = comparison(term) {
-        return Some(if is_negated { Expression::NotEqual } else { Expression::Equal }(
-            key(left)?,
-            value(right)?,
-        ));
+        let (key, value) = (key(left)?, value(right)?);
+        return Some(if is_negated {
+            Expression::NotEqual(key, value)
+        } else {
+            Expression::Equal(key, value)
+        });
     }
     if let Some((head, set)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
         let values = set.split(',').map(|item| value(item.trim())).collect::<Option<_>>()?;

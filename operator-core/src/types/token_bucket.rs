@@ -6,23 +6,23 @@ use std::time::{Duration, Instant};
 pub(crate) struct TokenBucket {
     interval: Duration,
     burst: u32,
-    paid_off: Instant,
+    full_at: Instant,
 }
 
 impl TokenBucket {
     /// `burst` at once, and then one each `interval`.
     pub(crate) fn new(now: Instant, interval: Duration, burst: u32) -> Self {
-        Self { interval, burst, paid_off: now }
+        Self { interval, burst, full_at: now }
     }
 
     /// How long it is until one may be taken.
     pub(crate) fn wait(&self, now: Instant) -> Duration {
         let credit = self.interval.saturating_mul(self.burst.saturating_sub(1));
-        self.paid_off.saturating_duration_since(now).saturating_sub(credit)
+        self.full_at.saturating_duration_since(now).saturating_sub(credit)
     }
 
     pub(crate) fn take(&mut self, now: Instant) {
-        self.paid_off = self.paid_off.max(now) + self.interval;
+        self.full_at = self.full_at.max(now) + self.interval;
     }
 }
 
