@@ -26,7 +26,7 @@ const BETWEEN_SCHEMA_TRIES: Duration = Duration::from_millis(500);
 type DatedSchema = (Arc<KindSchema>, Instant);
 
 pub(crate) struct Cluster {
-    /// Makes the clients. Each term and each thread has its own, so that they share no connection.
+    /// Creates the clients. Each term and each thread has its own client, so that they share no connection.
     pub(crate) connector: Connector,
     pub(crate) caches: Arc<Caches>,
     /// The OpenAPI schemas that writes have needed.
@@ -57,7 +57,8 @@ impl Cluster {
         Ok(self.connector.env.spawn_supervised("runs the watches", reflectors))
     }
 
-    /// The schema of `kind`, if it has been read and `is_current` accepts the time of that read.
+    /// The schema of `kind`, if it has been read and `is_current` accepts the time of that read. A published schema of
+    /// a built-in kind always counts as current.
     pub(crate) fn known_schema(
         &self,
         kind: &KindInfo,
@@ -67,8 +68,8 @@ impl Cluster {
         ((kind.is_built_in() && schema.is_known()) || is_current(read_at)).then_some(schema)
     }
 
-    /// Sends `request` for its kind's schema, unless that is [known](Self::known_schema). If the server publishes none or
-    /// forbids the request, the result is a schema that says nothing about any field.
+    /// Fetches the schema of the request's kind, unless the schema is [known](Self::known_schema). If the server
+    /// publishes no schema or forbids the request, the result is a schema that says nothing about any field.
     pub(crate) async fn schema(
         &self,
         api: &ApiClient,

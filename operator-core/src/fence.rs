@@ -1,7 +1,7 @@
-//! The right to write, for one term. Once it has lapsed it never comes back.
+//! The fence decides whether a term may still write. Once a fence has closed, it never opens again.
 //!
-//! Each write gets a timeout that ends before the lock could expire. One that needs longer than the lock allows asks
-//! the election to state a longer duration in the lock, and starts only when the server has stored that.
+//! Each write gets a timeout that ends before the lock could expire. A write that needs more time asks the election to
+//! store a longer lease duration in the lock, and starts only when the server has stored that duration.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,20 +11,22 @@ use tokio_util::sync::CancellationToken;
 
 use crate::env::{BootTime, Env};
 
-/// The longest that an ordinary write may take, and so the longest that one with no reply holds up a release.
+/// The longest timeout of an ordinary write. It also bounds how long a write with no reply can delay the release of the
+/// lock.
 const ORDINARY_WRITE: Duration = Duration::from_secs(15);
 
 /// The longest that the API server works on any write.
 pub(crate) const LONG_WRITE: Duration = Duration::from_secs(34);
 
-/// How long a write waits for the lock's duration to be raised, before it goes with an ordinary timeout.
+/// How long a write waits for the longer lease duration to be stored, before it starts with an ordinary timeout.
 const LONG_LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Fence {
     env: Env,
-    /// No write starts from this moment on. `None` where there is no lock to expire.
+    /// No write may start at or after this time. `None` if there is no lock that could expire.
     deadline: Mutex<Option<BootTime>>,
-    /// How long after the deadline a write may still land, safely before anyone else can lead.
+    /// How long after the deadline a write may still be stored. This period ends before another replica can become
+    /// leader.
     overhang: Duration,
     token: Option<u64>,
     long_lease: watch::Sender<LongLeaseRequest>,
@@ -33,14 +35,14 @@ pub(crate) struct Fence {
 
 #[derive(Clone, Copy, Default)]
 struct LongLeaseRequest {
-    /// Every renewal before this moment states the long duration, and every long write ends by it.
+    /// Every renewal before this time stores the long lease duration, and every long write ends by this time.
     needed_until: BootTime,
-    /// Whether the lock is known to state the long duration.
+    /// Whether the lock is known to hold the long lease duration.
     is_stored: bool,
 }
 
 impl Fence {
-    /// A fence with no `deadline` stays open until it is closed.
+    /// A fence with no `deadline` stays open until [`close`](Self::close) is called.
     pub(crate) fn new(
         env: &Env,
         deadline: Option<BootTime>,
@@ -56,7 +58,7 @@ impl Fence {
         Self::new(env, None, Duration::MAX, token)
     }
 
-    /// This reads the clock, so it is right even before any timer has fired.
+    /// Whether a write may start now. This reads the clock, so the answer is correct even before any timer has fired.
     pub(crate) fn is_open(&self) -> bool {
         self.time_left().is_some()
     }
@@ -66,7 +68,7 @@ impl Fence {
         Some(self.time_left()?.saturating_add(self.overhang).min(ORDINARY_WRITE))
     }
 
-    /// As [`write_timeout`](Self::write_timeout), for a write that needs as long as the server allows.
+    /// Like [`write_timeout`](Self::write_timeout), for a write that needs as long as the server allows.
     pub(crate) async fn long_write_timeout(&self) -> Option<Duration> {
         if self.time_left()?.saturating_add(self.overhang) >= LONG_WRITE {
             return Some(LONG_WRITE);
@@ -81,8 +83,8 @@ impl Fence {
         Some(if is_stored { long.max(ordinary) } else { ordinary })
     }
 
-    /// Returns whether the next renewal must state the long duration. If not, the long lease ends here, and the next long
-    /// write waits for a new one.
+    /// Returns whether the next renewal must store the long lease duration. If not, the long lease ends now, and the
+    /// next long write waits for the duration to be stored again.
     pub(crate) fn review_long_lease(&self) -> bool {
         let mut is_needed = false;
         self.long_lease.send_if_modified(|lease| {
@@ -93,12 +95,12 @@ impl Fence {
         is_needed
     }
 
-    /// Ends when a write has come to need the long duration.
+    /// Completes when a write needs the long lease duration.
     pub(crate) async fn long_lease_needed(&self) {
         let _ = self.long_lease.subscribe().wait_for(|lease| self.env.boot_time() < lease.needed_until).await;
     }
 
-    /// The last renewal stated the long duration.
+    /// Records that the last renewal stored the long lease duration, which lets the waiting writes start.
     pub(crate) fn confirm_long_lease(&self) {
         self.long_lease.send_if_modified(|lease| !std::mem::replace(&mut lease.is_stored, true));
     }
@@ -137,8 +139,8 @@ impl Fence {
         }
     }
 
-    /// The clock is read under the lock, so that whoever has seen the deadline pass cannot be
-    /// contradicted by an [`extend`](Self::extend).
+    /// The time until the deadline, or `None` if the fence is closed. The clock is read under the mutex, so that
+    /// [`extend`](Self::extend) cannot reopen a fence that a caller has seen as closed.
     fn time_left(&self) -> Option<Duration> {
         let deadline = self.deadline.lock();
         let left = deadline.map_or(Duration::MAX, |deadline| deadline.since(self.env.boot_time()));

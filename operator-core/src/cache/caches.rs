@@ -24,7 +24,7 @@ use super::{
 use crate::types::{KindInfo, View};
 
 pub(crate) struct Caches {
-    /// The operator's name, which its field managers start with.
+    /// The operator's name, which is the prefix of its field managers.
     pub(crate) operator: Arc<str>,
     pub(crate) namespaces: Namespaces,
     pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
@@ -36,7 +36,7 @@ pub(crate) struct Caches {
     reflectors: mpsc::UnboundedSender<Arc<Informer>>,
 }
 
-/// A store that was made at run time, and keeps its feeds running.
+/// A store, and the holds that keep its informers running until this value is dropped.
 pub(crate) struct HeldStore {
     pub(crate) store: Arc<SharedStore>,
     _holds: Vec<InformerHold>,
@@ -49,7 +49,7 @@ impl HeldStore {
 }
 
 impl Caches {
-    /// Each feed is sent to `followers` when it needs to be followed.
+    /// Creates the stores that `catalog` declares. An informer is sent to `reflectors` when it needs a reflector.
     pub(crate) fn new(
         operator: Arc<str>,
         catalog: Catalog,
@@ -78,14 +78,14 @@ impl Caches {
         caches
     }
 
-    /// A store that starts empty, and is filled by a list of its own.
+    /// Creates a store at run time. The store starts empty, so its informers are asked for a new list.
     pub(crate) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
         let store = self.new_store(view, decoder, origin, WhenAbsent::Empty);
         store.informers.iter().for_each(|informer| _ = informer.ask_for_list());
         HeldStore::new(store)
     }
 
-    /// An id comes only from the catalog that these caches were made of.
+    /// Returns a declared store. `id` must come from the catalog that these caches were created from.
     pub(crate) fn store(&self, id: StoreId) -> &Arc<SharedStore> {
         &self.declared[id.0]
     }
@@ -98,14 +98,15 @@ impl Caches {
         id.0 < self.declared.len()
     }
 
-    /// Whether the operator also uses another version of `kind`. A write to that shows in this one only through the watch.
+    /// Whether the operator also uses another API version of `kind`. A write through the other version reaches this
+    /// version's stores only through the watch.
     pub(super) fn uses_another_version_of(&self, kind: &KindInfo) -> bool {
         self.used
             .iter()
             .any(|used| used.resource() == kind.resource() && used.api_version != kind.api_version)
     }
 
-    /// The namespaces that cannot be listed, and that the operator does without while it serves the others.
+    /// The namespaces that the operator is forbidden to list, and skips while it serves the other namespaces.
     pub(crate) fn denied_namespaces(&self) -> BTreeSet<Arc<str>> {
         let stores = self.declared.iter().filter(|store| !store.is_wholly_denied());
         let denied = stores.flat_map(|store| store.denied_informers());
@@ -120,20 +121,21 @@ impl Caches {
         self.declared.iter().filter(|store| *store.kind == *kind).cloned().chain(opened).collect()
     }
 
-    /// For a reply. That of a feed packs it as its fellows in the store are.
+    /// Returns the parser for a reply about `kind`. Prefers an informer's parser, so that the object shares a
+    /// compression dictionary with the cached objects.
     pub(crate) fn parser_of(&self, kind: &KindInfo) -> Arc<Parser> {
         let known =
             self.stores_of(kind).iter().find_map(|store| Some(store.informers.first()?.parser.clone()));
         known.unwrap_or_else(|| Arc::new(Parser::new(&self.operator)))
     }
 
-    /// The feeds that are running.
+    /// The informers that have a holder, and so are running.
     pub(crate) fn held_informers(&self) -> Vec<Arc<Informer>> {
         let informers: Vec<_> = self.informers.lock().iter().filter_map(Weak::upgrade).collect();
         informers.into_iter().filter(|informer| informer.state.borrow().holders > 0).collect()
     }
 
-    /// The feeds behind `stores`, each once.
+    /// The informers that fill `stores`, without duplicates.
     pub(crate) fn informers_of<'a>(
         &self,
         stores: impl IntoIterator<Item = &'a StoreId>,
@@ -157,13 +159,14 @@ impl Caches {
         self.subscribers.write().retain(|known| !std::ptr::addr_eq(known.as_ptr(), subscriber));
     }
 
-    /// Shows a reply in every store of its kind, without waiting for the watch.
+    /// Applies the API server's reply to every store of `kind`, without waiting for the watch.
     pub(crate) fn replied(&self, kind: &KindInfo, observation: &Observation) {
         self.stores_of(kind).iter().for_each(|store| store.replied(observation));
     }
 
-    /// As [`replied`](Self::replied), for a write that landed on `basis`. A store that lags behind that gets it as a
-    /// change of its own, which would else pass for a part of the write.
+    /// Like [`replied`](Self::replied), for a write that the server applied on top of the version `basis`. A store that
+    /// has not seen `basis` yet gets it first, as a separate change. Otherwise someone else's change would look like
+    /// part of our write.
     pub(crate) fn written(&self, kind: &KindInfo, basis: Option<&Arc<Record>>, reply: &Observation) {
         for store in self.stores_of(kind) {
             let lacks = |basis: &&Arc<Record>| {
@@ -176,7 +179,7 @@ impl Caches {
         }
     }
 
-    /// The feeds behind the watches that were opened at run time.
+    /// The informers of the watches that were opened at run time.
     pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
         let stores = opened.iter().filter_map(|watch| watch.store().ok());

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::types::{Kind, KindInfo, View};
 
-/// What an operator's controllers declare that they read. It is filled in with no cluster at hand.
+/// The stores and kinds that an operator's controllers declare.
 #[derive(Default)]
 pub(crate) struct Catalog {
     pub(super) stores: Vec<Declared>,
@@ -46,7 +46,7 @@ impl Catalog {
         &self.stores[position].view
     }
 
-    /// Makes the store note which parts of an object each version changes, for a hook with `changes`.
+    /// Makes the store hash the parts of each object, which a hook with the option `changes` needs.
     pub(crate) fn compare_parts(&mut self, StoreId(position): StoreId) {
         self.stores[position].decoder.compares_parts = true;
     }
@@ -59,6 +59,6 @@ impl Catalog {
 /// The namespaces that a view's defaults refer to.
 pub(crate) struct Namespaces {
     pub(crate) own: Arc<str>,
-    /// With none, all are watched.
+    /// The watched namespaces. If the set is empty, all namespaces are watched.
     pub(crate) watched: BTreeSet<String>,
 }

@@ -1,7 +1,8 @@
-//! A record, as one Rust type. Decoding runs user code, so it happens outside every lock.
+//! An entry is a record that is decoded as one Rust type. Decoding runs user code, so it must happen outside every
+//! lock.
 //!
-//! A decoded object is several times the size of its JSON. So each version is decoded when it arrives, to check it
-//! and to find its groups, and then again for each reader. Only one that is read often stays decoded.
+//! A decoded object is several times the size of its JSON. So each version is decoded when it arrives, to validate it
+//! and to find its groups, and is then decoded again for each read. Only an object that is read often stays decoded.
 
 use std::{
     any::Any,
@@ -26,7 +27,8 @@ pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Syn
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GroupingId(pub(crate) usize);
 
-/// An object stays decoded from this many reads within one period of [`Entry::evict_unread`]. Init and a first pass make fewer.
+/// An object stays decoded once it is read this many times between two calls of [`Entry::evict_unread`]. Init and the
+/// first pass together read an object fewer times.
 const READS_TO_KEEP: u8 = 4;
 
 #[derive(Clone)]
@@ -37,7 +39,7 @@ pub(crate) struct Entry {
     pub(crate) decoded: Option<Decoded>,
     /// Why the newest version did not decode.
     pub(crate) error: Option<Arc<DecodeError>>,
-    /// Present if a hook of this store is woken only by changes to some parts.
+    /// The hashes of the object's parts. Present only if a hook on this store has the option `changes`.
     pub(crate) parts: Option<Box<PartDigests>>,
 }
 
@@ -45,7 +47,7 @@ pub(crate) struct Decoded {
     record: Arc<Record>,
     codec: Arc<Codec>,
     groups: Box<[(GroupingId, ObjectKey)]>,
-    /// How often it has been read in this period, and the object if that is kept.
+    /// The number of reads since the last eviction, and the decoded object if it is being kept.
     reads: Mutex<(u8, Option<AnyObject>)>,
 }
 
@@ -63,7 +65,7 @@ impl Clone for Decoded {
 struct Codec {
     kind: Arc<KindInfo>,
     decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
-    /// The version that came last, which a run is most likely about to read.
+    /// The most recently decoded version. It is kept for one read, because a hook is probably about to read it.
     newest: Mutex<Option<(Arc<Record>, AnyObject)>>,
 }
 
@@ -80,17 +82,18 @@ impl Entry {
         self.read(1).ok()
     }
 
-    /// As [`object`](Self::object), for a member of a group. Those are all read again whenever one changes.
+    /// Like [`require`](Self::require), for a member of a group. The read counts double, because all members are read
+    /// again whenever any member changes.
     pub(crate) fn member<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
         self.read(READS_TO_KEEP / 2)
     }
 
-    /// As [`object`](Self::object), with an error that says why there is none.
+    /// Like [`object`](Self::object), but returns the decoding error if no version has decoded.
     pub(crate) fn require<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
         self.read(1)
     }
 
-    /// Ends a period. An object that was not read in it is no longer kept decoded.
+    /// Drops the decoded object if it has not been read since the last call, and resets the count of reads.
     pub(crate) fn evict_unread(&self) {
         let Some(decoded) = &self.decoded else { return };
         let mut reads = decoded.reads.lock();
@@ -142,7 +145,8 @@ impl Decoder {
         })
     }
 
-    /// A list of a built-in kind leaves its items' types out, and a metadata-only one names its own.
+    /// Decodes into `DynamicObject`, with `apiVersion` and `kind` taken from `kind`. The server omits both from the
+    /// items of a built-in list, and a metadata-only list says `PartialObjectMetadata`.
     pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |record, kind| {
             let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
@@ -150,7 +154,7 @@ impl Decoder {
         })
     }
 
-    /// For a reader that looks only at the records.
+    /// A decoder that decodes nothing, for a store whose readers use only the records.
     pub(crate) fn none(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |_, _| Ok(Arc::new(())))
     }
@@ -203,7 +207,7 @@ pub(crate) fn decode<K: DeserializeOwned>(json: &str, kind: &KindInfo) -> Result
     })
 }
 
-/// Where an object failed to decode. It never quotes a value, which could be a Secret's.
+/// Where and why an object failed to decode. The error never quotes a value, which could come from a Secret.
 #[derive(Debug)]
 pub(crate) struct DecodeError {
     kind: Arc<str>,

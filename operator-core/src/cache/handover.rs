@@ -1,7 +1,7 @@
-//! Proving that a new leader's caches hold all that earlier leaders wrote.
+//! Proves that a new leader's caches contain everything that earlier leaders wrote.
 //!
-//! A fresh list always proves it. It is quicker to compare the cache with the note that a departing
-//! leader left on the lock. That leader's caches were current, so its note covers its forerunners too.
+//! A fresh list is always proof. A quicker proof is to compare the caches with the handover note that the departing
+//! leader left on the lock. That leader's caches were current, so its note also covers the leaders before it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -15,26 +15,26 @@ use super::{
 };
 use crate::types::{Version, digest};
 
-/// How long a watch gets to catch up with the note, before a list takes over.
+/// How long a watch may take to reach the position in the note, before the informer lists instead.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_millis(500);
 const RECHECK_INTERVAL: Duration = Duration::from_millis(5);
 
-/// The note, which is stored in the cluster. A feed that it does not name is listed.
+/// The handover note, which is stored on the lock. An informer that the note does not name must list again.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Handover(BTreeMap<String, WatchPosition>);
 
 #[derive(Debug, Serialize, Deserialize)]
 struct WatchPosition {
-    /// A watch that has come this far has seen everything.
+    /// A watch that has reached this resource version has seen everything that the last leader saw.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     version: Option<Version>,
-    /// A quiet watch never reaches the version of a list, but equal contents prove as much.
+    /// A watch with no events never reaches the version of a later list. Equal store contents are then the proof.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     contents: Option<Contents>,
 }
 
-/// What there was at one version.
+/// A digest of the store's objects at the resource version `at`.
 #[derive(Debug, Serialize, Deserialize)]
 struct Contents {
     at: Version,
@@ -42,7 +42,7 @@ struct Contents {
 }
 
 impl Handover {
-    /// `feeds` must have been current, and every write must have had its reply.
+    /// Writes the note. `informers` must have caught up in this term, and every write must have received its reply.
     pub(crate) fn of(caches: &Caches, informers: &[Arc<Informer>]) -> Self {
         let positions =
             informers.iter().filter(|informer| can_be_noted(caches, informer)).filter_map(|informer| {
@@ -58,7 +58,8 @@ impl Handover {
         Self(positions.collect())
     }
 
-    /// Asks for the lists that are needed at once. The future ends when every feed is current.
+    /// Requests a list immediately for each informer that cannot use the note. The future completes when every informer
+    /// is current.
     pub(crate) fn catch_up(&self, caches: &Caches, informers: &[Arc<Informer>]) -> impl Future<Output = ()> {
         let proofs = informers.iter().map(|informer| {
             let is_warm =
@@ -105,7 +106,8 @@ impl WatchPosition {
         {
             return false;
         }
-        // What the watch has yet to bring up to there came and went. The last leader has dealt with it, so it must not show.
+        // The contents are equal, so any events between `progress` and `at` cancel each other out. The last leader has
+        // handled those events, so skip them.
         if progress.is_some_and(|progress| progress < *at) {
             stores
                 .iter()
@@ -116,7 +118,8 @@ impl WatchPosition {
     }
 }
 
-/// A cache does not show a write to another version of its kind, and an aggregated server may give no versions at all.
+/// Whether the note can describe this informer. It cannot if the operator also uses another API version of the kind,
+/// whose writes the store sees late, or if an aggregated server gives no resource versions.
 fn can_be_noted(caches: &Caches, informer: &Informer) -> bool {
     let has_version =
         |store: &Store| store.progress(&informer.scope).is_some_and(|version| !version.as_str().is_empty());
@@ -124,7 +127,8 @@ fn can_be_noted(caches: &Caches, informer: &Informer) -> bool {
         && read_listed(caches, informer, has_version) == Some(true)
 }
 
-/// Between events, the declared stores of a feed show the same.
+/// Reads one of the informer's declared stores, if that store is listed. Any of them will do, because they hold the
+/// same objects between two events.
 fn read_listed<T>(caches: &Caches, informer: &Informer, read: impl FnOnce(&Store) -> T) -> Option<T> {
     let shared = informer.stores().into_iter().rfind(|shared| caches.is_declared(shared.id))?;
     shared.read(|store| store.progress(&informer.scope).is_some().then(|| read(store)))
@@ -137,7 +141,7 @@ fn name_of(informer: &Informer) -> String {
     }
 }
 
-/// Over each UID and version, in the order of the keys.
+/// Hashes the UID and resource version of each object in the informer's scope, in key order.
 fn digest(store: &Store, informer: &Informer) -> String {
     let entries = store.entries(informer.scope.as_deref());
     let lines = entries.flat_map(|entry| [&entry.record.uid, entry.record.version.as_str()]);

@@ -1,4 +1,5 @@
-//! The state of one list-and-watch loop: who needs it, and how current it is.
+//! An informer is the shared state of one list-and-watch loop: who needs it, which stores it fills, and how current
+//! they are. The loop itself is in [`crate::reflector`].
 
 use std::{
     fmt,
@@ -20,16 +21,17 @@ pub(crate) enum Presence {
     Absent,
     /// The operator may not list this namespace, which is one of several that it watches.
     Denied,
-    /// The number changes each time that the kind comes back.
+    /// The kind is served and listed. The number increases each time that the informer returns to this state.
     Present(u64),
 }
 
-/// Who first asked for a feed. Only a declared one counts for readiness, or has metrics of its own.
+/// What an informer was first created for. Only a declared informer counts for readiness and has its own metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
     Declared,
     Opened,
-    /// The CRD of another feed's kind, or what holds the webhooks' certificate. The process does without it if it must.
+    /// The informer watches the CRD of another informer's kind, or an object that holds the webhooks' certificate. The
+    /// process keeps working if this watch fails.
     Internal,
 }
 
@@ -39,20 +41,21 @@ pub(crate) struct InformerState {
     has_reflector: bool,
     /// How many times a fresh list was asked for.
     pub(crate) lists_wanted: u64,
-    /// What `lists_wanted` was when the last complete list was requested.
+    /// The value of `lists_wanted` when the last completed list was requested.
     pub(crate) lists_served: u64,
     pub(crate) presence: Presence,
     pub(crate) times_present: u64,
     /// The last failure since a watch was last accepted.
     pub(crate) last_error: Option<ClusterError>,
-    /// How many there have been.
+    /// The total number of failures.
     pub(crate) error_count: u64,
 }
 
-/// What a feed knows about how the server defines its kind.
+/// What an informer knows about how the server defines its kind.
 #[derive(Clone, Default)]
 pub(crate) struct Definition {
-    /// When the CRD last changed, or a watch last began after an interruption, which a new feature gate causes.
+    /// When the kind's schema may last have changed: the CRD changed, or a watch resumed after an interruption. An
+    /// interruption can mean that the server restarted with a new feature gate.
     pub(crate) changed_at: Option<Instant>,
     /// The `specReplicasPath` of the CRD's scale subresource, or empty if it has none. `None` if no CRD was read.
     pub(crate) replicas_path: Option<Arc<str>>,
@@ -64,13 +67,14 @@ pub(crate) struct Informer {
     pub(crate) origin: Origin,
     pub(crate) parser: Arc<Parser>,
     pub(crate) state: watch::Sender<InformerState>,
-    /// When the server last sent anything for it.
+    /// When the server last sent this informer a list page or a watch event, or accepted its watch.
     pub(crate) heard_at: Mutex<Option<Instant>>,
-    /// The version that a hand-over has taken the stores to, ahead of the watch. It is locked while they are fed.
+    /// The resource version to which a handover has advanced the stores. Watch events up to this version are skipped.
+    /// The reflector holds this lock while it updates the stores.
     pub(crate) skipped_to: Mutex<Option<Version>>,
     pub(crate) definition: Mutex<Definition>,
     stores: Mutex<Vec<Weak<SharedStore>>>,
-    /// Takes the feeds that need a follower.
+    /// The informer sends itself to this channel when it needs a reflector.
     reflectors: mpsc::UnboundedSender<Arc<Self>>,
 }
 
@@ -96,7 +100,7 @@ impl Informer {
         })
     }
 
-    /// The watch runs for as long as someone holds it.
+    /// Starts a reflector if none is running. The reflector runs for as long as any hold exists.
     pub(crate) fn hold(self: &Arc<Self>) -> InformerHold {
         self.state.send_modify(|state| {
             state.holders += 1;
@@ -107,7 +111,8 @@ impl Informer {
         InformerHold(self.clone())
     }
 
-    /// Whether the follower may end, because there is still no holder.
+    /// Returns whether the reflector may exit, because the informer still has no holder. The next hold then starts a
+    /// new reflector.
     pub(crate) fn dismiss_reflector(&self) -> bool {
         self.state.send_if_modified(|state| {
             state.has_reflector = state.holders > 0;
@@ -115,24 +120,24 @@ impl Informer {
         })
     }
 
-    /// The store is filled from the next list on.
+    /// Adds a store, which receives objects starting with the next list.
     pub(super) fn attach(&self, store: &Arc<SharedStore>) {
         let mut stores = self.stores.lock();
         stores.retain(|store| store.strong_count() > 0);
         stores.push(Arc::downgrade(store));
     }
 
-    /// In the order in which they are fed.
+    /// The attached stores, in the order in which the reflector updates them.
     pub(crate) fn stores(&self) -> Vec<Arc<SharedStore>> {
         self.stores.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Ends a period of counting reads, for each object that this feeds.
+    /// Calls [`SharedStore::evict_unread`] on each store, for this informer's namespace scope.
     pub(crate) fn evict_unread(&self) {
         self.stores().iter().for_each(|shared| shared.evict_unread(self.scope.as_deref()));
     }
 
-    /// The server may now keep fields that it used to drop.
+    /// Records that the kind's schema may have changed, so the server may now keep fields that it used to drop.
     pub(crate) fn redefine(&self, now: Instant) {
         self.definition.lock().changed_at = Some(now);
         self.stores().iter().for_each(|shared| shared.announce_definition());
@@ -146,13 +151,14 @@ impl Informer {
         self.state.borrow().presence
     }
 
-    /// Asks for a list that starts no earlier than this call. The future ends when it is applied.
+    /// Requests a list that starts no earlier than this call. The future completes when the stores have that list.
     pub(crate) fn relist(&self) -> impl Future<Output = ()> {
         let wanted = self.ask_for_list();
         self.until(move |state| state.lists_served >= wanted)
     }
 
-    /// As [`relist`](Self::relist), but it lets a list that was asked for finish, and shares the next.
+    /// Like [`relist`](Self::relist), but lets a list in progress finish instead of restarting it. Concurrent callers
+    /// share the next list.
     pub(crate) async fn relist_soon(&self) {
         let before = self.state.borrow().lists_wanted;
         self.until(|state| state.lists_served >= before || state.holders == 0).await;
@@ -160,7 +166,8 @@ impl Informer {
         self.until(|state| state.lists_served > before || state.holders == 0).await;
     }
 
-    /// As [`relist`](Self::relist), for a feed that the caller does not hold, and whose readers hear of its failures.
+    /// Like [`relist`](Self::relist), but also returns when a request fails or the last hold is dropped. Use it for an
+    /// informer that the caller does not hold, and whose readers are told of failures.
     pub(crate) async fn try_relist(&self) {
         let earlier = self.state.borrow().error_count;
         let wanted = self.ask_for_list();

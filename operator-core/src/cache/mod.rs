@@ -1,10 +1,15 @@
-//! The caches: what the process knows of the cluster.
+//! The caches, which hold this process's copy of the cluster's objects. Nothing here sends a request.
 //!
-//! In reading order: the [`parser`] makes a [`record`] of one object as sent, which keeps its [`text`] compact.
-//! An [`entry`] is a record that is read as one Rust type, and a
-//! [`store`] holds the entries of one type and view. A [`informer`] is the state of one watch. [`shared`]
-//! puts a store behind a lock and ties it to its feeds, and the [`catalog`] has those of the whole
-//! process, of which the [`opened`] ones were chosen at run time. Nothing here makes a request.
+//! In reading order:
+//!
+//! - [`parser`] turns the JSON of one object into a [`record`], whose [`text`] may be compressed.
+//! - [`entry`] decodes a record as one Rust type, and [`parts`] hashes its spec, status, labels and annotations.
+//! - [`store`] holds the entries of one Rust type and view.
+//! - [`informer`] is the state of one list-and-watch loop.
+//! - [`shared`] puts a store behind a lock, and connects it to its informers and subscribers.
+//! - [`catalog`] lists the stores that controllers declare, and [`opened`] has the watches that are opened at run time.
+//! - [`caches`] owns all the stores and informers of one cluster.
+//! - [`handover`] proves that a new leader's caches are current.
 
 pub(crate) mod caches;
 pub(crate) mod catalog;
@@ -32,6 +37,6 @@ pub(crate) use self::{
     store::{Change, NamespaceScope, ReplyMark, Store},
 };
 
-/// The store of one Rust type and view. Several stores can share one watch.
+/// Identifies the store of one Rust type and view. Several stores can share one informer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StoreId(pub(crate) usize);

@@ -1,4 +1,5 @@
-//! A watch that was chosen at run time. Its users share it, and it ends with the last of them.
+//! A watch that is opened at run time. All users of the same view share one watch, which ends when the last user drops
+//! it.
 
 use std::sync::{Arc, Weak};
 
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::types::{ClusterError, ObjectKey, View};
 
-/// A subscriber that falls further behind than this loses its backlog, and is told so.
+/// A subscriber that falls more than this many updates behind loses the oldest updates, and is told that it lagged.
 const BACKLOG: usize = 1024;
 
 #[derive(Clone)]
@@ -30,21 +31,21 @@ pub(crate) enum WatchUpdate {
 pub(crate) struct OpenWatch {
     pub(crate) id: StoreId,
     pub(crate) view: View,
-    /// Or why it was stopped.
+    /// The store, or the reason why the watch was stopped.
     held: Mutex<Result<HeldStore, Arc<str>>>,
     broadcast: Mutex<Broadcast>,
 }
 
 #[derive(Default)]
 struct Broadcast {
-    /// Made for the first subscriber, since it is large.
+    /// Created only when the first subscriber arrives, because the channel's buffer is large.
     channel: Option<broadcast::Sender<WatchUpdate>>,
-    /// Until then, changes are parts of a list, and nobody must act on them.
+    /// Whether the first list is complete. Earlier changes belong to that list, and are not broadcast.
     is_listed: bool,
 }
 
 impl OpenWatch {
-    /// The watch of `view` that is running, or else a new one.
+    /// Returns the running watch of `view`, or opens a new watch.
     pub(crate) fn of(caches: &Caches, view: View) -> Arc<Self> {
         let mut all = caches.opened.lock();
         if !all.contains_key(&view.source.kind) {
@@ -62,7 +63,7 @@ impl OpenWatch {
             Arc::new(Self { id: store.id, view, held: Mutex::new(Ok(held)), broadcast: Mutex::default() });
         let _ = store.listener.set(Arc::downgrade(&watch) as Weak<dyn Subscriber>);
         opened.push(Arc::downgrade(&watch));
-        // The list may have come before the listener did.
+        // The list may have completed before the listener was set.
         watch.state_changed(&store);
         watch
     }
@@ -80,7 +81,7 @@ impl OpenWatch {
         Ok(())
     }
 
-    /// The first reason stands.
+    /// Stops the watch. If the watch is stopped already, the earlier reason is kept.
     pub(crate) fn stop(&self, reason: Arc<str>) {
         let mut held = self.held.lock();
         let Ok(store) = held.as_ref().map(|held| held.store.clone()) else { return };
@@ -90,7 +91,7 @@ impl OpenWatch {
         store.announce_state();
     }
 
-    /// All that happens from now on. The channel closes when the watch stops.
+    /// Subscribes to all future updates. The channel closes when the watch stops.
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<WatchUpdate> {
         let mut broadcast = self.broadcast.lock();
         match self.store() {
@@ -118,7 +119,7 @@ impl Subscriber for OpenWatch {
     fn state_changed(&self, store: &SharedStore) {
         let (is_listed, is_absent, last_error) = (store.is_listed(), store.is_absent(), store.last_error());
         let mut broadcast = self.broadcast.lock();
-        // Only the loss of the kind undoes a list.
+        // Once listed, the watch counts as listed until the server stops serving the kind.
         let is_new = is_listed && !broadcast.is_listed;
         broadcast.is_listed = is_listed || (broadcast.is_listed && !is_absent);
         let updates = [

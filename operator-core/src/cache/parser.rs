@@ -1,4 +1,4 @@
-//! From the server's JSON to a [`Record`], in one pass that builds no tree and has no limit on depth.
+//! Parses the server's JSON into a [`Record`], in one pass that builds no tree and has no limit on nesting depth.
 
 use std::{borrow::Cow, collections::VecDeque, sync::Arc};
 
@@ -15,12 +15,13 @@ use super::{
 };
 use crate::types::{ObjectKey, managers};
 
-/// The objects of a kind have few different sets of our fields between them.
+/// How many distinct sets of our `managedFields` entries a parser remembers. The objects of a kind have few distinct
+/// sets, so records share them.
 const MAX_FIELD_SETS: usize = 16;
 
-/// For the objects of one kind.
+/// Parses the objects of one kind.
 pub(crate) struct Parser {
-    /// How the field managers of this operator start, with the quotation mark.
+    /// The prefix of this operator's field managers as it appears in JSON, including the opening quotation mark.
     ours: String,
     packer: Packer,
     field_sets: Mutex<VecDeque<Arc<[ManagedFields]>>>,
@@ -51,7 +52,7 @@ struct Metadata<'a> {
     managed_fields: Option<&'a RawValue>,
 }
 
-/// serde borrows a `Cow` only where it is a field itself.
+/// A string that borrows from the JSON if it can. serde borrows a `Cow` only as a direct field, not inside an `Option`.
 #[derive(Default, Deserialize)]
 pub(super) struct BorrowedStr<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
 
@@ -79,7 +80,8 @@ impl Parser {
         self.record(json, serde_json::from_str(json)?)
     }
 
-    /// `head` was read from `json`. Of the managed fields, it keeps those of this operator's managers.
+    /// Builds the record of `json`, from which the `ObjectHead` must have been parsed. Only this operator's entries of
+    /// `managedFields` are kept.
     pub(crate) fn record(
         &self,
         json: &str,
@@ -113,7 +115,8 @@ impl Parser {
         entry.manager.starts_with(&self.ours[1..])
     }
 
-    /// Whoever made a child before us owns its owner reference.
+    /// Whether `entry` may belong to a manager whose fields we take over: our own repair manager, `before-first-apply`,
+    /// or an earlier controller. A controller that created a child before us owns the child's owner reference.
     fn may_be_predecessor(&self, entry: &ManagedFieldsEntry) -> bool {
         if self.is_ours(entry) {
             return entry.manager.ends_with(managers::REPAIR);
@@ -165,7 +168,7 @@ impl Parser {
     }
 }
 
-/// `json` without the member whose value is `value`, which must be a slice of it.
+/// Returns `json` without its `managedFields` member. `value` is that member's value, and must be a slice of `json`.
 fn without_member(json: &str, value: &str) -> Option<String> {
     let (before, rest) = json.split_at_checked(value.as_ptr().addr().checked_sub(json.as_ptr().addr())?)?;
     let before = before

@@ -1,4 +1,4 @@
-//! Telling which parts of an object have changed, for hooks with the option `changes`.
+//! Detects which parts of an object have changed, for hooks with the option `changes`.
 //!
 //! The parts are hashed when a version arrives, so that no JSON is parsed while a store or the scheduler is locked.
 

@@ -1,4 +1,4 @@
-//! One version of one object, as the server sent it, whatever Rust type it is read as.
+//! A record is one version of one object, as the server sent it. It does not depend on any Rust type.
 //!
 //! Only the metadata is interpreted, so every object that the server can store has a record.
 
@@ -16,14 +16,15 @@ pub(crate) struct Record {
     pub(crate) version: Version,
     /// Whether the object has a `deletionTimestamp`.
     pub(crate) deleting: bool,
-    /// As JSON, or empty. A selector reads them for every object, so they are never packed.
+    /// The labels as JSON, or an empty string. A selector reads the labels of every object, so they are never
+    /// compressed.
     pub(super) labels: Box<str>,
     /// The object without its `managedFields`.
     pub(super) text: Text,
     pub(super) managed: Option<Arc<[ManagedFields]>>,
     /// Whether a manager whose fields we take over may still share some of ours. It is false if we own nothing.
     pub(crate) may_have_predecessor: bool,
-    /// Whether nobody but `error_condition` has written the status, and that has had to fill in required fields.
+    /// Whether only `error_condition` has written the status, and it had to fill required fields with placeholders.
     pub(crate) has_placeholder_status: bool,
 }
 
@@ -43,7 +44,8 @@ impl Record {
         self.text.get()
     }
 
-    /// As hooks get it. They would take placeholders for values that they had set, so such a status is left out.
+    /// The JSON that hooks see. A status with placeholders is left out, because a hook would mistake the placeholders
+    /// for values that it had set.
     pub(crate) fn json_for_hooks(&self) -> Cow<'_, str> {
         let json = self.json();
         if self.has_placeholder_status
@@ -64,7 +66,8 @@ impl Record {
         self.field(&["metadata", "finalizers"]).unwrap_or_default()
     }
 
-    /// Neither a label's key nor its value can hold a character that JSON escapes.
+    /// Finds a label by splitting the JSON at quotation marks. This is safe because label keys and values cannot
+    /// contain a character that JSON escapes.
     pub(crate) fn label(&self, wanted: &str) -> Option<&str> {
         let mut words = self.labels.split('"').skip(1).step_by(2);
         std::iter::from_fn(|| words.next().zip(words.next()))
@@ -72,7 +75,7 @@ impl Record {
             .map(|(_, value)| value)
     }
 
-    /// As a metadata-only watch would bring it.
+    /// Returns the record as a metadata-only watch would deliver it.
     pub(crate) fn without_body(&self) -> Self {
         let json = format!(
             r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
@@ -113,7 +116,8 @@ impl Record {
             .filter(move |entry| entry.to_status == to_status)
     }
 
-    /// An aggregated server may give its objects no version, and then only their text can tell.
+    /// Compares the UID and the resource version. If an aggregated server gives no resource version, compares the JSON
+    /// too.
     pub(crate) fn is_same_version(&self, other: &Self) -> bool {
         self.uid == other.uid
             && self.version == other.version
@@ -121,7 +125,8 @@ impl Record {
     }
 }
 
-/// What it passes over is skipped, which has no limit on depth.
+/// Returns the JSON text of the value at `path`. Other values are skipped without being built, so their nesting depth
+/// has no limit.
 pub(super) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
     struct Member<'n>(&'n str);
 
@@ -156,8 +161,8 @@ pub(super) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
 #[derive(Clone)]
 pub(crate) enum Observation {
     Present(Arc<Record>),
-    /// The object of which this is the last known version is gone. A deletion does not always
-    /// come with a version, so it is tracked by UID.
+    /// The object is gone, and the record is its last known version. The reply to a deletion does not always have a
+    /// resource version, so deletions are tracked by UID.
     Gone(Arc<Record>),
 }
 

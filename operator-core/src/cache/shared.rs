@@ -1,7 +1,7 @@
-//! A store behind a lock, with its feeds and the subscribers that hear of each change.
+//! A store behind a lock, with the informers that fill it and the subscribers that are notified of each change.
 //!
-//! Subscribers are told while the store is still locked, so whoever sees a change in a store can
-//! count on the queues having heard of it. They must never read a store in return.
+//! Subscribers are notified while the store is still locked. So when a reader sees a change in a store, the work queues
+//! already know of that change. A subscriber must never read a store from `changed`, which could deadlock.
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -20,34 +20,35 @@ use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Source};
 pub(crate) trait Subscriber: Send + Sync {
     fn changed(&self, store: &SharedStore, changes: &[Change]);
 
-    /// The store was listed for the first time or lost its kind, or a watch failed or recovered. It is
-    /// not locked now.
+    /// Called when the store is first listed, its kind stops being served, or a watch fails or recovers. The store is
+    /// not locked during the call.
     fn state_changed(&self, store: &SharedStore);
 
-    /// The schema of the store's kind may have changed. It is not locked now.
+    /// Called when the schema of the store's kind may have changed. The store is not locked during the call.
     fn definition_changed(&self, _store: &SharedStore) {}
 }
 
-/// Those who hear of every store.
+/// The subscribers that are notified of changes to every store.
 pub(super) type Subscribers = Arc<RwLock<Vec<Weak<dyn Subscriber>>>>;
 
 /// What a store shows while its kind is not served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WhenAbsent {
     Empty,
-    /// Its readers pause. The objects may well still exist, so a hook that is finishing must not find them gone.
+    /// The store keeps its objects, and its controllers pause. The objects may still exist, so a hook that is still
+    /// running must not see them as deleted.
     LastKnown,
 }
 
 pub(crate) struct SharedStore {
     pub(crate) id: StoreId,
     pub(crate) kind: Arc<KindInfo>,
-    /// One for each of its namespaces, or one for all.
+    /// One informer for each of the store's namespaces, or a single informer for all namespaces.
     pub(crate) informers: Vec<Arc<Informer>>,
     pub(crate) source: Source,
-    /// Marked on each change, of an object or of the state.
+    /// Signalled whenever an object or the store's state changes.
     pub(crate) ticks: watch::Sender<()>,
-    /// Hears of this store alone.
+    /// A subscriber to this store only.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
     pub(crate) when_absent: WhenAbsent,
     decoder: Decoder,
@@ -88,7 +89,8 @@ impl SharedStore {
         self.read(|store| Some(store.get(key)?.record.clone()))
     }
 
-    /// A namespace that is denied does not count, unless all are.
+    /// Whether every informer has completed a list. Forbidden namespaces are ignored, but at least one namespace must
+    /// be allowed.
     pub(crate) fn is_listed(&self) -> bool {
         let allowed =
             Vec::from_iter(self.informers.iter().filter(|informer| informer.presence() != Presence::Denied));
@@ -124,7 +126,8 @@ impl SharedStore {
         self.informers.iter().any(|informer| informer.presence() == Presence::Absent)
     }
 
-    /// A kind that has come back and cannot be listed must not read as empty.
+    /// Whether the store is listed, or is known to be empty because its kind is not served. A kind that is served again
+    /// but cannot be listed must not read as empty.
     pub(crate) fn is_readable(&self) -> bool {
         self.is_listed() || (self.is_absent() && self.last_error().is_none())
     }
@@ -133,7 +136,7 @@ impl SharedStore {
         self.informers.iter().find_map(|informer| informer.state.borrow().last_error.clone())
     }
 
-    /// What lies outside the watched namespaces, or in one that is denied, must not pass for absent.
+    /// Fails if `namespace` is not watched or is forbidden, so that its objects are not mistaken for missing.
     pub(crate) fn check_watched(&self, namespace: Option<&str>) -> Result<(), ClusterError> {
         if self.informers.iter().any(|informer| informer.covers(namespace)) {
             return self.denial_of(namespace).map_or(Ok(()), Err);
@@ -143,7 +146,7 @@ impl SharedStore {
         Err(ClusterError::cannot(ErrorKind::NotWatched, action, reason))
     }
 
-    /// The entry for `record`. If the store has that version already, it is not decoded again.
+    /// Returns the entry for `record`. If the store already has that version, the record is not decoded again.
     pub(crate) fn entry(&self, record: &Arc<Record>) -> Arc<Entry> {
         let known = self.read(|store| store.get(&record.key).cloned());
         known
@@ -151,7 +154,7 @@ impl SharedStore {
             .unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())))
     }
 
-    /// Ends a period for each entry: see [`Entry::evict_unread`].
+    /// Calls [`Entry::evict_unread`] on each entry in `namespace`, after releasing the store's lock.
     pub(crate) fn evict_unread(&self, namespace: Option<&str>) {
         self.read(|store| Vec::from_iter(store.entries(namespace).cloned()))
             .iter()
@@ -188,7 +191,7 @@ impl SharedStore {
         }
     }
 
-    /// Shows a reply without waiting for the watch.
+    /// Applies the API server's reply to the store, without waiting for the watch.
     pub(super) fn replied(&self, observation: &Observation) {
         let is_inside = self.source.selectors.matches(|path| observation.record().field(path));
         match observation {

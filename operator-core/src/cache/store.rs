@@ -1,8 +1,8 @@
 //! The objects of one kind, as one Rust type: a pure state machine.
 //!
-//! Three sources feed it: lists, the watch, and the server's replies to this process's own requests.
-//! A reply is usually ahead of the watch. The store shows it at once, and never steps back to what
-//! the watch brings in the meantime.
+//! The store has three inputs: lists, watch events, and the server's replies to this process's own requests. A reply is
+//! usually ahead of the watch. The store applies a reply immediately, and ignores the older events that the watch
+//! delivers afterwards.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry as Slot},
@@ -15,10 +15,10 @@ use super::{
 };
 use crate::types::{ObjectKey, Version};
 
-/// The share of a kind that one watch covers: one namespace, or with `None` all of it.
+/// The namespace that one watch covers. `None` means all namespaces.
 pub(crate) type NamespaceScope = Option<Arc<str>>;
 
-/// What happened to one name. With both sides present, the UIDs may differ.
+/// A change to the object with one key. If `old` and `new` are both present, their UIDs may differ.
 #[derive(Clone)]
 pub(crate) struct Change {
     pub(crate) key: ObjectKey,
@@ -31,24 +31,26 @@ impl Change {
         self.old.iter().chain(&self.new)
     }
 
-    /// The object that vanished, whether or not another took its name.
+    /// The object that was deleted, whether or not a new object took its name.
     pub(crate) fn vanished(&self) -> Option<&Arc<Entry>> {
         self.old.as_ref().filter(|old| self.new.as_ref().is_none_or(|new| new.record.uid != old.record.uid))
     }
 }
 
-/// A point in the sequence of replies. It tells which replies a list may have missed.
+/// A count of the replies that the store has accepted. It tells which replies arrived after a list was requested, and
+/// so may be missing from that list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub(crate) struct ReplyMark(u64);
 
-/// What a reply showed about a name that the watch has not shown yet.
+/// What a reply said about a key, kept until the watch catches up.
 struct ReplyAheadOfWatch {
-    /// Events up to this version are old news.
+    /// Watch events up to this version are stale.
     version: Version,
-    /// This object is gone, so every event about it is old news.
+    /// The UID of the object if the reply said that it is gone. Every watch event about that UID is stale.
     gone: Option<Box<str>>,
     mark: ReplyMark,
-    /// Whether such a reply has changed the store. One about an object outside its selectors need not.
+    /// Whether a reply about this key has changed the store's contents. A reply about an object outside the selectors
+    /// may change nothing.
     is_shown: bool,
 }
 
@@ -64,9 +66,10 @@ pub(crate) struct Store {
     groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeMap<ObjectKey, Arc<Entry>>>>,
     undecodable: BTreeSet<ObjectKey>,
     ahead: BTreeMap<ObjectKey, ReplyAheadOfWatch>,
-    /// How far the watch of each listed shard has come.
+    /// The resource version that the watch has reached, for each namespace scope that has been listed.
     progress: BTreeMap<NamespaceScope, Version>,
-    /// The shards whose first list is on its way, each with a version below all others.
+    /// The namespace scopes for which a list has been requested, each with a version that sorts below all others. This
+    /// lets the store accept replies before the first list completes.
     awaited: BTreeMap<NamespaceScope, Version>,
     replies: ReplyMark,
 }
@@ -89,7 +92,7 @@ impl Store {
         self.undecodable.iter().filter_map(|key| self.get(key))
     }
 
-    /// Those of them that have no good version either, and so are in no group.
+    /// The entries of which no version has decoded. They belong to no group.
     pub(crate) fn never_decoded(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.undecodable().filter(|entry| entry.decoded.is_none())
     }
@@ -115,8 +118,8 @@ impl Store {
         self.progress.get(scope)
     }
 
-    /// A version that is at least as new as all that the store shows of `shard`. There is none
-    /// while it shows a deletion that the watch has yet to put a version on.
+    /// A resource version that is at least as new as everything that the store holds in `scope`. Returns `None` while a
+    /// deletion is known only from a reply, because its version is unknown until the watch delivers it.
     pub(crate) fn newest_version(&self, scope: &NamespaceScope) -> Option<&Version> {
         let mut replies = self.ahead.iter().filter(|(key, _)| key.is_within(scope.as_deref()));
         replies.try_fold(self.progress(scope)?, |newest, (_, ahead)| match ahead.gone {
@@ -126,20 +129,21 @@ impl Store {
         })
     }
 
-    /// As [`progress`](Self::progress), if what the store shows of `scope` is just what there was at that version.
+    /// Like [`progress`](Self::progress), but `None` if a reply has changed the contents of `scope` beyond that
+    /// version.
     pub(crate) fn exact_version(&self, scope: &NamespaceScope) -> Option<&Version> {
         let is_ahead =
             self.ahead.iter().any(|(key, ahead)| ahead.is_shown && key.is_within(scope.as_deref()));
         self.progress(scope).filter(|_| !is_ahead)
     }
 
-    /// To be called before a list is requested. The result is for [`listed`](Self::listed).
+    /// Call this before requesting a list, and pass the result to [`listed`](Self::listed).
     pub(crate) fn list_requested(&mut self, scope: &NamespaceScope) -> ReplyMark {
         self.awaited.insert(scope.clone(), "".into());
         self.replies
     }
 
-    /// Replaces a shard by a complete list, and returns only what differs.
+    /// Replaces the contents of `scope` with a complete list, and returns the differences.
     pub(crate) fn listed(
         &mut self,
         scope: &NamespaceScope,
@@ -149,7 +153,7 @@ impl Store {
     ) -> Vec<Change> {
         let mut listed: BTreeMap<_, _> =
             entries.into_iter().map(|entry| (entry.record.key.clone(), entry)).collect();
-        // A reply from before the request is in the list, even if a restore took versions backwards.
+        // The list supersedes every reply from before its request, even if an etcd restore took versions backwards.
         self.ahead.retain(|key, ahead| {
             let still_listed = || listed.get(key).is_some_and(|entry| ahead.supersedes(&entry.record));
             let missed = ahead.version > version || (ahead.gone.is_some() && still_listed());
@@ -167,20 +171,22 @@ impl Store {
         changes
     }
 
-    /// Empties a shard whose kind is gone. It takes no replies until it is listed again.
+    /// Empties `scope`, because its kind is gone or no longer watched. Replies are ignored until the next list is
+    /// requested.
     pub(crate) fn unlisted(&mut self, scope: &NamespaceScope) -> Vec<Change> {
         let changes = self.listed(scope, Vec::new(), "".into(), self.replies);
         self.frozen(scope);
         changes
     }
 
-    /// As [`unlisted`](Self::unlisted), but the objects stay.
+    /// Like [`unlisted`](Self::unlisted), but keeps the objects.
     pub(crate) fn frozen(&mut self, scope: &NamespaceScope) {
         self.progress.remove(scope);
         self.awaited.remove(scope);
     }
 
-    /// The watch has come this far. A reply that it passed in silence lay outside its selectors.
+    /// Records that the watch has reached `version`. If the watch passed a reply's version without an event, that
+    /// object is outside the selectors, and is removed.
     pub(crate) fn bookmarked(&mut self, scope: &NamespaceScope, version: Version) -> Vec<Change> {
         let is_passed = |key: &ObjectKey, ahead: &mut ReplyAheadOfWatch| {
             key.is_within(scope.as_deref()) && ahead.gone.is_none() && ahead.version <= version
@@ -194,7 +200,7 @@ impl Store {
         if self.is_stale_event(scope, &entry.record, false) { None } else { self.put(entry) }
     }
 
-    /// `last` is the object as the deletion left it, which can be newer than any event before.
+    /// Applies a deletion event. `last` is the object's final state, which can be newer than any earlier event.
     pub(crate) fn watched_delete(&mut self, scope: &NamespaceScope, last: &Record) -> Option<Change> {
         if self.is_stale_event(scope, last, true) { None } else { self.remove(&last.key) }
     }
@@ -204,7 +210,7 @@ impl Store {
         self.shown(change?)
     }
 
-    /// The object lies outside the store's selectors, as of this version.
+    /// Applies a reply whose object does not match the store's selectors, by removing the object.
     pub(crate) fn replied_outside(&mut self, record: &Record) -> Option<Change> {
         let change = self.accept_reply(record).then(|| self.remove(&record.key))?;
         self.shown(change?)
@@ -215,7 +221,7 @@ impl Store {
         Some(change)
     }
 
-    /// Notes a reply, if it is news.
+    /// Records a reply if it is newer than both the watch and earlier replies, and returns whether it was.
     fn accept_reply(&mut self, record: &Record) -> bool {
         let is_newer = self.progress_at(&record.key).is_some_and(|progress| record.version > *progress)
             && !self.ahead.get(&record.key).is_some_and(|ahead| ahead.supersedes(record));
@@ -225,7 +231,7 @@ impl Store {
         is_newer
     }
 
-    /// The object of which `last` is a version is gone.
+    /// Applies a reply that says that an object is gone. `last` is any known version of that object.
     pub(crate) fn replied_gone(&mut self, last: &Record) -> Option<Change> {
         let progress = self.progress_at(&last.key)?;
         let shown = self.get(&last.key).map(|entry| &entry.record).filter(|shown| shown.uid == last.uid);
@@ -242,7 +248,8 @@ impl Store {
         self.shown(change)
     }
 
-    /// `None` if no shard that is listed or awaited covers `key`. No watch would ever correct a reply about such a key.
+    /// The watch's progress in the scope that covers `key`, or `None` if no such scope is listed or being listed. A
+    /// reply about such a key must be ignored, because no watch would ever correct it.
     fn progress_at(&self, key: &ObjectKey) -> Option<&Version> {
         self.progress
             .iter()
@@ -258,13 +265,13 @@ impl Store {
             .insert(record.key.clone(), ReplyAheadOfWatch { version, gone, mark: self.replies, is_shown });
     }
 
-    /// Notes the watch's progress, and whether a reply has overtaken this event.
+    /// Records the watch's progress, and returns whether a reply has already superseded this event.
     fn is_stale_event(&mut self, scope: &NamespaceScope, event: &Record, is_deletion: bool) -> bool {
         self.progress.insert(scope.clone(), event.version.clone());
         let Some(ahead) = self.ahead.get(&event.key) else { return false };
         let superseded = ahead.supersedes(event);
         let caught_up = match &ahead.gone {
-            // An older deletion is the object leaving the selectors, and it may have come back.
+            // An older deletion event means that the object left the selectors, and it may have matched again since.
             Some(uid) => is_deletion && *uid == event.uid && event.version >= ahead.version,
             None => event.version == ahead.version,
         };

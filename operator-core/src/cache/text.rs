@@ -1,7 +1,7 @@
-//! The JSON of one object, in little memory.
+//! Stores the JSON of one object in little memory.
 //!
-//! A long one is compressed, with an earlier object of its kind as the dictionary. Neighbours in a list tend to
-//! be alike, as the Pods of one Deployment are, so little more than their differences is kept.
+//! Long JSON is compressed, with an earlier object of the same kind as the dictionary. Neighbours in a list tend to be
+//! alike, as the Pods of one Deployment are, so little more than their differences is stored.
 
 use std::{
     borrow::Cow,
@@ -11,10 +11,11 @@ use std::{
 use lz4_flex::block;
 use parking_lot::Mutex;
 
-/// Below this, the record around the text is much of the cost, and compressing saves little.
+/// Shorter JSON is not compressed. The rest of the record then takes much of the memory, so compression saves little.
 const MIN_PACKED_LENGTH: usize = 1500;
 const MAX_DICTIONARY_LENGTH: usize = 16 << 10;
-/// So many objects are packed with one dictionary before another is taken, which bounds what the dictionaries cost.
+/// A dictionary is used for at least this many objects before it is replaced, which bounds the memory that dictionaries
+/// take.
 const MIN_DICTIONARY_USES: u32 = 32;
 
 pub(super) enum Text {
@@ -34,13 +35,13 @@ impl Text {
     }
 }
 
-/// For the objects of one kind.
+/// Compresses the objects of one kind.
 #[derive(Default)]
 pub(super) struct Packer(Mutex<Dictionary>);
 
 #[derive(Default)]
 struct Dictionary {
-    /// It goes with the last object that needs it.
+    /// A weak reference, so that the dictionary is freed with the last object that was compressed with it.
     bytes: Weak<Box<[u8]>>,
     uses: u32,
     is_poor: bool,
@@ -54,7 +55,7 @@ impl Packer {
         let dictionary = self.dictionary_for(text.as_bytes());
         let bytes = block::compress_with_dict(text.as_bytes(), &dictionary);
         self.0.lock().is_poor = bytes.len() > text.len() / 3;
-        // A copy, since to shrink the buffer in place would leave holes all over the heap.
+        // Copy the bytes, because shrinking the buffer in place would fragment the heap.
         Text::Packed { bytes: bytes.as_slice().into(), length: text.len(), dictionary }
     }
 

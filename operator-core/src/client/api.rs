@@ -1,4 +1,4 @@
-//! What the runtime asks of an API server, and the ways in which that fails.
+//! The requests that the runtime sends to the API server, and the classification of their failures.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -12,14 +12,15 @@ use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RefusedField, S
 
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How Kubernetes, and most CRDs, say that a field cannot change. It decides only which remedy an error names.
+/// Phrases with which Kubernetes and most CRDs say that a field cannot change. They decide only which remedy an error
+/// suggests.
 const IMMUTABLE: [&str; 5] =
     ["immutable", "may not change", "cannot change", "updates to", "may not be changed"];
 
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
     Get,
-    /// One page, after the one that gave that token.
+    /// One page of a list. `after` is the previous page's `continue` token.
     List {
         source: Arc<Source>,
         limit: u32,
@@ -64,7 +65,7 @@ impl Call {
 pub(crate) struct Request {
     pub(crate) call: Call,
     pub(crate) kind: Arc<KindInfo>,
-    /// For a list or a create, only the namespace counts.
+    /// For a list or a create, only the key's namespace is used.
     pub(crate) key: ObjectKey,
     pub(crate) manager: Option<Arc<str>>,
     pub(crate) is_dry_run: bool,
@@ -102,7 +103,7 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
-    /// The error of serde_json is left out, because it can quote the body.
+    /// The failure for a reply that does not parse. serde_json's error is left out, because it can quote the body.
     pub(crate) fn garbled(_: serde_json::Error) -> Self {
         Self::NoReply("the reply is cut short, or not from a Kubernetes API server".into())
     }
@@ -122,11 +123,11 @@ impl Failure {
         self.status().map(|status| status.code)
     }
 
-    /// Whether a write that failed in this way may have landed, or may yet land.
+    /// Whether a write that failed in this way may have been stored, or may still be stored later.
     pub(crate) fn is_inconclusive(&self) -> bool {
         match self {
             Self::Status(status) => {
-                // Admission comes before storage.
+                // Schema checks and admission run before storage, so a write that fails there was not stored.
                 status.code >= 500
                     && !is_schema_error(status)
                     && !is_denial(status)
@@ -142,13 +143,14 @@ impl Failure {
         if self.status().is_some_and(is_denial) {
             return false;
         }
-        // A JSON Patch that no longer fits is refused with no cause.
+        // The server refuses a JSON Patch that no longer applies with a 422 that lists no cause.
         matches!(self.code(), Some(404 | 409))
             || (self.code() == Some(422) && self.causes().next().is_none())
             || self.causes().any(|cause| cause.field == "metadata.uid")
     }
 
-    /// Whether a watch or a list cannot go on from its version, which is too old, or too new after a restore.
+    /// Whether a watch or a list cannot continue from its resource version, which is too old, or too new after an etcd
+    /// restore.
     pub(crate) fn is_about_version(&self) -> bool {
         self.code() == Some(410) || self.causes().any(|cause| cause.reason == "ResourceVersionTooLarge")
     }
@@ -158,8 +160,8 @@ impl Failure {
         self.status().is_some_and(|status| status.code == 429 && status.message.contains("(re)initializing"))
     }
 
-    /// Whether the server itself is overloaded. A webhook, a disruption budget or a limit on Events also refuses with a
-    /// 429, and those concern only one request.
+    /// Whether the server itself is overloaded. A webhook, a disruption budget or a limit on Events can also answer
+    /// 429, but such a refusal concerns only one request.
     pub(crate) fn is_throttling(&self) -> bool {
         let Some(status) = self.status().filter(|status| status.code == 429) else { return false };
         // EventRateLimit gives its reason after a colon.
@@ -245,7 +247,8 @@ impl Failure {
     }
 }
 
-/// Whether an admission webhook or policy has refused the request. It can choose any code.
+/// Whether an admission webhook or policy has refused the request. Both can choose any status code, so only the message
+/// tells.
 fn is_denial(status: &Status) -> bool {
     let message = &status.message;
     (message.starts_with("admission webhook \"") && message.contains("\" denied the request"))
@@ -253,7 +256,7 @@ fn is_denial(status: &Status) -> bool {
             && message.contains("' denied request"))
 }
 
-/// An apply that does not fit the schema, or has a value that does not parse, is refused with a 500.
+/// Whether an apply does not fit the schema, or has a value that does not parse. The server refuses both with a 500.
 fn is_schema_error(status: &Status) -> bool {
     status.message.contains("unable to convert unstructured object")
         || ["patch", "live"]

@@ -1,4 +1,4 @@
-//! The JSON that an apply sends: what the hook set, and nothing else.
+//! Builds the JSON bodies of writes. An apply sends the fields that the hook set, and nothing else.
 
 use k8s_openapi::ByteString;
 use serde::Serialize;
@@ -11,11 +11,11 @@ use crate::{
 
 pub(crate) type BodyFields = Map<String, Value>;
 
-/// No object can have this version, since it is that of an empty etcd. An apply that carries it
-/// creates a missing object, and meets a conflict on one that exists.
+/// No object can have this resource version, because it is the revision of an empty etcd. An apply with this version
+/// creates a missing object, and fails with a conflict if the object exists.
 const NO_OBJECTS_VERSION: &str = "1";
 
-/// `value` as a JSON object, nulls and all.
+/// Serializes `value` as a JSON object, and keeps its nulls.
 pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<BodyFields, ClusterError> {
     let invalid = |reason: &dyn std::fmt::Display| {
         ClusterError::cannot(ErrorKind::Invalid, format_args!("write a {}", kind.kind), reason)
@@ -26,7 +26,7 @@ pub(crate) fn to_fields(value: &impl Serialize, kind: &KindInfo) -> Result<BodyF
     }
 }
 
-/// Drops every null member. To an apply, a null is a claim on the field and not its absence.
+/// Drops every null member, at any depth. Server-side apply treats a null as a claim to own the field.
 pub(crate) fn drop_unset(fields: &mut BodyFields) {
     fn descend(value: &mut Value) {
         match value {
@@ -60,8 +60,8 @@ pub(crate) fn desired(object: &impl Serialize, kind: &KindInfo) -> Result<BodyFi
     Ok(fields)
 }
 
-/// Moves a Secret's `stringData` into its `data`, as the server does. An apply would else own only keys that are
-/// never stored, and so could neither remove one nor tell that nothing has changed.
+/// Moves a Secret's `stringData` into its `data`, as the server does. Otherwise an apply would own only keys that are
+/// never stored, and so could neither remove a key nor detect that nothing has changed.
 pub fn fold_string_data(secret: &mut BodyFields) {
     let Some(Value::Object(texts)) = secret.remove("stringData") else { return };
     for (key, text) in texts {
@@ -80,7 +80,7 @@ pub(crate) fn edit_metadata(fields: &mut BodyFields, edit: impl FnOnce(&mut Body
     fields.insert("metadata".into(), metadata.into());
 }
 
-/// `fields` as a whole object of that kind and name.
+/// Adds `apiVersion`, `kind`, the name and the namespace to `fields`.
 pub(crate) fn identified(mut fields: BodyFields, kind: &KindInfo, key: &ObjectKey) -> BodyFields {
     fields.insert("apiVersion".into(), json!(kind.api_version));
     fields.insert("kind".into(), json!(*kind.kind));
@@ -91,10 +91,11 @@ pub(crate) fn identified(mut fields: BodyFields, kind: &KindInfo, key: &ObjectKe
     fields
 }
 
-/// A body that lands only on `basis`, or with no basis only where there is no object.
+/// Adds preconditions, so that the write succeeds only on the version `basis`. With no basis, the write succeeds only
+/// if the object does not exist.
 ///
-/// Both guards are needed. The UID does not guard a custom resource's status, and the version does
-/// not stop an apply from creating a deleted object again.
+/// Both the UID and the resource version are needed. The server ignores the UID in a write to a custom resource's
+/// status, and the version does not stop an apply from recreating a deleted object.
 pub(crate) fn guarded(mut fields: BodyFields, basis: Option<&Record>) -> Value {
     edit_metadata(&mut fields, |metadata| {
         let version = basis.map_or(NO_OBJECTS_VERSION, |basis| basis.version.as_str());
@@ -104,18 +105,19 @@ pub(crate) fn guarded(mut fields: BodyFields, basis: Option<&Record>) -> Value {
     fields.into()
 }
 
-/// A body that lands on any version of the object with that UID. It does not guard a custom resource's status.
+/// Adds a precondition, so that the write succeeds on any version of the object with this UID. The server ignores the
+/// UID in a write to a custom resource's status.
 pub(crate) fn with_uid(mut fields: BodyFields, uid: &str) -> Value {
     edit_metadata(&mut fields, |metadata| drop(metadata.insert("uid".into(), json!(uid))));
     fields.into()
 }
 
-/// The members of `object`, or none if it is no map.
+/// The members of `object`, or an empty map if it is not a JSON object.
 pub(crate) fn into_fields(object: Value) -> BodyFields {
     if let Value::Object(fields) = object { fields } else { BodyFields::new() }
 }
 
-/// Drops the annotations that `keep` refuses, and the maps that are then empty.
+/// Drops the annotations for which `keep` is false, and then `annotations` and `metadata` if they are empty.
 pub(crate) fn retain_annotations(fields: &mut BodyFields, keep: impl Fn(&str) -> bool) {
     let Some(Value::Object(metadata)) = fields.get_mut("metadata") else { return };
     let Some(Value::Object(annotations)) = metadata.get_mut("annotations") else { return };

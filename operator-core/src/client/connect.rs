@@ -1,4 +1,4 @@
-//! Making clients.
+//! Creates API clients from a kube `Config`.
 
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
@@ -14,22 +14,22 @@ use super::{
 };
 use crate::{env::Env, fence::Fence, telemetry::RequestMeter, types::error::describe};
 
-/// What clients are made from. Each has connections of its own.
+/// A factory for API clients. Each client has its own connections.
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(crate) env: Env,
-    /// Without the source of `credentials`.
+    /// The configuration, with the token file or exec plugin moved out into `credentials`.
     config: Config,
     credentials: Option<Arc<Credentials>>,
     rate_limiter: Arc<RateLimiter>,
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
-    /// What answers instead of a server, in a test with no cluster.
+    /// The in-memory client that answers instead of a server, in a test with no cluster.
     stand_in: Option<kube::Client>,
 }
 
 impl Connector {
-    /// A User-Agent that `config` has already is kept.
+    /// Sets a User-Agent that names `program`, unless `config` already has a User-Agent.
     pub(crate) fn new(env: Env, mut config: Config, program: &str) -> Self {
         ensure_provider();
         config.default_retry = false;
@@ -55,7 +55,7 @@ impl Connector {
         Self { stand_in: Some(stand_in), ..Self::new(env, config, "test") }
     }
 
-    /// Its clients share `pacer`, and no longer that of `self`.
+    /// Returns a connector whose clients share `rate_limiter` instead of this connector's rate limiter.
     pub(crate) fn limited_by(&self, rate_limiter: RateLimiter) -> Self {
         Self { rate_limiter: Arc::new(rate_limiter), ..self.clone() }
     }
@@ -68,12 +68,13 @@ impl Connector {
         &self.config.default_namespace
     }
 
-    /// A client that lives on the current runtime.
+    /// A client whose connections run on the current tokio runtime.
     pub(crate) fn client(&self) -> Result<ApiClient, String> {
         self.fenced_client(Fence::without_lock(&self.env, None))
     }
 
-    /// As [`client`](Self::client), with a rate limiter of its own, for requests that must not wait behind the hooks' requests.
+    /// Like [`client`](Self::client), but with no limit on the rate, for requests that must not wait behind the hooks'
+    /// requests.
     pub(crate) fn unlimited_client(&self) -> Result<ApiClient, String> {
         self.limited_by(RateLimiter::default()).client()
     }
@@ -117,8 +118,8 @@ type Connection = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Drives a client's connections only while the fence is open.
 ///
-/// A request can wait in the client's buffers, or for a handshake, long after it passed the fence. If
-/// the process is frozen just then, this is what keeps the request off the wire when it thaws.
+/// A request can wait in the client's buffers, or for a handshake, long after it passed the fence. If the process is
+/// frozen during that wait, this executor stops the request from being sent when the process resumes.
 #[derive(Clone)]
 struct FencedExecutor(Env, Arc<Fence>);
 

@@ -1,6 +1,8 @@
-//! A credential that changes: the output of an exec plugin, or a token file. All the clients of a process share it.
+//! Credentials that must be renewed: the output of an exec plugin, or a token file. All the clients of a process share
+//! one credential.
 //!
-//! kube would run the plugin again for each client, never after a 401, and would quote its output in errors.
+//! kube's own support is not used. It runs the plugin once for each client, does not run it again after a 401, and
+//! quotes the plugin's output in errors.
 
 use std::{
     process::Stdio,
@@ -20,9 +22,10 @@ use crate::env::{Env, Thread};
 /// How often a token file is read, as in client-go.
 const FILE_PERIOD: Duration = Duration::from_mins(1);
 const BEFORE_EXPIRY: Duration = Duration::from_secs(10);
-/// A source that keeps failing, or whose credential keeps being refused, is asked this often at most.
+/// The shortest time between two renewals. It applies when the source keeps failing, or the server keeps refusing the
+/// credential.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
-/// Long enough for a person to log in.
+/// How long an exec plugin may run. This is long enough for a person to log in.
 const PLUGIN_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// The `status` of an ExecCredential.
@@ -49,7 +52,7 @@ impl Credential {
 
 enum CredentialSource {
     Plugin(Box<ExecConfig>),
-    /// With the kubeconfig's own `token`, which serves until the file can be read.
+    /// The path of a token file, and the kubeconfig's own `token`, which is used until the file can be read.
     File(String, Option<String>),
 }
 
@@ -57,15 +60,15 @@ pub(super) struct Credentials {
     env: Env,
     source: CredentialSource,
     state: Mutex<CredentialState>,
-    /// Held while the source is asked.
+    /// Held while a renewal is in progress.
     renewing: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct CredentialState {
-    /// After a failure, the last good credential stays.
+    /// The last good credential, or the last error if no renewal has succeeded yet.
     current: Result<Arc<Credential>, String>,
     renewed_at: Instant,
-    /// `None` for a credential that is good until it is refused.
+    /// When the next renewal is due. `None` if the credential is valid until the server refuses it.
     due: Option<Instant>,
     is_refused: bool,
 }
@@ -78,7 +81,8 @@ impl CredentialState {
 }
 
 impl Credentials {
-    /// Takes the source out of `user`, if it has one. As in kubectl, a file goes before a token, and that before a plugin.
+    /// Removes the token file or exec plugin from `user`, if it has either. As in kubectl, a token file takes
+    /// precedence over a token, and a token over a plugin.
     pub(super) fn take_from(env: &Env, user: &mut AuthInfo) -> Option<Arc<Self>> {
         let token = json!(user)["token"].as_str().map(str::to_owned);
         let has_certificate = user.client_certificate.is_some() || user.client_certificate_data.is_some();
@@ -98,12 +102,14 @@ impl Credentials {
         Some(Arc::new(Self { env: env.clone(), source, state: state.into(), renewing: Arc::default() }))
     }
 
-    /// Asks the source if that is due. It waits for the answer only if the last credential no longer works.
+    /// Returns the credential, and starts a renewal if one is due. Waits for the renewal only if the last credential no
+    /// longer works.
     pub(super) async fn current(self: &Arc<Self>) -> Result<Arc<Credential>, String> {
         let is_due = || self.state.lock().due.is_some_and(|due| due <= self.env.now());
         if is_due() {
             if let Some(renewing) = self.renewing.clone().try_lock_owned().ok().filter(|_| is_due()) {
-                // On a thread of its own, so that neither a request's timeout nor a blocked runtime holds up other clients.
+                // Renew on a separate thread, so that neither a request's timeout nor a blocked runtime delays other
+                // clients.
                 let credentials = self.clone();
                 let renew = async move { (credentials.renew().await, renewing).0 };
                 let _ = self
@@ -118,7 +124,7 @@ impl Credentials {
         self.state.lock().current.clone()
     }
 
-    /// The server has answered 401 to a request with `refused`.
+    /// Schedules a renewal, because the server answered 401 to a request that used `refused`.
     pub(super) fn note_refusal(&self, refused: &Arc<Credential>) {
         let mut state = self.state.lock();
         if state.current.as_ref().is_ok_and(|current| Arc::ptr_eq(current, refused)) {
@@ -167,7 +173,7 @@ impl Credentials {
     }
 }
 
-/// An error never quotes the plugin's standard output, which can hold a credential.
+/// Runs an exec plugin. An error never quotes the plugin's standard output, which can hold a credential.
 async fn run(plugin: &ExecConfig) -> Result<Credential, String> {
     #[derive(Deserialize)]
     struct ExecCredential {

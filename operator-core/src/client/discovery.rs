@@ -1,4 +1,4 @@
-//! Small questions to the server: what it is, what it serves, and how far its versions have come.
+//! Asks the API server for its version, the resources that it serves, and the current resource version of a kind.
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,11 +24,11 @@ use crate::{
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// How often the first request is sent to a server that is overloaded or failing. That takes about a minute.
+/// How many times [`retry_on_overload`] sends a request. All the tries together take about a minute.
 const MAX_TRIES_ON_OVERLOAD: u32 = 10;
 
 impl ApiClient {
-    /// The server's version, which shows that it can be reached and takes our credentials.
+    /// Returns the server's version. Success shows that the server is reachable and accepts our credentials.
     pub(crate) async fn server_version(&self) -> Result<String, Failure> {
         Ok(self.get::<Info>("/version").await?.git_version)
     }
@@ -38,7 +38,8 @@ impl ApiClient {
         Ok(self.resources_in(&kind.api_version).await?.contains(&kind.plural))
     }
 
-    /// Such as `claims` and `claims/status`. A group is asked about only if it exists.
+    /// The names of the resources in `api_version`, such as `claims` and `claims/status`. The group's own path is
+    /// requested only if `/apis` lists it.
     pub(crate) async fn resources_in(&self, api_version: &str) -> Result<Vec<String>, Failure> {
         let path = if api_version.contains('/') {
             let APIGroupList { groups } = self.get("/apis").await?;
@@ -81,7 +82,7 @@ impl ApiClient {
     }
 }
 
-/// Asks again while the server answers that it is overloaded or failing.
+/// Retries `ask` with backoff while the server answers that it is overloaded or failing.
 pub(crate) async fn retry_on_overload<T, Answer: Future<Output = Result<T, Failure>>>(
     ask: impl Fn() -> Answer,
 ) -> Result<T, Failure> {

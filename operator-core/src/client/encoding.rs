@@ -1,4 +1,5 @@
-//! The text of a patch. The API server reads neither an apply nor the tests of a JSON Patch as plain JSON.
+//! Serializes patches. The API server reads an apply as YAML and compares JSON Patch tests as text, so plain JSON is
+//! not enough for either.
 
 use std::fmt::Write;
 
@@ -7,14 +8,16 @@ use serde_json::Value;
 /// YAML allows a key of at most 1,024 characters, unless a `?` announces it.
 const LONGEST_PLAIN_KEY: usize = 1000;
 
-/// The server reads an apply as YAML, which refuses some characters and takes others for line breaks.
+/// Serializes the body of an apply. The server reads it as YAML, so characters that YAML refuses or takes for line
+/// breaks are escaped.
 pub fn for_apply(body: &Value) -> String {
     let mut text = String::new();
     write_yaml(&mut text, body);
     text
 }
 
-/// A `test` compares the spelling of two strings, so they are spelled as Go's encoder does it.
+/// Serializes a JSON Patch. A `test` operation compares strings in their encoded form, so they are escaped as Go's
+/// encoder escapes them.
 pub(super) fn for_json_patch(operations: &Value) -> String {
     escaped(operations.to_string(), |letter| matches!(letter, '<' | '>' | '&' | '\u{2028}' | '\u{2029}'))
 }
@@ -47,7 +50,8 @@ fn write_yaml(text: &mut String, value: &Value) {
     }
 }
 
-/// In JSON, such a character can stand only inside a string.
+/// Replaces each character that `needs_escape` with a `\u` escape. In JSON, those characters can occur only inside
+/// strings.
 fn escaped(json: String, needs_escape: impl Fn(char) -> bool) -> String {
     if !json.contains(&needs_escape) {
         return json;

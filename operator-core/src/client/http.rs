@@ -1,4 +1,4 @@
-//! Single requests.
+//! [`ApiClient`], which builds and sends HTTP requests and turns error responses into a [`Failure`].
 
 use std::{
     sync::Arc,
@@ -40,7 +40,8 @@ const JSON_PATCH: &str = "application/json-patch+json";
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// Where the server is. One in memory cannot fall silent, so nothing need be asked again just in case.
+/// Whether the server is remote or in memory. A connection in memory cannot die silently, so it needs no polling and no
+/// watch deadline.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Distance {
     Remote,
@@ -66,7 +67,7 @@ impl ApiClient {
         reply
     }
 
-    /// Sends a request, and returns a successful reply with its body still to come.
+    /// Sends a request, and returns a successful reply before its body has been read.
     pub(super) async fn open(
         &self,
         request: http::Result<http::Request<Body>>,
@@ -80,7 +81,7 @@ impl ApiClient {
         Err(self.refusal(&head, &body.collect_bytes().await.unwrap_or_default()))
     }
 
-    /// Reads a reply that is no success, and brakes the process if it says to.
+    /// Converts an error response to a `Failure`. If the server is overloaded, also pauses the rate limiter.
     fn refusal(&self, head: &Parts, body: &[u8]) -> Failure {
         // A missing API group, or a proxy, answers in plain text.
         let mut status = serde_json::from_slice::<Status>(body).unwrap_or_default();
@@ -132,12 +133,14 @@ impl ApiClient {
         Ok(Response::from_parts(head, body))
     }
 
-    /// Sends `request` once, and returns the body of the reply. The server is told of `timeout` too.
+    /// Sends `request` once, and returns the body of the reply. `timeout` is also sent to the server as a query
+    /// parameter.
     pub(crate) async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure> {
         self.exchange(http_request(request, timeout)?, timeout).await
     }
 
-    /// As [`send`](Self::send), with the body in chunks. The server has `timeout` for the whole, and the client waits that long for each chunk.
+    /// Like [`send`](Self::send), but returns the body in chunks. The server applies `timeout` to the whole request,
+    /// and the client applies it to each chunk.
     pub(crate) async fn stream(&self, request: &Request, timeout: Duration) -> Result<BodyChunks, Failure> {
         let reply = tokio::time::timeout(timeout, self.open(http_request(request, timeout)?)).await;
         let (reply, env) = (reply.map_err(|_| no_reply_within(timeout))??, self.env.clone());
@@ -145,7 +148,8 @@ impl ApiClient {
     }
 }
 
-/// `deadline` gives the time by which the next piece is due, and how long the server has had by then.
+/// Streams `body` in chunks. `deadline` returns when the next chunk is due, and the timeout to name in the error if the
+/// chunk is late.
 pub(super) fn chunks_of(
     body: Body,
     deadline: impl Fn() -> (Instant, Duration) + Send + 'static,
@@ -186,7 +190,7 @@ fn http_request(
     let manager = manager.as_deref().filter(|_| method != Method::DELETE);
     query.extend(manager.map(|manager| ("fieldManager", manager.to_owned())));
     query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
-    // The server would drop an unknown field with only a warning. An apply is refused for one in any case.
+    // Without strict validation, the server drops an unknown field with only a warning. An apply is always strict.
     let is_strict = method == Method::POST || matches!(content_type, MERGE_PATCH | JSON_PATCH);
     query.extend(is_strict.then(|| ("fieldValidation", "Strict".to_owned())));
     query.extend(is_dry_run.then(|| ("dryRun", "All".to_owned())));
@@ -221,8 +225,8 @@ pub(crate) fn with_query(path: &str, query: &[(&str, String)]) -> String {
     format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish())
 }
 
-/// A name can come from a field that anyone may fill in. One that no object can have is not found,
-/// and never becomes part of another path.
+/// Encodes a name as a path segment. A name can come from a field that anyone may fill in, so a name that no object can
+/// have gives a 404 here, and never changes the request's path.
 fn segment(name: &str) -> Result<String, Failure> {
     if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
         let mut status = Status::failure(&format!("no object can be called {name:?}"), "NotFound");
@@ -239,7 +243,7 @@ pub(super) fn no_reply_within(timeout: Duration) -> Failure {
 pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     let client_error =
         sources(error).find_map(|error| error.downcast_ref::<hyper_util::client::legacy::Error>());
-    // kube's own variants add only their names, and hyper's the phase.
+    // Skip the outer errors: kube's adds only its variant's name, and hyper's only the phase of the request.
     let cause = client_error.and_then(std::error::Error::source).unwrap_or(error);
     match error {
         kube::Error::Service(error) if error.is::<NoCredential>() => {

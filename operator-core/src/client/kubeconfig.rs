@@ -1,4 +1,4 @@
-//! Finding the cluster: as kubectl does, and then as a pod does.
+//! Finds the cluster's configuration: in a kubeconfig as kubectl does, or else from the pod's service account.
 
 use std::{
     net::IpAddr,
@@ -42,10 +42,10 @@ pub(crate) fn load(explicit: Option<&Path>, context: Option<&str>) -> Result<Con
     }
 }
 
-/// The file `explicit`, or else those that kubectl would merge.
+/// Reads the kubeconfig at `explicit`, or else merges the files that kubectl would merge.
 pub fn read(explicit: Option<&Path>) -> Result<Kubeconfig, String> {
     let mut merged = Kubeconfig::default();
-    // kubectl passes over the files of `KUBECONFIG` that do not exist.
+    // kubectl skips the files in `KUBECONFIG` that do not exist.
     for path in files_for(explicit).iter().filter(|path| explicit.is_some() || path.exists()) {
         let unreadable = |problem| format!("cannot read the kubeconfig {}: {problem}", path.display());
         let next = Kubeconfig::read_from(path)
@@ -57,9 +57,10 @@ pub fn read(explicit: Option<&Path>) -> Result<Kubeconfig, String> {
     Ok(merged)
 }
 
-/// With no `context`, it takes the current one.
+/// Builds the client configuration for `context`, or for the kubeconfig's current context if `context` is `None`.
 ///
-/// kube's own loader refuses a `NO_PROXY` that ends in a comma, and sends loopback and plain HTTP through `HTTPS_PROXY`.
+/// kube's own loader is not used, because it refuses a `NO_PROXY` that ends in a comma, and sends loopback and plain
+/// HTTP through `HTTPS_PROXY`.
 pub fn config_of(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config, String> {
     let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } = kubeconfig;
     let known = contexts.iter().map(|context| context.name.as_str()).collect::<Vec<_>>().join(", ");
@@ -92,7 +93,7 @@ pub fn config_of(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config
             .map(|proxy| url(&proxy, "the proxy variable"))
             .transpose()?,
     };
-    // kubectl sends no credential without TLS. Nobody can overhear one on loopback.
+    // Like kubectl, send no credential without TLS. Loopback is an exception, because nobody can eavesdrop there.
     if config.cluster_url.scheme_str() == Some("https")
         || (is_loopback(&config.cluster_url) && config.proxy_url.is_none())
     {
@@ -120,7 +121,8 @@ fn authority_of(cluster: &Cluster) -> Result<Option<Vec<Vec<u8>>>, String> {
     }
 }
 
-/// To kubectl an empty string is a field that is not set, and base64 may run over several lines.
+/// Removes empty strings and the whitespace in base64 data. kubectl treats an empty string as unset, and allows base64
+/// to span lines.
 fn normalized(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
     fn normalize(section: &mut Value) {
         let Some(fields) = section.as_object_mut() else { return };
@@ -138,7 +140,8 @@ fn normalized(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
     serde_json::from_value(json).map_err(|_| "it is not a valid kubeconfig".into())
 }
 
-/// One with no scheme is plain HTTP, as in kubectl. The error does not quote it, since it can hold a password.
+/// Parses a URL. As in kubectl, a URL with no scheme is plain HTTP. The error does not quote the URL, which can hold a
+/// password.
 fn url(text: &str, field: &str) -> Result<Uri, String> {
     let url = if text.contains("://") { text.parse() } else { format!("http://{text}").parse() };
     let is_known = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
@@ -147,7 +150,8 @@ fn url(text: &str, field: &str) -> Result<Uri, String> {
         .ok_or_else(|| format!("{field} is not a URL. Write one as in https://192.0.2.1:6443"))
 }
 
-/// As in Go: the variable for the server's scheme, unless the server is on loopback or `NO_PROXY` names it.
+/// Chooses the proxy as Go does: from the variable for the server's scheme, unless the server is on loopback or
+/// `NO_PROXY` names it.
 fn proxy_from_environment(server: &Uri) -> Option<String> {
     let variable = |name: String| {
         [name.to_uppercase(), name]

@@ -1,7 +1,14 @@
-//! HTTP to the API server, on kube's client. [`api`] is the seam through which every request passes.
+//! The HTTP client for the API server, built on kube's client.
 //!
-//! Replies are taken as text and decoded by us, because kube logs the body of a reply that does not
-//! decode. Its retries are off, because a retry must pass the fence again.
+//! - [`kubeconfig`] finds the cluster, and [`connect`] creates clients for it.
+//! - [`api`] describes requests and failures. [`body`] and [`encoding`] build the bodies of writes.
+//! - [`http`](self::http) sends single requests, [`watch`] opens watches, and [`discovery`] asks what the server
+//!   serves.
+//! - [`rate_limiter`] delays requests. [`credential`] and [`transport`] renew credentials.
+//! - [`refusal`] removes object data from error messages, and [`warnings`] logs `Warning` headers.
+//!
+//! This crate decodes replies itself, because kube logs the body of a reply that does not decode. kube's retries are
+//! turned off, because a retry must pass the fence again.
 
 pub(crate) mod api;
 pub(crate) mod body;

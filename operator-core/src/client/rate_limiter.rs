@@ -14,7 +14,7 @@ pub(crate) struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// With `per_second` at 0, there is no limit.
+    /// If `per_second` is 0, the rate is not limited.
     pub(crate) fn new(now: Instant, per_second: f64, burst: u32) -> Self {
         let bucket = (per_second > 0.0)
             .then(|| TokenBucket::new(now, Duration::from_secs(1).div_f64(per_second), burst).into());

@@ -1,17 +1,18 @@
-//! The API server quotes what it refuses, up to a whole object. Errors end up in logs, conditions and Events,
-//! so that is taken out first.
+//! Removes object data from the API server's error messages. The server quotes what it refuses, up to a whole object,
+//! and errors end up in logs, conditions and Events.
 
 use kube::core::Status;
 
 use crate::types::KindInfo;
 
-/// What the server says just before it prints a value.
+/// The phrases that precede a quoted value in the server's messages.
 const QUOTING: [&str; 4] = ["Invalid value: ", "Duplicate value: ", "Unsupported value: ", ", got "];
 
-/// What comes before the fields that strict validation has refused.
+/// The phrase that precedes the fields that strict validation has refused.
 pub(super) const STRICT_DECODING: &str = ": strict decoding error: ";
 
-/// Leaves nothing of a Secret, and of another kind no value but single ones, such as a port's number.
+/// Removes quoted data from `status`. For a Secret no value is kept. For other kinds only scalar values are kept, such
+/// as a port number.
 pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
     let causes = status.details.as_mut().map_or(&mut [][..], |details| &mut details.causes);
     let is_about_names = matches!(status.code, 401 | 404 | 409)
@@ -47,9 +48,9 @@ pub(crate) fn withhold_data(status: &mut Status, kind: &KindInfo) {
     status.message = without_bodies(&status.message);
 }
 
-/// A body is a struct or a list, as Go prints it or as JSON, or a diff on lines of its own.
+/// Removes bodies from `message`. A body is a struct or a list, printed by Go or as JSON, or a diff on separate lines.
 pub(super) fn without_bodies(message: &str) -> String {
-    // The path of an unknown field can have brackets, which are no part of the body before it.
+    // The path of an unknown field can contain brackets, which must not be taken for the end of the preceding body.
     if let Some((before, unknown_fields)) = message.rsplit_once(STRICT_DECODING) {
         return format!("{}{STRICT_DECODING}{unknown_fields}", without_bodies(before));
     }

@@ -1,4 +1,4 @@
-//! kube's client, which is made anew whenever the credential changes.
+//! Wraps kube's client, and rebuilds it whenever the credential changes.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::credential::{Credential, Credentials};
 
-/// Why a request has not been sent.
+/// The request was not sent, because no usable credential could be obtained.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct NoCredential(String);

@@ -15,11 +15,11 @@ const MAX_REMEMBERED: usize = 4096;
 pub(super) struct Warnings(Mutex<HashSet<u64>>);
 
 impl Warnings {
-    /// `headers` are those of the reply to a request with that method and address.
+    /// Logs the warnings in `headers`, which belong to the reply to the request with this `method` and `uri`.
     pub(super) fn log(&self, method: &http::Method, uri: &http::Uri, headers: &HeaderMap) {
         for header in headers.get_all(WARNING) {
             let request = RequestInfo::of(method, uri);
-            // A dry run tries out something that may never be sent.
+            // Ignore warnings about a dry run, because the real write may never be sent.
             if request.stores_nothing && !request.verb.is_read() {
                 return;
             }

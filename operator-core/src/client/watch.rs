@@ -1,4 +1,4 @@
-//! One watch request, as a stream of records.
+//! Sends one watch request, and parses the reply as a stream of events.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,19 +21,19 @@ use crate::{
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
-/// The server is asked to end each watch within this many seconds. A dead connection looks just like
-/// a quiet one, and shows only by outlasting that.
+/// The range of a watch's `timeoutSeconds`. A dead connection looks like a quiet watch, and is detected only when the
+/// server fails to end the watch on time.
 const TIMEOUT_SECONDS: std::ops::Range<u64> = 65..95;
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(10);
 
-/// A watch that lasted this long was sound, however it ended.
+/// A watch that lasted this long counts as healthy, however it ended.
 pub(crate) const HEALTHY_WATCH: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {
-    /// With the objects as the server's own cache has them.
+    /// Starts with the objects in the server's watch cache, which may be stale.
     Anywhere,
-    /// With a consistent list, and then [`Event::EndOfList`].
+    /// Starts with a consistent list, followed by [`Event::EndOfList`].
     List,
     After(&'a Version),
 }
@@ -57,7 +57,8 @@ impl Event {
 }
 
 impl ApiClient {
-    /// When the server is to end the next watch. It varies, so that the watches of a process do not all end together.
+    /// Chooses the `timeoutSeconds` of the next watch. The value is random, so that the watches of a process do not all
+    /// end together.
     pub(crate) fn watch_timeout(&self) -> Duration {
         Duration::from_secs(self.env.random().u64(TIMEOUT_SECONDS))
     }
@@ -79,7 +80,7 @@ impl ApiClient {
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");
         let position = match start {
-            // With bookmarks the server would take this for a streaming list, which etcd 3.4 lacks.
+            // With bookmarks the server would treat this as a streaming list, which etcd 3.4 does not support.
             Start::Anywhere => &[("resourceVersion", "0")][..],
             Start::List => {
                 &[bookmarks, ("sendInitialEvents", "true"), ("resourceVersionMatch", "NotOlderThan")]
@@ -108,7 +109,7 @@ impl ApiClient {
     }
 }
 
-/// A line that came in one piece is not copied.
+/// Splits a body into lines. A line that lies within one chunk is not copied.
 struct LineReader {
     chunks: BodyChunks,
     unread: Bytes,
@@ -141,7 +142,8 @@ fn parse(line: &str, parser: &Parser) -> Result<Event, Failure> {
     struct Bookmark {
         metadata: kube::api::ObjectMeta,
     }
-    // As the API server writes nearly every event. This saves a pass over the object.
+    // Fast path: the API server starts nearly every event with one of these prefixes. Stripping the prefix saves a pass
+    // over the object.
     let starts = [r#"{"type":"ADDED","object":"#, r#"{"type":"MODIFIED","object":"#];
     let object = starts.iter().find_map(|start| line.strip_prefix(start)?.trim_ascii_end().strip_suffix('}'));
     if let Some(Ok(record)) = object.map(|object| parser.parse(object)) {

@@ -12,7 +12,7 @@ use super::Env;
 #[derive(Clone, Copy)]
 pub(super) enum Clock {
     System,
-    /// The wall time was this timestamp at this instant of tokio's clock, and advances with that clock.
+    /// The wall time equals the timestamp at the given instant of tokio's clock, and advances with that clock.
     Simulated(Timestamp, Instant),
 }
 
@@ -49,7 +49,8 @@ impl Env {
         BootTime(rustix::time::clock_gettime(clock).try_into().unwrap_or_default())
     }
 
-    /// Timers stand still while the machine is suspended, so this reads the boot time again every second.
+    /// Sleeps until the boot time reaches `deadline`. Timers stop while the machine is suspended, so the boot time is
+    /// checked every second.
     pub(crate) async fn sleep_until(&self, deadline: BootTime) {
         while let left = deadline.since(self.boot_time())
             && !left.is_zero()

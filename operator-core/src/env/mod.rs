@@ -1,7 +1,8 @@
-//! What the runtime takes from the machine: the time, random numbers, tasks and threads.
+//! What the runtime takes from the machine: the time ([`clock`]), random numbers, [`tasks`] (alone or in a
+//! [`task_group`]) and [`threads`].
 //!
-//! The rest of the crate gets these from an [`Env`], so that a test can replace them in one place. `clippy.toml` forbids
-//! the direct calls outside this module. Timers are tokio's, which run on the clock that [`Env::now`] reads.
+//! The rest of the crate gets these from an [`Env`], so that a test can replace them in one place. `clippy.toml`
+//! forbids the direct calls outside this module. Timers are tokio's, which run on the clock that [`Env::now`] reads.
 
 #![allow(clippy::disallowed_methods, reason = "this module wraps them")]
 

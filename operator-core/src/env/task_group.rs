@@ -24,7 +24,7 @@ impl TaskGroup {
         Self { env: env.clone(), runtime, job, tasks, parent, abort }
     }
 
-    /// A group that can be stopped by itself, and is also aborted and joined with this one.
+    /// Creates a group that can be aborted separately, and that is also aborted and joined with this group.
     pub(crate) fn child(&self) -> Self {
         let group = Self::new(&self.env, self.runtime.clone(), self.job);
         Self { parent: Some(self.tasks.clone()), abort: self.abort.child_token(), ..group }

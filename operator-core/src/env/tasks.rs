@@ -1,4 +1,4 @@
-//! Spawning tasks, and supervising those that the runtime cannot work without.
+//! Spawns tasks, and supervises the tasks that the runtime cannot work without.
 //!
 //! When a supervised task panics, the replica gives up its lock and exits.
 
@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Env;
 
 impl Env {
-    /// Spawns a task on the current runtime. Its panic is the caller's to handle, or to ignore.
+    /// Spawns an unsupervised task on the current runtime. The caller decides whether to handle the task's panic.
     pub(crate) fn spawn<F: Future<Output: Send> + Send + 'static>(&self, task: F) -> JoinHandle<F::Output> {
         self.spawn_on(&Handle::current(), task)
     }

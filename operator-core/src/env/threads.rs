@@ -71,8 +71,8 @@ impl Drop for Thread {
 impl Env {
     /// Runs one supervised task on a new thread.
     ///
-    /// `make_task` runs on the calling thread but inside the new runtime. So the clients and sockets that it makes belong
-    /// to the new thread, and its error reaches the caller.
+    /// `make_task` runs on the calling thread but inside the new runtime. So the clients and sockets that it creates
+    /// belong to the new runtime, and its error reaches the caller.
     pub(crate) fn spawn_thread<F: Future + Send + 'static>(
         &self,
         name: &str,
@@ -98,7 +98,7 @@ pub(crate) fn spawn_plain(
     std::thread::Builder::new().name(name.into()).spawn(work).map_err(|error| cannot_start(name, &error))
 }
 
-/// Runs `work` to its end. It uses another thread, because the caller may be inside a runtime already.
+/// Runs `work` to completion on a separate thread, because the caller may already be inside a tokio runtime.
 pub(crate) fn block_on<F: Future<Output = Result<(), String>>>(
     work: impl FnOnce() -> F + Send,
 ) -> Result<(), String> {

@@ -1,7 +1,7 @@
-//! Which Events to send, and when: a pure state machine.
+//! Decides which Events to send, and when. This is a pure state machine.
 //!
-//! A repeat raises the count of the first Event, and is sent less and less often. New Events are
-//! rationed for each object, with client-go's figures. What does not fit is dropped.
+//! A repeated Event raises the `count` of the first Event, and is sent at growing intervals. New Events are rate
+//! limited for each object, with client-go's limits. Events over the limit are dropped.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -18,7 +18,7 @@ const MAX_SERIES: usize = 4096;
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_mins(5);
 const REPEAT_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));
-/// The server keeps an Event for an hour. One that comes back after this long is news again.
+/// An Event that recurs after this long starts a new series. The server keeps an Event for an hour.
 const SERIES_TTL: Duration = Duration::from_mins(30);
 
 /// The object that an Event is about.
@@ -35,7 +35,7 @@ impl ObjectRef {
     }
 }
 
-/// What makes two Events repeats of each other.
+/// The identity of an Event. Two Events with equal keys are repeats of each other.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct EventKey {
     pub(crate) object: ObjectRef,
@@ -45,7 +45,7 @@ pub(crate) struct EventKey {
     pub(crate) note: String,
 }
 
-/// One Event object.
+/// An Event and its repeats, which are stored as one Event object in the cluster.
 #[derive(Clone, Debug)]
 pub(crate) struct EventSeries {
     pub(crate) event: Arc<EventKey>,
@@ -60,7 +60,7 @@ pub(crate) struct EventSeries {
 #[derive(Default)]
 pub(crate) struct EventCorrelator {
     numbers: HashMap<Arc<EventKey>, u64>,
-    /// The oldest goes when there is no room.
+    /// The series by number. The oldest series is dropped when the map is full.
     series: BTreeMap<u64, EventSeries>,
     unsent: BTreeSet<(Instant, u64)>,
     buckets: HashMap<Box<str>, TokenBucket>,
@@ -111,7 +111,7 @@ impl EventCorrelator {
 
     fn is_allowed(&mut self, now: Instant, uid: &str) -> bool {
         if self.buckets.len() >= MAX_SERIES * 2 {
-            // Those that are far from their limit lose least by starting afresh.
+            // Drop the buckets that still have tokens first, because resetting those buckets changes the least.
             self.buckets.retain(|_, bucket| !bucket.wait(now).is_zero());
             self.buckets.extract_if(|_, _| true).take(MAX_SERIES).for_each(drop);
         }

@@ -1,4 +1,4 @@
-//! Sends a term's Events, one at a time and apart from its hooks, which therefore never wait for one.
+//! Sends a term's Events one at a time, from a separate task, so that hooks never wait for an Event to be sent.
 
 use std::{convert::Infallible, sync::Arc, time::Instant};
 
@@ -49,7 +49,7 @@ impl Recorder {
         *self.is_busy.borrow()
     }
 
-    /// Ends when no Event is due or on its way.
+    /// Completes when no Event is due or being sent.
     pub(crate) async fn drained(&self) {
         let _ = self.is_busy.subscribe().wait_for(|is_busy| !is_busy).await;
     }
@@ -79,7 +79,7 @@ impl Recorder {
         }
     }
 
-    /// An Event that is due, or else when one will be.
+    /// Returns an Event that is due. Otherwise the error holds the time when the next Event is due, if any is queued.
     fn next(&self) -> Result<EventSeries, Option<Instant>> {
         let mut correlator = self.correlator.lock();
         let next = correlator.take(self.env.now()).ok_or(correlator.next_due());
@@ -88,7 +88,8 @@ impl Recorder {
     }
 }
 
-/// An apply serves for the first and for each repeat, even if the server has dropped the Event since.
+/// Builds a server-side apply, which works for the first occurrence and for each repeat, even if the server has since
+/// deleted the Event.
 fn request_for(env: &Env, series: &EventSeries, salt: u64) -> Request {
     let EventKey { object: ObjectRef { kind, key, uid }, reporter, is_warning, reason, note } =
         &*series.event;

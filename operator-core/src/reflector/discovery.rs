@@ -1,6 +1,7 @@
-//! Whether the server serves a kind, found out with no request that could fail.
+//! Finds out whether the server serves a kind, without sending a request that would fail if it does not.
 //!
-//! The kind's own CRD is watched, by name. Discovery is asked where there is no CRD or no right to it.
+//! The kind's CRD is watched by name. The discovery API is used instead if the kind has no CRD, or the operator may not
+//! read the CRD.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,21 +26,21 @@ enum CrdState {
     Unreadable,
     NoCrd,
     NotServed,
-    /// By the CRD with this UID.
+    /// The kind is served by the CRD with this UID.
     Served(Box<str>),
 }
 
 pub(super) struct KindDiscovery {
     kind: Arc<KindInfo>,
-    /// It is told of each new version of the CRD.
+    /// The kind's informer, which is told of each new version of the CRD.
     informer: Arc<Informer>,
     api: ApiClient,
     crds: Option<(HeldStore, watch::Receiver<()>)>,
-    /// The CRD as last read, and what it says.
+    /// The last version of the CRD that was read, and the state derived from that version.
     seen: Option<(Arc<Record>, CrdState)>,
-    /// The UID of the CRD under which the kind is being followed.
+    /// The UID of the CRD that served the kind when the reflector started to list and watch.
     crd_uid: Option<Box<str>>,
-    /// Whether a request for the kind met a 404.
+    /// Whether a list or a watch of the kind has failed with a 404.
     had_not_found: bool,
     polls: u32,
 }
@@ -60,7 +61,7 @@ impl KindDiscovery {
         Self { kind, informer, api, crds, seen: None, crd_uid: None, had_not_found: false, polls: 0 }
     }
 
-    /// In doubt the answer is yes, so that the list says what is wrong.
+    /// Returns true when the answer is unknown, so that the list is tried and reports what is wrong.
     pub(super) async fn is_served(&mut self) -> bool {
         let is_served = loop {
             match self.crd_state() {
@@ -89,10 +90,11 @@ impl KindDiscovery {
         self.had_not_found = true;
     }
 
-    /// Ends when it is worth asking again about a kind that is not served.
+    /// Waits until a kind that is not served should be checked again: the CRD has changed, or the polling delay has
+    /// passed.
     pub(super) async fn until_worth_asking(&mut self) {
         self.polls = self.polls.saturating_add(1);
-        // A kind that has had a CRD comes back by one.
+        // A kind that once had a CRD can return only through a CRD, so polling is not needed.
         if self.crds.is_some() && (self.seen.is_some() || self.api.distance == Distance::InMemory) {
             self.crd_changed().await;
         } else {
@@ -100,7 +102,7 @@ impl KindDiscovery {
         }
     }
 
-    /// Ends when the CRD stops serving the kind, or another takes its place.
+    /// Completes when the CRD stops serving the kind, or is replaced by a CRD with another UID.
     pub(super) async fn gone(&mut self) {
         loop {
             match self.crd_state() {
@@ -125,7 +127,7 @@ impl KindDiscovery {
         changes.mark_unchanged();
         let last_error = store.last_error();
         if last_error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Forbidden) {
-            // A right that was there once may only be interrupted, so then the watch goes on trying.
+            // If the CRD was listed before, the permission may be missing only briefly, so keep the watch retrying.
             if !store.is_listed() {
                 tracing::info!(
                     "there is no right to watch the CRD {}, so discovery is asked instead",
@@ -153,9 +155,9 @@ impl KindDiscovery {
     }
 }
 
-/// Also returns the path of the kind's replica count, which is empty if it cannot be scaled.
+/// Returns whether the CRD serves the kind, and its `specReplicasPath`, which is empty if the kind cannot be scaled.
 ///
-/// A CRD that is being deleted serves its kind until it is gone, so that finalizers can come off.
+/// A CRD that is being deleted serves its kind until the CRD is gone, so that finalizers can be removed.
 fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Arc<str>) {
     #[derive(Deserialize)]
     struct CrdVersion {

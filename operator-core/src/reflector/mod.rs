@@ -1,7 +1,11 @@
-//! The list-and-watch loop behind one feed.
+//! The reflector: the list-and-watch loop that fills the stores of one informer.
 //!
-//! It never gives up, never applies part of a list, and never logs the body of an object. It may list in [`pages`],
-//! and its [`discovery`] knows whether the kind is served.
+//! A reflector never gives up, never applies part of a list, and never logs the body of an object.
+//!
+//! - [`discovery`] finds out whether the kind is served.
+//! - [`pages`] reads a paginated list, when a streaming list is not available.
+//! - [`pending_list`] collects a list until it is complete.
+//! - [`retry`] computes the delay after a failure.
 
 mod discovery;
 pub(crate) mod pages;
@@ -28,21 +32,25 @@ use crate::{
     types::Version,
 };
 
-/// How often a kind is listed that cannot be watched.
+/// The time between lists of a kind that cannot be watched.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
-/// A server that takes a streaming list for a plain watch never says that the list is over.
+/// How long a streaming list may be silent before it is abandoned. A server that treats the request as a plain watch
+/// never marks the end of the list.
 const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The server sends a streaming list object by object, and to be woken for each costs more than to read it. So once a
-/// list has this many, and the next has taken this long, they are left to gather for this long.
+/// The server sends a streaming list one object at a time, and waking up for each object costs more than parsing it. So
+/// once a list has `LONG_LIST` objects, a read that waits longer than `CAUGHT_UP_WAIT` makes the reflector sleep for
+/// `BATCH_PAUSE`, while more objects accumulate.
 const LONG_LIST: usize = 200;
 const CAUGHT_UP_WAIT: Duration = Duration::from_micros(40);
 const BATCH_PAUSE: Duration = Duration::from_millis(3);
-/// A large object takes as long to parse, so this many are read before the next pause.
+/// The fewest objects that are read between two pauses. Parsing a large object can itself take `CAUGHT_UP_WAIT`, which
+/// would otherwise cause a pause after every object.
 const MIN_BATCH: usize = 32;
 
-/// Starts a reflector for each informer that comes from `wanted`. Each runs for as long as someone holds its informer.
+/// Starts a reflector for each informer received from `wanted`. A reflector runs for as long as its informer has a
+/// holder.
 pub(crate) async fn run_reflectors(
     caches: Arc<Caches>,
     mut wanted: mpsc::UnboundedReceiver<Arc<Informer>>,
@@ -88,14 +96,16 @@ struct Reflector<'a> {
     caches: &'a Caches,
     informer: &'a Informer,
     api: ApiClient,
-    /// Those that had the last list. One that came since must get no event before a list.
+    /// The stores that received the last list. A store that was attached later must get no event until it has received
+    /// a list.
     stores: Vec<Weak<SharedStore>>,
     retries: Retries,
-    /// Shared by all the reflectors of a cluster. It is false once the server has refused a streaming list.
+    /// Whether to try streaming lists. All the reflectors of a cluster share this flag, which is cleared when the
+    /// server refuses a streaming list.
     may_stream: Arc<AtomicBool>,
-    /// When the server is to end the watch that was last opened.
+    /// When the server should end the most recently opened watch.
     watch_ends_at: Option<Instant>,
-    /// Whether the server has refused the verb `watch`, as some aggregated ones do.
+    /// Whether the server has refused the verb `watch`, as some aggregated servers do.
     is_polled: bool,
 }
 
@@ -120,7 +130,7 @@ impl Reflector<'_> {
         }
     }
 
-    /// Returns only if the server does not know the kind.
+    /// Lists and watches, and retries after failures. Returns only when the server answers 404 for the kind.
     async fn list_and_watch(&mut self, wanted: u64) -> Failure {
         loop {
             let ending = match self.list().await {
@@ -160,10 +170,11 @@ impl Reflector<'_> {
         }
     }
 
-    /// Returns when only a new list can go on from here.
+    /// Watches from `version`, and reopens the watch each time it ends. Returns when a new list is needed.
     ///
-    /// A restore of etcd takes versions backwards, and a watch from a version that is yet to come just
-    /// stays silent. So a server that was down is listed again, and one that broke off is asked first.
+    /// An etcd restore takes resource versions backwards, and a watch from a future version stays silent instead of
+    /// failing. So the reflector lists again if the server was down. If only the connection broke, the reflector checks
+    /// the server's current version before it resumes.
     async fn keep_watching(
         &mut self,
         mut version: Version,
@@ -179,7 +190,8 @@ impl Reflector<'_> {
             let ending = match events {
                 Ok(events) => {
                     self.retries.warming_since = None;
-                    // The server ends a watch early when it restarts, or takes up a new schema.
+                    // The server ends a watch early when it restarts or loads a new schema, so the schema may have
+                    // changed.
                     if was_interrupted {
                         self.informer.redefine(self.api.env.now());
                     }
@@ -214,7 +226,8 @@ impl Reflector<'_> {
         }
     }
 
-    /// With a streaming list, the watch that follows it is open already.
+    /// Lists the objects into the stores, and returns the list's version. After a streaming list, also returns the
+    /// watch, which is already open.
     async fn list(&mut self) -> Result<(Version, Option<EventStream>), Failure> {
         if self.may_stream.load(Ordering::Relaxed) && !self.is_polled {
             match self.stream_list().await {
@@ -241,7 +254,7 @@ impl Reflector<'_> {
         Ok((version, None))
     }
 
-    /// `None` if the stream stops before the list is whole.
+    /// Tries a streaming list. Returns `None` if the stream ends or goes silent before the list is complete.
     async fn stream_list(&mut self) -> Result<Option<(Version, EventStream)>, Failure> {
         let mut list = PendingList::new(self.informer);
         let Ok(events) = timeout(STREAM_IDLE_TIMEOUT, self.open(Start::List)).await else { return Ok(None) };
@@ -284,7 +297,7 @@ impl Reflector<'_> {
             .await
     }
 
-    /// Follows one watch request to its end, and keeps `version` at the last event.
+    /// Applies the events of one watch request until it ends, and updates `version` after each event.
     async fn watch(&self, mut events: EventStream, version: &mut Version) -> Result<(), Failure> {
         self.note_activity();
         self.clear_error();
@@ -298,7 +311,7 @@ impl Reflector<'_> {
 
     fn apply(&self, event: &Event) {
         let scope = &self.informer.scope;
-        // Decoding runs user code, so it comes before the lock.
+        // Decoding runs user code, so decode before taking the lock.
         let stores = Vec::from_iter(self.stores.iter().filter_map(Weak::upgrade).map(|shared| match event {
             Event::Put(record) => (Some(shared.entry(record)), shared),
             _ => (None, shared),
@@ -344,14 +357,15 @@ impl Reflector<'_> {
             state.times_present += u64::from(is_new);
             (state.presence, state.lists_served) = (Presence::Present(state.times_present), wanted);
         });
-        // To a declared store, a relist is no news.
+        // A relist does not change the state of a declared store, so only the other stores announce it.
         let stores = self.stores.iter().filter_map(Weak::upgrade);
         stores
             .filter(|shared| is_new || !self.caches.is_declared(shared.id))
             .for_each(|shared| shared.announce_state());
     }
 
-    /// Whether it is of one among several watched namespaces. One that is deleted takes its Role with it.
+    /// Whether this informer covers one of several watched namespaces, so that the operator can go on without it.
+    /// Deleting a namespace also deletes the operator's Role there.
     fn may_be_left_out(&self) -> bool {
         let watched = &self.caches.namespaces.watched;
         self.informer.origin == Origin::Declared
@@ -359,7 +373,8 @@ impl Reflector<'_> {
             && self.informer.scope.as_deref().is_some_and(|namespace| watched.contains(namespace))
     }
 
-    /// Its objects stay as they were last seen, since to be forbidden is not to be deleted.
+    /// Marks the namespace as forbidden. The stores keep their objects, because a 403 does not mean that the objects
+    /// were deleted.
     fn mark_denied(&self, wanted: u64, failure: &Failure) {
         let error = failure.to_error(format_args!("list {}", self.informer), &self.informer.source.kind);
         if self.informer.presence() != Presence::Denied {
@@ -388,7 +403,7 @@ impl Reflector<'_> {
             }
             self.unlist(Presence::Absent);
         } else if self.informer.state.borrow().last_error.is_some() {
-            // No watch will ever be accepted, so this is the only sign that the server answers again.
+            // An absent kind has no watch whose success would clear the error, so clear it here.
             self.announce(|state| state.last_error = None);
         }
         self.informer.state.send_modify(|state| state.lists_served = wanted);
@@ -404,7 +419,7 @@ impl Reflector<'_> {
         }
     }
 
-    /// Of the declared feeds of a kind, the first does.
+    /// Whether this is the first declared informer of its kind. Only that informer logs that the kind has come or gone.
     fn logs_for_its_kind(&self) -> bool {
         let is_of_same_kind = |informer: &Arc<Informer>| {
             informer.origin == Origin::Declared && informer.source.kind == self.informer.source.kind

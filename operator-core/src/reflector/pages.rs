@@ -1,4 +1,5 @@
-//! A consistent list, read as its bytes arrive. However long it is, only a little of it is held as JSON.
+//! Reads a consistent, paginated list as its bytes arrive. However long the list is, only a small part is buffered as
+//! JSON.
 
 use std::sync::Arc;
 
@@ -16,12 +17,12 @@ use crate::{
 };
 
 const FIRST_PAGE_ITEMS: u32 = 500;
-/// For each page etcd counts all the keys that are left, so pages of one size would take quadratic time. They grow
-/// until they have about this many bytes, which the API server holds several times over.
+/// Pages grow until they have about this many bytes. For each page etcd counts all the remaining keys, so pages of a
+/// fixed size would take quadratic time. The limit exists because the API server holds several copies of a page.
 const MAX_PAGE_BYTES: usize = 32 << 20;
-/// The next page's objects may be larger.
+/// The most objects in a page. It caps the page's size in case the next objects are much larger than the last.
 const MAX_PAGE_ITEMS: usize = 10_000;
-/// An item that is cut off is read again from its start, so this much is gathered first.
+/// How many bytes are buffered before parsing, because an item that is cut off must be parsed again from its start.
 const MIN_BYTES_TO_PARSE: usize = 128 << 10;
 
 pub(crate) struct Pages<'a> {
@@ -37,12 +38,12 @@ pub(crate) struct Pages<'a> {
 impl<'a> Pages<'a> {
     pub(crate) fn new(api: &'a ApiClient, Informer { source, scope, parser, .. }: &'a Informer) -> Self {
         let first = Request::list(source, scope.as_deref(), FIRST_PAGE_ITEMS, None);
-        // The server loads whole objects for it, and the reply does not tell their size.
+        // For a metadata-only list the server still loads whole objects, and the reply does not show their size.
         let may_grow = !source.metadata_only;
         Self { api, parser, next: Some(first), open: None, version: "".into(), may_grow }
     }
 
-    /// Some more of the items.
+    /// Returns the next batch of items, or `None` when the list is complete.
     pub(crate) async fn next(&mut self) -> Result<Option<Vec<Arc<Record>>>, Failure> {
         if let Some(request) = self.next.take() {
             self.api.throttle().await;
@@ -84,13 +85,13 @@ impl<'a> Pages<'a> {
     }
 }
 
-/// After a page of `limit` objects that had this many bytes.
+/// The `limit` for the next page, given that the last page had `limit` objects in `bytes` bytes.
 fn next_limit(limit: u32, bytes: usize) -> u32 {
     let fitting = MAX_PAGE_BYTES / (bytes / limit as usize).max(1);
     (fitting.min(MAX_PAGE_ITEMS) as u32).min(limit * 8).max(FIRST_PAGE_ITEMS)
 }
 
-/// What has been made of one reply so far: a pure state machine.
+/// The incremental parser of one page: a pure state machine.
 #[derive(Default)]
 struct PageParser {
     unread: Vec<u8>,
@@ -109,7 +110,7 @@ enum ParserState {
 }
 
 impl PageParser {
-    /// The items that are whole by now.
+    /// Parses the buffered bytes, and returns the items that are complete.
     fn read(&mut self, parser: &Parser) -> serde_json::Result<Vec<Arc<Record>>> {
         let (unread, mut records) = (std::mem::take(&mut self.unread), Vec::new());
         let mut rest = unread.as_slice();
@@ -122,7 +123,7 @@ impl PageParser {
         Ok(records)
     }
 
-    /// Returns what is left after one step, or `None` if that needs more bytes.
+    /// Parses one token, member or item. Returns the remaining bytes, or `None` if more bytes are needed.
     fn step<'a>(
         &mut self,
         bytes: &'a [u8],
@@ -154,7 +155,7 @@ impl PageParser {
                         (ParserState::AmongMembers, rest)
                     }
                     (_, value) => match first::<IgnoredAny>(value)? {
-                        // A number could go on.
+                        // Require a byte after the value, because a number at the end of the buffer may be cut off.
                         Some((_, rest @ [_, ..])) => (ParserState::AmongMembers, rest),
                         _ => return Ok(None),
                     },
@@ -166,12 +167,13 @@ impl PageParser {
     }
 }
 
-/// The value that `bytes` start with and what follows it, or `None` if it is cut off.
+/// Parses the first JSON value in `bytes`. Returns the value and the remaining bytes, or `None` if the value is cut
+/// off.
 fn first<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<Option<(T, &'a [u8])>> {
     let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
     match values.next() {
         Some(Ok(value)) => Ok(Some((value, &bytes[values.byte_offset()..]))),
-        // serde_json takes some numbers that are cut off, such as `1.`, for wrong ones.
+        // serde_json reports some cut-off numbers, such as `1.`, as invalid instead of incomplete.
         Some(Err(error)) if !error.is_eof() && !bytes.last().is_some_and(|last| b"+-.eE".contains(last)) => {
             Err(error)
         }

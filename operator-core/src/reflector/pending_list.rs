@@ -1,4 +1,4 @@
-//! A list on its way in. No store shows any of it until it is whole.
+//! A list that is still being received. No store shows any of its objects until the list is complete.
 
 use std::{
     collections::HashMap,
@@ -13,7 +13,8 @@ use crate::{
 pub(super) struct PendingList {
     lists: Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>,
     length: usize,
-    /// Each with the length at its last deletion.
+    /// The keys that were deleted during the list, each with the value of `length` at its last deletion. Only entries
+    /// added after that point are kept.
     deleted: HashMap<ObjectKey, usize>,
 }
 
@@ -35,7 +36,7 @@ impl PendingList {
         self.deleted.insert(last.key.clone(), self.length);
     }
 
-    /// Returns the stores that now have it.
+    /// Applies the list to the stores, and returns those stores.
     pub(super) fn publish(self, scope: &NamespaceScope, version: &Version) -> Vec<Weak<SharedStore>> {
         let is_live = |(place, entry): &(usize, Arc<Entry>)| {
             self.deleted.get(&entry.record.key).is_none_or(|length| place >= length)

@@ -1,4 +1,5 @@
-//! What a reflector does after a failed request, and how long it waits first. Nothing here does I/O.
+//! Decides how long a reflector waits after a failed request, and whether it reports the failure. Nothing here does
+//! I/O.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,7 @@ impl Retries {
     pub(super) fn next_delay(&mut self, failure: Option<&Failure>, jitter: f64) -> Duration {
         self.failures = self.failures.saturating_add(1);
         let delay = AFTER_FAILURE.delay(self.failures).mul_f64(0.5 + jitter / 2.0);
-        // A server that is filling its cache asks for a whole second, and is usually ready much sooner.
+        // A server that is filling its cache sends `Retry-After: 1`, but is usually ready much sooner.
         let asked = failure.filter(|failure| !failure.is_warming_up()).and_then(Failure::retry_after);
         delay.max(asked.unwrap_or_default())
     }

@@ -1,4 +1,5 @@
-//! The reflector against a scripted server, on tokio's paused clock: what it asks next after each kind of failure, and when.
+//! Tests the reflector against a scripted server, on tokio's paused clock: which request follows each kind of failure,
+//! and after what delay.
 
 use http::{Request, Response};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -48,9 +49,9 @@ fn no_streaming() -> Reply {
 
 /// What the reflector had done when it sent one more request than the script answers.
 struct Transcript {
-    /// Each is `stream`, `list`, or `watch` with its version.
+    /// The requests, each as `stream`, `list`, or `watch` with its resource version.
     requests: Vec<String>,
-    /// Between one request and the next.
+    /// The time between each request and the next.
     pauses: Vec<Duration>,
     cached: Vec<String>,
     has_error: bool,

@@ -13,7 +13,7 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// The figures that controller-runtime uses.
+    /// The delays that controller-runtime uses.
     pub(crate) const RECONCILE: Self = Self::new(Duration::from_millis(5), Duration::from_secs(1000));
     pub(crate) const INIT: Self = Self::new(Duration::from_millis(100), Duration::from_secs(30));
 

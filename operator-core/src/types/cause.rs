@@ -7,21 +7,22 @@ use super::{
     kind::{Kind, KindInfo},
 };
 
-/// Why a run happened. Where several reasons came together, this is the first of them.
+/// Why a hook ran. If several causes were merged into one run, this is the first of them.
 ///
-/// It is for logs and diagnosis. A hook that does the same whatever the cause misses nothing.
+/// Use the cause for logs and diagnosis. A hook does not need to check the cause to be correct.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Cause {
-    /// The pass over everything that follows init.
+    /// The first pass, which reconciles every object after init.
     FirstPass,
-    /// The hook's own object, or one that it read, changed.
+    /// The hook's own object changed, or an object that the hook read changed.
     Change(ChangedObject),
-    /// A kind that the hook read came or went, or a [`Watch`](crate::Watch) of it changed its state.
+    /// A kind that the hook read was installed, removed or redefined, or a [`Watch`](crate::Watch) of that kind changed
+    /// its state.
     Kind(Arc<str>),
     /// The run before this one failed.
     Retry,
-    /// The hook's `every`, or a delay that it asked for, ran out.
+    /// The hook's `every` interval has passed, or a delay that the hook asked for has passed.
     Timer,
     /// Someone notified this topic, which the hook waited for.
     Topic(Arc<str>),

@@ -4,7 +4,8 @@ use std::fmt;
 
 /// Why a read or a write through a handle failed.
 ///
-/// The message says what failed, on which object, and what to do. [`kind`](Self::kind) is for code.
+/// The message says what failed, on which object, and what to do. To handle an error in code, match on
+/// [`kind`](Self::kind).
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::Secret;
@@ -22,7 +23,7 @@ use std::fmt;
 pub struct ClusterError {
     kind: ErrorKind,
     message: String,
-    /// The status code, if the API server has refused.
+    /// The HTTP status code, if the API server refused the request.
     pub(crate) code: Option<u16>,
     /// The causes that the API server gave for its refusal.
     pub(crate) refused: Box<[RefusedField]>,
@@ -30,7 +31,7 @@ pub struct ClusterError {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RefusedField {
-    /// Such as `spec.ports[1].name`. It is empty if the refusal is about the whole object.
+    /// The field's path, such as `spec.ports[1].name`. The path is empty if the refusal is about the whole object.
     pub(crate) path: String,
     /// Such as `FieldValueDuplicate`.
     pub(crate) reason: String,
@@ -45,9 +46,9 @@ pub enum ErrorKind {
     NotFound,
     /// An object of that name exists already.
     AlreadyExists,
-    /// The object changed or went since the hook read it. The hook runs again by itself.
+    /// The object was changed or deleted after the hook read it. The hook runs again automatically.
     Stale,
-    /// The operator lacks a right, or its credentials were refused.
+    /// The operator lacks an RBAC permission, or its credentials were refused.
     Forbidden,
     /// The request is not valid, and sending it again will not help.
     Invalid,
@@ -55,18 +56,18 @@ pub enum ErrorKind {
     Denied,
     /// An object does not decode into its Rust type.
     Undecodable,
-    /// The name of a child is held by an object that its owner does not control, or a status would drop entries
-    /// that another controller has written.
+    /// A child's name is taken by an object that the owner does not control, or a status write would drop entries that
+    /// another controller has written.
     NotOwned,
     /// The object lies outside the namespaces that the operator watches.
     NotWatched,
-    /// A [`Watch`](crate::Watch) has not finished its first list. The hook runs again when it has.
+    /// A [`Watch`](crate::Watch) has not finished its first list. The hook runs again when the list is complete.
     NotSynced,
     /// A [`Watch`](crate::Watch) was stopped.
     Stopped,
     /// The term is over or the run was cancelled, so the write was not sent.
     Cancelled,
-    /// The API server failed, or did not answer in time. A write may have landed all the same.
+    /// The API server failed, or did not answer in time. A write may still have been stored.
     Unavailable,
 }
 
@@ -85,7 +86,7 @@ impl ClusterError {
         Self { message: format!("{}. {sentence}", self.message.trim_end_matches('.')), ..self }
     }
 
-    /// Whether the server found the object that a write would make invalid, or not to fit its schema.
+    /// Whether the server refused a write because the resulting object would be invalid, or would not fit its schema.
     pub(crate) fn is_failed_validation(&self) -> bool {
         matches!(
             (self.kind, self.code),

@@ -17,9 +17,9 @@ pub(crate) const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
 
 /// The `conditions` of a status.
 ///
-/// Its schema is a map list keyed on `type`, so a controller that writes one condition leaves the
-/// others alone. When a [`StatusWriter`](crate::StatusWriter) writes it, anywhere in a status,
-/// `observedGeneration` is filled in, and `lastTransitionTime` moves only if the condition's status did.
+/// The schema is a map list keyed on `type`, so a controller that writes one condition leaves the other conditions
+/// alone. When a [`StatusWriter`](crate::StatusWriter) writes the conditions, anywhere in a status, it fills in
+/// `observedGeneration`, and changes `lastTransitionTime` only if the condition's status has changed.
 ///
 /// Give the field `#[serde(default)]`, so that a status with no conditions decodes.
 ///
@@ -35,12 +35,12 @@ pub(crate) const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
 pub struct Conditions(Vec<Condition>);
 
 impl Conditions {
-    /// No conditions.
+    /// Creates an empty list of conditions.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a condition, or replaces the one of that type.
+    /// Adds a condition, or replaces the existing condition of the same type.
     ///
     /// `status` is `true`, `false`, or `None` for `Unknown`. `reason` is one CamelCase word.
     #[must_use]
@@ -94,7 +94,8 @@ impl Conditions {
     }
 }
 
-/// For a type of another project, whose conditions are a plain list. They are stamped there just the same.
+/// Converts to a plain list, for a status type from another project. A `StatusWriter` still fills in
+/// `observedGeneration` and `lastTransitionTime`.
 impl From<Conditions> for Vec<Condition> {
     fn from(conditions: Conditions) -> Self {
         conditions.0

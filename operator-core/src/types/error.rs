@@ -9,9 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a hook failed, and what the runtime should do about it.
 ///
-/// `?` makes one from any `std::error::Error + Send + Sync`, an `anyhow::Error` or a string. Such an
-/// error is retried with backoff, unless it is marked [permanent](Self::permanent) or
-/// [fatal](Self::fatal).
+/// `?` converts any `std::error::Error + Send + Sync`, an `anyhow::Error` or a string into this type. The hook is then
+/// retried with backoff, unless the error is marked [permanent](Self::permanent) or [fatal](Self::fatal).
 ///
 /// ```
 /// use operator_core::prelude::*;
@@ -38,25 +37,25 @@ pub(crate) enum Severity {
 }
 
 impl Error {
-    /// An error that is not retried until something that the hook read changes, or its `every` has passed.
-    /// In an init hook it is fatal.
+    /// Marks an error as permanent. The hook is not retried until something that it read changes, or its `every`
+    /// interval has passed. In an init hook, a permanent error is fatal.
     pub fn permanent(error: impl Into<Self>) -> Self {
         Self { severity: Severity::Permanent, ..error.into() }
     }
 
-    /// An error that stops the operator: it releases its lock and exits with a failure.
+    /// Marks an error as fatal. The operator releases its lock and exits with a failure.
     pub fn fatal(error: impl Into<Self>) -> Self {
         Self { severity: Severity::Fatal, ..error.into() }
     }
 
-    /// The reason that `error_condition` shows, in CamelCase, instead of `ReconcileFailed`.
+    /// Sets the reason that `error_condition` shows instead of `ReconcileFailed`. Write the reason in CamelCase.
     #[must_use]
     pub fn with_reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into().into()), ..self }
     }
 
-    /// The next try comes after `delay` instead of the backoff, as when a server has said how long to wait.
-    /// With no delay, the backoff holds. A change still runs a key sooner.
+    /// Retries after `delay` instead of the usual backoff, for example when a server has said how long to wait. If
+    /// `delay` is zero, the usual backoff applies. A change to an object can still run the hook sooner.
     #[must_use]
     pub fn retry_after(self, delay: Duration) -> Self {
         Self { retry_after: Some(delay), ..self }
@@ -100,15 +99,15 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Marks the error of a `Result`.
+/// Marks the error of a `Result` as permanent or fatal.
 pub trait ResultExt<T>: Sized {
     #[doc(hidden)]
     const SEAL: Seal;
 
-    /// As [`Error::permanent`].
+    /// Applies [`Error::permanent`] to the error.
     fn permanent(self) -> Result<T>;
 
-    /// As [`Error::fatal`].
+    /// Applies [`Error::fatal`] to the error.
     fn fatal(self) -> Result<T>;
 }
 
@@ -131,7 +130,7 @@ pub(crate) fn sources<'a>(
     std::iter::successors(Some(error), |&error| error.source()).take(32)
 }
 
-/// `error` and its sources in one line. Many errors repeat their source, which is then left out.
+/// Formats `error` and its sources on one line. A source is left out if the line already contains its message.
 pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     let mut line = String::new();
     for message in sources(error).map(ToString::to_string) {
@@ -140,7 +139,8 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
             line.push_str(&message);
         }
     }
-    // serde goes on to quote the value, which could be a Secret's. A wrapper can hide the type of kube's error.
+    // The rest of serde's message quotes the value, which could come from a Secret. Match on the text, because a
+    // wrapper can hide the type of kube's error.
     match line.split_once("Error deserializing response") {
         Some((context, _)) => format!("{context}the reply does not fit the Rust type"),
         None => line,

@@ -1,4 +1,4 @@
-//! A map whose entries run out, so that its size follows recent use.
+//! A map whose entries expire, so that its size depends only on recent use.
 
 use std::{hash::Hash, time::Instant};
 
@@ -7,7 +7,7 @@ use foldhash::HashMap;
 /// A smaller map is not worth sweeping.
 const MIN_SIZE_TO_SWEEP: usize = 256;
 
-/// Entries that have run out are dropped whenever the map has doubled, so it needs no timer.
+/// Expired entries are dropped whenever the map has doubled in size, so the map needs no timer.
 pub(crate) struct ExpiringMap<K, V> {
     entries: HashMap<K, (V, Instant)>,
     sweeps_at: usize,

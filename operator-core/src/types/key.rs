@@ -64,7 +64,7 @@ impl PartialOrd for ObjectKey {
     }
 }
 
-/// A key can come from a field that anyone may fill in, so it must not break a log line.
+/// Escapes control characters. A key can come from a field that anyone may fill in, and must not break a log line.
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.text.contains(char::is_control) {
@@ -187,7 +187,7 @@ impl<K> fmt::Debug for Key<K> {
     }
 }
 
-/// What names an object of kind `K`: a [`Key`], or a plain name if the kind is cluster-scoped.
+/// A value that identifies an object of kind `K`: a [`Key`], or a plain name if the kind is cluster-scoped.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not name a `{K}`",
     label = "expected a `Key<{K}>`",
@@ -197,7 +197,7 @@ pub trait IntoKey<K> {
     #[doc(hidden)]
     const SEAL: Seal;
 
-    /// The key that this names.
+    /// Converts the value into a key.
     fn into_key(self) -> Key<K>;
 }
 

@@ -10,8 +10,8 @@ use super::seal::Seal;
 
 /// A Rust type that stands for one kind of Kubernetes object.
 ///
-/// The types of k8s-openapi, and those made by kube's `CustomResource` and `Resource` derives, all
-/// implement it.
+/// The types of k8s-openapi implement this trait, and so do the types made by kube's `CustomResource` and `Resource`
+/// derives.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a Kubernetes kind",
     label = "not a kind",
@@ -24,7 +24,7 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static> K
 
 /// An object of any kind, plain or in the `Arc` that a cache returns.
 ///
-/// `Form` only tells the two apart. It is always inferred.
+/// The parameter `Form` only distinguishes those two cases. The compiler always infers it.
 pub trait AsObject<Form>: Sync {
     #[doc(hidden)]
     const SEAL: Seal;
@@ -80,7 +80,8 @@ impl KindInfo {
         })
     }
 
-    /// Whether the kind is part of Kubernetes, and so has no CRD. Other groups under `k8s.io` do.
+    /// Whether the kind is part of Kubernetes, and so has no CRD. The `k8s.io` groups that are not listed here come
+    /// from CRDs.
     pub(crate) fn is_built_in(&self) -> bool {
         const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication authorization \
             certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
@@ -105,7 +106,7 @@ impl KindInfo {
         (&self.group, &self.plural)
     }
 
-    /// Whether to delete an object of this kind loses data that no hook can make again.
+    /// Whether deleting an object of this kind loses data that no hook can recreate.
     pub(crate) fn holds_data(&self) -> bool {
         matches!(
             self.resource(),

@@ -2,17 +2,18 @@
 //!
 //! A controller writes as `<operator>/<controller>`, and for some purposes adds one of these suffixes.
 
-/// Shows the error of a failed run as a condition.
+/// The suffix for writing the error of a failed run as a condition.
 pub(crate) const ERRORS: &str = "/errors";
 
-/// Sends a change as a JSON Patch, because the server refuses it as an apply.
+/// The suffix for sending a change as a JSON Patch, when the server refuses the change as an apply.
 pub(crate) const REPAIR: &str = "/repair";
 
-/// Writes an atomic list of a status that also has other controllers' entries.
+/// The suffix for writing an atomic list in a status, when the list also has other controllers' entries.
 pub(crate) const SHARED: &str = "/shared";
 
-/// Follows the operator's name, and no controller's. It keeps the webhooks' certificate.
+/// The suffix for writing the webhooks' certificate. It follows the operator's name directly, with no controller name.
 pub(crate) const CERTIFICATE: &str = "/webhook-certificate";
 
-/// The API server gives this manager all that an object holds when it is first applied with no `managedFields`.
+/// When an object with no `managedFields` is first applied, the API server assigns all its existing fields to this
+/// manager.
 pub(crate) const BEFORE_FIRST_APPLY: &str = "before-first-apply";

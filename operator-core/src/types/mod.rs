@@ -1,4 +1,4 @@
-//! The words that every other module uses: kinds, keys, versions, errors and settings.
+//! The types that every other module uses: kinds, keys, versions, selectors, views, errors and rate limits.
 //!
 //! Nothing here does I/O or depends on another module of the crate.
 

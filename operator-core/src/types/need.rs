@@ -1,4 +1,4 @@
-//! What a declaration needs from the API server. An operator's rights follow from these.
+//! What a declaration needs from the API server. The operator's RBAC rules are derived from these needs.
 
 use std::sync::Arc;
 
@@ -6,24 +6,24 @@ use super::{kind::KindInfo, verb::Verb, view::View};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Need {
-    /// To keep a cache.
+    /// To list and watch the objects of a view.
     Watch(View),
     /// To act on the objects of a cache.
     Within(View, Action),
     /// To act on objects that were read, through whichever cache.
     OnRead(Arc<KindInfo>, Action),
-    /// To act on objects that no cache need hold.
+    /// To act on objects of a kind, whether or not a cache holds them.
     Anywhere(Arc<KindInfo>, Action),
-    /// The same, only in the namespaces of a view.
+    /// Like `Anywhere`, but only in the namespaces of a view.
     Narrowed(View, Action),
-    /// To watch kinds that are chosen at run time, in one API group or with `*` in all.
+    /// To watch kinds that are chosen at run time, in one API group, or in all groups if the group is `*`.
     AnyKindIn(String),
     /// To record Events about any object.
     Events,
 }
 
 impl Need {
-    /// The kind that it names.
+    /// The kind that this need is about, if it is about a single kind.
     pub(crate) fn kind(&self) -> Option<&Arc<KindInfo>> {
         match self {
             Self::Watch(view) | Self::Within(view, _) | Self::Narrowed(view, _) => Some(&view.source.kind),

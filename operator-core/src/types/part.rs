@@ -1,6 +1,6 @@
 //! The parts of an object whose change runs a hook.
 
-/// A part of an object, for a hook that only some changes should run.
+/// A part of an object. A hook with the option `changes` runs only when one of the named parts changes.
 ///
 /// An object's creation and deletion, and a change to its finalizers, always count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

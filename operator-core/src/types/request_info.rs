@@ -5,7 +5,8 @@ use percent_encoding::percent_decode_str;
 
 use super::verb::Verb;
 
-/// For a path that names no resource, such as `/version`, `api_version` and `plural` are empty.
+/// The verb and the target of a request. For a path that names no resource, such as `/version`, `api_version` and
+/// `plural` are empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are those of Kubernetes")]
 pub struct RequestInfo {
@@ -15,7 +16,7 @@ pub struct RequestInfo {
     pub subresource: Option<String>,
     pub namespace: Option<String>,
     pub name: Option<String>,
-    /// Whether it is a read, a dry run, or a question that is sent as a create, such as a review.
+    /// Whether the request is a read, a dry run, or a create that stores no object, such as an access review.
     pub stores_nothing: bool,
 }
 
@@ -57,7 +58,7 @@ impl RequestInfo {
         Self { verb, api_version, plural, subresource, namespace, name, stores_nothing }
     }
 
-    /// Empty for the core group.
+    /// The API group, which is empty for the core group.
     pub fn group(&self) -> &str {
         self.api_version.rsplit_once('/').map_or("", |(group, _)| group)
     }

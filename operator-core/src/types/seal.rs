@@ -1,4 +1,4 @@
-//! Keeping a public trait free to grow.
+//! Seals public traits, so that methods can be added to them without a breaking change.
 
-/// Other crates cannot name this, and so cannot implement a trait that mentions it.
+/// Other crates cannot name this type, and so cannot implement a trait that mentions it.
 pub struct Seal;

@@ -1,5 +1,5 @@
-//! Label and field selectors, as kubectl spells them. The server applies them to lists and watches.
-//! They are applied here too, to the replies to our own writes.
+//! Label and field selectors, in kubectl's syntax. The server applies them to lists and watches. This crate also
+//! evaluates them, to decide whether the reply to one of its own requests belongs in a store.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::{error::Error, names};
 
-/// Reads a label selector as kubectl spells it, such as one in an annotation. An empty one selects everything. The
-/// error is permanent.
+/// Parses a label selector in kubectl's syntax, for example from an annotation. An empty selector matches everything.
+/// The error is [permanent](Error::permanent).
 ///
 /// ```
 /// use kube::core::SelectorExt;
@@ -23,7 +23,8 @@ pub fn parse_label_selector(text: &str) -> Result<Selector, Error> {
     Selectors::parse(text, "").map(|selectors| selectors.labels).map_err(Error::permanent)
 }
 
-/// Equal selectors are spelled alike, so that they share a watch.
+/// A label selector and a field selector. Their terms are sorted, so that different spellings compare equal and share a
+/// watch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Selectors {
     labels: Selector,
@@ -49,7 +50,7 @@ impl Selectors {
         })
     }
 
-    /// The one object of that name, whatever characters that has.
+    /// Selects the object called `name`, whatever characters the name contains.
     pub(crate) fn named(name: &str) -> Self {
         let term = FieldTerm { path: "metadata.name".into(), is_negated: false, value: name.into() };
         Self { fields: vec![term], ..Self::default() }
@@ -67,7 +68,7 @@ impl Selectors {
         !self.fields.is_empty()
     }
 
-    /// The one name that it admits, if it admits only one.
+    /// The name that the field selector requires, if it has a `metadata.name=` term.
     pub(crate) fn name(&self) -> Option<&str> {
         let term = self.fields.iter().find(|term| term.path == "metadata.name" && !term.is_negated)?;
         Some(&term.value)
@@ -87,7 +88,8 @@ impl Selectors {
         self.labels.matches(labels)
     }
 
-    /// A few fields of built-in kinds are not plain paths. The watch corrects a wrong answer about those.
+    /// Whether an object matches, where `field` returns the object's value at a path. A few selectable fields of
+    /// built-in kinds are not plain paths, so the answer can be wrong for them. The watch then corrects the store.
     pub(crate) fn matches(&self, field: impl Fn(&[&str]) -> Option<Value>) -> bool {
         let labels = || serde_json::from_value::<BTreeMap<_, _>>(field(&["metadata", "labels"])?).ok();
         let holds = |term: &FieldTerm| {
@@ -109,7 +111,7 @@ impl fmt::Display for Selectors {
     }
 }
 
-/// A label selector that can be tried on labels in any form.
+/// A label selector that is evaluated through a lookup function, so the labels need not be in a map.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct LabelTest(Vec<Expression>);
 
@@ -151,7 +153,7 @@ fn terms<T: Ord>(text: &str, parse: fn(&str) -> Option<T>) -> Option<Vec<T>> {
     Some(terms)
 }
 
-/// The two sides of `a=b`, `a==b` or `a!=b`, and whether it is the last.
+/// Splits `a=b`, `a==b` or `a!=b` into its two sides, and whether the operator is `!=`.
 fn comparison(term: &str) -> Option<(&str, &str, bool)> {
     let (left, right) = term.split_once('=')?;
     Some(match left.strip_suffix('!') {

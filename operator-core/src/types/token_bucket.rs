@@ -1,4 +1,4 @@
-//! A rate with a burst, kept as the time by which all that was taken is paid off.
+//! A token bucket. Instead of a count of tokens, it stores the time at which the bucket will be full again.
 
 use std::time::{Duration, Instant};
 
@@ -10,12 +10,12 @@ pub(crate) struct TokenBucket {
 }
 
 impl TokenBucket {
-    /// `burst` at once, and then one each `interval`.
+    /// A full bucket that holds `burst` tokens, and gains one token every `interval`.
     pub(crate) fn new(now: Instant, interval: Duration, burst: u32) -> Self {
         Self { interval, burst, full_at: now }
     }
 
-    /// How long it is until one may be taken.
+    /// The time until a token is available.
     pub(crate) fn wait(&self, now: Instant) -> Duration {
         let credit = self.interval.saturating_mul(self.burst.saturating_sub(1));
         self.full_at.saturating_duration_since(now).saturating_sub(credit)

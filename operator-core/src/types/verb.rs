@@ -1,6 +1,6 @@
 //! What can be done to a resource.
 
-/// A verb, as RBAC has it.
+/// An RBAC verb.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it all")]
@@ -16,7 +16,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    /// Whether it changes nothing.
+    /// Whether the verb is `get`, `list` or `watch`.
     pub fn is_read(self) -> bool {
         matches!(self, Self::Get | Self::List | Self::Watch)
     }

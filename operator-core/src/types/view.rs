@@ -1,10 +1,11 @@
-//! Which objects a cache holds: as its user asks for them, and as a watch asks the server.
+//! Which objects a cache holds. A [`Selection`] is what the user wrote, a [`View`] is its validated form, and a
+//! [`Source`] is what a watch requests from the server.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use super::{kind::KindInfo, names, selectors::Selectors};
 
-/// The narrowing of a cache, as it was written.
+/// The selectors and namespaces of a cache, as the user wrote them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Selection {
     pub(crate) labels: String,
@@ -16,13 +17,13 @@ pub(crate) struct Selection {
 /// The builder methods of a type that has a `selection`.
 macro_rules! selection_options {
     () => {
-        /// Only objects with these labels, as in `tier=web,stage in (a,b),!legacy`.
+        /// Selects only objects with these labels, as in `tier=web,stage in (a,b),!legacy`.
         pub fn labels(mut self, selector: impl Into<String>) -> Self {
             self.selection.labels = selector.into();
             self
         }
 
-        /// Only objects with these fields, as in `spec.nodeName=a`. Each kind allows only a few.
+        /// Selects only objects with these field values, as in `spec.nodeName=a`. Each kind supports only a few fields.
         pub fn fields(mut self, selector: impl Into<String>) -> Self {
             self.selection.fields = selector.into();
             self
@@ -33,16 +34,17 @@ macro_rules! selection_options {
 }
 pub(crate) use selection_options;
 
-/// Those of them that choose namespaces.
+/// The builder methods that choose namespaces, for a type that has a `selection`.
 macro_rules! namespace_options {
     () => {
-        /// Only objects in these namespaces, whatever `--watch-namespace` says.
+        /// Selects only objects in these namespaces, regardless of `--watch-namespace`.
         pub fn namespaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
             self.selection.namespaces = Some(names.into_iter().map(Into::into).collect());
             self
         }
 
-        /// Only objects in the operator's own namespace, and in any that `namespaces` names.
+        /// Selects only objects in the operator's own namespace, and in any namespaces that were passed to
+        /// `namespaces`.
         pub fn own_namespace(mut self) -> Self {
             self.selection.own_namespace = true;
             self
@@ -51,7 +53,7 @@ macro_rules! namespace_options {
 }
 pub(crate) use namespace_options;
 
-/// What a list or a watch asks for, in whichever namespace.
+/// What a list or a watch requests, apart from the namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Source {
     pub(crate) kind: Arc<KindInfo>,
@@ -64,7 +66,7 @@ impl Source {
         Self { kind, selectors: Selectors::named(name), metadata_only: false }
     }
 
-    /// Whether a watch of this brings all that `other` asks for, and no other object.
+    /// Whether a watch of this source delivers everything that `other` needs, and no other object.
     pub(crate) fn serves(&self, other: &Self) -> bool {
         self.kind == other.kind
             && self.selectors == other.selectors
@@ -107,17 +109,17 @@ impl View {
         Ok(Self { source, namespaces: namespaces.unwrap_or_default(), own_namespace })
     }
 
-    /// In every namespace that the operator watches.
+    /// A view of `source` in every namespace that the operator watches.
     pub(crate) fn of(source: Source) -> Self {
         Self { source, namespaces: BTreeSet::new(), own_namespace: false }
     }
 
-    /// One object, which is in the operator's own namespace if it is in any.
+    /// A view of one object. If the kind is namespaced, the object is in the operator's own namespace.
     pub(crate) fn named(kind: Arc<KindInfo>, name: &str) -> Self {
         Self { own_namespace: kind.namespaced, ..Self::of(Source::named(kind, name)) }
     }
 
-    /// Its selectors and namespaces in words, if it has any.
+    /// Describes the view's selectors and namespaces in words, or returns `None` if the view has neither.
     pub(crate) fn narrowing(&self) -> Option<String> {
         let own = self.own_namespace.then_some("its own namespace");
         let places = Vec::from_iter(self.namespaces.iter().map(String::as_str).chain(own));
@@ -129,7 +131,7 @@ impl View {
         parts.into_iter().flatten().reduce(|first, second| format!("{first}, {second}"))
     }
 
-    /// The namespaces that need a watch each, or `None` for one watch of all.
+    /// The namespace of each watch that the view needs. A single `None` means one watch of all namespaces.
     pub(crate) fn scopes(&self, own: &str, watched: &BTreeSet<String>) -> Vec<Option<Arc<str>>> {
         let mut names = self.namespaces.clone();
         names.extend(self.own_namespace.then(|| own.to_owned()));

@@ -1,4 +1,4 @@
-//! The store against a model of the server, with a watch that lags and replies that come late.
+//! Tests the store against a model of the server, with a watch that lags and replies that arrive late.
 
 use std::collections::VecDeque;
 
@@ -12,8 +12,8 @@ const OUTSIDE: u8 = 3;
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// `ours` says that the store gets a reply. A group of `None` does not decode, and one of
-    /// [`OUTSIDE`] lies outside the selectors.
+    /// If `ours` is true, the store gets the reply to the write. An object whose group is `None` does not decode, and
+    /// an object whose group is [`OUTSIDE`] does not match the selectors.
     Put {
         name: u8,
         group: Option<u8>,
@@ -46,7 +46,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     proptest::collection::vec(step, 0..80)
 }
 
-/// One write: its version, the object as it left it, and for a deletion the version before.
+/// One write: its resource version, the resulting object, and for a deletion the object's previous version.
 #[derive(Clone)]
 struct Write {
     version: u64,
@@ -68,7 +68,7 @@ struct World {
     replies: Vec<Write>,
     requested: Option<ReplyMark>,
     snapshot: Option<(u64, Vec<Arc<Record>>)>,
-    /// For each name, the newest write whose reply the store has had.
+    /// For each key, the version of the newest write whose reply the store has received.
     acknowledged: BTreeMap<ObjectKey, u64>,
     /// What a subscriber knows from the changes alone.
     mirror: BTreeMap<ObjectKey, Version>,
