@@ -112,17 +112,14 @@ impl<C: Hooks> Registry<'_, C> {
         C: Validate<K, ID>,
     {
         let instance = self.instance.clone();
-        self.admission(
-            AdmissionPhase::Validate,
-            options,
-            Box::new(move |cx, objects| {
-                let instance = instance.clone();
-                Box::pin(async move {
-                    let Some((object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
-                    instance.validate(cx, &object, old.as_ref()).await.map(|()| None)
-                })
-            }),
-        );
+        let call: AdmissionCall = Box::new(move |cx, objects| {
+            let instance = instance.clone();
+            Box::pin(async move {
+                let Some((object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
+                instance.validate(cx, &object, old.as_ref()).await.map(|()| None)
+            })
+        });
+        self.admission(AdmissionPhase::Validate, options, call);
     }
 
     /// Adds one of the controller's [`Mutate`] hooks.
@@ -131,19 +128,16 @@ impl<C: Hooks> Registry<'_, C> {
         C: Mutate<K, ID>,
     {
         let instance = self.instance.clone();
-        self.admission(
-            AdmissionPhase::Mutate,
-            options,
-            Box::new(move |cx, objects| {
-                let instance = instance.clone();
-                Box::pin(async move {
-                    let Some((mut object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
-                    let mutation = Mutation::begin(objects.new, &object)?;
-                    instance.mutate(cx, &mut object, old.as_ref()).await?;
-                    Ok(mutation.patch_to(&object)?)
-                })
-            }),
-        );
+        let call: AdmissionCall = Box::new(move |cx, objects| {
+            let instance = instance.clone();
+            Box::pin(async move {
+                let Some((mut object, old)) = decoded::<K>(cx, objects) else { return Ok(None) };
+                let mutation = Mutation::begin(objects.new, &object)?;
+                instance.mutate(cx, &mut object, old.as_ref()).await?;
+                Ok(mutation.patch_to(&object)?)
+            })
+        });
+        self.admission(AdmissionPhase::Mutate, options, call);
     }
 
     fn admission<K: Kind, const ID: usize>(
@@ -176,11 +170,8 @@ impl<C: Hooks> Registry<'_, C> {
             timeout,
             fails_open,
         };
-        if !self.fields.declarations.webhooks.add(Admission {
-            rule,
-            stores: self.stores_of_handles.clone(),
-            call,
-        }) {
+        let admission = Admission { rule, stores: self.stores_of_handles.clone(), call };
+        if !self.fields.declarations.webhooks.add(admission) {
             self.refuse(format_args!("has two webhooks called `{hook}`. Rename one"));
         }
     }

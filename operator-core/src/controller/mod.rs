@@ -33,6 +33,7 @@ pub(crate) use self::{
 };
 #[cfg(feature = "webhooks")]
 use crate::context::admission::AdmissionCx;
+
 /// A struct of handles. `#[derive(Controller)]` implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a controller",

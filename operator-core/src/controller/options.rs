@@ -5,7 +5,7 @@ use std::{any::Any, marker::PhantomData, time::Duration};
 use crate::{
     cache::Grouping,
     context::Cx,
-    handle::group_key::{GroupKey, GroupKeys, everything, grouping_by},
+    handle::group_key::{GroupKey, GroupKeys, grouping_by},
     types::{Backoff, LONGEST_DELAY, Part, Result, Selection, view::selection_options},
 };
 
@@ -34,13 +34,13 @@ impl Limits {
 
 /// Those of the [`Limits`] that a hook's options set.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ChosenLimits {
+pub(crate) struct LimitOverrides {
     timeout: Option<Duration>,
     backoff: Option<Duration>,
     max_backoff: Option<Duration>,
 }
 
-impl ChosenLimits {
+impl LimitOverrides {
     pub(crate) fn over(self, Limits { timeout, backoff }: Limits) -> Limits {
         Limits {
             timeout: self.timeout.unwrap_or(timeout),
@@ -149,7 +149,7 @@ macro_rules! only_if_option {
 #[derive(Debug, Default)]
 #[must_use]
 pub struct InitHook {
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
 }
 
 impl InitHook {
@@ -159,7 +159,7 @@ impl InitHook {
 /// The options of a [`Reconcile<K>`](crate::Reconcile).
 #[must_use]
 pub struct ReconcileHook<K> {
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     pub(crate) error_condition: Option<String>,
@@ -197,7 +197,7 @@ impl<K> ReconcileHook<K> {
 /// everything.
 #[must_use]
 pub struct GroupHook<K, G = (), const ID: usize = 0> {
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     /// `None` for one group of everything.
@@ -237,16 +237,12 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
 
     fn new(grouping: Option<Grouping>) -> Self {
         Self {
-            limits: ChosenLimits::default(),
+            limits: LimitOverrides::default(),
             schedule: Schedule::default(),
             selection: Selection::default(),
             grouping,
             marker: PhantomData,
         }
-    }
-
-    pub(crate) fn take_grouping(&mut self) -> Grouping {
-        self.grouping.take().unwrap_or_else(|| Box::new(|_| vec![everything()]))
     }
 }
 
@@ -256,7 +252,7 @@ pub struct FinalizeHook<K, const ID: usize = 0> {
     pub(crate) finalizer: String,
     /// A [`Predicate`].
     pub(crate) only_if: Option<Box<dyn Any + Send + Sync>>,
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
     marker: PhantomData<fn() -> K>,
 }
 
@@ -266,7 +262,7 @@ impl<K, const ID: usize> FinalizeHook<K, ID> {
         Self {
             finalizer: finalizer.into(),
             only_if: None,
-            limits: ChosenLimits::default(),
+            limits: LimitOverrides::default(),
             marker: PhantomData,
         }
     }
@@ -278,13 +274,13 @@ impl<K, const ID: usize> FinalizeHook<K, ID> {
 /// The options of an [`OnGone<K>`](crate::OnGone).
 #[must_use]
 pub struct GoneHook<K> {
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K> Default for GoneHook<K> {
     fn default() -> Self {
-        Self { limits: ChosenLimits::default(), marker: PhantomData }
+        Self { limits: LimitOverrides::default(), marker: PhantomData }
     }
 }
 
@@ -297,13 +293,13 @@ impl<K> GoneHook<K> {
 #[must_use]
 pub struct TaskHook<const ID: usize = 0> {
     pub(crate) name: &'static str,
-    pub(crate) limits: ChosenLimits,
+    pub(crate) limits: LimitOverrides,
 }
 
 impl<const ID: usize> TaskHook<ID> {
     /// `name` is what the logs call the task.
     pub fn new(name: &'static str) -> Self {
-        Self { name, limits: ChosenLimits::default() }
+        Self { name, limits: LimitOverrides::default() }
     }
 
     backoff_options!("100 ms", "30 s");

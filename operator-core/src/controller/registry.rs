@@ -94,7 +94,7 @@ impl<C: Hooks> Registry<'_, C> {
     }
 
     /// Adds one of the controller's [`ReconcileAll`] hooks.
-    pub fn reconcile_all<K: Kind, G: GroupKey, const ID: usize>(&mut self, mut options: GroupHook<K, G, ID>)
+    pub fn reconcile_all<K: Kind, G: GroupKey, const ID: usize>(&mut self, options: GroupHook<K, G, ID>)
     where
         C: ReconcileAll<K, G, ID>,
     {
@@ -113,7 +113,8 @@ impl<C: Hooks> Registry<'_, C> {
             (Some(_), Some(named)) => PermanentGroups::PerObject(named),
             (Some(_), None) => PermanentGroups::None,
         };
-        let grouping = self.fields.declarations.catalog.add_grouping(store, options.take_grouping());
+        let grouping = options.grouping.unwrap_or_else(|| Box::new(|_| vec![everything()]));
+        let grouping = self.fields.declarations.catalog.add_grouping(store, grouping);
         let mut schedule = options.schedule;
         schedule.debounce.get_or_insert(DEFAULT_DEBOUNCE.min(schedule.max_wait.unwrap_or(Duration::MAX)));
         let queue = self.queue(
@@ -140,11 +141,8 @@ impl<C: Hooks> Registry<'_, C> {
         if !names::is_qualified(&name) {
             self.refuse(format!("has the finalizer {name:?}. Write a finalizer as `example.com/cleanup`"));
         }
-        if !self.fields.declarations.finalizers.insert((
-            K::kind(&()).into_owned(),
-            K::group(&()).into_owned(),
-            name.clone(),
-        )) {
+        let id = (K::kind(&()).into_owned(), K::group(&()).into_owned(), name.clone());
+        if !self.fields.declarations.finalizers.insert(id) {
             self.refuse(format!(
                 "has the finalizer {name:?}, which another hook of that kind has too. Rename one"
             ));
@@ -334,8 +332,8 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     queues
         .extend(std::mem::take(&mut registry.objects).into_iter().map(|queue| registry.object_queue(queue)));
     registry.fields.need_rights_to_owners();
-    // A controller that has only webhooks gives no reason to hold an election.
 
+    // A controller that has only webhooks gives no reason to hold an election.
     let every_replica = C::EVERY_REPLICA
         || (!registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook));
     let Declarations { needs, summaries, families, .. } = registry.fields.declarations;

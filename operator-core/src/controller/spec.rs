@@ -9,7 +9,7 @@ use super::{
     Cleanup, Hooks,
     access::{Access, Hold, StateCell},
     group::Members,
-    options::{ChosenLimits, Limits},
+    options::{LimitOverrides, Limits},
 };
 use crate::{
     cache::{Entry, StoreId},
@@ -134,7 +134,7 @@ fn cell_of<C: Hooks>(state: Option<AnyState>) -> Option<Arc<StateCell<C::State>>
 /// One hook, which takes an `I` and gives an `O`.
 pub(crate) struct Hook<I, O> {
     pub(crate) limits: Limits,
-    chosen: ChosenLimits,
+    chosen: LimitOverrides,
     pub(crate) hold: Hold,
     method: Box<dyn ErasedHook<I, O>>,
 }
@@ -147,7 +147,7 @@ pub(super) type HookFn<C, A, I, O> = for<'a> fn(&'a C, &'a Cx, I, &'a mut A) -> 
 impl<I: Send + 'static, O: Send + 'static> Hook<I, O> {
     pub(super) fn new<C: Hooks, A: Access<C::State>>(
         controller: &Arc<C>,
-        chosen: ChosenLimits,
+        chosen: LimitOverrides,
         call: HookFn<C, A, I, O>,
     ) -> Self {
         let method = Box::new(TypedHook { controller: controller.clone(), call });

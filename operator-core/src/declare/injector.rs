@@ -47,7 +47,7 @@ struct ValueSlot {
 }
 
 /// Makes a value from flags, unless that value is given.
-struct Recipe {
+struct Provider {
     type_: Type,
     flags: FlagSet,
     make: Box<dyn FnOnce(AnyValue) -> Result<AnyValue> + Send + Sync>,
@@ -58,7 +58,7 @@ struct Recipe {
 pub(crate) struct Injector {
     slots: Vec<ValueSlot>,
     known: HashMap<TypeId, AnyValue>,
-    recipes: Vec<Recipe>,
+    providers: Vec<Provider>,
     /// Those that it is a mistake for nothing to take.
     given: Vec<Type>,
 }
@@ -96,14 +96,14 @@ impl Injector {
         };
         self.given.push(type_);
         self.known.remove(&type_.id);
-        self.recipes.retain(|earlier| earlier.type_.id != type_.id);
-        self.recipes.push(Recipe { type_, flags: FlagSet::of::<F>(), make: Box::new(make) });
+        self.providers.retain(|earlier| earlier.type_.id != type_.id);
+        self.providers.push(Provider { type_, flags: FlagSet::of::<F>(), make: Box::new(make) });
     }
 
     /// A fake of the wrong type would else be passed over, and its test would call the real thing.
     pub(crate) fn untaken(&self) -> impl Iterator<Item = String> {
-        let of_recipes = self.recipes.iter().map(|recipe| recipe.flags.type_);
-        let taken = Vec::from_iter(self.slots.iter().map(|slot| slot.type_).chain(of_recipes));
+        let of_providers = self.providers.iter().map(|provider| provider.flags.type_);
+        let taken = Vec::from_iter(self.slots.iter().map(|slot| slot.type_).chain(of_providers));
         let names = BTreeSet::from_iter(taken.iter().map(|taken| taken.name));
         let remedy = match Vec::from_iter(names).join("`, `") {
             names if names.is_empty() => "Remove it".to_owned(),
@@ -144,7 +144,7 @@ impl Injector {
 
     /// Hands every value to its handles, or says which is missing.
     pub(crate) fn fill(mut self) -> Result<(), String> {
-        for Recipe { type_, flags, make } in self.recipes {
+        for Provider { type_, flags, make } in self.providers {
             if let (None, Some(flags)) = (self.known.get(&type_.id), self.known.get(&flags.type_.id)) {
                 let made = make(flags.clone())
                     .map_err(|error| format!("cannot make a `{}`: {error}", type_.name))?;
@@ -162,10 +162,13 @@ impl Injector {
     /// Those that are needed and not known, each once.
     fn wanted_flags(&self) -> Vec<FlagSet> {
         let is_unknown = |type_: Type| !self.known.contains_key(&type_.id);
-        let of_recipes =
-            self.recipes.iter().filter(|recipe| is_unknown(recipe.type_)).map(|recipe| recipe.flags);
+        let of_providers = self
+            .providers
+            .iter()
+            .filter(|provider| is_unknown(provider.type_))
+            .map(|provider| provider.flags);
         let mut wanted = Vec::<FlagSet>::new();
-        for flags in self.slots.iter().filter_map(|slot| slot.flags).chain(of_recipes) {
+        for flags in self.slots.iter().filter_map(|slot| slot.flags).chain(of_providers) {
             if is_unknown(flags.type_) && wanted.iter().all(|earlier| earlier.type_.id != flags.type_.id) {
                 wanted.push(flags);
             }

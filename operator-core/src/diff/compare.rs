@@ -117,8 +117,7 @@ impl Differences {
             let owned = owned.spelled(&spelling);
             self.under(|| PathElement::field(name), |found| found.in_value(desired, stored(name), owned));
         }
-        let names = owned.children().filter_map(|(spelling, _)| spelling.strip_prefix("f:"));
-        for name in names.filter(|name| !desired.contains_key(*name)) {
+        for name in owned.field_names().filter(|name| !desired.contains_key(*name)) {
             self.under(
                 || PathElement::field(name),
                 |found| found.add(Mismatch::Unwanted, None, stored(name)),

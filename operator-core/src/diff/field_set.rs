@@ -42,6 +42,11 @@ impl FieldSet {
             .map(|(spelling, child)| (&**spelling, child))
     }
 
+    /// The names of the children that are fields of a map, as opposed to items of a list.
+    pub(crate) fn field_names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().filter_map(|spelling| spelling.strip_prefix("f:"))
+    }
+
     pub(crate) fn is_leaf(&self) -> bool {
         self.children().next().is_none()
     }
@@ -82,13 +87,9 @@ impl FieldSet {
     /// The names of the keys, if this node shows that its list is keyed. A set has none.
     pub(crate) fn list_keys(&self) -> Option<Vec<String>> {
         match self.children().next()?.0.split_at_checked(2)? {
-            ("k:", key) => Some(
-                serde_json::from_str::<Map<String, Value>>(key)
-                    .ok()?
-                    .into_iter()
-                    .map(|(name, _)| name)
-                    .collect(),
-            ),
+            ("k:", key) => {
+                Some(serde_json::from_str::<Map<String, Value>>(key).ok()?.keys().cloned().collect())
+            }
             ("v:", _) => Some(Vec::new()),
             _ => None,
         }

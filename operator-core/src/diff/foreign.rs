@@ -87,13 +87,8 @@ fn collect(
     match (merged, desired) {
         (Value::Object(members), Value::Object(desired)) => {
             for (name, member) in members {
-                visit(
-                    PathElement::field(name),
-                    member,
-                    desired.get(name),
-                    others.and_then(|others| others.field(name)),
-                    schema.field(name),
-                );
+                let others = others.and_then(|others| others.field(name));
+                visit(PathElement::field(name), member, desired.get(name), others, schema.field(name));
             }
         }
         (Value::Array(items), Value::Array(desired)) => {
@@ -101,10 +96,8 @@ fn collect(
             let positions =
                 Vec::from_iter(desired.iter().map(|item| schema.element_of(item, &keys).position_in(items)));
             for (at, item) in items.iter().enumerate() {
-                let desired = positions
-                    .iter()
-                    .position(|position| *position == Some(at))
-                    .and_then(|at| desired.get(at));
+                let desired = desired.iter().zip(&positions).find(|(_, position)| **position == Some(at));
+                let desired = desired.map(|(item, _)| item);
                 let others = others.and_then(|others| others.child(&PathElement::of_item(item, &keys)));
                 visit(PathElement::Index(at), item, desired, others, schema.items());
             }

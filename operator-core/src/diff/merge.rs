@@ -56,12 +56,8 @@ fn overlay(stored: &mut Value, desired: &Value, known: Option<&FieldSet>, schema
     match (&mut *stored, desired) {
         (Value::Object(stored), Value::Object(desired)) if !schema.is_atomic_map() => {
             for (name, desired) in desired {
-                overlay(
-                    stored.entry(name).or_insert(Value::Null),
-                    desired,
-                    known.and_then(|known| known.field(name)),
-                    schema.field(name),
-                );
+                let known = known.and_then(|known| known.field(name));
+                overlay(stored.entry(name).or_insert(Value::Null), desired, known, schema.field(name));
             }
         }
         (Value::Array(items), Value::Array(desired_items)) => {

@@ -160,14 +160,13 @@ impl<K: Kind> Cache<K> {
         for informer in store.informers.iter().filter(|_| !(self.is_optional && store.is_absent())) {
             let mut pages = Pages::new(cx.api, informer);
             loop {
-                match pages.next().await {
-                    Ok(Some(records)) => {
-                        entries.extend(records.into_iter().map(|record| Arc::new(decoder.entry(record))))
-                    }
+                let records = match pages.next().await {
+                    Ok(Some(records)) => records,
                     Ok(None) => break,
                     Err(failure) if self.is_optional && failure.code() == Some(404) => break,
                     Err(failure) => return Err(failure.to_error(format_args!("list {informer}"), &self.kind)),
-                }
+                };
+                entries.extend(records.into_iter().map(|record| Arc::new(decoder.entry(record))));
             }
         }
         entries.sort_by(|a, b| ObjectKey::cmp(&a.record.key, &b.record.key));

@@ -42,11 +42,11 @@ use crate::{
 /// ```
 pub struct Raw<K> {
     kind: Arc<KindInfo>,
-    grant: Arc<RawAccess>,
+    access: Arc<RawAccess>,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Raw { kind, grant });
+impl_clone_and_debug!(Raw { kind, access });
 
 /// The options of a [`Raw`], of which [`verbs`](Self::verbs) is required.
 #[derive(Debug, Default)]
@@ -82,7 +82,7 @@ impl<K: Kind> Handle for Raw<K> {
         action.verbs.extend(is_stream.then_some(Verb::Get));
         fields.need(Need::Anywhere(kind.clone(), action));
         Self {
-            grant: Arc::new(RawAccess { kind: kind.clone(), subresource, verbs }),
+            access: Arc::new(RawAccess { kind: kind.clone(), subresource, verbs }),
             kind,
             marker: PhantomData,
         }
@@ -95,11 +95,11 @@ impl<K: Kind> Raw<K> {
     where
         K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope>,
     {
-        Api::namespaced(self.grant.client(cx), namespace.as_ref())
+        Api::namespaced(self.access.client(cx), namespace.as_ref())
     }
 
     /// For a cluster-scoped kind, or for lists across namespaces.
     pub fn all(&self, cx: &LiveCx) -> Api<K> {
-        Api::all(self.grant.client(cx))
+        Api::all(self.access.client(cx))
     }
 }

@@ -170,7 +170,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         let check = |current: &Record, fields: &dyn Fn() -> FieldSet| {
             self.check_up_to_date(&target, object, current, fields)
         };
-        let status = self.fields_of(&status)?;
+        let status = self.checked_fields(&target, &status)?;
         self.send(&target, uid, generation, status, &check).await
     }
 
@@ -189,19 +189,10 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         let seen = &object.entry.record;
         let target = Target::named(cx, &self.kind, seen.key.clone());
         let check = |current: &Record, _: &dyn Fn() -> FieldSet| {
-            current
-                .is_same_version(seen)
-                .then_some(())
-                .ok_or_else(|| target.stale("it changed since it was read"))
+            if current.is_same_version(seen) { Ok(()) } else { Err(target.changed_since_read()) }
         };
-        let status = self.fields_of(&status)?;
+        let status = self.checked_fields(&target, &status)?;
         self.send(&target, &seen.uid, seen.field(&["metadata", "generation"]), status, &check).await
-    }
-
-    fn fields_of(&self, status: &impl Serialize) -> Result<body::BodyFields, ClusterError> {
-        let mut status = body::to_fields(status, &self.kind)?;
-        body::drop_unset(&mut status);
-        Ok(status)
     }
 
     async fn send(
@@ -212,15 +203,8 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         status: body::BodyFields,
         check: &UpToDate<'_>,
     ) -> Result<(), ClusterError> {
-        let (cx, status) = (target.cx, self.checked_entries(target, status)?);
-        let write = StatusWrite {
-            target,
-            uid,
-            generation,
-            status,
-            shared_lists: &self.shared_lists,
-            is_partial: false,
-        };
+        let (cx, shared_lists) = (target.cx, &self.shared_lists);
+        let write = StatusWrite { target, uid, generation, status, shared_lists, is_partial: false };
         prune::before_status(cx).await?;
         match write.send(|current, fields, _| check(current, fields)).await {
             Ok(written) => {
@@ -288,7 +272,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
             if path.get(stored).is_none() {
                 target.note_skip();
             } else if value_in(object)? != value_in(&*decoded(current, &self.kind)?)? {
-                return Err(target.stale("it changed since it was read"));
+                return Err(target.changed_since_read());
             }
             path.remove(stored);
             Ok(())
@@ -297,11 +281,13 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     }
 
     /// An entry that its own rule refuses would pass for another controller's, and be added again at each write.
-    fn checked_entries(
+    fn checked_fields(
         &self,
         target: &Target,
-        status: body::BodyFields,
+        status: &impl Serialize,
     ) -> Result<body::BodyFields, ClusterError> {
+        let mut status = body::to_fields(status, &self.kind)?;
+        body::drop_unset(&mut status);
         let mut status = Value::Object(status);
         for list in &self.shared_lists {
             let mut are_ours = true;
@@ -339,7 +325,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         if outdated::intent_differs(&seen, &now)
             || outdated::status_differs(&fields(), &self.shared_lists, known.as_ref().unwrap_or(&seen), &now)
         {
-            return Err(target.stale("it changed since it was read"));
+            return Err(target.changed_since_read());
         }
         Ok(())
     }

@@ -112,13 +112,13 @@ impl Watch {
 
     /// Tells a task of each change and each error. Dropping the subscription removes it.
     pub fn subscribe(&self) -> Subscription {
-        let news = self.0.subscribe();
+        let updates = self.0.subscribe();
         let first = self.0.store().ok().and_then(|store| match store.last_error() {
             _ if store.is_listed() => Some(WatchEvent::Resync),
             None if store.is_absent() => Some(WatchEvent::Absent),
             last_error => last_error.map(WatchEvent::Failed),
         });
-        Subscription { _watch: self.clone(), news, next: first }
+        Subscription { _watch: self.clone(), updates, next: first }
     }
 
     /// How many subscriptions there are.
@@ -156,7 +156,7 @@ impl fmt::Debug for Watch {
 /// them, and gets [`WatchEvent::Resync`].
 pub struct Subscription {
     _watch: Watch,
-    news: Receiver<WatchUpdate>,
+    updates: Receiver<WatchUpdate>,
     next: Option<WatchEvent>,
 }
 
@@ -182,7 +182,7 @@ impl Subscription {
         if let Some(first) = self.next.take() {
             return Some(first);
         }
-        Some(match self.news.recv().await {
+        Some(match self.updates.recv().await {
             Ok(WatchUpdate::Listed) => WatchEvent::Resync,
             Ok(WatchUpdate::Changed(key)) => WatchEvent::Changed(Key::typed(key)),
             Ok(WatchUpdate::Deleted(key)) => WatchEvent::Deleted(Key::typed(key)),
@@ -190,7 +190,7 @@ impl Subscription {
             Ok(WatchUpdate::Failed(error)) => WatchEvent::Failed(error),
             Err(RecvError::Closed) => return None,
             Err(RecvError::Lagged(_)) => {
-                self.news = self.news.resubscribe();
+                self.updates = self.updates.resubscribe();
                 WatchEvent::Resync
             }
         })

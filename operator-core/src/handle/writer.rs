@@ -160,7 +160,7 @@ impl<K: Kind + Serialize> Writer<K> {
             }
             match meta.resource_version.as_deref() {
                 Some(seen) if current.is_none_or(|current| current.version.as_str() != seen) => {
-                    Err(target.stale("it changed since it was read"))
+                    Err(target.changed_since_read())
                 }
                 _ => Ok(()),
             }
@@ -187,7 +187,7 @@ impl<K: Kind + Serialize> Writer<K> {
         let required = patch.get("metadata").and_then(|metadata| metadata.get("resourceVersion")?.as_str());
         let patched = target.patch(uid, patch.clone(), |current, is_needed| {
             if required.is_some_and(|required| required != current.version.as_str()) {
-                return Err(target.stale("it changed since it was read"));
+                return Err(target.changed_since_read());
             }
             // Both go through `K`, so that they spell equal values alike.
             if is_needed && object.meta().resource_version.as_deref() != Some(current.version.as_str()) {

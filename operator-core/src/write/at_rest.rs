@@ -71,8 +71,8 @@ impl Target<'_> {
         };
         let last = self.notes(&current.uid, desired.write).last_write;
         let remembered = last.filter(|last| last.fingerprint == present.fingerprint);
-        let is_vouched_for = remembered.is_some() || annotation == Annotation::Matches;
-        let is_explained = is_vouched_for || rewrites.is_empty();
+        let is_known_rewrite = remembered.is_some() || annotation == Annotation::Matches;
+        let is_explained = is_known_rewrite || rewrites.is_empty();
         if is_explained {
             // The server may start to keep a field that it has dropped, so that is asked again from time to time.
             let has_dropped = rewrites.iter().any(|rewrite| is_absent(rewrite));
@@ -93,20 +93,20 @@ impl Target<'_> {
             return false;
         }
 
-        let is_in_doubt =
+        let needs_check =
             |found: &&Difference| !is_explained || is_absent(found) || self.empty_value(found).is_some();
-        let mut in_doubt = differences.iter().filter(is_in_doubt);
+        let mut to_check = differences.iter().filter(needs_check);
         let is_at_rest = match Box::pin(self.dry_run(call())).await {
             Ok(result) => {
                 let left = (desired.differences)(&result);
                 self.learn_empty_values(differences, &left);
-                in_doubt.all(|found| left.contains(found))
+                to_check.all(|found| left.contains(found))
             }
             Err(error) if error.kind() == ErrorKind::Unavailable => {
-                return is_vouched_for && in_doubt.all(is_absent);
+                return is_known_rewrite && to_check.all(is_absent);
             }
             // The write would be refused too, as when admission has extended a field that cannot change.
-            Err(_) => is_vouched_for && in_doubt.all(is_absent),
+            Err(_) => is_known_rewrite && to_check.all(is_absent),
         };
         let last_write = Some(present).filter(|_| is_at_rest && !rewrites.is_empty());
         self.edit_notes(&current.uid, desired.write, |notes| notes.last_write = last_write);
@@ -171,14 +171,8 @@ impl Target<'_> {
     }
 
     pub(super) fn edit_notes(&self, uid: &str, write: WriteType, edit: impl FnOnce(&mut Notes)) {
-        let is_cached = self.is_cached_kind();
-        self.cx.term().memory().edit_notes(
-            self.cx.env().now(),
-            uid,
-            Digest::of((&self.manager, write)),
-            is_cached,
-            edit,
-        );
+        let (now, is_cached) = (self.cx.env().now(), self.is_cached_kind());
+        self.cx.term().memory().edit_notes(now, uid, Digest::of((&self.manager, write)), is_cached, edit);
     }
 
     /// Identifies a difference that may only be an empty value which the server ignores.
@@ -204,13 +198,14 @@ impl Target<'_> {
 
     /// The empty values that are `left` after a write are ignored, and those that it has mended are not.
     fn learn_empty_values(&self, sent: &[Difference], left: &[Difference]) {
+        let now = self.cx.env().now();
         for (differences, is_ignored) in [(sent, false), (left, true)] {
             for value in self.empty_values_among(differences) {
                 self.cx.term().memory().ignored_values.insert(
-                    self.cx.env().now(),
+                    now,
                     value,
-                    (is_ignored, self.cx.env().now()),
-                    self.cx.env().now() + TRUSTED_FOR,
+                    (is_ignored, now),
+                    now + TRUSTED_FOR,
                 );
             }
         }

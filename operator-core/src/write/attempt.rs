@@ -202,7 +202,7 @@ async fn exchange(
     let result = reply.and_then(|reply| {
         interpret(&request.call, &reply, basis.as_ref(), &term.caches().parser_of(&request.kind))
     });
-    cx.note_always(step_of(&request, &result, fields, term.telemetry().observer.is_some()));
+    cx.note_always(run_event_of(&request, &result, fields, term.telemetry().observer.is_some()));
     if let Ok(observation) = &result {
         term.caches().written(&request.kind, basis.as_ref(), observation);
     }
@@ -222,7 +222,7 @@ async fn exchange(
 }
 
 /// Only a test gets the object.
-fn step_of(
+fn run_event_of(
     request: &Request,
     result: &Result<Observation, Failure>,
     fields: String,

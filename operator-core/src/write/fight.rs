@@ -102,8 +102,9 @@ impl Target<'_> {
                 if contested.iter().any(|found| found.mismatch == Mismatch::Unowned) {
                     contested.retain(|found| found.mismatch == Mismatch::Unowned);
                 }
-                let (rivals, fields) = (self.rivals(write.differences).await, name_fields(contested));
-                (format!("{rivals} keeps changing {fields} of {object}"), "Let only one of the two set it")
+                let (others, fields) =
+                    (self.name_competitors(write.differences).await, name_fields(contested));
+                (format!("{others} keeps changing {fields} of {object}"), "Let only one of the two set it")
             }
         };
         let note = format!("{what}, and {} keeps undoing that, ever more slowly. {remedy}", self.manager);
@@ -115,15 +116,15 @@ impl Target<'_> {
     }
 
     /// Names the managers that own the contested fields. One that only removes a field leaves no trace.
-    async fn rivals(&self, differences: &[Difference]) -> String {
+    async fn name_competitors(&self, differences: &[Difference]) -> String {
         let (_, entries) = self.read_with_managers().await.ok().flatten().unzip();
-        let rivals = entries.iter().flatten().filter(|entry| {
+        let others = entries.iter().flatten().filter(|entry| {
             let fields = FieldSet::of_entries([*entry]);
             entry.manager.as_deref() != Some(&self.manager)
                 && differences.iter().any(|found| fields.touches(&found.path))
         });
         let names =
-            BTreeSet::from_iter(rivals.filter_map(|entry| Some(format!("{:?}", entry.manager.as_ref()?))));
+            BTreeSet::from_iter(others.filter_map(|entry| Some(format!("{:?}", entry.manager.as_ref()?))));
         match names.is_empty() {
             true => "another writer".into(),
             false => format!("the field manager {}", Vec::from_iter(names).join(" or ")),

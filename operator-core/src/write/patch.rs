@@ -69,13 +69,8 @@ impl Target<'_> {
                 return Ok(basis);
             } else if let Some(reply) = attempt.send(call(attempt.guard()), &differences).await? {
                 self.count_write(&repeat);
-                self.learn_from_patch(
-                    &state,
-                    &differences,
-                    reply.record(),
-                    differences_of(reply.record()),
-                    attempt.guard(),
-                );
+                let left = differences_of(reply.record());
+                self.learn_from_patch(&state, &differences, reply.record(), left, attempt.guard());
                 return Ok(reply.record().clone());
             }
         }

@@ -28,7 +28,7 @@ pub(crate) struct RawAccess {
 }
 
 /// What a request asks for.
-struct Purpose {
+struct RawRequest {
     verb: Verb,
     /// The name is empty for a collection.
     key: ObjectKey,
@@ -40,49 +40,49 @@ struct Purpose {
 
 impl RawAccess {
     pub(crate) fn client(self: &Arc<Self>, cx: &LiveCx) -> kube::Client {
-        let (grant, namespace, cx) = (self.clone(), cx.operator_namespace(), cx.clone());
+        let (access, namespace, cx) = (self.clone(), cx.operator_namespace(), cx.clone());
         kube::Client::new(
-            tower::service_fn(move |request| grant.clone().pass(cx.clone(), request)),
+            tower::service_fn(move |request| access.clone().pass(cx.clone(), request)),
             namespace,
         )
     }
 
     async fn pass(self: Arc<Self>, cx: LiveCx, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let purpose = self.purpose_of(&request).filter(|purpose| self.verbs.contains(&purpose.verb)).ok_or_else(|| {
+        let info = self.parse_request(&request).filter(|info| self.verbs.contains(&info.verb)).ok_or_else(|| {
             let action = format_args!("send {} {}", request.method(), request.uri().path());
             let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
             ClusterError::cannot(ErrorKind::Forbidden, action, reason)
         })?;
         let api = cx.term().api();
         api.throttle().await;
-        match purpose.stores_nothing {
-            true => cx.note(|| RunEvent::Read(format!("{} live", self.title(&purpose)))),
+        match info.stores_nothing {
+            true => cx.note(|| RunEvent::Read(format!("{} live", self.title(&info)))),
             false => cx.note_always(RunEvent::Wrote {
-                line: format!("{} {}", purpose.verb, self.title(&purpose)),
+                line: format!("{} {}", info.verb, self.title(&info)),
                 fields: String::new(),
                 object: None,
             }),
         }
-        if purpose.verb.is_read() {
+        if info.verb.is_read() {
             return Ok(api.pass(request).await?);
         }
         // In a task of its own, so that the write is seen through even if the hook is dropped.
-        cx.env().spawn(self.write(cx.clone(), purpose, request).in_current_span()).await?
+        cx.env().spawn(self.write(cx.clone(), info, request).in_current_span()).await?
     }
 
     async fn write(
         self: Arc<Self>,
         cx: LiveCx,
-        purpose: Purpose,
+        info: RawRequest,
         request: Request<Body>,
     ) -> Result<Response<Body>, BoxError> {
-        let action = format!("{} {} {}", purpose.verb, self.kind.kind, purpose.key);
-        let target = WriteTarget::new(&self.kind, &purpose.key);
-        let accounts = Exchange::begin(&cx, target.clone()).await;
-        let accounts = accounts.map_err(|failure| failure.to_error(&action, &self.kind))?;
-        let timeout = accounts.timeout;
+        let action = format!("{} {} {}", info.verb, self.kind.kind, info.key);
+        let target = WriteTarget::new(&self.kind, &info.key);
+        let accounting = Exchange::begin(&cx, target.clone()).await;
+        let accounting = accounting.map_err(|failure| failure.to_error(&action, &self.kind))?;
+        let timeout = accounting.timeout;
         let exchange = async {
-            if purpose.is_upgrade {
+            if info.is_upgrade {
                 return Ok::<_, BoxError>((cx.term().api().pass(request).await?, None));
             }
             let (mut head, body) = cx.term().api().pass(with_timeout(request, timeout)?).await?.into_parts();
@@ -101,30 +101,30 @@ impl RawAccess {
         let result = tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(late().into()));
 
         let (status, body) = result.as_ref().map(|(reply, body)| (reply.status(), body.clone())).ok().unzip();
-        let created = body.flatten().filter(|_| purpose.verb == Verb::Create).and_then(|body| created(&body));
+        let created = body.flatten().filter(|_| info.verb == Verb::Create).and_then(|body| created(&body));
         let written = WriteTarget { key: target.key.clone().or(created), ..target };
         let was_not_sent = |error: &BoxError| {
             error.downcast_ref().is_some_and(|error| !transport_failure(error).is_inconclusive())
         };
         let is_accounted_for = match status {
             Some(status) if status.is_success() => {
-                Target::named(&cx, &self.kind, purpose.key).forget_repeats();
+                Target::named(&cx, &self.kind, info.key).forget_repeats();
                 tokio::time::timeout(timeout, cx.refresh(&written)).await == Ok(Ok(()))
             }
             Some(status) => !status.is_server_error(),
             None => result.as_ref().is_err_and(was_not_sent),
         };
-        accounts.end(if is_accounted_for { WriteEffect::None } else { WriteEffect::Unknown });
+        accounting.end(if is_accounted_for { WriteEffect::None } else { WriteEffect::Unknown });
         result.map(|(reply, _)| reply)
     }
 
-    fn title(&self, Purpose { key, .. }: &Purpose) -> String {
+    fn title(&self, RawRequest { key, .. }: &RawRequest) -> String {
         let subresource = self.subresource.as_ref().map(|name| format!("{name} of ")).unwrap_or_default();
         format!("{subresource}{} {key}{}", self.kind.kind, if key.name().is_empty() { "*" } else { "" })
     }
 
     /// `None` if the request is for another resource.
-    fn purpose_of(&self, request: &Request<Body>) -> Option<Purpose> {
+    fn parse_request(&self, request: &Request<Body>) -> Option<RawRequest> {
         let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             RequestInfo::of(request.method(), request.uri());
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
@@ -133,7 +133,7 @@ impl RawAccess {
             && subresource == self.subresource
             && (namespace.is_none() || self.kind.namespaced);
         let key = ObjectKey::new(namespace.as_deref(), &name.unwrap_or_default());
-        is_ours.then_some(Purpose {
+        is_ours.then_some(RawRequest {
             verb: if is_upgrade { Verb::Create } else { verb },
             key,
             is_upgrade,

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::api::ObjectMeta;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::attempt::{Attempt, Guard, send_with_retries};
 use crate::{
     cache::{Observation, Record},
-    client::{BodyFields, Call, Failure, Request, body},
+    client::{BodyFields, Call, Failure, Patch, Request, body},
     context::{AnyCx, LiveCx},
     diff::FieldSet,
     events::ObjectRef,
     fence::LONG_WRITE,
     telemetry::RunEvent,
-    types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Version},
+    types::{ClusterError, Digest, ErrorKind, KindInfo, ObjectKey, Version},
 };
 
 #[derive(Clone)]
@@ -31,7 +31,7 @@ pub(crate) struct Target<'a> {
 }
 
 /// What happens to the objects that a deleted one owns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(crate) enum Propagation {
     Background,
     Orphan,
@@ -55,6 +55,11 @@ impl<'a> Target<'a> {
     /// The name of our manager with one of the suffixes in [`managers`](crate::types::managers).
     pub(super) fn manager_with(&self, suffix: &str) -> Arc<str> {
         format!("{}{suffix}", self.manager).into()
+    }
+
+    /// Identifies the object by its kind and key, and so stays the same when the object is recreated.
+    pub(super) fn object_id(&self) -> Digest {
+        Digest::of((self.kind, &self.key))
     }
 
     pub(super) fn written_by(&self, manager: Arc<str>) -> Self {
@@ -84,14 +89,8 @@ impl<'a> Target<'a> {
         }
         let live = self.cx.reader().read_live_json(self.kind, &self.key).await?;
         Ok(live.map(|(record, json)| {
-            (
-                record,
-                serde_json::from_str::<WithManagedFields>(&json)
-                    .unwrap_or_default()
-                    .metadata
-                    .managed_fields
-                    .unwrap_or_default(),
-            )
+            let object: WithManagedFields = serde_json::from_str(&json).unwrap_or_default();
+            (record, object.metadata.managed_fields.unwrap_or_default())
         }))
     }
 
@@ -152,29 +151,25 @@ impl<'a> Target<'a> {
         record.map_err(|failure| request.error(&failure))
     }
 
-    /// It is no error if the object is gone. One that `is_meant` does not accept is left alone.
+    /// It is no error if the object is gone. One that `should_delete` does not accept is left alone.
     pub(crate) async fn delete(
         &self,
         uid: &str,
         propagation: Propagation,
-        is_meant: impl Fn(&Record) -> bool,
+        should_delete: impl Fn(&Record) -> bool,
     ) -> Result<(), ClusterError> {
         let deleted = self.write(|current, guard| {
-            let Some(doomed) =
-                current.filter(|current| *current.uid == *uid && !current.deleting && is_meant(current))
+            let Some(object) =
+                current.filter(|current| *current.uid == *uid && !current.deleting && should_delete(current))
             else {
                 self.note_skip();
                 return Ok(None);
             };
-            let mut preconditions = json!({"uid": doomed.uid});
+            let mut preconditions = json!({"uid": object.uid});
             if guard == Guard::Version || self.kind.holds_data() {
-                preconditions["resourceVersion"] = json!(doomed.version);
+                preconditions["resourceVersion"] = json!(object.version);
             }
-            let policy = match propagation {
-                Propagation::Background => "Background",
-                Propagation::Orphan => "Orphan",
-            };
-            Ok(Some(Call::Delete(json!({"propagationPolicy": policy, "preconditions": preconditions}))))
+            Ok(Some(Call::Delete(json!({"propagationPolicy": propagation, "preconditions": preconditions}))))
         });
         deleted.await.map(drop)
     }
@@ -199,9 +194,9 @@ impl<'a> Target<'a> {
         meta.uid.as_deref().ok_or_else(|| self.error(ErrorKind::Invalid, reason))
     }
 
-    /// The body of an apply of `desired`.
-    pub(super) fn apply_body(&self, desired: Value, basis: Option<&Record>, guard: Guard) -> Value {
-        guard.body(body::identified(body::into_fields(desired), self.kind, &self.key), basis)
+    /// A server-side apply of `desired`, with the precondition that `guard` asks for.
+    pub(super) fn apply_patch(&self, desired: Value, basis: Option<&Record>, guard: Guard) -> Patch {
+        Patch::Apply(guard.body(body::identified(body::into_fields(desired), self.kind, &self.key), basis))
     }
 
     /// `current`, if it is the object with that UID.
@@ -211,10 +206,6 @@ impl<'a> Target<'a> {
         uid: &str,
     ) -> Result<&'r Record, ClusterError> {
         current.filter(|current| *current.uid == *uid).ok_or_else(|| self.stale("it is gone"))
-    }
-
-    pub(super) fn record_of(&self, written: Option<Observation>) -> Result<Arc<Record>, ClusterError> {
-        written.map(|observation| observation.record().clone()).ok_or_else(|| self.stale("it is gone"))
     }
 
     /// Records a Warning Event on a child's owner, or else on the object itself.
@@ -234,6 +225,10 @@ impl<'a> Target<'a> {
     pub(crate) fn stale(&self, reason: &str) -> ClusterError {
         self.cx.mark_stale();
         self.error(ErrorKind::Stale, reason)
+    }
+
+    pub(crate) fn changed_since_read(&self) -> ClusterError {
+        self.stale("it changed since it was read")
     }
 
     pub(crate) fn error(&self, kind: ErrorKind, reason: impl std::fmt::Display) -> ClusterError {

@@ -50,12 +50,12 @@ impl Apply<'_> {
     }
 
     /// `None` if it would rest on a Secret's data.
-    fn public_fingerprint(&self, rewrites: Vec<&Difference>) -> Option<Fingerprint> {
+    fn public_fingerprint(&self, rewrites: &[&Difference]) -> Option<Fingerprint> {
         let is_secret =
             self.target.kind.is_secret() && rewrites.iter().any(|rewrite| rewrite.path.is_under("data"));
         (!is_secret).then(|| Fingerprint {
             desired: self.public_hash,
-            differences: fingerprint::hash_paths(rewrites),
+            differences: fingerprint::hash_paths(rewrites.iter().copied()),
         })
     }
 
@@ -65,20 +65,14 @@ impl Apply<'_> {
         Comparison { stored, differences, .. }: &Comparison,
     ) -> Annotation {
         let patched = current.updated_by(&self.target.manager, false);
-        match (
-            self.public_fingerprint(self.target.rewrites_among(differences)),
-            self.stored_fingerprint(stored),
-        ) {
+        let rewrites = self.target.rewrites_among(differences);
+        match (self.public_fingerprint(&rewrites), self.stored_fingerprint(stored)) {
             (None, _) => Annotation::Unusable,
             // We have stored one, and a webhook has dropped it.
             (_, None) if patched.is_some_and(|patched| patched.fields.contains(FINGERPRINT_PREFIX)) => {
                 Annotation::Unusable
             }
-            (expected, stored)
-                if expected == stored && !self.target.rewrites_among(differences).is_empty() =>
-            {
-                Annotation::Matches
-            }
+            (expected, stored) if expected == stored && !rewrites.is_empty() => Annotation::Matches,
             _ => Annotation::Differs,
         }
     }
@@ -86,7 +80,7 @@ impl Apply<'_> {
     /// Stores a fingerprint of `rewrites` on the object, if it needs one. If that fails, the write still stands.
     pub(super) async fn with_fingerprint(&self, reply: Arc<Record>, rewrites: &[Difference]) -> Arc<Record> {
         let Some(fingerprint) =
-            self.public_fingerprint(rewrites.iter().collect()).filter(|_| !rewrites.is_empty())
+            self.public_fingerprint(&Vec::from_iter(rewrites)).filter(|_| !rewrites.is_empty())
         else {
             return reply;
         };

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     cache::Record,
-    client::{BodyFields, Call, Patch, body},
+    client::{BodyFields, Call, body},
     diff::{
         Difference, FieldPath, FieldSet, Mismatch,
         compare::{compare, empties_a_collection, name_fields},
@@ -33,10 +33,11 @@ use crate::{
     },
     events::ObjectRef,
     term::WriteType,
-    types::{ClusterError, Digest, managers},
+    types::{ClusterError, managers},
 };
 
 pub(crate) use self::{annotations::ChildAnnotation, refusal::Refusal};
+
 /// Decides, before each try, whether the object that is there may be written.
 pub(crate) trait Precondition: Sync {
     /// `Ok(false)` leaves the object as it is, with no error.
@@ -152,20 +153,16 @@ impl<'a> Apply<'a> {
                 }
                 continue;
             }
-            let call = Call::Patch(Patch::Apply(target.apply_body(body, current, attempt.guard())));
+            let call = Call::Patch(target.apply_patch(body, current, attempt.guard()));
             match attempt.send(call, differences).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
                     if !progress.has_repaired {
                         target.count_write(&repeat);
                     }
-                    let rewrites = target.learn_from(
-                        &state,
-                        differences,
-                        reply.record(),
-                        differences_of(reply.record()),
-                    );
-                    return Ok(Some(self.with_fingerprint(reply.record().clone(), &rewrites).await));
+                    let reply = reply.record();
+                    let rewrites = target.learn_from(&state, differences, reply, differences_of(reply));
+                    return Ok(Some(self.with_fingerprint(reply.clone(), &rewrites).await));
                 }
                 // The server names no field when a value does not parse.
                 Err(error)
@@ -211,13 +208,8 @@ impl<'a> Apply<'a> {
     /// A child that was deleted to be made again gets its old replica count, unless the hook sets one.
     fn comparison_with_nothing(&self) -> Comparison {
         let (target, mut desired) = (&self.target, self.desired.clone());
-        let count = target
-            .cx
-            .term()
-            .memory()
-            .replica_counts
-            .get(target.cx.env().now(), &Digest::of((target.kind, &target.key)))
-            .cloned();
+        let now = target.cx.env().now();
+        let count = target.cx.term().memory().replica_counts.get(now, &target.object_id()).cloned();
         if let Some(count) = count
             && let Some(path) = target.replicas_path().filter(|path| path.get(&desired).is_none())
         {
@@ -233,13 +225,8 @@ impl<'a> Apply<'a> {
         comparison: &Comparison,
     ) -> bool {
         let (Some(current), Comparison { differences, .. }) = (current, comparison) else { return false };
-        let call = || {
-            Call::Patch(Patch::Apply(self.target.apply_body(
-                self.annotated(comparison),
-                Some(current),
-                Guard::Uid,
-            )))
-        };
+        let call =
+            || Call::Patch(self.target.apply_patch(self.annotated(comparison), Some(current), Guard::Uid));
         differences.is_empty()
             || self
                 .target
@@ -314,14 +301,8 @@ impl<'a> Apply<'a> {
             others: &others,
             schema: schema.root(),
         };
-        let merged = merge::apply(
-            stored,
-            body,
-            &target.applied_fields(current, false),
-            &others,
-            FieldSet::EMPTY,
-            schema.root(),
-        );
+        let owned = target.applied_fields(current, false);
+        let merged = merge::apply(stored, body, &owned, &others, FieldSet::EMPTY, schema.root());
         // With no schema, the merge has taken every list for atomic, and so has dropped others' items.
         let repaired = if schema.is_known() { repair.find(merged.clone()).await? } else { None };
         match (repaired, progress.refusal.clone()) {

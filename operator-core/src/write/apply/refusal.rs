@@ -66,15 +66,8 @@ async fn forbidden_among<'d>(
     );
     changes.retain(|change| immutable.iter().any(|field| field.overlaps(&change.path)));
     let field_of = |change: &Difference| {
-        FieldPath(
-            change
-                .path
-                .0
-                .iter()
-                .take_while(|element| matches!(element, PathElement::Field(_)))
-                .cloned()
-                .collect(),
-        )
+        let fields = change.path.0.iter().take_while(|element| matches!(element, PathElement::Field(_)));
+        FieldPath(fields.cloned().collect())
     };
     let mut fields = Vec::from_iter(changes.iter().map(|change| field_of(change)));
     fields.dedup();

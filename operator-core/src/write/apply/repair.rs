@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     cache::Record,
-    client::{Call, Patch},
+    client::Call,
     diff::{
         Difference, FieldPath, FieldSet, Schema,
         compare::{compare, is_zero},
@@ -143,11 +143,11 @@ impl Target<'_> {
         let free_name = String::from_iter(
             stem.chars().chain(std::iter::repeat_with(|| self.cx.env().random().lowercase()).take(5)),
         );
-        let twin = Target::named(self.cx, self.kind, ObjectKey::new(self.key.namespace(), &free_name));
-        let body = twin.apply_body(desired.clone(), None, Guard::Version);
-        let created = twin.dry_run(Call::Patch(Patch::Apply(body))).await.ok()?;
+        let probe = Target::named(self.cx, self.kind, ObjectKey::new(self.key.namespace(), &free_name));
+        let patch = probe.apply_patch(desired.clone(), None, Guard::Version);
+        let created = probe.dry_run(Call::Patch(patch)).await.ok()?;
         let mut rewrites =
-            compare(desired, &twin.json_of(&created).ok()?, &twin.applied_fields(&created, false));
+            compare(desired, &probe.json_of(&created).ok()?, &probe.applied_fields(&created, false));
         rewrites.retain(|rewrite| rewrite.path.get(stored) == rewrite.stored.as_ref());
         Some(rewrites)
     }

@@ -26,6 +26,7 @@ use crate::{
     events::ObjectRef,
     types::{Cause, ClusterError, Digest, KindInfo, ObjectKey},
 };
+
 /// How long a namespace that has refused a child is taken to be terminating.
 const TERMINATING_FOR: Duration = Duration::from_secs(10);
 /// A namespace cannot come back while an owner in it lives.
@@ -92,23 +93,19 @@ impl<'a> Child<'a> {
             }
             written => written.map_err(|refusal| refusal.error),
         };
+        let cx = self.target().cx;
         match &written {
             Ok(Some(child)) => {
-                let Target { cx, kind, key, .. } = self.target();
                 prune::note_method(cx, self.field, child, self.method);
                 if self.field.recreates && !child.deleting {
-                    cx.term().memory().replica_counts.remove(&Digest::of((kind, key)));
+                    cx.term().memory().replica_counts.remove(&self.target().object_id());
                 }
             }
             Err(error) if error.refused.iter().any(|cause| cause.reason == "NamespaceTerminating") => {
                 let time =
                     if self.owner.kind.namespaced { OWN_NAMESPACE_TERMINATING_FOR } else { TERMINATING_FOR };
-                self.target().cx.term().memory().terminating.insert(
-                    self.target().cx.env().now(),
-                    self.namespace_id(),
-                    (),
-                    self.target().cx.env().now() + time,
-                );
+                let now = cx.env().now();
+                cx.term().memory().terminating.insert(now, self.namespace_id(), (), now + time);
                 self.waits_for_namespace();
                 return Ok(None);
             }
@@ -129,7 +126,7 @@ impl<'a> Child<'a> {
     fn waits_for_namespace(&self) -> bool {
         let cx = self.target().cx;
         let is_terminating =
-            cx.term().memory().terminating.get(self.target().cx.env().now(), &self.namespace_id()).is_some();
+            cx.term().memory().terminating.get(cx.env().now(), &self.namespace_id()).is_some();
         if is_terminating && !self.owner.kind.namespaced {
             cx.with_run(|run| run.rerun_after(TERMINATING_FOR));
         }

@@ -66,38 +66,33 @@ fn mark_of(owner: &OwnerReference) -> String {
     format!("{}/{}", owner.kind, owner.name)
 }
 
-fn references_of(record: &Record) -> Vec<OwnerReference> {
-    record.field(&["metadata", "ownerReferences"]).unwrap_or_default()
-}
-
 pub(crate) fn controller_among(references: &[OwnerReference]) -> Option<&OwnerReference> {
     references.iter().find(|reference| reference.controller == Some(true))
 }
 
 pub(crate) fn controller_of(child: &Record) -> Option<OwnerReference> {
-    controller_among(&references_of(child)).cloned()
+    controller_among(&child.field::<Vec<_>>(&["metadata", "ownerReferences"])?).cloned()
 }
 
 /// Whether the controller of `cx` has applied it, for the owner with that UID.
 pub(super) fn is_applied_for(record: &Record, cx: &LiveCx, uid: &str) -> bool {
     record.applied_by(cx.manager(), false).is_some()
-        && controller_among(&references_of(record)).is_some_and(|holder| holder.uid == uid)
+        && controller_of(record).is_some_and(|holder| holder.uid == uid)
 }
 
 impl Child<'_> {
     /// It is an error if `current` is someone else's. It is false if `current` is to be left alone for now.
     pub(super) async fn may_write(&self, current: &Record) -> Result<bool, ClusterError> {
-        let (target, owner, references) = (self.target(), &self.owner.reference, references_of(current));
-        let holder = controller_among(&references);
-        let is_owners_namesake =
+        let (target, owner) = (self.target(), &self.owner.reference);
+        let has_owners_name =
             |holder: &OwnerReference| holder.kind == owner.kind && holder.name == owner.name;
-        let reason = match holder {
+        let reason = match &controller_of(current) {
             // Another program may have made it for the same owner, as before a rewrite of the operator.
-            Some(holder) if holder.uid == owner.uid => match self.fellow_that_applies(current) {
-                Some(fellow) => format!("the controller {fellow} applies it. Choose another name"),
+            Some(holder) if holder.uid == owner.uid => match self.other_applying_controller(current) {
+                Some(other) => format!("the controller {other} applies it. Choose another name"),
                 None => return Ok(true),
             },
-            Some(holder) if !is_owners_namesake(holder) => {
+            Some(holder) if !has_owners_name(holder) => {
                 format!("it belongs to {} {}. Choose another name", holder.kind, holder.name)
             }
             _ if current.applied_by(target.cx.manager(), false).is_some() => {
@@ -124,7 +119,7 @@ impl Child<'_> {
     }
 
     /// Another controller of this operator that has made the child, unless ours has too.
-    fn fellow_that_applies(&self, current: &Record) -> Option<&str> {
+    fn other_applying_controller(&self, current: &Record) -> Option<&str> {
         let cx = self.target().cx;
         let applies_it = |manager: &str| {
             current

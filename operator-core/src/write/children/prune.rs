@@ -18,7 +18,7 @@ use crate::{
 
 /// How much is known about the children that a hook wants.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Knowledge {
+enum Completeness {
     /// The hook has succeeded, so it has named them all.
     Complete,
     /// The hook may not have reached all its applies, since it has failed, was cancelled or is still running.
@@ -36,14 +36,14 @@ pub(crate) fn defer(cx: &LiveCx) {
 pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
     let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
     let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
-    Box::pin(prune(cx, &log, if is_complete { Knowledge::Complete } else { Knowledge::Partial })).await
+    Box::pin(prune(cx, &log, if is_complete { Completeness::Complete } else { Completeness::Partial })).await
 }
 
 /// The hook is about to set a status.
 pub(crate) async fn before_status(cx: &LiveCx) -> Result<(), ClusterError> {
     let is_due = |log: &&ChildLog| log.pruned_early < log.requests.len();
     let Some(log) = cx.children().as_ref().filter(is_due).cloned() else { return Ok(()) };
-    let pruned = Box::pin(prune(cx, &log, Knowledge::Partial)).await;
+    let pruned = Box::pin(prune(cx, &log, Completeness::Partial)).await;
     // After a failure too, so that the hook can go on to set a status that reports it.
     cx.children().iter_mut().for_each(|deferred| deferred.pruned_early = log.requests.len());
     pruned
@@ -62,7 +62,7 @@ pub(crate) async fn request(
         keys.for_each(|key| log.name(&request.field.kind, key));
         log.requests.push(request);
     }
-    prune(cx, &own_log, Knowledge::OneCall).await
+    prune(cx, &own_log, Completeness::OneCall).await
 }
 
 /// Deletes the children that the controller has applied for an owner, through any of its `fields`.
@@ -78,7 +78,7 @@ pub(crate) async fn all_of(
         lacks_a_child: false,
         was_read: false,
     }));
-    prune(cx, &log, Knowledge::Complete).await
+    prune(cx, &log, Completeness::Complete).await
 }
 
 /// Those same children, each as its kind and key.
@@ -123,7 +123,7 @@ fn field_id(cx: &LiveCx, field: &ChildField) -> Digest {
     Digest::of((cx.manager(), &field.name))
 }
 
-async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), ClusterError> {
+async fn prune(cx: &LiveCx, log: &ChildLog, completeness: Completeness) -> Result<(), ClusterError> {
     let family = |request: &PruneRequest| Digest::of((&request.owner_uid, request.field.kind.resource()));
     let incomplete = Vec::from_iter(log.requests.iter().filter(|request| request.lacks_a_child).map(family));
     let mut result = Ok(());
@@ -131,8 +131,9 @@ async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), 
         let PruneRequest { field, owner_uid, was_read, .. } = request;
         let mut unnamed = candidates(cx, field, owner_uid);
         unnamed.retain(|child| !log.has_named(&field.kind, &child.key));
-        let is_unwanted =
-            |child: &Record| is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, knowledge);
+        let is_unwanted = |child: &Record| {
+            is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, completeness)
+        };
         for child in unnamed.iter().filter(|child| is_unwanted(child)) {
             if let Some(reason) = cx.await_unseen() {
                 let held = format!("{} {} is not pruned, because {reason}", field.kind.kind, child.key);
@@ -156,7 +157,7 @@ async fn prune(cx: &LiveCx, log: &ChildLog, knowledge: Knowledge) -> Result<(), 
     result
 }
 
-fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowledge) -> bool {
+fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, completeness: Completeness) -> bool {
     let is_a_siblings = child
         .annotation(FIELD_MARK)
         .is_some_and(|mark| mark != field.name && field.siblings.lock().contains(&mark));
@@ -166,9 +167,9 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, knowledge: Knowled
     };
     !is_a_siblings
         && child.annotation(PRUNE_MARK).is_none_or(|mark| mark != "false")
-        && match knowledge {
-            Knowledge::Complete => true,
-            Knowledge::Partial => was_listed() && !holds_data(&field.kind, child),
-            Knowledge::OneCall => was_listed() || !holds_data(&field.kind, child),
+        && match completeness {
+            Completeness::Complete => true,
+            Completeness::Partial => was_listed() && !holds_data(&field.kind, child),
+            Completeness::OneCall => was_listed() || !holds_data(&field.kind, child),
         }
 }

@@ -11,7 +11,7 @@ use super::{ApplyMethod, Child, ownership::is_applied_for, prune::holds_data};
 use crate::{
     cache::Record,
     client::Call,
-    types::{ClusterError, Digest, ErrorKind},
+    types::{ClusterError, ErrorKind},
     write::target::Propagation,
 };
 
@@ -65,13 +65,8 @@ impl Child<'_> {
             .and_then(|path| path.get(&target.json_of(&old).ok()?).cloned())
             .filter(|count| *count != 0)
         {
-            let id = Digest::of((target.kind, &target.key));
-            target.cx.term().memory().replica_counts.insert(
-                target.cx.env().now(),
-                id,
-                count,
-                target.cx.env().now() + COUNT_KEPT_FOR,
-            );
+            let (now, id) = (target.cx.env().now(), target.object_id());
+            target.cx.term().memory().replica_counts.insert(now, id, count, now + COUNT_KEPT_FOR);
         }
         target.delete(&old.uid, propagation, is_ours).await?;
         self.apply.run(self).await.map_err(|refusal| refusal.error)

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
-use super::entries::most_alike;
+use super::entries::best_matches;
 use crate::{
     diff::{FieldSet, PathElement, Schema},
     types::UNSTAMPED,
@@ -22,25 +22,17 @@ const GENERATION: &str = "observedGeneration";
 pub(super) struct Stamper<'a> {
     now: &'a Time,
     generation: Option<i64>,
-    unstamped: Value,
     pub(super) has_stamped: bool,
     /// Whether a stored condition has no `observedGeneration`, so that the kind may lack that field.
-    pub(super) doubts_generation: bool,
+    pub(super) may_lack_generation: bool,
     /// Whether the schema lacks a field that a condition would have had.
     pub(super) has_left_out_a_field: bool,
 }
 
 impl<'a> Stamper<'a> {
     pub(super) fn new(now: &'a Time, generation: Option<i64>) -> Self {
-        let (has_stamped, doubts_generation, has_left_out_a_field) = Default::default();
-        Self {
-            now,
-            generation,
-            unstamped: json!(UNSTAMPED),
-            has_stamped,
-            doubts_generation,
-            has_left_out_a_field,
-        }
+        let (has_stamped, may_lack_generation, has_left_out_a_field) = Default::default();
+        Self { now, generation, has_stamped, may_lack_generation, has_left_out_a_field }
     }
 
     /// `stored` is the same map as it is stored. `known` and `schema` say which keys its lists have.
@@ -86,14 +78,14 @@ impl<'a> Stamper<'a> {
             Some(keys) => {
                 items.iter().map(|item| PathElement::of_item(item, keys).position_in(stored)).collect()
             }
-            None => most_alike(items, stored, |_| true),
+            None => best_matches(items, stored, |_| true),
         };
         for (item, position) in items.iter_mut().zip(positions) {
             let known = known
                 .zip(keys.as_ref())
                 .and_then(|(known, keys)| known.child(&PathElement::of_item(item, keys)));
             if let Value::Object(members) = item
-                && !(is_history && members.get(TIME) != Some(&self.unstamped))
+                && (!is_history || members.get(TIME).is_some_and(is_unset_time))
             {
                 let stored = position.and_then(|at| stored.get(at)).unwrap_or(&Value::Null);
                 self.stamp_members(members, stored, known, schema.map(Schema::items));
@@ -102,10 +94,10 @@ impl<'a> Stamper<'a> {
     }
 
     fn stamp(&mut self, condition: &mut Map<String, Value>, stored: &Value, schema: Option<Schema>) {
-        let is_unstamped = condition.get(TIME) == Some(&self.unstamped);
+        let is_unstamped = condition.get(TIME).is_some_and(is_unset_time);
         let is_same = ["type", "status"].iter().all(|name| stored.get(name) == condition.get(*name));
         // An earlier release stored conditions inside lists with no stamp.
-        let kept = stored.get(TIME).filter(|time| is_same && **time != self.unstamped).cloned();
+        let kept = stored.get(TIME).filter(|time| is_same && !is_unset_time(time)).cloned();
         condition
             .extend(kept.or_else(|| is_unstamped.then(|| json!(self.now))).map(|time| (TIME.into(), time)));
         if !is_unstamped {
@@ -113,12 +105,16 @@ impl<'a> Stamper<'a> {
         }
         condition.extend(self.generation.map(|generation| (GENERATION.into(), generation.into())));
         self.has_stamped |= self.generation.is_some();
-        self.doubts_generation |=
+        self.may_lack_generation |=
             self.generation.is_some() && stored.is_object() && stored.get(GENERATION).is_none();
         let fields = condition.len();
         condition.retain(|name, _| !schema.is_some_and(|schema| schema.lacks_field(name)));
         self.has_left_out_a_field |= condition.len() < fields;
     }
+}
+
+fn is_unset_time(time: &Value) -> bool {
+    *time == json!(UNSTAMPED)
 }
 
 pub(super) fn has_a_condition(value: &Value) -> bool {

@@ -8,7 +8,7 @@ use super::conditions::{CONDITIONS, has_a_condition};
 use crate::diff::Schema;
 
 /// For each of `entries`, the position of the stored one that it continues, among those that `is_ours` accepts.
-pub(super) fn most_alike(
+pub(super) fn best_matches(
     entries: &[Value],
     stored: &[Value],
     is_ours: impl Fn(&Value) -> bool,
@@ -16,10 +16,10 @@ pub(super) fn most_alike(
     let candidates = Vec::from_iter(stored.iter().enumerate().filter(|(_, stored)| is_ours(stored)));
     let pairs = entries.iter().enumerate().flat_map(|(new, entry)| {
         let related = candidates.iter().filter(|(_, stored)| may_continue(entry, stored));
-        related.map(move |(old, stored)| (likeness(entry, stored), new, *old))
+        related.map(move |(old, stored)| (similarity(entry, stored), new, *old))
     });
     let mut pairs = Vec::from_iter(pairs);
-    pairs.sort_by_key(|(likeness, new, old)| (Reverse(*likeness), new.abs_diff(*old)));
+    pairs.sort_by_key(|(similarity, new, old)| (Reverse(*similarity), new.abs_diff(*old)));
     let mut positions = vec![None; entries.len()];
     for (_, new, old) in pairs {
         if !positions.contains(&Some(old)) {
@@ -39,7 +39,7 @@ fn may_continue(entry: &Value, stored: &Value) -> bool {
     match identity.peek() {
         Some(_) => identity.all(|(name, member)| is_part_of(member, &stored[name])),
         None => {
-            likeness(entry, stored) > 0
+            similarity(entry, stored) > 0
                 || (entry.is_object() && members().all(|(_, member)| is_conditions(member)))
         }
     }
@@ -53,11 +53,11 @@ fn is_part_of(value: &Value, stored: &Value) -> bool {
 }
 
 /// How many more values of `entry` are equal in `stored` than are not. Conditions do not count.
-fn likeness(entry: &Value, stored: &Value) -> i32 {
+fn similarity(entry: &Value, stored: &Value) -> i32 {
     match entry {
         Value::Object(members) => {
             let plain = members.iter().filter(|(_, member)| !is_conditions(member));
-            plain.map(|(name, member)| likeness(member, &stored[name])).sum()
+            plain.map(|(name, member)| similarity(member, &stored[name])).sum()
         }
         _ if entry == stored => 1,
         _ => -1,
@@ -103,7 +103,7 @@ pub(super) fn in_stored_order(
     }
     let (mut places, mut new) =
         (Vec::from_iter(stored.iter().map(|entry| (!is_ours(entry)).then(|| entry.clone()))), Vec::new());
-    for (position, entry) in most_alike(&ours, stored, &is_ours).into_iter().zip(ours) {
+    for (position, entry) in best_matches(&ours, stored, &is_ours).into_iter().zip(ours) {
         match position.and_then(|at| places.get_mut(at)) {
             Some(place) => *place = Some(entry),
             None => new.push(entry),
@@ -132,7 +132,7 @@ mod tests {
             (plain("a"), plain("a"), plain("b")),
         ] {
             let found =
-                [same, other].map(|entry| most_alike(&[entry], std::slice::from_ref(&stored), |_| true)[0]);
+                [same, other].map(|entry| best_matches(&[entry], std::slice::from_ref(&stored), |_| true)[0]);
             assert_eq!(found, [Some(0), None], "{stored}");
         }
     }

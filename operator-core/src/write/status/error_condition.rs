@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{StatusWrite, conditions::CONDITIONS, plan::StatusFields};
 use crate::{
     cache::{Record, SharedStore},
-    client::{BodyFields, Call, Patch},
+    client::{BodyFields, Call},
     diff::{FieldPath, FieldSet, PathElement},
     types::{ClusterError, Conditions, ErrorKind, managers},
     write::{attempt::Guard, target::Target},
@@ -49,7 +49,8 @@ impl Target<'_> {
             is_partial: true,
         };
         let shown = write.send(|current, _, status| target.check_decodes(store, current, status)).await;
-        unless_gone(shown.map(drop))
+        // If the object is gone or keeps changing, the failure to show its error is not worth reporting.
+        shown.map(drop).or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
     }
 
     /// An object that no longer decodes would never be reconciled again.
@@ -100,8 +101,7 @@ impl Target<'_> {
             }
             // The hook has set the condition itself. An empty apply gives up what we still share with it.
             let is_due = has_applied && guard == Guard::Version && !target.holds_placeholders_alone(current);
-            Ok(is_due
-                .then(|| Call::PatchStatus(Patch::Apply(target.apply_body(json!({}), Some(current), guard)))))
+            Ok(is_due.then(|| Call::PatchStatus(target.apply_patch(json!({}), Some(current), guard))))
         };
         // One write removes the condition, and another may have to give up the placeholders that the hook has set too.
         let left = target.write(plan).await?;
@@ -134,27 +134,11 @@ impl Target<'_> {
 
     /// Whether a required field has no value but our placeholder, which the server would not let us remove.
     fn holds_placeholders_alone(&self, current: &Record) -> bool {
-        let fellows = current.managed(true).filter(|entry| *entry.manager != *self.manager);
-        let fellows = Vec::from_iter(fellows.map(|entry| FieldSet::parse(&entry.fields)));
-        let is_shared = |name: &String| {
-            fellows.iter().any(|fields| fields.at(&FieldPath::of_fields(["status", name])).is_some())
+        let other_managers = current.managed(true).filter(|entry| *entry.manager != *self.manager);
+        let other_managers = Vec::from_iter(other_managers.map(|entry| FieldSet::parse(&entry.fields)));
+        let is_shared = |name: &str| {
+            other_managers.iter().any(|fields| fields.at(&FieldPath::of_fields(["status", name])).is_some())
         };
-        !self.placeholders(current).iter().all(is_shared)
+        !StatusFields::of(self, current).placeholders().all(is_shared)
     }
-
-    /// The names of the required fields that we have filled in.
-    fn placeholders(&self, current: &Record) -> Vec<String> {
-        let owned = StatusFields::of(self, current).owned;
-        let names = owned
-            .field("status")
-            .into_iter()
-            .flat_map(FieldSet::children)
-            .filter_map(|(spelling, _)| spelling.strip_prefix("f:"));
-        names.filter(|name| *name != CONDITIONS).map(str::to_owned).collect()
-    }
-}
-
-/// An object that has gone, or that keeps changing, is no reason to report that its error does not show.
-fn unless_gone(shown: Result<(), ClusterError>) -> Result<(), ClusterError> {
-    shown.or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
 }

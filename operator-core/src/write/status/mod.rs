@@ -26,11 +26,12 @@ use super::{
 };
 use crate::{
     cache::Record,
-    client::{BodyFields, Call, Patch},
+    client::{BodyFields, Call},
     diff::{Difference, FieldPath, FieldSet, KindSchema, Mismatch, fingerprint},
     term::WriteType,
     types::{ClusterError, ErrorKind, managers},
 };
+
 /// A status, and the object that it was worked out for.
 pub(crate) struct StatusWrite<'a> {
     pub(crate) target: &'a Target<'a>,
@@ -95,7 +96,7 @@ impl StatusWrite<'_> {
                 self.remember_conditions(&plan);
                 return Ok(current);
             }
-            match check(&current, &|| plan.fields_at_stake(schema.as_deref()), &plan.desired["status"]) {
+            match check(&current, &|| plan.affected_fields(schema.as_deref()), &plan.desired["status"]) {
                 // The schema shows which fields need placeholders.
                 Err(_) if self.is_partial && schema.is_none() => {
                     schema = Some(Box::pin(target.schema()).await?);
@@ -180,7 +181,7 @@ impl StatusWrite<'_> {
     fn call(&self, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
         Call::PatchStatus(match &plan.patched {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
-            None => Patch::Apply(self.target.apply_body(plan.desired.clone(), Some(current), guard)),
+            None => self.target.apply_patch(plan.desired.clone(), Some(current), guard),
         })
     }
 
@@ -238,6 +239,6 @@ impl Target<'_> {
             Ok((edited != stored)
                 .then(|| Call::PatchStatus(guard.json_patch(current, &stored, &edited, &[]))))
         });
-        self.record_of(written.await?)
+        written.await?.map(|reply| reply.record().clone()).ok_or_else(|| self.stale("it is gone"))
     }
 }

@@ -47,6 +47,15 @@ impl StatusFields {
         }
         Self { applied, unshared, owned, of_operator }
     }
+
+    /// For the manager that shows errors: the names of the required status fields that it has filled in.
+    pub(super) fn placeholders(&self) -> impl Iterator<Item = &str> {
+        self.owned
+            .field("status")
+            .into_iter()
+            .flat_map(FieldSet::field_names)
+            .filter(|name| *name != CONDITIONS)
+    }
 }
 
 pub(super) struct Planner<'a> {
@@ -100,47 +109,36 @@ impl Planner<'_> {
         let mut sharing = Sharing::new(&self);
         sharing.keep_others_entries(&path, &mut status, &stored["status"])?;
 
-        let StatusFields { applied, owned, .. } = &self.fields;
+        let StatusFields { applied, owned, of_operator, .. } = &self.fields;
         let mut differences = compare(&desired, &stored, applied);
         let with_others = json!({"status": status});
-        let unwanted = || {
-            compare(&with_others, &stored, owned)
-                .into_iter()
-                .filter(|found| found.mismatch == Mismatch::Unwanted)
+        let removes_a_field = || {
+            let differences = compare(&with_others, &stored, owned);
+            differences.iter().any(|found| found.mismatch == Mismatch::Unwanted && found.stored.is_some())
         };
         // An apply cannot remove a field that one of our patches has set.
         let was_patched = owned != applied;
         let needs_patch = !sharing.lists.is_empty()
-            || (was_patched && unwanted().any(|found| found.stored.is_some()))
+            || (was_patched && removes_a_field())
             || (!self.write.target.kind.is_built_in() && empties_a_collection(&desired, &differences))
             || (self.cannot_apply && !differences.is_empty());
         let mut patched = None;
-        if needs_patch || was_patched {
-            let merged = |schema: Schema| {
-                let mut merged = merge::apply(
-                    &stored,
-                    &with_others,
-                    owned,
-                    self.others.unwrap_or(FieldSet::EMPTY),
-                    &self.fields.of_operator,
-                    schema,
-                );
-                sharing.lists.iter().for_each(|(path, items)| path.set(&mut merged, items.clone().into()));
-                merged
-            };
-            if needs_patch {
-                let patched = patched.insert(merged(root.ok_or(Obstacle::UnknownSchema)?));
-                differences = compare_values(patched, &stored);
-            } else if compare(&desired, &stored, owned).is_empty() {
-                // To move a field from our patch's entry to our apply's is not worth a write.
-                differences.clear();
-            }
+        if needs_patch {
+            let schema = root.ok_or(Obstacle::UnknownSchema)?;
+            let others = self.others.unwrap_or(FieldSet::EMPTY);
+            let merged =
+                patched.insert(merge::apply(&stored, &with_others, owned, others, of_operator, schema));
+            sharing.lists.iter().for_each(|(path, items)| path.set(merged, items.clone().into()));
+            differences = compare_values(merged, &stored);
+        } else if was_patched && compare(&desired, &stored, owned).is_empty() {
+            // To move a field from our patch's entry to our apply's is not worth a write.
+            differences.clear();
         }
         if desired.get("status").is_none() && patched.is_some() {
             desired["status"] = json!({});
         }
         Ok(StatusPlan {
-            patch_removes_a_field: patched.is_some() && unwanted().any(|found| found.stored.is_some()),
+            patch_removes_a_field: patched.is_some() && removes_a_field(),
             has_other_conditions_than_before: sharing.conditions != self.earlier_conditions,
             shares_by_rule: sharing.shares_by_rule,
             conditions: sharing.conditions,
@@ -167,7 +165,7 @@ impl Planner<'_> {
         let mut stamper = Stamper::new(&self.now, *generation);
         stamper.stamp_members(&mut status, &only_our_entries(stored, shared_lists), known, schema);
         if schema.is_none()
-            && (stamper.doubts_generation || (stamper.has_stamped && self.write.target.kind.is_built_in()))
+            && (stamper.may_lack_generation || (stamper.has_stamped && self.write.target.kind.is_built_in()))
         {
             return Err(Obstacle::UnknownSchema);
         }
@@ -189,11 +187,7 @@ impl Planner<'_> {
             status.clear();
         }
         if *is_partial {
-            let ours = self.fields.owned.field("status").into_iter().flat_map(FieldSet::children);
-            for name in ours
-                .filter_map(|(spelling, _)| spelling.strip_prefix("f:"))
-                .filter(|name| *name != CONDITIONS)
-            {
+            for name in self.fields.placeholders() {
                 status.extend(stored.get(name).map(|placeholder| (name.into(), placeholder.clone())));
             }
             for (name, schema) in
@@ -211,7 +205,7 @@ impl Planner<'_> {
 
 impl StatusPlan {
     /// The fields that we own or are about to set.
-    pub(super) fn fields_at_stake(&self, schema: Option<&KindSchema>) -> FieldSet {
+    pub(super) fn affected_fields(&self, schema: Option<&KindSchema>) -> FieldSet {
         let mut fields = fields_in(&self.desired, "", schema.unwrap_or(&KindSchema::default()).root());
         fields.add(&self.owned);
         fields

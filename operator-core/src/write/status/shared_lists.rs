@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{
     conditions::CONDITIONS,
-    entries::{in_stored_order, most_alike, prefixed_types, restates},
+    entries::{best_matches, in_stored_order, prefixed_types, restates},
     plan::{Obstacle, Planner},
 };
 use crate::{
@@ -76,12 +76,8 @@ impl<'a> Sharing<'a> {
         stored: &Value,
     ) -> Result<(), Obstacle> {
         let owned = self.planner.fields.owned.at(path);
-        for (name, stored) in stored
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, member)| member.is_object() || member.is_array())
-        {
+        let members = stored.as_object().into_iter().flatten();
+        for (name, stored) in members.filter(|(_, member)| member.is_object() || member.is_array()) {
             let path = path.join(PathElement::field(name));
             let is_desired = desired.contains_key(name);
             if !is_desired
@@ -174,7 +170,7 @@ impl<'a> Sharing<'a> {
             !(self.conditions.contains(&id) || self.planner.earlier_conditions.contains(&id))
         };
         let mut has_kept = false;
-        for (position, entry) in most_alike(desired, stored, &*rule.is_ours).into_iter().zip(desired) {
+        for (position, entry) in best_matches(desired, stored, &*rule.is_ours).into_iter().zip(desired) {
             let Some(stored) = position.and_then(|at| stored.get(at)) else { continue };
             let theirs = Vec::from_iter(prefixed_types(stored).filter(is_theirs));
             if let (false, Some(conditions)) = (theirs.is_empty(), stored[CONDITIONS].as_array()) {
