@@ -120,8 +120,8 @@ impl<S: fmt::Debug> fmt::Debug for Exclusive<S> {
 /// Where a controller's state lives between init and the end of the term.
 pub struct StateCell<S> {
     state: Arc<RwLock<Option<S>>>,
-    /// False from the moment that a hook with exclusive access starts until it returns. If it never
-    /// does, the state may be half changed, and nobody gets it again.
+    /// False from the moment that a hook with exclusive access starts until it returns. If the hook never returns, the
+    /// state may be half changed, and no hook gets that state again.
     consistent: AtomicBool,
 }
 
@@ -136,7 +136,8 @@ impl<S> StateCell<S> {
         std::mem::replace(&mut slot, state)
     }
 
-    /// Only for the holder of exclusive access. The lock orders this with every read.
+    /// Only the holder of exclusive access may call this. The state's lock orders the store with every read, so
+    /// `Relaxed` suffices.
     pub(crate) fn set_consistent(&self, consistent: bool) {
         self.consistent.store(consistent, Ordering::Relaxed);
     }

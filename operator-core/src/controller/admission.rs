@@ -17,7 +17,8 @@ use crate::{
 const OF_OTHER_KINDS: [&str; 9] =
     ["attach", "binding", "eviction", "exec", "log", "portforward", "proxy", "scale", "token"];
 
-/// If no replica answers because there is no node to run one on, a node must still be able to write these.
+/// A node must write these resources to join the cluster. Their webhooks fail open by default, because there may be no
+/// node yet on which a replica could run.
 const NEEDED_TO_JOIN: [(&str, &str); 3] =
     [("", "nodes"), ("storage.k8s.io", "csinodes"), ("certificates.k8s.io", "certificatesigningrequests")];
 
@@ -49,28 +50,28 @@ impl<K, const ID: usize> AdmissionHook<K, ID> {
         }
     }
 
-    /// The writes that it sees. The default is creates and updates.
+    /// The operations that the webhook sees. The default is creates and updates.
     pub fn operations(self, operations: impl IntoIterator<Item = Operation>) -> Self {
         Self { operations: operations.into_iter().collect(), ..self }
     }
 
-    /// It also sees writes to these subresources, which must take a whole `K`, as `status` does.
+    /// The webhook also sees writes to these subresources, which must take a whole `K`, as `status` does.
     pub fn subresources(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { subresources: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// How long the API server waits for it, in whole seconds from 1 to 30. The default is 10.
+    /// How long the API server waits for the webhook, in whole seconds from 1 to 30. The default is 10.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// The write goes through if no replica answers in time. By default it is refused, unless a node needs it to join:
-    /// that is, for a Node, a CSINode or a CertificateSigningRequest.
+    /// Admits the write if no replica answers in time. By default such a write is refused, except for the kinds that a
+    /// node needs to join the cluster: Node, CSINode and CertificateSigningRequest.
     pub fn fail_open(self) -> Self {
         Self { fails_open: Some(true), ..self }
     }
 
-    /// The write is refused if no replica answers in time, even if a node needs it to join.
+    /// Refuses the write if no replica answers in time, even for a kind that a node needs to join the cluster.
     pub fn fail_closed(self) -> Self {
         Self { fails_open: Some(false), ..self }
     }
@@ -177,7 +178,7 @@ impl<C: Hooks> Registry<'_, C> {
     }
 }
 
-/// `None` if the write has been denied.
+/// Decodes the new and the old object. If that fails, denies the write and returns `None`.
 fn decoded<K: Kind>(
     cx: &AdmissionCx,
     ReviewedObjects { new, old }: ReviewedObjects,

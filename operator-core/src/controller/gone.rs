@@ -11,8 +11,8 @@ use crate::{
 
 /// An object that has vanished, as `#[on_gone]` gets it.
 ///
-/// Keep state by [`uid`](Self::uid). That is there even for an object that never decoded, and it
-/// tells the object from a later one of the same name.
+/// Key your state by [`uid`](Self::uid). The UID is known even for an object that never decoded, and it distinguishes
+/// the object from a later one of the same name.
 ///
 /// ```
 /// use std::collections::HashSet;

@@ -12,8 +12,8 @@ use crate::{
 
 /// All the objects of kind `K` that share the key `G`, as `#[reconcile_all]` gets them.
 ///
-/// The members are a snapshot from when the hook began, ordered by namespace and name. They include objects that are being
-/// deleted. A group can be empty: that is how a hook learns that the last member has left.
+/// The members are a snapshot from when the hook began, ordered by namespace and name. They include objects that are
+/// being deleted. A group can be empty: that is how a hook learns that the last member has left.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::{Namespace, Service};
@@ -49,7 +49,8 @@ pub(crate) struct Members {
 }
 
 impl<K: Kind, G: GroupKey> Group<K, G> {
-    /// `None` for an empty group whose key an earlier version of the operator has stored, in another type.
+    /// Returns `None` for an empty group whose key does not parse as `G`, because an earlier version of the operator
+    /// stored a key of another type.
     pub(crate) fn new(Members { key, entries, undecoded, store }: Members) -> Result<Option<Self>, Error> {
         let key = match G::from_queue_key(&key) {
             Some(key) => key,
@@ -83,13 +84,14 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     /// The objects of kind `K` that never decoded, and so are in no group though they may be meant
     /// for this one. The group runs again when they change.
     ///
-    /// While there are any, the run prunes no child, unless it calls this and so decides about their children itself.
+    /// While any such object exists, the run prunes no child. Calling this method lifts that protection, so the hook
+    /// must then decide about those objects' children itself.
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
         cx.clear_unseen(Unseen::Undecoded(self.store));
         let store = cx.term().caches().store(self.store);
         cx.reader().note(|| format!("{} {}", store.kind.kind, ReadScope::Undecodable));
         cx.reader().depend(store.id, ReadScope::Undecodable);
-        // One may have changed between the snapshot and the subscription.
+        // An undecodable object may have changed between the snapshot and the subscription.
         let is_current =
             |store: &Store| store.never_decoded().map(Arc::as_ptr).eq(self.undecoded.iter().map(Arc::as_ptr));
         if !store.read(is_current) {

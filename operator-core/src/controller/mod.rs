@@ -1,7 +1,9 @@
 //! The traits that make a struct a controller. The macros only implement these.
 //!
-//! `Controller` and `Kind` are asked for once, where a controller or a hook is registered. As bounds
-//! here they would turn one mistake into several errors.
+//! [`registry`] collects a controller's hooks with their [`options`], and builds the type-erased [`spec`] for the
+//! runtime. `admission` registers webhooks. [`access`] is how hooks hold the state, and [`group`] and [`gone`] are hook
+//! arguments. The `Controller` and `Kind` bounds are required once, where a controller or a hook is registered. As
+//! bounds on the traits here, they would turn one mistake into several compiler errors.
 
 pub(crate) mod access;
 #[cfg(feature = "webhooks")]
@@ -53,14 +55,14 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether deployments that watch different namespaces may each run its hooks for the same cluster-scoped objects.
     const SHARES_CLUSTER_OBJECTS: bool = false;
 
-    /// The controllers that share this name run one hook at a time between them, tasks apart.
+    /// Controllers that share this name run only one hook at a time between them. Tasks are exempt.
     const SERIAL_GROUP: Option<&'static str> = None;
 
     /// Makes the struct, asking `fields` for each handle.
     fn declare(fields: &mut Fields<'_>) -> Self;
 }
 
-/// A controller's init hooks, and the list of its others. `#[hooks]` implements this.
+/// A controller's init hooks, and the registration of its other hooks. `#[hooks]` implements this.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` has no hooks",
     note = "put `#[hooks]` on the `impl {Self}` block that holds its `#[reconcile]` or other hooks"
@@ -161,7 +163,8 @@ pub trait OnGone<K>: Hooks {
     /// How the hook holds the controller's state.
     type Access: Access<Self::State>;
 
-    /// Forgets `gone`. The object may have vanished just before init looked, and so be unknown.
+    /// Removes what the controller keeps about `gone`. The object may have vanished just before init read the cache, so
+    /// the state may not contain it.
     fn on_gone(
         &self,
         cx: &Cx,
@@ -188,7 +191,7 @@ pub trait WhileRunning<const ID: usize = 0>: Hooks {
 /// The webhook that judges each write of a `K`. `ID` tells apart several such hooks.
 #[cfg(feature = "webhooks")]
 pub trait Validate<K, const ID: usize = 0>: Hooks {
-    /// Lets the write through, unless it calls [`AdmissionCx::deny`] or fails. `old` is there in an update.
+    /// Admits the write, unless the hook calls [`AdmissionCx::deny`] or fails. `old` is the stored object in an update.
     fn validate(
         &self,
         cx: &AdmissionCx,

@@ -9,7 +9,7 @@ use crate::{
     types::{Backoff, LONGEST_DELAY, Part, Result, Selection, view::selection_options},
 };
 
-/// Long enough for any sound hook, so that a hung call does not hold its key for good.
+/// Long enough for any healthy hook. The limit keeps a hung call from blocking its key forever.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
 pub(crate) const DEFAULT_CONCURRENCY: usize = 16;
 pub(crate) const DEFAULT_DEBOUNCE: Duration = Duration::from_millis(100);
@@ -25,7 +25,8 @@ impl Limits {
     pub(crate) const INIT: Self = Self { timeout: DEFAULT_TIMEOUT, backoff: Backoff::INIT };
     pub(crate) const TASK: Self = Self { timeout: LONGEST_DELAY, backoff: Backoff::INIT };
 
-    /// A key that fails waits no longer than one that succeeds.
+    /// The default limits of a keyed hook. The backoff is capped at `every`, so that a failing key waits no longer than
+    /// a successful one.
     pub(crate) fn of_keys(every: Option<Duration>) -> Self {
         let longest = Backoff::RECONCILE.longest.min(every.unwrap_or(Duration::MAX));
         Self { timeout: DEFAULT_TIMEOUT, backoff: Backoff { longest, ..Backoff::RECONCILE } }
@@ -52,7 +53,7 @@ impl LimitOverrides {
     }
 }
 
-/// When the keys of a lane run.
+/// When the keys of a queue run.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Schedule {
     pub(crate) concurrency: Option<usize>,
@@ -132,8 +133,9 @@ pub(crate) type Predicate<C, K> = fn(&C, &Cx, &K) -> Result<bool>;
 
 macro_rules! only_if_option {
     () => {
-        /// Limits this kind's hooks to the objects for which a method of the controller returns `Ok(true)`. Others get no
-        /// finalizer and no reconcile. One that stops being the controller's is finalized, and loses the finalizer.
+        /// Limits this kind's hooks to the objects for which a method of the controller returns `Ok(true)`. Other
+        /// objects get no finalizer and are not reconciled. An object that stops matching is finalized, and loses the
+        /// finalizer.
         ///
         /// The method can read caches, and is asked again when what it read changes. Give it on one hook of the kind.
         pub fn only_if<C: 'static>(self, is_ours: fn(&C, &Cx, &K) -> Result<bool>) -> Self
@@ -178,13 +180,15 @@ impl<K> Default for ReconcileHook<K> {
 
 impl<K> ReconcileHook<K> {
     /// While this hook or a finalizer of its kind fails, the object's condition of that type is `False`,
-    /// with the error as its message and [its reason](crate::Error::with_reason). The kind's status must have [`Conditions`](crate::Conditions).
+    /// with the error as its message and [its reason](crate::Error::with_reason). The kind's status must have
+    /// [`Conditions`](crate::Conditions).
     pub fn error_condition(self, type_: impl Into<String>) -> Self {
         Self { error_condition: Some(type_.into()), ..self }
     }
 
-    /// Deletes the children that this controller has applied for an object, when that stops matching `labels`, `fields` or
-    /// [`only_if`](Self::only_if). That includes those which hold data. By default they stay, and are reported.
+    /// Deletes the children that this controller has applied for an object, when the object stops matching `labels`,
+    /// `fields` or [`only_if`](Self::only_if). Children that hold data are deleted too. By default the children stay,
+    /// and are reported.
     pub fn prune_deselected(self) -> Self {
         Self { prunes_deselected: true, ..self }
     }
@@ -221,7 +225,7 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
         Self::new(Some(grouping_by(group_by)))
     }
 
-    /// How long a group must be left alone before it runs. The default is 100 ms.
+    /// How long a group must go without a change before it runs. The default is 100 ms.
     pub fn debounce(mut self, quiet: Duration) -> Self {
         self.schedule.debounce = Some(quiet.min(LONGEST_DELAY));
         self

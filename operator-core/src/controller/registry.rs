@@ -1,4 +1,4 @@
-//! Collects a controller's hooks, checks them, and makes its blueprint.
+//! Collects a controller's hooks, checks them, and builds its [`ControllerSpec`].
 
 use std::{
     any::{Any, TypeId},
@@ -32,7 +32,7 @@ use crate::{
 /// Takes a controller's hooks, in [`Hooks::register`].
 pub struct Registry<'a, C: Hooks> {
     pub(super) fields: Fields<'a>,
-    /// What its fields read, which is all that a hook outside the term can.
+    /// The stores that the controller's fields read. A webhook or a `#[while_running]` task can read only these.
     pub(super) stores_of_handles: BTreeMap<StoreId, bool>,
     pub(super) instance: Arc<C>,
     on_elected: Limits,
@@ -47,7 +47,8 @@ pub struct Registry<'a, C: Hooks> {
     is_serial: bool,
 }
 
-/// The hooks for the objects of one Rust type. They all see those that its `#[reconcile]` selects.
+/// The hooks for the objects of one Rust type. All of these hooks see the objects that the type's `#[reconcile]`
+/// selects.
 struct ObjectQueue {
     object: TypeId,
     watch: fn(&mut Fields<'_>, &Selection) -> StoreId,
@@ -298,7 +299,7 @@ impl<C: Hooks> Registry<'_, C> {
     }
 }
 
-/// The controller itself, and if it has `#[while_running]` tasks a second blueprint for those.
+/// Returns the controller's spec, and a second spec for its `#[while_running]` tasks if it has any.
 pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<ControllerSpec> {
     let serial_lock = C::SERIAL_GROUP.map(|name| declarations.serial_locks.entry(name).or_default().clone());
     let earlier_needs = declarations.needs.len();

@@ -25,9 +25,9 @@ pub(crate) struct ControllerSpec {
     pub(crate) every_replica: bool,
     pub(crate) spans_namespaces: bool,
     pub(crate) shares_cluster_objects: bool,
-    /// Its `Owned` fields.
+    /// The controller's `Owned` fields.
     pub(crate) child_fields: Vec<Arc<ChildField>>,
-    /// The stores that the controller reads, and for each whether it cannot work without.
+    /// The stores that the controller reads, each with whether the controller requires it.
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// Held during each run, if the controller is in a serial group.
     pub(crate) serial_lock: Option<Arc<tokio::sync::Mutex<()>>>,
@@ -39,7 +39,7 @@ pub(crate) struct ControllerSpec {
     pub(crate) queues: Vec<Arc<QueuePlan>>,
     pub(crate) tasks: Vec<Arc<TaskPlan>>,
     pub(crate) meters: Arc<ControllerMeters>,
-    /// Those that go with its term.
+    /// The gauges whose series are removed when the controller's term ends.
     pub(crate) gauges: Vec<GaugeFamily>,
 }
 
@@ -48,7 +48,8 @@ impl ControllerSpec {
         format!("{operator}/{}", self.name).into()
     }
 
-    /// Waits until no other controller of its serial group runs, and keeps them waiting.
+    /// Takes the serial lock, if the controller is in a serial group. The group's other controllers wait until the
+    /// guard is dropped.
     pub(crate) async fn lock_serial_group(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         Some(self.serial_lock.as_ref()?.lock().await)
     }
@@ -70,7 +71,7 @@ pub(crate) enum QueueHooks {
     Groups(Hook<Members, ()>),
 }
 
-/// The hooks of one controller for one kind. They share a lane, so that a key is in one at a time.
+/// The hooks of one controller for one kind. They share a queue, so that only one of them runs for a key at a time.
 #[derive(Default)]
 pub(crate) struct ObjectHooks {
     pub(crate) reconcile: Option<Hook<Arc<Entry>, ()>>,
@@ -139,7 +140,7 @@ pub(crate) struct Hook<I, O> {
     method: Box<dyn ErasedHook<I, O>>,
 }
 
-/// A hook that holds the state, and can be called once.
+/// A hook call that has already acquired the controller's state, and can be made once.
 pub(crate) type PreparedCall<I, O> = Box<dyn FnOnce(Cx, I) -> BoxFuture<'static, Result<O>> + Send>;
 
 pub(super) type HookFn<C, A, I, O> = for<'a> fn(&'a C, &'a Cx, I, &'a mut A) -> BoxFuture<'a, Result<O>>;
@@ -159,7 +160,7 @@ impl<I: Send + 'static, O: Send + 'static> Hook<I, O> {
         self.limits = self.chosen.over(defaults);
     }
 
-    /// Waits for the state. Its input should be read only afterwards, so that it is not stale by the
+    /// Acquires the controller's state. Read the hook's input only afterwards, so that the input is not stale by the
     /// time of the call. `None` means that the controller has lost its state.
     pub(crate) async fn prepare(&self, state: Option<AnyState>) -> Option<PreparedCall<I, O>> {
         self.method.prepare(state).await

@@ -1,4 +1,4 @@
-//! Getting values to the `Given` and `Flags` fields that wait for them, by their types.
+//! Injects values into `Given` and `Flags` fields, matching them by type.
 
 use std::{
     any::{Any, TypeId, type_name},
@@ -59,7 +59,7 @@ pub(crate) struct Injector {
     slots: Vec<ValueSlot>,
     known: HashMap<TypeId, AnyValue>,
     providers: Vec<Provider>,
-    /// Those that it is a mistake for nothing to take.
+    /// The types that were given explicitly. It is an error if no field takes one of them.
     given: Vec<Type>,
 }
 
@@ -100,7 +100,8 @@ impl Injector {
         self.providers.push(Provider { type_, flags: FlagSet::of::<F>(), make: Box::new(make) });
     }
 
-    /// A fake of the wrong type would else be passed over, and its test would call the real thing.
+    /// An error message for each given value that no field takes. Without this check, a fake of the wrong type would be
+    /// ignored, and its test would call the real system.
     pub(crate) fn untaken(&self) -> impl Iterator<Item = String> {
         let of_providers = self.providers.iter().map(|provider| provider.flags.type_);
         let taken = Vec::from_iter(self.slots.iter().map(|slot| slot.type_).chain(of_providers));
@@ -159,7 +160,7 @@ impl Injector {
         Ok(())
     }
 
-    /// Those that are needed and not known, each once.
+    /// The flag sets that are needed and have no value yet, without duplicates.
     fn wanted_flags(&self) -> Vec<FlagSet> {
         let is_unknown = |type_: Type| !self.known.contains_key(&type_.id);
         let of_providers = self

@@ -1,6 +1,7 @@
 //! What controllers declare through their fields and hooks: the caches, the rights and the metrics that they need.
 //!
-//! Declaring needs no cluster, so the same [`Declarations`] yield both the watches and the RBAC roles.
+//! Declaring needs no cluster, so the same [`Declarations`] yield both the watches and the RBAC roles. [`injector`]
+//! supplies the values of `Given` and `Flags` fields.
 
 pub(crate) mod injector;
 
@@ -55,7 +56,7 @@ pub(crate) struct Declarations {
     /// The kind, group and name of each finalizer.
     pub(crate) finalizers: BTreeSet<(String, String, String)>,
     pub(crate) active_terms: Arc<ActiveTerms>,
-    /// For each serial group, what its controllers take turns on.
+    /// The serial lock of each serial group. A controller in the group holds the lock while it runs a hook.
     pub(crate) serial_locks: BTreeMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
     /// Mistakes that stop the operator from starting.
     pub(crate) problems: Vec<String>,
@@ -65,7 +66,7 @@ pub(crate) struct Declarations {
 pub struct Fields<'a> {
     pub(crate) declarations: &'a mut Declarations,
     pub(crate) controller: &'static str,
-    /// The stores that the controller reads, and for each whether it cannot work without.
+    /// The stores that the controller reads, each with whether the controller requires it.
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// The Rust type of each store that a field reads.
     pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
@@ -75,7 +76,7 @@ pub struct Fields<'a> {
     pub(crate) gauges: Vec<GaugeFamily>,
     /// The name of the field that is being declared, if the derive has given it.
     name: Option<&'static str>,
-    /// The names of its `Owned` fields, for each kind.
+    /// The names of the controller's `Owned` fields, for each kind.
     owned_names: BTreeMap<String, Arc<Mutex<Vec<String>>>>,
 }
 
@@ -92,8 +93,8 @@ impl<'a> Fields<'a> {
         self
     }
 
-    /// The name of the `Owned` field that is being declared, and those of all that have its kind. A field that was
-    /// declared without the derive is known by its position among those.
+    /// The name of the `Owned` field that is being declared, and the names of all `Owned` fields of the same kind. A
+    /// field that was declared without the derive is named by its position among those fields.
     pub(crate) fn name_owned(&mut self, kind: &KindInfo) -> (String, Arc<Mutex<Vec<String>>>) {
         let siblings = self.owned_names.entry(kind.to_string()).or_default().clone();
         let name = self.name.take().map_or_else(|| siblings.lock().len().to_string(), str::to_owned);
@@ -146,8 +147,9 @@ impl<'a> Fields<'a> {
         self.need(Need::Within(self.declarations.catalog.view_of(store).clone(), action));
     }
 
-    /// A child blocks its owner's deletion, which takes a right to the owner. An owner is not declared,
-    /// so it is taken to be whatever the controller reads other than as a child.
+    /// A child sets `blockOwnerDeletion`, which needs `update` on the owner's `finalizers` subresource. Owners are not
+    /// declared, so the right is requested for every store that the controller reads other than through an `Owned`
+    /// field.
     pub(crate) fn need_rights_to_owners(&mut self) {
         let count = |all: &[StoreId], store| all.iter().filter(|found| **found == store).count();
         let owned = Vec::from_iter(self.owned.iter().map(|field| field.store));

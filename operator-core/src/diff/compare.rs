@@ -10,7 +10,7 @@ use super::{
     path::{FieldPath, PathElement, position_of},
 };
 
-/// It has no `Debug`, because its values can be a Secret's data.
+/// One field that differs. The type has no `Debug`, because its values can be a Secret's data.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Difference {
     pub(crate) path: FieldPath,
@@ -31,7 +31,7 @@ pub(crate) enum Mismatch {
     Unwanted,
 }
 
-/// For an apply of `desired` by the manager that owns `owned`.
+/// The differences that an apply of `desired` would address, for the manager that owns `owned`.
 pub(crate) fn compare(desired: &Value, stored: &Value, owned: &FieldSet) -> Vec<Difference> {
     let mut found = Differences::default();
     found.in_members(desired.as_object().unwrap_or(&Map::new()), Some(stored), owned);
@@ -60,7 +60,7 @@ pub(crate) fn empties_a_collection(desired: &Value, differences: &[Difference]) 
         .any(|(parent, _)| !parent.0.is_empty() && parent.get(desired).is_some_and(is_empty_collection))
 }
 
-/// Whether it is a value that Go's `omitempty` omits.
+/// Whether Go's `omitempty` omits this value.
 pub(crate) fn is_zero(value: &Value) -> bool {
     is_empty_collection(value) || *value == false || *value == 0 || *value == ""
 }
@@ -89,7 +89,8 @@ impl Differences {
         self.0.push(Difference { path: FieldPath::default(), mismatch, desired, stored });
     }
 
-    /// Paths are built on the way back, so equal objects cost no allocation for them.
+    /// Runs `look`, and prefixes `element` to the paths of the differences that it finds. Paths are built afterwards,
+    /// so equal objects cause no allocation for them.
     fn under(&mut self, element: impl Fn() -> PathElement, look: impl FnOnce(&mut Self)) {
         let before = self.0.len();
         look(self);

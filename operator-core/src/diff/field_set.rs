@@ -19,7 +19,7 @@ pub(crate) struct FieldSet(BTreeMap<String, Self>);
 impl FieldSet {
     pub(crate) const EMPTY: &'static Self = &Self(BTreeMap::new());
 
-    /// What cannot be read counts as owning nothing.
+    /// Text that does not parse gives the empty set.
     pub(crate) fn parse(fields_v1: &str) -> Self {
         serde_json::from_str(fields_v1).unwrap_or_default()
     }
@@ -34,7 +34,7 @@ impl FieldSet {
         })
     }
 
-    /// Each with its name in `fieldsV1`.
+    /// The child nodes, each with its name in `fieldsV1`.
     pub(crate) fn children(&self) -> impl Iterator<Item = (&str, &Self)> {
         self.0
             .iter()
@@ -84,7 +84,8 @@ impl FieldSet {
         true
     }
 
-    /// The names of the keys, if this node shows that its list is keyed. A set has none.
+    /// The names of the list's keys, if this node shows that the list is keyed. For a list of type `set`, there are no
+    /// names.
     pub(crate) fn list_keys(&self) -> Option<Vec<String>> {
         match self.children().next()?.0.split_at_checked(2)? {
             ("k:", key) => {

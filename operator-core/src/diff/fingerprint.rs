@@ -36,8 +36,8 @@ pub(crate) fn hash(value: &Value) -> u64 {
     }
 }
 
-/// For an apply. The value of a field that we own is left out: another writer who changes it takes the field from us,
-/// which shows, and a webhook may well give it a new value at each write.
+/// Hashes the differences of an apply. The value of a field that we own is left out, because a webhook may give the
+/// field a new value at each write. A change by another writer still shows, since that writer takes over the field.
 pub(crate) fn hash_paths<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> u64 {
     hash_each(differences, |difference| {
         let unowned = difference.stored.as_ref().filter(|_| difference.mismatch == Mismatch::Unowned);
@@ -45,7 +45,8 @@ pub(crate) fn hash_paths<'d>(differences: impl IntoIterator<Item = &'d Differenc
     })
 }
 
-/// For a patch, where ownership shows nothing. Positions in lists are left out, since others' entries move ours.
+/// Hashes the differences of a patch with their values, since ownership reveals nothing there. List indexes are left
+/// out, because others' entries shift ours.
 pub(crate) fn hash_values<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> u64 {
     hash_each(differences, |difference| {
         (Vec::from_iter(difference.path.names()).join("."), difference.stored.as_ref())

@@ -10,11 +10,11 @@ use super::{
     schema::Schema,
 };
 
-/// The parts of `merged` that `desired` does not name, and that may be removed. Those nearest to a field that the server
-/// has `refused` come first. All paths name items by position.
+/// The parts of `merged` that `desired` does not name, and that may be removed. Those nearest to a field that the
+/// server has `refused` come first. All paths name items by position.
 ///
-/// Metadata, the status and whole containers are never among them. If a refusal names no field, they are only those
-/// that `others` own, and none of a ConfigMap's or a Secret's data.
+/// Metadata, the status and whole containers are never removable. If the refusal names no field, only parts that
+/// `others` own are returned, and never a ConfigMap's or a Secret's data.
 pub(crate) fn removable_parts(
     merged: &Value,
     desired: &Value,
@@ -29,7 +29,7 @@ pub(crate) fn removable_parts(
         names_a_field || (*is_owned && !part.is_under("data") && !part.is_under("binaryData"))
     });
     let mut parts = Vec::from_iter(found.into_iter().map(|(part, _)| part));
-    // If the server refuses something inside a foreign part, less than the whole part may do.
+    // If the server refuses something inside a foreign part, removing less than the whole part may suffice.
     let inner = parts.iter().flat_map(|part| {
         let inside = refused.iter().filter(|field| field.0.starts_with(&part.0));
         inside.flat_map(|field| {
@@ -61,7 +61,7 @@ pub(crate) fn without(object: &Value, parts: &[&FieldPath]) -> Value {
     object
 }
 
-/// Each part comes with whether another manager owns it.
+/// Adds to `parts` each path of `merged` that `desired` lacks, together with whether another manager owns it.
 fn collect(
     path: &FieldPath,
     merged: &Value,
@@ -76,7 +76,7 @@ fn collect(
             match desired {
                 Some(desired) => collect(&path, merged, desired, others, schema, parts),
                 None => {
-                    // One entry of a map may be enough.
+                    // Removing one entry of a map may be enough.
                     if schema.has_free_keys() {
                         collect(&path, merged, &Map::new().into(), others, schema, parts);
                     }

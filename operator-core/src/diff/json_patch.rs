@@ -1,7 +1,7 @@
 //! A JSON Patch from one version of an object to another, which can test what it overwrites.
 //!
-//! With tests, it needs no `resourceVersion`, and so lands while others keep changing the rest of the object. It
-//! names a list's items by position, and tests each item whole.
+//! A patch with `test` operations needs no `resourceVersion`, and so succeeds while others keep changing the rest of
+//! the object. The patch names a list's items by position, and tests each changed item whole.
 
 use serde_json::{Value, json};
 
@@ -11,13 +11,13 @@ pub(crate) struct JsonPatch {
 }
 
 impl JsonPatch {
-    /// One that the server refuses with a conflict unless the object has this version.
+    /// A patch that the server refuses with a conflict unless the object has this version.
     pub(crate) fn on_version(version: &str) -> Self {
         let guard = json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version});
         Self { operations: vec![guard], has_tests: false }
     }
 
-    /// One that fails unless the fields at `pointers`, and those that it changes, are still as in `stored`.
+    /// A patch that fails unless the fields at `pointers`, and the fields that it changes, are still as in `stored`.
     pub(crate) fn while_unchanged(stored: &Value, pointers: &[&str]) -> Self {
         let mut patch = Self { operations: Vec::new(), has_tests: true };
         pointers.iter().for_each(|pointer| patch.test(pointer, stored.pointer(pointer)));

@@ -1,6 +1,6 @@
 //! What an apply or a JSON merge patch would make of an object, worked out without the server.
 //!
-//! It is for writes that have to go as a JSON Patch. It knows nothing of defaults or of admission.
+//! Writes that have to be sent as a JSON Patch use these merges. They ignore defaults and admission.
 
 use serde_json::{Map, Value};
 
@@ -27,7 +27,7 @@ pub(crate) fn apply(
         if let (Mismatch::Unwanted, Some(owned)) = (difference.mismatch, owned.at(&difference.path)) {
             let path = &difference.path;
             release(&mut merged, path, owned, others.at(path));
-            // What others have added to it cannot stand without our required fields.
+            // If only others' fields remain and a required field is now missing, remove the whole value.
             let is_incomplete =
                 |rest: &Value| schema.at(path).required().any(|name| rest.get(name).is_none());
             if path.get(&merged).is_some_and(is_incomplete) {
@@ -41,7 +41,8 @@ pub(crate) fn apply(
 
 /// Removes a field that we no longer want, apart from what others own of it.
 fn release(object: &mut Value, path: &FieldPath, owned: &FieldSet, others: Option<&FieldSet>) {
-    // To own a field inside a map keeps that map. To own one inside an item does not keep that item.
+    // A map stays if another manager owns a field inside it. A list item stays only if another manager owns the item
+    // itself.
     let is_item = matches!(path.0.last(), Some(PathElement::Item(_)));
     let Some(others) = others.filter(|others| !is_item || others.includes_itself()) else {
         return path.remove(object);

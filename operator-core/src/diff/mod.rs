@@ -1,9 +1,9 @@
 //! Comparing and merging objects as server-side apply does. Nothing here makes a request or reads a clock.
 //!
 //! A [`path`] names a field, and a [`field_set`] is the fields that one manager owns. [`compare`] finds where a stored
-//! object differs from a desired one, and a [`fingerprint`] stands for such a result. With a kind's [`schema`],
-//! [`merge`] works out what an apply would store, and [`json_patch`] turns that into a request. [`foreign`] lists what
-//! other writers have added.
+//! object differs from a desired one, and a [`fingerprint`] is a hash of that result. With a kind's [`schema`],
+//! [`merge`] works out what an apply would store, and [`json_patch`] turns the merged object into a request.
+//! [`foreign`] lists the fields that other writers have added.
 
 pub(crate) mod compare;
 pub(crate) mod field_set;

@@ -1,4 +1,4 @@
-//! The way to one field of an object.
+//! Paths that name one field of an object.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -34,7 +34,7 @@ impl PathElement {
         Self::Item(format!("k:{}", Value::Object(key)))
     }
 
-    /// Its name in `fieldsV1`.
+    /// The element's name in `fieldsV1`.
     pub(crate) fn spelling(&self) -> String {
         match self {
             Self::Field(name) => format!("f:{name}"),
@@ -121,7 +121,7 @@ impl FieldPath {
         self.0.split_last().map(|(last, parent)| (Self(parent.to_vec()), last))
     }
 
-    /// The names of its fields, which are the same for every item of a list.
+    /// The field names in the path, without the list items.
     pub(crate) fn names(&self) -> impl DoubleEndedIterator<Item = &str> {
         self.0.iter().filter_map(|element| match element {
             PathElement::Field(name) => Some(name.as_str()),
@@ -129,12 +129,12 @@ impl FieldPath {
         })
     }
 
-    /// Whether one of the two lies inside the other, in whichever items of their lists.
+    /// Whether one path is a prefix of the other, ignoring which list items they name.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.names().zip(other.names()).all(|(ours, theirs)| ours == theirs)
     }
 
-    /// Whether it starts with the top-level field `name`.
+    /// Whether the path starts with the top-level field `name`.
     pub(crate) fn is_under(&self, name: &str) -> bool {
         self.names().next() == Some(name)
     }

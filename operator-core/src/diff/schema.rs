@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::path::{FieldPath, PathElement};
 
-/// The schema of one kind. The default one knows nothing, and so takes every list for atomic.
+/// The schema of one kind. The default schema is empty, and so treats every list as atomic.
 #[derive(Default)]
 pub(crate) struct KindSchema {
     root: Option<String>,
@@ -53,7 +53,8 @@ fn schema_or_flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<B
 }
 
 impl KindSchema {
-    /// `document` is that of the kind's group and version. `None` if it lacks the kind.
+    /// Parses the OpenAPI `document` of the kind's group and version. `None` if the document is invalid or lacks the
+    /// kind.
     pub(crate) fn parse(document: &str, group: &str, version: &str, kind: &str) -> Option<Self> {
         #[derive(Deserialize)]
         struct Document {
@@ -127,7 +128,7 @@ impl<'s> Schema<'s> {
         PathElement::of_item(&keys.iter().filter_map(|name| Some((name, value_of(name)?))).collect(), keys)
     }
 
-    /// Whether its members can have any names, as those of `limits` do.
+    /// Whether this map's members can have any names, as in a container's `limits`.
     pub(crate) fn has_free_keys(self) -> bool {
         self.find(|node| node.additional_properties.as_ref()).is_some()
     }
@@ -152,7 +153,7 @@ impl<'s> Schema<'s> {
             .filter(move |name| self.field(name).default_value().is_none())
     }
 
-    /// The value of this type that says least: empty, zero, false, or the first of an enum.
+    /// A placeholder value of this type: empty, zero or the minimum, false, or the first value of an enum.
     pub(crate) fn least_value(self) -> Value {
         if let Some(first) = self.find(|node| node.r#enum.first()) {
             return first.clone();

@@ -122,7 +122,7 @@ fn any_object() -> impl Strategy<Value = Value> {
     value.prop_map(|spec| json!({"spec": spec}))
 }
 
-/// As the API server applies one. `None` if it fails.
+/// Applies a JSON Patch as the API server does. `None` if the patch fails.
 fn patched(object: &Value, operations: &Value) -> Option<Value> {
     let mut object = object.clone();
     for operation in operations.as_array()? {

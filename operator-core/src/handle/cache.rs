@@ -20,8 +20,8 @@ use crate::{
 
 /// Reads objects of kind `K` from a cache that all controllers share.
 ///
-/// Every cached read subscribes the running key to what it asked for, found or not. It never shows
-/// less than this process has written, and never waits.
+/// Every cached read subscribes the running key to what it asked for, found or not: a later change to that runs the
+/// hook again. A cached read always reflects this process's own writes, and never waits.
 ///
 /// `K` can also be a `PartialObjectMeta<K>`, or a struct of your own with only the fields that you need.
 /// [`CacheOptions`] narrow it.
@@ -66,7 +66,8 @@ pub struct CacheOptions {
 impl CacheOptions {
     selection_options!();
 
-    /// The controller does not wait for the kind. While that is not served, it reads as having no objects.
+    /// The controller starts without waiting for the kind. While the cluster does not serve the kind, the cache reads
+    /// as empty.
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
@@ -89,8 +90,8 @@ impl<K: Kind> Handle for Cache<K> {
 impl<K: Kind> Cache<K> {
     /// The object of that name, or `None` if there is none within the cache's selectors.
     ///
-    /// An object that no longer decodes reads as its last good version. It is an error if it never
-    /// decoded, or if its namespace is not watched: neither may pass for absent.
+    /// An object that no longer decodes reads as its last good version. It is an error if the object never decoded, or
+    /// if its namespace is not watched, so that neither case is mistaken for an absent object.
     pub fn get(&self, cx: &impl CacheCx, key: impl IntoKey<K>) -> Result<Option<Arc<K>>, ClusterError> {
         get(cx.reader(), self.open(cx.reader()), key.into_key().untyped)
     }
@@ -128,7 +129,7 @@ impl<K: Kind> Cache<K> {
         Ok(Listing::read(cx.reader(), store, namespace, Some(labels.into())))
     }
 
-    /// Whether the cluster serves the kind, which is in doubt only for an [optional](CacheOptions::optional) one.
+    /// Whether the cluster serves the kind. This is meant for an [optional](CacheOptions::optional) kind.
     pub fn is_served(&self, cx: &impl CacheCx) -> bool {
         self.open(cx.reader()).is_listed()
     }
@@ -173,7 +174,7 @@ impl<K: Kind> Cache<K> {
         Ok(Listing::new(entries))
     }
 
-    /// Any read of an optional kind also subscribes to its coming and going.
+    /// Returns the store. For an optional kind, also subscribes the key to the kind being installed or removed.
     pub(super) fn open<'a>(&self, cx: Reader<'a>) -> &'a SharedStore {
         if self.is_optional {
             cx.depend(self.store, ReadScope::State);
@@ -196,7 +197,7 @@ pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K
     decode(&record.json_for_hooks(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }
 
-/// The object that an apply has left, or the one that it is to create if that has to wait.
+/// Decodes the object that an apply has stored. If its creation has to wait, decodes the desired object instead.
 pub(super) fn written<K: Kind>(record: Option<Arc<Record>>, apply: &Apply) -> Result<Arc<K>, ClusterError> {
     let Target { kind, key, .. } = &apply.target;
     match record {

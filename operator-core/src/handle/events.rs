@@ -12,9 +12,9 @@ use crate::{
 
 /// Records Events, which `kubectl describe` shows.
 ///
-/// They are sent in the background, so they never fail or delay a hook, and may be dropped. A repeat
-/// raises the count of the first. An object gets 25 new ones, and then one every five minutes. A note is
-/// cut to 1 kB.
+/// Events are sent in the background, so they never fail or delay a hook, and may be dropped. A repeated Event raises
+/// the count of the first. An object gets a burst of 25 new Events, and then one every five minutes. A note is cut to 1
+/// kB.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::Node;
@@ -49,7 +49,7 @@ impl Handle for Events {
 }
 
 impl Events {
-    /// Records that all is well. `reason` is one CamelCase word.
+    /// Records an Event of type `Normal`. `reason` is one CamelCase word.
     pub fn normal<Form>(
         &self,
         cx: &LiveCx,
@@ -60,7 +60,7 @@ impl Events {
         record(cx, object.as_object(), false, reason, note.into());
     }
 
-    /// Records that something needs attention. `reason` is one CamelCase word.
+    /// Records an Event of type `Warning`. `reason` is one CamelCase word.
     pub fn warning<Form>(
         &self,
         cx: &LiveCx,

@@ -59,7 +59,8 @@ impl<K, G> Default for IndexOptions<K, G> {
 }
 
 impl<K: 'static, G: GroupKey> IndexOptions<K, G> {
-    /// Gives an object's key, or an `Option` or `Vec` of them. They must follow from the object alone.
+    /// Sets the function that returns an object's key, or an `Option` or `Vec` of keys. The keys must depend only on
+    /// the object.
     pub fn by<Keys: GroupKeys<G>>(self, keys_of: impl Fn(&K) -> Keys + Send + Sync + 'static) -> Self {
         Self { grouping: Some(grouping_by(keys_of)), ..self }
     }
@@ -94,7 +95,8 @@ impl<K: Kind, G: GroupKey> Handle for Index<K, G> {
 }
 
 impl<K: Kind, G: GroupKey> Index<K, G> {
-    /// The objects that have `key`. Those that never decoded might, so they are in the listing too.
+    /// The objects that have `key`. The listing also includes the objects that never decoded, since their keys are
+    /// unknown.
     ///
     /// [`Listing::all`] would therefore fail for every key while one such object exists. Use [`Listing::decoded`], or
     /// [`Listing::with_undecodable`] to look at them.

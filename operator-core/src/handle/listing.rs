@@ -18,8 +18,8 @@ use crate::{
 
 /// A snapshot of objects, ordered by namespace and name.
 ///
-/// Some may not decode as a `K`. Leaving those out in silence is how an allocator hands out an
-/// address twice, so the reader has to choose what becomes of them.
+/// Some objects may not decode as a `K`. Omitting them silently could make an allocator hand out an address twice, so
+/// the caller has to choose how to treat them.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::Service;
@@ -42,7 +42,8 @@ impl<K: Send + Sync + 'static> Listing<K> {
         Self { entries, marker: PhantomData }
     }
 
-    /// Reads one namespace or all, or of those the objects that match `labels`, and subscribes to just that.
+    /// Reads the objects that match `namespace` and `labels`, where given, and subscribes the key to exactly that
+    /// selection.
     pub(super) fn read(
         cx: Reader,
         store: &SharedStore,

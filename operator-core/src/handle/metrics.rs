@@ -56,8 +56,8 @@ pub struct Counter<const N: usize = 0>(MetricSeries<counter::Counter>);
 
 /// A metric that can be set, with `N` labels. It is declared as a [`Counter`] is.
 ///
-/// Its series go when the controller's term ends, so that a standby shows no stale value. Those of a controller
-/// with a `#[while_running]` task stay.
+/// The gauge's series are removed when the controller's term ends, so that a standby shows no stale value. They stay if
+/// the controller has a `#[while_running]` task.
 #[derive(Clone, Debug)]
 pub struct Gauge<const N: usize = 0>(MetricSeries<meters::FloatGauge>);
 
@@ -65,7 +65,8 @@ pub struct Gauge<const N: usize = 0>(MetricSeries<meters::FloatGauge>);
 #[derive(Clone, Debug)]
 pub struct Histogram<const N: usize = 0>(MetricSeries<histogram::Histogram>);
 
-/// The options of a [`Counter`], a [`Gauge`] or a [`Histogram`]. The first two are required.
+/// The options of a [`Counter`], a [`Gauge`] or a [`Histogram`]. [`name`](Self::name) and [`help`](Self::help) are
+/// required.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct MetricOptions {
@@ -76,17 +77,18 @@ pub struct MetricOptions {
 }
 
 impl MetricOptions {
-    /// Its name in Prometheus. Fields with one name share their series.
+    /// The metric's name in Prometheus. Fields with the same name share their series.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
 
-    /// What it measures.
+    /// The help text, which says what the metric measures.
     pub fn help(self, help: impl Into<String>) -> Self {
         Self { help: help.into(), ..self }
     }
 
-    /// One for each of its labels. Past 1,000 series, new values of them all count as `(other)`.
+    /// The names of the metric's `N` labels. Past 1,000 series, a new combination of values is counted with every label
+    /// set to `(other)`.
     pub fn label_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { label_names: names.into_iter().map(Into::into).collect(), ..self }
     }
@@ -184,7 +186,7 @@ impl Counter {
 }
 
 impl Gauge {
-    /// Sets it.
+    /// Sets the gauge to `value`.
     pub fn set(&self, value: f64) {
         self.0.get().set(value);
     }
@@ -202,7 +204,7 @@ impl Histogram {
     }
 }
 
-/// All the series of one metric. That of the crate cannot say how many it has.
+/// All the series of one metric. The `Family` of `prometheus_client` cannot report how many series it has.
 #[derive(Clone)]
 struct Family<M> {
     all: Arc<Mutex<BTreeMap<LabelValues, M>>>,
@@ -249,7 +251,7 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
             fields.refuse(format_args!("has a metric {name:?} that {problem}"));
         }
         let series = Self { family: shared.unwrap_or(own), labels: LabelValues::new() };
-        // A rate needs the zero to start from.
+        // Export the series at zero, so that `rate()` sees its first increase.
         if labels == 0 && !matches!(M::TYPE, MetricType::Gauge) {
             series.get();
         }

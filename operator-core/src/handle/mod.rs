@@ -1,5 +1,5 @@
-//! The fields of a controller. A handle can be made only by declaring it, so what an operator watches
-//! and writes follows from its types.
+//! Handles, which are the fields of a controller. A handle can be made only by declaring it, so what an operator
+//! watches and writes follows from its types.
 
 pub(crate) mod cache;
 pub(crate) mod events;
@@ -16,7 +16,7 @@ pub(crate) mod watch;
 pub(crate) mod watches;
 pub(crate) mod writer;
 
-/// A handle of a kind is `Clone` and `Debug` whether or not the kind is.
+/// Implements `Clone` and `Debug` for a handle of `K`. A derive would require both traits of `K` too.
 macro_rules! impl_clone_and_debug {
     ($handle:ident { $($field:ident),* }) => {
         impl<K> Clone for $handle<K> {

@@ -69,8 +69,8 @@ impl OwnedOptions {
     /// [`Owned::apply_only`] deletes a child and makes it again, if the hook asks for a change that the server refuses,
     /// and the server would take the child as a new object. That is for immutable fields, such as a Job's template.
     ///
-    /// What the child held is lost. So this never happens to a claim, a volume, a namespace or a CRD. A workload's Pods
-    /// keep running, if the new one selects them.
+    /// The deleted child's contents are lost, so a claim, a volume, a namespace or a CRD is never recreated. A
+    /// workload's Pods keep running, if the new workload selects them.
     pub fn recreate(self) -> Self {
         Self { recreates: true, ..self }
     }
@@ -128,15 +128,17 @@ impl<K: Kind + Serialize> Owned<K> {
         written(child.write().await?, &child.apply)
     }
 
-    /// These and no others: applies each of `children`, and returns those that exist. An `Option` serves for one child or none.
+    /// Applies each of `children`, prunes the owner's other children, and returns the children that exist. Pass an
+    /// `Option` for one child or none.
     ///
-    /// When the hook returns, every other `K` that this field has applied for `owner` is deleted, whenever that was.
-    /// A child that the hook has applied in this run stays, in whatever way it did so. If the hook fails, only
-    /// children that an earlier call has named are deleted, and none that holds data. Those also go before the hook sets a status.
+    /// When the hook returns, every other `K` that this field has ever applied for `owner` is deleted. A child that the
+    /// hook has applied in this run stays, whichever method or field applied it. If the hook fails, only children that
+    /// an earlier `apply_only` has named are deleted, and none that holds data. The same limited pruning also happens
+    /// before the hook sets a status.
     ///
-    /// One failure does not stop the rest, and the first is returned at the end. But nothing is deleted while a new
-    /// child cannot be made, since it may be a replacement, unless that is because its name is taken. If an
-    /// optional kind is not served, this does nothing.
+    /// One failure does not stop the other writes, and the first error is returned at the end. Nothing is deleted while
+    /// a new child cannot be created, since it may replace an old child. A new child whose name is taken does not block
+    /// pruning. If an optional kind is not served, this does nothing.
     pub async fn apply_only<Form>(
         &self,
         cx: &Cx,
@@ -153,7 +155,8 @@ impl<K: Kind + Serialize> Owned<K> {
         let mut wanted = BTreeMap::<_, usize>::new();
         children.iter().for_each(|child| *wanted.entry(self.key_of(owner, child)).or_default() += 1);
 
-        // A run can end, or set a status, between two calls. The first must not then take the second's children for its own.
+        // A run can end, or set a status, between two calls for the same owner. Pruning must not then delete the second
+        // call's children, so they are applied as by `apply`.
         let is_again = cx
             .children()
             .iter()

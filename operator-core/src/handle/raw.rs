@@ -57,12 +57,12 @@ pub struct RawOptions {
 }
 
 impl RawOptions {
-    /// What it may do.
+    /// The verbs that the handle may use.
     pub fn verbs(self, verbs: impl IntoIterator<Item = Verb>) -> Self {
         Self { verbs: verbs.into_iter().collect(), ..self }
     }
 
-    /// What it may do that to, such as `scale` or `exec`, instead of the objects themselves.
+    /// Applies the verbs to a subresource, such as `scale` or `exec`, instead of the objects themselves.
     pub fn subresource(self, name: impl Into<String>) -> Self {
         Self { subresource: Some(name.into()), ..self }
     }
@@ -90,7 +90,7 @@ impl<K: Kind> Handle for Raw<K> {
 }
 
 impl<K: Kind> Raw<K> {
-    /// For the objects of one namespace. It works for as long as the term lasts.
+    /// An `Api` for the objects of one namespace. It works for as long as the term lasts.
     pub fn namespaced(&self, cx: &LiveCx, namespace: impl AsRef<str>) -> Api<K>
     where
         K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope>,
@@ -98,7 +98,7 @@ impl<K: Kind> Raw<K> {
         Api::namespaced(self.access.client(cx), namespace.as_ref())
     }
 
-    /// For a cluster-scoped kind, or for lists across namespaces.
+    /// An `Api` for a cluster-scoped kind, or for lists across namespaces.
     pub fn all(&self, cx: &LiveCx) -> Api<K> {
         Api::all(self.access.client(cx))
     }

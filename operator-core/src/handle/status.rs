@@ -125,9 +125,9 @@ impl<K: Kind + Serialize> Handle for StatusWriter<K> {
 impl<K: Kind + Serialize> StatusWriter<K> {
     /// The same writer, for a status with a list that several controllers share, such as an HTTPRoute's `parents`.
     ///
-    /// `list` names the fields that lead to it from the status. A write replaces the entries that `is_ours` accepts with
-    /// those that it is given, and keeps all others in their order. An entry that does not decode is not ours.
-    /// Conditions need no rule, since they are told apart by their type.
+    /// `list` is the path of field names from the status to the list. A write replaces the entries that `is_ours`
+    /// accepts with the entries in the new status, and keeps all others in their order. An entry that does not decode
+    /// is not ours. Conditions need no rule, since they are told apart by their type.
     ///
     /// ```
     /// use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
@@ -159,8 +159,9 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     /// our own fields have changed, the error is [`ErrorKind::Stale`] and the key quietly runs again.
     /// Other changes do not get in the way.
     ///
-    /// On a custom kind that this operator does not define, it is [`ErrorKind::NotOwned`] to drop entries that another
-    /// writer has put in an atomic list, until [`sharing`](Self::sharing) says whose they are.
+    /// On a custom kind that this operator does not define, a write fails with [`ErrorKind::NotOwned`] if it would drop
+    /// entries that another writer has put in an atomic list. Use [`sharing`](Self::sharing) to say which entries are
+    /// ours.
     pub async fn set<Origin>(&self, cx: &LiveCx, object: &K, status: K::Status) -> Result<(), ClusterError>
     where
         K: WithStatus<Origin>,
@@ -280,7 +281,8 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         written.await.map(|reply| cx.note_status(reply))
     }
 
-    /// An entry that its own rule refuses would pass for another controller's, and be added again at each write.
+    /// Serializes `status`, and fails if a shared list has an entry that the list's rule rejects. Such an entry would
+    /// be mistaken for another controller's, and be added again at each write.
     fn checked_fields(
         &self,
         target: &Target,
@@ -305,7 +307,8 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         Ok(body::into_fields(status))
     }
 
-    /// Fails if `current` differs from `seen` in what the object asks for, or in the `fields` of the status that the write would replace.
+    /// Fails if `current` differs from `seen` in its spec or deletion timestamp, or in the `fields` of the status that
+    /// the write would replace.
     fn check_up_to_date(
         &self,
         target: &Target,
@@ -317,7 +320,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         if seen_version == current.version {
             return Ok(());
         }
-        // All versions go through `K`, so that they spell equal values alike.
+        // All versions are serialized through `K`, so that equal values have the same JSON.
         let through_type = |record: &Record| body::to_fields(&*decoded::<K>(record, &self.kind)?, &self.kind);
         let (seen, now) = (body::to_fields(seen, &self.kind)?, through_type(current)?);
         let own_write = target.cx.status_written(&current.uid).filter(|own| own.version > seen_version);

@@ -18,7 +18,7 @@ use crate::{
 /// an outside system. It lasts as long as the process, so a term's state does not belong in it.
 /// For a value that a test replaces with a fake, use a `Given<Box<dyn Trait>>`.
 ///
-/// It dereferences to the value in every hook. Before the operator runs, that panics.
+/// The handle dereferences to the value in every hook. Dereferencing it before the operator runs panics.
 ///
 /// ```
 /// use operator_core::prelude::*;
@@ -44,10 +44,10 @@ use crate::{
 /// ```
 pub struct Given<T>(Arc<OnceLock<Arc<T>>>);
 
-/// Flags that join those of the operator's binary.
+/// Command-line flags that are added to the operator's binary.
 ///
-/// It dereferences to their values in every hook. Before the operator runs, that panics. A `T` that
-/// was passed to [`Operator::given`](crate::Operator::given) is used instead of the command line.
+/// The handle dereferences to the parsed flags in every hook. Dereferencing it before the operator runs panics. A `T`
+/// that was passed to [`Operator::given`](crate::Operator::given) is used instead of the command line.
 ///
 /// ```
 /// use operator_core::prelude::*;

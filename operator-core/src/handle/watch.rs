@@ -21,13 +21,13 @@ use crate::{
 #[derive(Clone)]
 pub struct Watch(pub(super) Arc<OpenWatch>);
 
-/// How a [`Watch`] is doing.
+/// The state of a [`Watch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WatchState {
-    /// Its first list is on its way.
+    /// The first list has not completed yet.
     Starting,
-    /// It is listed, and follows changes.
+    /// The kind has been listed, and the watch follows its changes.
     Current,
     /// The cluster does not serve the kind. The watch starts by itself if that changes.
     Absent,
@@ -83,7 +83,7 @@ impl Watch {
         Ok(Listing::read(cx.reader(), &store, namespace, Some(labels.into())))
     }
 
-    /// How it is doing. The key runs again when that changes, and after each failed request.
+    /// The state of the watch. The key runs again when the state changes, and after each failed request.
     pub fn state(&self, cx: &Cx) -> WatchState {
         cx.reader().depend(self.0.id, ReadScope::State);
         match self.0.store() {
@@ -97,20 +97,21 @@ impl Watch {
         }
     }
 
-    /// Waits until reads succeed, for init and tasks, which nothing runs again. It fails if the watch is stopped.
+    /// Waits until reads succeed, and fails if the watch is stopped. This is for init hooks and tasks, which are not
+    /// run again when the list arrives.
     pub async fn synced(&self) -> Result<(), ClusterError> {
         self.0.settled().await.map_err(|reason| self.stopped(&reason))
     }
 
     /// Stops the watch for all its users, who can read `reason` in its state. Opening it again starts a new one.
     ///
-    /// The key that stops it is not woken by that.
+    /// Stopping the watch does not wake the calling key.
     pub fn stop(&self, cx: &Cx, reason: impl fmt::Display) {
         cx.schedule(|scheduler, run| scheduler.forget_store(run, self.0.id));
         self.0.stop(reason.to_string().into());
     }
 
-    /// Tells a task of each change and each error. Dropping the subscription removes it.
+    /// Subscribes a task to each change and each error. Dropping the subscription unsubscribes.
     pub fn subscribe(&self) -> Subscription {
         let updates = self.0.subscribe();
         let first = self.0.store().ok().and_then(|store| match store.last_error() {
@@ -152,8 +153,8 @@ impl fmt::Debug for Watch {
     }
 }
 
-/// What happens to a [`Watch`], in order. One that falls 1,024 changes behind holds nobody up: it loses
-/// them, and gets [`WatchEvent::Resync`].
+/// The events of a [`Watch`], in order. A subscription that falls 1,024 changes behind blocks nobody: it loses those
+/// changes, and gets [`WatchEvent::Resync`].
 pub struct Subscription {
     _watch: Watch,
     updates: Receiver<WatchUpdate>,

@@ -52,7 +52,8 @@ pub struct WatchesOptions {
 }
 
 impl WatchesOptions {
-    /// The API groups whose kinds it may watch. `""` is the core group, which has Secrets, and `"*"` is every group.
+    /// The API groups whose kinds the handle may watch. `""` is the core group, which has Secrets, and `"*"` is every
+    /// group.
     pub fn groups(self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { groups: groups.into_iter().map(Into::into).collect() }
     }
@@ -80,7 +81,7 @@ impl Handle for Watches {
 }
 
 impl Watches {
-    /// The running watch of `spec`, or else a new one. It does not wait for the first list.
+    /// Returns the running watch of `spec`, or starts a new one. This call does not wait for the first list.
     ///
     /// The watch stops, and frees its memory, when its last user has gone. Its users are each [`Watch`]
     /// and [`Subscription`](crate::Subscription) that is kept, and each key whose last run opened it.
@@ -108,7 +109,7 @@ impl Watches {
     }
 }
 
-/// What a [`Watch`] is of.
+/// The kind and the selectors of a [`Watch`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WatchSpec {

@@ -50,7 +50,7 @@ use crate::{
 pub struct Writer<K> {
     kind: Arc<KindInfo>,
     verbs: Arc<[Verb]>,
-    /// Its namespaces, if it is narrowed to some.
+    /// The namespaces that the writer is narrowed to, if any.
     view: Option<Arc<View>>,
     marker: PhantomData<fn() -> K>,
 }
@@ -68,7 +68,8 @@ pub struct WriterOptions {
 }
 
 impl WriterOptions {
-    /// Only these of `get`, `create`, `patch` and `delete`. The last two bring `get` with them.
+    /// Limits the writer to these verbs, out of `get`, `create`, `patch` and `delete`. `patch` and `delete` imply
+    /// `get`.
     ///
     /// `create_if_absent` takes `get` and `create`. `apply` takes `patch`, and `create` for a new object.
     pub fn verbs(self, verbs: impl IntoIterator<Item = Verb>) -> Self {
@@ -89,7 +90,7 @@ impl<K: Kind + Serialize> Handle for Writer<K> {
                  `get`. For others, use a `Raw`"
             ));
         }
-        // These are planned from the object as it is.
+        // A patch or a delete is planned from the current object, so both need `get`.
         if verbs.iter().any(|verb| matches!(verb, Verb::Patch | Verb::Delete)) {
             verbs.insert(0, Verb::Get);
         }
@@ -143,8 +144,8 @@ impl<K: Kind + Serialize> Writer<K> {
     /// longer sets are removed. Nothing is sent if nothing would change. If `object` has a UID or a
     /// `resourceVersion`, the write lands only on that object or version.
     ///
-    /// In a fight with another writer, this and [`patch`](Self::patch) can be postponed. They then return the object as it
-    /// is, and the key runs again.
+    /// If another writer keeps undoing the write, `apply` and [`patch`](Self::patch) can be postponed. They then return
+    /// the object as it is, and the key runs again.
     pub async fn apply(&self, cx: &LiveCx, object: K) -> Result<Arc<K>, ClusterError> {
         let (meta, target) = (object.meta(), self.target(cx, &object, &[Verb::Patch])?);
         target.check_named()?;
@@ -169,10 +170,12 @@ impl<K: Kind + Serialize> Writer<K> {
     }
 
     /// Sends a JSON merge patch, in which a null removes a field. It lands only on `object`, never on
-    /// a later object of the same name. Nothing is sent if nothing would change. A field that the kind lacks is an error.
+    /// a later object of the same name. Nothing is sent if nothing would change. A field that the kind lacks is an
+    /// error.
     ///
-    /// A list in it replaces the whole list, so the error is [`ErrorKind::Stale`] if that has changed since
-    /// `object` was read. With a `metadata.resourceVersion` in it, the same holds for any change.
+    /// A list in the patch replaces the whole stored list, so the error is [`ErrorKind::Stale`] if the stored list has
+    /// changed since `object` was read. If the patch has a `metadata.resourceVersion`, any change to the object gives
+    /// that error.
     pub async fn patch(
         &self,
         cx: &LiveCx,
@@ -189,7 +192,7 @@ impl<K: Kind + Serialize> Writer<K> {
             if required.is_some_and(|required| required != current.version.as_str()) {
                 return Err(target.changed_since_read());
             }
-            // Both go through `K`, so that they spell equal values alike.
+            // Both versions are serialized through `K`, so that equal values have the same JSON.
             if is_needed && object.meta().resource_version.as_deref() != Some(current.version.as_str()) {
                 let [seen, now] =
                     [object, &*decoded(current, &self.kind)?].map(|side| body::to_fields(side, &self.kind));
@@ -210,7 +213,7 @@ impl<K: Kind + Serialize> Writer<K> {
         target.delete(uid, Propagation::Background, |_| true).await
     }
 
-    /// What the field does not declare is refused here, even if the operator happens to have the right.
+    /// Refuses a verb or a namespace that the field does not declare, even if the operator's role happens to allow it.
     fn target<'a>(
         &'a self,
         cx: &'a LiveCx,

@@ -1,8 +1,10 @@
-//! Whether a write would change nothing, even though the stored object differs from the desired one.
+//! Decides whether an object is "at rest": a write would change nothing, even if the stored object differs from the
+//! desired one.
 //!
-//! The server and its webhooks fill in, rewrite and drop fields. No table could list all that, so it is learned from
-//! replies: the differences that are left after a write are remembered as a fingerprint. While the desired object and
-//! those differences stay the same, there is nothing to send. Where no fingerprint can tell, a dry run does.
+//! The server and its webhooks fill in, rewrite and drop fields. No table could list all such rewrites, so they are
+//! learned from replies: the differences that are left after a write are remembered as a fingerprint. While the desired
+//! object and those differences stay the same, there is nothing to send. If no fingerprint settles the question, a dry
+//! run does.
 
 use std::time::Duration;
 
@@ -21,32 +23,33 @@ use crate::{
     types::{Digest, ErrorKind, digest},
 };
 
-/// How the annotations that hold fingerprints start. Each field manager has its own.
+/// The prefix of the annotations that hold fingerprints. Each field manager has its own annotation.
 pub(super) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
 
-/// For this long after it starts, the writes of an init hook or a task count as a key's first pass does.
+/// For this long after an init hook or a task starts, its writes are treated like those of a key's first pass.
 const START_OF_A_TASK: Duration = Duration::from_mins(1);
 
 /// What a hook has asked to be stored in one object.
 pub(super) struct DesiredState<'a> {
     pub(super) write: WriteType,
     pub(super) hash: u64,
-    /// Where a version of the object differs from it.
+    /// Finds where a given version of the object differs from the desired state.
     pub(super) differences: &'a (dyn Fn(&Record) -> Vec<Difference> + Sync),
 }
 
-/// What the object's own annotation says about its present differences.
+/// What the object's fingerprint annotation says about its present differences from the desired state.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Annotation {
-    /// They are what the server made of this desired state.
+    /// The differences are the server's rewrites of this desired state.
     Matches,
     Differs,
-    /// They could not have been recorded there, as for a status or a Secret's data.
+    /// The annotation cannot record the differences, as for a status or a Secret's data.
     Unusable,
 }
 
 impl Target<'_> {
-    /// `differences` are those of `current`. `call` makes the write, in a form that lands on any version.
+    /// Whether the write can be skipped. `differences` are between `current` and `desired`. `call` builds the request
+    /// for a dry run, and must not depend on the object's version.
     pub(super) async fn is_at_rest(
         &self,
         desired: &DesiredState<'_>,
@@ -74,7 +77,7 @@ impl Target<'_> {
         let is_known_rewrite = remembered.is_some() || annotation == Annotation::Matches;
         let is_explained = is_known_rewrite || rewrites.is_empty();
         if is_explained {
-            // The server may start to keep a field that it has dropped, so that is asked again from time to time.
+            // The server may start to keep a field that it used to drop, so a dry run checks that from time to time.
             let has_dropped = rewrites.iter().any(|rewrite| is_absent(rewrite));
             if has_dropped {
                 self.depend_on_definition();
@@ -113,8 +116,8 @@ impl Target<'_> {
         is_at_rest
     }
 
-    /// Learns from the differences that are `left` in the `reply` to a write that was to mend `sent`. Returns what the
-    /// server has stored differently.
+    /// Learns from the differences that are `left` in the `reply` to a write, which was meant to remove the differences
+    /// `sent`. Returns the fields that the server has rewritten.
     pub(super) fn learn_from(
         &self,
         desired: &DesiredState,
@@ -136,8 +139,9 @@ impl Target<'_> {
         rewrites.into_iter().cloned().collect()
     }
 
-    /// As [`learn_from`](Self::learn_from), for a status or a patch. One that had no version to guard it may have landed
-    /// after a rival's change to a field that it did not send, and that must not pass for the server's doing.
+    /// As [`learn_from`](Self::learn_from), for a status or a patch. A write without the version guard may have landed
+    /// after another writer changed a field that we did not send. That change must not be learned as a rewrite by the
+    /// server.
     pub(super) fn learn_from_patch(
         &self,
         desired: &DesiredState,
@@ -156,7 +160,7 @@ impl Target<'_> {
         differences.iter().filter_map(|found| self.empty_value(found)).collect()
     }
 
-    /// Those that a fingerprint covers.
+    /// The differences that a fingerprint covers: all except the empty values that the server may ignore.
     pub(super) fn rewrites_among<'d>(&self, differences: &'d [Difference]) -> Vec<&'d Difference> {
         differences.iter().filter(|found| self.empty_value(found).is_none()).collect()
     }
@@ -177,8 +181,8 @@ impl Target<'_> {
 
     /// Identifies a difference that may only be an empty value which the server ignores.
     ///
-    /// A built-in kind leaves out `readOnly: false`, and nobody owns an empty keyed list. Neither depends on the
-    /// object, so one reply answers for the whole kind, and no object needs a fingerprint for it.
+    /// A built-in kind leaves out `readOnly: false`, and nobody owns an empty keyed list. Neither behaviour depends on
+    /// the object, so one reply settles it for the whole kind, and no object needs a fingerprint for it.
     fn empty_value(&self, difference: &Difference) -> Option<Digest> {
         let value = difference.desired.as_ref().filter(|value| is_zero(value))?;
         let may_be_ignored = match difference.mismatch {
@@ -196,7 +200,8 @@ impl Target<'_> {
         self.is_still_true(learned_at).then_some(is_ignored)
     }
 
-    /// The empty values that are `left` after a write are ignored, and those that it has mended are not.
+    /// Records that the server ignores the empty values that are `left` after a write, and stores the others that were
+    /// `sent`.
     fn learn_empty_values(&self, sent: &[Difference], left: &[Difference]) {
         let now = self.cx.env().now();
         for (differences, is_ignored) in [(sent, false), (left, true)] {
@@ -211,7 +216,7 @@ impl Target<'_> {
         }
     }
 
-    /// Whether an earlier term may have made the last write, so that this one knows nothing of its reply.
+    /// Whether an earlier term may have made the last write, in which case this term has not seen the reply.
     fn is_first_look(&self) -> bool {
         let is_early = match self.cx.keyed() {
             Some((_, item)) => item.first_pass,
@@ -249,7 +254,8 @@ fn may_be_a_rewrite(difference: &Difference) -> bool {
 pub(super) fn differs_only_in_fingerprints(old: &Record, new: &Record) -> bool {
     let [old, new] = [old, new].map(|record| {
         let mut object: Value = serde_json::from_str(&record.json()).ok()?;
-        // The items of a list lack the first two. A Deployment's generation also counts changes of its annotations.
+        // Objects from a list response lack `apiVersion` and `kind`. A Deployment's generation also counts changes of
+        // its annotations.
         object.as_object_mut()?.retain(|name, _| name != "apiVersion" && name != "kind");
         let metadata = object.get_mut("metadata")?.as_object_mut()?;
         metadata.retain(|name, _| name != "resourceVersion" && name != "generation");

@@ -1,8 +1,9 @@
 //! Sending one write, and planning it again when its object has changed meanwhile.
 //!
-//! A write is planned from the newest known version of its object, and lands only on that version. So it never hits a
-//! namesake, and its reply holds our change and nobody else's. An object that others change all the time would never
-//! be written in that way, so after a few conflicts the write gives up the version and keeps the other guards.
+//! A write is planned from the newest known version of its object, called the basis, and carries that `resourceVersion`
+//! as a precondition. So it never hits a later object of the same name, and its reply holds only our change. Such a
+//! write would never succeed on an object that others change constantly, so after a few conflicts the write drops the
+//! version precondition and keeps the other guards.
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,10 +25,10 @@ use crate::{
 /// After this many conflicts, a write no longer asks for the version that it was planned from.
 const CONFLICTS_BEFORE_UID_GUARD: usize = 3;
 
-/// After this many conflicts or refusals for load, the hook runs again instead.
+/// After this many conflicts or throttled requests, the write fails and the hook runs again instead.
 const MOST_TRIES: usize = 8;
 
-/// A wait for the rate limiter that is longer than this is worth a new look at the cache.
+/// After a longer wait for the rate limiter than this, the cache is checked for a newer version of the object.
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
 /// What must still hold on the server for a write to land.
@@ -35,12 +36,12 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 pub(super) enum Guard {
     /// The object has not changed at all.
     Version,
-    /// It is the same object. A JSON Patch also tests the fields that it overwrites.
+    /// The object has the same UID. A JSON Patch also tests the fields that it overwrites.
     Uid,
 }
 
 impl Guard {
-    /// The body of an apply or a merge patch. With no `basis`, it lands only where there is no object.
+    /// The body of an apply or a merge patch. With no `basis`, the write succeeds only if the object does not exist.
     pub(super) fn body(self, fields: BodyFields, basis: Option<&Record>) -> Value {
         match (self, basis) {
             (Self::Uid, Some(basis)) => body::with_uid(fields, &basis.uid),
@@ -48,7 +49,8 @@ impl Guard {
         }
     }
 
-    /// A JSON Patch from `stored`, which is `basis` as JSON, to `changed`. It also rests on the fields at `pointers`.
+    /// A JSON Patch from `stored`, which is `basis` as JSON, to `changed`. With [`Guard::Uid`], the patch also tests
+    /// that the fields at `pointers` are unchanged.
     pub(super) fn json_patch(
         self,
         basis: &Record,
@@ -64,7 +66,8 @@ impl Guard {
     }
 }
 
-/// The tries of one write. Its user loops: it plans a call from the [`basis`](Self::basis), and [`send`](Self::send)s it.
+/// The retry state of one write. The caller loops: it plans a call from the [`basis`](Self::basis), and passes the call
+/// to [`send`](Self::send).
 pub(super) struct Attempt<'a> {
     target: &'a Target<'a>,
     basis: Option<Arc<Record>>,
@@ -84,7 +87,7 @@ impl<'a> Attempt<'a> {
         Self { target, basis, managed_fields: None, conflicts: 0, has_passed_rate_limiter: false }
     }
 
-    /// For a write that harms no later version of `basis`.
+    /// Starts with the UID guard, for a write that is safe on any later version of `basis`.
     pub(super) fn on_any_version(target: &'a Target<'a>, basis: Arc<Record>) -> Self {
         Self { conflicts: CONFLICTS_BEFORE_UID_GUARD, ..Self::from(target, Some(basis)) }
     }
@@ -110,7 +113,8 @@ impl<'a> Attempt<'a> {
     }
 
     /// Returns the object as the write has left it, which also becomes the basis. `None` means that the object had
-    /// changed, and that the write must be planned again. `changes` are what it is meant to mend.
+    /// changed, and that the write must be planned again. `changes` are the differences that the write should remove;
+    /// they are reported to the run observer.
     pub(super) async fn send(
         &mut self,
         call: Call,
@@ -150,7 +154,7 @@ impl<'a> Attempt<'a> {
         if self.conflicts < MOST_TRIES { Ok(None) } else { Err(self.target.stale("it keeps changing")) }
     }
 
-    /// Waits for the rate limiter. Returns whether the cache has a newer version by then, which becomes the basis.
+    /// Waits for the rate limiter. If the cache has a newer version by then, makes that the basis and returns true.
     async fn has_moved_while_waiting(&mut self) -> bool {
         let (Target { cx, kind, key, .. }, asked) = (self.target, self.target.cx.env().now());
         cx.term().api().throttle().await;
@@ -166,7 +170,7 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Sends a request that the rate limiter has let through, and again for as long as the server asks us to slow down.
+/// Sends a request that has passed the rate limiter, and retries a few times if the server throttles it.
 pub(super) async fn send_with_retries(
     cx: &LiveCx,
     request: &Request,
@@ -184,7 +188,7 @@ pub(super) async fn send_with_retries(
             Err(failure) if failure.is_throttling() && tries < MOST_TRIES && !cx.is_cancelled() => tries += 1,
             result => return result,
         }
-        // The refusal has braked the rate limiter, which does the waiting.
+        // The server's refusal has paused the rate limiter, so this call waits out the delay.
         cx.term().api().throttle().await;
     }
 }
@@ -221,7 +225,7 @@ async fn exchange(
     result
 }
 
-/// Only a test gets the object.
+/// Describes a write for the run's trace. The written object is included only for a test's run observer.
 fn run_event_of(
     request: &Request,
     result: &Result<Observation, Failure>,

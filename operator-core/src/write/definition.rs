@@ -15,20 +15,21 @@ use crate::{
     types::ClusterError,
 };
 
-/// Where no watch tells of a change to a kind, what was learned about it holds for this long.
+/// How long facts learned about a kind are trusted, unless a watch reports earlier that the kind has changed.
 pub(super) const TRUSTED_FOR: Duration = Duration::from_mins(10);
 
 /// Where every built-in kind that can be scaled has its replica count.
 const USUAL_REPLICAS_PATH: &str = "spec.replicas";
 
 impl Target<'_> {
-    /// Whether what the server showed about the kind at that time still holds.
+    /// Whether a fact that was learned about the kind at `learned_at` can still be trusted.
     pub(super) fn is_still_true(&self, learned_at: Instant) -> bool {
         self.cx.env().now() < learned_at + TRUSTED_FOR
             && self.definitions().iter().all(|definition| definition.changed_at <= Some(learned_at))
     }
 
-    /// Runs the key again when the server may have come to keep other fields of the kind.
+    /// Runs the key again when the kind's definition changes, since the server may then keep fields that it used to
+    /// drop.
     pub(super) fn depend_on_definition(&self) {
         let caches = self.cx.term().caches();
         if let Some(store) = caches.declared().iter().find(|store| store.kind == *self.kind) {
@@ -48,7 +49,7 @@ impl Target<'_> {
         self.cx.term().cluster().known_schema(self.kind, |read_at| self.is_still_true(read_at))
     }
 
-    /// If the server publishes none for the kind, or will not show it, this is the schema that knows nothing.
+    /// The kind's schema. If the server publishes none, or will not show it, returns the empty default schema.
     pub(super) async fn schema(&self) -> Result<Arc<KindSchema>, ClusterError> {
         let (term, request) = (self.cx.term(), self.request(Call::GetSchema));
         term.cluster().schema(term.api(), &request, |read_at| self.is_still_true(read_at)).await

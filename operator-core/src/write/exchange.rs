@@ -1,4 +1,5 @@
-//! The fence and the accounts that every write request passes, whether a handle or a user's own `kube::Api` sends it.
+//! The fence check and the pending-write accounting for every write request, whether a handle or a user's own
+//! `kube::Api` sends it.
 
 use std::time::{Duration, Instant};
 
@@ -15,14 +16,15 @@ const SLOW_FOR: Duration = Duration::from_hours(1);
 /// A write that is answered this soon shows that its object is no longer slow.
 const QUICK: Duration = Duration::from_secs(1);
 
-/// One request. If this is dropped before its [`end`](Self::end), the outcome counts as unknown.
+/// One write request in flight. If it is dropped before [`end`](Self::end) is called, the write's outcome counts as
+/// unknown.
 pub(super) struct Exchange<'a> {
     cx: &'a LiveCx,
     target: WriteTarget,
     pending: PendingWrite<'a>,
     began: Instant,
     is_slow: bool,
-    /// For both the client and the server.
+    /// The request's timeout, for both the client and the API server.
     pub(super) timeout: Duration,
 }
 

@@ -1,6 +1,7 @@
-//! Slowing down and reporting a write that another writer keeps undoing.
+//! Detects a fight, in which another writer keeps undoing one of our writes, and slows down and reports that write.
 //!
-//! Such a write is postponed, and its key runs again when it may go. No worker waits for it, and the hook goes on.
+//! The write is postponed, and its key is requeued for the end of the delay. No worker waits for the write, and the
+//! hook continues.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,7 @@ use crate::{
     types::{Cause, Digest},
 };
 
-/// One write, as far as a fight is concerned.
+/// The details of one write that are needed to detect and report a fight.
 pub(super) struct Repeat<'a> {
     pub(super) desired: &'a DesiredState<'a>,
     pub(super) current: Option<&'a Record>,
@@ -24,7 +25,8 @@ pub(super) struct Repeat<'a> {
 }
 
 impl Repeat<'_> {
-    /// A child is the same from one deletion to the next for as long as its owner is.
+    /// Identifies the write. A child uses its owner's UID, so that the hash stays the same when the child is deleted
+    /// and recreated.
     fn hash(&self) -> u64 {
         let uid = self.owner.map(|owner| &*owner.uid).or(self.current.map(|current| &*current.uid));
         self.desired.hash ^ crate::types::digest::of_lines(uid)
@@ -32,10 +34,11 @@ impl Repeat<'_> {
 }
 
 impl Target<'_> {
-    /// Whether the write has to wait. If so, the key is set to run again. If not, the caller is taken to send it.
+    /// Whether the write has to wait. If so, the key is requeued. If not, the caller is expected to send the write.
     pub(super) async fn postpones(&self, write: &Repeat<'_>) -> bool {
         let is_postponed = self.wait_in_a_fight(write).await;
-        // If the reply is lost, what we know of the write before this one must not pass for the present.
+        // Forget the previous write's fingerprint. If this write's reply is lost, that fingerprint would be mistaken
+        // for current.
         if let Some(current) = write.current.filter(|_| !is_postponed) {
             self.edit_notes(&current.uid, write.desired.write, |notes| notes.last_write = None);
         }
@@ -64,9 +67,9 @@ impl Target<'_> {
         true
     }
 
-    /// The write has landed.
+    /// Counts a successful write towards detecting a fight.
     pub(super) fn count_write(&self, write: &Repeat) {
-        // To make again what a timer finds missing, such as a Job that has expired, is no fight.
+        // Recreating an object that a timer run finds missing, such as an expired Job, is not a fight.
         let is_by_timer = self.cx.keyed().is_none_or(|(_, item)| item.cause == Cause::Timer);
         let (now, id, mut memory) = (self.cx.env().now(), self.repeats_id(), self.cx.term().memory());
         let known =
@@ -76,7 +79,8 @@ impl Target<'_> {
         memory.repeats.insert(now, id, writes, writes.expiry());
     }
 
-    /// The controller has itself undone its last write, so the next one is no repeat.
+    /// Resets the count when the controller has itself undone its last write, so that the next write is not taken for a
+    /// repeat.
     pub(super) fn forget_repeats(&self) {
         self.cx.term().memory().repeats.remove(&self.repeats_id());
     }
@@ -115,7 +119,8 @@ impl Target<'_> {
         self.record_warning(write.owner, write.current, "WriteFight", note);
     }
 
-    /// Names the managers that own the contested fields. One that only removes a field leaves no trace.
+    /// Names the managers that own the contested fields. A manager that only removes a field does not appear in
+    /// `managedFields`.
     async fn name_competitors(&self, differences: &[Difference]) -> String {
         let (_, entries) = self.read_with_managers().await.ok().flatten().unzip();
         let others = entries.iter().flatten().filter(|entry| {

@@ -1,11 +1,11 @@
-//! How writes are made safe and cheap, whichever handle they come through.
+//! The write path that all handles share. It guards writes against stale reads and skips writes that change nothing.
 //!
 //! In reading order: a [`target`] is the object that a write is about. An [`attempt`] ties the write to the version
 //! that it was planned from, and an [`exchange`] fences and accounts for one request. [`at_rest`] finds the writes that
 //! need not be sent, and [`fight`] slows those that another writer keeps undoing.
 //!
-//! On these stand [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`].
-//! [`raw`] fences users' own requests. [`definition`] is what the server says about a kind.
+//! [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`] build on those modules. [`raw`] fences the requests
+//! of a user's own `kube::Api`. [`definition`] gives what the API server says about a kind, such as its schema.
 
 pub(crate) mod apply;
 mod at_rest;

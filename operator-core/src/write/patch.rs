@@ -19,8 +19,8 @@ use crate::{
 };
 
 impl Target<'_> {
-    /// Patches the object with that UID, provided that `check` accepts it. `check` is also told whether the patch
-    /// would change anything.
+    /// Patches the object with the given UID, provided that `check` accepts the object. The second argument of `check`
+    /// says whether the patch would change anything.
     pub(crate) async fn patch(
         &self,
         uid: &str,
@@ -32,7 +32,7 @@ impl Target<'_> {
             let stored = self.json_of(record)?;
             let mut patched = stored.clone();
             merge_patch(&mut patched, &patch);
-            // In a patch, the version is a guard and no change.
+            // A `resourceVersion` in the patch is a precondition, so it must not count as a difference.
             patched["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
             Ok::<_, ClusterError>((stored, patched))
         };

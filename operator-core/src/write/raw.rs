@@ -1,7 +1,7 @@
 //! The gate between a user's own `kube::Api` and the term's client.
 //!
-//! It lets through only what was declared, fences and accounts for each write, and brings the caches
-//! up to it before the reply is returned.
+//! The gate allows only the requests that the field declares. It fences each write, records the write as pending, and
+//! updates the caches with the result before it returns the reply.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +20,7 @@ use crate::{
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RequestInfo, Verb},
 };
 
-/// What one field may do.
+/// The requests that one `Raw` field may send.
 pub(crate) struct RawAccess {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) subresource: Option<String>,
@@ -34,7 +34,7 @@ struct RawRequest {
     key: ObjectKey,
     /// Whether it opens a stream, as `exec` does.
     is_upgrade: bool,
-    /// As in [`RequestInfo`], to which a stream is a read.
+    /// Copied from [`RequestInfo`], which treats a stream as a read.
     stores_nothing: bool,
 }
 
@@ -66,7 +66,7 @@ impl RawAccess {
         if info.verb.is_read() {
             return Ok(api.pass(request).await?);
         }
-        // In a task of its own, so that the write is seen through even if the hook is dropped.
+        // Spawn a task, so that the write completes and is accounted for even if the hook is dropped.
         cx.env().spawn(self.write(cx.clone(), info, request).in_current_span()).await?
     }
 

@@ -1,4 +1,4 @@
-//! The object that a write is about, and the simple things that can be done to it.
+//! The object that a write is about, and the basic operations on it: read, create, delete and dry run.
 
 use std::sync::Arc;
 
@@ -66,7 +66,8 @@ impl<'a> Target<'a> {
         Self { manager, ..self.clone() }
     }
 
-    /// The object as the caches show it, or if they cannot tell or are behind the writer, as the server does.
+    /// The object from the caches. It is read live if the caches do not cover it, or are behind the version that the
+    /// writer has seen.
     pub(crate) async fn newest_known(&self) -> Result<Option<Arc<Record>>, ClusterError> {
         let is_recent = |cached: &Option<Arc<Record>>| {
             self.seen.as_ref().is_none_or(|(uid, version)| {
@@ -100,7 +101,8 @@ impl<'a> Target<'a> {
             .map_err(|_| self.error(ErrorKind::Undecodable, "it is nested too deeply"))
     }
 
-    /// What our manager owns by apply. An entry for another version of the kind has other names for its fields.
+    /// The fields that our manager owns by apply. An entry for another API version is ignored, since its field names
+    /// may differ.
     pub(super) fn applied_fields(&self, record: &Record, to_status: bool) -> FieldSet {
         let entry = record
             .applied_by(&self.manager, to_status)
@@ -108,7 +110,8 @@ impl<'a> Target<'a> {
         entry.map(|entry| FieldSet::parse(&entry.fields)).unwrap_or_default()
     }
 
-    /// Sends what `plan` makes of the object, if anything. Returns the object as it is afterwards.
+    /// Sends the call that `plan` returns, if any, and plans again after a conflict. Returns the object as it is
+    /// afterwards.
     pub(super) async fn write(
         &self,
         plan: impl Fn(Option<&Record>, Guard) -> Result<Option<Call>, ClusterError>,
@@ -138,7 +141,7 @@ impl<'a> Target<'a> {
         Ok(created.map_err(|failure| request.error(&failure))?.record().clone())
     }
 
-    /// The object as `call` would leave it. Nothing is stored, so the request may outlast the lock.
+    /// The object as `call` would leave it. Nothing is stored, so the request may safely outlast the leader lock.
     pub(super) async fn dry_run(&self, call: Call) -> Result<Record, ClusterError> {
         let (term, request) = (self.cx.term(), Request { is_dry_run: true, ..self.request(call) });
         term.api().throttle().await;
@@ -151,7 +154,8 @@ impl<'a> Target<'a> {
         record.map_err(|failure| request.error(&failure))
     }
 
-    /// It is no error if the object is gone. One that `should_delete` does not accept is left alone.
+    /// Deletes the object with the given UID, if `should_delete` accepts it. It is no error if the object is already
+    /// gone.
     pub(crate) async fn delete(
         &self,
         uid: &str,
@@ -221,7 +225,8 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// The hook acted on something that no longer holds. It runs again, whatever it does with the error.
+    /// The error for a hook that acted on outdated data. Marks the run as stale, so that the hook runs again even if it
+    /// ignores the error.
     pub(crate) fn stale(&self, reason: &str) -> ClusterError {
         self.cx.mark_stale();
         self.error(ErrorKind::Stale, reason)

@@ -1,4 +1,4 @@
-//! The annotations that an apply adds of its own: a child's marks, and the fingerprint.
+//! The annotations that the framework adds to an apply: those that mark a child, and the fingerprint.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::{
 pub(crate) struct ChildAnnotation {
     pub(crate) key: &'static str,
     pub(crate) value: String,
-    /// Whether it is worth a write of its own when it is missing.
+    /// Whether a missing annotation is reason enough to write the child.
     pub(crate) is_urgent: bool,
 }
 
@@ -49,7 +49,7 @@ impl Apply<'_> {
         annotation_path(&self.target.fingerprint_key()).get(stored)?.as_str()?.parse().ok()
     }
 
-    /// `None` if it would rest on a Secret's data.
+    /// The fingerprint to store in the annotation, or `None` if it would depend on a Secret's data.
     fn public_fingerprint(&self, rewrites: &[&Difference]) -> Option<Fingerprint> {
         let is_secret =
             self.target.kind.is_secret() && rewrites.iter().any(|rewrite| rewrite.path.is_under("data"));
@@ -68,7 +68,7 @@ impl Apply<'_> {
         let rewrites = self.target.rewrites_among(differences);
         match (self.public_fingerprint(&rewrites), self.stored_fingerprint(stored)) {
             (None, _) => Annotation::Unusable,
-            // We have stored one, and a webhook has dropped it.
+            // We have patched in a fingerprint before, and a webhook has dropped it.
             (_, None) if patched.is_some_and(|patched| patched.fields.contains(FINGERPRINT_PREFIX)) => {
                 Annotation::Unusable
             }
@@ -77,7 +77,8 @@ impl Apply<'_> {
         }
     }
 
-    /// Stores a fingerprint of `rewrites` on the object, if it needs one. If that fails, the write still stands.
+    /// Stores a fingerprint of `rewrites` on the object, if the object needs one. A failure here does not fail the
+    /// apply.
     pub(super) async fn with_fingerprint(&self, reply: Arc<Record>, rewrites: &[Difference]) -> Arc<Record> {
         let Some(fingerprint) =
             self.public_fingerprint(&Vec::from_iter(rewrites)).filter(|_| !rewrites.is_empty())

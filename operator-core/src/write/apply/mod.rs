@@ -1,8 +1,8 @@
 //! Server-side apply of one object, for a child or for a `Writer`.
 //!
-//! An ordinary apply is one request, or none. Real objects can need more: a [`takeover`] before it, a [`repair`] if it
-//! is refused, and one of our [`annotations`] after it if the server has stored something else. If nothing helps, a
-//! [`refusal`] says why.
+//! An ordinary apply takes one request, or none. Some need more: a [`takeover`] of fields beforehand, a [`repair`] if
+//! the server refuses the apply, and a patch of our [`annotations`] afterwards if the server has rewritten fields. If
+//! the apply still fails, [`refusal`] explains why.
 
 mod annotations;
 mod refusal;
@@ -56,7 +56,7 @@ pub(crate) struct Apply<'a> {
     desired: Value,
     /// The hash of what the hook set.
     hash: u64,
-    /// The same without a Secret's data, so that it can be stored.
+    /// The hash without a Secret's data, which is safe to store in an annotation.
     public_hash: u64,
     pub(super) marks: Vec<ChildAnnotation>,
     owner: Option<ObjectRef>,
@@ -66,7 +66,7 @@ pub(crate) struct Apply<'a> {
     may_create: bool,
 }
 
-/// One version of the object, or null if there is none, beside what is desired of it.
+/// One stored version of the object (null if it does not exist), the desired object, and their differences.
 struct Comparison {
     stored: Value,
     desired: Value,
@@ -88,7 +88,7 @@ struct Progress {
 
 impl<'a> Apply<'a> {
     pub(crate) fn new(target: Target<'a>, mut desired: BodyFields, may_create: bool) -> Self {
-        // A hook may have copied them from another object.
+        // A hook may have copied fingerprint annotations from another object.
         body::retain_annotations(&mut desired, |key| !key.starts_with(FINGERPRINT_PREFIX));
         let desired = Value::Object(desired);
         let hash = fingerprint::hash(&desired);
@@ -112,7 +112,7 @@ impl<'a> Apply<'a> {
         }
     }
 
-    /// The references are no part of the hashes, since a restore gives the same owner another UID.
+    /// Sets the owner references. The hashes leave them out, since a restore gives the same owner another UID.
     pub(super) fn set_owner(&mut self, owner: ObjectRef, references: Value) {
         FieldPath::of_fields(["metadata", "ownerReferences"]).set(&mut self.desired, references);
         self.owner = Some(owner);
@@ -124,7 +124,7 @@ impl<'a> Apply<'a> {
         body::identified(body::into_fields(self.annotated(&self.comparison_with_nothing())), kind, key).into()
     }
 
-    /// Returns the object as the server has it. There is none if its creation has to wait.
+    /// Returns the object as the server has it, or `None` if its creation has to wait.
     pub(crate) async fn run(&self, precondition: &impl Precondition) -> Result<Option<Arc<Record>>, Refusal> {
         let target = &self.target;
         let differences_of =
@@ -192,8 +192,8 @@ impl<'a> Apply<'a> {
             }
         }
         let mut differences = compare(&desired, &stored, &owned);
-        // To drop the replica count would reset it to its default. It stays ours until an autoscaler sets it.
-        // No autoscaler would raise a count of 0, so that one does go.
+        // Dropping the replica count would reset it to its default, so we keep applying the stored count until an
+        // autoscaler sets it. A count of 0 is dropped, because no autoscaler would raise it.
         if differences.iter().any(|found| found.mismatch == Mismatch::Unwanted)
             && let Some(path) =
                 target.replicas_path().filter(|path| owned.at(path).is_some() && path.get(&desired).is_none())
@@ -234,7 +234,8 @@ impl<'a> Apply<'a> {
                 .await
     }
 
-    /// The next try keeps the fields that admission has rewritten as they are. If there are none, it is a repair.
+    /// Plans the try after a refusal. That try sends the stored values of the fields that admission has rewritten. If
+    /// there are no such fields, it attempts a repair.
     async fn note_refusal(&self, error: ClusterError, comparison: &Comparison, progress: &mut Progress) {
         if progress.kept_as_stored.is_none() && self.may_create && error.code == Some(422) {
             progress.kept_as_stored =
@@ -267,7 +268,8 @@ impl<'a> Apply<'a> {
         !progress.has_taken_over && (is_first_apply || (current.may_have_predecessor && drops_a_field()))
     }
 
-    /// Takes the next step that must come before an apply of `body`, and returns whether that has made our change.
+    /// Takes the next step that must precede an apply of `body`: a live read, a takeover or a repair. Returns whether a
+    /// repair has written our change.
     async fn prepare(
         &self,
         attempt: &mut Attempt<'_>,
@@ -326,7 +328,8 @@ impl<'a> Apply<'a> {
         Ok(progress.has_repaired)
     }
 
-    /// Whoever made an edit should be able to find out where it went.
+    /// Logs the fields that a repair has removed and records an Event, so that whoever set them can find out why they
+    /// are gone.
     fn report_removal(&self, current: &Record, removed: &[FieldPath]) {
         let Target { kind, key, manager, .. } = &self.target;
         if !removed.is_empty() {

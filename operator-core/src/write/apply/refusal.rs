@@ -1,4 +1,4 @@
-//! What to say, and what `recreate` needs to know, about a change that the server refuses whatever we do.
+//! Explains a change that the server refuses even after a repair, and works out what `recreate` needs to know about it.
 
 use serde_json::Value;
 
@@ -24,7 +24,8 @@ impl From<ClusterError> for Refusal {
 }
 
 impl Apply<'_> {
-    /// `merged` is the object with our change. `kept_as_stored` is present if it is known what admission has rewritten.
+    /// `merged` is the object with our change. `kept_as_stored` lists the fields that admission has rewritten, if those
+    /// are known.
     pub(super) async fn refusal(
         &self,
         error: ClusterError,
@@ -39,8 +40,8 @@ impl Apply<'_> {
             differences.iter().filter(|found| found.desired != found.stored && !is_kept(found)),
         );
         let recorded = self.stored_fingerprint(repair.stored);
-        // No stored hash covers a Secret's data, or a child of an earlier release. There, a difference counts as a change
-        // by the hook only if it is known that neither admission nor another manager has caused it.
+        // No stored hash covers a Secret's data, or a child of an earlier release. There, a difference counts as a
+        // change by the hook only if it is known that neither admission nor another manager has caused it.
         let is_the_hooks = |change: &&Difference| {
             let is_covered =
                 recorded.is_some() && !(self.target.kind.is_secret() && change.path.is_under("data"));

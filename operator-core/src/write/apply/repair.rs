@@ -1,7 +1,8 @@
-//! Getting a change past something that we did not write: a default, an edit by hand, or an old manager's field.
+//! Repairs an object whose other fields block our change: a default, an edit by hand, or an old manager's field.
 //!
-//! The server and its webhooks validate our fields together with everyone else's, so they can refuse an apply that is sound in itself.
-//! Dry runs find the least that must go with our change. Nothing here stores anything.
+//! The server and its webhooks validate our fields together with everyone else's, so they can refuse an apply that is
+//! valid in itself. Dry runs find a minimal set of fields to remove along with our change. Nothing here stores
+//! anything.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +23,7 @@ use crate::{
 /// The server validates in stages, so one removal can bring the next refusal to light.
 const MOST_ROUNDS: usize = 4;
 
-/// To remove others' data would make room for ours, and that is never done.
+/// Refusals about size are never repaired, because that would remove others' data to make room for ours.
 const ABOUT_SIZE: [&str; 2] = ["FieldValueTooLong", "FieldValueTooMany"];
 
 /// One object, and the change that the server has refused for it.
@@ -36,14 +37,15 @@ pub(super) struct Repair<'a> {
     pub(super) schema: Schema<'a>,
 }
 
-/// The object with our change, and without what stood in its way.
+/// The object with our change, and without the fields that blocked the change.
 pub(super) struct Repaired {
     pub(super) object: Value,
     pub(super) removed: Vec<FieldPath>,
 }
 
 impl Repair<'_> {
-    /// `merged` is the stored object with our change. `None` if no removal makes the server take it.
+    /// Finds fields to remove from `merged`, the stored object with our change. `None` if no removal makes the server
+    /// accept it.
     pub(super) async fn find(&self, mut merged: Value) -> Result<Option<Repaired>, ClusterError> {
         let mut removed = Vec::new();
         for _ in 0..MOST_ROUNDS {
@@ -55,7 +57,7 @@ impl Repair<'_> {
             }
             let fields = Vec::from_iter(refused.iter().map(|field| FieldPath::parse(&field.path)));
             let mut parts = removable_parts(&merged, self.desired, self.others, self.schema, &fields);
-            // An autoscaler's count would go back to its default.
+            // Never remove the replica count, since an autoscaler's value would be reset to the default.
             let replicas = self.target.replicas_path();
             parts.retain(|part| replicas.as_ref().is_none_or(|replicas| !replicas.0.starts_with(&part.0)));
             let Some(needed) = self.least_removal(&merged, &parts, &causes_of(&refused)).await? else {
@@ -67,7 +69,7 @@ impl Repair<'_> {
         Ok(None)
     }
 
-    /// The parts whose removal ends all of `causes`, each of which is needed. Earlier ones are preferred.
+    /// A minimal set of `parts` whose removal ends all of `causes`. Parts that come earlier are preferred.
     async fn least_removal<'p>(
         &self,
         merged: &Value,
@@ -78,12 +80,13 @@ impl Repair<'_> {
         if parts.is_empty() || !self.ends(causes, without(merged, &Vec::from_iter(parts))).await? {
             return Ok(None);
         }
-        // It is enough to remove `needed` and the first `enough` parts. Bisection finds the last of those that counts.
+        // Invariant: removing `needed` and the first `enough` parts suffices. Bisection finds the last of those parts
+        // that is required.
         let mut enough = parts.len();
         loop {
             let mut too_few = 0;
             while too_few + 1 < enough {
-                // The nearest part is usually the one.
+                // Try the first part alone, since it is nearest to the refused field and is usually the cause.
                 let count = if too_few == 0 { 1 } else { too_few.midpoint(enough) };
                 let removed = Vec::from_iter(parts.iter().take(count).chain(needed.iter().copied()));
                 if self.ends(causes, without(merged, &removed)).await? {
@@ -104,7 +107,7 @@ impl Repair<'_> {
         Ok(self.refusal_of(&object).await?.is_none_or(|refused| causes_of(&refused).is_disjoint(causes)))
     }
 
-    /// `None` if the server would store `object`.
+    /// The fields that the server refuses in a dry run of `object`, or `None` if it would store the object.
     pub(super) async fn refusal_of(
         &self,
         object: &Value,
@@ -122,7 +125,7 @@ impl Repair<'_> {
     }
 }
 
-/// Without positions, which a removal changes.
+/// The path and reason of each refused field. Paths leave out list indexes, because a removal shifts those.
 fn causes_of(refused: &[RefusedField]) -> BTreeSet<(String, String)> {
     let field_names = |path| Vec::from_iter(FieldPath::parse(path).names()).join(".");
     refused.iter().map(|field| (field_names(&field.path), field.reason.clone())).collect()
@@ -131,8 +134,9 @@ fn causes_of(refused: &[RefusedField]) -> BTreeSet<(String, String)> {
 impl Target<'_> {
     /// The fields of `desired` that `stored` holds just as the server would make them for a new object.
     ///
-    /// Admission may extend a field only on creation, and the field may then be immutable. To send our own value
-    /// again is refused, though we want no change. `None` if the server would not create the object.
+    /// Admission may extend a field only on creation, and the field may then be immutable. Sending our own value again
+    /// is refused, although we want no change. A dry-run creation under a random name finds such fields. `None` if the
+    /// server would not create the object.
     pub(super) async fn rewritten_on_creation(
         &self,
         desired: &Value,

@@ -1,9 +1,11 @@
 //! Removing a field that a child's earlier manager still shares with us.
 //!
-//! An apply removes a field only if no other manager owns it. Whoever made a child before us owns all that it set, and
-//! will never write again. So just before we drop such a field, it is taken out of that manager's entry.
+//! An apply removes a field only if no other manager owns it. The manager that created a child before us, its
+//! predecessor, owns every field that it set, and will never write again. So just before we drop such a field, we
+//! remove the field from the predecessor's `managedFields` entry.
 //!
-//! That manager is the one whose entry has the `ownerReferences` list itself. An apply, such as ours, owns only items of it.
+//! The predecessor is recognized by owning the `ownerReferences` list itself. An apply, such as ours, owns only items
+//! of that list.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
 use serde_json::json;
@@ -17,8 +19,8 @@ use crate::{
 };
 
 impl Target<'_> {
-    /// The patch that makes the unwanted fields among `differences` ours alone, and that keeps the earlier manager
-    /// known. There is none if both are so already.
+    /// The patch of `managedFields` that makes us the only owner of the unwanted fields among `differences`, and keeps
+    /// the earlier manager recognizable. `None` if the entries need no change.
     pub(super) fn takeover(
         &self,
         current: &Record,
@@ -38,7 +40,8 @@ impl Target<'_> {
                 return entry.clone();
             }
             let mut fields = FieldSet::of_entries([entry]);
-            // Our apply may take the reference from this manager. It is given the list, so that it can still be recognized.
+            // Our apply may take the owner reference from this manager. Give the manager the list itself, so that it
+            // can still be recognized.
             if owns_reference(&fields, owner_uid) {
                 fields.add(&FieldSet::parse(r#"{"f:metadata": {"f:ownerReferences": {".": {}}}}"#));
             }

@@ -1,7 +1,7 @@
-//! Children, of whatever Rust type: applying one, and deciding when one may be deleted.
+//! Applies children and decides when they may be deleted, independently of their Rust type.
 //!
-//! [`ownership`] says whose a child is. [`recreate`] replaces one that cannot change, and [`prune`] deletes those that
-//! a hook no longer wants. Nothing else deletes a child.
+//! [`ownership`] decides which owner a child belongs to. [`recreate`] replaces a child that cannot be changed, and
+//! [`prune`] deletes the children that a hook no longer wants. Nothing else deletes a child.
 
 mod ownership;
 pub(crate) mod prune;
@@ -29,7 +29,8 @@ use crate::{
 
 /// How long a namespace that has refused a child is taken to be terminating.
 const TERMINATING_FOR: Duration = Duration::from_secs(10);
-/// A namespace cannot come back while an owner in it lives.
+/// The same period for the owner's own namespace. It is long, because a namespace cannot be recreated while the owner
+/// in it exists.
 const OWN_NAMESPACE_TERMINATING_FOR: Duration = Duration::from_hours(24);
 
 /// The finalizer that keeps an owner while the garbage collector deletes its children.
@@ -59,7 +60,7 @@ pub(crate) enum ApplyMethod {
 }
 
 impl<'a> Child<'a> {
-    /// `references` are those that the hook has put on the child itself.
+    /// `references` are the owner references that the hook itself has put on the child.
     pub(crate) fn new(
         target: Target<'a>,
         field: &'a ChildField,
@@ -85,7 +86,7 @@ impl<'a> Child<'a> {
         Self { apply, field, owner, method }
     }
 
-    /// Returns the child as the server has it. There is none if it has to wait before it can be made.
+    /// Returns the child as the server has it, or `None` if its creation has to wait.
     pub(crate) async fn write(&self) -> Result<Option<Arc<Record>>, ClusterError> {
         let written = match self.apply.run(self).await {
             Err(Refusal { error, is_newly_desired: Some(is_newly_desired) }) => {
@@ -122,7 +123,8 @@ impl<'a> Child<'a> {
         Digest::of((&self.owner.reference.uid, self.target().key.namespace()))
     }
 
-    /// Whether the child's namespace is terminating. An owner that outlives it looks again later.
+    /// Whether the child's namespace is terminating. If so, a cluster-scoped owner, which outlives the namespace, is
+    /// requeued.
     fn waits_for_namespace(&self) -> bool {
         let cx = self.target().cx;
         let is_terminating =
@@ -144,7 +146,7 @@ impl<'a> Child<'a> {
         {
             return Ok(true);
         }
-        // The watch of the child can show its deletion before that of the owner shows why.
+        // The child's watch can report its deletion before the owner's watch reports that the owner is being deleted.
         let was_just_deleted = cx.keyed().is_some_and(|(_, item)| {
             matches!(&item.cause, Cause::Change(changed) if changed.kind == **kind && changed.key == *key)
         });
@@ -164,7 +166,7 @@ impl Precondition for Child<'_> {
         let Some(current) = current else {
             return Ok(!self.waits_for_namespace() && !self.is_owner_going().await?);
         };
-        // A child that is on its way out is made again when it has gone, which wakes the key.
+        // A child that is being deleted is created again once it is gone. Its deletion wakes the key.
         Ok(self.may_write(current).await? && !(current.deleting && self.field.recreates))
     }
 }

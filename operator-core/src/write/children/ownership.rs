@@ -1,4 +1,4 @@
-//! Whose a child is, and when one that has lost its owner reference is taken back.
+//! Decides which owner a child belongs to, and when a child that has lost its owner reference is adopted again.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
@@ -10,7 +10,8 @@ use crate::{
     write::{apply::ChildAnnotation, target::Target},
 };
 
-/// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into another.
+/// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into
+/// another.
 pub(super) const OWNER_MARK: &str = "operator-core/owner";
 
 /// The annotation that names the `Owned` field through which a child was applied.
@@ -22,7 +23,8 @@ pub(super) const LISTED_MARK: &str = "operator-core/listed-by";
 /// The annotation of a child that is never pruned. Its value is `false`.
 pub(super) const PRUNE_MARK: &str = "operator-core/prune";
 
-/// The annotations that a child needs. Its name mostly says whose it is, and its kind mostly has one field.
+/// The annotations that a child needs. Most children need few: the child's name usually identifies its owner, and a
+/// controller usually has only one `Owned` field for a kind.
 pub(super) fn marks(
     child: &Target,
     field: &ChildField,
@@ -33,7 +35,8 @@ pub(super) fn marks(
     let is_named_after_owner =
         after_owners_name.is_some_and(|rest| rest.is_empty() || rest.starts_with(['-', '.']));
     let is_inside_owner = owner.kind == "Namespace" && child.key.namespace() == Some(&owner.name);
-    // A later run may return between the `apply_only` and this `apply`, and would then pass for not wanting the child.
+    // A later run may return between the `apply_only` and this `apply`. That run would seem not to want the child, and
+    // would prune it.
     let could_be_passed_over = method == ApplyMethod::Apply
         && child.kind.holds_data()
         && child.cx.children().as_ref().is_some_and(|log| log.has_request_for(child.kind, &owner.uid));
@@ -74,20 +77,21 @@ pub(crate) fn controller_of(child: &Record) -> Option<OwnerReference> {
     controller_among(&child.field::<Vec<_>>(&["metadata", "ownerReferences"])?).cloned()
 }
 
-/// Whether the controller of `cx` has applied it, for the owner with that UID.
+/// Whether the controller of `cx` has applied `record` as a child of the owner with the given UID.
 pub(super) fn is_applied_for(record: &Record, cx: &LiveCx, uid: &str) -> bool {
     record.applied_by(cx.manager(), false).is_some()
         && controller_of(record).is_some_and(|holder| holder.uid == uid)
 }
 
 impl Child<'_> {
-    /// It is an error if `current` is someone else's. It is false if `current` is to be left alone for now.
+    /// Fails if `current` belongs to someone else. Returns false if `current` is to be left alone for now.
     pub(super) async fn may_write(&self, current: &Record) -> Result<bool, ClusterError> {
         let (target, owner) = (self.target(), &self.owner.reference);
         let has_owners_name =
             |holder: &OwnerReference| holder.kind == owner.kind && holder.name == owner.name;
         let reason = match &controller_of(current) {
-            // Another program may have made it for the same owner, as before a rewrite of the operator.
+            // Another program may have created the child for the same owner, such as an earlier implementation of the
+            // operator.
             Some(holder) if holder.uid == owner.uid => match self.other_applying_controller(current) {
                 Some(other) => format!("the controller {other} applies it. Choose another name"),
                 None => return Ok(true),
@@ -118,7 +122,8 @@ impl Child<'_> {
         Err(target.error(ErrorKind::NotOwned, reason))
     }
 
-    /// Another controller of this operator that has made the child, unless ours has too.
+    /// The field manager of another controller of this operator that has applied the child's owner references. `None`
+    /// if our controller has applied them too.
     fn other_applying_controller(&self, current: &Record) -> Option<&str> {
         let cx = self.target().cx;
         let applies_it = |manager: &str| {
@@ -135,8 +140,8 @@ impl Child<'_> {
             .filter(|_| !applies_it(cx.manager()))
     }
 
-    /// Asks the server, since the cache may not show yet that the owner is being deleted with `--cascade=orphan`. To
-    /// take its child back then would have the garbage collector delete that after all.
+    /// Reads the owner live, since the cache may not show yet that the owner is being deleted with `--cascade=orphan`.
+    /// Adopting the orphaned child then would make the garbage collector delete the child after all.
     async fn is_owner_alive(&self) -> Result<bool, ClusterError> {
         let owner =
             self.target().cx.reader().read_live(&self.owner.kind, &ObjectKey::of(self.owner.meta)).await?;

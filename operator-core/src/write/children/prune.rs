@@ -1,7 +1,8 @@
 //! Deleting the children that `apply_only` has left out.
 //!
-//! That is decided when the hook returns, so it spares whatever the hook has applied, through any field and in any order.
-//! A status reports on the children, so the deletions that do not depend on the rest of the hook are made before it is set.
+//! Pruning happens when the hook returns, so it spares every child that the hook has applied, through any field and in
+//! any order. A status reports on the children, so deletions that do not depend on the rest of the hook are made before
+//! the hook sets a status.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -19,7 +20,7 @@ use crate::{
 /// How much is known about the children that a hook wants.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Completeness {
-    /// The hook has succeeded, so it has named them all.
+    /// The hook has succeeded, so it has named every child that it wants.
     Complete,
     /// The hook may not have reached all its applies, since it has failed, was cancelled or is still running.
     Partial,
@@ -32,24 +33,25 @@ pub(crate) fn defer(cx: &LiveCx) {
     *cx.children() = Some(ChildLog::default());
 }
 
-/// The hook has returned. One failure does not stop the rest.
+/// Prunes after the hook has returned. One failed deletion does not stop the others.
 pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
     let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
     let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
     Box::pin(prune(cx, &log, if is_complete { Completeness::Complete } else { Completeness::Partial })).await
 }
 
-/// The hook is about to set a status.
+/// Prunes the children that can already be deleted, just before the hook sets a status.
 pub(crate) async fn before_status(cx: &LiveCx) -> Result<(), ClusterError> {
     let is_due = |log: &&ChildLog| log.pruned_early < log.requests.len();
     let Some(log) = cx.children().as_ref().filter(is_due).cloned() else { return Ok(()) };
     let pruned = Box::pin(prune(cx, &log, Completeness::Partial)).await;
-    // After a failure too, so that the hook can go on to set a status that reports it.
+    // Mark the requests as pruned even after a failure, so that the hook can go on to set a status that reports the
+    // failure.
     cx.children().iter_mut().for_each(|deferred| deferred.pruned_early = log.requests.len());
     pruned
 }
 
-/// Ends a call of `apply_only`, which has named the children at `keys`.
+/// Ends a call of `apply_only`, which has named the children at `keys`. Prunes at once, unless [`defer`] was called.
 pub(crate) async fn request(
     cx: &LiveCx,
     request: PruneRequest,
@@ -81,7 +83,7 @@ pub(crate) async fn all_of(
     prune(cx, &log, Completeness::Complete).await
 }
 
-/// Those same children, each as its kind and key.
+/// The children that the controller has applied for an owner and that are not being deleted, each as its kind and key.
 pub(crate) fn applied_for(cx: &LiveCx, fields: &[Arc<ChildField>], owner_uid: &str) -> BTreeSet<String> {
     let of_field = |field: &Arc<ChildField>| {
         let children = candidates(cx, field, owner_uid).into_iter();
@@ -91,7 +93,7 @@ pub(crate) fn applied_for(cx: &LiveCx, fields: &[Arc<ChildField>], owner_uid: &s
     fields.iter().flat_map(of_field).collect()
 }
 
-/// The objects that name the owner, and those whose owner is not indexed because they do not decode.
+/// The cached objects that the owner controls, plus those that do not decode, since their owner is not indexed.
 fn candidates(cx: &LiveCx, field: &ChildField, owner_uid: &str) -> Vec<Arc<Record>> {
     cx.term().caches().store(field.store).read(|store| {
         let owner = ObjectKey::new(None, owner_uid);
@@ -112,7 +114,7 @@ pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, metho
     };
 }
 
-/// Whether to delete this object loses data. A StatefulSet can be set to take its claims with it.
+/// Whether deleting this object loses data. A StatefulSet can be configured to delete its claims with it.
 pub(super) fn holds_data(kind: &KindInfo, object: &Record) -> bool {
     let policy = || object.field::<String>(&["spec", "persistentVolumeClaimRetentionPolicy", "whenDeleted"]);
     kind.holds_data()
@@ -146,7 +148,7 @@ async fn prune(cx: &LiveCx, log: &ChildLog, completeness: Completeness) -> Resul
             }
             let target = Target::named(cx, &field.kind, child.key.clone());
             let deleted = target.delete(&child.uid, Propagation::Background, is_unwanted).await;
-            // The hook has seen a child that it had already given up, and may be waiting for it to go.
+            // The hook has read the child that was just pruned, and may be waiting for it to go. So run the key again.
             if deleted.is_ok() && *was_read && !child.deleting {
                 let cause = Cause::Change(ChangedObject { kind: field.kind.clone(), key: child.key.clone() });
                 cx.schedule(|scheduler, run| scheduler.wake(cx.env().now(), run.queue_key.clone(), cause));

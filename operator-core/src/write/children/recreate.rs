@@ -15,11 +15,12 @@ use crate::{
     write::target::Propagation,
 };
 
-/// How long a child's replica count is kept for its successor.
+/// How long a deleted child's replica count is remembered, so that its replacement starts with the same count.
 const COUNT_KEPT_FOR: Duration = Duration::from_hours(1);
 
 impl Child<'_> {
-    /// Replaces the child if all is right for that. If not, it returns `refusal`, with the reason.
+    /// Deletes and recreates the child if that is enabled and safe. Otherwise returns `refusal`, with the reason if one
+    /// helps.
     pub(super) async fn recreate(
         &self,
         refusal: ClusterError,
@@ -27,8 +28,8 @@ impl Child<'_> {
     ) -> Result<Option<Arc<Record>>, ClusterError> {
         let (target, new) = (self.target(), self.apply.as_new_object());
         let is_ours = |record: &Record| is_applied_for(record, target.cx, &self.owner.reference.uid);
-        // Only a 422 says that the changed object is invalid. An apply can also fail for what a create would take, such
-        // as a repeated variable, and the child could then not be made again.
+        // Only a 422 says that the changed object is invalid. An apply can also fail on an object that a create would
+        // accept, such as one with a repeated variable, and the deleted child could then not be applied again.
         let old = target
             .newest_known()
             .await?
@@ -52,7 +53,7 @@ impl Child<'_> {
             }
             (false, _) => return Err(refusal),
         }
-        // The server checks the name last, so this shows that it would take the new child.
+        // The server checks for a name conflict last, so `AlreadyExists` shows that the new child is otherwise valid.
         if !target
             .dry_run(Call::Create(new))
             .await

@@ -17,8 +17,8 @@ pub(super) const CONDITIONS: &str = "conditions";
 const TIME: &str = "lastTransitionTime";
 const GENERATION: &str = "observedGeneration";
 
-/// Fills in what [`Conditions::with`](crate::Conditions::with) has left open, and keeps the transition time of each
-/// condition whose status is as stored.
+/// Fills in the time and generation that [`Conditions::with`](crate::Conditions::with) leaves unset. A condition whose
+/// status equals the stored status keeps its stored transition time.
 pub(super) struct Stamper<'a> {
     now: &'a Time,
     generation: Option<i64>,
@@ -35,7 +35,8 @@ impl<'a> Stamper<'a> {
         Self { now, generation, has_stamped, may_lack_generation, has_left_out_a_field }
     }
 
-    /// `stored` is the same map as it is stored. `known` and `schema` say which keys its lists have.
+    /// Stamps every condition in `members`. `stored` is the stored version of that map. `known` and `schema` give the
+    /// keys of its lists.
     pub(super) fn stamp_members(
         &mut self,
         members: &mut Map<String, Value>,
@@ -70,7 +71,7 @@ impl<'a> Stamper<'a> {
         let types = HashSet::<_>::from_iter(
             items.iter().filter(|item| item.get(TIME).is_some()).map(|item| item["type"].as_str()),
         );
-        // A list that repeats a type is a history, whose times are the hook's to give.
+        // A list that repeats a condition type is a history, in which the times that the hook gives are kept.
         let is_history =
             keys.is_none() && items.iter().all(|item| item.get(TIME).is_some()) && types.len() < items.len();
         let keys = keys.or_else(|| (types.len() == items.len()).then(|| vec!["type".into()]));

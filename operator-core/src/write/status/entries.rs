@@ -1,4 +1,5 @@
-//! Telling which stored entry of an atomic list a desired one stands for. Such a list has no keys.
+//! Matches the desired entries of an atomic list to the stored ones. Such a list has no keys, so entries are matched by
+//! content.
 
 use std::cmp::Reverse;
 
@@ -7,7 +8,8 @@ use serde_json::Value;
 use super::conditions::{CONDITIONS, has_a_condition};
 use crate::diff::Schema;
 
-/// For each of `entries`, the position of the stored one that it continues, among those that `is_ours` accepts.
+/// For each of `entries`, the position of the stored entry that it updates. Only stored entries that `is_ours` accepts
+/// are considered.
 pub(super) fn best_matches(
     entries: &[Value],
     stored: &[Value],
@@ -29,8 +31,8 @@ pub(super) fn best_matches(
     positions
 }
 
-/// By the conventions of Kubernetes, `name`, `type` and references say what an entry is about. If it has none of them,
-/// most of its values must be equal.
+/// Whether `entry` may be an update of `stored`. By Kubernetes conventions, `name`, `type` and references identify an
+/// entry. If the entry has none of those fields, most of its values must be equal.
 fn may_continue(entry: &Value, stored: &Value) -> bool {
     let members = || entry.as_object().into_iter().flatten();
     let mut identity = members()
@@ -68,7 +70,8 @@ fn is_conditions(value: &Value) -> bool {
     value.is_array() && has_a_condition(value)
 }
 
-/// Whether `ours` can replace the `stored` entry at no loss: it lacks only defaults, and differs only in its conditions.
+/// Whether `ours` can replace the `stored` entry without loss: `ours` omits only default values, and differs only in
+/// its conditions.
 pub(super) fn restates(ours: &Value, stored: &Value, schema: Option<Schema>) -> bool {
     let (Value::Object(members), Value::Object(stored_members)) = (ours, stored) else {
         return ours == stored;
@@ -85,14 +88,15 @@ pub(super) fn restates(ours: &Value, stored: &Value, schema: Option<Schema>) -> 
     })
 }
 
-/// The types of an entry's conditions that have a domain prefix, as those do that one controller adds to another's entry.
+/// The types of an entry's conditions that have a domain prefix. A controller uses such a type when it adds a condition
+/// to another controller's entry.
 pub(super) fn prefixed_types(entry: &Value) -> impl Iterator<Item = &str> {
     let conditions = entry[CONDITIONS].as_array().into_iter().flatten();
     conditions.filter_map(|condition| condition["type"].as_str()).filter(|type_| type_.contains('/'))
 }
 
-/// `stored` with `ours` instead of the entries that `is_ours` accepts. An entry that continues one of them takes its place,
-/// so that we never undo the order that another controller has given the list.
+/// `stored` with `ours` instead of the entries that `is_ours` accepts. An entry that updates a stored entry takes its
+/// position, so that we never undo the order that another controller has given the list.
 pub(super) fn in_stored_order(
     stored: &[Value],
     is_ours: impl Fn(&Value) -> bool,

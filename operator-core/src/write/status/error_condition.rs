@@ -1,6 +1,7 @@
 //! Showing a hook's error as a condition of its object.
 //!
-//! It has a field manager of its own, so that it neither removes nor repeats the rest of the status.
+//! The condition is written by a separate field manager, so that the write neither removes nor repeats the rest of the
+//! status.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use crate::{
 
 const REASON: &str = "ReconcileFailed";
 
-/// How the message of an error that the runtime has shown can start.
+/// The prefixes of the error messages that the runtime puts in the condition.
 const MESSAGES: [&str; 7] = [
     "`reconcile` ",
     "`finalize` ",
@@ -29,7 +30,8 @@ const MESSAGES: [&str; 7] = [
 ];
 
 impl Target<'_> {
-    /// `seen` is the object as the run found it in `store`.
+    /// Sets the condition `type_` to `False`, with `error` as its message. `seen` is the object as the run found it in
+    /// `store`.
     pub(crate) async fn show_error(
         &self,
         store: &SharedStore,
@@ -53,7 +55,7 @@ impl Target<'_> {
         shown.map(drop).or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
     }
 
-    /// An object that no longer decodes would never be reconciled again.
+    /// Fails if the object would not decode with the new `status`, since it would then never be reconciled again.
     fn check_decodes(
         &self,
         store: &SharedStore,
@@ -99,7 +101,8 @@ impl Target<'_> {
                 }
                 return Ok(Some(Call::PatchStatus(guard.json_patch(current, &stored, &withdrawn, &[]))));
             }
-            // The hook has set the condition itself. An empty apply gives up what we still share with it.
+            // The hook has set the condition itself. An empty apply releases the fields that we still co-own with the
+            // hook's manager.
             let is_due = has_applied && guard == Guard::Version && !target.holds_placeholders_alone(current);
             Ok(is_due.then(|| Call::PatchStatus(target.apply_patch(json!({}), Some(current), guard))))
         };
@@ -111,7 +114,8 @@ impl Target<'_> {
         Ok(())
     }
 
-    /// The path of the condition, if it still shows our error. In an atomic list, only its message can tell that.
+    /// The path of the condition, if it still shows our error. In an atomic list, only the condition's message can show
+    /// that.
     fn shown_error(&self, current: &Record, type_: &str, may_have_failed: bool) -> Option<FieldPath> {
         let list = FieldPath::of_fields(["status", CONDITIONS]);
         let element = PathElement::of_item(&json!({"type": type_}), &["type".into()]);

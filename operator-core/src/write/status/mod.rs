@@ -1,8 +1,9 @@
 //! Writing a status.
 //!
-//! It goes by server-side apply, unless that would drop other controllers' entries from an atomic list, or cannot be
-//! guarded. It then goes as a JSON Patch of our own fields. The [`plan`] decides that, once it has stamped the
-//! [`conditions`] and looked at the [`shared_lists`]. [`outdated`] tells whether a status still fits a newer object.
+//! A status is written by server-side apply, unless an apply would drop other controllers' entries from an atomic list,
+//! or cannot be guarded. The write is then a JSON Patch of our own fields. [`plan`] chooses between the two, after it
+//! has stamped the [`conditions`] and examined the [`shared_lists`], whose items [`entries`] matches up. [`outdated`]
+//! tells whether a status still fits a newer object, and [`error_condition`] shows a hook's error as a condition.
 
 mod conditions;
 mod entries;
@@ -39,14 +40,15 @@ pub(crate) struct StatusWrite<'a> {
     pub(crate) generation: Option<i64>,
     pub(crate) status: BodyFields,
     pub(crate) shared_lists: &'a [SharedList],
-    /// Whether required fields that it lacks get their least values.
+    /// Whether `status` is only an error condition. Required fields that are missing then get placeholder values.
     pub(crate) is_partial: bool,
 }
 
 impl StatusWrite<'_> {
     /// Returns the object as it is afterwards.
     ///
-    /// `check` is asked before each request. It gets the object, the fields that the write would replace, and the status to be sent.
+    /// `check` is called before each request. It gets the object, the fields that the write would replace, and the
+    /// status to be sent.
     pub(crate) async fn send(
         &self,
         check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
@@ -113,7 +115,7 @@ impl StatusWrite<'_> {
             if target.postpones(&repeat).await {
                 return Ok(current);
             }
-            // A patch removes a field whoever else owns it, so that has to be known first.
+            // A patch removes a field even if another manager owns it too, so read the other managers' fields first.
             if plan.patch_removes_a_field && others.is_none() {
                 attempt.read_live().await?;
                 continue;
@@ -133,7 +135,8 @@ impl StatusWrite<'_> {
                     target.learn_from_patch(&state, &plan.differences, reply.record(), left, guard);
                     return Ok(reply.record().clone());
                 }
-                // An apply leaves what others have added to an entry that we drop, and that may not be valid alone.
+                // When we drop an entry, an apply keeps the fields that others have added to it, and those may be
+                // invalid alone. Retry as a JSON Patch.
                 Err(error)
                     if !cannot_apply
                         && plan.patched.is_none()
@@ -177,7 +180,8 @@ impl StatusWrite<'_> {
         Ok(planner.plan(target.json_of(current)?))
     }
 
-    /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for a dry run.
+    /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for
+    /// a dry run.
     fn call(&self, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
         Call::PatchStatus(match &plan.patched {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
@@ -216,7 +220,8 @@ fn lacks_what_we_drop(error: &ClusterError, differences: &[Difference]) -> bool 
     required.any(|field| dropped().any(|found| FieldPath::parse(&field.path).overlaps(&found.path)))
 }
 
-/// Where an object says what it asks for. Some kinds, such as Service, have no generation.
+/// JSON pointers to the fields that show a change of the spec, or a deletion. Some kinds, such as Service, have no
+/// generation.
 fn intent_pointers(stored: &Value) -> &'static [&'static str] {
     match stored["metadata"].get("generation") {
         Some(_) => &["/metadata/generation", "/metadata/deletionTimestamp"],

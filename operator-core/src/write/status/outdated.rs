@@ -8,7 +8,7 @@ use crate::{
     diff::{FieldSet, PathElement},
 };
 
-/// Whether what an object asks for differs between two of its versions.
+/// Whether the spec or the deletion timestamp differs between two versions of an object.
 pub(crate) fn intent_differs(seen: &BodyFields, current: &BodyFields) -> bool {
     let meta = |object: &BodyFields, name: &str| object.get("metadata")?.get(name).cloned();
     let spec = |object: &BodyFields| {
@@ -21,7 +21,8 @@ pub(crate) fn intent_differs(seen: &BodyFields, current: &BodyFields) -> bool {
         || (meta(seen, "generation").is_none() && spec(seen) != spec(current))
 }
 
-/// Whether two versions of an object differ in any of the status's `fields`. Others' entries in shared lists do not count.
+/// Whether two versions of an object differ in any of the status's `fields`. Others' entries in shared lists do not
+/// count.
 pub(crate) fn status_differs(
     fields: &FieldSet,
     shared_lists: &[SharedList],
@@ -35,7 +36,7 @@ pub(crate) fn status_differs(
 
 fn differs_within(fields: &FieldSet, seen: &Value, current: &Value) -> bool {
     if fields.is_leaf() {
-        // A list that holds only others' entries is as good as none.
+        // Others' entries have been filtered out, so a list that is now empty counts as absent.
         let is_nothing = |value: &Value| value.is_null() || value.as_array().is_some_and(Vec::is_empty);
         return seen != current && !(is_nothing(seen) && is_nothing(current));
     }

@@ -1,4 +1,4 @@
-//! What to send so that one version of an object has the desired status. It makes no request.
+//! Plans the write that gives one version of an object the desired status. Nothing here makes a request.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
@@ -21,13 +21,13 @@ use crate::{
 
 /// What this operator's managers own in one object's status.
 pub(super) struct StatusFields {
-    /// Ours by apply.
+    /// The fields that we own by apply.
     pub(super) applied: FieldSet,
-    /// Ours by apply, or by a patch that held no other controller's entries in a shared list.
+    /// The fields that we own by apply, or by a patch that held no other controller's entries in a shared list.
     pub(super) unshared: FieldSet,
-    /// Ours in any way.
+    /// The fields that we own by any apply or patch.
     pub(super) owned: FieldSet,
-    /// Those of all the operator's managers, which show how some of the lists merge.
+    /// The fields of all the operator's managers. They show how some of the lists merge.
     pub(super) of_operator: FieldSet,
 }
 
@@ -131,7 +131,7 @@ impl Planner<'_> {
             sharing.lists.iter().for_each(|(path, items)| path.set(merged, items.clone().into()));
             differences = compare_values(merged, &stored);
         } else if was_patched && compare(&desired, &stored, owned).is_empty() {
-            // To move a field from our patch's entry to our apply's is not worth a write.
+            // Moving a field from our patch's `managedFields` entry to our apply's entry is not worth a write.
             differences.clear();
         }
         if desired.get("status").is_none() && patched.is_some() {
@@ -172,14 +172,14 @@ impl Planner<'_> {
         let mut is_fitted = stamper.has_left_out_a_field;
         let is_required =
             |name| schema.is_some_and(|schema| schema.required().any(|required| required == name));
-        // To send an empty list would claim it.
+        // Sending an empty list of conditions would make us its owner, so it is left out unless the schema requires it.
         if status.get(CONDITIONS).is_some_and(|list| *list == json!([])) {
             match is_required(CONDITIONS) {
                 true => is_fitted = true,
                 false => drop(status.remove(CONDITIONS)),
             }
         }
-        // A controller with no entry to add leaves alone an object that is none of its business.
+        // If the object has no status and the controller has no entry to add to a shared list, write nothing.
         let is_empty_share = |(name, list): (&String, &Value)| {
             *list == json!([]) && shared_lists.iter().any(|rule| rule.names == [name.as_str()])
         };

@@ -1,7 +1,7 @@
 //! Keeping other controllers' entries in the atomic lists of a status.
 //!
-//! A write replaces such a list whole, and `managedFields` name only its last writer. So a condition is ours by its
-//! type, and another entry by a rule that the hook gives.
+//! A write replaces such a list whole, and `managedFields` name only its last writer. So we recognize our conditions by
+//! their type, and our other entries by a rule that the hook gives.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -20,7 +20,7 @@ use crate::{
 /// A list in a status, and the rule that says which of its entries are ours.
 #[derive(Clone)]
 pub(crate) struct SharedList {
-    /// The names of the fields that lead to it from the status.
+    /// The field names on the path from the status to the list.
     pub(crate) names: Vec<String>,
     pub(crate) is_ours: Arc<dyn Fn(&Value) -> bool + Send + Sync>,
 }
@@ -53,7 +53,7 @@ pub(super) fn only_our_entries<'s>(status: &'s Value, rules: &[SharedList]) -> C
     status
 }
 
-/// One walk over a desired status, beside the stored one.
+/// Walks a desired status alongside the stored one, and collects the lists that are shared with other controllers.
 pub(super) struct Sharing<'a> {
     planner: &'a Planner<'a>,
     /// The lists that must be written whole, with others' entries in their places.
