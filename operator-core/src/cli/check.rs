@@ -94,7 +94,7 @@ async fn absent_kinds(operator: &Operator, api: &ApiClient, namespace: &str) -> 
         }
     }
     for CertificateTarget { kind, name, .. } in
-        operator.declarations.webhooks.bundle_holders(&operator.endpoint(namespace))
+        operator.declarations.webhooks.bundle_targets(&operator.endpoint(namespace))
     {
         let request = Request::new(Call::Get, &kind, &ObjectKey::new(None, &name));
         // Without the right to read it, that right is what is reported.

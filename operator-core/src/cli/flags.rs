@@ -15,6 +15,8 @@ use crate::{
     types::names,
 };
 
+const OBSERVING: &str = "Probes, metrics and status";
+
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum LogFormat {
     Text,
@@ -83,30 +85,15 @@ pub(super) struct StandardFlags {
     leader_elect_retry_period: Option<Duration>,
 
     /// Where to serve /healthz and /readyz, such as `:8081` or `127.0.0.1:8081`. `0` is nowhere [default: nowhere]
-    #[arg(
-        long,
-        env = "HEALTH_PROBE_BIND_ADDRESS",
-        value_name = "ADDRESS",
-        help_heading = "Probes, metrics and status"
-    )]
+    #[arg(long, env = "HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS", help_heading = OBSERVING)]
     health_probe_bind_address: Option<BindAddress>,
 
     /// Where to serve /metrics, such as `:8080` [default: nowhere]
-    #[arg(
-        long,
-        env = "METRICS_BIND_ADDRESS",
-        value_name = "ADDRESS",
-        help_heading = "Probes, metrics and status"
-    )]
+    #[arg(long, env = "METRICS_BIND_ADDRESS", value_name = "ADDRESS", help_heading = OBSERVING)]
     metrics_bind_address: Option<BindAddress>,
 
     /// Where to serve the status page, such as `127.0.0.1:8082`. It asks for no password [default: nowhere]
-    #[arg(
-        long,
-        env = "STATUS_BIND_ADDRESS",
-        value_name = "ADDRESS",
-        help_heading = "Probes, metrics and status"
-    )]
+    #[arg(long, env = "STATUS_BIND_ADDRESS", value_name = "ADDRESS", help_heading = OBSERVING)]
     status_bind_address: Option<BindAddress>,
 
     /// Where to serve the webhooks, if there are any. `0` is nowhere [default: :9443]

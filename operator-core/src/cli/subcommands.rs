@@ -19,7 +19,7 @@ use crate::{
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
 /// The flags that the roles depend on. The Deployment must agree with those, even if a variable set them.
-const SHAPE_ROLES: [&str; 6] = [
+const AFFECT_ROLES: [&str; 6] = [
     "watch-namespace",
     "webhook-url",
     "webhook-cert-dir",
@@ -81,26 +81,26 @@ pub(super) struct Invocation {
 impl CliCommand {
     pub(super) fn perform(self, operator: &Operator, invocation: &Invocation) -> Result<(), ExitError> {
         let usual = InstallTarget::usual_namespace(&operator.name);
-        let site = || match operator.namespace_or(&usual) {
+        let target = || match operator.namespace_or(&usual) {
             namespace if names::is_label(namespace) => {
                 Ok(InstallTarget { operator: &operator.name, namespace })
             }
             namespace => Err(format!("{namespace:?} is too long for a namespace. Pass --namespace")),
         };
-        let roles = |site: InstallTarget| roles::objects(site, &operator.rights(site.namespace));
+        let roles = |target: InstallTarget| roles::objects(target, &operator.rights(target.namespace));
 
         let text = match self {
             Self::Crds => yaml(operator.installed_crds(operator.namespace_or(&usual)))?,
-            Self::Rbac => yaml(roles(site()?))?,
+            Self::Rbac => yaml(roles(target()?))?,
             Self::Manifests { image, flags_for_pods } => {
-                let site = site()?;
-                let workload = invocation.workload(operator, site, &image, flags_for_pods)?;
-                let endpoint = operator.endpoint(site.namespace);
+                let target = target()?;
+                let workload = invocation.workload(operator, target, &image, flags_for_pods)?;
+                let endpoint = operator.endpoint(target.namespace);
                 let objects = [
-                    Vec::from_iter(site.own_namespace()),
-                    operator.installed_crds(site.namespace),
-                    roles(site),
-                    workload.objects(site),
+                    Vec::from_iter(target.own_namespace()),
+                    operator.installed_crds(target.namespace),
+                    roles(target),
+                    workload.objects(target),
                     Vec::from_iter(workload.webhook_port.map(|_| endpoint.service())),
                     operator.declarations.webhooks.configurations(&endpoint),
                 ];
@@ -113,14 +113,14 @@ impl CliCommand {
             }
             Self::Check { service_account } => {
                 let account = match &service_account {
-                    Some(name) => Some((site()?.namespace, name.as_deref().unwrap_or(&operator.name))),
+                    Some(name) => Some((target()?.namespace, name.as_deref().unwrap_or(&operator.name))),
                     None => None,
                 };
                 return Ok(block_on(|| check::run(operator, &invocation.flags, account))?);
             }
             Self::Uninstall(settings) => {
-                let site = site()?;
-                return Ok(block_on(|| uninstall::run(operator, site, &invocation.flags, settings))?);
+                let target = target()?;
+                return Ok(block_on(|| uninstall::run(operator, target, &invocation.flags, settings))?);
             }
         };
         Ok(print(&text)?)
@@ -131,7 +131,7 @@ impl Invocation {
     fn workload<'a>(
         &self,
         operator: &Operator,
-        site: InstallTarget,
+        target: InstallTarget,
         image: &'a str,
         own_flags: Vec<String>,
     ) -> Result<Workload<'a>, ExitError> {
@@ -172,7 +172,7 @@ impl Invocation {
             ));
         }
         let certificate = folder
-            .map(|folder| (operator.endpoint(site.namespace).secret_name(), folder.display().to_string()));
+            .map(|folder| (operator.endpoint(target.namespace).secret_name(), folder.display().to_string()));
         Ok(Workload {
             image,
             arguments,
@@ -198,7 +198,7 @@ impl Invocation {
             let is_wanted =
                 match self.matches.try_contains_id(id).ok().and_then(|_| self.matches.value_source(id)) {
                     Some(ValueSource::CommandLine) => !NOT_FOR_PODS.contains(&long),
-                    Some(ValueSource::EnvVariable) => SHAPE_ROLES.contains(&long),
+                    Some(ValueSource::EnvVariable) => AFFECT_ROLES.contains(&long),
                     _ => false,
                 };
             if is_wanted && flag.get_action().takes_values() {

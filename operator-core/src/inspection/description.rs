@@ -80,7 +80,7 @@ pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Descript
         name: operator.name.clone(),
         namespace: own.into(),
         crds: operator.installed_crds(own),
-        webhooks: (!webhooks.is_empty() && operator.webhooks.address.is_somewhere()).then(|| WebhookSetup {
+        webhooks: (!webhooks.is_empty() && operator.webhooks.address.is_enabled()).then(|| WebhookSetup {
             configurations: webhooks.configurations(&operator.endpoint(own)),
             url: operator.webhooks.url.clone(),
             cert_dir: operator.webhooks.cert_dir.clone(),

@@ -14,7 +14,7 @@ use crate::{
     cache::{Informer, Origin, Presence},
     client::http::{collection_path, with_query},
     handle::group_key::GroupKey,
-    observe::{ProcessView, obstacles},
+    observe::{ProcessView, problems},
     operator::Operator,
     queue::{Gate, Pass},
     runtime::{ControllerDriver, ControllerPhase},
@@ -123,7 +123,7 @@ impl Inspector {
         let is_idle = are_readable && rest_before.is_some() && rest_before == self.rest(&drivers);
 
         let init_failures = view.health.init_failures.lock().clone();
-        let mut problems = obstacles::of(view);
+        let mut problems = problems::of(view);
         problems.extend(drivers.iter().flat_map(|driver| failing_keys(driver)));
         Status {
             leads: drivers.len() == self.drivers[1],

@@ -68,13 +68,8 @@ pub async fn run_in_memory(
         webhooks,
         ..operator.leader_elect(false).kube_api_qps(0.0)
     };
-    operator
-        .run_hooks_on(
-            Handle::current(),
-            Connector::in_memory(Env::simulated(time), stand_in),
-            std::future::pending(),
-        )
-        .await
+    let connector = Connector::in_memory(Env::simulated(time), stand_in);
+    operator.run_hooks_on(Handle::current(), connector, std::future::pending()).await
 }
 
 /// As [`Operator::given`], for a value that no field need take.

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Where the Events of an object that has no namespace go.
-const HOME_OF_EVENTS: &str = "default";
+const CLUSTER_EVENTS_NAMESPACE: &str = "default";
 
 const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
 
@@ -34,6 +34,17 @@ pub(crate) struct Right {
 }
 
 impl Right {
+    /// The rights to list and to watch a resource in the whole cluster.
+    fn to_watch(group: &str, resource: &str, name: Option<&str>) -> [Self; 2] {
+        [Verb::List, Verb::Watch].map(|verb| Self {
+            namespace: None,
+            group: group.into(),
+            resource: resource.into(),
+            name: name.map(str::to_owned),
+            verb,
+        })
+    }
+
     fn includes(&self, other: &Self) -> bool {
         self.verb == other.verb
             && (self.namespace.is_none() || self.namespace == other.namespace)
@@ -59,15 +70,7 @@ impl Rights {
 
     /// No role gets these. A person who runs the operator outside a pod may have them.
     pub(crate) fn to_watch_all_leases(name: &str) -> Self {
-        let (group, resource) = (KindInfo::of::<Lease>().group.clone(), String::from("leases"));
-        let right = |verb| Right {
-            namespace: None,
-            group: group.clone(),
-            resource: resource.clone(),
-            name: Some(name.into()),
-            verb,
-        };
-        Self([Verb::List, Verb::Watch].map(right).into())
+        Self(Right::to_watch(&KindInfo::of::<Lease>().group, "leases", Some(name)).into())
     }
 
     pub(crate) fn each(&self) -> &[Right] {
@@ -151,28 +154,15 @@ impl<'a> Grants<'a> {
             }
             // A `get` of everything would include `pods/exec` and `nodes/proxy`.
             Need::AnyKindIn(group) => {
-                let watching = [Verb::List, Verb::Watch];
-                let on_all = |verb| Right {
-                    namespace: None,
-                    group: group.clone(),
-                    resource: "*".into(),
-                    name: None,
-                    verb,
-                };
-                self.granted.extend(watching.map(on_all));
+                self.granted.extend(Right::to_watch(group, "*", None));
                 // Each watch follows its kind's CRD, whose name is not known yet.
                 if group.contains('.') {
-                    self.allow(
-                        &KindInfo::of::<CustomResourceDefinition>(),
-                        &[None],
-                        None,
-                        &Action::on_object(&watching),
-                    );
+                    self.allow_crd_watch(None);
                 }
             }
             Need::Events => {
                 self.allow_events(&self.usual_scopes(&KindInfo::of::<Event>()));
-                self.allow_events(&[Some(HOME_OF_EVENTS.into())]);
+                self.allow_events(&[Some(CLUSTER_EVENTS_NAMESPACE.into())]);
             }
         }
     }
@@ -195,11 +185,18 @@ impl<'a> Grants<'a> {
         let (kind, scopes) = (&view.source.kind, self.scopes(view));
         self.allow(kind, &scopes, view.source.selectors.name(), &Action::on_object(READ));
         if !kind.is_built_in() {
-            let (crds, action) =
-                (KindInfo::of::<CustomResourceDefinition>(), Action::on_object(&[Verb::List, Verb::Watch]));
-            self.allow(&crds, &[None], Some(&kind.to_string()), &action);
+            self.allow_crd_watch(Some(&kind.to_string()));
         }
-        self.allow_events(&if kind.namespaced { scopes } else { vec![Some(HOME_OF_EVENTS.into())] });
+        self.allow_events(&if kind.namespaced {
+            scopes
+        } else {
+            vec![Some(CLUSTER_EVENTS_NAMESPACE.into())]
+        });
+    }
+
+    fn allow_crd_watch(&mut self, name: Option<&str>) {
+        let crds = KindInfo::of::<CustomResourceDefinition>();
+        self.granted.extend(Right::to_watch(&crds.group, &crds.plural, name));
     }
 
     fn allow_events(&mut self, scopes: &[NamespaceScope]) {

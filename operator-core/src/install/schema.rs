@@ -23,12 +23,8 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
             K::crd_name()
         )
     })?;
-    for root in crd
-        .spec
-        .versions
-        .iter_mut()
-        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
-    {
+    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
+    for root in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
         // The server has its own schema for this.
         let metadata = root.properties.as_mut().and_then(|fields| fields.remove_entry("metadata"));
         tighten(root);

@@ -100,16 +100,12 @@ impl ControllerSummary {
             }
         }
         // The `get` that goes with a write says nothing about a kind that is cached anyway.
-        let cached = Vec::from_iter(
-            summary
-                .reads
-                .iter()
-                .filter(|read| read.verbs != [Verb::Get].into())
-                .map(|read| read.resource.clone()),
-        );
-        summary.reads.retain(|read| {
-            read.verbs != [Verb::Get].into() || read.subresource.is_some() || !cached.contains(&read.resource)
-        });
+        let is_get = |read: &Use| read.verbs == [Verb::Get].into();
+        let watches = summary.reads.iter().filter(|read| !is_get(read));
+        let cached = Vec::from_iter(watches.map(|read| read.resource.clone()));
+        summary
+            .reads
+            .retain(|read| !is_get(read) || read.subresource.is_some() || !cached.contains(&read.resource));
         summary
     }
 

@@ -130,11 +130,8 @@ fn unchecked_paths<'a>(variant: &'a Value, merged: &Value) -> Vec<Vec<&'a str>> 
         let merged_field = &merged["properties"][name];
         if is_known_to_cel(merged_field) {
             paths.extend((!requires(merged, name)).then(|| vec![name.as_str()]));
-            paths.extend(
-                unchecked_paths(field, merged_field)
-                    .into_iter()
-                    .map(|path| [vec![name.as_str()], path].concat()),
-            );
+            let nested = unchecked_paths(field, merged_field);
+            paths.extend(nested.into_iter().map(|path| [vec![name.as_str()], path].concat()));
         }
     }
     paths

@@ -86,11 +86,11 @@ impl WebhookEndpoint {
     }
 
     pub(crate) fn service(&self) -> Value {
-        let mut service = self.site().own_object("v1", "Service");
+        let mut service = self.target().own_object("v1", "Service");
         // Its EndpointSlices get these too, and so are among the operator's own objects.
-        service["metadata"]["labels"] = self.site().pod_labels();
+        service["metadata"]["labels"] = self.target().pod_labels();
         let port = json!({"name": "https", "port": 443, "protocol": "TCP", "targetPort": "webhooks"});
-        service["spec"] = json!({"selector": self.site().pod_labels(), "ports": [port]});
+        service["spec"] = json!({"selector": self.target().pod_labels(), "ports": [port]});
         service
     }
 
@@ -100,7 +100,7 @@ impl WebhookEndpoint {
             let of_phase = rules.iter().filter(|(_, rule)| rule.phase == phase);
             let webhooks = Vec::from_iter(of_phase.map(|(path, rule)| self.webhook(path, rule)));
             let (kind, name) = (phase.configuration_kind(), self.configuration_name());
-            let mut object = self.site().object("admissionregistration.k8s.io/v1", kind, &name, None);
+            let mut object = self.target().object("admissionregistration.k8s.io/v1", kind, &name, None);
             self.ask_for_bundle(&mut object);
             (!webhooks.is_empty()).then(|| {
                 object["webhooks"] = webhooks.into();
@@ -117,7 +117,7 @@ impl WebhookEndpoint {
         self.ask_for_bundle(crd);
     }
 
-    fn site(&self) -> InstallTarget<'_> {
+    fn target(&self) -> InstallTarget<'_> {
         InstallTarget { operator: &self.operator, namespace: &self.namespace }
     }
 
@@ -197,7 +197,7 @@ impl WebhookEndpoint {
             self.secret_name(),
             "kube-root-ca.crt".into(),
         ]);
-        let labels = self.site().pod_labels();
+        let labels = self.target().pod_labels();
         let has_labels = format!(
             "[object, oldObject].exists(o, o != null && has(o.metadata.labels) && \
              {labels}.all(k, k in o.metadata.labels && o.metadata.labels[k] == {labels}[k]))"

@@ -10,7 +10,7 @@ use super::InstallTarget;
 const AFTER_HOOKS: Duration = Duration::from_secs(10);
 
 /// A Service goes on sending to a pod for a moment after that has been told to stop.
-const LEAVING_THE_SERVICE: Duration = Duration::from_secs(5);
+const PRE_STOP_DELAY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Workload<'a> {
     pub(crate) image: &'a str,
@@ -26,31 +26,31 @@ pub(crate) struct Workload<'a> {
 }
 
 impl Workload<'_> {
-    pub(crate) fn objects(&self, site: InstallTarget) -> Vec<Value> {
-        let labels = site.pod_labels();
+    pub(crate) fn objects(&self, target: InstallTarget) -> Vec<Value> {
+        let labels = target.pod_labels();
         let selector = json!({"matchLabels": labels});
         let strategy = match self.runs_alone {
             true => json!({"type": "Recreate"}),
             false => json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}),
         };
-        let mut deployment = site.own_object("apps/v1", "Deployment");
+        let mut deployment = target.own_object("apps/v1", "Deployment");
         deployment["spec"] = json!({
             "replicas": if self.runs_alone { 1 } else { 2 },
             "selector": selector,
             "strategy": strategy,
-            "template": {"metadata": {"labels": labels}, "spec": self.pod(site, &selector)},
+            "template": {"metadata": {"labels": labels}, "spec": self.pod(target, &selector)},
         });
-        let mut budget = site.own_object("policy/v1", "PodDisruptionBudget");
+        let mut budget = target.own_object("policy/v1", "PodDisruptionBudget");
         budget["spec"] =
             json!({"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
         [deployment].into_iter().chain((!self.runs_alone).then_some(budget)).collect()
     }
 
     /// It names no user, so that a platform which assigns one can.
-    fn pod(&self, site: InstallTarget, selector: &Value) -> Value {
-        let delay = self.webhook_port.map_or(Duration::ZERO, |_| LEAVING_THE_SERVICE);
+    fn pod(&self, target: InstallTarget, selector: &Value) -> Value {
+        let delay = self.webhook_port.map_or(Duration::ZERO, |_| PRE_STOP_DELAY);
         let mut pod = json!({
-            "serviceAccountName": site.operator,
+            "serviceAccountName": target.operator,
             // Their variables could be taken for flags.
             "enableServiceLinks": false,
             "nodeSelector": {"kubernetes.io/os": "linux"},

@@ -15,13 +15,13 @@ pub(crate) struct BindAddress {
 }
 
 impl BindAddress {
-    pub(crate) fn everywhere(port: u16) -> Self {
+    pub(crate) fn all_interfaces(port: u16) -> Self {
         // The first takes IPv4 too, and the second is for a machine with no IPv6.
         let candidates = vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
         Self { candidates, text: format!(":{port}") }
     }
 
-    pub(crate) fn is_somewhere(&self) -> bool {
+    pub(crate) fn is_enabled(&self) -> bool {
         !self.candidates.is_empty()
     }
 
@@ -69,7 +69,7 @@ impl FromStr for BindAddress {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let candidates = match text.strip_prefix(':').map(u16::from_str) {
             _ if matches!(text, "" | "0") => Some(Vec::new()),
-            Some(Ok(port)) => return Ok(Self::everywhere(port)),
+            Some(Ok(port)) => return Ok(Self::all_interfaces(port)),
             _ => text.to_socket_addrs().ok().map(Iterator::collect),
         };
         let candidates = candidates.ok_or("Write an address as in :8081 or 127.0.0.1:8081")?;

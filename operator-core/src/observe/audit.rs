@@ -13,7 +13,7 @@ use crate::{
     types::{Backoff, KindInfo},
 };
 
-const AGAIN: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+const RECHECK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
 /// Asks at the start, after a request is refused, and for as long as a right is missing.
 pub(crate) async fn keep_checking(
@@ -23,7 +23,7 @@ pub(crate) async fn keep_checking(
     health: Arc<Health>,
     remedy: String,
 ) -> Infallible {
-    let (mut rounds, mut has_complained) = (0u32, false);
+    let (mut rounds, mut has_warned) = (0u32, false);
     loop {
         let answer = api.lacking_by_rules(&rights).await;
         // A server that cannot say must not make the operator unready.
@@ -34,25 +34,26 @@ pub(crate) async fn keep_checking(
             0 => tracing::info!("the operator now has all its rights"),
             _ => tracing::error!("the operator lacks these rights: {}. {remedy}", missing.join("; ")),
         }
-        let may_pass = answer.as_ref().is_err_and(|failure| failure.code().is_none_or(|code| code >= 429));
-        if let Some(failure) = answer.as_ref().err().filter(|_| !may_pass) {
+        let is_transient =
+            answer.as_ref().is_err_and(|failure| failure.code().is_none_or(|code| code >= 429));
+        if let Some(failure) = answer.as_ref().err().filter(|_| !is_transient) {
             // That refusal was of this very question.
             meter.refusals.notified().now_or_never();
-            if !std::mem::replace(&mut has_complained, true) {
+            if !std::mem::replace(&mut has_warned, true) {
                 let error = failure
                     .to_error("ask which rights the operator has", &KindInfo::of::<SelfSubjectRulesReview>());
                 tracing::warn!("{error}. So a missing right shows only when it is used");
             }
         }
-        let is_settled = missing.is_empty() && !may_pass;
+        let is_settled = missing.is_empty() && !is_transient;
         *health.missing_rights.lock() = Some(missing);
         rounds = rounds.saturating_add(1);
-        tokio::time::sleep(AGAIN.delay(rounds)).await;
+        tokio::time::sleep(RECHECK_BACKOFF.delay(rounds)).await;
         let began = api.env.now();
         if is_settled {
             meter.refusals.notified().await;
         }
-        if api.env.now() - began > AGAIN.longest {
+        if api.env.now() - began > RECHECK_BACKOFF.longest {
             rounds = 0;
         }
     }

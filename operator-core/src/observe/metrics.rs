@@ -10,7 +10,7 @@ use std::{
 use http::StatusCode;
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, NoLabelSet, prometheus_text},
+    encoding::{DescriptorEncoder, EncodeCounterValue, NoLabelSet, prometheus_text},
     metrics::MetricType,
     registry::Registry,
 };
@@ -37,9 +37,9 @@ pub(super) fn pages(
 ) -> PageHandler {
     registry.register_collector(Box::new(Gauges(view.clone())));
     registry.register_collector(Box::new(ProcessMetrics { started: view.env.wall_time() }));
-    slow_pages(view.env.clone(), move |question| {
+    slow_pages(view.env.clone(), move |request| {
         let mut text = String::new();
-        if question.head.uri.path() != "/metrics" {
+        if request.head.uri.path() != "/metrics" {
             return Page::not_found("/metrics");
         } else if prometheus_text::encode(&mut text, &registry).is_err() {
             return Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded\n");
@@ -115,29 +115,17 @@ impl Collector for Gauges {
         encode(&mut encoder, &OF_WATCHES, &["watch"], &self.watches())?;
 
         let flag = |is_set: &bool| f64::from(*is_set);
-        let (now, _) = health.stage();
-        let stages = Stage::ALL.map(|stage| (stage.name(), stage == now)).into();
-        encode(
-            &mut encoder,
-            &[("operator_phase", "1 for the phase that the lifecycle is in.", flag)],
-            &["phase"],
-            &stages,
-        )?;
+        let (current, _) = health.stage();
+        let help = "1 for the phase that the lifecycle is in.";
+        let stages = Stage::ALL.map(|stage| (stage.name(), stage == current));
+        encode(&mut encoder, &[("operator_phase", help, flag)], &["phase"], &stages.into())?;
+        let help = "Always 1. It says which operator this is.";
         let operator = [(summary.name.clone(), true)].into();
-        encode(
-            &mut encoder,
-            &[("operator_info", "Always 1. It says which operator this is.", flag)],
-            &["operator"],
-            &operator,
-        )?;
+        encode(&mut encoder, &[("operator_info", help, flag)], &["operator"], &operator)?;
+        let help = "1 while this replica holds the lock.";
         let leads = health.election.get().is_some_and(|election| election.leads());
         let locks = summary.lock.iter().map(|lock| (lock.clone(), leads)).collect();
-        encode(
-            &mut encoder,
-            &[("leader_election_master_status", "1 while this replica holds the lock.", flag)],
-            &["name"],
-            &locks,
-        )?;
+        encode(&mut encoder, &[("leader_election_master_status", help, flag)], &["name"], &locks)?;
 
         let missing = health.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
         let help = "Rules of the operator's roles that it is not granted in full.";
@@ -145,16 +133,9 @@ impl Collector for Gauges {
             .encode_descriptor("operator_missing_rights", help, None, MetricType::Gauge)?
             .encode_gauge(&missing)?;
         let help = "Lines of the log that were lost, because standard error was full or closed.";
-        encoder
-            .encode_descriptor("operator_log_lines_dropped", help, None, MetricType::Counter)?
-            .encode_counter::<NoLabelSet, _, f64>(&log_queue::dropped_lines(), None)?;
-        let mut terms = encoder.encode_descriptor(
-            "operator_terms",
-            "Terms that have begun.",
-            None,
-            MetricType::Counter,
-        )?;
-        terms.encode_counter::<NoLabelSet, _, f64>(&health.terms.load(Ordering::Relaxed), None)
+        encode_counter(&mut encoder, "operator_log_lines_dropped", help, log_queue::dropped_lines())?;
+        let terms = health.terms.load(Ordering::Relaxed);
+        encode_counter(&mut encoder, "operator_terms", "Terms that have begun.", terms)
     }
 }
 
@@ -221,6 +202,16 @@ fn encode<Figures>(
         }
     }
     Ok(())
+}
+
+pub(super) fn encode_counter(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    value: impl EncodeCounterValue,
+) -> fmt::Result {
+    let mut counter = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    counter.encode_counter::<NoLabelSet, _, f64>(&value, None)
 }
 
 impl fmt::Debug for Gauges {

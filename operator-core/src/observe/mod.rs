@@ -7,8 +7,8 @@ pub(crate) mod address;
 pub(crate) mod audit;
 mod caches;
 pub(crate) mod metrics;
-pub(crate) mod obstacles;
 pub(crate) mod probes;
+pub(crate) mod problems;
 mod process;
 pub(crate) mod review;
 mod server;
@@ -65,17 +65,11 @@ pub(crate) fn serve(
 ) -> Result<Option<Thread>, String> {
     let ObserveSettings { metrics, probes, status, checks, more_metrics } = settings;
 
+    let metrics_pages = metrics::pages(view.clone(), registry, more_metrics);
+    let probe_pages = Probes::pages(view.clone(), checks, Handle::current());
     let endpoints = [
-        Endpoint::open(
-            &metrics,
-            "--metrics-bind-address",
-            metrics::pages(view.clone(), registry, more_metrics),
-        )?,
-        Endpoint::open(
-            &probes,
-            "--health-probe-bind-address",
-            Probes::pages(view.clone(), checks, Handle::current()),
-        )?,
+        Endpoint::open(&metrics, "--metrics-bind-address", metrics_pages)?,
+        Endpoint::open(&probes, "--health-probe-bind-address", probe_pages)?,
         Endpoint::open(&status, "--status-bind-address", status::pages(view.clone(), status.host()))?,
     ];
     server::start(&view.env, endpoints.into_iter().flatten().collect())

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::{BoxFuture, join_all};
+use futures::future::{BoxFuture, FutureExt, join_all};
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Under the timeout that `manifests` gives the kubelet's probes.
-const TIME_FOR_A_CHECK: Duration = Duration::from_secs(3);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A Service sends nothing to a pod that is not ready, so at a cold start these checks could wait for ever on the
 /// operator's own webhooks. They give way once a request has failed for want of those.
@@ -97,19 +97,19 @@ impl Probes {
     pub(super) fn pages(view: Arc<ProcessView>, checks: Vec<Check>, supervisor: Handle) -> PageHandler {
         let checks = checks.into_iter().map(|check| (check, LastCall::default())).collect();
         let probes = Arc::new(Self { view, checks, supervisor, pinged_at: Arc::default() });
-        Arc::new(move |question| Box::pin(probes.clone().page(question)))
+        Arc::new(move |request| Box::pin(probes.clone().page(request)))
     }
 
     /// As in Kubernetes, `/readyz/NAME` is one check, and `?exclude=NAME` leaves one out.
-    async fn page(self: Arc<Self>, question: PageRequest) -> Page {
-        let path = question.head.uri.path().trim_matches('/');
+    async fn page(self: Arc<Self>, request: PageRequest) -> Page {
+        let path = request.head.uri.path().trim_matches('/');
         let (title, only) = path.split_once('/').map_or((path, None), |(title, only)| (title, Some(only)));
         let probe = match title {
             "healthz" => Probe::Liveness,
             "readyz" => Probe::Readiness,
             _ => return Page::not_found("/healthz and /readyz"),
         };
-        let excluded = Vec::from_iter(question.parameters("exclude"));
+        let excluded = Vec::from_iter(request.parameters("exclude"));
         let is_wanted = |of: Probe, name: &str| {
             of == probe && only.is_none_or(|only| only == name) && !excluded.iter().any(|other| other == name)
         };
@@ -117,17 +117,11 @@ impl Probes {
         let mut results = Vec::from_iter(built_in.map(|(_, name, reasons)| {
             (*name, if self.view.waives(name) { Vec::new() } else { reasons(&self) })
         }));
-        let checks =
-            Vec::from_iter(self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name)));
-        let answers =
-            join_all(Vec::from_iter(checks.iter().map(|(check, last)| ask(&self.view.env, check, last))))
-                .await;
-        results.extend(
-            checks
-                .iter()
-                .zip(answers)
-                .map(|((check, _), reason)| (check.name.as_str(), Vec::from_iter(reason))),
-        );
+        let checks = self.checks.iter().filter(|(check, _)| is_wanted(check.probe, &check.name));
+        let calls = Vec::from_iter(checks.map(|(check, last)| {
+            run_check(&self.view.env, check, last).map(|reason| (check.name.as_str(), Vec::from_iter(reason)))
+        }));
+        results.extend(join_all(calls).await);
         let own = self.checks.iter().map(|(check, _)| (check.probe, check.name.as_str()));
         let all = BUILT_IN.iter().map(|(of, name, _)| (*of, *name)).chain(own);
         let names = Vec::from_iter(all.filter_map(|(of, name)| (of == probe).then_some(name)));
@@ -136,7 +130,7 @@ impl Probes {
         }
 
         let has_passed = results.iter().all(|(_, reasons)| reasons.is_empty());
-        if has_passed && question.parameters("verbose").next().is_none() {
+        if has_passed && request.parameters("verbose").next().is_none() {
             return Page::plain(StatusCode::OK, "ok");
         }
         let line = |(name, reasons): &(&str, Vec<String>)| match reasons.is_empty() {
@@ -152,14 +146,9 @@ impl Probes {
             true => format!("[+]{name} excluded: ok\n"),
             false => format!("warn: there is no check {name:?} to exclude\n"),
         });
-        let error_count = self.view.failing_watches().filter(|_| probe == Probe::Readiness && has_passed);
-        let lines = String::from_iter(
-            results
-                .iter()
-                .map(line)
-                .chain(left_out)
-                .chain(error_count.map(|last_error| format!("warn: {last_error}\n"))),
-        );
+        let watch_errors = self.view.failing_watches().filter(|_| probe == Probe::Readiness && has_passed);
+        let warnings = watch_errors.map(|error| format!("warn: {error}\n"));
+        let lines = String::from_iter(results.iter().map(line).chain(left_out).chain(warnings));
         Page::plain(status, format!("{lines}{title} check {word}\n"))
     }
 
@@ -180,11 +169,11 @@ impl Probes {
 }
 
 /// Gives the reason if it fails. A call has a thread to itself, in case it blocks, and overlapping probes share it.
-async fn ask(env: &Env, check: &Check, last: &LastCall) -> Option<String> {
+async fn run_check(env: &Env, check: &Check, last: &LastCall) -> Option<String> {
     let call = || {
         let ((answer, answered), ask, runtime) = (watch::channel(None), check.ask.clone(), Handle::current());
         env.spawn_blocking(move || {
-            let result = runtime.block_on(attempt(TIME_FOR_A_CHECK, async { ask().await }));
+            let result = runtime.block_on(attempt(CHECK_TIMEOUT, async { ask().await }));
             answer.send_replace(Some(result.map_err(|failure| format!("it {failure}"))));
         });
         answered
@@ -194,9 +183,9 @@ async fn ask(env: &Env, check: &Check, last: &LastCall) -> Option<String> {
         last.take_if(|answered| answered.borrow().is_some());
         last.get_or_insert_with(call).clone()
     };
-    match tokio::time::timeout(TIME_FOR_A_CHECK, answered.wait_for(Option::is_some)).await {
+    match tokio::time::timeout(CHECK_TIMEOUT, answered.wait_for(Option::is_some)).await {
         Ok(Ok(answer)) => answer.clone()?.err(),
-        Ok(Err(_)) | Err(_) => Some(format!("it gave no answer in {TIME_FOR_A_CHECK:?}")),
+        Ok(Err(_)) | Err(_) => Some(format!("it gave no answer in {CHECK_TIMEOUT:?}")),
     }
 }
 
@@ -219,15 +208,8 @@ impl ProcessView {
     }
 
     pub(super) fn missing_rights(&self) -> Option<Vec<String>> {
-        Some(
-            self.health
-                .missing_rights
-                .lock()
-                .as_ref()?
-                .iter()
-                .map(|right| format!("it lacks {right}"))
-                .collect(),
-        )
+        let missing = self.health.missing_rights.lock();
+        Some(missing.as_ref()?.iter().map(|right| format!("it lacks {right}")).collect())
     }
 
     fn waives(&self, check: &str) -> bool {

@@ -3,15 +3,13 @@
 use std::{fmt, fs};
 
 use k8s_openapi::jiff::Timestamp;
-use prometheus_client::{
-    collector::Collector,
-    encoding::{DescriptorEncoder, NoLabelSet},
-    metrics::MetricType,
-};
+use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 use rustix::{
     process::{Resource, getrlimit},
     time::{ClockId, clock_gettime},
 };
+
+use super::metrics::encode_counter;
 
 #[derive(Debug)]
 pub(super) struct ProcessMetrics {
@@ -27,21 +25,15 @@ impl Collector for ProcessMetrics {
                 .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
         };
         let most_files = getrlimit(Resource::Nofile).current.map(|most| most as f64);
+        let open_files = fs::read_dir("/proc/self/fd").ok().map(|files| files.count() as f64);
+        let started = self.started.as_duration().as_secs_f64();
         let gauges = [
             ("process_resident_memory_bytes", "Resident memory.", number("VmRSS:").map(|size| size * 1024.0)),
             ("process_virtual_memory_bytes", "Virtual memory.", number("VmSize:").map(|size| size * 1024.0)),
             ("process_threads", "Threads.", number("Threads:")),
-            (
-                "process_open_fds",
-                "Open file descriptors.",
-                fs::read_dir("/proc/self/fd").ok().map(|files| files.count() as f64),
-            ),
+            ("process_open_fds", "Open file descriptors.", open_files),
             ("process_max_fds", "The most file descriptors that may be open.", most_files),
-            (
-                "process_start_time_seconds",
-                "When it started, since 1970.",
-                Some(self.started.as_duration().as_secs_f64()),
-            ),
+            ("process_start_time_seconds", "When it started, since 1970.", Some(started)),
         ];
         for (name, help, value) in gauges {
             if let Some(value) = value {
@@ -54,12 +46,6 @@ impl Collector for ProcessMetrics {
         )]
         let used = clock_gettime(ClockId::ProcessCPUTime);
         let seconds = used.tv_sec as f64 + used.tv_nsec as f64 / 1e9;
-        let mut counter = encoder.encode_descriptor(
-            "process_cpu_seconds",
-            "User and system CPU time.",
-            None,
-            MetricType::Counter,
-        )?;
-        counter.encode_counter::<NoLabelSet, _, f64>(&seconds, None)
+        encode_counter(&mut encoder, "process_cpu_seconds", "User and system CPU time.", seconds)
     }
 }

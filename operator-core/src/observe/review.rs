@@ -12,8 +12,8 @@ use crate::{
     install::{Right, Rights},
 };
 
-const PATIENCE: Duration = Duration::from_secs(15);
-const QUESTIONS_AT_ONCE: usize = 4;
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(15);
+const CONCURRENT_REVIEWS: usize = 4;
 
 /// The namespace and the name of a ServiceAccount.
 pub(crate) type Account<'a> = (&'a str, &'a str);
@@ -30,31 +30,26 @@ impl ApiClient {
         rights: &Rights,
         account: Option<Account<'_>>,
     ) -> Result<Rights, Failure> {
-        let questions = Vec::from_iter(rights.each().iter().map(|right| self.if_lacking(right, account)));
+        let reviews = Vec::from_iter(rights.each().iter().map(|right| self.if_lacking(right, account)));
         let answers: Vec<_> =
-            futures::stream::iter(questions).buffered(QUESTIONS_AT_ONCE).try_collect().await?;
+            futures::stream::iter(reviews).buffered(CONCURRENT_REVIEWS).try_collect().await?;
         Ok(answers.into_iter().flatten().collect())
     }
 
     /// As [`lacking`](Self::lacking) for this client, in fewer requests. It believes the rules that the server
     /// lists, and so does not see an authorizer that overrules RBAC.
     pub(crate) async fn lacking_by_rules(&self, rights: &Rights) -> Result<Rights, Failure> {
-        let mut doubtful = Vec::new();
+        let mut unconfirmed = Vec::new();
         for alike in rights.each().chunk_by(|one, next| one.namespace == next.namespace) {
             // No namespace has this name, so only the rules for the whole cluster hold in it.
             let namespace = alike.first().and_then(|right| right.namespace.as_deref()).unwrap_or("-");
-            let status = self
-                .review(
-                    "authorization.k8s.io",
-                    "SelfSubjectRulesReview",
-                    Some(json!({"namespace": namespace})),
-                )
-                .await?;
+            let spec = json!({"namespace": namespace});
+            let status = self.review("authorization.k8s.io", "SelfSubjectRulesReview", Some(spec)).await?;
             let rules = Vec::<ResourceRule>::deserialize(&status["resourceRules"]).unwrap_or_default();
-            doubtful
+            unconfirmed
                 .extend(alike.iter().filter(|right| !rules.iter().any(|rule| grants(rule, right))).cloned());
         }
-        self.lacking(&doubtful.into_iter().collect(), None).await
+        self.lacking(&unconfirmed.into_iter().collect(), None).await
     }
 
     async fn if_lacking(
@@ -90,12 +85,9 @@ impl ApiClient {
             .header(http::header::CONTENT_TYPE, "application/json")
             .body(review.to_string().into_bytes().into());
         self.throttle().await;
-        let reply = self.exchange(request, PATIENCE).await?;
-        Ok(serde_json::from_str::<Value>(&reply)
-            .map_err(Failure::garbled)?
-            .get("status")
-            .cloned()
-            .unwrap_or_default())
+        let reply = self.exchange(request, REVIEW_TIMEOUT).await?;
+        let reply: Value = serde_json::from_str(&reply).map_err(Failure::garbled)?;
+        Ok(reply["status"].clone())
     }
 }
 

@@ -19,9 +19,9 @@ use crate::env::{Env, Thread};
 
 /// For the request's line and headers. There is no body.
 const LARGEST_REQUEST: usize = 32 << 10;
-const TIME_TO_ASK: Duration = Duration::from_secs(5);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each connection carries one request, and is closed after this long in any case.
-const TIME_TO_FINISH: Duration = Duration::from_secs(30);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// One more closes the oldest, so that idle clients cannot lock the kubelet out.
 const MOST_CONNECTIONS: usize = 128;
 
@@ -68,11 +68,11 @@ pub(super) fn slow_pages(
     page: impl Fn(&PageRequest) -> Page + Send + Sync + 'static,
 ) -> PageHandler {
     let page = Arc::new(tokio::sync::Mutex::new(page));
-    Arc::new(move |question| {
-        let (turn, env) = (page.clone().lock_owned(), env.clone());
+    Arc::new(move |request| {
+        let (lock, env) = (page.clone().lock_owned(), env.clone());
         Box::pin(async move {
-            let page = turn.await;
-            let made = env.spawn_blocking(move || page(&question)).await;
+            let page = lock.await;
+            let made = env.spawn_blocking(move || page(&request)).await;
             made.unwrap_or_else(|_| {
                 Page::plain(StatusCode::INTERNAL_SERVER_ERROR, "making this page panicked\n")
             })
@@ -112,12 +112,12 @@ impl Endpoint {
                 (self.pages.clone(), stream.local_addr().ok().map(|address| address.ip().to_canonical()));
             let service = service_fn(move |request| answer(pages.clone(), request, local));
             let mut server = http1::Builder::new();
-            server.timer(TokioTimer::new()).header_read_timeout(TIME_TO_ASK).max_buf_size(LARGEST_REQUEST);
+            server.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(LARGEST_REQUEST);
             let connection =
                 server.keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service);
             connections.retain(|connection| !connection.is_finished());
             connections.push_front(AbortOnDropHandle::new(
-                env.spawn(timeout(TIME_TO_FINISH, connection).with_current_subscriber()),
+                env.spawn(timeout(CONNECTION_TIMEOUT, connection).with_current_subscriber()),
             ));
             connections.truncate(MOST_CONNECTIONS);
         }

@@ -92,7 +92,7 @@ impl Operator {
         let TestSetup { observer, view: inspected_view, tokens: test_tokens } = self.test_setup;
         let replica = Arc::new(Replica {
             cluster,
-            telemetry: Arc::new(Telemetry::new(env.clone(), observer, self.observing.status.is_somewhere())),
+            telemetry: Arc::new(Telemetry::new(env.clone(), observer, self.observing.status.is_enabled())),
             active_terms: declarations.active_terms,
             managers: specs.iter().map(|spec| spec.manager(&name)).collect(),
             own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),

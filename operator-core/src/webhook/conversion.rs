@@ -21,15 +21,15 @@ use crate::{
 /// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
 const TRACER: &str = "operator-core/tracer";
 
-pub(super) type Step = fn(&Value) -> Result<Value, String>;
+pub(super) type ConvertFn = fn(&Value) -> Result<Value, String>;
 
 pub(crate) struct Conversion {
     pub(crate) served: Arc<KindInfo>,
     pub(crate) stored: Arc<KindInfo>,
     /// What the CRD gains.
     pub(crate) versions: Vec<CustomResourceDefinitionVersion>,
-    pub(crate) to_stored: Step,
-    pub(crate) to_served: Step,
+    pub(crate) to_stored: ConvertFn,
+    pub(crate) to_served: ConvertFn,
 }
 
 impl Conversion {
@@ -91,12 +91,8 @@ fn convert_any<
             // The copy has no field left to lose. An apply to the object does not write its status.
             return Ok(as_version_of::<B>(BodyFields::new(), object));
         }
-        partial::convert(
-            object,
-            &json!(crd_of::<A>()?)["spec"]["versions"][0]["schema"]["openAPIV3Schema"],
-            convert::<A, B>,
-            convert::<B, A>,
-        )
+        let schema = &json!(crd_of::<A>()?)["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        partial::convert(object, schema, convert::<A, B>, convert::<B, A>)
     })
 }
 

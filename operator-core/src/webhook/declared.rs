@@ -84,20 +84,12 @@ impl Webhooks {
     pub(crate) fn paths_of(&self, rule: &AdmissionRule) -> Vec<String> {
         let usual = |AdmissionRule { phase, view, .. }: &AdmissionRule| {
             let kind = &view.source.kind;
-            format!(
-                "/{}-{}-{}-{}",
-                phase.name(),
-                kind.group.replace('.', "-"),
-                kind.version(),
-                kind.kind.to_lowercase()
-            )
+            let group = kind.group.replace('.', "-");
+            format!("/{}-{group}-{}-{}", phase.name(), kind.version(), kind.kind.to_lowercase())
         };
         let is_alone = self.admissions.iter().filter(|other| usual(&other.rule) == usual(rule)).count() == 1;
-        is_alone
-            .then(|| usual(rule))
-            .into_iter()
-            .chain([format!("{}/{}/{}", usual(rule), rule.controller, rule.hook)])
-            .collect()
+        let qualified = format!("{}/{}/{}", usual(rule), rule.controller, rule.hook);
+        if is_alone { vec![usual(rule), qualified] } else { vec![qualified] }
     }
 
     pub(crate) fn add_conversion(&mut self, conversion: Conversion) -> Result<(), String> {
@@ -125,7 +117,7 @@ impl Webhooks {
         ))
     }
 
-    pub(crate) fn bundle_holders(&self, endpoint: &WebhookEndpoint) -> Vec<CertificateTarget> {
+    pub(crate) fn bundle_targets(&self, endpoint: &WebhookEndpoint) -> Vec<CertificateTarget> {
         let crds = endpoint.converted.iter().map(|name| CertificateTarget {
             kind: KindInfo::of::<CustomResourceDefinition>(),
             name: name.clone(),
@@ -149,7 +141,7 @@ impl Webhooks {
         let secret = CertificateTarget::of_certificate(endpoint);
         let keeping = Action::on_object(&[Verb::Get, Verb::List, Verb::Watch, Verb::Patch]);
         let creating = Need::Within(secret.view(), Action::on_object(&[Verb::Create]));
-        let holders = self.bundle_holders(endpoint).into_iter().chain([secret]);
-        holders.map(|holder| Need::Within(holder.view(), keeping.clone())).chain([creating]).collect()
+        let targets = self.bundle_targets(endpoint).into_iter().chain([secret]);
+        targets.map(|target| Need::Within(target.view(), keeping.clone())).chain([creating]).collect()
     }
 }

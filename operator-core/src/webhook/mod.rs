@@ -10,8 +10,9 @@ mod partial;
 mod pointer;
 pub(crate) mod stored;
 
+#[cfg(feature = "webhooks")]
+pub(crate) use self::mutation::Mutation;
 pub(crate) use self::{
     conversion::Conversion,
     declared::{Admission, AdmissionCall, CertificateTarget, ReviewedObjects, Webhooks},
-    mutation::Mutation,
 };

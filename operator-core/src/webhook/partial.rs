@@ -7,7 +7,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    conversion::Step,
+    conversion::ConvertFn,
     pointer::{self, scalars},
 };
 use crate::{
@@ -41,7 +41,12 @@ pub(super) fn is_partial(object: &Value, error: &DecodeError) -> bool {
 }
 
 /// `schema` is that of the object's own version. `there` and `back` convert a whole object.
-pub(super) fn convert(object: &Value, schema: &Value, there: Step, back: Step) -> Result<Value, String> {
+pub(super) fn convert(
+    object: &Value,
+    schema: &Value,
+    there: ConvertFn,
+    back: ConvertFn,
+) -> Result<Value, String> {
     let [whole, other] = [0, 1].map(|variant| {
         let mut whole = object.clone();
         fill(&mut whole, schema, variant);
@@ -84,11 +89,8 @@ fn fill(value: &mut Value, schema: &Value, variant: usize) {
                 fields.entry(name).or_insert_with(|| stand_in(&schema["properties"][name], variant));
             }
             for (name, field) in fields {
-                fill(
-                    field,
-                    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]),
-                    variant,
-                );
+                let schema = schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]);
+                fill(field, schema, variant);
             }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| fill(item, &schema["items"], variant)),
@@ -126,12 +128,8 @@ fn in_common(
         (Value::Object(first), Value::Object(second)) if first.len() == second.len() => {
             let mut common = Map::new();
             for (name, first) in first {
-                let value = in_common(
-                    first,
-                    second.get(name).ok_or(Entangled)?,
-                    &pointer::to_field(pointer, name),
-                    stand_ins,
-                )?;
+                let second = second.get(name).ok_or(Entangled)?;
+                let value = in_common(first, second, &pointer::to_field(pointer, name), stand_ins)?;
                 common.extend(value.map(|value| (name.clone(), value)));
             }
             Ok(Some(common.into()))
@@ -163,7 +161,7 @@ mod tests {
         let converted = |there, back| {
             convert(&json!({"spec": {"keep": 7}}), &json!({"properties": {"spec": spec}}), there, back)
         };
-        let same: Step = |object| Ok(object.clone());
+        let same: ConvertFn = |object| Ok(object.clone());
         assert_eq!(converted(same, same), Ok(json!({"spec": {"keep": 7}})));
         let refusals = [
             converted(

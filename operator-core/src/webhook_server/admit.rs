@@ -62,8 +62,8 @@ struct AdmissionRequest<'a> {
 }
 
 impl AdmissionHandler {
-    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, HttpError> {
-        let (request, rule): (AdmissionRequest, _) = (review_in(body, KIND)?, &self.admission.rule);
+    pub(super) async fn answer(self: Arc<Self>, body: Vec<u8>) -> Result<Value, HttpError> {
+        let (request, rule): (AdmissionRequest, _) = (review_in(&body, KIND)?, &self.admission.rule);
         let kind = &rule.view.source.kind;
         if (&request.kind.api_version(), &*request.kind.kind) != (&kind.api_version, &*kind.kind) {
             return Err(HttpError::malformed(format_args!(
@@ -72,7 +72,7 @@ impl AdmissionHandler {
             )));
         }
         let objects = match (request.operation, request.object, request.old_object) {
-            (Operation::Delete, _, Some(doomed)) => ReviewedObjects { new: doomed.get(), old: None },
+            (Operation::Delete, _, Some(deleted)) => ReviewedObjects { new: deleted.get(), old: None },
             (Operation::Create | Operation::Update, Some(new), old) => {
                 ReviewedObjects { new: new.get(), old: old.map(RawValue::get) }
             }
@@ -93,16 +93,16 @@ impl AdmissionHandler {
         };
         let span = tracing::error_span!("webhook", controller = rule.controller, hook = rule.hook, kind = &*kind.kind, %key, operation = ?cx.operation);
         let lifecycle = LifecycleUpdate::of(objects);
-        let only_lets_it_go = lifecycle.as_ref().is_some_and(|update| update.only_lets_it_go);
-        let mut response = match rule.operations.contains(&cx.operation) && !only_lets_it_go {
-            true => self.judge(&cx, objects, key, lifecycle).instrument(span).await?,
+        let only_releases_deleted = lifecycle.as_ref().is_some_and(|update| update.only_releases_deleted);
+        let mut response = match rule.operations.contains(&cx.operation) && !only_releases_deleted {
+            true => self.run_hook(&cx, objects, key, lifecycle).instrument(span).await?,
             false => json!({"allowed": true}),
         };
         response["uid"] = json!(request.uid);
         Ok(json!({"apiVersion": KIND.0, "kind": KIND.1, "response": response}))
     }
 
-    async fn judge(
+    async fn run_hook(
         &self,
         cx: &AdmissionCx,
         objects: ReviewedObjects<'_>,
@@ -174,12 +174,10 @@ impl AdmissionHandler {
 
     /// As the API server words its own, so that kubectl lists the fields.
     fn status_for(&self, denials: &[(String, String)], key: &ObjectKey) -> Value {
-        let lines =
-            denials.iter().map(
-                |(field, reason)| {
-                    if field.is_empty() { reason.clone() } else { format!("{field}: {reason}") }
-                },
-            );
+        let lines = denials.iter().map(|(field, reason)| match field.as_str() {
+            "" => reason.clone(),
+            field => format!("{field}: {reason}"),
+        });
         let (kind, message) = (&self.admission.rule.view.source.kind, Vec::from_iter(lines).join("; "));
         if denials.iter().all(|(field, _)| field.is_empty()) {
             return json!({"code": 403, "reason": "Forbidden", "message": message});

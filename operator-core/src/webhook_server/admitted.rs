@@ -25,7 +25,7 @@ const MOST_READS: usize = 4;
 /// A write that a live read does not show after this long has failed.
 const TIME_TO_LAND: Duration = Duration::from_secs(1);
 /// After this, a hook runs on the caches as they are.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LIVE_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct AdmittedWrites {
     /// Those that any admission hook reads.
@@ -124,7 +124,8 @@ impl AdmittedWrites {
             (Vec::from_iter(writes.iter().filter(is_due).take(MOST_READS).cloned()), cx.api.env.now())
         };
         let reads = Vec::from_iter(due.iter().map(|write| cx.reader().read_live(&write.kind, &write.key)));
-        let _ = tokio::time::timeout(PATIENCE.min(admission.rule.timeout / 4), join_all(reads)).await;
+        let _ =
+            tokio::time::timeout(LIVE_READ_TIMEOUT.min(admission.rule.timeout / 4), join_all(reads)).await;
         let has_failed = |write: &Arc<AdmittedWrite>| {
             asked_at > write.admitted_at + TIME_TO_LAND && due.iter().any(|read| Arc::ptr_eq(read, write))
         };

@@ -1,6 +1,6 @@
 //! Answering a ConversionReview. It needs no cache and no lock, so a cold start cannot wait on itself.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(29);
 pub(super) struct Converter {
     pub(super) conversions: Vec<Conversion>,
     pub(super) panics: Counter,
-    pub(super) telemetry: std::sync::Arc<Telemetry>,
+    pub(super) telemetry: Arc<Telemetry>,
 }
 
 #[derive(Deserialize)]
@@ -34,9 +34,9 @@ struct ConversionRequest {
 }
 
 impl Converter {
-    pub(super) async fn answer(&self, body: &[u8]) -> Result<Value, HttpError> {
+    pub(super) async fn answer(self: Arc<Self>, body: Vec<u8>) -> Result<Value, HttpError> {
         const KIND: (&str, &str) = ("apiextensions.k8s.io/v1", "ConversionReview");
-        let ConversionRequest { uid, wanted, objects } = review_in(body, KIND)?;
+        let ConversionRequest { uid, wanted, objects } = review_in(&body, KIND)?;
         let mut converted = Vec::new();
         let mut result = json!({"status": "Success"});
         for object in objects {
@@ -79,7 +79,7 @@ impl Converter {
         Err(format!("{action} {}", for_client.unwrap_or_else(|| failure.to_string())))
     }
 
-    fn steps(&self, mut object: Value, kind: &str, version: &str, wanted: &str) -> Result<Value, String> {
+    fn steps(&self, object: Value, kind: &str, version: &str, wanted: &str) -> Result<Value, String> {
         if version == wanted {
             return Ok(object);
         }
@@ -92,13 +92,7 @@ impl Converter {
                 "the operator lacks one of these versions. Add it with `Operator::crd_version`".into()
             );
         }
-        for step in up
-            .map(|conversion| conversion.to_stored)
-            .into_iter()
-            .chain(down.map(|conversion| conversion.to_served))
-        {
-            object = step(&object)?;
-        }
-        Ok(object)
+        let steps = [up.map(|up| up.to_stored), down.map(|down| down.to_served)];
+        steps.into_iter().flatten().try_fold(object, |object, step| step(&object))
     }
 }

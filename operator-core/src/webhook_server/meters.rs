@@ -37,25 +37,15 @@ pub(super) struct InFlight<'a>(&'a PathMeters, std::time::Instant, &'a Env);
 
 impl Meters {
     pub(super) fn new(registry: &mut Registry) -> Self {
-        let (
-            requests,
-            in_flight,
-            admission_panics,
-            conversion_panics,
-            certificate_reads,
-            certificate_errors,
-            certificate_expiry,
-        ) = Default::default();
-        let latency = Family::new_with_constructor((|| Histogram::new(SECONDS)) as fn() -> _);
         let all = Self {
-            requests,
-            in_flight,
-            latency,
-            admission_panics,
-            conversion_panics,
-            certificate_reads,
-            certificate_errors,
-            certificate_expiry,
+            requests: Family::default(),
+            in_flight: Family::default(),
+            latency: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            admission_panics: Counter::default(),
+            conversion_panics: Counter::default(),
+            certificate_reads: Counter::default(),
+            certificate_errors: Counter::default(),
+            certificate_expiry: Gauge::default(),
         };
         registry.register(
             "controller_runtime_webhook_requests",

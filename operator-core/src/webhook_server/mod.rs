@@ -40,7 +40,7 @@ pub(crate) struct WebhookSettings {
 
 impl Default for WebhookSettings {
     fn default() -> Self {
-        Self { address: BindAddress::everywhere(PORT), url: None, cert_dir: None, cert_lifetime: YEAR }
+        Self { address: BindAddress::all_interfaces(PORT), url: None, cert_dir: None, cert_lifetime: YEAR }
     }
 }
 

@@ -28,8 +28,8 @@ use crate::env::Env;
 /// The API server takes 3 MiB and stores 1.5 MiB. A review has both objects, and Go writes `<` in six bytes.
 const LARGEST_BODY: usize = 32 << 20;
 /// For the bodies of all the requests that are being answered.
-const ROOM: usize = 128 << 20;
-const TIME_FOR_THE_BODY: Duration = Duration::from_secs(5);
+const BODY_BUDGET: usize = 128 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An answer that is no review. The API server applies the webhook's failure policy to it.
 pub(super) struct HttpError(pub(super) StatusCode, pub(super) String);
@@ -48,14 +48,19 @@ pub(super) struct Routes {
     by_path: HashMap<String, Arc<Route>>,
     /// The path of `--webhook-url`, which a proxy may or may not have taken off.
     prefix: String,
-    room: Arc<Semaphore>,
+    budget: Arc<Semaphore>,
     /// Whether each answer asks its client to close the connection.
-    pub(super) is_parting: AtomicBool,
+    pub(super) is_draining: AtomicBool,
 }
 
 impl Routes {
     pub(super) fn new(by_path: HashMap<String, Arc<Route>>, prefix: String) -> Self {
-        Self { by_path, prefix, room: Arc::new(Semaphore::new(ROOM)), is_parting: AtomicBool::new(false) }
+        Self {
+            by_path,
+            prefix,
+            budget: Arc::new(Semaphore::new(BODY_BUDGET)),
+            is_draining: AtomicBool::new(false),
+        }
     }
 
     pub(super) async fn respond(&self, env: &Env, request: Request<Incoming>) -> Response<String> {
@@ -95,7 +100,7 @@ impl Routes {
         let headers = [
             Some((header::CONTENT_TYPE, content_type)),
             (status == StatusCode::METHOD_NOT_ALLOWED).then_some((header::ALLOW, "POST")),
-            (!status.is_success() || self.is_parting.load(Ordering::Relaxed))
+            (!status.is_success() || self.is_draining.load(Ordering::Relaxed))
                 .then_some((header::CONNECTION, "close")),
         ];
         let headers = headers.into_iter().flatten();
@@ -105,16 +110,14 @@ impl Routes {
 
     /// Each review has a thread to itself, so that a hook which blocks holds up no other.
     async fn answer(&self, env: &Env, route: &Route, body: &mut Incoming) -> Result<Value, HttpError> {
-        let too_slow = |_| {
-            HttpError(
-                StatusCode::REQUEST_TIMEOUT,
-                format!("the body did not arrive within {TIME_FOR_THE_BODY:?}"),
-            )
+        let Ok(read) = timeout(BODY_TIMEOUT, self.read(body)).await else {
+            let reason = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+            return Err(HttpError(StatusCode::REQUEST_TIMEOUT, reason));
         };
-        let (bytes, room) = timeout(TIME_FOR_THE_BODY, self.read(body)).await.map_err(too_slow)??;
+        let (bytes, budget) = read?;
         let (work, runtime) =
             (timeout(route.timeout, (route.answer)(bytes)).with_current_subscriber(), Handle::current());
-        let work = env.spawn_blocking(move || (runtime.block_on(work), room).0);
+        let work = env.spawn_blocking(move || (runtime.block_on(work), budget).0);
         match timeout(route.timeout, work).await {
             Ok(Ok(Ok(answer))) => answer,
             Ok(Err(_)) => Err(HttpError::of_server("the webhook panicked".into())),
@@ -126,7 +129,7 @@ impl Routes {
 
     /// Room is taken as the bytes come, so a client that only announces them takes none.
     async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), HttpError> {
-        let (mut bytes, mut room) = (Vec::new(), None::<OwnedSemaphorePermit>);
+        let (mut bytes, mut budget) = (Vec::new(), None::<OwnedSemaphorePermit>);
         loop {
             if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > LARGEST_BODY as u64 {
                 return Err(HttpError(
@@ -134,23 +137,20 @@ impl Routes {
                     format!("a review can have at most {} MiB", LARGEST_BODY >> 20),
                 ));
             }
-            let Some(frame) = body.frame().await else { return Ok((bytes, room)) };
+            let Some(frame) = body.frame().await else { return Ok((bytes, budget)) };
             let frame = frame.map_err(|error| {
                 HttpError(StatusCode::BAD_REQUEST, format!("the body cannot be read: {error}"))
             })?;
             let data = frame.into_data().unwrap_or_default();
-            let more =
-                self.room.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX)).map_err(
-                    |_| {
-                        HttpError(
-                            StatusCode::SERVICE_UNAVAILABLE,
-                            format!("{} MiB of reviews are being answered already. Try again", ROOM >> 20),
-                        )
-                    },
-                )?;
-            match &mut room {
+            let size = data.len().try_into().unwrap_or(u32::MAX);
+            let Ok(more) = self.budget.clone().try_acquire_many_owned(size) else {
+                let reason =
+                    format!("{} MiB of reviews are being answered already. Try again", BODY_BUDGET >> 20);
+                return Err(HttpError(StatusCode::SERVICE_UNAVAILABLE, reason));
+            };
+            match &mut budget {
                 Some(held) => held.merge(more),
-                None => room = Some(more),
+                None => budget = Some(more),
             }
             bytes.extend_from_slice(&data);
         }

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How long before the API server's deadline a webhook gives up.
-const TIME_TO_SAY_SO: Duration = Duration::from_millis(250);
+const REPLY_MARGIN: Duration = Duration::from_millis(250);
 
 /// They are served until this is dropped.
 pub(crate) struct Served {
@@ -77,24 +77,13 @@ pub(crate) fn start(
         Some(folder) => env
             .spawn_supervised("reloads the certificate", Files::load(folder, certificate)?.keep_reloading()),
         None => {
-            let (holders, api) = (webhooks.bundle_holders(&endpoint), cluster.connector.unlimited_client()?);
-            let rotator = Rotator::new(
-                endpoint,
-                holders,
-                settings.cert_lifetime,
-                cluster.caches.clone(),
-                api,
-                certificate,
-            );
+            let targets = webhooks.bundle_targets(&endpoint);
+            let rotator = Rotator::new(endpoint, targets, settings.cert_lifetime, cluster, certificate)?;
             env.spawn_supervised("keeps the certificate", rotator.keep())
         }
     };
-    let server = WebhookServer::start(
-        listener,
-        Routes::new(routes(webhooks, cluster, telemetry, &meters)?, prefix),
-        tls,
-        env,
-    )?;
+    let routes = Routes::new(routes(webhooks, cluster, telemetry, &meters)?, prefix);
+    let server = WebhookServer::start(listener, routes, tls, env)?;
     tracing::info!("serving --webhook-bind-address on {}", serving.address);
     let _holds = serving.informers.iter().map(Informer::hold).collect();
 
@@ -125,20 +114,14 @@ fn routes(
         routes.extend(paths.into_iter().map(|path| (path, route.clone())));
     };
     for (paths, admission) in paths.into_iter().zip(admissions) {
-        let timeout = admission.rule.timeout.saturating_sub(TIME_TO_SAY_SO);
+        let timeout = admission.rule.timeout.saturating_sub(REPLY_MARGIN);
         let admitter = Arc::new(AdmissionHandler {
             admission,
-            time_for_caches: timeout.saturating_sub(TIME_TO_SAY_SO),
+            time_for_caches: timeout.saturating_sub(REPLY_MARGIN),
             shared: shared.clone(),
         });
-        add(
-            paths,
-            timeout,
-            Arc::new(move |body| {
-                let admitter = admitter.clone();
-                Box::pin(async move { admitter.answer(&body).await })
-            }),
-        );
+        let answer: ReviewHandler = Arc::new(move |body| Box::pin(admitter.clone().answer(body)));
+        add(paths, timeout, answer);
     }
     if !conversions.is_empty() {
         let converter = Arc::new(Converter {
@@ -146,14 +129,8 @@ fn routes(
             panics: meters.conversion_panics.clone(),
             telemetry: telemetry.clone(),
         });
-        add(
-            vec![CONVERSION_PATH.into()],
-            convert::TIMEOUT,
-            Arc::new(move |body| {
-                let converter = converter.clone();
-                Box::pin(async move { converter.answer(&body).await })
-            }),
-        );
+        let answer: ReviewHandler = Arc::new(move |body| Box::pin(converter.clone().answer(body)));
+        add(vec![CONVERSION_PATH.into()], convert::TIMEOUT, answer);
     }
     Ok(routes)
 }

@@ -31,17 +31,17 @@ use crate::env::{Env, Thread};
 /// For the request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
 /// From connecting to the end of the first request's headers.
-const TIME_TO_ASK: Duration = Duration::from_secs(5);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The API server closes an idle connection after 90 s. If we did so first, a request could be on its way.
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// One more closes another, so that clients which do nothing cannot lock the API server out.
 const MOST_CONNECTIONS: usize = 900;
 /// Up to this many that have asked nothing yet are taken to be in their handshakes.
 const MOST_NEW: usize = 100;
 /// At shutdown, a connection that is in use gets this long to carry the request to close it.
-const TIME_TO_PART: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// For the requests that are being answered at shutdown.
-const TIME_TO_FINISH: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
 
@@ -63,7 +63,7 @@ struct ServerState {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Usage {
+enum ConnectionState {
     #[default]
     New,
     Idle,
@@ -91,17 +91,17 @@ impl WebhookServer {
 
     /// Takes no more requests, and waits for those that it has.
     pub(super) async fn finish(&self) {
-        self.shared.routes.is_parting.store(true, Ordering::Relaxed);
+        self.shared.routes.is_draining.store(true, Ordering::Relaxed);
         self.shared.connections.close();
-        let _ = timeout(TIME_TO_PART, self.shared.connections.wait()).await;
+        let _ = timeout(DRAIN_TIMEOUT, self.shared.connections.wait()).await;
         self.shared.closing.cancel();
-        let _ = timeout(TIME_TO_FINISH, self.shared.connections.wait()).await;
+        let _ = timeout(SHUTDOWN_TIMEOUT, self.shared.connections.wait()).await;
     }
 }
 
 impl ServerState {
     async fn accept(self: &Arc<Self>, listener: TcpListener) {
-        let mut open = VecDeque::<(AbortOnDropHandle<()>, Arc<Mutex<Usage>>)>::new();
+        let mut open = VecDeque::<(AbortOnDropHandle<()>, Arc<Mutex<ConnectionState>>)>::new();
         while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
             let Ok((stream, _)) = accepted else {
                 // Out of file descriptors, most likely.
@@ -110,45 +110,46 @@ impl ServerState {
             };
             open.retain(|(connection, _)| !connection.is_finished());
             if open.len() >= MOST_CONNECTIONS {
-                let usages = Vec::from_iter(open.iter().map(|(_, usage)| *usage.lock()));
-                let are_many_new = usages.iter().filter(|usage| **usage == Usage::New).count() > MOST_NEW;
-                let spared = |usage: Usage| (usage == Usage::New && !are_many_new, usage);
-                open.remove((0..usages.len()).min_by_key(|at| spared(usages[*at])).unwrap_or(0));
+                let states = Vec::from_iter(open.iter().map(|(_, state)| *state.lock()));
+                let are_many_new =
+                    states.iter().filter(|state| **state == ConnectionState::New).count() > MOST_NEW;
+                let spared = |state: ConnectionState| (state == ConnectionState::New && !are_many_new, state);
+                open.remove((0..states.len()).min_by_key(|at| spared(states[*at])).unwrap_or(0));
             }
-            let usage = Arc::<Mutex<Usage>>::default();
-            let connection = self.clone().converse(stream, usage.clone()).with_current_subscriber();
+            let state = Arc::<Mutex<ConnectionState>>::default();
+            let connection = self.clone().serve_connection(stream, state.clone()).with_current_subscriber();
             open.push_back((
                 AbortOnDropHandle::new(self.env.spawn(self.connections.track_future(connection))),
-                usage,
+                state,
             ));
         }
         open.into_iter().for_each(|(connection, _)| drop(connection.detach()));
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream, usage: Arc<Mutex<Usage>>) {
-        let deadline = (self.env.now() + TIME_TO_ASK).into();
-        let Ok(Some(stream)) = timeout_at(deadline, self.secure(stream)).await else { return };
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream, state: Arc<Mutex<ConnectionState>>) {
+        let deadline = (self.env.now() + HEADER_TIMEOUT).into();
+        let Ok(Some(stream)) = timeout_at(deadline, self.handshake(stream)).await else { return };
         let service = service_fn(|request| {
-            *usage.lock() = Usage::Answering;
+            *state.lock() = ConnectionState::Answering;
             self.routes
                 .respond(&self.env, request)
-                .inspect(|_| *usage.lock() = Usage::Idle)
+                .inspect(|_| *state.lock() = ConnectionState::Idle)
                 .map(Ok::<_, Infallible>)
                 .boxed()
         });
         let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(LONGEST_SILENCE).max_buf_size(LARGEST_HEAD);
+        server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(LARGEST_HEAD);
         let mut connection = server.serve_connection(TokioIo::new(stream), service);
         let is_too_slow = async {
             sleep_until(deadline).await;
-            if *usage.lock() != Usage::New {
+            if *state.lock() != ConnectionState::New {
                 std::future::pending().await
             }
         };
         tokio::select! {
             _ = &mut connection => {}
             () = is_too_slow => {
-                let reason = format!("the headers did not arrive within {TIME_TO_ASK:?}");
+                let reason = format!("the headers did not arrive within {HEADER_TIMEOUT:?}");
                 refuse(connection.into_parts().io.into_inner(), "408 Request Timeout", &reason).await;
             }
             () = self.closing.cancelled() => {
@@ -158,7 +159,7 @@ impl ServerState {
         }
     }
 
-    async fn secure(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
+    async fn handshake(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
         let (_, mut first) = (stream.set_nodelay(true), [HANDSHAKE]);
         if stream.peek(&mut first).await.is_err() || first != [HANDSHAKE] {
             refuse(stream, "400 Bad Request", "this address speaks only HTTPS").await;

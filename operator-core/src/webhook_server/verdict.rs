@@ -43,7 +43,7 @@ fn paths_in(patch: &[u8]) -> Vec<Value> {
 /// An update that changes an object's finalizers or owner references, and nothing else.
 pub(super) struct LifecycleUpdate {
     /// Then no hook is asked, since an object must be able to go whatever it breaks.
-    pub(super) only_lets_it_go: bool,
+    pub(super) only_releases_deleted: bool,
     only_adds_finalizers: bool,
 }
 
@@ -61,12 +61,12 @@ impl LifecycleUpdate {
             |json: &str| json.contains("\"finalizers\"") || json.contains("\"ownerReferences\"");
         let old = old.filter(|old| mentions_either(old) || mentions_either(new))?;
         let ((finalizers_before, owners_before, old), (finalizers, owners, new)) = (split(old)?, split(new)?);
-        let only_lets_it_go = old["metadata"].get("deletionTimestamp").is_some()
+        let only_releases_deleted = old["metadata"].get("deletionTimestamp").is_some()
             && owners == owners_before
             && finalizers.iter().all(|name| finalizers_before.contains(name));
         let only_adds_finalizers =
             owners == owners_before && finalizers_before.iter().all(|name| finalizers.contains(name));
         (new == old && (finalizers != finalizers_before || owners != owners_before))
-            .then_some(Self { only_lets_it_go, only_adds_finalizers })
+            .then_some(Self { only_releases_deleted, only_adds_finalizers })
     }
 }

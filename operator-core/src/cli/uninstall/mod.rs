@@ -47,22 +47,22 @@ pub(super) struct UninstallFlags {
 
 struct Uninstall<'a> {
     operator: &'a Operator,
-    site: InstallTarget<'a>,
+    target: InstallTarget<'a>,
     server: String,
     objects: ObjectClient,
 }
 
 pub(super) async fn run(
     operator: &Operator,
-    site: InstallTarget<'_>,
+    target: InstallTarget<'_>,
     flags: &StandardFlags,
     settings: UninstallFlags,
 ) -> Result<(), String> {
     let connector = connect(operator, flags).await?;
     let objects = ObjectClient { api: connector.client()?, timeout: settings.timeout };
-    let uninstall = Uninstall { operator, site, server: connector.server().to_string(), objects };
+    let uninstall = Uninstall { operator, target, server: connector.server().to_string(), objects };
 
-    let InstallTarget { operator: name, namespace } = site;
+    let InstallTarget { operator: name, namespace } = target;
     let mut deployments = uninstall.labelled(KindInfo::of::<Deployment>(), None).await?;
     deployments.retain(|found| uninstall.selects_its_pods(found));
     let (ours, others): (Vec<_>, Vec<_>) =
@@ -95,7 +95,7 @@ impl Uninstall<'_> {
         for object in self.webhook_configurations().await?.iter().chain(deployments) {
             self.delete(object).await?;
         }
-        let (InstallTarget { operator: name, namespace }, metadata_only) = (self.site, true);
+        let (InstallTarget { operator: name, namespace }, metadata_only) = (self.target, true);
         let selectors =
             Selectors::parse(&format!("app.kubernetes.io/name={name},control-plane=controller-manager"), "")?;
         let pods = Source { kind: KindInfo::of::<Pod>(), selectors, metadata_only };
@@ -106,12 +106,8 @@ impl Uninstall<'_> {
 
         let (mut rest, mut roles) = (Vec::new(), self.roles().await?);
         for kind in [KindInfo::of::<PodDisruptionBudget>(), KindInfo::of::<Service>()] {
-            rest.extend(
-                self.labelled(kind, Some(namespace))
-                    .await?
-                    .into_iter()
-                    .filter(|found| self.selects_its_pods(found)),
-            );
+            let labelled = self.labelled(kind, Some(namespace)).await?;
+            rest.extend(labelled.into_iter().filter(|found| self.selects_its_pods(found)));
         }
         // An application of the same name can have such an account and Role too.
         if deployments.is_empty() && roles.iter().all(|role| role.key.name() == name) {
@@ -122,11 +118,8 @@ impl Uninstall<'_> {
         }
         let secret = format!("metadata.name={}", self.operator.endpoint(namespace).secret_name());
         let selectors = Selectors::parse(&format!("app.kubernetes.io/managed-by={name}"), &secret)?;
-        rest.extend(
-            self.objects
-                .list(Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only }, Some(namespace))
-                .await?,
-        );
+        let secrets = Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only };
+        rest.extend(self.objects.list(secrets, Some(namespace)).await?);
         // Whoever still holds the lock would not know that it was deleted.
         rest.extend(self.locks().await?.into_iter().filter(|lock| {
             lock.key.namespace() == Some(namespace) && !is_held(lock, self.objects.api.env.wall_time())
@@ -138,7 +131,7 @@ impl Uninstall<'_> {
     }
 
     async fn report(&self, held: Result<Vec<FoundObject>, String>) -> Result<(), String> {
-        let InstallTarget { operator: name, namespace } = self.site;
+        let InstallTarget { operator: name, namespace } = self.target;
         let mut text =
             format!("{name} is not installed in the namespace {namespace} any more. The namespace stays\n");
         let mut crds = self.crds().await?;
@@ -176,28 +169,25 @@ impl Uninstall<'_> {
         kind: Arc<KindInfo>,
         namespace: Option<&str>,
     ) -> Result<Vec<FoundObject>, String> {
-        let selectors = Selectors::parse(&format!("app.kubernetes.io/name={}", self.site.operator), "")?;
+        let selectors = Selectors::parse(&format!("app.kubernetes.io/name={}", self.target.operator), "")?;
         self.objects.list(Source { kind, selectors, metadata_only: false }, namespace).await
     }
 
     /// What the operator runs can have its name and the label of that, but not both labels of its pods.
     fn selects_its_pods(&self, object: &FoundObject) -> bool {
         let selector = &object.json["spec"]["selector"];
-        object.key.name() == self.site.operator
+        object.key.name() == self.target.operator
             && selector.get("matchLabels").unwrap_or(selector)["control-plane"] == "controller-manager"
     }
 
     async fn webhook_configurations(&self) -> Result<Vec<FoundObject>, String> {
-        let InstallTarget { operator, namespace } = self.site;
+        let InstallTarget { operator, namespace } = self.target;
         let mut found = self.labelled(KindInfo::of::<ValidatingWebhookConfiguration>(), None).await?;
         found.extend(self.labelled(KindInfo::of::<MutatingWebhookConfiguration>(), None).await?);
         found.retain(|found| {
+            let mut webhooks = found.json["webhooks"].as_array().into_iter().flatten();
             [operator, &format!("{operator}.{namespace}")].contains(&found.key.name())
-                && found.json["webhooks"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .all(|webhook| self.leads_here(webhook))
+                && webhooks.all(|webhook| self.leads_here(webhook))
         });
         Ok(found)
     }
@@ -206,7 +196,7 @@ impl Uninstall<'_> {
     fn leads_here(&self, webhook: &serde_json::Value) -> bool {
         webhook["clientConfig"]["service"]["namespace"]
             .as_str()
-            .is_none_or(|namespace| namespace == self.site.namespace)
+            .is_none_or(|namespace| namespace == self.target.namespace)
     }
 
     /// With their bindings, in all namespaces.
@@ -220,7 +210,7 @@ impl Uninstall<'_> {
         ] {
             found.extend(self.labelled(kind, None).await?);
         }
-        found.retain(|role| role.key.name() == self.site.role_name(role.key.namespace()));
+        found.retain(|role| role.key.name() == self.target.role_name(role.key.namespace()));
         Ok(found)
     }
 

@@ -19,11 +19,8 @@ impl Uninstall<'_> {
     pub(super) async fn crds(&self) -> Result<Vec<FoundObject>, String> {
         let mut installed = Vec::new();
         for name in self.operator.crds.iter().filter_map(|crd| crd.metadata.name.as_deref()) {
-            installed.extend(
-                self.objects
-                    .list(Source::named(KindInfo::of::<CustomResourceDefinition>(), name), None)
-                    .await?,
-            );
+            let source = Source::named(KindInfo::of::<CustomResourceDefinition>(), name);
+            installed.extend(self.objects.list(source, None).await?);
         }
         Ok(installed)
     }

@@ -42,9 +42,9 @@ pub(super) fn search(view: &ProcessView, text: &str) -> Value {
     json!({"keys": Vec::from_iter(found.into_iter().take(MOST_FOUND).map(|(_, key)| key)), "hasMore": total > MOST_FOUND})
 }
 
-pub(super) fn subject_in(question: &PageRequest, view: &ProcessView) -> Result<Subject, String> {
+pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Subject, String> {
     let [controller, queue, namespace, name] =
-        ["controller", "queue", "namespace", "name"].map(|name| question.parameters(name).next());
+        ["controller", "queue", "namespace", "name"].map(|name| request.parameters(name).next());
     let wrong = |parameter: &str| {
         format!(
             "`{parameter}` is missing or wrong. Pass `controller`, `queue`, `namespace` and `name` as /keys.json gives them, and leave out what is null"

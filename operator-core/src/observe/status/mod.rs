@@ -23,22 +23,20 @@ use crate::{
 
 /// `host` is that of the address that it listens on.
 pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
-    slow_pages(view.env.clone(), move |question| {
-        if !is_addressed_to_us(question, &host) {
+    slow_pages(view.env.clone(), move |request| {
+        if !is_addressed_to_us(request, &host) {
             let reason =
                 "this page answers only to localhost and to its own address. Use `kubectl port-forward`\n";
             return Page::plain(StatusCode::FORBIDDEN, reason);
         }
-        let data = match question.head.uri.path() {
+        let data = match request.head.uri.path() {
             "/" => return Page::ok("text/html; charset=utf-8", include_str!("page.html")),
             "/page.css" => return Page::ok("text/css; charset=utf-8", include_str!("page.css")),
             "/page.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("page.js")),
             "/graph.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("graph.js")),
             "/status.json" => Ok(overview::of(&view)),
-            "/keys.json" => {
-                Ok(keys::search(&view, &question.parameters("search").next().unwrap_or_default()))
-            }
-            "/runs.json" => keys::subject_in(question, &view).map(|subject| keys::runs_of(&view, &subject)),
+            "/keys.json" => Ok(keys::search(&view, &request.parameters("search").next().unwrap_or_default())),
+            "/runs.json" => keys::subject_in(request, &view).map(|subject| keys::runs_of(&view, &subject)),
             _ => return Page::not_found("/, /status.json, /keys.json and /runs.json"),
         };
         match data {

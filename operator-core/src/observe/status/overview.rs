@@ -8,7 +8,7 @@ use super::{keys::position_json, merged, run_json, subject_json, time_of};
 use crate::{
     cache::{Informer, Origin, Presence},
     controller::QueueHooks,
-    observe::{ProcessView, caches::CacheFigures, obstacles},
+    observe::{ProcessView, caches::CacheFigures, problems},
     queue::HookQueue,
     runtime::{ControllerDriver, ControllerPhase},
     telemetry::{RunResult, Subject, trace::cut_error},
@@ -30,7 +30,7 @@ pub(super) fn of(view: &ProcessView) -> Value {
         .stuck_hooks()
         .into_iter()
         .chain(view.missing_rights().unwrap_or_default())
-        .chain(obstacles::of(view));
+        .chain(problems::of(view));
     let mut informers = Vec::from_iter(
         caches.held_informers().into_iter().filter(|informer| informer.origin != Origin::Internal),
     );

@@ -124,14 +124,10 @@ fn sole_best(places: &[usize], score: impl Fn(usize) -> usize) -> Option<usize> 
 
 /// Whether the two have fields besides their names, and differ in none of those.
 fn is_renamed(old: &Value, new: &Value) -> bool {
-    let rest = |item: &'_ Value| {
-        Vec::from_iter(
-            item.as_object()
-                .into_iter()
-                .flatten()
-                .filter(|(name, value)| *name != "name" && !value.is_null())
-                .map(|(name, value)| (name.clone(), value.clone())),
-        )
+    let rest = |item: &Value| {
+        let mut fields = item.as_object().cloned().unwrap_or_default();
+        fields.retain(|name, value| name != "name" && !value.is_null());
+        Vec::from_iter(fields)
     };
     !rest(old).is_empty() && rest(old) == rest(new)
 }

@@ -15,7 +15,7 @@ pub(super) struct BundlePlan {
 }
 
 /// A merge patch replaces the whole list of webhooks, and comes to own only what it changes.
-pub(super) fn plan(holder: &Value, keyring: &Keyring) -> BundlePlan {
+pub(super) fn plan(target: &Value, keyring: &Keyring) -> BundlePlan {
     let (bundle, hosts) = (BASE64_STANDARD.encode(keyring.bundle()), keyring.hosts());
     let (mut is_stale, mut leads_elsewhere) = (false, false);
     let mut trust = |mut webhook: Value| {
@@ -31,28 +31,28 @@ pub(super) fn plan(holder: &Value, keyring: &Keyring) -> BundlePlan {
         }
         webhook
     };
-    let patch = match holder["webhooks"].as_array() {
+    let patch = match target["webhooks"].as_array() {
         Some(webhooks) => json!({"webhooks": Vec::from_iter(webhooks.iter().cloned().map(trust))}),
         None => {
-            json!({"spec": {"conversion": {"webhook": trust(holder["spec"]["conversion"]["webhook"].clone())}}})
+            json!({"spec": {"conversion": {"webhook": trust(target["spec"]["conversion"]["webhook"].clone())}}})
         }
     };
-    BundlePlan { patch: is_stale.then(|| only_on(holder, patch)), leads_elsewhere }
+    BundlePlan { patch: is_stale.then(|| only_on(target, patch)), leads_elsewhere }
 }
 
 /// While `manager` owns a CRD's bundle, no apply can take its `conversion` away, as a rollback must. This gives it up.
-pub(super) fn disowning(holder: &Value, manager: &str) -> Option<Value> {
-    let entries = holder["metadata"]["managedFields"].as_array().filter(|_| holder["spec"].is_object())?;
+pub(super) fn disowning(target: &Value, manager: &str) -> Option<Value> {
+    let entries = target["metadata"]["managedFields"].as_array().filter(|_| target["spec"].is_object())?;
     let others = Vec::from_iter(entries.iter().filter(|entry| entry["manager"] != manager));
     // An empty list would be taken for no change.
     (1..entries.len())
         .contains(&others.len())
-        .then(|| only_on(holder, json!({"metadata": {"managedFields": others}})))
+        .then(|| only_on(target, json!({"metadata": {"managedFields": others}})))
 }
 
 /// `patch`, for this version of `holder` and no other.
-pub(super) fn only_on(holder: &Value, mut patch: Value) -> Value {
-    patch["metadata"]["resourceVersion"] = holder["metadata"]["resourceVersion"].clone();
+pub(super) fn only_on(target: &Value, mut patch: Value) -> Value {
+    patch["metadata"]["resourceVersion"] = target["metadata"]["resourceVersion"].clone();
     patch
 }
 

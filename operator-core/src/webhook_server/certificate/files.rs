@@ -4,7 +4,7 @@ use std::{convert::Infallible, path::PathBuf, time::Duration};
 
 use super::{Pair, ServedCertificate};
 
-const EVERY: Duration = Duration::from_secs(1);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(in crate::webhook_server) struct Files {
     folder: PathBuf,
@@ -26,20 +26,14 @@ impl Files {
             // A swap can fall between the reads of the two files.
             let last_error = match self.reload().or_else(|_| self.reload()) {
                 Err(problem) => Some(format!("{problem}. The last good pair is still served")),
-                Ok(()) => self
-                    .certificate
-                    .pair
-                    .as_ref()
-                    .filter(|pair| pair.validity().1 < self.certificate.now())
-                    .map(|_| {
-                        format!(
-                            "the webhooks' certificate in {} has expired. Renew it",
-                            self.folder.display()
-                        )
-                    }),
+                Ok(()) if self.certificate.has_expired() => Some(format!(
+                    "the webhooks' certificate in {} has expired. Renew it",
+                    self.folder.display()
+                )),
+                Ok(()) => None,
             };
             self.certificate.report(last_error, true);
-            tokio::time::sleep(EVERY).await;
+            tokio::time::sleep(RELOAD_INTERVAL).await;
         }
     }
 

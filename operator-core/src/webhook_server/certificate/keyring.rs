@@ -103,16 +103,8 @@ impl Keyring {
             _ => None,
         };
         let hosts = self.serving.read(|certificate| {
-            Some(
-                certificate
-                    .subject_alternative_name()
-                    .ok()??
-                    .value
-                    .general_names
-                    .iter()
-                    .filter_map(host)
-                    .collect(),
-            )
+            let names = &certificate.subject_alternative_name().ok()??.value.general_names;
+            Some(names.iter().filter_map(host).collect())
         });
         hosts.flatten().unwrap_or_default()
     }
@@ -132,30 +124,30 @@ impl Keyring {
         stored: Option<&Self>,
         held: Option<&Self>,
         has_settled: bool,
-        wish: &CertificateSpec,
+        spec: &CertificateSpec,
     ) -> Result<Option<Self>, rcgen::Error> {
-        let Some(current) = stored.or(held).filter(|current| wish.now < current.authority.validity().1)
+        let Some(current) = stored.or(held).filter(|current| spec.now < current.authority.validity().1)
         else {
-            let authority = new_authority(wish)?;
+            let authority = new_authority(spec)?;
             return Ok(Some(Self {
-                serving: issue(&authority, wish.hosts)?,
+                serving: issue(&authority, spec.hosts)?,
                 authority,
                 stage: RotationStage::Steady,
             }));
         };
         // Replicas can differ in their hosts, so none takes another's away.
-        let (hosts, mut next) = (&current.hosts() | wish.hosts, current.clone());
+        let (hosts, mut next) = (&current.hosts() | spec.hosts, current.clone());
         match &current.stage {
             // Whoever deleted or damaged the Secret may have done so to be rid of its keys.
-            _ if stored.is_none() => next.stage = RotationStage::Announcing(new_authority(wish)?),
+            _ if stored.is_none() => next.stage = RotationStage::Announcing(new_authority(spec)?),
             _ if hosts != current.hosts() => next.serving = issue(&current.authority, &hosts)?,
             RotationStage::Announcing(authority) if has_settled => {
                 let stage = RotationStage::Retiring(current.authority.certificate.clone());
                 next = Self { serving: issue(authority, &hosts)?, authority: authority.clone(), stage };
             }
             RotationStage::Retiring(_) if has_settled => next.stage = RotationStage::Steady,
-            RotationStage::Steady if current.renewal(wish.lifetime) <= Some(wish.now) => {
-                next.stage = RotationStage::Announcing(new_authority(wish)?)
+            RotationStage::Steady if current.renewal(spec.lifetime) <= Some(spec.now) => {
+                next.stage = RotationStage::Announcing(new_authority(spec)?)
             }
             _ => return Ok(None),
         }

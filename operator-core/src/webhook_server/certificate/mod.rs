@@ -82,6 +82,10 @@ impl ServedCertificate {
         self.env.wall_time().as_second()
     }
 
+    fn has_expired(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.validity().1 < self.now())
+    }
+
     pub(super) fn subscribe(&self) -> watch::Receiver<Tls> {
         self.tls.subscribe()
     }

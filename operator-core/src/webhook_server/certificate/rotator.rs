@@ -23,6 +23,7 @@ use super::{
 use crate::{
     cache::{Caches, Decoder, Origin},
     client::{ApiClient, BodyFields, Call, Failure, Patch, Request, body},
+    cluster::Cluster,
     install::WebhookEndpoint,
     types::{Backoff, ClusterError, ObjectKey, TokenBucket},
     webhook::CertificateTarget,
@@ -33,13 +34,13 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long each step of a rotation is left to settle, or a tenth of the lifetime if that is less.
 const SETTLING: Duration = Duration::from_mins(1);
 /// A timer does not follow a clock that is set, or a machine that sleeps.
-const LONGEST_REST: Duration = Duration::from_hours(1);
+const LONGEST_SLEEP: Duration = Duration::from_hours(1);
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 pub(in crate::webhook_server) struct Rotator {
     endpoint: WebhookEndpoint,
     secret: CertificateTarget,
-    holders: Vec<CertificateTarget>,
+    targets: Vec<CertificateTarget>,
     lifetime: Duration,
     caches: Arc<Caches>,
     api: ApiClient,
@@ -64,30 +65,29 @@ impl<E: ToString> From<E> for RotationError {
 impl Rotator {
     pub(in crate::webhook_server) fn new(
         endpoint: WebhookEndpoint,
-        holders: Vec<CertificateTarget>,
+        targets: Vec<CertificateTarget>,
         lifetime: Duration,
-        caches: Arc<Caches>,
-        api: ApiClient,
+        cluster: &Cluster,
         certificate: ServedCertificate,
-    ) -> Self {
-        Self {
+    ) -> Result<Self, String> {
+        Ok(Self {
             secret: CertificateTarget::of_certificate(&endpoint),
             endpoint,
-            holders,
+            targets,
             lifetime,
-            caches,
-            api,
+            caches: cluster.caches.clone(),
+            api: cluster.connector.unlimited_client()?,
             certificate,
             held: None,
             published_at: None,
-        }
+        })
     }
 
     pub(in crate::webhook_server) async fn keep(mut self) -> Infallible {
-        let watch = |holder: &CertificateTarget| {
-            self.caches.open(&holder.view(), Decoder::none(holder.kind.clone()), Origin::Internal)
+        let watch = |target: &CertificateTarget| {
+            self.caches.open(&target.view(), Decoder::none(target.kind.clone()), Origin::Internal)
         };
-        let watches = Vec::from_iter(self.holders.iter().chain([&self.secret]).map(watch));
+        let watches = Vec::from_iter(self.targets.iter().chain([&self.secret]).map(watch));
         let mut ticks = Vec::from_iter(watches.iter().map(|held| held.store.ticks.subscribe()));
         // Something else may keep undoing the work.
         let (mut rounds, mut failures) =
@@ -119,25 +119,25 @@ impl Rotator {
     /// Says if the API server is led elsewhere.
     async fn round(&mut self) -> Result<Option<String>, RotationError> {
         let (published_at, mut found) = (self.published_at.take(), Vec::new());
-        for holder in &self.holders {
-            found.push(self.read(holder).await);
+        for target in &self.targets {
+            found.push(self.read(target).await);
         }
         let secret = self.read(&self.secret).await?;
         let stored = secret.as_ref().map(|secret| self.keyring_in(secret)).transpose()?.flatten();
 
         let is_current = |keyring: &Keyring| {
-            found.iter().all(|holder| {
-                holder.as_ref().is_ok_and(|holder| {
-                    holder.iter().all(|holder| bundle::plan(holder, keyring).patch.is_none())
+            found.iter().all(|target| {
+                target.as_ref().is_ok_and(|target| {
+                    target.iter().all(|target| bundle::plan(target, keyring).patch.is_none())
                 })
             })
         };
         let published_at =
             published_at.filter(|_| stored == self.held && stored.as_ref().is_some_and(is_current));
         let has_settled = published_at.is_some_and(|then| self.api.env.now() - then >= self.settling());
-        let wish =
+        let spec =
             CertificateSpec { hosts: &self.hosts(), lifetime: self.lifetime, now: self.certificate.now() };
-        let next = Keyring::step(stored.as_ref(), self.held.as_ref(), has_settled, &wish)?;
+        let next = Keyring::step(stored.as_ref(), self.held.as_ref(), has_settled, &spec)?;
         let stored_next = match &next {
             Some(next) => self.store(next, secret.as_ref()).await,
             None => Ok(()),
@@ -151,9 +151,9 @@ impl Rotator {
         self.held = Some(keyring.clone());
 
         let (mut published, mut advice) = (stored_next, None);
-        for (holder, object) in self.holders.iter().zip(found) {
+        for (target, object) in self.targets.iter().zip(found) {
             let outcome = match object {
-                Ok(Some(object)) => self.publish(holder, object, &keyring).await,
+                Ok(Some(object)) => self.publish(target, object, &keyring).await,
                 Ok(None) => Ok(None),
                 Err(error) => Err(error.into()),
             };
@@ -167,24 +167,24 @@ impl Rotator {
     /// Says if `object` leads the API server elsewhere.
     async fn publish(
         &self,
-        holder: &CertificateTarget,
+        target: &CertificateTarget,
         mut object: Value,
         keyring: &Keyring,
     ) -> Result<Option<String>, RotationError> {
         let bundle::BundlePlan { patch, leads_elsewhere } = bundle::plan(&object, keyring);
         if let Some(patch) = patch {
-            object = self.write(holder, Call::Patch(Patch::Merge(patch))).await?;
+            object = self.write(target, Call::Patch(Patch::Merge(patch))).await?;
         }
         if let Some(patch) = bundle::disowning(&object, &self.manager()) {
-            self.write(holder, Call::Patch(Patch::Merge(patch))).await?;
+            self.write(target, Call::Patch(Patch::Merge(patch))).await?;
         }
-        Ok(leads_elsewhere.then(|| format!("{} {} leads to another address, so its caBundle is left alone. Unless it is another installation's, give `manifests` and the operator the same --namespace and --webhook-url", holder.kind.kind, holder.name)))
+        Ok(leads_elsewhere.then(|| format!("{} {} leads to another address, so its caBundle is left alone. Unless it is another installation's, give `manifests` and the operator the same --namespace and --webhook-url", target.kind.kind, target.name)))
     }
 
     fn time_to_next_step(&self) -> Duration {
         match self.held.as_ref().and_then(|keyring| keyring.renewal(self.lifetime)) {
             Some(due) => {
-                Duration::from_secs((due - self.certificate.now()).max(0).cast_unsigned()).min(LONGEST_REST)
+                Duration::from_secs((due - self.certificate.now()).max(0).cast_unsigned()).min(LONGEST_SLEEP)
             }
             None => self
                 .settling()
@@ -203,8 +203,8 @@ impl Rotator {
             .collect()
     }
 
-    fn key_of(&self, holder: &CertificateTarget) -> ObjectKey {
-        ObjectKey::new(holder.kind.namespaced.then_some(&self.endpoint.namespace), &holder.name)
+    fn key_of(&self, target: &CertificateTarget) -> ObjectKey {
+        ObjectKey::new(target.kind.namespaced.then_some(&self.endpoint.namespace), &target.name)
     }
 
     fn manager(&self) -> String {
@@ -252,19 +252,19 @@ impl Rotator {
     }
 
     /// Whole, as no cache has it.
-    async fn read(&self, holder: &CertificateTarget) -> Result<Option<Value>, ClusterError> {
-        let request = Request::new(Call::Get, &holder.kind, &self.key_of(holder));
+    async fn read(&self, target: &CertificateTarget) -> Result<Option<Value>, ClusterError> {
+        let request = Request::new(Call::Get, &target.kind, &self.key_of(target));
         match self.send(&request).await {
             Err(failure) if failure.is_missing_object() => Ok(None),
             result => result.map(Some).map_err(|failure| request.error(&failure)),
         }
     }
 
-    async fn write(&self, holder: &CertificateTarget, call: Call) -> Result<Value, RotationError> {
+    async fn write(&self, target: &CertificateTarget, call: Call) -> Result<Value, RotationError> {
         let is_create = matches!(call, Call::Patch(Patch::Apply(_)));
         let request = Request {
             manager: Some(self.manager().into()),
-            ..Request::new(call, &holder.kind, &self.key_of(holder))
+            ..Request::new(call, &target.kind, &self.key_of(target))
         };
         self.send(&request).await.map_err(|failure| match failure.code() {
             // To a create, a 404 is about the namespace.
