@@ -9,7 +9,8 @@ use crate::{
     webhook::CertificateTarget,
 };
 
-/// With no `account`, the rights are those of whoever asks. It is an error if anything is missing.
+/// Checks the rights of `account`, or of the kubeconfig's user if `account` is `None`. Fails if anything required is
+/// missing.
 pub(super) async fn run(
     operator: &Operator,
     flags: &StandardFlags,
@@ -97,7 +98,7 @@ async fn absent_kinds(operator: &Operator, api: &ApiClient, namespace: &str) -> 
         operator.declarations.webhooks.bundle_targets(&operator.endpoint(namespace))
     {
         let request = Request::new(Call::Get, &kind, &ObjectKey::new(None, &name));
-        // Without the right to read it, that right is what is reported.
+        // Ignore a 403 here. The missing right to read the object is reported with the other rights.
         if api.send(&request, READ_TIMEOUT).await.is_err_and(|failure| failure.is_missing_object())
             && kind.plural != "customresourcedefinitions"
         {

@@ -203,7 +203,7 @@ fn lock_type() -> impl TypedValueParser<Value = LockType> {
         .map(|name| if name == "leases" { LockType::Leases } else { LockType::ConfigMapsLeases })
 }
 
-/// humantime reads `M` as months, which nobody who types it here means.
+/// Rejects `M`, which humantime reads as months although the user almost certainly means minutes.
 pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
     parsed.ok_or("Write a duration as in 500ms, 15s or 1m30s")

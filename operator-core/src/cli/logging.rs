@@ -30,7 +30,7 @@ use crate::{
     },
 };
 
-/// The value of `--log-level`, if it is valid.
+/// Validates `--log-level`, and adds `info` as the default level if the list has none.
 pub(super) fn checked(directives: &str) -> Result<String, String> {
     const REMEDY: &str = "Use error, warn, info, debug or trace, or a list such as `info,my_operator=debug`";
     let directives: Vec<_> =
@@ -68,13 +68,14 @@ pub(super) fn start(env: &Env, format: LogFormat, directives: &str) {
     }
 }
 
-/// A hook's panic is logged as its error is, and so only once. `RUST_BACKTRACE` brings a report of each back.
+/// Installs a panic hook. A controller hook's panic is logged as that hook's failure, so it is skipped here unless
+/// `RUST_BACKTRACE` is set.
 fn log_panics(format: LogFormat) {
     let wants_backtrace = std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0");
     std::panic::set_hook(Box::new(move |panic| {
         match format {
             _ if cfg!(panic = "unwind") && claim_panic(panic) && !wants_backtrace => {}
-            // The usual hook would write to standard error itself, which can block.
+            // The default panic hook would write directly to standard error, which can block.
             LogFormat::Text => {
                 let backtrace = if wants_backtrace {
                     format!("stack backtrace:\n{}", Backtrace::capture())
@@ -94,7 +95,7 @@ fn log_panics(format: LogFormat) {
     }));
 }
 
-/// One object with no nesting, in which the fields of the run stand beside those of the line.
+/// Formats an event as one flat JSON object, with the fields of its spans beside its own.
 struct FlatJson(Env);
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
@@ -120,7 +121,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat
             ("level", json!(level)),
             ("target", json!(target)),
         ] {
-            // A field of the user's keeps its value under another name.
+            // If the user has a field with the same name, keep its value as `field.NAME`.
             if let Some(displaced) = line.insert(name.into(), value) {
                 line.insert(format!("field.{name}"), displaced);
             }

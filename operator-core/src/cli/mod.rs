@@ -1,4 +1,5 @@
-//! The command line of an operator's binary: [`Operator::main`], its flags and subcommands, its logs and its signals.
+//! The command line of an operator's binary. [`Operator::main`] parses the [`flags`], and either runs one of the
+//! [`subcommands`], such as [`check`] or [`uninstall`], or sets up [`logging`] and [`signals`] and runs the operator.
 
 mod check;
 mod flags;
@@ -27,7 +28,7 @@ use crate::{
 /// The exit code for a wrong command line, as clap has it.
 const USAGE: u8 = 2;
 
-/// Why the binary stops, before there are logs to say it in.
+/// An error that is printed directly to standard error, and not logged, with the exit code to use.
 pub(super) struct ExitError {
     message: String,
     code: u8,
@@ -45,7 +46,7 @@ impl From<String> for ExitError {
     }
 }
 
-/// Gives the last lines time to be written, also after a panic.
+/// Flushes the log queue when dropped, which also happens after a panic.
 struct FlushLog;
 
 impl Drop for FlushLog {
@@ -137,7 +138,7 @@ impl Operator {
     }
 }
 
-/// For a subcommand that talks to the cluster.
+/// Connects to the cluster, for a subcommand that needs it.
 async fn connect(operator: &Operator, flags: &StandardFlags) -> Result<Connector, String> {
     let config = kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref())?;
     let connector = Connector::new(Env::system(), config, &operator.name);
@@ -152,7 +153,7 @@ fn raise_the_limit_on_open_files() {
     }
 }
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// Prints to standard output. A broken pipe, as when the output goes to `head`, is not an error.
 pub(super) fn print(text: &str) -> Result<(), String> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(format!("cannot print: {error}")),

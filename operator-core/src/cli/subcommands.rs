@@ -1,4 +1,4 @@
-//! What an operator's binary does instead of running.
+//! The subcommands, which an operator's binary performs instead of running the operator.
 
 use std::io::Write;
 
@@ -15,10 +15,10 @@ use crate::{
     webhook_server,
 };
 
-/// The flags that mean something else in a pod, or nothing.
+/// The flags that `manifests` does not copy into the Deployment, because they describe only the local invocation.
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
-/// The flags that the roles depend on. The Deployment must agree with those, even if a variable set them.
+/// The flags that the roles depend on. They are copied into the Deployment even if an environment variable set them.
 const AFFECT_ROLES: [&str; 6] = [
     "watch-namespace",
     "webhook-url",
@@ -30,7 +30,7 @@ const AFFECT_ROLES: [&str; 6] = [
 
 const METRICS_PORT: u16 = 8080;
 const PROBE_PORT: u16 = 8081;
-/// Only `kubectl port-forward` reaches it.
+/// The status page listens on loopback, so only `kubectl port-forward` reaches it.
 const STATUS_PORT: u16 = 8082;
 
 #[derive(Subcommand)]
@@ -190,7 +190,8 @@ impl Invocation {
         self.matches.get_one(id).filter(|_| is_typed).cloned()
     }
 
-    /// A variable of this shell, which could hold a secret, goes into no manifest unless the roles depend on it.
+    /// Returns the flags to copy into the Deployment. Values from environment variables could be secrets, and are
+    /// copied only if the roles depend on them.
     fn flags_to_pass_on(&self) -> Vec<String> {
         let mut arguments = Vec::new();
         for flag in self.command.get_arguments() {
@@ -213,7 +214,8 @@ impl Invocation {
         arguments
     }
 
-    /// Their values are left alone, since a file that they name is in the image and not here.
+    /// Checks the names of the flags after `--`. The values are not parsed, since they may name files that exist only
+    /// in the image.
     fn check_own_flags(&self, own_flags: &[String]) -> Result<(), String> {
         for name in own_flags.iter().filter_map(|flag| flag.strip_prefix("--")?.split('=').next()) {
             match self.command.get_arguments().find(|flag| is_named(flag, name)) {
@@ -229,7 +231,8 @@ impl Invocation {
         Ok(())
     }
 
-    /// A pod cannot start without them. One that has a variable may get that later, as from a Secret.
+    /// Fails if the pods would lack a required flag. A flag that has an environment variable causes only a warning,
+    /// because the user may set the variable later, for example from a Secret.
     fn check_required_flags(&self, arguments: &[String]) -> Result<(), String> {
         for flag in self.command.get_arguments().filter(|flag| flag.is_required_set()) {
             let is_it = |argument: &String| match argument.strip_prefix("--") {

@@ -1,4 +1,4 @@
-//! The two checks that need no word from a test: no key loops, and a second pass writes nothing.
+//! The two checks that every test gets automatically: no key runs in a loop, and a second pass writes nothing.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,7 +13,7 @@ use crate::{
 /// A key loops if it runs this often while no other key runs for the first time.
 const MOST_RUNS: u32 = 100;
 
-/// It keeps nothing until it is [reset](Self::reset).
+/// Watches runs for loops and for writes in a second pass. It records nothing until the first [`reset`](Self::reset).
 #[derive(Default)]
 pub struct Auditor(Mutex<Option<Audit>>);
 
@@ -28,7 +28,7 @@ pub struct Findings {
 
 #[derive(Default)]
 struct Audit {
-    /// For each key, how many keys had run when its count began, and its runs since.
+    /// For each key, the number of distinct keys that had run when its count began, and its runs since then.
     counts: HashMap<String, (usize, u32)>,
     /// The runs of the second pass.
     repeats: HashSet<u64>,
@@ -43,7 +43,7 @@ impl Auditor {
         *self.0.lock() = Some(Audit::default());
     }
 
-    /// What it has found.
+    /// Returns the findings since the last reset.
     pub fn findings(&self) -> Findings {
         self.0.lock().as_ref().map(|audit| audit.findings.clone()).unwrap_or_default()
     }

@@ -8,15 +8,15 @@ use serde_json::Value;
 
 use crate::{election::LockType, operator::Operator};
 
-/// `cargo operator` is installed once, and may meet a binary of any release. Raise this with each change to what
-/// the two tell each other that an older one of them would misread.
+/// The version of the protocol between `cargo operator` and an operator's binary, which may be of different releases.
+/// Raise it with each change that an older release of either would misread.
 pub const PROTOCOL: u32 = 1;
 
-/// What every release says of itself, in this form.
+/// The protocol and version of a binary. Every release must keep this format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Release {
     pub protocol: u32,
-    /// That of `operator-core`.
+    /// The version of `operator-core`.
     pub version: String,
 }
 
@@ -24,21 +24,21 @@ pub struct Release {
 pub struct Description {
     pub release: Release,
     pub name: String,
-    /// The operator's own.
+    /// The operator's own namespace.
     pub namespace: String,
     pub crds: Vec<Value>,
-    /// Those that it reads or writes.
+    /// The kinds that the operator reads or writes.
     pub kinds: Vec<KindName>,
     pub roles: Vec<Role>,
     pub lock: Option<LockName>,
-    /// There is none unless it serves some.
+    /// `None` if the operator serves no webhooks.
     pub webhooks: Option<WebhookSetup>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WebhookSetup {
     pub configurations: Vec<Value>,
-    /// With none, the configurations and the CRDs name the Service, which has the operator's name.
+    /// If `None`, the configurations and the CRDs refer to the Service, which has the operator's name.
     pub url: Option<String>,
     pub cert_dir: Option<std::path::PathBuf>,
 }
@@ -49,7 +49,7 @@ pub struct KindName {
     pub kind: String,
     pub plural: String,
     pub is_namespaced: bool,
-    /// Whether it has a CRD.
+    /// Whether the kind is defined by a CRD.
     pub is_custom: bool,
     /// Whether a controller waits for that CRD.
     pub is_awaited: bool,
@@ -69,7 +69,8 @@ pub struct LockName {
     pub has_config_map: bool,
 }
 
-/// `default_namespace` is that of its kubeconfig. The error lists the mistakes in its declarations.
+/// Describes `operator`. `default_namespace` is the kubeconfig's namespace. The error lists the mistakes in the
+/// operator's declarations.
 pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Description, String> {
     operator.check()?;
     let own = operator.namespace_or(default_namespace);

@@ -1,4 +1,4 @@
-//! Looking into a running operator, and steering its queues.
+//! Reports the state of a running operator, and controls its queues, for tests.
 
 use std::{
     any::TypeId,
@@ -32,38 +32,40 @@ const MOST_PROBLEMS: usize = 20;
 pub struct Status {
     /// Whether every controller has a term here, as on the leader.
     pub leads: bool,
-    /// Whether it has its role and its caches, and nothing to do until a change, a timer or a retry.
+    /// Whether the replica leads or stands by, has listed its caches, and has no work until a change, a timer or a
+    /// retry.
     pub is_idle: bool,
-    /// How often the worst key that waits for a retry has failed in a row.
+    /// The highest number of consecutive failures among the keys that wait for a retry.
     pub key_failures: u32,
-    /// The same for init hooks.
+    /// The highest number of consecutive failures among the init hooks.
     pub init_failures: u32,
-    /// The watches that its hooks depend on.
+    /// The watches that the replica's hooks depend on.
     pub watches: Vec<WatchStatus>,
-    /// What stands in its way, each in one line.
+    /// The replica's current problems, one line each.
     pub problems: Vec<String>,
-    /// Where its webhooks are served, once they have a certificate.
+    /// The address of the webhook server, once it has a certificate.
     pub webhook_address: Option<SocketAddr>,
-    /// Whether each `caBundle` was current when it last looked.
+    /// Whether every `caBundle` was current at the rotator's last check.
     pub is_trusted: bool,
-    /// Only the link fills these in.
+    /// The auditor's findings. Only [`Answerer`](super::link::Answerer) fills them in.
     pub findings: Findings,
 }
 
-/// How far one watch has come.
+/// The progress of one watch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WatchStatus {
-    /// For messages.
+    /// The watch's name, for messages.
     pub title: String,
-    /// The path and query that list what it covers.
+    /// The URL path and query that list the objects which the watch covers.
     pub path: String,
-    /// The digest of what it shows, or `None` if it takes its kind for absent.
+    /// The digest of the cached objects, or `None` if the informer considers its kind not served.
     pub contents: Option<u64>,
-    /// Whether it has yet to bring one of the marks.
+    /// Whether the watch has yet to deliver one of the writes that were passed as [`Mark`]s.
     pub is_behind: bool,
 }
 
-/// A write that was acknowledged. Equal contents do not show an object that came and went, but this does.
+/// A write that the API server has acknowledged. Comparing digests would miss an object that was created and deleted
+/// again, but comparing the watch's progress with this resource version does not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names are those of Kubernetes")]
 pub struct Mark {
@@ -74,17 +76,17 @@ pub struct Mark {
     pub version: u64,
 }
 
-/// A way into one operator, made before that runs.
+/// A handle for inspecting one operator. It must be created before the operator runs.
 #[derive(Clone)]
 pub struct Inspector {
     view: Arc<OnceLock<Arc<ProcessView>>>,
     active_terms: Arc<ActiveTerms>,
-    /// How many workers there are on a standby, and on the leader.
+    /// The number of controller drivers on a standby, and on the leader.
     drivers: [usize; 2],
 }
 
 impl Inspector {
-    /// `witness` hears of every run.
+    /// Attaches to `operator`. `observer` is told of every run.
     pub fn new(operator: &mut Operator, observer: Arc<dyn RunObserver>) -> Self {
         operator.test_setup.observer = Some(observer);
         let everywhere = operator.specs.iter().filter(|spec| spec.every_replica).count();
@@ -95,11 +97,13 @@ impl Inspector {
         }
     }
 
-    /// If it is idle, it has done all that follows from what its watches show.
+    /// Returns the replica's status. An idle replica has finished all the work that follows from the reported state of
+    /// its watches.
     pub fn status(&self, marks: &[Mark]) -> Status {
         let Some(view) = self.view.get() else { return Status::default() };
         let drivers = view.health.drivers();
-        // A run that starts in between could open a watch, take a retry, or be woken by what was just read.
+        // Compare the count of runs before and after reading the rest. A run that starts in between could open a watch,
+        // take a retry, or be woken by the state that was just read.
         let rest_before = self.rest(&drivers);
         let informers = view.caches.held_informers();
         let webhooks = view.webhooks.as_ref();
@@ -150,17 +154,17 @@ impl Inspector {
         self.serving().iter().for_each(|driver| driver.enqueue_pass(Pass::Second));
     }
 
-    /// While it is stepping, a key starts only when it is named to one of the methods below.
+    /// Turns stepping on or off. While stepping, a key runs only when `step_object` or `step_group` names it.
     pub fn set_stepping(&self, is_stepping: bool) {
         self.active_terms.set_stepping(is_stepping);
     }
 
-    /// Starts each controller's hooks for that object. Returns whether there is any.
+    /// Starts each controller's hooks for the object. Returns whether any controller has such a hook.
     pub fn step_object<K: Kind>(&self, namespace: Option<&str>, name: &str) -> bool {
         self.step(TypeId::of::<K>(), None, &ObjectKey::new(namespace, name))
     }
 
-    /// Starts each hook for that group. Returns whether there is any.
+    /// Starts each hook for the group. Returns whether there is such a hook.
     pub fn step_group<K: Kind, G: GroupKey>(&self, key: &G) -> bool {
         key.to_queue_key().is_some_and(|key| self.step(TypeId::of::<K>(), Some(TypeId::of::<G>()), &key))
     }
@@ -185,7 +189,7 @@ impl Inspector {
         drivers.filter(|driver| *driver.phase.lock() == ControllerPhase::Serving).collect()
     }
 
-    /// How many runs have started, if nothing is going on.
+    /// Returns the number of runs started so far if the replica is idle, and `None` if it is busy.
     fn rest(&self, drivers: &[Arc<ControllerDriver>]) -> Option<u64> {
         let is_complete = self.view.get()?.health.has_role() && self.drivers.contains(&drivers.len());
         drivers.iter().try_fold(is_complete.then_some(0)?, |runs, driver| {
@@ -220,7 +224,7 @@ fn watch_status(informer: &Informer, marks: &[Mark]) -> Option<WatchStatus> {
             && selectors.matches_labels(&mark.labels)
     };
     let newest = marks.iter().filter(concerns_it).map(|mark| mark.version).max();
-    // The stores of a feed are fed in order, so the last is the one that knows least.
+    // An informer updates its stores in order, so the last store is the furthest behind.
     let (contents, progress) = informer.stores().last()?.read(|store| {
         let entries = store.entries(informer.scope.as_deref());
         let contents =

@@ -1,4 +1,4 @@
-//! Questions to an [`Inspector`] and its answers, as lines of JSON on a socket.
+//! The protocol for querying an [`Inspector`] over a socket. Each request and each reply is one line of JSON.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader
 use super::{Auditor, Inspector, Mark, Status};
 use crate::operator::Operator;
 
-/// Each is answered with a [`Status`].
+/// A request to the operator. The reply is always a [`Status`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
-    /// The watches are held against these writes.
+    /// Asks for the status, including whether each watch has delivered these writes.
     Status(Vec<Mark>),
     /// As [`Auditor::reset`].
     Audit,
@@ -21,14 +21,14 @@ pub enum Question {
     PassAgain,
 }
 
-/// The operator's end.
+/// The operator's end of the socket.
 pub struct Answerer {
     inspector: Inspector,
     auditor: Arc<Auditor>,
 }
 
 impl Answerer {
-    /// To be made before `operator` runs.
+    /// Attaches to `operator`, which must not be running yet.
     pub fn new(operator: &mut Operator) -> Self {
         let auditor = Arc::<Auditor>::default();
         Self { inspector: Inspector::new(operator, auditor.clone()), auditor }
@@ -51,7 +51,8 @@ impl Answerer {
         Ok(())
     }
 
-    /// A socket as standard input needs no address, so nobody else can reach it.
+    /// Serves on standard input, which must be a Unix socket. That socket has no address, so no other process can
+    /// connect.
     pub(crate) async fn serve_stdin(self) -> std::io::Result<()> {
         use std::os::{fd::AsFd, unix::net::UnixStream};
 

@@ -1,7 +1,8 @@
 //! What `operator-testing` needs from inside an operator. It is no part of the public API.
 //!
-//! [`describe`] says what an operator needs from a cluster. An [`Inspector`] says what a running one is
-//! doing, and steers its queues. An [`Auditor`] checks its runs. The [`link`] carries that to another thread or process.
+//! [`describe`] says what an operator needs from a cluster. An [`Inspector`] reports what a running operator is doing,
+//! and controls its queues. An [`Auditor`] checks its runs. The [`link`] gives another thread or process access to
+//! both.
 
 mod auditor;
 mod description;
@@ -72,13 +73,13 @@ pub async fn run_in_memory(
     operator.run_hooks_on(Handle::current(), connector, std::future::pending()).await
 }
 
-/// As [`Operator::given`], for a value that no field need take.
+/// Like [`Operator::given`], but it is not an error if no field takes the value.
 pub fn offer<T: Send + Sync + 'static>(mut operator: Operator, value: T) -> Operator {
     operator.declarations.values.offer(value);
     operator
 }
 
-/// As with `--webhook-url`, and any port of loopback for `--webhook-bind-address`.
+/// Sets the webhooks' URL as `--webhook-url` does, and serves them on a free loopback port.
 pub fn reached_at(mut operator: Operator, url: &str) -> Operator {
     operator.webhooks.url = Some(url.into());
     operator.webhooks.address = std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into();

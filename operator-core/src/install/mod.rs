@@ -2,7 +2,7 @@
 //! clock, the environment or a cluster, so the output is the same on every run.
 //!
 //! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`] and the CRDs make an installation.
-//! [`schema`] and [`variants`] fit a CRD to its Rust type. The [`summary`] says what each controller does.
+//! [`schema`] and [`variants`] make a CRD's schema match its Rust type. The [`summary`] says what each controller does.
 
 pub(crate) mod rights;
 pub(crate) mod roles;
@@ -29,19 +29,21 @@ pub(crate) struct InstallTarget<'a> {
 }
 
 impl InstallTarget<'_> {
-    /// Where an operator is installed unless it is told otherwise.
+    /// The namespace that an operator is installed in by default.
     pub(crate) fn usual_namespace(operator: &str) -> String {
         format!("{operator}-system")
     }
 
-    /// A namespace that was chosen may hold other things. To apply it would strip its labels, and to delete it take them all.
+    /// Returns the Namespace object, but only for the default namespace. A namespace that the user chose may hold other
+    /// things: applying the manifest would strip its labels, and deleting the manifest would delete its contents.
     pub(crate) fn own_namespace(self) -> Option<Value> {
         let mut namespace = self.object("v1", "Namespace", self.namespace, None);
         namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = json!("restricted");
         (self.namespace == Self::usual_namespace(self.operator)).then_some(namespace)
     }
 
-    /// Outside its own namespace, a name must not be that of another installation's role, or of `admin`.
+    /// Outside the operator's namespace, the name is prefixed with that namespace, so that it cannot collide with
+    /// another installation's role or with a built-in role such as `admin`.
     pub(crate) fn role_name(self, namespace: Option<&str>) -> String {
         match namespace == Some(self.namespace) {
             true => self.operator.to_owned(),
@@ -53,7 +55,8 @@ impl InstallTarget<'_> {
         json!({"app.kubernetes.io/name": self.operator})
     }
 
-    /// What an operator called `redis` runs may well have the label of its name, too.
+    /// The name label alone is not enough: an operator called `redis` may well put the same label on the pods that it
+    /// runs.
     fn pod_labels(self) -> Value {
         let mut labels = self.labels();
         labels["control-plane"] = json!("controller-manager");

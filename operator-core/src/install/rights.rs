@@ -17,7 +17,7 @@ use crate::{
     types::{Action, KindInfo, Need, Verb, View},
 };
 
-/// Where the Events of an object that has no namespace go.
+/// The namespace for Events about cluster-scoped objects.
 const CLUSTER_EVENTS_NAMESPACE: &str = "default";
 
 const READ: &[Verb] = &[Verb::Get, Verb::List, Verb::Watch];
@@ -54,11 +54,11 @@ impl Right {
     }
 }
 
-/// The least that an operator needs. None of them is implied by another.
+/// A set of RBAC rights. [`Rights::of`] returns a minimal set, in which no right implies another.
 pub(crate) struct Rights(Vec<Right>);
 
 impl Rights {
-    /// There is no `lock` without an election.
+    /// Derives the rights from an operator's needs. `lock` is `None` if there is no election.
     pub(crate) fn of(needs: &[Need], namespaces: &Namespaces, lock: Option<&Lock>) -> Self {
         let mut grants = Grants { needs, namespaces, granted: BTreeSet::new() };
         needs.iter().for_each(|need| grants.meet(need));
@@ -68,7 +68,8 @@ impl Rights {
         Self(all.iter().filter(|right| !is_implied(right)).cloned().collect())
     }
 
-    /// No role gets these. A person who runs the operator outside a pod may have them.
+    /// The rights to find Leases called `name` in all namespaces. The generated roles do not grant these, but a person
+    /// who runs the operator outside a pod may have them.
     pub(crate) fn to_watch_all_leases(name: &str) -> Self {
         Self(Right::to_watch(&KindInfo::of::<Lease>().group, "leases", Some(name)).into())
     }
@@ -92,7 +93,7 @@ impl Rights {
         rules
     }
 
-    /// One for each rule, as in `get, update on leases.coordination.k8s.io named ipam, in the namespace shop`.
+    /// Returns one line per rule, as in `get, update on leases.coordination.k8s.io named ipam, in the namespace shop`.
     pub(crate) fn lines(&self) -> Vec<String> {
         let line = |(Right { namespace, group, resource, name, .. }, verbs): (&Right, Vec<String>)| {
             let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
@@ -152,10 +153,10 @@ impl<'a> Grants<'a> {
             Need::Narrowed(view, action) => {
                 self.allow_uncached(&view.source.kind, &self.scopes(view), action)
             }
-            // A `get` of everything would include `pods/exec` and `nodes/proxy`.
+            // Do not grant `get`: on `*` it would include `pods/exec` and `nodes/proxy`.
             Need::AnyKindIn(group) => {
                 self.granted.extend(Right::to_watch(group, "*", None));
-                // Each watch follows its kind's CRD, whose name is not known yet.
+                // Each informer also watches its kind's CRD, whose name is not known until run time.
                 if group.contains('.') {
                     self.allow_crd_watch(None);
                 }
@@ -180,7 +181,7 @@ impl<'a> Grants<'a> {
         }
     }
 
-    /// A cache also watches its kind's CRD, and reports in Events what does not decode.
+    /// An informer also watches its kind's CRD, and reports undecodable objects in Events.
     fn allow_watch(&mut self, view: &View) {
         let (kind, scopes) = (&view.source.kind, self.scopes(view));
         self.allow(kind, &scopes, view.source.selectors.name(), &Action::on_object(READ));
@@ -211,7 +212,7 @@ impl<'a> Grants<'a> {
         }
         for (kind, verbs) in objects {
             self.allow(&kind, &own, Some(&lock.name), &Action::on_object(verbs));
-            // A POST has no name in its path, so no rule with a name allows it.
+            // A POST has no name in its path, so a rule with `resourceNames` cannot allow it.
             self.allow(&kind, &own, None, &Action::on_object(&[Verb::Create]));
         }
     }

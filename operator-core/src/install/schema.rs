@@ -1,4 +1,5 @@
-//! Making a derived CRD refuse what its Rust type would refuse, and making the API server accept it.
+//! Adjusts a derived CRD so that it rejects what its Rust type would reject, and so that the API server accepts the
+//! CRD.
 
 use std::panic::catch_unwind;
 
@@ -8,7 +9,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 use serde_json::{Map, Value};
 
-/// It leaves room for the labels and annotations that a deployment tool adds.
+/// Less than the 256 KiB limit, to leave room for the labels and annotations that a deployment tool adds.
 const LARGEST_CRD: usize = 250 << 10;
 
 /// The format `ipv4` admits leading zeros, and `Ipv4Addr` does not.
@@ -25,7 +26,7 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
     })?;
     let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
     for root in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
-        // The server has its own schema for this.
+        // The API server has its own schema for `metadata`, so leave that field unchanged.
         let metadata = root.properties.as_mut().and_then(|fields| fields.remove_entry("metadata"));
         tighten(root);
         root.properties.iter_mut().for_each(|fields| fields.extend(metadata.clone()));
@@ -33,8 +34,8 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
     Ok(crd)
 }
 
-/// `kubectl apply` keeps a copy of the whole CRD in an annotation, which may have 256 KiB. So descriptions go, the deepest
-/// first, until it fits.
+/// `kubectl apply` keeps a copy of the whole CRD in an annotation, and annotations are limited to 256 KiB. This removes
+/// descriptions, the most deeply nested first, until the CRD fits.
 pub(crate) fn fit_for_kubectl(crd: &mut Value) {
     /// Removes the descriptions of the fields that lie deeper than `depth`.
     fn trim(schema: &mut Value, depth: usize) {
@@ -49,7 +50,7 @@ pub(crate) fn fit_for_kubectl(crd: &mut Value) {
             .iter()
             .for_each(|key| _ = schema.get_mut(*key).map(|inner| trim(inner, depth)));
     }
-    // Go writes each of these characters in six bytes.
+    // Go's JSON encoder escapes each of these characters as six bytes.
     let size = |crd: &Value| {
         crd.to_string().bytes().map(|byte| if b"<>&".contains(&byte) { 6 } else { 1 }).sum::<usize>()
     };
@@ -77,9 +78,10 @@ fn tighten(schema: &mut Schema) {
     hoist_flattened(schema);
     match (schema.type_.as_deref(), schema.format.as_deref()) {
         (Some("integer"), _) => bound_integer(schema),
-        // It may be a `Quantity`, which has no bounds.
+        // An int-or-string may be a `Quantity`, which has no bounds.
         _ if schema.x_kubernetes_int_or_string == Some(true) => {}
-        // As for a `RawExtension`, of which the server would otherwise keep nothing.
+        // An object without declared fields, such as a `RawExtension`. The server would otherwise prune all its
+        // contents.
         (Some("object"), _)
             if schema.properties.is_none()
                 && schema.additional_properties.is_none()
@@ -94,27 +96,28 @@ fn tighten(schema: &mut Schema) {
             let six = Schema { format: Some("ipv6".into()), ..Schema::default() };
             (schema.format, schema.any_of) = (None, Some(vec![four, six]));
         }
-        // Any JSON, or one of several types. The server refuses a field with no type unless it is told so.
+        // Any JSON, or one of several types. The server accepts a field without a type only with this extension.
         (None, _) => schema.x_kubernetes_preserve_unknown_fields = Some(true),
         _ => {}
     }
-    // The server holds a null against `enum`, and refuses it even if it is listed. It holds none against `allOf`.
+    // The server checks a null against `enum` and rejects it, even if null is listed. It does not check a null against
+    // `allOf`, so move the values there.
     if let Some(mut values) = schema.enum_.take_if(|_| schema.nullable == Some(true)) {
         values.retain(|value| !value.0.is_null());
         schema.all_of.get_or_insert_default().push(Schema { enum_: Some(values), ..Schema::default() });
     }
-    // A map with integers for keys. The server has no way to say what a key looks like.
+    // A map with integer keys. A CRD's schema cannot constrain keys, so keep only the schema of the values.
     if let Some(values) = schema.pattern_properties.take().and_then(|patterns| patterns.into_values().next())
     {
         schema.additional_properties = Some(JSONSchemaPropsOrBool::Schema(values.into()));
     }
     match &mut schema.additional_properties {
-        // A flattened map. The server takes no schema for its values beside named fields.
+        // A flattened map. The server does not allow `additionalProperties` beside `properties`.
         Some(JSONSchemaPropsOrBool::Schema(_)) if schema.properties.is_some() => {
             (schema.additional_properties, schema.x_kubernetes_preserve_unknown_fields) = (None, Some(true));
         }
         Some(JSONSchemaPropsOrBool::Schema(values)) => tighten(values),
-        // With this the server would keep the keys, and prune what is inside the values.
+        // With `additionalProperties: true`, the server would keep the keys but prune what is inside the values.
         Some(JSONSchemaPropsOrBool::Bool(is_open)) => {
             schema.x_kubernetes_preserve_unknown_fields = is_open.then_some(true);
             schema.additional_properties = None;
@@ -165,7 +168,7 @@ fn bound_integer(schema: &mut Schema) {
     schema.format = Some(format.into());
 }
 
-/// A narrower range stays.
+/// Limits the range to `least..=most`, and keeps existing bounds that are narrower.
 fn bound(schema: &mut Schema, least: f64, most: f64) {
     schema.minimum = Some(schema.minimum.map_or(least, |own| own.max(least)));
     schema.maximum = Some(schema.maximum.map_or(most, |own| own.min(most)));

@@ -16,7 +16,7 @@ pub(crate) struct Summary {
     pub(crate) crds: Vec<String>,
     /// Each as in `passwords.example.com, between v1alpha1 and v1`.
     pub(crate) conversions: Vec<String>,
-    /// The name of its Lease, if it holds an election.
+    /// The name of the operator's Lease, if there is an election.
     pub(crate) lock: Option<String>,
     pub(crate) controllers: Vec<ControllerSummary>,
 }
@@ -37,7 +37,7 @@ pub(crate) struct HookSummary {
     pub(crate) hook: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kind: Option<String>,
-    /// That of a finalizer, a task or a webhook.
+    /// The name of the finalizer, task or webhook.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) name: Option<String>,
 }
@@ -54,13 +54,13 @@ impl HookSummary {
 struct Use {
     /// `*` for kinds that are chosen at run time.
     kind: String,
-    /// As kubectl names it.
+    /// The resource, as kubectl names it.
     resource: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     subresource: Option<String>,
     #[serde(serialize_with = "as_words")]
     verbs: BTreeSet<Verb>,
-    /// How it is narrowed, in words.
+    /// The selectors and namespaces that restrict this use, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     only: Option<String>,
 }
@@ -81,7 +81,8 @@ impl ControllerSummary {
         for need in needs {
             match need {
                 Need::Watch(view) => summary.add(Use::of_view(view), &watching),
-                // It is a right that a child's reference takes, and no write.
+                // This right is needed only to set an owner reference on a child. Nothing is written to the
+                // subresource.
                 Need::Within(_, action) if action.subresource.as_deref() == Some("finalizers") => {}
                 Need::Within(view, action) | Need::Narrowed(view, action) => {
                     summary.add(Use::of_view(view), action)
@@ -99,7 +100,7 @@ impl ControllerSummary {
                 }
             }
         }
-        // The `get` that goes with a write says nothing about a kind that is cached anyway.
+        // A write comes with a `get`. Do not list that `get` as a read if the kind is watched anyway.
         let is_get = |read: &Use| read.verbs == [Verb::Get].into();
         let watches = summary.reads.iter().filter(|read| !is_get(read));
         let cached = Vec::from_iter(watches.map(|read| read.resource.clone()));

@@ -10,10 +10,10 @@ const RESERVED: &str = "as break const continue else false for function if impor
 /// Lets a CRD hold an enum that has `#[serde(tag = ...)]`, or whose variants differ in shape. kube's derive
 /// panics on those.
 ///
-/// A CRD declares each field once, so the variants' fields are merged. The API server then checks the tag, the
-/// type of each field, and that the tag's variant has the fields that it requires. Where variants give one
-/// field different limits, only its type is checked. Where they differ in type, as when only some hold data
-/// and there is no tag, any value is let in.
+/// A CRD declares each field once, so the variants' fields are merged. The API server then checks the tag, the type of
+/// each field, and that the fields required by the tagged variant are present. If variants give one field different
+/// limits, only the field's type is checked. If the variants differ in type, as when only some hold data and there is
+/// no tag, any value is accepted.
 ///
 /// ```
 /// use schemars::JsonSchema;
@@ -43,12 +43,13 @@ pub fn merge_variants(schema: &mut Schema) {
     }
 }
 
-/// A schema that admits whatever one of `schemas` does.
+/// Returns a schema that accepts every value that any of `schemas` accepts.
 fn merge(schemas: &[&Value]) -> Value {
     let Some((first, others)) = schemas.split_first() else { return json!({}) };
     let plain = |schema: &Value| {
         let mut plain = schema.as_object().cloned().unwrap_or_default();
-        // The server would fill a default in for the other variants too. serde still does for this one.
+        // Drop defaults, which the server would apply to the other variants too. serde still applies them when
+        // decoding.
         plain.retain(|keyword, _| !matches!(keyword.as_str(), "description" | "default"));
         plain
     };
@@ -98,7 +99,8 @@ fn merge_objects(schemas: &[&Value]) -> Value {
     merged
 }
 
-/// For each field that only some variants require, a rule that asks for it under their tags.
+/// For each field that only some variants require, returns a CEL rule that requires the field under those variants'
+/// tags.
 fn rules_of(variants: &[Value], merged: &Value) -> Vec<Value> {
     let tag_in = |variant: &Value, name: &str| match values_of(&variant["properties"][name])?.as_slice() {
         [Value::String(tag)] if requires(variant, name) => Some(tag.clone()),
@@ -137,7 +139,7 @@ fn unchecked_paths<'a>(variant: &'a Value, merged: &Value) -> Vec<Vec<&'a str>> 
     paths
 }
 
-/// A rule cannot name a field that has no type, or a list or a map of such.
+/// A CEL rule cannot refer to an untyped field, or to a list or map of untyped values.
 fn is_known_to_cel(schema: &Value) -> bool {
     match type_of(schema) {
         Some("array") => is_known_to_cel(&schema["items"]),
@@ -151,7 +153,7 @@ fn is_known_to_cel(schema: &Value) -> bool {
     }
 }
 
-/// `None` for a name that CEL cannot spell.
+/// Escapes a field name for CEL. Returns `None` if CEL cannot express the name.
 fn in_cel(name: &str) -> Option<String> {
     if RESERVED.split(' ').any(|word| word == name) {
         return Some(format!("__{name}__"));
@@ -162,7 +164,7 @@ fn in_cel(name: &str) -> Option<String> {
     (is_word && name.starts_with(|first: char| !first.is_ascii_digit())).then_some(name)
 }
 
-/// That of an `Option` is that of what it holds.
+/// Returns the schema's single type, ignoring `null`. So an `Option<T>` has the type of `T`.
 fn type_of(schema: &Value) -> Option<&str> {
     match &schema["type"] {
         Value::Array(names) => match Vec::from_iter(names.iter().filter(|name| *name != "null")).as_slice() {

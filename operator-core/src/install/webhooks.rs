@@ -1,6 +1,7 @@
-//! What leads the API server to an operator's webhooks: the Service, the two configurations, and each CRD's `conversion`.
+//! The objects that route the API server to an operator's webhooks: the Service, the two webhook configurations, and
+//! each CRD's `conversion`.
 //!
-//! None of them has a `caBundle`, so applying them again leaves the one that is there.
+//! None of them has a `caBundle`, so applying them again keeps the `caBundle` that is in the cluster.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,7 +12,8 @@ use super::InstallTarget;
 use crate::types::{Operation, View};
 
 pub(crate) const CONVERSION_PATH: &str = "/convert";
-/// A pod cannot start without what is in these, such as its network.
+/// Excluded from webhooks on built-in kinds by default, because the operator's pod needs what runs there, such as the
+/// network plugin, in order to start.
 const SYSTEM_NAMESPACES: [&str; 2] = ["kube-node-lease", "kube-system"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,14 +58,14 @@ pub(crate) struct AdmissionRule {
 pub(crate) struct WebhookEndpoint {
     pub(crate) operator: String,
     pub(crate) namespace: String,
-    /// With none, all are watched.
+    /// The watched namespaces. An empty set means all.
     pub(crate) watched: BTreeSet<String>,
     pub(crate) lock: String,
-    /// With none, they are reached through the Service.
+    /// The webhooks' external URL. If `None`, they are reached through the Service.
     pub(crate) url: Option<String>,
-    /// Whether someone else makes the certificate.
+    /// Whether the certificate is mounted from files, and not issued by the operator.
     pub(crate) has_mounted_files: bool,
-    /// The names of the CRDs that it converts.
+    /// The names of the CRDs that have a conversion webhook.
     pub(crate) converted: Vec<String>,
 }
 
@@ -76,7 +78,8 @@ impl WebhookEndpoint {
         format!("{}.{}.svc", self.operator, self.namespace)
     }
 
-    /// Installations that watch some namespaces each can stand side by side.
+    /// If only some namespaces are watched, the name includes the operator's namespace, so that installations can
+    /// coexist.
     pub(crate) fn configuration_name(&self) -> String {
         if self.watched.is_empty() {
             self.operator.clone()
@@ -87,14 +90,14 @@ impl WebhookEndpoint {
 
     pub(crate) fn service(&self) -> Value {
         let mut service = self.target().own_object("v1", "Service");
-        // Its EndpointSlices get these too, and so are among the operator's own objects.
+        // The Service's EndpointSlices inherit these labels, which exempt them from the operator's webhooks.
         service["metadata"]["labels"] = self.target().pod_labels();
         let port = json!({"name": "https", "port": 443, "protocol": "TCP", "targetPort": "webhooks"});
         service["spec"] = json!({"selector": self.target().pod_labels(), "ports": [port]});
         service
     }
 
-    /// One for each phase that has a webhook. Each rule comes with its path.
+    /// Returns one webhook configuration for each phase that has a webhook. `rules` pairs each rule with its URL path.
     pub(crate) fn configurations(&self, rules: &[(String, &AdmissionRule)]) -> Vec<Value> {
         let configuration = |phase: AdmissionPhase| {
             let of_phase = rules.iter().filter(|(_, rule)| rule.phase == phase);
@@ -182,8 +185,8 @@ impl WebhookEndpoint {
         Some(json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names}))
     }
 
-    /// In CEL, the objects that must be written before a webhook can answer. A label counts only in the
-    /// operator's namespace, since anyone can put it on an object elsewhere.
+    /// Returns a CEL expression that matches the objects that must be written before a webhook can answer. Labels count
+    /// only in the operator's namespace, since anyone can put them on an object elsewhere.
     fn own_objects_among(&self, view: &View) -> Option<String> {
         let is_named = |names: &[String]| format!("has(request.name) && request.name in {}", json!(names));
         let kind = Some(&view.source.kind).filter(|kind| kind.is_built_in())?;

@@ -9,7 +9,7 @@ use super::InstallTarget;
 /// After its hooks have stopped, a replica may wait for a last write and then release the lock.
 const AFTER_HOOKS: Duration = Duration::from_secs(10);
 
-/// A Service goes on sending to a pod for a moment after that has been told to stop.
+/// A Service keeps sending requests to a pod for a moment after the pod starts terminating.
 const PRE_STOP_DELAY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Workload<'a> {
@@ -46,12 +46,12 @@ impl Workload<'_> {
         [deployment].into_iter().chain((!self.runs_alone).then_some(budget)).collect()
     }
 
-    /// It names no user, so that a platform which assigns one can.
+    /// The pod sets no `runAsUser`, so that a platform which assigns user IDs can do so.
     fn pod(&self, target: InstallTarget, selector: &Value) -> Value {
         let delay = self.webhook_port.map_or(Duration::ZERO, |_| PRE_STOP_DELAY);
         let mut pod = json!({
             "serviceAccountName": target.operator,
-            // Their variables could be taken for flags.
+            // The environment variables of service links could be mistaken for the operator's flags.
             "enableServiceLinks": false,
             "nodeSelector": {"kubernetes.io/os": "linux"},
             "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},

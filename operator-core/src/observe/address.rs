@@ -6,17 +6,17 @@ use std::{
     str::FromStr,
 };
 
-/// By default it is nowhere.
+/// An address to listen on. The default disables the server.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BindAddress {
-    /// To be tried in turn.
+    /// The socket addresses to try, in order.
     candidates: Vec<SocketAddr>,
     text: String,
 }
 
 impl BindAddress {
     pub(crate) fn all_interfaces(port: u16) -> Self {
-        // The first takes IPv4 too, and the second is for a machine with no IPv6.
+        // The IPv6 address accepts IPv4 too. The IPv4 address is the fallback for a machine without IPv6.
         let candidates = vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
         Self { candidates, text: format!(":{port}") }
     }
@@ -25,7 +25,7 @@ impl BindAddress {
         !self.candidates.is_empty()
     }
 
-    /// The port, if it is a fixed one that another machine can reach.
+    /// Returns the port, unless it is 0 or the address is loopback only.
     pub(crate) fn public_port(&self) -> Option<u16> {
         self.candidates
             .iter()
@@ -34,12 +34,13 @@ impl BindAddress {
             .filter(|port| *port != 0)
     }
 
-    /// As it was written.
+    /// Returns the host as the user wrote it.
     pub(super) fn host(&self) -> String {
         self.text.rsplit_once(':').map_or("", |(host, _)| host).into()
     }
 
-    /// Half of an address that another program has is not used: a client could get either's answer.
+    /// Binds the first candidate that works, or returns `None` if the server is disabled. A candidate that is in use is
+    /// an error and is not skipped, because clients could otherwise reach either program under the same address.
     pub(crate) fn listen(&self) -> Result<Option<TcpListener>, String> {
         let mut failure = None;
         for address in &self.candidates {

@@ -1,4 +1,4 @@
-//! Finding out which rights the operator lacks, before it comes to need them.
+//! Checks the operator's RBAC rights in the background, so that a missing right is reported before it is needed.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
 
 const RECHECK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
-/// Asks at the start, after a request is refused, and for as long as a right is missing.
+/// Checks the rights at startup, after each refused request, and repeatedly while a right is missing.
 pub(crate) async fn keep_checking(
     api: ApiClient,
     rights: Rights,
@@ -26,7 +26,7 @@ pub(crate) async fn keep_checking(
     let (mut rounds, mut has_warned) = (0u32, false);
     loop {
         let answer = api.lacking_by_rules(&rights).await;
-        // A server that cannot say must not make the operator unready.
+        // If the review fails, keep the previous result, so that the failure does not make the operator unready.
         let known = health.missing_rights.lock().clone().unwrap_or_default();
         let missing = answer.as_ref().map_or(known.clone(), Rights::lines);
         match missing.len() {
@@ -37,7 +37,7 @@ pub(crate) async fn keep_checking(
         let is_transient =
             answer.as_ref().is_err_and(|failure| failure.code().is_none_or(|code| code >= 429));
         if let Some(failure) = answer.as_ref().err().filter(|_| !is_transient) {
-            // That refusal was of this very question.
+            // The refused request was the review itself. Discard its notification, which would start another review.
             meter.refusals.notified().now_or_never();
             if !std::mem::replace(&mut has_warned, true) {
                 let error = failure

@@ -1,4 +1,4 @@
-//! How each watch is doing.
+//! The statistics of an informer, for the metrics and the status page.
 
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ use crate::cache::{Informer, Presence};
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct CacheFigures {
-    /// Zero if the kind is absent.
+    /// The number of running watches. An informer whose kind is not served counts as zero.
     #[serde(skip)]
     pub(super) watches: usize,
     pub(super) objects: usize,

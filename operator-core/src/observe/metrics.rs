@@ -1,5 +1,5 @@
-//! `/metrics`, and the gauges that are worked out when it is asked for. No label holds the name of an object,
-//! or of a kind that was chosen at run time, so the number of series stays the same.
+//! `/metrics`, and the gauges that are computed on each scrape. No label holds the name of an object, or of a kind that
+//! was chosen at run time, so the number of series is bounded.
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +27,7 @@ use crate::{
     telemetry::log_queue,
 };
 
-/// Gives more text for the page.
+/// Returns the user's additional metrics, in Prometheus's text format.
 pub(crate) type MetricsSource = Box<dyn Fn() -> String + Send + Sync>;
 
 pub(super) fn pages(
@@ -64,7 +64,7 @@ struct ControllerFigures {
     longest: f64,
 }
 
-/// A name, its help, and how to get it from some figures.
+/// A gauge's name, its help text, and the function that computes its value.
 type GaugeSpec<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
 
 const OF_CONTROLLERS: [GaugeSpec<ControllerFigures>; 6] = [
@@ -170,7 +170,8 @@ impl Gauges {
         all
     }
 
-    /// Each declared watch has figures of its own, and all the others of one origin share theirs.
+    /// Each declared informer has its own series. Informers opened at run time share one, and internal informers
+    /// another.
     fn watches(&self) -> BTreeMap<String, CacheFigures> {
         let (opened, internal) = ("(opened at run time)", "(the framework's own)");
         let mut all =
@@ -187,7 +188,7 @@ impl Gauges {
     }
 }
 
-/// Each of `labels` gets the key of `all` as its value.
+/// Encodes each gauge with one series per entry of `all`. The entry's key is the value of every label in `labels`.
 fn encode<Figures>(
     encoder: &mut DescriptorEncoder,
     gauges: &[GaugeSpec<Figures>],

@@ -1,7 +1,8 @@
-//! Showing a running operator to those outside it. Nothing here changes what it does.
+//! The metrics, probes and status page of a running operator. Nothing here changes the operator's behaviour.
 //!
-//! One thread is the [`server`] of the [`metrics`], the [`probes`] and the [`status`] page. The [`audit`] asks
-//! for missing rights. [`caches`], [`obstacles`] and [`process`] gather what more than one of them shows.
+//! The HTTP [`server`] serves the [`metrics`] (with those of the [`process`]), the [`probes`] and the [`status`] page,
+//! each on its own [`address`]. [`caches`] and [`problems`] gather data that several consumers show. The [`audit`]
+//! looks for missing RBAC rights, using the access [`review`] APIs.
 
 pub(crate) mod address;
 pub(crate) mod audit;
@@ -34,7 +35,7 @@ use crate::{
     telemetry::{Serving, Telemetry},
 };
 
-/// What a user has chosen.
+/// The user's settings for the metrics, the probes and the status page.
 #[derive(Default)]
 pub(crate) struct ObserveSettings {
     pub(crate) metrics: BindAddress,
@@ -44,7 +45,7 @@ pub(crate) struct ObserveSettings {
     pub(crate) more_metrics: Vec<MetricsSource>,
 }
 
-/// All that can be seen of a process.
+/// The state of the process that the metrics, the probes, the status page and the test tools read.
 pub(crate) struct ProcessView {
     pub(crate) summary: Summary,
     pub(crate) specs: Vec<Arc<ControllerSpec>>,
@@ -57,7 +58,7 @@ pub(crate) struct ProcessView {
     pub(crate) grace_period: Duration,
 }
 
-/// Serves until the result is dropped. It must be called on the runtime of the supervisor.
+/// Serves until the result is dropped. Call this on the supervisor's runtime, which the liveness probe monitors.
 pub(crate) fn serve(
     settings: ObserveSettings,
     view: Arc<ProcessView>,

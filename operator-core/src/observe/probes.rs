@@ -1,5 +1,5 @@
-//! `/healthz` fails only for what a restart would cure. `/readyz` fails while this replica lacks a cache
-//! or a right that it needs. Neither fails for an outage of the API server.
+//! The probes. `/healthz` fails only for problems that a restart would cure. `/readyz` fails while this replica lacks a
+//! cache or a right that it needs. Neither fails because of an outage of the API server.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -22,11 +22,11 @@ use crate::{
     types::{ErrorKind, Result},
 };
 
-/// Under the timeout that `manifests` gives the kubelet's probes.
+/// Shorter than the timeout that `manifests` sets on the kubelet's probes.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A Service sends nothing to a pod that is not ready, so at a cold start these checks could wait for ever on the
-/// operator's own webhooks. They give way once a request has failed for want of those.
+/// operator's own webhooks. They are skipped once an API request has failed because those webhooks were unreachable.
 const MAY_NEED_WEBHOOKS: [&str; 3] = ["role", "caches", "first-pass"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(crate) enum Probe {
     Readiness,
 }
 
-/// A user's own.
+/// A liveness or readiness check that the user has added.
 pub(crate) struct Check {
     pub(crate) probe: Probe,
     pub(crate) name: String,
@@ -55,10 +55,10 @@ impl Check {
     }
 }
 
-/// Its answer once it has one, which is the reason if it fails.
+/// The latest call of a user's check. The channel holds `None` until the call returns.
 type LastCall = Mutex<Option<watch::Receiver<Option<Result<(), String>>>>>;
 
-/// Each gives its reasons to fail.
+/// A built-in check's probe, its name, and a function that returns the reasons why it fails, if any.
 type BuiltInCheck = (Probe, &'static str, fn(&Probes) -> Vec<String>);
 
 const BUILT_IN: [BuiltInCheck; 7] = [
@@ -71,7 +71,8 @@ const BUILT_IN: [BuiltInCheck; 7] = [
     (Probe::Readiness, "rights", |probes| {
         let mut missing =
             probes.view.missing_rights().unwrap_or_else(|| vec!["they are not checked yet".into()]);
-        // One namespace that is gone must not take the webhooks of the others out of their Service.
+        // Ignore namespaces whose watch is denied, as after their deletion. An unready pod would leave the Service, and
+        // the webhooks would fail for all the other namespaces too.
         for namespace in probes.view.caches.denied_namespaces() {
             missing.retain(|right| !right.ends_with(&format!("in the namespace {namespace}")));
         }
@@ -89,7 +90,7 @@ pub(super) struct Probes {
     view: Arc<ProcessView>,
     checks: Vec<(Check, LastCall)>,
     supervisor: Handle,
-    /// When the supervisor's runtime was given a task that it has yet to run.
+    /// When the pending ping task was spawned on the supervisor's runtime. The task clears this when it runs.
     pinged_at: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -100,7 +101,7 @@ impl Probes {
         Arc::new(move |request| Box::pin(probes.clone().page(request)))
     }
 
-    /// As in Kubernetes, `/readyz/NAME` is one check, and `?exclude=NAME` leaves one out.
+    /// As in Kubernetes, `/readyz/NAME` runs a single check, and `?exclude=NAME` skips a check.
     async fn page(self: Arc<Self>, request: PageRequest) -> Page {
         let path = request.head.uri.path().trim_matches('/');
         let (title, only) = path.split_once('/').map_or((path, None), |(title, only)| (title, Some(only)));
@@ -152,7 +153,8 @@ impl Probes {
         Page::plain(status, format!("{lines}{title} check {word}\n"))
     }
 
-    /// It has no heartbeat, which would wake an idle process. Each probe looks at what became of the last one's task.
+    /// Detects a blocked supervisor thread. Each probe spawns a ping task there, or checks how long the previous ping
+    /// has waited. A periodic heartbeat would wake an idle process.
     fn stalled_supervisor(&self) -> Vec<String> {
         let mut pinged_at = self.pinged_at.lock();
         let Some(silence) = pinged_at.map(|then| self.view.env.now() - then) else {
@@ -168,7 +170,8 @@ impl Probes {
     }
 }
 
-/// Gives the reason if it fails. A call has a thread to itself, in case it blocks, and overlapping probes share it.
+/// Runs a user's check, and returns the reason if it fails. Each call has its own thread, in case the check blocks.
+/// Overlapping probes share one call.
 async fn run_check(env: &Env, check: &Check, last: &LastCall) -> Option<String> {
     let call = || {
         let ((answer, answered), ask, runtime) = (watch::channel(None), check.ask.clone(), Handle::current());

@@ -1,11 +1,11 @@
-//! What stands in an operator's way, other than its failing keys. Each is one line.
+//! Lists an operator's current problems, one line each. Failing keys are not included.
 
 use std::collections::BTreeSet;
 
 use super::ProcessView;
 use crate::cache::{Origin, Presence};
 
-/// Of one cache, at most this many objects that do not decode are named.
+/// The most undecodable objects that are listed per store.
 const MOST_UNDECODABLE: usize = 20;
 
 /// Failing init hooks, tasks, certificates and watches, absent kinds, and objects that do not decode.

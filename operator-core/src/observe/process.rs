@@ -1,4 +1,4 @@
-//! The usual `process_*` metrics. Most come from `/proc`, and are left out where there is none.
+//! The standard `process_*` metrics. Most come from `/proc`, and are omitted on a system without `/proc`.
 
 use std::{fmt, fs};
 

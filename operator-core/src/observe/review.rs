@@ -1,4 +1,4 @@
-//! Asking the API server who we are, and what someone may do.
+//! Asks the API server for this client's user name, and for the rights of this client or of a ServiceAccount.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ impl ApiClient {
         Ok(status["userInfo"]["username"].as_str().unwrap_or_default().to_owned())
     }
 
-    /// Those of `rights` that `account` lacks. With none, those that this client lacks.
+    /// Returns the rights that `account` lacks, or that this client lacks if `account` is `None`.
     pub(crate) async fn lacking(
         &self,
         rights: &Rights,
@@ -36,12 +36,12 @@ impl ApiClient {
         Ok(answers.into_iter().flatten().collect())
     }
 
-    /// As [`lacking`](Self::lacking) for this client, in fewer requests. It believes the rules that the server
-    /// lists, and so does not see an authorizer that overrules RBAC.
+    /// Like [`lacking`](Self::lacking) for this client, but with fewer requests. It trusts the rules that a
+    /// SelfSubjectRulesReview lists, and so misses a denial by an authorizer that overrules RBAC.
     pub(crate) async fn lacking_by_rules(&self, rights: &Rights) -> Result<Rights, Failure> {
         let mut unconfirmed = Vec::new();
         for alike in rights.each().chunk_by(|one, next| one.namespace == next.namespace) {
-            // No namespace has this name, so only the rules for the whole cluster hold in it.
+            // No namespace can be called `-`, so the reply lists only the cluster-wide rules.
             let namespace = alike.first().and_then(|right| right.namespace.as_deref()).unwrap_or("-");
             let spec = json!({"namespace": namespace});
             let status = self.review("authorization.k8s.io", "SelfSubjectRulesReview", Some(spec)).await?;
@@ -75,7 +75,7 @@ impl ApiClient {
         Ok((status["allowed"] != true).then(|| right.clone()))
     }
 
-    /// Returns the reply's status. The server stores nothing.
+    /// Creates a review object and returns its `status`. The API server does not store reviews.
     async fn review(&self, group: &str, kind: &str, spec: Option<Value>) -> Result<Value, Failure> {
         let mut review = json!({"apiVersion": format!("{group}/v1"), "kind": kind});
         if let Some(spec) = spec {

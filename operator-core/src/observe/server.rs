@@ -17,12 +17,12 @@ use tracing::instrument::WithSubscriber;
 use super::address::BindAddress;
 use crate::env::{Env, Thread};
 
-/// For the request's line and headers. There is no body.
+/// The size limit for the request line and headers. Requests have no body.
 const LARGEST_REQUEST: usize = 32 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each connection carries one request, and is closed after this long in any case.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
-/// One more closes the oldest, so that idle clients cannot lock the kubelet out.
+/// Beyond this limit the oldest connection is closed, so that idle clients cannot lock the kubelet out.
 const MOST_CONNECTIONS: usize = 128;
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -62,7 +62,8 @@ impl Page {
 
 pub(super) type PageHandler = Arc<dyn Fn(PageRequest) -> BoxFuture<'static, Page> + Send + Sync>;
 
-/// Pages that take locks, or time that grows with the number of objects. They are made on another thread, one at a time.
+/// Wraps a handler that takes locks, or whose cost grows with the number of objects. The handler runs on a blocking
+/// thread, for one request at a time.
 pub(super) fn slow_pages(
     env: Env,
     page: impl Fn(&PageRequest) -> Page + Send + Sync + 'static,
@@ -86,7 +87,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    /// `flag` is where the address came from.
+    /// Binds `address`, or returns `None` if it is disabled. `flag` names the setting in messages.
     pub(super) fn open(
         address: &BindAddress,
         flag: &str,

@@ -35,7 +35,7 @@ pub(crate) struct TestSetup {
     pub(crate) observer: Option<Arc<dyn RunObserver>>,
     /// Set when the operator starts.
     pub(crate) view: Arc<OnceLock<Arc<ProcessView>>>,
-    /// The last fencing token that was made up for a term, if there is no election.
+    /// Without an election, each term takes its fencing token from this counter.
     pub(crate) tokens: Option<Arc<AtomicU64>>,
 }
 
@@ -170,7 +170,8 @@ impl Operator {
     }
 }
 
-/// For a process outside a pod that was given no namespace. It fails the process if a copy comes to lead under another lock.
+/// For a process outside a pod that was given no namespace. If a deployed copy of the operator has a Lease, this
+/// process competes for the same Lease. The returned task fails the process if a copy later leads under another Lease.
 async fn share_the_lock_of_any_deployed_copy(
     api: ApiClient,
     own: &str,

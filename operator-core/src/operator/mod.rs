@@ -1,4 +1,5 @@
-//! [`Operator`]: the builder, what it requires of a cluster, and how it starts.
+//! The [`Operator`] builder. [`observing`] and [`webhooks`] hold more of its settings, [`requirements`] derives what it
+//! needs from a cluster, and [`launch`] starts it.
 
 pub(crate) mod launch;
 mod observing;
@@ -58,8 +59,8 @@ pub struct Operator {
 }
 
 impl Operator {
-    /// `name` names the lock and starts each field manager. The cluster remembers it, so it should not
-    /// change.
+    /// Creates an operator. `name` is the default name of the lock, and the prefix of each field manager. Both are
+    /// stored in the cluster, so the name should not change between releases.
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
         Self {
@@ -85,7 +86,8 @@ impl Operator {
 
     /// Adds a CRD to those that `crds` and `manifests` print. The operator never installs it.
     ///
-    /// Its schema is kube's, tightened so that it refuses what the Rust type would, such as a `u32` that is too large.
+    /// The schema is the one that kube derives, tightened to reject values that the Rust type would reject, such as a
+    /// number that is too large for a `u32`.
     pub fn crd<K: CustomResourceExt>(mut self) -> Self {
         match crd_of::<K>() {
             Ok(crd) if self.crds.contains(&crd) => {}
@@ -122,8 +124,9 @@ impl Operator {
         self
     }
 
-    /// As [`given`](Self::given), for a value that is made from flags, such as a client. The flags join those of the
-    /// binary, and `make` is called when the operator starts. If a `T` is given later, neither happens.
+    /// Like [`given`](Self::given), for a value that is built from flags, such as a client. The flags `F` are added to
+    /// the binary's command line, and `make` is called when the operator starts. If a `T` is given later, the flags are
+    /// not added and `make` is not called.
     pub fn given_from_flags<F: clap::Args + Send + Sync + 'static, T: Send + Sync + 'static>(
         mut self,
         make: impl FnOnce(&F) -> Result<T, Error> + Send + Sync + 'static,
@@ -139,13 +142,13 @@ impl Operator {
         self
     }
 
-    /// Whether to hold an election, as by default. Without one, only one replica may ever run.
+    /// Whether to hold a leader election. The default is `true`. Without an election, only one replica may ever run.
     pub fn leader_elect(self, leader_elect: bool) -> Self {
         Self { leader_elect, ..self }
     }
 
-    /// Whether a standby keeps its caches in sync, as by default. That costs memory, and makes a
-    /// hand-over quick.
+    /// Whether a standby keeps its caches in sync. The default is `true`, which costs memory and makes a hand-over
+    /// quick.
     pub fn warm_standby(mut self, warm: bool) -> Self {
         self.candidacy.warm_standby = warm;
         self
@@ -157,14 +160,14 @@ impl Operator {
         self
     }
 
-    /// Adds a namespace to watch. By default all are. Cluster-scoped kinds are always watched.
+    /// Adds a namespace to watch. By default all namespaces are watched. Cluster-scoped kinds are always watched.
     pub fn watch_namespace(mut self, namespace: impl Into<String>) -> Self {
         self.watched.insert(namespace.into());
         self
     }
 
-    /// How long a cancelled hook may go on before it is aborted. The default is 20 s. After the lock
-    /// is lost it is shorter, so that no hook outlasts the lease.
+    /// How long a cancelled hook may keep running before it is aborted. The default is 20 s. After the lock is lost the
+    /// period is shorter, so that no hook outlasts the lease.
     pub fn grace_period(mut self, grace_period: Duration) -> Self {
         self.timeouts.grace_period = grace_period.min(LONGEST_DELAY);
         self
@@ -176,8 +179,8 @@ impl Operator {
         self
     }
 
-    /// How many requests it sends in a second, in the long run. The election's, and the questions about its
-    /// rights, are not counted. By default, or with 0, there is no limit but the API server's own.
+    /// Limits the average number of API requests per second. Requests for the election and for the check of the
+    /// operator's rights are not counted. The default is 0, which leaves only the API server's own limits.
     pub fn kube_api_qps(self, kube_api_qps: f64) -> Self {
         Self { kube_api_qps, ..self }
     }
@@ -187,7 +190,7 @@ impl Operator {
         Self { kube_api_burst, ..self }
     }
 
-    /// Finds every mistake that needs no cluster to find.
+    /// Reports every configuration mistake that can be found without a cluster.
     pub(crate) fn check(&self) -> Result<(), String> {
         let mut problems = self.declarations.problems.clone();
         problems.extend(self.declarations.values.untaken());

@@ -9,32 +9,34 @@ use crate::{
 };
 
 impl Operator {
-    /// Where to serve `/metrics`. By default that is nowhere.
+    /// Where to serve `/metrics`. By default the metrics are not served.
     pub fn metrics_bind_address(mut self, address: impl Into<SocketAddr>) -> Self {
         self.observing.metrics = address.into().into();
         self
     }
 
-    /// Where to serve `/healthz` and `/readyz`. By default that is nowhere.
+    /// Where to serve `/healthz` and `/readyz`. By default the probes are not served.
     pub fn health_probe_bind_address(mut self, address: impl Into<SocketAddr>) -> Self {
         self.observing.probes = address.into().into();
         self
     }
 
-    /// Where to serve the status page. By default that is nowhere. It asks for no password, so keep it on loopback.
+    /// Where to serve the status page. By default it is not served. The page has no authentication, so keep it on
+    /// loopback.
     pub fn status_bind_address(mut self, address: impl Into<SocketAddr>) -> Self {
         self.observing.status = address.into().into();
         self
     }
 
-    /// Adds to `/metrics` what `text` gives on each scrape, in Prometheus's text format. It is for a registry that
-    /// you have already. Otherwise a [`Counter`](crate::Counter) field is shorter.
+    /// Calls `text` on each scrape and appends the result, which must be in Prometheus's text format, to `/metrics`.
+    /// Use this for an existing registry. For a new metric, a [`Counter`](crate::Counter) field takes less code.
     pub fn more_metrics(mut self, text: impl Fn() -> String + Send + Sync + 'static) -> Self {
         self.observing.more_metrics.push(Box::new(text));
         self
     }
 
-    /// Makes `/readyz` fail while `check` does. It is called on each probe, on a thread of its own, and has three seconds.
+    /// Makes `/readyz` fail while `check` fails. Each probe calls `check` on its own thread, with a three-second
+    /// timeout.
     ///
     /// ```
     /// use operator_core::prelude::*;
@@ -55,7 +57,8 @@ impl Operator {
         self.with_check(Check::new(Probe::Readiness, name.into(), check))
     }
 
-    /// As [`readiness_check`](Self::readiness_check), for `/healthz`. It should fail only for what a restart would cure.
+    /// Like [`readiness_check`](Self::readiness_check), for `/healthz`. The check should fail only for problems that a
+    /// restart would cure.
     pub fn liveness_check<Answer>(
         self,
         name: impl Into<String>,

@@ -17,12 +17,13 @@ impl Operator {
         self.specs.iter().any(|spec| !spec.every_replica)
     }
 
-    /// There is none without an election.
+    /// Returns the lock, or `None` if the operator holds no election.
     pub(crate) fn contested_lock(&self) -> Option<&Lock> {
         (self.leader_elect && self.needs_a_leader()).then_some(&self.candidacy.lock)
     }
 
-    /// A controller, and a cluster-scoped kind whose keys every deployment would run, whichever namespaces it watches.
+    /// If only some namespaces are watched, finds a controller with a hook for a cluster-scoped kind. Every deployment
+    /// would run that hook for the same objects, whichever namespaces it watches.
     pub(crate) fn shared_cluster_objects(&self) -> Option<(&'static str, &KindInfo)> {
         let is_exposed = |spec: &&Arc<ControllerSpec>| {
             !(self.watched.is_empty()
@@ -36,7 +37,8 @@ impl Operator {
                 let kind = &self.declarations.catalog.view_of(store).source.kind;
                 let are_members =
                     store == queue.trigger.store && matches!(queue.hooks, QueueHooks::Groups(_));
-                // A key that is a Namespace runs only where that is watched.
+                // Namespaces are exempt: the hook for a Namespace runs only in the deployment that watches that
+                // namespace.
                 (!kind.namespaced && (are_members || !kind.is_namespace())).then_some(&**kind)
             });
             Some((queue.address.controller, shared?))
@@ -57,7 +59,7 @@ impl Operator {
         )
     }
 
-    /// Those that it reads or writes, each once.
+    /// Returns the kinds that the operator reads or writes, without duplicates.
     pub(crate) fn kinds(&self) -> Vec<&Arc<KindInfo>> {
         let mut kinds = Vec::new();
         for kind in self.declarations.needs.iter().filter_map(Need::kind) {
@@ -66,7 +68,7 @@ impl Operator {
         kinds
     }
 
-    /// Whether a controller has a cache of `kind` that is required, or one that is not.
+    /// Whether some controller has a required cache of `kind` or, if `as_required` is false, an optional cache.
     pub(crate) fn caches(&self, kind: &KindInfo, as_required: bool) -> bool {
         let mut stores = self.specs.iter().flat_map(|spec| &spec.stores);
         stores.any(|(id, is_required)| {

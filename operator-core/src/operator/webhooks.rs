@@ -17,8 +17,9 @@ use crate::{
 impl Operator {
     /// Adds the CRD of `Stored`, as [`crd`](Self::crd) does, and serves `Served` as one more version of it.
     ///
-    /// A webhook converts between the two with their `From` or `TryFrom`. It keeps the metadata, so they need not.
-    /// Call this once for each further version. Between two of those, an object goes by way of `Stored`. It needs the feature `webhooks`.
+    /// A webhook converts between the two types with their `From` or `TryFrom` implementations. The webhook preserves
+    /// the metadata, so those need not copy it. Call this once for each additional version. A conversion between two
+    /// additional versions goes through `Stored`. This method needs the feature `webhooks`.
     pub fn crd_version<Served, Stored>(self) -> Self
     where
         Served: Kind + CustomResourceExt + Serialize + TryFrom<Stored, Error: Display>,
@@ -53,13 +54,15 @@ impl Operator {
         self
     }
 
-    /// Serves `tls.crt` and `tls.key` from this folder, and reloads them. By default the operator makes its own.
+    /// Serves `tls.crt` and `tls.key` from this folder, and reloads them when they change. By default the operator
+    /// issues its own certificate.
     pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.webhooks.cert_dir = Some(folder.into());
         self
     }
 
-    /// How long the certificates that the operator makes are valid. The default is a year. They are replaced at half of that.
+    /// How long the operator's own certificates are valid. The default is a year. They are rotated after half that
+    /// time.
     pub fn webhook_cert_lifetime(mut self, lifetime: Duration) -> Self {
         match checked_lifetime(lifetime) {
             Ok(lifetime) => self.webhooks.cert_lifetime = lifetime,
@@ -83,7 +86,7 @@ impl Operator {
         }
     }
 
-    /// With all their versions.
+    /// Returns the CRDs as they are installed, with all their versions and their conversion webhook.
     pub(crate) fn installed_crds(&self, own_namespace: &str) -> Vec<Value> {
         let (endpoint, conversions) = (self.endpoint(own_namespace), &self.declarations.webhooks.conversions);
         let crds = self.crds.iter().cloned().map(|mut crd| {

@@ -18,7 +18,8 @@ use crate::{
     types::{Kind, KindInfo},
 };
 
-/// No server sets `selfLink` any more. If this comes back, the user's function has passed the metadata on.
+/// A marker that is put in `selfLink`, which no API server sets any more. If the result still has the marker, the
+/// user's conversion has copied the metadata.
 const TRACER: &str = "operator-core/tracer";
 
 pub(super) type ConvertFn = fn(&Value) -> Result<Value, String>;
@@ -26,7 +27,7 @@ pub(super) type ConvertFn = fn(&Value) -> Result<Value, String>;
 pub(crate) struct Conversion {
     pub(crate) served: Arc<KindInfo>,
     pub(crate) stored: Arc<KindInfo>,
-    /// What the CRD gains.
+    /// The versions to add to the stored type's CRD.
     pub(crate) versions: Vec<CustomResourceDefinitionVersion>,
     pub(crate) to_stored: ConvertFn,
     pub(crate) to_served: ConvertFn,
@@ -65,7 +66,8 @@ impl fmt::Display for Conversion {
     }
 }
 
-/// `object`, which is an `A`, as a `B`. It keeps its metadata, but for labels and annotations that the conversion edits.
+/// Converts `object` from `A` to `B`. The metadata is preserved, except for the conversion's edits to labels and
+/// annotations.
 pub fn convert<A: Kind, B: Kind + Serialize + TryFrom<A, Error: fmt::Display>>(
     object: &Value,
 ) -> Result<Value, String> {
@@ -75,7 +77,7 @@ pub fn convert<A: Kind, B: Kind + Serialize + TryFrom<A, Error: fmt::Display>>(
     Ok(as_version_of::<B>(fields_of(&B::try_from(typed).map_err(|error| error.to_string())?)?, object))
 }
 
-/// As [`convert`], also for the [`partial`] copy that the server makes during an apply.
+/// Like [`convert`], but also accepts the [`partial`] copy that the API server makes during a server-side apply.
 fn convert_any<
     A: Kind + CustomResourceExt + Serialize + TryFrom<B, Error: fmt::Display>,
     B: Kind + Serialize + TryFrom<A, Error: fmt::Display>,
@@ -88,7 +90,8 @@ fn convert_any<
         {
             return Err(failure);
         } else if object["spec"].is_null() {
-            // The copy has no field left to lose. An apply to the object does not write its status.
+            // Without a spec, the copy has no field that could be lost. An apply to the main resource does not write
+            // the status.
             return Ok(as_version_of::<B>(BodyFields::new(), object));
         }
         let schema = &json!(crd_of::<A>()?)["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
@@ -103,7 +106,7 @@ fn as_version_of<B: Kind>(mut fields: BodyFields, original: &Value) -> Value {
     fields.into()
 }
 
-/// With no nulls, unless one of them means more than `None`.
+/// Serializes `object` without its nulls, unless dropping them would change how it decodes.
 fn fields_of<K: Kind + Serialize>(object: &K) -> Result<BodyFields, String> {
     let Value::Object(whole) = serde_json::to_value(object).map_err(|error| error.to_string())? else {
         return Err("the result does not serialize as an object".into());
@@ -119,7 +122,8 @@ fn restore_metadata(converted: &mut BodyFields, original: &Value) {
         let theirs = std::mem::replace(metadata, original.as_object().cloned().unwrap_or_default());
         let was_passed_on = theirs.get("selfLink").is_some_and(|link| link == TRACER);
         for name in ["labels", "annotations"] {
-            // A function that built its result afresh has not removed anything.
+            // If the conversion built fresh metadata, a missing label or annotation was not removed on purpose, so keep
+            // it.
             let kept = metadata.remove(name).filter(|_| !was_passed_on);
             let all = BodyFields::from_iter(
                 kept.iter().chain(theirs.get(name)).filter_map(Value::as_object).flat_map(BodyFields::clone),

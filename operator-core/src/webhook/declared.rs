@@ -1,4 +1,4 @@
-//! The webhooks that an operator has declared, and what follows from them with no cluster at hand.
+//! The webhooks that an operator has declared, and the paths, configurations and rights that follow from them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,14 +23,14 @@ use crate::{
     types::{Action, KindInfo, Need, Result, Verb, View},
 };
 
-/// As JSON. In a deletion, `new` is the object that is to go.
+/// The objects of an AdmissionReview, as JSON. In a deletion, `new` is the object that is being deleted.
 #[derive(Clone, Copy)]
 pub(crate) struct ReviewedObjects<'a> {
     pub(crate) new: &'a str,
     pub(crate) old: Option<&'a str>,
 }
 
-/// Decodes the objects and calls the hook. It gives a JSON Patch if that changed something.
+/// Decodes the objects and calls the hook. Returns a JSON Patch if the hook changed the object.
 pub(crate) type AdmissionCall = Box<
     dyn for<'a> Fn(&'a AdmissionCx, ReviewedObjects<'a>) -> BoxFuture<'a, Result<Option<Vec<u8>>>>
         + Send
@@ -39,7 +39,7 @@ pub(crate) type AdmissionCall = Box<
 
 pub(crate) struct Admission {
     pub(crate) rule: AdmissionRule,
-    /// What the hook can read, and for each whether it cannot work without.
+    /// The stores that the hook can read, each with whether it is required.
     pub(crate) stores: BTreeMap<StoreId, bool>,
     pub(crate) call: AdmissionCall,
 }
@@ -50,7 +50,8 @@ pub(crate) struct Webhooks {
     pub(crate) conversions: Vec<Conversion>,
 }
 
-/// An object that holds the certificate or a `caBundle`. Only the first is namespaced, in the operator's own.
+/// An object that holds the certificate or a `caBundle`. Only the certificate's Secret is namespaced, and it lives in
+/// the operator's namespace.
 pub(crate) struct CertificateTarget {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) name: String,
@@ -71,7 +72,7 @@ impl Webhooks {
         self.admissions.is_empty() && self.conversions.is_empty()
     }
 
-    /// Returns whether its name was free.
+    /// Adds the hook, and returns `false` if its controller already has a hook with the same phase and name.
     pub(crate) fn add(&mut self, admission: Admission) -> bool {
         let name = |Admission { rule, .. }: &Admission| (rule.phase, rule.controller, rule.hook.clone());
         let is_free = self.admissions.iter().all(|other| name(other) != name(&admission));
@@ -79,8 +80,8 @@ impl Webhooks {
         is_free
     }
 
-    /// The first is the one that the API server is given. That is controller-runtime's if no other hook could be meant
-    /// by it, so that no upgrade leads a request to the wrong hook.
+    /// Returns the URL paths of a hook. The first goes into the webhook configuration. That is controller-runtime's
+    /// path, unless several hooks would share it, so that no upgrade routes a request to the wrong hook.
     pub(crate) fn paths_of(&self, rule: &AdmissionRule) -> Vec<String> {
         let usual = |AdmissionRule { phase, view, .. }: &AdmissionRule| {
             let kind = &view.source.kind;
@@ -133,7 +134,8 @@ impl Webhooks {
             .collect()
     }
 
-    /// For a certificate of its own. The Secret is made by an apply, so even `create` holds for one name only.
+    /// Returns what the operator needs in order to manage its own certificate. The Secret is created by a server-side
+    /// apply, so even `create` can be restricted to one name.
     pub(crate) fn needs(&self, endpoint: &WebhookEndpoint) -> Vec<Need> {
         if self.is_empty() || endpoint.has_mounted_files {
             return Vec::new();

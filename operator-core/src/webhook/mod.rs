@@ -1,6 +1,8 @@
-//! What admission and conversion webhooks do with one object, with no server at hand.
+//! The logic of admission and conversion webhooks for a single object. The HTTPS server is in `webhook_server`.
 //!
-//! What is [`declared`] needs no feature, and nor does a [`conversion`]. A `mutation` becomes a patch.
+//! [`declared`] lists an operator's webhooks. [`conversion`] converts between versions, with [`partial`] for incomplete
+//! objects. [`stored`] repairs an old object that does not decode, and [`pointer`](mod@pointer) builds JSON Pointers.
+//! `mutation` turns a hook's edit into a JSON Patch, and is the only module here that needs the feature `webhooks`.
 
 pub(crate) mod conversion;
 pub(crate) mod declared;

@@ -1,8 +1,9 @@
 //! Converting an object that lacks required fields.
 //!
-//! To work out what an apply removes, the API server takes the applier's fields out of a copy, required ones too, and has
-//! the rest converted. Whatever the answer leaves out can be removed from the stored object. So the gaps are filled with
-//! stand-ins, twice and differently, and the answer is what the two conversions have in common.
+//! To work out what a server-side apply removes, the API server deletes the applier's fields from a copy, required
+//! fields included, and has the copy converted. Any field missing from the result can be removed from the stored
+//! object. So this module fills the gaps with stand-in values twice, with different values, and returns what the two
+//! conversions have in common.
 
 use serde_json::{Map, Value, json};
 
@@ -18,7 +19,8 @@ use crate::{
 const REMEDY: &str =
     "Apply it in the version in which it was last applied, or make its required fields optional";
 
-/// Such a copy lacks a field that its own `managedFields` have. An object that never had the field is not one.
+/// Whether `object` is such a partial copy: it lacks the spec, or a field that its own `managedFields` list. An object
+/// that never had the missing field is merely invalid.
 pub(super) fn is_partial(object: &Value, error: &DecodeError) -> bool {
     fn lacks(value: &Value, managed: &FieldSet, missing: &str) -> bool {
         managed.children().any(|(spelling, managed)| {
@@ -40,7 +42,7 @@ pub(super) fn is_partial(object: &Value, error: &DecodeError) -> bool {
         })
 }
 
-/// `schema` is that of the object's own version. `there` and `back` convert a whole object.
+/// `schema` is the schema of the object's own version. `there` converts a complete object, and `back` does the reverse.
 pub(super) fn convert(
     object: &Value,
     schema: &Value,
@@ -59,7 +61,8 @@ pub(super) fn convert(
     let (returned, mut stand_ins) = (back(&first).map_err(refused)?, Vec::new());
     let common = in_common(&first, &second, "", &mut stand_ins);
 
-    // Each of the object's own values must arrive, and not in a field that is left out.
+    // Each of the object's real values must survive a round trip, and must not affect a field that is dropped as a
+    // stand-in.
     let is_kept = |(pointer, value): &(String, &Value)| {
         let mut changed = whole.clone();
         changed.pointer_mut(pointer).into_iter().for_each(change);
@@ -113,10 +116,11 @@ fn stand_in(schema: &Value, variant: usize) -> Value {
     }
 }
 
-/// A stand-in decides which fields there are.
+/// The shape of the result depends on a stand-in, so the stand-ins cannot be removed from it.
 struct Entangled;
 
-/// `None` for a value that comes from a stand-in, whose pointer is added to `stand_ins`.
+/// Returns what the two results have in common. For a scalar that differs, and so comes from a stand-in, returns `None`
+/// and adds its pointer to `stand_ins`.
 fn in_common(
     first: &Value,
     second: &Value,

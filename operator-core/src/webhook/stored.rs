@@ -1,7 +1,8 @@
 //! The `old` that a hook gets when the stored object does not decode.
 //!
-//! With none, a rule such as "this cannot change" would pass. So the hook gets the stored object with only the values that
-//! do not decode taken from the new one. It is found from the new object, by undoing each change that can be undone.
+//! Without an `old`, a rule such as "this field cannot change" would pass. So the hook gets the stored object, with
+//! only the undecodable values taken from the new object. The search starts from the new object, and undoes each change
+//! as long as the result still decodes.
 
 use std::collections::BTreeSet;
 
@@ -13,14 +14,15 @@ use super::pointer::{scalars, to_field};
 const MOST_TRIES: u32 = 256;
 const MOST_SUSPECTS: usize = 32;
 
-/// `new` must decode. `None` if the two differ in too many places beside a value that does not decode.
+/// Returns `stored` with its undecodable values replaced. `new` must decode. Returns `None` if the search needs more
+/// than [`MOST_TRIES`] attempts.
 pub(crate) fn mended(stored: &Value, new: Value, decodes: &dyn Fn(&Value) -> bool) -> Option<Value> {
     let mut search = Search { candidate: new, tries_left: MOST_TRIES, decodes };
     search.undo_within("", stored).map(|()| search.candidate)
 }
 
 struct Search<'a> {
-    /// It always decodes.
+    /// The result so far, which always decodes.
     candidate: Value,
     tries_left: u32,
     decodes: &'a dyn Fn(&Value) -> bool,
@@ -68,7 +70,7 @@ impl Search<'_> {
             return Some(());
         }
         self.undo_within(pointer, stored)?;
-        // Fields that depend on each other, as in another variant of an enum, come back only together.
+        // Fields that depend on each other, such as those of another enum variant, can only be restored together.
         let names = |value: &Value| {
             value.as_object().map(|fields| Vec::from_iter(fields.keys().cloned())).unwrap_or_default()
         };
@@ -81,7 +83,8 @@ impl Search<'_> {
         Some(())
     }
 
-    /// Brings back a value that the new object lacks. If one scalar in it does not decode, that becomes null or 0.
+    /// Restores a value that the new object lacks. If a single scalar in the value does not decode, it is replaced by
+    /// null or 0.
     fn restore(&mut self, pointer: &str, stored: &Value, put: impl Fn(&mut Value, Value)) -> Option<()> {
         let mut suspects = Vec::new();
         scalars(stored, String::new(), &mut suspects);

@@ -27,7 +27,7 @@ use crate::{
 
 const KIND: (&str, &str) = ("admission.k8s.io/v1", "AdmissionReview");
 
-/// What all the admission hooks of a process have in common.
+/// The state that all the admission hooks of a process share.
 pub(super) struct AdmissionShared {
     pub(super) caches: Arc<Caches>,
     pub(super) api: ApiClient,
@@ -42,7 +42,7 @@ pub(super) struct AdmissionHandler {
     pub(super) shared: Arc<AdmissionShared>,
 }
 
-/// kube's own type would decode the objects, and refuse the whole review if one did not.
+/// Used instead of kube's type, which would decode the objects and reject the whole review if an object did not decode.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct AdmissionRequest<'a> {
@@ -147,7 +147,8 @@ impl AdmissionHandler {
         Ok(response)
     }
 
-    /// A cache that is not listed would read as empty, and let anything through.
+    /// Waits for the hook's caches. A cache that is not yet listed would look empty, and the hook could wrongly allow a
+    /// write.
     async fn await_caches(&self) -> Result<(), HttpError> {
         let deadline = (self.shared.api.env.now() + self.time_for_caches).into();
         for (id, is_required) in &self.admission.stores {
@@ -172,7 +173,7 @@ impl AdmissionHandler {
         Ok(())
     }
 
-    /// As the API server words its own, so that kubectl lists the fields.
+    /// Formats denials like the API server's own validation errors, so that kubectl lists the fields.
     fn status_for(&self, denials: &[(String, String)], key: &ObjectKey) -> Value {
         let lines = denials.iter().map(|(field, reason)| match field.as_str() {
             "" => reason.clone(),

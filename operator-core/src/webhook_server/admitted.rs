@@ -1,4 +1,5 @@
-//! Showing a hook the writes that this replica has just let through, which its watches may not have brought yet.
+//! Makes the writes that this replica has just admitted visible to a hook, even if the watches have not delivered them
+//! yet.
 //!
 //! Without this, a rule such as "no two may share a name" would miss the second of two objects in one file.
 
@@ -20,17 +21,19 @@ use crate::{
 };
 
 const MOST_WRITES: usize = 256;
-/// For one review. A client that writes many objects at once is promised nothing, and must not cost many reads.
+/// The most live reads per review. A client that writes many objects concurrently gets no guarantee, and must not cause
+/// many reads.
 const MOST_READS: usize = 4;
 /// A write that a live read does not show after this long has failed.
 const TIME_TO_LAND: Duration = Duration::from_secs(1);
-/// After this, a hook runs on the caches as they are.
+/// If the live reads take longer than this, the hook runs on the caches as they are.
 const LIVE_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct AdmittedWrites {
-    /// Those that any admission hook reads.
+    /// The stores that any admission hook reads.
     stores: Vec<Arc<SharedStore>>,
-    /// Of these, a mutating hook does not have the last word.
+    /// The kinds that have a validating hook. Their writes are recorded after validation, which may still deny a
+    /// mutated write.
     validated: Vec<Arc<KindInfo>>,
     writes: Mutex<VecDeque<Arc<AdmittedWrite>>>,
 }
@@ -40,9 +43,9 @@ struct AdmittedWrite {
     admitted_at: Instant,
     kind: Arc<KindInfo>,
     key: ObjectKey,
-    /// There is none in a create.
+    /// The resource version that the write replaces, or `None` for a create.
     replaced: Option<Version>,
-    /// Each store that it concerns, and the UID that this showed under the key.
+    /// Each store that should show the write, with the UID that the store had under the key at admission.
     awaited: Vec<(Arc<SharedStore>, Option<Box<str>>)>,
 }
 
@@ -72,7 +75,7 @@ impl AdmittedWrites {
         }
     }
 
-    /// The write may still fail, or change nothing.
+    /// Records an admitted write. The write may still fail, or change nothing.
     pub(super) fn note(
         &self,
         rule: &AdmissionRule,
@@ -85,7 +88,7 @@ impl AdmittedWrites {
         {
             return;
         }
-        // One whose name is yet to be generated has no record.
+        // An object whose name is yet to be generated does not parse, and is not recorded.
         let parser = Parser::new("");
         let Ok(new) = parser.parse(new) else { return };
         let replaced = old.and_then(|old| parser.parse(old).ok()).map(|old| old.version);
@@ -111,7 +114,8 @@ impl AdmittedWrites {
         writes.truncate(MOST_WRITES);
     }
 
-    /// Reads live the last writes of the same user that `admission` could read, and that its caches do not show yet.
+    /// Reads from the API server the objects that the same user wrote last, if the hook's caches should show those
+    /// writes and do not yet.
     pub(super) async fn catch_up(&self, cx: &AdmissionCx, admission: &Admission, reviewed: &ObjectKey) {
         let is_due = |write: &&Arc<AdmittedWrite>| {
             write.user == cx.user.username

@@ -1,4 +1,5 @@
-//! Answering a ConversionReview. It needs no cache and no lock, so a cold start cannot wait on itself.
+//! Answers a ConversionReview. Conversion needs no cache and no lock, because at a cold start the caches' own lists may
+//! need conversion.
 
 use std::{sync::Arc, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The metrics of the webhooks, under controller-runtime's names where it has any.
+//! The metrics of the webhooks. Those that controller-runtime also has use its names.
 
 pub(super) use prometheus_client::metrics::counter::Counter;
 use prometheus_client::{
@@ -24,7 +24,7 @@ pub(super) struct Meters {
     pub(super) certificate_expiry: Gauge,
 }
 
-/// Those of one path, which exist from the start.
+/// The metrics of one webhook path. Their series exist before the first request.
 pub(super) struct PathMeters {
     path: String,
     requests: Family<[Label; 2], Counter>,
@@ -32,7 +32,7 @@ pub(super) struct PathMeters {
     latency: Histogram,
 }
 
-/// Counts as in flight for as long as it is kept.
+/// Counts a request as in flight until this is dropped, and then records its latency.
 pub(super) struct InFlight<'a>(&'a PathMeters, std::time::Instant, &'a Env);
 
 impl Meters {

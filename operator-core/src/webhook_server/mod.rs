@@ -1,7 +1,8 @@
-//! Serving webhooks. That belongs to the process and to no term, so every replica answers.
+//! The webhook server. It belongs to the process and not to a term, so every replica answers.
 //!
-//! `serve` starts the `server`, which passes each request to `admit` or to `convert`. The `certificate` is the
-//! operator's own, or comes from files.
+//! `serve` starts the HTTPS `server` and its `certificate`. `request` routes each request to `admit` or to `convert`,
+//! and counts it in `meters`. For `admit`, `admitted` tracks recently admitted writes, and `verdict` waives denials of
+//! updates that change only finalizers or owners.
 
 #[cfg(feature = "webhooks")]
 mod admit;
@@ -29,10 +30,10 @@ use crate::observe::address::BindAddress;
 pub(crate) const PORT: u16 = 9443;
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
-/// What a user has chosen.
+/// The user's settings for the webhook server.
 pub(crate) struct WebhookSettings {
     pub(crate) address: BindAddress,
-    /// It has no `/` at its end.
+    /// The external URL, without a trailing `/`.
     pub(crate) url: Option<String>,
     pub(crate) cert_dir: Option<PathBuf>,
     pub(crate) cert_lifetime: Duration,
@@ -44,7 +45,7 @@ impl Default for WebhookSettings {
     }
 }
 
-/// The API server takes no other.
+/// Checks that the API server would accept `text` as a webhook's URL, and removes any trailing `/`.
 pub(crate) fn checked_url(text: &str) -> Result<String, &'static str> {
     let is_sound = |uri: http::Uri| {
         let has_sound_port = uri.port_u16().is_some_and(|port| port > 0)

@@ -25,13 +25,13 @@ use tracing::instrument::WithSubscriber;
 use super::meters::PathMeters;
 use crate::env::Env;
 
-/// The API server takes 3 MiB and stores 1.5 MiB. A review has both objects, and Go writes `<` in six bytes.
+/// The API server accepts 3 MiB and stores 1.5 MiB. A review has both objects, and Go escapes `<` as six bytes.
 const LARGEST_BODY: usize = 32 << 20;
-/// For the bodies of all the requests that are being answered.
+/// The limit on the total size of the bodies of all requests in flight.
 const BODY_BUDGET: usize = 128 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// An answer that is no review. The API server applies the webhook's failure policy to it.
+/// An HTTP error response in place of a review. The API server then applies the webhook's failure policy.
 pub(super) struct HttpError(pub(super) StatusCode, pub(super) String);
 
 pub(super) type ReviewHandler =
@@ -39,14 +39,14 @@ pub(super) type ReviewHandler =
 
 pub(super) struct Route {
     pub(super) answer: ReviewHandler,
-    /// It ends just before the API server's, so that the user hears the reason.
+    /// Slightly shorter than the API server's timeout, so that the user sees this webhook's error message.
     pub(super) timeout: Duration,
     pub(super) meters: PathMeters,
 }
 
 pub(super) struct Routes {
     by_path: HashMap<String, Arc<Route>>,
-    /// The path of `--webhook-url`, which a proxy may or may not have taken off.
+    /// The path of `--webhook-url`, which a proxy may or may not have stripped.
     prefix: String,
     budget: Arc<Semaphore>,
     /// Whether each answer asks its client to close the connection.
@@ -87,7 +87,8 @@ impl Routes {
             Ok(review) => (StatusCode::OK, "application/json", review.to_string()),
             Err(HttpError(status, reason)) => {
                 tracing::debug!("refusing a request to a webhook with {status}: {reason}");
-                // To close with bytes unread would reset the connection, and lose the reason.
+                // Drain the body. Closing with unread bytes would reset the connection, and the client would not see
+                // the reason.
                 env.spawn(timeout(Duration::from_secs(1), async move {
                     while let Some(Ok(_)) = body.frame().await {}
                 }));
@@ -127,7 +128,8 @@ impl Routes {
         }
     }
 
-    /// Room is taken as the bytes come, so a client that only announces them takes none.
+    /// Reads the body. The budget is charged as bytes arrive, so a client cannot use it up with a large
+    /// `Content-Length` alone.
     async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), HttpError> {
         let (mut bytes, mut budget) = (Vec::new(), None::<OwnedSemaphorePermit>);
         loop {
@@ -158,7 +160,7 @@ impl Routes {
 }
 
 impl HttpError {
-    /// Of a 500, the API server passes the text on.
+    /// Uses the status 500, for which the API server passes the response's text on to its client.
     pub(super) fn of_server(reason: String) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, reason)
     }
@@ -168,7 +170,8 @@ impl HttpError {
     }
 }
 
-/// The `request` of a review of that API version and kind. An error says where the body is wrong, and quotes none of it.
+/// Parses a review of the given API version and kind, and returns its `request`. An error gives the position of the
+/// mistake, and never quotes the body.
 pub(super) fn review_in<'a, R: Deserialize<'a>>(
     body: &'a [u8],
     (api_version, kind): (&str, &str),

@@ -27,7 +27,7 @@ use crate::{
 /// How long before the API server's deadline a webhook gives up.
 const REPLY_MARGIN: Duration = Duration::from_millis(250);
 
-/// They are served until this is dropped.
+/// The running webhooks, which are served until this is dropped.
 pub(crate) struct Served {
     pub(crate) serving: Arc<Serving>,
     server: WebhookServer,
@@ -36,7 +36,7 @@ pub(crate) struct Served {
 }
 
 impl Served {
-    /// Answers the requests that have come already.
+    /// Stops accepting requests, and waits for those in flight.
     pub(crate) async fn finish(self) {
         self.server.finish().await;
     }
@@ -102,7 +102,7 @@ fn routes(
     let shared = Arc::new(AdmissionShared {
         admitted: AdmittedWrites::among(&cluster.caches, admissions.iter()),
         caches: cluster.caches.clone(),
-        // A hook must not wait in line behind the writes that it is asked about.
+        // Bypass the rate limiter, or a hook's reads could queue behind the very writes that the hook is reviewing.
         api: cluster.connector.unlimited_client()?,
         telemetry: telemetry.clone(),
         panics: meters.admission_panics.clone(),

@@ -28,27 +28,28 @@ use tracing::instrument::WithSubscriber;
 use super::request::Routes;
 use crate::env::{Env, Thread};
 
-/// For the request's line and headers.
+/// The size limit for the request line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
-/// From connecting to the end of the first request's headers.
+/// The time limit from accepting a connection to the end of its first request's headers.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
-/// The API server closes an idle connection after 90 s. If we did so first, a request could be on its way.
+/// Longer than the 90 s after which the API server closes an idle connection. If this server closed the connection
+/// first, a request already on its way would be lost.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// One more closes another, so that clients which do nothing cannot lock the API server out.
+/// Beyond this limit an existing connection is closed, so that idle clients cannot lock the API server out.
 const MOST_CONNECTIONS: usize = 900;
-/// Up to this many that have asked nothing yet are taken to be in their handshakes.
+/// Up to this many connections without a request are assumed to be in their TLS handshakes, and are closed last.
 const MOST_NEW: usize = 100;
-/// At shutdown, a connection that is in use gets this long to carry the request to close it.
+/// At shutdown, how long the server keeps answering with `Connection: close` before it closes connections itself.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-/// For the requests that are being answered at shutdown.
+/// How long a shutdown waits for the requests in flight.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
 
-/// There is none until there is a certificate.
+/// The TLS configuration, which is `None` until a certificate is loaded.
 pub(super) type Tls = Option<Arc<ServerConfig>>;
 
-/// Its address is free again once it is dropped.
+/// Dropping this stops the server and frees its address.
 pub(super) struct WebhookServer {
     shared: Arc<ServerState>,
     _thread: Thread,
@@ -89,7 +90,7 @@ impl WebhookServer {
         Ok(Self { shared, _thread })
     }
 
-    /// Takes no more requests, and waits for those that it has.
+    /// Stops accepting requests, and waits for those in flight.
     pub(super) async fn finish(&self) {
         self.shared.routes.is_draining.store(true, Ordering::Relaxed);
         self.shared.connections.close();
@@ -171,7 +172,7 @@ impl ServerState {
     }
 }
 
-/// For a client whose request hyper has not seen.
+/// Writes an HTTP error directly to the stream, for a client whose request has not reached hyper.
 async fn refuse(mut stream: impl AsyncRead + AsyncWrite + Unpin, status: &str, reason: &str) {
     let reply = format!(
         "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{reason}\n",

@@ -1,4 +1,5 @@
-//! What a hook has said of a write, and the updates that must not be refused for what the stored object already breaks.
+//! The result of an admission hook. An update that changes only finalizers or owners is not refused for a rule that the
+//! stored object already breaks.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -6,28 +7,30 @@ use serde_json::Value;
 use crate::{context::Remarks, runtime::HookFailure, types::ClusterError, webhook::ReviewedObjects};
 
 pub(super) struct AdmissionResult {
-    /// With the JSON Patch of a hook that has edited the object.
+    /// On success, the JSON Patch if the hook has edited the object.
     pub(super) result: Result<Option<Vec<u8>>, HookFailure>,
     pub(super) remarks: Remarks,
 }
 
 impl AdmissionResult {
-    /// A rule on who may write would say the same of the stored object. It must still keep that user from removing a
-    /// finalizer, or from adding an owner, which can each end the object.
+    /// Whether the result may be waived if the hook says the same of the stored object. A rule that depends on the user
+    /// would say the same, but must still stop that user from removing a finalizer or adding an owner. Either change
+    /// can cause the object's deletion.
     pub(super) fn may_be_waived_for(&self, update: &LifecycleUpdate) -> bool {
         let is_plain_yes = matches!(self.result, Ok(None)) && self.remarks.denials.is_empty();
         !is_plain_yes && (update.only_adds_finalizers || !self.remarks.depends_on_user)
     }
 
-    /// Takes out what the hook also says of the stored object, and so not of this update.
+    /// Removes the denials, the error or the patch that the hook also produces for the stored object, since this update
+    /// did not cause them.
     pub(super) fn beyond(mut self, of_stored: &Self) -> Self {
         self.remarks.denials.retain(|denial| !of_stored.remarks.denials.contains(denial));
         let is_old = match (&self.result, &of_stored.result) {
-            // These are not the object's fault, and the hook may not have reached its rules.
+            // Timeouts and API errors are not caused by the object, and the hook may not have reached its rules.
             (Err(HookFailure::Timeout(_)), _) => false,
             (Err(HookFailure::Error(error)), _) if error.downcast_ref::<ClusterError>().is_some() => false,
             (Err(failure), Err(earlier)) => failure.to_string() == earlier.to_string(),
-            // A new default would turn the update into one of the spec, which a validating hook could then deny.
+            // Applying a new default would make the update change the spec, which a validating hook could then deny.
             (Ok(Some(patch)), Ok(Some(earlier))) => paths_in(patch) == paths_in(earlier),
             _ => false,
         };
@@ -42,7 +45,8 @@ fn paths_in(patch: &[u8]) -> Vec<Value> {
 
 /// An update that changes an object's finalizers or owner references, and nothing else.
 pub(super) struct LifecycleUpdate {
-    /// Then no hook is asked, since an object must be able to go whatever it breaks.
+    /// The update only removes finalizers from an object that is being deleted. No hook is called then, because a
+    /// deletion must be able to finish whatever rules the object breaks.
     pub(super) only_releases_deleted: bool,
     only_adds_finalizers: bool,
 }

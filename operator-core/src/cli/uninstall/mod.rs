@@ -1,7 +1,7 @@
 //! `uninstall`: removes what `manifests` has installed, apart from the namespace and the CRDs.
 //!
-//! It finds the [`objects`] by their names and labels, so it needs none of the flags that `manifests` had. Each step can be
-//! repeated, and [`purge`] comes first if it is asked for.
+//! The command finds the [`objects`] by their names and labels, so it needs none of the flags that `manifests` was
+//! given. Each step is safe to repeat. With `--purge`, [`purge`] runs first.
 
 mod objects;
 mod purge;
@@ -83,14 +83,15 @@ pub(super) async fn run(
     if settings.purge {
         uninstall.purge(settings.yes, !ours.is_empty()).await?;
     }
-    // A list may need the conversion webhook, which is about to go.
+    // List now, because the list may need the conversion webhook, which is about to be removed.
     let held = uninstall.finalized_objects().await;
     uninstall.remove(&ours).await?;
     uninstall.report(held).await
 }
 
 impl Uninstall<'_> {
-    /// The webhooks go first, or they would refuse writes. The roles go last, so that the leader can still release its lock.
+    /// Deletes the installation. The webhook configurations go first, because they would refuse writes once the pods
+    /// are gone. The roles go last, so that the leader can still release its lock.
     async fn remove(&self, deployments: &[FoundObject]) -> Result<(), String> {
         for object in self.webhook_configurations().await?.iter().chain(deployments) {
             self.delete(object).await?;
@@ -109,7 +110,8 @@ impl Uninstall<'_> {
             let labelled = self.labelled(kind, Some(namespace)).await?;
             rest.extend(labelled.into_iter().filter(|found| self.selects_its_pods(found)));
         }
-        // An application of the same name can have such an account and Role too.
+        // An unrelated application with the same name can also have such a ServiceAccount and Role, so these alone are
+        // left in place.
         if deployments.is_empty() && roles.iter().all(|role| role.key.name() == name) {
             roles.clear();
         } else {
@@ -120,7 +122,7 @@ impl Uninstall<'_> {
         let selectors = Selectors::parse(&format!("app.kubernetes.io/managed-by={name}"), &secret)?;
         let secrets = Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only };
         rest.extend(self.objects.list(secrets, Some(namespace)).await?);
-        // Whoever still holds the lock would not know that it was deleted.
+        // Keep a Lease that is still held, because its holder would not notice the deletion.
         rest.extend(self.locks().await?.into_iter().filter(|lock| {
             lock.key.namespace() == Some(namespace) && !is_held(lock, self.objects.api.env.wall_time())
         }));
@@ -173,7 +175,8 @@ impl Uninstall<'_> {
         self.objects.list(Source { kind, selectors, metadata_only: false }, namespace).await
     }
 
-    /// What the operator runs can have its name and the label of that, but not both labels of its pods.
+    /// Whether `object` has the operator's name and selects the operator's pods. A workload that the operator manages
+    /// can have the same name and name label, but not the `control-plane` label too.
     fn selects_its_pods(&self, object: &FoundObject) -> bool {
         let selector = &object.json["spec"]["selector"];
         object.key.name() == self.target.operator
@@ -199,7 +202,7 @@ impl Uninstall<'_> {
             .is_none_or(|namespace| namespace == self.target.namespace)
     }
 
-    /// With their bindings, in all namespaces.
+    /// Returns the installation's roles and bindings, in all namespaces.
     async fn roles(&self) -> Result<Vec<FoundObject>, String> {
         let mut found = Vec::new();
         for kind in [
@@ -214,14 +217,14 @@ impl Uninstall<'_> {
         Ok(found)
     }
 
-    /// The Leases that have the name of its lock, in all namespaces.
+    /// Returns the Leases that have the name of the operator's lock, in all namespaces.
     async fn locks(&self) -> Result<Vec<FoundObject>, String> {
         self.objects
             .list(Source::named(KindInfo::of::<Lease>(), &self.operator.candidacy.lock.name), None)
             .await
     }
 
-    /// The objects that carry a finalizer of one of its hooks.
+    /// Returns the objects that carry one of the operator's finalizers.
     async fn finalized_objects(&self) -> Result<Vec<FoundObject>, String> {
         let mut held = Vec::new();
         for queue in self.operator.specs.iter().flat_map(|spec| &spec.queues) {

@@ -52,7 +52,7 @@ pub(super) fn lines(objects: &[FoundObject]) -> String {
 
 pub(super) struct ObjectClient {
     pub(super) api: ApiClient,
-    /// For each wait.
+    /// The time limit for each call of `await_none`.
     pub(super) timeout: Duration,
 }
 
@@ -63,7 +63,7 @@ impl ObjectClient {
             .await
     }
 
-    /// A kind that is not served has none.
+    /// Lists all pages. The list is empty if the kind is not served.
     pub(super) async fn list(
         &self,
         source: Source,
@@ -99,7 +99,8 @@ impl ObjectClient {
         }
     }
 
-    /// As `kubectl delete` does, so the garbage collector takes its children afterwards.
+    /// Deletes with background propagation, like `kubectl delete`, so the garbage collector removes the children
+    /// afterwards.
     pub(super) async fn delete(&self, object: &FoundObject) -> Result<(), String> {
         let options = json!({"propagationPolicy": "Background", "preconditions": {"uid": object.json["metadata"]["uid"]}});
         let request = Request::new(Call::Delete(options), &object.kind, &object.key);
@@ -109,7 +110,7 @@ impl ObjectClient {
         }
     }
 
-    /// Asks for `remaining` until there are none. `remedy` is for when that takes too long.
+    /// Polls `remaining` until it returns no objects. `remedy` goes into the error on a timeout.
     pub(super) async fn await_none(
         &self,
         remaining: impl AsyncFn() -> Result<Vec<FoundObject>, String>,

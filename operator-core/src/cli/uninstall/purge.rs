@@ -70,7 +70,7 @@ impl Uninstall<'_> {
         self.objects
             .await_none(remaining, "The operator and its CRDs are untouched. See why their finalizers stay")
             .await?;
-        // The garbage collector leaves a child alone once its owner's kind is gone.
+        // Wait for the children first, because the garbage collector leaves a child alone once its owner's CRD is gone.
         let remedy = "The operator and its CRDs are untouched. Check that the garbage collector runs";
         self.objects.await_none(async || self.children_of(&kinds).await, remedy).await?;
         for crd in &crds {
@@ -86,7 +86,8 @@ impl Uninstall<'_> {
             let group = owner["apiVersion"].as_str().and_then(|version| version.split('/').next());
             owners.iter().any(|kind| owner["kind"] == *kind.kind && group == Some(&kind.group))
         };
-        // One that is being deleted needs no collector any more, but may still need the operator.
+        // A child that is being deleted no longer needs the garbage collector, but may still need the operator to
+        // finalize it.
         let mut children = self.finalized_objects().await?;
         for field in self.operator.specs.iter().flat_map(|spec| &spec.child_fields) {
             children.extend(
@@ -100,7 +101,7 @@ impl Uninstall<'_> {
     }
 }
 
-/// The stored version needs no conversion.
+/// Returns a CRD's kind, preferring the storage version, which can be listed without conversion.
 fn stored_kind(spec: &Value) -> Option<Arc<KindInfo>> {
     let served = spec["versions"].as_array()?.iter().filter(|version| version["served"] == true);
     let (version, group) =

@@ -13,7 +13,7 @@ function shape(tag, attributes, ...children) {
 const shortened = (text, most) => (text.length > most ? text.slice(0, most - 1) + "…" : text);
 const titleOf = (used) => (used.kind === "*" ? "kinds chosen at run time" : used.kind);
 
-// One for each kind and controller, with all that the controller does to that kind.
+// Returns one edge per kind and controller, labelled with everything that the controller does to that kind.
 function edgesOf(controllers, side, labelsOf) {
   return controllers.flatMap((controller, position) =>
     [...new Set(controller[side].map((used) => used.resource))].map((resource) => {

@@ -1,4 +1,4 @@
-//! `/keys.json`, which finds keys, and `/runs.json`, which tells the story of one.
+//! `/keys.json`, which searches for keys, and `/runs.json`, which shows the state and the runs of one key.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
 
 const MOST_FOUND: usize = 20;
 
-/// The keys whose `namespace/name` has `text` in it. Those that are just that come first.
+/// Returns the keys whose `namespace/name` contains `text`. Exact matches come first.
 pub(super) fn search(view: &ProcessView, text: &str) -> Value {
     let (text, mut found, mut total) = (text.trim(), Vec::new(), 0);
     for driver in view.health.active_drivers() {
@@ -66,7 +66,8 @@ pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Su
     })
 }
 
-/// Its runs, newest first. Where it stands and what would wake it are known even once its runs are forgotten.
+/// Returns a key's runs, newest first, with its queue state and its dependencies. The state and the dependencies are
+/// available even after the runs have left the history.
 pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
     let env = &view.env;
     let running = view.telemetry.running().into_iter().filter(|trace| trace.subject == *subject);
@@ -97,7 +98,8 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
     merged([json!({"now": time_of(env, env.now()), "runs": runs}), state])
 }
 
-/// Why a key that looks well may not be: it is not there, or its object does not decode.
+/// Returns a note if the key is not in the cache, or its object does not decode. Such a key would otherwise look
+/// healthy.
 fn caveat(term: &Term, trigger: &Trigger, key: &ObjectKey, position: (KeyState, u32)) -> Value {
     let store = term.caches().store(trigger.store);
     let is_there = match trigger.keys {

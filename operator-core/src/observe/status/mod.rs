@@ -1,4 +1,4 @@
-//! The status page. Its script asks for an [`overview`] and for [`keys`] as JSON, and puts every text in as text.
+//! The status page. Its script fetches the [`overview`] and the [`keys`] as JSON, and never inserts a value as HTML.
 
 mod keys;
 mod overview;
@@ -21,7 +21,7 @@ use crate::{
     telemetry::{RunRecord, Subject},
 };
 
-/// `host` is that of the address that it listens on.
+/// `host` is the host of the bind address, which is accepted in the `Host` header.
 pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
     slow_pages(view.env.clone(), move |request| {
         if !is_addressed_to_us(request, &host) {
@@ -46,7 +46,8 @@ pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
     })
 }
 
-/// A site that has pointed its own name at this address could otherwise read the page through a user's browser.
+/// Guards against DNS rebinding: a website that points its own name at this address could otherwise read the page
+/// through a user's browser.
 fn is_addressed_to_us(PageRequest { head, local }: &PageRequest, own_host: &str) -> bool {
     let is_ours = |authority: &Authority| {
         let host = authority.host();
@@ -70,7 +71,7 @@ fn seconds(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1e6
 }
 
-/// Its fields are the parameters of `/runs.json`.
+/// Identifies a key. Apart from `title`, the fields are the query parameters of `/runs.json`.
 fn subject_json(Subject { controller, queue, key }: &Subject, title: &str) -> Value {
     json!({"controller": controller, "queue": queue, "namespace": key.namespace(), "name": key.name(), "title": title})
 }

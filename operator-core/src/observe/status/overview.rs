@@ -16,7 +16,7 @@ use crate::{
 
 const MOST_PROBLEMS: usize = 30;
 const MOST_CACHES: usize = 100;
-/// Of each queue.
+/// The most failing keys that are listed per queue.
 const MOST_FAILING: usize = 25;
 const MOST_RUNS: usize = 20;
 
@@ -75,7 +75,7 @@ fn cache_json(informer: &Informer, now: Instant) -> Value {
     merged([json!({"name": informer.to_string(), "state": state}), json!(CacheFigures::of(informer, now))])
 }
 
-/// Each queue, and its first failing keys.
+/// Returns the statistics of each of the controller's queues, with the queue's first failing keys.
 fn queues_of(driver: &ControllerDriver) -> Vec<(Value, Vec<Value>)> {
     let (controller, term, env) = (driver.spec.name, driver.term(), driver.term().env());
     let state = match *driver.phase.lock() {

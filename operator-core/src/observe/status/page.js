@@ -31,7 +31,7 @@ function duration(seconds) {
   return unit ? `${Math.round(seconds / size)} ${unit}` : "<1 ms";
 }
 
-// By the operator's clock, which need not agree with this machine's.
+// Shows `time` relative to `now`. Both come from the operator's clock, which may differ from the browser's.
 function when(time, now) {
   const seconds = (Date.parse(time) - Date.parse(now)) / 1000;
   const node = element("time", "", Math.abs(seconds) < 1 ? "now" : seconds > 0 ? `in ${duration(seconds)}` : `${duration(-seconds)} ago`);
@@ -52,7 +52,7 @@ function table(rows, columns) {
   return element("table", "", element("thead", "", element("tr", "", headings)), element("tbody", "", lines));
 }
 
-// What the reader has selected stays as it is, and a link keeps the focus.
+// Replaces an element's children, unless the user has selected text in it. A focused link keeps the focus.
 function fill(selector, ...children) {
   const [node, selection, focused] = [at(selector), getSelection(), document.activeElement];
   const fresh = element("div", "", children);

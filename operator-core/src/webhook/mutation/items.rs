@@ -1,14 +1,16 @@
-//! Which item of a list each item was before a hook ran. Fields that the Rust type lacks follow their item.
+//! Matches the items of a list after a hook ran to the items before, so that fields which the Rust type lacks stay with
+//! their item.
 
 use std::collections::{HashMap, VecDeque};
 
 use serde_json::Value;
 
-/// For each item of `after`, its place in `before`, or `None` if it is new. `sent` has the items of `before` as they were sent.
+/// For each item of `after`, returns its index in `before`, or `None` if it is new. `sent` has the items of `before` as
+/// the API server sent them.
 ///
-/// There is no answer if that would be a guess, and a wrong guess would lose something.
+/// Returns `None` if the match is ambiguous and a wrong guess would lose fields.
 pub(super) fn origins(sent: &[Value], before: &[Value], after: &[Value]) -> Option<Vec<Option<usize>>> {
-    // Mounts of one volume share a name, which then tells nothing apart.
+    // A name that several items share, as mounts of one volume do, cannot identify an item.
     let is_shared = |name: &&Value| {
         [before, after]
             .iter()
@@ -41,7 +43,8 @@ pub(super) fn origins(sent: &[Value], before: &[Value], after: &[Value]) -> Opti
     } else if !new.is_empty() && old.iter().any(hides_fields) {
         return None;
     }
-    // Of two that look alike to the type, one is gone or has changed, and there is no telling which.
+    // Two items may differ only in fields that the type lacks. If one was removed or changed, there is no telling
+    // which.
     let is_in_doubt = |at: usize| {
         let is_kept = pairing
             .origins
@@ -72,7 +75,7 @@ impl Pairing<'_> {
         }
     }
 
-    /// Those with equal keys, in order.
+    /// Pairs the items that have equal keys, in list order.
     fn pair_by(&mut self, key_of: fn(&Self, &Value) -> Option<String>) {
         let mut places = HashMap::<_, VecDeque<_>>::new();
         for (old, item) in self.before.iter().enumerate().filter(|(old, _)| !self.is_taken[*old]) {
@@ -87,7 +90,7 @@ impl Pairing<'_> {
         }
     }
 
-    /// Only where each is more like the other than like any third.
+    /// Pairs an old and a new item if each has more fields in common with the other than with any third item.
     fn pair_the_most_alike(&mut self) {
         let (old, new) = self.rest();
         let likeness = |old: usize, new: usize| {
@@ -107,7 +110,7 @@ impl Pairing<'_> {
         item.get("name").filter(|name| !name.is_null() && !self.shared.contains(name))
     }
 
-    /// The old items that are left and have no name, and the new ones that are left.
+    /// Returns the indexes of the unpaired old items that have no unique name, and of all unpaired new items.
     fn rest(&self) -> (Vec<usize>, Vec<usize>) {
         let old = (0..self.before.len())
             .filter(|at| !self.is_taken[*at] && self.name_of(&self.before[*at]).is_none());
@@ -122,7 +125,7 @@ fn sole_best(places: &[usize], score: impl Fn(usize) -> usize) -> Option<usize> 
     (scores.iter().filter(|(score, _)| *score == best).count() == 1).then_some(at)
 }
 
-/// Whether the two have fields besides their names, and differ in none of those.
+/// Whether the items have fields other than `name`, and are equal in all of those fields.
 fn is_renamed(old: &Value, new: &Value) -> bool {
     let rest = |item: &Value| {
         let mut fields = item.as_object().cloned().unwrap_or_default();

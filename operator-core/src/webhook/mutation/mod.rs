@@ -1,7 +1,8 @@
-//! From a hook's edit of a typed object to a JSON Patch: pure functions.
+//! Pure functions that turn a hook's edit of a typed object into a JSON Patch. [`items`] matches up the items of lists.
 //!
-//! The object as it was sent can have fields that the Rust type lacks, and lack fields that the type fills in. So
-//! the type's view before the hook is compared with its view afterwards, and only that difference is carried over.
+//! The object as it was sent can have fields that the Rust type lacks, and lack fields that the type fills in. So the
+//! typed object is serialized before and after the hook, and only the difference is applied to the object that was
+//! sent.
 
 mod items;
 #[cfg(test)]
@@ -18,16 +19,16 @@ pub(crate) struct Mutation<'a> {
     before: Value,
 }
 
-/// How much of the type's view goes in with a change.
+/// How much of the serialized typed object is written along with a change. The variants are tried in order.
 #[derive(Clone, Copy, PartialEq)]
 enum Filling {
-    /// Only what changed, and of a struct that the type now leaves out, the fields that it lacks stay.
+    /// Only what changed. If the type now omits a struct, the struct's fields that the type lacks are kept.
     Sparing,
     /// Only what changed.
     Least,
-    /// Also what a struct that was not sent cannot be read without.
+    /// Also the whole of a changed struct that was not sent, since it may not decode in part.
     Structs,
-    /// Also nulls, for a type to which they mean more than absence.
+    /// Also nulls, for a type that distinguishes null from a missing field.
     Nulls,
 }
 
@@ -37,7 +38,7 @@ impl<'a> Mutation<'a> {
         Ok(Self { sent, before: view_of(object)? })
     }
 
-    /// `None` if `object` is as it was.
+    /// Returns the JSON Patch, or `None` if `object` is unchanged.
     pub(crate) fn patch_to<K: Serialize + DeserializeOwned>(
         self,
         object: &K,
@@ -56,7 +57,7 @@ fn view_of(object: &impl Serialize) -> Result<Value, String> {
     serde_json::to_value(object).map_err(|error| format!("the object does not serialize: {error}"))
 }
 
-/// The least change to `sent` that the type then reads as `after`.
+/// Returns `sent` with the smallest change that makes it decode as `after`.
 fn edited(
     sent: &Value,
     before: &Value,
@@ -71,7 +72,8 @@ fn edited(
         }
         least = least.or((filling == Filling::Least).then_some(candidate));
     }
-    // A type that fills in something new each time, such as the time of day, gives nothing to check against.
+    // A type with a default that differs each time, such as the current time, never compares equal. Use the smallest
+    // change unchecked.
     least.filter(|_| through_type(after) != goal).ok_or_else(|| {
         "its change cannot be made without touching other fields. Look for an `alias`, or a set of structs, in the Rust type".into()
     })

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::*;
 use crate::testing::seeded;
 
-/// What the API server has once it has applied the patch, and how many operations that had.
+/// Returns the object after the hook's patch is applied, and the number of operations in the patch.
 fn mutated<K: Serialize + DeserializeOwned>(
     sent: &Value,
     hook: impl FnOnce(&mut K),

@@ -1,4 +1,4 @@
-//! The patches that make a webhook configuration or a CRD trust a keyring: pure functions.
+//! Pure functions that compute the patches for the `caBundle` of a webhook configuration or a CRD.
 
 use std::net::IpAddr;
 
@@ -9,12 +9,13 @@ use super::keyring::Keyring;
 
 #[derive(Default)]
 pub(super) struct BundlePlan {
-    /// A merge patch, unless each bundle that is ours to keep is current.
+    /// A merge patch, or `None` if every `caBundle` that this operator manages is current.
     pub(super) patch: Option<Value>,
     pub(super) leads_elsewhere: bool,
 }
 
-/// A merge patch replaces the whole list of webhooks, and comes to own only what it changes.
+/// Plans the update of `target`'s bundles. A merge patch replaces the whole list of webhooks, but its field manager
+/// takes ownership only of the fields that change.
 pub(super) fn plan(target: &Value, keyring: &Keyring) -> BundlePlan {
     let (bundle, hosts) = (BASE64_STANDARD.encode(keyring.bundle()), keyring.hosts());
     let (mut is_stale, mut leads_elsewhere) = (false, false);
@@ -40,23 +41,24 @@ pub(super) fn plan(target: &Value, keyring: &Keyring) -> BundlePlan {
     BundlePlan { patch: is_stale.then(|| only_on(target, patch)), leads_elsewhere }
 }
 
-/// While `manager` owns a CRD's bundle, no apply can take its `conversion` away, as a rollback must. This gives it up.
+/// Returns a patch that removes `manager` from a CRD's `managedFields`. While `manager` owns the `caBundle`, no apply
+/// can remove the CRD's `conversion`, which a rollback must do.
 pub(super) fn disowning(target: &Value, manager: &str) -> Option<Value> {
     let entries = target["metadata"]["managedFields"].as_array().filter(|_| target["spec"].is_object())?;
     let others = Vec::from_iter(entries.iter().filter(|entry| entry["manager"] != manager));
-    // An empty list would be taken for no change.
+    // The API server treats an empty `managedFields` as no change.
     (1..entries.len())
         .contains(&others.len())
         .then(|| only_on(target, json!({"metadata": {"managedFields": others}})))
 }
 
-/// `patch`, for this version of `holder` and no other.
+/// Makes `patch` conditional on the `resourceVersion` of `target`.
 pub(super) fn only_on(target: &Value, mut patch: Value) -> Value {
     patch["metadata"]["resourceVersion"] = target["metadata"]["resourceVersion"].clone();
     patch
 }
 
-/// As a certificate spells it.
+/// Returns the host of `url`, normalized as in a certificate's subject alternative names.
 pub(super) fn host_of(url: &str) -> Option<String> {
     let host = url.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_lowercase();
     Some(host.parse::<IpAddr>().map_or(host, |address| address.to_string()))

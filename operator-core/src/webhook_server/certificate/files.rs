@@ -1,4 +1,4 @@
-//! A certificate that someone else makes. The files are read again by their paths, which follows a swapped symlink.
+//! Serves a certificate from mounted files. The files are polled by path, so that a swapped symlink is followed.
 
 use std::{convert::Infallible, path::PathBuf, time::Duration};
 
@@ -23,7 +23,7 @@ impl Files {
 
     pub(in crate::webhook_server) async fn keep_reloading(mut self) -> Infallible {
         loop {
-            // A swap can fall between the reads of the two files.
+            // Retry once, because the symlink can be swapped between the reads of the two files.
             let last_error = match self.reload().or_else(|_| self.reload()) {
                 Err(problem) => Some(format!("{problem}. The last good pair is still served")),
                 Ok(()) if self.certificate.has_expired() => Some(format!(

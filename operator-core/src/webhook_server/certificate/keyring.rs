@@ -1,7 +1,9 @@
-//! The operator's own authority and serving certificate, and the steps that replace them. It reads no clock.
+//! The operator's own certificate authority and serving certificate, and the steps that rotate them. This module reads
+//! no clock.
 //!
-//! A new authority is first only announced in the bundle. Once that has settled it signs, and once that has
-//! settled the old one leaves the bundle. So each certificate that any replica serves is trusted at every moment.
+//! A rotation has three steps, and each is given time to propagate. The new authority is added to the CA bundle, then
+//! it signs the serving certificate, and then the old authority is removed from the bundle. So every certificate that
+//! any replica serves is trusted at every moment.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,7 +26,7 @@ const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----\n";
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Keyring {
     authority: Pair,
-    /// It expires with its authority.
+    /// The serving certificate, which expires together with its authority.
     pub(super) serving: Pair,
     stage: RotationStage,
 }
@@ -34,11 +36,11 @@ enum RotationStage {
     Steady,
     /// This authority is trusted, and does not sign yet.
     Announcing(Pair),
-    /// The certificate of the last authority, which is still trusted.
+    /// The certificate of the previous authority, which is still trusted.
     Retiring(String),
 }
 
-/// What a replica wants of a keyring, at one moment.
+/// The hosts and the lifetime that a replica wants for the certificate, and the current time.
 pub(super) struct CertificateSpec<'a> {
     /// DNS names and IP addresses.
     pub(super) hosts: &'a BTreeSet<String>,
@@ -48,7 +50,7 @@ pub(super) struct CertificateSpec<'a> {
 }
 
 impl Keyring {
-    /// From the data of the Secret. `None` if anything is missing or does not fit.
+    /// Reads the data of the Secret. Returns `None` if an entry is missing, or the keys and certificates do not match.
     pub(super) fn read(data: &BTreeMap<String, String>) -> Option<Self> {
         let mut bundle = data.get("ca.crt")?.split_inclusive(END_OF_CERTIFICATE).map(str::to_owned);
         let pair = |certificate, key: &str| {
@@ -80,7 +82,7 @@ impl Keyring {
         data.into_iter().chain(next).map(|(name, text)| (name.to_owned(), text)).collect()
     }
 
-    /// The authority that signs comes first.
+    /// Returns the CA bundle, in which the signing authority comes first.
     pub(super) fn bundle(&self) -> String {
         let other = match &self.stage {
             RotationStage::Steady => "",
@@ -109,7 +111,7 @@ impl Keyring {
         hosts.flatten().unwrap_or_default()
     }
 
-    /// When a new authority is to be announced, unless one is on its way already.
+    /// Returns when the next rotation is due, in seconds since 1970, or `None` during a rotation.
     pub(super) fn renewal(&self, lifetime: Duration) -> Option<i64> {
         let (from, until) = self.authority.validity();
         let made = from + BACKDATING;
@@ -117,7 +119,8 @@ impl Keyring {
             .then(|| made + (until - made).min(lifetime.as_secs().cast_signed()) / 2)
     }
 
-    /// What the Secret should hold next, if that is not `stored`. `held` is what this replica has been serving.
+    /// Returns the keyring that the Secret should hold next, or `None` if `stored` should stay. `held` is the keyring
+    /// that this replica has been serving.
     ///
     /// `has_settled` says that every API server and every replica has had time to learn of `stored`.
     pub(super) fn step(
@@ -135,10 +138,10 @@ impl Keyring {
                 stage: RotationStage::Steady,
             }));
         };
-        // Replicas can differ in their hosts, so none takes another's away.
+        // Replicas can want different hosts, so hosts are only ever added.
         let (hosts, mut next) = (&current.hosts() | spec.hosts, current.clone());
         match &current.stage {
-            // Whoever deleted or damaged the Secret may have done so to be rid of its keys.
+            // Rotate, because the Secret may have been deleted or damaged on purpose, to revoke its keys.
             _ if stored.is_none() => next.stage = RotationStage::Announcing(new_authority(spec)?),
             _ if hosts != current.hosts() => next.serving = issue(&current.authority, &hosts)?,
             RotationStage::Announcing(authority) if has_settled => {
@@ -193,7 +196,7 @@ fn parameters(
     Ok(parameters)
 }
 
-/// With the same line ends on every system.
+/// Encodes the certificate as PEM, with `\n` line endings on every system.
 fn as_pem(certificate: &rcgen::Certificate) -> String {
     certificate.pem().replace('\r', "")
 }

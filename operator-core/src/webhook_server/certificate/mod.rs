@@ -1,5 +1,5 @@
-//! The certificate that the webhooks are served with. A [`rotator`] keeps a [`keyring`] in a Secret and its [`bundle`]
-//! in each configuration, or it comes from [`files`].
+//! The webhooks' TLS certificate. Either it comes from [`files`], or the [`rotator`] keeps a [`keyring`] in a Secret
+//! and publishes the CA [`bundle`] in the webhook configurations and the CRDs.
 //!
 //! No error here quotes a key.
 
@@ -54,7 +54,7 @@ impl Pair {
         Some(read(&X509Certificate::from_der(&first).ok()?.1))
     }
 
-    /// From when and until when, in seconds since 1970.
+    /// Returns the start and the end of the validity period, in seconds since 1970.
     fn validity(&self) -> (i64, i64) {
         self.read(|certificate| {
             (certificate.validity.not_before.timestamp(), certificate.validity.not_after.timestamp())
@@ -63,7 +63,7 @@ impl Pair {
     }
 }
 
-/// The pair that is being served, and all who hear of it.
+/// The certificate that is being served. Changes are passed on to the TLS server, the readiness probe and the metrics.
 pub(super) struct ServedCertificate {
     env: Env,
     pair: Option<Pair>,
@@ -90,7 +90,7 @@ impl ServedCertificate {
         self.tls.subscribe()
     }
 
-    /// New connections get `pair`, if it is sound.
+    /// Serves `pair` on new connections, unless it is invalid.
     fn serve(&mut self, pair: &Pair) -> Result<(), &'static str> {
         if self.pair.as_ref() != Some(pair) {
             self.tls.send_replace(Some(Arc::new(pair.for_serving()?)));
@@ -104,7 +104,7 @@ impl ServedCertificate {
         Ok(())
     }
 
-    /// The same trouble is logged once.
+    /// Records the certificate's state. An error is logged and counted only if it differs from the previous error.
     fn report(&self, last_error: Option<String>, is_published: bool) {
         let mut state = self.serving.certificate.lock();
         if let Some(last_error) =

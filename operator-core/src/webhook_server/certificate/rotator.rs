@@ -1,7 +1,8 @@
 //! Keeping the keyring in its Secret, and its bundle in the webhook configurations and the CRDs.
 //!
-//! Every replica does this, with no lock. Each write lands only on the version that was read, so the replicas
-//! agree. The Secret is read after the others, so no replica can put an older bundle back.
+//! Every replica does this, without a lock. Each write is conditional on the resource version that was read, so the
+//! replicas converge. The Secret is read after the configurations and the CRDs, so no replica can restore an older
+//! bundle.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -33,7 +34,7 @@ const AFTER_FAILURE: Backoff = Backoff::new(Duration::from_millis(100), Duration
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long each step of a rotation is left to settle, or a tenth of the lifetime if that is less.
 const SETTLING: Duration = Duration::from_mins(1);
-/// A timer does not follow a clock that is set, or a machine that sleeps.
+/// The rotator wakes at least this often, because a timer does not account for clock changes or a suspended machine.
 const LONGEST_SLEEP: Duration = Duration::from_hours(1);
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
@@ -46,7 +47,7 @@ pub(in crate::webhook_server) struct Rotator {
     api: ApiClient,
     certificate: ServedCertificate,
     held: Option<Keyring>,
-    /// Since when every bundle has been that of `held`.
+    /// Since when every `caBundle` has matched `held`.
     published_at: Option<Instant>,
 }
 
@@ -89,7 +90,7 @@ impl Rotator {
         };
         let watches = Vec::from_iter(self.targets.iter().chain([&self.secret]).map(watch));
         let mut ticks = Vec::from_iter(watches.iter().map(|held| held.store.ticks.subscribe()));
-        // Something else may keep undoing the work.
+        // Limit the rate of rounds, because another controller may keep reverting the writes.
         let (mut rounds, mut failures) =
             (TokenBucket::new(self.api.env.now(), Duration::from_secs(1), 30), 0);
         loop {
@@ -116,7 +117,7 @@ impl Rotator {
         }
     }
 
-    /// Says if the API server is led elsewhere.
+    /// Reconciles the Secret and the bundles once. Returns a warning if a webhook points at another address.
     async fn round(&mut self) -> Result<Option<String>, RotationError> {
         let (published_at, mut found) = (self.published_at.take(), Vec::new());
         for target in &self.targets {
@@ -143,7 +144,7 @@ impl Rotator {
             None => Ok(()),
         };
         let is_new = next.is_some();
-        // What is stored is served, even if it cannot be renewed.
+        // Serve the stored keyring even if writing its successor failed.
         let Some(keyring) = next.filter(|_| stored_next.is_ok()).or(stored) else {
             return stored_next.map(|()| None);
         };
@@ -164,7 +165,7 @@ impl Rotator {
         Ok(advice)
     }
 
-    /// Says if `object` leads the API server elsewhere.
+    /// Updates the bundles in `object`. Returns a warning if one of its webhooks points at another address.
     async fn publish(
         &self,
         target: &CertificateTarget,
@@ -211,7 +212,8 @@ impl Rotator {
         format!("{}{}", self.endpoint.operator, crate::types::managers::CERTIFICATE)
     }
 
-    /// `None` for one that is ours to write afresh.
+    /// Returns `None` if the Secret is empty or damaged, and may be overwritten. A Secret that belongs to someone else
+    /// is an error.
     fn keyring_in(&self, secret: &Value) -> Result<Option<Keyring>, String> {
         let data = BTreeMap::<String, String>::deserialize(&secret["data"]).unwrap_or_default();
         if !data.is_empty() && secret["metadata"]["labels"][MANAGED_BY] != *self.endpoint.operator {
@@ -235,7 +237,8 @@ impl Rotator {
             ("metadata".into(), json!({"labels": {MANAGED_BY: self.endpoint.operator}})),
             ("data".into(), data.into()),
         ]);
-        // An apply would not remove a key from a Secret that was restored from a backup.
+        // Update with a merge patch, because an apply would not remove `next.key` from a Secret that was restored from
+        // a backup.
         let call = match secret {
             None => Call::Patch(Patch::Apply(body::guarded(
                 body::identified(fields, &self.secret.kind, &self.key_of(&self.secret)),
@@ -251,7 +254,7 @@ impl Rotator {
         Ok(())
     }
 
-    /// Whole, as no cache has it.
+    /// Reads the full object from the API server. The rotator's watches only signal changes.
     async fn read(&self, target: &CertificateTarget) -> Result<Option<Value>, ClusterError> {
         let request = Request::new(Call::Get, &target.kind, &self.key_of(target));
         match self.send(&request).await {
@@ -267,7 +270,7 @@ impl Rotator {
             ..Request::new(call, &target.kind, &self.key_of(target))
         };
         self.send(&request).await.map_err(|failure| match failure.code() {
-            // To a create, a 404 is about the namespace.
+            // For a create, a 404 means that the namespace is missing, which is not a race.
             Some(404) if is_create => request.error(&failure).into(),
             _ if failure.may_be_a_race() => RotationError::Race,
             _ => request.error(&failure).into(),

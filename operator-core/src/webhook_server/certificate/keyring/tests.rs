@@ -77,7 +77,8 @@ fn data_that_does_not_fit_together_is_not_used() {
 proptest! {
     #![proptest_config(seeded(12))]
 
-    /// Until a keyring has settled, a replica may serve any since the last that did, and an API server trust any.
+    /// Until a keyring has settled, a replica may serve, and an API server may trust, any keyring since the last
+    /// settled one.
     #[test]
     fn whatever_is_served_is_trusted_by_whatever_bundle(events in prop::collection::vec((1..60i64, any::<bool>(), 0..20u8), 60)) {
         let mut now = START;
