@@ -1,4 +1,4 @@
-//! The kinds. They use nothing of the framework.
+//! The kinds that the benchmark uses. They do not depend on the framework.
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{CustomResource, api::ObjectMeta};

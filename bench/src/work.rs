@@ -24,7 +24,7 @@ pub const SERIAL: &str = "bench.example.com/serial";
 pub const BUSY_RUN: Duration = Duration::from_millis(20);
 pub const BUSY_NAMESPACE: &str = "team-000";
 
-/// Each starts a line, and is followed by the time.
+/// A measured program prints `FIRST`, `PASSED` or `STANDING_BY` at the start of a line, followed by the time.
 pub const FIRST: &str = "first";
 pub const PASSED: &str = "passed";
 pub const STANDING_BY: &str = "standing by";
@@ -33,18 +33,19 @@ pub const STANDING_BY: &str = "standing by";
 pub enum Work {
     /// Reconciles each Route, which looks its Router up in a cache.
     Routes,
-    /// The same, with a millisecond of CPU for each.
+    /// Like `Routes`, and spends a millisecond of CPU on each Route.
     SlowRoutes,
-    /// The same, and keeps each status right.
+    /// Like `Routes`, and also keeps each Route's status up to date.
     Statuses,
-    /// Each run waits for [`BUSY_RUN`], and each Route in [`BUSY_NAMESPACE`] is woken again at once. Only the framework is measured with it.
+    /// Each run sleeps for [`BUSY_RUN`], and each Route in [`BUSY_NAMESPACE`] is queued again immediately. Only the
+    /// framework is measured with this workload.
     BusyRoutes,
     /// Reconciles all the Routes of a Router at once.
     Groups,
     /// Keeps a cache of Pods.
     Pods,
     SlimPods,
-    /// Keeps a cache of Pods, and reads each as often as it takes the framework to keep it decoded.
+    /// Keeps a cache of Pods. The framework's program reads each Pod often enough that the cache keeps the Pod decoded.
     BusyPods,
 }
 
@@ -53,11 +54,11 @@ pub struct Orders {
     pub work: Work,
     /// How many keys the first pass has.
     pub keys: usize,
-    /// The last one that was written before the start.
+    /// The last [`SERIAL`] value that was written before the program started.
     pub serial: u64,
     pub namespace: Option<String>,
     pub elects: bool,
-    /// For kube-rs: tuned. For the framework: with a cold standby.
+    /// For kube-rs, selects the tuned version. For the framework, selects `warm_standby(false)`.
     pub is_variant: bool,
 }
 
@@ -85,7 +86,7 @@ pub fn status_of(route: &Route, router: Option<&Router>) -> RouteStatus {
     RouteStatus { accepted: router.is_some(), url, observed_generation: route.metadata.generation }
 }
 
-/// Returns the status that it should have.
+/// Does the work for one Route, and returns the status that the Route should have.
 pub fn reconcile(route: &Route, router: Option<&Router>) -> RouteStatus {
     note_change(route);
     let began = Instant::now();
@@ -123,7 +124,8 @@ pub fn synced(objects: usize) {
 fn note_change(route: &Route) {
     static NEWEST: AtomicU64 = AtomicU64::new(0);
     let serial = route.annotations().get(SERIAL).and_then(|serial| serial.parse().ok());
-    // A group's run sees all its members, and a busy queue can take changes out of order.
+    // A group's run sees all its members, so report only a serial that is newer than any seen so far. Other workloads
+    // report every serial since the start, because a busy queue can handle changes out of order.
     let is_news = |serial: &u64| {
         *serial > GIVEN.serial && (NEWEST.fetch_max(*serial, Relaxed) < *serial || GIVEN.work != Work::Groups)
     };

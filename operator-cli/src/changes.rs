@@ -1,4 +1,4 @@
-//! Changing several files, all or none.
+//! Changes several files together, so that either every change is made or none.
 
 use std::{
     fs,
@@ -8,13 +8,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-/// What is to be done to the files under one folder.
+/// The pending changes to the files under one folder.
 pub(crate) struct Changes {
     root: PathBuf,
     changes: Vec<Change>,
 }
 
-/// `None` is a file that is not there.
+/// The text of one file before and after the change. `None` means that the file does not exist.
 struct Change {
     path: PathBuf,
     before: Option<String>,
@@ -26,7 +26,7 @@ impl Changes {
         Self { root: root.into(), changes: Vec::new() }
     }
 
-    /// It is an error if anything has that name already.
+    /// Adds a new file to the changes. Fails if anything already exists at `path`.
     pub(crate) fn create(&mut self, path: impl Into<PathBuf>, text: String) -> Result<()> {
         let path = path.into();
         let is_free = self.root.join(&path).symlink_metadata().is_err();
@@ -35,7 +35,7 @@ impl Changes {
         Ok(())
     }
 
-    /// With no `after`, it removes the file.
+    /// Adds a change to an existing file. If `after` is `None`, the file will be removed.
     pub(crate) fn replace(&mut self, path: impl Into<PathBuf>, before: String, after: Option<String>) {
         self.changes.push(Change { path: path.into(), before: Some(before), after });
     }
@@ -44,7 +44,8 @@ impl Changes {
         self.changes.is_empty()
     }
 
-    /// One line for each file, which starts with the word for a new, a changed or a removed one.
+    /// Returns one line for each file. The line starts with the word `new`, `changed` or `removed` that the caller
+    /// passes.
     pub(crate) fn list(&self, [new, changed, removed]: [&str; 3]) -> String {
         let line = |Change { path, before, after }: &Change| {
             let word = before.as_ref().map_or(new, |_| if after.is_some() { changed } else { removed });
@@ -53,7 +54,7 @@ impl Changes {
         self.changes.iter().map(line).collect()
     }
 
-    /// If one change fails, those before it are undone.
+    /// Makes the changes. If one fails, the earlier changes are undone.
     pub(crate) fn apply(&self) -> Result<()> {
         let mut new_folders = Vec::new();
         for (position, Change { path, before, after }) in self.changes.iter().enumerate() {
@@ -77,13 +78,13 @@ impl Changes {
     }
 }
 
-/// The file is `from` or `to` at every moment.
+/// Changes a file atomically from the text `from` to the text `to`, where `None` means that the file does not exist.
 fn turn(path: &Path, from: Option<&str>, to: Option<&str>) -> std::io::Result<()> {
     if from.is_some() && Some(fs::read_to_string(path)?.as_str()) != from {
         return Err(std::io::Error::other("it has changed since it was read"));
     }
     let Some(text) = to else { return fs::remove_file(path) };
-    // A link stays one.
+    // Resolve a symbolic link, so that its target is replaced and the link is kept.
     let path = if from.is_some() { path.canonicalize()? } else { path.to_owned() };
     let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;

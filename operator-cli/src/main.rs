@@ -39,7 +39,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // cargo passes the name of its subcommand on. `cargo run` does not.
+    // As `cargo operator`, the program gets `operator` as its first argument. Under `cargo run` it does not.
     let arguments = std::env::args_os().enumerate();
     let arguments = arguments.filter(|(position, argument)| *position != 1 || argument != "operator");
     let result = match Command::parse_from(arguments.map(|(_, argument)| argument)) {
@@ -50,7 +50,8 @@ fn main() -> ExitCode {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "cargo-operator", &mut script);
-            // For bash, clap spells a name with a dash in two ways, and then completes no subcommand's flags.
+            // clap's bash script spells a command name that has a dash in two different ways, and so completes no flags
+            // of subcommands. Make the two spellings agree.
             print(&String::from_utf8_lossy(&script).replace("cargo__subcmd__operator", "cargo__operator"));
             Ok(())
         }
@@ -72,12 +73,12 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-/// As `println!`, which would panic once a reader such as `head` has had enough.
+/// Prints a line and ignores errors. `println!` would panic when a reader such as `head` closes the pipe.
 fn print(text: &str) {
     let _ = writeln!(std::io::stdout(), "{}", text.trim_end());
 }
 
-/// `text` as one word of a shell's command.
+/// Quotes `text` if necessary, so that a shell reads it as one word.
 fn shell_word(text: &str) -> String {
     match text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_./".contains(letter)) {
         true => text.to_owned(),

@@ -1,4 +1,4 @@
-//! `new`: a whole project, with one controller.
+//! The command `new`, which creates a project with one controller.
 
 use std::{
     io::ErrorKind,
@@ -105,7 +105,7 @@ pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -
     Ok(())
 }
 
-/// A fresh clone of an empty repository counts as empty.
+/// Fails if `folder` exists and is not empty. A fresh clone of an empty repository counts as empty.
 fn check_empty(folder: &Path) -> Result<()> {
     let entries = match std::fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -122,7 +122,8 @@ fn check_empty(folder: &Path) -> Result<()> {
     }
 }
 
-/// cargo refuses to build a package that is inside a workspace and no member of it.
+/// Whether `folder` is inside a Cargo workspace. cargo refuses to build a package that is inside a workspace without
+/// being a member.
 fn is_in_workspace(folder: &Path) -> bool {
     let declares_one = |folder: &Path| {
         let manifest = std::fs::read_to_string(folder.join("Cargo.toml")).unwrap_or_default();

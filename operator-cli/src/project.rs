@@ -1,4 +1,4 @@
-//! The operator's package, as cargo knows it, and its binary.
+//! Finds the operator's Cargo package, builds its binary, and runs the binary's subcommands.
 
 use std::{
     ffi::OsString,
@@ -25,7 +25,7 @@ pub(crate) struct Choice {
 pub(crate) struct Project {
     pub(crate) package: Package,
     binary: String,
-    /// The packages of its workspace.
+    /// All the packages of the workspace.
     pub(crate) fellows: Vec<Package>,
     pub(crate) workspace: PathBuf,
 }
@@ -73,7 +73,7 @@ impl Project {
         self.folder().join("samples")
     }
 
-    /// Builds the binary, with cargo's own progress and errors on show.
+    /// Builds the binary, and lets cargo print its progress and errors to the terminal.
     pub(crate) async fn build(&self) -> Result<Executable> {
         let mut cargo = tokio::process::Command::new(cargo());
         cargo.args(["build", "--message-format=json-render-diagnostics", "--bin", &self.binary]);
@@ -100,7 +100,7 @@ impl Project {
 pub(crate) struct Executable(pub(crate) PathBuf);
 
 impl Executable {
-    /// Its controllers, and what each does.
+    /// Returns the output of `describe --format=json`, which lists the operator's controllers and what each does.
     pub(crate) async fn outline(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.output(&["describe", "--format=json"]).await?)?)
     }
@@ -111,7 +111,8 @@ impl Executable {
         Ok(operator_testing::manifests::parse(&self.output(arguments).await?, &origin)?)
     }
 
-    /// What a subcommand prints, without those variables of this shell that would change the roles.
+    /// Runs a subcommand and returns its output. Environment variables that would change the generated roles are
+    /// removed.
     pub(crate) async fn output(&self, arguments: &[&str]) -> Result<String> {
         let mut command = tokio::process::Command::new(&self.0);
         command.args(arguments).env_remove("POD_NAMESPACE").env_remove("WATCH_NAMESPACE");
@@ -125,7 +126,7 @@ impl Executable {
         let output = output.with_context(|| format!("cannot run {}", self.0.display()))?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "`{name} {}` fails:\n{}", arguments.join(" "), said.trim());
-        // A subcommand may be asked twice, and would warn twice.
+        // Print warnings only once. The binary may be run several times, and would give the same warnings each time.
         static WARNED: Once = Once::new();
         if !said.trim().is_empty() {
             WARNED.call_once(|| eprint!("{said}"));

@@ -16,7 +16,7 @@ pub(crate) struct Sample {
 }
 
 impl Sample {
-    /// Whether other objects can live in it.
+    /// Whether the sample is a Namespace or a CRD, which must exist before other samples can be applied.
     pub(crate) fn holds_others(&self) -> bool {
         matches!(self.object["kind"].as_str(), Some("Namespace" | "CustomResourceDefinition"))
     }
@@ -26,12 +26,12 @@ impl Sample {
     }
 }
 
-/// As [`read`], for a folder that need not be there.
+/// Like [`read`], but returns no samples if the folder does not exist.
 pub(crate) fn read_if_any(folder: &Path) -> Result<Vec<Sample>> {
     if folder.exists() { read(folder) } else { Ok(Vec::new()) }
 }
 
-/// In the order of the files' names, except that what others live in comes first.
+/// Reads the samples in the order of their file names, except that Namespaces and CRDs come first.
 pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
     let entries =
         std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -53,7 +53,8 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-/// What tells one object from another. One whose name is to be generated is like no other.
+/// The fields that identify an object. Returns `None` for an object with only a `generateName`, which is never a
+/// duplicate.
 pub(crate) fn identity(object: &Value) -> Option<[&Value; 4]> {
     Some([
         &object["apiVersion"],
@@ -63,7 +64,7 @@ pub(crate) fn identity(object: &Value) -> Option<[&Value; 4]> {
     ])
 }
 
-/// Editors keep hidden files beside the real ones, and kustomize its list of them.
+/// Whether `file` is a YAML or JSON manifest. Editors' hidden files and kustomize's `kustomization` file are not.
 fn is_manifest(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     name.rsplit_once('.').is_some_and(|(stem, ending)| {

@@ -1,11 +1,12 @@
-//! The files of `templates/`, which are Jinja with `[[ value ]]` and `[% block %]`, since Rust, Helm and
-//! workflows all have uses of their own for braces.
+//! Renders the files in `templates/`. They are Jinja templates with the delimiters `[[ value ]]` and `[% block %]`,
+//! because Rust, Helm and GitHub workflows all use braces themselves.
 
 use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use serde_json::Value;
 
-/// The text of a file in `templates/`. Their names end in `.in`, so that no tool takes them for the real thing.
+/// Includes the text of a file in `templates/`. The file names end in `.in`, so that no tool mistakes a template for a
+/// real source file or manifest.
 macro_rules! template {
     ($name:literal) => {
         include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/templates/", $name, ".in"))

@@ -1,4 +1,5 @@
-//! `#[derive(Controller)]`. It never looks at the name of a field's type: the `Handle` trait decides.
+//! Expands `#[derive(Controller)]`. The macro never inspects the name of a field's type, and leaves it to the `Handle`
+//! trait to declare the field.
 
 use heck::ToKebabCase;
 use proc_macro2::TokenStream;
@@ -15,7 +16,8 @@ const OPTIONS: &[Known] = &[
     ("serial_group", Takes::Text),
 ];
 
-/// Which of these a handle takes is for its options' type to say.
+/// The options of `#[handle]`, besides those in `SELECTION`. The macro accepts them on any field, and the compiler
+/// rejects an option for which the handle's options type has no method.
 const HANDLE_OPTIONS: &[Known] = &[
     ("optional", Takes::Nothing),
     ("recreate", Takes::Nothing),

@@ -1,4 +1,4 @@
-//! The options of an attribute. Each becomes a call of the builder method of the same name.
+//! Parses the options of an attribute. Each option becomes a call of the builder method with the same name.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Attribute, Error, Expr, Lit, Meta, Result, Token, punctuated::Punctuated, spanned::Spanned};
 
-/// What an option takes. All but a flag, the parts, the verbs and the operations may also be given as a constant.
+/// The type of value that an option takes. The value can also be a constant, except for `Nothing` (a flag), `Parts`,
+/// `Verbs` and `Operations`.
 #[derive(Clone, Copy)]
 pub(crate) enum Takes {
     Nothing,
@@ -25,7 +26,7 @@ pub(crate) enum Takes {
     Function,
 }
 
-/// The options that narrow a cache.
+/// The options that restrict which objects a cache holds.
 pub(crate) const SELECTION: &[Known] = &[
     ("labels", Takes::Text),
     ("fields", Takes::Text),
@@ -46,7 +47,7 @@ pub(crate) struct Given {
     pub(crate) literal: Option<Literal>,
 }
 
-/// A value that is known here, and so can be checked against others.
+/// A value that was written as a literal, so that the macro can check it against other options.
 #[derive(PartialEq, PartialOrd)]
 pub(crate) enum Literal {
     Text(String),
@@ -57,7 +58,7 @@ pub(crate) enum Literal {
 #[derive(Default)]
 pub(crate) struct Options(Vec<Given>);
 
-/// What stands between the parentheses of `attribute`.
+/// Returns the arguments between the parentheses of `attribute`.
 pub(crate) fn arguments_of(attribute: &Attribute) -> Result<Vec<Expr>> {
     match &attribute.meta {
         Meta::Path(_) => Ok(Vec::new()),
@@ -72,7 +73,7 @@ pub(crate) fn arguments_of(attribute: &Attribute) -> Result<Vec<Expr>> {
 }
 
 impl Options {
-    /// `attribute` is what errors call the attribute.
+    /// `attribute` is the attribute's name, for error messages.
     pub(crate) fn parse(arguments: Vec<Expr>, known: &[Known], attribute: &str) -> Result<Self> {
         let mut options = Self::default();
         for argument in arguments {
@@ -109,7 +110,7 @@ impl Options {
         self.0.extract_if(.., |given| given.name == name).next()
     }
 
-    /// Refuses a ceiling that lies below its floor.
+    /// Fails if the option `ceiling` is shorter than the option `floor`. Only literals can be compared.
     pub(crate) fn check_order(&self, floor: &str, ceiling: &str) -> Result<()> {
         match (self.get(floor).and_then(|low| low.literal.as_ref()), self.get(ceiling)) {
             (Some(low), Some(Given { literal: Some(high), argument, .. })) if high < low => Err(
@@ -120,7 +121,7 @@ impl Options {
     }
 }
 
-/// The calls, as in `.timeout(..).every(..)`.
+/// Emits the builder calls, as in `.timeout(..).every(..)`.
 impl ToTokens for Options {
     fn to_tokens(&self, tokens: &mut TokenStream) {
         tokens.extend(self.0.iter().map(|Given { name, argument, .. }| quote!(.#name(#argument))));
@@ -185,12 +186,13 @@ impl Takes {
     }
 }
 
-/// A path such as `self::PERIOD` names a constant.
+/// Whether the expression starts with `self.`. A path such as `self::PERIOD` does not count, because it names a
+/// constant.
 fn starts_with_self(value: &Expr) -> bool {
     value.to_token_stream().into_iter().take(2).map(|token| token.to_string()).eq(["self", "."])
 }
 
-/// humantime reads `M` as months, which nobody who types it here means.
+/// Parses a duration. The unit `M` is rejected, because humantime reads it as months and the user surely means minutes.
 fn duration(text: &syn::LitStr) -> Result<Duration> {
     let written = text.value();
     humantime::parse_duration(&written).ok().filter(|_| !written.contains('M')).ok_or_else(|| {
@@ -201,7 +203,8 @@ fn duration(text: &syn::LitStr) -> Result<Duration> {
     })
 }
 
-/// An array of the variants of one of the core's enums, which users write in lower case.
+/// Turns a list such as `[get, patch]`, which users write in lower case, into an array of variants of the
+/// `operator-core` enum `type_`.
 fn variants(
     type_: &str,
     known: &[&str],
@@ -233,7 +236,7 @@ fn word(expression: &Expr) -> Option<&Ident> {
     }
 }
 
-/// What a `macro_rules!` passes on is wrapped in invisible brackets.
+/// Removes the invisible delimiters that wrap an expression which was passed through a `macro_rules!`.
 fn ungrouped(expression: &Expr) -> &Expr {
     match expression {
         Expr::Group(group) => ungrouped(&group.expr),

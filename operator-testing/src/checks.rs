@@ -1,10 +1,10 @@
-//! The checks that every `settle` makes, with a cluster or without, and what they say when they fail.
+//! The checks that `settle` makes, both on a cluster and in a harness, and their error messages.
 
 use operator_core::inspection::Findings;
 
 use crate::error::{Error, Result};
 
-/// An init is given up after this many failures, whose backoffs come to about six seconds.
+/// `settle` fails once an init hook has failed this many times. The backoffs in between add up to about six seconds.
 const MOST_INIT_FAILURES: u32 = 7;
 
 /// A message lists at most this many writes.

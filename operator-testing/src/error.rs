@@ -7,7 +7,8 @@ use std::fmt;
 #[error("{0}")]
 pub struct Error(pub(crate) String);
 
-/// As `Display`, since a test shows an error through `unwrap`, and it can have several lines.
+/// Prints the same text as `Display`, because a test shows an error through `Debug`, and the message can have several
+/// lines.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -15,7 +16,7 @@ impl fmt::Debug for Error {
 }
 
 impl Error {
-    /// For an error of the test's own, as in `.map_err(Error::other)?`.
+    /// Wraps any other error, so that a test can write `.map_err(Error::other)?`.
     pub fn other(error: impl fmt::Display) -> Self {
         Self(error.to_string())
     }
@@ -39,7 +40,8 @@ impl From<kube::Error> for Error {
     }
 }
 
-/// kube prints the whole `Status` after its message.
+/// Returns the message of a kube error, with a hint for common mistakes. kube's own `Display` would add the whole
+/// `Status`.
 pub(crate) fn plainly(error: kube::Error) -> String {
     match error {
         kube::Error::Api(status) if status.message.starts_with("namespaces \"") && status.code == 404 => {
@@ -53,11 +55,11 @@ pub(crate) fn plainly(error: kube::Error) -> String {
     }
 }
 
-/// What a test can return, to use `?` on this crate's calls.
+/// The result of this crate's calls. Return it from a test in order to use `?` on them.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 pub(crate) trait Context<T> {
-    /// Gives "cannot `action`: the error".
+    /// Turns the error into one that reads "cannot `action`: the original error".
     fn cannot(self, action: impl fmt::Display) -> Result<T>;
 }
 

@@ -1,4 +1,4 @@
-//! A kubeconfig with one context, which can be varied and written to a file.
+//! A kubeconfig with one context, which can be modified and written to a file.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::{
     wait::PATIENCE,
 };
 
-/// A way into a cluster.
+/// The address, credentials and default namespace with which a client reaches a cluster.
 #[derive(Clone)]
 pub(crate) struct Access {
     cluster: Value,
@@ -25,7 +25,8 @@ impl Access {
         Self { cluster, user: json!({"token": token}), namespace: "default".into() }
     }
 
-    /// A context of a kubeconfig, or with no `file` of the user's own: the one with that `name`, or else the current one.
+    /// Reads the context `name`, or the current context if `name` is `None`. If `file` is `None`, the user's default
+    /// kubeconfig is read.
     pub(crate) fn of_context(file: Option<&Path>, name: Option<&str>) -> Result<Self> {
         let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } =
             inspection::read_kubeconfig(file).map_err(Error)?;
@@ -60,19 +61,19 @@ impl Access {
         self.cluster["server"].as_str().unwrap_or_default()
     }
 
-    /// The same namespace at another address, with nothing in between.
+    /// Changes the server's address, and removes any proxy URL.
     pub(crate) fn at(mut self, server: &str) -> Self {
         self.cluster["server"] = json!(server);
         self.cluster["proxy-url"] = Value::Null;
         self
     }
 
-    /// With no `token`, it brings no credentials.
+    /// Replaces the credentials with `token`. If `token` is `None`, the result has no credentials.
     pub(crate) fn with_token(&self, token: Option<&str>) -> Self {
         Self { user: json!({"token": token}), ..self.clone() }
     }
 
-    /// JSON is YAML too.
+    /// Returns the kubeconfig as JSON, which is also valid YAML.
     pub(crate) fn to_json(&self) -> Value {
         json!({
             "apiVersion": "v1",
@@ -88,7 +89,8 @@ impl Access {
         crate::tls::ensure_provider();
         let kubeconfig: Kubeconfig = serde_json::from_value(self.to_json()).cannot("make a kubeconfig")?;
         let mut config = inspection::config_of(kubeconfig, None).cannot("load the kubeconfig")?;
-        // kube would keep a newline at the end of the file, and would prefer a `token` beside it.
+        // Read the token file here, because kube would keep its trailing newline, and would prefer a `token` field to
+        // the file.
         if let Some(token) =
             config.auth_info.token_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok())
         {
@@ -97,7 +99,7 @@ impl Access {
         Ok(config)
     }
 
-    /// A client that sends each request once.
+    /// Returns a client that never retries a request.
     pub(crate) async fn plain_client(&self) -> Result<Client> {
         let mut config = self.config().await?;
         config.default_retry = false;

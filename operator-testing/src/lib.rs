@@ -1,10 +1,10 @@
-//! Tests for operators, which find the bugs that show only after a crash or a failover.
+//! Tools for testing an operator, including for the bugs that appear only after a crash or a failover.
 //!
 //! | Tool | Runs the operator | Takes |
 //! |---|---|---|
 //! | [`Harness`] | with no cluster, step by step | milliseconds |
-//! | [`Cluster`] | on a real etcd and kube-apiserver, with [faults](Fault) if you like | seconds |
-//! | [`Sweep`] | on real clusters, with each fault at each of its writes | about a second for each case |
+//! | [`Cluster`] | on a real etcd and kube-apiserver, with optional [faults](Fault) | seconds |
+//! | [`Sweep`] | on real clusters, injecting each fault at each of its writes | 1 to 3 s for each case |
 //!
 //! ```test_harness,no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -20,9 +20,9 @@
 //! }
 //! ```
 //!
-//! [`check_conversions`] tests the versions of a kind against each other.
+//! [`check_conversions`] checks that converting between two versions of a kind loses no field.
 //!
-//! It finds or installs the [`programs`] by itself. It runs on Linux and macOS.
+//! The crate finds or installs the [`programs`] that it needs, such as etcd. It runs on Linux and macOS.
 
 // The modules, in reading order.
 mod error;

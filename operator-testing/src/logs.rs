@@ -6,14 +6,15 @@ use operator_core::inspection::may_be_logged;
 use tracing::{Dispatch, subscriber::NoSubscriber};
 use tracing_subscriber::{EnvFilter, filter::filter_fn, fmt::MakeWriter, layer::SubscriberExt};
 
-/// With only one subscriber in a process, tracing asks the current thread's about each new log statement.
-/// A thread that has none would then silence that statement for good.
+/// Keeps a second subscriber alive. If a process has only one subscriber, tracing asks the current thread's subscriber
+/// whether each new log statement is enabled, and caches the answer. A thread with no subscriber would then disable
+/// that statement permanently.
 static SECOND_SUBSCRIBER: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
 
-/// What would bury the operator's lines under `RUST_LOG=debug`.
+/// Limits the HTTP and TLS libraries to `info`. Under `RUST_LOG=debug` their lines would bury the operator's lines.
 const PLUMBING: &str = "kube_client=info,hyper=info,hyper_util=info,rustls=info,tower=info";
 
-/// Logs at the level `info`, and as `RUST_LOG` says beyond that.
+/// Returns a subscriber that writes to `writer`. The level is `info`, unless `RUST_LOG` overrides it.
 pub(crate) fn to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
     LazyLock::force(&SECOND_SUBSCRIBER);
     let chosen = std::env::var("RUST_LOG").unwrap_or_default();

@@ -10,8 +10,8 @@ use crate::{
     naming::text_at,
 };
 
-/// The objects in `text`, which can hold several documents, empty ones, and lists such as a `List` or a `PodList`. `origin` names
-/// the text in errors.
+/// Parses the objects in `text`. The text can hold several documents, empty documents, and lists such as a `List` or a
+/// `PodList`. `origin` is the name for the text in error messages.
 pub fn parse(text: &str, origin: &str) -> Result<Vec<Value>> {
     Ok(parse_with_lines(text, origin)?.into_iter().map(|(_, object)| object).collect())
 }
@@ -21,7 +21,7 @@ pub fn read(file: impl AsRef<Path>) -> Result<Vec<Value>> {
     parse(&text_of(file.as_ref())?, &file.as_ref().display().to_string())
 }
 
-/// As [`read`], each with the line on which its document starts.
+/// Like [`read`], but also returns the line on which each object's document starts.
 #[doc(hidden)]
 pub fn read_with_lines(file: &Path) -> Result<Vec<(u64, Value)>> {
     parse_with_lines(&text_of(file)?, &file.display().to_string())
@@ -67,7 +67,8 @@ fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
     Ok(objects)
 }
 
-/// An item of a `PodList` need not say that it is a Pod.
+/// Returns the items of a list. An item of a typed list such as a `PodList` may omit its `kind` and `apiVersion`, which
+/// are then taken from the list.
 fn items_of(list: &Value) -> Vec<Value> {
     let mut items = list["items"].as_array().cloned().unwrap_or_default();
     for item in items.iter_mut().filter_map(Value::as_object_mut) {
@@ -79,7 +80,7 @@ fn items_of(list: &Value) -> Vec<Value> {
     items
 }
 
-/// As kubectl does, it takes one value after another. `None` if `text` is not all JSON.
+/// Parses a sequence of JSON values, as kubectl does. Returns `None` if any part of `text` is not JSON.
 fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
     let (mut values, mut documents) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
     loop {
@@ -89,13 +90,14 @@ fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
     }
 }
 
-/// To kubectl, `0644` is octal.
+/// Parses YAML documents. A number such as `0644` is octal, as it is to kubectl.
 fn yaml_documents(text: &str) -> Result<Vec<(u64, Value)>, serde_saphyr::Error> {
-    // The parser's own limits suit one small document. Those on aliases stay, which keep a file from expanding without end.
+    // Lift the parser's size limits, which suit one small document. The limits on aliases stay, because they keep a
+    // file from expanding without end.
     let budget =
         serde_saphyr::budget! { max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX };
     let options = serde_saphyr::options! { legacy_octal_numbers: true, budget: budget };
-    // Files that were joined into one each bring their byte order mark.
+    // If several files were concatenated, each of them can start with a byte order mark.
     let text = text.replace("\n\u{feff}", "\n");
     let documents: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(&text, options)?;
     Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Context, Error, Result};
 
-/// Where one object is, or would be.
+/// The group, plural, namespace and name that identify an object, whether or not the object exists.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Address {
     pub(crate) group: String,
@@ -57,9 +57,9 @@ impl Address {
 /// The namespaces of a cluster, as a test sees them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Territory {
-    /// Where objects that name no namespace go.
+    /// The namespace for objects that do not name one.
     pub(crate) own: String,
-    /// Those that were there before the test, whose objects no list shows.
+    /// The namespaces that existed before the test. Lists leave out the objects in them, except in `own`.
     pub(crate) foreign: Vec<String>,
 }
 
@@ -69,7 +69,7 @@ impl Territory {
     }
 }
 
-/// Empty if there is no text there.
+/// Returns the string at `pointer`, or an empty string if there is no string there.
 pub(crate) fn text_at<'a>(value: &'a Value, pointer: &str) -> &'a str {
     value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
@@ -78,7 +78,8 @@ pub(crate) fn to_json(object: &impl Serialize) -> Result<Value> {
     serde_json::to_value(object).cannot("write an object as JSON")
 }
 
-/// `object` without what only the server sets, so that one which was read can be edited and applied.
+/// Returns `object` without the metadata that only the API server sets, so that a test can read an object, edit it and
+/// apply it.
 pub(crate) fn to_applicable(object: &impl Serialize) -> Result<Value> {
     let mut object = to_json(object)?;
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
@@ -93,7 +94,7 @@ pub(crate) fn decode<K: Kind>(object: &Value) -> Result<K> {
     K::deserialize(object).cannot(format_args!("read {} {}", K::kind(&()), text_at(object, "/metadata/name")))
 }
 
-/// Says that there is no `K` called `name`, and which there are.
+/// Returns an error that says that there is no `K` called `name`, and lists the objects that do exist.
 pub(crate) fn missing<K: Kind>(name: &str, usual_namespace: &str, others: &[K]) -> Error {
     const MOST_NAMED: usize = 10;
     let key = |other: &K| {
@@ -120,12 +121,12 @@ pub(crate) fn group_of(api_version: &str) -> &str {
     api_version.rsplit_once('/').map_or("", |(group, _)| group)
 }
 
-/// The UID and the version.
+/// Returns the object's UID and resource version.
 pub(crate) fn stamp(object: &Value) -> [&str; 2] {
     ["/metadata/uid", "/metadata/resourceVersion"].map(|pointer| text_at(object, pointer))
 }
 
-/// Zero if it is no number.
+/// Returns the object's resource version, or zero if that is not a number.
 pub(crate) fn version_of(object: &Value) -> u64 {
     text_at(object, "/metadata/resourceVersion").parse().unwrap_or(0)
 }
@@ -134,7 +135,7 @@ pub(crate) fn is_crd(object: &Value) -> bool {
     object["kind"] == "CustomResourceDefinition"
 }
 
-/// `object` as a message may show it: without its managed fields, and if it is a Secret without its data.
+/// Returns `object` in a form that a message may show: without `managedFields`, and with a Secret's values hidden.
 pub(crate) fn presentable(object: &Value, is_secret: bool) -> Value {
     let mut object = object.clone();
     object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));

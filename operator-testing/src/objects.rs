@@ -31,7 +31,7 @@ impl Objects {
         Self { client, kinds: Mutex::default() }
     }
 
-    /// For a CRD, it waits until each of its versions is served.
+    /// Applies `object` by server-side apply. For a CRD, waits until each of its served versions is available.
     pub(crate) async fn apply(&self, object: &Value) -> Result<Value> {
         if object["metadata"]["name"].is_null() && object["metadata"]["generateName"].is_string() {
             return self.create(object).await;
@@ -41,7 +41,8 @@ impl Objects {
         let parameters = PatchParams::apply(MANAGER).force().validation_strict();
         let request =
             kube::core::Request::new(api.resource_url()).patch(name, &parameters, &Patch::Apply(()));
-        // kube would send plain JSON, which the server does not always read as the same text.
+        // Replace the body. kube would send plain JSON, and the API server's YAML parser does not read every JSON
+        // string as the same text.
         let request = request.cannot("make a request")?.map(|_| inspection::apply_text(object).into_bytes());
         let applied = self.client.request::<DynamicObject>(request).await.map_err(plainly);
         let applied = json!(applied.cannot(format_args!("apply {kind} {name}"))?);
@@ -51,7 +52,8 @@ impl Objects {
         Ok(applied)
     }
 
-    /// An apply needs a name.
+    /// Creates an object that has only a `generateName`. Such an object cannot be applied, because an apply needs a
+    /// name.
     async fn create(&self, object: &Value) -> Result<Value> {
         let (kind, namespace) = (text_at(object, "/kind"), object["metadata"]["namespace"].as_str());
         let api = self.api(text_at(object, "/apiVersion"), kind, namespace).await?;
@@ -64,7 +66,7 @@ impl Objects {
         Ok(json!(created.cannot(format_args!("create a {kind}"))?))
     }
 
-    /// With no `namespace`, a namespaced kind is taken in the client's own.
+    /// Returns the `Api` for a kind. If `namespace` is `None`, a namespaced kind uses the client's default namespace.
     pub(crate) async fn api(
         &self,
         api_version: &str,
@@ -105,7 +107,8 @@ impl Objects {
         Ok(())
     }
 
-    /// The server takes a CRD whose names clash with another's, and never serves it.
+    /// Returns an error if the CRD's names clash with those of another CRD. The API server accepts such a CRD, but
+    /// never serves its kind.
     async fn refusal_of_names(&self, name: &str) -> Option<Error> {
         let crd = Api::<CustomResourceDefinition>::all(self.client.clone()).get(name).await.ok()?;
         let mut conditions = crd.status?.conditions?.into_iter();

@@ -1,4 +1,4 @@
-//! A program that runs beside a cluster: a child process, or an operator on threads of this one.
+//! A program that runs alongside a cluster: either a child process, or an operator on threads of the test's process.
 
 use std::{
     fs::File,
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::wait::eventually;
 
-/// What can be done to a [`Process`].
+/// A signal that can be sent to a [`Process`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Signal {
@@ -32,8 +32,8 @@ pub enum Signal {
     Thaw,
 }
 
-/// A running program. It is killed when this is dropped, and shows the end of its log if that is
-/// because a test failed.
+/// A running program. Dropping this value kills the program. If the test is panicking, the drop also prints the end of
+/// the program's log.
 #[derive(Debug)]
 pub struct Process {
     name: String,
@@ -50,7 +50,7 @@ pub(crate) enum Body {
     Threads(Arc<Threads>),
 }
 
-/// What stands in for signals and the exit status, where there is no process.
+/// Stands in for signals and the exit status, for an operator that runs on threads instead of in a child process.
 #[derive(Debug, Default)]
 pub(crate) struct Threads {
     pub(crate) terminate: CancellationToken,
@@ -64,7 +64,7 @@ impl Process {
         Self { name, body, log, is_frozen, is_meant_to_end, shows_log_on_panic: true }
     }
 
-    /// The process id, which for an operator in this process is that of the test.
+    /// The process id. For an operator that runs inside the test's process, this is the id of the test's process.
     pub fn id(&self) -> u32 {
         match &self.body {
             Body::Child(child) => child.lock().id(),
@@ -76,7 +76,7 @@ impl Process {
     ///
     /// # Panics
     ///
-    /// If an operator that runs in this process is to freeze or thaw.
+    /// Panics if `signal` is `Freeze` or `Thaw` and the operator runs inside the test's process.
     #[track_caller]
     pub fn signal(&self, signal: Signal) {
         use rustix::process::Signal as Unix;
@@ -98,7 +98,7 @@ impl Process {
                     Signal::Freeze => Unix::STOP,
                     Signal::Thaw => Unix::CONT,
                 };
-                // Until it is reaped, which the lock prevents, the id cannot be reused.
+                // The process id cannot be reused until the child is reaped, and holding the mutex prevents reaping.
                 let mut child = child.lock();
                 if matches!(child.try_wait(), Ok(None)) {
                     let _ = kill_process(Pid::from_child(&child), signal);
@@ -115,13 +115,13 @@ impl Process {
         }
     }
 
-    /// Waits for the process to end. It panics as [`eventually`] does.
+    /// Waits for the process to end. Panics after two minutes, as [`eventually`] does.
     pub async fn exited(&self) -> ExitStatus {
         self.is_meant_to_end.store(true, Ordering::SeqCst);
         eventually(&format!("{} exits", self.name), async || self.status()).await
     }
 
-    /// All that it has written to standard output and standard error.
+    /// Returns everything that the program has written to standard output and standard error.
     pub fn log(&self) -> String {
         let Some(log) = &self.log else { return String::new() };
         let mut bytes = vec![0; log.metadata().map_or(0, |metadata| metadata.len() as usize)];
@@ -133,7 +133,7 @@ impl Process {
     ///
     /// # Panics
     ///
-    /// If the process ends without writing it, or as [`eventually`] does.
+    /// Panics if the process ends without logging `text`, or after two minutes as [`eventually`] does.
     pub async fn logged(&self, text: &str) {
         eventually(&format!("{} logs {text:?}", self.name), async || {
             let status = self.status();
@@ -152,7 +152,7 @@ impl Process {
         self.is_frozen.load(Ordering::SeqCst)
     }
 
-    /// Whether the test has signalled it to end, or has waited for that.
+    /// Whether the test has signalled the process to end, or has waited for it to end.
     pub(crate) fn is_meant_to_end(&self) -> bool {
         self.is_meant_to_end.load(Ordering::SeqCst)
     }

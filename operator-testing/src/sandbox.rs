@@ -1,8 +1,9 @@
-//! A private folder and a process group that go when this process does, however it dies.
+//! A private folder and a process group, which are both cleaned up when this process ends, even if it is killed.
 //!
-//! No destructor runs after SIGKILL, but the kernel does close pipes. So a shell leads the group and
-//! waits on a pipe from us, and kills its group when that closes. A second shell waits on a pipe from
-//! the first, and then removes the folder. Neither holds a process id that could be reused.
+//! No destructor runs after SIGKILL, but the kernel does close pipes. A shell therefore leads the process group and
+//! reads from a pipe that this process holds. When the pipe closes, the shell kills its group. A second shell reads
+//! from a pipe that the first shell holds, and removes the folder when that pipe closes. Neither shell stores a process
+//! id, which could be reused by an unrelated process.
 
 use std::{
     fs::{DirBuilder, File},
@@ -23,7 +24,7 @@ use crate::{
 };
 
 const KILL_GROUP: &str = "trap '' HUP INT TERM; read -r _; kill -s KILL 0";
-/// A process that has been killed can still finish the write that it was in.
+/// The script tries three times, because a killed process can still finish a write into the folder.
 const REMOVE_FOLDER: &str =
     r#"trap '' HUP INT TERM; read -r _; for _ in 1 2 3; do rm -rf -- "$1" && exit; sleep 1; done"#;
 
@@ -61,7 +62,7 @@ impl Sandbox {
         Ok(path)
     }
 
-    /// Starts `command` in the group, with its output in a file of the folder.
+    /// Starts `command` in the sandbox's process group, and sends its output to a log file in the sandbox's folder.
     pub(crate) fn spawn(&self, mut command: Command) -> Result<Process> {
         let name =
             Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -69,7 +70,7 @@ impl Sandbox {
         self.spawn_as(name, command, Some(self.new_log()?))
     }
 
-    /// With no `log`, the output goes where `command` sends it.
+    /// Starts `command` in the process group. If `log` is `None`, the output goes wherever `command` sends it.
     pub(crate) fn spawn_as(&self, name: String, mut command: Command, log: Option<File>) -> Result<Process> {
         if let Some(log) = &log {
             command
@@ -81,7 +82,7 @@ impl Sandbox {
         Ok(Process::new(name, Body::Child(child.into()), log))
     }
 
-    /// A file that can be written and read.
+    /// Creates a log file that is open for both writing and reading.
     pub(crate) fn new_log(&self) -> Result<File> {
         Ok(self.create(&format!("{}.log", self.logs.fetch_add(1, Ordering::Relaxed)))?.1)
     }
@@ -95,13 +96,14 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        // `wait` closes the leader's input first.
+        // `wait` first closes the group leader's standard input, which makes that shell kill the group.
         let _ = self.leader.wait();
         let _ = self.janitor.wait();
     }
 }
 
-/// In a group of its own, where neither Ctrl-C nor a test runner's kill reaches it.
+/// Returns a shell command that runs in its own process group, so that neither Ctrl-C nor a test runner's kill reaches
+/// it.
 fn shell(script: &str) -> Command {
     let mut shell = Command::new("/bin/sh");
     let mut path = std::env::var_os("PATH").unwrap_or_default();
@@ -117,10 +119,10 @@ pub(crate) fn random_hex<const BYTES: usize>() -> Result<String> {
     Ok(hex::encode(bytes))
 }
 
-/// A loopback port that is free now, for a server that cannot be told to choose its own.
+/// Returns a loopback port that is free now, for a server that cannot be told to choose its own port.
 ///
-/// It lies below the range from which the kernel serves connections and port 0, so that nothing takes
-/// it by chance before the server binds it.
+/// The port is below the ephemeral range, which the kernel uses for outgoing connections and for port 0. The kernel
+/// therefore does not give the port to another socket before the server binds it.
 pub fn free_port() -> Result<u16> {
     let mut refusal = Ok(());
     for _ in 0..100 {

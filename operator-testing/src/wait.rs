@@ -1,18 +1,18 @@
-//! Waiting for conditions, so that no test waits for a time.
+//! Waiting for conditions, so that no test has to sleep for a fixed time.
 
 use std::time::{Duration, Instant};
 
-/// Far longer than anything should take, so that a loaded machine fails no test.
+/// The default timeout. It is far longer than anything should take, so that tests do not fail on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
-/// However little patience a test has, one question gets this long for its answer.
+/// One check of a condition may take at least this long, even if the test has set a shorter timeout.
 pub(crate) const LEAST_FOR_A_PROBE: Duration = Duration::from_secs(10);
 
-/// Asks `probe` again and again, until it gives a value.
+/// Calls `probe` repeatedly until it returns `Some`, and returns the value.
 ///
 /// # Panics
 ///
-/// After two minutes, with a message that says `what` never happened.
+/// Panics after two minutes, with a message that says that `what` never happened.
 #[track_caller]
 pub fn eventually<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
@@ -22,13 +22,14 @@ pub fn eventually<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> impl 
     }
 }
 
-/// As [`eventually`], for a condition.
+/// Calls `condition` repeatedly until it returns true. Panics after two minutes, as [`eventually`] does.
 #[track_caller]
 pub fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
     eventually(what, async move || condition().await.then_some(()))
 }
 
-/// A slow probe is given proportionally long pauses, so that it does not starve what it waits for.
+/// Calls `probe` until it returns `Some`, or returns `None` after `patience`. Each pause is at least as long as the
+/// last call took, so that a slow probe does not starve the work that it waits for.
 pub(crate) async fn poll<T>(patience: Duration, mut probe: impl AsyncFnMut() -> Option<T>) -> Option<T> {
     let began = Instant::now();
     loop {

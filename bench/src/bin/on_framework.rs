@@ -1,4 +1,4 @@
-//! The work, on this framework.
+//! The benchmark's workloads, implemented on this framework.
 
 use k8s_openapi::api::core::v1::Pod;
 use operator_bench::{
@@ -48,7 +48,7 @@ struct Grouping;
 
 #[hooks]
 impl Grouping {
-    /// kube-rs does not debounce either.
+    /// The debounce is zero for a fair comparison, because kube-rs does not debounce by default.
     #[reconcile_all(group_by = router_of, debounce = "0s")]
     async fn render(&self, _: &Cx, routes: &Group<Route, Key<Router>>) -> Result<()> {
         work::reconcile_group(routes);

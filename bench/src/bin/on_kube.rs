@@ -1,7 +1,7 @@
-//! The work, on bare kube-rs: as it comes, or tuned.
+//! The benchmark's workloads, implemented on plain kube-rs, either with its defaults or tuned.
 //!
-//! Each kind has one watch, which feeds both the store and the controller. A changed Router wakes no Route, and there
-//! are no metrics. All of that spares work that the framework does.
+//! Each kind has one watch, which feeds both the store and the controller. A change to a Router triggers no Route, and
+//! there are no metrics. This program therefore does less work than the framework does.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -26,7 +26,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// As the framework's default.
+/// The same as the framework's default.
 const TUNED_CONCURRENCY: u16 = 16;
 
 trait Watched:
@@ -110,9 +110,10 @@ async fn accept(route: Arc<Route>, context: Arc<(Client, Store<Router>)>) -> kub
     Ok(Action::await_change())
 }
 
-/// A store has no index.
+/// Finds the Router's Routes by scanning the whole store, because a kube-rs store has no index.
 async fn render(router: Arc<Router>, routes: Arc<Store<Route>>) -> kube::Result<Action> {
-    // The store is filled by the controller's own stream, which goes on while this waits.
+    // This wait cannot deadlock. The controller's own stream fills the store, and keeps running while the reconcile
+    // waits.
     let _ = routes.wait_until_ready().await;
     let is_member = |route: &Route| {
         Some(&route.spec.router) == router.metadata.name.as_ref()
@@ -147,7 +148,7 @@ async fn main() -> anyhow::Result<()> {
     if !GIVEN.elects {
         return run(client).await;
     }
-    // Its default is 30 s. This is the framework's.
+    // Use the framework's default lease duration of 15 s. The lease manager's own default is 30 s.
     let lease = LeaseManagerBuilder::new(client.clone(), "on-kube").with_duration(15).build().await?;
     let (mut leads, manager) = lease.watch().await;
     work::say(work::STANDING_BY);
@@ -159,7 +160,7 @@ async fn main() -> anyhow::Result<()> {
         result = lead => result?,
         _ = terminate.recv() => {}
     }
-    // That releases the Lease.
+    // Dropping the receiver makes the manager release the Lease.
     drop(leads);
     manager.await??;
     std::process::exit(0)

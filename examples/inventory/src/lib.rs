@@ -19,7 +19,7 @@ struct Counting {
 
 #[hooks]
 impl Counting {
-    /// Each watch runs for as long as this goes on opening it.
+    /// Each watch stays open for as long as every run of this hook opens it again.
     #[reconcile_all(changes = [spec], debounce = "100ms", max_wait = "1s")]
     async fn count(&self, cx: &Cx, crds: &Group<Crd>) -> Result<()> {
         let published = self.published.get(cx, Key::new(cx.operator_namespace(), "inventory"))?;
@@ -31,7 +31,7 @@ impl Counting {
                 WatchSpec::of_crd(crd).map(|spec| self.watches.open(cx, spec.metadata_only())).transpose()?;
             let counted =
                 watch.and_then(|watch| watch.list(cx).ok()).map(|objects| objects.len().to_string());
-            // A kind that cannot be counted just now keeps its last number, and holds up no other.
+            // If a kind cannot be counted right now, keep its last count, so that the other kinds are still published.
             let last = || published.as_ref()?.data.as_ref()?.get(&crd.name_any()).cloned();
             if let Some(count) = counted.or_else(last) {
                 inventory.data.get_or_insert_default().insert(crd.name_any(), count);

@@ -60,7 +60,7 @@ pub struct ClaimStatus {
 }
 
 impl Claim {
-    /// The address that the Claim shows.
+    /// The address in the Claim's status.
     pub fn address(&self) -> Option<Ipv4Addr> {
         self.status.as_ref()?.address
     }

@@ -1,6 +1,7 @@
-//! Who holds which address. The Claims are the record, and this is their index for one term.
+//! Tracks which Claim holds which address. The Claims' statuses are the lasting record, and the ledger is an in-memory
+//! index of them that is rebuilt in each term.
 //!
-//! One ledger covers all Pools, so that Pools which overlap cannot give an address out twice.
+//! One ledger covers all Pools, so that overlapping Pools cannot give out the same address twice.
 
 use std::{collections::HashMap, net::Ipv4Addr, ops::RangeInclusive};
 
@@ -10,17 +11,17 @@ use rangemap::RangeInclusiveSet;
 
 use crate::api::{Claim, ClaimStatus, Pool};
 
-/// The finalizer that keeps a Pool while its addresses are held.
+/// The finalizer that blocks a Pool's deletion while Claims hold its addresses.
 pub const IN_USE: &str = "ipam.example.com/in-use";
 
 #[derive(Default)]
 pub struct Ledger {
-    /// By the UID of the Claim.
+    /// The address of each Claim, keyed by the Claim's UID.
     addresses: HashMap<String, Ipv4Addr>,
     taken: RangeInclusiveSet<u32>,
 }
 
-/// What a Claim gets.
+/// The outcome of a Claim's request for an address.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Answer {
     Assigned(Ipv4Addr),
@@ -32,8 +33,8 @@ pub enum Answer {
 }
 
 impl Ledger {
-    /// A Claim that does not decode still holds the address that it shows. Should two Claims show the
-    /// same one, the older keeps it.
+    /// Builds the ledger from the Claims' statuses. A Claim that does not decode still holds the address in its status.
+    /// If two Claims that decode have the same address, the older Claim keeps it.
     pub fn of(claims: Listing<Claim>) -> Self {
         let (mut claims, undecodable) = claims.with_undecodable();
         claims.sort_by_key(|claim| claim.creation_timestamp());
@@ -47,10 +48,10 @@ impl Ledger {
         ledger
     }
 
-    /// Finds the Claim's address, or sets one aside for it. Asking again gives the same one, so a
-    /// status write that fails or gets no reply loses nothing.
+    /// Returns the Claim's address, and reserves a free address if the Claim has none. A later call returns the same
+    /// address, so no address is lost if a status write fails or gets no reply.
     ///
-    /// There is no answer while the Pool lacks its finalizer, since it could still vanish at once.
+    /// Returns `None` while the Pool lacks its finalizer, because the Pool could then still be deleted immediately.
     pub fn reserve(&mut self, claim: &Claim, pool: Option<&Pool>) -> Option<Answer> {
         let uid = claim.uid().unwrap_or_default();
         if let Some(address) = self.addresses.get(&uid).copied().or_else(|| self.hold(&uid, claim.address()))
@@ -69,8 +70,9 @@ impl Ledger {
         })
     }
 
-    /// A restore from a backup makes a Claim first and sets its status afterwards, when it may have got an address already.
-    /// It keeps the restored one if that is free. Returns the one that it gives up.
+    /// Handles a Claim that is restored from a backup. A restore creates the Claim first and sets its status
+    /// afterwards, by which time the Claim may have been given a different address. If the restored address is free,
+    /// the Claim takes it, and this returns the address that the Claim gives up.
     pub fn follow_restore(&mut self, claim: &Claim) -> Option<Ipv4Addr> {
         let (uid, restored) =
             (claim.uid()?, claim.address().filter(|shown| !self.taken.contains(&shown.to_bits()))?);

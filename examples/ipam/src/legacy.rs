@@ -1,4 +1,4 @@
-//! The file of pools from before there was an operator.
+//! Reads the legacy file that listed the pools before they were Pool objects.
 
 use std::{
     collections::HashSet,
@@ -31,14 +31,15 @@ struct Entry {
 }
 
 impl Migration {
-    /// The Pools that the file names now.
+    /// Reads the file again, and returns the Pools that it lists.
     pub fn pools(&self) -> Result<Vec<Pool>, String> {
         let Some(path) = &self.legacy_pools else { return Ok(Vec::new()) };
         read(path).map_err(|problem| format!("cannot use --legacy-pools {}: {problem}", path.display()))
     }
 }
 
-/// A mistake shows at start-up, and not only when a standby is elected.
+/// Validates the file when the flag is parsed, so that a mistake is reported at start-up and not only when a standby is
+/// elected.
 fn checked(path: &str) -> Result<PathBuf, String> {
     read(path.as_ref()).map(|_| path.into())
 }
@@ -60,7 +61,7 @@ fn read(path: &Path) -> Result<Vec<Pool>, String> {
                 "a Pool cannot be called {name:?}. Use lower-case letters, digits, dashes and dots"
             ));
         }
-        // Some programs read a leading zero as octal, so only the plain spelling is taken.
+        // Some programs read a number with a leading zero as octal, so accept only the canonical spelling.
         if cidr.parse::<Ipv4Net>().map(|range| range.to_string()).as_ref() != Ok(&cidr) {
             return Err(format!("the cidr of {name:?} is {cidr:?}. Write an IPv4 range as in 192.0.2.0/24"));
         }

@@ -1,4 +1,5 @@
-//! Hands out IPv4 addresses, and rebuilds who holds which before it hands out any.
+//! Hands out IPv4 addresses. In each term, the operator rebuilds its record of which Claim holds which address before
+//! it hands out any.
 
 pub mod api;
 mod ledger;
@@ -60,7 +61,7 @@ impl Allocator {
         Ok(Cleanup::Done)
     }
 
-    /// Wakes whoever waits for an address that is now free.
+    /// Wakes one waiting key for each Pool that contains the freed address.
     fn offer(&self, cx: &Cx, freed: Option<std::net::Ipv4Addr>) {
         let Some(address) = freed else { return };
         for pool in self.pools.list(cx).decoded().iter().filter(|pool| pool.contains(address)) {

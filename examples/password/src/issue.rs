@@ -1,4 +1,5 @@
-//! One password, and when it was made. The two go into the Secret in one write, so no crash can part them.
+//! A password and the time when it was generated. Both are stored in the Secret by one write, so a crash cannot leave
+//! one updated without the other.
 
 use std::time::Duration;
 

@@ -57,7 +57,8 @@ impl Rules {
         Ok(())
     }
 
-    /// One that has its Secret already may be edited, even if a rival has slipped in.
+    /// Denies a Password whose Secret another Password already uses. An update that keeps the same Secret is always
+    /// allowed, even if a second Password for that Secret was admitted at the same time.
     #[validate]
     async fn one_for_each_secret(
         &self,

@@ -1,7 +1,7 @@
 //! nginx's configuration file.
 //!
-//! A Route's text reaches it only as a [`Host`], [`Path`] or [`Backend`], none of which can hold a
-//! character that means anything to nginx.
+//! Text from a Route reaches the file only as a [`Host`], [`Path`] or [`Backend`]. None of these can contain a
+//! character that has a special meaning to nginx.
 
 use std::{
     collections::BTreeMap,
@@ -64,7 +64,8 @@ impl FromStr for Path {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-._~:@+,=".contains(&byte));
-        // nginx removes these from a request before it matches, so they would never match.
+        // nginx removes `//`, `.` and `..` from a request's path before matching, so a path that has them would never
+        // match.
         let is_normal = !text.contains("//") && !text.split('/').any(|segment| matches!(segment, "." | ".."));
         if text.starts_with('/') && text.len() <= 1024 && is_plain && is_normal {
             return Ok(Self(text.to_owned()));
@@ -98,7 +99,7 @@ impl FromStr for Backend {
     }
 }
 
-/// A whole `nginx.conf`, which is what it prints as.
+/// A complete `nginx.conf`. `Display` produces the text of the file.
 pub struct Config<'a> {
     pub router: &'a RouterConfigSpec,
     pub servers: BTreeMap<Host, BTreeMap<Path, Backend>>,
@@ -121,7 +122,8 @@ impl fmt::Display for Config<'_> {
                     Backend::Address(address) => {
                         writeln!(f, "    location {path} {{ proxy_pass http://{address}; }}")?
                     }
-                    // nginx refuses a whole file over one name that does not resolve, unless it is in a variable.
+                    // nginx rejects the whole file if one backend name does not resolve, unless the name is in a
+                    // variable.
                     Backend::Name(Host(name), port) => {
                         writeln!(
                             f,
@@ -142,7 +144,7 @@ mod tests {
 
     use super::*;
 
-    /// A valid value with a little of anything put into it.
+    /// Generates `valid` with up to two arbitrary characters inserted at a random position.
     fn near(valid: &'static str) -> impl Strategy<Value = String> {
         (0..=valid.len(), "[ -~\n\t\u{0}é]{0,2}")
             .prop_map(move |(at, extra)| format!("{}{extra}{}", &valid[..at], &valid[at..]))

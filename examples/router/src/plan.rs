@@ -1,4 +1,4 @@
-//! What all the Routes of one RouterConfig come to: one file, and a verdict on each Route.
+//! Computes the result for all the Routes of one RouterConfig: one nginx file, and whether each Route is accepted.
 
 use std::{
     cmp::Reverse,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 const FILE: &str = "nginx.conf";
-/// What a ConfigMap can hold.
+/// The size of the largest file that fits into a ConfigMap.
 const LARGEST_FILE: usize = (1 << 20) - FILE.len();
 
 /// The reason and the message of a condition that is `False`.
@@ -25,7 +25,8 @@ pub struct Plan {
     outcome: Result<(String, String), Refusal>,
     refusals: HashMap<Key<Route>, Refusal>,
     has_router: bool,
-    /// A webhook or a policy may allow the ConfigMap later, and nothing would wake the hook for that.
+    /// The error, if a webhook or a policy denied the ConfigMap. The run must then fail and be retried, because the
+    /// ConfigMap may be allowed later and no event would trigger the hook.
     denial: Option<ClusterError>,
 }
 
@@ -36,7 +37,8 @@ impl Plan {
                 ("RouterNotFound", "There is no such RouterConfig in this namespace. Create it.".into());
             return Self { outcome: Err(refusal), refusals: HashMap::new(), has_router: false, denial: None };
         };
-        // Creation times are whole seconds. Within one, a Route that is being served counts as the older.
+        // Creation times have whole seconds. Among Routes of the same second, one that is already accepted counts as
+        // older.
         let mut by_age: Vec<_> = routes.iter().collect();
         by_age.sort_by_key(|route| (route.creation_timestamp(), Reverse(is_accepted(route))));
 
@@ -66,7 +68,7 @@ impl Plan {
         Self { outcome, refusals, has_router: true, denial: None }
     }
 
-    /// What to publish, if anything.
+    /// Returns the ConfigMap to publish, or `None` if nothing can be published.
     pub fn config_map(&self) -> Option<ConfigMap> {
         let (name, file) = self.outcome.clone().ok()?;
         let mut config_map = ConfigMap { data: Some([(FILE.into(), file)].into()), ..ConfigMap::default() };
@@ -74,7 +76,8 @@ impl Plan {
         Some(config_map)
     }
 
-    /// Takes a failure to publish that only a person can mend into the statuses, and returns any other.
+    /// Handles an error from publishing the ConfigMap. An error that only a person can fix is recorded for the
+    /// statuses, and any other error is returned.
     pub fn absorb(&mut self, error: ClusterError) -> Result<(), ClusterError> {
         if !matches!(error.kind(), ErrorKind::NotOwned | ErrorKind::Invalid | ErrorKind::Denied) {
             return Err(error);
@@ -84,7 +87,7 @@ impl Plan {
         Ok(())
     }
 
-    /// It is an error if the run has to be tried again.
+    /// Returns an error if the run has to be retried.
     pub fn into_result(self) -> Result<(), ClusterError> {
         self.denial.map_or(Ok(()), Err)
     }
@@ -94,7 +97,8 @@ impl Plan {
     }
 
     pub fn status_of(&self, route: &Route) -> Status {
-        // While the last good file stays, the Routes that are in it go on being served.
+        // If the new file cannot be published, the last good file stays, so the Routes that are in that file remain
+        // accepted.
         let unpublished = self.outcome.as_ref().err().filter(|_| !(self.has_router && is_accepted(route)));
         status("Accepted", "Accepted", self.refusals.get(&Key::of(route)).or(unpublished))
     }
@@ -111,7 +115,7 @@ fn parse(route: &Route) -> Result<(Host, Path, Backend), Refusal> {
     Ok((host, path, route.spec.backend.parse().map_err(refusal("InvalidBackend"))?))
 }
 
-/// Whether the Route, as it is now, has been published.
+/// Whether the Route's current generation has been accepted and published.
 fn is_accepted(route: &Route) -> bool {
     let accepted = route.status.as_ref().and_then(|status| status.conditions.get("Accepted"));
     accepted.is_some_and(|accepted| {

@@ -1,4 +1,4 @@
-//! The custom resource, and as much of Prometheus's ServiceMonitor as the operator writes.
+//! The custom resource, and the part of Prometheus's ServiceMonitor that the operator writes.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;

@@ -1,4 +1,4 @@
-//! What a WebApp is made of.
+//! Builds the child objects of a WebApp, and its status.
 
 use std::collections::BTreeMap;
 

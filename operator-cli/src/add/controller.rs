@@ -1,4 +1,4 @@
-//! `add controller`.
+//! The command `add controller`.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! Putting lines into the user's files. It only ever inserts, and passes over a line that is there already.
+//! Inserts lines into the user's source files. This module never changes or removes a line, and skips a line that is
+//! already present.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +17,7 @@ type Insertion = (usize, String);
 
 pub(super) struct Edits<'a> {
     survey: &'a Survey,
-    /// For each file its text, and what goes where in that.
+    /// For each file, its original text and the insertions to make in that text.
     insertions: BTreeMap<&'a Path, (&'a str, Vec<Insertion>)>,
     new_files: Vec<(PathBuf, String)>,
     unplaced: Vec<String>,
@@ -27,12 +28,14 @@ impl<'a> Edits<'a> {
         Self { survey, insertions: BTreeMap::new(), new_files: Vec::new(), unplaced: Vec::new() }
     }
 
-    /// Adds a `mod` line and a `pub use` line to the library's module `parent`, which is made if need be.
+    /// Adds a `mod` line and a `pub use` line to the library's module `parent`, and creates that module if it is
+    /// missing.
     pub(super) fn declare(&mut self, parent: &str, [declaration, export]: &[String; 2]) {
         let Some(root) = self.survey.modules.first() else { return };
         let is_parent = |module: &&Module| module.path.as_ref().is_some_and(|path| *path == [parent]);
         let is_hidden = |item: &Item| matches!(item, Item::Mod(item) if item.ident == parent && !matches!(item.vis, Visibility::Public(_)));
-        // A test names the kind, and a binary's chain would name the controller.
+        // The module must be public if code outside the library names its items. Tests name the kinds in `api`, and a
+        // binary that builds the operator names the controllers.
         let is_named_outside = parent == "api"
             || self.survey.chains.iter().all(|chain| self.survey.modules[chain.module].path.is_none());
         if is_named_outside && root.items.iter().any(is_hidden) {
@@ -74,7 +77,8 @@ impl<'a> Edits<'a> {
         }
     }
 
-    /// Adds `.method::<parent::name>()` to the calls that make the operator, after the last of its like.
+    /// Adds `.method::<parent::name>()` to the chain of calls that builds the operator, after the last call of `new`,
+    /// `crd` or the same method.
     pub(super) fn register(&mut self, method: &str, parent: &str, name: &str) {
         let Survey { modules, chains, registered, library, .. } = self.survey;
         let is_it = |path: &[String]| path == [name] || path.ends_with(&[parent.into(), name.into()]);
@@ -97,7 +101,7 @@ impl<'a> Edits<'a> {
         };
         let goes_before = |called: &str| matches!(called, "new" | "crd") || called == method;
         let Some((_, end)) = chain.calls.iter().rfind(|(called, _)| goes_before(called)) else { return };
-        // If the last call has a line of its own, so does this.
+        // If the preceding call is on its own line, put the new call on its own line too.
         let line = module.text[..*end].rsplit('\n').next().unwrap_or_default();
         let indentation = line.trim_start().starts_with('.').then(|| format!("\n{}", indentation_of(line)));
         self.insert(
@@ -126,7 +130,7 @@ impl<'a> Edits<'a> {
         Ok(())
     }
 
-    /// Puts `line` after the last item that `is_like` it, or else at the end of the module.
+    /// Inserts `line` after the last item that `is_like` accepts, or at the end of the module if there is no such item.
     fn add_item(&mut self, module: &'a Module, line: &str, is_like: fn(&Item) -> bool) {
         let squeezed = |text: &str| text.split_whitespace().collect::<String>();
         let text_of = |item: &Item| squeezed(module.text.get(item.span().byte_range()).unwrap_or_default());
@@ -145,7 +149,7 @@ impl<'a> Edits<'a> {
                 Some((if ends_line { end + rest.len() } else { end }, format!("\n{indentation}{line}")))
             });
         let (offset, text) = after_last.unwrap_or_else(|| {
-            // clippy wants nothing after the tests.
+            // Insert before the test module, because clippy warns about items after it.
             match module
                 .items
                 .iter()

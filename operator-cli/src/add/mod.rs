@@ -1,6 +1,7 @@
-//! `add`: one more [`controller`] or [`webhook`] in a project, which its user may have edited.
+//! The command `add`, which adds a [`controller`] or a [`webhook`] to a project that the user may have edited.
 //!
-//! The [`survey`] reads the source, and [`edits`] puts lines into it. If any line has no place, nothing is written.
+//! [`survey`] reads the project's source, and [`edits`] inserts lines into it. If the right place for any line cannot
+//! be found, no file is written.
 
 mod controller;
 mod edits;
@@ -34,7 +35,7 @@ pub(crate) fn run(addition: &Addition) -> Result<()> {
     }
 }
 
-/// Makes all the changes, or none.
+/// Writes the new files and the edits. Either every change is made, or none.
 fn write(project: &Project, files: Vec<(String, String)>, edits: Edits, mut changes: Changes) -> Result<()> {
     let unplaced = [edits.unplaced(), missing_dependencies(project, &files)].concat();
     ensure!(
@@ -49,7 +50,8 @@ fn write(project: &Project, files: Vec<(String, String)>, edits: Edits, mut chan
     Ok(())
 }
 
-/// A kind of the project's goes before a built-in one, unless `group` decides.
+/// Finds a kind that the project declares or that is built in. If both have this name, the project's kind wins, unless
+/// `group` selects the built-in kind.
 fn existing_kind(
     kind: &str,
     group: Option<&str>,
@@ -76,7 +78,7 @@ fn existing_kind(
         .map(Subject::built_in))
 }
 
-/// The project's first, under the name `example`.
+/// Returns the project's first sample of `kind`, with its metadata replaced by the name `example`.
 fn sample_of(kind: &str, project: &Project) -> Result<Option<Value>> {
     let mut sample = samples::read_if_any(&project.samples())?
         .into_iter()
@@ -86,7 +88,7 @@ fn sample_of(kind: &str, project: &Project) -> Result<Option<Value>> {
     Ok(sample)
 }
 
-/// The crates that `files` name and the manifest does not.
+/// Returns a message for each crate that `files` use and that `Cargo.toml` does not depend on.
 fn missing_dependencies(project: &Project, files: &[(String, String)]) -> Vec<String> {
     const CRATES: [&str; 8] =
         ["k8s-openapi", "kube", "operator-testing", "schemars", "serde", "serde_json", "tokio", "tracing"];

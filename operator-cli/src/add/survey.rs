@@ -1,4 +1,4 @@
-//! What a project's source has, and where: its modules, its kinds, and the calls that make its operator.
+//! Parses a project's source to find its modules, its kinds, and the calls that build its operator.
 
 use std::path::{Path, PathBuf};
 
@@ -18,25 +18,25 @@ pub(super) struct Survey {
     pub(super) library: String,
     /// Whether the library has a `pub fn operator()`, for tests to call.
     pub(super) has_operator_function: bool,
-    /// The library's root comes first.
+    /// The modules of the library and of the binaries. The library's root module comes first.
     pub(super) modules: Vec<Module>,
     pub(super) kinds: Vec<OwnKind>,
     pub(super) chains: Vec<Chain>,
-    /// Each `.method::<Type>()` anywhere, with the words of the type's path.
+    /// Every call of the form `.method::<Type>()`, as the method's name and the segments of the type's path.
     pub(super) registered: Vec<(String, Vec<String>)>,
 }
 
 /// A file of the project, or a `mod name { ... }` inside one.
 pub(super) struct Module {
-    /// From the project's folder.
+    /// The file's path, relative to the project's folder.
     pub(super) file: PathBuf,
     pub(super) text: String,
-    /// From the root of the library. There is none in a binary.
+    /// The module's path from the root of the library. It is `None` for a module of a binary.
     pub(super) path: Option<Vec<String>>,
     pub(super) items: Vec<Item>,
-    /// Where a new last item would go in the file.
+    /// The byte offset in the file at which a new last item would go.
     pub(super) end: usize,
-    /// Whether the files of its modules are where their names say.
+    /// Whether the module and its submodules are in the files that their names imply, with no `#[path]` attribute.
     pub(super) is_conventional: bool,
 }
 
@@ -44,15 +44,15 @@ pub(super) struct OwnKind {
     pub(super) name: String,
     pub(super) group: String,
     pub(super) plural: Option<String>,
-    /// How the library's other modules can name it.
+    /// The path by which the library's modules can name the kind's type. It is `None` if a binary declares the kind.
     pub(super) path: Option<String>,
 }
 
 /// `Operator::new(..)` and the calls that follow it.
 pub(super) struct Chain {
-    /// Its place among the modules.
+    /// The index in `Survey::modules` of the module that contains the chain.
     pub(super) module: usize,
-    /// The name of each call, and where it ends.
+    /// The name of each call, and the byte offset at which the call ends.
     pub(super) calls: Vec<(String, usize)>,
 }
 
@@ -96,7 +96,7 @@ impl Survey {
         })
     }
 
-    /// Where the library's module with that path is, if it has one.
+    /// Returns the file of the library's module with this path, if the module exists.
     pub(super) fn file_of(&self, path: [&str; 2]) -> Option<&Path> {
         let is_it = |module: &&Module| module.end > 0 && module.path.as_ref().is_some_and(|own| *own == path);
         self.modules.iter().find(is_it).map(|module| module.file.as_path())
@@ -117,7 +117,7 @@ impl Survey {
     }
 }
 
-/// `folder` is where the files of its own modules are.
+/// Parses `file`, and adds its module and all its submodules to `found`. `folder` holds the files of the submodules.
 fn read_file(
     root: &Path,
     file: &Path,
@@ -127,7 +127,8 @@ fn read_file(
 ) -> Result<()> {
     let text = std::fs::read_to_string(root.join(file))
         .with_context(|| format!("cannot read {}", file.display()))?;
-    // syn would drop the mark, and count its offsets from after it.
+    // Replace a byte order mark with three spaces. syn would drop the mark, and its byte offsets would then be off by
+    // three.
     let parsed = syn::parse_str::<syn::File>(&text.replacen('\u{feff}', "   ", 1)).map_err(|error| {
         anyhow!(
             "{}, line {}, is not valid Rust ({error}). Mend that first",
@@ -175,7 +176,7 @@ fn names_of(named: &Type) -> Vec<String> {
     named.path.segments.iter().map(|segment| segment.ident.to_string()).collect()
 }
 
-/// Whether `item` is a `use` that gives something that name.
+/// Whether `item` is a `use` that brings `name` into scope.
 pub(super) fn imports(item: &Item, name: &str) -> bool {
     fn has(tree: &UseTree, name: &str) -> bool {
         match tree {
@@ -208,7 +209,7 @@ fn kinds_in<'a>(module: &'a Module, all: &'a [Module]) -> impl Iterator<Item = O
         let name = kube_option(attributes, "kind")?;
         let type_name = kube_option(attributes, "root").unwrap_or_else(|| name.clone());
         let path = module.path.as_ref().map(|path| {
-            // The highest module that passes it on.
+            // Name the type through the outermost module that re-exports it.
             let exports = |depth: &usize| {
                 let (holder, inner) =
                     (all.iter().find(|holder| holder.path.as_deref() == path.get(..*depth)), &path[*depth..]);
@@ -271,7 +272,7 @@ impl Visit<'_> for Calls {
         }
     }
 
-    /// The inner calls come first, and each outer one lengthens their chain.
+    /// Visits the receiver first, so that each method call can extend the chain that ends at its receiver.
     fn visit_expr_method_call(&mut self, call: &ExprMethodCall) {
         visit::visit_expr_method_call(self, call);
         let (method, receiver_end) = (call.method.to_string(), call.receiver.span().byte_range().end);

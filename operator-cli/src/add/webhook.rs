@@ -1,4 +1,4 @@
-//! `add webhook`.
+//! The command `add webhook`.
 
 use anyhow::{Context, Result, bail};
 use heck::ToKebabCase;
@@ -14,7 +14,7 @@ use crate::{
     template::template,
 };
 
-/// The built-in kinds of which an object needs only a name.
+/// The built-in kinds for which an object with only a name is valid.
 const PLAIN_KINDS: [&str; 4] = ["ConfigMap", "Namespace", "Secret", "ServiceAccount"];
 
 #[derive(clap::Args)]
@@ -64,7 +64,8 @@ pub(super) fn run(
         );
     }
 
-    // Only an API server calls a webhook, and that takes only a whole object.
+    // A webhook's test needs a real API server, which accepts only a valid object. So use a sample of the project, or a
+    // name-only object of a kind that needs nothing more.
     let example = sample_of(kind, &project)?.or(example.filter(|_| PLAIN_KINDS.contains(&kind.as_str())));
     let example = example.filter(|_| survey.has_operator_function);
     let mut values = json!({
@@ -110,7 +111,7 @@ fn is_core(used: &cargo_metadata::Dependency) -> bool {
     used.name == "operator-core" && used.kind == cargo_metadata::DependencyKind::Normal
 }
 
-/// All else stays as it was written.
+/// Returns `manifest` with the feature `webhooks` added to operator-core. The rest of the text keeps its formatting.
 fn with_feature(manifest: &str) -> Option<String> {
     let mut document: DocumentMut = manifest.parse().ok()?;
     let dependencies = document.get_mut("dependencies")?.as_table_like_mut()?;
@@ -126,7 +127,7 @@ fn with_feature(manifest: &str) -> Option<String> {
         .as_array_mut()?
         .push("webhooks");
     core.as_inline_table_mut().filter(|table| !table.is_dotted()).into_iter().for_each(InlineTable::fmt);
-    // The parser drops a byte order mark, and each carriage return.
+    // Restore the byte order mark and the carriage returns, which the parser drops.
     let (mark, text) =
         (manifest.matches('\u{feff}').next().filter(|mark| manifest.starts_with(mark)), document.to_string());
     let text =

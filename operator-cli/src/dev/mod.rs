@@ -1,6 +1,7 @@
-//! `dev`: builds an operator, runs it on its samples, and does so again when either changes.
+//! The command `dev`, which builds an operator, runs it on its samples, and repeats that when the source or the samples
+//! change.
 //!
-//! It reads a kubeconfig only if `--kubeconfig` names one.
+//! The command reads a kubeconfig only if `--kubeconfig` names one.
 
 mod overview;
 mod session;
@@ -60,7 +61,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         started = start => started?,
         () = stopped() => bail!("interrupted"),
     };
-    // From here on there may be webhooks to remove.
+    // From here on the cluster may have webhooks to remove, so every path must reach `session.end()`.
     let mut has_started = false;
     let work = async {
         session.start_operator(&executable, samples).await?;
@@ -75,7 +76,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     result
 }
 
-/// What the user edits.
+/// The files that the user edits: the project's source and its samples.
 struct Inputs<'a> {
     settings: &'a Settings,
     project: Project,
@@ -84,7 +85,7 @@ struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
-    /// They are watched from before the first build, so that an edit during that is not missed.
+    /// Starts watching the files. Call this before the first build, so that an edit during the build is not missed.
     fn new(settings: &'a Settings) -> Result<Self> {
         let project = Project::find(&settings.project)?;
         let samples = Watched::folder(&settings.samples.clone().unwrap_or_else(|| project.samples()));
@@ -98,7 +99,8 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// A mistake in an edit is reported, and ends nothing.
+    /// Rebuilds the operator or reapplies the samples after each edit. If an edit has a mistake, this reports the error
+    /// and keeps running.
     async fn follow(&mut self, session: &mut Session<'_>) -> Result<()> {
         loop {
             let is_source = tokio::select! {
@@ -113,7 +115,7 @@ impl<'a> Inputs<'a> {
                     self.source.include(Watched::source_of(&self.project));
                     session.replace_operator(&self.project.build().await?).await?;
                 }
-                // A sample that was refused may fit the new CRD.
+                // Apply the samples after a source change too, because a sample that was refused may fit the new CRD.
                 session.apply_samples(self.read_samples()?).await?;
                 if !is_source && !session.is_running() {
                     session.replace_operator(&self.project.build().await?).await?;

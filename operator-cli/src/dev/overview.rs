@@ -1,6 +1,6 @@
-//! What the operator made of the samples, in the tables that kubectl would print.
+//! Shows the objects that result from running the operator on the samples, in the tables that kubectl would print.
 //!
-//! Of an object's body it shows only a ConfigMap's data, and so never a Secret's.
+//! Apart from the table columns, only the data of ConfigMaps is shown. A Secret's data is never shown.
 
 use std::fmt::Write;
 
@@ -27,7 +27,7 @@ struct Table {
 #[derive(Deserialize)]
 struct Column {
     name: String,
-    /// Above zero for those of `kubectl get -o wide`.
+    /// Above zero for a column that kubectl shows only with `-o wide`.
     priority: u32,
 }
 
@@ -41,21 +41,22 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// `outline` is what `describe --format json` prints.
+/// Whether the operator has admission or conversion webhooks. `outline` is the output of `describe --format json`.
 pub(super) fn has_webhooks(outline: &Value) -> bool {
     let mut hooks = items(&outline["controllers"]).flat_map(|controller| items(&controller["hooks"]));
     items(&outline["conversions"]).next().is_some()
         || hooks.any(|hook| hook["hook"] == "validate" || hook["hook"] == "mutate")
 }
 
-/// The kinds in an outline.
+/// Returns the resources that the controllers in `outline` read or write.
 pub(super) fn resources_in(outline: &Value) -> Vec<String> {
     let uses = items(&outline["controllers"])
         .flat_map(|controller| items(&controller["reads"]).chain(items(&controller["writes"])));
     uses.filter_map(|used| Some(used["resource"].as_str()?.to_owned())).collect()
 }
 
-/// Every custom object, and every other that `operator` has written: of all kinds, or `only` of some.
+/// Returns tables of every custom object, and of every other object that `operator` has written. If `only` is given,
+/// the tables cover only those resources.
 pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) -> Result<String> {
     let mut discovery = Discovery::new(client.clone());
     if let Some(resources) = only {
@@ -64,7 +65,7 @@ pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) 
     }
     let discovery = discovery.run().await.context("cannot list the cluster's kinds")?;
     let mut kinds: Vec<_> = discovery.groups().flat_map(|group| group.recommended_resources()).collect();
-    // Events are served in two groups.
+    // Skip `events.k8s.io`, which serves the same Events as the core group.
     kinds.retain(|(kind, abilities)| {
         let resource = format!("{}.{}", kind.plural, kind.group);
         let is_wanted =
@@ -150,7 +151,7 @@ fn show_data(text: &mut String, config_map: &DynamicObject) -> std::fmt::Result 
     Ok(())
 }
 
-/// An object's text must not steer the terminal.
+/// Replaces control characters, so that an object's text cannot send escape sequences to the terminal.
 fn printable(text: &str) -> String {
     text.replace(|letter: char| letter.is_control() && letter != '\t', "\u{fffd}")
 }

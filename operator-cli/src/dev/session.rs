@@ -1,4 +1,4 @@
-//! The cluster of one `dev`, and the operator that now runs on it.
+//! One session of `dev`: its cluster, and the build of the operator that is currently running.
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
@@ -15,12 +15,12 @@ use crate::{
     shell_word,
 };
 
-/// How often a session that is at rest looks for news,
+/// How often an idle session checks whether there is something new to report.
 const GLANCE: Duration = Duration::from_millis(100);
-/// and how often on the user's cluster, where that takes a list of each kind.
+/// The same interval on the user's own cluster, where each check has to list every kind that the operator uses.
 const REMOTE_GLANCE: Duration = Duration::from_secs(2);
 
-/// Its flag, its title and its first page.
+/// An HTTP server of the operator: the flag that sets its address, its title, and the path to show to the user.
 type Server = (&'static str, &'static str, &'static str);
 
 const SERVERS: [Server; 3] = [
@@ -33,17 +33,19 @@ pub(super) struct Session<'a> {
     settings: &'a Settings,
     operator: Option<Replica>,
     cluster: Cluster,
-    /// The operator's CRDs and the samples, as they were applied. What was done to them since is left alone.
+    /// The operator's CRDs and the samples, as they were last applied. An object is applied again only when its source
+    /// changes, so edits that were made in the cluster are kept.
     crds: Vec<Value>,
     samples: Vec<Value>,
     /// The kinds that the operator declares, as kubectl names them.
     resources: Vec<String>,
-    /// How things stood at the last report.
+    /// The state at the time of the last report.
     reported: Option<News>,
     has_greeted: bool,
     /// Whether any build of this session has had webhooks.
     has_had_webhooks: bool,
-    /// Those that the user has not given an address. Theirs stay the same across restarts.
+    /// The servers for which the user has not set an address, each with the address chosen for it. The addresses stay
+    /// the same when the operator restarts.
     addresses: Vec<(Server, String)>,
 }
 
@@ -51,12 +53,13 @@ pub(super) struct Session<'a> {
 struct News {
     is_running: bool,
     problems: Vec<String>,
-    /// How much the operator has written, or on the user's cluster what there is to show.
+    /// The number of the operator's writes. On the user's own cluster, where writes are not counted, the text of the
+    /// overview.
     progress: String,
 }
 
 impl<'a> Session<'a> {
-    /// It has the CRDs, and no operator yet.
+    /// Sets up the cluster and installs the CRDs, but does not start the operator.
     pub(super) async fn start(settings: &'a Settings, executable: &Executable) -> Result<Self> {
         let mut setup = Cluster::builder().crds_of(binary(settings, executable, &[]));
         if let Some(kubeconfig) = &settings.kubeconfig {
@@ -90,7 +93,9 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// The samples go in first, so that the operator's first pass covers them all, unless its webhooks must see them.
+    /// Applies the samples and starts the operator. The samples are applied first, so that the operator's first pass
+    /// covers them all. If the operator has webhooks, which must see the samples, only Namespaces and CRDs are applied
+    /// first.
     pub(super) async fn start_operator(
         &mut self,
         executable: &Executable,
@@ -103,11 +108,12 @@ impl<'a> Session<'a> {
         self.apply_samples(late).await
     }
 
-    /// Applies those that are new or have changed.
+    /// Applies the samples that are new or have changed.
     pub(super) async fn apply_samples(&mut self, samples: Vec<Sample>) -> Result<()> {
         let mut count = 0;
         for (position, sample) in samples.iter().enumerate() {
-            // Several with one `generateName` can be equal.
+            // Several samples with the same `generateName` can be equal, so compare how many equal ones have been
+            // applied.
             let equal_before =
                 samples[..position].iter().filter(|other| other.object == sample.object).count();
             if self.samples.iter().filter(|old| **old == sample.object).count() <= equal_before {
@@ -131,7 +137,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// If the new CRDs are refused, the last operator keeps running.
+    /// Applies the new build's CRDs, and restarts the operator from that build. If the CRDs are refused, the previous
+    /// build keeps running.
     pub(super) async fn replace_operator(&mut self, executable: &Executable) -> Result<()> {
         let outline = executable.outline().await?;
         let crds = executable.objects(&["crds"]).await?;
@@ -150,7 +157,8 @@ impl<'a> Session<'a> {
         self.operator.as_ref().is_some_and(|operator| operator.status().is_none())
     }
 
-    /// It waits however long the operator's own grace period is.
+    /// Sends SIGTERM and waits for the operator to exit, with no timeout, because the operator sets its own grace
+    /// period.
     pub(super) async fn stop_operator(&mut self) {
         let Some(operator) = &self.operator else { return };
         operator.signal(Signal::Terminate);
@@ -160,7 +168,7 @@ impl<'a> Session<'a> {
         self.operator = None;
     }
 
-    /// Waits until the operator has come to rest, and shows the cluster. It is an error if it has not settled.
+    /// Waits for the operator to settle, and prints the overview. Returns an error if the operator does not settle.
     pub(super) async fn report(&mut self) -> Result<()> {
         let settled = self.cluster.settle().await;
         let news = self.news().await;
@@ -183,7 +191,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Reports each time that there is news.
+    /// Prints a new report each time that the state changes.
     pub(super) async fn follow(&mut self) -> Infallible {
         loop {
             while self.reported.is_some() && self.reported == Some(self.news().await) {
@@ -208,7 +216,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Leaves the last message at the bottom of the screen, until there is news.
+    /// Suppresses the next report until the state changes, so that the last message stays at the bottom of the screen.
     pub(super) async fn hold_report(&mut self) {
         self.reported = Some(self.news().await);
     }
@@ -242,7 +250,8 @@ impl<'a> Session<'a> {
 
     async fn overview(&self) -> Result<String> {
         let operator = self.operator.as_ref().map_or("", Replica::operator_name);
-        // The user's cluster has much that is none of the operator's business.
+        // On the user's own cluster, show only the operator's kinds. Most of what is there has nothing to do with the
+        // operator.
         let only = self.settings.kubeconfig.as_ref().map(|_| self.resources.as_slice());
         overview::of(self.cluster.client(), operator, only).await
     }

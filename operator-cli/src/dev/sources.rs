@@ -1,4 +1,4 @@
-//! Noticing that files have changed. It compares their times and sizes, which works on any file system.
+//! Detects changes to files by polling their modification times and sizes, which works on any file system.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,14 +12,14 @@ const GLANCE: Duration = Duration::from_millis(250);
 
 type Stamps = BTreeMap<PathBuf, (Option<SystemTime>, u64)>;
 
-/// Some files and folders, and how they were when they were last looked at.
+/// A set of files and folders, with each file's modification time and size at the last check.
 pub(super) struct Watched {
     roots: BTreeSet<PathBuf>,
     stamps: Stamps,
 }
 
 impl Watched {
-    /// The source of the project, and of the packages that it takes from a path.
+    /// Watches the source of the project, and of its path dependencies.
     pub(super) fn source_of(project: &Project) -> Self {
         let (mut packages, mut pending) = (BTreeSet::new(), vec![project.folder().to_owned()]);
         let mut roots = BTreeSet::from([project.workspace.join("Cargo.toml")]);
@@ -46,14 +46,15 @@ impl Watched {
         Self { stamps: stamps(&roots), roots }
     }
 
-    /// What it knew already stays as it was last seen, so that no change is lost.
+    /// Also watches the files of `more`. Files that were already watched keep their old stamps, so that no change is
+    /// lost.
     pub(super) fn include(&mut self, more: Self) {
         let is_new = |(path, _): &(PathBuf, _)| !self.roots.iter().any(|root| path.starts_with(root));
         self.stamps.extend(Vec::from_iter(more.stamps.into_iter().filter(is_new)));
         self.roots.extend(more.roots);
     }
 
-    /// Waits until they differ from the last time, and have stood still for a moment. It can be cancelled.
+    /// Waits until the files have changed, and have then stayed the same for one polling interval. This is cancel-safe.
     pub(super) async fn changed(&mut self) {
         let mut last = self.stamps.clone();
         loop {

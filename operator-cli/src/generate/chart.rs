@@ -1,4 +1,5 @@
-//! `charts/NAME`, a Helm chart that by default installs just what `manifests` prints for the release's namespace.
+//! Generates `charts/NAME`, a Helm chart. With its default values, the chart installs exactly what the operator's
+//! `manifests` command prints for the release's namespace.
 
 use anyhow::Result;
 use cargo_metadata::Package;
@@ -11,13 +12,14 @@ use super::{
 };
 use crate::template::{render, template};
 
-/// YAML would make `1.1` of the tag `1.10`.
+/// The template for the image. It rejects an unquoted numeric tag, because YAML would read the tag `1.10` as `1.1`.
 const IMAGE: &str = concat!(
     r#"{{ if kindIs "float64" .Values.image.tag }}{{ fail "put quotes around image.tag" }}{{ end }}"#,
     r#""{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}{{ with .Values.image.digest }}@{{ . }}{{ end }}""#,
 );
 
-/// `objects` are in [the namespace that stands for the release's](super::holes::NAMESPACE). Returns the chart's folder.
+/// Adds the chart's files, and returns the chart's folder. `objects` must use the
+/// [placeholder](super::holes::NAMESPACE) for the release's namespace.
 pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, image: &str) -> Result<String> {
     let deployment = deployment_in(&objects)?;
     let name = text_at(deployment, "/metadata/name").to_owned();
@@ -53,7 +55,8 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
             "ServiceAccount" => {
                 object["metadata"]["annotations"] = holes.mark(Hole::Field("serviceAccount.annotations"))
             }
-            // Helm never upgrades what is in a chart's `crds/`. And to delete a CRD is to delete all its objects.
+            // CRDs go in `templates/`, because Helm never upgrades a chart's `crds/` folder. Helm must keep them on
+            // uninstall, because deleting a CRD deletes all its objects.
             "CustomResourceDefinition" => {
                 switch = Some("crds.install");
                 object["metadata"]["annotations"]["helm.sh/resource-policy"] = json!("keep");
@@ -77,7 +80,7 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
 }
 
 fn open_deployment(spec: &mut Value, holes: &mut Holes) {
-    // An operator with no election must never have two.
+    // An operator without leader election has one replica and must never have two, so its count is not configurable.
     if spec["replicas"] != 1 {
         spec["replicas"] = holes.mark(Hole::Scalar("{{ .Values.replicaCount }}".into()));
     }
@@ -97,7 +100,7 @@ fn open_deployment(spec: &mut Value, holes: &mut Holes) {
     }
 }
 
-/// The items of the chart's `value` come after those that are there.
+/// Makes the template append the items of the chart value `value` to `list`.
 fn open_list(list: &mut Value, value: &'static str, holes: &mut Holes) {
     match list {
         Value::Array(items) => items.push(holes.mark(Hole::Items(value))),

@@ -1,20 +1,21 @@
-//! Turning an object into a Helm template. Only its holes are code: the rest stays text, braces and all.
+//! Turns an object into a Helm template. A hole is a place in the object that a chart value fills. Only the holes
+//! become template code, and all other text is kept literally, including any braces.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-/// Stands for the release's namespace, which is also part of some names.
+/// The placeholder for the release's namespace. It can also appear inside the names of objects.
 pub(super) const NAMESPACE: &str = "hole-for-the-namespace-of-the-release";
 
 const PLACEHOLDER: &str = "hole-for-a-value-of-the-chart-";
 
-/// What takes the place of one value.
+/// The template code that replaces one value of the object.
 pub(super) enum Hole {
-    /// This code, which gives a scalar.
+    /// Template code that produces a scalar.
     Scalar(String),
-    /// The chart's value with this name. If that is empty, the field is left out.
+    /// The chart value with this name. If the value is empty, the field is left out.
     Field(&'static str),
-    /// In a list: the items of the chart's value with this name.
+    /// The items of the chart value with this name, inserted into a list.
     Items(&'static str),
 }
 
@@ -22,7 +23,7 @@ pub(super) enum Hole {
 pub(super) struct Holes(Vec<Hole>);
 
 impl Holes {
-    /// What to put into an object where `hole` belongs.
+    /// Returns a placeholder to put into the object. `template_of` replaces the placeholder with `hole`.
     pub(super) fn mark(&mut self, hole: Hole) -> Value {
         self.0.push(hole);
         json!(format!("{PLACEHOLDER}{}", self.0.len() - 1))
@@ -44,7 +45,8 @@ impl Holes {
             template += &match found {
                 None => line.to_owned(),
                 Some((start, Hole::Scalar(code))) => format!("{start}{code}"),
-                // The first field of a list's item shares its line with the dash.
+                // The first field of a list item shares its line with the dash, so it cannot be wrapped in a `with`
+                // block.
                 Some((start, Hole::Field(name))) if start.trim_start().starts_with("- ") => {
                     format!("{start}{{{{ toJson .Values.{name} }}}}")
                 }

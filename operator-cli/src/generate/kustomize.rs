@@ -1,4 +1,4 @@
-//! `config/`, in kubebuilder's layout.
+//! Generates `config/` for kustomize, in kubebuilder's layout.
 
 use std::{collections::BTreeSet, path::Path};
 

@@ -1,7 +1,7 @@
-//! `generate`: what the operator's own `manifests` prints, laid out for [`kustomize`] and as a [`chart`],
-//! with what [`monitoring`] takes.
+//! The command `generate`, which lays out the output of the operator's own `manifests` command for [`kustomize`] and as
+//! a Helm [`chart`], and adds the files for [`monitoring`].
 //!
-//! It overwrites or removes only a file that starts with its [`mark`].
+//! The command overwrites or removes a file only if the file starts with the notice from [`mark`].
 
 mod chart;
 mod holes;
@@ -43,7 +43,7 @@ pub(crate) struct Settings {
     project: project::Choice,
 }
 
-/// They are in the manifest, so that `--check` needs no flags.
+/// The settings in `[package.metadata.operator]`. They are kept in `Cargo.toml`, so that `--check` needs no flags.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Metadata {
@@ -56,7 +56,7 @@ struct Metadata {
 #[derive(Default)]
 struct Files {
     generated: BTreeMap<PathBuf, String>,
-    /// Those that are written once, and are then the user's.
+    /// The files that are created once, and then belong to the user and are never overwritten.
     seeds: BTreeMap<PathBuf, String>,
 }
 
@@ -70,7 +70,7 @@ pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Resul
         !flags.iter().any(|flag| flag.split('=').next() == Some("--namespace")),
         "[package.metadata.operator] of Cargo.toml has --namespace among its flags. Set `namespace` there instead"
     );
-    // A tag has no place for a version's `+`.
+    // An image tag cannot contain the `+` that a version can have.
     let image = image
         .unwrap_or_else(|| format!("{}:{}", package.name.to_lowercase(), package.version).replace('+', "_"));
     let (samples, operator) = (samples::read_if_any(&project.samples())?, project.build().await?);
@@ -107,7 +107,7 @@ impl Files {
             .flat_map(|folder| walkdir::WalkDir::new(root.join(folder)).sort_by_file_name());
         for entry in found.flatten().filter(|entry| !entry.file_type().is_dir()) {
             let path = entry.path().strip_prefix(root)?;
-            // git can check a file out with other line ends, and an editor can add a byte order mark.
+            // Ignore CRLF line endings, which git can add on checkout, and a byte order mark, which an editor can add.
             let old = fs::read_to_string(entry.path()).unwrap_or_default();
             let plain = old.trim_start_matches('\u{feff}').replace("\r\n", "\n");
             self.seeds.remove(path);
@@ -128,7 +128,7 @@ impl Files {
         Ok(changes)
     }
 
-    /// Objects with one path share a file.
+    /// Appends a YAML document to the file at `path`, so that objects with the same path share one file.
     fn append(&mut self, path: impl Into<PathBuf>, document: &str) {
         let text = self.generated.entry(path.into()).or_default();
         *text += "---\n";
@@ -136,11 +136,13 @@ impl Files {
     }
 }
 
-/// How a generated file starts. It has the path, so that a copy which the user makes is theirs.
+/// The notice at the start of a generated file. The notice includes the file's path, so that a copy which the user
+/// makes under another name does not count as generated.
 fn mark(path: &Path) -> String {
     let notice = format!("`cargo operator generate` writes {}, and will overwrite any edit.", path.display());
     match path.extension().is_some_and(|ending| ending == "json") {
-        // The text of a JSON file is the rest of this object.
+        // JSON has no comments, so the notice opens the top-level object, and the file's text supplies the other
+        // fields.
         true => format!("{{\n  \"__comment\": {},\n", Value::from(notice)),
         false => format!("# {}\n", notice.replace(char::is_control, " ")),
     }
@@ -150,7 +152,7 @@ fn deployment_in(objects: &[Value]) -> Result<&Value> {
     objects.iter().find(|object| object["kind"] == "Deployment").context("`manifests` printed no Deployment")
 }
 
-/// The name of the file for `object`, as kubebuilder has it.
+/// The name of the file for `object`, following kubebuilder's naming.
 fn file_name(object: &Value) -> String {
     let [group, plural] = ["/spec/group", "/spec/names/plural"].map(|pointer| text_at(object, pointer));
     match text_at(object, "/kind") {

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::text_at;
 use crate::template::{render, template};
 
-/// Its title, its unit in Grafana's words, and its queries, each with a legend. `JOB` stands for the chosen replicas.
+/// A dashboard panel: its title, its Grafana unit, and its queries, each with a legend. In a query, `JOB` stands for
+/// the label matchers of the selected replicas, and `RATE` for Grafana's rate interval.
 type Panel = (&'static str, &'static str, &'static [(&'static str, &'static str)]);
 
 const ROWS: [(&str, &[Panel]); 4] = [
@@ -147,12 +148,12 @@ const ROWS: [(&str, &[Panel]); 4] = [
     ),
 ];
 
-/// As a file for Prometheus's `rule_files`.
+/// Returns the alert rules, as a file for Prometheus's `rule_files`.
 pub(super) fn alerts(deployment: &Value) -> Result<String> {
     render(template!("generate/alerts.yaml"), &json!({"name": text_at(deployment, "/metadata/name")}))
 }
 
-/// A PodMonitor and a PrometheusRule, beside `deployment`.
+/// Returns a PodMonitor and a PrometheusRule, with the same metadata as `deployment`.
 pub(super) fn objects(deployment: &Value) -> Result<[Value; 2]> {
     let object = |kind, spec: Value| json!({"apiVersion": "monitoring.coreos.com/v1", "kind": kind, "metadata": deployment["metadata"], "spec": spec});
     let scraping =
@@ -185,7 +186,8 @@ pub(super) fn dashboard(deployment: &Value) -> Value {
         }
         top += 1 + row.len().div_ceil(3) * 8;
     }
-    // Other programs can share its job, and another cluster's pods its addresses.
+    // Filter by both job and instance. Other programs can share the operator's job, and pods of another cluster can
+    // have the same addresses.
     let variable = |label: &str| {
         let query = format!(r#"label_values(operator_info{{operator="{name}"}}, {label})"#);
         json!({"name": label, "type": "query", "datasource": source, "query": query, "refresh": 2, "multi": true, "includeAll": true})

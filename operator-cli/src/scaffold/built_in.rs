@@ -1,4 +1,4 @@
-//! The kinds that Kubernetes has by itself, and that can be watched.
+//! The built-in kinds of Kubernetes that can be watched.
 
 use k8s_openapi::Resource;
 
@@ -14,7 +14,8 @@ impl BuiltIn {
         KINDS.iter().find(|kind| kind.name == name)
     }
 
-    /// kubebuilder takes the first word of a group, and `core` for the one with no name.
+    /// Whether the kind is in `group`. As in kubebuilder, a group can be given by its first word, and `core` names the
+    /// core group.
     pub(crate) fn is_in(&self, group: &str) -> bool {
         let own = self.api_version.split_once('/').map_or("core", |(own, _)| own);
         own == group || own.split('.').next() == Some(group)

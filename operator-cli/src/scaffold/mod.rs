@@ -1,7 +1,8 @@
-//! The files for one controller, which `new` and `add` both write.
+//! Generates the files for one controller. Both `new` and `add` use this module.
 //!
-//! [`names`] checks what the user typed. A kind is new, with a [`plural`], or [`built_in`], or the project has it.
-//! The [`source`] is where the project gets the framework from.
+//! [`names`] validates the names that the user typed. The controller's kind is either a new kind, which needs a
+//! [`plural`], or a [`built_in`] kind, or a kind that a project already declares. [`source`] decides where a new
+//! project gets the framework from.
 
 pub(crate) mod built_in;
 pub(crate) mod names;
@@ -49,16 +50,17 @@ pub(crate) struct Shape {
 
 /// The kind that a controller is for.
 pub(crate) enum Subject {
-    /// One that is to be declared, in this API group.
+    /// A new kind, to be declared in this API group.
     New { group: String },
-    /// One of whose fields nothing is known.
+    /// A kind that already exists. The generated code assumes nothing about its fields.
     Existing {
-        /// What to `use` for it.
+        /// The Rust path of the kind's type.
         import: String,
         plural: String,
-        /// An object for its test. Without one, there is no test.
+        /// An example object for the controller's test. Without an example, no test is generated.
         example: Option<Value>,
-        /// The API group, if another project installs its CRD and this one needs a type for it.
+        /// The kind's API group, if another project installs the CRD and this project needs its own Rust type for the
+        /// kind.
         external: Option<String>,
     },
 }
@@ -77,7 +79,7 @@ impl Subject {
 }
 
 impl Shape {
-    /// Refuses what a controller of a kind that exists cannot be.
+    /// Rejects options that apply only to a new kind, and rejects a controller for the built-in Event kind.
     pub(crate) fn check_existing(&self, existing: &Subject) -> Result<()> {
         let kind = &self.kind;
         ensure!(
@@ -116,7 +118,8 @@ impl Shape {
         }
     }
 
-    /// The lines that declare the module of the new kind, and those for the controller's.
+    /// Returns the `mod` and `pub use` lines for the new kind's module, and the same two lines for the controller's
+    /// module.
     pub(crate) fn declarations(&self) -> [[String; 2]; 2] {
         [
             declaration(&self.api_module(), &format!("{{{}}}", self.types().join(", "))),
@@ -124,7 +127,8 @@ impl Shape {
         ]
     }
 
-    /// Each with its path. With no `library`, there is none for a test to use.
+    /// Returns the path and text of each file. If `library` is `None`, no test is generated, because a test has to call
+    /// the library's `operator()`.
     pub(crate) fn files(
         &self,
         subject: &Subject,
@@ -141,14 +145,15 @@ impl Shape {
         let (mut templates, test_template) = match subject {
             Subject::New { group } => {
                 values["group"] = json!(group);
-                // `On` and `Null` need quotes.
+                // A kind such as `On` or `Null` needs quotes in YAML.
                 values["kind_in_yaml"] = json!(serde_saphyr::to_string(&self.kind)?.trim());
                 values["plural"] = json!(self.plural.clone().unwrap_or_else(|| plural::of(&self.kind)));
                 let templates = vec![
                     (format!("src/api/{api}.rs"), template!("new-kind/api.rs")),
                     (controller, template!("new-kind/controller.rs")),
                     (
-                        // kustomize keeps this name for its list of files.
+                        // kustomize reserves the name `kustomization.yaml`, so the sample of a kind called
+                        // Kustomization needs another name.
                         format!("samples/{}.yaml", self.kind.to_snake_case())
                             .replace("/kustomization.", "/first_kustomization."),
                         template!("new-kind/sample.yaml"),
@@ -178,14 +183,14 @@ impl Shape {
     }
 }
 
-/// The lines that declare `module`, and pass `items` on.
+/// Returns the lines that declare `module` and re-export its `items`.
 pub(crate) fn declaration(module: &str, items: &str) -> [String; 2] {
     [format!("mod {module};"), format!("pub use self::{module}::{items};")]
 }
 
-/// Gives a template the `import` and the `path` of a kind's type, and an `example` of it.
+/// Sets the template values `import` and `path` for the kind's type, and `example` for an object of the kind.
 pub(crate) fn name_existing_kind(values: &mut Value, kind: &str, import: &str, example: Option<&Value>) {
-    // A kind can have the name of something in the prelude, so it is named through its module.
+    // A project's own kind can have the same name as an item of the prelude, so the code names it through its module.
     let (parent, name) = import.rsplit_once("::").unwrap_or_default();
     let last = parent.rsplit("::").next().unwrap_or_default();
     let is_plain = !import.starts_with("crate::");
@@ -195,7 +200,7 @@ pub(crate) fn name_existing_kind(values: &mut Value, kind: &str, import: &str, e
     values["example"] = json!(example.map(|example| rust_json(example, 1)));
 }
 
-/// Each template comes with its path, and so does each text. rustfmt takes its settings from `folder`.
+/// Renders pairs of path and template into pairs of path and text. rustfmt takes its settings from `folder`.
 pub(crate) fn render_all<'a>(
     templates: impl IntoIterator<Item = (String, &'a str)>,
     values: &Value,
@@ -211,7 +216,7 @@ pub(crate) fn render_all<'a>(
     templates.into_iter().map(file).collect()
 }
 
-/// `value` as the argument of `json!`, whose strings are Rust's.
+/// Formats `value` as the argument of `json!`, which needs Rust's string escapes instead of JSON's.
 fn rust_json(value: &Value, depth: usize) -> String {
     let block = |[open, close]: [char; 2], items: Vec<String>| {
         let lines: String =

@@ -1,18 +1,20 @@
-//! What names may be, to Rust, to cargo and to Kubernetes. Each error gives the reason.
+//! Checks that names are valid for Rust, cargo and Kubernetes. Each error gives the reason.
 
 use heck::{ToKebabCase, ToSnakeCase, ToUpperCamelCase};
 
-/// With `-system` it must fit a namespace's name.
+/// The operator's name plus `-system` must fit the 63 characters of a namespace name.
 const LONGEST_OPERATOR: usize = 56;
 
-/// With `-controller`, and a dash between words, it must fit a controller's name.
+/// The kind in kebab-case plus `-controller` must fit the 63 characters of a controller name.
 const LONGEST_KIND: usize = 52;
 
-/// What cargo keeps for itself, the module that tests import, and the project's dependencies.
+/// The names that a package cannot have: names that cargo reserves, the module that tests import, and the project's
+/// dependencies.
 const TAKEN_PACKAGES: &str = "alloc api build core deps examples incremental proc-macro std test k8s-openapi kube \
     operator-core operator-macros operator-testing schemars serde serde-json tokio tracing";
 
-/// What the file with a kind's types, or the derives in it, name without a path.
+/// The names that a kind cannot have, because the file with its types, or the derives in that file, use them
+/// unqualified.
 const TAKEN_TYPES: &str = "Box Clone Conditions CustomResource Debug Default Deserialize Err From Into JsonSchema None Ok \
     Option Result Self Serialize Some String Vec";
 
@@ -36,14 +38,14 @@ pub(crate) fn operator(name: &str) -> Result<(), String> {
     Err(format!("an operator cannot be called {name:?}: {reason}"))
 }
 
-/// Anyone's, that of a built-in kind too.
+/// Validates the name of any API group, including a built-in group.
 pub(crate) fn group(name: &str) -> Result<String, String> {
     let is_part = |part: &str| {
         part.len() <= 63 && is_label(&format!("a{part}")) && !part.starts_with('-') && !part.is_empty()
     };
     match name {
         _ if name.contains('/') => Err("a group has no version. Pass that as --api-version".into()),
-        // A plural and a dot go before it, within 253 letters.
+        // A CRD's name is the plural (up to 63 characters), a dot and the group, and is limited to 253 characters.
         _ if !name.split('.').all(is_part) || name.len() > 189 => {
             Err("a group is a domain name. Use lower-case letters, digits, dashes and dots, as in shop.example.com".into())
         }
@@ -51,7 +53,7 @@ pub(crate) fn group(name: &str) -> Result<String, String> {
     }
 }
 
-/// One that a new CRD can have.
+/// Validates the name of an API group for a new CRD.
 pub(crate) fn own_group(name: &str) -> Result<String, String> {
     let is_under = |domain: &str| name == domain || name.ends_with(&format!(".{domain}"));
     match group(name)? {
@@ -108,24 +110,24 @@ pub(crate) fn plural(name: &str) -> Result<String, String> {
     }
 }
 
-/// The module, and so the file, for a type.
+/// Returns the name of the module, and so of the file, for the type `name`.
 pub(crate) fn module(name: &str) -> String {
     let snake = name.to_snake_case();
     if is_keyword(&snake) || is_among(&snake, "api controllers lib main") { snake + "_kind" } else { snake }
 }
 
-/// What code made from `template` calls an object of that kind.
+/// Returns the variable name for an object of `kind` in the code that `template` generates.
 pub(super) fn variable(kind: &str, template: &str) -> String {
     let snake = kind.to_snake_case();
     let code = template.lines().filter(|line| !line.trim_start().starts_with("//"));
     let mut words =
         code.flat_map(|line| line.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_'));
-    // clippy refuses these three.
+    // clippy rejects `foo`, `baz` and `quux` as variable names.
     let is_taken = is_keyword(&snake) || is_among(&snake, "foo baz quux") || words.any(|word| word == snake);
     if is_taken { "object".into() } else { snake }
 }
 
-/// It starts with a letter.
+/// Whether `name` has the form of a DNS label that starts with a letter. The length is not checked.
 fn is_label(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_lowercase())
         && !name.ends_with('-')

@@ -1,6 +1,6 @@
 //! The plural of a kind, as Kubernetes projects spell them.
 //!
-//! A general inflector would give `schemata` and `indices`, and knows no `prometheuses`.
+//! A general inflection library would give `schemata` and `indices`, and would not give `prometheuses`.
 
 use heck::ToSnakeCase;
 
@@ -40,7 +40,7 @@ const UNCOUNTABLE: &str = "data equipment fish information metadata sheep";
 const SINGULAR_IN_S: &str =
     "alias atlas aws bias canvas chaos dns gas jenkins kubernetes lens nats nfs os postgres tls";
 
-/// In lower case. Only the last word changes.
+/// Returns the plural of `kind` in lower case. Only the last word of the kind is inflected.
 pub(crate) fn of(kind: &str) -> String {
     let (snake, kind) = (kind.to_snake_case(), kind.to_owned());
     let last = snake.rsplit('_').next().unwrap_or_default();
@@ -57,7 +57,7 @@ pub(crate) fn of(kind: &str) -> String {
         {
             format!("{last}es")
         }
-        // As in Endpoints and Settings.
+        // The word is already a plural, as in Endpoints and Settings.
         None if ends_with(&["s"]) => last.to_owned(),
         None if ends_with(&["y"]) && last.len() > 1 && !ends_with(&["ay", "ey", "oy", "uy"]) => {
             format!("{}ies", &last[..last.len() - 1])

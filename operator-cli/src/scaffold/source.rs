@@ -1,4 +1,5 @@
-//! Where a new project gets the framework from: by default, wherever this program came from.
+//! Decides where a new project gets the framework from. The default is the source from which this program was
+//! installed.
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +29,7 @@ pub(crate) struct Choice {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Source {
-    /// With no index, cargo's default one.
+    /// A registry. If `index` is `None`, it is cargo's default registry.
     Registry {
         index: Option<String>,
     },
@@ -36,7 +37,7 @@ pub(crate) enum Source {
         url: String,
         revision: Option<String>,
     },
-    /// The root of the repository.
+    /// The root folder of a local checkout of the repository.
     Checkout(PathBuf),
     /// A folder in which the archives of `cargo package` were unpacked.
     Unpacked(PathBuf),
@@ -70,7 +71,8 @@ impl Source {
             .unwrap_or(Self::Registry { index: None }))
     }
 
-    /// What `cargo install` has recorded of this program, as in `"operator-cli 0.1.0 (git+URL#REVISION)"`.
+    /// Reads this program's source from the `.crates.toml` that `cargo install` writes. An entry there looks like
+    /// `"operator-cli 0.1.0 (git+URL#REVISION)"`.
     fn in_receipt(receipt: &str) -> Option<Self> {
         let receipt: toml::Table = receipt.parse().ok()?;
         let prefix = format!("{} {VERSION} (", env!("CARGO_PKG_NAME"));
@@ -93,9 +95,9 @@ impl Source {
         }
     }
 
-    /// `package` is the folder of this program's own source.
+    /// Looks for the framework's crates next to `package`, which is the folder of this program's own source.
     fn beside(package: &Path) -> Option<Self> {
-        // What cargo downloads, it may also clear away.
+        // Do not use a folder that cargo has downloaded, because cargo may delete it later.
         let is_download = package.join(".cargo-ok").exists();
         Self::in_folder(package.parent()?).filter(|_| !is_download)
     }
@@ -108,7 +110,7 @@ impl Source {
         checkout.or_else(|| has_all(&format!("-{VERSION}")).then(|| Self::Unpacked(folder.into())))
     }
 
-    /// What follows `package =` in a manifest.
+    /// Returns the text that follows `package =` among the dependencies of a `Cargo.toml`.
     pub(crate) fn dependency(&self, package: &str) -> String {
         let fields = match self {
             Self::Registry { index: None } | Self::Unpacked(_) => return quoted(VERSION),
@@ -127,14 +129,16 @@ impl Source {
         )
     }
 
-    /// The lines of the manifest's patch section. Unpacked packages ask the registry for each other.
+    /// Returns the lines of the `[patch]` section. Only unpacked packages need one, because they depend on each other
+    /// through the registry.
     pub(crate) fn patches(&self) -> Vec<String> {
         let Self::Unpacked(folder) = self else { return Vec::new() };
         let path = |name| quoted(&folder.join(format!("{name}-{VERSION}")).display().to_string());
         LIBRARIES.iter().map(|name| format!("{name} = {{ path = {} }}", path(name))).collect()
     }
 
-    /// The command that installs this program from there on another machine, if one can.
+    /// Returns the command that installs this program from the same source on another machine, or `None` if the source
+    /// is local.
     pub(crate) fn install_command(&self) -> Option<String> {
         let arguments = match self {
             Self::Registry { index } => [("--version", VERSION)]

@@ -1,4 +1,5 @@
-//! The trait impls for checked hooks. Each type keeps the user's span, so that an error lands on it.
+//! Generates the trait impls for hooks that have passed the checks. Each type keeps its span from the user's code, so
+//! that a compile error points there.
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
@@ -31,13 +32,13 @@ pub(super) fn traits(block: &ItemImpl, hooks: &[Hook]) -> TokenStream {
     tokens
 }
 
-/// Stands in after a mistake, so that `Operator::controller` adds no second error.
+/// Generates an empty `Hooks` impl after a mistake, so that `Operator::controller` does not cause a second error.
 pub(super) fn stub(block: &ItemImpl) -> TokenStream {
     implement(block, quote!(::operator_core::Hooks), no_hooks())
 }
 
-/// As [`stub`], where the controller's type is out of sight. The error is made part of a type, and the
-/// compiler lets an impl for a faulty type pass for one for any type.
+/// Like [`stub`], for when the macro cannot see the controller's type. The compile error is placed inside the impl's
+/// self type. The compiler treats an impl for an erroneous type as matching any type, and so reports no missing impl.
 pub(super) fn stand_in(error: Error) -> TokenStream {
     let (error, items) = (error.into_compile_error(), no_hooks());
     quote!(impl ::operator_core::Hooks for <[(); #error] as ::core::iter::IntoIterator>::Item { #items })
@@ -62,8 +63,8 @@ fn no_state() -> TokenStream {
     }
 }
 
-/// The generic arguments that a hook's trait and its options share. `id` tells apart hooks that could
-/// otherwise have the same.
+/// The generic arguments that a hook's trait and its options type share. `id` distinguishes hooks whose arguments could
+/// otherwise be equal.
 fn arguments(hook: &Hook, id: usize) -> TokenStream {
     let subject = hook.signature.subject.as_ref();
     let (kind, key) =
@@ -124,7 +125,7 @@ fn access(hook: &Hook) -> TokenStream {
     }
 }
 
-/// The trait's method, which calls the user's.
+/// Generates the trait's method, which calls the user's method.
 fn method(hook: &Hook) -> TokenStream {
     let Hook { kind, method, signature, .. } = hook;
     let [name, context] = [kind.name(), kind.context()].map(|name| Ident::new(name, Span::call_site()));

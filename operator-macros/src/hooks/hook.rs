@@ -1,4 +1,4 @@
-//! One marked method, parsed and checked.
+//! One method that has a hook attribute, parsed and checked.
 
 use proc_macro2::Ident;
 use quote::ToTokens;
@@ -13,9 +13,9 @@ pub(super) struct Hook {
     pub(super) method: Ident,
     pub(super) signature: Signature,
     pub(super) options: Options,
-    /// What the constructor of the options takes: the finalizer, or the `group_by` function.
+    /// The argument for the constructor of the hook's options: the finalizer's name, or the `group_by` function.
     pub(super) seed: Option<proc_macro2::TokenStream>,
-    /// The method's `#[cfg]`s, which hold for all that is generated from it.
+    /// The method's `#[cfg]` attributes, which are copied onto everything that is generated from the method.
     pub(super) conditions: Vec<Attribute>,
 }
 
@@ -59,7 +59,7 @@ impl Hook {
         Ok(Self { kind, attribute, method, signature, options, seed, conditions })
     }
 
-    /// Refuses a hook that cannot stand beside an `earlier` one.
+    /// Fails if this hook conflicts with an `earlier` hook of the same impl block.
     pub(super) fn check_beside(&self, earlier: &Self) -> Result<()> {
         if !self.conditions.is_empty() || !earlier.conditions.is_empty() {
             return Ok(());
@@ -93,7 +93,8 @@ impl Hook {
     }
 }
 
-/// Takes the first argument, which is a string or a constant. The runtime checks it in full.
+/// Removes and returns the finalizer's name, which is the first argument and can be a string or a constant. The full
+/// validation of the name happens at run time.
 fn finalizer(attribute: &Attribute, arguments: &mut Vec<Expr>) -> Result<proc_macro2::TokenStream> {
     const FORM: &str = r#"`#[finalize("example.com/cleanup")]`"#;
     match arguments.first() {

@@ -1,4 +1,4 @@
-//! The kinds of hook: what each is called, takes and returns.
+//! The kinds of hook, with the name, options, parameters and return type of each.
 
 use syn::Attribute;
 
@@ -62,7 +62,7 @@ impl HookKind {
         .find(|kind| name == kind.name())
     }
 
-    /// The name of the attribute, of the trait's method, and of the registry's.
+    /// The hook's name, which is shared by the attribute, the trait's method and the `Registry` method.
     pub(super) fn name(self) -> &'static str {
         match self {
             OnElected => "on_elected",
@@ -109,7 +109,7 @@ impl HookKind {
         !self.is_init() && !self.is_webhook() && self != WhileRunning
     }
 
-    /// The parameter after the context, as errors show it.
+    /// The parameter that follows the context, as error messages spell it.
     pub(super) fn subject(self) -> Option<&'static str> {
         match self {
             Reconcile | Finalize | Validate => Some("object: &Kind"),
@@ -128,7 +128,7 @@ impl HookKind {
         }
     }
 
-    /// What the `Result` holds, as errors show it.
+    /// The type inside the hook's `Result`, as error messages spell it.
     pub(super) fn output(self) -> &'static str {
         match self {
             OnInit => "State",

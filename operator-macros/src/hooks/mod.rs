@@ -1,4 +1,5 @@
-//! `#[hooks]`: takes the marks off an impl block's methods, and implements a trait for each.
+//! Expands `#[hooks]`: removes the hook attributes from the methods of an impl block, and implements a trait for each
+//! hook.
 
 mod emit;
 mod hook;
@@ -14,7 +15,7 @@ use self::{hook::Hook, kind::HookKind};
 pub(crate) fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let Ok(mut block) = syn::parse2::<ItemImpl>(item.clone()) else {
         let is_impl = item.clone().into_iter().any(|token| token.to_string() == "impl");
-        // The compiler words a syntax error better.
+        // If the item is an impl block that does not parse, add no error. The compiler's own syntax error is clearer.
         let message = "`#[hooks]` belongs on the controller's impl block. Move it there";
         let error = (!is_impl).then(|| emit::stand_in(Error::new(Span::call_site(), message)));
         return quote!(#item #error);
@@ -28,7 +29,7 @@ pub(crate) fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     }
     let traits = if errors.is_empty() { emit::traits(&block, &hooks) } else { emit::stub(&block) };
     let errors = errors.iter().map(Error::to_compile_error);
-    // The imports let an editor show each attribute's docs, and count as their use.
+    // Import each hook attribute, so that an editor can show its docs and the user's import does not count as unused.
     quote! {
         #block
         #(#errors)*
@@ -38,7 +39,8 @@ pub(crate) fn expand(arguments: TokenStream, item: TokenStream) -> TokenStream {
     }
 }
 
-/// A hook's attribute is expanded only where no `#[hooks]` has taken it off.
+/// Reports a hook attribute that is outside a `#[hooks]` block. Inside such a block the attribute is removed, and so is
+/// never expanded.
 pub(crate) fn expand_stray(kind: HookKind, item: TokenStream) -> TokenStream {
     let message = format!("`#[{}]` does nothing by itself. Put `#[hooks]` on its impl block", kind.name());
     let error = Error::new(Span::call_site(), message);
@@ -55,7 +57,7 @@ pub(crate) fn expand_stray(kind: HookKind, item: TokenStream) -> TokenStream {
 #[derive(Default)]
 struct Marks {
     hooks: Vec<Hook>,
-    /// The attributes' names, as they were written.
+    /// The paths of the hook attributes, as the user wrote them.
     paths: Vec<Path>,
     errors: Vec<Error>,
 }

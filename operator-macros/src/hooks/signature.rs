@@ -1,4 +1,5 @@
-//! Reading a hook's signature. Shapes are checked here, and types by the traits.
+//! Parses a hook's signature. This module checks the number and form of the parameters, and the generated trait impls
+//! make the compiler check their types.
 
 use proc_macro2::Span;
 use quote::ToTokens;
@@ -10,12 +11,12 @@ use syn::{
 use super::kind::HookKind;
 
 pub(super) struct Signature {
-    /// What the hook is about, without its `&`.
+    /// The type of the object or group that the hook runs for, without its `&`.
     pub(super) subject: Option<Subject>,
     pub(super) state: Option<TypeReference>,
-    /// Where a webhook takes the old object, if it does.
+    /// The span of a webhook's `old` parameter, if it has that parameter.
     pub(super) old: Option<Span>,
-    /// What the `Result` of an `#[on_init]` holds.
+    /// The state type, which is the type inside the `Result` of an `#[on_init]` hook.
     pub(super) new_state: Option<Type>,
     pub(super) output: Span,
 }
@@ -150,7 +151,8 @@ impl Subject {
     }
 }
 
-/// Why another hook's context will not do.
+/// If `context` is the context type of a different kind of hook, returns a message that explains why it cannot be used
+/// here.
 fn problem_with(context: &Type, kind: HookKind) -> Option<String> {
     Some(match last_name(context)?.as_str() {
 "Cx" if kind == HookKind::OnElected => "the caches are not current yet in `#[on_elected]`. Take `&LiveCx`, or move cached reads to `#[on_init]`".into(),
@@ -166,7 +168,7 @@ fn expected_form(kind: HookKind, signature: &syn::Signature) -> String {
     format!("Write `async fn {name}(&self, cx: &{context}{subject}) -> Result<{output}>`")
 }
 
-/// What a `macro_rules!` passes on is wrapped in invisible brackets.
+/// Removes the invisible delimiters that wrap a type which was passed through a `macro_rules!`.
 fn ungrouped(written: &Type) -> &Type {
     match written {
         Type::Group(group) => ungrouped(&group.elem),

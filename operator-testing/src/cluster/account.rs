@@ -22,7 +22,7 @@ use crate::{
 const RBAC: &str = "rbac.authorization.k8s.io";
 const TOKEN_SECONDS: u32 = 7 * 24 * 3600;
 
-/// A role for whoever may do anything.
+/// Returns a role that allows every verb on every resource.
 pub(super) fn all_rights() -> Vec<Role> {
     let any = || Some(vec!["*".to_owned()]);
     let rule =
@@ -31,13 +31,15 @@ pub(super) fn all_rights() -> Vec<Role> {
 }
 
 impl Cluster {
-    /// The token of an account with just these roles, once the API server acts on them.
+    /// Returns the token of a ServiceAccount that has exactly these roles. Waits until the API server honours the
+    /// roles.
     pub(super) async fn token_for(&self, roles: &[Role]) -> Result<String> {
         let (mut accounts, key) = (self.accounts.lock().await, json!(roles).to_string());
         if let Some(token) = accounts.get(&key) {
             return Ok(token.clone());
         }
-        // Nothing on an existing cluster has this name, and no cache of a used control plane remembers it.
+        // The name is random, so that it clashes with nothing on an existing cluster, and is not in any cache of a
+        // reused control plane.
         let name = format!("operator-test-{}", random_hex::<4>()?);
         self.apply(&json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}}))
             .await?;
@@ -56,7 +58,7 @@ impl Cluster {
         Ok(token)
     }
 
-    /// Those that are there already are left as they are.
+    /// Creates the namespaces that do not exist yet, and leaves the others unchanged.
     pub(super) async fn create_namespaces(&self, names: impl Iterator<Item = &str>) -> Result {
         for name in BTreeSet::from_iter(names.filter(|name| *name != self.namespace())) {
             if !self.has::<Namespace>(name).await? {
@@ -78,7 +80,8 @@ impl Cluster {
         [json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules}), binding]
     }
 
-    /// The authorizer learns of roles through a watch. One rule of each shows that it has.
+    /// Waits until the API server's authorizer, which learns of roles through a watch, has seen `roles`. Checking one
+    /// rule of each role is enough to show that.
     async fn await_roles(&self, token: &str, roles: &[Role]) -> Result {
         let reviews =
             Api::<SelfSubjectAccessReview>::all(self.access.with_token(Some(token)).plain_client().await?);

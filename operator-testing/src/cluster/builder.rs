@@ -1,4 +1,4 @@
-//! Choosing a cluster, and setting it up.
+//! Chooses which cluster a test gets, and sets the cluster up.
 
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
     wait::PATIENCE,
 };
 
-/// How a [`Cluster`] is to be set up.
+/// The options for setting up a [`Cluster`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ClusterBuilder {
@@ -34,7 +34,7 @@ pub struct ClusterBuilder {
     is_local: bool,
     is_dedicated: bool,
     existing: Option<PathBuf>,
-    /// A kubeconfig, and perhaps one of its contexts.
+    /// The kubeconfig that was passed to `as_found`, and the name of the context if one was chosen.
     as_found: Option<(PathBuf, Option<String>)>,
     pub(crate) rules: Rules,
 }
@@ -60,7 +60,7 @@ impl ClusterBuilder {
         Self { operator: Some(operator.clone()), ..self }.crds_of(operator)
     }
 
-    /// Installs the CRDs of `operator`, which the test will [run](Cluster::run) by itself.
+    /// Installs the CRDs of `operator` without starting it. The test starts replicas with [`Cluster::run`].
     pub fn crds_of(mut self, operator: impl Into<Subject>) -> Self {
         self.sources_of_crds.push(operator.into());
         self
@@ -72,22 +72,22 @@ impl ClusterBuilder {
         self
     }
 
-    /// Applies an object of any kind before the operator starts. CRDs go first, and then the rest in order.
-    /// No webhook of the operator sees it.
+    /// Applies an object of any kind before the operator starts, so the operator's webhooks do not see the object. CRDs
+    /// are applied first, and then the other objects in the order in which they were given.
     pub fn object(mut self, object: &impl Serialize) -> Self {
         self.objects.push(naming::to_json(object).map_err(|error| error.0));
         self
     }
 
-    /// Also runs the garbage collector and the namespace controller. Without them, no child goes with
-    /// its owner, and a deleted namespace stays. An existing cluster is taken to have them.
+    /// Also runs the garbage collector and the namespace controller. Without them, deleting an owner does not delete
+    /// its children, and a deleted namespace never goes away. An existing cluster is assumed to run both.
     pub fn garbage_collection(mut self, garbage_collection: bool) -> Self {
         self.choices.garbage_collection = garbage_collection;
         self
     }
 
-    /// Runs this release of Kubernetes, such as `1.33` or `1.33.4`. The default is what
-    /// `OPERATOR_TESTING_KUBERNETES` says, or else whichever is [found](crate::programs).
+    /// Runs this release of Kubernetes, such as `1.33` or `1.33.4`. The default is the value of
+    /// `OPERATOR_TESTING_KUBERNETES`, or else the release that the [search for programs](crate::programs) finds.
     pub fn kubernetes(mut self, release: impl Into<String>) -> Self {
         self.choices.kubernetes = Some(release.into());
         self
@@ -99,54 +99,57 @@ impl ClusterBuilder {
         self
     }
 
-    /// Runs this etcd, and not the one that would be found.
+    /// Runs this etcd binary instead of searching for one.
     pub fn etcd(mut self, program: impl Into<PathBuf>) -> Self {
         self.choices.etcd = Some(program.into());
         self
     }
 
-    /// Uses a local control plane, whatever `USE_EXISTING_CLUSTER` says. So do the options that choose
-    /// something about the servers.
+    /// Uses a local control plane, even if `USE_EXISTING_CLUSTER` is set. The options `dedicated`, `kubernetes`,
+    /// `apiserver_flag` and `etcd` imply this option.
     pub fn local(self) -> Self {
         Self { is_local: true, ..self }
     }
 
-    /// Starts a new local control plane, which ends with the cluster and serves no other test.
+    /// Starts a new local control plane, which stops when the cluster is dropped and is never reused by another test.
     pub fn dedicated(self) -> Self {
         Self { is_dedicated: true, ..self }
     }
 
-    /// Uses the cluster of this kubeconfig's current context, as `USE_EXISTING_CLUSTER=true` does for the user's.
+    /// Uses the cluster of this kubeconfig's current context. `USE_EXISTING_CLUSTER=true` does the same with the user's
+    /// default kubeconfig.
     pub fn existing(self, kubeconfig: impl Into<PathBuf>) -> Self {
         Self { existing: Some(kubeconfig.into()), ..self }
     }
 
-    /// For `cargo operator dev`: uses that cluster as kubectl would. The operator gets the user's own
-    /// credentials and namespace, its requests pass no proxy, and only its webhooks are [removed](Cluster::remove_webhooks) afterwards.
+    /// For `cargo operator dev`: uses the cluster of this kubeconfig as kubectl would. The operator gets the user's own
+    /// credentials and namespace, and its requests do not pass through the proxy. Nothing is cleaned up afterwards,
+    /// except that the caller can [remove the webhooks](Cluster::remove_webhooks).
     #[doc(hidden)]
     pub fn as_found(self, kubeconfig: impl Into<PathBuf>, context: Option<String>) -> Self {
         Self { as_found: Some((kubeconfig.into(), context)), ..self }
     }
 
-    /// Lets the operator do anything. By default it has only the rights that its declarations imply.
+    /// Gives the operator every permission. By default it has only the RBAC rights that its fields and hooks imply.
     pub fn all_rights(mut self) -> Self {
         self.rules.has_all_rights = true;
         self
     }
 
-    /// Whether [`Cluster::settle`] runs every key again and fails if that writes, as by default.
+    /// Sets whether [`Cluster::settle`] runs every key once more, and fails if that second pass writes anything. The
+    /// default is `true`.
     pub fn second_pass(mut self, second_pass: bool) -> Self {
         self.rules.second_pass = second_pass;
         self
     }
 
-    /// How long the cluster's waits go on before they fail. The default is two minutes.
+    /// Sets how long a wait on the cluster may last before it fails. The default is two minutes.
     pub fn patience(mut self, patience: Duration) -> Self {
         self.rules.patience = patience;
         self
     }
 
-    /// Sets the cluster up. A new control plane takes a few seconds, and a used one a fraction of that.
+    /// Sets the cluster up. Starting a new control plane takes a few seconds, and reusing one is much quicker.
     pub async fn start(self) -> Result<Cluster> {
         let operator = self.operator.clone();
         let cluster = self.prepare(WriteLog::default()).await?;
@@ -156,13 +159,13 @@ impl ClusterBuilder {
         Ok(cluster)
     }
 
-    /// All but starting the operator.
+    /// Sets the cluster up as `start` does, but does not start the operator.
     pub(crate) async fn prepare(mut self, mut writes: WriteLog) -> Result<Cluster> {
         let objects: Vec<_> =
             std::mem::take(&mut self.objects).into_iter().collect::<Result<_, _>>().map_err(Error)?;
         let (mut crds, objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(naming::is_crd);
         for operator in &self.sources_of_crds {
-            // A CRD that the test gives takes the place of the operator's.
+            // A CRD that the test supplies replaces the operator's CRD of the same name.
             let mut its_own = operator.describe("default").await?.crds;
             its_own
                 .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
@@ -188,7 +191,7 @@ impl ClusterBuilder {
             Api::<Namespace>::all(client.clone()).list_metadata(&Default::default()).await.map_err(plainly);
         let mut foreign =
             Vec::from_iter(namespaces.cannot("list the namespaces")?.iter().map(ResourceExt::name_any));
-        // A new API server may not have made all of its own yet.
+        // An API server that has just started may not have created its system namespaces yet.
         foreign.extend(["kube-system", "kube-public", "kube-node-lease"].map(str::to_owned));
         let cluster = Cluster {
             territory: Territory { own: access.namespace.clone(), foreign },
@@ -229,7 +232,8 @@ impl ClusterBuilder {
         Ok(cluster)
     }
 
-    /// A test that has chosen something about the servers needs local ones, whatever the environment says.
+    /// Whether the test gets an existing cluster. A test that has set an option of the servers needs a local control
+    /// plane, whatever `USE_EXISTING_CLUSTER` says.
     fn is_for_existing_cluster(&self) -> Result<bool> {
         let is_particular = self.is_local
             || self.is_dedicated
@@ -259,7 +263,8 @@ impl ClusterBuilder {
     }
 }
 
-/// It becomes part of a package's name and of a folder's.
+/// Validates a Kubernetes release and strips a leading `v`. The result becomes part of a package name and a folder
+/// name.
 fn checked(release: &str) -> Result<String> {
     let plain = release.trim().trim_start_matches('v');
     let numbers = Vec::from_iter(plain.split('.'));

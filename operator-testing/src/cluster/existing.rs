@@ -1,7 +1,7 @@
-//! A test's turn on a cluster that is there already.
+//! Runs a test on an existing cluster, and cleans up afterwards.
 //!
-//! An operator sees the whole cluster, so the tests of one machine take turns. Each removes what it
-//! and its operator created, and nothing else.
+//! An operator sees the whole cluster, so the tests on one machine use the cluster one at a time. Each test removes the
+//! objects that it and its operator created, and nothing else.
 
 use std::{
     fs::{File, TryLockError},
@@ -25,18 +25,19 @@ use crate::{
     wait::{PATIENCE, pause, poll},
 };
 
-/// Starts the name of each test's own namespace.
+/// The prefix of the name of the namespace that each test gets.
 pub(super) const NAMESPACE_PREFIX: &str = "operator-test-";
 
 pub(super) struct Visit {
     pub(super) access: Access,
     writes: Journal,
-    /// Dropped after the cleaning.
+    /// The file lock that keeps other tests off the cluster. It is released after the cleanup.
     _turn: File,
 }
 
 impl Visit {
-    /// With no `kubeconfig`, it takes the user's.
+    /// Waits until no other test is using the cluster. If `kubeconfig` is `None`, the user's default kubeconfig is
+    /// used.
     pub(super) async fn begin(kubeconfig: Option<&Path>, writes: &mut WriteLog) -> Result<Self> {
         let access = Access::of_context(kubeconfig, None)?;
         access
@@ -73,7 +74,8 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         let (access, writes) = (&self.access, self.writes.lock().clone());
-        // The test's own runtime may have only the thread that is dropping this.
+        // Clean up on a new thread and runtime, because this `drop` may be blocking the only thread of the test's
+        // runtime.
         let clean = || {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
@@ -87,7 +89,7 @@ impl Drop for Visit {
     }
 }
 
-/// The newest goes first, so that objects go before their CRDs and namespaces.
+/// Deletes the newest object first, so that objects are deleted before their CRDs and namespaces.
 async fn remove_what_was_created(access: &Access, writes: &[Write]) -> Result {
     let client = Client::try_from(access.config().await?).cannot("make a client")?;
     let mut left = Vec::new();
@@ -113,13 +115,14 @@ async fn remove(client: &Client, Write { api_version, address, .. }: &Write, uid
     let ours = Preconditions { uid: Some(uid.into()), resource_version: None };
     match api.delete(&name, &DeleteParams::background().preconditions(ours)).await {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(()),
-        // The namespace controller takes its time, and no later test has this one's name.
+        // Do not wait for the test's namespace to go. The namespace controller is slow, and no later test uses the same
+        // name.
         Ok(_) if is_namespace && name.starts_with(NAMESPACE_PREFIX) => return Ok(()),
         result => drop(result?),
     }
     let is_gone = async || match api.get_metadata_opt(&name).await {
         Ok(Some(found)) if found.metadata.uid.as_deref() == Some(uid) => {
-            // The operator has stopped, so nobody else would take its finalizers off.
+            // The operator has stopped, so nothing else would remove the object's finalizers.
             let patch = Patch::Merge(json!({"metadata": {"uid": uid, "finalizers": null}}));
             if !is_crd && !is_namespace {
                 let _ = api.patch_metadata(&name, &Default::default(), &patch).await;

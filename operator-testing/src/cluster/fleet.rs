@@ -1,4 +1,4 @@
-//! The replicas of a cluster: starting them, and failing over.
+//! Starts the replicas of a cluster, and performs failovers.
 
 use std::{
     collections::BTreeSet,
@@ -24,16 +24,16 @@ const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
 
 #[derive(Default)]
 pub(super) struct Fleet {
-    /// All that were ever started, in order.
+    /// Every replica that was ever started, oldest first.
     replicas: Mutex<Vec<Replica>>,
-    /// Those of clients that are no replicas.
+    /// The gateways that `proxied_config` has opened for clients that are not replicas.
     gateways: Mutex<Vec<Gateway>>,
     started: AtomicUsize,
-    /// How many replicas are about to start, so that having none is no error.
+    /// How many replicas are about to start. While this is above zero, it is not an error that no replica is running.
     coming: AtomicUsize,
 }
 
-/// Counts as a replica that is about to start, for as long as it is kept.
+/// A guard that counts as one replica that is about to start, until the guard is dropped.
 pub(crate) struct Coming<'a>(&'a AtomicUsize);
 
 impl Drop for Coming<'_> {
@@ -47,7 +47,8 @@ impl Fleet {
         self.replicas.lock().clone()
     }
 
-    /// The resources that its requests can be to, if that is known.
+    /// Returns the resources that the replicas' roles allow requests to, or `None` if a request could go to any
+    /// resource.
     pub(super) fn reach(&self) -> Option<BTreeSet<String>> {
         reach_of(self.all().iter().map(Replica::description)).filter(|_| self.gateways.lock().is_empty())
     }
@@ -57,7 +58,7 @@ impl Fleet {
     }
 }
 
-/// A test may still hold a replica.
+/// Kills the replicas explicitly, because a test may still hold a clone of a `Replica`.
 impl Drop for Fleet {
     fn drop(&mut self) {
         self.replicas.get_mut().iter().for_each(Replica::kill);
@@ -65,10 +66,11 @@ impl Drop for Fleet {
 }
 
 impl Cluster {
-    /// Starts one more replica of `operator`, after installing those of its CRDs that the test has not.
+    /// Starts one more replica of `operator`. First installs any of the operator's CRDs that the test has not
+    /// installed.
     ///
-    /// It does not wait until the replica leads or stands by: [`settle`](Self::settle) does. If it has webhooks, it
-    /// waits until the API server calls them.
+    /// This does not wait until the replica is the leader or a standby. Call [`settle`](Self::settle) for that. If the
+    /// operator has webhooks, this does wait until the API server calls them.
     pub async fn run(&self, operator: impl Into<Subject>) -> Result<Replica> {
         let (subject, _coming) = (operator.into(), self.expect_replica());
         let description = subject.describe(self.namespace()).await?;
@@ -97,7 +99,7 @@ impl Cluster {
         self.fleet.all().into_iter().filter(|replica| replica.status().is_none()).collect()
     }
 
-    /// Waits until a replica leads, and returns it.
+    /// Waits until a replica is the leader, and returns that replica.
     pub async fn leader(&self) -> Result<Replica> {
         self.wait("a replica leads", async || {
             for replica in self.fleet.all().into_iter().filter(Replica::is_active) {
@@ -110,13 +112,15 @@ impl Cluster {
         .await
     }
 
-    /// Crashes the leader, and lets its lock expire at once. Unless there is a standby, a new replica starts.
+    /// Crashes the leader, and expires its lock immediately. A standby takes over, or a new replica starts if there is
+    /// no standby.
     pub async fn fail_over(&self) -> Result {
         self.replace(&self.leader().await?).await
     }
 
-    /// A configuration with every right, whose requests are counted and faulted as a replica's are. It is
-    /// for code that is no [`Operator`](operator_core::Operator).
+    /// Returns a client configuration with full permissions, whose requests pass through the proxy. The requests are
+    /// counted and get faults, as a replica's do. Use it to test code that is not an
+    /// [`Operator`](operator_core::Operator).
     pub async fn proxied_config(&self) -> Result<Config> {
         let gateway = self.open_gateway(None).await?;
         let access = self.access_through(&gateway, &self.token_for(&all_rights()).await?);
@@ -153,7 +157,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Waiting out the lease would prove only that `dead` can write no more, which is known.
+    /// Frees the lock if `dead` was the last replica to write it. Waiting for the lease to expire would only ensure
+    /// that `dead` can no longer write, which is already certain.
     async fn expire_lock(&self, dead: &Replica) -> Result {
         let Description { namespace, lock: Some(lock), .. } = dead.description() else { return Ok(()) };
         let writes = self

@@ -1,4 +1,4 @@
-//! What must not be overwritten on a cluster that is not the test's own.
+//! Checks that protect the CRDs, webhooks and objects of an existing cluster from being overwritten.
 
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ use crate::{
 const MOST_NAMED: usize = 5;
 
 impl Cluster {
-    /// Fails if to apply `crd` would harm an installed one that this test has not made.
+    /// Fails if applying `crd` would damage an installed CRD that this test did not create.
     pub(super) async fn check_replaceable(&self, crd: &Value) -> Result {
         let name = text_at(crd, "/metadata/name");
         if matches!(self.host, Host::Local(_))
@@ -27,7 +27,7 @@ impl Cluster {
         let [had_webhook, has_webhook] =
             [&installed, crd].map(|crd| crd["spec"]["conversion"]["strategy"] == "Webhook");
         let mut lost = lost_from(&installed["spec"], &crd["spec"]);
-        // Only `dev` takes that webhook out again.
+        // Only `cargo operator dev` removes a conversion webhook afterwards, so a test must not add one.
         lost.extend(
             (has_webhook && !had_webhook && !matches!(self.host, Host::AsFound))
                 .then(|| "the conversion".into()),
@@ -43,7 +43,7 @@ impl Cluster {
         )))
     }
 
-    /// For `cargo operator dev`: fails if the object exists, and no earlier `dev` has applied it.
+    /// For `cargo operator dev`: fails if the object already exists, unless an earlier `dev` session applied it.
     #[doc(hidden)]
     pub async fn check_not_foreign(&self, object: &Value) -> Result {
         let Some(stored) = self.stored(object).await? else { return Ok(()) };
@@ -57,7 +57,7 @@ impl Cluster {
         entries.any(|entry| entry["manager"] == MANAGER).then_some(()).ok_or_else(refusal)
     }
 
-    /// The cluster's version of `object`.
+    /// Returns `object` as the cluster stores it, or `None` if the cluster has no such object.
     pub(super) async fn stored(&self, object: &Value) -> Result<Option<Value>> {
         let [api_version, kind, name] = naming::identity(object)?;
         let stored = self
@@ -70,7 +70,8 @@ impl Cluster {
     }
 }
 
-/// The webhooks of a deployed operator must not be led to this machine.
+/// Fails if another field manager has set up the webhook in `stored`. The webhooks of a deployed operator must not be
+/// redirected to this machine.
 pub(super) fn check_ours(stored: &Value) -> Result {
     let entries = stored["metadata"]["managedFields"].as_array().into_iter().flatten();
     let managers = entries
@@ -90,7 +91,7 @@ pub(super) fn check_ours(stored: &Value) -> Result {
     }
 }
 
-/// The versions and fields that the spec of `installed` has, and that of `new` does not keep.
+/// Lists the versions and fields that the CRD spec `installed` has, and that the CRD spec `new` drops or changes.
 fn lost_from(installed: &Value, new: &Value) -> Vec<String> {
     let versions = |spec: &Value| spec["versions"].as_array().cloned().unwrap_or_default();
     let mut lost = Vec::new();
@@ -120,7 +121,7 @@ fn lost_fields(installed: &Value, new: &Value, path: &str, lost: &mut Vec<String
         return lost.push(path.trim().into());
     }
     let fields = installed["properties"].as_object().into_iter().flatten();
-    // The server keeps these whatever the schema says.
+    // The API server keeps these top-level fields whatever the schema says.
     let fields = fields.filter(|(name, _)| {
         !(path.ends_with(' ') && ["apiVersion", "kind", "metadata"].contains(&name.as_str()))
     });

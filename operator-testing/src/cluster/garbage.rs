@@ -1,4 +1,4 @@
-//! Whether the garbage collector has work left.
+//! Finds out whether the garbage collector has work left to do.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use kube::{
 use super::{Cluster, waiting::Progress};
 use crate::error::Result;
 
-/// Whether its deletion waits for the collector to deal with its children.
+/// Whether the object's deletion is waiting for the garbage collector to delete or orphan its children.
 fn awaits_collector(object: &ObjectMeta) -> bool {
     let mut finalizers = object.finalizers.iter().flatten();
     object.deletion_timestamp.is_some()
@@ -19,8 +19,11 @@ fn awaits_collector(object: &ObjectMeta) -> bool {
 }
 
 impl Cluster {
-    /// What the collector is about to do counts as a write so far. After a deletion, it looks beyond the objects that the
-    /// operator watches: the Pods of a Job that was replaced are garbage too.
+    /// Checks that the garbage collector has nothing left to do, because `settle` treats the collector's pending work
+    /// as writes that the operator must see.
+    ///
+    /// After a deletion, the check covers objects of every kind, and not only the `watched` ones. For example, the Pods
+    /// of a Job that was replaced are garbage too.
     pub(super) async fn check_collected(&self, mut watched: Vec<ObjectMeta>) -> Result<Progress<()>> {
         if !self.collects_garbage {
             return Ok(Ok(()));
@@ -36,7 +39,8 @@ impl Cluster {
         Ok(progress)
     }
 
-    /// Those outside other people's namespaces. A kind that cannot be listed is passed over, as the collector does.
+    /// Lists the objects of every kind, except in other namespaces that existed before the test. A kind that cannot be
+    /// listed is skipped, as the garbage collector also skips it.
     async fn objects_of_every_kind(&self) -> Result<Vec<ObjectMeta>> {
         let discovery = Discovery::new(self.client()).run_aggregated().await?;
         let kinds = discovery.groups().flat_map(ApiGroup::recommended_resources);
@@ -59,7 +63,8 @@ impl Cluster {
             .collect())
     }
 
-    /// Owners are followed up through kinds that `unchecked` does not have.
+    /// Looks for an object that the garbage collector has yet to handle. An owner that is not in `unchecked` is fetched
+    /// from the API server, and its own owners are then checked too.
     async fn find_garbage(&self, mut unchecked: Vec<ObjectMeta>) -> Result<Progress<()>> {
         let pending = |object: &ObjectMeta| {
             Ok(Err(format!(
@@ -67,7 +72,8 @@ impl Cluster {
                 object.name.as_deref().unwrap_or_default()
             )))
         };
-        // A child that has finalizers can keep its owner for good.
+        // Do not wait for an owner whose child is being deleted, because the child's finalizers can block the owner
+        // forever.
         let dying = unchecked.iter().filter(|object| object.deletion_timestamp.is_some());
         let kept = Vec::from_iter(
             dying.flat_map(|child| child.owner_references.iter().flatten()).map(|owner| &owner.uid),

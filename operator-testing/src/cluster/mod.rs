@@ -1,7 +1,8 @@
 //! A real cluster for one test, and the operator on it.
 //!
-//! The [`builder`] gets a control plane or an [`existing`] cluster. The [`fleet`] is the operator's
-//! replicas, each under an [`account`] and with its [`webhooks`]. [`objects`], [`waiting`] and [`settle`] are what a test then does.
+//! The [`builder`] gets a local control plane or an [`existing`] cluster. The [`fleet`] holds the operator's replicas,
+//! each of which runs under a service [`account`] and has its [`webhooks`] set up. The methods that a test then calls
+//! are in [`objects`], [`waiting`] and [`settle`].
 
 mod account;
 pub(crate) mod builder;
@@ -55,9 +56,9 @@ use crate::{
 
 /// A real etcd and kube-apiserver that one test has to itself, and the operator on them.
 ///
-/// There are no nodes, so no pod ever runs. The operator holds only the rights that its declarations
-/// imply, and using another fails the test. Its requests pass through a proxy, which counts them and
-/// injects faults.
+/// The cluster has no nodes, so no pod ever runs. The operator has only the RBAC rights that its fields and hooks
+/// imply, and the test fails if a request needs any other right. The operator's requests pass through a proxy, which
+/// counts them and injects faults.
 ///
 /// ```no_run
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -73,9 +74,10 @@ use crate::{
 /// # }
 /// ```
 ///
-/// Nothing is left behind, even if the test process is killed, except on an existing cluster.
+/// A local cluster leaves no process or file behind, even if the test process is killed. On an existing cluster, a
+/// killed test leaves its objects behind.
 pub struct Cluster {
-    /// Dropped first, so that nothing writes to the host once that is given back.
+    /// Dropped first, so that no replica writes to the control plane after another test may have taken it over.
     fleet: Fleet,
     webhooks: Webhooks,
     pub(crate) rules: Rules,
@@ -86,9 +88,9 @@ pub struct Cluster {
     pub(crate) territory: Territory,
     /// The names of the CRDs that this test has installed.
     installed: Mutex<Vec<String>>,
-    /// On an existing cluster, those of them that were not there before.
+    /// On an existing cluster, the names of the CRDs that did not exist before this test installed them.
     created_crds: Mutex<Vec<String>>,
-    /// For each set of roles, as JSON, the token of its account.
+    /// The ServiceAccount token for each set of roles. The key is the roles as JSON.
     accounts: tokio::sync::Mutex<HashMap<String, String>>,
     has_shown_logs: AtomicBool,
     access: Access,
@@ -106,75 +108,77 @@ enum Host {
 }
 
 impl Cluster {
-    /// A cluster with the CRDs of `operator`, and one replica of it running.
+    /// Starts a cluster, installs the CRDs of `operator`, and starts one replica of the operator.
     pub async fn start(operator: impl Into<Subject>) -> Result<Self> {
         Self::builder().operator(operator).start().await
     }
 
-    /// For one with other options, or with no operator yet.
+    /// Returns a builder, for a cluster with other options or with no operator running yet.
     pub fn builder() -> ClusterBuilder {
         ClusterBuilder::default()
     }
 
-    /// Where objects that name no namespace go: `default`, or on an existing cluster a new one.
+    /// The namespace for objects that do not name one. It is `default`, or on an existing cluster a new namespace.
     pub fn namespace(&self) -> &str {
         &self.access.namespace
     }
 
-    /// A client that may do anything. Its requests are neither counted nor faulted.
+    /// Returns a client with full permissions. Its requests bypass the proxy, so they are not counted and get no
+    /// faults.
     pub fn client(&self) -> Client {
         self.client.clone()
     }
 
-    /// The configuration of that client.
+    /// Returns the configuration of [`client`](Self::client).
     pub fn config(&self) -> Config {
         self.config.clone()
     }
 
-    /// A file with that configuration, for `KUBECONFIG`.
+    /// The path of a kubeconfig file with the configuration of [`client`](Self::client), for use as `KUBECONFIG`.
     pub fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
     }
 
-    /// A private folder that goes with the cluster.
+    /// A private folder that is removed when the cluster is dropped.
     pub fn folder(&self) -> &Path {
         self.sandbox.folder()
     }
 
-    /// Starts another program, such as kubectl, which cannot outlive the cluster. Its output is kept as its
-    /// log. `KUBECONFIG` names this cluster, unless `command` sets it.
+    /// Starts another program, such as kubectl, which is killed at the latest when the cluster is dropped. The
+    /// program's output is kept as its log. `KUBECONFIG` points to this cluster, unless `command` sets that variable.
     pub fn spawn(&self, mut command: Command) -> Result<Process> {
         aim(&mut command, Some(&self.kubeconfig));
         self.sandbox.spawn(command)
     }
 
-    /// The operator's requests so far that `requests` picks out, oldest first.
+    /// Returns the operator's requests so far that match `requests`, oldest first.
     pub fn requests(&self, requests: Requests) -> Vec<Request> {
         self.traffic.requests(&requests)
     }
 
-    /// How many there are of those.
+    /// Counts the operator's requests so far that match `requests`.
     pub fn count(&self, requests: Requests) -> usize {
         self.traffic.count(&requests)
     }
 
-    /// How many of those are watches that the server has accepted, and that are still open.
+    /// Counts the watches that match `requests`, that the API server has accepted, and that are still open.
     pub fn open_watches(&self, requests: Requests) -> usize {
         self.traffic.open_watches(&requests)
     }
 
-    /// Does `fault` to every request that `requests` picks out, for as long as the result is kept.
+    /// Applies `fault` to every request that matches `requests`, until the returned guard is dropped.
     pub fn inject(&self, requests: Requests, fault: Fault) -> ActiveFault {
         self.traffic.faults.inject(requests, fault, Faults::EVERY)
     }
 
-    /// As [`inject`](Self::inject), for the next such request only. It too is lifted when the result is dropped.
+    /// Applies `fault` only to the next request that matches `requests`. As with [`inject`](Self::inject), dropping the
+    /// returned guard ends the fault.
     pub fn inject_once(&self, requests: Requests, fault: Fault) -> ActiveFault {
         self.traffic.faults.inject(requests, fault, 0..1)
     }
 
-    /// Ends each open watch that `requests` picks out with a 410, as when its version has become too
-    /// old. Events that a fault holds back are lost.
+    /// Ends each open watch that matches `requests` with a 410, as if its resource version had become too old. Any
+    /// events that a fault is holding back are lost.
     pub fn expire_watches(&self, requests: Requests) {
         self.traffic.expire_watches(&requests);
     }
@@ -184,20 +188,20 @@ impl Cluster {
         self.through_outage(self.plane()?.restart()).await
     }
 
-    /// Copies etcd's data, for which the servers are restarted.
+    /// Copies etcd's data. The servers are stopped for the copy, and then restarted.
     pub async fn back_up(&self) -> Result<Backup> {
         self.through_outage(self.plane()?.back_up()).await
     }
 
-    /// Restarts the servers on older data, so that resource versions go backwards.
+    /// Restarts the servers on the data in `backup`, so that resource versions go backwards.
     pub async fn restore(&self, backup: &Backup) -> Result {
         self.through_outage(self.plane()?.restore(backup)).await?;
         self.writes.forget_marks();
         Ok(())
     }
 
-    /// For measuring: writes whole objects straight into etcd, which is many times quicker. `resource` is their
-    /// `group/plural`, or only the plural of a core kind.
+    /// For benchmarks: writes complete objects directly into etcd, which is many times quicker than using the API
+    /// server. `resource` is the objects' `group/plural`, or only the plural for a core kind.
     #[doc(hidden)]
     pub async fn plant(&self, resource: &str, objects: impl Iterator<Item = serde_json::Value>) -> Result {
         self.plane()?.plant(resource, objects).await
@@ -220,7 +224,8 @@ impl Cluster {
     }
 }
 
-/// The test runner shows what is printed here only if the test has failed.
+/// Prints the replicas' logs, which the test runner shows only if the test has failed. Panics if the operator lacked an
+/// RBAC right and no wait has reported that yet.
 impl Drop for Cluster {
     fn drop(&mut self) {
         if !self.has_shown_logs.load(Relaxed) {

@@ -1,4 +1,4 @@
-//! Reading and changing objects as the test, with every right.
+//! The methods with which a test reads and changes objects. They have full permissions.
 
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
@@ -16,7 +16,7 @@ use crate::{
     naming::{self, Address},
 };
 
-/// The scope of a kind. Nothing else can implement it.
+/// The scope of a kind: namespaced or cluster-wide. Other crates cannot implement this trait.
 pub trait Scope: Sized {
     fn api<K: Kind<Scope = Self>>(client: Client) -> Api<K>;
 }
@@ -33,13 +33,14 @@ impl Scope for ClusterResourceScope {
     }
 }
 
-/// An object is named as `namespace/name`, or by its name alone if it is in the cluster's
-/// [`namespace`](Self::namespace) or has none.
+/// Name an object as `namespace/name`. The name alone is enough if the object is cluster-scoped, or is in the cluster's
+/// [`namespace`](Self::namespace).
 impl Cluster {
-    /// Creates or updates an object of any kind by server-side apply, and returns it as the server has it.
-    /// For a CRD, it waits until the kind is served. An object that has only a `generateName` is created each time.
+    /// Creates or updates an object of any kind by server-side apply, and returns the object as the API server stored
+    /// it. For a CRD, this waits until the kind is served. If the object has only a `generateName`, each call creates a
+    /// new object.
     ///
-    /// As in any apply, a status is passed over. Write one through [`api`](Self::api).
+    /// As in any apply, the object's status is ignored. To write a status, use [`api`](Self::api).
     pub async fn apply(&self, object: &impl Serialize) -> Result<Value> {
         let mut object = naming::to_applicable(object)?;
         self.webhooks.redirect(&mut object);
@@ -59,7 +60,7 @@ impl Cluster {
         futures::stream::iter(objects).map(apply).buffer_unordered(8).try_collect().await
     }
 
-    /// The object of that name. It is an error if there is none.
+    /// Returns the object with this name, or an error if there is no such object.
     pub async fn get<K: Kind>(&self, name: &str) -> Result<K> {
         match self.find::<K>(name).await? {
             Some(object) => naming::decode(&object),
@@ -75,8 +76,8 @@ impl Cluster {
         Ok(self.find::<K>(name).await?.is_some())
     }
 
-    /// Every object of the kind, in the order of namespaces and names. The namespaces that were there
-    /// before the test, such as `kube-system`, are left out.
+    /// Returns every object of the kind, sorted by namespace and name. Other namespaces that existed before the test,
+    /// such as `kube-system`, are left out.
     pub async fn list<K: Kind>(&self) -> Result<Vec<K>> {
         let api = Api::<DynamicObject>::all_with(self.client(), &ApiResource::erase::<K>(&()));
         let list = api.list(&Default::default()).await.map_err(plainly);
@@ -86,21 +87,22 @@ impl Cluster {
         objects.iter().map(|object| naming::decode(&json!(object))).collect()
     }
 
-    /// Deletes the object of that name. One with finalizers stays until they come off.
+    /// Deletes the object with this name. An object that has finalizers stays until they are removed.
     pub async fn delete<K: Kind>(&self, name: &str) -> Result {
         let (api, address) = self.dynamic_api::<K>(name);
         let deleted = api.delete(&address.name, &DeleteParams::background()).await.map_err(plainly);
         deleted.map(drop).cannot(format_args!("delete {} {name}", K::kind(&())))
     }
 
-    /// For all else: kube's own API for the kind, in the cluster's namespace if the kind has namespaces.
+    /// Returns kube's own `Api` for the kind, for anything that the other methods do not cover. For a namespaced kind,
+    /// the `Api` uses the cluster's namespace.
     pub fn api<K: Kind<Scope: Scope>>(&self) -> Api<K> {
         K::Scope::api(self.client())
     }
 
     /// Waits until there is an object of that name for which `condition` holds, and returns it.
     ///
-    /// If that takes too long, the error shows the object, the operator's last errors and its log.
+    /// If the wait times out, the error shows the object, the operator's last errors and the operator's log.
     pub async fn wait_for<K: Kind>(&self, name: &str, condition: impl Fn(&K) -> bool) -> Result<K> {
         self.wait(&format!("{} {name} meets the condition", K::kind(&())), async || {
             let Some(object) = self.find::<K>(name).await? else { return Ok(Err("there is none".into())) };
@@ -109,7 +111,8 @@ impl Cluster {
         .await
     }
 
-    /// As [`wait_for`](Self::wait_for), until there is no object of that name, which is at once if there never was one.
+    /// Waits until there is no object with this name, and returns immediately if there never was one. A timeout is
+    /// reported as in [`wait_for`](Self::wait_for).
     pub async fn wait_until_gone<K: Kind>(&self, name: &str) -> Result {
         let is_gone =
             async || Ok(self.find::<K>(name).await?.map_or(Ok(()), |object| Err(show::<K>(&object))));

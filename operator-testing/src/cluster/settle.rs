@@ -1,7 +1,7 @@
 //! Waiting until the operator has seen everything and has nothing left to do.
 //!
-//! No quiet period is involved. Each replica says that it is idle and what its caches held then. If
-//! the API server lists just that afterwards, nothing is on its way.
+//! Settling does not rely on a period of silence. Each replica reports that it is idle, and what its caches held at
+//! that moment. If the API server then lists exactly the same objects, no change is still on its way to the replica.
 
 use std::{
     collections::HashSet,
@@ -23,12 +23,12 @@ use crate::{
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
-/// A key that waits for a retry is hurried this often,
+/// How often `settle` cuts short the backoff of keys that are waiting for a retry.
 const HURRY_EVERY: Duration = Duration::from_millis(250);
-/// and is given up after this many times.
+/// `settle` fails once it has cut the backoffs short this many times, and a key has failed at least as often.
 const MOST_HURRIES: u32 = 16;
 
-/// How long the failures of one wait have lasted.
+/// Counts the retries during one wait, so that the wait can give up on hooks that keep failing.
 struct Retries {
     hurries: u32,
     hurried_at: Instant,
@@ -36,12 +36,15 @@ struct Retries {
 }
 
 impl Cluster {
-    /// Waits until the operator has seen every write so far, and has nothing left to do until a change or a timer.
+    /// Waits until the operator has seen every write so far, and has nothing left to do until an object changes or a
+    /// timer fires.
     ///
-    /// Backoffs are cut short. It does not wait for timers, for tasks, or for a replica that is frozen or cut off.
+    /// The backoffs of failed keys are cut short. This does not wait for timers, for tasks, or for a replica that is
+    /// frozen or cut off.
     ///
-    /// It fails if a key or an init keeps failing, if a right is missing, or if a key loops. Then it runs every
-    /// key once more, and fails if that [second pass](crate::ClusterBuilder::second_pass) writes anything.
+    /// Fails if a key or an init hook keeps failing, if the operator lacks an RBAC right, or if a key loops. Once the
+    /// operator has settled, this runs every key once more, and fails if that
+    /// [second pass](crate::ClusterBuilder::second_pass) writes anything.
     pub async fn settle(&self) -> Result {
         let mut audited = HashSet::new();
         self.come_to_rest(&mut audited).await?;
@@ -56,7 +59,8 @@ impl Cluster {
         }
     }
 
-    /// `audited` has the numbers of the replicas whose runs are being counted.
+    /// Waits until every active replica is idle and has current caches. `audited` holds the numbers of the replicas
+    /// that have already been told to count their runs.
     async fn come_to_rest(&self, audited: &mut HashSet<usize>) -> Result<Vec<(Replica, Status)>> {
         let mut retries = Retries { hurries: 0, hurried_at: Instant::now(), init_failures_before: None };
         self.wait("the operator settles", async || {
@@ -88,7 +92,7 @@ impl Cluster {
     async fn ask_all(&self, question: Question) -> Vec<(Replica, Status)> {
         let mut statuses = Vec::new();
         for replica in self.fleet.all().into_iter().filter(Replica::is_active) {
-            // One that is ending is not idle.
+            // A replica that is shutting down gives no answer. It gets the default status, which is not idle.
             let answer = tokio::time::timeout(crate::wait::PATIENCE, replica.ask(question.clone())).await;
             statuses.push((replica, answer.ok().flatten().unwrap_or_default()));
         }
@@ -165,7 +169,7 @@ impl Cluster {
         self.check_collected(lists.into_iter().flatten().flatten().collect()).await
     }
 
-    /// `None` if the kind is not served.
+    /// Lists the metadata of the objects at `path`. Returns `None` if the kind is not served.
     pub(super) async fn list_metadata(&self, path: &str) -> Result<Option<Vec<ObjectMeta>>> {
         #[derive(Deserialize)]
         struct Item {

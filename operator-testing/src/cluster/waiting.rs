@@ -1,4 +1,5 @@
-//! What every wait on a cluster does: it fails early if it can, and then shows the evidence.
+//! The loop behind every wait on a cluster. A wait fails early if it can no longer succeed, and its error shows the
+//! active faults and the operator's errors and log.
 
 use std::{
     collections::BTreeSet,
@@ -15,15 +16,15 @@ use crate::{
     wait::{LEAST_FOR_A_PROBE, pause},
 };
 
-/// What was waited for, or else how things stand.
+/// `Ok` holds the value that was waited for. `Err` describes the current state, and means that the wait goes on.
 pub(crate) type Progress<T> = Result<T, String>;
 
-/// The logs of at most this many replicas are shown, the newest ones.
+/// An error shows the logs of at most this many replicas, and prefers the newest replicas.
 const MOST_LOGS: usize = 3;
 
 impl Cluster {
-    /// What stands in the operator's way now: failing keys and inits, failing watches, missing kinds, and
-    /// objects that do not decode.
+    /// Lists the operator's current problems: failing keys and init hooks, failing watches, missing kinds, and objects
+    /// that do not decode.
     pub async fn problems(&self) -> Vec<String> {
         let mut problems = BTreeSet::new();
         for replica in self.replicas().iter().filter(|replica| !replica.is_frozen()) {
@@ -57,7 +58,7 @@ impl Cluster {
         Err(self.with_evidence(failure).await)
     }
 
-    /// Adds the faults in force, the operator's last errors and its log.
+    /// Appends the active faults, the operator's last errors and the operator's log to an error.
     pub(crate) async fn with_evidence(&self, Error(mut message): Error) -> Error {
         let lists =
             [("Faults in force", self.traffic.faults.describe()), ("The last errors", self.problems().await)];
@@ -67,7 +68,7 @@ impl Cluster {
         Error(message + &self.logs_to_show())
     }
 
-    /// They are shown once.
+    /// Returns the ends of the newest replicas' logs, and marks them as shown so that `drop` does not print them again.
     pub(crate) fn logs_to_show(&self) -> String {
         let replicas = Vec::from_iter(self.fleet.all().into_iter().filter(|replica| replica.has_log()));
         let newest = replicas.iter().skip(replicas.len().saturating_sub(MOST_LOGS));
@@ -75,7 +76,8 @@ impl Cluster {
         newest.map(|replica| format!("\n\n{}", replica.log_tail())).collect()
     }
 
-    /// Fails once for each right that was missing, whatever the operator made of the refusal.
+    /// Fails if the API server has refused a request for lack of an RBAC right, even if the operator ignored the error.
+    /// Each refusal is reported only once.
     #[doc(hidden)]
     pub fn check_rights(&self) -> Result {
         let denials = BTreeSet::from_iter(std::mem::take(&mut *self.traffic.denials.lock()));

@@ -1,4 +1,4 @@
-//! Leading the API server to an operator's webhooks, and waiting until it calls them.
+//! Points the API server at an operator's webhooks, and waits until the API server calls them.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -21,7 +21,7 @@ use crate::{
 
 const PROBE_LABEL: &str = "operator-testing/probe";
 
-/// Both are by the operator's name, which is also that of its Service.
+/// The webhooks of each operator. Both maps are keyed by the operator's name, which is also the name of its Service.
 #[derive(Default)]
 pub(super) struct Webhooks {
     services: Mutex<HashMap<String, Arc<Service>>>,
@@ -30,10 +30,11 @@ pub(super) struct Webhooks {
 
 #[derive(Default)]
 struct Installed {
-    /// As the operator described them.
+    /// The CRDs as the operator described them, before any redirection. The same holds for `configurations`.
     crds: Vec<Value>,
     configurations: Vec<Value>,
-    /// The label's value for the probe that each configuration has, until the API server is seen to call it.
+    /// Each configuration gets a temporary probe webhook, which is removed once the API server is seen to call it.
+    /// These are the values of `PROBE_LABEL` that select the probes.
     probes: Vec<String>,
     is_proven: bool,
 }
@@ -52,7 +53,8 @@ impl Webhooks {
 }
 
 impl Cluster {
-    /// To be called before a replica starts. Returns its `--webhook-url`, if it needs one.
+    /// Installs the operator's webhook configurations, and must be called before a replica starts. Returns the
+    /// replica's `--webhook-url`, if the replica needs that flag.
     pub(super) async fn install_webhooks(&self, operator: &Description) -> Result<Option<String>> {
         let mut installed = self.webhooks.installed.lock().await;
         let configurations =
@@ -93,8 +95,8 @@ impl Cluster {
         Ok(url)
     }
 
-    /// For `cargo operator dev`: removes what would block writes once the operator has stopped. A CRD that needs conversion
-    /// goes on serving only its stored version.
+    /// For `cargo operator dev`: removes the webhooks, which would block writes once the operator has stopped. A CRD
+    /// that needs a conversion webhook then serves only its storage version.
     #[doc(hidden)]
     pub async fn remove_webhooks(&self) -> Result {
         let installed = std::mem::take(&mut *self.webhooks.installed.lock().await);
@@ -182,7 +184,8 @@ impl Cluster {
         Ok(self.webhooks.services.lock().entry(operator.into()).or_insert(new.into()).clone())
     }
 
-    /// A CRD that the test has given may have no webhook, and then gets none.
+    /// Points the installed CRD's conversion webhook at the operator. If the test supplied its own CRD without a
+    /// conversion webhook, that CRD is left unchanged.
     async fn redirect_conversion(&self, crd: &Value, setup: &WebhookSetup) -> Result {
         let [api_version, kind, name] = naming::identity(crd)?;
         let found = self.objects.api(api_version, kind, None).await?.get_opt(name).await?;
@@ -195,7 +198,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// The operator has no such path, so a 404 shows that the API server has the configuration and trusts the certificate.
+    /// Sends dry-run requests until the API server calls the probe webhook. The operator does not serve the probe's
+    /// path, so a 404 proves that the API server has loaded the configuration and trusts the certificate.
     async fn await_probe(&self, probe: &str) -> Result {
         let api = self.objects.api("v1", "LimitRange", None).await?;
         let object =
@@ -221,7 +225,8 @@ impl Cluster {
         self.wait("the API server calls the webhooks", is_called).await
     }
 
-    /// The API server learns of all CRDs through one watch. Once it serves a later one, it knows of each `caBundle`.
+    /// Waits until the API server has seen the `caBundle` of each CRD. The API server learns of all CRDs through one
+    /// watch, so it is enough to create a temporary CRD and wait until that CRD is served.
     async fn await_news_of_crds(&self) -> Result {
         let group = format!("probe-{}.operator-testing.example", random_hex::<4>()?);
         let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
@@ -252,7 +257,7 @@ fn probe_webhook(probe: &str, base: &str) -> Value {
     })
 }
 
-/// With mounted files, this does what cert-manager would.
+/// If the operator reads its certificate from mounted files, sets the `caBundle` in `object` as cert-manager would.
 fn trusting(mut object: Value, setup: &WebhookSetup) -> Result<Value> {
     let Some(folder) = &setup.cert_dir else { return Ok(object) };
     let bundle = std::fs::read(folder.join("ca.crt")).or_else(|_| std::fs::read(folder.join("tls.crt")));

@@ -1,4 +1,4 @@
-//! The writes that the API server has acknowledged, to the test and to its operator.
+//! Records the writes that the API server has acknowledged, whether the test or its operator sent them.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,16 +15,16 @@ use crate::naming::Address;
 
 type Labels = BTreeMap<String, String>;
 
-/// The group, the plural and the namespace, and the labels: all that decides which watches bring a write.
+/// The group, plural, namespace and labels of a written object. Together they decide which watches deliver the write.
 type Audience = (String, String, Option<String>, Labels);
 
 #[derive(Default)]
 pub(crate) struct WriteLog {
-    /// The newest version that was written for each audience.
+    /// The newest resource version that was written for each `Audience`.
     newest: Mutex<BTreeMap<Audience, u64>>,
     /// How many deletions there have been, and how many of those the garbage collector is known to have dealt with.
     pub(super) deletions: Mutex<(u64, u64)>,
-    /// Every write, if someone has asked for that.
+    /// Every write, if `journal()` has been called.
     journal: Option<Journal>,
 }
 
@@ -36,9 +36,9 @@ pub(crate) struct Write {
     pub(crate) author: usize,
     pub(crate) api_version: String,
     pub(crate) address: Address,
-    /// There is none for a deletion, whose reply may show an earlier one.
+    /// The resource version after the write. It is `None` for a deletion, whose reply may show an earlier version.
     pub(crate) version: Option<u64>,
-    /// Whether it took the last finalizer off an object that is being deleted.
+    /// Whether the write removed the last finalizer from an object that is being deleted.
     pub(crate) ends_object: bool,
     /// The UID of the object, if the write created it.
     pub(crate) created: Option<String>,
@@ -56,7 +56,7 @@ struct Metadata {
 }
 
 impl WriteLog {
-    /// Keeps every write from now on.
+    /// Starts recording every write, and returns the list that they are recorded in.
     pub(crate) fn journal(&mut self) -> Journal {
         self.journal.get_or_insert_default().clone()
     }
@@ -74,12 +74,12 @@ impl WriteLog {
             .collect()
     }
 
-    /// For when versions go backwards.
+    /// Forgets the newest written versions. This is needed after a restore, when resource versions go backwards.
     pub(super) fn forget_marks(&self) {
         self.newest.lock().clear();
     }
 
-    /// `inner`, with each of its writes noted here before the reply is returned.
+    /// Wraps `inner` in a client that records each write in this log before it returns the reply.
     pub(super) fn noting(self: &Arc<Self>, inner: Client, author: usize) -> Client {
         let (log, namespace) = (self.clone(), inner.default_namespace().to_owned());
         Client::new(

@@ -1,4 +1,4 @@
-//! The keys, certificates and token of one control plane. They are made afresh for each.
+//! The keys, certificates and token of one control plane. Each control plane gets new ones.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::{
 pub(super) struct Credentials {
     token: String,
     authority: String,
-    /// kube-apiserver's flags that name a file, and the files.
+    /// Each flag of kube-apiserver that takes a credentials file, with the path of the file.
     pub(super) files: Vec<(&'static str, PathBuf)>,
 }
 
@@ -48,7 +48,7 @@ impl Credentials {
         Ok(Self { token, authority, files })
     }
 
-    /// With every right.
+    /// Returns access to `server` with full permissions.
     pub(super) fn access_to(&self, server: &str) -> Access {
         Access::new(server, &BASE64_STANDARD.encode(&self.authority), &self.token)
     }

@@ -1,4 +1,4 @@
-//! Speaking to etcd behind the API server's back.
+//! Sends requests directly to etcd, bypassing the API server.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
@@ -13,7 +13,8 @@ use crate::{
 /// etcd's limit on the operations of one transaction.
 pub(super) const BATCH: usize = 128;
 
-/// Stores objects as JSON, where the API server would have. `resource` is their `group/plural`, or a core kind's plural.
+/// Stores objects as JSON, under the keys that the API server would use. `resource` is the objects' `group/plural`, or
+/// only the plural for a core kind.
 pub(super) async fn plant(servers: &Servers, resource: &str, objects: impl Iterator<Item = Value>) -> Result {
     let put = |object: Value| {
         let place =

@@ -1,6 +1,6 @@
-//! etcd and kube-apiserver, on loopback. One test at a time has each.
+//! Runs etcd and kube-apiserver on loopback. Only one test at a time uses a control plane.
 //!
-//! A control plane belongs to no runtime, so that it can serve one test after another: see [`pool`].
+//! A control plane is not tied to an async runtime, so that one test after another can use it: see [`pool`].
 
 mod credentials;
 mod etcd;
@@ -29,26 +29,27 @@ use crate::{
     sandbox::{Sandbox, random_hex},
 };
 
-/// All that two control planes must share for one to do for the other.
+/// The options and CRDs of a control plane. A control plane is reused only by a test that has an equal recipe.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Recipe {
     pub(crate) choices: Choices,
     pub(crate) crds: Vec<Value>,
 }
 
-/// etcd's data at one moment. It goes with its cluster.
+/// A copy of etcd's data at one moment. The copy is removed when its cluster is dropped.
 #[derive(Debug)]
 pub struct Backup(PathBuf);
 
-/// Its processes and its folder go when it is dropped, or when this process dies in any way.
+/// A running control plane. Its processes are killed and its folder is removed when it is dropped, or when this process
+/// dies in any way.
 pub(crate) struct ControlPlane {
     recipe: Recipe,
-    /// Whether it is fit for no further test.
+    /// Whether the servers have been restarted, after which no other test may reuse the control plane.
     is_spent: AtomicBool,
     _collector: Option<Process>,
     servers: Servers,
     credentials: Credentials,
-    /// Dropped last, since the processes live in it.
+    /// Dropped last, because the processes run in the sandbox's process group and use its folder.
     sandbox: Sandbox,
 }
 

@@ -1,6 +1,6 @@
 //! Lending control planes to the tests of this process, so that each need not start its own.
 //!
-//! One is lent again only if it has been wiped back to how it started. In doubt it is thrown away.
+//! A control plane is reused only if it has been wiped back to its initial state. If that is in doubt, it is discarded.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use super::{ControlPlane, Recipe, wipe::Baseline};
 use crate::error::Result;
 
-/// Each takes about 300 MB.
+/// How many idle control planes are kept. Each takes about 300 MB of memory.
 const MOST_IDLE: usize = 3;
 
-/// The one that has been idle longest comes first.
+/// The idle control planes. The one that has been idle longest comes first.
 static IDLE: Mutex<Vec<(Arc<ControlPlane>, Baseline)>> = Mutex::new(Vec::new());
 
-/// A control plane that no other test has. If it has a baseline, it goes back when this is dropped.
+/// One test's exclusive use of a control plane. If the loan has a `Baseline` to wipe back to, dropping the loan returns
+/// the control plane to the pool.
 pub(crate) struct Loan(Arc<ControlPlane>, Option<Baseline>);
 
 impl Loan {
@@ -33,7 +34,7 @@ impl Loan {
         Ok(Self(Arc::new(plane), baseline))
     }
 
-    /// One that is new, and ends with the loan.
+    /// Starts a new control plane, which stops when the loan is dropped.
     pub(crate) async fn dedicated(recipe: Recipe) -> Result<Self> {
         Ok(Self(Arc::new(ControlPlane::start(recipe).await?), None))
     }
@@ -54,7 +55,7 @@ impl Drop for Loan {
         if let Some(baseline) = self.1.take().filter(|_| !self.0.is_spent.load(Ordering::Relaxed)) {
             let mut idle = IDLE.lock();
             idle.push((self.0.clone(), baseline));
-            // Stopping its servers takes a while, and so happens outside the lock.
+            // Stopping the evicted control plane takes a while, so drop it after the mutex is released.
             let _evicted = (idle.len() > MOST_IDLE).then(|| idle.remove(0));
             drop(idle);
         }

@@ -18,7 +18,7 @@ use crate::{
     wait::{PATIENCE, pause},
 };
 
-/// A port that was free can be taken before its server binds it.
+/// How often to try starting the servers. Another process can take a free port before the server binds it.
 const TRIES: usize = 3;
 
 /// What a test has chosen about the servers.
@@ -34,9 +34,10 @@ pub(crate) struct Choices {
 pub(super) struct Servers {
     processes: Mutex<Vec<Process>>,
     choices: Choices,
-    /// Of etcd for clients, of etcd for peers, and of the API server.
+    /// etcd's client port, etcd's peer port, and the API server's port.
     ports: [u16; 3],
-    /// Should another test's etcd have taken the port, this keeps their data apart.
+    /// A random prefix for the keys in etcd. If another test's etcd has taken the port, the prefix keeps the two tests'
+    /// data apart.
     pub(super) prefix: String,
     pub(super) data: PathBuf,
     pub(super) access: Access,
@@ -109,7 +110,8 @@ impl Servers {
             "--listen-peer-urls",
             &peer_url,
         ]);
-        // A lone member elects itself after one timeout, which is a second by default.
+        // A single etcd member elects itself only after one election timeout, so shorten that from its default of a
+        // second.
         command.args(["--unsafe-no-fsync", "--heartbeat-interval=10", "--election-timeout=100"]);
         command
     }
@@ -137,7 +139,8 @@ impl Servers {
     }
 }
 
-/// It notices a later CRD only after 10 to 40 s, so CRDs should be installed before this.
+/// Starts kube-controller-manager. Install CRDs before calling this, because the garbage collector takes 10 to 40 s to
+/// notice a CRD that is installed later.
 pub(super) async fn start_garbage_collector(
     sandbox: &Sandbox,
     access: &Access,
@@ -155,7 +158,8 @@ pub(super) async fn start_garbage_collector(
     spawn(sandbox, command)
 }
 
-/// Of this process's variables it gets only `GOGC`, by which a user can spend memory to save CPU.
+/// Returns the command for a server. The server inherits only the variable `GOGC`, with which a user can spend memory
+/// to save CPU.
 fn server(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().envs(std::env::var_os("GOGC").map(|percent| ("GOGC", percent)));
@@ -168,7 +172,7 @@ fn spawn(sandbox: &Sandbox, command: Command) -> Result<Process> {
     Ok(process)
 }
 
-/// Waits for the last of `processes`, and fails at once if any of them ends.
+/// Waits until `is_ready` says that the last of `processes` is ready. Fails immediately if any of the processes ends.
 async fn await_ready(processes: &[Process], is_ready: impl AsyncFn() -> bool) -> Result<()> {
     let began = Instant::now();
     loop {

@@ -1,6 +1,7 @@
-//! Taking a control plane back to how it started, by deleting keys in etcd.
+//! Returns a control plane to its initial state, by deleting keys in etcd.
 //!
-//! That needs no list of kinds, and passes over finalizers. The API server follows etcd through its watches.
+//! Deleting in etcd needs no list of kinds, and bypasses finalizers. The API server learns of the deletions through its
+//! watches on etcd.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +18,7 @@ use crate::{
     wait::{PATIENCE, poll},
 };
 
-/// What the servers write by themselves, whenever they like. It is left alone.
+/// The keys that the servers themselves write at any time. A wipe ignores them.
 const HOUSEKEEPING: &[&str] = &[
     "configmaps/kube-system/extension-apiserver-authentication",
     "configmaps/kube-system/kube-apiserver-legacy-service-account-token-tracking",
@@ -30,7 +31,8 @@ const HOUSEKEEPING: &[&str] = &[
     "servicecidrs/kubernetes",
 ];
 
-/// What changes how the API server behaves. It would go on doing so for a moment after it was deleted.
+/// The keys of objects that change how the API server behaves. Such an object stays in effect for a moment after it is
+/// deleted, so a control plane to which a test has added one is not reused.
 const CONFIGURATION: &[&str] = &[
     "apiextensions.k8s.io/",
     "apiregistration.k8s.io/",
@@ -42,10 +44,11 @@ const CONFIGURATION: &[&str] = &[
     "validating",
 ];
 
-/// The API server would still be working through more deletions than this when the next test starts.
+/// A control plane that needs more deletions than this is not reused, because the API server would still be processing
+/// them when the next test starts.
 const MOST_DELETIONS: usize = 1000;
 
-/// The revision at which each key was last written, by its path below the prefix.
+/// The etcd revision at which each key was last written. Keys are given without the control plane's prefix.
 pub(super) struct Baseline(BTreeMap<String, String>);
 
 impl Baseline {
@@ -67,10 +70,10 @@ impl Baseline {
         Ok(Self(entries.filter(|(key, _)| !is_among(key, HOUSEKEEPING)).collect()))
     }
 
-    /// Deletes what has been added since. It is an error if that would not undo everything.
+    /// Deletes the keys that were added since the baseline was taken. Fails if that would not undo every change.
     pub(super) async fn restore(&self, servers: &Servers) -> Result {
         await_last_requests(servers).await?;
-        // The garbage collector can answer a deletion with a write, so it takes a round that finds nothing.
+        // The garbage collector can react to a deletion with a write, so repeat until a round finds nothing to delete.
         for _ in 0..5 {
             let Self(now) = Self::of(servers).await?;
             let added = Vec::from_iter(now.keys().filter(|key| !self.0.contains_key(*key)));
@@ -94,7 +97,8 @@ impl Baseline {
     }
 }
 
-/// An entry that ends in a letter or a digit names one key, or a family of kinds.
+/// Whether `key` matches an entry of `prefixes`. An entry that contains a `/` and ends in a letter or a digit must
+/// match the whole key. Any other entry matches as a prefix.
 fn is_among(key: &str, prefixes: &[&str]) -> bool {
     prefixes.iter().any(|prefix| {
         key.strip_prefix(prefix)
@@ -102,7 +106,7 @@ fn is_among(key: &str, prefixes: &[&str]) -> bool {
     })
 }
 
-/// A write of the last test can still be on its way through the API server.
+/// Waits until the API server is executing no other request. A write of the previous test can still be in flight.
 async fn await_last_requests(servers: &Servers) -> Result {
     let client = servers.access.plain_client().await?;
     let is_quiet = async || {
@@ -114,7 +118,7 @@ async fn await_last_requests(servers: &Servers) -> Result {
         };
         let mut rows = table.lines().map(|line| line.split(',').map(str::trim));
         let column = rows.next()?.position(|title| title == "ExecutingRequests")?;
-        // This very request counts, too.
+        // The count includes this request itself.
         (rows.filter_map(|mut row| row.nth(column)?.parse::<u32>().ok()).sum::<u32>() <= 1).then_some(Ok(()))
     };
     let quiet =

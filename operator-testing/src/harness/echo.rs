@@ -35,7 +35,7 @@ pub(super) async fn answer(
 ) -> Result<Response<Body>, Broken> {
     let (head, body) = request.into_parts();
     let body = body.collect_bytes().await?;
-    // An apply is YAML, and with a very long key it is no JSON.
+    // The body of an apply is YAML. It is usually valid JSON too, but not if it has a very long key.
     let body: Value =
         serde_json::from_slice(&body).or_else(|_| serde_saphyr::from_slice(&body)).unwrap_or_default();
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
@@ -45,7 +45,7 @@ pub(super) async fn answer(
     let (code, reply) = match intent.verb {
         _ if head.uri.path() == "/version" => (200, json!({"gitVersion": "(none: this is a harness)"})),
         _ if head.uri.path().starts_with("/openapi/v3/") => (200, schemas(&table.lock())),
-        // So a custom kind is served just if its CRD is among the objects.
+        // Discovery lists no groups, so the operator treats a custom kind as served only if its CRD is in the table.
         _ if intent.plural.is_empty() => (200, json!({"groups": []})),
         // A review, or a dry run of anything but a patch.
         verb if intent.stores_nothing && !verb.is_read() && verb != Verb::Patch => {
@@ -69,7 +69,7 @@ pub(super) async fn answer(
     Ok(json_reply(code, &reply)?)
 }
 
-/// That of the objects which `path` would list.
+/// Returns the digest of the objects that a list request to `path` would return.
 pub(super) fn digest(table: &Table, path: &str) -> Option<u64> {
     let query = query_of(&http::Method::GET, &path.parse().ok()?, true).ok()?;
     let listed = table.objects().filter(|(address, object)| query.covers(address, object));
@@ -85,13 +85,13 @@ fn query_of(
     Ok(Query { intent: RequestInfo::of(method, uri), matches, is_metadata_only })
 }
 
-/// Empty if it is not there.
+/// Returns the value of a query parameter, or an empty string if the parameter is absent.
 fn parameter(uri: &http::Uri, wanted: &str) -> String {
     let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     query.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).unwrap_or_default()
 }
 
-/// An OpenAPI document that has one schema for all the kinds of which there are objects.
+/// Returns an OpenAPI document in which every kind that has objects in the table shares one schema.
 fn schemas(table: &Table) -> Value {
     let kinds = BTreeSet::from_iter(
         table.objects().map(|(_, object)| ["/apiVersion", "/kind"].map(|pointer| text_at(object, pointer))),
@@ -103,7 +103,7 @@ fn schemas(table: &Table) -> Value {
     json!({"components": {"schemas": {"any": schema}}})
 }
 
-/// As the API server does it: a test for null passes on an absent member.
+/// Applies a JSON patch. As on the API server, a `test` for null passes if the member is absent.
 fn json_patched(mut object: Value, operations: &Value) -> Option<Value> {
     for operation in operations.as_array()? {
         let is_absent = object.pointer(text_at(operation, "/path")).is_none();
@@ -165,7 +165,8 @@ fn about_one(table: &mut Table, intent: &RequestInfo, manager: Manager, mut body
     (200, object)
 }
 
-/// What a review, or a subresource such as `scale`, would say is unknown here, so it says what it was sent.
+/// The reply to a review, or to a subresource such as `scale`. A harness cannot compute the real reply, so it returns
+/// the body of the request.
 fn body_or_nothing(body: Value) -> Value {
     if body.is_object() { body } else { json!({}) }
 }

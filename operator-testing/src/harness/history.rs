@@ -1,4 +1,4 @@
-//! Listens to an operator's runs, and keeps those of the step in progress.
+//! Observes an operator's runs, and records the runs of the harness's current step.
 
 use std::collections::HashMap;
 
@@ -9,14 +9,15 @@ use tokio::{sync::Notify, time::Instant};
 use super::runs::{Run, Runs};
 use crate::{checks, error::Result};
 
-/// A step may take this many runs, and this many more for each object that it starts with.
+/// A step counts as a loop if it has more than `MOST_RUNS` runs, plus `MOST_RUNS_PER_OBJECT` for each object that
+/// existed when the step began.
 const MOST_RUNS: usize = 1000;
 const MOST_RUNS_PER_OBJECT: usize = 100;
 
 #[derive(Default)]
 pub(super) struct History {
     pub(super) auditor: Auditor,
-    /// Rung on each step of a run.
+    /// Notified on each event of a run.
     pub(super) bell: Notify,
     pages: Mutex<Pages>,
 }
@@ -24,17 +25,19 @@ pub(super) struct History {
 #[derive(Default)]
 struct Pages {
     runs: Vec<Run>,
-    /// With no steps. A task, or a hook that sleeps, goes on from one step of the harness to the next.
+    /// The runs that have begun and not ended, without their events. A task, or a hook that sleeps, continues from one
+    /// step of the harness into the next.
     unfinished: HashMap<u64, Run>,
-    /// While time is being advanced, when the last run began. Runs at different times are then no loop.
+    /// During `advance`, the time of the latest run event. Loop detection restarts whenever the clock has moved,
+    /// because runs at different times are not a loop.
     moving_clock: Option<Instant>,
-    /// How many runs have begun in this step, or at this time, and how many may.
+    /// How many runs have begun in this step, or during `advance` at the current time. `allowed` is the limit.
     begun: usize,
     allowed: usize,
 }
 
 impl History {
-    /// The runs since the last call.
+    /// Returns the runs that were recorded since the last call.
     pub(super) fn take(&self) -> Runs {
         Runs(std::mem::take(&mut self.pages.lock().runs))
     }
@@ -54,7 +57,8 @@ impl History {
         self.auditor.reset();
     }
 
-    /// The auditor does not see a loop in which each round has a new key.
+    /// Fails if the operator loops. This also limits the total number of runs, because the auditor misses a loop that
+    /// runs a new key in each round.
     pub(super) fn check_no_loop(&self) -> Result {
         let Pages { begun, allowed, .. } = *self.pages.lock();
         let runaway =

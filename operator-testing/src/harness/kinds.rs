@@ -1,4 +1,4 @@
-//! The kinds that a harness knows, and the CRDs that stand for the custom ones.
+//! The kinds that a harness knows, and the CRDs that it generates for the custom kinds.
 
 use kube::api::{ApiResource, GroupVersionKind};
 use operator_core::inspection::{Description, KindName};
@@ -15,7 +15,8 @@ const CLUSTER_SCOPED: &str = "APIService CSIDriver CSINode CertificateSigningReq
 pub(super) struct Kinds(Vec<KindName>);
 
 impl Kinds {
-    /// Returns also the CRDs that are there from the start: the operator's own, and those that it waits for.
+    /// Returns the operator's kinds, and the CRDs that a harness starts with: the operator's own CRDs, and the CRDs
+    /// that the operator waits for.
     pub(super) fn of(operator: &Description) -> (Self, Vec<Value>) {
         let mut crds = Vec::from_iter(operator.kinds.iter().filter(|kind| kind.is_awaited).map(crd_of));
         crds.extend(operator.crds.iter().cloned());
@@ -35,7 +36,7 @@ impl Kinds {
         }
     }
 
-    /// A kind that the operator does not declare gets kube's guess at its plural.
+    /// Looks a kind up. If the operator does not declare the kind, the plural is kube's guess.
     pub(super) fn find(&self, api_version: &str, kind: &str) -> KindName {
         let known = self.0.iter().find(|known| known.api_version == api_version && known.kind == kind);
         known.cloned().unwrap_or_else(|| KindName {
@@ -64,7 +65,7 @@ pub(super) fn crd_of(KindName { api_version, kind, plural, is_namespaced, .. }: 
     })
 }
 
-/// The status with which a CRD serves its kind.
+/// The status of a CRD whose kind is being served.
 pub(super) fn established() -> Value {
     json!({"conditions": [{"type": "Established", "status": "True"}]})
 }

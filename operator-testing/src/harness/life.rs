@@ -1,7 +1,8 @@
-//! One life of the operator in a harness, on a runtime whose clock moves only when it is told to.
+//! One replica of the operator in a harness, from its start to its crash, on a runtime whose clock is paused.
 //!
-//! The runtime runs only inside [`Life::drive`]. tokio moves a paused clock to the next timer whenever
-//! every task waits, so waiting for a timer is how time is let pass, and [`Life::quiet`] is how it is not.
+//! The runtime runs only inside [`Life::drive`]. Whenever every task is waiting, tokio moves a paused clock to the next
+//! timer. The harness therefore lets time pass by waiting for a timer, and uses [`Life::quiet`] to run the operator
+//! without moving the clock.
 
 use std::{
     pin::pin,
@@ -30,13 +31,13 @@ use crate::{
     proxy::{Traffic, relay::Relay},
 };
 
-/// How much of the harness's time a step may take, in debounces and in hooks that sleep.
+/// How much of the harness's time one step may spend on debounces and on hooks that sleep.
 const LONGEST_STEP: Duration = Duration::from_hours(1);
 
-/// A key that waits for a retry is given up after this many.
+/// `settle` fails once a key has been retried this many times and still fails.
 const MOST_RETRIES: u32 = 10;
 
-/// What outlives a crash.
+/// The parts of a harness that survive a crash of the operator.
 #[derive(Clone)]
 pub(super) struct World {
     pub(super) table: Arc<Mutex<Table>>,
@@ -50,15 +51,15 @@ pub(super) struct Life {
     history: Arc<History>,
     table: Arc<Mutex<Table>>,
     task: Mutex<JoinHandle<Result<(), RunError>>>,
-    /// Told whenever no task can go on.
+    /// Notified whenever the runtime parks, which means that every task is waiting.
     parked: Arc<Notify>,
     logs: tracing::Dispatch,
-    /// Always there until it is dropped.
+    /// This is `None` only during `drop`.
     runtime: Option<Runtime>,
 }
 
 impl Life {
-    /// Its clock starts where the table's stands.
+    /// Starts the operator. Its clock starts at the table's current time.
     pub(super) fn begin(mut operator: Operator, description: &Description, world: &World) -> Result<Self> {
         let parked = Arc::new(Notify::new());
         let on_park = parked.clone();
@@ -95,7 +96,8 @@ impl Life {
         })
     }
 
-    /// Runs `step` and the operator. On a thread of its own, so that an async test can call it too.
+    /// Runs `step` together with the operator. The runtime is driven on a new thread, so that an async test can call
+    /// this too.
     pub(super) fn drive<T: Send>(&self, step: impl Future<Output = Result<T>> + Send) -> Result<T> {
         let runtime = self.runtime.as_ref().ok_or(Error("the operator has ended".into()))?;
         let run = || tracing::dispatcher::with_default(&self.logs, || runtime.block_on(step));
@@ -103,12 +105,12 @@ impl Life {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Lets the operator do all that takes no time.
+    /// Runs the operator until every task is waiting, without moving the clock.
     pub(super) async fn quiet(&self) -> Result<Status> {
         self.unless_looping(self.parked.notified()).await?;
         let mut task = self.task.lock();
         if task.is_finished() {
-            // A task gives its result once, and one that waits for ever takes its place.
+            // A `JoinHandle` gives its result only once, so replace it with the handle of a task that never ends.
             let ended = std::mem::replace(&mut *task, tokio::spawn(std::future::pending())).now_or_never();
             let error = ended
                 .and_then(|ended| ended.ok()?.err())
@@ -118,7 +120,7 @@ impl Life {
         Ok(self.inspector.status(&[]))
     }
 
-    /// Lets time pass until the operator is quiet and `is_done` says so.
+    /// Lets time pass until every task is waiting and `is_done` returns true.
     pub(super) async fn run_until(&self, mut is_done: impl FnMut(&Status) -> Result<bool>) -> Result<Status> {
         let began = Instant::now();
         loop {
@@ -135,7 +137,7 @@ impl Life {
         }
     }
 
-    /// Until the watches show the table, and there is nothing to do but wait for a timer.
+    /// Runs the operator until its caches match the table, and it has nothing to do but wait for a timer.
     pub(super) async fn come_to_rest(&self) -> Result {
         let (mut retries, mut init_failures_before) = (0, None);
         let is_at_rest = |status: &Status| {
@@ -156,7 +158,8 @@ impl Life {
         self.run_until(is_at_rest).await.map(drop)
     }
 
-    /// A loop need never leave the runtime idle, and would then keep `wait` from ending.
+    /// Awaits `wait`, but fails as soon as the operator loops. A looping operator may never leave the runtime idle, in
+    /// which case `wait` would never end.
     pub(super) async fn unless_looping(&self, wait: impl Future<Output = ()>) -> Result {
         let mut wait = pin!(wait);
         loop {
@@ -169,7 +172,7 @@ impl Life {
     }
 }
 
-/// Dropping a runtime in the usual way is not allowed inside another.
+/// Shuts the runtime down in the background, because tokio panics if a runtime is dropped inside another runtime.
 impl Drop for Life {
     fn drop(&mut self) {
         if let Some(a) = self.runtime.take() {

@@ -1,13 +1,14 @@
-//! How an apply shows in an object: the fields that it sets appear, and those that it has dropped go.
+//! Server-side apply for the harness: an apply adds the fields that it sets, and removes the fields that its manager no
+//! longer sets.
 //!
-//! With no schema at hand, a list is one value, unless it is one of [`KEYED_LISTS`].
+//! The harness has no schemas, so it treats a list as a single value, unless the list is one of [`KEYED_LISTS`].
 
 use serde_json::{Map, Value, json};
 
-/// The lists that several writers share, and the member that tells their items apart.
+/// The lists that several field managers can share, each with the field that identifies its items.
 const KEYED_LISTS: [(&str, &str); 2] = [("conditions", "type"), ("ownerReferences", "uid")];
 
-/// `object` without what names it, or guards the write.
+/// Returns `object` without the fields that identify it, its resource version and its `managedFields`.
 pub(super) fn fields_of(mut object: Value) -> Value {
     let Some(members) = object.as_object_mut() else { return json!({}) };
     members.retain(|name, value| match (name.as_str(), value) {
@@ -33,7 +34,8 @@ pub(super) fn drop_nulls(value: &mut Value) {
     }
 }
 
-/// Goes from a writer's `old` fields to its `new` ones. What one of the `others` has set stays.
+/// Updates `object` for a manager that applied the fields `old` before, and applies `new` now. A dropped field stays if
+/// one of the `others`, which are the other managers' fields, has it too.
 pub(super) fn apply(object: &mut Value, old: &Value, new: &Value, others: &[&Value]) {
     let (applied, [mut current, old, new]) = (new, [&*object, old, new].map(keyed));
     let others = Vec::from_iter(others.iter().map(|other| keyed(other)));
@@ -43,7 +45,8 @@ pub(super) fn apply(object: &mut Value, old: &Value, new: &Value, others: &[&Val
     reorder(object, applied);
 }
 
-/// Puts the items that `applied` names in its order. Other writers' items keep their places.
+/// In each keyed list, puts the items that `applied` has into the order of `applied`. Other managers' items keep their
+/// positions.
 fn reorder(object: &mut Value, applied: &Value) {
     for (name, applied) in applied.as_object().into_iter().flatten() {
         let Some(member) = object.get_mut(name) else { continue };
@@ -67,17 +70,18 @@ pub(super) fn changes(old: &Value, new: &Value) -> Value {
     changed
 }
 
-/// Takes from a writer's `fields` those that `object` no longer has with that value.
+/// Removes from a manager's `fields` each field that `object` no longer has with the same value.
 pub(super) fn keep_unchanged(fields: &mut Value, object: &Value) {
     retain_fields(fields, object, |ours, theirs| Some(ours) == theirs);
 }
 
-/// Takes from another writer's `fields` those that a forced apply of `new` gives another value.
+/// Removes from another manager's `fields` each field that a forced apply of `new` sets to a different value.
 pub(super) fn cede(fields: &mut Value, new: &Value) {
     retain_fields(fields, new, |ours, theirs| theirs.is_none_or(|theirs| theirs == ours));
 }
 
-/// Keeps the leaves of `fields` that `keep` accepts, given what `other` has in their place.
+/// Keeps only the leaves of `fields` that `keep` accepts. `keep` gets the leaf, and the value at the same path in
+/// `other`.
 fn retain_fields(fields: &mut Value, other: &Value, keep: fn(&Value, Option<&Value>) -> bool) {
     fn retain(ours: &mut Value, theirs: Option<&Value>, keep: fn(&Value, Option<&Value>) -> bool) -> bool {
         match ours {
@@ -86,7 +90,8 @@ fn retain_fields(fields: &mut Value, other: &Value, keep: fn(&Value, Option<&Val
                     .retain(|name, member| retain(member, theirs.and_then(|theirs| theirs.get(name)), keep));
                 !members.is_empty()
             }
-            // To own an empty map is to own none of what others put in it.
+            // A manager that owns an empty map does not own the entries that others add, so the map counts as
+            // unchanged.
             Value::Object(_) if theirs.is_some_and(Value::is_object) => keep(ours, Some(ours)),
             _ => keep(ours, theirs),
         }
@@ -105,7 +110,7 @@ pub(super) fn schema() -> Value {
     json!({"properties": Value::from_iter(lists), "additionalProperties": any})
 }
 
-/// As `managedFields` spells them.
+/// Converts a manager's `fields` to the `fieldsV1` format of `managedFields`.
 pub(super) fn ownership(fields: &Value) -> Value {
     fn of_keyed(value: &Value) -> Value {
         let members = value.as_object().into_iter().flatten();
@@ -116,10 +121,10 @@ pub(super) fn ownership(fields: &Value) -> Value {
     of_keyed(&keyed(fields))
 }
 
-/// Starts the name of a member that stands for an item of a keyed list. No field's name does.
+/// The prefix of a map key that stands for an item of a keyed list. No real field name starts with this character.
 const ITEM: char = '\0';
 
-/// Turns each keyed list into a map, so that one walk serves both.
+/// Turns each keyed list into a map, so that the same code can walk both maps and keyed lists.
 fn keyed(value: &Value) -> Value {
     let Value::Object(members) = value else { return value.clone() };
     let member = |(name, member): (&String, &Value)| match (item_keys(name, member), member) {

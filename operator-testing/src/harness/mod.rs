@@ -1,7 +1,8 @@
-//! An operator with no cluster, stepped by a test.
+//! Runs an operator with no cluster, one step at a time.
 //!
-//! The operator is the real one, from its watches to its queues. Its requests pass the usual proxy to an
-//! [`echo`] of the [`table`] of objects. A [`life`] runs it, and the [`history`] of its runs becomes [`Runs`].
+//! The operator is the real one, including its watches and work queues. Its requests pass through the same proxy as on
+//! a cluster, and [`echo`] answers them from the [`table`] of objects. [`life`] runs the operator, and [`history`]
+//! records its runs as [`Runs`].
 
 mod echo;
 mod history;
@@ -44,12 +45,13 @@ use crate::{
 
 /// Runs an operator's hooks with no cluster, in milliseconds.
 ///
-/// The caches, the queues and the lifecycle are the real ones. Nothing runs between calls, and time passes only
-/// in [`advance`](Self::advance), or where a step has to wait out a debounce or a hook's own sleep.
+/// The caches, the work queues and the lifecycle are the real ones. The operator runs only while the test is calling a
+/// step, such as [`reconcile`](Self::reconcile) or [`settle`](Self::settle). Time passes only in
+/// [`advance`](Self::advance), or when a step has to wait for a debounce or for a hook that sleeps.
 ///
-/// Writes are recorded, and show in the objects as they were sent. Nothing is validated, defaulted, authorized or
-/// garbage-collected: that takes a [`Cluster`](crate::Cluster). Hooks cannot open sockets, so give them a
-/// fake of any outside system.
+/// Each write is recorded, and is stored exactly as it was sent. Nothing is validated, defaulted, authorized or
+/// garbage-collected: use a [`Cluster`](crate::Cluster) to test those effects. Hooks cannot open sockets, so give them
+/// a fake of any outside system.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -76,7 +78,7 @@ use crate::{
 /// # Ok::<(), operator_testing::Error>(())
 /// ```
 ///
-/// An object is named as `namespace/name`, or by its name alone if it is in `default` or has no namespace.
+/// Name an object as `namespace/name`. The name alone is enough if the object is in `default` or is cluster-scoped.
 pub struct Harness {
     make: Box<dyn Fn() -> Operator + Send>,
     description: Description,
@@ -88,7 +90,8 @@ pub struct Harness {
 }
 
 impl Harness {
-    /// `operator` is called again for each [failover](Self::fail_over). It is an error if its declarations have a mistake.
+    /// Creates a harness for the operator that `operator` returns. The function is called again for each
+    /// [failover](Self::fail_over). Fails if the operator's declarations have a mistake.
     pub fn new(operator: impl Fn() -> Operator + Send + 'static) -> Result<Self> {
         let description = inspection::describe(&operator(), "default").cannot("run the operator")?;
         let (kinds, crds) = Kinds::of(&description);
@@ -107,16 +110,17 @@ impl Harness {
         Ok(harness)
     }
 
-    /// Whether [`settle`](Self::settle) runs every key again and fails if that writes, as by default.
+    /// Sets whether [`settle`](Self::settle) runs every key once more, and fails if that second pass writes anything.
+    /// The default is `true`.
     #[must_use]
     pub fn second_pass(self, second_pass: bool) -> Self {
         Self { second_pass, ..self }
     }
 
-    /// Creates or updates an object of any kind, status and all. Fields that the operator has set stay.
+    /// Creates or updates an object of any kind, including its status. Other fields that the operator has set are kept.
     ///
-    /// The operator's CRDs, and those that it waits for, are there from the start. An optional kind is served
-    /// from when its CRD or its first object is applied.
+    /// The operator's own CRDs, and the CRDs that it waits for, are installed from the start. An optional kind is
+    /// served once the test applies its CRD or its first object.
     pub fn apply(&mut self, object: &impl Serialize) -> Result {
         let mut object = naming::to_applicable(object)?;
         merge::drop_nulls(&mut object);
@@ -148,14 +152,14 @@ impl Harness {
         objects.into_iter().try_for_each(|object| self.apply(&object))
     }
 
-    /// Deletes the object of that name. One with finalizers stays until they come off.
+    /// Deletes the object with this name. An object that has finalizers stays until they are removed.
     pub fn delete<K: Kind>(&mut self, name: &str) -> Result {
         self.get_json::<K>(name)?;
         self.world.table.lock().edit(&Address::of::<K>(name, "default"), Edit::Delete);
         Ok(())
     }
 
-    /// The object of that name. It is an error if there is none.
+    /// Returns the object with this name, or an error if there is no such object.
     pub fn get<K: Kind>(&self, name: &str) -> Result<K> {
         naming::decode(&self.get_json::<K>(name)?)
     }
@@ -165,7 +169,7 @@ impl Harness {
         self.get_json::<K>(name).is_ok()
     }
 
-    /// Every object of the kind, in the order of namespaces and names.
+    /// Returns every object of the kind, sorted by namespace and name.
     pub fn list<K: Kind>(&self) -> Result<Vec<K>> {
         let table = self.world.table.lock();
         table
@@ -175,16 +179,16 @@ impl Harness {
             .collect()
     }
 
-    /// Runs `#[on_elected]` and `#[on_init]`, and no reconcile. Any other step does this first if need be, and
-    /// leaves it out of what it returns.
+    /// Runs the `#[on_elected]` and `#[on_init]` hooks, and no reconcile. Any other step runs these hooks first if they
+    /// have not run yet, and leaves them out of the `Runs` that it returns.
     ///
-    /// It is an error if one of them fails. The next step then tries again.
+    /// Returns an error if one of the hooks fails. The next step then tries the hook again.
     pub fn init(&mut self) -> Result<Runs> {
         self.step(Purpose::Init, |_| Ok(()))
     }
 
-    /// Runs the hooks for one object once, and for no other key: `#[reconcile]`, or as its state calls for,
-    /// `#[finalize]` or `#[on_gone]`. It is an error if the run fails.
+    /// Runs the hooks for one object once, and runs no other key. Depending on the object's state, the hook is
+    /// `#[reconcile]`, `#[finalize]` or `#[on_gone]`. Returns an error if the run fails.
     pub fn reconcile<K: Kind>(&mut self, name: &str) -> Result<Runs> {
         let address = Address::of::<K>(name, "default");
         if !self.world.table.lock().changes.iter().any(|change| change.address == address) {
@@ -201,7 +205,8 @@ impl Harness {
         })
     }
 
-    /// As [`reconcile`](Self::reconcile), for the `Group<K, G>` with that key. For a `Group<K>` the key is `()`.
+    /// Runs the hook for the `Group<K, G>` with this key once, as [`reconcile`](Self::reconcile) does for an object.
+    /// For a `Group<K>` the key is `()`.
     pub fn reconcile_all<K: Kind, G: GroupKey>(&mut self, key: &G) -> Result<Runs> {
         self.step(Purpose::Run, |inspector| match inspector.step_group::<K, G>(key) {
             true => Ok(()),
@@ -212,10 +217,11 @@ impl Harness {
         })
     }
 
-    /// Runs every key that has a reason to, until there is nothing left to do but wait for a timer.
+    /// Runs every key that has a reason to run, until the operator has nothing left to do but wait for a timer.
     ///
-    /// Backoffs are cut short. It fails if a key or an init keeps failing, or if a key loops. Then it runs every
-    /// key once more, and fails if that [second pass](Self::second_pass) writes anything.
+    /// The backoffs of failed keys are cut short. Fails if a key or an init hook keeps failing, or if a key loops. Once
+    /// the operator has settled, this runs every key once more, and fails if that [second pass](Self::second_pass)
+    /// writes anything.
     pub fn settle(&mut self) -> Result<Runs> {
         let runs = self.drive(Purpose::Run, |life| async move {
             life.inspector.set_stepping(false);
@@ -233,9 +239,10 @@ impl Harness {
         Ok(runs)
     }
 
-    /// Lets just this much time pass, and runs whatever is or falls due. A run that fails is no error here.
+    /// Moves the clock forward by exactly `time`, and runs whatever is due or becomes due. The step succeeds even if a
+    /// run fails.
     ///
-    /// Hooks see it in tokio's timers and in `cx.now()`.
+    /// Hooks see the new time in tokio's timers and in `cx.now()`.
     pub fn advance(&mut self, time: Duration) -> Result<Runs> {
         self.drive(Purpose::Advance, move |life| async move {
             life.inspector.set_stepping(false);
@@ -245,7 +252,8 @@ impl Harness {
         })
     }
 
-    /// Crashes the operator, with its state, its queues and its timers. A new one takes over, and [inits](Self::init).
+    /// Crashes the operator, which loses its state, its work queues and its timers. A new replica takes over, and runs
+    /// its [init hooks](Self::init).
     pub fn fail_over(&mut self) -> Result<Runs> {
         self.life = None;
         self.world.history.take();
@@ -257,22 +265,23 @@ impl Harness {
         self.world.table.lock().now
     }
 
-    /// What the last step did, even if it ended in an error.
+    /// Returns the runs of the last step, even if that step returned an error.
     pub fn last_runs(&self) -> &Runs {
         &self.last
     }
 
-    /// As [`Cluster::requests`](crate::Cluster::requests).
+    /// Returns the operator's requests that match `requests`, as [`Cluster::requests`](crate::Cluster::requests) does.
     pub fn requests(&self, requests: Requests) -> Vec<Request> {
         self.world.traffic.requests(&requests)
     }
 
-    /// As [`Cluster::inject`](crate::Cluster::inject). A delay is in the harness's time.
+    /// Applies `fault` to every matching request, as [`Cluster::inject`](crate::Cluster::inject) does. A delay is
+    /// measured on the harness's clock.
     pub fn inject(&self, requests: Requests, fault: Fault) -> ActiveFault {
         self.world.traffic.faults.inject(requests, fault, Faults::EVERY)
     }
 
-    /// As [`Cluster::inject_once`](crate::Cluster::inject_once).
+    /// Applies `fault` to the next matching request, as [`Cluster::inject_once`](crate::Cluster::inject_once) does.
     pub fn inject_once(&self, requests: Requests, fault: Fault) -> ActiveFault {
         self.world.traffic.faults.inject(requests, fault, 0..1)
     }
@@ -282,7 +291,7 @@ impl Harness {
         object.ok_or_else(|| naming::missing::<K>(name, "default", &self.list().unwrap_or_default()))
     }
 
-    /// Runs init if need be, and then just the keys that `start` names.
+    /// Runs the init hooks if they have not run yet, and then only the keys that `start` releases.
     fn step(&mut self, purpose: Purpose, start: impl FnOnce(&Inspector) -> Result + Send) -> Result<Runs> {
         let history = self.world.history.clone();
         self.drive(purpose, move |life| async move {

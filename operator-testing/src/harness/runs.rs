@@ -9,13 +9,14 @@ use crate::naming;
 
 /// What hooks read, wrote and scheduled during one step of a [`Harness`](crate::Harness), in order.
 ///
-/// It prints as a story. The texts name things like this:
+/// Print the value to read the runs in order. The printed text, and the strings that the methods return, name objects
+/// like this:
 ///
 /// | Text | Means |
 /// |---|---|
 /// | `Claim default/a`, `Pool office` | one object |
-/// | `Claim *`, `Claim default/*` | all of a kind, or of a namespace |
-/// | `Pod * with tier=web` | those with these labels |
+/// | `Claim *`, `Claim default/*` | all the objects of a kind, in every namespace or in one |
+/// | `Pod * with tier=web` | the objects with these labels |
 /// | `Route * by default/edge` | a group, or the objects with that key in an index |
 /// | `Pool office live` | a read from the API server, not from a cache |
 #[derive(Clone, Default)]
@@ -26,44 +27,44 @@ pub(super) struct Run {
     pub(super) number: u64,
     pub(super) controller: &'static str,
     pub(super) title: String,
-    /// There is none for init hooks and tasks.
+    /// Why the key ran. It is `None` for init hooks and tasks.
     pub(super) cause: Option<Cause>,
     pub(super) steps: Vec<RunEvent>,
 }
 
 impl Runs {
-    /// The object or the group of each run. Init hooks and tasks have none.
+    /// The key of each run, which is an object or a group. Init hooks and tasks have no key, and are left out.
     pub fn keys(&self) -> Vec<&str> {
         self.0.iter().filter(|run| run.cause.is_some()).map(|run| run.title.as_str()).collect()
     }
 
-    /// Why each of those ran.
+    /// Why each run happened, in the same order as [`keys`](Self::keys).
     pub fn causes(&self) -> Vec<&Cause> {
         self.0.iter().filter_map(|run| run.cause.as_ref()).collect()
     }
 
-    /// Only the runs of one key, of `on_elected` or `on_init`, or of the task with that name.
+    /// Returns only the runs of one key. `key` can also be `on_elected`, `on_init` or the name of a task.
     pub fn of(&self, key: &str) -> Self {
         Self(self.0.iter().filter(|run| run.title == key).cloned().collect())
     }
 
-    /// What was read, found or not. A hook's own object or group is not among them.
+    /// What the hooks read, whether or not the object existed. The object or group that a hook ran for is not listed.
     pub fn reads(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Read(text) = step { Some(text) } else { None })
     }
 
-    /// The writes that were sent, such as `apply ConfigMap default/edge` or `set the status of Claim default/a`.
-    /// The others start with `create`, `patch`, `delete` or `set the finalizers of`. One that failed ends as in
-    /// `(refused with 409)` or `(no reply)`. A write that would change nothing is not sent.
+    /// The writes that were sent, such as `apply ConfigMap default/edge` or `set the status of Claim default/a`. Other
+    /// writes start with `create`, `patch`, `delete` or `set the finalizers of`. A write that failed has a suffix such
+    /// as `(refused with 409)` or `(no reply)`. A write that would change nothing is not sent, and so is not listed.
     pub fn writes(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Wrote { line, .. } = step { Some(line) } else { None })
     }
 
-    /// Each object of kind `K` as a write left it.
+    /// For each write to an object of kind `K`, the object as it was after the write.
     ///
     /// # Panics
     ///
-    /// If one does not decode as a `K`.
+    /// Panics if one of the objects does not decode as a `K`.
     #[track_caller]
     pub fn written<K: Kind>(&self) -> Vec<K> {
         let replies =
@@ -82,25 +83,25 @@ impl Runs {
         self.texts(|step| if let RunEvent::Recorded(text) = step { Some(text) } else { None })
     }
 
-    /// For each run after which its key is to run again unasked, how long until then: as it asked, by its
-    /// `every`, or by its backoff.
+    /// For each run that left its key scheduled to run again, the delay until that next run. The delay comes from
+    /// `cx.rerun_after`, from the hook's `every` option, or from the backoff after a failure.
     pub fn timers(&self) -> Vec<Duration> {
         self.steps()
             .filter_map(|step| if let RunEvent::Ended { next } = step { *next } else { None })
             .collect()
     }
 
-    /// The topics that were waited for.
+    /// The topics that hooks waited for with `cx.wait_for`.
     pub fn waits(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::WaitsFor(topic) = step { Some(topic) } else { None })
     }
 
-    /// The topics that were notified.
+    /// The topics that hooks notified.
     pub fn notices(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Notified(topic) = step { Some(topic) } else { None })
     }
 
-    /// Why runs failed.
+    /// The error of each run that failed.
     pub fn errors(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Failed(error) = step { Some(error) } else { None })
     }

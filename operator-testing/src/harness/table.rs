@@ -1,7 +1,8 @@
-//! The objects of a harness, and each change to them.
+//! Stores the objects of a harness, and every change to them.
 //!
-//! It shows a write back as it was sent, so that caches have something to read. It keeps only the rules that
-//! the lifecycle rests on: UIDs, versions, generations, and deletion with finalizers.
+//! The table stores each write as it was sent, so that the operator's caches have something to read. Of the API
+//! server's rules, it implements only the ones that the framework depends on: UIDs, resource versions, generations,
+//! field ownership, and deletion with finalizers.
 
 use std::collections::BTreeMap;
 
@@ -44,19 +45,19 @@ pub(super) enum Edit {
 pub(super) struct Table {
     rows: BTreeMap<Address, Row>,
     pub(super) changes: Vec<Change>,
-    /// Marked on each change.
+    /// Signals the open watches on each change.
     pub(super) news: watch::Sender<()>,
-    /// Where the harness's clock stands.
+    /// The current time on the harness's clock.
     pub(super) now: Timestamp,
 }
 
-/// Version 1 is that of an empty cluster.
+/// The resource version of the empty table. Each change adds one.
 const FIRST_VERSION: u64 = 2;
 
 impl Table {
     pub(super) fn new() -> Self {
         let (rows, changes, news) = Default::default();
-        // Objects show times to the whole second.
+        // Timestamps in objects have whole seconds, so the clock starts on a whole second.
         let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
         Self { rows, changes, news, now }
     }
@@ -73,7 +74,7 @@ impl Table {
         self.rows.iter().map(|(address, row)| (address, &row.object))
     }
 
-    /// Returns the object as it is afterwards, or as it last was.
+    /// Applies `edit`, and returns the resulting object. If the edit removes the object, returns its last state.
     pub(super) fn edit(&mut self, address: &Address, edit: Edit) -> Value {
         let row = self.edited(address, edit);
         let old = self.rows.remove(address);
@@ -118,7 +119,8 @@ impl Table {
             "creationTimestamp",
             "deletionTimestamp",
         ] {
-            // A test may give an object an age, or give one that is being deleted.
+            // A write cannot change these fields. But a test may create an object with its own `creationTimestamp`, or
+            // apply an object that has a `deletionTimestamp`.
             if let Some(value) = identity
                 .get(name)
                 .filter(|_| !(is_new && name == "creationTimestamp" && metadata.get(name).is_some()))
@@ -155,7 +157,8 @@ impl Table {
                 row.object["metadata"]["generation"] =
                     json!(row.object["metadata"]["generation"].as_u64().unwrap_or(0) + 1);
             }
-            // As on a server, the reply to the write that ends an object has the version before.
+            // As on a real API server, the reply to a write that removes the object shows the previous resource
+            // version.
             if !is_gone {
                 row.object["metadata"]["resourceVersion"] = json!(version.to_string());
             }
@@ -186,7 +189,8 @@ impl Table {
         json!(Time(self.now))
     }
 
-    /// Whether the UID and the version in a request's `guards`, where it has them, are those of the object.
+    /// Whether the UID and the resource version in a request's `guards` match the stored object. A field that `guards`
+    /// lacks is not compared.
     pub(super) fn is_as_expected(&self, address: &Address, guards: &Value) -> bool {
         let expected = ["/uid", "/resourceVersion"].map(|pointer| text_at(guards, pointer));
         match self.get(address) {
@@ -212,7 +216,7 @@ impl Row {
         self.applied.extend((new != json!({})).then_some((manager, new)));
     }
 
-    /// Any write but an apply takes the fields that it changes from their managers.
+    /// Stores the result of any write other than an apply. `manager` takes over the fields that the write changes.
     fn update(&mut self, manager: Manager, object: Value) {
         let changed = merge::fields_of(merge::changes(&self.object, &object));
         self.applied.values_mut().for_each(|fields| merge::keep_unchanged(fields, &object));

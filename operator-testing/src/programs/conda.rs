@@ -9,7 +9,7 @@ use std::{
 use crate::error::{Context, Error, Result};
 
 pub(super) fn install(installer: &Path, package: &str, folder: &Path) -> Result<()> {
-    // Installs into different folders share conda's package cache, whose own locks time out.
+    // Run one install at a time. Installs into different folders share conda's package cache, whose own locks time out.
     let turn = File::create(folder.with_file_name("conda.lock")).cannot("create conda.lock")?;
     turn.lock().cannot("lock conda.lock")?;
     let mut command = Command::new(installer);

@@ -16,7 +16,7 @@ const LARGEST_DOWNLOAD: u64 = 1 << 30;
 
 #[derive(Deserialize)]
 struct Index {
-    /// By version, then by file name.
+    /// The archives, keyed by version and then by file name.
     releases: BTreeMap<String, BTreeMap<String, Archive>>,
 }
 
@@ -27,7 +27,7 @@ struct Archive {
     self_link: String,
 }
 
-/// Installs `release`, or if that is a minor one its newest patch, into `folder/bin`.
+/// Installs `release` into `folder/bin`. For a minor release such as `1.33`, the newest patch release is installed.
 pub(super) fn install(index_url: &str, release: &str, folder: &Path, progress: &ProgressBar) -> Result<()> {
     let index: Index =
         serde_saphyr::from_slice(&download(index_url, progress)?).cannot(format_args!("read {index_url}"))?;
@@ -50,7 +50,7 @@ pub(super) fn install(index_url: &str, release: &str, folder: &Path, progress: &
     unpack(&archive, &folder.join("bin")).cannot(format_args!("unpack {self_link}"))
 }
 
-/// As Go names it.
+/// Returns this machine's platform as Go names it, such as `linux-amd64`.
 pub(super) fn platform() -> String {
     let os = std::env::consts::OS.replace("macos", "darwin");
     let arch = std::env::consts::ARCH
@@ -76,7 +76,8 @@ fn download(url: &str, progress: &ProgressBar) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Only plain files are taken, and only by their last name, so no entry can reach outside `folder`.
+/// Unpacks only regular files, and drops the folders from their paths, so that no entry can be written outside
+/// `folder`.
 fn unpack(archive: &[u8], folder: &Path) -> std::io::Result<()> {
     fs::create_dir_all(folder)?;
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {

@@ -1,4 +1,5 @@
-//! One folder of the cache. It counts only once it is complete, and one process at a time fills it.
+//! One installation in the cache folder. An installation is used only once it is complete, and a file lock lets only
+//! one process at a time install it.
 
 use std::{
     fs::{self, File},
@@ -24,13 +25,13 @@ impl Install {
         Self { folder: cache.join(&name), lock: cache.join(format!("{name}.lock")) }
     }
 
-    /// The folder of its programs, if it is complete.
+    /// Returns the folder that holds the programs, if the installation is complete.
     pub(super) fn programs(&self) -> Option<PathBuf> {
         self.folder.join(COMPLETE).exists().then(|| self.folder.join("bin"))
     }
 
-    /// Has `fill` create the folder, unless another process does so first. It is filled in place,
-    /// because conda writes its path into what it installs.
+    /// Calls `fill` to create the folder, unless another process completes the installation first. The folder is filled
+    /// in place instead of being renamed afterwards, because conda writes the folder's path into the installed files.
     pub(super) fn complete(
         &self,
         what: &str,
@@ -69,7 +70,8 @@ impl Install {
     }
 }
 
-/// Not `eprintln!`, which the test harness would hold back while the user wonders what takes so long.
+/// Writes directly to standard error. The test runner would capture `eprintln!`, and the user would not learn why the
+/// test is taking so long.
 fn say(message: &str) {
     let _ = writeln!(std::io::stderr(), "operator-testing: {message}");
 }

@@ -26,7 +26,7 @@ use crate::error::{Context, Error, Result};
 const KUBERNETES: &str = "1.34";
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34";
 
-/// A program, and the conda-forge package that has it.
+/// A program, and the conda-forge package that provides it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Program {
     name: &'static str,
@@ -44,27 +44,27 @@ impl Program {
     /// kubectl.
     pub const KUBECTL: Self = Self::new("kubectl", "kubernetes-client=1.34");
 
-    /// The program `name`, from the conda-forge `package`, which can have a version as in `etcd=3.4`.
-    /// Other packages that it needs can follow, with spaces between.
+    /// Describes the program `name` from the conda-forge `package`. The package can have a version, as in `etcd=3.4`.
+    /// If the program needs other packages too, list them in `package`, separated by spaces.
     pub const fn new(name: &'static str, package: &'static str) -> Self {
         Self { name, package, is_pinned: false }
     }
 
-    /// Takes the program from its package and nowhere else, for a test that needs that very version.
+    /// Takes the program only from its conda-forge package, for a test that needs exactly that version.
     #[doc(hidden)]
     #[must_use]
     pub const fn pinned(self) -> Self {
         Self { is_pinned: true, ..self }
     }
 
-    /// The path of the program, which is installed first if need be. Processes that ask at the same
-    /// time share one install.
+    /// Returns the path of the program, and installs the program first if it is missing. Processes that call this at
+    /// the same time share one installation.
     pub async fn find(self) -> Result<PathBuf> {
         self.find_in_release(None).await
     }
 
-    /// As [`find`](Self::find), for one of Kubernetes' servers. With a `release`, such as `1.33`, whatever
-    /// is on the PATH or in `KUBEBUILDER_ASSETS` is passed over.
+    /// Like [`find`](Self::find), for one of the Kubernetes servers. If a `release` such as `1.33` is given, the `PATH`
+    /// and `KUBEBUILDER_ASSETS` are skipped.
     pub(crate) async fn find_in_release(self, release: Option<String>) -> Result<PathBuf> {
         tokio::task::spawn_blocking(move || Places::from_environment().find(self, release.as_deref()))
             .await
@@ -81,7 +81,8 @@ struct Places {
     assets: Option<PathBuf>,
     cache: PathBuf,
     path: Vec<PathBuf>,
-    /// conda is usually a shell function, whose program these variables name.
+    /// The values of `MAMBA_EXE` and `CONDA_EXE`. conda is usually a shell function, and these variables name its
+    /// program.
     conda_programs: Vec<PathBuf>,
     envtest_index: String,
 }

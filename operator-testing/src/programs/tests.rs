@@ -1,4 +1,4 @@
-//! The search for programs, in folders and against a download server of the test's own.
+//! Tests the search for programs, using temporary folders and a download server that the test starts.
 
 use std::{
     fs,
@@ -22,7 +22,8 @@ struct Machine {
 }
 
 impl Machine {
-    /// A machine with no programs, whose envtest index gives the archive's checksum or a wrong one.
+    /// Creates a machine with no programs. Its envtest index has the archive's real checksum only if `honest_checksum`
+    /// is true.
     fn new(honest_checksum: bool) -> Self {
         let (root, downloads) = (TempDir::new().unwrap(), Arc::default());
         fs::create_dir(root.path().join("assets")).unwrap();
@@ -36,7 +37,8 @@ impl Machine {
         Self { root, places, downloads }
     }
 
-    /// Written by a child, since a file that this process has open cannot be run by a sibling test.
+    /// Creates a shell script. A child process writes the file, because Linux refuses to run a file that is open for
+    /// writing, and a process that a concurrent test forks would inherit our open descriptor.
     fn add_program(&self, path: &str, script: &str) -> PathBuf {
         let path = self.root.path().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -58,7 +60,7 @@ fn archive() -> Vec<u8> {
     tar.into_inner().unwrap().finish().unwrap()
 }
 
-/// Serves an index, and behind a redirect the archive of its newest release. Returns the index's URL.
+/// Serves an envtest index, and the archive of the newest 1.34 release behind a redirect. Returns the index's URL.
 fn serve_envtest(honest_checksum: bool, downloads: Arc<AtomicUsize>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let base = format!("http://{}", listener.local_addr().unwrap());

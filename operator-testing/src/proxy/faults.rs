@@ -1,4 +1,4 @@
-//! The faults that can be injected, and those that are in force.
+//! The faults that can be injected, and the set of faults that are currently active.
 
 use std::{
     collections::BTreeSet,
@@ -21,52 +21,54 @@ use crate::{
     wait::until,
 };
 
-/// What can be done to a request of the operator.
+/// A fault that the proxy can apply to a request of the operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// Holds the request until the fault is lifted, and drops it if the client gives up first. An
-    /// open watch carries nothing meanwhile.
+    /// Holds the request until the fault ends, and drops the request if the client gives up first. An open watch
+    /// delivers no events meanwhile.
     Stall,
-    /// Holds the request this long. It then reaches the server even if the client has gone.
+    /// Holds the request for this long. The request then reaches the API server, even if the client has given up.
     DelayRequest(Duration),
     /// Holds the reply this long. On a watch, each event comes this much later.
     DelayReply(Duration),
-    /// Lets the request through, and holds its reply until the fault is lifted.
+    /// Lets the request through, and holds the reply until the fault ends. An open watch delivers no events meanwhile.
     StallReply,
     /// Lets the request through, and closes the connection instead of replying.
     LoseReply,
-    /// Answers with this status code. The server never sees the request. A 429 asks for a pause of 2 s.
+    /// Answers with this HTTP status code. The API server never sees the request. A 429 has a `Retry-After` of 2 s.
     Refuse(u16),
 }
 
 pub(super) struct Rule {
     requests: Requests,
     pub(super) fault: Fault,
-    /// Which of those requests it strikes, counted from 0.
+    /// Which of the matching requests get the fault, counted from 0.
     turns: Range<usize>,
     seen: AtomicUsize,
-    /// The sender of the first request that it struck.
+    /// The number of the replica that sent the first request that got the fault.
     victim: watch::Sender<Option<usize>>,
     pub(super) lifted: CancellationToken,
 }
 
-/// A fault that is in force. Dropping this lifts it.
+/// A guard for an injected fault. The fault is active until the guard is dropped.
 #[must_use = "the fault is lifted when this is dropped"]
 pub struct ActiveFault(Arc<Rule>);
 
 impl ActiveFault {
-    /// Whether it has struck a request yet.
+    /// Whether the fault has affected a request yet.
     pub fn has_struck(&self) -> bool {
         self.0.victim.borrow().is_some()
     }
 
-    /// Waits until it has. It panics as [`eventually`](crate::eventually) does.
+    /// Waits until the fault has affected a request. Panics after two minutes, as [`eventually`](crate::eventually)
+    /// does.
     pub async fn struck(&self) {
         until(&format!("{self:?} strikes"), async || self.has_struck()).await;
     }
 
-    /// The number of the replica that it strikes first, however long that takes.
+    /// Waits, with no timeout, until the fault affects a request. Returns the number of the replica that sent the
+    /// request.
     pub(crate) async fn victim(&self) -> usize {
         let victim = self.0.victim.subscribe().wait_for(Option::is_some).await.map(|victim| *victim);
         victim.ok().flatten().unwrap_or_default()
@@ -94,7 +96,7 @@ impl Drop for ActiveFault {
 #[derive(Default)]
 pub(crate) struct Faults {
     rules: Mutex<Vec<Weak<Rule>>>,
-    /// Those that a test has injected since its last wait.
+    /// The faults that the test has injected since its last wait, and that `check_aims` has yet to check.
     unchecked: Mutex<Vec<Arc<Rule>>>,
 }
 
@@ -110,15 +112,15 @@ impl Faults {
         ActiveFault(rule)
     }
 
-    /// As [`add`](Self::add), for a fault that a test has aimed, perhaps wrongly.
+    /// Like [`add`](Self::add), for a fault that a test injects. The next wait checks that the fault can take effect.
     pub(crate) fn inject(&self, requests: Requests, fault: Fault, turns: Range<usize>) -> ActiveFault {
         let active = self.add(requests, fault, turns);
         self.unchecked.lock().push(active.0.clone());
         active
     }
 
-    /// Fails for a new fault that can never strike, which would leave its test proving nothing. `reach` has
-    /// the resources that the operator may use, unless it may use any.
+    /// Fails if a newly injected fault can never take effect, which would leave the test proving nothing. `reach`
+    /// returns the resources that the operator may use, or `None` if it may use any resource.
     pub(crate) fn check_aims(&self, reach: impl Fn() -> Option<BTreeSet<String>>) -> Result {
         for rule in std::mem::take(&mut *self.unchecked.lock()) {
             if rule.victim.borrow().is_some() {
@@ -138,19 +140,20 @@ impl Faults {
         Ok(())
     }
 
-    /// Whether nothing that the replica with that number sends gets through.
+    /// Whether an active fault stalls every request of the replica with this number.
     pub(crate) fn cut_off(&self, replica: usize) -> bool {
         let is_cut = |rule: &Arc<Rule>| rule.fault == Fault::Stall && rule.turns == Self::EVERY;
         self.in_force().iter().filter(|rule| is_cut(rule)).any(|rule| rule.requests.are_all_of(replica))
     }
 
-    /// The lasting ones, for a message.
+    /// Describes the active faults for an error message, except the faults that apply to a single request.
     pub(crate) fn describe(&self) -> Vec<String> {
         let rules = self.in_force().into_iter().filter(|rule| rule.turns == Self::EVERY);
         rules.map(|rule| format!("{rule:?}")).collect()
     }
 
-    /// The first rule that strikes `request` with a fault that `applies`.
+    /// Finds the first active rule that matches `request` and whose fault `applies` accepts, and records that the rule
+    /// has taken effect.
     pub(super) fn strike(&self, request: &Request, applies: impl Fn(Fault) -> bool) -> Option<Arc<Rule>> {
         let rule = self.in_force().into_iter().find(|rule| {
             let is_aimed = applies(rule.fault) && rule.requests.include(request);

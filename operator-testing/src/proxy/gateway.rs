@@ -1,6 +1,7 @@
-//! A relay's door on loopback.
+//! The HTTP server on loopback through which a client reaches its relay.
 //!
-//! It adds no credentials: the client's own token passes through, so it lets nobody else in.
+//! The gateway adds no credentials, and only passes on the client's own token. Another process that connects to the
+//! port therefore gains no access to the cluster.
 
 use std::sync::Arc;
 
@@ -28,13 +29,13 @@ impl Gateway {
         Ok(Self { url, relay, server })
     }
 
-    /// From now on no request passes. The connections stay open, since a client that is being killed must
-    /// not get to act on an error.
+    /// Stops passing requests on. The connections stay open, because a client that is being killed must not get the
+    /// chance to react to a connection error.
     pub(crate) fn sever(&self) {
         self.relay.severed.cancel();
     }
 
-    /// Closes the connections, and waits until the server has answered every write that has passed.
+    /// Closes the connections, and waits until the API server has answered every write that was already passed on.
     pub(crate) async fn close(&self) {
         self.server.abort();
         self.relay.writes.close();

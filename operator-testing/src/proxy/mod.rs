@@ -1,7 +1,7 @@
-//! What stands between a replica and its API server: it records requests, and injects faults.
+//! The proxy between a replica and the API server, which records requests and injects faults.
 //!
-//! The [`Traffic`] of one test is shared by all its replicas. Each has a [`relay`], and on a real cluster
-//! a [`gateway`] in front of that.
+//! All the replicas of one test share one [`Traffic`]. Each replica has its own [`relay`], which on a real cluster it
+//! reaches through a [`gateway`].
 
 pub(crate) mod faults;
 pub(crate) mod gateway;
@@ -24,14 +24,15 @@ use self::{
 pub(crate) struct Traffic {
     pub(crate) faults: Faults,
     log: Mutex<Vec<Request>>,
-    /// The watches that are open, each by its place in the log, and what expires it.
+    /// The open watches. Each has its index in `log`, and a token that expires the watch when it is cancelled.
     watches: Mutex<Vec<(usize, CancellationToken)>>,
-    /// What the API server said when it refused a request for want of a right.
+    /// The API server's message for each request that it refused for lack of an RBAC right.
     pub(crate) denials: Mutex<Vec<String>>,
-    /// A server that has just started refuses everything until it has read the roles. So no refusal counts
-    /// of a request from before this.
+    /// Refusals of requests that were sent before this time are not added to `denials`. An API server that has just
+    /// started refuses everything until it has loaded the roles.
     pub(crate) trusted_from: Mutex<Option<Instant>>,
-    /// The writes of the first replica wait for this, before any fault sees them.
+    /// If this is set, the first replica's writes wait until the token is cancelled, before any fault is applied to
+    /// them.
     pub(crate) starting_gun: OnceLock<CancellationToken>,
 }
 
@@ -58,7 +59,7 @@ impl Traffic {
         aimed.for_each(|(_, expiry)| expiry.cancel());
     }
 
-    /// Returns its place in the log.
+    /// Appends `request` to the log, and returns its index.
     fn record(&self, request: &Request) -> usize {
         let mut log = self.log.lock();
         log.push(request.clone());
@@ -74,7 +75,8 @@ impl Traffic {
     }
 }
 
-/// The resources that the roles of `operators` name, unless one has a wildcard.
+/// Returns the resources that the roles of `operators` name, or `None` if a role has a wildcard or none names a
+/// resource.
 pub(crate) fn reach_of<'a>(operators: impl IntoIterator<Item = &'a Description>) -> Option<BTreeSet<String>> {
     let rules = operators.into_iter().flat_map(|operator| &operator.roles).flat_map(|role| &role.rules);
     let resources = BTreeSet::from_iter(rules.flat_map(|rule| rule.resources.iter().flatten().cloned()));

@@ -1,4 +1,4 @@
-//! Passing one request on, with whatever fault is aimed at it.
+//! Passes each request on to the API server, and applies any fault that matches the request.
 
 use std::sync::Arc;
 
@@ -23,11 +23,11 @@ use tokio_util::{
 use super::{Traffic, faults::Fault, requests::Request};
 use crate::naming::text_at;
 
-/// An error closes the client's connection.
+/// An error from the relay. Returning one closes the client's connection.
 pub(crate) type Broken = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Body = UnsyncBoxBody<Bytes, Broken>;
 
-/// How the API server words a 403 that a role would mend, as against one for a quota or a policy.
+/// Phrases that mark a 403 as a missing RBAC right, as opposed to a refusal by a quota or an admission policy.
 const MISSING_RIGHT: [&str; 3] = [" resource \"", "ownerRef", "attempting to grant RBAC permissions"];
 
 pub(crate) struct Relay {
@@ -35,10 +35,10 @@ pub(crate) struct Relay {
     upstream: kube::Client,
     /// The number of the replica, or 0 for another client.
     sender: usize,
-    /// The namespace and the name of its lock.
+    /// The namespace and the name of the replica's lock.
     lock: Option<(String, String)>,
     pub(super) severed: CancellationToken,
-    /// Those that are on their way to the server.
+    /// Tracks the writes that are in flight to the API server.
     pub(super) writes: TaskTracker,
 }
 
@@ -67,7 +67,8 @@ impl Relay {
         if let Some(gun) = self.traffic.starting_gun.get().filter(|_| self.sender == 1 && request.is_work()) {
             gun.cancelled().await;
         }
-        // From before the strike, so that whoever crashes the client on a strike waits for this write.
+        // Count the request as in flight before a fault can match it, so that a sweep that crashes the client because
+        // of the fault waits for this write.
         let passing = self.writes.token();
         let rule = self.traffic.faults.strike(&request, |_| true);
         let fault = rule.as_ref().map(|rule| rule.fault);
@@ -87,7 +88,7 @@ impl Relay {
 
         head.headers.remove(header::HOST);
         let forward = self.clone().forward(http::Request::from_parts(head, body.into()), position, fault);
-        // In a task of its own, so that a request that is on its way arrives whatever the client does.
+        // Forward in a separate task, so that the request reaches the API server even if the client disconnects.
         let forwarded =
             if request.verb.is_read() { tokio::spawn(forward) } else { self.writes.spawn(forward) };
         drop(passing);
@@ -132,7 +133,7 @@ impl Relay {
         Ok(Response::from_parts(head, body))
     }
 
-    /// The events of a watch, each subject to the faults that are in force when it comes.
+    /// Relays the events of a watch. Each event is subject to the faults that are active when it arrives.
     fn events(
         self: Arc<Self>,
         request: Request,

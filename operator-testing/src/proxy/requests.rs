@@ -1,4 +1,4 @@
-//! Requests as Kubernetes sees them, and how to pick some out.
+//! A recorded request in Kubernetes' terms (verb, resource and name), and the filter that selects such requests.
 
 use std::{collections::BTreeSet, fmt, time::Instant};
 
@@ -22,7 +22,7 @@ pub struct Request {
     accept: String,
     pub(crate) body: String,
     pub(crate) received: Instant,
-    /// The API server's status code and when that came, once it has.
+    /// The status code of the API server's reply, and when the reply arrived. It is `None` until then.
     pub(crate) answer: Option<(u16, Instant)>,
     pub(crate) api_version: String,
     /// The number of the replica, or 0 for another client.
@@ -33,32 +33,32 @@ pub struct Request {
 }
 
 impl Request {
-    /// What it does.
+    /// The request's Kubernetes verb.
     pub fn verb(&self) -> Verb {
         self.verb
     }
 
-    /// Such as `configmaps` or `claims/status`. It is empty for a path like `/version`.
+    /// The resource, such as `configmaps` or `claims/status`. It is empty for a path such as `/version`.
     pub fn resource(&self) -> &str {
         &self.resource
     }
 
-    /// The namespace in its path.
+    /// The namespace in the request's path.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
     }
 
-    /// The name in its path, or for a create in its body.
+    /// The object's name. It comes from the request's path, or for a create from the request's body.
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
     }
 
-    /// Its body.
+    /// The request's body.
     pub fn body(&self) -> &str {
         &self.body
     }
 
-    /// When it left the operator.
+    /// When the proxy received the request from the operator.
     pub fn sent_at(&self) -> Instant {
         self.received
     }
@@ -89,7 +89,7 @@ impl Request {
         self.query.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
     }
 
-    /// `lock` is the namespace and the name of the sender's.
+    /// `lock` is the namespace and the name of the sender's lock.
     pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
         let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             RequestInfo::of(&head.method, &head.uri);
@@ -102,7 +102,8 @@ impl Request {
         let is_for_lock = lock.is_some_and(|(own, lock)| {
             let is_selected = query.contains(&("fieldSelector".into(), format!("metadata.name={lock}")));
             let is_named = name.as_ref() == Some(lock);
-            // A hook may keep a ConfigMap that has the operator's name, so the manager tells them apart.
+            // A hook may write a ConfigMap that has the same name as the lock, so use the field manager to tell the two
+            // apart.
             let is_by_election = query.contains(&("fieldManager".into(), "leader-election".into()));
             namespace.as_ref() == Some(own)
                 && if plural == "leases" { is_named || is_selected } else { is_by_election }
@@ -132,7 +133,7 @@ impl Request {
         self.resource.split('/').next().unwrap_or_default()
     }
 
-    /// Whether it is a write, and neither one of the lock, nor of the webhooks' certificate, nor an Event.
+    /// Whether the request is a write, other than a write of the lock, of the webhooks' certificate or of an Event.
     pub(super) fn is_work(&self) -> bool {
         let is_for_certificate =
             self.parameter("fieldManager").is_some_and(|manager| manager.ends_with("/webhook-certificate"));
@@ -151,14 +152,14 @@ impl fmt::Display for Request {
     }
 }
 
-/// Without the body, which could be a Secret.
+/// Leaves out the body, which could contain a Secret.
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self} ({:?})", self.status_code())
     }
 }
 
-/// Picks out requests, to count them or to aim a fault at them.
+/// A filter that selects requests, either to count them or to inject a fault into them.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -173,14 +174,14 @@ pub struct Requests {
     verbs: Verbs,
     group: Option<String>,
     resource: Option<String>,
-    /// Whether `claims` leaves out `claims/status`.
+    /// If this is true, the resource `claims` does not match its subresources, such as `claims/status`.
     is_exact: bool,
     namespace: Option<String>,
     name: Option<String>,
     sender: Option<usize>,
     spares_lock: bool,
     sent_before: Option<Instant>,
-    /// Each with whether it must be there.
+    /// Query parameters, each with `true` if a request must have the parameter, and `false` if it must not.
     parameters: Vec<(String, bool)>,
 }
 
@@ -198,59 +199,61 @@ impl Requests {
         Self::default()
     }
 
-    /// The requests with that verb. A server-side apply is a `Patch`. The operator's questions about its own
-    /// rights are left out, unless their resource is named.
+    /// Selects the requests with this verb. A server-side apply is a `Patch`. The reviews with which the operator
+    /// checks its own RBAC rights are left out, unless you name their resource.
     pub fn verb(verb: Verb) -> Self {
         Self { verbs: Verbs::One(verb), ..Self::default() }
     }
 
-    /// The creates, updates, patches and deletes that are the operator's work. The lock is renewed and
-    /// Events are sent at times of their own, so those are left out, unless their kind is named. Dry
-    /// runs and reviews store nothing, and are no writes. Those of the webhooks' certificate are always left out.
+    /// Selects the operator's creates, updates, patches and deletes.
+    ///
+    /// Writes of the lock and of Events happen on their own schedule, so they are left out unless you name their kind
+    /// with `of` or `to`. Dry runs and reviews store nothing, and do not count as writes. Writes of the webhooks'
+    /// certificate are always left out.
     pub fn writes() -> Self {
         Self { verbs: Verbs::Writes, ..Self::default() }
     }
 
-    /// The watches of the caches, which leaves out that of the lock.
+    /// Selects the watches that fill the operator's caches. The watch on the lock is left out.
     pub fn watches() -> Self {
         Self { spares_lock: true, ..Self::verb(Verb::Watch) }
     }
 
-    /// Only those about the kind `K`, its status included.
+    /// Narrows the selection to requests for the kind `K`, including its subresources such as `status`.
     pub fn of<K: Kind>(self) -> Self {
         Self { group: Some(K::group(&()).into()), ..self.to(K::plural(&())) }
     }
 
-    /// Only those to `resource`, in whichever group. `claims` includes `claims/status`.
+    /// Narrows the selection to requests for `resource`, in any API group. `claims` includes `claims/status`.
     pub fn to(self, resource: impl Into<String>) -> Self {
         Self { resource: Some(resource.into()), ..self }
     }
 
-    /// Only those about the object with this name, or this `namespace/name`.
+    /// Narrows the selection to requests for the object with this name, which can be given as `namespace/name`.
     pub fn named(self, name: &str) -> Self {
         let (namespace, name) =
             name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
         Self { namespace: namespace.map(str::to_owned), name: Some(name.into()), ..self }
     }
 
-    /// Only those that `replica` sends.
+    /// Narrows the selection to requests that `replica` sends.
     pub fn by(self, replica: &Replica) -> Self {
         Self { sender: Some(replica.number()), ..self }
     }
 
-    /// Only those that have this query parameter, such as `continue`.
+    /// Narrows the selection to requests that have this query parameter, such as `continue`.
     pub fn with_parameter(mut self, parameter: impl Into<String>) -> Self {
         self.parameters.push((parameter.into(), true));
         self
     }
 
-    /// Only those that lack this query parameter.
+    /// Narrows the selection to requests that lack this query parameter.
     pub fn without_parameter(mut self, parameter: impl Into<String>) -> Self {
         self.parameters.push((parameter.into(), false));
         self
     }
 
-    /// The operator's writes with just this verb and resource.
+    /// Selects the requests with exactly this verb and resource, which leaves out subresources and the lock.
     pub(crate) fn exactly(verb: Verb, resource: &str) -> Self {
         Self { is_exact: true, spares_lock: true, ..Self::verb(verb).to(resource) }
     }
@@ -259,7 +262,7 @@ impl Requests {
         Self { sent_before: Some(Instant::now()), ..self }
     }
 
-    /// Whether any request to one of `resources` could be among them.
+    /// Whether this filter could match a request to one of `resources`.
     pub(super) fn can_reach(&self, resources: &BTreeSet<String>) -> bool {
         let covers =
             |aim: &String, resource: &String| resource == aim || resource.split('/').next() == Some(aim);

@@ -1,6 +1,6 @@
-//! What stands in for the Service of an operator's webhooks: one loopback address for all its replicas.
+//! Stands in for the Service in front of an operator's webhooks, with one loopback address for all the replicas.
 //!
-//! It passes bytes on, so the API server checks the replica's own certificate.
+//! The service only forwards bytes and does not terminate TLS, so the API server checks the replica's own certificate.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -40,7 +40,7 @@ impl Service {
     }
 }
 
-/// Each connection goes to the next replica that runs.
+/// Forwards each connection to one of the running replicas, in round-robin order.
 async fn serve(listener: TcpListener, endpoints: Endpoints) {
     let (mut connections, mut turn) = (JoinSet::new(), 0);
     while let Ok((mut client, _)) = listener.accept().await {

@@ -1,4 +1,4 @@
-//! The test's end of the socket on which a replica says what it is doing.
+//! The test's end of the socket over which it asks a replica for its status.
 
 use std::os::unix::net::UnixStream;
 
@@ -10,11 +10,12 @@ use tokio::{
 
 use crate::error::{Context, Result};
 
-/// A task of its own has the socket, so that a question which is given up leaves no answer behind.
+/// A separate task owns the socket and reads every answer. If a caller stops waiting, its answer therefore cannot be
+/// mistaken for the answer to the next question.
 pub(super) struct Link(mpsc::UnboundedSender<(Question, oneshot::Sender<Status>)>);
 
 impl Link {
-    /// Returns the replica's end, too.
+    /// Returns the link, and the replica's end of the socket.
     pub(super) fn new() -> Result<(Self, UnixStream)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a socket")?;
         let ours = ours.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(ours));
@@ -34,7 +35,7 @@ impl Link {
         Ok((Self(sender), theirs))
     }
 
-    /// `None` once the replica has ended.
+    /// Sends `question` and waits for the answer. Returns `None` once the replica has ended.
     pub(super) async fn ask(&self, question: Question) -> Option<Status> {
         let (asker, answer) = oneshot::channel();
         self.0.send((question, asker)).ok()?;

@@ -35,7 +35,8 @@ use crate::{
 
 /// One running copy of an operator. It runs until it is stopped, or until its [`Cluster`](crate::Cluster) is dropped.
 ///
-/// It is also a [`Process`], with a log and signals, whether it runs as a binary or in the test's process.
+/// A replica dereferences to a [`Process`], so it has a log and takes signals, whether it runs as a binary or inside
+/// the test's process.
 #[derive(Clone)]
 pub struct Replica(Arc<Parts>);
 
@@ -53,13 +54,15 @@ pub(crate) struct Plan {
     pub(crate) subject: Subject,
     pub(crate) description: Description,
     pub(crate) gateway: Gateway,
-    /// Where the API server calls its webhooks, unless it has none or has chosen for itself.
+    /// The URL at which the API server calls the replica's webhooks. It is `None` if the operator has no webhooks, or
+    /// has set its own URL.
     pub(crate) webhook_url: Option<String>,
     pub(crate) traffic: Arc<Traffic>,
 }
 
 impl Replica {
-    /// Asks it to shut down, as SIGTERM does, and waits until it has. It is an error if it fails to.
+    /// Asks the replica to shut down, as SIGTERM does, and waits until it has ended. Fails if its exit status is not
+    /// success.
     pub async fn stop(&self) -> Result {
         self.signal(Signal::Terminate);
         match self.exited().await {
@@ -68,31 +71,33 @@ impl Replica {
         }
     }
 
-    /// Kills it, and waits until none of its writes is on its way. If it held the lock, that is left
-    /// to expire: [`Cluster::fail_over`](crate::Cluster::fail_over) spares a test that wait.
+    /// Kills the replica, and waits until none of its writes is in flight. If the replica was the leader, its lock is
+    /// left to expire. Use [`Cluster::fail_over`](crate::Cluster::fail_over) to skip that wait.
     pub async fn crash(&self) {
         self.kill();
         self.exited().await;
         self.0.plan.gateway.close().await;
     }
 
-    /// Cuts it off from the API server: its connections stay open, and carry nothing.
+    /// Cuts the replica off from the API server until the returned guard is dropped. The replica's connections stay
+    /// open, but no request or watch event gets through.
     pub fn cut_off(&self) -> ActiveFault {
         self.0.plan.traffic.faults.add(Requests::all().by(self), Fault::Stall, Faults::EVERY)
     }
 
-    /// What was passed to `Operator::new`. It is for `cargo operator dev`.
+    /// For `cargo operator dev`: the name that was passed to `Operator::new`.
     #[doc(hidden)]
     pub fn operator_name(&self) -> &str {
         &self.description().name
     }
 
-    /// Whether it leads now.
+    /// Whether the replica is the leader now.
     pub async fn leads(&self) -> bool {
         !self.is_frozen() && self.ask(Question::Status(Vec::new())).await.is_some_and(|status| status.leads)
     }
 
-    /// `access` leads to the plan's gateway.
+    /// Starts a replica that connects with `access`. That is the plan's gateway, except on a cluster set up with
+    /// `as_found`.
     pub(crate) async fn start(plan: Plan, access: &Access, sandbox: &Sandbox) -> Result<Self> {
         let (name, (link, socket)) = (title(&plan), Link::new()?);
         let mut process = match &plan.subject.0 {
@@ -119,7 +124,7 @@ impl Replica {
                 )?
             }
         };
-        // The cluster shows it.
+        // The cluster prints the replica's log, so the process must not print it too.
         process.shows_log_on_panic = false;
         Ok(Self(Arc::new(Parts { plan, process, link, is_lagging: AtomicBool::new(false) })))
     }
@@ -141,12 +146,12 @@ impl Replica {
         &self.0.plan.description
     }
 
-    /// Whether it runs, and can reach the API server.
+    /// Whether the replica is running, and is neither frozen nor cut off from the API server.
     pub(crate) fn is_active(&self) -> bool {
         self.status().is_none() && !self.is_frozen() && !self.0.plan.traffic.faults.cut_off(self.number())
     }
 
-    /// A sweep holds its watches back on purpose, so that settling does not wait for them.
+    /// Marks a standby whose watches a sweep is stalling on purpose, so that `settle` does not wait for those watches.
     pub(crate) fn set_lagging(&self, is_lagging: bool) {
         self.0.is_lagging.store(is_lagging, Ordering::SeqCst);
     }
@@ -155,7 +160,7 @@ impl Replica {
         self.0.is_lagging.load(Ordering::SeqCst)
     }
 
-    /// `None` once it has ended. A frozen one does not answer.
+    /// Returns `None` once the replica has ended. A frozen replica does not answer until it is thawed.
     pub(crate) async fn ask(&self, question: Question) -> Option<Status> {
         self.0.link.ask(question).await
     }

@@ -21,7 +21,7 @@ use crate::error::{Context, Error, Result};
 /// An operator to test. It is made from one of these:
 ///
 /// - a function that returns an [`Operator`], which then runs in the test's process;
-/// - an `Operator`, which can be started only once, and so cannot fail over or be swept;
+/// - an `Operator`, which can be started only once, and so cannot fail over or be used in a sweep;
 /// - a [`Binary`].
 #[derive(Clone)]
 pub struct Subject(pub(super) Form);
@@ -34,7 +34,7 @@ pub(super) enum Form {
 
 pub(super) struct Maker {
     make: Option<Box<dyn Fn() -> Operator + Send + Sync>>,
-    /// The one that was described, and is the next to run.
+    /// The `Operator` that `describe` has already made. The next replica runs it.
     next: Mutex<Option<Operator>>,
 }
 
@@ -69,7 +69,8 @@ impl Maker {
 }
 
 impl Subject {
-    /// `namespace` is the one that its kubeconfig will have.
+    /// Returns the operator's description. `namespace` is the default namespace that the replica's kubeconfig will
+    /// have.
     pub(crate) async fn describe(&self, namespace: &str) -> Result<Description> {
         match &self.0 {
             Form::InProcess(maker) => {
@@ -109,7 +110,7 @@ pub struct Binary {
     pub(super) inherits_output: bool,
 }
 
-/// Those that a developer's shell may have set for another cluster.
+/// The variables that a developer's shell may have set for another cluster, and that a child must not inherit.
 const FOREIGN_VARIABLES: [&str; 3] = ["KUBECONFIG", "KUBE_CONTEXT", "POD_NAMESPACE"];
 
 impl Binary {
@@ -118,26 +119,27 @@ impl Binary {
         Self { path: path.into(), arguments: Vec::new(), variables: Vec::new(), inherits_output: false }
     }
 
-    /// Adds to its flags.
+    /// Adds command-line arguments for the program.
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         self.arguments.extend(arguments.into_iter().map(Into::into));
         self
     }
 
-    /// Sets a variable of its environment. With a `KUBECONFIG` of its own, its requests are neither
-    /// counted nor faulted.
+    /// Sets an environment variable for the program. If you set `KUBECONFIG`, the operator's requests bypass the proxy,
+    /// so they are not counted and get no faults.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.variables.push((name.into(), value.into()));
         self
     }
 
-    /// Sends its log to this process's standard error, instead of keeping it. It is for `cargo operator dev`.
+    /// For `cargo operator dev`: lets the program write to this process's output, instead of capturing its log.
     #[doc(hidden)]
     pub fn inherit_output(self) -> Self {
         Self { inherits_output: true, ..self }
     }
 
-    /// Our flags come first, where no flag of the user's can take one for its value.
+    /// Builds the command. `flags` come before the user's arguments, so that a flag of the user's cannot take one of
+    /// them as its value.
     pub(super) fn command(&self, flags: impl IntoIterator<Item = String>) -> Command {
         let mut command = Command::new(&self.path);
         command.args(flags).args(&self.arguments).envs(self.variables.iter().cloned());
@@ -156,7 +158,7 @@ impl Binary {
         if !output.status.success() {
             return Err(Error(format!("{path} does not start ({}): {}", output.status, said.trim())));
         }
-        // A `main` may print something of its own first.
+        // The description is the last line, because the operator's `main` may print something of its own first.
         let description: Value =
             serde_json::from_str(printed.lines().last().unwrap_or_default()).unwrap_or_default();
         if let Ok(Release { protocol, version }) = Release::deserialize(&description["release"])
@@ -174,7 +176,8 @@ impl Binary {
     }
 }
 
-/// Points `command` at `kubeconfig`, unless it has been pointed elsewhere.
+/// Sets `KUBECONFIG` to `kubeconfig`, and removes the other `FOREIGN_VARIABLES`. A variable that `command` sets
+/// explicitly is left unchanged.
 pub(crate) fn aim(command: &mut Command, kubeconfig: Option<&std::path::Path>) {
     for name in FOREIGN_VARIABLES {
         if !command.get_envs().any(|(set, _)| set == name) {

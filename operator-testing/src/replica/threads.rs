@@ -1,4 +1,5 @@
-//! An operator in this process, on runtimes of its own as in its binary. Dropping those is its crash.
+//! Runs an operator inside the test's process, on its own async runtimes as in its binary. Shutting those runtimes down
+//! simulates a crash.
 
 use std::{
     fs::File,
@@ -20,12 +21,12 @@ use crate::{
     process::{Body, Process, Threads},
 };
 
-/// Wait statuses: the code 0, the code 1, and SIGKILL.
+/// Raw Unix wait statuses for exit code 0, exit code 1, and death by SIGKILL.
 const SUCCESS: i32 = 0;
 const FAILURE: i32 = 1 << 8;
 const KILLED: i32 = 9;
 
-/// A hook that blocks its thread for longer than this is left behind.
+/// How long shutdown waits for a hook that is blocking its thread. After that, the thread is abandoned.
 const LAST_BREATH: Duration = Duration::from_secs(5);
 
 pub(super) fn start(

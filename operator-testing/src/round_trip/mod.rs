@@ -1,4 +1,5 @@
-//! Checking that no field is lost between two versions of a kind. It converts as the webhook does, and needs no cluster.
+//! Checks that no field is lost between two versions of a kind. The checks convert objects as the conversion webhook
+//! does, and need no cluster.
 
 mod samples;
 
@@ -18,9 +19,10 @@ const SAMPLES: u64 = 200;
 
 /// Converts objects from each of two versions to the other and back, and fails if one comes back changed.
 ///
-/// The objects are made up from each version's schema, and are the same on every run. They keep to its types, ranges,
-/// lengths and common formats, but not to patterns or rules. One that the Rust type or a `TryFrom` refuses is passed over.
-/// Where that leaves none, or a conversion rightly depends on a rule, use [`check_round_trip`].
+/// The objects are generated from each version's schema, and are the same on every run. They respect the schema's
+/// types, ranges, lengths and common formats, but not its patterns or validation rules. An object that the Rust type or
+/// the first `TryFrom` rejects is skipped. If every object is skipped, or a conversion relies on a validation rule,
+/// pass your own objects to [`check_round_trip`].
 pub fn check_conversions<A, B>() -> Result
 where
     A: Kind + CustomResourceExt + Serialize + TryFrom<B, Error: Display>,
@@ -29,8 +31,8 @@ where
     check_samples::<A, B>().and_then(|()| check_samples::<B, A>())
 }
 
-/// Converts `object` to the version `Other` and back, as in `check_round_trip::<v1::Backup, _>(&old)`. It fails if
-/// either conversion does, or if the object comes back changed.
+/// Converts `object` to the version `Other` and back, as in `check_round_trip::<v1::Backup, _>(&old)`. Fails if either
+/// conversion fails, or if the object comes back changed.
 pub fn check_round_trip<Other, K>(object: &K) -> Result
 where
     K: Kind + Serialize + TryFrom<Other, Error: Display>,

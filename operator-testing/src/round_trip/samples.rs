@@ -1,9 +1,9 @@
-//! Making up objects that fit a CRD's schema.
+//! Generates random objects that fit a CRD's schema.
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
-/// The first has every field, and the second only those that are required.
+/// Generates one object. Seed 0 gives an object with every field, and seed 1 an object with only the required fields.
 pub(super) fn object_of(schema: &Value, seed: u64) -> Value {
     let fullness = [1.0, 0.0].get(seed as usize).copied().unwrap_or(0.7);
     Maker { chance: Rng::with_seed(seed), fullness }.object(schema)
@@ -11,7 +11,7 @@ pub(super) fn object_of(schema: &Value, seed: u64) -> Value {
 
 struct Maker {
     chance: Rng,
-    /// How likely an optional field or item is.
+    /// The probability that an optional field is present, or that a list or a map has items.
     fullness: f64,
 }
 
@@ -37,7 +37,7 @@ impl Maker {
     }
 
     fn object(&mut self, schema: &Value) -> Value {
-        // An enum of Rust is an object that requires one of its fields.
+        // The schema of a Rust enum is an object with a `oneOf`, in which each variant requires one field.
         let variants = schema["oneOf"].as_array().map_or(&[][..], Vec::as_slice);
         let requires = |schema: &Value, name: &str| {
             schema["required"].as_array().is_some_and(|names| names.iter().any(|found| found == name))
@@ -66,7 +66,7 @@ impl Maker {
         within(wanted, schema, of)
     }
 
-    /// Conversions go wrong at the ends of a range.
+    /// Often picks the minimum, the maximum or zero, because conversions tend to go wrong at the ends of a range.
     fn integer(&mut self, schema: &Value) -> i64 {
         let [least, most] = [("minimum", i64::MIN), ("maximum", i64::MAX)]
             .map(|(end, usual)| schema[end].as_f64().map_or(usual, |end| end as i64));
@@ -89,7 +89,8 @@ impl Maker {
     }
 }
 
-/// `of` is what follows `min` and `max` in the schema's keywords.
+/// Clamps `wanted` to the schema's limits. `of` is the suffix of the keywords, such as `Items` for `minItems` and
+/// `maxItems`.
 fn within(wanted: u64, schema: &Value, of: &str) -> u64 {
     let [least, most] = ["min", "max"].map(|end| schema[format!("{end}{of}")].as_u64());
     wanted.min(most.unwrap_or(u64::MAX)).max(least.unwrap_or(0))

@@ -1,4 +1,4 @@
-//! The cases of a sweep: which fault strikes which write, and the text that names that.
+//! The cases of a sweep. A case says which fault is injected at which write, and has a name that can be parsed back.
 
 use std::{fmt, str::FromStr};
 
@@ -23,7 +23,8 @@ pub(super) enum Mishap {
 impl Mishap {
     pub(super) const ALL: [Self; 4] = [Self::CrashBefore, Self::CrashAfter, Self::LostReply, Self::Failover];
 
-    /// What holds the write, or its reply, until the rest can happen.
+    /// The proxy fault that catches the write or its reply. For a crash, the fault holds the write or the reply until
+    /// the sweep has killed the replica.
     pub(super) fn fault(self) -> Fault {
         match self {
             Self::CrashBefore => Fault::Stall,
@@ -57,19 +58,22 @@ impl Mishap {
     }
 }
 
-/// A write, told in a way that finds it again in another run, however concurrent hooks interleave.
+/// Identifies a write so that it can be found again in another run of the scenario, however concurrent hooks
+/// interleave.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Aim {
     verb: Verb,
     resource: String,
-    /// As `namespace/name`, or only the name in the cluster's own namespace. `None` is any.
+    /// The object as `namespace/name`, or only its name if it is in the cluster's own namespace. `None` matches any
+    /// object.
     object: Option<String>,
-    /// Among the writes that fit the rest, counted from 1.
+    /// Which of the writes with this verb, resource and object is meant, counted from 1.
     pub(super) turn: usize,
 }
 
 impl Aim {
-    /// For each of `writes`: its aim, and the aim that does without its name, which may be new on every run.
+    /// Returns two aims for each of `writes`: one with the object's name, and one without. The second is a fallback for
+    /// objects whose names differ on every run.
     pub(super) fn at_each(writes: &[Request], usual_namespace: &str) -> Vec<[Self; 2]> {
         let aims = writes.iter().enumerate().map(|(position, write)| {
             let object = write.name.as_ref().map(|name| match write.namespace.as_deref() {

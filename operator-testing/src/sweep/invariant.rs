@@ -1,4 +1,4 @@
-//! Holding a timeline against an invariant, and finding the objects that break it.
+//! Checks an invariant on each state of a timeline, and finds the objects that break the invariant.
 
 use std::{
     cell::RefCell,
@@ -16,11 +16,12 @@ use super::{
 use crate::naming::{Address, Territory};
 
 thread_local! {
-    /// There while this thread checks an invariant. It takes the panic, which is then not printed.
+    /// This is `Some` while the thread is checking an invariant. The panic hook then stores the panic's message here
+    /// instead of printing it.
     static CAUGHT: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Above this many objects, the story is not narrowed to the culprits.
+/// If a state has more objects than this, the failure report is not narrowed to the objects that break the invariant.
 const MOST_SUSPECTS: usize = 500;
 
 pub(super) struct Invariant<'a> {
@@ -29,11 +30,12 @@ pub(super) struct Invariant<'a> {
 }
 
 pub(super) struct Violation {
-    /// What the invariant said, and where.
+    /// The location and the message of the invariant's panic.
     pub(super) message: String,
-    /// How many transitions lead up to it.
+    /// How many transitions of the timeline lead to the state that breaks the invariant.
     pub(super) length: usize,
-    /// The objects without any one of which it would hold, or fail otherwise.
+    /// The objects that are needed for this failure. Without any one of them, the invariant would hold or would fail at
+    /// a different assertion.
     pub(super) culprits: BTreeSet<Address>,
 }
 
@@ -53,17 +55,18 @@ impl<'a> Invariant<'a> {
             }));
         });
         let invariant = Self { check, asked: Mutex::default() };
-        // Most invariants ask for all their kinds at once, and so need not be run again to learn of them.
+        // Call the invariant on an empty state to learn which kinds it reads. Most invariants read all their kinds on
+        // every call, so this usually saves repeating the scenario with more kinds observed.
         invariant.complaint(&Snapshot::new(), &Snapshot::new(), &Territory::default());
         invariant
     }
 
-    /// The kinds that it has asked for so far.
+    /// The kinds that the invariant has read so far.
     pub(super) fn kinds(&self) -> BTreeSet<Resource> {
         self.asked.lock().clone()
     }
 
-    /// The first state that breaks it.
+    /// Finds the first state of `timeline` that breaks the invariant.
     pub(super) fn first_violation(&self, timeline: &Timeline, territory: &Territory) -> Option<Violation> {
         let (mut before, mut objects) = (timeline.start.clone(), timeline.start.clone());
         for length in 0..=timeline.transitions.len() {
@@ -79,7 +82,8 @@ impl<'a> Invariant<'a> {
         None
     }
 
-    /// Leaves out one object after another, for as long as the same assertion still fails.
+    /// Finds the objects that the failure needs, by removing each object in turn if the same assertion still fails
+    /// without it.
     fn culprits(
         &self,
         mut objects: Snapshot,

@@ -1,7 +1,7 @@
 //! Running a scenario again and again, with a fault at each write.
 //!
-//! Each [`case`] is one [`trial`], which an [`observer`] watches. The [`invariant`] is then held against
-//! every [`state`], and a failure is told as a [`story`].
+//! Each [`case`] is run as one [`trial`], whose changes an [`observer`] records. The [`invariant`] is then checked on
+//! every recorded [`state`], and [`story`] lists the changes that led to a failure.
 
 mod case;
 mod invariant;
@@ -29,18 +29,19 @@ const CASE: &str = "OPERATOR_SWEEP_CASE";
 const SAMPLE: &str = "OPERATOR_SWEEP_SAMPLE";
 const SEED: &str = "OPERATOR_SWEEP_SEED";
 
-/// What names the run that has no fault.
+/// The case name of the run that has no fault.
 const NO_FAULT: &str = "no-fault";
 
 /// Finds an operator's crash and failover bugs.
 ///
-/// It runs a scenario once with no fault. Then, for each write that the operator made, it runs it four more
-/// times, each on a clean cluster:
+/// A sweep runs a scenario once with no fault. Then, for each write that the operator made, it runs the scenario four
+/// more times, each time on a clean cluster and with one of these faults:
 ///
 /// - `crash-before`: the operator crashes just before the write, and a new one starts;
-/// - `crash-after`: the write lands, and the operator crashes before it has the reply;
-/// - `lost-reply`: the write lands, and the operator goes on without the reply;
-/// - `failover`: as `crash-after`, and a standby takes over whose watches have carried nothing since it started.
+/// - `crash-after`: the write takes effect, and the operator crashes before it receives the reply;
+/// - `lost-reply`: the write takes effect, and the operator keeps running but never receives the reply;
+/// - `failover`: the leader crashes as in `crash-after`, and a standby takes over whose watches have delivered no
+///   events since it started. This fault is skipped if the operator has no leader election.
 ///
 /// In every run the scenario must pass, the operator must [settle](Cluster::settle), and the invariant must
 /// hold in every state that the cluster passes through. After the run with no fault, a restart must write nothing.
@@ -69,7 +70,7 @@ const NO_FAULT: &str = "no-fault";
 #[must_use]
 pub struct Sweep {
     setup: ClusterBuilder,
-    /// How many cases, and the seed that chooses them.
+    /// How many cases to run, and the seed that chooses them.
     sample: Option<(usize, u64)>,
     only: Option<String>,
 }
@@ -83,13 +84,15 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    /// The cases whose fault struck, each named as in `crash-after patch claims/status a 1`: the fault, the
-    /// verb, the resource, the object, and which of the writes that fit these.
+    /// The names of the cases whose fault was injected, such as `crash-after patch claims/status a 1`. A name consists
+    /// of the fault, the verb, the resource, the object, and a number that says which of the matching writes got the
+    /// fault.
     pub fn cases(&self) -> &[String] {
         &self.cases
     }
 
-    /// The cases whose write the operator did not make again, as when two runs batch their changes differently.
+    /// The cases whose fault could not be injected, because the operator did not make the write again. That happens,
+    /// for example, when two runs of the scenario batch their changes differently.
     pub fn missed(&self) -> &[String] {
         &self.missed
     }
@@ -101,32 +104,34 @@ impl Coverage {
 }
 
 impl Sweep {
-    /// A sweep whose scenario finds one replica of `operator` running.
+    /// Creates a sweep that starts one replica of `operator` before each run of the scenario.
     pub fn new(operator: impl Into<Subject>) -> Self {
         Self::on(Cluster::builder().operator(operator))
     }
 
-    /// A sweep on clusters that are set up like this. If `setup` has no operator, the scenario
-    /// [starts one](Cluster::run), which lets it make a new fake of an outside system for each case.
+    /// Creates a sweep whose clusters are built from `setup`. If `setup` has no operator, the scenario must
+    /// [start one](Cluster::run). That lets the scenario create a new fake of an outside system for each case.
     pub fn on(setup: ClusterBuilder) -> Self {
         Self { setup, sample: None, only: None }
     }
 
-    /// Runs only this many cases, which `seed` chooses. `OPERATOR_SWEEP_SAMPLE` and `OPERATOR_SWEEP_SEED`
-    /// override the two, and a sample of `all` runs every case.
+    /// Runs only this many cases, chosen by `seed`. `OPERATOR_SWEEP_SAMPLE` overrides `cases`, and its value `all` runs
+    /// every case. `OPERATOR_SWEEP_SEED` overrides `seed`.
     pub fn sample(self, cases: usize, seed: u64) -> Self {
         Self { sample: Some((cases, seed)), ..self }
     }
 
-    /// Runs only the case with this name, as a failure gives it. `OPERATOR_SWEEP_CASE` does the same.
+    /// Runs only the case with this name, which you can copy from a failure message. Setting `OPERATOR_SWEEP_CASE` does
+    /// the same.
     pub fn only(self, case: impl Into<String>) -> Self {
         Self { only: Some(case.into()), ..self }
     }
 
     /// Runs the cases in the order of the writes, and stops at the first that fails.
     ///
-    /// `invariant` fails by panicking, as `assert!` does. It is called after each run, on the states of that
-    /// run, and so must not keep or change anything. `scenario` can fail either way.
+    /// `invariant` fails by panicking, as `assert!` does. It is called on the recorded states after each run of the
+    /// scenario, so it must not keep data between calls or change anything. `scenario` fails by panicking or by
+    /// returning an error.
     pub async fn run(
         self,
         invariant: impl Fn(&State) + Sync,
@@ -190,9 +195,10 @@ struct Runner<'a, Scenario> {
     setup: &'a ClusterBuilder,
     scenario: &'a Scenario,
     invariant: Invariant<'a>,
-    /// The kinds that the invariant reads, and for the story those that the operator declares.
+    /// The kinds whose changes are recorded: the kinds that the invariant reads, and for the failure report also the
+    /// kinds that the operator declares.
     observed: BTreeSet<Resource>,
-    /// The test's, if its thread tells.
+    /// The name of the test, which is taken from the name of its thread. It is empty if the thread does not tell.
     name: String,
     coverage: Coverage,
 }
@@ -212,20 +218,21 @@ impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
         Ok(self.coverage)
     }
 
-    /// Returns whether the fault struck.
+    /// Runs one case, and returns whether its fault was injected.
     async fn strike(&mut self, case: &Case) -> Result<bool> {
         let has_struck = self.run(Some(case)).await?.strike.is_some();
         self.coverage.cases.extend(has_struck.then(|| case.to_string()));
         Ok(has_struck)
     }
 
-    /// It is an error if the case fails.
+    /// Runs the scenario for `case`, or with no fault if that is `None`. Returns an error if the case fails.
     async fn run(&mut self, case: Option<&Case>) -> Result<Trial> {
         loop {
             self.observed.extend(self.invariant.kinds());
             let trial = trial::run(self.setup, self.scenario, &self.observed, case).await?;
             let violation = self.invariant.first_violation(&trial.timeline, &trial.territory);
-            // It was shown no objects of a kind that it had not asked for before, so its verdict is void.
+            // The invariant read a kind that was not being recorded, and so wrongly saw no objects of that kind. Run
+            // the case again with the kind recorded.
             if !self.invariant.kinds().is_subset(&self.observed) {
                 continue;
             }
@@ -249,7 +256,8 @@ impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
 
     fn report(&self, case: Option<&Case>, failure: &str, story: &str, trial: &Trial) -> Error {
         let name = case.map_or(NO_FAULT.into(), Case::to_string);
-        // A failure can end with the operator's log, which belongs after the story.
+        // A failure message can end with the operator's log. Cut the log off here, so that it comes after the list of
+        // changes.
         let (headline, evidence) =
             failure.split_once("\n\nThe log of ").map_or((failure, false), |(headline, _)| (headline, true));
         let logs = if evidence || variable(CASE).is_some() { trial.logs.as_str() } else { "" };
@@ -285,7 +293,7 @@ fn sample_from_environment(chosen: Option<(usize, u64)>) -> Result<Option<(usize
     Ok(cases.map(|cases| (cases, seed)))
 }
 
-/// The chosen ones stay in order.
+/// Chooses the cases of a sample, and keeps them in their original order.
 fn sampled<T>(cases: Vec<T>, sample: Option<(usize, u64)>) -> Vec<T> {
     let Some((count, seed)) = sample else { return cases };
     let chosen = BTreeSet::from_iter(

@@ -1,6 +1,6 @@
 //! Watching every change to some kinds, and putting the changes in the order in which they happened.
 //!
-//! That order is the order of their versions, since all kinds share one etcd.
+//! The changes are sorted by resource version, which works across kinds because all kinds are stored in one etcd.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,10 +22,10 @@ use crate::{
     naming::{self, Address, group_of, stamp, text_at},
 };
 
-/// Between two looks at a kind that is not served, or whose watch has ended.
+/// How long to wait before listing a kind that was not served, or before reopening a watch that has ended.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// One object coming, changing or going.
+/// The creation, update or removal of one object.
 #[derive(Clone)]
 pub(super) struct Transition {
     pub(super) version: u64,
@@ -34,7 +34,7 @@ pub(super) struct Transition {
 }
 
 impl Transition {
-    /// Returns the object as it was.
+    /// Applies the transition to `objects`, and returns the previous version of the object.
     pub(super) fn apply_to(&self, objects: &mut Snapshot) -> Option<Arc<Value>> {
         match &self.new {
             Some(object) => objects.insert(self.address.clone(), object.clone()),
@@ -53,10 +53,10 @@ pub(super) struct Timeline {
 #[derive(Default)]
 struct Track {
     objects: Snapshot,
-    /// How far the watch has come. There is none while the kind is not served.
+    /// The resource version that the watch has reached. It is `None` while the kind is not served.
     version: Option<u64>,
     transitions: Vec<Transition>,
-    /// Whether its watch expired, so that states may be missing.
+    /// Whether the watch has expired, in which case states may be missing.
     has_gap: bool,
 }
 
@@ -80,7 +80,7 @@ impl Observer {
         Ok(Self { start, tracks, _watches: watches })
     }
 
-    /// Waits until it has seen every write so far.
+    /// Waits until the observer has seen every write so far, and returns the timeline.
     pub(super) async fn finish(self, cluster: &Cluster, writes: &Journal) -> Result<Timeline> {
         let mut transitions = Vec::new();
         for (resource @ (api_version, plural), track) in &self.tracks {
@@ -125,7 +125,8 @@ async fn follow(client: Client, resource: Resource, track: Arc<Mutex<Track>>) {
             Some(version) => {
                 if let Err(kube::Error::Api(status)) = watch(&client, &resource, version, &track).await {
                     let mut track = track.lock();
-                    // A kind that is installed anew has no past, and its objects went with the old one.
+                    // A 410 with no known objects is not a gap. It happens when a CRD is reinstalled: the new kind has
+                    // no history, and the old objects were deleted with the old CRD.
                     track.has_gap |= status.code == 410 && !track.objects.is_empty();
                     track.version = track.version.filter(|_| !matches!(status.code, 404 | 410));
                 }
@@ -171,7 +172,7 @@ async fn watch(client: &Client, resource: &Resource, after: u64, track: &Mutex<T
     Ok(())
 }
 
-/// `None` if the kind is not served.
+/// Returns the list's resource version and its objects, or `None` if the kind is not served.
 async fn list(client: &Client, resource: &Resource) -> Result<Option<(u64, Snapshot)>> {
     let request = http::Request::get(path_of(resource)).body(Vec::new()).cannot("make a request")?;
     let mut list: Value = match client.request(request).await {
@@ -181,7 +182,7 @@ async fn list(client: &Client, resource: &Resource) -> Result<Option<(u64, Snaps
     let (kind, items) = (text_at(&list, "/kind").trim_end_matches("List").to_owned(), list["items"].take());
     let objects =
         serde_json::from_value::<Vec<Value>>(items).unwrap_or_default().into_iter().map(|mut object| {
-            // The items of a built-in kind come without these.
+            // The items in a list of a built-in kind lack `apiVersion` and `kind`.
             (object["apiVersion"], object["kind"]) = (resource.0.as_str().into(), kind.as_str().into());
             (address_of(resource, &object), Arc::new(object))
         });

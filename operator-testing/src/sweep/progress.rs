@@ -1,4 +1,5 @@
-//! Showing how far a long sweep has come, past the test runner, which would hold it back.
+//! Prints the progress of a long sweep. It writes directly to standard error, because the test runner would capture
+//! `eprintln!`.
 
 use std::{
     io::Write,

@@ -19,13 +19,13 @@ pub(super) type Snapshot = BTreeMap<Address, Arc<Value>>;
 
 /// The cluster at one moment of a [`Sweep`](crate::Sweep). An invariant can ask it for objects of any kind.
 ///
-/// An object is named as `namespace/name`, or by its name alone if it is in the cluster's namespace or has none.
-/// Reading one that does not decode as a `K` fails the invariant.
+/// Name an object as `namespace/name`. The name alone is enough if the object is in the cluster's namespace or is
+/// cluster-scoped. The invariant fails if it reads an object that does not decode as a `K`.
 pub struct State<'a> {
     pub(super) objects: &'a Snapshot,
     pub(super) before: &'a Snapshot,
     pub(super) territory: &'a Territory,
-    /// Every kind that has been asked for.
+    /// Every kind that the invariant has read.
     pub(super) asked: &'a Mutex<BTreeSet<Resource>>,
 }
 
@@ -43,14 +43,14 @@ impl State<'_> {
         )
     }
 
-    /// The object of that name.
+    /// Returns the object with this name, if it exists in this state.
     #[track_caller]
     pub fn get<K: Kind>(&self, name: &str) -> Option<K> {
         self.decoded(self.objects.get(&Address::of::<K>(name, &self.territory.own)).into_iter()).pop()
     }
 
-    /// The state just before this one, from which it differs in one object. It is for invariants about change,
-    /// such as "an address never moves". Before the first state comes that same state.
+    /// Returns the previous state, which differs from this state in one object. Use it for invariants about change,
+    /// such as "an address never moves". For the first state, this returns the first state itself.
     pub fn before(&self) -> Self {
         Self { objects: self.before, ..*self }
     }

@@ -1,4 +1,5 @@
-//! Telling what happened in one case: who changed which fields of which object, and where the fault fell.
+//! Writes the "What happened" list of a failed case: who changed which fields of which object, and when the fault was
+//! injected.
 
 use std::collections::BTreeMap;
 
@@ -13,14 +14,14 @@ use crate::{
     naming::{self, text_at},
 };
 
-/// A story has at most this many steps, the last ones,
+/// The list shows at most this many steps, and keeps the last ones.
 const MOST_STEPS: usize = 40;
-/// a step this many fields,
+/// A step shows at most this many fields.
 const MOST_FIELDS: usize = 6;
-/// and a value this many characters.
+/// A value is cut off after this many characters.
 const LONGEST_VALUE: usize = 60;
 
-/// What changes with every write, or with the time.
+/// The fields that are not shown, because they only identify the object, or change with every write or with the time.
 const NOISE: [&str; 11] = [
     "apiVersion",
     "kind",
@@ -35,13 +36,14 @@ const NOISE: [&str; 11] = [
     "metadata.deletionTimestamp",
 ];
 
-/// A fault, and the newest version that had been written when it struck.
+/// The line that describes a fault, and the newest resource version that had been written when the fault was injected.
 pub(super) struct Strike {
     pub(super) version: u64,
     pub(super) line: String,
 }
 
-/// With a `violation` it ends there, and has only the steps about the objects that it takes to break the invariant.
+/// Returns the numbered list of changes. If there is a `violation`, the list ends at that state, and includes only the
+/// objects that are needed to break the invariant.
 pub(super) fn tell(
     timeline: &Timeline,
     writes: &[Write],
@@ -90,7 +92,8 @@ fn author(Transition { version, address, new }: &Transition, writes: &[Write]) -
         Some(object) if object["metadata"].get("deletionTimestamp").is_none() => {
             ours.find(|write| write.version == Some(*version))
         }
-        // A deletion has no version, and the write that takes off the last finalizer has the one before.
+        // A delete request is recorded with no version, and the write that removes the last finalizer is recorded with
+        // the previous version. So look for the last write up to this transition.
         _ => ours.take_while(|write| write.version <= Some(*version)).last().filter(|write| {
             write.version.is_none_or(|written| written == *version) || (new.is_none() && write.ends_object)
         }),
@@ -113,7 +116,7 @@ fn deed(Transition { address, new, .. }: &Transition, old: Option<&Value>) -> St
         Some(_) => "changes",
     };
     let [before, after] = [old.unwrap_or(&Value::Null), new].map(fields);
-    // A Secret's fields are compared as they are, and shown as they may be.
+    // Compare a Secret's real values, but print them hidden.
     let shown = fields(&naming::presentable(new, address.is_secret()));
     let set = after.iter().filter(|(path, value)| before.get(*path) != Some(value));
     let set = set.map(|(path, _)| {
@@ -129,7 +132,8 @@ fn deed(Transition { address, new, .. }: &Transition, old: Option<&Value>) -> St
     format!("{verb} {title}{}{}", if changes.is_empty() { "" } else { ": " }, changes.join(", "))
 }
 
-/// Each value by its path. A condition and an owner are one value each.
+/// Flattens an object into its values, keyed by path. Each condition counts as one value, and so does the list of
+/// owners.
 fn fields(object: &Value) -> BTreeMap<String, String> {
     fn walk(path: &str, value: &Value, found: &mut BTreeMap<String, String>) {
         let items = value.as_array().into_iter().flatten();

@@ -19,15 +19,15 @@ use crate::{
     proxy::faults::Faults,
 };
 
-/// Between two looks at the replicas.
+/// How long to wait between two checks of the replicas.
 const GLANCE: Duration = Duration::from_millis(50);
 
-/// What came of it. Whether the invariant held is for the timeline to say.
+/// The result of one run of the scenario. The caller still has to check the invariant on the timeline.
 pub(super) struct Trial {
     pub(super) timeline: Timeline,
     pub(super) writes: Vec<Write>,
     pub(super) territory: Territory,
-    /// Those of the operator's writes, as [`Aim::at_each`] gives them.
+    /// The aims for each of the operator's writes, from [`Aim::at_each`]. Only the run with no fault fills this in.
     pub(super) aims: Vec<[Aim; 2]>,
     pub(super) has_election: bool,
     pub(super) declared: Vec<Resource>,
@@ -51,7 +51,8 @@ pub(super) async fn run(
         (case, cluster.traffic.faults.add(aim.requests(), mishap.fault(), aim.turn - 1..aim.turn))
     });
     if case.is_some_and(|case| case.mishap == Mishap::Failover) {
-        // A standby that listed after a write would not lag behind it.
+        // Hold the leader's writes until the standby has listed. A standby that listed after a write would already have
+        // that write in its caches.
         cluster.traffic.starting_gun.get_or_init(Default::default);
     }
     let (mut strike, mut aims) = (None, Vec::new());
@@ -82,7 +83,8 @@ pub(super) async fn run(
     let failure = outcome.await.and_then(|()| cluster.check_rights()).err().map(|error| error.0);
     let has_election = cluster.replica(1).is_some_and(|replica| replica.description().lock.is_some());
     let declared = cluster.replica(1).map(|replica| kinds_of(replica.description())).unwrap_or_default();
-    // An operator that has not settled would go on changing what the observer tries to catch up with.
+    // Crash the replicas first. An operator that has not settled would keep writing, and the observer would never catch
+    // up.
     for replica in cluster.replicas() {
         replica.crash().await;
     }
@@ -93,7 +95,8 @@ pub(super) async fn run(
     Ok(Trial { timeline, writes, territory, aims, has_election, declared, strike, failure, logs })
 }
 
-/// The lock's renewals are no part of a story.
+/// Returns the kinds that the operator declares, except Leases, because the lock's renewals would clutter a failure
+/// report.
 pub(super) fn kinds_of(operator: &Description) -> Vec<Resource> {
     let kinds = operator.kinds.iter().filter(|kind| kind.plural != "leases");
     kinds.map(|kind| (kind.api_version.clone(), kind.plural.clone())).collect()
@@ -125,10 +128,11 @@ struct Saboteur<'a> {
 }
 
 impl Saboteur<'_> {
-    /// Lets `play` run, and does the rest of the mishap once the trap has caught its write.
+    /// Runs `play`, which is the scenario. Once the proxy fault `trap` has caught its write, performs the rest of the
+    /// case: the crash, and the restart or failover.
     async fn disturb(&self, play: impl Future<Output = Result>, strike: &mut Option<Strike>) -> Result {
         let is_failover = self.case.mishap == Mishap::Failover;
-        // The sooner a standby stops hearing, the further it lags.
+        // Start the standby before the scenario if possible. The sooner its watches stall, the staler its caches are.
         let is_early = is_failover && !self.cluster.replicas().is_empty();
         let early_standby = if is_early { Some(self.lagging_standby().await?) } else { None };
         let mut sabotage = pin!(async {
@@ -136,7 +140,8 @@ impl Saboteur<'_> {
                 None if is_failover => Some(self.lagging_standby().await?),
                 standby => standby,
             };
-            // If the scenario lets the standby lead, that must hear again, and another takes its place.
+            // If the scenario itself makes the standby the leader, resume that replica's watches and start another
+            // standby.
             let victim = loop {
                 let Some((lagging, _)) = &standby else { break self.trap.victim().await };
                 tokio::select! {
@@ -176,7 +181,8 @@ impl Saboteur<'_> {
         }
     }
 
-    /// A second replica that has listed, and whose watches then carry nothing until the fault is dropped.
+    /// Starts a standby, waits until it has filled its caches, and then stalls its watches until the returned faults
+    /// are dropped.
     async fn lagging_standby(&self) -> Result<(Replica, [ActiveFault; 2])> {
         while self.cluster.replicas().is_empty() {
             tokio::time::sleep(GLANCE).await;
@@ -187,7 +193,8 @@ impl Saboteur<'_> {
             Ok(status.is_idle.then_some(()).ok_or_else(|| "it is still starting".into()))
         };
         self.cluster.wait("the standby has its caches", is_warm).await?;
-        // A new watch with no version is a streaming list, which a take-over needs.
+        // Do not stall a new watch that has no resource version. Such a watch is a streaming list, which the standby
+        // needs in order to take over.
         let watches = Requests::watches().by(&standby);
         let lag = [watches.clone().sent_so_far(), watches.with_parameter("resourceVersion")]
             .map(|watches| self.cluster.traffic.faults.add(watches, Fault::Stall, Faults::EVERY));
@@ -196,7 +203,8 @@ impl Saboteur<'_> {
         Ok((standby, lag))
     }
 
-    /// A scenario can have replicas and failovers of its own, so the successor need not be `standby`.
+    /// Waits until the new leader has finished its first pass. The new leader need not be `standby`, because a scenario
+    /// can have replicas and failovers of its own.
     async fn await_first_pass(&self, standby: &Replica) -> Result {
         let is_through = async || {
             for replica in self.cluster.replicas().into_iter().filter(Replica::is_active) {

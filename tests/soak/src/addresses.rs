@@ -1,4 +1,5 @@
-//! ipam: Claims come and go around a Pool that is about full. No address is ever shown twice, and none moves.
+//! The workload for ipam: Claims are created and deleted while their Pool is nearly full. The invariant is that no two
+//! Claims ever have the same address, and that a Claim's address never changes.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,7 +17,7 @@ use crate::observe::{Invariant, retry};
 
 const POOL: &str = "main";
 const HOSTS: usize = 126;
-/// About half of them are taken at any time.
+/// How many Claim names are used. About half of them exist at any time.
 const NAMES: usize = HOSTS * 2;
 
 fn claim(number: usize) -> Claim {
@@ -37,7 +38,7 @@ pub async fn change(cluster: &Cluster, rng: &mut Rng) -> Result<()> {
     .await
 }
 
-/// No Claim waits while an address is free.
+/// Checks that every Claim has a status, and that no Claim is waiting while an address is free.
 pub async fn check_converged(cluster: &Cluster) -> Result<()> {
     let claims = cluster.list::<Claim>().await?;
     let held = HashSet::<_>::from_iter(claims.iter().filter_map(Claim::address)).len();
@@ -48,7 +49,7 @@ pub async fn check_converged(cluster: &Cluster) -> Result<()> {
 
 #[derive(Default)]
 pub struct Addresses {
-    /// By UID, with the name.
+    /// The address and the name of each Claim, keyed by its UID.
     held: HashMap<String, (Ipv4Addr, String)>,
     given: usize,
 }

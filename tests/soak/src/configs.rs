@@ -1,5 +1,6 @@
-//! router: each RouterConfig has lasting Routes, whose backends only count up, and others that come and go. Every
-//! version of its config has all the lasting ones, and none of those steps back.
+//! The workload for router. Each RouterConfig has lasting Routes, whose backend addresses only increase, and other
+//! Routes that are created and deleted. The invariant is that every version of its config has all the lasting Routes,
+//! and that none of their backends goes back to an earlier address.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -17,14 +18,14 @@ use router::api::{Route, RouteSpec, RouterConfig, RouterConfigSpec};
 use crate::observe::{Invariant, retry};
 
 const ROUTERS: [&str; 3] = ["north", "south", "west"];
-/// For each RouterConfig. As many again come and go.
+/// The number of lasting Routes for each RouterConfig. The same number of other Routes are created and deleted.
 const LASTING: usize = 30;
 
 fn host(router: &str, number: usize) -> String {
     format!("h{number}.{router}.example.com")
 }
 
-/// Nothing connects to the backend.
+/// Returns a Route whose backend address encodes `serial`. Nothing connects to that address.
 fn route(router: &str, number: usize, serial: u32) -> Route {
     let backend = SocketAddrV4::new(Ipv4Addr::from(0x7f00_0001 + serial), 9).to_string();
     let spec = RouteSpec {
@@ -60,7 +61,7 @@ pub async fn change(cluster: &Cluster, rng: &mut Rng, serial: u32) -> Result<()>
     .await
 }
 
-/// The configs have just the Routes that there are, and each Route says so.
+/// Checks that the configs have exactly the Routes that exist, and that each Route's status says that it is accepted.
 pub async fn check_converged(cluster: &Cluster) -> Result<()> {
     let mut published = BTreeMap::new();
     for router in ROUTERS {
@@ -78,7 +79,7 @@ pub async fn check_converged(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// By host.
+/// Returns the backend of each host in the config.
 fn backends_in(config: &ConfigMap) -> Result<BTreeMap<String, SocketAddrV4>> {
     let text =
         config.data.as_ref().and_then(|data| data.get("nginx.conf")).context("it has no nginx.conf")?;
@@ -92,7 +93,7 @@ fn backends_in(config: &ConfigMap) -> Result<BTreeMap<String, SocketAddrV4>> {
 
 #[derive(Default)]
 pub struct Configs {
-    /// Of the lasting Routes, by host.
+    /// The newest backend seen for each lasting Route, keyed by host.
     newest: HashMap<String, SocketAddrV4>,
     versions: usize,
 }

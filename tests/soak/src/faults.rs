@@ -1,4 +1,4 @@
-//! The faults. They are dealt like cards: each sort comes once before any comes again.
+//! Injects the faults, in shuffled rounds: each type of fault occurs once before any type occurs again.
 
 use std::{
     collections::BTreeMap,
@@ -39,7 +39,7 @@ const DECK: [Fault; 9] = [
     Fault::DenyWrites,
 ];
 
-/// How often each fault has struck both examples.
+/// How often each type of fault was injected. Each injection affects both examples.
 #[derive(Default)]
 pub struct Struck(BTreeMap<Fault, usize>);
 
@@ -73,7 +73,7 @@ pub async fn strike(
             ),
         }
         *struck.0.entry(fault).or_default() += 1;
-        // Often too short to recover in.
+        // This pause is often too short for the operators to recover before the next fault.
         sleep(Duration::from_millis(rng.u64(500..7000))).await;
         for replica in fleets.iter().flat_map(|fleet| &fleet.replicas) {
             if let Some(status) = replica.status() {
@@ -84,21 +84,23 @@ pub async fn strike(
     Ok(struck)
 }
 
-/// Those of all replicas, so that no standby can make up for a leader that has stopped.
+/// Closes or fills the log of every replica, and checks that the operators still work. All replicas are affected, so
+/// that a standby cannot hide a leader that has stopped working.
 async fn break_logs(cluster: &Cluster, fleets: &[Fleet], state: &str) -> Result<()> {
     let set = |state| {
         let replicas = fleets.iter().flat_map(|fleet| &fleet.replicas);
         try_join_all(replicas.map(move |replica| log::set(cluster.folder(), replica.id(), state)))
     };
     set(state).await?;
-    // The changes go on meanwhile, and each logs a line.
+    // The workloads keep changing objects during this pause, and each change makes the operator log a line.
     sleep(Duration::from_secs(3)).await;
     progress::check(cluster).await?;
     set(log::OPEN).await?;
     Ok(())
 }
 
-/// The victim is the leader four times in five.
+/// Injects `fault` into one replica, which is chosen to be the leader four times in five and at random otherwise. The
+/// first replica is never killed or stopped, so the second takes those faults in its place.
 async fn hit(cluster: &Cluster, fleet: &mut Fleet, fault: Fault, mut rng: Rng) -> Result<()> {
     let (wants_leader, any, length) =
         (rng.usize(..5) > 0, rng.usize(..3), Duration::from_millis(rng.u64(500..8000)));

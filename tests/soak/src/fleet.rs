@@ -5,21 +5,21 @@ use std::{env, fmt};
 use anyhow::Result;
 use operator_testing::{Binary, Cluster, Replica};
 
-/// The variable that makes this program one of the examples.
+/// The environment variable that makes this program run as one of the example operators.
 pub const ROLE: &str = "SOAK_ROLE";
 
-/// Short, so that a freeze or a cut of a few seconds can outlast the lease.
+/// The election timings are short, so that a freeze or a network cut of a few seconds can outlast the lease.
 const TIMINGS: [&str; 3] = [
     "--leader-elect-lease-duration=4s",
     "--leader-elect-renew-deadline=3s",
     "--leader-elect-retry-period=500ms",
 ];
-/// Those that a deployed operator has on.
+/// Turns on the servers that a deployed operator runs.
 const SERVERS: [&str; 2] = ["--metrics-bind-address=127.0.0.1:0", "--status-bind-address=127.0.0.1:0"];
 
 pub struct Fleet {
     pub name: &'static str,
-    /// The first is the elder. It is never ended, so that its memory can be followed through many terms.
+    /// The first replica is never killed or stopped, so that its memory can be tracked through many terms.
     pub replicas: [Replica; 3],
     terms_of_the_ended: usize,
 }
@@ -30,7 +30,7 @@ impl Fleet {
         Ok(Self { name, replicas, terms_of_the_ended: 0 })
     }
 
-    /// Its place among the replicas.
+    /// Returns the leader's index in `replicas`.
     pub async fn leader(&self) -> Option<usize> {
         for (place, replica) in self.replicas.iter().enumerate() {
             if replica.leads().await {
@@ -40,7 +40,7 @@ impl Fleet {
         None
     }
 
-    /// Starts another in the place of one that has ended.
+    /// Starts a new replica to replace the one at index `place`, which has ended.
     pub async fn replace(&mut self, cluster: &Cluster, place: usize) -> Result<()> {
         self.terms_of_the_ended += terms(&self.replicas[place]);
         self.replicas[place] = run(cluster, self.name).await?;
@@ -48,7 +48,8 @@ impl Fleet {
     }
 }
 
-/// An operator that finds no API server at its start exits, so this waits until it has found one.
+/// Starts a replica, and waits until it has connected to the API server. An operator exits if the API server is down
+/// when it starts, so the next fault must not come before that.
 async fn run(cluster: &Cluster, name: &str) -> Result<Replica> {
     let binary = Binary::new(env::current_exe()?)
         .env(ROLE, name)

@@ -1,4 +1,5 @@
-//! Closing or filling a replica's standard error. The soak writes the wanted state into a file, which the replica follows.
+//! Closes or fills a replica's standard error. The soak writes the wanted state into a file, and the replica polls that
+//! file and redirects its own standard error.
 
 use std::{
     env, fs,
@@ -11,18 +12,18 @@ use std::{
 
 use rustix::stdio::dup2_stderr;
 
-/// The variable that names the folder of those files.
+/// The environment variable that names the folder of the state files.
 pub const FOLDER: &str = "SOAK_LOG_FOLDER";
 
 pub const OPEN: &str = "open";
-/// A pipe whose reader has gone.
+/// Standard error is a pipe whose reading end is closed.
 pub const CLOSED: &str = "closed";
-/// A pipe that nobody reads.
+/// Standard error is a full pipe that nothing reads.
 pub const FULL: &str = "full";
 
 const POLLING: Duration = Duration::from_millis(50);
 
-/// Returns once the replica with that process id has done it.
+/// Asks the replica with this process id to put its log into `state`, and waits until the replica has done so.
 pub async fn set(folder: &Path, process: u32, state: &str) -> io::Result<()> {
     let file = folder.join(process.to_string());
     fs::write(file.with_extension("new"), state)
@@ -31,7 +32,8 @@ pub async fn set(folder: &Path, process: u32, state: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// For a replica. It follows its file on a thread of its own.
+/// Runs in a replica. Starts a thread that polls the replica's state file, and redirects standard error as the file
+/// says.
 pub fn obey() {
     let file = PathBuf::from(env::var_os(FOLDER).unwrap_or_default()).join(std::process::id().to_string());
     thread::spawn(move || follow(&file));

@@ -1,8 +1,9 @@
-//! The soak.
+//! The soak test, which runs the ipam and router examples for a long time under changes and faults.
 //!
-//! Each example has a [`fleet`] of replicas, which are this program again. While [`faults`] strike them, [`addresses`]
-//! and [`configs`] keep changing objects, and [`observe`] every version of the results. [`memory`] follows one replica of each.
-//! Some faults break a replica's [`log`], and the leaders must then still make [`progress`].
+//! Each example has a [`fleet`] of replicas, which are further processes of this same program. While [`faults`] are
+//! injected, [`addresses`] and [`configs`] keep changing objects, and [`observe`] checks every version of the results.
+//! [`memory`] tracks one replica of each example. Some faults break a replica's [`log`], and the leaders must then
+//! still make [`progress`].
 
 mod addresses;
 mod configs;
@@ -34,7 +35,7 @@ struct Settings {
     seed: Option<u64>,
 }
 
-/// For each example.
+/// The pause between two changes to the objects of one example.
 const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
 const BETWEEN_SAMPLES: Duration = Duration::from_secs(2);
 
@@ -62,7 +63,8 @@ async fn soak(Settings { duration, seed }: Settings) -> Result<()> {
     Ok(())
 }
 
-/// Returns the results, so that they come after the logs that the cluster shows as it ends.
+/// Returns the results instead of printing them, so that they appear after the logs that the cluster prints when it is
+/// dropped.
 async fn run(duration: Duration, mut rng: Rng) -> Result<Vec<String>> {
     let cluster =
         Cluster::builder().dedicated().crds_of(ipam::operator).crds_of(router::operator).start().await?;
@@ -102,7 +104,7 @@ async fn run(duration: Duration, mut rng: Rng) -> Result<Vec<String>> {
     findings.chain(memories.iter().map(|memory| memory.verdict(duration))).collect()
 }
 
-/// It never stops within a step, which could leave a write on its way.
+/// Repeats `step` until `is_over` is set. A step is never interrupted, because that could leave a write in flight.
 async fn repeat(
     pause: Duration,
     is_over: &Cell<bool>,

@@ -7,9 +7,9 @@ use tokio::process::Command;
 
 use crate::fleet::Fleet;
 
-/// In a shorter soak the history of runs is still filling up.
+/// Memory growth is not judged in a shorter soak, because the operator's history of runs is still filling up.
 const SHORTEST_TO_JUDGE: Duration = Duration::from_mins(10);
-/// From the second third of the soak to the last.
+/// The factor by which the median RSS may grow from the second third of the soak to the last third.
 const MOST_GROWTH: f64 = 1.1;
 
 pub struct Memory {

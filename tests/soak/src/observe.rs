@@ -1,4 +1,5 @@
-//! Looking at a cluster whose API server comes and goes. It uses kube's own watcher, and nothing of the framework's.
+//! Observes a cluster whose API server is restarted from time to time. This uses kube's own watcher, so that the checks
+//! do not depend on the framework's caches.
 
 use std::{convert::Infallible, fmt::Debug, pin::pin, time::Duration};
 
@@ -21,11 +22,13 @@ pub trait Invariant {
 
     fn lost(&mut self, object: &Self::Object) -> Result<()>;
 
-    /// After a gap, these are all that exist. Each is then seen.
+    /// Called after each list with all the objects that exist, because deletions may have been missed. `saw` is then
+    /// called for each object.
     fn keep_only(&mut self, objects: &[Self::Object]) -> Result<()>;
 }
 
-/// Returns only when `invariant` is broken.
+/// Checks `invariant` on every version of every object that the watch delivers. Returns only when the invariant is
+/// broken.
 pub async fn every_version<I: Invariant>(cluster: &Cluster, invariant: &mut I) -> Result<Infallible> {
     let (mut events, mut list) =
         (pin!(watcher(cluster.api::<I::Object>(), watcher::Config::default())), Vec::new());
@@ -44,7 +47,7 @@ pub async fn every_version<I: Invariant>(cluster: &Cluster, invariant: &mut I) -
     }
 }
 
-/// Tries again through an outage.
+/// Repeats `attempt` until it succeeds or two minutes have passed, so that it survives an outage of the API server.
 pub async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {

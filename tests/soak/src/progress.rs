@@ -1,4 +1,4 @@
-//! Whether whoever holds the lock still works.
+//! Checks that the leaders are still doing their work.
 
 use anyhow::{Context, Result};
 use ipam::api::{Claim, ClaimSpec};
@@ -7,7 +7,8 @@ use router::api::{Route, RouteSpec};
 
 const NAME: &str = "probe";
 
-/// Each example has to refuse a new object, which changes no address and no config.
+/// Creates a Claim and a Route, and waits until each has a status. Both name a parent that does not exist, so the
+/// operators refuse them, and no address or config changes.
 pub async fn check(cluster: &Cluster) -> Result<()> {
     let (host, path, backend) = ("probe.example.com".into(), "/".into(), "192.0.2.1:80".into());
     cluster.apply(&Claim::new(NAME, ClaimSpec { pool: "none".into() })).await?;

@@ -1,4 +1,5 @@
-//! Running cargo: for the measured programs, and to time a new project beside one on bare kube-rs.
+//! Runs cargo, both to build the measured programs and to compare the build times of a new project with those of a
+//! project on plain kube-rs.
 
 use std::{fs, path::Path, process::Command, time::Instant};
 
@@ -15,7 +16,7 @@ const fn measure_of(name: &'static str, unit: &'static str) -> Measure {
     Measure { table: "Builds", name, unit, target: Target::None }
 }
 
-/// `cargo run` has built only this program.
+/// Builds the programs that are measured, because `cargo run` has built only the benchmark itself.
 pub fn build_the_subjects() -> Result<()> {
     ensure!(!cfg!(debug_assertions), "the figures of a debug build mean nothing. Pass --release to cargo");
     let packages = ["operator-bench", "ipam", "router"].map(|name| format!("--package={name}"));
@@ -23,7 +24,8 @@ pub fn build_the_subjects() -> Result<()> {
     run(cargo(Path::new(CHECKOUT)).args(["build", "--release"]).args(packages).args(programs)).map(drop)
 }
 
-/// Once each, with the same profiles, the same versions, and the sources downloaded already.
+/// Times the builds of both projects, each clean build only once. The projects use the same profiles and dependency
+/// versions, and downloads are not timed.
 pub fn measure(report: &mut Report) -> Result<()> {
     let folder = tempfile::tempdir()?;
     run(cargo(Path::new(CHECKOUT)).args(["build", "--package=operator-cli"]))?;
@@ -76,7 +78,7 @@ fn cargo(folder: &Path) -> Command {
     cargo
 }
 
-/// Returns the seconds that it took.
+/// Runs `command`, and returns how many seconds it took.
 fn run(command: &mut Command) -> Result<f64> {
     let began = Instant::now();
     ensure!(command.stdout(std::io::stderr()).status()?.success(), "{command:?} failed");

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use crate::report::{Column, Report, Target, short};
 
 const COLOURS: [&str; 3] = ["#1f6feb", "#8c959f", "#d0d7de"];
-/// Where the bars start, and how long the longest of each measure is.
+/// The x coordinate at which the bars start. `LONGEST` is the length of the longest bar of each measure.
 const LEFT: f64 = 330.0;
 const LONGEST: f64 = 380.0;
 const BAR: usize = 13;

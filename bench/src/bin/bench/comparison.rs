@@ -1,4 +1,5 @@
-//! The framework beside kube-rs. In each round each of the three has its turn at each case, alone, and another goes first.
+//! Compares the framework with default kube-rs and with tuned kube-rs. In each round the three run each case one after
+//! another, and the order rotates from round to round.
 
 use std::{
     cell::Cell,
@@ -60,17 +61,19 @@ const FAIRNESS: Measure =
     measure_of("Beside 10,000 busy keys in another namespace, a key's wait, p99", "runs", Target::Value(2.0));
 const IDLE_CPU: Measure = measure_of("CPU when idle", "ms a second", Target::None);
 
-/// From one change's reply to the next request, so that no event is taken for that of another.
+/// The pause between the reply to one change and the request for the next, so that a watch event is not attributed to
+/// the wrong change.
 const BETWEEN_CHANGES: Duration = Duration::from_millis(10);
 
 struct Bench {
     cluster: Cluster,
     routes: usize,
     pods: usize,
-    /// The last change's.
+    /// The serial number of the last change.
     serial: Cell<u64>,
     tap: Tap,
-    /// The kubeconfigs that lead through the tap, and through the proxy that counts requests and ends watches.
+    /// The kubeconfig that connects through the tap. `proxied` connects through the proxy that counts requests and
+    /// expires watches.
     tapped: PathBuf,
     proxied: PathBuf,
 }
@@ -114,7 +117,8 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Each change goes to another of the Routes in the quiet namespace, so that none waits for its own last run.
+/// Measures how long a key in a quiet namespace waits while another namespace keeps every worker busy. Each change goes
+/// to a different Route, so that no Route waits for its own previous run.
 pub async fn measure_fairness(settings: &Settings, report: &mut Report) -> Result<()> {
     const QUIET: usize = 200;
     let busy = settings.objects(10_000).next_multiple_of(data::IN_A_NAMESPACE);
@@ -168,14 +172,15 @@ impl Bench {
         Orders { work, keys, serial: self.serial.get(), namespace: None, elects: false, is_variant: false }
     }
 
-    /// One that has been through its first pass.
+    /// Starts a measured program, and waits until it has finished its first pass and is idle.
     async fn settled(&self, column: Column, orders: &Orders, kubeconfig: &Path) -> Result<Subject> {
         let subject = Subject::rival(&self.cluster, column, orders, kubeconfig)?;
         subject.said(PASSED).await?;
         subject.rest().await.map(|()| subject)
     }
 
-    /// Changes one Route. Returns what a subject says when it sees that, and when the write was sent.
+    /// Changes one Route. Returns the line that a measured program prints when it sees the change, and the time when
+    /// the write was sent.
     async fn change(&self, number: usize) -> Result<(String, Duration)> {
         self.serial.set(self.serial.get() + 1);
         let (route, serial, sent) = (data::route(number), self.serial.get(), work::now());
@@ -186,7 +191,8 @@ impl Bench {
         Ok((work::seen(serial), sent))
     }
 
-    /// At a steady pace, and all over the Routes. Returns also the CPU that `subject` took for each, in microseconds.
+    /// Makes `count` changes at a steady pace, spread over the Routes. Returns the changes, and the CPU time that
+    /// `subject` used per change, in microseconds.
     async fn changes(&self, subject: &Subject, count: usize) -> Result<(Vec<(String, Duration)>, f64)> {
         let (mut changes, before) = (Vec::new(), subject.cpu()?);
         for step in 0..count {
@@ -197,7 +203,8 @@ impl Bench {
         Ok((changes, (subject.cpu()? - before).as_secs_f64() * 1e6 / count as f64))
     }
 
-    /// Unpaged, to a reader that does not parse it. No start can be quicker.
+    /// Times one unpaged list of all Routes, without parsing the reply. This is a lower bound for any program's
+    /// start-up.
     async fn bare_list(&self) -> Result<f64> {
         let (request, began) =
             (kube::core::Request::new(Route::url_path(&(), None)).list(&Default::default())?, work::now());
@@ -257,7 +264,8 @@ impl Bench {
         ])
     }
 
-    /// It counts from the write's request, since a busy process does not read its socket.
+    /// Measures latency during a slow first pass. The latency counts from when the write was sent, and not from the
+    /// event's arrival, because a busy process does not read its socket.
     async fn backlog(&self, column: Column) -> Figures {
         let subject =
             Subject::rival(&self.cluster, column, &self.orders(Work::SlowRoutes), self.cluster.kubeconfig())?;
@@ -275,7 +283,8 @@ impl Bench {
         Ok(vec![(GROUP_CPU, cpu), (GROUP_RSS, subject.rss()?)])
     }
 
-    /// The one change shows when the list is through.
+    /// Measures peak memory during a relist. One Route is changed, and the list is complete once the program has seen
+    /// that change.
     async fn relist(&self, column: Column) -> Figures {
         let (subject, watches) = (
             self.settled(column, &self.orders(Work::Routes), &self.proxied).await?,
@@ -290,7 +299,8 @@ impl Bench {
         Ok(vec![(RELIST_PEAK, subject.peak()? / steady)])
     }
 
-    /// In one namespace, since the API server takes minutes over a write for each of all the Routes.
+    /// Counts the writes after a restart. This uses only one namespace, because the API server would take minutes to
+    /// handle a write for every Route.
     async fn restart(&self, column: Column) -> Figures {
         let orders = Orders {
             keys: data::IN_A_NAMESPACE,
@@ -326,7 +336,8 @@ impl Bench {
                 |metrics: &String| sum(metrics, &["operator_cache_objects", "routes."]) == self.routes;
             successor.until("a warm cache", || successor.page("/metrics").filter(is_warm)).await?;
         }
-        // How long a standby that polls takes depends on where in its period the signal falls.
+        // Vary the delay by round, because the takeover time of a standby that polls depends on when in its polling
+        // period the signal arrives.
         sleep(Duration::from_secs(1 + round as u64 % 5 * 2)).await;
         let signalled = work::now();
         leader.process.signal(Signal::Terminate);

@@ -1,4 +1,4 @@
-//! The objects that are measured with.
+//! Generates the objects that the benchmark uses.
 
 use kube::ResourceExt;
 use operator_bench::kinds::{Route, RouteSpec, Router, RouterSpec};
@@ -12,14 +12,14 @@ pub fn namespace_of(number: usize) -> String {
     format!("team-{:03}", number / IN_A_NAMESPACE)
 }
 
-/// The one that the Route with this number belongs to.
+/// Returns the Router that the Route with this number belongs to.
 pub fn router_of(number: usize) -> Router {
     let mut router = Router::new(&format!("edge-{:04}", number / IN_A_GROUP), RouterSpec { listen: 8080 });
     router.metadata.namespace = Some(namespace_of(number));
     router
 }
 
-/// About 1.2 kB, once it has a status and the server's metadata.
+/// Returns a Route, which is about 1.2 kB once it has a status and the API server's metadata.
 pub fn route(number: usize) -> Route {
     let (host, backend) = (format!("host-{number}.example.com"), format!("service-{number}.shop.svc:8080"));
     let spec = RouteSpec { router: router_of(number).name_any(), host, path: "/api/".into(), backend };
@@ -32,7 +32,7 @@ pub fn route(number: usize) -> Route {
     route
 }
 
-/// Hexadecimal digits that follow from `seed`, and look random.
+/// Returns `count` hexadecimal digits that look random, and are determined by `seed`.
 pub fn digits(seed: impl std::hash::Hash, count: usize) -> String {
     use std::hash::BuildHasher;
     let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
@@ -48,7 +48,8 @@ pub fn uid(seed: impl std::hash::Hash) -> String {
     [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-")
 }
 
-/// As a ReplicaSet makes it. Each ten share their images and settings, which differ from those of every other ten.
+/// Returns a Pod as a ReplicaSet would create it. Each set of ten Pods shares an image and settings, which differ from
+/// those of the other sets.
 pub fn pod(number: usize) -> Value {
     let workload = number / IN_A_WORKLOAD;
     let own = |what: &str, count| digits((workload, what), count);
@@ -84,7 +85,7 @@ pub fn pod(number: usize) -> Value {
     })
 }
 
-/// As a kubelet writes it.
+/// Returns a Pod's status as a kubelet would write it.
 pub fn pod_status(number: usize, pod: &Value) -> Value {
     let time = |step: usize| {
         format!(

@@ -1,7 +1,8 @@
 //! The benchmark.
 //!
-//! A [`stage`] is a control plane with its [`data`]. Each [`subject`] runs on it as a process. The [`comparison`], the
-//! [`scaling`], the [`reactions`] and the [`builds`] add to one [`report`], which also becomes a [`chart`].
+//! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
+//! as a separate process. [`comparison`], [`scaling`], [`reactions`] and [`builds`] add their figures to one
+//! [`report`], which is also drawn as a [`chart`].
 
 mod builds;
 mod chart;
@@ -87,7 +88,8 @@ async fn main() -> Result<()> {
     if !settings.prebuilt {
         builds::build_the_subjects()?;
     }
-    // kube-rs as it comes opens a connection for each write at once.
+    // Raise the limit on open files. With its defaults, kube-rs runs all writes concurrently, each on its own
+    // connection.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
@@ -107,7 +109,7 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Builds) { builds::measure(&mut report) } else { Ok(()) }
     };
-    // What was measured before a failure is still worth having.
+    // Report the figures even after a failure, because the earlier measurements are still useful.
     let outcome = measure.await;
     println!("{report}");
     let folder = settings.output.map_or_else(|| subject::program("../bench"), Ok)?;

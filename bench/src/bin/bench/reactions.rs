@@ -1,4 +1,4 @@
-//! How soon the framework works once a CRD is installed, and how soon its pages answer.
+//! Measures how soon the framework reconciles once a CRD is installed, and how quickly its HTTP pages answer.
 
 use std::time::Instant;
 
@@ -55,7 +55,8 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// One object is created as soon as the server takes it.
+/// Times the span from a CRD's installation to the first reconcile. One object is created as soon as the API server
+/// accepts it.
 async fn install(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let subject = start(cluster, 1)?;
     subject.process.logged("waiting for routes").await;

@@ -9,7 +9,7 @@ pub enum Column {
     Framework,
     Kube,
     Tuned,
-    /// The framework or an example, with few objects and with ten times as many.
+    /// The framework or an example, with few objects. `Large` is the same program with ten times as many.
     Small,
     Large,
 }
@@ -28,11 +28,12 @@ impl Column {
     }
 }
 
-/// The most that is allowed.
+/// The upper limit that a measure should meet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     None,
-    /// Of kube-rs as it comes, or for `Large` of `Small`.
+    /// A limit on the ratio of the framework's figure to that of default kube-rs, or of the `Large` figure to the
+    /// `Small` one.
     Ratio(f64),
     Value(f64),
 }
@@ -55,7 +56,7 @@ pub struct Report {
     pub rows: Vec<Row>,
 }
 
-/// By the nearest rank. There is none of no samples.
+/// Returns the percentile by the nearest-rank method, or `None` if there are no samples.
 pub fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -115,7 +116,7 @@ impl Row {
     }
 }
 
-/// Three digits, or all that come before the point.
+/// Formats a number with three significant digits, but keeps every digit before the decimal point.
 pub fn short(number: f64) -> String {
     let decimals =
         if number.fract() == 0.0 { 0.0 } else { (2.0 - number.abs().log10().floor()).clamp(0.0, 4.0) };

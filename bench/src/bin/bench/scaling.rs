@@ -1,6 +1,7 @@
 //! How time and memory grow with ten times the objects.
 //!
-//! An example starts on a cluster in which it has dealt with all but one object in twenty. It is measured until it has dealt with those too.
+//! An example operator starts on a cluster in which all but one object in twenty are already reconciled. The
+//! measurement lasts until the operator has reconciled the remaining objects too.
 
 use std::net::Ipv4Addr;
 
@@ -40,7 +41,7 @@ const CASES: [(Case, [&str; 3]); 6] = named! {
     Routes: "Each Route", OneGroup: "One group of all Routes", Ipam: "ipam", FullPool: "ipam with a full pool",
     Router: "router, in groups of 100", OneRouter: "router with one group"
 };
-/// Those of a /21.
+/// The number of host addresses in a /21.
 const HOSTS_OF_THE_SMALL_POOL: usize = 2046;
 
 pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
@@ -90,7 +91,8 @@ async fn framework(settings: &Settings, count: usize, is_one_group: bool) -> Res
     Ok((subject, cluster))
 }
 
-/// With a full pool, one holder for each hundred Claims then goes, and a Claim that waits gets each address.
+/// Runs the ipam example. With a full Pool, one Claim in a hundred is then deleted, and each freed address goes to a
+/// waiting Claim.
 async fn ipam(settings: &Settings, count: usize, is_full: bool) -> Result<(Subject, Cluster)> {
     let example = Example::start(settings, "ipam").await?;
     let claim = |name: &str| example.object("Claim", name, json!({"pool": "main"}));
@@ -149,7 +151,7 @@ async fn router(settings: &Settings, count: usize, in_a_group: usize) -> Result<
     Ok((subject, example.cluster))
 }
 
-/// Waits until it has made at least so many runs and writes, and has nothing to do.
+/// Waits until `subject` has made at least this many runs and writes, and has nothing left to do.
 async fn done(subject: &Subject, runs: usize, writes: usize) -> Result<()> {
     let is_done = |metrics: &String| {
         sum(metrics, &["controller_runtime_reconcile_total"]) >= runs
@@ -180,7 +182,8 @@ impl Example {
         Api::default_namespaced_with(self.cluster.client(), &ApiResource::from_gvk(&kind))
     }
 
-    /// `objects`, once the example has dealt with each in turn and has stopped.
+    /// Runs the example, applies each of `objects` in turn, and stops the example. Returns each object as it was once
+    /// the example had reconciled it.
     async fn settled<const N: usize>(&self, mut objects: [Value; N]) -> Result<[Value; N]> {
         let replica = self.cluster.run(Binary::new(program(self.name)?)).await?;
         for object in &mut objects {

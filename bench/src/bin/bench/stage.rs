@@ -1,4 +1,4 @@
-//! A control plane, and putting objects into it.
+//! Starts a control plane, and fills it with objects.
 
 use std::{fs, path::PathBuf};
 
@@ -22,7 +22,8 @@ pub fn setup(settings: &Settings) -> ClusterBuilder {
     settings.etcd.iter().fold(Cluster::builder().dedicated(), ClusterBuilder::etcd)
 }
 
-/// With that many Routes, and their Routers. `edit` may change each Route first.
+/// Starts a cluster with `count` Routes and their Routers. `edit` may change each Route but the first before it is
+/// stored.
 pub async fn with_routes(settings: &Settings, count: usize, edit: impl Fn(&mut Route)) -> Result<Cluster> {
     eprintln!("making {count} Routes");
     let cluster = setup(settings).crd::<Route>().crd::<Router>().start().await?;
@@ -66,7 +67,8 @@ pub fn routes_beside(cluster: &Cluster, route: &Route) -> Api<Route> {
     Api::namespaced(cluster.client(), &route.namespace().unwrap_or_default())
 }
 
-/// Stores a copy of `model`, which the API server has made, for each number. It waits until the server shows them.
+/// For each of `numbers`, writes an edited copy of `model` directly into etcd. `model` must be an object that the API
+/// server returned. Waits until the API server lists the copies.
 pub async fn multiply(
     cluster: &Cluster,
     plural: &str,
@@ -125,7 +127,7 @@ pub async fn add_pods(cluster: &Cluster, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// A kubeconfig that leads to `url`.
+/// Writes a copy of the cluster's kubeconfig with `url` as the server's address, and returns its path.
 pub fn kubeconfig_for(cluster: &Cluster, url: &str) -> Result<PathBuf> {
     let mut kubeconfig: Value = serde_json::from_slice(&fs::read(cluster.kubeconfig())?)?;
     kubeconfig["clusters"][0]["cluster"]["server"] = json!(url);

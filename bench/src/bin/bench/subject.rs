@@ -1,4 +1,4 @@
-//! One measured process: what it says, and what the kernel says of it.
+//! One measured process: the lines that it prints, and its CPU time and memory as the kernel reports them.
 
 use std::{
     fs,
@@ -17,14 +17,14 @@ use crate::report::Column;
 const GLANCE: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_mins(10);
 
-/// One that was built beside this program.
+/// Returns the path of a program that was built into the same folder as the benchmark.
 pub fn program(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(name))
 }
 
 pub struct Subject {
     pub process: Process,
-    /// In Unix time.
+    /// When the process was started, in Unix time.
     pub started: Duration,
     metrics: String,
     status: Option<String>,
@@ -47,7 +47,7 @@ impl Subject {
         Self::start(cluster, Command::new(program(name)?), None)
     }
 
-    /// An operator of the framework serves its probes and metrics.
+    /// Starts the process. Programs that use the framework serve their probes and metrics while they are measured.
     fn start(cluster: &Cluster, mut command: Command, status: Option<String>) -> Result<Self> {
         let metrics = free_address()?;
         command
@@ -73,13 +73,13 @@ impl Subject {
         }
     }
 
-    /// Waits until it has said `what`, and returns when that was.
+    /// Waits until the process has printed `what`, and returns the time that it printed on that line.
     pub async fn said(&self, what: &str) -> Result<Duration> {
         let time_in = |line: &str| line.strip_prefix(what)?.strip_prefix(" at ")?.parse().ok();
         self.until(what, || self.process.log().lines().find_map(time_in)).await.map(Duration::from_micros)
     }
 
-    /// Waits until it has used next to no CPU for a while.
+    /// Waits until the process uses less than 1 ms of CPU in 200 ms.
     pub async fn rest(&self) -> Result<()> {
         loop {
             let before = self.cpu()?;
@@ -90,7 +90,8 @@ impl Subject {
         }
     }
 
-    /// Of all its threads. `stat` counts only hundredths of a second.
+    /// The CPU time of all the process's threads. This reads `schedstat`, because `stat` counts only hundredths of a
+    /// second.
     pub fn cpu(&self) -> Result<Duration> {
         let threads = fs::read_dir(self.file("task"))?
             .flatten()
@@ -100,12 +101,12 @@ impl Subject {
         Ok(Duration::from_nanos(nanoseconds.context("the kernel has no /proc/PID/task/TID/schedstat")?))
     }
 
-    /// In MiB.
+    /// The current RSS, in MiB.
     pub fn rss(&self) -> Result<f64> {
         self.memory("VmRSS:")
     }
 
-    /// In MiB, since the start or [`forget_peak`](Self::forget_peak).
+    /// The peak RSS in MiB, since the process started or since [`forget_peak`](Self::forget_peak).
     pub fn peak(&self) -> Result<f64> {
         self.memory("VmHWM:")
     }
@@ -114,7 +115,7 @@ impl Subject {
         Ok(fs::write(self.file("clear_refs"), "5")?)
     }
 
-    /// `/metrics`, or a path of the status page.
+    /// Fetches `/metrics`, or a path of the status page.
     pub fn page(&self, path: &str) -> Option<String> {
         let address = if path == "/metrics" { &self.metrics } else { self.status.as_ref()? };
         let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
@@ -146,7 +147,7 @@ fn free_address() -> Result<String> {
     Ok(format!("127.0.0.1:{}", free_port()?))
 }
 
-/// The sum of the series whose lines have each of `parts`.
+/// Adds up the values of the metric lines that contain every one of `parts`.
 pub fn sum(metrics: &str, parts: &[&str]) -> usize {
     let lines =
         metrics.lines().filter(|line| !line.starts_with('#') && parts.iter().all(|part| line.contains(part)));

@@ -1,4 +1,4 @@
-//! A relay that notes when the API server's bytes go on to its client. TLS passes through it.
+//! A TCP relay that records when it forwards bytes from the API server to a client. It does not terminate TLS.
 
 use std::{
     io::{self, Read, Write},
@@ -10,10 +10,10 @@ use std::{
 
 use operator_bench::work;
 
-/// It lasts as long as the process.
+/// A running relay. Its threads last until the benchmark exits.
 pub struct Tap {
     pub url: String,
-    /// In Unix time.
+    /// The Unix times at which bytes arrived from the API server.
     arrivals: Arc<Mutex<Vec<Duration>>>,
 }
 
@@ -35,7 +35,7 @@ impl Tap {
         Ok(tap)
     }
 
-    /// When the first bytes after `time` went on.
+    /// Returns when the first bytes after `time` were forwarded.
     pub fn first_after(&self, time: Duration) -> Option<Duration> {
         let arrivals = self.arrivals.lock().unwrap_or_else(PoisonError::into_inner);
         arrivals.get(arrivals.partition_point(|arrival| *arrival < time)).copied()

@@ -7,7 +7,7 @@ use operator_core::Conditions;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// What a Secret can be called.
+/// The pattern of a valid Secret name.
 const NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
 /// How a Password is doing.

@@ -45,7 +45,7 @@ pub struct Rotation {
 }
 
 impl Password {
-    /// The Secret that it asks for.
+    /// The key of the Secret that this Password asks for.
     pub fn secret(&self) -> Key<Secret> {
         Key::beside(self, self.spec.secret_name.clone().unwrap_or_else(|| self.name_any()))
     }
