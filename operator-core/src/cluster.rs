@@ -99,7 +99,7 @@ impl Cluster {
         Ok(schema)
     }
 
-    /// Called when a term ends, because the cluster may be upgraded before the next one begins.
+    /// Called when a term begins, because the cluster may have been upgraded since the last one.
     pub(crate) fn forget_schemas(&self) {
         self.schemas.lock().clear();
     }

@@ -68,7 +68,7 @@ pub(crate) struct Informer {
     pub(crate) parser: Arc<Parser>,
     pub(crate) state: watch::Sender<InformerState>,
     /// When the server last sent this informer a list page or a watch event, or accepted its watch.
-    pub(crate) heard_at: Mutex<Option<Instant>>,
+    pub(crate) last_activity: Mutex<Option<Instant>>,
     /// The resource version to which a handover has advanced the stores. Watch events up to this version are skipped.
     /// The reflector holds this lock while it updates the stores.
     pub(crate) skipped_to: Mutex<Option<Version>>,
@@ -92,7 +92,7 @@ impl Informer {
             origin,
             parser: Arc::new(Parser::new(operator)),
             state: Default::default(),
-            heard_at: Mutex::default(),
+            last_activity: Mutex::default(),
             skipped_to: Mutex::default(),
             definition: Mutex::default(),
             stores: Mutex::default(),

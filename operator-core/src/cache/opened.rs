@@ -74,7 +74,7 @@ impl OpenWatch {
 
     /// Waits until the store is listed or its kind is absent.
     pub(crate) async fn settled(&self) -> Result<(), Arc<str>> {
-        let mut changes = self.store()?.ticks.subscribe();
+        let mut changes = self.store()?.updates.subscribe();
         while self.store().map(|store| !store.is_readable())? {
             let _ = changes.changed().await;
         }

@@ -47,7 +47,7 @@ pub(crate) struct SharedStore {
     pub(crate) informers: Vec<Arc<Informer>>,
     pub(crate) source: Source,
     /// Signalled whenever an object or the store's state changes.
-    pub(crate) ticks: watch::Sender<()>,
+    pub(crate) updates: watch::Sender<()>,
     /// A subscriber to this store only.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
     pub(crate) when_absent: WhenAbsent,
@@ -70,7 +70,7 @@ impl SharedStore {
             kind: source.kind.clone(),
             informers,
             source,
-            ticks: Default::default(),
+            updates: Default::default(),
             listener: OnceLock::new(),
             when_absent,
             decoder,
@@ -118,7 +118,7 @@ impl SharedStore {
     }
 
     pub(crate) async fn until_some_namespace_is_allowed(&self) {
-        let mut changes = self.ticks.subscribe();
+        let mut changes = self.updates.subscribe();
         while self.is_wholly_denied() && changes.changed().await.is_ok() {}
     }
 
@@ -183,7 +183,7 @@ impl SharedStore {
         let subscribers = self.subscribers();
         subscribers.iter().for_each(|subscriber| subscriber.changed(self, &changes));
         drop(store);
-        self.ticks.send_replace(());
+        self.updates.send_replace(());
         for new in changes.iter().filter_map(|change| change.new.as_ref()) {
             if let Some(error) = &new.error {
                 tracing::warn!("{}", error.about(&new.record.key));
@@ -208,7 +208,7 @@ impl SharedStore {
 
     pub(crate) fn announce_state(&self) {
         self.subscribers().iter().for_each(|subscriber| subscriber.state_changed(self));
-        self.ticks.send_replace(());
+        self.updates.send_replace(());
     }
 
     pub(super) fn announce_definition(&self) {

@@ -18,7 +18,7 @@ use self::{
     subcommands::{CliCommand, Invocation},
 };
 use crate::{
-    client::{Connector, discovery::make_contact, kubeconfig},
+    client::{Connector, discovery::check_connection, kubeconfig},
     env::{Env, Runtime},
     inspection,
     operator::Operator,
@@ -142,7 +142,7 @@ impl Operator {
 async fn connect(operator: &Operator, flags: &StandardFlags) -> Result<Connector, String> {
     let config = kubeconfig::load(flags.kubeconfig.as_deref(), flags.context.as_deref())?;
     let connector = Connector::new(Env::system(), config, &operator.name);
-    make_contact(&connector).await.map(|_| connector)
+    check_connection(&connector).await.map(|_| connector)
 }
 
 /// Each watch has a connection of its own, and the soft limit is often 1,024.

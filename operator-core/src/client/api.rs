@@ -104,7 +104,7 @@ pub(crate) enum Failure {
 
 impl Failure {
     /// The failure for a reply that does not parse. serde_json's error is left out, because it can quote the body.
-    pub(crate) fn garbled(_: serde_json::Error) -> Self {
+    pub(crate) fn undecodable_reply(_: serde_json::Error) -> Self {
         Self::NoReply("the reply is cut short, or not from a Kubernetes API server".into())
     }
 

@@ -7,7 +7,7 @@ use kube::{Config, client::ClientBuilder};
 
 use super::{
     credential::{Credential, Credentials},
-    http::{ApiClient, Distance},
+    http::{ApiClient, ServerLocation},
     rate_limiter::RateLimiter,
     transport::Transport,
     warnings::Warnings,
@@ -82,9 +82,9 @@ impl Connector {
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
         let executor = FencedExecutor(self.env.clone(), fence);
-        let (transport, distance) = match (&self.stand_in, self.credentials.clone()) {
-            (Some(stand_in), _) => (Transport::Fixed(stand_in.clone()), Distance::InMemory),
-            (None, None) => (Transport::Fixed(build(self.config.clone(), executor)?), Distance::Remote),
+        let (transport, location) = match (&self.stand_in, self.credentials.clone()) {
+            (Some(stand_in), _) => (Transport::Fixed(stand_in.clone()), ServerLocation::InMemory),
+            (None, None) => (Transport::Fixed(build(self.config.clone(), executor)?), ServerLocation::Remote),
             (None, Some(credentials)) => {
                 let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
                 let make = Box::new(move |credential: &Credential| {
@@ -92,11 +92,11 @@ impl Connector {
                     credential.add_to(&mut config.auth_info);
                     build(config, executor.clone())
                 });
-                (Transport::Renewed { credentials, make, last: Default::default() }, Distance::Remote)
+                (Transport::Renewed { credentials, make, last: Default::default() }, ServerLocation::Remote)
             }
         };
         let Self { env, rate_limiter, meter, warnings, .. } = self.clone();
-        Ok(ApiClient { env, distance, transport: transport.into(), rate_limiter, meter, warnings })
+        Ok(ApiClient { env, location, transport: transport.into(), rate_limiter, meter, warnings })
     }
 }
 

@@ -70,15 +70,15 @@ impl ApiClient {
         let source = Arc::new(Source { metadata_only: true, ..source.clone() });
         let request = Request::list(&source, scope.as_deref(), 1, None);
         self.throttle().await;
-        let ListHead { metadata } =
-            serde_json::from_str(&self.send(&request, DISCOVERY_TIMEOUT).await?).map_err(Failure::garbled)?;
+        let ListHead { metadata } = serde_json::from_str(&self.send(&request, DISCOVERY_TIMEOUT).await?)
+            .map_err(Failure::undecodable_reply)?;
         Ok(metadata.resource_version.unwrap_or_default().as_str().into())
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         self.throttle().await;
         let body = self.exchange(http::Request::get(path).body(Body::empty()), DISCOVERY_TIMEOUT).await?;
-        serde_json::from_str(&body).map_err(Failure::garbled)
+        serde_json::from_str(&body).map_err(Failure::undecodable_reply)
     }
 }
 
@@ -101,7 +101,7 @@ pub(crate) async fn retry_on_overload<T, Answer: Future<Output = Result<T, Failu
 }
 
 /// Checks that the server can be reached and accepts the credentials, and returns its version.
-pub(crate) async fn make_contact(connector: &Connector) -> Result<String, String> {
+pub(crate) async fn check_connection(connector: &Connector) -> Result<String, String> {
     let api = connector.client()?;
     retry_on_overload(|| api.server_version()).await.map_err(|failure| {
         let action = format_args!("reach the API server at {}", connector.server());

@@ -43,7 +43,7 @@ const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove
 /// Whether the server is remote or in memory. A connection in memory cannot die silently, so it needs no polling and no
 /// watch deadline.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Distance {
+pub(crate) enum ServerLocation {
     Remote,
     InMemory,
 }
@@ -51,7 +51,7 @@ pub(crate) enum Distance {
 #[derive(Clone)]
 pub(crate) struct ApiClient {
     pub(crate) env: Env,
-    pub(crate) distance: Distance,
+    pub(crate) location: ServerLocation,
     pub(super) transport: Arc<Transport>,
     pub(super) rate_limiter: Arc<RateLimiter>,
     pub(super) meter: Arc<RequestMeter>,

@@ -12,7 +12,7 @@ use tokio::time::timeout_at;
 
 use super::{
     api::{BodyChunks, Failure},
-    http::{ApiClient, Distance, JSON, chunks_of, collection_path, no_reply_within, with_query},
+    http::{ApiClient, JSON, ServerLocation, chunks_of, collection_path, no_reply_within, with_query},
 };
 use crate::{
     cache::{Parser, Record},
@@ -72,9 +72,9 @@ impl ApiClient {
         timeout: Duration,
     ) -> Result<EventStream, Failure> {
         self.throttle().await;
-        let client_timeout = match self.distance {
-            Distance::Remote => timeout + TIMEOUT_MARGIN,
-            Distance::InMemory => LONGEST_DELAY,
+        let client_timeout = match self.location {
+            ServerLocation::Remote => timeout + TIMEOUT_MARGIN,
+            ServerLocation::InMemory => LONGEST_DELAY,
         };
         let deadline = self.env.now() + client_timeout;
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
@@ -149,14 +149,15 @@ fn parse(line: &str, parser: &Parser) -> Result<Event, Failure> {
     if let Some(Ok(record)) = object.map(|object| parser.parse(object)) {
         return Ok(Event::Put(Arc::new(record)));
     }
-    let Envelope { r#type, object } = serde_json::from_str(line).map_err(Failure::garbled)?;
-    let record = || parser.parse(object.get()).map(Arc::new).map_err(Failure::garbled);
+    let Envelope { r#type, object } = serde_json::from_str(line).map_err(Failure::undecodable_reply)?;
+    let record = || parser.parse(object.get()).map(Arc::new).map_err(Failure::undecodable_reply);
     match r#type {
         "ERROR" => Err(Failure::Status(
-            serde_json::from_str::<Status>(object.get()).map_err(Failure::garbled)?.boxed(),
+            serde_json::from_str::<Status>(object.get()).map_err(Failure::undecodable_reply)?.boxed(),
         )),
         "BOOKMARK" => {
-            let Bookmark { metadata } = serde_json::from_str(object.get()).map_err(Failure::garbled)?;
+            let Bookmark { metadata } =
+                serde_json::from_str(object.get()).map_err(Failure::undecodable_reply)?;
             let ends_list =
                 metadata.annotations.is_some_and(|all| all.contains_key("k8s.io/initial-events-end"));
             let version = metadata.resource_version.unwrap_or_default().as_str().into();

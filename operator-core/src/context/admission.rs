@@ -44,11 +44,11 @@ pub struct AdmissionCx {
     pub(crate) subresource: Option<String>,
     pub(crate) user: UserInfo,
     pub(crate) is_dry_run: bool,
-    pub(crate) remarks: Mutex<Remarks>,
+    pub(crate) notes: Mutex<AdmissionNotes>,
 }
 
 #[derive(Default)]
-pub(crate) struct Remarks {
+pub(crate) struct AdmissionNotes {
     /// Each denial, as the path of a field and a reason.
     pub(crate) denials: Vec<(String, String)>,
     pub(crate) warnings: Vec<String>,
@@ -61,14 +61,14 @@ impl AdmissionCx {
     ///
     /// `field` is a path such as `spec.ports[0].name`, or empty if no one field is at fault.
     pub fn deny(&self, field: impl Into<String>, reason: impl Into<String>) {
-        self.remarks.lock().denials.push((field.into(), reason.into()));
+        self.notes.lock().denials.push((field.into(), reason.into()));
     }
 
     /// Adds a line that kubectl prints as a warning. A warning does not refuse the write.
     pub fn warn(&self, warning: impl Into<String>) {
         // The API server drops a warning that has a control character.
         let warning = warning.into().replace(char::is_control, " ");
-        self.remarks.lock().warnings.push(warning);
+        self.notes.lock().warnings.push(warning);
     }
 
     /// The operation on the object. A patch or an apply is reported as a create or an update.
@@ -83,7 +83,7 @@ impl AdmissionCx {
 
     /// The user who sent the request.
     pub fn user(&self) -> &UserInfo {
-        self.remarks.lock().depends_on_user = true;
+        self.notes.lock().depends_on_user = true;
         &self.user
     }
 

@@ -219,7 +219,7 @@ impl LiveCx {
 
     /// Describes the objects that the hook could not see, if any, and subscribes the key so that it runs again when
     /// they become visible.
-    pub(crate) fn await_unseen(&self) -> Option<String> {
+    pub(crate) fn depend_on_unseen(&self) -> Option<String> {
         let unseen = self.0.unseen.lock().clone();
         let reasons = unseen.into_iter().map(|objects| match objects {
             Unseen::Undecoded(store) => {

@@ -11,7 +11,7 @@ pub(crate) mod live;
 pub(crate) mod reader;
 
 pub(crate) use self::{
-    admission::{AdmissionCx, Remarks},
+    admission::{AdmissionCx, AdmissionNotes},
     cached::Cx,
     child_log::{ChildField, ChildLog, PruneRequest, Unseen},
     live::{LiveCx, RunKind},

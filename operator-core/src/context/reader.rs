@@ -102,9 +102,9 @@ impl Reader<'_> {
             true => api.send(&request, READ_TIMEOUT).await,
             false => Err(Failure::term_is_over()),
         };
-        match reply
-            .and_then(|body| Ok((caches.parser_of(kind).parse(&body).map_err(Failure::garbled)?, body)))
-        {
+        match reply.and_then(|body| {
+            Ok((caches.parser_of(kind).parse(&body).map_err(Failure::undecodable_reply)?, body))
+        }) {
             Ok((record, body)) => {
                 let record = Arc::new(record);
                 caches.replied(kind, &Observation::Present(record.clone()));

@@ -194,18 +194,19 @@ fn decoded<K: Kind>(
         Some((_, Ok(old))) => Some(old),
         Some((old, Err(error))) => {
             let decodes = |object: &serde_json::Value| decode::<K>(&object.to_string(), &kind).is_ok();
-            let mended = old
+            let repaired = old
                 .parse()
                 .ok()
                 .zip(new.parse().ok())
-                .and_then(|(old, new)| stored::mended(&old, new, &decodes));
+                .and_then(|(old, new)| stored::repaired(&old, new, &decodes));
             let problem = format!("the stored {} does not decode ({error})", kind.kind);
-            let Some(mended) = mended.and_then(|mended| decode(&mended.to_string(), &kind).ok()) else {
+            let Some(repaired) = repaired.and_then(|repaired| decode(&repaired.to_string(), &kind).ok())
+            else {
                 cx.deny("", format!("{problem}, and this update changes too much else to be judged. Correct only that first"));
                 return None;
             };
             cx.warn(format!("{problem}, so the rules take that field to have had its new value"));
-            Some(mended)
+            Some(repaired)
         }
     };
     Some((object, old))

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{
     field_set::FieldSet,
-    path::{FieldPath, PathElement, position_of},
+    path::{FieldPath, PathElement, state_of},
 };
 
 /// One field that differs. The type has no `Debug`, because its values can be a Secret's data.
@@ -71,9 +71,9 @@ fn is_empty_collection(value: &Value) -> bool {
 
 /// The first few paths, for a message.
 pub(crate) fn name_fields<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> String {
-    const MOST_NAMED: usize = 3;
+    const MAX_NAMED: usize = 3;
     let mut paths = differences.into_iter().map(|difference| format!("`{}`", difference.path));
-    let named = Vec::from_iter(paths.by_ref().take(MOST_NAMED)).join(", ");
+    let named = Vec::from_iter(paths.by_ref().take(MAX_NAMED)).join(", ");
     match paths.count() {
         0 => named,
         more => format!("{named} and {more} more"),
@@ -132,9 +132,9 @@ impl Differences {
         // For each desired item that we own, where it is stored.
         let mut positions = vec![None; desired.len()];
         for (spelling, owned) in owned.children() {
-            let stored_at = position_of(spelling, items);
+            let stored_at = state_of(spelling, items);
             let stored = stored_at.and_then(|at| items.get(at));
-            let matched = position_of(spelling, desired)
+            let matched = state_of(spelling, desired)
                 .and_then(|at| desired.get(at).zip(positions.get_mut(at)))
                 .filter(|(_, position)| position.is_none());
             self.under(

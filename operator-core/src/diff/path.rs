@@ -46,7 +46,7 @@ impl PathElement {
     pub(crate) fn position_in(&self, items: &[Value]) -> Option<usize> {
         match self {
             Self::Field(_) => None,
-            Self::Item(spelling) => position_of(spelling, items),
+            Self::Item(spelling) => state_of(spelling, items),
             Self::Index(index) => Some(*index).filter(|index| *index < items.len()),
         }
     }
@@ -78,7 +78,7 @@ impl PathElement {
 ///
 /// An item may leave out a key that has a default, such as a port's protocol. It then matches any value of that
 /// key, unless another item matches in full.
-pub(super) fn position_of(spelling: &str, items: &[Value]) -> Option<usize> {
+pub(super) fn state_of(spelling: &str, items: &[Value]) -> Option<usize> {
     let wanted: Value = serde_json::from_str(spelling.get(2..)?).ok()?;
     let Some(key) = wanted.as_object().filter(|_| spelling.starts_with("k:")) else {
         return items.iter().position(|item| *item == wanted);

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::types::ObjectKey;
 
 /// The annotations of an object are limited to 256 KiB in total, and this annotation is sent with each renewal.
-const MOST_BYTES: usize = 128 << 10;
+const MAX_BYTES: usize = 128 << 10;
 
 /// A number that grows each time that keys are added.
 pub(crate) type Revision = u64;
@@ -60,7 +60,7 @@ impl StoredGroups {
             let before = state.wanted;
             for key in keys.into_iter().map(encode_key) {
                 if state.keys.get(hook).is_some_and(|known| known.contains(&key)) {
-                } else if state.bytes + size_of(&key) > MOST_BYTES {
+                } else if state.bytes + size_of(&key) > MAX_BYTES {
                     has_filled_up |= !std::mem::replace(&mut state.is_full, true);
                 } else {
                     (state.bytes, state.wanted) = (state.bytes + size_of(&key), before + 1);
@@ -137,6 +137,6 @@ mod tests {
             "hook",
             &Vec::from_iter((0..20_000).map(|number| ObjectKey::new(None, &format!("\"{number}\"")))),
         );
-        assert!((MOST_BYTES - 20..MOST_BYTES + 20).contains(&groups.annotation().1.unwrap().len()));
+        assert!((MAX_BYTES - 20..MAX_BYTES + 20).contains(&groups.annotation().1.unwrap().len()));
     }
 }

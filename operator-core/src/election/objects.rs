@@ -218,7 +218,7 @@ impl LockObject {
 }
 
 async fn exchange(api: &ApiClient, request: &Request, timeout: Duration) -> Result<BodyFields, Failure> {
-    serde_json::from_str(&api.send(request, timeout).await?).map_err(Failure::garbled)
+    serde_json::from_str(&api.send(request, timeout).await?).map_err(Failure::undecodable_reply)
 }
 
 fn annotation<'a>(object: &'a BodyFields, name: &str) -> Option<&'a str> {

@@ -74,8 +74,8 @@ impl SameNameLocks {
 
     async fn list(&self) -> Result<(Vec<Lease>, Version), Failure> {
         let request = Request::list(&self.source, None, 0, None);
-        let list: ObjectList<Lease> =
-            serde_json::from_str(&self.api.send(&request, READ_TIMEOUT).await?).map_err(Failure::garbled)?;
+        let list: ObjectList<Lease> = serde_json::from_str(&self.api.send(&request, READ_TIMEOUT).await?)
+            .map_err(Failure::undecodable_reply)?;
         Ok((list.items, list.metadata.resource_version.unwrap_or_default().as_str().into()))
     }
 }

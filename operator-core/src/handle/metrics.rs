@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Past this many series of one metric, new values of its labels all count as [`OTHER`].
-const MOST_SERIES: usize = 1000;
+const MAX_SERIES: usize = 1000;
 const OTHER: &str = "(other)";
 
 const OUR_PREFIXES: [&str; 7] = [
@@ -272,7 +272,7 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
         let mut all = self.family.all.lock();
         let labels = match all.get(&self.labels) {
             Some(known) => return known.clone(),
-            None if all.len() < MOST_SERIES => self.labels.clone(),
+            None if all.len() < MAX_SERIES => self.labels.clone(),
             None => self.labels.iter().map(|(name, _)| (name.clone(), OTHER.into())).collect(),
         };
         all.entry(labels).or_insert_with(&*self.family.new).clone()

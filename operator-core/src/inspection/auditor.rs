@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A key loops if it runs this often while no other key runs for the first time.
-const MOST_RUNS: u32 = 100;
+const MAX_RUNS: u32 = 100;
 
 /// Watches runs for loops and for writes in a second pass. It records nothing until the first [`reset`](Self::reset).
 #[derive(Default)]
@@ -54,7 +54,7 @@ impl RunObserver for Auditor {
         let Some(audit) = &mut *self.0.lock() else { return };
         match step {
             RunEvent::Began { controller, title, cause: Some(cause) } => {
-                let key = format!("the controller `{controller}` ran {MOST_RUNS} times for {title}");
+                let key = format!("the controller `{controller}` ran {MAX_RUNS} times for {title}");
                 match cause {
                     Cause::SecondPass => drop(audit.repeats.insert(run)),
                     Cause::Retry => {}
@@ -84,7 +84,7 @@ impl Audit {
         let keys = self.counts.len();
         let (keys_then, runs) = self.counts.entry(key.clone()).or_default();
         (*keys_then, *runs) = (keys, if *keys_then == keys { runs.saturating_add(1) } else { 1 });
-        if *runs >= MOST_RUNS {
+        if *runs >= MAX_RUNS {
             self.findings.looping.get_or_insert_with(|| format!("{key}. The last cause: {cause}"));
         }
     }

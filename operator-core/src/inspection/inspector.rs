@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// A status names at most this many failing keys of a controller.
-const MOST_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 20;
 
 /// What a replica is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -251,6 +251,6 @@ fn failing_keys(driver: &ControllerDriver) -> Vec<String> {
         let lines = errors.map(|(plan, (key, error))| {
             format!("{}, {}: {error}", driver.spec.name, driver.title(plan, key))
         });
-        lines.take(MOST_PROBLEMS).collect()
+        lines.take(MAX_PROBLEMS).collect()
     })
 }

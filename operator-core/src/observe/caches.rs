@@ -30,7 +30,7 @@ impl CacheFigures {
         let ((undecodable, objects), is_running) =
             (counts.max().unwrap_or_default(), informer.presence() != Presence::Absent);
         let silence_seconds =
-            informer.heard_at.lock().filter(|_| is_running).map_or(0.0, |at| (now - at).as_secs_f64());
+            informer.last_activity.lock().filter(|_| is_running).map_or(0.0, |at| (now - at).as_secs_f64());
         Self { watches: is_running.into(), objects, undecodable, silence_seconds }
     }
 

@@ -217,7 +217,7 @@ impl ProcessView {
 
     fn waives(&self, check: &str) -> bool {
         MAY_NEED_WEBHOOKS.contains(&check)
-            && self.webhooks.as_ref().is_some_and(|serving| serving.requests.has_missed_itself())
+            && self.webhooks.as_ref().is_some_and(|serving| serving.requests.has_failed_for_own_webhooks())
     }
 
     fn missing_certificate(&self) -> Option<String> {

@@ -6,7 +6,7 @@ use super::ProcessView;
 use crate::cache::{Origin, Presence};
 
 /// The most undecodable objects that are listed per store.
-const MOST_UNDECODABLE: usize = 20;
+const MAX_UNDECODABLE: usize = 20;
 
 /// Failing init hooks, tasks, certificates and watches, absent kinds, and objects that do not decode.
 pub(crate) fn of(ProcessView { health, caches, webhooks, .. }: &ProcessView) -> BTreeSet<String> {
@@ -37,7 +37,7 @@ pub(crate) fn of(ProcessView { health, caches, webhooks, .. }: &ProcessView) -> 
                 let errors = store
                     .undecodable()
                     .filter_map(|entry| Some(entry.error.as_ref()?.about(&entry.record.key)));
-                lines.extend(errors.take(MOST_UNDECODABLE).map(|error| error.to_string()));
+                lines.extend(errors.take(MAX_UNDECODABLE).map(|error| error.to_string()));
             });
         }
     }

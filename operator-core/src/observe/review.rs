@@ -86,7 +86,7 @@ impl ApiClient {
             .body(review.to_string().into_bytes().into());
         self.throttle().await;
         let reply = self.exchange(request, REVIEW_TIMEOUT).await?;
-        let reply: Value = serde_json::from_str(&reply).map_err(Failure::garbled)?;
+        let reply: Value = serde_json::from_str(&reply).map_err(Failure::undecodable_reply)?;
         Ok(reply["status"].clone())
     }
 }

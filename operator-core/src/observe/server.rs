@@ -23,7 +23,7 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each connection carries one request, and is closed after this long in any case.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// Beyond this limit the oldest connection is closed, so that idle clients cannot lock the kubelet out.
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -120,7 +120,7 @@ impl Endpoint {
             connections.push_front(AbortOnDropHandle::new(
                 env.spawn(timeout(CONNECTION_TIMEOUT, connection).with_current_subscriber()),
             ));
-            connections.truncate(MOST_CONNECTIONS);
+            connections.truncate(MAX_CONNECTIONS);
         }
     }
 }

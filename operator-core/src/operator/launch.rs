@@ -10,8 +10,8 @@ use super::Operator;
 use crate::{
     cache::Namespaces,
     client::{
-        ApiClient, Connector, Distance, RateLimiter,
-        discovery::{make_contact, retry_on_overload},
+        ApiClient, Connector, RateLimiter, ServerLocation,
+        discovery::{check_connection, retry_on_overload},
     },
     cluster::Cluster,
     election::{Lock, SameNameLocks},
@@ -128,7 +128,8 @@ impl Operator {
             })
         });
         let _server = observe::serve(self.observing, view.clone(), registry)?;
-        let Some(version) = shutdown.run_until_cancelled(make_contact(connector)).await.transpose()? else {
+        let Some(version) = shutdown.run_until_cancelled(check_connection(connector)).await.transpose()?
+        else {
             return Ok(());
         };
         tracing::info!("{name} is connected to Kubernetes {version} at {}", connector.server());
@@ -142,7 +143,7 @@ impl Operator {
             );
             tasks.extend(shutdown.run_until_cancelled(joined).await.transpose()?.flatten());
         }
-        if api.distance == Distance::Remote {
+        if api.location == ServerLocation::Remote {
             let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
             tasks.push(env.spawn_supervised("checks the rights", audit));
         }

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A key with more dependencies than this on one store depends on the whole store instead.
-const MOST_PER_KIND: usize = 256;
+const MAX_PER_KIND: usize = 256;
 
 /// The objects that a read covered, whether or not any existed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -121,7 +121,7 @@ impl Dependencies {
             }
             alike += 1;
         }
-        if alike >= MOST_PER_KIND {
+        if alike >= MAX_PER_KIND {
             self.retain(queue_key, |read| !is_alike(read));
             dependency.scope = ReadScope::All;
         }

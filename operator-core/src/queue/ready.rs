@@ -9,7 +9,7 @@ use crate::types::{ObjectKey, digest};
 
 /// A priority that has due keys is skipped at most this many times in a row, plus once for each other priority that has
 /// also reached this limit.
-pub(super) const MOST_PASSED_OVER: u32 = 8;
+pub(super) const MAX_PASSED_OVER: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
@@ -74,7 +74,7 @@ impl Ready {
     }
 
     /// Chooses the next key and advances the round-robin. The caller must remove the key. A key whose priority is lower
-    /// than `least` is chosen only if that priority has been skipped [`MOST_PASSED_OVER`] times.
+    /// than `least` is chosen only if that priority has been skipped [`MAX_PASSED_OVER`] times.
     pub(super) fn choose(&mut self, least: Priority) -> Option<ObjectKey> {
         let next = self.by_priority.each_ref().map(FairQueue::next);
         let [live, timer, _] = next.map(|next| next.map(|(namespace, _)| namespace));
@@ -83,7 +83,7 @@ impl Ready {
         let starved =
             background.filter(|priority| next[*priority as usize].is_some()).max_by_key(passed_over);
         let priority = match (live, starved) {
-            (_, Some(starved)) if passed_over(&starved) >= MOST_PASSED_OVER => starved,
+            (_, Some(starved)) if passed_over(&starved) >= MAX_PASSED_OVER => starved,
             // One namespace is not served twice in a row while a timer is due in another namespace.
             (Some(_), _) if live == self.last_live && timer.is_some() && timer != live => Priority::Timer,
             (Some(_), _) => Priority::Live,

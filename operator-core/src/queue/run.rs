@@ -11,7 +11,7 @@ use crate::types::Backoff;
 
 /// The minimum `rerun_after` of a run that fails. A hook that passes the time left until a deadline passes zero once
 /// the deadline is over, and would otherwise fail in a tight loop.
-const LEAST_AFTER_FAILURE: Duration = Duration::from_millis(500);
+const MIN_DELAY_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
 /// Identifies one run of a key. A context can outlive its run, and must then have no effect on a later run.
 #[derive(Clone, Debug)]
@@ -122,7 +122,7 @@ impl ActiveRun {
     }
 
     fn timer_after_failure(&self) -> Option<Duration> {
-        self.rerun_after.map(|delay| delay.max(LEAST_AFTER_FAILURE))
+        self.rerun_after.map(|delay| delay.max(MIN_DELAY_AFTER_FAILURE))
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) type Topic = Arc<str>;
 
 /// A run remembers up to this many topics that were notified while it ran. Beyond that, the run is treated as having
 /// missed a notification of every topic.
-const MOST_MISSED: usize = 256;
+const MAX_MISSED: usize = 256;
 
 /// A key's position among the waiters for one topic. A key that has to wait again keeps its position.
 type WaitOrder = u64;
@@ -94,7 +94,7 @@ impl Topics {
             let position = run.positions.get(&topic).copied().unwrap_or(self.last_position);
             self.positions.entry(queue_key.clone()).or_default().insert(topic.clone(), position);
             self.waiters.entry(topic.clone()).or_default().insert(position, queue_key.clone());
-            if run.missed.contains(&topic) || run.missed.len() > MOST_MISSED {
+            if run.missed.contains(&topic) || run.missed.len() > MAX_MISSED {
                 woken.push((queue_key.clone(), topic));
             }
         }
@@ -113,7 +113,7 @@ impl Topics {
     /// and be about to wait for this topic.
     fn miss(&mut self, topic: &Topic, sender: Option<&QueueKey>) {
         for (_, run) in self.runs.iter_mut().filter(|(queue_key, _)| Some(*queue_key) != sender) {
-            if run.missed.len() <= MOST_MISSED {
+            if run.missed.len() <= MAX_MISSED {
                 run.missed.insert(topic.clone());
             }
         }

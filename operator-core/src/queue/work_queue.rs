@@ -275,7 +275,7 @@ impl WorkQueue {
     }
 
     /// The state of `key`, and its number of consecutive failures.
-    pub(crate) fn position_of(&self, key: &ObjectKey) -> (KeyState, u32) {
+    pub(crate) fn state_of(&self, key: &ObjectKey) -> (KeyState, u32) {
         let Some(slot) = self.slots.get(key) else { return (KeyState::AtRest, 0) };
         let position = match slot.place {
             Location::Nowhere => KeyState::AtRest,

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::{
     cache::{Caches, Decoder, HeldStore, Informer, Origin, Record},
-    client::{ApiClient, Distance},
+    client::{ApiClient, ServerLocation},
     types::{Backoff, ErrorKind, KindInfo, ObjectKey, Source, View},
 };
 
@@ -55,7 +55,7 @@ impl KindDiscovery {
                 Some(declared) => HeldStore::new(declared.clone()),
                 None => caches.open(&View::of(source), Decoder::none(of_all.kind), Origin::Internal),
             };
-            let changes = held.store.ticks.subscribe();
+            let changes = held.store.updates.subscribe();
             (held, changes)
         });
         Self { kind, informer, api, crds, seen: None, crd_uid: None, had_not_found: false, polls: 0 }
@@ -95,7 +95,7 @@ impl KindDiscovery {
     pub(super) async fn until_worth_asking(&mut self) {
         self.polls = self.polls.saturating_add(1);
         // A kind that once had a CRD can return only through a CRD, so polling is not needed.
-        if self.crds.is_some() && (self.seen.is_some() || self.api.distance == Distance::InMemory) {
+        if self.crds.is_some() && (self.seen.is_some() || self.api.location == ServerLocation::InMemory) {
             self.crd_changed().await;
         } else {
             let _ = tokio::time::timeout(POLLING.delay(self.polls), self.crd_changed()).await;

@@ -339,7 +339,7 @@ impl Reflector<'_> {
     }
 
     fn note_activity(&self) {
-        *self.informer.heard_at.lock() = Some(self.api.env.now());
+        *self.informer.last_activity.lock() = Some(self.api.env.now());
     }
 
     fn announce(&self, change: impl FnOnce(&mut InformerState)) {

@@ -58,7 +58,7 @@ impl<'a> Pages<'a> {
                 None => is_over = true,
             }
         }
-        let records = page.read(self.parser).map_err(Failure::garbled)?;
+        let records = page.read(self.parser).map_err(Failure::undecodable_reply)?;
         if let Some((request, _, page)) = self.open.take_if(|_| is_over) {
             self.finish_page(request, page)?;
         }
@@ -73,7 +73,7 @@ impl<'a> Pages<'a> {
         let PageParser { metadata, state, bytes, .. } = page;
         let metadata = metadata
             .filter(|_| state == ParserState::End)
-            .ok_or_else(|| Failure::garbled(Error::custom("it ends early")))?;
+            .ok_or_else(|| Failure::undecodable_reply(Error::custom("it ends early")))?;
         self.version = metadata.resource_version.unwrap_or_default().as_str().into();
         if let (Call::List { limit, after, .. }, Some(token)) =
             (&mut request.call, metadata.continue_.filter(|token| !token.is_empty()))

@@ -64,7 +64,7 @@ impl Reconciliation<'_> {
                 return Ok(Outcome::Gone);
             }
             // An object that this leader cannot see may have been a member under the previous leader.
-            if let Some(error) = self.cx.await_unseen().filter(|_| self.cx.is_first_pass()) {
+            if let Some(error) = self.cx.depend_on_unseen().filter(|_| self.cx.is_first_pass()) {
                 return Ok(Outcome::Stalled {
                     error: format!("the group may not be empty: {error}"),
                     every: None,
@@ -83,7 +83,7 @@ impl Reconciliation<'_> {
 
         if !is_empty || is_permanent {
             return Ok(Outcome::Done { every: self.plan.every });
-        } else if self.cx.await_unseen().is_some() || self.cx.has_postponed_a_write() {
+        } else if self.cx.depend_on_unseen().is_some() || self.cx.has_postponed_a_write() {
             return Ok(Outcome::Done { every: None });
         }
         stored.iter().for_each(|(stored, name)| stored.remove(name, key));

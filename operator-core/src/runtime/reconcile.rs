@@ -243,7 +243,7 @@ impl Reconciliation<'_> {
             if self.call("finalize", hook, prepared, newest).await? == Cleanup::Done
                 && !self.cx.has_postponed_a_write()
             {
-                if let Some(reason) = self.cx.await_unseen() {
+                if let Some(reason) = self.cx.depend_on_unseen() {
                     let error = format!("the finalizer {name} stays, because {reason}");
                     log_failure(self.cx, &error, "The hook runs again when that changes");
                     return Err(Outcome::Stalled { error, every: self.plan.every });

@@ -171,13 +171,13 @@ pub(super) fn log_failure(cx: &LiveCx, error: &str, requeue: impl std::fmt::Disp
 }
 
 fn summary(TraceLines { lines, more }: &TraceLines) -> Option<String> {
-    const MOST_NAMED: usize = 3;
+    const MAX_NAMED: usize = 3;
     let named = lines
         .iter()
-        .take(MOST_NAMED)
+        .take(MAX_NAMED)
         .map(|line| line.to_string())
         .reduce(|first, next| format!("{first}, {next}"))?;
-    Some(match lines.len().saturating_sub(MOST_NAMED) + *more as usize {
+    Some(match lines.len().saturating_sub(MAX_NAMED) + *more as usize {
         0 => named,
         others => format!("{named}, and {others} more"),
     })

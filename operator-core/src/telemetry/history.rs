@@ -10,10 +10,10 @@ use foldhash::HashMap;
 use super::trace::{RunRecord, Subject};
 
 /// How many runs of one key each buffer keeps.
-const MOST_RUNS: usize = 10;
+const MAX_RUNS: usize = 10;
 
 /// How many bytes each buffer keeps, for all keys together.
-const MOST_BYTES: usize = 2 << 20;
+const MAX_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -62,10 +62,10 @@ impl RunBuffer {
         self.bytes += record.weight();
         let positions = self.of_subject.entry(record.subject.clone()).or_default();
         positions.push(self.added);
-        let surplus = positions.first().copied().filter(|_| positions.len() > MOST_RUNS);
+        let surplus = positions.first().copied().filter(|_| positions.len() > MAX_RUNS);
         self.runs.insert(self.added, Arc::new(record));
         surplus.into_iter().for_each(|position| self.remove(position));
-        while let Some(&oldest) = self.runs.keys().next().filter(|_| self.bytes > MOST_BYTES) {
+        while let Some(&oldest) = self.runs.keys().next().filter(|_| self.bytes > MAX_BYTES) {
             self.remove(oldest);
         }
     }
@@ -118,10 +118,10 @@ mod tests {
                 numbers.entry(key).or_default().insert(0, record.number);
                 history.add(record);
                 let kept = Vec::from_iter(history.of(&subject(key)).iter().map(|run| run.number));
-                prop_assert!((1..=MOST_RUNS).contains(&kept.len()) && numbers[&key].starts_with(&kept));
+                prop_assert!((1..=MAX_RUNS).contains(&kept.len()) && numbers[&key].starts_with(&kept));
             }
             let RunBuffer { runs, of_subject, bytes, .. } = &history.eventful;
-            prop_assert!(*bytes <= MOST_BYTES && *bytes == runs.values().map(|run| run.weight()).sum::<usize>());
+            prop_assert!(*bytes <= MAX_BYTES && *bytes == runs.values().map(|run| run.weight()).sum::<usize>());
             prop_assert_eq!(of_subject.values().map(Vec::len).sum::<usize>(), runs.len());
         }
     }

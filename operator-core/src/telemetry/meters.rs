@@ -151,7 +151,7 @@ pub(crate) struct RequestMeter {
     pub(crate) refusals: Notify,
     /// The prefix that the URLs of this operator's webhooks share.
     pub(crate) own_webhooks: OnceLock<String>,
-    has_missed_itself: AtomicBool,
+    has_failed_for_own_webhooks: AtomicBool,
 }
 
 impl RequestMeter {
@@ -174,12 +174,13 @@ impl RequestMeter {
     /// Checks whether the error `message` of a refused request says that a call to this operator's webhooks failed.
     pub(crate) fn note_refusal(&self, message: &str) {
         let is_ours = |url: &String| message.contains(&format!("Post \"{url}"));
-        self.has_missed_itself.fetch_or(self.own_webhooks.get().is_some_and(is_ours), Ordering::Relaxed);
+        self.has_failed_for_own_webhooks
+            .fetch_or(self.own_webhooks.get().is_some_and(is_ours), Ordering::Relaxed);
     }
 
     /// Whether a request has ever failed because the API server could not reach this operator's webhooks.
-    pub(crate) fn has_missed_itself(&self) -> bool {
-        self.has_missed_itself.load(Ordering::Relaxed)
+    pub(crate) fn has_failed_for_own_webhooks(&self) -> bool {
+        self.has_failed_for_own_webhooks.load(Ordering::Relaxed)
     }
 
     pub(crate) fn register(&self, registry: &mut Registry) {

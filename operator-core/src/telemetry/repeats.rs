@@ -10,8 +10,8 @@ use std::{
 use super::trace::Subject;
 use crate::types::Backoff;
 
-const MOST_KEYS: usize = 10;
-const MOST_ERRORS: usize = 1000;
+const MAX_KEYS: usize = 10;
+const MAX_ERRORS: usize = 1000;
 const COUNTS: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_hours(1));
 
 /// An error that has not occurred for this long is logged as new. This is longer than the usual longest backoff.
@@ -49,7 +49,7 @@ impl Repeats {
 
         if self.0.get(&id).is_some_and(|series| now > series.seen_at + MEMORY) {
             self.0.remove(&id);
-        } else if self.0.len() >= MOST_ERRORS && !self.0.contains_key(&id) {
+        } else if self.0.len() >= MAX_ERRORS && !self.0.contains_key(&id) {
             let oldest = self.0.iter().min_by_key(|(_, series)| series.seen_at).map(|(id, _)| *id);
             oldest.map(|id| self.0.remove(&id));
         }
@@ -62,7 +62,7 @@ impl Repeats {
         };
         let series = self.0.entry(id).or_insert_with(new);
         series.seen_at = now;
-        if series.subjects.len() < MOST_KEYS && !series.subjects.contains(subject) {
+        if series.subjects.len() < MAX_KEYS && !series.subjects.contains(subject) {
             series.subjects.push(subject.clone());
             return LogDecision::Error;
         }
@@ -113,7 +113,7 @@ mod tests {
                     LogDecision::Nothing => {}
                 }
             }
-            prop_assert!(lines <= MOST_KEYS + 10 && reported == steps.len() as u64 + 1);
+            prop_assert!(lines <= MAX_KEYS + 10 && reported == steps.len() as u64 + 1);
         }
     }
 
@@ -126,7 +126,7 @@ mod tests {
         assert!(repeats.recovered(&key) && !repeats.recovered(&key));
         assert_eq!(repeats.failed(now, &key, "status 500"), LogDecision::Error);
 
-        (0..MOST_ERRORS * 2).for_each(|number| _ = repeats.failed(now, &key, &number.to_string()));
-        assert_eq!(repeats.0.len(), MOST_ERRORS);
+        (0..MAX_ERRORS * 2).for_each(|number| _ = repeats.failed(now, &key, &number.to_string()));
+        assert_eq!(repeats.0.len(), MAX_ERRORS);
     }
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::types::{Cause, ObjectKey};
 
 /// A run keeps only this many of the latest lines in each category of [`Steps`].
-const MOST_LINES: usize = 20;
+const MAX_LINES: usize = 20;
 const LONGEST_LINE: usize = 500;
 const LONGEST_ERROR: usize = 4000;
 
@@ -58,7 +58,7 @@ pub(crate) struct TraceLines {
 
 impl TraceLines {
     pub(crate) fn push(&mut self, line: &str) {
-        if self.lines.len() == MOST_LINES {
+        if self.lines.len() == MAX_LINES {
             self.lines.pop_front();
             self.more = self.more.saturating_add(1);
         }
@@ -128,7 +128,7 @@ impl Trace {
 }
 
 impl RunRecord {
-    pub(crate) fn cause_in_words(&self) -> Option<String> {
+    pub(crate) fn cause_text(&self) -> Option<String> {
         Some(cut(&self.cause.as_ref()?.to_string(), LONGEST_LINE))
     }
 

@@ -9,7 +9,7 @@ const FREE_REPEATS: u32 = 5;
 /// The pause before each further repeat.
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
 /// At this count the pause is at its longest.
-const MOST_COUNTED: u32 = FREE_REPEATS + 8;
+const MAX_COUNTED: u32 = FREE_REPEATS + 8;
 /// The count drops by one for each period of this length with no write.
 const DECAY: Duration = Duration::from_mins(1);
 
@@ -45,7 +45,7 @@ impl RepeatedWrites {
     }
 
     pub(crate) fn record(&mut self, now: Instant, write: WriteType, desired: u64) {
-        self.count = (self.count_at(now) + u32::from(self.is_repeat(write, desired))).min(MOST_COUNTED);
+        self.count = (self.count_at(now) + u32::from(self.is_repeat(write, desired))).min(MAX_COUNTED);
         (self.desired[write as usize], self.written_at, self.is_reported) = (desired, now, false);
     }
 

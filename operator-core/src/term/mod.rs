@@ -116,6 +116,7 @@ impl Term {
             closing: CancellationToken::new(),
             end_reason: Mutex::default(),
         });
+        replica.cluster.forget_schemas();
         replica.active_terms.add(&term);
         Ok(term)
     }
@@ -198,7 +199,7 @@ impl Term {
     pub(crate) fn retire(&self) {
         self.caches().unsubscribe(self);
         self.replica.active_terms.remove(self);
-        self.cluster().forget_schemas();
+
         self.queues.clear();
         self.controllers.iter().for_each(TermController::retire);
         let _dropped_after_the_lock = std::mem::take(&mut *self.memory());

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Beyond this many unconfirmed objects, their whole kinds are listed again instead.
-const MOST_UNCONFIRMED: usize = 64;
+const MAX_UNCONFIRMED: usize = 64;
 
 #[derive(Default)]
 struct WriteAccounts {
@@ -125,7 +125,7 @@ impl Drop for PendingWrite<'_> {
                 let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
                 *may_land_until = Some(deadline).max(*may_land_until);
                 key.iter().for_each(|key| add(unread.entry(key.clone()).or_default(), target.clone()));
-                let key = target.key.clone().filter(|_| unconfirmed.len() < MOST_UNCONFIRMED);
+                let key = target.key.clone().filter(|_| unconfirmed.len() < MAX_UNCONFIRMED);
                 add(unconfirmed, WriteTarget { kind: target.kind.clone(), key });
             },
         );

@@ -11,13 +11,13 @@ use serde_json::Value;
 use super::pointer::{scalars, to_field};
 
 /// Each try decodes the whole object.
-const MOST_TRIES: u32 = 256;
-const MOST_SUSPECTS: usize = 32;
+const MAX_TRIES: u32 = 256;
+const MAX_SUSPECTS: usize = 32;
 
 /// Returns `stored` with its undecodable values replaced. `new` must decode. Returns `None` if the search needs more
-/// than [`MOST_TRIES`] attempts.
-pub(crate) fn mended(stored: &Value, new: Value, decodes: &dyn Fn(&Value) -> bool) -> Option<Value> {
-    let mut search = Search { candidate: new, tries_left: MOST_TRIES, decodes };
+/// than [`MAX_TRIES`] attempts.
+pub(crate) fn repaired(stored: &Value, new: Value, decodes: &dyn Fn(&Value) -> bool) -> Option<Value> {
+    let mut search = Search { candidate: new, tries_left: MAX_TRIES, decodes };
     search.undo_within("", stored).map(|()| search.candidate)
 }
 
@@ -88,7 +88,7 @@ impl Search<'_> {
     fn restore(&mut self, pointer: &str, stored: &Value, put: impl Fn(&mut Value, Value)) -> Option<()> {
         let mut suspects = Vec::new();
         scalars(stored, String::new(), &mut suspects);
-        let suspects = suspects.iter().filter(|(at, _)| !at.is_empty()).take(MOST_SUSPECTS);
+        let suspects = suspects.iter().filter(|(at, _)| !at.is_empty()).take(MAX_SUSPECTS);
         let variants = suspects.flat_map(|(at, _)| {
             [Value::Null, 0.into()].map(|neutral| {
                 let mut variant = stored.clone();
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn what_the_update_removes_comes_back_around_the_value_that_does_not_decode() {
         let stored = json!({"spec": {"backup": {"bucket": "a", "keep": -1}}});
-        let old = mended(&stored, json!({"spec": {}}), &|object| !object.to_string().contains('-'));
+        let old = repaired(&stored, json!({"spec": {}}), &|object| !object.to_string().contains('-'));
         assert_eq!(old, Some(json!({"spec": {"backup": {"bucket": "a", "keep": null}}})));
     }
 
@@ -143,7 +143,7 @@ mod tests {
             let object = |[a, b, c, d]: [i64; 4]| json!({"spec": {"a/b": a, "list": [{"size": b}, c]}, "other": d});
             let (stored, new) = (object(values.map(|(stored, _)| stored)), object(values.map(|(_, new)| new)));
             let expected = object(values.map(|(stored, new)| if stored < 0 { new } else { stored }));
-            prop_assert_eq!(mended(&stored, new, &|object| !object.to_string().contains('-')), Some(expected));
+            prop_assert_eq!(repaired(&stored, new, &|object| !object.to_string().contains('-')), Some(expected));
         }
     }
 }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     cache::{Caches, SharedStore},
     client::ApiClient,
-    context::{AdmissionCx, Remarks},
+    context::{AdmissionCx, AdmissionNotes},
     runtime::{HookFailure, failure::attempt},
     telemetry::{Subject, Telemetry},
     types::{ObjectKey, Operation, Severity},
@@ -89,7 +89,7 @@ impl AdmissionHandler {
             subresource: request.sub_resource.filter(|name| !name.is_empty()),
             user: request.user_info,
             is_dry_run: request.dry_run.unwrap_or_default(),
-            remarks: Default::default(),
+            notes: Default::default(),
         };
         let span = tracing::error_span!("webhook", controller = rule.controller, hook = rule.hook, kind = &*kind.kind, %key, operation = ?cx.operation);
         let lifecycle = LifecycleUpdate::of(objects);
@@ -114,7 +114,7 @@ impl AdmissionHandler {
         self.shared.admitted.catch_up(cx, &self.admission, &key).await;
         let ask = async |objects| {
             let result = attempt(rule.timeout, call(cx, objects)).await;
-            AdmissionResult { result, remarks: std::mem::take(&mut *cx.remarks.lock()) }
+            AdmissionResult { result, notes: std::mem::take(&mut *cx.notes.lock()) }
         };
         let mut verdict = ask(objects).await;
         if let Some(stored) =
@@ -122,7 +122,7 @@ impl AdmissionHandler {
         {
             verdict = verdict.beyond(&ask(ReviewedObjects { new: stored, old: Some(stored) }).await);
         }
-        let AdmissionResult { result, remarks: Remarks { denials, warnings, .. } } = verdict;
+        let AdmissionResult { result, notes: AdmissionNotes { denials, warnings, .. } } = verdict;
         let mut response = match result {
             Err(failure) => json!({"allowed": false, "status": self.status_of(&failure, key)}),
             Ok(_) if !denials.is_empty() => {
@@ -153,14 +153,14 @@ impl AdmissionHandler {
         let deadline = (self.shared.api.env.now() + self.time_for_caches).into();
         for (id, is_required) in &self.admission.stores {
             let store: &SharedStore = self.shared.caches.store(*id);
-            let mut ticks = store.ticks.subscribe();
+            let mut updates = store.updates.subscribe();
             while !(if *is_required { store.is_listed() } else { store.is_readable() }) {
                 if store.is_absent() && store.last_error().is_none() && *is_required {
                     return Err(HttpError::of_server(format!(
                         "the hook reads {}, which the cluster does not serve. Install its CRD",
                         store.kind
                     )));
-                } else if tokio::time::timeout_at(deadline, ticks.changed()).await.is_err() {
+                } else if tokio::time::timeout_at(deadline, updates.changed()).await.is_err() {
                     let reason =
                         store.last_error().map_or("Try again".into(), |last_error| last_error.to_string());
                     return Err(HttpError::of_server(format!(

@@ -20,10 +20,10 @@ use crate::{
     webhook::{Admission, ReviewedObjects},
 };
 
-const MOST_WRITES: usize = 256;
+const MAX_WRITES: usize = 256;
 /// The most live reads per review. A client that writes many objects concurrently gets no guarantee, and must not cause
 /// many reads.
-const MOST_READS: usize = 4;
+const MAX_READS: usize = 4;
 /// A write that a live read does not show after this long has failed.
 const TIME_TO_LAND: Duration = Duration::from_secs(1);
 /// If the live reads take longer than this, the hook runs on the caches as they are.
@@ -111,7 +111,7 @@ impl AdmittedWrites {
         let mut writes = self.writes.lock();
         writes.retain(|earlier| (&earlier.kind, &earlier.key) != (kind, &write.key));
         writes.push_front(write.into());
-        writes.truncate(MOST_WRITES);
+        writes.truncate(MAX_WRITES);
     }
 
     /// Reads from the API server the objects that the same user wrote last, if the hook's caches should show those
@@ -125,7 +125,7 @@ impl AdmittedWrites {
         let (due, asked_at) = {
             let mut writes = self.writes.lock();
             writes.retain(|write| !write.is_shown());
-            (Vec::from_iter(writes.iter().filter(is_due).take(MOST_READS).cloned()), cx.api.env.now())
+            (Vec::from_iter(writes.iter().filter(is_due).take(MAX_READS).cloned()), cx.api.env.now())
         };
         let reads = Vec::from_iter(due.iter().map(|write| cx.reader().read_live(&write.kind, &write.key)));
         let _ =

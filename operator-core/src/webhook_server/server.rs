@@ -36,9 +36,9 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// first, a request already on its way would be lost.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Beyond this limit an existing connection is closed, so that idle clients cannot lock the API server out.
-const MOST_CONNECTIONS: usize = 900;
+const MAX_CONNECTIONS: usize = 900;
 /// Up to this many connections without a request are assumed to be in their TLS handshakes, and are closed last.
-const MOST_NEW: usize = 100;
+const MAX_NEW: usize = 100;
 /// At shutdown, how long the server keeps answering with `Connection: close` before it closes connections itself.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for the requests in flight.
@@ -110,10 +110,10 @@ impl ServerState {
                 continue;
             };
             open.retain(|(connection, _)| !connection.is_finished());
-            if open.len() >= MOST_CONNECTIONS {
+            if open.len() >= MAX_CONNECTIONS {
                 let states = Vec::from_iter(open.iter().map(|(_, state)| *state.lock()));
                 let are_many_new =
-                    states.iter().filter(|state| **state == ConnectionState::New).count() > MOST_NEW;
+                    states.iter().filter(|state| **state == ConnectionState::New).count() > MAX_NEW;
                 let spared = |state: ConnectionState| (state == ConnectionState::New && !are_many_new, state);
                 open.remove((0..states.len()).min_by_key(|at| spared(states[*at])).unwrap_or(0));
             }

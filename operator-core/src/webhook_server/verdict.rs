@@ -4,12 +4,12 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{context::Remarks, runtime::HookFailure, types::ClusterError, webhook::ReviewedObjects};
+use crate::{context::AdmissionNotes, runtime::HookFailure, types::ClusterError, webhook::ReviewedObjects};
 
 pub(super) struct AdmissionResult {
     /// On success, the JSON Patch if the hook has edited the object.
     pub(super) result: Result<Option<Vec<u8>>, HookFailure>,
-    pub(super) remarks: Remarks,
+    pub(super) notes: AdmissionNotes,
 }
 
 impl AdmissionResult {
@@ -17,14 +17,14 @@ impl AdmissionResult {
     /// would say the same, but must still stop that user from removing a finalizer or adding an owner. Either change
     /// can cause the object's deletion.
     pub(super) fn may_be_waived_for(&self, update: &LifecycleUpdate) -> bool {
-        let is_plain_yes = matches!(self.result, Ok(None)) && self.remarks.denials.is_empty();
-        !is_plain_yes && (update.only_adds_finalizers || !self.remarks.depends_on_user)
+        let is_plain_yes = matches!(self.result, Ok(None)) && self.notes.denials.is_empty();
+        !is_plain_yes && (update.only_adds_finalizers || !self.notes.depends_on_user)
     }
 
     /// Removes the denials, the error or the patch that the hook also produces for the stored object, since this update
     /// did not cause them.
     pub(super) fn beyond(mut self, of_stored: &Self) -> Self {
-        self.remarks.denials.retain(|denial| !of_stored.remarks.denials.contains(denial));
+        self.notes.denials.retain(|denial| !of_stored.notes.denials.contains(denial));
         let is_old = match (&self.result, &of_stored.result) {
             // Timeouts and API errors are not caused by the object, and the hook may not have reached its rules.
             (Err(HookFailure::Timeout(_)), _) => false,

@@ -26,7 +26,7 @@ use crate::{
 const CONFLICTS_BEFORE_UID_GUARD: usize = 3;
 
 /// After this many conflicts or throttled requests, the write fails and the hook runs again instead.
-const MOST_TRIES: usize = 8;
+const MAX_TRIES: usize = 8;
 
 /// After a longer wait for the rate limiter than this, the cache is checked for a newer version of the object.
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
@@ -151,7 +151,7 @@ impl<'a> Attempt<'a> {
         if self.basis.as_ref().map(|basis| &basis.version) == planned_from.as_ref() {
             return Err(request.error(&failure));
         }
-        if self.conflicts < MOST_TRIES { Ok(None) } else { Err(self.target.stale("it keeps changing")) }
+        if self.conflicts < MAX_TRIES { Ok(None) } else { Err(self.target.stale("it keeps changing")) }
     }
 
     /// Waits for the rate limiter. If the cache has a newer version by then, makes that the basis and returns true.
@@ -185,7 +185,7 @@ pub(super) async fn send_with_retries(
         let exchange = exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
         let result = cx.env().spawn(exchange.in_current_span()).await;
         match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
-            Err(failure) if failure.is_throttling() && tries < MOST_TRIES && !cx.is_cancelled() => tries += 1,
+            Err(failure) if failure.is_throttling() && tries < MAX_TRIES && !cx.is_cancelled() => tries += 1,
             result => return result,
         }
         // The server's refusal has paused the rate limiter, so this call waits out the delay.
@@ -256,7 +256,7 @@ fn interpret(
         (Ok(record), _) => Arc::new(record),
         // Most kinds answer a deletion with a Status, which has no name.
         (Err(_), Some(basis)) if is_delete => return Ok(Observation::Gone(basis.clone())),
-        (Err(error), _) => return Err(Failure::garbled(error)),
+        (Err(error), _) => return Err(Failure::undecodable_reply(error)),
     };
     let is_gone = if !record.deleting {
         is_delete

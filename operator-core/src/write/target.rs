@@ -149,8 +149,9 @@ impl<'a> Target<'a> {
             true => term.api().send(&request, LONG_WRITE).await,
             false => Err(Failure::term_is_over()),
         };
-        let record = reply
-            .and_then(|reply| term.caches().parser_of(self.kind).parse(&reply).map_err(Failure::garbled));
+        let record = reply.and_then(|reply| {
+            term.caches().parser_of(self.kind).parse(&reply).map_err(Failure::undecodable_reply)
+        });
         record.map_err(|failure| request.error(&failure))
     }
 

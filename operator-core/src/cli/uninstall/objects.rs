@@ -11,7 +11,7 @@ use crate::{
 
 const PAGE: u32 = 500;
 const POLLING: Duration = Duration::from_millis(250);
-const MOST_NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 
 pub(super) struct FoundObject {
     pub(super) kind: Arc<KindInfo>,
@@ -46,8 +46,8 @@ pub(super) fn lines(objects: &[FoundObject]) -> String {
         none if none.is_empty() => format!("- {object}\n"),
         finalizers => format!("- {object}: {finalizers}\n"),
     };
-    let more = objects.len().checked_sub(MOST_NAMED + 1).map(|others| format!("- and {} more\n", others + 1));
-    objects.iter().take(MOST_NAMED).map(line).chain(more).collect()
+    let more = objects.len().checked_sub(MAX_NAMED + 1).map(|others| format!("- and {} more\n", others + 1));
+    objects.iter().take(MAX_NAMED).map(line).chain(more).collect()
 }
 
 pub(super) struct ObjectClient {

@@ -14,7 +14,7 @@ use crate::{
     types::ObjectKey,
 };
 
-const MOST_FOUND: usize = 20;
+const MAX_FOUND: usize = 20;
 
 /// Returns the keys whose `namespace/name` contains `text`. Exact matches come first.
 pub(super) fn search(view: &ProcessView, text: &str) -> Value {
@@ -25,7 +25,7 @@ pub(super) fn search(view: &ProcessView, text: &str) -> Value {
             let mut best = BTreeSet::new();
             for key in keys.filter(|key| key.as_str().contains(text)) {
                 total += usize::from(best.insert((key.as_str() != text && key.name() != text, key)));
-                if best.len() > MOST_FOUND {
+                if best.len() > MAX_FOUND {
                     best.pop_last();
                 }
             }
@@ -39,7 +39,7 @@ pub(super) fn search(view: &ProcessView, text: &str) -> Value {
         }
     }
     found.sort_by_key(|(is_partial, _)| *is_partial);
-    json!({"keys": Vec::from_iter(found.into_iter().take(MOST_FOUND).map(|(_, key)| key)), "hasMore": total > MOST_FOUND})
+    json!({"keys": Vec::from_iter(found.into_iter().take(MAX_FOUND).map(|(_, key)| key)), "hasMore": total > MAX_FOUND})
 }
 
 pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Subject, String> {
@@ -82,7 +82,7 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
         let (position, error, reads) = driver.term().queues().schedule(|scheduler| {
             let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
             let HookQueue { keys, errors, .. } = scheduler.queue(*queue)?;
-            Some((keys.position_of(&queue_key.key), errors.get(&queue_key.key).map(|error| cut_error(error)), reads))
+            Some((keys.state_of(&queue_key.key), errors.get(&queue_key.key).map(|error| cut_error(error)), reads))
         })?;
         let reads = reads.iter().map(|read| {
             let kind = view.caches.is_declared(read.store).then(|| &*view.caches.store(read.store).kind.kind);

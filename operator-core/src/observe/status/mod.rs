@@ -81,7 +81,7 @@ fn run_json(
     run @ RunRecord { number, subject, title, attempt, began, took, steps, verdict, .. }: &RunRecord,
 ) -> Value {
     let about = json!({
-        "key": subject_json(subject, title), "id": number, "cause": run.cause_in_words(), "attempt": attempt,
+        "key": subject_json(subject, title), "id": number, "cause": run.cause_text(), "attempt": attempt,
         "began": time_of(env, *began), "seconds": seconds(*took),
     });
     merged([about, json!(verdict), json!(steps)])

@@ -14,11 +14,11 @@ use crate::{
     telemetry::{RunResult, Subject, trace::cut_error},
 };
 
-const MOST_PROBLEMS: usize = 30;
-const MOST_CACHES: usize = 100;
+const MAX_PROBLEMS: usize = 30;
+const MAX_CACHES: usize = 100;
 /// The most failing keys that are listed per queue.
-const MOST_FAILING: usize = 25;
-const MOST_RUNS: usize = 20;
+const MAX_FAILING: usize = 25;
+const MAX_RUNS: usize = 20;
 
 pub(super) fn of(view: &ProcessView) -> Value {
     let ProcessView { env, health, summary, caches, telemetry, .. } = view;
@@ -40,12 +40,12 @@ pub(super) fn of(view: &ProcessView) -> Value {
     let running = telemetry
         .running()
         .into_iter()
-        .take(MOST_RUNS)
+        .take(MAX_RUNS)
         .map(|trace| run_json(env, &trace.record(env.now(), RunResult::Running)));
     let recent = telemetry
         .history
         .as_ref()
-        .map(|history| Vec::from_iter(history.lock().eventful().take(MOST_RUNS).cloned()));
+        .map(|history| Vec::from_iter(history.lock().eventful().take(MAX_RUNS).cloned()));
     json!({
         "now": time_of(env, env.now()),
         "operator": summary,
@@ -53,9 +53,9 @@ pub(super) fn of(view: &ProcessView) -> Value {
         "phaseSince": since.map(|since| time_of(env, since)),
         "terms": health.terms.load(Ordering::Relaxed),
         "lock": lock,
-        "problems": Vec::from_iter(problems.take(MOST_PROBLEMS).map(|problem| cut_error(&problem))),
-        "caches": Vec::from_iter(informers.iter().take(MOST_CACHES).map(|informer| cache_json(informer, env.now()))),
-        "moreCaches": informers.len().saturating_sub(MOST_CACHES),
+        "problems": Vec::from_iter(problems.take(MAX_PROBLEMS).map(|problem| cut_error(&problem))),
+        "caches": Vec::from_iter(informers.iter().take(MAX_CACHES).map(|informer| cache_json(informer, env.now()))),
+        "moreCaches": informers.len().saturating_sub(MAX_CACHES),
         "queues": queues,
         "failing": failing.concat(),
         "running": Vec::from_iter(running),
@@ -86,7 +86,7 @@ fn queues_of(driver: &ControllerDriver) -> Vec<(Value, Vec<Value>)> {
     let queues = driver.queues.iter().enumerate().filter_map(|(queue, (id, plan))| {
         let (load, failing, first) = term.queues().schedule(|scheduler| {
             let HookQueue { keys, errors, .. } = scheduler.queue(*id)?;
-            let first = errors.iter().take(MOST_FAILING).map(|(key, error)| (key.clone(), cut_error(error), keys.position_of(key)));
+            let first = errors.iter().take(MAX_FAILING).map(|(key, error)| (key.clone(), cut_error(error), keys.state_of(key)));
             Some((keys.load(), errors.len(), Vec::from_iter(first)))
         })?;
         let first = first.into_iter().map(|(key, error, position)| {

@@ -57,7 +57,7 @@ impl Fixture {
     }
 
     fn state_of(&self, name: u8) -> KeyState {
-        self.scheduler.queue(QUEUE).unwrap().keys.position_of(&key(name)).0
+        self.scheduler.queue(QUEUE).unwrap().keys.state_of(&key(name)).0
     }
 
     fn read(&mut self, run: &RunId, name: u8) {

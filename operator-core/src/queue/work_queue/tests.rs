@@ -97,7 +97,7 @@ proptest! {
                     let model = models.get_mut(&item.key).unwrap();
                     prop_assert!(model.was_due && !model.running);
                     let follows_another = starts.last().is_some_and(|last| last.namespace() != item.key.namespace());
-                    let has_aged = starts.len() >= ready::MOST_PASSED_OVER as usize;
+                    let has_aged = starts.len() >= ready::MAX_PASSED_OVER as usize;
                     let may_go_ahead = has_aged || (item.cause == Cause::Timer && follows_another);
                     prop_assert!(model.is_live() || !any_live || may_go_ahead, "background work went ahead of a live change");
                     starts.push(item.key.clone());
@@ -154,7 +154,7 @@ proptest! {
             for (key, last) in keys.iter().zip(&last_run) {
                 // The bound depends only on the size of the key's own namespace and on the number of namespaces.
                 let own = sizes[key.namespace().unwrap().parse::<usize>().unwrap()];
-                let bound = own * sizes.len() * (ready::MOST_PASSED_OVER as usize + 2);
+                let bound = own * sizes.len() * (ready::MAX_PASSED_OVER as usize + 2);
                 prop_assert!(run - last <= bound, "{} has waited {} turns", key, run - last);
             }
         }
@@ -209,7 +209,7 @@ fn a_backoff_that_is_cut_short_does_not_lengthen_the_next() {
         assert_eq!(fail(&mut queue, now), millis(10));
     }
     assert_eq!(fail(&mut queue, now + millis(10)), millis(20));
-    assert_eq!(queue.position_of(&key).1, 6);
+    assert_eq!(queue.state_of(&key).1, 6);
 }
 
 #[test]

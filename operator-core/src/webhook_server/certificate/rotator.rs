@@ -89,14 +89,14 @@ impl Rotator {
             self.caches.open(&target.view(), Decoder::none(target.kind.clone()), Origin::Internal)
         };
         let watches = Vec::from_iter(self.targets.iter().chain([&self.secret]).map(watch));
-        let mut ticks = Vec::from_iter(watches.iter().map(|held| held.store.ticks.subscribe()));
+        let mut updates = Vec::from_iter(watches.iter().map(|held| held.store.updates.subscribe()));
         // Limit the rate of rounds, because another controller may keep reverting the writes.
         let (mut rounds, mut failures) =
             (TokenBucket::new(self.api.env.now(), Duration::from_secs(1), 30), 0);
         loop {
             sleep(rounds.wait(self.api.env.now())).await;
             rounds.take(self.api.env.now());
-            ticks.iter_mut().for_each(|ticks| ticks.mark_unchanged());
+            updates.iter_mut().for_each(|updates| updates.mark_unchanged());
             let rest = match self.round().await {
                 Ok(advice) => {
                     self.certificate.report(advice, true);
@@ -113,7 +113,8 @@ impl Rotator {
                     AFTER_FAILURE.delay(failures)
                 }
             };
-            let _ = timeout(rest, select_all(ticks.iter_mut().map(|ticks| Box::pin(ticks.changed())))).await;
+            let _ = timeout(rest, select_all(updates.iter_mut().map(|updates| Box::pin(updates.changed()))))
+                .await;
         }
     }
 
@@ -279,6 +280,6 @@ impl Rotator {
 
     async fn send(&self, request: &Request) -> Result<Value, Failure> {
         self.api.throttle().await;
-        serde_json::from_str(&self.api.send(request, TIMEOUT).await?).map_err(Failure::garbled)
+        serde_json::from_str(&self.api.send(request, TIMEOUT).await?).map_err(Failure::undecodable_reply)
     }
 }

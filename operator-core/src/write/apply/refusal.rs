@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// At most so many fields are tried one by one, to find those that cannot change.
-const MOST_TRIED: usize = 8;
+const MAX_TRIED: usize = 8;
 
 pub(crate) struct Refusal {
     pub(crate) error: ClusterError,
@@ -72,7 +72,7 @@ async fn forbidden_among<'d>(
     };
     let mut fields = Vec::from_iter(changes.iter().map(|change| field_of(change)));
     fields.dedup();
-    for field in fields.iter().filter(|_| (2..=MOST_TRIED).contains(&fields.len())) {
+    for field in fields.iter().filter(|_| (2..=MAX_TRIED).contains(&fields.len())) {
         let mut object = repair.stored.clone();
         match field.get(merged) {
             Some(value) => field.set(&mut object, value.clone()),

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The server validates in stages, so one removal can bring the next refusal to light.
-const MOST_ROUNDS: usize = 4;
+const MAX_ROUNDS: usize = 4;
 
 /// Refusals about size are never repaired, because that would remove others' data to make room for ours.
 const ABOUT_SIZE: [&str; 2] = ["FieldValueTooLong", "FieldValueTooMany"];
@@ -48,7 +48,7 @@ impl Repair<'_> {
     /// accept it.
     pub(super) async fn find(&self, mut merged: Value) -> Result<Option<Repaired>, ClusterError> {
         let mut removed = Vec::new();
-        for _ in 0..MOST_ROUNDS {
+        for _ in 0..MAX_ROUNDS {
             let Some(refused) = self.refusal_of(&merged).await? else {
                 return Ok(Some(Repaired { object: merged, removed }));
             };

@@ -137,7 +137,7 @@ async fn prune(cx: &LiveCx, log: &ChildLog, completeness: Completeness) -> Resul
             is_applied_for(child, cx, owner_uid) && may_prune(cx, field, child, completeness)
         };
         for child in unnamed.iter().filter(|child| is_unwanted(child)) {
-            if let Some(reason) = cx.await_unseen() {
+            if let Some(reason) = cx.depend_on_unseen() {
                 let held = format!("{} {} is not pruned, because {reason}", field.kind.kind, child.key);
                 cx.term().telemetry().log_failure(
                     &cx.trace().subject,
@@ -163,8 +163,9 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, completeness: Comp
     let is_a_siblings = child
         .annotation(FIELD_MARK)
         .is_some_and(|mark| mark != field.name && field.siblings.lock().contains(&mark));
-    let was_listed = || match cx.term().memory().listed_by.get(&Digest::of(&*child.uid)) {
-        Some(lister) => *lister == field_id(cx, field),
+    let lister = cx.term().memory().listed_by.get(&Digest::of(&*child.uid)).copied();
+    let was_listed = || match lister {
+        Some(lister) => lister == field_id(cx, field),
         None => child.annotation(LISTED_MARK).is_some_and(|mark| mark == field.name),
     };
     !is_a_siblings
