@@ -104,7 +104,8 @@ hook_attributes! {
     /// example.
     ///
     /// The hook takes every option listed under [`macro@hooks`]. With `error_condition = "Ready"`, an error of the hook
-    /// is also shown in the object's `Ready` condition.
+    /// is also shown in the object's `Ready` condition. `only_if = Self::method` limits the hook to the objects that the
+    /// method accepts. `prune_deselected` deletes the children of an object that the hook no longer selects.
     reconcile => Reconcile,
 
     /// `async fn(&self, cx: &Cx, group: &Group<K, G>) -> Result<()>` runs for each group, and receives all the group's

@@ -1,6 +1,6 @@
 //! Groups of objects.
 
-use std::{fmt, iter::FusedIterator, slice, sync::Arc, time::Duration};
+use std::{fmt, iter::FusedIterator, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
 use crate::{
     cache::{Entry, Store, StoreId},
@@ -35,7 +35,8 @@ use crate::{
 pub struct Group<K, G = ()> {
     key: G,
     members: Vec<Arc<K>>,
-    undecoded: Arc<[Arc<Entry>]>,
+    /// The wrapper keeps a `Group` usable inside `catch_unwind`. A panic cannot leave an entry half changed.
+    undecoded: AssertUnwindSafe<Arc<[Arc<Entry>]>>,
     store: StoreId,
 }
 
@@ -58,7 +59,7 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
             None => return Err(Error::permanent("the group's key does not deserialize from its own JSON")),
         };
         let members = entries.iter().map(|entry| entry.member()).collect::<Result<_, _>>()?;
-        Ok(Some(Self { key, members, undecoded, store }))
+        Ok(Some(Self { key, members, undecoded: AssertUnwindSafe(undecoded), store }))
     }
 
     /// What the members have in common.

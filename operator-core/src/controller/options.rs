@@ -1,6 +1,6 @@
 //! The options of each kind of hook. An attribute's options become calls of these methods.
 
-use std::{any::Any, marker::PhantomData, time::Duration};
+use std::{any::Any, marker::PhantomData, panic::AssertUnwindSafe, time::Duration};
 
 use crate::{
     cache::Grouping,
@@ -131,6 +131,9 @@ macro_rules! schedule_options {
 /// A method of the controller that says whether an object is its own.
 pub(crate) type Predicate<C, K> = fn(&C, &Cx, &K) -> Result<bool>;
 
+/// A [`Predicate`] with its types erased. It is a plain function, and so is safe to use after a panic.
+pub(crate) type AnyPredicate = AssertUnwindSafe<Box<dyn Any + Send + Sync>>;
+
 macro_rules! only_if_option {
     () => {
         /// Limits this kind's hooks to the objects for which a method of the controller returns `Ok(true)`. Other
@@ -142,7 +145,7 @@ macro_rules! only_if_option {
         where
             K: 'static,
         {
-            Self { only_if: Some(Box::new(is_ours)), ..self }
+            Self { only_if: Some(AssertUnwindSafe(Box::new(is_ours))), ..self }
         }
     };
 }
@@ -165,8 +168,7 @@ pub struct ReconcileHook<K> {
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     pub(crate) error_condition: Option<String>,
-    /// A [`Predicate`].
-    pub(crate) only_if: Option<Box<dyn Any + Send + Sync>>,
+    pub(crate) only_if: Option<AnyPredicate>,
     pub(crate) prunes_deselected: bool,
     marker: PhantomData<fn() -> K>,
 }
@@ -254,8 +256,7 @@ impl<K, G, const ID: usize> GroupHook<K, G, ID> {
 #[must_use]
 pub struct FinalizeHook<K, const ID: usize = 0> {
     pub(crate) finalizer: String,
-    /// A [`Predicate`].
-    pub(crate) only_if: Option<Box<dyn Any + Send + Sync>>,
+    pub(crate) only_if: Option<AnyPredicate>,
     pub(crate) limits: LimitOverrides,
     marker: PhantomData<fn() -> K>,
 }

@@ -1,11 +1,6 @@
 //! Collects a controller's hooks, checks them, and builds its [`ControllerSpec`].
 
-use std::{
-    any::{Any, TypeId},
-    collections::BTreeMap,
-    sync::Arc,
-    time::Duration,
-};
+use std::{any::TypeId, collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
@@ -13,8 +8,8 @@ use super::{
     gone::Gone,
     group::Group,
     options::{
-        DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook, Limits,
-        Predicate, ReconcileHook, Schedule, TaskHook,
+        AnyPredicate, DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook,
+        Limits, Predicate, ReconcileHook, Schedule, TaskHook,
     },
     spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, Stateless, TaskPlan},
 };
@@ -195,11 +190,11 @@ impl<C: Hooks> Registry<'_, C> {
         self.replica_tasks.push(Arc::new(TaskPlan { name: options.name, hook }));
     }
 
-    fn only_if<K: Kind>(&mut self, predicate: Option<Box<dyn Any + Send + Sync>>) {
+    fn only_if<K: Kind>(&mut self, predicate: Option<AnyPredicate>) {
         let (Some(predicate), instance, kind) = (predicate, self.instance.clone(), K::kind(&())) else {
             return;
         };
-        let Ok(is_ours) = predicate.downcast::<Predicate<C, K>>() else {
+        let Ok(is_ours) = predicate.0.downcast::<Predicate<C, K>>() else {
             return self.refuse(format!(
                 "has an `only_if` for {kind} that is no method of its own. Write it as `Self::NAME`"
             ));
