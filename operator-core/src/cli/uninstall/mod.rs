@@ -123,9 +123,12 @@ impl Uninstall<'_> {
         let secrets = Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only };
         rest.extend(self.objects.list(secrets, Some(namespace)).await?);
         // Keep a Lease that is still held, because its holder would not notice the deletion.
-        rest.extend(self.locks().await?.into_iter().filter(|lock| {
-            lock.key.namespace() == Some(namespace) && !is_held(lock, self.objects.api.env.wall_time())
-        }));
+        for lock in self.locks().await?.into_iter().filter(|lock| lock.key.namespace() == Some(namespace)) {
+            match is_held(&lock, self.objects.api.env.wall_time()) {
+                true => print(&format!("{lock} stays, because a replica holds it\n"))?,
+                false => rest.push(lock),
+            }
+        }
         for object in rest.iter().chain(&roles) {
             self.delete(object).await?;
         }

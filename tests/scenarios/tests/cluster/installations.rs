@@ -96,7 +96,7 @@ async fn a_purge_asks_first_and_has_the_objects_finalized_and_their_children_col
     assert!(site.has::<Deployment>("tools/subject").await.unwrap());
 
     let (has_worked, said) = uninstall(&site, &["--namespace=tools", "--purge", "--yes"]).await;
-    assert!(has_worked, "{said}");
+    assert!(has_worked && said.contains("Lease tools/subject stays, because a replica holds it"), "{said}");
     operator.logged("finalized a").await;
     let left = [
         site.has::<ConfigMap>("a").await,
