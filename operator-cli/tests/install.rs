@@ -1,4 +1,5 @@
-//! The CLI as `cargo install --git` leaves it, outside the checkout. `scripts/try-packages` does the same from a registry.
+//! Tests the CLI as installed by `cargo install --git`, outside the checkout. `scripts/try-packages` does the same for
+//! an install from a registry.
 
 #[path = "cli/support.rs"]
 #[allow(dead_code, reason = "the other tests use the rest")]
@@ -8,7 +9,8 @@ use std::{fs, path::Path};
 
 use support::*;
 
-/// A repository of the files as they are now. The same files give the same revision, whose build is then reused.
+/// Commits the current files to a scratch Git repository. The same files always give the same revision, so cargo can
+/// reuse that revision's build.
 async fn snapshot() -> (String, String) {
     let repository = Path::new(env!("CARGO_TARGET_TMPDIR")).join("snapshot.git");
     let _ = fs::remove_dir_all(&repository);
@@ -49,7 +51,8 @@ async fn installed_from_git_it_scaffolds_a_project_on_that_revision_which_runs()
     let cargo = |folder: &Path, arguments: &[&str]| {
         let mut cargo = command(env!("CARGO"), folder, &[&["operator"], arguments].concat());
         let inherited = std::env::var_os("PATH").unwrap();
-        // cargo looks in its own home first, unless that is on the PATH too.
+        // cargo looks for subcommands in `$CARGO_HOME/bin` first, unless that folder is on the PATH. So put it last on
+        // the PATH.
         let home = std::env::var_os("CARGO_HOME").map(|home| Path::new(&home).join("bin"));
         let folders =
             [root.path().join("bin")].into_iter().chain(std::env::split_paths(&inherited)).chain(home);

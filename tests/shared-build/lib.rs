@@ -1,4 +1,5 @@
-//! Tests build projects outside this workspace, into its target folder. Cargo builds a crate again for each set of
-//! features, which takes minutes. A project that depends on this crate has the workspace's set, and so reuses its build.
+//! Some tests build projects outside this workspace, into the workspace's target folder. Cargo builds a crate again for
+//! each set of features, which takes minutes. A project that depends on this crate gets the workspace's set of
+//! features, and so reuses the workspace's build.
 //!
-//! If the two sets drift apart, the tests only get slower.
+//! If this crate's features drift apart from the workspace's, the tests only get slower.

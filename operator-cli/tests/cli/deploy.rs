@@ -1,4 +1,4 @@
-//! Each example, installed from its own `manifests` and run as its own ServiceAccount.
+//! Installs each example operator from the output of its `manifests` command, and runs it as its own ServiceAccount.
 
 use std::{path::PathBuf, process::Command};
 
@@ -15,7 +15,7 @@ struct Installation {
     name: &'static str,
     binary: PathBuf,
     objects: Vec<Value>,
-    /// With the ServiceAccount's token, through a proxy that records each answer.
+    /// A kubeconfig that uses the ServiceAccount's token, and connects through a proxy that records each response.
     kubeconfig: PathBuf,
     cluster: Cluster,
 }
@@ -75,7 +75,7 @@ impl Installation {
         assert!(admits(&self.pod()["spec"]).await);
     }
 
-    /// With the Deployment's flags, but on loopback. Its probes must pass.
+    /// Starts the operator with the Deployment's flags, but listening on loopback. The Deployment's probes must pass.
     async fn start(&self, flags: &[&str]) -> Replica {
         let (container, mut probes) = (&self.pod()["spec"]["containers"][0], String::new());
         let ports = container["ports"].as_array().unwrap();
@@ -102,7 +102,7 @@ impl Installation {
         replica
     }
 
-    /// Returns what kubectl printed, once the operator has dealt with it.
+    /// Runs kubectl, waits until the operator has settled, and returns what kubectl printed.
     async fn kubectl(&self, arguments: &[&str]) -> String {
         let printed = succeeds(tool(Program::KUBECTL, &self.cluster, arguments).await).await;
         self.cluster.settle().await.unwrap();
@@ -118,7 +118,8 @@ impl Installation {
         self.cluster.settle().await.unwrap();
     }
 
-    /// Hands over to a second replica, and then takes each rule away in turn.
+    /// Hands leadership to a second replica and asserts that no request was refused. Then removes each RBAC rule in
+    /// turn, and asserts that the `check` command names the missing rule.
     async fn finish(self, leader: Replica) {
         let successor = self.start(&[]).await;
         leader.stop().await.unwrap();
@@ -169,7 +170,8 @@ impl Installation {
         )
     }
 
-    /// The authorizer learns of roles through a watch, and could do so in the middle of a check. So this returns a second one.
+    /// Waits until the `check` command has the expected result, and returns the output of one more run. The authorizer
+    /// learns of role changes through a watch, so the first matching run may have seen a change halfway through.
     async fn await_check(&self, is_success: bool) -> String {
         let check = async || {
             Some(run(self.check(&self.kubeconfig, &[]), "").await)
@@ -249,7 +251,8 @@ async fn webapp_does_its_whole_job() {
     webapp.finish(leader).await;
 }
 
-/// With no kubelet, nothing can be called through a Service. So this follows the way on paper.
+/// With no kubelet, nothing can be called through a Service. So this test follows the route from each webhook to the
+/// Pod's port by reading the manifests.
 #[tokio::test]
 async fn with_no_url_each_webhook_leads_through_the_service_to_the_pods_port() {
     let binary = build(checkout(), "password").await;
@@ -308,7 +311,7 @@ async fn password_does_its_whole_job_with_rights_to_only_its_own_webhooks() {
         &["cache cache-login 60 True", "database database 86400 True"],
     );
 
-    // Applying the manifests again takes no bundle away, and fights over none.
+    // Applying the manifests again must neither remove a `caBundle` nor conflict with the operator over it.
     let bundles = async || {
         kubectl(&["get", "crds,validatingwebhookconfigurations", "--output=jsonpath={..caBundle}"])
             .await

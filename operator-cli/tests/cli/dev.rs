@@ -103,7 +103,7 @@ async fn a_named_cluster_gets_the_crds_and_samples_and_keeps_them() {
     assert!(!json!(roles).to_string().contains("router.example.com"));
 }
 
-/// `dev`, with its output in a file.
+/// A running `dev` command, whose output goes to a file.
 struct Running(Child, tempfile::NamedTempFile);
 
 impl Running {
@@ -117,7 +117,8 @@ impl Running {
         std::fs::read_to_string(self.1.path()).unwrap()
     }
 
-    /// A build can wait for those of the other tests, so only time after `dev` has spoken counts.
+    /// Waits until the output contains `text`. The wait has no time limit while cargo is building, because the build
+    /// can be blocked by the builds of other tests.
     async fn says(&mut self, text: &str) {
         let is_building = |log: String| {
             log.lines()

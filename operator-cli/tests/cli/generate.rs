@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// In one order, without what the tools leave out or add, and with `1.0` as `1`.
+/// Normalizes manifests for comparison: sorts the objects, drops what kustomize and Helm omit or add, and writes `1.0`
+/// as `1`.
 fn comparable(yaml: &str) -> Vec<String> {
     let mut objects = manifests::parse(yaml, "the output").unwrap();
     objects.retain(|object| object["kind"] != "Namespace");
@@ -50,7 +51,7 @@ async fn kustomize_and_helm_give_what_manifests_prints_and_the_server_takes_it()
         .await;
         assert!(comparable(&samples).len() >= 3);
 
-        // YAML would take this namespace for a boolean.
+        // Render the chart for the namespace `no`, which YAML would read as a boolean if it were not quoted.
         let chart = format!("{name}/charts/{name}");
         succeeds(tool(HELM, &cluster, &["lint", "--strict", &chart]).await).await;
         let templated =

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// conda-forge's `prometheus` leaves it out. So unless it is on the PATH, Debian's is unpacked, which needs no root.
+/// Returns the path of `promtool`, which conda-forge's `prometheus` package lacks. If `promtool` is not on the PATH,
+/// this unpacks Debian's package, which needs no root.
 async fn promtool() -> PathBuf {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("promtool");
     let unpacked = folder.join("usr/bin/promtool");
@@ -137,7 +138,8 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
             .await;
     }
 
-    // An alert on a series that does not exist would never fire, so each is tried without its threshold.
+    // An alert on a series that does not exist would never fire, so check that each alert's query has a value without
+    // its threshold.
     let rules: Value = serde_saphyr::from_str(&fs::read_to_string(&alerts).unwrap()).unwrap();
     for expression in
         rules["groups"][0]["rules"].as_array().unwrap().iter().map(|rule| rule["expr"].as_str().unwrap())

@@ -1,4 +1,4 @@
-//! `new`, and the completions.
+//! The `new` command, and the shell completions.
 
 use crate::support::*;
 
@@ -11,7 +11,7 @@ async fn a_new_project_passes_its_checks_and_runs_untouched() {
         &["first first-backup True", "message of first-backup: Hello"],
     );
 
-    // The kind has the name of a type that its test uses.
+    // The kind `Cluster` has the same name as a type that the generated test uses.
     let full = Project::new(
         "full-shop",
         &["--kind", "Cluster", "--aggregate", "--init", "--api-version", "v1alpha1"],

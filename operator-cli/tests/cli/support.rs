@@ -1,4 +1,4 @@
-//! Running the CLI, cargo and kubectl, and the projects to run them in.
+//! Helpers that run the CLI, cargo and kubectl, and that create projects to run them in.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,8 @@ pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// Its builds share the dependencies that are built already. The user's kubeconfig would fail any run that read it.
+/// Returns a command whose cargo builds reuse the workspace's target folder. `KUBECONFIG` names a file that is not a
+/// kubeconfig, so any run that reads the user's kubeconfig fails.
 pub fn command(program: impl AsRef<std::ffi::OsStr>, folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).current_dir(folder).env("KUBECONFIG", checkout().join("Cargo.toml"));
@@ -31,14 +32,14 @@ pub fn cli(folder: &Path, arguments: &[&str]) -> Command {
     command(env!("CARGO_BIN_EXE_cargo-operator"), folder, &[&["operator"], arguments].concat())
 }
 
-/// What a program printed, and what it said on standard error.
+/// The result of running a program: `printed` is its standard output, and `said` is its standard error.
 pub struct Outcome {
     pub is_success: bool,
     pub printed: String,
     pub said: String,
 }
 
-/// The test's own thread must stay free, since a cluster's proxy runs on it.
+/// Runs `command` on a blocking thread. The test's own thread must stay free, because the cluster's proxy runs there.
 pub async fn run(mut command: Command, input: &str) -> Outcome {
     let input = input.to_owned();
     let finish = move || {
@@ -52,7 +53,7 @@ pub async fn run(mut command: Command, input: &str) -> Outcome {
     Outcome { is_success: output.status.success(), printed, said }
 }
 
-/// Returns what it printed.
+/// Runs `command`, asserts that it succeeds, and returns its standard output.
 pub async fn succeeds(command: Command) -> String {
     let title = format!("{:?}", Vec::from_iter(command.get_args()));
     let Outcome { is_success, printed, said } = run(command, "").await;
@@ -81,7 +82,7 @@ pub async fn tool(program: Program, cluster: &Cluster, arguments: &[&str]) -> Co
     command
 }
 
-/// A warning, as for a pod that is not restricted, counts as a refusal.
+/// Applies `yaml` with kubectl. A warning, such as for a Pod that breaks the `restricted` policy, fails the test.
 pub async fn apply(cluster: &Cluster, yaml: &str, flags: &[&str]) {
     let arguments = [
         "apply",
@@ -96,13 +97,13 @@ pub async fn apply(cluster: &Cluster, yaml: &str, flags: &[&str]) {
     assert!(outcome.is_success, "{}", outcome.said);
 }
 
-/// The body of a page on loopback, if it is served with a success.
+/// Fetches a page from loopback, and returns its body if the status code means success.
 pub fn page(url: &str) -> Option<String> {
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
     agent.get(url).call().ok()?.body_mut().read_to_string().ok()
 }
 
-/// Builds the binary of the package `name`, which `folder` or its workspace has, with no warning.
+/// Builds the binary of the package `name` in `folder` or its workspace. Panics on any compiler warning.
 ///
 /// An example is built with only the features that it asks for: `password` with `webhooks`, and the others with none.
 pub async fn build(folder: &Path, name: &str) -> PathBuf {
@@ -120,14 +121,16 @@ pub async fn build(folder: &Path, name: &str) -> PathBuf {
     binary.unwrap().into()
 }
 
-/// What `new` makes, outside the checkout. Each test gives its own a name of its own, since they share a target folder.
+/// A project created by `new`, outside the checkout. Each test must use a different project name, because the projects
+/// share a target folder.
 pub struct Project {
     pub folder: PathBuf,
     _parent: TempDir,
 }
 
 impl Project {
-    /// It has the workspace's features, which saves building. The test of the install runs one that has only its own.
+    /// Creates a project whose dependencies have the same cargo features as the workspace's, so that they are not built
+    /// again. `tests/install.rs` covers a project that has only its own features.
     pub async fn new(name: &str, flags: &[&str]) -> Self {
         Self::with_no_group(name, &[&["--group", "shop.example.com"], flags].concat()).await
     }
@@ -144,7 +147,8 @@ impl Project {
         project
     }
 
-    /// It gets the versions that are built already.
+    /// Wraps an existing project, and copies in the workspace's `Cargo.lock` so that the project uses the dependency
+    /// versions that are already built.
     pub fn made_in(parent: TempDir, name: &str) -> Self {
         let folder = parent.path().join(name);
         fs::copy(checkout().join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
@@ -155,7 +159,7 @@ impl Project {
         cli(&self.folder, arguments)
     }
 
-    /// What its own CI would run. Returns the names of the tests that passed.
+    /// Runs rustfmt, clippy and the tests, as the project's CI would. Returns the names of the tests that passed.
     pub async fn check(&self) -> Vec<String> {
         let cargo =
             async |arguments: &[&str]| succeeds(command(env!("CARGO"), &self.folder, arguments)).await;

@@ -1,4 +1,4 @@
-//! A cluster that is there already. Here that is another `Cluster`.
+//! Tests that run against an existing cluster. A second `Cluster` plays the part of the existing cluster.
 
 use std::process::Command;
 
@@ -22,7 +22,7 @@ impl Clinging {
     }
 }
 
-/// Fails if it finds another visitor's Order.
+/// Acts as one test on the existing cluster. Fails if it finds an Order that another such test left behind.
 async fn visit(setup: ClusterBuilder) -> operator_testing::Result<String> {
     let cluster = setup.operator(|| operator::<Clerk>().controller::<Clinging>()).start().await?;
     cluster.apply(&order("a", "apple")).await?;

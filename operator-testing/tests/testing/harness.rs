@@ -102,7 +102,7 @@ async fn time_passes_exactly_as_asked_even_from_an_async_test() -> Outcome {
     Ok(())
 }
 
-/// Stamps each Order once a month.
+/// Writes the current time into each Order's status once a month.
 #[derive(Controller)]
 struct Stamper(StatusWriter<Order>);
 
@@ -152,7 +152,7 @@ impl Clerkless {
     }
 }
 
-/// Keeps one child for each word of the item, and takes its time to finalize.
+/// Keeps one child ConfigMap for each word of the Order's item, and takes 20 seconds to finalize an Order.
 #[derive(Controller)]
 struct Parent {
     #[handle(labels = "ours")]
@@ -184,7 +184,7 @@ impl Parent {
     }
 }
 
-/// The same story on the harness and on a real API server, which must agree on every write.
+/// Runs the same steps on the harness and on a real API server, which must agree on the result of every write.
 #[tokio::test]
 async fn writes_show_in_the_objects_as_they_do_on_a_real_api_server() -> Outcome {
     let (cluster, mut harness) =
@@ -316,14 +316,14 @@ fn settling_waits_for_a_late_watch_and_puts_off_no_timer() -> Outcome {
     assert_eq!(harness.settle()?.of("Order default/a").timers(), [MINUTE]);
     drop(lag);
 
-    // The group's debounce has taken half of that minute.
+    // While settling, the harness waited out the group's debounce, which used up half of the timer's minute.
     assert_eq!(harness.advance(MINUTE / 2 - Duration::from_secs(1))?.keys(), [""; 0]);
     harness.settle()?;
     assert_eq!(harness.advance(Duration::from_secs(1))?.causes(), [&Cause::Timer]);
     Ok(())
 }
 
-/// Copies each ConfigMap, and so each copy. It asks first whether it may.
+/// Copies each ConfigMap, including the copies. Sends an access review and a dry run before each copy.
 #[derive(Controller)]
 struct Copier {
     pages: Writer<ConfigMap>,
@@ -405,7 +405,7 @@ fn conditions_keep_the_order_in_which_they_were_set_and_are_written_once() -> Ou
     Ok(())
 }
 
-/// Answers each Order differently from the [`Clerk`].
+/// Writes a different answer into each Order's status than the [`Clerk`] does.
 #[derive(Controller)]
 struct Heckler(StatusWriter<Order>);
 

@@ -62,7 +62,7 @@ async fn nothing_is_left_when_the_test_process_is_killed() -> Outcome {
     if std::env::var_os(VICTIM).is_some() {
         let cluster = Cluster::builder().garbage_collection(true).start().await?;
         println!("\nport={}=", port_of(&cluster));
-        // The control plane is now kept for the next test.
+        // Dropping the cluster keeps its control plane running for the next test.
         drop(cluster);
         return std::future::pending().await;
     }
@@ -83,7 +83,7 @@ async fn nothing_is_left_when_the_test_process_is_killed() -> Outcome {
 
 #[tokio::test]
 async fn a_control_plane_serves_one_test_at_a_time_and_the_next_only_if_it_can_be_wiped() -> Outcome {
-    // No other test has this flag, so none takes these control planes.
+    // No other test uses this flag, so no other test can reuse these control planes.
     let setup = || cluster().apiserver_flag("--profiling=true");
     let first = setup().operator(operator::<Clerk>).start().await?;
     let mut stubborn = order("a", "apple");

@@ -1,4 +1,4 @@
-//! What the tests share: a custom resource, and a sound operator for it.
+//! What the tests share: the custom resource Order, and a correct operator for Orders.
 
 use std::collections::BTreeMap;
 
@@ -54,12 +54,13 @@ pub fn operator<C: Controller + operator_core::Hooks>() -> Operator {
     Operator::new("shop").crd::<Order>().controller::<C>()
 }
 
-/// With no operator yet. All that start from this can share their control planes.
+/// Returns a cluster setup with the Order CRD and no operator. Tests that start from this setup can reuse each other's
+/// control planes.
 pub fn cluster() -> ClusterBuilder {
     Cluster::builder().crd::<Order>()
 }
 
-/// Gives each Order a ConfigMap with its item, and then says so.
+/// Gives each Order a ConfigMap that holds the Order's item, and then writes the item into the Order's status.
 #[derive(Controller)]
 pub struct Clerk {
     receipts: Owned<ConfigMap>,
@@ -75,7 +76,7 @@ impl Clerk {
     }
 }
 
-/// Misbehaves as each Order's item says.
+/// Misbehaves in the way that each Order's item names.
 #[derive(Controller)]
 pub struct Rogue {
     status: StatusWriter<Order>,

@@ -1,4 +1,4 @@
-//! The testing crate, used as its users use it, on small operators that are right or wrong on purpose.
+//! Tests the testing crate through its public API, on small operators that are correct or deliberately buggy.
 
 mod kinds;
 

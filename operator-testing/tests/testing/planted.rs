@@ -1,4 +1,4 @@
-//! Bugs that pass a plain test, and that a sweep finds.
+//! Bugs that pass a plain test, but that a `Sweep` finds by injecting each fault at each write.
 //!
 //! Each operator has its bug only if it is given `Planted(true)`. Without it, the same case passes.
 
@@ -14,7 +14,8 @@ use crate::kinds::*;
 
 struct Planted(bool);
 
-/// A sweep's first run has no fault, and so is the plain test. Returns what the sweep says.
+/// Asserts that a sweep fails in `case` with the bug planted and passes without the bug, and returns the failure
+/// report. A sweep's first run injects no fault, so that run serves as the plain test.
 async fn is_found<C: Controller + Hooks>(
     case: &str,
     invariant: fn(&State),
@@ -106,7 +107,7 @@ To replay just this case, with the operator's log:
     assert!(report.contains(story) && report.contains("planted.rs:"), "{report}");
 }
 
-/// Takes an error to mean that the write did not happen.
+/// Has the bug of assuming that a write which returned an error did not happen.
 #[derive(Controller)]
 struct Hasty(Cache<Order>, StatusWriter<Order>, Given<Planted>);
 
@@ -138,7 +139,7 @@ async fn an_address_that_is_freed_while_its_claim_still_shows_it() {
     assert!(report.contains("FAULT: the reply to `patch orders/status default/b` is lost"), "{report}");
 }
 
-/// Remembers its child only in the status, which it writes afterwards.
+/// Has the bug of remembering its child only in the Order's status, which it writes after creating the child.
 #[derive(Controller)]
 struct Prolific(Cache<ConfigMap>, Writer<ConfigMap>, StatusWriter<Order>, Given<Planted>);
 
@@ -176,7 +177,7 @@ async fn a_child_with_a_generated_name_that_is_made_twice() {
     assert!(report.contains("replica 2 creates ConfigMap default/b-"), "{report}");
 }
 
-/// Says that it is done before it is, and never looks again.
+/// Has the bug of marking an Order as done before creating the child, and never checking a done Order again.
 #[derive(Controller)]
 struct Boastful(Owned<ConfigMap>, StatusWriter<Order>, Given<Planted>);
 
@@ -203,7 +204,8 @@ async fn work_that_is_marked_done_before_it_is() {
     assert!(report.contains("the scenario panicked: b has no receipt"), "{report}");
 }
 
-/// Rebuilds its list of Orders in the first pass instead of in init, and publishes it from each run.
+/// Has the bug of rebuilding its list of Orders one reconcile at a time instead of in init, while every reconcile
+/// publishes the list.
 #[derive(Controller)]
 struct Piecemeal(Cache<Order>, Writer<ConfigMap>, Given<Planted>);
 
@@ -225,7 +227,7 @@ impl Piecemeal {
     }
 }
 
-/// The end is right in every case, so only a look at every state finds this.
+/// The final state is correct in every case, so only a check of every intermediate state finds this bug.
 #[tokio::test]
 async fn half_a_config_that_is_published_for_a_moment() {
     let never_shrinks = |state: &State| {
@@ -254,7 +256,8 @@ async fn half_a_config_that_is_published_for_a_moment() {
     sweep(false).only(case).run(never_shrinks, scenario).await.unwrap();
 }
 
-/// Loads what is taken once, when its process starts. A restart cures that, and a standby does not.
+/// Loads the taken addresses once, when its process starts. A restarted process loads fresh data, but a standby that
+/// takes over still has the old data.
 #[derive(Controller)]
 #[controller(every_replica)]
 struct Loader(Cache<Order>, Given<Arc<Mutex<Option<Taken>>>>);
@@ -294,7 +297,8 @@ impl Stale {
 #[tokio::test]
 async fn state_that_a_standby_loaded_long_before_it_leads() {
     let sweep = |is_planted| {
-        // The first write then comes as soon as the operator starts, and the standby must lag behind it too.
+        // With an Order already present, the first write comes as soon as the operator starts. The standby's watches
+        // must lag behind that write too.
         Sweep::on(cluster().object(&order("b", "")).operator(move || {
             operator::<Loader>()
                 .controller::<Stale>()

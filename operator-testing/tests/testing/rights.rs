@@ -1,10 +1,11 @@
-//! The operator holds what its declarations imply, and no more.
+//! The operator under test gets the RBAC rights that its declarations imply, and no more.
 
 use k8s_openapi::api::rbac::v1::{ClusterRole, PolicyRule, Role};
 
 use crate::kinds::*;
 
-/// Makes a child the owner of another, for which nothing is declared. It ignores the refusal.
+/// Makes one child the owner of another child, which needs a right that no declaration implies. Ignores the API
+/// server's refusal.
 #[derive(Controller)]
 struct Overreaching(Owned<ConfigMap>);
 
@@ -118,7 +119,7 @@ async fn the_rights_are_narrowed_to_namespaces_and_names_and_are_enough() -> Out
     Ok(())
 }
 
-/// Does to a ConfigMap what each Order's item says, in the namespace that has the Order's name.
+/// Makes the write that each Order's item names, in the namespace that has the Order's name.
 #[derive(Controller)]
 struct Narrow {
     #[handle(namespaces = ["shop"], verbs = [patch])]
@@ -178,7 +179,7 @@ async fn a_narrowed_writer_gets_and_does_no_more_than_it_states() -> Outcome {
     Ok(())
 }
 
-/// Answers an Order that it has made itself, in a namespace that its cache of Orders leaves out.
+/// Creates an Order in a namespace that its cache of Orders does not cover, and writes that Order's status.
 #[derive(Controller)]
 struct Forwarder {
     orders: Writer<Order>,

@@ -1,4 +1,4 @@
-//! What kubectl takes as a file of objects, we take with the same meaning.
+//! The testing crate reads any manifest file that kubectl accepts, and gives it the same meaning.
 
 use std::process::Command;
 

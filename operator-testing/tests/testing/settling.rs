@@ -35,7 +35,7 @@ async fn it_waits_for_a_late_watch_whoever_wrote_and_even_if_the_object_has_come
     cluster.settle().await?;
     let _lag = cluster.inject(Requests::watches(), LAG);
 
-    // The cluster does not know of this client's writes.
+    // This client is not created by the `Cluster`, so the `Cluster` does not track its writes.
     let stranger = kube::Api::default_namespaced(kube::Client::try_from(cluster.config())?);
     stranger.create(&Default::default(), &order("a", "apple")).await?;
     cluster.settle().await?;

@@ -1,4 +1,4 @@
-//! The sweep's own workings: its cases, sampling, replay and progress.
+//! Tests `Sweep` itself: its cases, sampling, replay and progress.
 
 use std::process::Command;
 
@@ -13,7 +13,7 @@ async fn one_order(cluster: &Cluster) -> Outcome {
     Ok(())
 }
 
-/// It asks for ConfigMaps only once an Order has an answer.
+/// Asserts that each answered Order has its ConfigMap. Reads no ConfigMap until some Order has an answer.
 fn an_answer_has_its_receipt(state: &State) {
     for order in state.list::<Order>().iter().filter(|order| order.answer().is_some()) {
         assert!(state.get::<ConfigMap>(&order.name_any()).is_some());
@@ -68,7 +68,7 @@ async fn the_variable_that_a_failure_names_replays_just_that_case() -> Outcome {
     Ok(())
 }
 
-/// Names its child at random once in each process, and keeps no other.
+/// Chooses a random name for its child at each init, and prunes every other child.
 #[derive(Controller)]
 struct Whimsical(Owned<ConfigMap>);
 

@@ -1,4 +1,5 @@
-//! G17 and C11. The operator runs in this process, whose one test this is, so that its bytes can be counted.
+//! Checks that memory does not grow as objects come and go, watches relist, and leadership terms end. The operator runs
+//! in the test process, and this file has only one test, so that the operator's heap can be measured.
 
 use std::{
     alloc::System,
@@ -29,7 +30,7 @@ struct Counts {
     must_step_down: AtomicBool,
 }
 
-/// Each key holds a dependency and waits for a topic, so that those can leak too.
+/// Each reconcile reads another object and waits for a topic, so that a leak of either subscription shows too.
 #[derive(Controller)]
 struct Hoarder {
     #[handle(own_namespace)]
@@ -41,7 +42,7 @@ struct Hoarder {
 impl Hoarder {
     #[reconcile(own_namespace)]
     async fn run(&self, cx: &Cx, config: &ConfigMap) -> Result<()> {
-        // Long names make a leak of the churned keys stand out.
+        // Long names make a leak of the deleted objects' keys large enough to notice.
         let name = config.name_any().repeat(if config.name_any().starts_with("steady") { 2 } else { 400 });
         self.configs.get(cx, Key::beside(config, &name))?;
         cx.wait_for(name);
@@ -102,7 +103,7 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         until("it has listed again", async || watches() > before).await;
         sizes.push(HEAP.allocated() - empty);
     }
-    // As many as the reads that would keep an object decoded, if those of different terms added up.
+    // Run enough terms that every object would be kept decoded, if the reads of different terms were added up.
     for term in 0..4 {
         let before = counts.reconciled.load(SeqCst);
         counts.must_step_down.store(true, SeqCst);
@@ -111,6 +112,7 @@ async fn memory_is_flat_under_relists_churn_and_repeated_terms() {
         sizes.push(HEAP.allocated() - empty);
     }
     println!("bytes in use after each round and term: {sizes:?}");
-    // The proxy's own record of requests grows too. One round's leaked keys would be about 900 kB.
+    // The margin allows for the proxy's record of requests, which grows too. One round's leaked keys would be about 900
+    // kB.
     assert!(sizes[2..].iter().all(|size| *size < sizes[1] + 1_500_000), "{sizes:?}");
 }

@@ -1,4 +1,4 @@
-//! CRDs to count, and the count.
+//! Helpers that build CRDs for the operator to count, and check the counts that the operator publishes.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub fn object(kind: &str, version: &str, name: &str) -> Value {
     json!({"apiVersion": format!("example.com/{version}"), "kind": kind.to_uppercase(), "metadata": {"name": name}})
 }
 
-/// Whether the inventory is exactly this.
+/// Returns whether the inventory ConfigMap holds exactly these counts.
 pub fn has_counts(inventory: &ConfigMap, counts: &[(&str, usize)]) -> bool {
     let expected = counts.iter().map(|(name, count)| (format!("{name}s.example.com"), count.to_string()));
     inventory.data.clone().unwrap_or_default() == BTreeMap::from_iter(expected)

@@ -1,4 +1,4 @@
-//! The hook, one step at a time.
+//! Runs the hook step by step in a `Harness`, with no cluster.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
 use operator_testing::{Harness, Result};

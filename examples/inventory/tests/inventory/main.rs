@@ -1,4 +1,4 @@
-//! `inventory` with no cluster, on a real one, and under every fault.
+//! Tests the `inventory` operator with no cluster, on a real cluster, and with a fault injected at each write.
 
 mod cluster;
 mod fruit;

@@ -1,11 +1,11 @@
-//! Kinds that fill up, with each fault at each write.
+//! Repeats a scenario in which objects of the counted kinds are created, injecting each fault at each write in turn.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_testing::{Cluster, Result, State, Sweep};
 
 use crate::fruit::*;
 
-/// Nothing is deleted here, so a number that falls or goes comes from a watch that had not caught up.
+/// The scenario deletes nothing, so a count that falls or disappears must come from a watch that had not caught up.
 fn no_number_falls(state: &State) {
     let numbers = |state: &State| {
         state.get::<ConfigMap>("inventory").and_then(|inventory| inventory.data).unwrap_or_default()

@@ -23,7 +23,7 @@ fn ipam() -> Binary {
     Binary::new(IPAM)
 }
 
-/// The reason and the address that the Claim has once the operator has settled.
+/// Waits until the operator has settled, and returns the Claim's `Ready` reason and its address.
 async fn settled(cluster: &Cluster, name: &str) -> Result<(String, Option<Ipv4Addr>)> {
     cluster.settle().await?;
     let claim = cluster.get(name).await?;
@@ -125,7 +125,8 @@ async fn the_only_address_stays_with_its_holder_through_one_kill_after_another()
     cluster.apply(&pool("single", "192.0.2.7/32")).await?;
     assert_eq!(ask(&cluster, "z-holder", "single").await?, assigned(7));
     for round in 0..3 {
-        // So the waiter is new to the successor, whose first pass it starts.
+        // Stall the leader's watches, so that the waiting Claim is left to the successor. By its name, that Claim comes
+        // first when the successor reconciles every Claim.
         let _deaf = cluster.inject(Requests::watches().by(&cluster.leader().await?), Fault::Stall);
         let waiter = format!("a-waiter-{round}");
         cluster.apply(&claim(&waiter, "single")).await?;
@@ -238,7 +239,8 @@ async fn a_leader_that_was_frozen_past_its_lease_gives_out_no_address() -> Resul
     let frozen = cluster.leader().await?;
     frozen.signal(Signal::Freeze);
     let writes = cluster.count(claim_writes().by(&frozen));
-    // The frozen leader will find these in its socket, in another order than its successor's first pass.
+    // The frozen leader will find these Claims in its socket when it thaws. Create them in reverse, so that it sees
+    // them in a different order than the one in which its successor first reconciles them.
     for name in ["d", "c", "b", "a"] {
         cluster.apply(&claim(name, "office")).await?;
     }

@@ -1,4 +1,4 @@
-//! The hooks, one step at a time.
+//! Runs the hooks step by step in a `Harness`, with no cluster.
 
 use ipam::api::{Claim, Pool};
 use operator_testing::{Harness, Result};

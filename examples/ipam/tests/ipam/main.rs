@@ -1,4 +1,4 @@
-//! `ipam` with no cluster, on a real one, and under every fault.
+//! Tests the `ipam` operator with no cluster, on a real cluster, and with a fault injected at each write.
 
 mod cluster;
 mod harness;
@@ -20,7 +20,7 @@ fn host(last: u8) -> Option<Ipv4Addr> {
     Some(Ipv4Addr::new(192, 0, 2, last))
 }
 
-/// That of its `Ready` condition.
+/// Returns the reason of the Claim's `Ready` condition.
 fn reason(claim: &Claim) -> &str {
     claim.status.as_ref().and_then(|status| status.conditions.get("Ready")).map_or("", |ready| &ready.reason)
 }

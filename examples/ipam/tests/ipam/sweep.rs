@@ -1,4 +1,4 @@
-//! The life of a Pool, with each fault at each write.
+//! Repeats the life cycle of a Pool, injecting each fault at each write in turn.
 
 use std::collections::HashSet;
 

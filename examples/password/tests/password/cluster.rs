@@ -31,7 +31,8 @@ async fn the_webhooks_default_refuse_and_convert() -> Result {
     let stored = cluster.get::<Password>("first").await?;
     assert!(stored.status.unwrap().conditions.is_true("Ready") && cluster.has::<Secret>("first").await?);
 
-    // To move an apply to another version, the API server has parts of the object converted.
+    // When a field manager applies at another API version, the API server sends partial objects to the conversion
+    // webhook.
     cluster
         .api::<v1alpha1::Password>()
         .patch("first", &Default::default(), &Patch::Merge(json!({"metadata": {"labels": {"a": "b"}}})))

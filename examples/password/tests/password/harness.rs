@@ -1,4 +1,4 @@
-//! The schedule, and the conversions.
+//! Tests the password rotation schedule and the conversions between API versions, with no cluster.
 
 use std::time::Duration;
 

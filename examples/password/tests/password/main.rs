@@ -1,4 +1,4 @@
-//! `password` with no cluster, and on a real one.
+//! Tests the `password` operator with no cluster, and on a real cluster.
 
 mod cluster;
 mod harness;

@@ -23,7 +23,7 @@ struct Site {
 }
 
 impl Site {
-    /// A cluster with the RouterConfig `edge`.
+    /// Starts a cluster that has the RouterConfig `edge`.
     async fn on(setup: ClusterBuilder) -> Self {
         let port = free_port().unwrap();
         let setup = setup
@@ -42,7 +42,8 @@ impl Site {
         self.shows(route.metadata.name.as_deref().unwrap(), reason).await;
     }
 
-    /// Once the operator has settled, the Route's `Accepted` must have that reason.
+    /// Waits until the operator has settled, and asserts that the Route's `Accepted` condition has the reason
+    /// `expected`.
     async fn shows(&self, name: &str, expected: &str) {
         self.cluster.settle().await.unwrap();
         assert_eq!(reason(&self.cluster.get::<Route>(name).await.unwrap().status), expected, "{name}");
@@ -56,13 +57,14 @@ impl Site {
         self.cluster.api().get_opt(&format!("{router}-nginx")).await.unwrap().map(file_in)
     }
 
-    /// Starts nginx on the file of `edge`, exactly as it was published.
+    /// Starts nginx with the configuration file that the operator published for `edge`, unchanged.
     async fn nginx(&self) -> Process {
         let folder = self.cluster.folder();
         std::fs::write(folder.join("nginx.conf"), self.file_of("edge").await.unwrap()).unwrap();
         let mut command = Command::new(Program::new("nginx", "nginx").find().await.unwrap());
         command.arg("-p").arg(folder).arg("-c").arg(folder.join("nginx.conf"));
-        // Only under root does nginx look a user up, and its default group is not on every system.
+        // nginx looks up its user only when run as root. Name the user, because nginx's default group does not exist on
+        // every system.
         command.args(["-e", "stderr", "-g", "daemon off; master_process off; user root;"]);
         let nginx = self.cluster.spawn(command).unwrap();
         until("nginx listens", async || {

@@ -1,4 +1,4 @@
-//! The hook, one step at a time.
+//! Runs the hook step by step in a `Harness`, with no cluster.
 
 use std::time::Duration;
 

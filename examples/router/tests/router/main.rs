@@ -1,4 +1,4 @@
-//! `router` with no cluster, on a real one, and under every fault.
+//! Tests the `router` operator with no cluster, on a real cluster, and with a fault injected at each write.
 
 mod cluster;
 mod harness;
@@ -13,7 +13,7 @@ fn router(name: &str, listen: u16) -> RouterConfig {
     RouterConfig::new(name, RouterConfigSpec { listen, address: Some(Ipv4Addr::LOCALHOST), resolver: None })
 }
 
-/// One of the RouterConfig `edge`.
+/// Builds a Route that belongs to the RouterConfig `edge`.
 fn route(name: &str, host: &str, path: &str, backend: &str) -> Route {
     Route::new(
         name,
@@ -26,7 +26,8 @@ fn route(name: &str, host: &str, path: &str, backend: &str) -> Route {
     )
 }
 
-/// That of its one condition, which must be true just if all is well.
+/// Returns the reason of the status's only condition. Asserts that the condition is true exactly if the reason means
+/// success.
 fn reason(status: &Option<Status>) -> String {
     let Some(condition) = status.iter().flat_map(|status| status.conditions.iter()).next() else {
         return String::new();

@@ -1,4 +1,4 @@
-//! Two Routes that want one host, with each fault at each write.
+//! Repeats a scenario in which two Routes compete for one host, injecting each fault at each write in turn.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_testing::{Cluster, Result, State, Sweep};
@@ -6,7 +6,7 @@ use router::api::Route;
 
 use crate::{file_in, reason, route, router};
 
-/// No Route is called accepted before the file serves it, and the file never lacks one that is.
+/// Asserts that the nginx file serves every Route whose status says `Accepted`, and that the file is well formed.
 fn the_file_is_whole(state: &State) {
     let file = state.get::<ConfigMap>("edge-nginx").map(file_in).unwrap_or_default();
     for route in state.list::<Route>() {

@@ -20,7 +20,7 @@ fn webapp() -> Binary {
     Binary::new(env!("CARGO_BIN_EXE_webapp"))
 }
 
-/// Applies `app`, and returns its `Ready` once the operator has settled.
+/// Applies `app`, and returns its `Ready` condition once the operator has settled.
 async fn deploy(cluster: &Cluster, app: WebApp) -> Result<Condition> {
     cluster.apply(&app).await?;
     cluster.settle().await?;

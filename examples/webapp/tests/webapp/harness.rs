@@ -1,4 +1,4 @@
-//! The hook, one step at a time.
+//! Runs the hook step by step in a `Harness`, with no cluster.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
 use kube::CustomResourceExt;

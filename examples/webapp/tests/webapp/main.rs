@@ -1,4 +1,4 @@
-//! `webapp` with no cluster, on a real one, and under every fault.
+//! Tests the `webapp` operator with no cluster, on a real cluster, and with a fault injected at each write.
 
 mod cluster;
 mod harness;
@@ -11,7 +11,7 @@ fn app(name: &str, replicas: i32, port: Option<i32>) -> WebApp {
     WebApp::new(name, WebAppSpec { image: "example.com/app:1".into(), replicas, port })
 }
 
-/// Its `Ready` condition, if that is about the WebApp as it is now.
+/// Returns the WebApp's `Ready` condition, if the condition describes the current generation.
 fn ready(app: &WebApp) -> Option<&Condition> {
     app.status
         .as_ref()?

@@ -1,4 +1,4 @@
-//! A WebApp that loses its port, with each fault at each write.
+//! Repeats a scenario in which a WebApp's port is removed, injecting each fault at each write in turn.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
 use operator_testing::{Cluster, Result, State, Sweep};

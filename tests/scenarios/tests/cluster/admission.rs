@@ -91,7 +91,7 @@ async fn kubectl(site: &Site, widget: Widget) -> String {
     kubectl.log()
 }
 
-/// Its only replica never leads.
+/// Another holder has the Lease, so the operator's only replica never leads.
 #[tokio::test]
 async fn a_standby_is_told_all_about_a_write_and_allows_warns_or_denies() {
     let site = Site::new().await;
@@ -170,7 +170,7 @@ async fn a_hook_that_panics_fails_or_hangs_costs_only_its_own_request() {
     }
     assert_eq!(site.put(Widget::with("a", "fine!")).await["spec"]["value"], "fineLOUD");
 
-    // An object that breaks a rule by now can still lose its finalizer.
+    // A finalizer can still be removed from an object that has since come to break a validation rule.
     let mut doomed = Widget::with("d", "plain").on(&["top"]);
     doomed.finalizers_mut().push("example.com/hold".into());
     site.put(Shelf::with("top", "")).await;
@@ -202,7 +202,7 @@ async fn a_hook_waits_for_its_caches_and_an_object_that_does_not_decode_can_be_c
     assert!(refusal(&site, sized("new", 1 << 40)).await.contains("spec.size: expected u32"));
 }
 
-/// It knows nothing of most fields, and fills in one that was not sent.
+/// A Pod type that omits most fields, and fills in a default `nodeSelector` when the request has none.
 #[derive(Clone, Debug, Serialize, Deserialize, kube::Resource)]
 #[resource(inherit = Pod)]
 struct SlimPod {

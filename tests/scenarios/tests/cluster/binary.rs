@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// The exit code and all the output of a `subject` that finds no cluster but the one in `arguments`.
+/// Runs `subject` and returns its exit code and all its output. The environment is cleared, so that `subject` can find
+/// only a cluster that the caller names.
 fn outcome(arguments: &[&str], variables: &[(&str, &str)]) -> (Option<i32>, String) {
     let mut command = Command::new(SUBJECT);
     command.args(arguments).env_clear().env("HOME", "/nonexistent").envs(variables.iter().copied());

@@ -1,4 +1,4 @@
-//! G14: children, and what is never done to an object that is not ours.
+//! Applying and pruning children. The operator never overwrites or deletes an object that is not its own child.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
 
@@ -12,7 +12,7 @@ async fn names(site: &Site) -> Vec<String> {
     site.configs.list(&Default::default()).await.unwrap().iter().map(|config| config.name_any()).collect()
 }
 
-/// A Shelf, which is cluster-scoped, owns the ConfigMaps that its value names.
+/// Gives each Shelf, which is cluster-scoped, the child ConfigMaps that the Shelf's value names.
 #[derive(Controller)]
 struct Parent(Owned<ConfigMap>, Given<Journal>);
 
@@ -30,7 +30,7 @@ impl Parent {
     }
 }
 
-/// Gives each Shelf one more child.
+/// A second controller, which gives each Shelf one more child.
 #[derive(Controller)]
 struct Aunt(Owned<ConfigMap>, Given<Journal>);
 
@@ -91,7 +91,6 @@ async fn a_name_that_is_not_ours_is_an_error_that_names_it_even_if_the_cache_has
     }
 }
 
-/// R7
 #[tokio::test]
 async fn a_child_that_is_deleted_before_the_watch_shows_it_is_made_again() {
     let site = Site::new().await;
@@ -139,7 +138,7 @@ async fn an_owner_that_kubernetes_forbids_is_refused_with_the_reason() {
     assert_eq!(site.count(Requests::writes()), 0);
 }
 
-/// Its kind has two watches.
+/// Has two watches on ConfigMaps: one for all of them, and one for those with the label `ours`.
 #[derive(Controller)]
 struct TwoMinded {
     _all: Cache<ConfigMap>,
@@ -195,7 +194,7 @@ async fn a_name_that_is_taken_holds_back_no_other_child_but_a_new_one_that_is_in
     }
 }
 
-/// Keeps a Secret whose type is the first word of the Widget's value, and whose keys are the others.
+/// Keeps a Secret whose type is the first word of the Widget's value, and whose keys are the remaining words.
 #[derive(Controller)]
 struct Locksmith {
     #[handle(recreate, own_namespace)]
@@ -221,7 +220,8 @@ impl Locksmith {
     }
 }
 
-/// Its type and its keys, in the words of the Widget, and its UID.
+/// Sets the Widget's value. Returns the resulting Secret's type and keys, in the same format as that value, and the
+/// Secret's UID.
 async fn forge(site: &Site, value: &str) -> (String, Option<String>) {
     site.widget("a", value).await;
     site.settle().await.unwrap();
@@ -251,7 +251,7 @@ async fn by_one_option_a_child_that_cannot_change_is_made_again_but_only_if_the_
     assert!(words == "example.com/key a" && uid != first.1, "{words}");
 }
 
-/// Keeps a Deployment with a variable for each word of the Widget's value.
+/// Keeps a Deployment with an environment variable for each word of the Widget's value.
 #[derive(Controller)]
 struct Deployer(#[handle(recreate)] Owned<Deployment>, Given<Journal>);
 

@@ -1,4 +1,4 @@
-//! What a context promises holds from whichever hook it is called, and no longer than its term.
+//! A context (`Cx`) gives the same guarantees in every kind of hook, but only until its leadership term ends.
 
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ async fn a_waker_runs_no_group_for_a_namespace_that_is_not_watched() {
     assert_eq!((site.journal.times("default").len(), site.journal.entries("kube")), (2, vec![]));
 }
 
-/// Keeps the context of its first term, and ends that term.
+/// Stores the context of its first leadership term, and then steps down to end that term.
 #[derive(Controller)]
 struct Hoarder(Given<Mutex<Option<Cx>>>, Cache<Widget>, Given<Journal>);
 
@@ -88,7 +88,8 @@ impl Hoarder {
         Ok(())
     }
 
-    /// An object that is read this often stays decoded, for as long as anything holds its cache entry.
+    /// Reads one Widget often enough that the cache keeps it decoded, and waits until the decoded copy is freed. The
+    /// copy lives for as long as anything holds its cache entry.
     #[while_leading]
     async fn follow(&self, cx: &Cx) -> Result<()> {
         self.2.pass("follow").await;
@@ -119,7 +120,8 @@ async fn a_term_whose_context_is_kept_holds_no_object_that_goes_after_it_has_end
     site.journal.has("freed").await;
 }
 
-/// Its task fails for good in the first init's time. A panic with the state in hand makes it init again.
+/// Its task fails permanently after the first init. Its first reconcile panics while holding the state, which makes the
+/// controller run init again.
 #[derive(Controller)]
 struct Convalescent(Given<Journal>);
 

@@ -1,4 +1,4 @@
-//! A kind with three versions.
+//! The conversion webhook, tested on a kind with three API versions.
 
 use kube::CustomResourceExt;
 use operator_testing::{check_conversions, check_round_trip};
@@ -21,7 +21,8 @@ version!(v3, "v3", {millis: u64});
 
 const NOTE: &str = "example.com/note";
 
-/// These two pass the metadata on, and keep in an annotation what `v1` has no field for.
+/// The conversions between `v1` and `v2` pass the metadata on, and keep the note in an annotation because `v1` has no
+/// field for it.
 impl TryFrom<v1::Timer> for v2::Timer {
     type Error = String;
 
@@ -48,7 +49,7 @@ impl From<v2::Timer> for v1::Timer {
     }
 }
 
-/// These two build their results afresh, and lose the note.
+/// The conversions between `v2` and `v3` build new objects without the metadata, and lose the note.
 impl From<v3::Timer> for v2::Timer {
     fn from(new: v3::Timer) -> Self {
         Self::new("", v2::Spec { seconds: (new.spec.millis / 1000) as u32, note: None })
@@ -94,10 +95,12 @@ async fn each_version_reads_as_each_other_and_keeps_its_metadata() {
     );
     assert_eq!((newest.spec.millis, &newest.metadata), (5000, &stored.metadata));
 
-    // The API server then has an object with no `spec` converted, which no Rust type here could take.
+    // Applying at a second version makes the API server ask to convert an object with no `spec`, which none of the Rust
+    // types here can decode.
     site.put(old("moved", "1s")).await;
     assert_eq!(site.put(v3::Timer::new("moved", v3::Spec { millis: 2000 })).await["spec"]["millis"], 2000);
-    // With a second owner in `spec`, only the required field is taken out.
+    // When a second field manager owns part of `spec`, the object to convert keeps `spec` and lacks only the required
+    // field.
     let mut shared = v2::Timer::new("moved", v2::Spec { seconds: 3, note: None });
     site.put(&shared).await;
     let noted = kube::api::Patch::Merge(json!({"spec": {"note": "theirs"}}));
@@ -113,7 +116,8 @@ async fn each_version_reads_as_each_other_and_keeps_its_metadata() {
     assert!(refusal("panic").await.contains("panicked"));
     assert!(series(&operator, "controller_runtime_conversion_webhook_panics_total").await > Some(0.0));
 
-    // However many objects there are, a review has one. So the limit on its size holds.
+    // The API server sends one object in each ConversionReview, however many are listed, so the webhook's limit on the
+    // request size is enough.
     let reviews = async || {
         series(&operator, r#"controller_runtime_webhook_requests_total{code="200",webhook="/convert"}"#)
             .await
@@ -129,7 +133,7 @@ async fn each_version_reads_as_each_other_and_keeps_its_metadata() {
     };
     assert!(listed().await == 22 && reviews().await > 22.0);
 
-    // The bundle does not keep the CRD from going back to one version.
+    // The CA bundle that the operator wrote must not keep the CRD from going back to a single version.
     assert_eq!(site.put(v2::Timer::crd()).await["spec"]["conversion"], json!({"strategy": "None"}));
 }
 
@@ -151,7 +155,7 @@ async fn a_replica_converts_before_it_has_its_caches_and_is_ready_early_only_if_
     let operator = || serving(converting(site.operator::<Clock>()));
     site.apply_all(operator_core::inspection::describe(&operator(), "default").unwrap().crds).await.unwrap();
     let unlisted = site.inject(Requests::all().of::<v2::Timer>(), Fault::Stall);
-    // As a Service with no pod that is ready, this address leads nowhere.
+    // Nothing listens at this address, as with a Service that has no ready Pod.
     let nowhere = format!("https://127.0.0.1:{}", operator_testing::free_port().unwrap());
     let replica = site.run(operator().webhook_url(nowhere).webhook_bind_address(([127, 0, 0, 1], 0))).await;
 
@@ -237,7 +241,7 @@ impl From<lax::Archive> for strict::Archive {
 async fn to_drop_a_required_field_at_another_version_loses_no_other_managers_field() {
     let site = Site::on(local()).await;
     site.run(Operator::new("test").crd_version::<strict::Archive, lax::Archive>()).await;
-    // The server goes through the managers' versions in any order.
+    // Repeat the case, because the API server goes through the field managers' API versions in an arbitrary order.
     for number in 0..12 {
         let name = format!("a{number}");
         let spec = |spec| json!({"metadata": {"name": name}, "spec": spec});
@@ -252,7 +256,7 @@ async fn to_drop_a_required_field_at_another_version_loses_no_other_managers_fie
     }
 }
 
-/// Reads Timers in two versions, and writes one of them when a Widget asks.
+/// Caches Timers in two API versions, and writes a Timer in `v2` whenever a Widget is reconciled.
 #[derive(Controller)]
 struct Bilingual(Cache<v2::Timer>, Cache<v3::Timer>, Writer<v2::Timer>, Given<Journal>);
 

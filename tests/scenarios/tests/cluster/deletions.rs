@@ -1,4 +1,4 @@
-//! G18: nothing is deleted or reset that the hook did not ask for.
+//! The operator deletes or resets nothing that the hook did not ask it to.
 
 use k8s_openapi::api::{batch::v1::Job, core::v1::PersistentVolumeClaim as Claim};
 use kube::api::{DeleteParams, PostParams};
@@ -55,7 +55,8 @@ impl Stepper {
     }
 }
 
-/// Those that have not been deleted. A deleted claim stays, since no controller takes its finalizer off.
+/// Returns the names of the objects that have no deletion timestamp. A deleted PersistentVolumeClaim still exists here,
+/// because no controller removes its finalizer.
 async fn living<K: operator_core::Kind>(site: &Site) -> String {
     let objects = site
         .list::<K>()
@@ -163,7 +164,8 @@ fn pod(image: &str, hostname: &str) -> Value {
     )
 }
 
-/// Its admission adds to the `nodeSelector` of each new Pod, which can never change afterwards.
+/// Starts a cluster whose admission plugin adds to each new Pod's `nodeSelector`, a field that cannot change
+/// afterwards.
 async fn site_with_a_node_pool() -> Site {
     let site = Site::with_kinds(local().apiserver_flag("--enable-admission-plugins=PodNodeSelector")).await;
     let annotations = json!({"scheduler.alpha.kubernetes.io/node-selector": "pool=blue"});
@@ -195,7 +197,8 @@ async fn recreate_acts_only_when_the_hook_wants_what_cannot_be_changed_in_place(
         (&uid, &json!("main:2"))
     );
 
-    // A deadline can be set and never be taken away, so we cannot undo this edit.
+    // A Pod's `activeDeadlineSeconds` can be lowered but never raised or removed, so the operator cannot undo the edit
+    // below.
     site.make(&with(pod("main:2", "a"), json!({"spec": {"activeDeadlineSeconds": 900}}))).await;
     site.edit::<Pod>(Patch::Merge(json!({"spec": {"activeDeadlineSeconds": 600}}))).await;
     site.journal.has("error").await;
@@ -322,7 +325,7 @@ async fn a_child_that_is_restored_with_its_owner_into_another_namespace_is_taken
         .unwrap();
     operator.stop().await.unwrap();
 
-    // As Velero restores: with no references, and with the managers patched back afterwards.
+    // Restore the child as Velero does: create it with no owner references, and patch `managedFields` back afterwards.
     site.put(object::<Namespace>(json!({"metadata": {"name": "copy"}}))).await;
     let elsewhere = json!({"metadata": {"namespace": "copy", "uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null}});
     let copies = Api::<ConfigMap>::namespaced(site.client(), "copy");
@@ -354,7 +357,8 @@ async fn an_orphan_returns_only_to_an_owner_of_the_same_name_and_never_to_one_th
     site.settle().await.unwrap();
     assert_eq!(site.configs.get("settings").await.unwrap().owner_references(), first.owner_references());
 
-    // The operator sees the child lose its owner before it sees why.
+    // Stall the Widget watch, so that the operator sees the child lose its owner reference before it sees the owner's
+    // deletion.
     let (deaf, runs) =
         (site.inject(resumed_watches_of("widgets"), Fault::Stall), site.journal.entries("run").len());
     site.widgets.delete("a", &DeleteParams::orphan()).await.unwrap();
@@ -419,7 +423,7 @@ async fn settling_waits_until_the_pods_of_a_job_that_was_made_again_are_collecte
     site.start::<Remaker<Job>>().await;
     site.make(&job("main:1")).await;
     let owner = site.get::<Job>("a").await.unwrap().controller_owner_ref(&());
-    // More than the collector may delete in a second.
+    // Create more Pods than the garbage collector's rate limit lets it delete in one second.
     let pods = (0..100).map(|number| {
         with(
             pod("main:1", "a"),

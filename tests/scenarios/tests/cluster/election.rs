@@ -39,7 +39,6 @@ async fn the_record_is_kept_as_client_go_keeps_it() {
     assert_eq!(record().await, (name_of_b, 6, 1));
 }
 
-/// G7
 #[tokio::test]
 async fn a_lock_expires_by_the_duration_that_it_states_whatever_its_holders_clock_says() {
     let site = Site::new().await;

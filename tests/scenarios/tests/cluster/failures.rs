@@ -113,7 +113,8 @@ async fn a_fatal_error_releases_the_lock_and_stops_the_operator() {
     assert_eq!(site.holder("test").await, "");
 }
 
-/// R3
+/// Checks that a reconcile that panics or hangs is retried with backoff, and affects neither other objects, other
+/// controllers nor the Lease.
 async fn the_others_go_on<C: Controller + operator_core::Hooks>() -> Site {
     let site = Site::new().await;
     site.widget("a", "panic").await;
@@ -145,7 +146,7 @@ async fn under_mutable_state_that_controller_alone_inits_again_and_nobody_sees_t
     assert_eq!(site.journal.entries("half-changed"), [""; 0]);
 }
 
-/// Its finalizer sets no limits of its own.
+/// Sets an interval, a timeout and a backoff on its reconcile hook, and none on its finalize hook.
 #[derive(Controller)]
 struct Periodic(Given<Journal>);
 
@@ -166,7 +167,7 @@ impl Periodic {
     }
 }
 
-/// After each of four runs, the seconds until the next.
+/// Returns the delay in seconds that was scheduled after each of the Widget's first four runs.
 fn delays(value: &str, is_deleted: bool) -> operator_testing::Result<Vec<u64>> {
     let mut harness = operator_testing::Harness::new(|| {
         Operator::new("test").given(Journal::default()).controller::<Periodic>()

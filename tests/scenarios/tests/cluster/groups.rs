@@ -1,4 +1,4 @@
-//! G4: when a group runs, and with which members.
+//! When a `#[reconcile_all]` hook runs for a group of objects, and which members the hook is given.
 
 use std::time::{Duration, Instant};
 
@@ -82,7 +82,7 @@ impl Everything {
         Ok(())
     }
 
-    /// No pause of a loaded machine is long enough to count as quiet for this one.
+    /// The debounce is so long that no pause of a loaded machine can make this hook run early.
     #[reconcile_all(debounce = "10m", max_wait = "10m")]
     async fn unhurried(&self, _: &Cx, group: &Group<Widget>) -> Result<()> {
         self.0.note(format!("unhurried [{}]", names(group)));
@@ -103,7 +103,7 @@ async fn a_change_waits_for_the_debounce_but_the_first_pass_does_not() {
     assert_eq!(site.journal.entries("unhurried").len(), 1);
 }
 
-/// R2. That the ceiling is kept to the millisecond is a property test of the queue.
+/// This test checks `max_wait` only roughly. A property test of the queue checks it to the millisecond.
 #[tokio::test]
 async fn a_group_that_is_never_quiet_still_runs_and_its_last_state_lands() {
     let site = Site::new().await;

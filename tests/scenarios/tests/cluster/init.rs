@@ -1,4 +1,4 @@
-//! G1: the order of a term's start, and what becomes of an init hook that fails.
+//! The order in which hooks run when a replica becomes the leader, and what happens when an init hook fails.
 
 use std::time::Duration;
 

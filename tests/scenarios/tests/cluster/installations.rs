@@ -10,7 +10,7 @@ use operator_testing::manifests;
 
 use crate::support::*;
 
-/// `subject`, as an operator with children, a finalizer and a webhook.
+/// Returns a command that runs `subject` as an operator with children, a finalizer and a webhook.
 fn keeper(arguments: &[&str]) -> Command {
     let mut keeper = Command::new(SUBJECT);
     keeper.env("KEEPER", "1").args(arguments);
@@ -36,7 +36,8 @@ fn only_a_namespace_that_is_the_operators_own_is_among_its_manifests() {
     );
 }
 
-/// The Widget `a` has its finalizer and a child. No pod runs, so the operator is a process here.
+/// Installs the operator, and waits until the Widget `a` has its finalizer and a child. The test cluster runs no Pods,
+/// so the operator runs as a local process.
 async fn installed() -> (Site, Process, Vec<Value>) {
     let site = Site::with_kinds(local().garbage_collection(true)).await;
     site.widget("a", "1").await;

@@ -1,4 +1,4 @@
-//! G11: kinds that come and go.
+//! CRDs that are installed and removed while the operator runs.
 
 use std::time::Duration;
 
@@ -79,7 +79,6 @@ fn requests_for_shelves(site: &Site) -> usize {
     site.count(Requests::all().to("shelves"))
 }
 
-/// C8
 #[tokio::test]
 async fn a_missing_crd_costs_one_message_no_request_and_not_the_lock() {
     let site = without_shelves().await;
@@ -101,7 +100,6 @@ async fn a_missing_crd_costs_one_message_no_request_and_not_the_lock() {
     );
 }
 
-/// C9
 #[tokio::test]
 async fn a_crd_that_is_deleted_and_reinstalled_slowly_or_at_once_leaves_no_errors_and_no_ghosts() {
     let site = Site::new().await;
@@ -119,7 +117,7 @@ async fn a_crd_that_is_deleted_and_reinstalled_slowly_or_at_once_leaves_no_error
     install(&site, "second").await;
     site.journal.has(r#"shelf second among ["second"]"#).await;
 
-    // The operator hears of the deletion and the reinstall in one breath.
+    // Stall the watch on CRDs, so that the operator learns of the deletion and the reinstall at the same time.
     let lag = site.inject(watches_of("customresourcedefinitions"), Fault::Stall);
     uninstall(&site).await;
     install(&site, "third").await;

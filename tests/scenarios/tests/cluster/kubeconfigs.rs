@@ -1,4 +1,5 @@
-//! What kubectl takes as a kubeconfig, an operator takes with the same meaning. Credentials that change are ridden out.
+//! An operator accepts any kubeconfig that kubectl accepts, with the same meaning, and keeps working when its
+//! credentials change.
 
 use std::{
     ffi::OsString,
@@ -19,7 +20,8 @@ use tokio::{
 
 use crate::support::*;
 
-/// A proxy that leads every CONNECT to the cluster, whatever host it names. Returns its address, and how often it was used.
+/// Starts a proxy that tunnels every CONNECT to the cluster, whatever host the request names. Returns the proxy's
+/// address and a count of its connections.
 async fn tunnel(site: &Site) -> (String, Arc<AtomicUsize>) {
     let (listener, uses) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));
     let (address, server, count) = (

@@ -1,4 +1,5 @@
-//! G2, G5 and G6 on real processes: `a` leads, `b` stands by, and something goes wrong.
+//! Failover between real processes: replica `a` leads, replica `b` stands by, and something goes wrong. The old leader
+//! must stop writing before its successor starts, and the successor's init must see the old leader's writes.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +7,9 @@ use operator_testing::Request;
 
 use crate::support::*;
 
-/// No test waits as long as this lasts, so a hand-over under it was not an expiry.
+/// No test waits as long as this lease lasts, so a hand-over with these flags cannot be due to the lease expiring.
 const LONG_LEASE: [&str; 2] = ["--leader-elect-lease-duration=1h", "--leader-elect-renew-deadline=50m"];
-/// With this, only the watch on the Lease can bring news in time.
+/// Makes polling so rare that only the watch on the Lease can report a change in time.
 const NO_POLLING: &str = "--leader-elect-retry-period=20m";
 
 struct Pair {
@@ -29,10 +30,10 @@ impl Pair {
         Self { a, b, site }
     }
 
-    /// Once the Widget `w` is served.
+    /// Waits until the Widget `w` is reconciled, stops `a`, and asserts that `b` takes over without a list request.
     async fn hands_over_with_no_list(&self) {
         self.site.shows("w", "1").await;
-        // A standby logs an object that does not decode, which shows that its watch has come that far.
+        // A standby logs any object that does not decode, so this marker shows when the standby's watch has caught up.
         let mut marker = json!(Widget::with("marker", ""));
         marker["spec"]["size"] = json!(u64::MAX >> 1);
         self.site.put(marker).await;
@@ -44,7 +45,7 @@ impl Pair {
     }
 }
 
-/// The time stamp of the first line with `text`. Such stamps sort as their times do.
+/// Returns the timestamp of the first log line that contains `text`. These timestamps sort chronologically as strings.
 fn time_of(process: &Process, text: &str) -> String {
     process.log().lines().find(|line| line.contains(text)).unwrap().split(' ').next().unwrap().to_owned()
 }
@@ -57,7 +58,8 @@ fn server_timeout(request: &Request) -> Duration {
     Duration::from_millis(request.parameter("timeout").unwrap().trim_end_matches("ms").parse().unwrap())
 }
 
-/// L1
+/// Stalls the leader's requests that match `lost`, and asserts that the leader's last write comes before its
+/// successor's first write.
 async fn last_write_comes_before_the_successors_first(lost: Requests) {
     let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE, &["--scribble=page"]], "20").await;
     site.widget("w", "hang").await;
@@ -88,7 +90,6 @@ async fn a_leader_that_can_still_write_but_not_renew_stops_before_its_successor_
     last_write_comes_before_the_successors_first(Requests::all().to("leases")).await;
 }
 
-/// L2
 #[tokio::test]
 async fn all_tasks_stop_as_soon_as_the_leader_sees_another_holder_whose_lock_it_leaves_alone() {
     let Pair { a, site, .. } = &Pair::new(&[&LONG_LEASE, &[NO_POLLING, "--scribble=page"]], "2").await;
@@ -102,7 +103,6 @@ async fn all_tasks_stop_as_soon_as_the_leader_sees_another_holder_whose_lock_it_
     assert_eq!((site.count(Requests::writes().by(a)), &*site.holder("subject").await), (writes, "intruder"));
 }
 
-/// L3
 #[tokio::test]
 async fn a_leader_renews_while_it_drains_and_releases_only_when_the_work_has_stopped() {
     let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE], "9").await;
@@ -117,7 +117,6 @@ async fn a_leader_renews_while_it_drains_and_releases_only_when_the_work_has_sto
     assert!(b.log().contains("init sees 1 served"));
 }
 
-/// L3
 #[tokio::test]
 async fn the_lock_is_never_released_over_a_hook_that_cannot_be_stopped() {
     let Pair { a, site, .. } = &Pair::new(&[&LONG_LEASE], "0").await;
@@ -129,7 +128,6 @@ async fn the_lock_is_never_released_over_a_hook_that_cannot_be_stopped() {
     assert_eq!(site.holder("subject").await, holder);
 }
 
-/// L4
 #[tokio::test]
 async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
     let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "20").await;
@@ -142,7 +140,6 @@ async fn a_renewal_whose_reply_hangs_does_not_hold_up_the_release() {
     assert!(a.exited().await.success());
 }
 
-/// L5
 #[tokio::test]
 async fn of_two_replicas_with_one_name_exactly_one_works() {
     let Pair { b, site, .. } = &Pair::new(&[&LONG_LEASE, &["--leader-elect-retry-period=100ms"]], "20").await;
@@ -153,7 +150,6 @@ async fn of_two_replicas_with_one_name_exactly_one_works() {
     assert_eq!(site.count(Requests::writes().by(b)) + site.count(renewals().by(b)), 0);
 }
 
-/// L6
 #[tokio::test]
 async fn work_stops_without_the_right_to_the_lease_and_the_same_process_inits_again_when_it_is_back() {
     let site = Site::new().await;
@@ -173,7 +169,6 @@ async fn work_stops_without_the_right_to_the_lease_and_the_same_process_inits_ag
     assert!(matches!(tokens(&a)[..], [first, second] if first < second));
 }
 
-/// L7
 #[tokio::test]
 async fn a_leader_that_thaws_after_its_lease_starts_no_write() {
     let Pair { a, site, .. } = &Pair::new(&[&SHORT_LEASE], "20").await;
@@ -188,7 +183,8 @@ async fn a_leader_that_thaws_after_its_lease_starts_no_write() {
     assert_eq!(site.count(Requests::writes().by(a)), writes);
 }
 
-/// L8
+/// Stalls the standby's Widget watch, stops the leader with `signal`, and asserts that the successor's init still sees
+/// every status that the leader wrote.
 async fn init_sees_the_last_leaders_writes(timings: &[&str], signal: Signal) {
     let Pair { a, b, site } = &Pair::new(&[timings], "20").await;
     let _lag = site.inject(Requests::verb(Verb::Watch).to("widgets").by(b), Fault::Stall);
@@ -211,7 +207,6 @@ async fn init_sees_what_a_killed_leader_wrote_however_far_the_watches_lag() {
     init_sees_the_last_leaders_writes(&SHORT_LEASE, Signal::Kill).await;
 }
 
-/// L9
 #[tokio::test]
 async fn the_successor_does_not_init_while_a_write_of_an_aborted_hook_is_on_its_way() {
     let Pair { a, b, site } = &Pair::new(&[&LONG_LEASE], "0").await;
@@ -223,7 +218,6 @@ async fn the_successor_does_not_init_while_a_write_of_an_aborted_hook_is_on_its_
     assert!(b.log().contains("init sees 1 served"));
 }
 
-/// L9
 #[tokio::test]
 async fn a_write_with_no_reply_holds_the_lock_until_its_deadline_on_the_server() {
     let Pair { a, b, site } = &Pair::new(&[&SHORT_LEASE], "20").await;

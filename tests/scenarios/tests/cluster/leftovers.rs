@@ -1,8 +1,8 @@
-//! What stays behind, or would be deleted, when an object is out of a hook's sight.
+//! What stays behind, or could be deleted by mistake, when a hook no longer sees an object.
 
 use crate::support::*;
 
-/// The first Shelf of a Widget names its group. Each member has a ConfigMap, which the Shelf `owner` owns.
+/// Groups Widgets by the first Shelf that they list. Keeps a ConfigMap for each member, owned by the group's Shelf.
 #[derive(Controller)]
 struct Racking(Cache<Shelf>, Owned<ConfigMap>, Given<Journal>);
 

@@ -1,4 +1,4 @@
-//! The rate limit, and what a 429 does.
+//! The client's rate limit, and how the operator reacts to a 429 response.
 
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,7 @@ async fn a_429_on_one_key_slows_every_key_down_and_is_no_error() {
     site.start::<Busy>().await;
     site.widget("a", "").await;
     until("it is refused again", async || site.count(Requests::writes()) >= 2).await;
-    // One more exchange with the proxy, by which time the refusal has arrived.
+    // Make one more round trip through the proxy, so that the 429 has reached the operator by the time it ends.
     site.widgets.get("a").await.unwrap();
     let refused = site.requests(Requests::writes())[1].sent_at();
     site.journal.open("shelf");

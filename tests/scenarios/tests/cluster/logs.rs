@@ -108,7 +108,6 @@ async fn one_error_on_many_keys_takes_few_lines_and_a_users_text_starts_none() {
     );
 }
 
-/// O2, G16
 #[tokio::test]
 async fn no_log_event_condition_metric_or_page_holds_a_secrets_data_or_an_objects_body() {
     const MARKERS: [&str; 2] = ["marmalade", "bWFybWFsYWRl"];

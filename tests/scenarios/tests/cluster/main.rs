@@ -1,4 +1,4 @@
-//! The guarantees, against a real API server. Each test has a cluster to itself.
+//! Tests the guarantees in `docs/guarantees.md` against a real API server. Each test has a cluster to itself.
 
 mod support;
 

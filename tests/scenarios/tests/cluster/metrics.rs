@@ -1,4 +1,4 @@
-//! What `/metrics` counts. The CLI's tests give it to promtool and Prometheus.
+//! What `/metrics` counts. The CLI's tests check the same page with promtool and Prometheus.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ impl Mill {
             _ => {}
         }
         self.status.set(cx, widget, WidgetStatus::seen(value)).await?;
-        // This one changes nothing.
+        // This second write changes nothing, so it is counted as skipped.
         Ok(self.status.set(cx, widget, WidgetStatus::seen(value)).await?)
     }
 
@@ -57,7 +57,8 @@ impl Mill {
     }
 }
 
-/// `CONTROLLER` and `QUEUE` stand for the labels of the mill. Each series must come to have its value.
+/// Waits until each series has its expected value. In a series name, `CONTROLLER` and `QUEUE` stand for the labels of
+/// the `Mill` controller and of its queue.
 async fn assert_series(operator: &Process, expected: &[(&str, f64)]) {
     for (name, value) in expected {
         let name =
@@ -72,7 +73,7 @@ async fn each_run_and_write_is_counted_under_controller_runtimes_names() {
     for value in ["fine", "error", "permanent", "panic", "timer"] {
         site.widget(value, value).await;
     }
-    // So that a hook is not aborted as soon as the lock is lost.
+    // Use long timings, so that a running hook is not aborted as soon as the lock is lost.
     let hour = Duration::from_hours(1);
     let lock = Lock::new("test").timings(Timings::new(hour * 2, hour, Duration::from_millis(200)).unwrap());
     let mill = site
@@ -150,7 +151,6 @@ async fn each_run_and_write_is_counted_under_controller_runtimes_names() {
     assert_eq!(series(&mill, "mill_shelves").await, None);
 }
 
-/// O1
 #[tokio::test]
 async fn churning_a_thousand_names_adds_no_series() {
     let site = Site::new().await;
@@ -162,7 +162,8 @@ async fn churning_a_thousand_names_adds_no_series() {
         site.settle().await.unwrap();
         let page = fetch(&subject, "metrics", "/metrics").await.1;
         assert!(!page.contains("churn-"));
-        // A status code can come up at any time, and there are only so many.
+        // Ignore the `rest_client_` series. A new HTTP status code can add a series at any time, but the number of
+        // codes is bounded.
         let series =
             page.lines().filter(|line| !line.starts_with(['#']) && !line.starts_with("rest_client_"));
         Vec::from_iter(series.map(|line| line.rsplit_once(' ').unwrap().0.to_owned()))

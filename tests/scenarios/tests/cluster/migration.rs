@@ -1,4 +1,5 @@
-//! G7: taking turns with the real kube-scheduler, on each step from a ConfigMap lock to a Lease.
+//! Leader election is compatible with client-go's. The operator takes turns with the real kube-scheduler at each step
+//! of a migration from a ConfigMap lock to a Lease.
 
 use std::process::Command;
 
@@ -6,12 +7,12 @@ use operator_testing::programs::Program;
 
 use crate::support::*;
 
-/// The last release with all three kinds of lock.
 const SCHEDULER: Program = Program::new("kube-scheduler", "kubernetes-server=1.34");
+/// The scheduler of the last Kubernetes release that supports all three kinds of lock.
 const OLD_SCHEDULER: Program = Program::new("kube-scheduler", "kubernetes-server=1.23.6").pinned();
 const ACQUIRED: &str = "successfully acquired lease";
 
-/// A scheduler does not campaign until the server has every kind that it knows.
+/// Starts a recent API server, because a scheduler joins the election only once every kind that it knows is served.
 async fn site() -> Site {
     Site::with_kinds(recent()).await
 }
@@ -33,13 +34,15 @@ async fn start_scheduler(site: &Site, lock_type: &str) -> Process {
     scheduler
 }
 
-/// Each side leads for longer than a lease while the other waits, and then takes over from it.
+/// The scheduler and the operator each lead for longer than a lease while the other waits and then takes over. `theirs`
+/// and `ours` are their kinds of lock.
 async fn take_turns(site: &Site, theirs: &str, ours: &str) {
     let scheduler = start_scheduler(site, theirs).await;
     scheduler.logged(ACQUIRED).await;
     let subject = site.run(subject().args(SHORT_LEASE).args(["--leader-elect-resource-lock", ours])).await;
     subject.logged("standing by").await;
-    // It reads on each of the rival's renewals, and at most once in between.
+    // The standby reads the lock on each of the scheduler's renewals and at most once in between, so this many reads
+    // take longer than a lease.
     site.more(Requests::verb(Verb::Get).to("leases"), RENEWALS_IN_A_LEASE * 2).await;
     let lock_writes = [Verb::Create, Verb::Update].map(|verb| site.count(Requests::verb(verb).by(&subject)));
     assert_eq!(lock_writes, [0, 0]);

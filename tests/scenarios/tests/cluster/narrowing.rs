@@ -1,4 +1,4 @@
-//! Narrow reads, and narrow caches.
+//! Reads and caches that cover only some of a kind's objects or fields.
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
@@ -15,7 +15,7 @@ fn labelled(name: &str, namespace: &str, tier: &str) -> ConfigMap {
     config_map
 }
 
-/// A Shelf's name says how it reads.
+/// Looks up ConfigMaps by label or through an index. The Shelf's name chooses the method.
 #[derive(Controller)]
 struct Finder {
     configs: Cache<ConfigMap>,
@@ -63,7 +63,7 @@ async fn a_read_by_label_or_index_is_woken_only_by_objects_that_match_before_or_
     assert_eq!(site.count(Requests::verb(Verb::List).to("configmaps")), 1);
 }
 
-/// A ConfigMap with no data.
+/// A ConfigMap type that decodes only the metadata.
 #[derive(kube::Resource, serde::Deserialize)]
 #[resource(inherit = ConfigMap)]
 struct Slim {

@@ -1,4 +1,5 @@
-//! G20: a write that Kubernetes permits lands, and one that it forbids changes nothing.
+//! A write that Kubernetes permits succeeds despite obstacles such as manual edits, and a write that Kubernetes forbids
+//! changes nothing.
 
 use std::time::Duration;
 
@@ -64,7 +65,7 @@ async fn only_the_foreign_part_that_stands_in_the_way_is_removed_and_with_our_ch
     );
     assert_eq!(after["metadata"]["generation"], before["metadata"]["generation"].as_u64().unwrap() + 1);
 
-    // What the repair has set is ours to remove again.
+    // The operator owns the fields that it set during the repair, so it can remove them again.
     site.make(&deployment(json!({"image": "main:2"}))).await;
     let after = site.stored::<Deployment>().await;
     assert_eq!(
@@ -155,7 +156,7 @@ async fn on_a_custom_kind_a_rule_is_satisfied_and_a_map_becomes_empty_and_not_nu
     }
 }
 
-/// Refuses two fields together, and names neither.
+/// A webhook that denies a combination of two fields, without naming either field in its message.
 #[derive(Controller)]
 struct Referee;
 
@@ -323,7 +324,7 @@ async fn a_warning_of_the_server_is_logged_once() {
     assert_eq!((site.writes_of::<Pod>(), site.lines_with("would violate PodSecurity").len()), (2, 1));
 }
 
-/// Uses every kind of write on its Gadget, one after the other, as the Widget's value says.
+/// Writes the Widget's value into a child Gadget with every kind of write, one after the other.
 #[derive(Controller)]
 struct Contender {
     children: Owned<Gadget>,
@@ -434,7 +435,7 @@ async fn a_write_that_has_given_up_its_version_still_lands_on_no_namesake_and_no
 #[tokio::test]
 async fn a_write_behind_slow_webhooks_lands_and_only_while_the_lock_outlasts_it() {
     let site = Site::with_kinds(local().dedicated()).await;
-    // The kernel takes its connections, and nobody answers them.
+    // The kernel accepts connections to this listener but nothing answers, so each webhook call times out.
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let webhook = |name| {
         json!({

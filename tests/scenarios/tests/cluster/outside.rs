@@ -1,4 +1,4 @@
-//! The ways out: a raw `kube::Api`, and waking a key from anywhere.
+//! The escape hatches: using a raw `kube::Api`, and waking a queue's key from outside a hook.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use kube::api::{Patch, PatchParams};
@@ -89,7 +89,7 @@ async fn a_raw_api_does_only_what_it_declares_shows_in_the_cache_and_is_fenced()
     assert_eq!(site.count(Requests::writes()), 3);
 }
 
-/// With no kubelet, the most that can be shown is that the API server gets the request.
+/// With no kubelet, the test can show only that the API server receives the exec request.
 #[tokio::test]
 async fn a_raw_api_passes_an_exec_on() {
     let site = Site::new().await;

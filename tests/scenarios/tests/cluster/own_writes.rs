@@ -1,10 +1,10 @@
-//! G12: a cached read shows this process's own writes, however far the watch lags.
+//! A cached read shows this process's own writes, however far the watch lags.
 
 use std::time::Duration;
 
 use crate::support::*;
 
-/// Gives each Widget that shows no number the next one.
+/// Writes the next number into the status of each Widget that has no number yet.
 #[derive(Controller)]
 struct Numberer {
     shelves: Cache<Shelf>,
@@ -26,7 +26,6 @@ impl Numberer {
     }
 }
 
-/// R4
 #[tokio::test]
 async fn each_object_gets_one_allocation_though_it_runs_again_before_its_watch_event() {
     let site = Site::new().await;
@@ -51,7 +50,7 @@ async fn after_a_lost_reply_the_next_run_starts_from_a_live_read() {
     assert_eq!((site.journal.entries("allocation").len(), site.count(Requests::writes())), (1, 1));
 }
 
-/// Does to the ConfigMap `page` what the Shelf's value says.
+/// Creates, relabels or deletes the ConfigMap `page`, as the Shelf's value says.
 #[derive(Controller)]
 struct Author(Writer<ConfigMap>, Cache<ConfigMap>);
 
@@ -118,7 +117,7 @@ async fn another_controller_sees_creates_updates_and_deletes_in_lists_indexes_gr
         shows(counts).await;
     }
 
-    // The old events that now arrive must not take any cache back.
+    // The stalled watch events that now arrive must not roll any cache back to an older state.
     let runs = site.journal.entries("").len();
     drop(deaf);
     site.put(config_map("marker", &[])).await;
@@ -154,7 +153,8 @@ async fn an_object_that_was_read_live_can_be_written_before_the_cache_has_it() {
     assert!(site.configs.get_opt("doomed").await.unwrap().is_none());
 }
 
-/// Stamps a ConfigMap through a narrow watch, while a group shows what the broad one has.
+/// Patches the ConfigMaps that it sees through a watch with a label selector. Its group hook records what a second
+/// watch, with no selector, has cached.
 #[derive(Controller)]
 struct Stamper(Writer<ConfigMap>, Given<Journal>);
 
@@ -177,7 +177,6 @@ impl Stamper {
     }
 }
 
-/// G3
 #[tokio::test]
 async fn a_keys_own_write_hides_no_edit_that_only_another_watch_of_the_kind_has_seen() {
     let site = Site::new().await;
@@ -193,7 +192,8 @@ async fn a_keys_own_write_hides_no_edit_that_only_another_watch_of_the_kind_has_
     site.journal.has("stamping new").await;
 }
 
-/// Makes a ConfigMap through a raw API unless it is cached, and stops waiting for the reply when the test says so.
+/// Creates a ConfigMap through a raw API unless the ConfigMap is cached, and stops waiting for the reply when the test
+/// says so.
 #[derive(Controller)]
 struct Impatient {
     #[handle(verbs = [create])]

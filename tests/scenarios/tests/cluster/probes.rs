@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz`, and the limits of the servers.
+//! `/healthz`, `/readyz`, and the limits of the operator's HTTP servers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -53,7 +53,7 @@ async fn all_missing_rights_come_in_one_message_and_fail_readiness_before_any_is
     probe_says(&subject, "/readyz", 200, "ok").await;
     assert_eq!(subject.log().matches(both).count(), 1);
 
-    // One that is taken away shows when a request is refused.
+    // The operator notices a revoked right only when one of its requests is refused.
     site.grant(reading).await;
     let mut round = 0;
     until("it is unready again", async || {
@@ -92,7 +92,6 @@ impl Publisher {
     }
 }
 
-/// O3
 #[tokio::test]
 async fn readiness_can_wait_until_the_first_run_has_succeeded() {
     let site = Site::new().await;
@@ -156,7 +155,7 @@ async fn readiness_waits_for_the_leaders_own_caches_and_is_not_undone_by_a_secon
     assert_eq!(probe(&operator, "/readyz").await.0, 200);
 }
 
-/// Blocks whichever thread finds it locked.
+/// A lock that the test holds in order to block the thread of a hook.
 type Door = Arc<parking_lot::RwLock<()>>;
 
 static GROUPING: parking_lot::RwLock<()> = parking_lot::RwLock::new(());

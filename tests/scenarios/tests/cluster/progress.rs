@@ -1,4 +1,4 @@
-//! G22: a leader works, or gives way. G23: no key waits without bound.
+//! A leader either keeps working or gives up the lock, and no key waits in a queue without bound.
 
 use std::{
     io::{Read, Write},
@@ -8,7 +8,7 @@ use std::{
 
 use crate::support::*;
 
-/// `subject`, with its standard error led into a pipe. It is killed when this is dropped.
+/// A `subject` process whose standard error goes to a pipe. The process is killed on drop.
 struct Piped(Child);
 
 impl Piped {
@@ -28,7 +28,7 @@ impl Drop for Piped {
     }
 }
 
-/// More than there are workers.
+/// Waits for twenty Widgets to be reconciled in turn, which is more Widgets than the operator has workers.
 async fn serve_twenty(site: &Site, value: &str) {
     for number in 0..20 {
         site.widget(&format!("w{number}"), value).await;
@@ -216,7 +216,7 @@ async fn a_watched_namespace_that_has_lost_its_role_is_reported_and_the_other_is
     leader.crash().await;
     widget_in(&site, "kept", "a", "second").await;
     widget_in(&site, "lost", "b", "new").await;
-    // The cluster's own waits would fail for the missing right.
+    // Poll directly, because the `Cluster`'s own wait methods would fail on the operator's missing right.
     let has = async |name| site.has::<ConfigMap>(name).await.unwrap();
     until("the child is replaced", async || !has("kept/first").await).await;
     probe_says(&standby, "/readyz?verbose", 200, "warn: cannot list widgets.test.example.com in lost").await;
@@ -248,7 +248,7 @@ async fn a_429_from_admission_refuses_one_write_and_brakes_no_other() {
             refusing(&site, |request| request.uri().path().ends_with("/denied/status"), 429, message).await;
         site.widget("denied", "any").await;
         let operator = site.spawn_subject(&config, &[]);
-        // The refusal asks for a minute's pause, and the key fails again and again.
+        // The 429 asks for a one-minute pause, and the denied Widget keeps failing. Other Widgets must still be served.
         operator.logged(message).await;
         serve_twenty(&site, "served").await;
     }

@@ -1,4 +1,4 @@
-//! G3: when a key runs.
+//! When a queued key runs. A key never runs twice at once, and changes during a run cause exactly one more run.
 
 use std::time::Duration;
 
@@ -21,7 +21,8 @@ impl Gated {
     }
 }
 
-/// Its entries show that the cache, and so every queue, has heard of a change.
+/// Records each Widget that it reconciles. Its journal entries show that the shared cache, and so every queue, has seen
+/// a change.
 #[derive(Controller)]
 struct Witness(Given<Journal>);
 
@@ -119,7 +120,7 @@ impl Picky {
     }
 }
 
-/// [`Picky`], with no macro.
+/// The same controller as [`Picky`], written without the macros.
 struct PlainPicky(Given<Journal>);
 
 impl Controller for PlainPicky {
@@ -231,7 +232,7 @@ impl Uneven {
     }
 }
 
-/// On a harness's clock every run that does not wait is quick, however loaded the machine is.
+/// Uses a harness's simulated clock, on which every run that does not wait is quick, however loaded the machine is.
 #[test]
 fn after_quick_runs_on_one_task_slow_ones_at_once_run_side_by_side() -> operator_testing::Result {
     let journal = Journal::default();

@@ -1,4 +1,5 @@
-//! Reads as subscriptions, topics, and G8.
+//! A cached read subscribes the running key to changes, topics wake the keys that wait for them, and controllers share
+//! one watch for each kind and selector.
 
 use crate::support::*;
 
@@ -82,7 +83,7 @@ async fn controllers_share_one_watch_for_each_kind() {
     }
 }
 
-/// Widgets wait for a topic, and Shelves notify it.
+/// Each Widget's reconcile waits for a topic, and each Shelf's reconcile notifies that topic.
 #[derive(Controller)]
 struct Waiting(Given<Journal>);
 

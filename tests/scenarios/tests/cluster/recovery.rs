@@ -1,4 +1,4 @@
-//! G10: how a watch comes back, whatever went wrong with it.
+//! How a watch recovers from each kind of failure. A relist must be applied to the cache as a whole.
 
 use std::{process::Command, time::Duration};
 
@@ -38,7 +38,7 @@ async fn watch_is_open(site: &Site, replica: &Replica) {
     until("it watches", async || site.open_watches(resumed_watches_of("widgets").by(replica)) > 0).await;
 }
 
-/// An operator that has seen these Widgets, and whose watch is open.
+/// Creates these Widgets, starts an operator, and waits until the operator has seen them and its watch is open.
 async fn watching(site: &Site, names: &[impl AsRef<str>]) {
     site.apply_all(names.iter().map(|name| Widget::with(name.as_ref(), "1"))).await.unwrap();
     let operator = site.start::<Tally>().await;
@@ -47,7 +47,6 @@ async fn watching(site: &Site, names: &[impl AsRef<str>]) {
     watch_is_open(site, &operator).await;
 }
 
-/// C2
 #[tokio::test]
 async fn a_relist_reports_what_vanished_and_wakes_only_what_changed() {
     let site = Site::new().await;
@@ -62,7 +61,6 @@ async fn a_relist_reports_what_vanished_and_wakes_only_what_changed() {
     assert_eq!(site.journal.entries("widget same").len(), 1);
 }
 
-/// C3 and C4
 #[tokio::test]
 async fn no_output_is_built_from_part_of_a_list_and_each_form_of_410_leads_to_a_relist() {
     let site = Site::new().await;
@@ -89,7 +87,6 @@ async fn no_output_is_built_from_part_of_a_list_and_each_form_of_410_leads_to_a_
     assert_eq!(site.lines_with("WARN"), [""; 0]);
 }
 
-/// C5
 #[tokio::test]
 async fn a_socket_that_carries_nothing_is_given_up_and_the_silence_shows_in_a_metric() {
     let site = Site::new().await;
@@ -112,11 +109,11 @@ async fn a_socket_that_carries_nothing_is_given_up_and_the_silence_shows_in_a_me
     site.shows("a", "1").await;
 }
 
-/// C6
 #[tokio::test]
 async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwards() {
     let site = Site::new().await;
-    // A lock would be lost in the outage, and the next term would list anyway.
+    // Turn off leader election. The lock would be lost in the outage, and the next leadership term would list again
+    // anyway.
     let flags = [&SERVING[..], &["--leader-elect=false"]].concat();
     let subject = site.run(subject().args(flags).env("KUBECONFIG", site.kubeconfig())).await;
     site.widget("old", "1").await;
@@ -135,7 +132,8 @@ async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwa
     site.shows("old", "restored").await;
     assert_eq!(metric(&subject, "operator_cache_objects").await, Some(1.0));
 
-    // It sleeps through this outage, and finds only a broken stream and a server that accepts its version.
+    // The operator is frozen during this restore. Afterwards it finds only a broken watch stream, and a server that
+    // accepts its last resource version.
     run_ahead().await;
     subject.signal(Signal::Freeze);
     site.restore(&backup).await.unwrap();
@@ -144,7 +142,6 @@ async fn it_converges_after_a_restart_of_the_server_and_after_versions_go_backwa
     site.shows("old", "again").await;
 }
 
-/// C10
 #[tokio::test]
 async fn a_missing_right_is_named_and_fails_readiness_until_it_is_granted() {
     let site = Site::new().await;
@@ -196,8 +193,8 @@ async fn a_failing_list_backs_off_ever_longer_and_honours_retry_after() {
     site.journal.has("widget a 2").await;
 }
 
-/// The API server streams lists only if etcd's version says that it can. conda-forge's 3.4.16 is too old
-/// for that, though it has the request that is needed, so this makes a copy that gives a later version.
+/// Returns a copy of etcd that reports a later version. The API server streams lists only if etcd's version is recent
+/// enough. conda-forge's 3.4.16 is too old for that check, though it supports the request that is needed.
 async fn etcd_that_streams() -> String {
     let mut program =
         std::fs::read(Program::new("etcd", "etcd=3.4.16").pinned().find().await.unwrap()).unwrap();
@@ -206,7 +203,8 @@ async fn etcd_that_streams() -> String {
     ) {
         program[at..at + 6].copy_from_slice(b"3.4.99");
     }
-    // A file that this process has written may still be open in a fork, and then cannot be run.
+    // Let `install` write the executable. A file that this process has written may still be open in a forked child, and
+    // then cannot be executed.
     let [draft, etcd] =
         ["draft", "etcd"].map(|name| format!("{}/streaming-{name}", env!("CARGO_TARGET_TMPDIR")));
     std::fs::write(&draft, program).unwrap();
@@ -218,7 +216,7 @@ async fn etcd_that_streams() -> String {
 async fn a_server_that_can_stream_lists_is_never_asked_for_pages() {
     let site = Site::on(recent().etcd(etcd_that_streams().await).crd::<Widget>()).await;
     site.apply_all(["a", "b"].map(|name| Widget::with(name, "1"))).await.unwrap();
-    // This is retried until the server's own cache is ready.
+    // The client retries this list until the API server's watch cache is ready.
     site.widgets.list(&kube::api::ListParams::default().match_any()).await.unwrap();
 
     site.start::<Tally>().await;

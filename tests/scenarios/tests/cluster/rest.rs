@@ -1,4 +1,4 @@
-//! G21: writes come to rest, whatever the server, a webhook or another writer makes of them.
+//! Writes settle instead of looping, however the API server, a webhook or another writer changes the object.
 
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::DeleteParams;
@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::support::*;
 
-/// Apart from the one that `apply_only` gives each child.
+/// Returns the object's annotation keys, except for the annotation that `apply_only` gives each child.
 fn annotations(object: &Value) -> Vec<String> {
     let keys =
         object["metadata"]["annotations"].as_object().into_iter().flatten().map(|(key, _)| key.clone());
@@ -18,7 +18,7 @@ fn dry_runs(site: &Site) -> usize {
     site.count(Requests::all().with_parameter("dryRun"))
 }
 
-/// How many writes the child costs, and then how many a restart does.
+/// Returns how many writes the operator sends to apply `child`, and how many more it sends after a restart.
 async fn cost_of<K: Kind + Serialize>(site: &Site, child: Value) -> [usize; 2] {
     let before = site.writes_of::<K>();
     site.ask_for([child]).await;
@@ -130,12 +130,13 @@ async fn a_field_that_the_server_has_dropped_is_sent_again_once_it_is_kept() {
         site.api::<k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration>();
     configurations.delete_collection(&Default::default(), &Default::default()).await.unwrap();
     until("the webhook is gone", async || site.apply(&config_map("probe", &[])).await.is_ok()).await;
-    // As when the API server restarts with another feature gate.
+    // Interrupt the watches, as happens when the API server restarts with different feature gates.
     site.expire_watches(Requests::all());
     site.wait_for("a", |config: &ConfigMap| config.data.is_some()).await.unwrap();
     operator.stop().await.unwrap();
 
-    // We own a `false` that is not there, and the kind can hold it.
+    // Set up a Deployment whose `managedFields` say that the operator owns a `false` field, while the field is absent.
+    // The kind can store that `false`, so the operator must write it again.
     let child =
         with(deployment(json!({})), json!({"spec": {"template": {"spec": {"enableServiceLinks": false}}}}));
     assert_eq!(cost_of::<Deployment>(&site, child.clone()).await, [1, 0]);
@@ -185,7 +186,7 @@ async fn a_patch_that_the_server_rewrites_is_sent_once() {
     assert_eq!(site.writes_of::<Deployment>(), 1);
 }
 
-/// Keeps one key of each Secret, and resets it when a Widget is deleted.
+/// Keeps one key of the Secret `a` at a fixed value, and writes that key again when a Widget is deleted.
 #[derive(Controller)]
 struct Enforcer(Writer<Secret>, Cache<Secret>);
 
@@ -282,7 +283,7 @@ async fn a_fight_slows_down_is_reported_never_gives_up_and_holds_back_no_real_ch
     assert_eq!((lines.len(), event.involved_object.kind.as_deref()), (1, Some("Widget")));
     assert_eq!(series(&operator, r#"operator_write_fights_total{controller="maker"}"#).await, Some(4.0));
 
-    // A test does not wait for the pause, which by the end is half a minute.
+    // `settle` skips the pause that the operator puts between repeated writes, which by the end is half a minute.
     for _ in 0..4 {
         undo().await;
         site.settle().await.unwrap();
@@ -345,7 +346,7 @@ async fn a_child_whose_namespace_or_owner_is_going_waits_quietly_and_holds_back_
     site.start::<Wholesaler>().await;
     site.settle().await.unwrap();
 
-    // No garbage collector runs here, so the owner and the namespace stay as they are for good.
+    // No garbage collector runs here, so the deleted owner and namespace stay terminating forever.
     let deaf = site.inject(resumed_watches_of("widgets"), Fault::Stall);
     site.widgets.delete("b", &DeleteParams::foreground()).await.unwrap();
     site.configs.delete("b", &Default::default()).await.unwrap();

@@ -1,4 +1,4 @@
-//! Requests that no API server would send, and the largest that it would.
+//! Webhook requests that no API server would send, and the largest requests that an API server would send.
 
 use tokio::{io::AsyncReadExt, net::TcpStream};
 
@@ -65,7 +65,8 @@ async fn a_malformed_oversized_or_slow_request_is_told_what_is_wrong_and_holds_u
     );
     assert_eq!(TcpStream::connect(&address).await.unwrap().read(&mut [0]).await.unwrap(), 0);
 
-    // Go writes each of these in six bytes, and an update has the object twice.
+    // This makes the largest review: Go's JSON encoder escapes each of these characters as six bytes, and the review of
+    // an update contains the object twice.
     for letter in ["<", ">"] {
         site.put(config_map("large", &[("text", &letter.repeat(1_048_000))])).await;
     }

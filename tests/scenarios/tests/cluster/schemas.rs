@@ -1,4 +1,5 @@
-//! The API server takes a generated CRD, refuses by it what the Rust type would, and loses nothing else.
+//! The API server accepts a generated CRD. The CRD's schema rejects the values that the Rust type would reject, and
+//! every other value is stored without loss.
 
 use std::{
     collections::BTreeMap,
@@ -123,7 +124,7 @@ struct SundrySpec {
     flattened_tag: Option<FlattenedTag>,
 }
 
-/// This and the next are as k8s-openapi's feature `schemars` has them.
+/// This function and the next return the same schemas as k8s-openapi's `schemars` feature does.
 fn int_or_string(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"x-kubernetes-int-or-string": true})
 }
@@ -132,7 +133,7 @@ fn bare_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"type": "object", "nullable": true})
 }
 
-/// Each field, with values that its type takes and values that it does not.
+/// Returns each field's test values: some that the field's Rust type accepts, and some that it rejects.
 fn candidates() -> Value {
     let (circle, lidless) =
         (json!({"type": "Circle", "radius": 1}), json!({"type": "Box", "label": "a", "namespace": "On"}));
@@ -189,7 +190,7 @@ async fn the_server_takes_just_what_the_type_does_and_gives_it_back_whole() {
             match (serde_json::from_value::<SundrySpec>(spec.clone()), cluster.apply(&object).await) {
                 (Ok(sent), Ok(_)) => {
                     assert_eq!(cluster.get::<Sundry>(&name).await.unwrap().spec, sent, "{spec}");
-                    // As Rust spells it, with its nulls and defaults.
+                    // Apply the object again as the Rust type serializes it, with its nulls and defaults.
                     let again = cluster.apply(&Sundry::new(&name, sent.clone())).await.unwrap();
                     assert_eq!(SundrySpec::deserialize(&again["spec"]).unwrap(), sent, "{spec}");
                 }

@@ -1,8 +1,9 @@
-//! A hook that says which objects are its own, as one does for a kind that several vendors share.
+//! A hook that chooses which objects it handles, as a controller must for a kind that several vendors share.
 
 use crate::support::*;
 
-/// A Widget is ours if the Shelf that its value names says so, as a Gateway is by its class.
+/// Handles a Widget only if the Shelf that the Widget names has the value `us`, much as a GatewayClass assigns a
+/// Gateway to a controller.
 #[derive(Controller)]
 struct Vendor(Cache<Shelf>, Owned<ConfigMap>, Given<Journal>);
 

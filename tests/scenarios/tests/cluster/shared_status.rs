@@ -1,4 +1,4 @@
-//! G19: other writers' conditions and entries stay, whatever the schema says about their lists.
+//! A status write keeps other writers' conditions and list entries, whatever list type the schema declares.
 
 use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::CustomResource;
@@ -22,7 +22,8 @@ fn types_in(conditions: &Value) -> Vec<&str> {
     conditions.as_array().into_iter().flatten().map(|condition| condition["type"].as_str().unwrap()).collect()
 }
 
-/// Sets the status that a Gadget's annotation `status` holds, or fails. With the annotation `shares` it says which parents are its own.
+/// Sets the status that a Gadget's annotation `status` holds, or fails. The annotation `shares` says which entries of
+/// `status.parents` belong to this controller.
 #[derive(Controller)]
 struct Reporter(StatusWriter<Gadget>, Given<Journal>);
 
@@ -48,7 +49,7 @@ async fn ask(site: &Site, annotations: Value) {
     site.edit::<Gadget>(Patch::Merge(json!({"metadata": {"annotations": annotations}}))).await;
 }
 
-/// Returns the status as it is stored afterwards.
+/// Has the operator write `status`, and returns the status that is stored afterwards.
 async fn report(site: &Site, status: Value) -> Value {
     ask(site, json!({"status": status.to_string()})).await;
     site.settle().await.unwrap();
@@ -88,7 +89,7 @@ async fn others_entries_in_an_atomic_list_are_never_dropped_and_stay_in_order_on
     assert_eq!(names(report(&site, json!({"parents": [own("b"), own("c")]})).await), "XbYc");
     assert_eq!(report(&site, json!({})).await["parents"], json!([foreign("X"), foreign("Y")]));
 
-    // A call that forgets the rule is refused, though we were the last to write the list.
+    // A write that does not declare the list as shared is refused, even though the operator wrote the list last.
     let errors = site.journal.entries("error").len();
     ask(&site, json!({"shares": null, "status": json!({"parents": [own("a")]}).to_string()})).await;
     site.journal.has_many("error", errors + 1).await;
@@ -227,7 +228,7 @@ async fn conditions_are_stamped_wherever_they_stand_and_their_times_hold_still()
         json!({"listeners": entries, "parents": entries})
     };
     let first = report(&site, status(&["b"])).await;
-    // A transition time is in whole seconds, and renewals are further apart.
+    // Wait for two Lease renewals so that at least a second passes, because transition times are in whole seconds.
     site.more(renewals(), 2).await;
     let second = report(&site, status(&["a", "b"])).await;
     for list in ["listeners", "parents"] {
@@ -280,7 +281,7 @@ impl<K: Kind> Grumbler<K> {
     }
 }
 
-/// Returns the status while the error shows, and once it is withdrawn.
+/// Makes the hook fail and then succeed. Returns the status while it shows the error, and after the error is withdrawn.
 async fn show_and_withdraw<K: Kind>(site: &Site) -> [Value; 2] {
     let label = async |value: Value| {
         site.edit::<K>(Patch::Merge(json!({"metadata": {"labels": {"fail": value}}}))).await

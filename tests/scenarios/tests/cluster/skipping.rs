@@ -1,4 +1,5 @@
-//! G13: whenever an apply is skipped, the real server agrees that it would have changed nothing.
+//! The operator skips an apply that would change nothing. For each skipped apply, a dry run on the real API server must
+//! agree.
 
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::api::{Patch, PatchParams};
@@ -83,7 +84,8 @@ fn edit(random: &mut fastrand::Rng, object: &mut Value) {
     };
 }
 
-/// All that an apply can change, which includes who owns what, but not when they came to, nor who owns the fingerprint.
+/// Returns everything that an apply can change, including field ownership. Leaves out the timestamps in
+/// `managedFields`, and the ownership of the fingerprint annotation.
 fn substance(mut deployment: Deployment) -> Value {
     for fields in deployment.managed_fields_mut().iter_mut().flat_map(|entry| &mut entry.fields_v1) {
         fields.0 = with(fields.0.take(), json!({"f:metadata": {"f:annotations": null}}));
@@ -104,7 +106,7 @@ async fn an_apply_is_skipped_only_if_the_server_would_have_changed_nothing() {
     for step in 0..STEPS {
         let mut theirs = least();
         edit(&mut random, &mut theirs);
-        // The server may refuse a rival's edit, which is as good as no edit.
+        // An edit by another writer that the server refuses counts as no edit.
         match random.u8(..6) {
             0 | 1 => edit(&mut random, &mut ours),
             2 => drop(
@@ -118,10 +120,10 @@ async fn an_apply_is_skipped_only_if_the_server_would_have_changed_nothing() {
         if site.count(Requests::writes()) == sent {
             skipped += 1;
             let as_us = PatchParams::apply("test/lender").force().dry_run();
-            // An apply also carries the fingerprint, once the object has one.
+            // The operator's apply would also carry the fingerprint annotation, if the object has that annotation.
             let annotations = before.as_ref().and_then(|before| before.metadata.annotations.clone());
             let whole = with(ours.clone(), json!({"metadata": {"annotations": annotations}}));
-            // It also holds on to a replica count that it has set before.
+            // The operator's apply would also keep a replica count that the operator has set before.
             let entries = before.iter().flat_map(|before| before.managed_fields());
             let owns_count = entries
                 .filter(|entry| entry.manager.as_deref() == Some("test/lender"))

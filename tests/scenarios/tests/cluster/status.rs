@@ -1,4 +1,4 @@
-//! G14 and G15: status, conditions, and controllers that meet on one object.
+//! Status and conditions, and several controllers that write to the same object.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 
 use crate::support::*;
 
-/// Copies the value into `seen`. It is `Ready` unless the value is `no`.
+/// Copies the Widget's value into `status.seen`, and sets `Ready` to true unless the value is `no`.
 #[derive(Controller)]
 struct First(StatusWriter<Widget>, Given<Journal>);
 
@@ -39,7 +39,6 @@ impl Second {
     }
 }
 
-/// R6
 #[tokio::test]
 async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_a_conflict() {
     let site = Site::new().await;
@@ -65,13 +64,12 @@ async fn two_controllers_write_their_own_fields_and_conditions_and_neither_sees_
     assert_eq!((site.journal.entries("second Err"), site.lines_with("attempt=2")), (vec![], vec![]));
 }
 
-/// R5
 #[tokio::test]
 async fn the_transition_time_moves_only_with_the_status_so_the_writes_stop() {
     let site = Site::new().await;
     site.start::<First>().await;
     let ready_after = async |value: &str| {
-        // A transition time is in whole seconds, and renewals are further apart.
+        // Wait for two Lease renewals so that at least a second passes, because transition times are in whole seconds.
         site.more(renewals(), 2).await;
         site.widget("a", value).await;
         let widget = site.shows("a", value).await;
@@ -118,7 +116,6 @@ impl Grouped {
     }
 }
 
-/// R8
 #[tokio::test]
 async fn the_new_groups_status_stands_when_a_member_moves_during_its_old_groups_run() {
     let site = Site::new().await;
@@ -136,7 +133,7 @@ async fn the_new_groups_status_stands_when_a_member_moves_during_its_old_groups_
     );
 }
 
-/// Publishes the address that a Service's annotation names, or with none withdraws any.
+/// Publishes the address that a Service's annotation names. Removes the published address if there is no annotation.
 #[derive(Controller)]
 struct Balancer(StatusWriter<Service>, Given<Journal>);
 

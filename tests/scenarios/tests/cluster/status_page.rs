@@ -31,7 +31,7 @@ impl Shop {
     }
 }
 
-/// The Widget `good` has run twice, and `bad` is failing in both queues.
+/// Starts an operator, and waits until the Widget `good` has run twice and the Widget `bad` is failing in both queues.
 async fn shop(site: &Site) -> Replica {
     site.widget("good", "apples").await;
     site.widget("bad", MARKUP).await;
@@ -168,7 +168,7 @@ async fn its_size_does_not_follow_the_number_of_keys_and_it_refuses_foreign_host
     }
 }
 
-/// The least contrast, by WCAG's formula, between any text and what is behind it.
+/// A script that returns whether the page is dark, and the lowest WCAG contrast between any text and its background.
 const LEAST_CONTRAST: &str = r#"(() => {
     const luminance = (colour) => colour.match(/[\d.]+/g).slice(0, 3).map((part) => part / 255)
         .map((part) => (part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4))

@@ -1,4 +1,5 @@
-//! What belongs to a term and what does not: tasks, stepping down, standbys, and shares of a cluster.
+//! Which work is tied to a term, which is one unbroken period of leadership: tasks, stepping down, standbys, and
+//! operators that each serve a share of a cluster.
 
 use std::time::Duration;
 
@@ -6,7 +7,7 @@ use operator_core::{ErrorKind, election::Lock};
 
 use crate::support::*;
 
-/// Which replica a hook is on.
+/// The name of the replica that a hook runs on.
 struct Replica(&'static str);
 
 #[derive(Controller)]
@@ -192,7 +193,6 @@ impl Mourner {
     }
 }
 
-/// G2
 #[tokio::test]
 async fn what_came_and_went_under_the_last_leader_does_not_come_back_with_the_successors_late_watch() {
     let site = Site::new().await;

@@ -1,4 +1,5 @@
-//! G9: objects that the server takes and the Rust type does not.
+//! Objects that the API server accepts but that do not decode into the Rust type. Such objects must not block the rest
+//! of their kind.
 
 use kube::{CustomResource, CustomResourceExt};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,6 @@ fn too_large(name: &str) -> Value {
     widget
 }
 
-/// C7
 #[tokio::test]
 async fn the_rest_are_served_and_each_bad_object_is_reported_until_it_is_deleted() {
     let site = Site::new().await;

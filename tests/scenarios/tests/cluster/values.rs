@@ -1,4 +1,4 @@
-//! What reaches a controller from `main` and from its flags.
+//! The `Given` values that a controller receives from `main` and from command-line flags.
 
 use operator_testing::Harness;
 
@@ -30,7 +30,8 @@ impl Teller {
     }
 }
 
-/// Why init fails, once `finish` has added to an operator whose number is twice its flag.
+/// Builds an operator whose given number is twice its flag, lets `finish` extend the operator, and returns the error
+/// from init.
 fn told(finish: fn(Operator) -> Operator) -> String {
     let doubled = |flags: &Size| Ok(u32::from(flags.size) * 2);
     let operator = move || finish(Operator::new("test").controller::<Teller>().given_from_flags(doubled));

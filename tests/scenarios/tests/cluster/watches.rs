@@ -11,7 +11,7 @@ fn widgets() -> WatchSpec {
     WatchSpec::namespaced(&ApiResource::erase::<Widget>(&()))
 }
 
-/// A Shelf with the value `read` reads the Widgets.
+/// Opens a watch on Widgets at run time and lists them, when a Shelf has the value `read`.
 #[derive(Clone, Controller)]
 struct Curious {
     #[handle(groups = ["*"])]
@@ -182,7 +182,7 @@ async fn it_is_read_by_namespace_and_by_label() {
     assert_eq!(watch.list_in(&cx, "kube-system").unwrap_err().kind(), operator_core::ErrorKind::NotWatched);
 }
 
-/// Keeps a watch open on every replica, and counts from it in init.
+/// Keeps a run-time watch on Widgets open on every replica, and counts that watch's objects in init.
 #[derive(Controller)]
 struct Vigil(#[handle(groups = ["*"])] Watches, Given<Journal>);
 
@@ -204,7 +204,8 @@ impl Vigil {
     }
 }
 
-/// G2
+/// Breaks a standby's run-time watch with `fault`, and asserts that init still sees the current objects when the
+/// standby takes over.
 async fn one_that_a_standby_kept_open_is_current_by_the_time_of_init(fault: Fault, tries: usize) {
     let site = Site::new().await;
     let _deaf = site.inject(resumed_watches_of("widgets"), fault);

@@ -1,4 +1,4 @@
-//! What the writing handles send.
+//! The requests that the handles for writing send to the API server.
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Patch, PatchParams};
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// Its status differs in every run, so a run that its own write caused would never end.
+/// Writes a different status in every run, so it would loop forever if its own writes woke it.
 #[derive(Controller)]
 struct Restless {
     status: StatusWriter<Widget>,

@@ -1,4 +1,4 @@
-//! A controller that does all it can to get the data of the Secret and the ConfigMap `key` into an error.
+//! A controller that tries every way to leak the data of the Secret and the ConfigMap named `key` into an error.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use operator_scenarios::Widget;
 use serde::Deserialize;
 use serde_json::json;
 
-/// No real Secret decodes as this.
+/// A type for Secrets that expects numbers as data, so that every real Secret fails to decode.
 #[derive(Clone, Debug, Deserialize, kube::Resource)]
 #[resource(inherit = Secret)]
 pub struct Numbers {
@@ -54,7 +54,7 @@ impl Careless {
             "raw-get" => drop(raw.get("key").await.map_err(|error| format!("wrapped: {error}"))?),
             "raw-patch" => drop(raw.patch("key", &Default::default(), &Patch::Merge(mistyped)).await?),
             _ => {
-                // The data ends up as a value that the server quotes.
+                // Use the Secret's data as an invalid label value, which the API server quotes in its error.
                 let text = String::from_utf8(
                     secret.data.iter().flatten().flat_map(|(_, value)| value.0.clone()).collect(),
                 )?;

@@ -1,4 +1,4 @@
-//! A controller that leaves something of every sort behind: a child, a finalizer and a webhook.
+//! A controller that leaves a child, a finalizer and a webhook in the cluster, for the tests of uninstalling.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_core::prelude::*;

@@ -30,7 +30,7 @@ struct Subject {
     behaviour: Flags<Behaviour>,
 }
 
-/// Says when the future or the state that holds it is dropped.
+/// Logs a line when dropped, which shows that the future or the state that held it was dropped.
 struct Farewell(&'static str);
 
 impl Drop for Farewell {
@@ -90,7 +90,7 @@ impl Subject {
 }
 
 fn main() -> ExitCode {
-    // `Operator` takes this before it reads any flag.
+    // The grace period comes from the environment, because `Operator` needs it before any flag is parsed.
     let grace_period =
         std::env::var("GRACE_SECONDS").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(20);
     let operator = Operator::new("subject")

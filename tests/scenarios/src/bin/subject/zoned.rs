@@ -1,4 +1,4 @@
-//! A controller whose value is made from flags that are required.
+//! A controller whose `Given` value is built from required command-line flags.
 
 use operator_core::prelude::*;
 

@@ -12,7 +12,7 @@ use k8s_openapi::api::{
 
 use crate::support::*;
 
-/// The kinds whose fields have `recreate`.
+/// The kinds whose handles in [`Factory`] have the `recreate` option.
 pub const RECREATED: [&str; 4] = ["Job", "RoleBinding", "Secret", "PersistentVolumeClaim"];
 
 #[derive(Controller)]

@@ -1,4 +1,4 @@
-//! For each kind: the least object, and the values that its fields can take.
+//! For each kind: a minimal valid object, and the values that its fields can take.
 
 use crate::support::*;
 
@@ -44,7 +44,7 @@ impl Subject {
     }
 }
 
-/// `pod` is the pointer to a pod's spec.
+/// Returns the fields of a Pod's spec. `pod` is the JSON pointer to that spec.
 fn pod_fields(pod: &str) -> Vec<Field> {
     let main = format!("{pod}/containers/0");
     let from_field = json!({"fieldRef": {"fieldPath": "metadata.name"}});

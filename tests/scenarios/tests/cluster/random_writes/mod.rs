@@ -1,7 +1,8 @@
-//! G18 to G21 under a seeded mix of new wishes, edits by hand, other managers, webhooks and restarts.
+//! Tests writes under a seeded random mix of desired states, manual edits, other field managers, webhooks and restarts.
+//! Permitted writes must succeed and settle, delete nothing unasked, and keep other writers' data.
 //!
-//! The API server is the oracle: dry runs say what each child should look like. `PROPTEST_RNG_SEED` chooses other
-//! steps, and `RANDOM_WRITES_MINUTES` runs it for that long.
+//! The API server is the oracle: dry runs say what each child should look like. `PROPTEST_RNG_SEED` chooses another
+//! sequence of steps, and `RANDOM_WRITES_MINUTES` sets how long the test runs.
 
 mod factory;
 mod kinds;
@@ -42,11 +43,11 @@ struct Child<'a> {
     name: String,
     wanted: Value,
     uid: Value,
-    /// The fields that someone else has written, and which may therefore hold more than we want.
+    /// The fields that someone else has written, and which may therefore hold more than the operator applies.
     touched: BTreeSet<String>,
     /// Values that others have set, and that must stay.
     theirs: BTreeMap<String, Value>,
-    /// Others' entries in the status, by list.
+    /// The entries that other writers have added to the status, by the name of the list.
     their_entries: BTreeMap<&'static str, Vec<Value>>,
 }
 
@@ -87,14 +88,14 @@ impl<'a> Child<'a> {
         self.site.widget(&self.name, &self.wanted.to_string()).await;
     }
 
-    /// One that can conflict comes three times as often as another.
+    /// Picks a random field. A field that can conflict is three times as likely as any other field.
     fn pick_field(&self, random: &mut fastrand::Rng) -> Field {
         let fields =
             self.subject.fields.iter().flat_map(|field| vec![field; if field.can_conflict { 3 } else { 1 }]);
         random.choice(Vec::from_iter(fields)).unwrap().clone()
     }
 
-    /// It is a new object from here on.
+    /// Forgets what others wrote and records the new UID, after the child was replaced by a new object.
     async fn start_afresh(&mut self) {
         self.site.settle().await.unwrap();
         (self.touched, self.theirs, self.their_entries) = Default::default();
@@ -110,7 +111,8 @@ impl<'a> Child<'a> {
         if value.is_some() {
             self.theirs.remove(&field.pointer);
         } else if was_wanted && field.pointer == REPLICAS && count != 0 {
-            // The count stays for an autoscaler, which would not raise one of 0.
+            // The operator keeps a replica count that the hook stops setting, for an autoscaler to take over. A count
+            // of 0 is not kept, because an autoscaler would not raise it.
             self.theirs.insert(REPLICAS.into(), count);
             self.touched.insert(REPLICAS.into());
         }
@@ -135,7 +137,8 @@ impl<'a> Child<'a> {
         format!("want the status {}", self.wanted["status"])
     }
 
-    /// As `kubectl edit`, or as another manager's apply. The server may refuse it, which is as good as no edit.
+    /// Changes a random field, as `kubectl edit` or another field manager's apply would. An edit that the server
+    /// refuses counts as no edit.
     async fn edit(&mut self, random: &mut fastrand::Rng) -> String {
         let field = self.pick_field(random);
         let (value, is_apply) = (field.values.get(random.usize(..=field.values.len())), random.u8(..3) == 0);
@@ -145,7 +148,7 @@ impl<'a> Child<'a> {
         }
         set(&mut edited, &field.pointer, value);
         let reply = if is_apply {
-            // It applies only that field, and each field under a manager of its own.
+            // The other writer applies only the chosen field, and uses a separate field manager for each field.
             if let Some((pointer, _)) = &self.subject.immutable {
                 set(&mut edited, pointer, None);
             }
@@ -169,7 +172,7 @@ impl<'a> Child<'a> {
         )
     }
 
-    /// An annotation, and where the kind has them, a sidecar and entries in the status.
+    /// Adds an annotation as another writer. Also adds a sidecar and status entries, if the kind can hold them.
     async fn add_something(&mut self, step: usize) -> String {
         let mut edited = self.stored().await;
         let mut added = vec![("/metadata/annotations/theirs", json!(step.to_string()))];
@@ -238,7 +241,7 @@ impl<'a> Child<'a> {
         format!("want {pointer} to change")
     }
 
-    /// What the server would store if we applied the wanted object under that name.
+    /// Returns what the API server would store if the operator applied the wanted object under `name`.
     async fn dry_run(&self, name: &str, stored: &Value) -> Value {
         let mut body = with(self.wanted.clone(), json!({"metadata": {"name": name}, "status": null}));
         if stored.pointer(REPLICAS).is_some() && body.pointer(REPLICAS).is_none() && name == self.name {
@@ -261,7 +264,8 @@ impl<'a> Child<'a> {
         let (again, afresh) = (self.dry_run(&self.name, &stored).await, self.dry_run("fresh", &stored).await);
         for pointer in self.subject.fields.iter().map(|field| &field.pointer) {
             let expected = if self.touched.contains(pointer) { &again } else { &afresh };
-            // Nobody owns an empty keyed list, so no apply removes one.
+            // Treat an empty list as absent. No field manager owns an empty keyed list, so no apply removes such a
+            // list.
             let [found, expected] = [&stored, expected]
                 .map(|object| object.pointer(pointer).filter(|value| **value != json!([])));
             expect(pointer, found, expected)?;
@@ -310,7 +314,7 @@ async fn whatever_happens_nothing_is_lost_every_change_lands_and_the_writes_stop
     for child in &mut children {
         child.uid = child.stored().await["metadata"]["uid"].take();
     }
-    // A kind with more fields comes more often.
+    // A kind with more fields is picked more often.
     let turns = Vec::from_iter(
         children.iter().enumerate().flat_map(|(at, child)| vec![at; child.subject.fields.len()]),
     );
@@ -319,7 +323,8 @@ async fn whatever_happens_nothing_is_lost_every_change_lands_and_the_writes_stop
         minutes.map_or(*step < STEPS, |minutes| began.elapsed() < Duration::from_mins(minutes))
     }) {
         let (child, since) = (&mut children[*random.choice(&turns).unwrap()], site.count(Requests::writes()));
-        // A takeover, a repair, the apply and a fingerprint. A status can follow.
+        // A step may cost four writes: a takeover of fields, a repair, the apply and a fingerprint. A Gadget may also
+        // need a status write.
         let mut most_writes = 4 + usize::from(child.subject.kind() == "Gadget");
         let story = match random.u8(..40) {
             0..4 if child.subject.kind() == "Gadget" => child.want_another_status(&mut random).await,
@@ -341,7 +346,7 @@ async fn whatever_happens_nothing_is_lost_every_change_lands_and_the_writes_stop
             }
         };
         println!("step {step}, {}: {story}", child.subject.kind());
-        // Its second pass must write nothing.
+        // `settle` also runs every key once more, and fails if that second pass writes anything.
         site.settle().await.unwrap();
         child
             .check()

@@ -5,11 +5,11 @@ use std::{path::PathBuf, process::Command};
 use operator_testing::{Cluster, Process, eventually, free_port, programs::Program};
 use serde_json::{Value, json};
 
-/// Its package leaves these libraries to the system.
+/// conda-forge's Firefox package expects the system to provide these libraries, so they are installed with it.
 const FIREFOX: Program = Program::new("firefox", "firefox gtk3 alsa-lib dbus xorg-libxtst");
 const GECKODRIVER: Program = Program::new("geckodriver", "geckodriver");
 
-/// It ends with its cluster.
+/// A browser session. The browser is stopped together with the cluster that started it.
 pub struct Browser {
     session: String,
     _driver: Process,
@@ -55,7 +55,7 @@ impl Browser {
                 browser = real;
                 driver.env("LD_LIBRARY_PATH", libraries);
             }
-            // With no name to look up, it calls nobody.
+            // DNS is disabled, so that Firefox contacts no outside server.
             let preferences = json!({"layout.css.prefers-color-scheme.content-override": u8::from(!is_dark), "network.dns.disabled": true, "network.proxy.type": 0});
             (
                 driver,
@@ -85,7 +85,7 @@ impl Browser {
         self.command("execute/sync", json!({"script": format!("return {expression}"), "args": []})).await
     }
 
-    /// Waits until the element shows `text`, and returns all that it shows.
+    /// Waits until the elements that match `selector` show `text`, and returns all their visible text.
     pub async fn shows(&self, selector: &str, text: &str) -> String {
         let visible = format!(
             "[...document.querySelectorAll({selector:?})].filter((node) => node.checkVisibility()).map((node) => node.innerText ?? node.textContent).join(' ')"

@@ -1,4 +1,4 @@
-//! A server on loopback in front of the cluster's, for the answers that no real one gives on request.
+//! A loopback proxy in front of the API server, for responses that a real API server cannot be made to give.
 
 use std::{convert::Infallible, path::PathBuf, process::Command};
 
@@ -8,7 +8,8 @@ use kube::client::Body;
 
 use super::*;
 
-/// Returns a kubeconfig that leads to it. A request that `answer` leaves alone goes on to the cluster, with all rights.
+/// Starts the proxy, and returns a kubeconfig that points to it. If `answer` returns `None`, the request is forwarded
+/// to the cluster with full rights.
 pub async fn front(
     site: &Site,
     answer: impl Fn(&Request<Incoming>) -> Option<(u16, Value)> + Clone + Send + 'static,
@@ -73,7 +74,8 @@ impl Site {
         serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap()
     }
 
-    /// The cluster's own, with merge patches on its cluster and its user.
+    /// Writes a copy of the cluster's kubeconfig with merge patches applied to its `cluster` and `user` entries, and
+    /// returns the path.
     pub fn kubeconfig_with(&self, cluster: Value, user: Value) -> PathBuf {
         let mut kubeconfig = self.kubeconfig_json();
         json_patch::merge(&mut kubeconfig["clusters"][0]["cluster"], &cluster);
@@ -87,7 +89,7 @@ impl Site {
         file
     }
 
-    /// `subject` as a user would start it: with no proxy of the test's, and no role of its own.
+    /// Starts `subject` as a user would: without the test's proxy, and without an RBAC role of its own.
     pub fn spawn_subject(&self, kubeconfig: &std::path::Path, flags: &[&str]) -> Process {
         let mut subject = Command::new(SUBJECT);
         subject.env("KUBECONFIG", kubeconfig).env_remove("KUBERNETES_SERVICE_HOST").args(flags);

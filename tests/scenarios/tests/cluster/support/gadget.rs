@@ -1,4 +1,5 @@
-//! Another project's kind, with defaults, atomic lists and a rule across two fields. Its Rust type takes any JSON.
+//! Gadget stands for another project's kind, with defaults, atomic lists and a validation rule across two fields. Its
+//! Rust type accepts any JSON.
 
 use kube::CustomResource;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ pub struct GadgetSpec {
     pub fields: Map<String, Value>,
 }
 
-/// `edit` gets the schema, for a test that needs another release of the CRD.
+/// Builds the Gadget CRD. `edit` can change the schema, for a test that needs another release of the CRD.
 pub fn gadget_crd(edit: impl FnOnce(&mut Value)) -> Value {
     let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
     let object = |properties: Value| json!({"type": "object", "properties": properties});

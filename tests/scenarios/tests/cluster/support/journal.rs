@@ -1,4 +1,4 @@
-//! What hooks have done, and gates at which a test makes them wait.
+//! A journal in which hooks record what they have done, with gates that let a test pause a hook.
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
@@ -13,7 +13,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Returns how often this has been noted, including now.
+    /// Records `entry`, and returns how often it has been recorded, including this time.
     pub fn note(&self, entry: impl Into<String>) -> usize {
         let entry = entry.into();
         tracing::info!("journal: {entry}");
@@ -21,7 +21,7 @@ impl Journal {
         self.times(&entry).len()
     }
 
-    /// As [`note`](Self::note), and then waits while a gate is closed that the entry starts with.
+    /// Records `entry` as [`note`](Self::note) does, and then waits while any closed gate is a prefix of `entry`.
     pub async fn pass(&self, entry: impl Into<String>) -> usize {
         let entry = entry.into();
         let count = self.note(&entry);
@@ -44,7 +44,7 @@ impl Journal {
         entries.iter().map(|(entry, _)| entry).filter(|entry| entry.starts_with(prefix)).cloned().collect()
     }
 
-    /// When exactly this was noted.
+    /// Returns the times at which exactly this entry was recorded.
     pub fn times(&self, entry: &str) -> Vec<Instant> {
         self.entries.lock().iter().filter(|(noted, _)| noted == entry).map(|(_, at)| *at).collect()
     }

@@ -5,11 +5,12 @@ use tokio::sync::mpsc;
 
 use super::*;
 
-/// What a controller's task hands its handles and its context over with.
+/// A channel over which a controller's task passes its handles and its context to the test.
 pub struct Loan<T>(mpsc::UnboundedSender<(T, Cx)>);
 
 impl<T> Loan<T> {
-    /// The context stays good until the term ends.
+    /// Sends the handles and the context to the test. Then waits until the leadership term ends, so that the context
+    /// stays valid.
     pub async fn make(&self, handles: T, cx: &Cx) -> Result<()> {
         let _ = self.0.send((handles, cx.clone()));
         cx.cancelled().await;

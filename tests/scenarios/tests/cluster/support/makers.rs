@@ -1,4 +1,4 @@
-//! Controllers whose children a test dictates, and other writers of those children.
+//! Controllers that apply whichever children a test asks for, and other writers that change those children.
 
 use std::{collections::BTreeMap, fmt::Debug};
 
@@ -27,7 +27,7 @@ impl<K: Kind + Serialize> Maker<K> {
     }
 }
 
-/// The same, with `recreate`.
+/// The same as [`Maker`], but with the `recreate` option on its handle.
 #[derive(Controller)]
 #[controller(name = "maker")]
 pub struct Remaker<K: Kind + Serialize>(#[handle(recreate)] Owned<K>, Given<Journal>);
@@ -55,13 +55,13 @@ async fn make<K: Kind + Serialize>(
     Ok(())
 }
 
-/// Its webhooks rewrite each object that has the annotation `rewrite`.
+/// Mutating webhooks that rewrite ConfigMaps and Deployments that have the annotation `rewrite`, and Secrets.
 #[derive(Controller)]
 pub struct Rewriter;
 
 #[hooks]
 impl Rewriter {
-    /// Gives `stamp` a new value at each write, and drops `dropped`.
+    /// Gives the key `stamp` a new value at each write, and removes the key `dropped`.
     #[mutate]
     async fn config(&self, _: &AdmissionCx, config: &mut ConfigMap) -> Result<()> {
         let how = config.annotations().get("rewrite").cloned();
@@ -72,7 +72,7 @@ impl Rewriter {
         Ok(())
     }
 
-    /// As one that fetches a value from a vault.
+    /// Replaces a placeholder, like a webhook that fetches values from a vault.
     #[mutate]
     async fn secret(&self, _: &AdmissionCx, secret: &mut Secret) -> Result<()> {
         let values = secret.data.iter_mut().flat_map(BTreeMap::values_mut);
@@ -80,7 +80,7 @@ impl Rewriter {
         Ok(())
     }
 
-    /// Sends each image through a mirror, and adds to an atomic list.
+    /// Rewrites each image to use a mirror, and adds an entry to an atomic list.
     #[mutate]
     async fn deployment(&self, _: &AdmissionCx, deployment: &mut Deployment) -> Result<()> {
         let is_wanted = deployment.annotations().contains_key("rewrite");
@@ -106,14 +106,14 @@ pub fn rewriter() -> Operator {
     Operator::new("rewriter").controller::<Rewriter>()
 }
 
-/// An object called `a`, with these members beside its metadata.
+/// Adds the `apiVersion` and `kind` of `K` to `body`, and the name `a` unless `body` has a name.
 pub fn object<K: Kind>(mut body: Value) -> Value {
     (body["apiVersion"], body["kind"]) = (json!(K::api_version(&())), json!(K::kind(&())));
     body["metadata"]["name"] = json!(body["metadata"]["name"].as_str().unwrap_or("a"));
     body
 }
 
-/// The spec of a workload with one container, which has these fields beside its name and an image.
+/// Returns the spec of a workload whose only container is `container`, with a name and a default image added.
 pub fn workload(mut container: Value) -> Value {
     container["name"] = json!("main");
     container["image"] = json!(container["image"].as_str().unwrap_or("main:1"));
@@ -144,12 +144,12 @@ impl Site {
         Self::with_kinds(local().object(&gadget_crd(|_| {}))).await
     }
 
-    /// Has the Widget `a` ask for these children.
+    /// Sets the value of the Widget `a`, so that the operator applies these children.
     pub async fn ask_for(&self, children: impl IntoIterator<Item = Value>) {
         self.widget("a", &Value::from_iter(children).to_string()).await;
     }
 
-    /// As [`ask_for`](Self::ask_for), and waits until the operator has come to rest.
+    /// Asks for `child` as [`ask_for`](Self::ask_for) does, and waits until the operator has settled.
     pub async fn make(&self, child: &Value) {
         self.ask_for([child.clone()]).await;
         self.settle().await.unwrap();
@@ -163,7 +163,7 @@ impl Site {
         self.journal.entries("error").pop().unwrap()
     }
 
-    /// Stops `replica`, and returns another once that has come to rest.
+    /// Stops `replica`, starts a new replica, and returns the new replica once it has settled.
     pub async fn restart<C: Controller + Hooks>(&self, replica: Replica) -> Replica {
         replica.stop().await.unwrap();
         let replica = self.start::<C>().await;
@@ -171,12 +171,12 @@ impl Site {
         replica
     }
 
-    /// Sends and reads JSON, so that no Rust type hides or adds a field.
+    /// Returns an API that sends and reads plain JSON, so that no Rust type hides or adds a field.
     pub fn untyped<K: Kind>(&self) -> Api<DynamicObject> {
         Api::default_namespaced_with(self.client(), &ApiResource::erase::<K>(&()))
     }
 
-    /// The object called `a`.
+    /// Returns the stored object of kind `K` that is called `a`.
     pub async fn stored<K: Kind>(&self) -> Value {
         json!(self.untyped::<K>().get("a").await.unwrap())
     }
@@ -193,7 +193,7 @@ impl Site {
             .unwrap();
     }
 
-    /// Deletes the namespace. With no garbage collector, it stays terminating for good.
+    /// Creates and deletes the namespace. With no garbage collector, the namespace stays terminating forever.
     pub async fn close_namespace(&self, name: &str) {
         self.put(object::<Namespace>(json!({"metadata": {"name": name}}))).await;
         Cluster::delete::<Namespace>(self, name).await.unwrap();
@@ -205,7 +205,7 @@ impl Site {
         until("the namespace takes no more objects", async || self.apply(&probe()).await.is_err()).await;
     }
 
-    /// How many the operator has sent for that kind, refused ones too.
+    /// Returns how many writes the operator has sent for the kind `K`, including refused writes.
     pub fn writes_of<K: Kind>(&self) -> usize {
         self.count(Requests::writes().of::<K>())
     }

@@ -1,4 +1,5 @@
-//! A cluster with Widgets and Shelves, and operators on it: in this process, or as `subject`.
+//! A test cluster with the custom kinds Widget and Shelf. Operators run against it either in this process or as the
+//! `subject` binary.
 
 pub mod browser;
 mod front;
@@ -30,14 +31,14 @@ pub use self::{front::*, gadget::*, journal::Journal, loan::Loan, makers::*, pag
 
 pub const SUBJECT: &str = env!("CARGO_BIN_EXE_subject");
 
-/// A lease that a successor need not wait long for.
+/// Flags for a short lease, so that a successor does not wait long for the lease to expire.
 pub const SHORT_LEASE: [&str; 3] = [
     "--leader-elect-lease-duration=6s",
     "--leader-elect-renew-deadline=4s",
     "--leader-elect-retry-period=500ms",
 ];
 
-/// So many renewals take longer than [`SHORT_LEASE`] lasts.
+/// This many renewals take longer than a [`SHORT_LEASE`] lasts.
 pub const RENEWALS_IN_A_LEASE: usize = 15;
 
 pub fn renewals() -> Requests {
@@ -52,7 +53,7 @@ pub fn watches_of(resource: &str) -> Requests {
     Requests::verb(Verb::Watch).to(resource)
 }
 
-/// The watches that go on from a list, as against the tries at a streaming list.
+/// Matches the watches that resume from a resource version, and not the attempts at a streaming list.
 pub fn resumed_watches_of(resource: &str) -> Requests {
     watches_of(resource).with_parameter("resourceVersion")
 }
@@ -63,7 +64,7 @@ pub struct Site {
     pub shelves: Api<Shelf>,
     pub configs: Api<ConfigMap>,
     pub leases: Api<Lease>,
-    /// Also those that have ended.
+    /// Every replica that was started, including replicas that have stopped.
     replicas: Mutex<Vec<Replica>>,
     cluster: Cluster,
 }
@@ -76,12 +77,14 @@ impl Deref for Site {
     }
 }
 
-/// The tests name the namespace `default`, and count on being alone.
+/// Always uses a local control plane, because the tests name the namespace `default` and need the cluster to
+/// themselves.
 pub fn local() -> ClusterBuilder {
     Cluster::builder().local()
 }
 
-/// For a test of what older releases lack, whichever one the other tests run on.
+/// Uses a recent Kubernetes release whichever release the other tests run on, for a test of a feature that older
+/// releases lack.
 pub fn recent() -> ClusterBuilder {
     local().kubernetes("1.34")
 }
@@ -91,7 +94,7 @@ impl Site {
         Self::with_kinds(local()).await
     }
 
-    /// With the CRDs of Widget and Shelf.
+    /// Starts a cluster from `setup`, with the CRDs of Widget and Shelf installed.
     pub async fn with_kinds(setup: ClusterBuilder) -> Self {
         Self::on(setup.object(&<Widget as kube::CustomResourceExt>::crd()).crd::<Shelf>()).await
     }
@@ -126,7 +129,7 @@ impl Site {
         replica
     }
 
-    /// The lines of all logs that have `text`.
+    /// Returns the lines that contain `text`, from the logs of all replicas.
     pub fn lines_with(&self, text: &str) -> Vec<String> {
         let logs: String = self.replicas.lock().iter().map(|replica| replica.log()).collect();
         logs.lines().filter(|line| line.contains(text)).map(str::to_owned).collect()
@@ -136,7 +139,7 @@ impl Site {
         until(&format!("a log has {text:?}"), async || !self.lines_with(text).is_empty()).await;
     }
 
-    /// Waits until `count` more such requests have passed.
+    /// Waits until `count` more requests that match `requests` have been sent.
     pub async fn more(&self, requests: Requests, count: usize) {
         let goal = self.count(requests.clone()) + count;
         until(&format!("{count} more of {requests} are sent"), async || self.count(requests.clone()) >= goal)
@@ -159,12 +162,12 @@ impl Site {
         self.widgets.delete(name, &Default::default()).await.unwrap();
     }
 
-    /// Waits until the Widget's `status.seen` is that.
+    /// Waits until the Widget's `status.seen` equals `seen`.
     pub async fn shows(&self, name: &str, seen: &str) -> Widget {
         self.wait_for(name, |widget: &Widget| widget.seen() == Some(seen)).await.unwrap()
     }
 
-    /// Waits for an Event with that reason.
+    /// Waits for an Event with the given reason.
     pub async fn event(&self, reason: &str) -> Event {
         eventually(&format!("there is an Event {reason}"), async || self.events(reason).await.pop()).await
     }
@@ -203,7 +206,7 @@ impl Site {
         file
     }
 
-    /// The holder of the Lease, or nothing once it is released.
+    /// Returns the holder of the Lease, or an empty string if the Lease is released or missing.
     pub async fn holder(&self, lock: &str) -> String {
         let lease = self.leases.get_opt(lock).await.unwrap();
         lease.and_then(|lease| lease.spec?.holder_identity).unwrap_or_default()

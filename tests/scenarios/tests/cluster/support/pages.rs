@@ -1,4 +1,4 @@
-//! What an operator serves over HTTP.
+//! Helpers that fetch an operator's probes, metrics and other HTTP pages.
 
 use operator_core::Operator;
 use operator_testing::{Process, until};
@@ -11,13 +11,14 @@ pub const SERVING: [&str; 3] = [
     "--status-bind-address=127.0.0.1:0",
 ];
 
-/// As [`SERVING`], for one that runs in this process.
+/// Has the effect of the [`SERVING`] flags, for an operator that runs in this process.
 pub fn serving(operator: Operator) -> Operator {
     let any_port = ([127, 0, 0, 1], 0);
     operator.health_probe_bind_address(any_port).metrics_bind_address(any_port).status_bind_address(any_port)
 }
 
-/// `server` is the start of its flag, such as `metrics`.
+/// Reads a server's address from the operator's log. `server` is the start of the server's `--*-bind-address` flag,
+/// such as `metrics`.
 pub async fn address_of(operator: &Process, server: &str) -> String {
     let announcement = format!("serving --{server}-bind-address on ");
     operator.logged(&announcement).await;
@@ -27,7 +28,7 @@ pub async fn address_of(operator: &Process, server: &str) -> String {
 /// The status code and the body of the reply to `request`.
 pub async fn exchange(address: &str, request: &str) -> (u16, String) {
     let (mut stream, mut reply) = (tokio::net::TcpStream::connect(address).await.unwrap(), Vec::new());
-    // A server that refuses a request can close before it has read it all.
+    // Ignore errors, because a server that refuses a request can close the connection before reading the whole request.
     let _ = stream.write_all(request.as_bytes()).await;
     let _ = stream.read_to_end(&mut reply).await;
     let reply = String::from_utf8(reply).unwrap();
@@ -42,7 +43,7 @@ pub async fn probe(operator: &Process, path: &str) -> (u16, String) {
     fetch(operator, "health-probe", path).await
 }
 
-/// Waits until the probe gives that code, with `text` in its body.
+/// Waits until the probe at `path` responds with `code`, and with `text` in the body.
 pub async fn probe_says(operator: &Process, path: &str, code: u16, text: &str) {
     let says_so =
         async || matches!(probe(operator, path).await, (found, body) if found == code && body.contains(text));
@@ -53,7 +54,7 @@ pub async fn status_json(operator: &Process, path: &str) -> Value {
     serde_json::from_str(&fetch(operator, "status", path).await.1).unwrap()
 }
 
-/// The value of a series, whose labels must be written as the page has them.
+/// Returns the value of a series. The labels in `series` must be written exactly as on the `/metrics` page.
 pub async fn series(operator: &Process, series: &str) -> Option<f64> {
     let (_, metrics) = fetch(operator, "metrics", "/metrics").await;
     metrics

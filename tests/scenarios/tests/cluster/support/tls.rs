@@ -18,12 +18,13 @@ use super::*;
 
 pub const CERTIFICATE: &str = "test-webhook-cert";
 
-/// One key of the Secret that the operator `test` keeps its certificate in.
+/// Returns one value from the Secret in which the operator `test` keeps its certificate.
 pub async fn stored(site: &Site, key: &str) -> Option<String> {
     String::from_utf8(site.api::<Secret>().get_opt(CERTIFICATE).await.unwrap()?.data?.remove(key)?.0).ok()
 }
 
-/// It fails unless one of `bundle` has signed what the replica serves.
+/// Opens a TLS connection to the replica's webhook server. Fails unless an authority in `bundle` signed the server's
+/// certificate.
 #[allow(deprecated, reason = "it takes the provider that the cluster's client has installed")]
 pub async fn connect(replica: &Process, bundle: &str) -> io::Result<TlsStream<TcpStream>> {
     let mut roots = RootCertStore::empty();
@@ -57,7 +58,7 @@ pub fn post(path: &str, body: &str) -> String {
     )
 }
 
-/// The `response` to a review.
+/// Posts `review` to a webhook, and returns the `response` field of the reply.
 pub async fn ask(site: &Site, replica: &Process, path: &str, review: &Value) -> Value {
     let (code, body) = send(site, replica, post(path, &review.to_string()).as_bytes()).await;
     assert_eq!(code, 200, "{body}");
