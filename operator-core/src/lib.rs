@@ -38,9 +38,10 @@
 //!
 //! # Where to look
 //!
-//! - The fields of a controller: [`Cache`], [`Index`] and [`Watches`] read; [`Owned`], [`StatusWriter`],
-//!   [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in;
+//! - The fields of a controller: [`Cache`], [`Index`] and [`Watches`] read; [`Owned`], [`OwnedSet`],
+//!   [`StatusWriter`], [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in;
 //!   [`Counter`], [`Gauge`] and [`Histogram`] measure.
+//! - Waiting for children, and rolling their Pods: [`Ready`] and [`RestartingOn`].
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
 //! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and [`Operator::crd_version`].
@@ -55,6 +56,7 @@
 
 // The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
 mod env;
+mod manifest;
 mod types;
 
 mod cache;
@@ -62,6 +64,7 @@ mod diff;
 mod fence;
 
 mod queue;
+mod readiness;
 mod telemetry;
 
 mod client;
@@ -133,9 +136,13 @@ pub use crate::{
         group_key::{GroupKey, GroupKeys},
         index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
+        manifests::Manifests,
         metrics::{Counter, Gauge, Histogram, MetricOptions},
         owned::{Owned, OwnedOptions},
+        owned_set::{OwnedSet, OwnedSetOptions},
         raw::{Raw, RawOptions},
+        ready::Ready,
+        restarts::{ConfigSource, RestartingOn},
         status::{StatusWriter, WithStatus},
         values::{Flags, Given},
         waker::Waker,
@@ -145,6 +152,7 @@ pub use crate::{
     },
     install::variants::merge_variants,
     operator::{Operator, RunError},
+    readiness::Readiness,
     telemetry::log_queue::log_writer,
     types::{
         cause::{Cause, ChangedObject},
@@ -171,8 +179,8 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
         AdmissionCx, Cache, Cleanup, Conditions, Controller, Cx, Error, Events, Flags, Given, Gone, Group,
-        Index, Key, LiveCx, Operator, Owned, Raw, Result, ResultExt as _, StatusWriter, Waker, Watches,
-        Writer, finalize, hooks, mutate, on_elected, on_gone, on_init, reconcile, reconcile_all, validate,
-        while_leading, while_running,
+        Index, Key, LiveCx, Manifests, Operator, Owned, OwnedSet, Raw, Ready as _, RestartingOn as _, Result,
+        ResultExt as _, StatusWriter, Waker, Watches, Writer, finalize, hooks, mutate, on_elected, on_gone,
+        on_init, reconcile, reconcile_all, validate, while_leading, while_running,
     };
 }

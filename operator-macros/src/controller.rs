@@ -21,6 +21,12 @@ const OPTIONS: &[Known] = &[
 const HANDLE_OPTIONS: &[Known] = &[
     ("optional", Takes::Nothing),
     ("recreate", Takes::Nothing),
+    ("retain", Takes::Nothing),
+    ("adopt", Takes::Nothing),
+    ("escalate", Takes::Nothing),
+    ("cross_namespace", Takes::Nothing),
+    ("kinds", Takes::Names),
+    ("retired", Takes::Names),
     ("by", Takes::Function),
     ("groups", Takes::Names),
     ("verbs", Takes::Verbs),

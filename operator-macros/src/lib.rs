@@ -28,9 +28,14 @@ use crate::hooks::kind::HookKind;
 /// | `labels = "..."`, `fields = "..."` | `Cache`, `Index`, `Owned` | Only the objects that match these selectors |
 /// | `optional` | the same | The controller does not wait for the kind |
 /// | `namespaces = [...]`, `own_namespace` | the same, and `Writer` | Only in these namespaces, or in the operator's |
-/// | `recreate` | `Owned` | If an immutable field changes, `apply_only` replaces a child that holds no data |
+/// | `recreate` | `Owned`, `OwnedSet` | If an immutable field changes, `apply_only` replaces a child with no data |
+/// | `retain` | the same | The children outlive their owner |
+/// | `adopt` | the same | Takes over an existing object that belongs to no owner |
+/// | `escalate` | the same | Roles and bindings may grant rights that the operator lacks |
+/// | `cross_namespace` | `Owned` | A namespaced owner may have children in other namespaces |
+/// | `kinds = [...]`, `retired = [...]` | `OwnedSet` | The resources that the set has, and those that it once had |
 /// | `by = ...` | `Index` | A function from an object to its keys |
-/// | `groups = [...]` | `Watches` | The API groups whose kinds the handle may watch |
+/// | `groups = [...]` | `Watches`, `OwnedSet` | The API groups whose kinds the handle may use |
 /// | `verbs = [...]` | `Writer`, `Raw` | The verbs that the handle may use |
 /// | `subresource = "..."` | `Raw` | The subresource that the verbs apply to |
 /// | `name = "..."`, `help = "..."`, `label_names = [...]` | `Counter`, `Gauge`, `Histogram` | Prometheus metadata |
@@ -104,8 +109,9 @@ hook_attributes! {
     /// example.
     ///
     /// The hook takes every option listed under [`macro@hooks`]. With `error_condition = "Ready"`, an error of the hook
-    /// is also shown in the object's `Ready` condition. `only_if = Self::method` limits the hook to the objects that the
-    /// method accepts. `prune_deselected` deletes the children of an object that the hook no longer selects.
+    /// is also shown in the object's `Ready` condition, and `ready_condition` shows success there too. `pausable` lets
+    /// an annotation pause an object. `only_if = Self::method` limits the hook to the objects that the method accepts.
+    /// `prune_deselected` deletes the children of an object that the hook no longer selects.
     reconcile => Reconcile,
 
     /// `async fn(&self, cx: &Cx, group: &Group<K, G>) -> Result<()>` runs for each group, and receives all the group's

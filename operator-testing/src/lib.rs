@@ -40,6 +40,7 @@ mod tls;
 mod control_plane;
 mod kubeconfig;
 mod objects;
+mod statuses;
 
 mod proxy;
 mod replica;

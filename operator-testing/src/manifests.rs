@@ -2,13 +2,10 @@
 
 use std::path::Path;
 
+use operator_core::inspection::{Document, parse_manifest};
 use serde_json::Value;
-use serde_saphyr::Spanned;
 
-use crate::{
-    error::{Context, Error, Result},
-    naming::text_at,
-};
+use crate::error::{Context, Error, Result};
 
 /// Parses the objects in `text`. The text can hold several documents, empty documents, and lists such as a `List` or a
 /// `PodList`. `origin` is the name for the text in error messages.
@@ -28,79 +25,8 @@ pub fn read_with_lines(file: &Path) -> Result<Vec<(u64, Value)>> {
 }
 
 fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
-    let text = text.trim_start_matches('\u{feff}');
-    let documents = match json_documents(text) {
-        Some(documents) => documents,
-        None => yaml_documents(text).cannot(format_args!("read {origin}"))?,
-    };
-    let mut objects = Vec::new();
-    for (line, document) in documents {
-        let items = match document {
-            Value::Null => Vec::new(),
-            Value::Array(items) => items,
-            Value::Object(_)
-                if text_at(&document, "/kind").ends_with("List") && document.get("items").is_some() =>
-            {
-                items_of(&document)
-            }
-            Value::Object(_)
-                if document["kind"] == "List" && !text_at(&document, "/apiVersion").contains('/') =>
-            {
-                Vec::new()
-            }
-            object => vec![object],
-        };
-        for object in items {
-            let is_missing = |pointer: &&str| text_at(&object, pointer).is_empty();
-            let name = if is_missing(&"/metadata/generateName") {
-                "/metadata/name"
-            } else {
-                "/metadata/generateName"
-            };
-            if let Some(pointer) = ["/apiVersion", "/kind", name].into_iter().find(is_missing) {
-                let field = pointer[1..].replace('/', ".");
-                return Err(Error(format!("{origin}, line {line}: the object needs `{field}`, as a string")));
-            }
-            objects.push((line, object));
-        }
-    }
-    Ok(objects)
-}
-
-/// Returns the items of a list. An item of a typed list such as a `PodList` may omit its `kind` and `apiVersion`, which
-/// are then taken from the list.
-fn items_of(list: &Value) -> Vec<Value> {
-    let mut items = list["items"].as_array().cloned().unwrap_or_default();
-    for item in items.iter_mut().filter_map(Value::as_object_mut) {
-        if !item.contains_key("kind") && !item.contains_key("apiVersion") {
-            item.insert("kind".into(), text_at(list, "/kind").trim_end_matches("List").into());
-            item.insert("apiVersion".into(), list["apiVersion"].clone());
-        }
-    }
-    items
-}
-
-/// Parses a sequence of JSON values, as kubectl does. Returns `None` if any part of `text` is not JSON.
-fn json_documents(text: &str) -> Option<Vec<(u64, Value)>> {
-    let (mut values, mut documents) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    loop {
-        let start = text.len() - text.get(values.byte_offset()..)?.trim_start().len();
-        let Some(value) = values.next() else { return Some(documents) };
-        documents.push((text.get(..start)?.matches('\n').count() as u64 + 1, value.ok()?));
-    }
-}
-
-/// Parses YAML documents. A number such as `0644` is octal, as it is to kubectl.
-fn yaml_documents(text: &str) -> Result<Vec<(u64, Value)>, serde_saphyr::Error> {
-    // Lift the parser's size limits, which suit one small document. The limits on aliases stay, because they keep a
-    // file from expanding without end.
-    let budget =
-        serde_saphyr::budget! { max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX };
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, budget: budget };
-    // If several files were concatenated, each of them can start with a byte order mark.
-    let text = text.replace("\n\u{feff}", "\n");
-    let documents: Vec<Spanned<Value>> = serde_saphyr::from_multiple_with_options(&text, options)?;
-    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+    let documents = parse_manifest(text).map_err(|error| Error(format!("{origin}, {error}")))?;
+    Ok(documents.into_iter().map(|Document { line, object }| (line, object)).collect())
 }
 
 fn text_of(file: &Path) -> Result<String> {

@@ -15,7 +15,7 @@ use super::{
     StoreId,
     catalog::{Catalog, Namespaces},
     entry::Decoder,
-    informer::{Informer, InformerHold, Origin},
+    informer::{Definition, Informer, InformerHold, Origin},
     opened::OpenWatch,
     parser::Parser,
     record::{Observation, Record},
@@ -119,6 +119,23 @@ impl Caches {
             Vec::from_iter(self.opened.lock().get(kind).into_iter().flatten().filter_map(Weak::upgrade));
         let opened = opened.iter().filter_map(|watch| watch.store().ok());
         self.declared.iter().filter(|store| *store.kind == *kind).cloned().chain(opened).collect()
+    }
+
+    /// The kind with this `apiVersion` and `kind`, if it has a store.
+    pub(crate) fn kind_called(&self, api_version: &str, kind: &str) -> Option<Arc<KindInfo>> {
+        let opened = self.opened.lock();
+        let mut known = self.declared.iter().map(|store| &store.kind).chain(opened.keys());
+        known.find(|known| known.api_version == api_version && *known.kind == *kind).cloned()
+    }
+
+    /// What the informers of `kind` know about how the server defines it.
+    pub(crate) fn definitions_of(&self, kind: &KindInfo) -> Vec<Definition> {
+        let stores = self.stores_of(kind);
+        stores
+            .iter()
+            .flat_map(|store| &store.informers)
+            .map(|informer| informer.definition.lock().clone())
+            .collect()
     }
 
     /// Returns the parser for a reply about `kind`. Prefers an informer's parser, so that the object shares a

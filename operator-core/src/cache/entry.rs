@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::{parts::PartDigests, record::Record};
-use crate::types::{ClusterError, ErrorKind, Kind, KindInfo, ObjectKey};
+use crate::types::{ClusterError, ErrorKind, Kind, KindInfo, ObjectKey, marks};
 
 pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
 
@@ -26,6 +26,11 @@ pub(crate) type Grouping = Box<dyn Fn(&AnyObject) -> Vec<ObjectKey> + Send + Syn
 /// The position of a [`Grouping`] in its [`Decoder`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GroupingId(pub(crate) usize);
+
+impl GroupingId {
+    /// The only grouping of [`Decoder::by_owner_label`].
+    pub(crate) const BY_OWNER_LABEL: Self = Self(0);
+}
 
 /// An object stays decoded once it is read this many times between two calls of [`Entry::evict_unread`]. Init and the
 /// first pass together read an object fewer times.
@@ -157,6 +162,18 @@ impl Decoder {
     /// A decoder that decodes nothing, for a store whose readers use only the records.
     pub(crate) fn none(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |_, _| Ok(Arc::new(())))
+    }
+
+    /// A decoder that decodes nothing, and indexes the records by the label [`marks::OWNER_UID`] under the grouping
+    /// [`GroupingId::BY_OWNER_LABEL`].
+    pub(crate) fn by_owner_label(kind: Arc<KindInfo>) -> Self {
+        let mut decoder = Self::new(kind, |record, _| {
+            Ok(Arc::new(record.label(marks::OWNER_UID).map(|uid| ObjectKey::new(None, uid))))
+        });
+        decoder.add_grouping(Box::new(|owner| {
+            Vec::from_iter(owner.downcast_ref::<Option<ObjectKey>>().cloned().flatten())
+        }));
+        decoder
     }
 
     fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {

@@ -30,6 +30,8 @@ pub(crate) enum Presence {
 pub(crate) enum Origin {
     Declared,
     Opened,
+    /// The informer watches the objects of an `OwnedSet`. It starts within a term, so it never predates that term.
+    Set,
     /// The informer watches the CRD of another informer's kind, or an object that holds the webhooks' certificate. The
     /// process keeps working if this watch fails.
     Internal,
@@ -59,6 +61,10 @@ pub(crate) struct Definition {
     pub(crate) changed_at: Option<Instant>,
     /// The `specReplicasPath` of the CRD's scale subresource, or empty if it has none. `None` if no CRD was read.
     pub(crate) replicas_path: Option<Arc<str>>,
+    /// Whether the CRD shows that the kind has no status, or a status without `conditions`.
+    pub(crate) has_no_conditions: bool,
+    /// Whether the CRD shows that the status has an `observedGeneration`.
+    pub(crate) has_observed_generation: bool,
 }
 
 pub(crate) struct Informer {

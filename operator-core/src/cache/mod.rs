@@ -27,7 +27,7 @@ mod text;
 pub(crate) use self::{
     caches::{Caches, HeldStore},
     catalog::{Catalog, Namespaces},
-    entry::{DecodeError, Decoder, Entry, Grouping, GroupingId},
+    entry::{AnyObject, DecodeError, Decoder, Entry, Grouping, GroupingId},
     handover::Handover,
     informer::{Definition, Informer, InformerHold, InformerState, Origin, Presence},
     opened::{OpenWatch, WatchUpdate},

@@ -31,6 +31,7 @@ pub(crate) enum WatchUpdate {
 pub(crate) struct OpenWatch {
     pub(crate) id: StoreId,
     pub(crate) view: View,
+    origin: Origin,
     /// The store, or the reason why the watch was stopped.
     held: Mutex<Result<HeldStore, Arc<str>>>,
     broadcast: Mutex<Broadcast>,
@@ -46,7 +47,7 @@ struct Broadcast {
 
 impl OpenWatch {
     /// Returns the running watch of `view`, or opens a new watch.
-    pub(crate) fn of(caches: &Caches, view: View) -> Arc<Self> {
+    pub(crate) fn of(caches: &Caches, view: View, origin: Origin) -> Arc<Self> {
         let mut all = caches.opened.lock();
         if !all.contains_key(&view.source.kind) {
             all.retain(|_, watches| watches.iter().any(|watch| watch.strong_count() > 0));
@@ -54,13 +55,21 @@ impl OpenWatch {
         let opened = all.entry(view.source.kind.clone()).or_default();
         opened.retain(|watch| watch.strong_count() > 0);
         let mut running = opened.iter().filter_map(Weak::upgrade);
-        if let Some(watch) = running.find(|watch| watch.view == view && watch.store().is_ok()) {
+        let is_same =
+            |watch: &Arc<Self>| watch.view == view && watch.origin == origin && watch.store().is_ok();
+        if let Some(watch) = running.find(is_same) {
             return watch;
         }
-        let held = caches.open(&view, Decoder::dynamic(view.source.kind.clone()), Origin::Opened);
+        let decoder = if origin == Origin::Set { Decoder::by_owner_label } else { Decoder::dynamic };
+        let held = caches.open(&view, decoder(view.source.kind.clone()), origin);
         let store = held.store.clone();
-        let watch =
-            Arc::new(Self { id: store.id, view, held: Mutex::new(Ok(held)), broadcast: Mutex::default() });
+        let watch = Arc::new(Self {
+            id: store.id,
+            view,
+            origin,
+            held: Mutex::new(Ok(held)),
+            broadcast: Mutex::default(),
+        });
         let _ = store.listener.set(Arc::downgrade(&watch) as Weak<dyn Subscriber>);
         opened.push(Arc::downgrade(&watch));
         // The list may have completed before the listener was set.
@@ -79,6 +88,16 @@ impl OpenWatch {
             let _ = changes.changed().await;
         }
         Ok(())
+    }
+
+    /// Waits until the store is listed, its kind is absent, or a request has failed.
+    pub(crate) async fn tried(&self) -> Result<Arc<SharedStore>, Arc<str>> {
+        let store = self.store()?;
+        let mut changes = store.updates.subscribe();
+        while !self.store()?.is_readable() && store.last_error().is_none() {
+            let _ = changes.changed().await;
+        }
+        Ok(store)
     }
 
     /// Stops the watch. If the watch is stopped already, the earlier reason is kept.

@@ -47,6 +47,8 @@ struct Metadata<'a> {
     resource_version: Option<BorrowedStr<'a>>,
     deletion_timestamp: Option<IgnoredAny>,
     #[serde(borrow)]
+    finalizers: Option<&'a RawValue>,
+    #[serde(borrow)]
     labels: Option<&'a RawValue>,
     #[serde(borrow)]
     managed_fields: Option<&'a RawValue>,
@@ -101,6 +103,8 @@ impl Parser {
             uid: metadata.uid.unwrap_or_default().0.into(),
             version: (*metadata.resource_version.unwrap_or_default().0).into(),
             deleting: metadata.deletion_timestamp.is_some(),
+            orphans_children: metadata.deletion_timestamp.is_some()
+                && metadata.finalizers.is_some_and(|names| names.get().contains("\"orphan\"")),
             labels: metadata.labels.map_or("", RawValue::get).into(),
             text: self.packer.pack(text),
             may_have_predecessor: entries.iter().flatten().any(|entry| self.may_be_predecessor(entry)),
@@ -130,11 +134,18 @@ impl Parser {
         let has_placeholders = |entry: &ManagedFieldsEntry| {
             let fields: Value =
                 entry.fields_v1.and_then(|fields| fields.get().parse().ok()).unwrap_or_default();
-            let is_placeholder = |name: &String| name != "." && name != "f:conditions";
+            let is_placeholder = |name: &String| match name.as_str() {
+                "." | "f:conditions" => false,
+                "f:observedGeneration" => !entry.manager.ends_with(managers::READY),
+                _ => true,
+            };
             fields["f:status"].as_object().is_some_and(|status| status.keys().any(is_placeholder))
         };
-        of_status().all(|entry| self.is_ours(entry) && entry.manager.ends_with(managers::ERRORS))
-            && of_status().any(has_placeholders)
+        let is_runtimes = |entry: &ManagedFieldsEntry| {
+            self.is_ours(entry)
+                && [managers::ERRORS, managers::READY].iter().any(|end| entry.manager.ends_with(end))
+        };
+        of_status().all(is_runtimes) && of_status().any(has_placeholders)
     }
 
     fn ours_among(&self, mut entries: Vec<ManagedFieldsEntry>) -> Arc<[ManagedFields]> {

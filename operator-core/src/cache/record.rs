@@ -16,6 +16,8 @@ pub(crate) struct Record {
     pub(crate) version: Version,
     /// Whether the object has a `deletionTimestamp`.
     pub(crate) deleting: bool,
+    /// Whether the object is being deleted with `--cascade=orphan`, and the garbage collector has yet to finish that.
+    pub(crate) orphans_children: bool,
     /// The labels as JSON, or an empty string. A selector reads the labels of every object, so they are never
     /// compressed.
     pub(super) labels: Box<str>,
@@ -24,7 +26,8 @@ pub(crate) struct Record {
     pub(super) managed: Option<Arc<[ManagedFields]>>,
     /// Whether a manager whose fields we take over may still share some of ours. It is false if we own nothing.
     pub(crate) may_have_predecessor: bool,
-    /// Whether only `error_condition` has written the status, and it had to fill required fields with placeholders.
+    /// Whether only the runtime has written the status, to show a condition, and has filled required fields
+    /// with placeholders.
     pub(crate) has_placeholder_status: bool,
 }
 
@@ -86,6 +89,7 @@ impl Record {
             uid: self.uid.clone(),
             version: self.version.clone(),
             deleting: self.deleting,
+            orphans_children: self.orphans_children,
             labels: self.labels.clone(),
             text: Text::Plain(json.into()),
             managed: None,
@@ -127,7 +131,7 @@ impl Record {
 
 /// Returns the JSON text of the value at `path`. Other values are skipped without being built, so their nesting depth
 /// has no limit.
-pub(super) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
+pub(crate) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
     struct Member<'n>(&'n str);
 
     impl<'a> Visitor<'a> for Member<'_> {

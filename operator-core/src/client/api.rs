@@ -198,6 +198,10 @@ impl Failure {
         let (error, remedy) = match status.code {
             _ if is_denial(status) => (ErrorKind::Denied, ""),
             401 => (ErrorKind::Forbidden, ". Check the credentials"),
+            403 if says("attempting to grant RBAC permissions") => (
+                ErrorKind::Forbidden,
+                ". To let it grant them, add `escalate` to the field's `#[handle(...)]`",
+            ),
             403 if lacks_right => (ErrorKind::Forbidden, ". Grant that right to the operator's role"),
             403 => (ErrorKind::Forbidden, ""),
             404 => (ErrorKind::NotFound, ""),

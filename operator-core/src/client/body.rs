@@ -119,10 +119,19 @@ pub(crate) fn into_fields(object: Value) -> BodyFields {
 
 /// Drops the annotations for which `keep` is false, and then `annotations` and `metadata` if they are empty.
 pub(crate) fn retain_annotations(fields: &mut BodyFields, keep: impl Fn(&str) -> bool) {
+    retain_in_metadata(fields, "annotations", keep);
+}
+
+/// As [`retain_annotations`], for labels.
+pub(crate) fn retain_labels(fields: &mut BodyFields, keep: impl Fn(&str) -> bool) {
+    retain_in_metadata(fields, "labels", keep);
+}
+
+fn retain_in_metadata(fields: &mut BodyFields, map: &str, keep: impl Fn(&str) -> bool) {
     let Some(Value::Object(metadata)) = fields.get_mut("metadata") else { return };
-    let Some(Value::Object(annotations)) = metadata.get_mut("annotations") else { return };
-    annotations.retain(|key, _| keep(key));
-    if annotations.is_empty() && metadata.remove("annotations").is_some() && metadata.is_empty() {
+    let Some(Value::Object(entries)) = metadata.get_mut(map) else { return };
+    entries.retain(|key, _| keep(key));
+    if entries.is_empty() && metadata.remove(map).is_some() && metadata.is_empty() {
         fields.remove("metadata");
     }
 }

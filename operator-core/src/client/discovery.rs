@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
     apimachinery::pkg::{
-        apis::meta::v1::{APIGroupList, APIResourceList},
+        apis::meta::v1::{APIGroupList, APIResource, APIResourceList},
         version::Info,
     },
 };
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     cache::NamespaceScope,
-    types::{Backoff, ErrorKind, KindInfo, Source, Version},
+    types::{Backoff, ErrorKind, KindInfo, Source, Version, kind::group_of},
 };
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -38,22 +38,46 @@ impl ApiClient {
         Ok(self.resources_in(&kind.api_version).await?.contains(&kind.plural))
     }
 
-    /// The names of the resources in `api_version`, such as `claims` and `claims/status`. The group's own path is
-    /// requested only if `/apis` lists it.
+    /// The names of the resources in `api_version`, such as `claims` and `claims/status`.
     pub(crate) async fn resources_in(&self, api_version: &str) -> Result<Vec<String>, Failure> {
-        let path = if api_version.contains('/') {
-            let APIGroupList { groups } = self.get("/apis").await?;
-            let mut versions = groups.iter().flat_map(|group| &group.versions);
-            if !versions.any(|version| version.group_version == api_version) {
-                return Ok(Vec::new());
-            }
-            format!("/apis/{api_version}")
-        } else {
-            format!("/api/{api_version}")
-        };
-        match self.get::<APIResourceList>(&path).await {
+        let is_served =
+            self.versions_of(group_of(api_version)).await?.iter().any(|served| served == api_version);
+        let resources = if is_served { self.resources_at(api_version).await? } else { Vec::new() };
+        Ok(resources.into_iter().map(|resource| resource.name).collect())
+    }
+
+    /// The kinds that `group` serves at the API versions that `is_wanted`, with the preferred version first.
+    pub(crate) async fn kinds_in(
+        &self,
+        group: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Arc<KindInfo>>, Failure> {
+        let mut kinds = Vec::new();
+        for api_version in self.versions_of(group).await?.iter().filter(|version| is_wanted(version)) {
+            let resources = self.resources_at(api_version).await?.into_iter();
+            kinds.extend(resources.filter(|resource| !resource.name.contains('/')).map(|resource| {
+                KindInfo::new(api_version, &resource.kind, &resource.name, resource.namespaced)
+            }));
+        }
+        Ok(kinds)
+    }
+
+    /// The API versions of `group`. Ask for these first, because the path of a version that is not served gives a 404.
+    async fn versions_of(&self, group: &str) -> Result<Vec<String>, Failure> {
+        if group.is_empty() {
+            return Ok(vec!["v1".into()]);
+        }
+        let APIGroupList { groups } = self.get("/apis").await?;
+        let versions =
+            groups.into_iter().filter(|found| found.name == group).flat_map(|found| found.versions);
+        Ok(versions.map(|version| version.group_version).collect())
+    }
+
+    async fn resources_at(&self, api_version: &str) -> Result<Vec<APIResource>, Failure> {
+        let root = if api_version.contains('/') { "apis" } else { "api" };
+        match self.get::<APIResourceList>(&format!("/{root}/{api_version}")).await {
             Err(failure) if failure.code() == Some(404) => Ok(Vec::new()),
-            list => Ok(list?.resources.into_iter().map(|resource| resource.name).collect()),
+            list => Ok(list?.resources),
         }
     }
 

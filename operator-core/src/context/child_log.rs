@@ -2,24 +2,14 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use parking_lot::Mutex;
-
+use super::child_field::{ChildField, FieldName};
 use crate::{
-    cache::{GroupingId, StoreId},
-    types::{Digest, KindInfo, ObjectKey},
+    cache::{Record, StoreId},
+    types::{
+        Digest, KindInfo, ObjectKey,
+        kind::{CRDS, NAMESPACES},
+    },
 };
-
-/// One `Owned` field of a controller.
-pub(crate) struct ChildField {
-    pub(crate) kind: Arc<KindInfo>,
-    pub(crate) store: StoreId,
-    /// The index of the children by the UID of their controlling owner.
-    pub(crate) by_owner: GroupingId,
-    pub(crate) recreates: bool,
-    pub(crate) name: String,
-    /// The names of all the controller's `Owned` fields of this kind.
-    pub(crate) siblings: Arc<Mutex<Vec<String>>>,
-}
 
 /// Objects that a run should have seen and could not. Some children may exist for those objects, so the
 /// run prunes nothing.
@@ -31,7 +21,7 @@ pub(crate) enum Unseen {
     DeniedNamespace(StoreId),
 }
 
-/// One call of `apply_only`.
+/// One call of `apply_only`, for one kind.
 #[derive(Clone)]
 pub(crate) struct PruneRequest {
     pub(crate) field: Arc<ChildField>,
@@ -40,6 +30,24 @@ pub(crate) struct PruneRequest {
     pub(crate) lacks_a_child: bool,
     /// Whether the hook has read the kind since the call, and so has seen the children that are about to be pruned.
     pub(crate) was_read: bool,
+    /// Present for a kind that a set no longer has. It is the owner whose inventory loses the kind, once that owner has
+    /// no child of the kind left.
+    pub(crate) dropped_from: Option<(Arc<KindInfo>, ObjectKey)>,
+    /// Whether another set of the controller states the kind, so that an object may have moved to that set.
+    pub(crate) is_siblings_kind: bool,
+}
+
+impl PruneRequest {
+    pub(crate) fn new(field: Arc<ChildField>, owner_uid: &str, lacks_a_child: bool) -> Self {
+        Self {
+            field,
+            owner_uid: owner_uid.into(),
+            lacks_a_child,
+            was_read: false,
+            dropped_from: None,
+            is_siblings_kind: false,
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -47,23 +55,76 @@ pub(crate) struct ChildLog {
     /// Each child that the hook has named, whether or not that write succeeded.
     named: HashSet<Digest>,
     pub(crate) requests: Vec<PruneRequest>,
+    /// The set fields for which a call has failed, each with the owner's UID. They prune nothing for that owner.
+    held_back: Vec<(Arc<FieldName>, String)>,
     /// How many of the requests had been made when the hook last set a status.
     pub(crate) pruned_early: usize,
+    /// The object that the hook runs for, if the runtime can keep a finalizer on it for its children.
+    pub(crate) finalizable: Option<Arc<Record>>,
 }
 
 impl ChildLog {
     pub(crate) fn name(&mut self, kind: &KindInfo, key: &ObjectKey) {
         self.named.insert(Digest::of((kind.resource(), key)));
+        self.named.insert(Digest::of((CRDS, kind.resource())));
+        self.named.extend(key.namespace().map(|namespace| Digest::of((NAMESPACES, namespace))));
     }
 
+    /// Whether the hook has named this child. A Namespace or a CRD also counts if deleting it would delete a named child.
     pub(crate) fn has_named(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
-        self.named.contains(&Digest::of((kind.resource(), key)))
+        let as_container = match (kind.resource(), key.name().split_once('.')) {
+            (NAMESPACES, _) => Some(Digest::of((NAMESPACES, key.name()))),
+            (CRDS, Some((plural, group))) => Some(Digest::of((CRDS, (group, plural)))),
+            _ => None,
+        };
+        as_container
+            .into_iter()
+            .chain([Digest::of((kind.resource(), key))])
+            .any(|id| self.named.contains(&id))
+    }
+
+    /// Records that a set has objects of `kind` in this run, whether or not they get written.
+    pub(crate) fn name_kind(&mut self, kind: &KindInfo) {
+        self.named.insert(Digest::of(kind.resource()));
+    }
+
+    pub(crate) fn has_named_kind(&self, kind: &KindInfo) -> bool {
+        self.named.contains(&Digest::of(kind.resource()))
+    }
+
+    pub(crate) fn hold_back(&mut self, field: &Arc<FieldName>, owner_uid: &str) {
+        self.held_back.push((field.clone(), owner_uid.into()));
+    }
+
+    pub(crate) fn is_held_back(&self, field: &Arc<FieldName>, owner_uid: &str) -> bool {
+        self.held_back.iter().any(|(held, uid)| Arc::ptr_eq(held, field) && uid == owner_uid)
     }
 
     pub(crate) fn has_request_for(&self, kind: &KindInfo, owner_uid: &str) -> bool {
         self.requests
             .iter()
             .any(|request| request.field.kind.resource() == kind.resource() && request.owner_uid == owner_uid)
+    }
+
+    /// Whether `apply_only` was called through `field` for the owner.
+    pub(crate) fn has_request_by(&self, field: &Arc<FieldName>, owner_uid: &str) -> bool {
+        let is_it = |request: &PruneRequest| {
+            Arc::ptr_eq(&request.field.name, field) && request.owner_uid == owner_uid
+        };
+        self.requests.iter().any(is_it) || self.is_held_back(field, owner_uid)
+    }
+
+    /// Whether each of the controller's sets has been applied for the owner. `field` is one of them.
+    pub(crate) fn has_every_set(&self, field: &FieldName, owner_uid: &str) -> bool {
+        let of_sets = self
+            .requests
+            .iter()
+            .filter(|request| request.field.is_of_a_set() && request.owner_uid == owner_uid);
+        field
+            .siblings
+            .lock()
+            .iter()
+            .all(|name| of_sets.clone().any(|request| request.field.name.text == *name))
     }
 
     pub(super) fn note_read(&mut self, kind: &KindInfo) {

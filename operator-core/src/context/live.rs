@@ -20,7 +20,7 @@ use super::{
     reader::{AnyCx, Reader},
 };
 use crate::{
-    cache::{Informer, Presence, Record},
+    cache::{Informer, Origin, Presence, Record},
     env::Env,
     queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
     telemetry::{ControllerMeters, RunEvent, Trace},
@@ -50,6 +50,17 @@ struct RunState {
     /// the hook returns.
     children: Mutex<Option<ChildLog>>,
     unseen: Mutex<Vec<Unseen>>,
+    /// The first child that the run wanted to write and had to leave as it was, with the reason.
+    unwritten: Mutex<Option<String>>,
+    /// What the hook has set in its own object's status. Present only for a hook with `ready_condition`.
+    own_status: Mutex<Option<StatusParts>>,
+}
+
+/// The parts of one object's status that both a hook and `ready_condition` can set.
+pub(crate) struct StatusParts {
+    pub(crate) uid: Box<str>,
+    pub(crate) condition_types: Vec<String>,
+    pub(crate) has_observed_generation: bool,
 }
 
 /// The context of one run of a hook. It allows live reads and writes, but no cached reads.
@@ -144,9 +155,20 @@ impl LiveCx {
         trace: Arc<Trace>,
         parent: &CancellationToken,
     ) -> Self {
-        let (stale, statuses, children, unseen) = Default::default();
+        let (stale, statuses, children, unseen, unwritten, own_status) = Default::default();
         let cancel = parent.child_token();
-        Self(Arc::new(RunState { controller, run_kind, trace, cancel, stale, statuses, children, unseen }))
+        Self(Arc::new(RunState {
+            controller,
+            run_kind,
+            trace,
+            cancel,
+            stale,
+            statuses,
+            children,
+            unseen,
+            unwritten,
+            own_status,
+        }))
     }
 
     /// Records an event in the run's trace and reports it to the run observer. Does nothing if there is neither a
@@ -203,6 +225,14 @@ impl LiveCx {
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {
         self.0.children.lock()
+    }
+
+    pub(crate) fn unwritten(&self) -> MutexGuard<'_, Option<String>> {
+        self.0.unwritten.lock()
+    }
+
+    pub(crate) fn own_status(&self) -> MutexGuard<'_, Option<StatusParts>> {
+        self.0.own_status.lock()
     }
 
     pub(crate) fn note_unseen(&self, objects: Unseen) {
@@ -305,7 +335,8 @@ impl LiveCx {
             };
             let is_trusted = !informer.source.metadata_only
                 && informer.presence() != Presence::Denied
-                && informers.iter().any(|ours| Arc::ptr_eq(ours, informer));
+                && (informer.origin == Origin::Set
+                    || informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
             lookups.push((is_trusted, store.record(key), store));
         }
         // An object that is missing from a cache with selectors may still exist.

@@ -31,7 +31,9 @@ pub(crate) use self::{
     access::Hold,
     group::Members,
     options::Limits,
-    spec::{ControllerSpec, Hook, ObjectHooks, PreparedCall, QueueHooks, QueuePlan, TaskPlan},
+    spec::{
+        ControllerSpec, Hook, ObjectHooks, PreparedCall, QueueHooks, QueuePlan, ShownCondition, TaskPlan,
+    },
 };
 #[cfg(feature = "webhooks")]
 use crate::context::admission::AdmissionCx;

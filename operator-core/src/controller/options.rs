@@ -168,6 +168,8 @@ pub struct ReconcileHook<K> {
     pub(crate) schedule: Schedule,
     pub(crate) selection: Selection,
     pub(crate) error_condition: Option<String>,
+    pub(crate) ready_condition: Option<String>,
+    pub(crate) is_pausable: bool,
     pub(crate) only_if: Option<AnyPredicate>,
     pub(crate) prunes_deselected: bool,
     marker: PhantomData<fn() -> K>,
@@ -175,17 +177,41 @@ pub struct ReconcileHook<K> {
 
 impl<K> Default for ReconcileHook<K> {
     fn default() -> Self {
-        let (limits, schedule, selection, error_condition, only_if, prunes_deselected) = Default::default();
-        Self { limits, schedule, selection, error_condition, only_if, prunes_deselected, marker: PhantomData }
+        Self {
+            limits: LimitOverrides::default(),
+            schedule: Schedule::default(),
+            selection: Selection::default(),
+            error_condition: None,
+            ready_condition: None,
+            is_pausable: false,
+            only_if: None,
+            prunes_deselected: false,
+            marker: PhantomData,
+        }
     }
 }
 
 impl<K> ReconcileHook<K> {
-    /// While this hook or a finalizer of its kind fails, the object's condition of that type is `False`,
-    /// with the error as its message and [its reason](crate::Error::with_reason). The kind's status must have
+    /// While this hook or a finalizer of its kind fails or waits, the object's condition of that type is `False`, with
+    /// the error as its message and [its reason](crate::Error::with_reason). The kind's status must have
     /// [`Conditions`](crate::Conditions).
     pub fn error_condition(self, type_: impl Into<String>) -> Self {
         Self { error_condition: Some(type_.into()), ..self }
+    }
+
+    /// As [`error_condition`](Self::error_condition), and the condition is also `True` after each run that succeeds. So
+    /// the hook needs no `StatusWriter` to say that its object is ready, or which child it waits for.
+    ///
+    /// With the type `Ready` on one of the operator's own kinds, the operator also keeps what Flux reads: the condition
+    /// `Stalled` after an error that is not retried, and `status.observedGeneration` if the status has that field.
+    pub fn ready_condition(self, type_: impl Into<String>) -> Self {
+        Self { ready_condition: Some(type_.into()), ..self }
+    }
+
+    /// While an object has the annotation `operator-core/paused: "true"`, this hook and the finalizers of its kind do
+    /// not run for it. Its children and its conditions stay as they are, and a deletion that needs a finalizer waits.
+    pub fn pausable(self) -> Self {
+        Self { is_pausable: true, ..self }
     }
 
     /// Deletes the children that this controller has applied for an object, when the object stops matching `labels`,

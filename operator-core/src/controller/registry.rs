@@ -11,7 +11,7 @@ use super::{
         AnyPredicate, DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook,
         Limits, Predicate, ReconcileHook, Schedule, TaskHook,
     },
-    spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, Stateless, TaskPlan},
+    spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, ShownCondition, Stateless, TaskPlan},
 };
 use crate::{
     cache::{Entry, StoreId},
@@ -21,7 +21,7 @@ use crate::{
     install::{ControllerSummary, HookSummary},
     queue::{Keys, PermanentGroups, QueueSettings, Trigger},
     term::QueueAddress,
-    types::{Action, Kind, Selection, Verb, names},
+    types::{Action, Kind, Part, Selection, Verb, names},
 };
 
 /// Takes a controller's hooks, in [`Hooks::register`].
@@ -79,10 +79,24 @@ impl<C: Hooks> Registry<'_, C> {
             });
         hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile", Some(&K::kind(&())), None);
+        if options.ready_condition.is_some() && options.error_condition.is_some() {
+            self.refuse("has both `ready_condition` and `error_condition`. The first shows errors too, so remove the second");
+        }
         let queue = self.objects_of::<K>(hook.hold);
-        (queue.schedule, queue.selection, queue.hooks.error_condition) =
-            (options.schedule, options.selection, options.error_condition);
-        queue.hooks.prunes_deselected = options.prunes_deselected;
+        (queue.schedule, queue.selection) = (options.schedule, options.selection);
+        queue.hooks.condition = options
+            .ready_condition
+            .map(ShownCondition::Ready)
+            .or(options.error_condition.map(ShownCondition::Error));
+        (queue.hooks.prunes_deselected, queue.hooks.is_pausable) =
+            (options.prunes_deselected, options.is_pausable);
+        // Whatever `changes` says, removing the annotation must resume the hook.
+        queue
+            .schedule
+            .parts
+            .iter_mut()
+            .filter(|_| options.is_pausable)
+            .for_each(|parts| parts.push(Part::Annotations));
         if queue.hooks.reconcile.replace(hook).is_some() {
             self.refuse(format!("reconciles {} twice. Merge the two hooks", K::kind(&())));
         }
@@ -103,8 +117,13 @@ impl<C: Hooks> Registry<'_, C> {
         hook.default_to(Limits::of_keys(options.schedule.every));
         self.note("reconcile_all", Some(&K::kind(&())), None);
         self.has_exclusive_hook |= hook.hold == Hold::Exclusive;
-        let store = self.fields.watch::<K>(&options.selection, true);
-        let permanent = match (&options.grouping, G::named_store(&mut self.fields)) {
+        let (store, named) =
+            (self.fields.watch::<K>(&options.selection, true), G::named_store(&mut self.fields));
+        // A set keeps its inventory on its owner.
+        if self.fields.has_sets() {
+            self.fields.need_within(named.unwrap_or(store), Action::on_object(&[Verb::Patch]));
+        }
+        let permanent = match (&options.grouping, named) {
             (None, _) => PermanentGroups::One(everything()),
             (Some(_), Some(named)) => PermanentGroups::PerObject(named),
             (Some(_), None) => PermanentGroups::None,
@@ -227,7 +246,8 @@ impl<C: Hooks> Registry<'_, C> {
             hooks.finalizers.iter_mut().for_each(|(_, hook)| hook.default_to(limits));
             hooks.on_gone.iter_mut().for_each(|hook| hook.default_to(limits));
         }
-        if !hooks.finalizers.is_empty() && (!selection.labels.is_empty() || !selection.fields.is_empty()) {
+        let has_selectors = !selection.labels.is_empty() || !selection.fields.is_empty();
+        if !hooks.finalizers.is_empty() && has_selectors {
             self.refuse(
                 "has a finalizer on objects that it selects by `labels` or `fields`. One that left the selection \
                  would keep the finalizer for good. Use `only_if` instead of the selector",
@@ -235,10 +255,12 @@ impl<C: Hooks> Registry<'_, C> {
         }
         let (store, keys) =
             (watch(&mut self.fields, &selection), Keys::Objects { reports_gone: hooks.on_gone.is_some() });
-        if !hooks.finalizers.is_empty() {
+        let kind = &self.fields.declarations.catalog.view_of(store).source.kind;
+        hooks.may_finalize_children = !has_selectors && self.fields.may_finalize_children_of(kind);
+        if !hooks.finalizers.is_empty() || hooks.may_finalize_children || self.fields.has_sets() {
             self.fields.need_within(store, Action::on_object(&[Verb::Patch]));
         }
-        if hooks.error_condition.is_some() {
+        if hooks.condition.is_some() {
             self.fields.need_within(store, Action::on("status", Verb::Patch));
         }
         let hold = hooks.reconcile.as_ref().map_or(Hold::None, |hook| hook.hold);
@@ -340,6 +362,7 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
         spans_namespaces: C::SPANS_NAMESPACES,
         shares_cluster_objects: C::SHARES_CLUSTER_OBJECTS,
         child_fields: registry.fields.owned,
+        set_kinds: registry.fields.set_kinds.lock().clone(),
         stores: registry.fields.stores,
         serial_lock,
         lifecycle: registry.instance,
@@ -354,6 +377,7 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| ControllerSpec {
         every_replica: true,
         child_fields: Vec::new(),
+        set_kinds: Default::default(),
         stores: registry.stores_of_handles,
         serial_lock: None,
         lifecycle: Arc::new(Stateless),

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cache::{Entry, StoreId},
-    context::{ChildField, Cx, LiveCx},
+    context::{ChildField, Cx, LiveCx, SetKinds},
     queue::{QueueSettings, Trigger},
     telemetry::{ControllerMeters, GaugeFamily},
     term::{AnyState, QueueAddress},
@@ -27,6 +27,8 @@ pub(crate) struct ControllerSpec {
     pub(crate) shares_cluster_objects: bool,
     /// The controller's `Owned` fields.
     pub(crate) child_fields: Vec<Arc<ChildField>>,
+    /// The kinds that the controller's `OwnedSet` fields state between them.
+    pub(crate) set_kinds: SetKinds,
     /// The stores that the controller reads, each with whether the controller requires it.
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// Held during each run, if the controller is in a serial group.
@@ -77,9 +79,20 @@ pub(crate) struct ObjectHooks {
     pub(crate) reconcile: Option<Hook<Arc<Entry>, ()>>,
     pub(crate) finalizers: Vec<(String, Hook<Arc<Entry>, Cleanup>)>,
     pub(crate) on_gone: Option<Hook<Arc<Entry>, ()>>,
-    pub(crate) error_condition: Option<String>,
+    pub(crate) condition: Option<ShownCondition>,
     pub(crate) only_if: Option<OnlyIf>,
     pub(crate) prunes_deselected: bool,
+    pub(crate) is_pausable: bool,
+    /// Whether the objects may get the finalizer with which the runtime deletes their children.
+    pub(crate) may_finalize_children: bool,
+}
+
+/// The type of the condition in which the runtime shows how a run has ended.
+#[derive(PartialEq, Eq)]
+pub(crate) enum ShownCondition {
+    /// The condition is there only while the hook fails or waits.
+    Error(String),
+    Ready(String),
 }
 
 /// Says whether an object is the controller's own.

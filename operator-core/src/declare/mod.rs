@@ -16,11 +16,11 @@ use parking_lot::Mutex;
 use self::injector::Injector;
 use crate::{
     cache::{Catalog, StoreId, WhenAbsent},
-    context::ChildField,
+    context::{ChildField, ChildPolicy, FieldName, SetKinds},
     install::ControllerSummary,
     telemetry::{Families, GaugeFamily},
     term::ActiveTerms,
-    types::{Action, Kind, KindInfo, Need, Seal, Selection, Source, Verb, View},
+    types::{Action, Kind, KindInfo, Need, ResourceName, Seal, Selection, Source, Verb, View},
     webhook::Webhooks,
 };
 
@@ -28,7 +28,7 @@ use crate::{
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handle, so it cannot be a field of a controller",
     label = "not a handle",
-    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
+    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `OwnedSet`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
     note = "wrap a value from `main` as `Given<{Self}>`, and return state that changes from `#[on_init]`"
 )]
 pub trait Handle: Sized + Send + Sync + 'static {
@@ -73,17 +73,30 @@ pub struct Fields<'a> {
     /// The store of each field and hook, as often as it was asked for.
     pub(crate) asked_for: Vec<StoreId>,
     pub(crate) owned: Vec<Arc<ChildField>>,
+    /// The kinds that the controller's `OwnedSet` fields state between them.
+    pub(crate) set_kinds: Arc<Mutex<SetKinds>>,
     pub(crate) gauges: Vec<GaugeFamily>,
     /// The name of the field that is being declared, if the derive has given it.
     name: Option<&'static str>,
-    /// The names of the controller's `Owned` fields, for each kind.
-    owned_names: BTreeMap<String, Arc<Mutex<Vec<String>>>>,
+    /// The names of the controller's `Owned` fields for each kind, and under `None` those of its `OwnedSet` fields.
+    owned_names: BTreeMap<Option<String>, Arc<Mutex<Vec<String>>>>,
 }
 
 impl<'a> Fields<'a> {
     pub(crate) fn new(declarations: &'a mut Declarations, controller: &'static str) -> Self {
-        let (stores, of_fields, asked_for, owned, gauges, name, owned_names) = Default::default();
-        Self { declarations, controller, stores, of_fields, asked_for, owned, gauges, name, owned_names }
+        let (stores, of_fields, asked_for, owned, set_kinds, gauges, name, owned_names) = Default::default();
+        Self {
+            declarations,
+            controller,
+            stores,
+            of_fields,
+            asked_for,
+            owned,
+            set_kinds,
+            gauges,
+            name,
+            owned_names,
+        }
     }
 
     /// Gives the name of the field that is declared next.
@@ -93,13 +106,25 @@ impl<'a> Fields<'a> {
         self
     }
 
-    /// The name of the `Owned` field that is being declared, and the names of all `Owned` fields of the same kind. A
-    /// field that was declared without the derive is named by its position among those fields.
-    pub(crate) fn name_owned(&mut self, kind: &KindInfo) -> (String, Arc<Mutex<Vec<String>>>) {
-        let siblings = self.owned_names.entry(kind.to_string()).or_default().clone();
-        let name = self.name.take().map_or_else(|| siblings.lock().len().to_string(), str::to_owned);
-        siblings.lock().push(name.clone());
-        (name, siblings)
+    /// Names the `Owned` field of `kind` that is being declared, or with `None` an `OwnedSet` field. A field that was
+    /// declared without the derive is named by its position among its siblings.
+    pub(crate) fn name_owned(&mut self, kind: Option<&KindInfo>) -> Arc<FieldName> {
+        let siblings = self.owned_names.entry(kind.map(KindInfo::to_string)).or_default().clone();
+        let text = self.name.take().map_or_else(|| siblings.lock().len().to_string(), str::to_owned);
+        siblings.lock().push(text.clone());
+        Arc::new(FieldName { text, siblings })
+    }
+
+    pub(crate) fn has_sets(&self) -> bool {
+        self.owned_names.contains_key(&None)
+    }
+
+    /// Whether an owner of `kind` may get a child that cannot have an owner reference, or an ordered teardown.
+    pub(crate) fn may_finalize_children_of(&self, kind: &KindInfo) -> bool {
+        // A field that retains counts too, since an earlier release of it may have left the finalizer.
+        let may_lack_reference =
+            |field: &Arc<ChildField>| !field.kind.namespaced || field.policy.crosses_namespaces;
+        self.has_sets() || (kind.namespaced && self.owned.iter().any(may_lack_reference))
     }
 
     /// Declares one handle.
@@ -147,13 +172,48 @@ impl<'a> Fields<'a> {
         self.need(Need::Within(self.declarations.catalog.view_of(store).clone(), action));
     }
 
+    /// Checks the options of a field for children, and asks for the rights that follow from them. `has` says whether
+    /// the field has children of a resource.
+    pub(crate) fn need_for_children(
+        &mut self,
+        has: impl Fn((&str, &str)) -> bool,
+        policy: ChildPolicy,
+        escalates: bool,
+    ) {
+        const RBAC: &str = "rbac.authorization.k8s.io";
+        let named = |plural: &str, group: &str, verbs: &[Verb]| {
+            Need::Named(ResourceName { plural: plural.into(), group: group.into() }, verbs.to_vec())
+        };
+        if policy.retains && policy.recreates {
+            self.refuse("has a field with both `retain` and `recreate`. A retained child is never deleted, so remove one");
+        }
+        // Whether a pending claim is ready depends on its StorageClass.
+        if has(("", "persistentvolumeclaims")) {
+            self.need(named("storageclasses", "storage.k8s.io", &[Verb::List, Verb::Watch]));
+        }
+        let grants = [
+            ("roles", "roles", Verb::Escalate),
+            ("clusterroles", "clusterroles", Verb::Escalate),
+            ("rolebindings", "roles", Verb::Bind),
+            ("rolebindings", "clusterroles", Verb::Bind),
+            ("clusterrolebindings", "clusterroles", Verb::Bind),
+        ];
+        let grants =
+            Vec::from_iter(grants.into_iter().filter(|(written, ..)| escalates && has((RBAC, written))));
+        if escalates && grants.is_empty() {
+            self.refuse("has `escalate` on a field that writes no roles or bindings. Remove it");
+        }
+        grants.into_iter().for_each(|(_, role, verb)| self.need(named(role, RBAC, &[verb])));
+    }
+
     /// A child sets `blockOwnerDeletion`, which needs `update` on the owner's `finalizers` subresource. Owners are not
     /// declared, so the right is requested for every store that the controller reads other than through an `Owned`
     /// field.
     pub(crate) fn need_rights_to_owners(&mut self) {
         let count = |all: &[StoreId], store| all.iter().filter(|found| **found == store).count();
-        let owned = Vec::from_iter(self.owned.iter().map(|field| field.store));
-        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| !owned.is_empty())) {
+        let owned = Vec::from_iter(self.owned.iter().filter_map(|field| field.declared_store()));
+        let has_children = !owned.is_empty() || self.has_sets();
+        for store in Vec::from_iter(self.stores.keys().copied().filter(|_| has_children)) {
             if count(&self.asked_for, store) > count(&owned, store) {
                 self.need_within(store, Action::on("finalizers", Verb::Update));
             }

@@ -57,14 +57,14 @@ impl KindSchema {
     /// kind.
     pub(crate) fn parse(document: &str, group: &str, version: &str, kind: &str) -> Option<Self> {
         #[derive(Deserialize)]
-        struct Document {
+        struct OpenApiDocument {
             components: Components,
         }
         #[derive(Deserialize)]
         struct Components {
             schemas: BTreeMap<String, Node>,
         }
-        let components = serde_json::from_str::<Document>(document).ok()?.components.schemas;
+        let components = serde_json::from_str::<OpenApiDocument>(document).ok()?.components.schemas;
         let wanted = json!({"group": group, "version": version, "kind": kind});
         let root = components.iter().find(|(_, node)| node.kinds.contains(&wanted))?.0.clone();
         Some(Self { root: Some(root), components })

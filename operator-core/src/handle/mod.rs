@@ -1,14 +1,20 @@
 //! Handles, which are the fields of a controller. A handle can be made only by declaring it, so what an operator
 //! watches and writes follows from its types.
+//!
+//! [`ready`] and [`restarts`] are not handles. They have the methods that a hook calls on the children themselves.
 
 pub(crate) mod cache;
 pub(crate) mod events;
 pub(crate) mod group_key;
 pub(crate) mod index;
 pub(crate) mod listing;
+pub(crate) mod manifests;
 pub(crate) mod metrics;
 pub(crate) mod owned;
+pub(crate) mod owned_set;
 pub(crate) mod raw;
+pub(crate) mod ready;
+pub(crate) mod restarts;
 pub(crate) mod status;
 pub(crate) mod values;
 pub(crate) mod waker;

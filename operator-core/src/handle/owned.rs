@@ -2,17 +2,18 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde::Serialize;
 
 use super::cache::{Cache, CacheOptions, decoded, written};
 use crate::{
+    cache::AnyObject,
     client::body,
-    context::{AnyCx, CacheCx, ChildField, Cx, PruneRequest},
+    context::{AnyCx, CacheCx, ChildField, ChildPolicy, ChildSource, Cx, PruneRequest},
     declare::{Fields, Handle},
     queue::ReadScope,
     types::{
-        Action, AsObject, ClusterError, ErrorKind, IntoKey, Kind, KindInfo, ObjectKey, Seal, Selection, Verb,
+        Action, AsObject, ClusterError, ErrorKind, IntoKey, Kind, ObjectKey, Seal, Selection, Verb, marks,
         view::selection_options,
     },
     write::{
@@ -21,7 +22,7 @@ use crate::{
     },
 };
 
-/// Applies children of kind `K`, which the garbage collector deletes with their owner.
+/// Applies children of kind `K`, which are deleted with their owner.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -55,24 +56,67 @@ pub struct Owned<K> {
 pub struct OwnedOptions {
     selection: Selection,
     is_optional: bool,
-    recreates: bool,
+    policy: ChildPolicy,
+    escalates: bool,
 }
+
+/// The options that an `Owned` and an `OwnedSet` share, for a type that has a `policy` and `escalates`.
+macro_rules! child_options {
+    () => {
+        /// `apply_only` deletes a child and makes it again, if the hook asks for a change that the server refuses, and
+        /// the server would take the child as a new object. That is for immutable fields, such as a Job's template.
+        ///
+        /// The deleted child's contents are lost, so a claim, a volume, a namespace, a CRD or a retained child is never
+        /// recreated. A workload's Pods keep running, if the new workload selects them.
+        pub fn recreate(mut self) -> Self {
+            self.policy.recreates = true;
+            self
+        }
+
+        /// The children outlive their owner, and are never pruned. A retained child returns to a later owner of the
+        /// same kind, namespace and name, and to no other.
+        ///
+        /// To retain only one child, give it the annotation `operator-core/retain: "true"` instead, in the hook or by
+        /// hand.
+        pub fn retain(mut self) -> Self {
+            self.policy.retains = true;
+            self
+        }
+
+        /// Takes over an existing object that has a child's name and belongs to no owner. From then on the object is
+        /// pruned and deleted as any other child is.
+        pub fn adopt(mut self) -> Self {
+            self.policy.adopts = true;
+            self
+        }
+
+        /// Lets the field write roles and bindings that grant rights which the operator does not have itself.
+        ///
+        /// The operator's role gains the verbs `escalate` and `bind`, with which it could give itself any right.
+        pub fn escalate(mut self) -> Self {
+            self.escalates = true;
+            self
+        }
+    };
+}
+pub(super) use child_options;
 
 impl OwnedOptions {
     selection_options!();
+    child_options!();
 
     /// As [`CacheOptions::optional`].
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
 
-    /// [`Owned::apply_only`] deletes a child and makes it again, if the hook asks for a change that the server refuses,
-    /// and the server would take the child as a new object. That is for immutable fields, such as a Job's template.
+    /// Lets a namespaced owner have children in other namespaces.
     ///
-    /// The deleted child's contents are lost, so a claim, a volume, a namespace or a CRD is never recreated. A
-    /// workload's Pods keep running, if the new workload selects them.
-    pub fn recreate(self) -> Self {
-        Self { recreates: true, ..self }
+    /// Such a child can have no owner reference, so its owner gets a finalizer, and the operator deletes the child. The
+    /// operator's role gains the right to patch the kinds that the controller reconciles.
+    pub fn cross_namespace(mut self) -> Self {
+        self.policy.crosses_namespaces = true;
+        self
     }
 }
 
@@ -80,24 +124,22 @@ impl<K: Kind + Serialize> Handle for Owned<K> {
     type Options = OwnedOptions;
 
     fn declare(fields: &mut Fields<'_>, options: OwnedOptions, seal: Seal) -> Self {
-        let OwnedOptions { selection, is_optional, recreates } = options;
+        let OwnedOptions { selection, is_optional, policy, escalates } = options;
         let cache = Cache::<K>::declare(fields, CacheOptions { selection, is_optional }, seal);
         if K::metadata_api() {
             fields.refuse(format_args!("owns {} as metadata only. Use the whole type", cache.kind));
         }
         fields.need_within(cache.store, Action::on_object(&[Verb::Create, Verb::Patch, Verb::Delete]));
-        let by_owner = fields.declarations.catalog.add_grouping(
-            cache.store,
-            Box::new(|child| {
-                let owner =
-                    child.downcast_ref::<K>().and_then(|child| controller_among(child.owner_references()));
-                Vec::from_iter(owner.map(|owner| ObjectKey::new(None, &owner.uid)))
-            }),
-        );
-        let (name, siblings) = fields.name_owned(&cache.kind);
-        let field =
-            ChildField { kind: cache.kind.clone(), store: cache.store, by_owner, recreates, name, siblings };
-        let field = Arc::new(field);
+        fields.need_for_children(|resource| resource == cache.kind.resource(), policy, escalates);
+        let owner_of = |child: &K| {
+            let controller = controller_among(child.owner_references()).map(|owner| &owner.uid);
+            controller.or(child.labels().get(marks::OWNER_UID)).map(|uid| ObjectKey::new(None, uid))
+        };
+        let grouping =
+            Box::new(move |child: &AnyObject| Vec::from_iter(child.downcast_ref().and_then(owner_of)));
+        let by_owner = fields.declarations.catalog.add_grouping(cache.store, grouping);
+        let (kind, source) = (cache.kind.clone(), ChildSource::Declared(cache.store, by_owner));
+        let field = Arc::new(ChildField { name: fields.name_owned(Some(&kind)), kind, policy, source });
         fields.owned.push(field.clone());
         Self { cache, field }
     }
@@ -122,19 +164,40 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
-        let owner = owner.as_object();
-        cx.children().iter_mut().for_each(|log| log.name(&self.cache.kind, &self.key_of(owner, &child)));
-        let child = self.prepare(cx, owner, &child, ApplyMethod::Apply)?;
+        let owner = Owner::of(owner.as_object())?;
+        let child = self.named(cx, &owner, &child, ApplyMethod::Apply)?;
         written(child.write().await?, &child.apply)
+    }
+
+    /// Creates `child` unless it exists, and returns it as the server has it. An existing child's contents are never
+    /// written, so this suits a generated password, or a Job that must run once.
+    ///
+    /// Only one version of the child is ever stored, whatever crashes and whichever replies are lost. Always go on with
+    /// the child that is returned, and not with the one that was passed. The child is never pruned. If someone deletes
+    /// it, it is created again.
+    ///
+    /// Where [`apply`](Self::apply) would return a child that does not exist, the error is [`ErrorKind::Waiting`].
+    pub async fn create_once<Form>(
+        &self,
+        cx: &Cx,
+        owner: &impl AsObject<Form>,
+        child: K,
+    ) -> Result<Arc<K>, ClusterError> {
+        let owner = Owner::of(owner.as_object())?;
+        let child = self.named(cx, &owner, &child, ApplyMethod::CreateOnce)?;
+        match child.write().await? {
+            Some(stored) => decoded(&stored, &self.cache.kind),
+            None => Err(ClusterError::waiting(cx.unwritten().clone().unwrap_or_default())),
+        }
     }
 
     /// Applies each of `children`, prunes the owner's other children, and returns the children that exist. Pass an
     /// `Option` for one child or none.
     ///
     /// When the hook returns, every other `K` that this field has ever applied for `owner` is deleted. A child that the
-    /// hook has applied in this run stays, whichever method or field applied it. If the hook fails, only children that
-    /// an earlier `apply_only` has named are deleted, and none that holds data. The same limited pruning also happens
-    /// before the hook sets a status.
+    /// hook has applied in this run stays, whichever method or field applied it. If the hook fails or waits, only
+    /// children that an earlier `apply_only` has named are deleted, and none that holds data. The same limited pruning
+    /// also happens before the hook sets a status. A child that is retained or was created once is never pruned.
     ///
     /// One failure does not stop the other writes, and the first error is returned at the end. Nothing is deleted while
     /// a new child cannot be created, since it may replace an old child. A new child whose name is taken does not block
@@ -145,10 +208,8 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         children: impl IntoIterator<Item = K>,
     ) -> Result<Vec<Arc<K>>, ClusterError> {
-        let (kind, store, owner) = (&self.cache.kind, self.cache.open(cx.reader()), owner.as_object());
-        let children = Vec::from_iter(children);
-        let no_uid = || ClusterError::cannot(ErrorKind::Invalid, format_args!("apply {kind}"), NO_UID);
-        let uid = owner.uid().ok_or_else(no_uid)?;
+        let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
+        let (owner, children) = (&Owner::of(owner.as_object())?, Vec::from_iter(children));
         if self.cache.is_optional && !store.is_listed() {
             return Ok(Vec::new());
         }
@@ -157,11 +218,8 @@ impl<K: Kind + Serialize> Owned<K> {
 
         // A run can end, or set a status, between two calls for the same owner. Pruning must not then delete the second
         // call's children, so they are applied as by `apply`.
-        let is_again = cx
-            .children()
-            .iter()
-            .flat_map(|log| &log.requests)
-            .any(|earlier| Arc::ptr_eq(&earlier.field, &self.field) && earlier.owner_uid == uid);
+        let is_again =
+            cx.children().as_ref().is_some_and(|log| log.has_request_by(&self.field.name, owner.uid()));
         let method = if is_again { ApplyMethod::Apply } else { ApplyMethod::ApplyOnly };
         let (mut results, mut lacks_a_child) = (Vec::new(), false);
         for child in children {
@@ -182,11 +240,12 @@ impl<K: Kind + Serialize> Owned<K> {
             lacks_a_child |= may_come_later && store.record(&key).is_none();
             results.extend(result.transpose().map(|child| decoded(&*child?, kind)));
         }
-        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta())));
-        cx.reader().depend(store.id, ReadScope::Indexed(self.field.by_owner, ObjectKey::new(None, &uid)));
-        let request =
-            PruneRequest { field: self.field.clone(), owner_uid: uid, lacks_a_child, was_read: false };
-        let pruned = prune::request(cx, request, wanted.keys()).await;
+        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta)));
+        if let ChildSource::Declared(store, by_owner) = self.field.source {
+            cx.reader().depend(store, ReadScope::Indexed(by_owner, ObjectKey::new(None, owner.uid())));
+        }
+        let request = PruneRequest::new(self.field.clone(), owner.uid(), lacks_a_child);
+        let pruned = prune::request(cx, vec![request], wanted.keys().map(|key| (&**kind, key))).await;
         let applied = results.into_iter().collect::<Result<_, _>>()?;
         pruned.map(|()| applied)
     }
@@ -201,21 +260,36 @@ impl<K: Kind + Serialize> Owned<K> {
         self.cache.is_served(cx)
     }
 
-    fn prepare<'a, O: Kind>(
+    /// As [`prepare`](Self::prepare), and keeps this run from pruning the child even if its write fails.
+    fn named<'a>(
         &'a self,
         cx: &'a Cx,
-        owner: &'a O,
+        owner: &'a Owner<'a>,
+        child: &K,
+        method: ApplyMethod,
+    ) -> Result<Child<'a>, ClusterError> {
+        cx.children().iter_mut().for_each(|log| log.name(&self.cache.kind, &self.key_of(owner, child)));
+        self.prepare(cx, owner, child, method)
+    }
+
+    fn prepare<'a>(
+        &'a self,
+        cx: &'a Cx,
+        owner: &'a Owner<'a>,
         child: &K,
         method: ApplyMethod,
     ) -> Result<Child<'a>, ClusterError> {
         let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
         let target = Target::named(cx, kind, self.key_of(owner, child));
-        let (owners_namespace, namespace) = (owner.meta().namespace.as_deref(), target.key.namespace());
+        let namespace = target.key.namespace();
         let invalid = |reason: &str| target.error(ErrorKind::Invalid, reason);
-        if owners_namespace.is_some() && namespace != owners_namespace {
+        if kind.namespaced
+            && !owner.can_be_referred_to_by(&target.key)
+            && !self.field.policy.crosses_namespaces
+        {
             return Err(invalid(
-                "Kubernetes lets a namespaced owner own only objects in its own namespace. Let a cluster-scoped \
-                 object own it, such as its Namespace. A `Writer` would check no owner, and clean nothing up",
+                "it is not in its owner's namespace. Leave its namespace out, or add `#[handle(cross_namespace)]` to \
+                 the field",
             ));
         }
         target.check_named()?;
@@ -224,9 +298,6 @@ impl<K: Kind + Serialize> Owned<K> {
             return Err(target
                 .error(ErrorKind::NotFound, "the cluster does not serve that kind. Ask `is_served` first"));
         }
-        let mut reference = owner.controller_owner_ref(&()).ok_or_else(|| invalid(NO_UID))?;
-        reference.block_owner_deletion = Some(true);
-
         let desired = body::desired(child, kind)?;
         if !store.source.selectors.matches_labels(child.labels()) {
             return Err(invalid(
@@ -235,20 +306,17 @@ impl<K: Kind + Serialize> Owned<K> {
         }
         cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
         cx.reader().depend(store.id, ReadScope::Name(target.key.clone()));
-        let owner = Owner { kind: KindInfo::of::<O>(), meta: owner.meta(), reference };
-        Ok(Child::new(target, &self.field, owner, desired, child.owner_references(), method))
+        Ok(Child::new(target, &self.field, owner, desired, method))
     }
 
-    fn key_of(&self, owner: &impl Resource, child: &K) -> ObjectKey {
-        let namespace = child.meta().namespace.as_deref().or(owner.meta().namespace.as_deref());
+    fn key_of(&self, owner: &Owner, child: &K) -> ObjectKey {
+        let namespace = child.meta().namespace.as_deref().or(owner.meta.namespace.as_deref());
         ObjectKey::new(
             namespace.filter(|_| self.cache.kind.namespaced),
             child.meta().name.as_deref().unwrap_or_default(),
         )
     }
 }
-
-const NO_UID: &str = "the owner has no UID. Pass an owner that was read from the cluster";
 
 impl<K> Clone for Owned<K> {
     fn clone(&self) -> Self {

@@ -205,6 +205,12 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         check: &UpToDate<'_>,
     ) -> Result<(), ClusterError> {
         let (cx, shared_lists) = (target.cx, &self.shared_lists);
+        if let Some(parts) = cx.own_status().as_mut().filter(|parts| *parts.uid == *uid) {
+            let conditions = status.get("conditions").and_then(Value::as_array).into_iter().flatten();
+            parts.condition_types =
+                conditions.filter_map(|found| Some(found["type"].as_str()?.into())).collect();
+            parts.has_observed_generation = status.contains_key("observedGeneration");
+        }
         let write = StatusWrite { target, uid, generation, status, shared_lists, is_partial: false };
         prune::before_status(cx).await?;
         match write.send(|current, fields, _| check(current, fields)).await {

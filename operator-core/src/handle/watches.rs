@@ -7,7 +7,7 @@ use kube::api::ApiResource;
 
 use super::watch::Watch;
 use crate::{
-    cache::OpenWatch,
+    cache::{OpenWatch, Origin},
     context::Cx,
     declare::{Fields, Handle},
     types::{ClusterError, ErrorKind, KindInfo, Need, Seal, Selection, View, names, view::selection_options},
@@ -103,7 +103,7 @@ impl Watches {
                 format_args!("its API group is not among {:?}. Add it to the field's `groups`", self.groups);
             return Err(ClusterError::cannot(ErrorKind::Forbidden, action, reason));
         }
-        let watch = OpenWatch::of(cx.term().caches(), view);
+        let watch = OpenWatch::of(cx.term().caches(), view, Origin::Opened);
         cx.keep_open(&watch);
         Ok(Watch(watch))
     }
@@ -147,13 +147,7 @@ impl WatchSpec {
 
     fn new(group: &str, version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
         let api_version = if group.is_empty() { version.to_owned() } else { format!("{group}/{version}") };
-        let kind = KindInfo {
-            group: group.into(),
-            api_version,
-            kind: kind.into(),
-            plural: plural.into(),
-            namespaced,
-        };
-        Self { kind: Arc::new(kind), selection: Selection::default(), metadata_only: false }
+        let kind = KindInfo::new(&api_version, kind, plural, namespaced);
+        Self { kind, selection: Selection::default(), metadata_only: false }
     }
 }

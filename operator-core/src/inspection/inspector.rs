@@ -110,7 +110,7 @@ impl Inspector {
         let certificate = webhooks.map(|serving| serving.certificate.lock().clone()).unwrap_or_default();
         let is_used = |informer: &&Arc<Informer>| {
             let of_terms = drivers.iter().flat_map(|driver| driver.term().informers());
-            informer.origin == Origin::Opened
+            matches!(informer.origin, Origin::Opened | Origin::Set)
                 || of_terms
                     .chain(webhooks.iter().flat_map(|serving| &serving.informers))
                     .any(|used| Arc::ptr_eq(used, informer))

@@ -34,12 +34,14 @@ pub use crate::{
         encoding::for_apply as apply_text,
         kubeconfig::{config_of, read as read_kubeconfig},
     },
+    context::outside::{OUTSIDE_PATH, OUTSIDE_REFUSAL},
     install::schema::crd_of,
+    manifest::{Document, parse as parse_manifest},
     telemetry::{
         may_be_logged,
         observer::{RunEvent, RunObserver},
     },
-    types::{digest::of_objects as digest, request_info::RequestInfo},
+    types::{digest::of_objects as digest, kind::is_built_in_group, request_info::RequestInfo},
     webhook::conversion::convert,
 };
 

@@ -14,7 +14,7 @@ use k8s_openapi::{
 use crate::{
     cache::{NamespaceScope, Namespaces},
     election::{Lock, LockType},
-    types::{Action, KindInfo, Need, Verb, View},
+    types::{Action, KindInfo, Need, Verb, View, kind::is_built_in_group},
 };
 
 /// The namespace for Events about cluster-scoped objects.
@@ -161,6 +161,18 @@ impl<'a> Grants<'a> {
                     self.allow_crd_watch(None);
                 }
             }
+            Need::Named(name, verbs) => {
+                let scopes = match name.may_be_cluster_scoped() || self.namespaces.watched.is_empty() {
+                    true => vec![None],
+                    false => {
+                        Vec::from_iter(self.namespaces.watched.iter().map(|name| Some(name.as_str().into())))
+                    }
+                };
+                self.allow_resource(&name.group, &name.plural, &scopes, None, verbs);
+                if verbs.contains(&Verb::Watch) && !is_built_in_group(&name.group) {
+                    self.allow_crd_watch(Some(name.to_string()).filter(|_| name.plural != "*").as_deref());
+                }
+            }
             Need::Events => {
                 self.allow_events(&self.usual_scopes(&KindInfo::of::<Event>()));
                 self.allow_events(&[Some(CLUSTER_EVENTS_NAMESPACE.into())]);
@@ -222,11 +234,22 @@ impl<'a> Grants<'a> {
             Some(subresource) => format!("{}/{subresource}", kind.plural),
             None => kind.plural.clone(),
         };
+        self.allow_resource(&kind.group, &resource, scopes, name, &action.verbs);
+    }
+
+    fn allow_resource(
+        &mut self,
+        group: &str,
+        resource: &str,
+        scopes: &[NamespaceScope],
+        name: Option<&str>,
+        verbs: &[Verb],
+    ) {
         for namespace in scopes {
-            self.granted.extend(action.verbs.iter().map(|&verb| Right {
+            self.granted.extend(verbs.iter().map(|&verb| Right {
                 namespace: namespace.clone(),
-                group: kind.group.clone(),
-                resource: resource.clone(),
+                group: group.into(),
+                resource: resource.into(),
                 name: name.map(str::to_owned),
                 verb,
             }));

@@ -7,7 +7,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps as Schema, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
 };
 use kube::CustomResourceExt;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Less than the 256 KiB limit, to leave room for the labels and annotations that a deployment tool adds.
 const LARGEST_CRD: usize = 250 << 10;
@@ -32,6 +32,19 @@ pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String
         root.properties.iter_mut().for_each(|fields| fields.extend(metadata.clone()));
     }
     Ok(crd)
+}
+
+/// Makes `status.observedGeneration` default to 0 in each version that has the field. Flux takes an object with no
+/// status for ready, and with this default it sees that the object's controller has yet to look at it.
+pub(crate) fn default_observed_generation(crd: &mut Value) {
+    for version in crd["spec"]["versions"].as_array_mut().into_iter().flatten() {
+        let Some(status) = version.pointer_mut("/schema/openAPIV3Schema/properties/status") else { continue };
+        let is_alone_valid =
+            status.get("required").is_none() && status.get("x-kubernetes-validations").is_none();
+        if is_alone_valid && status.pointer("/properties/observedGeneration").is_some() {
+            status["default"] = json!({"observedGeneration": 0});
+        }
+    }
 }
 
 /// `kubectl apply` keeps a copy of the whole CRD in an annotation, and annotations are limited to 256 KiB. This removes

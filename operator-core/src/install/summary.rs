@@ -94,6 +94,10 @@ impl ControllerSummary {
                     let resource = if group == "*" { "*".into() } else { format!("*.{group}") };
                     summary.add(Use { kind: resource.clone(), resource, ..Use::default() }, &watching)
                 }
+                Need::Named(name, verbs) => {
+                    let target = Use { kind: name.to_string(), resource: name.to_string(), ..Use::default() };
+                    summary.add(target, &Action::on_object(verbs))
+                }
                 Need::Events => {
                     let events = Use::of(&KindInfo::of::<k8s_openapi::api::core::v1::Event>());
                     summary.add(events, &Action::on_object(&[Verb::Create, Verb::Patch]));

@@ -57,6 +57,7 @@ struct ControllerFigures {
     running: usize,
     due: usize,
     failing: usize,
+    waiting: usize,
     failing_tasks: usize,
     dependencies: usize,
     waits_for_kind: bool,
@@ -67,12 +68,13 @@ struct ControllerFigures {
 /// A gauge's name, its help text, and the function that computes its value.
 type GaugeSpec<Figures> = (&'static str, &'static str, fn(&Figures) -> f64);
 
-const OF_CONTROLLERS: [GaugeSpec<ControllerFigures>; 6] = [
+const OF_CONTROLLERS: [GaugeSpec<ControllerFigures>; 7] = [
     ("controller_runtime_active_workers", "Keys that are running.", |all| all.running as f64),
     ("controller_runtime_max_concurrent_reconciles", "How many keys may run at once.", |all| {
         all.workers as f64
     }),
     ("operator_failing_keys", "Keys whose last run failed.", |all| all.failing as f64),
+    ("operator_waiting_keys", "Keys that wait, as for a child, or are paused.", |all| all.waiting as f64),
     ("operator_failing_tasks", "Tasks that have given up, or have lately failed.", |all| {
         all.failing_tasks as f64
     }),
@@ -156,6 +158,7 @@ impl Gauges {
                 for (queue, _) in &driver.queues {
                     figures.due += scheduler.queue(*queue).map_or(0, |queue| queue.keys.load().due);
                     figures.failing += scheduler.queue(*queue).map_or(0, |queue| queue.errors.len());
+                    figures.waiting += scheduler.queue(*queue).map_or(0, |queue| queue.waits.len());
                     figures.dependencies += scheduler.dependencies().count_in(*queue);
                 }
             });
@@ -179,7 +182,7 @@ impl Gauges {
         for informer in self.0.caches.held_informers() {
             let name = match informer.origin {
                 Origin::Declared => informer.to_string(),
-                Origin::Opened => opened.to_owned(),
+                Origin::Opened | Origin::Set => opened.to_owned(),
                 Origin::Internal => internal.to_owned(),
             };
             all.entry(name).or_default().add(&CacheFigures::of(&informer, self.0.env.now()));

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::Operator;
 use crate::{
     cache::Namespaces,
-    controller::{ControllerSpec, QueueHooks},
+    controller::{ControllerSpec, QueueHooks, ShownCondition},
     election::Lock,
     install::{Rights, Summary},
     types::{KindInfo, Need},
+    write::status::ready_condition::READY,
 };
 
 impl Operator {
@@ -42,6 +43,15 @@ impl Operator {
                 (!kind.namespaced && (are_members || !kind.is_namespace())).then_some(&**kind)
             });
             Some((queue.address.controller, shared?))
+        })
+    }
+
+    /// Whether a hook for the kind of this CRD has `ready_condition = "Ready"`.
+    pub(super) fn shows_ready_on(&self, crd: &str) -> bool {
+        self.specs.iter().flat_map(|spec| &spec.queues).any(|queue| {
+            let QueueHooks::Objects(hooks) = &queue.hooks else { return false };
+            hooks.condition == Some(ShownCondition::Ready(READY.into()))
+                && self.declarations.catalog.view_of(queue.trigger.store).source.kind.to_string() == crd
         })
     }
 

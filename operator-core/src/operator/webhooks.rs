@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 
 use super::Operator;
 use crate::{
-    install::{WebhookEndpoint, schema::fit_for_kubectl},
+    install::{
+        WebhookEndpoint,
+        schema::{default_observed_generation, fit_for_kubectl},
+    },
     types::Kind,
     webhook::Conversion,
     webhook_server::{checked_lifetime, checked_url},
@@ -96,7 +99,11 @@ impl Operator {
             let versions = Vec::from_iter(its_own.flat_map(|conversion| conversion.versions.clone()));
             let is_converted = !versions.is_empty();
             crd.spec.versions.extend(versions);
+            let shows_ready = crd.metadata.name.as_deref().is_some_and(|name| self.shows_ready_on(name));
             let mut crd = json!(crd);
+            if shows_ready {
+                default_observed_generation(&mut crd);
+            }
             if is_converted {
                 endpoint.add_conversion(&mut crd);
             }

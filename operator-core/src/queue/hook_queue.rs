@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     cache::{Change, Entry, StoreId},
-    types::ObjectKey,
+    types::{ObjectKey, marks},
 };
 
 /// The queue of a controller's hooks for the objects of one kind, or of one `#[reconcile_all]` hook.
@@ -24,6 +24,8 @@ pub(crate) struct HookQueue {
     pub(crate) keys: WorkQueue,
     /// Why each key's last run failed.
     pub(crate) errors: BTreeMap<ObjectKey, String>,
+    /// What each key waits for, if its last run ended by waiting or found its object paused.
+    pub(crate) waits: BTreeMap<ObjectKey, String>,
     /// True while the controller waits for a kind. Changes are ignored meanwhile, because init and the first pass that
     /// follow the pause cover every object.
     pub(super) is_paused: bool,
@@ -33,8 +35,8 @@ pub(crate) struct HookQueue {
 
 impl HookQueue {
     pub(super) fn new(trigger: Trigger, settings: QueueSettings) -> Self {
-        let (errors, is_paused, deleted) = Default::default();
-        Self { trigger, keys: WorkQueue::new(settings), errors, is_paused, deleted }
+        let (errors, waits, is_paused, deleted) = Default::default();
+        Self { trigger, keys: WorkQueue::new(settings), errors, waits, is_paused, deleted }
     }
 
     /// Returns whether `change` deletes the object of one of this queue's keys. If so, keeps the deleted object for
@@ -61,14 +63,18 @@ impl HookQueue {
 
     pub(super) fn finish(&mut self, now: Instant, run: &ActiveRun, outcome: Outcome) {
         self.keys.finish(now, &run.item, run.requeue(&outcome));
-        match outcome {
-            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } => {
-                drop(self.errors.insert(run.item.key.clone(), error))
-            }
-            Outcome::Interrupted => {}
-            Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => {
-                drop(self.errors.remove(&run.item.key))
-            }
+        let (error, wait) = match outcome {
+            Outcome::Interrupted => return,
+            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } => (Some(error), None),
+            Outcome::Waiting { message, .. } => (None, Some(message)),
+            Outcome::Paused => (None, Some(format!("paused by the annotation {}", marks::PAUSED))),
+            Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => (None, None),
+        };
+        for (texts, text) in [(&mut self.errors, error), (&mut self.waits, wait)] {
+            match text {
+                Some(text) => texts.insert(run.item.key.clone(), text),
+                None => texts.remove(&run.item.key),
+            };
         }
     }
 }

@@ -23,7 +23,7 @@ pub(crate) enum Priority {
 /// A hash of the namespace, and a number that grows with each key that is added.
 type Order = (u64, u64);
 
-/// The position of one key in [`Ready`].
+/// The position of one key in [`ReadyKeys`].
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ReadyPosition {
     pub(super) priority: Priority,
@@ -49,14 +49,14 @@ impl FairQueue {
 }
 
 #[derive(Default)]
-pub(super) struct Ready {
+pub(super) struct ReadyKeys {
     by_priority: [FairQueue; 3],
     added: u64,
     /// The namespace of the last key that was chosen, if that key was live.
     last_live: Option<u64>,
 }
 
-impl Ready {
+impl ReadyKeys {
     pub(super) fn add(&mut self, priority: Priority, key: ObjectKey, due_since: Instant) -> ReadyPosition {
         self.added += 1;
         let order = (digest::of_lines(key.namespace()), self.added);

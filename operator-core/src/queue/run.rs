@@ -9,8 +9,8 @@ use super::{
 };
 use crate::types::Backoff;
 
-/// The minimum `rerun_after` of a run that fails. A hook that passes the time left until a deadline passes zero once
-/// the deadline is over, and would otherwise fail in a tight loop.
+/// The minimum `rerun_after` of a run that fails or waits. A hook that passes the time left until a deadline passes
+/// zero once the deadline is over, and would otherwise run in a tight loop.
 const MIN_DELAY_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
 /// Identifies one run of a key. A context can outlive its run, and must then have no effect on a later run.
@@ -30,6 +30,14 @@ pub(crate) enum Outcome {
     Finalizing {
         every: Option<Duration>,
     },
+    /// The hook waits for something, such as a child. A change to what the run has read wakes the key.
+    Waiting {
+        /// What it waits for, as in `waiting for Job shop/backup: it has not completed`.
+        message: String,
+        every: Option<Duration>,
+    },
+    /// No hook ran, because the object is paused.
+    Paused,
     /// The object or group no longer exists. Its dependencies are dropped, unless the run asked to be woken.
     Gone,
     Retry {
@@ -49,7 +57,15 @@ pub(crate) enum Outcome {
 
 impl Outcome {
     pub(crate) fn is_success(&self) -> bool {
-        matches!(self, Self::Done { .. } | Self::Finalizing { .. } | Self::Gone)
+        !matches!(self, Self::Retry { .. } | Self::Stalled { .. } | Self::Interrupted)
+    }
+
+    /// The time after which the key of a successful run is due again.
+    fn period(&self) -> Option<Duration> {
+        match self {
+            Self::Done { every } | Self::Finalizing { every } | Self::Waiting { every, .. } => *every,
+            _ => None,
+        }
     }
 }
 
@@ -87,8 +103,7 @@ impl ActiveRun {
 
     /// Whether the key will have a timer after the run succeeds with `outcome`.
     pub(crate) fn leaves_timer(&self, outcome: &Outcome) -> bool {
-        self.rerun_after.is_some()
-            || matches!(outcome, Outcome::Done { every: Some(_) } | Outcome::Finalizing { every: Some(_) })
+        self.rerun_after.is_some() || outcome.period().is_some()
     }
 
     /// Shortens `backoff` so that a failed run is retried no later than it asked to run again.
@@ -99,10 +114,12 @@ impl ActiveRun {
 
     pub(super) fn requeue(&self, outcome: &Outcome) -> Requeue {
         let requeue = match *outcome {
-            Outcome::Done { every } | Outcome::Finalizing { every } => {
-                Requeue::AfterSuccess(shorter(self.rerun_after, every))
+            Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Paused | Outcome::Gone => {
+                Requeue::AfterSuccess(shorter(self.rerun_after, outcome.period()))
             }
-            Outcome::Gone => Requeue::AfterSuccess(self.rerun_after),
+            Outcome::Waiting { every, .. } => {
+                Requeue::AfterSuccess(shorter(self.timer_after_failure(), every))
+            }
             Outcome::Retry { backoff, .. } => Requeue::WithBackoff(self.capped(backoff)),
             Outcome::Stalled { every, .. } => {
                 Requeue::AfterPermanentError(shorter(self.timer_after_failure(), every))

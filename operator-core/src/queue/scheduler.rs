@@ -132,6 +132,7 @@ impl Scheduler {
             self.dependencies.has(&queue_key)
                 || self.topics.has(&queue_key)
                 || queue.errors.contains_key(&queue_key.key)
+                || queue.waits.contains_key(&queue_key.key)
         };
         if !queue.is_paused || has_state() {
             self.edit(queue_key.queue, |queue| queue.keys.wake(at, queue_key.key, cause));

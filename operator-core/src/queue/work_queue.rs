@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::ready::{self, Priority, Ready};
+use super::ready::{self, Priority, ReadyKeys};
 use crate::types::{Backoff, Cause, LONGEST_DELAY, ObjectKey};
 
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +120,7 @@ pub(crate) struct WorkQueue {
     /// Holds only the keys that wait, run or have failed. An idle key uses no memory.
     slots: HashMap<ObjectKey, KeySlot>,
     waiting: BTreeSet<(Instant, ObjectKey)>,
-    ready: Ready,
+    ready: ReadyKeys,
     running: usize,
     unproven: usize,
     /// How many keys have fallen due since [`take_adds`](Self::take_adds).

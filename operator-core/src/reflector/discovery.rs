@@ -7,11 +7,11 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use tokio::sync::watch;
 
 use crate::{
-    cache::{Caches, Decoder, HeldStore, Informer, Origin, Record},
+    cache::{Caches, Decoder, Definition, HeldStore, Informer, Origin, Record, record::text_at},
     client::{ApiClient, ServerLocation},
     types::{Backoff, ErrorKind, KindInfo, ObjectKey, Source, View},
 };
@@ -145,8 +145,9 @@ impl KindDiscovery {
         };
         let known = self.seen.take().filter(|(seen, _)| seen.is_same_version(&crd));
         let crd_state = known.map(|(_, crd_state)| crd_state).unwrap_or_else(|| {
-            let (crd_state, replicas_path) = read_crd(&crd, &self.kind);
-            self.informer.definition.lock().replicas_path = Some(replicas_path);
+            let (crd_state, definition) = read_crd(&crd, &self.kind);
+            *self.informer.definition.lock() =
+                Definition { changed_at: Some(self.api.env.now()), ..definition };
             self.informer.redefine(self.api.env.now());
             crd_state
         });
@@ -155,16 +156,18 @@ impl KindDiscovery {
     }
 }
 
-/// Returns whether the CRD serves the kind, and its `specReplicasPath`, which is empty if the kind cannot be scaled.
+/// Returns whether the CRD serves the kind, and what it says about the kind.
 ///
 /// A CRD that is being deleted serves its kind until the CRD is gone, so that finalizers can be removed.
-fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Arc<str>) {
+fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Definition) {
     #[derive(Deserialize)]
     struct CrdVersion {
         name: String,
         served: bool,
         #[serde(default)]
         subresources: Value,
+        #[serde(default)]
+        schema: Option<Box<RawValue>>,
     }
     let conditions: Vec<Value> = crd.field(&["status", "conditions"]).unwrap_or_default();
     let versions: Vec<CrdVersion> = crd.field(&["spec", "versions"]).unwrap_or_default();
@@ -174,5 +177,23 @@ fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Arc<str>) {
             && served.is_some();
     let replicas_path = served.and_then(|version| version.subresources["scale"]["specReplicasPath"].as_str());
     let crd_state = if is_served { CrdState::Served(crd.uid.clone()) } else { CrdState::NotServed };
-    (crd_state, replicas_path.unwrap_or_default().into())
+    let schema = served.and_then(|version| version.schema.as_deref()).map_or("{}", RawValue::get);
+    let in_status =
+        |path: &[&str]| text_at(schema, &[&["openAPIV3Schema", "properties", "status"], path].concat());
+    // A status whose fields are not listed may have any field.
+    let may_have_conditions = match in_status(&["properties"]) {
+        Some(_) => in_status(&["properties", "conditions"]).is_some(),
+        None => {
+            in_status(&["x-kubernetes-preserve-unknown-fields"]) == Some("true")
+                || (in_status(&[]).is_none()
+                    && served.is_some_and(|version| !version.subresources["status"].is_null()))
+        }
+    };
+    let definition = Definition {
+        changed_at: None,
+        replicas_path: Some(replicas_path.unwrap_or_default().into()),
+        has_no_conditions: !may_have_conditions,
+        has_observed_generation: in_status(&["properties", "observedGeneration"]).is_some(),
+    };
+    (crd_state, definition)
 }

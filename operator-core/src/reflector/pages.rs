@@ -13,7 +13,7 @@ use serde::{
 use crate::{
     cache::{Informer, ObjectHead, Parser, Record},
     client::{ApiClient, BodyChunks, Call, Failure, READ_TIMEOUT, Request},
-    types::Version,
+    types::{Source, Version},
 };
 
 const FIRST_PAGE_ITEMS: u32 = 500;
@@ -37,7 +37,17 @@ pub(crate) struct Pages<'a> {
 
 impl<'a> Pages<'a> {
     pub(crate) fn new(api: &'a ApiClient, Informer { source, scope, parser, .. }: &'a Informer) -> Self {
-        let first = Request::list(source, scope.as_deref(), FIRST_PAGE_ITEMS, None);
+        Self::of(api, source, scope.as_deref(), parser)
+    }
+
+    /// The pages of a list that belongs to no informer.
+    pub(crate) fn of(
+        api: &'a ApiClient,
+        source: &Arc<Source>,
+        namespace: Option<&str>,
+        parser: &'a Parser,
+    ) -> Self {
+        let first = Request::list(source, namespace, FIRST_PAGE_ITEMS, None);
         // For a metadata-only list the server still loads whole objects, and the reply does not show their size.
         let may_grow = !source.metadata_only;
         Self { api, parser, next: Some(first), open: None, version: "".into(), may_grow }

@@ -211,7 +211,7 @@ impl ControllerDriver {
                 if closing.is_cancelled() {
                     return Err(HookFailure::Error("the term is over".into()));
                 }
-                prune::defer(cx);
+                prune::defer(cx, None);
                 let result = attempt_in(cx, timeout, lifecycle.on_init(cx)).await;
                 let pruned = prune::finish(cx, result.is_ok()).await;
                 result.and(pruned.map_err(|error| HookFailure::Error(error.into())))?;

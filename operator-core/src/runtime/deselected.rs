@@ -13,7 +13,10 @@ use crate::{
     controller::{ObjectHooks, QueueHooks, QueuePlan},
     queue::Outcome,
     types::{ErrorKind, ObjectKey},
-    write::children::{controller_of, prune},
+    write::{
+        children::{controller_of, prune},
+        set::inventory,
+    },
 };
 
 impl ControllerDriver {
@@ -24,10 +27,11 @@ impl ControllerDriver {
         if !matches!(plan.hooks, QueueHooks::Objects(_)) || owners.source.selectors.is_empty() {
             return BTreeSet::new();
         }
-        let children = self.spec.child_fields.iter().flat_map(|field| {
-            caches.store(field.store).read(|store| {
+        let indexes = self.spec.child_fields.iter().filter_map(|field| field.index(caches));
+        let children = indexes.flat_map(|(store, by_owner)| {
+            store.read(|store| {
                 let one_of_each =
-                    store.groups(field.by_owner).filter_map(|uid| store.members(field.by_owner, uid).next());
+                    store.groups(by_owner).filter_map(|uid| store.members(by_owner, uid).next());
                 Vec::from_iter(one_of_each.map(|entry| entry.record.clone()))
             })
         });
@@ -46,7 +50,7 @@ impl Reconciliation<'_> {
     pub(super) async fn run_uncached(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
         let (store, key) = (self.store(), &self.queue_key.key);
         if store.source.selectors.is_empty()
-            || self.spec.child_fields.is_empty()
+            || (self.spec.child_fields.is_empty() && self.spec.set_kinds.current.is_empty())
             || store.check_watched(key.namespace()).is_err()
         {
             return Ok(Outcome::Gone);
@@ -68,9 +72,11 @@ impl Reconciliation<'_> {
         let fields = &self.spec.child_fields;
         if hooks.prunes_deselected {
             let pruned = prune::all_of(self.cx, fields, &owner.uid).await;
-            return pruned.map_err(|error| self.request_failure("pruning", error));
+            pruned.map_err(|error| self.request_failure("pruning", error))?;
+            return self.tear_down(owner).await;
         }
-        let children = prune::applied_for(self.cx, fields, &owner.uid);
+        let mut children = prune::applied_for(self.cx, fields, &owner.uid);
+        children.extend(inventory::read(self.cx, owner).iter().map(|kind| format!("its set's {kind}")));
         if let Some(first) = children.first() {
             let others =
                 if children.len() > 1 { format!(" and {} more", children.len() - 1) } else { String::new() };

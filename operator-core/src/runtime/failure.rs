@@ -14,7 +14,7 @@ use futures::FutureExt;
 use crate::{
     context::LiveCx,
     env::tasks::message_of,
-    types::{Backoff, Error, Result, Severity},
+    types::{Backoff, Error, NotReady, Result, Severity},
 };
 
 thread_local! {
@@ -110,10 +110,18 @@ impl HookFailure {
             (_, Caller::Key) if self.was_cut_short() => Response::Retry(usual),
             _ if is_stopping => Response::Ignore,
             (Severity::Permanent, _) => Response::GiveUp,
+            // A change of the failed child wakes its key. Nothing would wake an init hook or a task, so those retry.
+            (_, Caller::Key) if self.not_ready() == Some(NotReady::Failed) && retry_after.is_none() => {
+                Response::GiveUp
+            }
             (Severity::Transient, _) => {
                 Response::Retry(retry_after.map_or(usual, |delay| Backoff::new(delay, delay)))
             }
         }
+    }
+
+    pub(super) fn not_ready(&self) -> Option<NotReady> {
+        if let Self::Error(error) = self { error.not_ready() } else { None }
     }
 
     /// Logs a failure whose response is [`Response::Ignore`]. A panic or a timeout is still a bug, and
@@ -154,7 +162,7 @@ impl fmt::Display for HookFailure {
 
 /// Escapes control characters. An error can quote a field that anyone may fill in, and must not forge a
 /// second log line.
-fn in_one_line(text: &str) -> String {
+pub(super) fn in_one_line(text: &str) -> String {
     let escaped = text
         .chars()
         .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() });

@@ -5,9 +5,11 @@
 //! [`run`] does the bookkeeping around each run, and [`reconcile`] calls the run's hooks. [`groups`] runs a group,
 //! [`deselected`] handles an owner that is no longer selected, and [`task`] keeps long-running tasks going.
 //!
+//! [`condition`] shows how a run has ended on its object, and [`teardown`] finalizes an owner's children.
 //! [`failure`] has the policy for failed hooks, [`health`] has the state that the probes show, and [`old_managers`]
 //! warns of field managers that no controller uses.
 
+mod condition;
 pub(crate) mod controller;
 mod deselected;
 mod dispatch;
@@ -19,6 +21,7 @@ mod reconcile;
 mod run;
 pub(crate) mod supervisor;
 mod task;
+mod teardown;
 mod term;
 
 pub(crate) use self::{

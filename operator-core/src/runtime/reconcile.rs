@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    failure::{Caller, HookFailure, Response, attempt_in},
+    failure::{Caller, HookFailure, Response, attempt_in, in_one_line},
     run::log_failure,
 };
 use crate::{
@@ -17,14 +17,14 @@ use crate::{
     },
     queue::{Outcome, QueueKey, ReadScope, Scheduler},
     term::EndReason,
-    types::{Backoff, ClusterError, Error, ErrorKind},
-    write::{Target, children::prune},
+    types::{Backoff, ClusterError, Error, ErrorKind, NotReady, marks},
+    write::{Target, children::prune, status::ready_condition::CHILD_FAILED},
 };
 
 /// A key that keeps losing races with other writers logs one warning, at this attempt.
 const QUIET_RERUNS: u32 = 8;
 
-const ONLY_IF: &str = "`only_if`";
+pub(super) const ONLY_IF: &str = "`only_if`";
 
 /// The retry delay after reading a watch that is not listed yet. The watch wakes the key once it is listed, so the
 /// retry is only a safety net.
@@ -59,48 +59,16 @@ impl Reconciliation<'_> {
         };
         // Read the object before the steps, so that an error is never attributed to an edit made during the run.
         let condition = match &self.plan.hooks {
-            QueueHooks::Objects(ObjectHooks { error_condition: Some(type_), .. }) => {
-                self.entry().map(|seen| (type_, seen))
+            QueueHooks::Objects(hooks @ ObjectHooks { condition: Some(shown), .. }) => {
+                self.entry().map(|seen| (hooks, shown, seen))
             }
             _ => None,
         };
+        condition.iter().for_each(|(_, shown, seen)| self.follow_status_writes(shown, seen));
         let outcome = steps.await.unwrap_or_else(|outcome| outcome);
         match condition {
-            Some((type_, seen)) => Box::pin(self.update_error_condition(type_, &seen, outcome)).await,
+            Some((hooks, shown, seen)) => Box::pin(self.update_condition(hooks, shown, &seen, outcome)).await,
             None => outcome,
-        }
-    }
-
-    /// Sets the error condition on the object after a failure, or removes the condition after a success.
-    async fn update_error_condition(&self, type_: &str, seen: &Entry, outcome: Outcome) -> Outcome {
-        let error = match &outcome {
-            // If `only_if` failed, the object may belong to another vendor's controller, so it is not written to.
-            Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } if error.starts_with(ONLY_IF) => {
-                return outcome;
-            }
-            Outcome::Retry { error, is_quiet: false, .. } | Outcome::Stalled { error, .. } => {
-                Some(error.as_str())
-            }
-            Outcome::Done { .. } | Outcome::Finalizing { .. } => None,
-            Outcome::Retry { .. } | Outcome::Gone | Outcome::Interrupted => return outcome,
-        };
-        if self.entry().is_none() {
-            return outcome;
-        }
-        let reason = self.reason.lock().take();
-        let updated = match error {
-            Some(error) => {
-                self.target().show_error(self.store(), &seen.record, type_, reason.as_deref(), error).await
-            }
-            None => self.target().withdraw_error(&seen.record, type_).await,
-        };
-        match updated {
-            Ok(()) => outcome,
-            Err(failure) if error.is_none() => self.request_failure("withdrawing the last error", failure),
-            Err(failure) => {
-                log_failure(self.cx, &failure.to_string(), "So the error does not show on the object");
-                outcome
-            }
         }
     }
 
@@ -150,20 +118,24 @@ impl Reconciliation<'_> {
                 continue;
             }
             let Some(entry) = entry else { return self.run_uncached(hooks).await };
-            if entry.decoded.is_none() {
-                return Ok(self.skip_undecodable(hooks, &entry));
+            if is_paused(hooks, &entry) {
+                return Ok(self.skip_paused(hooks, &entry));
+            } else if entry.decoded.is_none() {
+                return Box::pin(self.skip_undecodable(hooks, &entry)).await;
             }
             let outcome = if entry.record.deleting {
-                Box::pin(self.finalize(hooks, &entry)).await?
+                let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
+                Box::pin(self.finalize_children(hooks, &entry)).await?;
+                finalized
             } else if self.is_selected(hooks, &entry).await? {
                 self.reconcile(hooks, &entry).await?
             } else {
                 let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
                 // Keep the children while one of our finalizers is pending, because its hook may still need them.
-                let is_finalized = |newest: &Arc<Entry>| {
-                    hooks.finalizers.iter().all(|(name, _)| !newest.record.finalizers().contains(name))
-                };
-                if self.newest_of(&entry).filter(is_finalized).is_some() {
+                if self
+                    .newest_of(hooks, &entry)
+                    .is_some_and(|newest| hooks_finalizer(hooks, &newest).is_none())
+                {
                     Box::pin(self.release_children(hooks, &entry.record)).await?;
                 }
                 finalized
@@ -179,15 +151,21 @@ impl Reconciliation<'_> {
         let Some(only_if) = &hooks.only_if else { return Ok(true) };
         let Limits { timeout, backoff } = Limits::of_keys(self.plan.every);
         let answer = Box::pin(attempt_in(self.cx, timeout, async { only_if(self.cx, entry) })).await;
-        answer.map_err(|failure| self.outcome_of(ONLY_IF, &failure.checked(), backoff))
+        answer.map_err(|failure| match self.outcome_of(ONLY_IF, &failure.checked(), backoff) {
+            Outcome::Waiting { message, every } => {
+                Outcome::Waiting { message: format!("{ONLY_IF} is {message}"), every }
+            }
+            outcome => outcome,
+        })
     }
 
     /// Skips an object that never decoded, since no hook can be given such an object. If its deletion waits for one of
     /// our finalizers, reports an error, because the deletion would otherwise hang in silence.
-    fn skip_undecodable(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
-        let present = entry.record.finalizers();
-        let ours = hooks.finalizers.iter().find(|(name, _)| entry.record.deleting && present.contains(name));
-        let Some((name, _)) = ours else { return Outcome::Gone };
+    async fn skip_undecodable(&self, hooks: &ObjectHooks, entry: &Entry) -> OrOutcome<Outcome> {
+        let Some(name) = hooks_finalizer(hooks, entry).filter(|_| entry.record.deleting) else {
+            self.finalize_children(hooks, entry).await?;
+            return Ok(Outcome::Gone);
+        };
         let error = format!(
             "{} {} waits for the finalizer {name}, which cannot run because the object does not decode. \
              Correct the object, or clean up by hand and remove the finalizer",
@@ -196,7 +174,22 @@ impl Reconciliation<'_> {
         );
         tracing::error!("{error}");
         self.cx.term().report(self.store(), &entry.record, "FinalizerBlocked", error.clone());
-        Outcome::Stalled { error, every: None }
+        Ok(Outcome::Stalled { error, every: None })
+    }
+
+    /// Skips a paused object. If its deletion waits for one of our finalizers, says so in an Event.
+    fn skip_paused(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
+        if entry.record.deleting && self.has_our_finalizer(hooks, entry) {
+            let note = format!(
+                "{} {} cannot be finalized while it is paused. Remove its annotation {}",
+                self.store().kind.kind,
+                self.queue_key.key,
+                marks::PAUSED
+            );
+            tracing::warn!("{note}");
+            self.cx.term().report(self.store(), &entry.record, "FinalizerBlocked", note);
+        }
+        Outcome::Paused
     }
 
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> OrOutcome<()> {
@@ -222,12 +215,12 @@ impl Reconciliation<'_> {
         }
         if let Some(hook) = &hooks.reconcile {
             let prepared = self.prepare(hook).await?;
-            let Some(entry) = self.newest_of(entry) else { return Ok(None) };
+            let Some(entry) = self.newest_of(hooks, entry) else { return Ok(None) };
             self.call("reconcile", hook, prepared, entry).await?;
         }
         // The hook may have deleted the object itself, and a key is not woken by its own write.
-        let is_finalizing =
-            !hooks.finalizers.is_empty() && self.entry().is_some_and(|now| now.record.deleting);
+        let is_finalizing = (!hooks.finalizers.is_empty() || hooks.may_finalize_children)
+            && self.entry().is_some_and(|now| now.record.deleting);
         Ok((!is_finalizing).then_some(Outcome::Done { every: self.plan.every }))
     }
 
@@ -239,7 +232,7 @@ impl Reconciliation<'_> {
             hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
         {
             let prepared = self.prepare(hook).await?;
-            let Some(newest) = self.newest_of(entry) else { return Ok(None) };
+            let Some(newest) = self.newest_of(hooks, entry) else { return Ok(None) };
             if self.call("finalize", hook, prepared, newest).await? == Cleanup::Done
                 && !self.cx.has_postponed_a_write()
             {
@@ -273,7 +266,9 @@ impl Reconciliation<'_> {
         input: I,
     ) -> OrOutcome<O> {
         let backoff = hook.limits.backoff;
-        prune::defer(self.cx);
+        let may_finalize =
+            matches!(&self.plan.hooks, QueueHooks::Objects(hooks) if hooks.may_finalize_children);
+        prune::defer(self.cx, may_finalize.then(|| self.store().record(&self.queue_key.key)).flatten());
         let result = attempt_in(self.cx, hook.limits.timeout, prepared(self.cx.clone(), input))
             .await
             .map_err(HookFailure::checked);
@@ -284,10 +279,10 @@ impl Reconciliation<'_> {
         let result = result.map_err(|failure| self.outcome_of(format_args!("`{name}`"), &failure, backoff));
         let pruned = if is_fatal { Ok(()) } else { prune::finish(self.cx, result.is_ok()).await };
         match (result, pruned) {
-            (Ok(_), Err(error)) => {
+            (Ok(_) | Err(Outcome::Waiting { .. }), Err(error)) => {
                 Err(self.outcome_of("pruning", &HookFailure::Error(error.into()), backoff))
             }
-            (Ok(_), Ok(())) if self.cx.is_stale() => {
+            (Ok(_) | Err(Outcome::Waiting { .. }), Ok(())) if self.cx.is_stale() => {
                 Err(self.rerun("an object changed during the run".into(), backoff))
             }
             (Err(outcome), Err(error)) => {
@@ -305,8 +300,9 @@ impl Reconciliation<'_> {
 
     fn outcome_of(&self, what: impl fmt::Display, failure: &HookFailure, backoff: Backoff) -> Outcome {
         let error = format!("{what} {failure}");
-        *self.reason.lock() = match failure {
-            HookFailure::Error(Error { reason, .. }) => reason.clone(),
+        *self.reason.lock() = match (failure, failure.not_ready()) {
+            (HookFailure::Error(Error { reason: Some(reason), .. }), _) => Some(reason.clone()),
+            (_, Some(NotReady::Failed)) => Some(CHILD_FAILED.into()),
             _ => None,
         };
         let is_other_error = |error: &ClusterError| error.kind() != ErrorKind::Stale;
@@ -327,6 +323,10 @@ impl Reconciliation<'_> {
             (Response::Ignore, _) => {
                 failure.log_ignored(&error);
                 Outcome::Interrupted
+            }
+            (_, HookFailure::Error(cause)) if cause.not_ready() == Some(NotReady::Waiting) => {
+                cause.retry_after.iter().for_each(|delay| self.cx.rerun_after(*delay));
+                Outcome::Waiting { message: in_one_line(&cause.to_string()), every: self.plan.every }
             }
             // The next two cases are not the hook's fault: the hook lost a race, or read a watch that is
             // not listed yet.
@@ -378,17 +378,33 @@ impl Reconciliation<'_> {
         self.cx.term().queues().schedule(act)
     }
 
-    fn entry(&self) -> Option<Arc<Entry>> {
+    pub(super) fn entry(&self) -> Option<Arc<Entry>> {
         self.store().read(|store| store.get(&self.queue_key.key).cloned())
     }
 
-    /// The newest cached version of `seen`, if its UID is the same and its deletion mark has not changed.
-    fn newest_of(&self, seen: &Entry) -> Option<Arc<Entry>> {
-        self.entry()
-            .filter(|now| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting)
+    /// The newest cached version of `seen`, if its UID and its deletion mark are the same and it is not paused.
+    pub(super) fn newest_of(&self, hooks: &ObjectHooks, seen: &Entry) -> Option<Arc<Entry>> {
+        let is_same =
+            |now: &Entry| now.record.uid == seen.record.uid && now.record.deleting == seen.record.deleting;
+        self.entry().filter(|now| is_same(now) && !is_paused(hooks, now))
     }
 
-    fn target(&self) -> Target<'_> {
+    /// Whether the object has the finalizer of one of the hooks, or the one for its children.
+    pub(super) fn has_our_finalizer(&self, hooks: &ObjectHooks, entry: &Entry) -> bool {
+        hooks_finalizer(hooks, entry).is_some()
+            || entry.record.finalizers().contains(&marks::finalizer_of(self.cx.manager()))
+    }
+
+    pub(super) fn target(&self) -> Target<'_> {
         Target::named(self.cx, &self.store().kind, self.queue_key.key.clone())
     }
+}
+
+fn is_paused(hooks: &ObjectHooks, entry: &Entry) -> bool {
+    hooks.is_pausable && entry.record.annotation(marks::PAUSED).is_some_and(|value| marks::is_true(&value))
+}
+
+/// The first of the hooks' finalizers that the object has.
+pub(super) fn hooks_finalizer<'a>(hooks: &'a ObjectHooks, entry: &Entry) -> Option<&'a String> {
+    hooks.finalizers.iter().map(|(name, _)| name).find(|name| entry.record.finalizers().contains(name))
 }

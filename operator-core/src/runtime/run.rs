@@ -90,6 +90,8 @@ fn count(meters: &ControllerMeters, outcome: &Outcome, took: Duration) -> RunRes
     let (counters, result): (&[_], _) = match outcome {
         Outcome::Interrupted => return RunResult::Interrupted,
         Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => (&[], RunResult::Succeeded),
+        Outcome::Waiting { message, .. } => (&[], RunResult::Waiting(message.clone())),
+        Outcome::Paused => (&[], RunResult::Paused),
         Outcome::Retry { error, is_quiet: true, .. } => {
             (&[&meters.requeues, &meters.retries], RunResult::Superseded(error.clone()))
         }
@@ -133,7 +135,8 @@ impl RunReport {
         Self { cx, span, result: RunResult::Interrupted }
     }
 
-    fn log_success(&self) {
+    /// `state` is what the key waits for, if anything.
+    fn log_success(&self, state: Option<&str>) {
         let trace = self.cx.trace();
         let has_recovered =
             trace.attempt > 1 && self.cx.term().telemetry().repeats.lock().recovered(&trace.subject);
@@ -143,11 +146,12 @@ impl RunReport {
         }
         let (took, _entered) =
             (self.cx.env().now().saturating_duration_since(trace.began), self.span.enter());
+        let wait = state.map(|state| format!(". Now {state}")).unwrap_or_default();
         let recovery = if has_recovered { format!(", at try {}", trace.attempt) } else { String::new() };
         match writes {
-            None if has_recovered => tracing::info!("done in {took:.1?}{recovery}"),
-            None => tracing::debug!("done in {took:.1?}, with nothing to write"),
-            Some(writes) => tracing::info!("done in {took:.1?}{recovery}: {writes}"),
+            None if has_recovered => tracing::info!("done in {took:.1?}{recovery}{wait}"),
+            None => tracing::debug!("done in {took:.1?}, with nothing to write{wait}"),
+            Some(writes) => tracing::info!("done in {took:.1?}{recovery}: {writes}{wait}"),
         }
     }
 }
@@ -155,7 +159,12 @@ impl RunReport {
 impl Drop for RunReport {
     fn drop(&mut self) {
         match &self.result {
-            RunResult::Succeeded => self.log_success(),
+            RunResult::Succeeded => self.log_success(None),
+            RunResult::Paused => self.log_success(Some("paused")),
+            RunResult::Waiting(message) => {
+                self.cx.note(|| RunEvent::Waiting(message.clone()));
+                self.log_success(Some(message));
+            }
             RunResult::Failed(error) | RunResult::Superseded(error) => {
                 self.cx.note(|| RunEvent::Failed(error.clone()))
             }

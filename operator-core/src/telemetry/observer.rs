@@ -36,6 +36,10 @@ pub enum RunEvent {
     Recorded(String),
     WaitsFor(String),
     Notified(String),
+    /// The hook is about to make the call to an outside system that has this name.
+    Called(String),
+    /// The run has ended by waiting, with this message.
+    Waiting(String),
     Failed(String),
     /// The run is over. The key runs again after `next`, unless something wakes the key sooner.
     Ended {
@@ -54,7 +58,8 @@ impl RunEvent {
             Self::Recorded(text) => steps.other.push(&format!("record {text}")),
             Self::WaitsFor(topic) => steps.other.push(&format!("wait for {topic:?}")),
             Self::Notified(topic) => steps.other.push(&format!("notify {topic:?}")),
-            Self::Began { .. } | Self::Failed(_) | Self::Ended { .. } => {}
+            Self::Called(name) => steps.other.push(&format!("call outside: {name}")),
+            Self::Began { .. } | Self::Waiting(_) | Self::Failed(_) | Self::Ended { .. } => {}
         }
     }
 }

@@ -45,7 +45,7 @@ pub(crate) struct Steps {
     pub(crate) wrote: TraceLines,
     /// The writes that would have changed nothing.
     pub(crate) skipped: TraceLines,
-    /// Events and topics.
+    /// Events, topics and calls to outside systems.
     pub(crate) other: TraceLines,
 }
 
@@ -73,6 +73,10 @@ pub(crate) enum RunResult {
     Running,
     Succeeded,
     Failed(String),
+    /// The hook waits for something, such as a child.
+    Waiting(String),
+    /// No hook ran, because the object is paused.
+    Paused,
     /// The run lost a race with another writer or read a watch that is not listed yet, and the key runs again.
     Superseded(String),
     Interrupted,
@@ -110,7 +114,9 @@ impl Trace {
     }
 
     pub(crate) fn record(&self, now: Instant, mut verdict: RunResult) -> RunRecord {
-        if let RunResult::Failed(error) | RunResult::Superseded(error) = &mut verdict {
+        if let RunResult::Failed(error) | RunResult::Superseded(error) | RunResult::Waiting(error) =
+            &mut verdict
+        {
             *error = cut_error(error);
         }
         RunRecord {
@@ -137,8 +143,10 @@ impl RunRecord {
         let Steps { read, wrote, skipped, other } = &self.steps;
         let lines = [read, wrote, skipped, other].into_iter().flat_map(|all| &all.lines);
         let error = match &self.verdict {
-            RunResult::Failed(error) | RunResult::Superseded(error) => error.len(),
-            RunResult::Running | RunResult::Succeeded | RunResult::Interrupted => 0,
+            RunResult::Failed(error) | RunResult::Superseded(error) | RunResult::Waiting(error) => {
+                error.len()
+            }
+            RunResult::Running | RunResult::Succeeded | RunResult::Paused | RunResult::Interrupted => 0,
         };
         let cause = match &self.cause {
             Some(Cause::Change(object)) => object.key.as_str().len(),
@@ -149,10 +157,10 @@ impl RunRecord {
         size_of::<Self>() * 2 + texts + error + lines.map(|line| line.len() + 32).sum::<usize>()
     }
 
-    /// Whether the run did not succeed, wrote something, or had no key and read something. The history keeps such runs
+    /// Whether the run went wrong, wrote something, or had no key and read something. The history keeps such runs
     /// apart from the many runs that find nothing to do.
     pub(super) fn is_eventful(&self) -> bool {
-        self.verdict != RunResult::Succeeded
+        !matches!(self.verdict, RunResult::Succeeded | RunResult::Waiting(_) | RunResult::Paused)
             || !self.steps.wrote.lines.is_empty()
             || (self.subject.queue.is_none() && !self.steps.read.lines.is_empty())
     }

@@ -7,6 +7,7 @@ use crate::{
     cache::{Change, Entry, Record, SharedStore, StoreId, Subscriber},
     events::ObjectRef,
     queue::ReadScope,
+    types::Digest,
 };
 
 impl Subscriber for Term {
@@ -20,7 +21,12 @@ impl Subscriber for Term {
         });
         for change in changes {
             change.vanished().inspect(|last| self.memory().forget(&last.record.uid));
-            change.new.iter().for_each(|entry| self.report_if_undecodable(store, entry));
+            if let Some(entry) = &change.new {
+                self.report_if_undecodable(store, entry);
+                if entry.record.orphans_children {
+                    self.memory().orphaning.insert(Digest::of(&*entry.record.uid));
+                }
+            }
         }
     }
 

@@ -4,14 +4,15 @@
 //! that would have been removed may stay, and a workload that is being recreated may lose its replica count.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::fights::RepeatedWrites;
 use crate::{
     diff::Fingerprint,
-    types::{Digest, ExpiringMap, LONGEST_DELAY},
+    types::{Digest, ExpiringMap, KindInfo, LONGEST_DELAY},
 };
 
 /// No watch reports the deletion of an object whose kind is not cached, so such an object's notes expire after this.
@@ -23,6 +24,16 @@ pub(crate) struct WriteMemory {
     notes: ExpiringMap<Digest, Vec<(Digest, Notes)>>,
     /// By the child's UID, the `Owned` field whose `apply_only` last named the child.
     pub(crate) listed_by: HashMap<Digest, Digest>,
+    /// The UIDs of the objects that were seen being deleted with `--cascade=orphan`. The garbage collector may remove
+    /// that finalizer before the object's key runs.
+    pub(crate) orphaning: HashSet<Digest>,
+    /// By the owner's UID, how many creations of its children have not had a conclusive reply. Only the children that
+    /// the runtime has to delete itself are counted.
+    pub(crate) open_creations: HashMap<Digest, u32>,
+    /// The kinds that discovery has named for the objects of sets.
+    pub(crate) discovered: Vec<Arc<KindInfo>>,
+    /// By owner and kind, the leftovers of sets that were reported lately.
+    pub(crate) reported_leftovers: ExpiringMap<Digest, ()>,
     /// The counts of repeated writes, by controller, kind and name.
     pub(crate) repeats: ExpiringMap<Digest, RepeatedWrites>,
     /// By kind, field and empty value: whether the server ignores that value, and when the server last showed this.
@@ -83,5 +94,7 @@ impl WriteMemory {
     pub(crate) fn forget(&mut self, uid: &str) {
         self.notes.remove(&Digest::of(uid));
         self.listed_by.remove(&Digest::of(uid));
+        self.orphaning.remove(&Digest::of(uid));
+        self.open_creations.remove(&Digest::of(uid));
     }
 }

@@ -59,6 +59,15 @@ impl PendingWrites {
         !self.0.borrow().in_flight.is_empty()
     }
 
+    pub(crate) fn has_writes_in_flight_for(&self, key: &QueueKey) -> bool {
+        self.0.borrow().in_flight.iter().any(|(of, _)| of.as_ref() == Some(key))
+    }
+
+    /// Until when one of the unconfirmed writes so far could land.
+    pub(crate) fn may_land_until(&self) -> Option<Instant> {
+        self.0.borrow().may_land_until
+    }
+
     /// The objects that `key` must read live before its hooks run. Report each read to [`mark_read`](Self::mark_read).
     pub(crate) fn unread_by(&self, key: &QueueKey) -> Vec<WriteTarget> {
         let accounts = self.0.borrow();

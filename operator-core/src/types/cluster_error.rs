@@ -27,6 +27,20 @@ pub struct ClusterError {
     pub(crate) code: Option<u16>,
     /// The causes that the API server gave for its refusal.
     pub(crate) refused: Box<[RefusedField]>,
+    #[source]
+    not_ready: Option<NotReady>,
+}
+
+/// Marks an error that says that something is not ready. The mark is the error's source, so the runtime finds it even
+/// inside a wrapper that hides the error's type, such as `anyhow::Error`.
+///
+/// It prints as a word that the error's message already has, so that [`describe`](super::error::describe) omits it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum NotReady {
+    #[error("waiting")]
+    Waiting,
+    #[error("failed")]
+    Failed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -69,11 +83,33 @@ pub enum ErrorKind {
     Cancelled,
     /// The API server failed, or did not answer in time. A write may still have been stored.
     Unavailable,
+    /// An object is not [ready](crate::Ready) yet. A hook that passes this on waits, and has not failed.
+    Waiting,
+    /// An object that the hook waits for has failed, as a Job can. The hook runs again when that object changes.
+    ChildFailed,
 }
 
 impl ClusterError {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), code: None, refused: Box::default() }
+        Self { kind, message: message.into(), code: None, refused: Box::default(), not_ready: None }
+    }
+
+    /// An error in the form "waiting for `what`".
+    pub(crate) fn waiting(what: impl fmt::Display) -> Self {
+        Self {
+            not_ready: Some(NotReady::Waiting),
+            ..Self::new(ErrorKind::Waiting, format!("waiting for {what}"))
+        }
+    }
+
+    pub(crate) fn child_failed(child: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        let message = format!("{child} has failed: {reason}");
+        Self { not_ready: Some(NotReady::Failed), ..Self::new(ErrorKind::ChildFailed, message) }
+    }
+
+    /// Puts `context` before the message.
+    pub(crate) fn within(self, context: impl fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
     }
 
     /// An error in the form "cannot `action`: `reason`".

@@ -2,7 +2,10 @@
 
 use std::{error::Error as StdError, fmt, time::Duration};
 
-use super::seal::Seal;
+use super::{
+    cluster_error::{ClusterError, NotReady},
+    seal::Seal,
+};
 
 /// What a hook returns.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -48,7 +51,22 @@ impl Error {
         Self { severity: Severity::Fatal, ..error.into() }
     }
 
-    /// Sets the reason that `error_condition` shows instead of `ReconcileFailed`. Write the reason in CamelCase.
+    /// Ends the run to wait for something, as in `Error::waiting("the Secret tls")`. Waiting is not failing: no error
+    /// is logged, and there is no backoff.
+    ///
+    /// The hook runs again when something that it read changes. If no cache shows what it waits for, add
+    /// [`retry_after`](Self::retry_after). To wait for a child, use [`Ready`](crate::Ready).
+    pub fn waiting(what: impl fmt::Display) -> Self {
+        ClusterError::waiting(what).into()
+    }
+
+    /// Says what the hook was doing, so that the error reads "`context`: cause". The error keeps its marks.
+    #[must_use]
+    pub fn in_context(self, context: impl fmt::Display) -> Self {
+        Self { source: Box::new(WithContext { context: context.to_string(), source: self.source }), ..self }
+    }
+
+    /// Sets the reason that the hook's condition shows instead of `ReconcileFailed`. Write the reason in CamelCase.
     #[must_use]
     pub fn with_reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into().into()), ..self }
@@ -79,6 +97,18 @@ impl Error {
     pub(crate) fn severity(&self) -> Severity {
         self.severity
     }
+
+    /// Whether the error says that something is not ready, unless the hook has marked it as permanent or fatal.
+    pub(crate) fn not_ready(&self) -> Option<NotReady> {
+        self.downcast_ref().copied().filter(|_| self.severity == Severity::Transient)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{context}")]
+struct WithContext {
+    context: String,
+    source: Box<dyn StdError + Send + Sync>,
 }
 
 impl<E: Into<Box<dyn StdError + Send + Sync>>> From<E> for Error {
@@ -99,7 +129,7 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Marks the error of a `Result` as permanent or fatal.
+/// Marks the error of a `Result` as permanent or fatal, or gives it context.
 pub trait ResultExt<T>: Sized {
     #[doc(hidden)]
     const SEAL: Seal;
@@ -109,6 +139,9 @@ pub trait ResultExt<T>: Sized {
 
     /// Applies [`Error::fatal`] to the error.
     fn fatal(self) -> Result<T>;
+
+    /// Applies [`Error::in_context`] to the error.
+    fn in_context(self, context: impl fmt::Display) -> Result<T>;
 }
 
 impl<T, E: Into<Error>> ResultExt<T> for Result<T, E> {
@@ -120,6 +153,10 @@ impl<T, E: Into<Error>> ResultExt<T> for Result<T, E> {
 
     fn fatal(self) -> Result<T> {
         self.map_err(Error::fatal)
+    }
+
+    fn in_context(self, context: impl fmt::Display) -> Result<T> {
+        self.map_err(|error| error.into().in_context(context))
     }
 }
 
@@ -173,6 +210,22 @@ mod tests {
         ]
         .map(|result| result.unwrap_err().to_string());
         assert_eq!(messages, ["text", "owned", "boxed", "io", "saving: disk"]);
+    }
+
+    #[test]
+    fn context_comes_before_the_cause_and_keeps_the_marks() {
+        let error =
+            Err::<(), _>(Error::permanent(std::io::Error::other("disk"))).in_context("saving").unwrap_err();
+        assert_eq!(error.to_string(), "saving: disk");
+        assert!(error.is_permanent() && error.downcast_ref::<std::io::Error>().is_some());
+    }
+
+    #[test]
+    fn waiting_is_recognised_inside_anyhow_unless_the_hook_marks_it() {
+        let wrapped = || anyhow::Error::from(ClusterError::waiting("Job a"));
+        let error = Error::from(wrapped());
+        assert_eq!((error.not_ready(), &*error.to_string()), (Some(NotReady::Waiting), "waiting for Job a"));
+        assert_eq!(Error::permanent(wrapped()).not_ready(), None);
     }
 
     #[test]

@@ -80,14 +80,14 @@ impl KindInfo {
         })
     }
 
-    /// Whether the kind is part of Kubernetes, and so has no CRD. The `k8s.io` groups that are not listed here come
-    /// from CRDs.
+    /// A kind that is known only at run time.
+    pub(crate) fn new(api_version: &str, kind: &str, plural: &str, namespaced: bool) -> Arc<Self> {
+        let (group, api_version) = (group_of(api_version).into(), api_version.into());
+        Arc::new(Self { group, api_version, kind: kind.into(), plural: plural.into(), namespaced })
+    }
+
     pub(crate) fn is_built_in(&self) -> bool {
-        const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication authorization \
-            certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
-            rbac.authorization resource scheduling storage storagemigration";
-        let is_listed = |group: &str| GROUPS.split(' ').any(|listed| listed == group);
-        !self.group.contains('.') || self.group.strip_suffix(".k8s.io").is_some_and(is_listed)
+        is_built_in_group(&self.group)
     }
 
     pub(crate) fn version(&self) -> &str {
@@ -119,6 +119,24 @@ impl KindInfo {
     pub(crate) fn is_secret(&self) -> bool {
         self.group.is_empty() && self.plural == "secrets"
     }
+}
+
+pub(crate) const NAMESPACES: (&str, &str) = ("", "namespaces");
+pub(crate) const CRDS: (&str, &str) = ("apiextensions.k8s.io", "customresourcedefinitions");
+
+/// The group of an API version such as `apps/v1`. It is empty for the core group.
+pub(crate) fn group_of(api_version: &str) -> &str {
+    api_version.rsplit_once('/').map_or("", |(group, _)| group)
+}
+
+/// Whether the group is part of Kubernetes, so that its kinds have no CRD. The `k8s.io` groups that are not listed here
+/// come from CRDs.
+pub fn is_built_in_group(group: &str) -> bool {
+    const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication authorization \
+        certificates coordination discovery events flowcontrol.apiserver internal.apiserver networking node \
+        rbac.authorization resource scheduling storage storagemigration";
+    let is_listed = |group: &str| GROUPS.split(' ').any(|listed| listed == group);
+    !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(is_listed)
 }
 
 /// The name that kubectl and RBAC use, such as `routes.router.example.com`.

@@ -5,6 +5,9 @@
 /// The suffix for writing the error of a failed run as a condition.
 pub(crate) const ERRORS: &str = "/errors";
 
+/// The suffix for writing the condition that `ready_condition` names.
+pub(crate) const READY: &str = "/ready";
+
 /// The suffix for sending a change as a JSON Patch, when the server refuses the change as an apply.
 pub(crate) const REPAIR: &str = "/repair";
 

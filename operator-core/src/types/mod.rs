@@ -12,11 +12,13 @@ pub(crate) mod expiring_map;
 pub(crate) mod key;
 pub(crate) mod kind;
 pub(crate) mod managers;
+pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod need;
 pub(crate) mod operation;
 pub(crate) mod part;
 pub(crate) mod request_info;
+pub(crate) mod resource_name;
 pub(crate) mod seal;
 pub(crate) mod selectors;
 pub(crate) mod token_bucket;
@@ -27,7 +29,7 @@ pub(crate) mod view;
 pub(crate) use self::{
     backoff::{Backoff, LONGEST_DELAY},
     cause::{Cause, ChangedObject},
-    cluster_error::{ClusterError, ErrorKind, RefusedField},
+    cluster_error::{ClusterError, ErrorKind, NotReady, RefusedField},
     conditions::{Conditions, UNSTAMPED},
     digest::Digest,
     error::{Error, Result, Severity},
@@ -38,6 +40,7 @@ pub(crate) use self::{
     operation::Operation,
     part::Part,
     request_info::RequestInfo,
+    resource_name::ResourceName,
     seal::Seal,
     selectors::{LabelTest, Selectors},
     token_bucket::TokenBucket,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{kind::KindInfo, verb::Verb, view::View};
+use super::{kind::KindInfo, resource_name::ResourceName, verb::Verb, view::View};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Need {
@@ -18,6 +18,8 @@ pub(crate) enum Need {
     Narrowed(View, Action),
     /// To watch kinds that are chosen at run time, in one API group, or in all groups if the group is `*`.
     AnyKindIn(String),
+    /// To act on a resource that an `OwnedSet` names. The plural can be `*`.
+    Named(ResourceName, Vec<Verb>),
     /// To record Events about any object.
     Events,
 }
@@ -28,7 +30,7 @@ impl Need {
         match self {
             Self::Watch(view) | Self::Within(view, _) | Self::Narrowed(view, _) => Some(&view.source.kind),
             Self::OnRead(kind, _) | Self::Anywhere(kind, _) => Some(kind),
-            Self::AnyKindIn(_) | Self::Events => None,
+            Self::AnyKindIn(_) | Self::Named(..) | Self::Events => None,
         }
     }
 
@@ -38,7 +40,7 @@ impl Need {
             | Self::Narrowed(_, action)
             | Self::OnRead(_, action)
             | Self::Anywhere(_, action) => action.subresource.as_deref(),
-            Self::Watch(_) | Self::AnyKindIn(_) | Self::Events => None,
+            Self::Watch(_) | Self::AnyKindIn(_) | Self::Named(..) | Self::Events => None,
         }
     }
 }

@@ -3,7 +3,7 @@
 use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::verb::Verb;
+use super::{kind::group_of, verb::Verb};
 
 /// The verb and the target of a request. For a path that names no resource, such as `/version`, `api_version` and
 /// `plural` are empty.
@@ -60,7 +60,7 @@ impl RequestInfo {
 
     /// The API group, which is empty for the core group.
     pub fn group(&self) -> &str {
-        self.api_version.rsplit_once('/').map_or("", |(group, _)| group)
+        group_of(&self.api_version)
     }
 }
 

@@ -56,6 +56,12 @@ impl Selectors {
         Self { fields: vec![term], ..Self::default() }
     }
 
+    /// Selects the objects that have each of these labels.
+    pub(crate) fn labelled(labels: &[(&str, &str)]) -> Self {
+        let terms = labels.iter().map(|&(key, value)| Expression::Equal(key.into(), value.into()));
+        Self { labels: terms.collect(), ..Self::default() }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.labels.selects_all() && self.fields.is_empty()
     }

@@ -13,6 +13,10 @@ pub enum Verb {
     Patch,
     Delete,
     DeleteCollection,
+    /// To bind a role whose rights the operator does not have itself.
+    Bind,
+    /// To write a role with rights that the operator does not have itself.
+    Escalate,
 }
 
 impl Verb {

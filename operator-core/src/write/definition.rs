@@ -7,7 +7,7 @@ use std::{
 
 use super::target::Target;
 use crate::{
-    cache::Definition,
+    cache::{Definition, Origin},
     client::Call,
     context::AnyCx,
     diff::{FieldPath, KindSchema},
@@ -31,8 +31,7 @@ impl Target<'_> {
     /// Runs the key again when the kind's definition changes, since the server may then keep fields that it used to
     /// drop.
     pub(super) fn depend_on_definition(&self) {
-        let caches = self.cx.term().caches();
-        if let Some(store) = caches.declared().iter().find(|store| store.kind == *self.kind) {
+        if let Some(store) = self.cx.term().caches().stores_of(self.kind).first() {
             self.cx.reader().depend(store.id, ReadScope::Definition);
         }
     }
@@ -56,11 +55,11 @@ impl Target<'_> {
     }
 
     pub(super) fn is_cached_kind(&self) -> bool {
-        self.cx.term().caches().declared().iter().any(|store| store.kind == *self.kind)
+        let stores = self.cx.term().caches().stores_of(self.kind);
+        stores.iter().flat_map(|store| &store.informers).any(|informer| informer.origin != Origin::Opened)
     }
 
-    fn definitions(&self) -> Vec<Definition> {
-        let stores = self.cx.term().caches().declared().iter().filter(|store| store.kind == *self.kind);
-        stores.flat_map(|store| &store.informers).map(|informer| informer.definition.lock().clone()).collect()
+    pub(super) fn definitions(&self) -> Vec<Definition> {
+        self.cx.term().caches().definitions_of(self.kind)
     }
 }

@@ -64,6 +64,9 @@ impl Target<'_> {
         }
         self.cx.note(|| RunEvent::Postponed(format!("{} {}", self.kind.kind, self.key)));
         self.cx.with_run(|run| run.postpone(pause));
+        if write.owner.is_some() {
+            self.note_unwritten("another writer keeps undoing the write");
+        }
         true
     }
 

@@ -4,8 +4,9 @@
 //! that it was planned from, and an [`exchange`] fences and accounts for one request. [`at_rest`] finds the writes that
 //! need not be sent, and [`fight`] slows those that another writer keeps undoing.
 //!
-//! [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`] build on those modules. [`raw`] fences the requests
-//! of a user's own `kube::Api`. [`definition`] gives what the API server says about a kind, such as its schema.
+//! [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`] build on those modules, and [`set`] applies
+//! children of mixed kinds. [`raw`] fences the requests of a user's own `kube::Api`. [`definition`] gives what the API
+//! server says about a kind, such as its schema.
 
 pub(crate) mod apply;
 mod at_rest;
@@ -17,6 +18,7 @@ mod fight;
 mod finalizer;
 mod patch;
 pub(crate) mod raw;
+pub(crate) mod set;
 pub(crate) mod status;
 pub(crate) mod target;
 

@@ -134,6 +134,12 @@ impl<'a> Target<'a> {
         self.cx.note(|| RunEvent::Skipped(format!("{} {}", self.kind.kind, self.key)));
     }
 
+    /// Records that a child is left as it was, though the hook wants it written. Whatever waits for readiness in this
+    /// run then waits for this child too.
+    pub(super) fn note_unwritten(&self, reason: &str) {
+        self.cx.unwritten().get_or_insert_with(|| format!("{} {}: {reason}", self.kind.kind, self.key));
+    }
+
     pub(crate) async fn create(&self, object: BodyFields) -> Result<Arc<Record>, ClusterError> {
         let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
         self.cx.term().api().throttle().await;
@@ -170,13 +176,28 @@ impl<'a> Target<'a> {
                 self.note_skip();
                 return Ok(None);
             };
-            let mut preconditions = json!({"uid": object.uid});
-            if guard == Guard::Version || self.kind.holds_data() {
-                preconditions["resourceVersion"] = json!(object.version);
-            }
-            Ok(Some(Call::Delete(json!({"propagationPolicy": propagation, "preconditions": preconditions}))))
+            Ok(Some(self.deletion_of(object, propagation, guard)))
         });
         deleted.await.map(drop)
+    }
+
+    /// Deletes exactly this version of the object, and never reads it. That is for a kind that we may only list.
+    pub(super) async fn delete_version(&self, object: &Arc<Record>) -> Result<(), ClusterError> {
+        let request = self.request(self.deletion_of(object, Propagation::Background, Guard::Version));
+        self.cx.term().api().throttle().await;
+        match send_with_retries(self.cx, &request, Some(object.clone()), Guard::Version, &[]).await {
+            Err(failure) if failure.is_missing_object() => Ok(()),
+            Err(failure) if failure.may_be_a_race() => Err(self.changed_since_read()),
+            result => result.map(drop).map_err(|failure| request.error(&failure)),
+        }
+    }
+
+    fn deletion_of(&self, object: &Record, propagation: Propagation, guard: Guard) -> Call {
+        let mut preconditions = json!({"uid": object.uid});
+        if guard == Guard::Version || self.kind.holds_data() {
+            preconditions["resourceVersion"] = json!(object.version);
+        }
+        Call::Delete(json!({"propagationPolicy": propagation, "preconditions": preconditions}))
     }
 
     pub(crate) fn check_named(&self) -> Result<(), ClusterError> {

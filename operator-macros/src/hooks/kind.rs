@@ -88,7 +88,12 @@ impl HookKind {
                 BACKOFF,
                 SELECTION,
                 ONLY_IF,
-                &[("error_condition", Takes::Text), ("prune_deselected", Takes::Nothing)],
+                &[
+                    ("error_condition", Takes::Text),
+                    ("ready_condition", Takes::Text),
+                    ("pausable", Takes::Nothing),
+                    ("prune_deselected", Takes::Nothing),
+                ],
             ]
             .concat(),
             ReconcileAll => [GROUPING, SCHEDULE, TIMEOUT, BACKOFF, SELECTION].concat(),

@@ -1,10 +1,10 @@
 //! The methods with which a test reads and changes objects. They have full permissions.
 
 use futures::{StreamExt, TryStreamExt};
-use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, jiff::Timestamp};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject},
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams},
 };
 use operator_core::Kind;
 use serde::Serialize;
@@ -14,6 +14,8 @@ use super::Cluster;
 use crate::{
     error::{Context, Result, plainly},
     naming::{self, Address},
+    objects::MANAGER,
+    statuses::{self, Ending},
 };
 
 /// The scope of a kind: namespaced or cluster-wide. Other crates cannot implement this trait.
@@ -92,6 +94,39 @@ impl Cluster {
         let (api, address) = self.dynamic_api::<K>(name);
         let deleted = api.delete(&address.name, &DeleteParams::background()).await.map_err(plainly);
         deleted.map(drop).cannot(format_args!("delete {} {name}", K::kind(&())))
+    }
+
+    /// Waits until the object exists, and gives it the status that its controller would write once it is ready. A
+    /// workload has then rolled out, a Job has completed, a claim is bound, and a custom object has a true `Ready`
+    /// condition.
+    ///
+    /// The status is for the object's present generation, so [`settle`](Self::settle) first if the operator is about
+    /// to change the object.
+    pub async fn make_ready<K: Kind>(&self, name: &str) -> Result {
+        self.end::<K>(name, Ending::Ready).await
+    }
+
+    /// As [`make_ready`](Self::make_ready), with the status of a failure, such as a Job's at its backoff limit.
+    pub async fn make_failed<K: Kind>(&self, name: &str) -> Result {
+        self.end::<K>(name, Ending::Failed).await
+    }
+
+    async fn end<K: Kind>(&self, name: &str, ending: Ending) -> Result {
+        let (api, address) = self.dynamic_api::<K>(name);
+        self.wait(&format!("{} {name} can be given a status", K::kind(&())), async || {
+            let Some(object) = self.find::<K>(name).await? else { return Ok(Err("there is none".into())) };
+            let mut patch = statuses::patch_for(&address, &object, ending, Timestamp::now())?;
+            patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
+            let by_us = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+            match api.patch_status(&address.name, &by_us, &Patch::Merge(patch)).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => Ok(Err("it keeps changing".into())),
+                written => written
+                    .map_err(plainly)
+                    .map(|_| Ok(()))
+                    .cannot(format_args!("set the status of {} {name}", K::kind(&()))),
+            }
+        })
+        .await
     }
 
     /// Returns kube's own `Api` for the kind, for anything that the other methods do not cover. For a namespaced kind,

@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    merge,
+    discovery, kinds, merge,
     table::{Change, Edit, Manager, Table},
 };
 use crate::{
-    naming::{Address, group_of, stamp, text_at},
+    naming::{Address, group_of, is_crd, stamp, text_at},
     proxy::relay::{Body, Broken, json_reply, lines_body, status},
 };
 
@@ -45,8 +45,7 @@ pub(super) async fn answer(
     let (code, reply) = match intent.verb {
         _ if head.uri.path() == "/version" => (200, json!({"gitVersion": "(none: this is a harness)"})),
         _ if head.uri.path().starts_with("/openapi/v3/") => (200, schemas(&table.lock())),
-        // Discovery lists no groups, so the operator treats a custom kind as served only if its CRD is in the table.
-        _ if intent.plural.is_empty() => (200, json!({"groups": []})),
+        _ if intent.plural.is_empty() => (200, discovery::document(&table.lock(), head.uri.path())),
         // A review, or a dry run of anything but a patch.
         verb if intent.stores_nothing && !verb.is_read() && verb != Verb::Patch => {
             (200, body_or_nothing(body))
@@ -159,6 +158,10 @@ fn about_one(table: &mut Table, intent: &RequestInfo, manager: Manager, mut body
     }
     let is_deletion = matches!(edit, Edit::Delete);
     let object = table.edit(&address, edit);
+    if is_crd(&object) && object.get("status").is_none() && !is_deletion {
+        let server = Manager { name: "kube-apiserver".into(), to_status: true, is_apply: false };
+        table.edit(&address, Edit::Merge(server, json!({"status": kinds::established()})));
+    }
     if is_deletion && table.get(&address).is_none() {
         return (200, json!({"apiVersion": "v1", "kind": "Status", "status": "Success", "code": 200}));
     }

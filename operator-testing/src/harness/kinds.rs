@@ -4,13 +4,8 @@ use kube::api::{ApiResource, GroupVersionKind};
 use operator_core::inspection::{Description, KindName};
 use serde_json::{Value, json};
 
-use crate::naming::{group_of, text_at};
-
-/// The built-in kinds that have no namespace.
-const CLUSTER_SCOPED: &str = "APIService CSIDriver CSINode CertificateSigningRequest ClusterRole ClusterRoleBinding \
-    CustomResourceDefinition DeviceClass FlowSchema IPAddress IngressClass MutatingWebhookConfiguration Namespace Node \
-    PersistentVolume PriorityClass PriorityLevelConfiguration ResourceSlice RuntimeClass ServiceCIDR StorageClass \
-    ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding ValidatingWebhookConfiguration VolumeAttachment";
+use super::discovery;
+use crate::naming::group_of;
 
 pub(super) struct Kinds(Vec<KindName>);
 
@@ -24,29 +19,23 @@ impl Kinds {
     }
 
     pub(super) fn learn(&mut self, crd: &Value) {
-        for version in crd["spec"]["versions"].as_array().into_iter().flatten() {
-            self.0.push(KindName {
-                api_version: format!("{}/{}", text_at(crd, "/spec/group"), text_at(version, "/name")),
-                kind: text_at(crd, "/spec/names/kind").into(),
-                plural: text_at(crd, "/spec/names/plural").into(),
-                is_namespaced: crd["spec"]["scope"] == "Namespaced",
-                is_custom: true,
-                is_awaited: false,
-            });
-        }
+        self.0.extend(discovery::defined_by(crd));
     }
 
-    /// Looks a kind up. If the operator does not declare the kind, the plural is kube's guess.
+    /// Looks a kind up. If the kind is unknown, it counts as namespaced, and its plural is kube's guess.
     pub(super) fn find(&self, api_version: &str, kind: &str) -> KindName {
-        let known = self.0.iter().find(|known| known.api_version == api_version && known.kind == kind);
-        known.cloned().unwrap_or_else(|| KindName {
+        let known = self.0.iter().cloned().chain(discovery::built_in());
+        let mut same_kind =
+            known.filter(|known| group_of(&known.api_version) == group_of(api_version) && known.kind == kind);
+        let guess = || KindName {
             api_version: api_version.into(),
             kind: kind.into(),
             plural: ApiResource::from_gvk(&GroupVersionKind::gvk("", "", kind)).plural,
-            is_namespaced: !CLUSTER_SCOPED.split(' ').any(|listed| listed == kind),
+            is_namespaced: true,
             is_custom: false,
             is_awaited: false,
-        })
+        };
+        same_kind.next().map_or_else(guess, |known| KindName { api_version: api_version.into(), ..known })
     }
 }
 

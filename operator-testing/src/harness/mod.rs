@@ -4,6 +4,7 @@
 //! a cluster, and [`echo`] answers them from the [`table`] of objects. [`life`] runs the operator, and [`history`]
 //! records its runs as [`Runs`].
 
+mod discovery;
 mod echo;
 mod history;
 mod kinds;
@@ -41,6 +42,7 @@ use crate::{
         reach_of,
         requests::{Request, Requests},
     },
+    statuses::{self, Ending},
 };
 
 /// Runs an operator's hooks with no cluster, in milliseconds.
@@ -150,6 +152,25 @@ impl Harness {
     /// Applies each of `objects`, in order.
     pub fn apply_all<T: Serialize>(&mut self, objects: impl IntoIterator<Item = T>) -> Result {
         objects.into_iter().try_for_each(|object| self.apply(&object))
+    }
+
+    /// Gives the object the status that its controller would write once it is ready. A workload has then rolled out, a
+    /// Job has completed, a claim is bound, and a custom object has a true `Ready` condition.
+    pub fn make_ready<K: Kind>(&mut self, name: &str) -> Result {
+        self.end::<K>(name, Ending::Ready)
+    }
+
+    /// Gives the object the status that its controller would write if it failed, as a Job does at its backoff limit.
+    pub fn make_failed<K: Kind>(&mut self, name: &str) -> Result {
+        self.end::<K>(name, Ending::Failed)
+    }
+
+    fn end<K: Kind>(&mut self, name: &str, ending: Ending) -> Result {
+        let (address, object) = (Address::of::<K>(name, "default"), self.get_json::<K>(name)?);
+        let patch = statuses::patch_for(&address, &object, ending, self.now())?;
+        let manager = Manager { name: MANAGER.into(), to_status: true, is_apply: false };
+        self.world.table.lock().edit(&address, Edit::Merge(manager, patch));
+        Ok(())
     }
 
     /// Deletes the object with this name. An object that has finalizers stays until they are removed.

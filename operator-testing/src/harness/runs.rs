@@ -101,6 +101,16 @@ impl Runs {
         self.texts(|step| if let RunEvent::Notified(topic) = step { Some(topic) } else { None })
     }
 
+    /// The names of the calls that hooks made through `cx.outside`.
+    pub fn calls(&self) -> Vec<&str> {
+        self.texts(|step| if let RunEvent::Called(name) = step { Some(name) } else { None })
+    }
+
+    /// For each run that ended by waiting, what it waits for, as in `waiting for Job default/a: it has not completed`.
+    pub fn waiting(&self) -> Vec<&str> {
+        self.texts(|step| if let RunEvent::Waiting(message) = step { Some(message) } else { None })
+    }
+
     /// The error of each run that failed.
     pub fn errors(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Failed(error) = step { Some(error) } else { None })
@@ -134,7 +144,8 @@ impl fmt::Display for Runs {
                     RunEvent::Recorded(text) => writeln!(f, "  record {text}"),
                     RunEvent::WaitsFor(topic) => writeln!(f, "  wait for {topic:?}"),
                     RunEvent::Notified(topic) => writeln!(f, "  notify {topic:?}"),
-                    RunEvent::Failed(error) => writeln!(f, "  {error}"),
+                    RunEvent::Called(name) => writeln!(f, "  call outside: {name}"),
+                    RunEvent::Failed(text) | RunEvent::Waiting(text) => writeln!(f, "  {text}"),
                     RunEvent::Ended { next: Some(delay) } => writeln!(f, "  run again in {delay:?}"),
                     RunEvent::Ended { next: None } | RunEvent::Began { .. } => Ok(()),
                 }?;

@@ -1,13 +1,17 @@
 //! Passes each request on to the API server, and applies any fault that matches the request.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use futures::StreamExt;
 use http::{Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame;
-use operator_core::{Verb, inspection::Description};
+use operator_core::{
+    Verb,
+    inspection::{Description, OUTSIDE_REFUSAL},
+};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
     sync::mpsc,
@@ -40,6 +44,8 @@ pub(crate) struct Relay {
     pub(super) severed: CancellationToken,
     /// Tracks the writes that are in flight to the API server.
     pub(super) writes: TaskTracker,
+    /// The faults on the outside calls that have begun, by each call's position in the log.
+    outside_calls: Mutex<HashMap<usize, (Fault, CancellationToken)>>,
 }
 
 impl Relay {
@@ -51,8 +57,9 @@ impl Relay {
         let lock = replica.and_then(|(_, operator)| {
             Some((operator.namespace.clone(), operator.lock.as_ref()?.name.clone()))
         });
-        let (sender, (severed, writes)) = (replica.map_or(0, |(number, _)| number), Default::default());
-        Self { traffic, upstream, sender, lock, severed, writes }
+        let (sender, (severed, writes, outside_calls)) =
+            (replica.map_or(0, |(number, _)| number), Default::default());
+        Self { traffic, upstream, sender, lock, severed, writes, outside_calls }
     }
 
     pub(crate) async fn pass<B>(self: Arc<Self>, request: http::Request<B>) -> Result<Response<Body>, Broken>
@@ -62,9 +69,17 @@ impl Relay {
         let (mut head, body) = request.into_parts();
         let body = body.collect().await.map_err(Into::into)?.to_bytes();
         let request = Request::new(&head, &body, self.sender, self.lock.as_ref());
+        if let Some(ticket) = request.parameter("end").filter(|_| request.is_outside_call()) {
+            return self.end_outside_call(ticket.parse()?).await;
+        }
         let position = self.traffic.record(&request);
         let expiry = (request.verb == Verb::Watch).then(|| self.traffic.open_watch(position));
-        if let Some(gun) = self.traffic.starting_gun.get().filter(|_| self.sender == 1 && request.is_work()) {
+        if let Some(gun) = self
+            .traffic
+            .starting_gun
+            .get()
+            .filter(|_| self.sender == 1 && (request.is_work() || request.is_outside_call()))
+        {
             gun.cancelled().await;
         }
         // Count the request as in flight before a fault can match it, so that a sweep that crashes the client because
@@ -86,6 +101,14 @@ impl Relay {
             return std::future::pending().await;
         }
 
+        if request.is_outside_call() {
+            if let Some(Fault::DelayRequest(delay)) = fault {
+                sleep(delay).await;
+            }
+            self.outside_calls.lock().extend(fault.map(|fault| (position, (fault, lifted))));
+            return Ok(json_reply(200, &json!(position))?);
+        }
+
         head.headers.remove(header::HOST);
         let forward = self.clone().forward(http::Request::from_parts(head, body.into()), position, fault);
         // Forward in a separate task, so that the request reaches the API server even if the client disconnects.
@@ -104,6 +127,21 @@ impl Relay {
             Some(expiry) => self.events(request, body, expiry),
             None => body.map_err(Broken::from).boxed_unsync(),
         }))
+    }
+
+    /// Applies the fault on the reply of an outside call, which the operator has just made.
+    async fn end_outside_call(&self, position: usize) -> Result<Response<Body>, Broken> {
+        if let Some(call) = self.traffic.log.lock().get_mut(position) {
+            call.answer = Some((200, std::time::Instant::now()));
+        }
+        let fault = self.outside_calls.lock().remove(&position);
+        match fault {
+            Some((Fault::LoseReply, _)) => return Err("the reply is lost on purpose".into()),
+            Some((Fault::StallReply, lifted)) => lifted.cancelled().await,
+            Some((Fault::DelayReply(delay), _)) => sleep(delay).await,
+            _ => {}
+        }
+        Ok(json_reply(200, &Value::Null)?)
     }
 
     async fn forward(
@@ -187,7 +225,7 @@ impl OpenWatch {
 
 fn injected(code: u16) -> Value {
     let reason = StatusCode::from_u16(code).ok().and_then(|code| code.canonical_reason()).unwrap_or_default();
-    status(code, &reason.replace(' ', ""), &format!("{reason}, injected by the test"))
+    status(code, &reason.replace(' ', ""), &format!("{reason}, {OUTSIDE_REFUSAL}"))
 }
 
 pub(crate) fn status(code: u16, reason: &str, message: &str) -> Value {

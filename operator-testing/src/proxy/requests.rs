@@ -6,10 +6,22 @@ use http::{
     header::{ACCEPT, USER_AGENT},
     request::Parts,
 };
-use operator_core::{Kind, Verb, inspection::RequestInfo};
+use operator_core::{
+    Kind, Verb,
+    inspection::{OUTSIDE_PATH, RequestInfo},
+};
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::{naming::text_at, replica::Replica};
+
+/// The resource under which the calls of `cx.outside` are recorded.
+const OUTSIDE: &str = "outside";
+
+/// The name of an outside call as one word, which can stand in the name of a sweep's case.
+fn call_name(name: &str) -> String {
+    name.replace(|letter: char| letter.is_whitespace() || letter == '/', "-")
+}
 
 /// One request that the operator sent. It prints as in `patch claims/status default/laptop`.
 #[derive(Clone)]
@@ -93,6 +105,15 @@ impl Request {
     pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
         let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             RequestInfo::of(&head.method, &head.uri);
+        let outside = head
+            .uri
+            .path()
+            .strip_prefix(OUTSIDE_PATH)
+            .map(|name| percent_decode_str(name).decode_utf8_lossy());
+        let (verb, plural, name) = match outside {
+            Some(call) => (Verb::Create, OUTSIDE.into(), Some(call_name(&call))),
+            None => (verb, plural, name),
+        };
         let name = name.or_else(|| {
             let object: Value = serde_json::from_slice(body).ok()?;
             Some(text_at(&object, "/metadata/name").to_owned()).filter(|name| !name.is_empty())
@@ -129,6 +150,10 @@ impl Request {
         }
     }
 
+    pub(crate) fn is_outside_call(&self) -> bool {
+        self.resource == OUTSIDE && self.api_version.is_empty()
+    }
+
     pub(crate) fn plural(&self) -> &str {
         self.resource.split('/').next().unwrap_or_default()
     }
@@ -147,6 +172,9 @@ impl Request {
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_outside_call() {
+            return write!(f, "call outside: {}", self.name.as_deref().unwrap_or_default());
+        }
         let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
         write!(f, "{} {} {namespace}{}", self.verb, self.resource, self.name.as_deref().unwrap_or("*"))
     }
@@ -194,7 +222,7 @@ enum Verbs {
 }
 
 impl Requests {
-    /// Every request.
+    /// Every request to the API server.
     pub fn all() -> Self {
         Self::default()
     }
@@ -219,6 +247,14 @@ impl Requests {
         Self { spares_lock: true, ..Self::verb(Verb::Watch) }
     }
 
+    /// Selects the calls that hooks make through `cx.outside`. No other selection includes them. To select one call,
+    /// pass its name to [`named`](Self::named).
+    ///
+    /// A fault on the request strikes before the call is made, and a fault on the reply strikes after it.
+    pub fn outside() -> Self {
+        Self::all().to(OUTSIDE)
+    }
+
     /// Narrows the selection to requests for the kind `K`, including its subresources such as `status`.
     pub fn of<K: Kind>(self) -> Self {
         Self { group: Some(K::group(&()).into()), ..self.to(K::plural(&())) }
@@ -231,6 +267,9 @@ impl Requests {
 
     /// Narrows the selection to requests for the object with this name, which can be given as `namespace/name`.
     pub fn named(self, name: &str) -> Self {
+        if self.resource.as_deref() == Some(OUTSIDE) {
+            return Self { name: Some(call_name(name)), ..self };
+        }
         let (namespace, name) =
             name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
         Self { namespace: namespace.map(str::to_owned), name: Some(name.into()), ..self }
@@ -266,9 +305,9 @@ impl Requests {
     pub(super) fn can_reach(&self, resources: &BTreeSet<String>) -> bool {
         let covers =
             |aim: &String, resource: &String| resource == aim || resource.split('/').next() == Some(aim);
-        self.resource
-            .as_ref()
-            .is_none_or(|aim| aim.is_empty() || resources.iter().any(|resource| covers(aim, resource)))
+        self.resource.as_ref().is_none_or(|aim| {
+            aim.is_empty() || aim == OUTSIDE || resources.iter().any(|resource| covers(aim, resource))
+        })
     }
 
     pub(super) fn are_all_of(&self, replica: usize) -> bool {
@@ -294,6 +333,7 @@ impl Requests {
             request.resource == *resource || (!self.is_exact && request.plural() == resource)
         };
         has_verb
+            && (self.resource.is_some() || !request.is_outside_call())
             && !(self.spares_lock && request.is_for_lock)
             && self.group.as_ref().is_none_or(|group| group == crate::naming::group_of(&request.api_version))
             && self.resource.as_ref().is_none_or(is_to)

@@ -43,6 +43,8 @@ const NO_FAULT: &str = "no-fault";
 /// - `failover`: the leader crashes as in `crash-after`, and a standby takes over whose watches have delivered no
 ///   events since it started. This fault is skipped if the operator has no leader election.
 ///
+/// Each call through `cx.outside` gets the same four faults as a write.
+///
 /// In every run the scenario must pass, the operator must [settle](Cluster::settle), and the invariant must
 /// hold in every state that the cluster passes through. After the run with no fault, a restart must write nothing.
 ///

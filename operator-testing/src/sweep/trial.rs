@@ -75,7 +75,9 @@ pub(super) async fn run(
             None => {
                 play.await?;
                 let writes = cluster.requests(Requests::writes());
-                aims = Aim::at_each(&writes, cluster.namespace());
+                let mut effects = [writes.clone(), cluster.requests(Requests::outside())].concat();
+                effects.sort_by_key(crate::Request::sent_at);
+                aims = Aim::at_each(&effects, cluster.namespace());
                 if cluster.rules.second_pass { check_restart(&cluster, writes.len()).await } else { Ok(()) }
             }
         }
@@ -153,10 +155,15 @@ impl Saboteur<'_> {
             };
             let Some(victim) = self.cluster.replica(victim) else { return Ok(()) };
             let _coming = self.cluster.expect_replica();
+            // A write that has been passed on lands even if its sender crashes. An outside call has to be made first.
+            let is_outside = self.caught().is_some_and(|call| call.is_outside_call());
+            if self.case.mishap == Mishap::LostReply
+                || (is_outside && self.case.mishap != Mishap::CrashBefore)
+            {
+                self.await_answer().await;
+            }
             if self.case.mishap != Mishap::LostReply {
                 victim.crash().await;
-            } else {
-                self.await_answer().await;
             }
             *strike = Some(self.strike(&victim));
             if self.case.mishap != Mishap::LostReply {

@@ -6,9 +6,11 @@ mod harness;
 
 mod existing;
 mod isolation;
+mod outside;
 mod rights;
 mod samples;
 mod settling;
+mod statuses;
 
 mod planted;
 mod sweeping;

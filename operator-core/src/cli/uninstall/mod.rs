@@ -27,7 +27,7 @@ use crate::{
     election::is_live,
     install::InstallTarget,
     operator::Operator,
-    types::{KindInfo, Selectors, Source},
+    types::{KindInfo, Selectors, Source, marks},
 };
 
 #[derive(clap::Args)]
@@ -230,13 +230,17 @@ impl Uninstall<'_> {
     /// Returns the objects that carry one of the operator's finalizers.
     async fn finalized_objects(&self) -> Result<Vec<FoundObject>, String> {
         let mut held = Vec::new();
-        for queue in self.operator.specs.iter().flat_map(|spec| &spec.queues) {
+        let queues =
+            self.operator.specs.iter().flat_map(|spec| spec.queues.iter().map(move |queue| (spec, queue)));
+        for (spec, queue) in queues {
             if let QueueHooks::Objects(hooks) = &queue.hooks
-                && !hooks.finalizers.is_empty()
+                && (!hooks.finalizers.is_empty() || hooks.may_finalize_children)
             {
                 let kind = &self.operator.declarations.catalog.view_of(queue.trigger.store).source.kind;
+                let for_children = marks::finalizer_of(&spec.manager(&self.operator.name));
                 let has_ours = |object: &FoundObject| {
-                    hooks.finalizers.iter().any(|(name, _)| object.finalizers().contains(&name.as_str()))
+                    let mut ours = hooks.finalizers.iter().map(|(name, _)| name).chain([&for_children]);
+                    ours.any(|name| object.finalizers().contains(&name.as_str()))
                 };
                 held.extend(self.objects.all(kind).await?.into_iter().filter(has_ours));
             }

@@ -79,17 +79,19 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
     let state = view.health.active_drivers().into_iter().find_map(|driver| {
         let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller)?;
         let queue_key = QueueKey { queue: *queue, key: subject.key.clone() };
-        let (position, error, reads) = driver.term().queues().schedule(|scheduler| {
+        let (position, [error, wait], reads) = driver.term().queues().schedule(|scheduler| {
             let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
-            let HookQueue { keys, errors, .. } = scheduler.queue(*queue)?;
-            Some((keys.state_of(&queue_key.key), errors.get(&queue_key.key).map(|error| cut_error(error)), reads))
+            let HookQueue { keys, errors, waits, .. } = scheduler.queue(*queue)?;
+            let texts = [errors, waits].map(|texts| texts.get(&queue_key.key).map(|text| cut_error(text)));
+            Some((keys.state_of(&queue_key.key), texts, reads))
         })?;
         let reads = reads.iter().map(|read| {
             let kind = view.caches.is_declared(read.store).then(|| &*view.caches.store(read.store).kind.kind);
             format!("{} {}", kind.unwrap_or("(opened at run time)"), read.scope)
         });
         let about = json!({"title": driver.title(plan, &queue_key.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
-        Some(merged([about, position_json(env, position), caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
+        let wait = wait.map_or_else(|| json!({}), |wait| json!({"note": wait}));
+        Some(merged([about, position_json(env, position), wait, caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
     });
     let state = state.unwrap_or_else(|| match runs.is_empty() {
         true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader"}),

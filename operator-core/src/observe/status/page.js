@@ -72,6 +72,7 @@ function steps({ lines, more }, className = "", ending = "") {
   return element("ul", "", more > 0 && element("li", "faint", `${count(more)} more, and`), items);
 }
 
+const endingOf = (run) => (run.result === "waiting" ? faint(run.error) : errorOf(run.error));
 const resultOf = (run) => [pill(run.result), run.attempt > 1 && faint(` try ${run.attempt}`)];
 
 function showSummary({ operator, phase, phaseSince, lock, terms, now }) {
@@ -139,7 +140,7 @@ function showRecent({ running, recent, now }) {
     ["Controller", "", ({ key }) => key.controller],
     ["Woken by", "text", ({ cause }) => cause],
     ["Result", "", resultOf],
-    ["Wrote", "text", (run) => [writes(run), errorOf(run.error)]],
+    ["Wrote", "text", (run) => [writes(run), endingOf(run)]],
     ["Took", "number", ({ seconds }) => duration(seconds)],
   ];
   fill("#recent > div", runs.length ? table(runs, columns) : note("Nothing yet."));
@@ -163,7 +164,7 @@ async function showKey() {
     ["Began", "", ({ began }) => when(began, now)],
     ["Woken by", "text", ({ cause }) => cause],
     ["Read", "text", ({ read }) => steps(read)],
-    ["Wrote", "text", (run) => [steps(run.wrote), steps(run.skipped, "faint", " (unchanged)"), steps(run.other, "faint"), errorOf(run.error)]],
+    ["Wrote", "text", (run) => [steps(run.wrote), steps(run.skipped, "faint", " (unchanged)"), steps(run.other, "faint"), endingOf(run)]],
     ["Result", "", resultOf],
     ["Took", "number", ({ seconds }) => duration(seconds)],
   ];

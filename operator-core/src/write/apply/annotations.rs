@@ -23,7 +23,7 @@ pub(crate) struct ChildAnnotation {
     pub(crate) is_urgent: bool,
 }
 
-pub(super) fn annotation_path(key: &str) -> FieldPath {
+pub(crate) fn annotation_path(key: &str) -> FieldPath {
     FieldPath::of_fields(["metadata", "annotations", key])
 }
 

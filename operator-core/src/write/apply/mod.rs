@@ -13,10 +13,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use self::{
-    annotations::annotation_path,
-    repair::{Repair, Repaired, keep_as_stored},
-};
+use self::repair::{Repair, Repaired, keep_as_stored};
 use super::{
     at_rest::{DesiredState, FINGERPRINT_PREFIX},
     attempt::{Attempt, Guard},
@@ -36,7 +33,10 @@ use crate::{
     types::{ClusterError, managers},
 };
 
-pub(crate) use self::{annotations::ChildAnnotation, refusal::Refusal};
+pub(crate) use self::{
+    annotations::{ChildAnnotation, annotation_path},
+    refusal::Refusal,
+};
 
 /// Decides, before each try, whether the object that is there may be written.
 pub(crate) trait Precondition: Sync {
@@ -59,7 +59,7 @@ pub(crate) struct Apply<'a> {
     /// The hash without a Secret's data, which is safe to store in an annotation.
     public_hash: u64,
     pub(super) marks: Vec<ChildAnnotation>,
-    owner: Option<ObjectRef>,
+    pub(super) owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
     pub(super) records_desired: bool,
     /// Whether the handle has the right to create objects.
@@ -112,9 +112,15 @@ impl<'a> Apply<'a> {
         }
     }
 
-    /// Sets the owner references. The hashes leave them out, since a restore gives the same owner another UID.
-    pub(super) fn set_owner(&mut self, owner: ObjectRef, references: Value) {
-        FieldPath::of_fields(["metadata", "ownerReferences"]).set(&mut self.desired, references);
+    /// Sets the owner references and our own labels. The hashes leave them out, since a restore gives the same owner
+    /// another UID.
+    pub(super) fn set_owner(&mut self, owner: ObjectRef, references: Vec<Value>, labels: &[(&str, String)]) {
+        if !references.is_empty() {
+            FieldPath::of_fields(["metadata", "ownerReferences"]).set(&mut self.desired, references.into());
+        }
+        for (key, value) in labels {
+            FieldPath::of_fields(["metadata", "labels", key]).set(&mut self.desired, json!(value));
+        }
         self.owner = Some(owner);
     }
 

@@ -10,11 +10,12 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
 use serde_json::json;
 
+use super::annotation_path;
 use crate::{
     cache::Record,
     client::Patch,
     diff::{Difference, FieldPath, FieldSet, Mismatch, PathElement},
-    types::managers,
+    types::{managers, marks},
     write::{attempt::Guard, target::Target},
 };
 
@@ -62,7 +63,10 @@ impl Target<'_> {
             let fields = FieldSet::of_entries([entry]);
             let made_the_list =
                 owner_uid.is_some() && fields.at(&references()).is_some_and(FieldSet::includes_itself);
-            !self.is_our_apply(entry) && (made_the_list || owns_reference(&fields, owner_uid))
+            let named_the_owner =
+                owner_uid.is_some() && fields.at(&annotation_path(marks::BELONGS_TO)).is_some();
+            !self.is_our_apply(entry)
+                && (made_the_list || named_the_owner || owns_reference(&fields, owner_uid))
         };
         // The creator need not be the one who added the reference, as when a child is handed over by hand.
         let created_at = current

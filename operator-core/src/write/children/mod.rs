@@ -1,20 +1,29 @@
 //! Applies children and decides when they may be deleted, independently of their Rust type.
 //!
-//! [`ownership`] decides which owner a child belongs to. [`recreate`] replaces a child that cannot be changed, and
-//! [`prune`] deletes the children that a hook no longer wants. Nothing else deletes a child.
+//! [`link`] ties a child to its owner, and [`ownership`] decides which owner an existing object belongs to. [`once`]
+//! creates a child that is never updated, and [`containers`] protects a retained child. [`recreate`] replaces a child that cannot be changed, [`prune`] deletes the
+//! children that a hook no longer wants, and [`teardown`] deletes those that the garbage collector would miss. Nothing
+//! else deletes a child.
 
+mod containers;
+mod link;
+mod once;
 mod ownership;
 pub(crate) mod prune;
 mod recreate;
+pub(crate) mod teardown;
 
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use self::ownership::{FIELD_MARK, LISTED_MARK, OWNER_MARK};
-pub(crate) use self::ownership::{controller_among, controller_of};
+pub(crate) use self::{
+    link::Link,
+    ownership::{controller_among, controller_of},
+};
 use super::{
     apply::{Apply, Precondition, Refusal},
     target::Target,
@@ -24,7 +33,7 @@ use crate::{
     client::{BodyFields, body},
     context::{AnyCx, ChildField},
     events::ObjectRef,
-    types::{Cause, ClusterError, Digest, KindInfo, ObjectKey},
+    types::{Cause, ClusterError, Digest, ErrorKind, Kind, KindInfo, ObjectKey, marks},
 };
 
 /// How long a namespace that has refused a child is taken to be terminating.
@@ -44,12 +53,46 @@ pub(crate) struct Owner<'a> {
     pub(crate) reference: OwnerReference,
 }
 
+impl<'a> Owner<'a> {
+    pub(crate) fn of<O: Kind>(owner: &'a O) -> Result<Self, ClusterError> {
+        let (kind, meta) = (KindInfo::of::<O>(), owner.meta());
+        let mut reference = owner.controller_owner_ref(&()).ok_or_else(|| {
+            let action = format_args!("make a child of {} {}", kind.kind, ObjectKey::of(meta));
+            let reason = "the owner has no UID. Pass an owner that was read from the cluster";
+            ClusterError::cannot(ErrorKind::Invalid, action, reason)
+        })?;
+        reference.block_owner_deletion = Some(true);
+        Ok(Self { kind, meta, reference })
+    }
+
+    pub(crate) fn uid(&self) -> &str {
+        &self.reference.uid
+    }
+
+    /// Whether Kubernetes lets an object with this key refer to the owner.
+    pub(crate) fn can_be_referred_to_by(&self, child: &ObjectKey) -> bool {
+        self.meta.namespace.is_none() || self.meta.namespace.as_deref() == child.namespace()
+    }
+
+    /// The value of [`marks::BELONGS_TO`] on a child with this key. A namespace that the child shares is left out, so
+    /// that the two can be restored together into another.
+    fn mark_on(&self, child: &ObjectKey) -> String {
+        let name = match self.can_be_referred_to_by(child) {
+            true => self.reference.name.clone(),
+            false => ObjectKey::of(self.meta).to_string(),
+        };
+        let dot = if self.kind.group.is_empty() { "" } else { "." };
+        format!("{}{dot}{}/{name}", self.kind.kind, self.kind.group)
+    }
+}
+
 /// A child that has passed every check that needs no request.
 pub(crate) struct Child<'a> {
     pub(crate) apply: Apply<'a>,
     field: &'a ChildField,
-    owner: Owner<'a>,
+    owner: &'a Owner<'a>,
     method: ApplyMethod,
+    link: Link,
 }
 
 /// The method through which a hook names a child.
@@ -57,54 +100,81 @@ pub(crate) struct Child<'a> {
 pub(crate) enum ApplyMethod {
     Apply,
     ApplyOnly,
+    CreateOnce,
 }
 
 impl<'a> Child<'a> {
-    /// `references` are the owner references that the hook itself has put on the child.
     pub(crate) fn new(
         target: Target<'a>,
         field: &'a ChildField,
-        owner: Owner<'a>,
+        owner: &'a Owner<'a>,
         mut desired: BodyFields,
-        references: &[OwnerReference],
         method: ApplyMethod,
     ) -> Self {
-        body::retain_annotations(&mut desired, |key| ![OWNER_MARK, FIELD_MARK, LISTED_MARK].contains(&key));
-        body::edit_metadata(&mut desired, |metadata| drop(metadata.remove("ownerReferences")));
-        let marks = ownership::marks(&target, field, &owner.reference, method);
-        let others = references.iter().filter(|other| other.uid != owner.reference.uid);
-        let mut apply = Apply::new(target, desired, true);
-        apply.set_owner(
-            ObjectRef {
-                kind: owner.kind.clone(),
-                key: ObjectKey::of(owner.meta),
-                uid: owner.reference.uid.as_str().into(),
-            },
-            json!(Vec::from_iter(others.chain([&owner.reference]))),
-        );
-        (apply.marks, apply.records_desired) = (marks, field.recreates && !field.kind.holds_data());
-        Self { apply, field, owner, method }
+        link::keep_retained(&target, &mut desired);
+        let link = Link::of(&target.key, &desired, field.policy, owner);
+        // A hook may have copied our marks from another child.
+        let copied = [marks::OWNER, marks::BELONGS_TO, marks::FIELD, marks::LISTED_BY];
+        body::retain_annotations(&mut desired, |key| !copied.contains(&key));
+        body::retain_labels(&mut desired, |key| ![marks::OWNER_UID, marks::SET].contains(&key));
+        let mut given = None;
+        body::edit_metadata(&mut desired, |metadata| given = metadata.remove("ownerReferences"));
+        let mut references =
+            given.and_then(|given| Vec::<Value>::deserialize(given).ok()).unwrap_or_default();
+        references.retain(|other| other["uid"] != owner.uid());
+        references.extend((link == Link::Reference).then(|| json!(owner.reference)));
+
+        let mut child = Self { apply: Apply::new(target, desired, true), field, owner, method, link };
+        let reported_on =
+            ObjectRef { kind: owner.kind.clone(), key: ObjectKey::of(owner.meta), uid: owner.uid().into() };
+        child.apply.set_owner(reported_on, references, &child.labels());
+        child.apply.marks = child.annotations();
+        child.apply.records_desired =
+            field.policy.recreates && !field.kind.holds_data() && method != ApplyMethod::CreateOnce;
+        child
     }
 
     /// Returns the child as the server has it, or `None` if its creation has to wait.
     pub(crate) async fn write(&self) -> Result<Option<Arc<Record>>, ClusterError> {
-        let written = match self.apply.run(self).await {
-            Err(Refusal { error, is_newly_desired: Some(is_newly_desired) }) => {
-                Box::pin(self.recreate(error, is_newly_desired)).await
-            }
-            written => written.map_err(|refusal| refusal.error),
-        };
+        if self.link == Link::Label {
+            Box::pin(teardown::add_finalizer(self.target().cx, self.owner)).await.map_err(|error| {
+                error.within(format_args!(
+                    "{} {} can have no owner reference",
+                    self.field.kind.kind,
+                    self.target().key
+                ))
+            })?;
+        } else if self.link == Link::Retained {
+            Box::pin(self.retain_containers()).await?;
+        }
         let cx = self.target().cx;
+        let is_counted = (self.link == Link::Label || self.field.is_of_a_set())
+            && cx.cached(&self.field.kind, &self.target().key).flatten().is_none();
+        let count = |change| {
+            if is_counted {
+                let mut memory = cx.term().memory();
+                let open = memory.open_creations.entry(Digest::of(self.owner.uid())).or_default();
+                *open = open.saturating_add_signed(change);
+            }
+        };
+        count(1);
+        let written = match self.method {
+            ApplyMethod::CreateOnce => Box::pin(self.create_once()).await,
+            ApplyMethod::Apply | ApplyMethod::ApplyOnly => self.apply_or_recreate().await,
+        };
+        if !written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+            count(-1);
+        }
         match &written {
             Ok(Some(child)) => {
                 prune::note_method(cx, self.field, child, self.method);
-                if self.field.recreates && !child.deleting {
+                if self.field.policy.recreates && !child.deleting {
                     cx.term().memory().replica_counts.remove(&self.target().object_id());
                 }
             }
             Err(error) if error.refused.iter().any(|cause| cause.reason == "NamespaceTerminating") => {
                 let time =
-                    if self.owner.kind.namespaced { OWN_NAMESPACE_TERMINATING_FOR } else { TERMINATING_FOR };
+                    if self.is_beside_owner() { OWN_NAMESPACE_TERMINATING_FOR } else { TERMINATING_FOR };
                 let now = cx.env().now();
                 cx.term().memory().terminating.insert(now, self.namespace_id(), (), now + time);
                 self.waits_for_namespace();
@@ -115,6 +185,18 @@ impl<'a> Child<'a> {
         written
     }
 
+    async fn apply_or_recreate(&self) -> Result<Option<Arc<Record>>, ClusterError> {
+        if self.field.policy.adopts || self.link == Link::Retained {
+            Box::pin(self.relink_before_apply()).await?;
+        }
+        match self.apply.run(self).await {
+            Err(Refusal { error, is_newly_desired: Some(is_newly_desired) }) => {
+                Box::pin(self.recreate(error, is_newly_desired)).await
+            }
+            written => written.map_err(|refusal| refusal.error),
+        }
+    }
+
     fn target(&self) -> &Target<'a> {
         &self.apply.target
     }
@@ -123,22 +205,29 @@ impl<'a> Child<'a> {
         Digest::of((&self.owner.reference.uid, self.target().key.namespace()))
     }
 
-    /// Whether the child's namespace is terminating. If so, a cluster-scoped owner, which outlives the namespace, is
-    /// requeued.
+    /// Whether the child's namespace is terminating. If so, an owner that outlives the namespace is requeued.
     fn waits_for_namespace(&self) -> bool {
         let cx = self.target().cx;
         let is_terminating =
             cx.term().memory().terminating.get(cx.env().now(), &self.namespace_id()).is_some();
-        if is_terminating && !self.owner.kind.namespaced {
-            cx.with_run(|run| run.rerun_after(TERMINATING_FOR));
+        if is_terminating {
+            self.target().note_unwritten("its namespace is being deleted");
+            if !self.is_beside_owner() {
+                cx.with_run(|run| run.rerun_after(TERMINATING_FOR));
+            }
         }
         is_terminating
+    }
+
+    /// Whether the child and its owner are in the same namespace.
+    fn is_beside_owner(&self) -> bool {
+        self.owner.kind.namespaced && self.owner.can_be_referred_to_by(&self.target().key)
     }
 
     /// Whether the garbage collector would delete a new child at once.
     async fn is_owner_going(&self) -> Result<bool, ClusterError> {
         let (Target { cx, kind, key, .. }, Owner { kind: owner_kind, meta, reference }) =
-            (self.target(), &self.owner);
+            (self.target(), self.owner);
         let is_in_foreground =
             |finalizers: &[String]| finalizers.iter().any(|name| name == FOREGROUND_DELETION);
         if meta.deletion_timestamp.is_some()
@@ -163,10 +252,22 @@ impl<'a> Child<'a> {
 
 impl Precondition for Child<'_> {
     async fn allows(&self, current: Option<&Record>) -> Result<bool, ClusterError> {
-        let Some(current) = current else {
-            return Ok(!self.waits_for_namespace() && !self.is_owner_going().await?);
+        let reason = match current {
+            None if self.waits_for_namespace() => return Ok(false),
+            None if self.is_owner_going().await? => "its owner is being deleted",
+            // A child that is being deleted is created again once it is gone. Its deletion wakes the key.
+            Some(current)
+                if !self.may_write(current).await? || (current.deleting && self.field.policy.recreates) =>
+            {
+                if current.deleting {
+                    "it is being deleted"
+                } else {
+                    "its owner is being deleted"
+                }
+            }
+            _ => return Ok(true),
         };
-        // A child that is being deleted is created again once it is gone. Its deletion wakes the key.
-        Ok(self.may_write(current).await? && !(current.deleting && self.field.recreates))
+        self.target().note_unwritten(reason);
+        Ok(false)
     }
 }

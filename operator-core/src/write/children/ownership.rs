@@ -1,72 +1,23 @@
-//! Decides which owner a child belongs to, and when a child that has lost its owner reference is adopted again.
+//! Decides which owner an existing object belongs to, and when a child that has lost its owner is taken back.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::{ApplyMethod, Child};
+use super::{Child, Link};
 use crate::{
     cache::Record,
-    context::{AnyCx, ChildField, LiveCx},
-    types::{ClusterError, ErrorKind, ObjectKey},
-    write::{apply::ChildAnnotation, target::Target},
+    context::{AnyCx, LiveCx},
+    types::{ClusterError, ErrorKind, ObjectKey, marks},
 };
 
-/// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into
-/// another.
-pub(super) const OWNER_MARK: &str = "operator-core/owner";
-
-/// The annotation that names the `Owned` field through which a child was applied.
-pub(super) const FIELD_MARK: &str = "operator-core/field";
-
-/// The annotation that names the `Owned` field whose `apply_only` has listed a child.
-pub(super) const LISTED_MARK: &str = "operator-core/listed-by";
-
-/// The annotation of a child that is never pruned. Its value is `false`.
-pub(super) const PRUNE_MARK: &str = "operator-core/prune";
-
-/// The annotations that a child needs. Most children need few: the child's name usually identifies its owner, and a
-/// controller usually has only one `Owned` field for a kind.
-pub(super) fn marks(
-    child: &Target,
-    field: &ChildField,
-    owner: &OwnerReference,
-    method: ApplyMethod,
-) -> Vec<ChildAnnotation> {
-    let after_owners_name = child.key.name().strip_prefix(&owner.name);
-    let is_named_after_owner =
-        after_owners_name.is_some_and(|rest| rest.is_empty() || rest.starts_with(['-', '.']));
-    let is_inside_owner = owner.kind == "Namespace" && child.key.namespace() == Some(&owner.name);
-    // A later run may return between the `apply_only` and this `apply`. That run would seem not to want the child, and
-    // would prune it.
-    let could_be_passed_over = method == ApplyMethod::Apply
-        && child.kind.holds_data()
-        && child.cx.children().as_ref().is_some_and(|log| log.has_request_for(child.kind, &owner.uid));
-    let marks = [
-        (!is_named_after_owner && !is_inside_owner).then(|| ChildAnnotation {
-            key: OWNER_MARK,
-            value: mark_of(owner),
-            is_urgent: child.kind.holds_data(),
-        }),
-        (field.siblings.lock().len() > 1).then(|| ChildAnnotation {
-            key: FIELD_MARK,
-            value: field.name.clone(),
-            is_urgent: true,
-        }),
-        (method == ApplyMethod::ApplyOnly && !child.kind.holds_data()).then(|| ChildAnnotation {
-            key: LISTED_MARK,
-            value: field.name.clone(),
-            is_urgent: false,
-        }),
-        could_be_passed_over.then(|| ChildAnnotation {
-            key: PRUNE_MARK,
-            value: "false".into(),
-            is_urgent: true,
-        }),
-    ];
-    marks.into_iter().flatten().collect()
-}
-
-fn mark_of(owner: &OwnerReference) -> String {
-    format!("{}/{}", owner.kind, owner.name)
+/// Why an owner may write an existing object.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Claim {
+    /// The object is the owner's child.
+    Current,
+    /// The object was made for an owner of the same kind and name.
+    Returning,
+    /// The object belongs to nobody, and the field has `adopt`.
+    Adoptable,
 }
 
 pub(crate) fn controller_among(references: &[OwnerReference]) -> Option<&OwnerReference> {
@@ -79,65 +30,103 @@ pub(crate) fn controller_of(child: &Record) -> Option<OwnerReference> {
 
 /// Whether the controller of `cx` has applied `record` as a child of the owner with the given UID.
 pub(super) fn is_applied_for(record: &Record, cx: &LiveCx, uid: &str) -> bool {
-    record.applied_by(cx.manager(), false).is_some()
-        && controller_of(record).is_some_and(|holder| holder.uid == uid)
+    record.applied_by(cx.manager(), false).is_some() && goes_with(record, uid)
+}
+
+/// Whether `record` is to be deleted with the owner that has the given UID.
+///
+/// The label counts only beside [`marks::BELONGS_TO`]. A set's child keeps the label when it is orphaned.
+pub(super) fn goes_with(record: &Record, uid: &str) -> bool {
+    match controller_of(record) {
+        Some(holder) => holder.uid == uid,
+        None => record.label(marks::OWNER_UID) == Some(uid) && record.annotation(marks::BELONGS_TO).is_some(),
+    }
 }
 
 impl Child<'_> {
     /// Fails if `current` belongs to someone else. Returns false if `current` is to be left alone for now.
     pub(super) async fn may_write(&self, current: &Record) -> Result<bool, ClusterError> {
-        let (target, owner) = (self.target(), &self.owner.reference);
-        let has_owners_name =
-            |holder: &OwnerReference| holder.kind == owner.kind && holder.name == owner.name;
-        let reason = match &controller_of(current) {
-            // Another program may have created the child for the same owner, such as an earlier implementation of the
-            // operator.
-            Some(holder) if holder.uid == owner.uid => match self.other_applying_controller(current) {
-                Some(other) => format!("the controller {other} applies it. Choose another name"),
-                None => return Ok(true),
-            },
-            Some(holder) if !has_owners_name(holder) => {
-                format!("it belongs to {} {}. Choose another name", holder.kind, holder.name)
+        match self.claim(current)? {
+            Claim::Current => Ok(true),
+            Claim::Returning | Claim::Adoptable => {
+                Ok(!current.deleting && Box::pin(self.is_owner_alive()).await?)
             }
-            _ if current.applied_by(target.cx.manager(), false).is_some() => {
-                match current.annotation(OWNER_MARK) {
-                    Some(mark) if mark != mark_of(owner) => format!(
-                        "it was made for {mark:?}. Choose another name, or hand it over by removing its annotation {OWNER_MARK}"
-                    ),
-                    _ => return Ok(!current.deleting && Box::pin(self.is_owner_alive()).await?),
-                }
-            }
-            Some(holder) => {
-                format!(
-                    "it still belongs to an earlier {} {}. Wait for the garbage collector",
-                    holder.kind, holder.name
-                )
-            }
-            None => format!(
-                "it exists, and {} {} does not own it. Choose another name, or hand it over by giving it a controller \
-                 reference to that owner",
-                owner.kind, owner.name
-            ),
-        };
-        Err(target.error(ErrorKind::NotOwned, reason))
+        }
     }
 
-    /// The field manager of another controller of this operator that has applied the child's owner references. `None`
-    /// if our controller has applied them too.
-    fn other_applying_controller(&self, current: &Record) -> Option<&str> {
-        let cx = self.target().cx;
-        let applies_it = |manager: &str| {
-            current
-                .applied_by(manager, false)
-                .is_some_and(|applied| applied.fields.contains("f:ownerReferences"))
+    /// Fails if `current` belongs to someone else.
+    pub(super) fn claim(&self, current: &Record) -> Result<Claim, ClusterError> {
+        let claim =
+            self.claim_or_reason(current).and_then(|claim| match self.other_writing_controller(current) {
+                Some(other) => Err(format!("the controller {other} applies it. Choose another name")),
+                None => Ok(claim),
+            });
+        claim.map_err(|reason| self.target().error(ErrorKind::NotOwned, reason))
+    }
+
+    fn claim_or_reason(&self, current: &Record) -> Result<Claim, String> {
+        let (owner, holder) = (&self.owner.reference, controller_of(current));
+        match &holder {
+            // Another program may have created the child for the same owner, such as an earlier implementation of the
+            // operator.
+            Some(holder) if holder.uid == owner.uid => return Ok(Claim::Current),
+            // A reference never leads into another namespace, so this one cannot mean an earlier form of our owner.
+            Some(holder)
+                if (&holder.kind, &holder.name) != (&owner.kind, &owner.name) || !self.could_refer() =>
+            {
+                return Err(format!("it belongs to {} {}. Choose another name", holder.kind, holder.name));
+            }
+            _ => {}
+        }
+        let made_for_another = |key: &str, mark: &str| {
+            format!(
+                "it was made for {mark:?}. Choose another name, or hand it over by removing its annotation {key}"
+            )
         };
-        cx.term()
-            .replica()
-            .managers
-            .iter()
-            .map(|manager| &**manager)
-            .find(|manager| applies_it(manager))
-            .filter(|_| !applies_it(cx.manager()))
+        if let Some(mark) = current.annotation(marks::BELONGS_TO) {
+            let wanted_label = (self.link == Link::Label).then_some(&*owner.uid);
+            let is_linked = self.link != Link::Reference
+                && holder.is_none()
+                && current.label(marks::OWNER_UID) == wanted_label;
+            return match mark == self.owner.mark_on(&self.target().key) {
+                true => Ok(if is_linked { Claim::Current } else { Claim::Returning }),
+                false => Err(made_for_another(marks::BELONGS_TO, &mark)),
+            };
+        }
+        let is_ours = current.applied_by(self.target().cx.manager(), false).is_some();
+        match (current.annotation(marks::OWNER), holder) {
+            (Some(mark), _) if (is_ours || self.field.policy.adopts) && mark != self.owner_mark() => {
+                Err(made_for_another(marks::OWNER, &mark))
+            }
+            _ if is_ours && self.could_refer() => Ok(Claim::Returning),
+            (_, Some(holder)) => Err(format!(
+                "it still belongs to an earlier {} {}. Wait for the garbage collector",
+                holder.kind, holder.name
+            )),
+            _ if self.field.policy.adopts => Ok(Claim::Adoptable),
+            _ => Err(format!(
+                "it exists, and {} {} does not own it. Choose another name, or take it over with `#[handle(adopt)]`",
+                owner.kind, owner.name
+            )),
+        }
+    }
+
+    fn could_refer(&self) -> bool {
+        self.owner.can_be_referred_to_by(&self.target().key)
+    }
+
+    /// The field manager of another controller of this operator that has tied the child to its owner. `None` if our
+    /// controller has done so too.
+    fn other_writing_controller(&self, current: &Record) -> Option<&str> {
+        let cx = self.target().cx;
+        let has_linked_it = |manager: &str| {
+            current.managed(false).filter(|entry| *entry.manager == *manager).any(|entry| {
+                (entry.is_apply && entry.fields.contains("f:ownerReferences"))
+                    || entry.fields.contains(marks::BELONGS_TO)
+            })
+        };
+        let managers = cx.term().replica().managers.iter().map(|manager| &**manager);
+        managers.filter(|_| !has_linked_it(cx.manager())).find(|manager| has_linked_it(manager))
     }
 
     /// Reads the owner live, since the cache may not show yet that the owner is being deleted with `--cascade=orphan`.
@@ -145,6 +134,6 @@ impl Child<'_> {
     async fn is_owner_alive(&self) -> Result<bool, ClusterError> {
         let owner =
             self.target().cx.reader().read_live(&self.owner.kind, &ObjectKey::of(self.owner.meta)).await?;
-        Ok(owner.is_some_and(|owner| *owner.uid == *self.owner.reference.uid && !owner.deleting))
+        Ok(owner.is_some_and(|owner| *owner.uid == *self.owner.uid() && !owner.deleting))
     }
 }

@@ -7,7 +7,7 @@ use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ApplyMethod, Child, ownership::is_applied_for, prune::holds_data};
+use super::{ApplyMethod, Child, link::is_retained, ownership::is_applied_for, prune::holds_data};
 use crate::{
     cache::Record,
     client::Call,
@@ -27,7 +27,8 @@ impl Child<'_> {
         is_newly_desired: bool,
     ) -> Result<Option<Arc<Record>>, ClusterError> {
         let (target, new) = (self.target(), self.apply.as_new_object());
-        let is_ours = |record: &Record| is_applied_for(record, target.cx, &self.owner.reference.uid);
+        let is_ours =
+            |record: &Record| is_applied_for(record, target.cx, self.owner.uid()) && !is_retained(record);
         // Only a 422 says that the changed object is invalid. An apply can also fail on an object that a create would
         // accept, such as one with a repeated variable, and the deleted child could then not be applied again.
         let old = target
@@ -40,7 +41,7 @@ impl Child<'_> {
         let loses_data = target.kind.holds_data()
             || (propagation == Propagation::Background && holds_data(target.kind, &old));
         let is_immutable = refusal.refused.iter().any(|field| field.is_immutable);
-        match (self.field.recreates && self.method == ApplyMethod::ApplyOnly, loses_data) {
+        match (self.field.policy.recreates && self.method == ApplyMethod::ApplyOnly, loses_data) {
             (true, true) => return Err(refusal.and("`recreate` never deletes an object that holds data")),
             (true, false) if !is_newly_desired => {
                 return Err(

@@ -7,7 +7,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{StatusWrite, conditions::CONDITIONS, plan::StatusFields};
+use super::{
+    StatusWrite,
+    conditions::CONDITIONS,
+    plan::StatusFields,
+    ready_condition::{NotDone, WAITING},
+};
 use crate::{
     cache::{Record, SharedStore},
     client::{BodyFields, Call},
@@ -16,42 +21,46 @@ use crate::{
     write::{attempt::Guard, target::Target},
 };
 
-const REASON: &str = "ReconcileFailed";
-
 /// The prefixes of the error messages that the runtime puts in the condition.
-const MESSAGES: [&str; 7] = [
+const MESSAGES: [&str; 8] = [
     "`reconcile` ",
     "`finalize` ",
     "`on_gone` ",
     "pruning failed: ",
+    "deleting the children failed: ",
     "adding the finalizer failed: ",
     "removing the finalizer failed: ",
     "the read after a lost reply failed: ",
 ];
 
 impl Target<'_> {
-    /// Sets the condition `type_` to `False`, with `error` as its message. `seen` is the object as the run found it in
-    /// `store`.
+    /// Sets the condition `type_` to `False`. `seen` is the object as the run found it in `store`.
     pub(crate) async fn show_error(
         &self,
         store: &SharedStore,
         seen: &Record,
         type_: &str,
-        reason: Option<&str>,
-        error: &str,
+        NotDone { reason, message, .. }: &NotDone,
     ) -> Result<(), ClusterError> {
-        let target = self.written_by(self.manager_with(managers::ERRORS));
-        let conditions = Conditions::new().with(type_, false, reason.unwrap_or(REASON), error);
-        let write = StatusWrite {
-            target: &target,
-            uid: &seen.uid,
-            generation: seen.field(&["metadata", "generation"]),
-            status: BodyFields::from_iter([(CONDITIONS.into(), json!(conditions))]),
-            shared_lists: &[],
-            is_partial: true,
-        };
-        let shown = write.send(|current, _, status| target.check_decodes(store, current, status)).await;
-        // If the object is gone or keeps changing, the failure to show its error is not worth reporting.
+        let status = BodyFields::from_iter([(
+            CONDITIONS.into(),
+            json!(Conditions::new().with(type_, false, reason, message)),
+        )]);
+        self.written_by(self.manager_with(managers::ERRORS)).show(store, seen, status).await
+    }
+
+    /// Writes the part of a status that the runtime, and not a hook, sets.
+    pub(super) async fn show(
+        &self,
+        store: &SharedStore,
+        seen: &Record,
+        status: BodyFields,
+    ) -> Result<(), ClusterError> {
+        let (uid, generation) = (&seen.uid, seen.field(&["metadata", "generation"]));
+        let write =
+            StatusWrite { target: self, uid, generation, status, shared_lists: &[], is_partial: true };
+        let shown = write.send(|current, _, status| self.check_decodes(store, current, status)).await;
+        // If the object is gone or keeps changing, its key runs again anyway.
         shown.map(drop).or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
     }
 
@@ -127,9 +136,9 @@ impl Target<'_> {
                 owned.at(&list.join(element.clone())).is_some_and(|fields| fields.field("message").is_some())
             }
             None => {
-                let is_an_error = condition["message"]
-                    .as_str()
-                    .is_some_and(|message| MESSAGES.iter().any(|start| message.starts_with(start)));
+                let message = condition["message"].as_str().unwrap_or_default();
+                let is_an_error = MESSAGES.iter().any(|start| message.starts_with(start))
+                    || (condition["reason"] == WAITING && message.contains("waiting for "));
                 applied.at(&list).is_some() || (is_an_error && (may_have_failed || owned.at(&list).is_some()))
             }
         };

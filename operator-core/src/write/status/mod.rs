@@ -3,13 +3,15 @@
 //! A status is written by server-side apply, unless an apply would drop other controllers' entries from an atomic list,
 //! or cannot be guarded. The write is then a JSON Patch of our own fields. [`plan`] chooses between the two, after it
 //! has stamped the [`conditions`] and examined the [`shared_lists`], whose items [`entries`] matches up. [`outdated`]
-//! tells whether a status still fits a newer object, and [`error_condition`] shows a hook's error as a condition.
+//! tells whether a status still fits a newer object. [`error_condition`] shows a hook's error as a condition, and
+//! [`ready_condition`] shows how each of its runs has ended.
 
 mod conditions;
 mod entries;
 mod error_condition;
 pub(crate) mod outdated;
 mod plan;
+pub(crate) mod ready_condition;
 mod shared_lists;
 
 use std::sync::Arc;
@@ -40,7 +42,7 @@ pub(crate) struct StatusWrite<'a> {
     pub(crate) generation: Option<i64>,
     pub(crate) status: BodyFields,
     pub(crate) shared_lists: &'a [SharedList],
-    /// Whether `status` is only an error condition. Required fields that are missing then get placeholder values.
+    /// Whether `status` has only the conditions that the runtime shows. Missing required fields then get placeholders.
     pub(crate) is_partial: bool,
 }
 
@@ -78,8 +80,7 @@ impl StatusWrite<'_> {
                 }
                 Err(Obstacle::ForeignEntries(list)) => return Err(self.foreign_entries(&list)),
                 Err(Obstacle::NoConditions) => {
-                    let reason =
-                        "its kind has no `status.conditions`. Remove `error_condition` from the hook";
+                    let reason = "its kind has no `status.conditions`. Add that field, or remove the hook's `error_condition` or `ready_condition`";
                     return Err(target.error(ErrorKind::Invalid, reason));
                 }
             };

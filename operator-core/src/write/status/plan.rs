@@ -187,8 +187,10 @@ impl Planner<'_> {
             status.clear();
         }
         if *is_partial {
-            for name in self.fields.placeholders() {
-                status.extend(stored.get(name).map(|placeholder| (name.into(), placeholder.clone())));
+            for (name, placeholder) in
+                self.fields.placeholders().filter_map(|name| Some((name, stored.get(name)?)))
+            {
+                status.entry(name).or_insert_with(|| placeholder.clone());
             }
             for (name, schema) in
                 schema.iter().flat_map(|schema| schema.required().map(|name| (name, schema.field(name))))

@@ -114,7 +114,7 @@ struct Overreaching(Owned<Shelf>, Owned<ConfigMap>, Given<Journal>);
 
 #[hooks]
 impl Overreaching {
-    #[reconcile]
+    #[reconcile(labels = "!ignored")]
     async fn run(&self, cx: &Cx, widget: &Widget) -> Result<()> {
         let mut far = config_map("far", &[]);
         far.metadata.namespace = Some("kube-system".into());
@@ -128,13 +128,14 @@ impl Overreaching {
 }
 
 #[tokio::test]
-async fn an_owner_that_kubernetes_forbids_is_refused_with_the_reason() {
+async fn a_child_that_could_be_left_behind_or_strays_into_another_namespace_is_refused() {
     let site = Site::new().await;
     site.widget("a", "").await;
     site.start::<Overreaching>().await;
-    for child in ["Shelf top", "ConfigMap kube-system/far"] {
-        site.journal.has(&format!("cannot write {child}: Kubernetes lets a namespaced owner own only")).await;
-    }
+    site.journal
+        .has("Shelf top can have no owner reference: cannot put a finalizer on Widget default/a: only")
+        .await;
+    site.journal.has("cannot write ConfigMap kube-system/far: it is not in its owner's namespace").await;
     assert_eq!(site.count(Requests::writes()), 0);
 }
 

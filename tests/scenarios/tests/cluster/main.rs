@@ -32,16 +32,20 @@ mod watches;
 mod children;
 mod deletions;
 mod events;
+mod kept;
 mod leftovers;
 mod limits;
 mod obstacles;
 mod outside;
 mod own_writes;
 mod random_writes;
+mod readiness;
 mod rest;
+mod sets;
 mod shared_status;
 mod skipping;
 mod status;
+mod steps;
 mod writes;
 
 // Webhooks

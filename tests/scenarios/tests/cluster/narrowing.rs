@@ -153,11 +153,16 @@ struct Mistaken {
     _scope: Cache<Shelf>,
     _index: Index<Widget, String>,
     _raw: Raw<Widget>,
+    _no_kinds: OwnedSet,
+    #[handle(kinds = ["Deployment"], groups = ["apps/v1"])]
+    _misspelt: OwnedSet,
+    #[handle(retain, recreate, escalate)]
+    _options: Owned<ConfigMap>,
 }
 
 #[hooks]
 impl Mistaken {
-    #[reconcile(labels = "tier")]
+    #[reconcile(labels = "tier", ready_condition = "Ready", error_condition = "Ready")]
     async fn run(&self, _: &Cx, _: &Widget) -> Result<()> {
         Ok(())
     }
@@ -180,10 +185,17 @@ async fn every_wrong_declaration_is_refused_before_any_request() {
         "cluster-scoped",
         "with no key",
         "with no verb",
+        "states no kinds",
+        "\"Deployment\". Write a kind as its lower-case plural",
+        "\"apps/v1\". Name each group in full, with no version",
+        "both `retain` and `recreate`",
+        "writes no roles or bindings",
+        "both `ready_condition` and `error_condition`",
         "keep the finalizer for good",
     ];
     assert!(
-        error.lines().count() == 5 && error.lines().zip(expected).all(|(line, text)| line.contains(text)),
+        error.lines().count() == expected.len()
+            && error.lines().zip(expected).all(|(line, text)| line.contains(text)),
         "{error}"
     );
 }

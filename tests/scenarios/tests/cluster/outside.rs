@@ -87,6 +87,8 @@ async fn a_raw_api_does_only_what_it_declares_shows_in_the_cache_and_is_fenced()
         scales.patch_scale("a", &params, &to_five).await.unwrap_err().to_string().contains("term is over")
     );
     assert_eq!(site.count(Requests::writes()), 3);
+    let call = cx.outside("put record", async { Err::<(), _>("the call was made") });
+    assert_eq!(call.await.unwrap_err().to_string(), "put record: this replica's term is over");
 }
 
 /// With no kubelet, the test can show only that the API server receives the exec request.

@@ -338,7 +338,7 @@ async fn an_error_that_the_kind_has_no_place_for_says_so() {
     site.put(with(gadget(json!({})), json!({"metadata": {"labels": {"fail": "yes"}}}))).await;
     site.start::<Grumbler<Gadget>>().await;
     site.settle().await.unwrap();
-    assert_eq!(site.lines_with("has no `status.conditions`. Remove `error_condition`").len(), 1);
+    assert_eq!(site.lines_with("has no `status.conditions`. Add that field, or remove").len(), 1);
 }
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]

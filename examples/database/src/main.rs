@@ -1,0 +1,5 @@
+//! The `database` binary.
+
+fn main() -> std::process::ExitCode {
+    database::operator().main()
+}
