@@ -21,6 +21,9 @@ pub const MANAGER: &str = "bench/routing";
 /// The annotation that the benchmark changes. Its value only grows.
 pub const SERIAL: &str = "bench.example.com/serial";
 
+/// How many objects the set of the program `installer` has.
+pub const IN_A_SET: usize = 500;
+
 pub const BUSY_RUN: Duration = Duration::from_millis(20);
 pub const BUSY_NAMESPACE: &str = "team-000";
 

@@ -1,11 +1,12 @@
 //! The benchmark.
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
-//! as a separate process. [`comparison`], [`scaling`], [`reactions`] and [`builds`] add their figures to one
-//! [`report`], which is also drawn as a [`chart`].
+//! as a separate process. [`comparison`], [`scaling`], [`children`], [`reactions`] and [`builds`] add their figures
+//! to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
 mod chart;
+mod children;
 mod comparison;
 mod data;
 mod reactions;
@@ -66,6 +67,8 @@ enum Part {
     Fairness,
     /// From 5,000 to 50,000 objects
     Scaling,
+    /// Owners that wait, and a set that has not changed
+    Children,
     /// A CRD's install, and the status page
     Reactions,
     /// Build times and binary sizes
@@ -103,6 +106,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Scaling) {
             scaling::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Children) {
+            children::measure(&settings, &mut report).await?;
         }
         if settings.wants(Part::Reactions) {
             reactions::measure(&settings, &mut report).await?;

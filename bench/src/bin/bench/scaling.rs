@@ -196,6 +196,6 @@ impl Example {
     }
 
     fn spawn(&self) -> Result<Subject> {
-        Subject::example(&self.cluster, self.name)
+        Subject::example(&self.cluster, self.name, &[])
     }
 }

@@ -43,8 +43,10 @@ impl Subject {
         )
     }
 
-    pub fn example(cluster: &Cluster, name: &str) -> Result<Self> {
-        Self::start(cluster, Command::new(program(name)?), None)
+    pub fn example(cluster: &Cluster, name: &str, flags: &[&str]) -> Result<Self> {
+        let mut command = Command::new(program(name)?);
+        command.args(flags);
+        Self::start(cluster, command, None)
     }
 
     /// Starts the process. Programs that use the framework serve their probes and metrics while they are measured.
@@ -113,6 +115,10 @@ impl Subject {
 
     pub fn forget_peak(&self) -> Result<()> {
         Ok(fs::write(self.file("clear_refs"), "5")?)
+    }
+
+    pub fn metrics(&self) -> Result<String> {
+        self.page("/metrics").context("the process serves no metrics")
     }
 
     /// Fetches `/metrics`, or a path of the status page.
