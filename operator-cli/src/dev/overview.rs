@@ -55,9 +55,22 @@ pub(super) fn resources_in(outline: &Value) -> Vec<String> {
     uses.filter_map(|used| Some(used["resource"].as_str()?.to_owned())).collect()
 }
 
+/// The table of each kind that has objects to show, after the name of the kind.
+#[derive(Default, PartialEq)]
+pub(super) struct Overview(Vec<(String, String)>);
+
+impl Overview {
+    /// The tables that differ from those in `earlier`, and the kinds that no longer have one.
+    pub(super) fn changes_since(&self, earlier: &Self) -> String {
+        let changed = self.0.iter().filter(|table| !earlier.0.contains(table)).map(|(_, text)| text.clone());
+        let emptied = earlier.0.iter().filter(|(kind, _)| self.0.iter().all(|(present, _)| present != kind));
+        changed.chain(emptied.map(|(kind, _)| format!("{kind}\n  none left\n\n"))).collect()
+    }
+}
+
 /// Returns tables of every custom object, and of every other object that `operator` has written. If `only` is given,
 /// the tables cover only those resources.
-pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) -> Result<String> {
+pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) -> Result<Overview> {
     let mut discovery = Discovery::new(client.clone());
     if let Some(resources) = only {
         let groups = resources.iter().map(|resource| resource.split_once('.').map_or("", |(_, group)| group));
@@ -73,7 +86,7 @@ pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) 
         is_wanted && abilities.supports_operation(verbs::WATCH) && kind.group != "events.k8s.io"
     });
     kinds.sort_by_key(|(kind, _)| (!is_custom(kind), kind.kind.clone()));
-    let (mut text, manager) = (String::new(), format!("{operator}/"));
+    let (mut tables, manager) = (Vec::new(), format!("{operator}/"));
     let is_written = |row: &Row| {
         row.object
             .managed_fields()
@@ -92,10 +105,12 @@ pub(super) async fn of(client: Client, operator: &str, only: Option<&[String]>) 
         let rows: Vec<_> =
             table.rows.into_iter().flatten().filter(|row| is_custom(&kind) || is_written(row)).collect();
         if !rows.is_empty() {
+            let mut text = String::new();
             show(&mut text, &kind, &table.column_definitions.unwrap_or_default(), &rows)?;
+            tables.push((kind.kind, text));
         }
     }
-    Ok(text.trim_end().to_owned() + "\n")
+    Ok(Overview(tables))
 }
 
 fn is_custom(kind: &ApiResource) -> bool {

@@ -7,7 +7,11 @@ use heck::ToShoutySnakeCase;
 use operator_testing::{Binary, Cluster, Replica, Requests, Signal, free_port, programs::Program};
 use serde_json::Value;
 
-use super::{Settings, overview, say};
+use super::{
+    Settings,
+    overview::{self, Overview},
+    say,
+};
 use crate::{
     print,
     project::Executable,
@@ -41,6 +45,8 @@ pub(super) struct Session<'a> {
     resources: Vec<String>,
     /// The state at the time of the last report.
     reported: Option<News>,
+    /// The objects as the reports have shown them since the operator started.
+    shown: Overview,
     has_greeted: bool,
     /// Whether any build of this session has had webhooks.
     has_had_webhooks: bool,
@@ -87,6 +93,7 @@ impl<'a> Session<'a> {
             samples: Vec::new(),
             resources: Vec::new(),
             reported: None,
+            shown: Overview::default(),
             has_greeted: false,
             has_had_webhooks: overview::has_webhooks(&executable.outline().await?),
             addresses: free_addresses(settings)?,
@@ -149,6 +156,7 @@ impl<'a> Session<'a> {
         say("starting the operator");
         self.has_had_webhooks |= overview::has_webhooks(&outline);
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
+        self.shown = Overview::default();
         self.operator = Some(self.cluster.run(binary(self.settings, executable, &self.addresses)).await?);
         Ok(())
     }
@@ -179,7 +187,11 @@ impl<'a> Session<'a> {
             Err(error) => Err(error.into()),
         };
         match self.operator.as_ref().map(|operator| operator.status()) {
-            Some(None) => print(&format!("\n{}\n", self.overview().await?)),
+            Some(None) => {
+                let overview = self.overview().await?;
+                print(&format!("\n{}", overview.changes_since(&self.shown)));
+                self.shown = overview;
+            }
             Some(Some(status)) => bail!("the operator stopped ({status}). Its log is above"),
             None => bail!("the operator is not running"),
         }
@@ -242,13 +254,13 @@ impl<'a> Session<'a> {
 
     async fn news(&self) -> News {
         let progress = match self.settings.kubeconfig {
-            Some(_) => self.overview().await.unwrap_or_default(),
+            Some(_) => self.overview().await.unwrap_or_default().changes_since(&Overview::default()),
             None => self.cluster.count(Requests::writes()).to_string(),
         };
         News { is_running: self.is_running(), problems: self.cluster.problems().await, progress }
     }
 
-    async fn overview(&self) -> Result<String> {
+    async fn overview(&self) -> Result<Overview> {
         let operator = self.operator.as_ref().map_or("", Replica::operator_name);
         // On the user's own cluster, show only the operator's kinds. Most of what is there has nothing to do with the
         // operator.

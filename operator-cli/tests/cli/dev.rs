@@ -170,6 +170,7 @@ async fn it_follows_edits_on_one_cluster_outlives_mistakes_and_ctrl_c_cleans_up(
     let pages = Api::<ConfigMap>::default_namespaced(client.clone());
     pages.delete("first-backup", &Default::default()).await.unwrap();
     dev.says("settled (writes so far: 3)").await;
+    assert_eq!(dev.log().matches("message of first-backup: Hello").count(), 1, "a table that is unchanged");
     let status_page = dev.log().split_once("the status page: ").unwrap().1.lines().next().unwrap().to_owned();
     let uid = pages.get("first-backup").await.unwrap().metadata.uid;
 
