@@ -114,7 +114,10 @@ impl fmt::Display for Syntax<'_> {
         let column = self.0.location().map_or(1, |place| place.column());
         match self.0 {
             serde_saphyr::Error::DuplicateMappingKey { .. } => {
-                write!(f, "the key at column {column} is given twice. Remove one")
+                write!(
+                    f,
+                    "the key at column {column} is given twice. Remove one, or put `---` between two objects"
+                )
             }
             serde_saphyr::Error::Budget { .. } => f.write_str(
                 "it is nested too deeply, or its aliases expand too far. Write it out more plainly",

@@ -234,7 +234,9 @@ impl Failure {
         let refused = refused.chain(is_bare_denial.then(RefusedField::default));
         let mut status = status.clone();
         withhold_data(&mut status, kind);
-        let mut error = ClusterError::cannot(error, action, format_args!("{}{remedy}", status.message));
+        // A colon is left at the end where a list has been withheld.
+        let message = status.message.trim_end_matches(':');
+        let mut error = ClusterError::cannot(error, action, format_args!("{message}{remedy}"));
         (error.code, error.refused) = (Some(status.code), refused.collect());
         error
     }

@@ -67,7 +67,7 @@ impl HookQueue {
             Outcome::Interrupted => return,
             Outcome::Retry { error, .. } | Outcome::Stalled { error, .. } => (Some(error), None),
             Outcome::Waiting { message, .. } => (None, Some(message)),
-            Outcome::Paused => (None, Some(format!("paused by the annotation {}", marks::PAUSED))),
+            Outcome::Paused => (None, Some(paused_note())),
             Outcome::Done { .. } | Outcome::Finalizing { .. } | Outcome::Gone => (None, None),
         };
         for (texts, text) in [(&mut self.errors, error), (&mut self.waits, wait)] {
@@ -77,4 +77,9 @@ impl HookQueue {
             };
         }
     }
+}
+
+/// What a paused key is shown to wait for.
+pub(crate) fn paused_note() -> String {
+    format!("paused by the annotation {}", marks::PAUSED)
 }

@@ -52,6 +52,7 @@ impl Reconciliation<'_> {
             }
             (Outcome::Retry { error, is_quiet: false, .. }, _) => because(RECONCILE_FAILED, error, false),
             (Outcome::Stalled { error, .. }, _) => because(RECONCILE_FAILED, error, true),
+            (Outcome::Waiting { message, .. }, _) if now.record.deleting => because(DELETING, message, false),
             (Outcome::Waiting { message, .. }, _) => because(WAITING, message, false),
             (Outcome::Done { .. } | Outcome::Finalizing { .. }, ShownCondition::Error(_)) => None,
             (Outcome::Done { .. }, ShownCondition::Ready(_)) => {

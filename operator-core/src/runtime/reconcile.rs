@@ -15,7 +15,7 @@ use crate::{
     controller::{
         Cleanup, ControllerSpec, Hold, Hook, Limits, ObjectHooks, PreparedCall, QueueHooks, QueuePlan,
     },
-    queue::{Outcome, QueueKey, ReadScope, Scheduler},
+    queue::{Outcome, QueueKey, ReadScope, Scheduler, hook_queue::paused_note},
     term::EndReason,
     types::{Backoff, ClusterError, Error, ErrorKind, NotReady, marks},
     write::{Target, children::prune, status::ready_condition::CHILD_FAILED},
@@ -177,8 +177,16 @@ impl Reconciliation<'_> {
         Ok(Outcome::Stalled { error, every: None })
     }
 
-    /// Skips a paused object. If its deletion waits for one of our finalizers, says so in an Event.
+    /// Skips a paused object, and logs when the pause begins. If the object's deletion waits for one of our finalizers,
+    /// says so in an Event.
     fn skip_paused(&self, hooks: &ObjectHooks, entry: &Entry) -> Outcome {
+        let (QueueKey { queue, key }, note) = (&self.queue_key, paused_note());
+        if self
+            .schedule(|scheduler| scheduler.queue(*queue)?.waits.get(key).cloned())
+            .is_none_or(|last| *last != *note)
+        {
+            tracing::info!("{note}");
+        }
         if entry.record.deleting && self.has_our_finalizer(hooks, entry) {
             let note = format!(
                 "{} {} cannot be finalized while it is paused. Remove its annotation {}",

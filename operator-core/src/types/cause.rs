@@ -58,7 +58,7 @@ impl fmt::Display for Cause {
         match self {
             Self::FirstPass => f.write_str("first pass"),
             Self::Change(object) => write!(f, "change to {object}"),
-            Self::Kind(kind) => write!(f, "news of the kind {kind}"),
+            Self::Kind(kind) => write!(f, "change to the watch or the CRD of {kind}"),
             Self::Retry => f.write_str("retry"),
             Self::Outside => f.write_str("outside trigger"),
             Self::SecondPass => f.write_str("second pass"),

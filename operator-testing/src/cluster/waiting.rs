@@ -84,9 +84,17 @@ impl Cluster {
         if denials.is_empty() {
             return Ok(());
         }
+        let remedy = match denials
+            .iter()
+            .all(|denial| denial.contains("attempting to grant RBAC permissions"))
+        {
+            true => "Add `escalate` to the `#[handle(...)]` of the field that writes these roles or bindings",
+            false => {
+                "Declare one that implies this right, such as a `Cache` of a child's owner, or a `Raw` with those verbs"
+            }
+        };
         Err(Error(format!(
-            "the operator lacks a right that it used:\n- {}\nIts rights follow from its controllers' fields. Declare one that \
-             implies this right, such as a `Cache` of a child's owner, or a `Raw` with those verbs",
+            "the operator lacks a right that it used:\n- {}\nIts rights follow from its controllers' fields. {remedy}",
             Vec::from_iter(denials).join("\n- ")
         )))
     }

@@ -80,7 +80,8 @@ impl Child<'_> {
         }
         let made_for_another = |key: &str, mark: &str| {
             format!(
-                "it was made for {mark:?}. Choose another name, or hand it over by removing its annotation {key}"
+                "it was made for {mark:?}. Choose another name, or, once that owner no longer applies it, \
+                 hand it over by removing its annotation {key}"
             )
         };
         if let Some(mark) = current.annotation(marks::BELONGS_TO) {
@@ -90,6 +91,9 @@ impl Child<'_> {
                 && current.label(marks::OWNER_UID) == wanted_label;
             return match mark == self.owner.mark_on(&self.target().key) {
                 true => Ok(if is_linked { Claim::Current } else { Claim::Returning }),
+                false if current.label(marks::OWNER_UID).is_some() => {
+                    Err(format!("it belongs to {mark:?}. Choose another name"))
+                }
                 false => Err(made_for_another(marks::BELONGS_TO, &mark)),
             };
         }

@@ -160,7 +160,12 @@ pub(in crate::write) fn check_gone(
     if matches!(field.source, ChildSource::Listed(_)) {
         cx.with_run(|run| run.rerun_after(RELIST_INTERVAL));
     }
-    Err(ClusterError::waiting(format_args!("{} {}: it is being deleted", field.kind.kind, child.key)))
+    let held_by =
+        String::from_iter(child.finalizers().first().map(|name| format!(", and has the finalizer {name}")));
+    Err(ClusterError::waiting(format_args!(
+        "{} {}: it is being deleted{held_by}",
+        field.kind.kind, child.key
+    )))
 }
 
 fn is_unwanted(

@@ -85,7 +85,8 @@ pub(super) async fn resolve(
     }
     if let Some((api_version, kind)) = unserved {
         cx.rerun_after(DISCOVERY_INTERVAL);
-        return Err(members::not_served(&kind, &api_version).and("Install its CRD, or add that to the set"));
+        return Err(members::not_served(&kind, &api_version)
+            .and("Check the kind's spelling, and install its CRD or add that to the set"));
     }
     members.sort_by_key(|member| ApplyStage::of(member.kind.resource()));
     Ok(members)

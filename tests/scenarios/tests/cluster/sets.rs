@@ -11,6 +11,9 @@ use crate::support::*;
 /// A small add-on, with its documents in the worst order.
 const LAMPS: &str = include_str!("../../bundles/lamps.yaml");
 
+const LAMP_IS_GOING: &str =
+    "waiting for Lamp lamps/porch: it is being deleted, and has the finalizer lamps.example.com/switch-off";
+
 /// Installs the YAML in a Widget's value. The value `none` means that there is to be nothing.
 macro_rules! installer {
     ($name:ident, $($options:tt)*) => {
@@ -138,7 +141,8 @@ async fn an_add_on_is_applied_in_order_costs_nothing_at_rest_and_is_removed_in_r
 
     // The Lamp has a finalizer, so its controller has to stay until that is removed.
     site.delete("a").await;
-    assert_eq!(site.ready_message().await, "waiting for Lamp lamps/porch: it is being deleted");
+    assert_eq!(site.ready_message().await, LAMP_IS_GOING);
+    assert_eq!(site.stored::<Widget>().await["status"]["conditions"][0]["reason"], "Deleting");
     assert_eq!(site.written(Verb::Delete), ["validatingwebhookconfigurations", "lamps"]);
     site.finalize_lamp("porch").await;
     site.wait_until_gone::<Widget>("a").await.unwrap();
@@ -294,7 +298,7 @@ async fn pruning_spares_what_holds_a_wanted_object_and_keeps_the_controller_unti
     let metadata =
         json!({"name": "users", "namespace": "lamps", "finalizers": ["lamps.example.com/switch-off"]});
     site.put(json!({"apiVersion": "lamps.example.com/v1", "kind": "Lamp", "metadata": metadata})).await;
-    assert_eq!(site.install("none").await, "waiting for Lamp lamps/porch: it is being deleted");
+    assert_eq!(site.install("none").await, LAMP_IS_GOING);
     site.finalize_lamp("porch").await;
     assert!(site.ready_message().await.starts_with("waiting for CustomResourceDefinition lamps.lamps"));
     assert_eq!(site.written(Verb::Delete), ["lamps", "customresourcedefinitions"]);

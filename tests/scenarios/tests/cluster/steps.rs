@@ -106,6 +106,7 @@ async fn a_paused_object_is_neither_reconciled_nor_finalized_until_the_annotatio
     site.delete("a").await;
     assert!(site.event("FinalizerBlocked").await.message.unwrap().contains("while it is paused"));
     assert_eq!(site.journal.entries("").len(), runs);
+    assert_eq!(site.lines_with("paused by the annotation").len(), 1);
     site.patch("a", pause(Value::Null)).await;
     site.wait_until_gone::<Widget>("a").await.unwrap();
 }
