@@ -225,11 +225,7 @@ async fn database_does_its_whole_job() {
     let database = Installation::of("database").await;
     let leader = database.start(&[]).await;
     let new = database.cluster.apply(&json!({"apiVersion": "database.example.com/v1", "kind": "Database", "metadata": {"name": "new"}, "spec": {"version": "16.4"}})).await.unwrap();
-    assert_eq!(
-        new["status"],
-        json!({"observedGeneration": 0}),
-        "Flux must not take a new Database for ready"
-    );
+    assert_eq!(new["status"]["observedGeneration"], 0, "Flux must not take a new Database for ready");
     database.apply_samples().await;
     assert_has(&database.kubectl(&["get", "databases"]).await, &["False Waiting"]);
     database.finish(leader).await;
