@@ -5,7 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -15,7 +14,7 @@ use crate::{
     client::{ApiClient, Connector, READ_TIMEOUT, Request},
     diff::KindSchema,
     reflector::run_reflectors,
-    types::{ClusterError, KindInfo},
+    types::{ClusterError, HashMap, KindInfo},
 };
 
 /// The server publishes the schema of a new CRD a moment after it begins to serve the kind.

@@ -52,7 +52,7 @@
 // What webhooks declare is always compiled, and what serves them is not.
 #![cfg_attr(not(feature = "webhooks"), allow(dead_code, unused_imports))]
 // Tests may read the real clock and spawn tasks without an `Env`.
-#![cfg_attr(test, allow(clippy::disallowed_methods))]
+#![cfg_attr(test, allow(clippy::disallowed_methods, clippy::disallowed_types))]
 
 // The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
 mod env;

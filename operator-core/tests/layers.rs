@@ -1,5 +1,5 @@
-//! Two rules for the source: a module uses only those that `lib.rs` declares in an earlier paragraph, so there is no
-//! cycle, and no two types share a name.
+//! Three rules for the source: a module uses only those that `lib.rs` declares in an earlier paragraph, so there is no
+//! cycle; no two types share a name; and every `select!` is biased.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -12,6 +12,8 @@ struct Names {
     /// What follows each `crate::`.
     modules: Vec<String>,
     types: Vec<String>,
+    /// The text of each `select!`.
+    selects: Vec<String>,
 }
 
 impl Names {
@@ -56,6 +58,12 @@ impl Visit<'_> for Names {
         syn::visit::visit_item(self, item);
     }
 
+    fn visit_macro(&mut self, call: &syn::Macro) {
+        let is_select = call.path.segments.last().is_some_and(|name| name.ident == "select");
+        self.selects.extend(is_select.then(|| call.tokens.to_string()));
+        syn::visit::visit_macro(self, call);
+    }
+
     fn visit_item_mod(&mut self, module: &ItemMod) {
         if module.ident != "tests" {
             syn::visit::visit_item_mod(self, module);
@@ -87,6 +95,17 @@ fn no_two_types_share_a_name() {
     assert!(places.len() > 100, "only {} types were found", places.len());
     places.retain(|_, files| files.len() > 1);
     assert!(places.is_empty(), "rename all but one of each: {places:?}");
+}
+
+/// tokio polls the branches of any other `select!` in an order that no seed controls.
+#[test]
+fn every_select_is_biased() {
+    let selects = Vec::from_iter(files().flat_map(|(file, names)| {
+        names.selects.into_iter().map(move |branches| (file.clone(), branches.starts_with("biased")))
+    }));
+    assert!(selects.len() > 10, "only {} were found", selects.len());
+    let unbiased = Vec::from_iter(selects.iter().filter(|(_, is_biased)| !is_biased));
+    assert!(unbiased.is_empty(), "add `biased;`, so that a simulation repeats exactly: {unbiased:?}");
 }
 
 #[test]

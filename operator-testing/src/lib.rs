@@ -5,6 +5,7 @@
 //! | [`Harness`] | with no cluster, step by step | milliseconds |
 //! | [`Cluster`] | on a real etcd and kube-apiserver, with optional [faults](Fault) | seconds |
 //! | [`Sweep`] | on real clusters, injecting each fault at each of its writes | 1 to 3 s for each case |
+//! | [`Simulation`] | as several replicas in memory, with random faults and task orders | milliseconds for each case |
 //!
 //! ```test_harness,no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -42,6 +43,7 @@ mod kubeconfig;
 mod objects;
 mod statuses;
 
+mod model;
 mod proxy;
 mod replica;
 
@@ -50,6 +52,8 @@ mod cluster;
 mod harness;
 mod round_trip;
 mod sweep;
+
+mod simulation;
 
 #[doc(no_inline)]
 pub use operator_core::Verb;
@@ -72,6 +76,7 @@ pub use crate::{
     },
     round_trip::{check_conversions, check_round_trip},
     sandbox::free_port,
-    sweep::{Coverage, Sweep, state::State},
+    simulation::Simulation,
+    sweep::{Sweep, coverage::Coverage, state::State},
     wait::{eventually, until},
 };

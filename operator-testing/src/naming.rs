@@ -108,6 +108,13 @@ pub(crate) fn missing<K: Kind>(name: &str, usual_namespace: &str, others: &[K]) 
     Error(format!("there is no {} {}{known}", K::kind(&()), Address::of::<K>(name, usual_namespace).key()))
 }
 
+pub(crate) fn not_served(api_version: &str, kind: &str) -> Error {
+    Error(format!(
+        "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed: an operator \
+         lists its own with `Operator::crd`"
+    ))
+}
+
 /// The API version, the kind and the name.
 pub(crate) fn identity(object: &Value) -> Result<[&str; 3]> {
     let parts = ["/apiVersion", "/kind", "/metadata/name"].map(|pointer| text_at(object, pointer));

@@ -127,11 +127,7 @@ impl Objects {
                 return Err(kube::Error::Api(status).into());
             }
             Err(kube::Error::Api(_) | kube::Error::Discovery(_)) => {
-                let (kind, api_version) = (&gvk.kind, gvk.api_version());
-                return Err(Error(format!(
-                    "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed: \
-                     an operator lists its own with `Operator::crd`"
-                )));
+                return Err(naming::not_served(&gvk.api_version(), &gvk.kind));
             }
             Err(error) => return Err(error).cannot("reach the API server"),
         };

@@ -1,4 +1,5 @@
-//! A program that runs alongside a cluster: either a child process, or an operator on threads of the test's process.
+//! A program that runs alongside a cluster: a child process, an operator on threads of the test's process, or a
+//! simulated replica.
 
 use std::{
     fs::File,
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
 use tokio_util::sync::CancellationToken;
 
-use crate::wait::eventually;
+use crate::{simulation::node::Node, wait::eventually};
 
 /// A signal that can be sent to a [`Process`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +49,13 @@ pub struct Process {
 pub(crate) enum Body {
     Child(Mutex<Child>),
     Threads(Arc<Threads>),
+    Simulated(Arc<Node>),
 }
+
+/// Raw Unix wait statuses for exit code 0, exit code 1, and death by SIGKILL.
+pub(crate) const SUCCESS: i32 = 0;
+pub(crate) const FAILURE: i32 = 1 << 8;
+pub(crate) const KILLED: i32 = 9;
 
 /// Stands in for signals and the exit status, for an operator that runs on threads instead of in a child process.
 #[derive(Debug, Default)]
@@ -68,7 +75,7 @@ impl Process {
     pub fn id(&self) -> u32 {
         match &self.body {
             Body::Child(child) => child.lock().id(),
-            Body::Threads(_) => std::process::id(),
+            Body::Threads(_) | Body::Simulated(_) => std::process::id(),
         }
     }
 
@@ -76,7 +83,7 @@ impl Process {
     ///
     /// # Panics
     ///
-    /// Panics if `signal` is `Freeze` or `Thaw` and the operator runs inside the test's process.
+    /// Panics if `signal` is `Freeze` or `Thaw` and the operator runs inside the test's process on a real cluster.
     #[track_caller]
     pub fn signal(&self, signal: Signal) {
         use rustix::process::Signal as Unix;
@@ -85,6 +92,7 @@ impl Process {
             _ => self.is_meant_to_end.store(true, Ordering::SeqCst),
         }
         match (&self.body, signal) {
+            (Body::Simulated(node), _) => node.signal(signal),
             (Body::Threads(threads), Signal::Terminate | Signal::Interrupt) => threads.terminate.cancel(),
             (Body::Threads(threads), Signal::Kill) => threads.kill.cancel(),
             (Body::Threads(_), _) => {
@@ -112,6 +120,7 @@ impl Process {
         match &self.body {
             Body::Child(child) => child.lock().try_wait().ok().flatten(),
             Body::Threads(threads) => threads.status.get().copied(),
+            Body::Simulated(node) => node.status(),
         }
     }
 
@@ -123,6 +132,9 @@ impl Process {
 
     /// Returns everything that the program has written to standard output and standard error.
     pub fn log(&self) -> String {
+        if let Some(node) = self.node() {
+            return node.log();
+        }
         let Some(log) = &self.log else { return String::new() };
         let mut bytes = vec![0; log.metadata().map_or(0, |metadata| metadata.len() as usize)];
         let _ = log.read_exact_at(&mut bytes, 0);
@@ -148,13 +160,17 @@ impl Process {
         .await;
     }
 
+    pub(crate) fn node(&self) -> Option<&Arc<Node>> {
+        if let Body::Simulated(node) = &self.body { Some(node) } else { None }
+    }
+
     pub(crate) fn is_frozen(&self) -> bool {
-        self.is_frozen.load(Ordering::SeqCst)
+        self.is_frozen.load(Ordering::SeqCst) || self.node().is_some_and(|node| node.is_frozen())
     }
 
     /// Whether the test has signalled the process to end, or has waited for it to end.
     pub(crate) fn is_meant_to_end(&self) -> bool {
-        self.is_meant_to_end.load(Ordering::SeqCst)
+        self.is_meant_to_end.load(Ordering::SeqCst) || self.node().is_some_and(|node| node.is_meant_to_end())
     }
 
     pub(crate) fn log_tail(&self) -> String {
@@ -165,7 +181,7 @@ impl Process {
     }
 
     pub(crate) fn has_log(&self) -> bool {
-        self.log.is_some()
+        self.log.is_some() || self.node().is_some()
     }
 }
 

@@ -1,6 +1,16 @@
 //! Waiting for conditions, so that no test has to sleep for a fixed time.
 
-use std::time::{Duration, Instant};
+use std::{cell::Cell, time::Duration};
+
+use tokio::time::Instant;
+
+thread_local! {
+    /// Whether this thread runs a simulation, in which time is virtual.
+    pub(crate) static IS_SIMULATED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// In a simulation, every wait may last this much longer, which is enough to outlast the faults of one case.
+const STORM: Duration = Duration::from_mins(10);
 
 /// The default timeout. It is far longer than anything should take, so that tests do not fail on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -31,7 +41,7 @@ pub fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) -> impl Futur
 /// Calls `probe` until it returns `Some`, or returns `None` after `patience`. Each pause is at least as long as the
 /// last call took, so that a slow probe does not starve the work that it waits for.
 pub(crate) async fn poll<T>(patience: Duration, mut probe: impl AsyncFnMut() -> Option<T>) -> Option<T> {
-    let began = Instant::now();
+    let (began, patience) = (Instant::now(), extended(patience));
     loop {
         let asked = Instant::now();
         let found = tokio::time::timeout(patience.max(LEAST_FOR_A_PROBE), probe()).await.ok().flatten();
@@ -42,6 +52,14 @@ pub(crate) async fn poll<T>(patience: Duration, mut probe: impl AsyncFnMut() -> 
     }
 }
 
+pub(crate) fn extended(patience: Duration) -> Duration {
+    if IS_SIMULATED.get() { patience.saturating_add(STORM) } else { patience }
+}
+
+/// A simulation pauses for longer, because waiting costs it nothing and each probe does.
 pub(crate) fn pause(began: Instant, asked: Instant) -> Duration {
+    if IS_SIMULATED.get() {
+        return (began.elapsed() / 2).clamp(Duration::from_millis(4), Duration::from_secs(1));
+    }
     (began.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(100)).max(asked.elapsed())
 }

@@ -1,7 +1,7 @@
 //! All the stores and informers of one cluster. Readers who ask for the same objects share one informer.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering},
@@ -21,7 +21,7 @@ use super::{
     record::{Observation, Record},
     shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
 };
-use crate::types::{KindInfo, View};
+use crate::types::{HashMap, KindInfo, View};
 
 pub(crate) struct Caches {
     /// The operator's name, which is the prefix of its field managers.

@@ -5,7 +5,7 @@
 //! delivers afterwards.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry as Slot},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry as Slot},
     sync::Arc,
 };
 
@@ -13,7 +13,7 @@ use super::{
     entry::{Entry, GroupingId},
     record::Record,
 };
-use crate::types::{ObjectKey, Version};
+use crate::types::{HashMap, ObjectKey, Version};
 
 /// The namespace that one watch covers. `None` means all namespaces.
 pub(crate) type NamespaceScope = Option<Arc<str>>;

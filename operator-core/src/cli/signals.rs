@@ -19,7 +19,7 @@ pub(super) fn listen(env: &Env) -> Result<CancellationToken, String> {
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
         Ok(async move {
             for _ in 0..2 {
-                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+                tokio::select! { biased; _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
                 first.cancel();
             }
             // The last line is logged on yet another thread, because a user's own subscriber may block.

@@ -7,7 +7,7 @@ use kube::{Config, client::ClientBuilder};
 
 use super::{
     credential::{Credential, Credentials},
-    http::{ApiClient, ServerLocation},
+    http::ApiClient,
     rate_limiter::RateLimiter,
     transport::Transport,
     warnings::Warnings,
@@ -25,6 +25,7 @@ pub(crate) struct Connector {
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
     /// The in-memory client that answers instead of a server, in a test with no cluster.
+    #[cfg(feature = "simulation")]
     stand_in: Option<kube::Client>,
 }
 
@@ -45,10 +46,12 @@ impl Connector {
             config,
             rate_limiter: Arc::default(),
             warnings: Arc::default(),
+            #[cfg(feature = "simulation")]
             stand_in: None,
         }
     }
 
+    #[cfg(feature = "simulation")]
     pub(crate) fn in_memory(env: Env, stand_in: kube::Client) -> Self {
         let mut config = Config::new(http::Uri::default());
         config.default_namespace = stand_in.default_namespace().into();
@@ -81,22 +84,26 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
-        let executor = FencedExecutor(self.env.clone(), fence);
-        let (transport, location) = match (&self.stand_in, self.credentials.clone()) {
-            (Some(stand_in), _) => (Transport::Fixed(stand_in.clone()), ServerLocation::InMemory),
-            (None, None) => (Transport::Fixed(build(self.config.clone(), executor)?), ServerLocation::Remote),
-            (None, Some(credentials)) => {
-                let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
-                let make = Box::new(move |credential: &Credential| {
-                    let (mut config, _entered) = (config.clone(), runtime.enter());
-                    credential.add_to(&mut config.auth_info);
-                    build(config, executor.clone())
-                });
-                (Transport::Renewed { credentials, make, last: Default::default() }, ServerLocation::Remote)
-            }
-        };
         let Self { env, rate_limiter, meter, warnings, .. } = self.clone();
-        Ok(ApiClient { env, location, transport: transport.into(), rate_limiter, meter, warnings })
+        Ok(ApiClient { env, transport: self.transport(fence)?.into(), rate_limiter, meter, warnings })
+    }
+
+    fn transport(&self, fence: Arc<Fence>) -> Result<Transport, String> {
+        #[cfg(feature = "simulation")]
+        if let Some(client) = self.stand_in.clone() {
+            return Ok(Transport::InMemory { client, fence });
+        }
+        let executor = FencedExecutor(self.env.clone(), fence);
+        let Some(credentials) = self.credentials.clone() else {
+            return Ok(Transport::Fixed(build(self.config.clone(), executor)?));
+        };
+        let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
+        let make = Box::new(move |credential: &Credential| {
+            let (mut config, _entered) = (config.clone(), runtime.enter());
+            credential.add_to(&mut config.auth_info);
+            build(config, executor.clone())
+        });
+        Ok(Transport::Renewed { credentials, make, last: Default::default() })
     }
 }
 

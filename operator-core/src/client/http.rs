@@ -40,18 +40,9 @@ const JSON_PATCH: &str = "application/json-patch+json";
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// Whether the server is remote or in memory. A connection in memory cannot die silently, so it needs no polling and no
-/// watch deadline.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ServerLocation {
-    Remote,
-    InMemory,
-}
-
 #[derive(Clone)]
 pub(crate) struct ApiClient {
     pub(crate) env: Env,
-    pub(crate) location: ServerLocation,
     pub(super) transport: Arc<Transport>,
     pub(super) rate_limiter: Arc<RateLimiter>,
     pub(super) meter: Arc<RequestMeter>,

@@ -28,7 +28,7 @@ pub(crate) use self::{
     api::{BodyChunks, Call, Failure, Patch, READ_TIMEOUT, Request},
     body::BodyFields,
     connect::Connector,
-    http::{ApiClient, ServerLocation},
+    http::ApiClient,
     rate_limiter::RateLimiter,
     watch::{Event, EventStream, HEALTHY_WATCH, Start},
 };

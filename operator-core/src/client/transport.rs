@@ -17,6 +17,12 @@ pub(super) type MakeClient = Box<dyn Fn(&Credential) -> Result<kube::Client, Str
 
 pub(super) enum Transport {
     Fixed(kube::Client),
+    /// A client with no connections. Its requests break off when the fence closes, as those on a connection do.
+    #[cfg(feature = "simulation")]
+    InMemory {
+        client: kube::Client,
+        fence: Arc<crate::fence::Fence>,
+    },
     Renewed {
         credentials: Arc<Credentials>,
         make: MakeClient,
@@ -35,6 +41,15 @@ impl Transport {
     pub(super) async fn send(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
         let (credentials, make, last) = match self {
             Self::Fixed(client) => return client.send(request).await,
+            #[cfg(feature = "simulation")]
+            Self::InMemory { client, fence } => {
+                let mut reply = Box::pin(client.send(request));
+                let fenced = std::future::poll_fn(|task| match fence.is_open() {
+                    true => reply.as_mut().poll(task),
+                    false => Err(kube::Error::Service("the connection was closed".into())).into(),
+                });
+                return fenced.await;
+            }
             Self::Renewed { credentials, make, last } => (credentials, make, last),
         };
         let unsent = |problem| kube::Error::Service(NoCredential(problem).into());

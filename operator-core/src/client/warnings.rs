@@ -1,12 +1,10 @@
 //! The `Warning` headers of replies, such as "would violate PodSecurity". Each text is logged once.
 
-use std::collections::HashSet;
-
 use http::{HeaderMap, header::WARNING};
 use parking_lot::Mutex;
 
 use super::refusal::without_bodies;
-use crate::types::{RequestInfo, digest};
+use crate::types::{HashSet, RequestInfo, digest};
 
 /// After this many different texts, earlier ones may be logged again.
 const MAX_REMEMBERED: usize = 4096;

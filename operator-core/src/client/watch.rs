@@ -12,11 +12,11 @@ use tokio::time::timeout_at;
 
 use super::{
     api::{BodyChunks, Failure},
-    http::{ApiClient, JSON, ServerLocation, chunks_of, collection_path, no_reply_within, with_query},
+    http::{ApiClient, JSON, chunks_of, collection_path, no_reply_within, with_query},
 };
 use crate::{
     cache::{Parser, Record},
-    types::{LONGEST_DELAY, Source, Version},
+    types::{Source, Version},
 };
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -60,7 +60,7 @@ impl ApiClient {
     /// Chooses the `timeoutSeconds` of the next watch. The value is random, so that the watches of a process do not all
     /// end together.
     pub(crate) fn watch_timeout(&self) -> Duration {
-        Duration::from_secs(self.env.random().u64(TIMEOUT_SECONDS))
+        self.env.idle_period(Duration::from_secs(self.env.random().u64(TIMEOUT_SECONDS)))
     }
 
     pub(crate) async fn watch(
@@ -72,10 +72,7 @@ impl ApiClient {
         timeout: Duration,
     ) -> Result<EventStream, Failure> {
         self.throttle().await;
-        let client_timeout = match self.location {
-            ServerLocation::Remote => timeout + TIMEOUT_MARGIN,
-            ServerLocation::InMemory => LONGEST_DELAY,
-        };
+        let client_timeout = timeout + TIMEOUT_MARGIN;
         let deadline = self.env.now() + client_timeout;
         let mut query = vec![("watch", "true".to_owned()), ("timeoutSeconds", timeout.as_secs().to_string())];
         let bookmarks = ("allowWatchBookmarks", "true");

@@ -1,12 +1,12 @@
 //! Records which children one call of a hook has written. When the hook returns, the record decides what is pruned.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use super::child_field::{ChildField, FieldName};
 use crate::{
     cache::{Record, StoreId},
     types::{
-        Digest, KindInfo, ObjectKey,
+        Digest, HashSet, KindInfo, ObjectKey,
         kind::{CRDS, NAMESPACES},
     },
 };

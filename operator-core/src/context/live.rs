@@ -1,7 +1,6 @@
 //! The context for live reads and writes, which every hook has.
 
 use std::{
-    collections::HashMap,
     fmt,
     sync::{
         Arc,
@@ -25,7 +24,7 @@ use crate::{
     queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
     telemetry::{ControllerMeters, RunEvent, Trace},
     term::{AnyState, ControllerCx, PendingWrites, Term},
-    types::{ClusterError, KindInfo, ObjectKey},
+    types::{ClusterError, HashMap, KindInfo, ObjectKey},
 };
 
 /// What kind of run a context belongs to.

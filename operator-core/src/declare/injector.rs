@@ -2,13 +2,13 @@
 
 use std::{
     any::{Any, TypeId, type_name},
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{Arc, OnceLock},
 };
 
 use clap::{ArgMatches, Args, Command};
 
-use crate::types::Result;
+use crate::types::{HashMap, Result};
 
 type AnyValue = Arc<dyn Any + Send + Sync>;
 

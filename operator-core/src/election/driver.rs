@@ -88,7 +88,7 @@ impl ElectionDriver {
     pub(super) async fn run(self, commands: mpsc::UnboundedReceiver<Command>) {
         let (hint, hints) = watch::channel(None);
         let watching = watch_lease(self.api.clone(), self.key.clone(), self.timings, hint);
-        tokio::select! { () = self.drive(commands, hints) => {}, never = watching => match never {} }
+        tokio::select! { biased; () = self.drive(commands, hints) => {}, never = watching => match never {} }
     }
 
     async fn drive(
@@ -109,6 +109,7 @@ impl ElectionDriver {
             }
             // A command drops the request under way, so that a hung renewal cannot delay a release.
             let command = tokio::select! {
+                biased;
                 command = commands.recv(), if !is_elector_dropped => command,
                 () = self.perform(step, &mut hints) => continue,
             };
@@ -132,6 +133,7 @@ impl ElectionDriver {
                 let new_groups =
                     self.groups.as_ref().map(|(groups, renewed_for)| groups.added_after(*renewed_for));
                 tokio::select! {
+                    biased;
                     Some(revision) = OptionFuture::from(new_groups) => {
                         self.groups.iter_mut().for_each(|(_, renewed_for)| *renewed_for = revision);
                         self.machine.renew_at_once();

@@ -65,7 +65,7 @@ impl Elector {
             }
             std::future::pending().await
         };
-        let grant = tokio::select! { acquired = acquired => acquired, never = standby => never };
+        let grant = tokio::select! { biased; never = standby => never, acquired = acquired => acquired };
         guard.0 = None;
         let Acquired { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
         Ok(Leadership { elector: self, fence, handover, groups, is_released: false })

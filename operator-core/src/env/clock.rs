@@ -9,13 +9,6 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::Env;
 
-#[derive(Clone, Copy)]
-pub(super) enum Clock {
-    System,
-    /// The wall time equals the timestamp at the given instant of tokio's clock, and advances with that clock.
-    Simulated(Timestamp, Instant),
-}
-
 /// The time since this machine booted. It is never compared with another machine's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct BootTime(Duration);
@@ -27,10 +20,29 @@ impl Env {
     }
 
     pub(crate) fn wall_time(&self) -> Timestamp {
-        match self.0.clock {
-            Clock::System => Timestamp::now(),
-            Clock::Simulated(time, then) => time.checked_add(self.now() - then).unwrap_or(Timestamp::MAX),
+        #[cfg(feature = "simulation")]
+        if let Some(machine) = self.machine() {
+            return machine.wall_time();
         }
+        Timestamp::now()
+    }
+
+    /// Whether the work from `began` to `ended` took longer than `limit`.
+    pub(crate) fn took_longer(&self, began: Instant, ended: Instant, limit: Duration) -> bool {
+        #[cfg(feature = "simulation")]
+        if self.machine().is_some_and(|machine| machine.was_slow()) {
+            return true;
+        }
+        ended - began > limit
+    }
+
+    /// How long an idle replica waits before it renews a watch or asks for a kind again. Outside a test this is `usual`.
+    pub(crate) fn idle_period(&self, usual: Duration) -> Duration {
+        #[cfg(feature = "simulation")]
+        if self.machine().is_some_and(|machine| !machine.renews_when_idle()) {
+            return Duration::from_hours(24 * 365);
+        }
+        usual
     }
 
     /// The wall time that corresponds to `instant`, which may be in the past or the future.
@@ -42,6 +54,10 @@ impl Env {
 
     /// Unlike [`now`](Self::now), this clock advances while the machine is suspended, as other candidates' clocks do.
     pub(crate) fn boot_time(&self) -> BootTime {
+        #[cfg(feature = "simulation")]
+        if let Some(machine) = self.machine() {
+            return BootTime(machine.boot_time());
+        }
         #[cfg(target_os = "linux")]
         let clock = rustix::time::ClockId::Boottime;
         #[cfg(not(target_os = "linux"))]

@@ -3,10 +3,14 @@
 //!
 //! The rest of the crate gets these from an [`Env`], so that a test can replace them in one place. `clippy.toml`
 //! forbids the direct calls outside this module. Timers are tokio's, which run on the clock that [`Env::now`] reads.
+//!
+//! With the feature `simulation`, an `Env` can take all this from a test's `Machine` instead.
 
 #![allow(clippy::disallowed_methods, reason = "this module wraps them")]
 
 pub(crate) mod clock;
+#[cfg(feature = "simulation")]
+pub(crate) mod machine;
 pub(crate) mod task_group;
 pub(crate) mod tasks;
 pub(crate) mod threads;
@@ -16,11 +20,8 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use k8s_openapi::jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
-
-use self::clock::Clock;
 
 pub(crate) use self::{
     clock::BootTime,
@@ -32,8 +33,10 @@ pub(crate) use self::{
 #[derive(Clone)]
 pub(crate) struct Env(Arc<EnvState>);
 
+#[derive(Default)]
 struct EnvState {
-    clock: Clock,
+    #[cfg(feature = "simulation")]
+    machine: Option<Arc<dyn machine::Machine>>,
     random: Mutex<fastrand::Rng>,
     /// Why the first supervised task failed.
     failure: OnceLock<String>,
@@ -42,23 +45,30 @@ struct EnvState {
 
 impl Env {
     pub(crate) fn system() -> Self {
-        Self::new(Clock::System)
-    }
-
-    /// An environment whose wall time starts at `time` and then follows tokio's clock, which a test can advance.
-    pub(crate) fn simulated(time: Timestamp) -> Self {
-        Self::new(Clock::Simulated(time, tokio::time::Instant::now().into_std()))
-    }
-
-    fn new(clock: Clock) -> Self {
         // The operating system seeds `RandomState`. fastrand would seed itself from the time, which replicas can share.
         let random = fastrand::Rng::with_seed(RandomState::new().hash_one(())).into();
-        Self(Arc::new(EnvState {
-            clock,
-            random,
-            failure: OnceLock::new(),
-            has_failed: CancellationToken::new(),
-        }))
+        Self(Arc::new(EnvState { random, ..EnvState::default() }))
+    }
+
+    #[cfg(feature = "simulation")]
+    pub(crate) fn simulated(machine: Arc<dyn machine::Machine>, seed: u64) -> Self {
+        let random = fastrand::Rng::with_seed(seed).into();
+        Self(Arc::new(EnvState { machine: Some(machine), random, ..EnvState::default() }))
+    }
+
+    #[cfg(feature = "simulation")]
+    pub(crate) fn machine(&self) -> Option<&dyn machine::Machine> {
+        self.0.machine.as_deref()
+    }
+
+    /// Waits until a term that needs no lock may begin, which outside a test is at once. Only a test gives such a term
+    /// a fencing token.
+    pub(crate) async fn term_without_lock(&self) -> Option<u64> {
+        #[cfg(feature = "simulation")]
+        if let Some(machine) = self.machine() {
+            return machine.term_without_lock().await;
+        }
+        None
     }
 
     /// The generator is not cryptographic, and must not be used for secrets.

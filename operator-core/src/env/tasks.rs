@@ -20,6 +20,10 @@ impl Env {
     where
         F: Future<Output: Send> + Send + 'static,
     {
+        #[cfg(feature = "simulation")]
+        if let Some(machine) = self.machine() {
+            return super::machine::spawn_on_machine(machine, runtime, task);
+        }
         runtime.spawn(task)
     }
 

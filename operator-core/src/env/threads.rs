@@ -50,7 +50,7 @@ impl Drop for Runtime {
 }
 
 /// A thread from [`Env::spawn_thread`]. Dropping it stops its task and joins it.
-pub(crate) struct Thread(Option<(CancellationToken, JoinHandle<()>)>);
+pub(crate) struct Thread(Option<(CancellationToken, Option<JoinHandle<()>>)>);
 
 impl Thread {
     /// Lets the thread run until its task ends.
@@ -63,13 +63,13 @@ impl Drop for Thread {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             stop.cancel();
-            let _ = thread.join();
+            let _ = thread.map(JoinHandle::join);
         }
     }
 }
 
 impl Env {
-    /// Runs one supervised task on a new thread.
+    /// Runs one supervised task on a new thread. A simulated machine has no threads, and runs it as an ordinary task.
     ///
     /// `make_task` runs on the calling thread but inside the new runtime. So the clients and sockets that it creates
     /// belong to the new runtime, and its error reaches the caller.
@@ -79,14 +79,20 @@ impl Env {
         job: &'static str,
         make_task: impl FnOnce() -> Result<F, String>,
     ) -> Result<Thread, String> {
-        let (runtime, stop) = (Runtime::single_threaded(name)?, CancellationToken::new());
+        let stop = CancellationToken::new();
+        #[cfg(feature = "simulation")]
+        if self.machine().is_some() {
+            self.spawn(stop.clone().run_until_cancelled_owned(self.supervise(job, make_task()?)));
+            return Ok(Thread(Some((stop, None))));
+        }
+        let runtime = Runtime::single_threaded(name)?;
         let entered = runtime.enter();
         let task = stop
             .clone()
             .run_until_cancelled_owned(self.supervise(job, make_task()?))
             .with_current_subscriber();
         drop(entered);
-        Ok(Thread(Some((stop, spawn_plain(name, move || _ = runtime.block_on(task))?))))
+        Ok(Thread(Some((stop, Some(spawn_plain(name, move || _ = runtime.block_on(task))?)))))
     }
 }
 

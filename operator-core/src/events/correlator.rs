@@ -4,14 +4,14 @@
 //! limited for each object, with client-go's limits. Events over the limit are dropped.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use crate::{
     cache::record::Record,
-    types::{Backoff, KindInfo, ObjectKey, TokenBucket},
+    types::{Backoff, HashMap, KindInfo, ObjectKey, TokenBucket},
 };
 
 const MAX_SERIES: usize = 4096;
@@ -154,7 +154,7 @@ mod tests {
             steps in proptest::collection::vec((0..2usize, 0..3u8, 0..3000u64), 0..200),
         ) {
             let (mut log, mut now) = (EventCorrelator::default(), Instant::now());
-            let (mut recorded, mut sent) = (HashMap::<EventKey, u32>::new(), HashMap::<EventKey, Vec<(Instant, EventSeries)>>::new());
+            let (mut recorded, mut sent) = (HashMap::<EventKey, u32>::default(), HashMap::<EventKey, Vec<(Instant, EventSeries)>>::default());
             let mut send = |log: &mut EventCorrelator, now| while let Some(series) = log.take(now) {
                 sent.entry((*series.event).clone()).or_default().push((now, series));
             };

@@ -1,13 +1,11 @@
 //! The two checks that every test gets automatically: no key runs in a loop, and a second pass writes nothing.
 
-use std::collections::{HashMap, HashSet};
-
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     telemetry::{RunEvent, RunObserver},
-    types::Cause,
+    types::{Cause, HashMap, HashSet},
 };
 
 /// A key loops if it runs this often while no other key runs for the first time.

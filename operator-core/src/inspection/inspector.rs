@@ -142,6 +142,17 @@ impl Inspector {
         }
     }
 
+    /// Sends a review to the webhook at `path` of a replica that runs in memory. Returns `None` if the replica does not
+    /// serve webhooks yet.
+    #[cfg(feature = "simulation")]
+    pub fn review(
+        &self,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Option<futures::future::BoxFuture<'static, Result<serde_json::Value, String>>> {
+        Some(self.view.get()?.webhooks.as_ref()?.in_memory.get()?(path, body))
+    }
+
     /// Runs at once every key that waits for a retry.
     pub fn hurry(&self) {
         for term in self.active_terms.terms() {

@@ -34,18 +34,28 @@ impl Answerer {
         Self { inspector: Inspector::new(operator, auditor.clone()), auditor }
     }
 
+    /// The inspector that the answers come from.
+    pub fn inspector(&self) -> &Inspector {
+        &self.inspector
+    }
+
+    /// Does what `question` asks for, and returns the status.
+    pub fn answer(&self, question: Question) -> Status {
+        let mut marks = Vec::new();
+        match question {
+            Question::Status(given) => marks = given,
+            Question::Audit => self.auditor.reset(),
+            Question::Hurry => self.inspector.hurry(),
+            Question::PassAgain => self.inspector.pass_again(),
+        }
+        Status { findings: self.auditor.findings(), ..self.inspector.status(&marks) }
+    }
+
     /// Answers until `socket` closes.
     pub async fn serve(self, socket: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<()> {
         let mut lines = BufReader::new(socket).lines();
         while let Some(line) = lines.next_line().await? {
-            let mut marks = Vec::new();
-            match serde_json::from_str(&line)? {
-                Question::Status(given) => marks = given,
-                Question::Audit => self.auditor.reset(),
-                Question::Hurry => self.inspector.hurry(),
-                Question::PassAgain => self.inspector.pass_again(),
-            }
-            let status = Status { findings: self.auditor.findings(), ..self.inspector.status(&marks) };
+            let status = self.answer(serde_json::from_str(&line)?);
             lines.get_mut().write_all(format!("{}\n", serde_json::json!(status)).as_bytes()).await?;
         }
         Ok(())

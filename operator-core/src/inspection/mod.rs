@@ -9,9 +9,6 @@ mod description;
 mod inspector;
 pub mod link;
 
-use std::sync::{Arc, atomic::AtomicU64};
-
-use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 use tokio::runtime::Handle;
 
@@ -20,7 +17,6 @@ use crate::{
     env::Env,
     operator::{Operator, RunError},
     types::Selectors,
-    webhook_server::WebhookSettings,
 };
 
 pub use self::{
@@ -28,6 +24,8 @@ pub use self::{
     description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
+#[cfg(feature = "simulation")]
+pub use crate::env::machine::{Machine, TaskSlot, spawn_on_machine};
 pub use crate::{
     client::{
         body::fold_string_data,
@@ -56,23 +54,22 @@ pub async fn run(
     operator.run_hooks_on(hooks, connector, shutdown).await
 }
 
-/// Runs with no election and no rate limit, and sends every request to `stand_in`. Each term takes the
-/// next of `tokens` as its fencing token. The clock starts at `time`, and follows tokio's.
+/// Runs the operator on `machine`, with no socket and no thread, and sends every request to `client`. `seed` decides all
+/// that the runtime leaves to chance. `name` stands for the name of the pod.
+#[cfg(feature = "simulation")]
 pub async fn run_in_memory(
     mut operator: Operator,
-    stand_in: kube::Client,
-    tokens: Arc<AtomicU64>,
-    time: Timestamp,
+    client: kube::Client,
+    machine: std::sync::Arc<dyn Machine>,
+    (name, seed): (String, u64),
+    shutdown: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
-    operator.test_setup.tokens = Some(tokens);
-    let webhooks = WebhookSettings { address: Default::default(), ..Default::default() };
-    let operator = Operator {
-        observing: Default::default(),
-        webhooks,
-        ..operator.leader_elect(false).kube_api_qps(0.0)
-    };
-    let connector = Connector::in_memory(Env::simulated(time), stand_in);
-    operator.run_hooks_on(Handle::current(), connector, std::future::pending()).await
+    let lock = &mut operator.candidacy.lock;
+    lock.identity = Some(name);
+    lock.namespace.get_or_insert_with(|| client.default_namespace().into());
+    operator.observing = Default::default();
+    let connector = Connector::in_memory(Env::simulated(machine, seed), client);
+    operator.run_hooks_on(Handle::current(), connector, shutdown).await
 }
 
 /// Like [`Operator::given`], but it is not an error if no field takes the value.

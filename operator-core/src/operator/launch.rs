@@ -1,6 +1,6 @@
 //! Starting an [`Operator`]: its clients, caches and servers, and then its supervisor.
 
-use std::sync::{Arc, OnceLock, atomic::AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use tokio::runtime::Handle;
@@ -10,7 +10,7 @@ use super::Operator;
 use crate::{
     cache::Namespaces,
     client::{
-        ApiClient, Connector, RateLimiter, ServerLocation,
+        ApiClient, Connector, RateLimiter,
         discovery::{check_connection, retry_on_overload},
     },
     cluster::Cluster,
@@ -35,8 +35,6 @@ pub(crate) struct TestSetup {
     pub(crate) observer: Option<Arc<dyn RunObserver>>,
     /// Set when the operator starts.
     pub(crate) view: Arc<OnceLock<Arc<ProcessView>>>,
-    /// Without an election, each term takes its fencing token from this counter.
-    pub(crate) tokens: Option<Arc<AtomicU64>>,
 }
 
 impl Operator {
@@ -64,6 +62,7 @@ impl Operator {
             std::future::pending().await
         };
         tokio::select! {
+            biased;
             never = forward_shutdown => never,
             result = self.supervise(hook_runtime, connector, stop.clone()) => result.map_err(RunError),
         }
@@ -89,7 +88,7 @@ impl Operator {
         let connector =
             connector.limited_by(RateLimiter::new(env.now(), self.kube_api_qps, self.kube_api_burst));
         let (cluster, informers) = Cluster::new(connector, &name, declarations.catalog, namespaces);
-        let TestSetup { observer, view: inspected_view, tokens: test_tokens } = self.test_setup;
+        let TestSetup { observer, view: inspected_view } = self.test_setup;
         let replica = Arc::new(Replica {
             cluster,
             telemetry: Arc::new(Telemetry::new(env.clone(), observer, self.observing.status.is_enabled())),
@@ -143,13 +142,10 @@ impl Operator {
             );
             tasks.extend(shutdown.run_until_cancelled(joined).await.transpose()?.flatten());
         }
-        if api.location == ServerLocation::Remote {
-            let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
-            tasks.push(env.spawn_supervised("checks the rights", audit));
-        }
+        let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
+        tasks.push(env.spawn_supervised("checks the rights", audit));
         tasks.push(cluster.start_reflectors(informers)?);
-        let supervisor =
-            Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, shutdown, test_tokens };
+        let supervisor = Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, shutdown };
         let result = supervisor.supervise(specs, self.leader_elect.then_some(candidacy)).await;
         #[cfg(feature = "webhooks")]
         if let Some(webhooks) = webhooks {

@@ -9,12 +9,10 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::{HashMap, HashSet};
-
 use super::{QueueId, QueueKey};
 use crate::{
     cache::{Change, GroupingId, StoreId},
-    types::{LabelTest, ObjectKey},
+    types::{HashMap, HashSet, LabelTest, ObjectKey},
 };
 
 /// A key with more dependencies than this on one store depends on the whole store instead.

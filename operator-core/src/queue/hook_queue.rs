@@ -6,8 +6,6 @@ use std::{
     time::Instant,
 };
 
-use foldhash::HashMap;
-
 use super::{
     run::{ActiveRun, Outcome},
     triggers::{Keys, Trigger},
@@ -15,7 +13,7 @@ use super::{
 };
 use crate::{
     cache::{Change, Entry, StoreId},
-    types::{ObjectKey, marks},
+    types::{HashMap, ObjectKey, marks},
 };
 
 /// The queue of a controller's hooks for the objects of one kind, or of one `#[reconcile_all]` hook.

@@ -9,8 +9,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
-
 use super::{
     QueueId, QueueKey,
     dependencies::{Dependencies, Dependency, ReadScope},
@@ -25,7 +23,7 @@ use super::{
 };
 use crate::{
     cache::{Change, StoreId},
-    types::{Backoff, Cause, ChangedObject, KindInfo, ObjectKey},
+    types::{Backoff, Cause, ChangedObject, HashMap, KindInfo, ObjectKey},
 };
 
 /// A run of every key of a queue.

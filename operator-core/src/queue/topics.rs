@@ -8,9 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::HashMap;
-
 use super::QueueKey;
+use crate::types::HashMap;
 
 pub(crate) type Topic = Arc<str>;
 

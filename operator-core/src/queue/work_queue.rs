@@ -5,10 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
-
 use super::ready::{self, Priority, ReadyKeys};
-use crate::types::{Backoff, Cause, LONGEST_DELAY, ObjectKey};
+use crate::types::{Backoff, Cause, HashMap, LONGEST_DELAY, ObjectKey};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueueSettings {

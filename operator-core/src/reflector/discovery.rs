@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::{
     cache::{Caches, Decoder, Definition, HeldStore, Informer, Origin, Record, record::text_at},
-    client::{ApiClient, ServerLocation},
+    client::ApiClient,
     types::{Backoff, ErrorKind, KindInfo, ObjectKey, Source, View},
 };
 
@@ -95,10 +95,11 @@ impl KindDiscovery {
     pub(super) async fn until_worth_asking(&mut self) {
         self.polls = self.polls.saturating_add(1);
         // A kind that once had a CRD can return only through a CRD, so polling is not needed.
-        if self.crds.is_some() && (self.seen.is_some() || self.api.location == ServerLocation::InMemory) {
+        if self.crds.is_some() && self.seen.is_some() {
             self.crd_changed().await;
         } else {
-            let _ = tokio::time::timeout(POLLING.delay(self.polls), self.crd_changed()).await;
+            let delay = self.api.env.idle_period(POLLING.delay(self.polls));
+            let _ = tokio::time::timeout(delay, self.crd_changed()).await;
         }
     }
 

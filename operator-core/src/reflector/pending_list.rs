@@ -1,13 +1,10 @@
 //! A list that is still being received. No store shows any of its objects until the list is complete.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::{Arc, Weak};
 
 use crate::{
     cache::{Entry, Informer, NamespaceScope, Record, ReplyMark, SharedStore},
-    types::{ObjectKey, Version},
+    types::{HashMap, ObjectKey, Version},
 };
 
 pub(super) struct PendingList {
@@ -24,7 +21,7 @@ impl PendingList {
             let mark = shared.list_requested(&informer.scope);
             (shared, mark, Vec::new())
         }));
-        Self { lists, length: 0, deleted: HashMap::new() }
+        Self { lists, length: 0, deleted: HashMap::default() }
     }
 
     pub(super) fn add(&mut self, record: &Arc<Record>) {

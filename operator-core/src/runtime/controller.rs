@@ -188,9 +188,10 @@ impl ControllerDriver {
                     let delay = backoff.delay(number).min(time_left);
                     span.in_scope(|| log_failure(&cx, &problem, format_args!("Trying again in {delay:.1?}")));
                     tokio::select! {
-                        () = tokio::time::sleep(delay) => {}
-                        () = term.closing().cancelled() => {}
+                        biased;
                         () = &mut give_up => break,
+                        () = term.closing().cancelled() => {}
+                        () = tokio::time::sleep(delay) => {}
                     }
                 }
             }

@@ -109,7 +109,7 @@ impl RunTask {
             })
             .await;
             let ended = env.now();
-            if has_waited || ended - began > QUICK || !self.continue_batch(ended) {
+            if has_waited || env.took_longer(began, ended, QUICK) || !self.continue_batch(ended) {
                 return;
             }
             // A task that the run woke sits in tokio's LIFO slot, which other threads cannot steal from. Yield so that

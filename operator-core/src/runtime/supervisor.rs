@@ -1,12 +1,6 @@
 //! The life of a process: it alternates between standby and terms until it is told to stop.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::TryFutureExt;
 use tokio_util::sync::CancellationToken;
@@ -48,8 +42,6 @@ pub(crate) struct Supervisor {
     /// Whether any controller runs only on the leader.
     pub(crate) needs_a_leader: bool,
     pub(crate) shutdown: CancellationToken,
-    /// In a test with no election, the last fencing token that was made up for a term.
-    pub(crate) test_tokens: Option<Arc<AtomicU64>>,
 }
 
 impl Supervisor {
@@ -73,7 +65,11 @@ impl Supervisor {
             self.shutdown.cancel();
             std::future::pending().await
         };
-        let result = tokio::select! { result = self.serve(specs, candidacy) => result, never = stop_on_failure => never };
+        let result = tokio::select! {
+            biased;
+            never = stop_on_failure => never,
+            result = self.serve(specs, candidacy) => result,
+        };
         self.env().failure().map_or(result, Err)
     }
 
@@ -104,8 +100,7 @@ impl Supervisor {
 
     async fn serve_without_lock(&self, specs: &[Arc<ControllerSpec>]) -> Result<(), String> {
         while !specs.is_empty() && !self.shutdown.is_cancelled() {
-            let token = self.test_tokens.as_ref().map(|last| last.fetch_add(1, Ordering::Relaxed) + 1);
-            let fence = Fence::without_lock(self.env(), token);
+            let fence = Fence::without_lock(self.env(), self.env().term_without_lock().await);
             let ended =
                 TermDriver::new(self, specs, fence.clone(), None)?.run(self, Handover::default()).await;
             fence.close();

@@ -131,6 +131,7 @@ impl TermDriver {
         recorder.spawn(async move { match term.recorder().publish(term.api(), term.fence()).await {} });
         self.term.tasks().spawn(self.clone().start(handover, supervisor.timeouts.init_deadline));
         tokio::select! {
+            biased;
             () = supervisor.shutdown.cancelled() => {
                 // After a failure of the runtime, the caches may have stopped or another copy may lead, so no further
                 // write may start.
@@ -195,8 +196,9 @@ impl TermDriver {
                 .await;
         };
         tokio::select! {
-            () = catch_up => {}
+            biased;
             () = closing.cancelled() => return,
+            () = catch_up => {}
             last_error = self.lasting_error(deadline) => {
                 tracing::error!("the caches are not current: {last_error}. Stepping down, so that another replica can try");
                 return self.term.end(EndReason::StepDown);
@@ -253,6 +255,7 @@ impl TermDriver {
             sleep(fence.overhang().min(supervisor.timeouts.grace_period) / 2).await;
         };
         tokio::select! {
+            biased;
             () = self.term.tasks().join() => return true,
             () = sleep(supervisor.timeouts.grace_period) => {}
             () = lock_runs_out => {}

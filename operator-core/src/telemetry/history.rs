@@ -5,9 +5,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use foldhash::HashMap;
-
 use super::trace::{RunRecord, Subject};
+use crate::types::HashMap;
 
 /// How many runs of one key each buffer keeps.
 const MAX_RUNS: usize = 10;

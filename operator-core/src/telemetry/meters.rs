@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -16,6 +16,8 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use tokio::sync::Notify;
+
+use crate::types::HashMap;
 
 pub(crate) type FloatGauge = gauge::Gauge<f64, AtomicU64>;
 pub(crate) type LabelValues = Vec<(String, String)>;

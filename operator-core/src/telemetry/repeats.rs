@@ -2,13 +2,12 @@
 //! have it. Further occurrences are counted, and the count is logged at growing intervals.
 
 use std::{
-    collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
     time::{Duration, Instant},
 };
 
 use super::trace::Subject;
-use crate::types::Backoff;
+use crate::types::{Backoff, HashMap};
 
 const MAX_KEYS: usize = 10;
 const MAX_ERRORS: usize = 1000;

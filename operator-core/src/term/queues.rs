@@ -9,14 +9,13 @@ use std::{
     time::Instant,
 };
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
     cache::OpenWatch,
     queue::{Outcome, QueueId, QueueKey, QueueSettings, RunId, Scheduler, Trigger},
-    types::ObjectKey,
+    types::{HashMap, ObjectKey},
 };
 
 /// Names a queue by the user's types, as a [`Waker`](crate::Waker) does.

@@ -4,7 +4,6 @@
 //! that would have been removed may stay, and a workload that is being recreated may lose its replica count.
 
 use std::{
-    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +11,7 @@ use std::{
 use super::fights::RepeatedWrites;
 use crate::{
     diff::Fingerprint,
-    types::{Digest, ExpiringMap, KindInfo, LONGEST_DELAY},
+    types::{Digest, ExpiringMap, HashMap, HashSet, KindInfo, LONGEST_DELAY},
 };
 
 /// No watch reports the deletion of an object whose kind is not cached, so such an object's notes expire after this.

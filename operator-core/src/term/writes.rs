@@ -9,12 +9,12 @@
 
 use std::time::Instant;
 
-use foldhash::HashMap;
 use tokio::sync::watch;
 
 use crate::{
     env::Env,
     queue::{QueueKey, WriteTarget},
+    types::HashMap,
 };
 
 /// Beyond this many unconfirmed objects, their whole kinds are listed again instead.

@@ -2,7 +2,7 @@
 
 use std::{hash::Hash, time::Instant};
 
-use foldhash::HashMap;
+use super::hash::HashMap;
 
 /// A smaller map is not worth sweeping.
 const MIN_SIZE_TO_SWEEP: usize = 256;

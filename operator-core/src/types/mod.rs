@@ -9,6 +9,7 @@ pub(crate) mod conditions;
 pub(crate) mod digest;
 pub(crate) mod error;
 pub(crate) mod expiring_map;
+pub(crate) mod hash;
 pub(crate) mod key;
 pub(crate) mod kind;
 pub(crate) mod managers;
@@ -34,6 +35,7 @@ pub(crate) use self::{
     digest::Digest,
     error::{Error, Result, Severity},
     expiring_map::ExpiringMap,
+    hash::{HashMap, HashSet},
     key::{IntoKey, Key, ObjectKey},
     kind::{AsObject, Kind, KindInfo, Namespaced},
     need::{Action, Need},

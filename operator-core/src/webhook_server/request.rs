@@ -1,7 +1,6 @@
 //! One HTTP request to a webhook: its limits, its route, and each way of refusing it.
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -23,7 +22,7 @@ use tokio::{
 use tracing::instrument::WithSubscriber;
 
 use super::meters::PathMeters;
-use crate::env::Env;
+use crate::{env::Env, types::HashMap};
 
 /// The API server accepts 3 MiB and stores 1.5 MiB. A review has both objects, and Go escapes `<` as six bytes.
 const LARGEST_BODY: usize = 32 << 20;

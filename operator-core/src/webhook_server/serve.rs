@@ -1,6 +1,6 @@
 //! Starting a process's webhooks, with their caches and their certificate.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use prometheus_client::registry::Registry;
 use tokio_util::task::AbortOnDropHandle;
@@ -21,6 +21,7 @@ use crate::{
     install::{CONVERSION_PATH, WebhookEndpoint},
     telemetry::{Serving, Telemetry},
     term::Replica,
+    types::HashMap,
     webhook::Webhooks,
 };
 
@@ -30,15 +31,17 @@ const REPLY_MARGIN: Duration = Duration::from_millis(250);
 /// The running webhooks, which are served until this is dropped.
 pub(crate) struct Served {
     pub(crate) serving: Arc<Serving>,
-    server: WebhookServer,
-    _certificate: AbortOnDropHandle<()>,
+    /// The server, and the task that keeps its certificate. A simulated machine has neither.
+    server: Option<(WebhookServer, AbortOnDropHandle<()>)>,
     _holds: Vec<InformerHold>,
 }
 
 impl Served {
     /// Stops accepting requests, and waits for those in flight.
     pub(crate) async fn finish(self) {
-        self.server.finish().await;
+        if let Some((server, _)) = &self.server {
+            server.finish().await;
+        }
     }
 }
 
@@ -50,6 +53,11 @@ pub(crate) fn start(
     Replica { cluster, telemetry, .. }: &Replica,
     registry: &mut Registry,
 ) -> Result<Option<Served>, String> {
+    #[cfg(feature = "simulation")]
+    if cluster.connector.env.machine().is_some() {
+        let is_served = !webhooks.is_empty() && settings.address.is_enabled();
+        return is_served.then(|| start_in_memory(webhooks, cluster, telemetry, registry)).transpose();
+    }
     let listener = (!webhooks.is_empty()).then(|| settings.address.listen()).transpose();
     let Some(listener) =
         listener.map_err(|problem| format!("{problem}. Change --webhook-bind-address"))?.flatten()
@@ -57,14 +65,7 @@ pub(crate) fn start(
         return Ok(None);
     };
     let cannot_start = |error| format!("cannot start the webhooks' server: {error}");
-    let serving = Arc::new(Serving {
-        address: listener.local_addr().map_err(cannot_start)?,
-        requests: cluster.connector.meter.clone(),
-        informers: cluster
-            .caches
-            .informers_of(webhooks.admissions.iter().flat_map(|admission| admission.stores.keys())),
-        certificate: Default::default(),
-    });
+    let serving = serving_at(listener.local_addr().map_err(cannot_start)?, &webhooks, cluster);
     let _ = serving
         .requests
         .own_webhooks
@@ -73,7 +74,7 @@ pub(crate) fn start(
     let certificate = ServedCertificate::new(cluster.connector.env.clone(), serving.clone(), meters.clone());
     let (tls, prefix) = (certificate.subscribe(), path_of(endpoint.url.as_deref()));
     let env = &cluster.connector.env;
-    let _certificate = match settings.cert_dir {
+    let certificate = match settings.cert_dir {
         Some(folder) => env
             .spawn_supervised("reloads the certificate", Files::load(folder, certificate)?.keep_reloading()),
         None => {
@@ -87,7 +88,44 @@ pub(crate) fn start(
     tracing::info!("serving --webhook-bind-address on {}", serving.address);
     let _holds = serving.informers.iter().map(Informer::hold).collect();
 
-    Ok(Some(Served { serving, server, _certificate, _holds }))
+    Ok(Some(Served { serving, server: Some((server, certificate)), _holds }))
+}
+
+#[cfg(feature = "simulation")]
+fn start_in_memory(
+    webhooks: Webhooks,
+    cluster: &Cluster,
+    telemetry: &Arc<Telemetry>,
+    registry: &mut Registry,
+) -> Result<Served, String> {
+    let serving = serving_at(([127, 0, 0, 1], 0).into(), &webhooks, cluster);
+    let (routes, env) =
+        (routes(webhooks, cluster, telemetry, &Meters::new(registry))?, cluster.connector.env.clone());
+    let _ = serving.in_memory.set(Box::new(move |path, body| {
+        let (route, env) = (routes.get(path).cloned(), env.clone());
+        Box::pin(async move {
+            let route = route.ok_or("there is no webhook at this path")?;
+            let answer = env.spawn(tokio::time::timeout(route.timeout, (route.answer)(body))).await;
+            let answer = answer.map_err(|_| "the replica has ended")?;
+            answer
+                .map_err(|_| format!("the hook did not answer within {:?}", route.timeout))?
+                .map_err(|error| error.1)
+        })
+    }));
+    let _holds = serving.informers.iter().map(Informer::hold).collect();
+    Ok(Served { serving, server: None, _holds })
+}
+
+fn serving_at(address: SocketAddr, webhooks: &Webhooks, cluster: &Cluster) -> Arc<Serving> {
+    let stores = webhooks.admissions.iter().flat_map(|admission| admission.stores.keys());
+    Arc::new(Serving {
+        address,
+        requests: cluster.connector.meter.clone(),
+        informers: cluster.caches.informers_of(stores),
+        certificate: Default::default(),
+        #[cfg(feature = "simulation")]
+        in_memory: Default::default(),
+    })
 }
 
 fn routes(
@@ -107,7 +145,7 @@ fn routes(
         telemetry: telemetry.clone(),
         panics: meters.admission_panics.clone(),
     });
-    let mut routes = HashMap::new();
+    let mut routes = HashMap::default();
     let mut add = |paths: Vec<String>, timeout, answer: ReviewHandler| {
         let route =
             Arc::new(Route { answer, timeout, meters: meters.of(paths.first().map_or("", String::as_str)) });

@@ -148,6 +148,7 @@ impl ServerState {
             }
         };
         tokio::select! {
+            biased;
             _ = &mut connection => {}
             () = is_too_slow => {
                 let reason = format!("the headers did not arrive within {HEADER_TIMEOUT:?}");

@@ -83,8 +83,9 @@ impl Cluster {
     /// Waits until the API server's authorizer, which learns of roles through a watch, has seen `roles`. Checking one
     /// rule of each role is enough to show that.
     async fn await_roles(&self, token: &str, roles: &[Role]) -> Result {
-        let reviews =
-            Api::<SelfSubjectAccessReview>::all(self.access.with_token(Some(token)).plain_client().await?);
+        let reviews = Api::<SelfSubjectAccessReview>::all(
+            self.endpoint()?.access.with_token(Some(token)).plain_client().await?,
+        );
         let first = |list: &Option<Vec<String>>| list.iter().flatten().next().cloned().unwrap_or_default();
         for (namespace, rule) in roles.iter().filter_map(|role| Some((&role.namespace, role.rules.first()?)))
         {

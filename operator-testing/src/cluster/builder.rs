@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Cluster, Host,
+    Cluster, Endpoint, Host,
     existing::{NAMESPACE_PREFIX, Visit},
     writes::WriteLog,
 };
@@ -20,6 +20,7 @@ use crate::{
     objects::Objects,
     replica::subject::Subject,
     sandbox::{Sandbox, random_hex},
+    simulation::world::World,
     wait::PATIENCE,
 };
 
@@ -160,17 +161,8 @@ impl ClusterBuilder {
     }
 
     /// Sets the cluster up as `start` does, but does not start the operator.
-    pub(crate) async fn prepare(mut self, mut writes: WriteLog) -> Result<Cluster> {
-        let objects: Vec<_> =
-            std::mem::take(&mut self.objects).into_iter().collect::<Result<_, _>>().map_err(Error)?;
-        let (mut crds, objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(naming::is_crd);
-        for operator in &self.sources_of_crds {
-            // A CRD that the test supplies replaces the operator's CRD of the same name.
-            let mut its_own = operator.describe("default").await?.crds;
-            its_own
-                .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
-            crds.extend(its_own);
-        }
+    pub(crate) async fn prepare(self, mut writes: WriteLog) -> Result<Cluster> {
+        let (crds, objects) = self.first_objects().await?;
         let (host, access) = if let Some((kubeconfig, context)) = &self.as_found {
             let access = Access::of_context(Some(kubeconfig), context.as_deref())?;
             access.check_reachable().await?;
@@ -193,30 +185,11 @@ impl ClusterBuilder {
             Vec::from_iter(namespaces.cannot("list the namespaces")?.iter().map(ResourceExt::name_any));
         // An API server that has just started may not have created its system namespaces yet.
         foreign.extend(["kube-system", "kube-public", "kube-node-lease"].map(str::to_owned));
-        let cluster = Cluster {
-            territory: Territory { own: access.namespace.clone(), foreign },
-            kubeconfig: sandbox.write("kubeconfig", access.to_json().to_string())?,
-            collects_garbage: self.choices.garbage_collection || !matches!(host, Host::Local(_)),
-            installed: crds
-                .iter()
-                .map(|crd| naming::text_at(crd, "/metadata/name").to_owned())
-                .collect::<Vec<_>>()
-                .into(),
-            objects: Objects::new(client.clone()),
-            created_crds: Default::default(),
-            rules: self.rules,
-            fleet: Default::default(),
-            webhooks: Default::default(),
-            traffic: Arc::default(),
-            accounts: Default::default(),
-            has_shown_logs: Default::default(),
-            writes,
-            access,
-            config,
-            client,
-            sandbox,
-            host,
-        };
+        let (own, kubeconfig) =
+            (access.namespace.clone(), sandbox.write("kubeconfig", access.to_json().to_string())?);
+        let mut cluster = self.cluster(host, client, &crds);
+        (cluster.territory, cluster.writes) = (Territory { own, foreign }, writes);
+        cluster.endpoint = Some(Endpoint { access, config, kubeconfig, sandbox });
         if let Host::Existing { .. } = cluster.host {
             let name = cluster.namespace();
             cluster
@@ -230,6 +203,65 @@ impl ClusterBuilder {
             cluster.apply(object).await?;
         }
         Ok(cluster)
+    }
+
+    /// Returns the CRDs and the other objects that exist before the operator starts.
+    pub(crate) async fn first_objects(&self) -> Result<(Vec<Value>, Vec<Value>)> {
+        let objects: Vec<_> = self.objects.iter().cloned().collect::<Result<_, _>>().map_err(Error)?;
+        let (mut crds, objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(naming::is_crd);
+        for operator in &self.sources_of_crds {
+            // A CRD that the test supplies replaces the operator's CRD of the same name.
+            let mut its_own = operator.describe("default").await?.crds;
+            its_own
+                .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
+            crds.extend(its_own);
+        }
+        Ok((crds, objects))
+    }
+
+    /// Fails if an option asks for something that only a real server has. Otherwise returns whether garbage is collected.
+    pub(crate) fn check_in_memory(&self) -> Result<bool> {
+        if self.choices.kubernetes.is_some()
+            || !self.choices.apiserver_flags.is_empty()
+            || self.existing.is_some()
+        {
+            return Err(Error(
+                "a simulation runs on a model of Kubernetes 1.34, so it cannot use `kubernetes`, `apiserver_flag` or \
+                 `existing`. Remove the option, or use a `Sweep`"
+                    .into(),
+            ));
+        }
+        Ok(self.choices.garbage_collection)
+    }
+
+    /// Returns the cluster of one simulated case. `world` already has the `crds` and the other first objects.
+    pub(crate) fn in_memory(&self, world: &Arc<World>, crds: &[Value]) -> Cluster {
+        let mut cluster = self.cluster(Host::InMemory(world.clone()), world.test_client(), crds);
+        (cluster.fleet, cluster.traffic) = (world.fleet.clone(), world.traffic.clone());
+        cluster
+    }
+
+    fn cluster(&self, host: Host, client: Client, crds: &[Value]) -> Cluster {
+        Cluster {
+            territory: Territory { own: "default".into(), foreign: Vec::new() },
+            collects_garbage: self.choices.garbage_collection || !matches!(host, Host::Local(_)),
+            installed: Vec::from_iter(
+                crds.iter().map(|crd| naming::text_at(crd, "/metadata/name").to_owned()),
+            )
+            .into(),
+            objects: Objects::new(client.clone()),
+            created_crds: Default::default(),
+            rules: self.rules,
+            fleet: Default::default(),
+            webhooks: Default::default(),
+            traffic: Arc::default(),
+            accounts: Default::default(),
+            has_shown_logs: Default::default(),
+            writes: Arc::default(),
+            endpoint: None,
+            client,
+            host,
+        }
     }
 
     /// Whether the test gets an existing cluster. A test that has set an option of the servers needs a local control

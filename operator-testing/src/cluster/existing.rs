@@ -8,7 +8,6 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io::Write as _,
     path::Path,
-    time::Instant,
 };
 
 use kube::{
@@ -16,6 +15,7 @@ use kube::{
     api::{ApiResource, DeleteParams, DynamicObject, Patch, Preconditions},
 };
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::writes::{Journal, Write, WriteLog};
 use crate::{

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeSet,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
 };
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
@@ -23,7 +26,7 @@ use crate::{
 const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
 
 #[derive(Default)]
-pub(super) struct Fleet {
+pub(crate) struct Fleet {
     /// Every replica that was ever started, oldest first.
     replicas: Mutex<Vec<Replica>>,
     /// The gateways that `proxied_config` has opened for clients that are not replicas.
@@ -34,23 +37,42 @@ pub(super) struct Fleet {
 }
 
 /// A guard that counts as one replica that is about to start, until the guard is dropped.
-pub(crate) struct Coming<'a>(&'a AtomicUsize);
+pub(crate) struct Coming(Arc<Fleet>);
 
-impl Drop for Coming<'_> {
+impl Drop for Coming {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        self.0.coming.fetch_sub(1, SeqCst);
     }
 }
 
 impl Fleet {
-    pub(super) fn all(&self) -> Vec<Replica> {
+    pub(crate) fn all(&self) -> Vec<Replica> {
         self.replicas.lock().clone()
+    }
+
+    /// Returns the number of a replica that is about to start.
+    pub(crate) fn next_number(&self) -> usize {
+        self.started.fetch_add(1, SeqCst) + 1
+    }
+
+    pub(crate) fn add(&self, replica: &Replica) {
+        self.replicas.lock().push(replica.clone());
+    }
+
+    pub(crate) fn expect_replica(self: &Arc<Self>) -> Coming {
+        self.coming.fetch_add(1, SeqCst);
+        Coming(self.clone())
+    }
+
+    pub(super) fn kill_all(&self) {
+        self.all().iter().for_each(Replica::kill);
     }
 
     /// Returns the resources that the replicas' roles allow requests to, or `None` if a request could go to any
     /// resource.
     pub(super) fn reach(&self) -> Option<BTreeSet<String>> {
-        reach_of(self.all().iter().map(Replica::description)).filter(|_| self.gateways.lock().is_empty())
+        reach_of(self.all().iter().map(|replica| &**replica.description()))
+            .filter(|_| self.gateways.lock().is_empty())
     }
 
     pub(super) fn is_expecting(&self) -> bool {
@@ -61,7 +83,7 @@ impl Fleet {
 /// Kills the replicas explicitly, because a test may still hold a clone of a `Replica`.
 impl Drop for Fleet {
     fn drop(&mut self) {
-        self.replicas.get_mut().iter().for_each(Replica::kill);
+        self.kill_all();
     }
 }
 
@@ -71,25 +93,32 @@ impl Cluster {
     ///
     /// This does not wait until the replica is the leader or a standby. Call [`settle`](Self::settle) for that. If the
     /// operator has webhooks, this does wait until the API server calls them.
+    ///
+    /// In a simulation, the first replica of an operator comes with its [standbys](crate::Simulation::replicas).
     pub async fn run(&self, operator: impl Into<Subject>) -> Result<Replica> {
         let (subject, _coming) = (operator.into(), self.expect_replica());
-        let description = subject.describe(self.namespace()).await?;
+        let description = Arc::new(subject.describe(self.namespace()).await?);
         for crd in &description.crds {
             if !self.installed.lock().iter().any(|name| name == text_at(crd, "/metadata/name")) {
                 self.apply(crd).await?;
             }
         }
+        if let Some(world) = self.world() {
+            return world.deploy(&subject, &description);
+        }
+        let endpoint = self.endpoint()?;
         self.create_namespaces([description.namespace.as_str()].into_iter()).await?;
         let roles = if self.rules.has_all_rights { all_rights() } else { description.roles.clone() };
         let token =
             if matches!(self.host, Host::AsFound) { None } else { Some(self.token_for(&roles).await?) };
         let webhook_url = self.install_webhooks(&description).await?;
-        let number = self.fleet.started.fetch_add(1, SeqCst) + 1;
+        let number = self.fleet.next_number();
         let gateway = self.open_gateway(Some((number, &description))).await?;
-        let access = token.map_or_else(|| self.access.clone(), |token| self.access_through(&gateway, &token));
-        let plan = Plan { number, subject, description, gateway, webhook_url, traffic: self.traffic.clone() };
-        let replica = Replica::start(plan, &access, &self.sandbox).await?;
-        self.fleet.replicas.lock().push(replica.clone());
+        let access = token
+            .map_or_else(|| endpoint.access.clone(), |token| through(&endpoint.access, &gateway, &token));
+        let plan = Plan { number, subject, description, traffic: self.traffic.clone() };
+        let replica = Replica::start(plan, (&access, gateway), webhook_url, &endpoint.sandbox).await?;
+        self.fleet.add(&replica);
         self.await_webhooks(&replica).await?;
         Ok(replica)
     }
@@ -123,7 +152,7 @@ impl Cluster {
     /// [`Operator`](operator_core::Operator).
     pub async fn proxied_config(&self) -> Result<Config> {
         let gateway = self.open_gateway(None).await?;
-        let access = self.access_through(&gateway, &self.token_for(&all_rights()).await?);
+        let access = through(&self.endpoint()?.access, &gateway, &self.token_for(&all_rights()).await?);
         self.fleet.gateways.lock().push(gateway);
         access.config().await
     }
@@ -132,9 +161,8 @@ impl Cluster {
         self.fleet.all().into_iter().find(|replica| replica.number() == number)
     }
 
-    pub(crate) fn expect_replica(&self) -> Coming<'_> {
-        self.fleet.coming.fetch_add(1, SeqCst);
-        Coming(&self.fleet.coming)
+    pub(crate) fn expect_replica(&self) -> Coming {
+        self.fleet.expect_replica()
     }
 
     pub(crate) async fn replace(&self, victim: &Replica) -> Result {
@@ -144,8 +172,10 @@ impl Cluster {
             |other: &Replica| other.is_active() && other.description().name == victim.description().name;
         let has_standby = victim.description().lock.is_some() && self.fleet.all().iter().any(is_fellow);
         self.expire_lock(victim).await?;
-        if !has_standby {
-            self.run(victim.subject().clone()).await?;
+        match self.world() {
+            Some(world) => drop(world.start(victim.subject(), victim.description())?),
+            None if !has_standby => drop(self.run(victim.subject().clone()).await?),
+            None => {}
         }
         Ok(())
     }
@@ -160,7 +190,7 @@ impl Cluster {
     /// Frees the lock if `dead` was the last replica to write it. Waiting for the lease to expire would only ensure
     /// that `dead` can no longer write, which is already certain.
     async fn expire_lock(&self, dead: &Replica) -> Result {
-        let Description { namespace, lock: Some(lock), .. } = dead.description() else { return Ok(()) };
+        let Description { namespace, lock: Some(lock), .. } = &**dead.description() else { return Ok(()) };
         let writes = self
             .traffic
             .requests(&Requests::writes().of::<Lease>().named(&format!("{namespace}/{}", lock.name)));
@@ -182,12 +212,12 @@ impl Cluster {
     }
 
     async fn open_gateway(&self, replica: Option<(usize, &Description)>) -> Result<Gateway> {
-        let anonymous = self.access.with_token(None).plain_client().await?;
+        let anonymous = self.endpoint()?.access.with_token(None).plain_client().await?;
         let upstream = self.writes.noting(anonymous, replica.map_or(0, |(number, _)| number));
         Gateway::open(Relay::new(self.traffic.clone(), upstream, replica)).await
     }
+}
 
-    fn access_through(&self, gateway: &Gateway, token: &str) -> Access {
-        self.access.with_token(Some(token)).at(&gateway.url)
-    }
+fn through(access: &Access, gateway: &Gateway, token: &str) -> Access {
+    access.with_token(Some(token)).at(&gateway.url)
 }

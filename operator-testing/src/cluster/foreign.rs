@@ -15,7 +15,7 @@ impl Cluster {
     /// Fails if applying `crd` would damage an installed CRD that this test did not create.
     pub(super) async fn check_replaceable(&self, crd: &Value) -> Result {
         let name = text_at(crd, "/metadata/name");
-        if matches!(self.host, Host::Local(_))
+        if matches!(self.host, Host::Local(_) | Host::InMemory(_))
             || self.created_crds.lock().iter().any(|created| created == name)
         {
             return Ok(());

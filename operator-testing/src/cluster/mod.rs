@@ -2,17 +2,17 @@
 //!
 //! The [`builder`] gets a local control plane or an [`existing`] cluster. The [`fleet`] holds the operator's replicas,
 //! each of which runs under a service [`account`] and has its [`webhooks`] set up. The methods that a test then calls
-//! are in [`objects`], [`waiting`] and [`settle`].
+//! are in [`objects`], [`waiting`] and [`settle`]. In a simulation, a [`World`] takes the place of the servers.
 
 mod account;
 pub(crate) mod builder;
 mod existing;
-mod fleet;
+pub(crate) mod fleet;
 mod foreign;
 mod garbage;
 mod objects;
 mod settle;
-mod waiting;
+pub(crate) mod waiting;
 mod webhooks;
 pub(crate) mod writes;
 
@@ -52,6 +52,7 @@ use crate::{
     },
     replica::subject::{Subject, aim},
     sandbox::Sandbox,
+    simulation::world::World,
 };
 
 /// A real etcd and kube-apiserver that one test has to itself, and the operator on them.
@@ -76,9 +77,12 @@ use crate::{
 ///
 /// A local cluster leaves no process or file behind, even if the test process is killed. On an existing cluster, a
 /// killed test leaves its objects behind.
+///
+/// The cluster that a [`Simulation`](crate::Simulation) passes to its scenario is a model in memory. It has no address
+/// and no files, so the methods that need those fail.
 pub struct Cluster {
     /// Dropped first, so that no replica writes to the control plane after another test may have taken it over.
-    fleet: Fleet,
+    fleet: Arc<Fleet>,
     webhooks: Webhooks,
     pub(crate) rules: Rules,
     pub(crate) traffic: Arc<Traffic>,
@@ -93,18 +97,25 @@ pub struct Cluster {
     /// The ServiceAccount token for each set of roles. The key is the roles as JSON.
     accounts: tokio::sync::Mutex<HashMap<String, String>>,
     has_shown_logs: AtomicBool,
+    client: Client,
+    /// `None` in a simulation.
+    endpoint: Option<Endpoint>,
+    host: Host,
+}
+
+/// How programs reach a real API server, and where they keep their files.
+struct Endpoint {
     access: Access,
     config: Config,
-    client: Client,
     kubeconfig: PathBuf,
     sandbox: Sandbox,
-    host: Host,
 }
 
 enum Host {
     Local(Loan),
     Existing { _visit: Visit },
     AsFound,
+    InMemory(Arc<World>),
 }
 
 impl Cluster {
@@ -120,7 +131,7 @@ impl Cluster {
 
     /// The namespace for objects that do not name one. It is `default`, or on an existing cluster a new namespace.
     pub fn namespace(&self) -> &str {
-        &self.access.namespace
+        &self.territory.own
     }
 
     /// Returns a client with full permissions. Its requests bypass the proxy, so they are not counted and get no
@@ -130,25 +141,29 @@ impl Cluster {
     }
 
     /// Returns the configuration of [`client`](Self::client).
+    #[track_caller]
     pub fn config(&self) -> Config {
-        self.config.clone()
+        self.endpoint_or_panic().config.clone()
     }
 
     /// The path of a kubeconfig file with the configuration of [`client`](Self::client), for use as `KUBECONFIG`.
+    #[track_caller]
     pub fn kubeconfig(&self) -> &Path {
-        &self.kubeconfig
+        &self.endpoint_or_panic().kubeconfig
     }
 
     /// A private folder that is removed when the cluster is dropped.
+    #[track_caller]
     pub fn folder(&self) -> &Path {
-        self.sandbox.folder()
+        self.endpoint_or_panic().sandbox.folder()
     }
 
     /// Starts another program, such as kubectl, which is killed at the latest when the cluster is dropped. The
     /// program's output is kept as its log. `KUBECONFIG` points to this cluster, unless `command` sets that variable.
     pub fn spawn(&self, mut command: Command) -> Result<Process> {
-        aim(&mut command, Some(&self.kubeconfig));
-        self.sandbox.spawn(command)
+        let Endpoint { kubeconfig, sandbox, .. } = self.endpoint()?;
+        aim(&mut command, Some(kubeconfig));
+        sandbox.spawn(command)
     }
 
     /// Returns the operator's requests so far that match `requests`, oldest first.
@@ -185,7 +200,11 @@ impl Cluster {
 
     /// Kills etcd and the API server, and starts them again on the same ports and data.
     pub async fn restart_servers(&self) -> Result {
-        self.through_outage(self.plane()?.restart()).await
+        match self.world() {
+            Some(world) => world.model.compact(true),
+            None => self.through_outage(self.plane()?.restart()).await?,
+        }
+        Ok(())
     }
 
     /// Copies etcd's data. The servers are stopped for the copy, and then restarted.
@@ -214,10 +233,33 @@ impl Cluster {
         result
     }
 
+    fn world(&self) -> Option<&Arc<World>> {
+        if let Host::InMemory(world) = &self.host { Some(world) } else { None }
+    }
+
+    fn endpoint(&self) -> Result<&Endpoint> {
+        self.endpoint.as_ref().ok_or_else(|| {
+            Error(
+                "a simulated cluster has no servers, no address and no files. Use its `client()`, or run this scenario \
+                 in a `Sweep` or on a `Cluster`"
+                    .into(),
+            )
+        })
+    }
+
+    #[track_caller]
+    fn endpoint_or_panic(&self) -> &Endpoint {
+        match self.endpoint() {
+            Ok(endpoint) => endpoint,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
     fn plane(&self) -> Result<&ControlPlane> {
+        self.endpoint()?;
         match &self.host {
             Host::Local(loan) => Ok(loan.plane()),
-            Host::Existing { .. } | Host::AsFound => Err(Error(
+            Host::Existing { .. } | Host::AsFound | Host::InMemory(_) => Err(Error(
                 "the servers of an existing cluster cannot be restarted. Ask for a `local` one".into(),
             )),
         }
@@ -228,7 +270,9 @@ impl Cluster {
 /// RBAC right and no wait has reported that yet.
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if !self.has_shown_logs.load(Relaxed) {
+        if self.world().is_some() {
+            return self.fleet.kill_all();
+        } else if !self.has_shown_logs.load(Relaxed) {
             self.logs_to_show().lines().skip(2).for_each(|line| eprintln!("{line}"));
         }
         if let Err(error) = self.check_rights() {
@@ -240,6 +284,7 @@ impl Drop for Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cluster").field("server", &self.access.server()).finish_non_exhaustive()
+        let server = self.endpoint.as_ref().map_or("in memory", |endpoint| endpoint.access.server());
+        f.debug_struct("Cluster").field("server", &server).finish_non_exhaustive()
     }
 }

@@ -115,7 +115,12 @@ impl Cluster {
         let (api, address) = self.dynamic_api::<K>(name);
         self.wait(&format!("{} {name} can be given a status", K::kind(&())), async || {
             let Some(object) = self.find::<K>(name).await? else { return Ok(Err("there is none".into())) };
-            let mut patch = statuses::patch_for(&address, &object, ending, Timestamp::now())?;
+            let mut patch = statuses::patch_for(
+                &address,
+                &object,
+                ending,
+                self.world().map_or_else(Timestamp::now, |world| world.now()),
+            )?;
             patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
             let by_us = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
             match api.patch_status(&address.name, &by_us, &Patch::Merge(patch)).await {

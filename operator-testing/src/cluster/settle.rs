@@ -3,15 +3,13 @@
 //! Settling does not rely on a period of silence. Each replica reports that it is idle, and what its caches held at
 //! that moment. If the API server then lists exactly the same objects, no change is still on its way to the replica.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use kube::api::ObjectMeta;
 use operator_core::inspection::{self, Status, WatchStatus, link::Question};
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::{Cluster, waiting::Progress};
 use crate::{
@@ -71,7 +69,8 @@ impl Cluster {
                     replica.ask(Question::Audit).await;
                 }
             }
-            let statuses = self.ask_all(Question::Status(self.writes.marks())).await;
+            let marks = self.world().map_or_else(|| self.writes.marks(), |world| world.marks());
+            let statuses = self.ask_all(Question::Status(marks)).await;
             statuses.iter().try_for_each(|(_, status)| checks::no_loop(&status.findings))?;
             if let Err(unrest) = self.check_idle(&statuses, &mut retries).await? {
                 return Ok(Err(unrest));
@@ -108,6 +107,10 @@ impl Cluster {
             |count: fn(&Status) -> u32| statuses.iter().map(|(_, status)| count(status)).max().unwrap_or(0);
         let (init_failures, key_failures) =
             (most(|status| status.init_failures), most(|status| status.key_failures));
+        // A failure says nothing about the operator while a simulated fault lasts.
+        if self.world().is_some_and(|world| world.is_stormy()) {
+            *retries = Retries { hurries: 0, hurried_at: Instant::now(), init_failures_before: None };
+        }
         checks::init_recovers(
             init_failures.saturating_sub(*retries.init_failures_before.get_or_insert(init_failures)),
         )?;
@@ -153,6 +156,12 @@ impl Cluster {
         };
         if let Some((replica, watch)) = watches.iter().find(|(_, watch)| watch.is_behind) {
             return Ok(Err(lag(replica, watch)));
+        }
+        if let Some(world) = self.world() {
+            let behind = watches.iter().find(|(_, watch)| world.model.digest(&watch.path) != watch.contents);
+            return Ok(
+                behind.map_or_else(|| world.check_at_rest(), |(replica, watch)| Err(lag(replica, watch)))
+            );
         }
         let lists = Vec::from_iter(watches.iter().map(|(_, watch)| self.list_metadata(&watch.path)));
         let lists: Vec<_> = futures::stream::iter(lists).buffered(8).try_collect().await?;

@@ -1,19 +1,16 @@
 //! The loop behind every wait on a cluster. A wait fails early if it can no longer succeed, and its error shows the
 //! active faults and the operator's errors and log.
 
-use std::{
-    collections::BTreeSet,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use operator_core::inspection::link::Question;
+use tokio::time::Instant;
 
 use super::Cluster;
 use crate::{
     error::{Error, Result},
     replica::Replica,
-    wait::{LEAST_FOR_A_PROBE, pause},
+    wait::{LEAST_FOR_A_PROBE, extended, pause},
 };
 
 /// `Ok` holds the value that was waited for. `Err` describes the current state, and means that the wait goes on.
@@ -40,7 +37,7 @@ impl Cluster {
         goal: &str,
         mut probe: impl AsyncFnMut() -> Result<Progress<T>>,
     ) -> Result<T> {
-        let (began, patience) = (Instant::now(), self.rules.patience);
+        let (began, patience) = (Instant::now(), extended(self.rules.patience));
         let failure = loop {
             let asked = Instant::now();
             let progress = tokio::time::timeout(patience.max(LEAST_FOR_A_PROBE), probe()).await;
@@ -101,6 +98,7 @@ impl Cluster {
 
     fn check_health(&self) -> Result {
         self.check_rights()?;
+        self.world().map_or(Ok(()), |world| world.model.check_modelled())?;
         self.traffic.faults.check_aims(|| self.fleet.reach().filter(|_| !self.rules.has_all_rights))?;
         let has_died = |replica: &Replica| replica.status().filter(|_| !replica.is_meant_to_end());
         match self.fleet.all().iter().find_map(|replica| Some((replica, has_died(replica)?))) {

@@ -3,10 +3,10 @@
 use std::{
     path::{Path, PathBuf},
     process::Command,
-    time::Instant,
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::credentials::Credentials;
 use crate::{

@@ -1,46 +1,40 @@
-//! The kinds that a harness knows, and the CRDs that it generates for the custom kinds.
+//! The CRDs that a harness makes up for custom kinds whose real CRD it does not have.
 
 use kube::api::{ApiResource, GroupVersionKind};
 use operator_core::inspection::{Description, KindName};
 use serde_json::{Value, json};
 
-use super::discovery;
 use crate::naming::group_of;
 
-pub(super) struct Kinds(Vec<KindName>);
-
-impl Kinds {
-    /// Returns the operator's kinds, and the CRDs that a harness starts with: the operator's own CRDs, and the CRDs
-    /// that the operator waits for.
-    pub(super) fn of(operator: &Description) -> (Self, Vec<Value>) {
-        let mut crds = Vec::from_iter(operator.kinds.iter().filter(|kind| kind.is_awaited).map(crd_of));
-        crds.extend(operator.crds.iter().cloned());
-        (Self(operator.kinds.clone()), crds)
-    }
-
-    pub(super) fn learn(&mut self, crd: &Value) {
-        self.0.extend(discovery::defined_by(crd));
-    }
-
-    /// Looks a kind up. If the kind is unknown, it counts as namespaced, and its plural is kube's guess.
-    pub(super) fn find(&self, api_version: &str, kind: &str) -> KindName {
-        let known = self.0.iter().cloned().chain(discovery::built_in());
-        let mut same_kind =
-            known.filter(|known| group_of(&known.api_version) == group_of(api_version) && known.kind == kind);
-        let guess = || KindName {
-            api_version: api_version.into(),
-            kind: kind.into(),
-            plural: ApiResource::from_gvk(&GroupVersionKind::gvk("", "", kind)).plural,
-            is_namespaced: true,
-            is_custom: false,
-            is_awaited: false,
-        };
-        same_kind.next().map_or_else(guess, |known| KindName { api_version: api_version.into(), ..known })
-    }
+/// The CRDs that a harness starts with: the operator's own, and one for each other kind that a controller waits for.
+pub(super) fn first_crds(operator: &Description) -> Vec<Value> {
+    let awaited = operator.kinds.iter().filter(|kind| kind.is_awaited);
+    let made_up = awaited.map(|kind| crd_for(operator, &kind.api_version, &kind.kind));
+    let is_own =
+        |crd: &Value| operator.crds.iter().any(|own| own["metadata"]["name"] == crd["metadata"]["name"]);
+    made_up.filter(|crd| !is_own(crd)).chain(operator.crds.iter().cloned()).collect()
 }
 
-pub(super) fn crd_of(KindName { api_version, kind, plural, is_namespaced, .. }: &KindName) -> Value {
-    let (group, version) = (group_of(api_version), api_version.rsplit('/').next());
+/// A CRD that accepts any field, and has the status subresource. A kind that the operator does not declare is namespaced,
+/// and its plural is kube's guess.
+pub(super) fn crd_for(operator: &Description, api_version: &str, kind: &str) -> Value {
+    let group = group_of(api_version);
+    let declared = Vec::from_iter(
+        operator.kinds.iter().filter(|known| group_of(&known.api_version) == group && known.kind == kind),
+    );
+    let (plural, is_namespaced) = match declared.first() {
+        Some(KindName { plural, is_namespaced, .. }) => (plural.clone(), *is_namespaced),
+        None => (ApiResource::from_gvk(&GroupVersionKind::gvk("", "", kind)).plural, true),
+    };
+    let mut versions = Vec::from_iter(declared.iter().map(|known| &*known.api_version).chain([api_version]));
+    versions.sort_unstable();
+    versions.dedup();
+    let versions = versions.iter().enumerate().map(|(position, version)| {
+        json!({
+            "name": version.rsplit('/').next(), "served": true, "storage": position == 0,
+            "schema": {"openAPIV3Schema": open_schema()}, "subresources": {"status": {}},
+        })
+    });
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -48,13 +42,29 @@ pub(super) fn crd_of(KindName { api_version, kind, plural, is_namespaced, .. }: 
         "spec": {
             "group": group,
             "names": {"kind": kind, "plural": plural},
-            "scope": if *is_namespaced { "Namespaced" } else { "Cluster" },
-            "versions": [{"name": version, "served": true, "storage": true}],
+            "scope": if is_namespaced { "Namespaced" } else { "Cluster" },
+            "versions": Value::from_iter(versions),
         },
     })
 }
 
-/// The status of a CRD whose kind is being served.
-pub(super) fn established() -> Value {
-    json!({"conditions": [{"type": "Established", "status": "True"}]})
+/// Gives a schema that accepts any field to each version of `crd` that has none. kube derives such a CRD for a type that
+/// only mirrors another project's kind.
+pub(super) fn add_missing_schemas(crd: &mut Value) {
+    let versions = crd.pointer_mut("/spec/versions").and_then(Value::as_array_mut).into_iter().flatten();
+    for version in
+        versions.filter(|version| version.is_object() && !version["schema"]["openAPIV3Schema"].is_object())
+    {
+        version["schema"] = json!({"openAPIV3Schema": open_schema()});
+    }
+}
+
+/// As in most real CRDs, the conditions merge by their type.
+fn open_schema() -> Value {
+    let open = |properties| json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": properties});
+    let conditions = json!({
+        "type": "array", "items": open(json!({"type": {"type": "string"}})),
+        "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"],
+    });
+    open(json!({"status": open(json!({"conditions": conditions}))}))
 }

@@ -13,7 +13,7 @@ use std::{
 use futures::FutureExt;
 use operator_core::{
     Operator, RunError,
-    inspection::{self, Description, Inspector, Status, WatchStatus},
+    inspection::{self, Description, Inspector, Machine, Status, WatchStatus},
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -23,11 +23,12 @@ use tokio::{
     time::Instant,
 };
 
-use super::{echo, history::History, table::Table};
+use super::{history::History, machine::PlainMachine};
 use crate::{
     checks,
     error::{Context, Error, Result},
     logs,
+    model::{Model, request::User},
     proxy::{Traffic, relay::Relay},
 };
 
@@ -40,7 +41,7 @@ const MOST_RETRIES: u32 = 10;
 /// The parts of a harness that survive a crash of the operator.
 #[derive(Clone)]
 pub(super) struct World {
-    pub(super) table: Arc<Mutex<Table>>,
+    pub(super) model: Arc<Model>,
     pub(super) traffic: Arc<Traffic>,
     pub(super) history: Arc<History>,
     pub(super) tokens: Arc<AtomicU64>,
@@ -49,7 +50,8 @@ pub(super) struct World {
 pub(super) struct Life {
     pub(super) inspector: Inspector,
     history: Arc<History>,
-    table: Arc<Mutex<Table>>,
+    pub(super) machine: Arc<PlainMachine>,
+    model: Arc<Model>,
     task: Mutex<JoinHandle<Result<(), RunError>>>,
     /// Notified whenever the runtime parks, which means that every task is waiting.
     parked: Arc<Notify>,
@@ -59,7 +61,7 @@ pub(super) struct Life {
 }
 
 impl Life {
-    /// Starts the operator. Its clock starts at the table's current time.
+    /// Starts the operator. Its clock starts at the model's current time.
     pub(super) fn begin(mut operator: Operator, description: &Description, world: &World) -> Result<Self> {
         let parked = Arc::new(Notify::new());
         let on_park = parked.clone();
@@ -70,25 +72,51 @@ impl Life {
             .build()
             .cannot("start a runtime")?;
         let inspector = Inspector::new(&mut operator, world.history.clone());
-        let (World { table, traffic, tokens, .. }, description) = (world.clone(), description.clone());
-        let task = runtime.spawn(async move {
-            let clock = (Instant::now(), table.lock().now);
-            let echo = tower::service_fn(move |request| {
-                table.lock().now = clock.1.checked_add(clock.0.elapsed()).unwrap_or(clock.1);
-                echo::answer(table.clone(), request)
-            });
-            let namespace = &description.namespace;
-            let relay =
-                Arc::new(Relay::new(traffic, kube::Client::new(echo, namespace), Some((1, &description))));
-            let client =
-                kube::Client::new(tower::service_fn(move |request| relay.clone().pass(request)), namespace);
-            inspection::run_in_memory(operator, client, tokens, clock.1).await
+        let (World { model, traffic, tokens, .. }, description) = (world.clone(), description.clone());
+        let entered = runtime.enter();
+        let machine = Arc::new(PlainMachine {
+            started: (Instant::now(), model.now()),
+            may_lead: Default::default(),
+            tokens,
         });
+        let webhooks = inspector.clone();
+        model.add_webhooks(
+            &description,
+            Arc::new(move |path, body| {
+                webhooks
+                    .review(&path, body)
+                    .unwrap_or_else(|| Box::pin(async { Err("the operator has not started".into()) }))
+            }),
+        );
+        let (clock, user) = (machine.clone(), Arc::new(User::operator(&description, 1, true)));
+        let server = tower::service_fn(move |request| {
+            let (model, user) = (model.clone(), user.clone());
+            model.set_time(clock.wall_time());
+            async move { (model.clone().serve(user, request).await, model.collect_garbage().await).0 }
+        });
+        let namespace = &description.namespace;
+        let relay =
+            Arc::new(Relay::new(traffic, kube::Client::new(server, namespace), Some((1, &description))));
+        let client =
+            kube::Client::new(tower::service_fn(move |request| relay.clone().pass(request)), namespace);
+        let (operator, identity) = (
+            operator.leader_elect(false).kube_api_qps(0.0),
+            ("harness".into(), world.model.store().version()),
+        );
+        let task = runtime.spawn(inspection::run_in_memory(
+            operator,
+            client,
+            machine.clone(),
+            identity,
+            std::future::pending(),
+        ));
+        drop(entered);
         let logs = logs::to(tracing_subscriber::fmt::TestWriter::with_stderr());
         Ok(Self {
             inspector,
             history: world.history.clone(),
-            table: world.table.clone(),
+            machine,
+            model: world.model.clone(),
             task: task.into(),
             parked,
             logs,
@@ -100,6 +128,7 @@ impl Life {
     /// this too.
     pub(super) fn drive<T: Send>(&self, step: impl Future<Output = Result<T>> + Send) -> Result<T> {
         let runtime = self.runtime.as_ref().ok_or(Error("the operator has ended".into()))?;
+        let step = async { (step.await, self.model.set_time(self.machine.wall_time())).0 };
         let run = || tracing::dispatcher::with_default(&self.logs, || runtime.block_on(step));
         std::thread::scope(|scope| scope.spawn(run).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -108,6 +137,7 @@ impl Life {
     /// Runs the operator until every task is waiting, without moving the clock.
     pub(super) async fn quiet(&self) -> Result<Status> {
         self.unless_looping(self.parked.notified()).await?;
+        self.model.check_modelled()?;
         let mut task = self.task.lock();
         if task.is_finished() {
             // A `JoinHandle` gives its result only once, so replace it with the handle of a task that never ends.
@@ -137,14 +167,14 @@ impl Life {
         }
     }
 
-    /// Runs the operator until its caches match the table, and it has nothing to do but wait for a timer.
+    /// Runs the operator until its caches match the model, and it has nothing to do but wait for a timer.
     pub(super) async fn come_to_rest(&self) -> Result {
         let (mut retries, mut init_failures_before) = (0, None);
         let is_at_rest = |status: &Status| {
             let before = *init_failures_before.get_or_insert(status.init_failures);
             checks::init_recovers(status.init_failures.saturating_sub(before))?;
             let is_current = |watch: &WatchStatus| {
-                watch.contents.is_none() || watch.contents == echo::digest(&self.table.lock(), &watch.path)
+                watch.contents.is_none() || watch.contents == self.model.digest(&watch.path)
             };
             if !status.is_idle || !status.watches.iter().all(is_current) {
                 return Ok(false);

@@ -1,48 +1,38 @@
 //! Runs an operator with no cluster, one step at a time.
 //!
 //! The operator is the real one, including its watches and work queues. Its requests pass through the same proxy as on
-//! a cluster, and [`echo`] answers them from the [`table`] of objects. [`life`] runs the operator, and [`history`]
-//! records its runs as [`Runs`].
+//! a cluster, and the [model](crate::model) answers them. [`life`] runs the operator on a [`machine`], and [`history`]
+//! records its runs as [`Runs`]. The methods with which a test reads and changes objects are in [`objects`].
 
-mod discovery;
-mod echo;
 mod history;
 mod kinds;
 mod life;
-mod merge;
+mod machine;
+mod objects;
 pub(crate) mod runs;
-mod table;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use k8s_openapi::{
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition, jiff::Timestamp,
-};
+use k8s_openapi::jiff::Timestamp;
 use operator_core::{
     GroupKey, Kind, Operator,
     inspection::{self, Description, Inspector},
 };
-use parking_lot::Mutex;
-use serde::Serialize;
-use tokio::time::Instant;
 
 use self::{
-    kinds::Kinds,
     life::{Life, World},
     runs::Runs,
-    table::{Edit, Manager, Table},
 };
 use crate::{
     checks,
     error::{Context, Error, Result},
-    naming::{self, Address, text_at},
-    objects::MANAGER,
+    model::Model,
+    naming::Address,
     proxy::{
         faults::{ActiveFault, Fault, Faults},
         reach_of,
         requests::{Request, Requests},
     },
-    statuses::{self, Ending},
 };
 
 /// Runs an operator's hooks with no cluster, in milliseconds.
@@ -51,9 +41,10 @@ use crate::{
 /// step, such as [`reconcile`](Self::reconcile) or [`settle`](Self::settle). Time passes only in
 /// [`advance`](Self::advance), or when a step has to wait for a debounce or for a hook that sleeps.
 ///
-/// Each write is recorded, and is stored exactly as it was sent. Nothing is validated, defaulted, authorized or
-/// garbage-collected: use a [`Cluster`](crate::Cluster) to test those effects. Hooks cannot open sockets, so give them
-/// a fake of any outside system.
+/// A model of the API server answers the requests. It merges, validates, defaults and collects garbage as a real server
+/// does, and calls the operator's webhooks. It lacks most defaults and validation of built-in kinds, and gives the
+/// operator every right: use a [`Cluster`](crate::Cluster) to test those. Hooks cannot open sockets, so give them a
+/// fake of any outside system.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -84,7 +75,6 @@ use crate::{
 pub struct Harness {
     make: Box<dyn Fn() -> Operator + Send>,
     description: Description,
-    kinds: Kinds,
     world: World,
     life: Option<Arc<Life>>,
     second_pass: bool,
@@ -96,19 +86,24 @@ impl Harness {
     /// [failover](Self::fail_over). Fails if the operator's declarations have a mistake.
     pub fn new(operator: impl Fn() -> Operator + Send + 'static) -> Result<Self> {
         let description = inspection::describe(&operator(), "default").cannot("run the operator")?;
-        let (kinds, crds) = Kinds::of(&description);
-        let (traffic, history, tokens) = Default::default();
-        let world = World { table: Arc::new(Mutex::new(Table::new())), traffic, history, tokens };
+        // Timestamps in objects have whole seconds, so the clock starts on a whole second.
+        let model =
+            Model::new(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(), true);
+        model.create_namespace(&description.namespace);
+        let (crds, (traffic, history, tokens)) = (kinds::first_crds(&description), Default::default());
+        let world = World { model: Arc::new(model), traffic, history, tokens };
         let mut harness = Self {
             make: Box::new(operator),
             description,
-            kinds,
             world,
             life: None,
             second_pass: true,
             last: Runs::default(),
         };
         harness.apply_all(crds)?;
+        if harness.description.webhooks.is_some() {
+            harness.life()?;
+        }
         Ok(harness)
     }
 
@@ -117,87 +112,6 @@ impl Harness {
     #[must_use]
     pub fn second_pass(self, second_pass: bool) -> Self {
         Self { second_pass, ..self }
-    }
-
-    /// Creates or updates an object of any kind, including its status. Other fields that the operator has set are kept.
-    ///
-    /// The operator's own CRDs, and the CRDs that it waits for, are installed from the start. An optional kind is
-    /// served once the test applies its CRD or its first object.
-    pub fn apply(&mut self, object: &impl Serialize) -> Result {
-        let mut object = naming::to_applicable(object)?;
-        merge::drop_nulls(&mut object);
-        let [api_version, kind, name] = naming::identity(&object)?;
-        let namespace =
-            Some(text_at(&object, "/metadata/namespace")).filter(|namespace| !namespace.is_empty());
-        let mut kind = self.kinds.find(api_version, kind);
-        let address = Address {
-            group: naming::group_of(api_version).into(),
-            namespace: kind.is_namespaced.then(|| namespace.unwrap_or("default").into()),
-            plural: kind.plural.clone(),
-            name: name.into(),
-        };
-        kind.is_custom &=
-            !self.has::<CustomResourceDefinition>(&format!("{}.{}", address.plural, address.group));
-        if kind.is_custom {
-            self.apply(&kinds::crd_of(&kind))?;
-        } else if naming::is_crd(&object) {
-            self.kinds.learn(&object);
-            object["status"] = kinds::established();
-        }
-        let manager = Manager { name: MANAGER.into(), to_status: false, is_apply: true };
-        self.world.table.lock().edit(&address, Edit::Apply(manager, object));
-        Ok(())
-    }
-
-    /// Applies each of `objects`, in order.
-    pub fn apply_all<T: Serialize>(&mut self, objects: impl IntoIterator<Item = T>) -> Result {
-        objects.into_iter().try_for_each(|object| self.apply(&object))
-    }
-
-    /// Gives the object the status that its controller would write once it is ready. A workload has then rolled out, a
-    /// Job has completed, a claim is bound, and a custom object has a true `Ready` condition.
-    pub fn make_ready<K: Kind>(&mut self, name: &str) -> Result {
-        self.end::<K>(name, Ending::Ready)
-    }
-
-    /// Gives the object the status that its controller would write if it failed, as a Job does at its backoff limit.
-    pub fn make_failed<K: Kind>(&mut self, name: &str) -> Result {
-        self.end::<K>(name, Ending::Failed)
-    }
-
-    fn end<K: Kind>(&mut self, name: &str, ending: Ending) -> Result {
-        let (address, object) = (Address::of::<K>(name, "default"), self.get_json::<K>(name)?);
-        let patch = statuses::patch_for(&address, &object, ending, self.now())?;
-        let manager = Manager { name: MANAGER.into(), to_status: true, is_apply: false };
-        self.world.table.lock().edit(&address, Edit::Merge(manager, patch));
-        Ok(())
-    }
-
-    /// Deletes the object with this name. An object that has finalizers stays until they are removed.
-    pub fn delete<K: Kind>(&mut self, name: &str) -> Result {
-        self.get_json::<K>(name)?;
-        self.world.table.lock().edit(&Address::of::<K>(name, "default"), Edit::Delete);
-        Ok(())
-    }
-
-    /// Returns the object with this name, or an error if there is no such object.
-    pub fn get<K: Kind>(&self, name: &str) -> Result<K> {
-        naming::decode(&self.get_json::<K>(name)?)
-    }
-
-    /// Whether there is an object of that name.
-    pub fn has<K: Kind>(&self, name: &str) -> bool {
-        self.get_json::<K>(name).is_ok()
-    }
-
-    /// Returns every object of the kind, sorted by namespace and name.
-    pub fn list<K: Kind>(&self) -> Result<Vec<K>> {
-        let table = self.world.table.lock();
-        table
-            .objects()
-            .filter(|(address, _)| address.is_of::<K>())
-            .map(|(_, object)| naming::decode(object))
-            .collect()
     }
 
     /// Runs the `#[on_elected]` and `#[on_init]` hooks, and no reconcile. Any other step runs these hooks first if they
@@ -212,7 +126,7 @@ impl Harness {
     /// `#[reconcile]`, `#[finalize]` or `#[on_gone]`. Returns an error if the run fails.
     pub fn reconcile<K: Kind>(&mut self, name: &str) -> Result<Runs> {
         let address = Address::of::<K>(name, "default");
-        if !self.world.table.lock().changes.iter().any(|change| change.address == address) {
+        if !self.world.model.store().changes_after(0).iter().any(|change| change.address == address) {
             self.get_json::<K>(name)?;
         }
         self.step(Purpose::Run, |inspector| {
@@ -283,7 +197,7 @@ impl Harness {
 
     /// The time on the harness's clock.
     pub fn now(&self) -> Timestamp {
-        self.world.table.lock().now
+        self.world.model.now()
     }
 
     /// Returns the runs of the last step, even if that step returned an error.
@@ -307,9 +221,12 @@ impl Harness {
         self.world.traffic.faults.inject(requests, fault, 0..1)
     }
 
-    fn get_json<K: Kind>(&self, name: &str) -> Result<serde_json::Value> {
-        let object = self.world.table.lock().get(&Address::of::<K>(name, "default")).cloned();
-        object.ok_or_else(|| naming::missing::<K>(name, "default", &self.list().unwrap_or_default()))
+    /// Starts the operator, unless it is running.
+    fn life(&mut self) -> Result<Arc<Life>> {
+        if let Some(life) = &self.life {
+            return Ok(life.clone());
+        }
+        Ok(self.life.insert(Arc::new(Life::begin((self.make)(), &self.description, &self.world)?)).clone())
     }
 
     /// Runs the init hooks if they have not run yet, and then only the keys that `start` releases.
@@ -332,22 +249,13 @@ impl Harness {
         Step: Future<Output = Result> + Send,
     {
         self.world.traffic.faults.check_aims(|| reach_of([&self.description]))?;
-        let hides_init = self.life.is_none() && purpose != Purpose::Init;
-        let life = match &self.life {
-            Some(life) => life.clone(),
-            None => self
-                .life
-                .insert(Arc::new(Life::begin((self.make)(), &self.description, &self.world)?))
-                .clone(),
-        };
-        let World { table, history, .. } = &self.world;
+        let (life, World { model, history, .. }) = (self.life()?, &self.world);
+        let hides_init = !life.machine.may_lead.is_cancelled() && purpose != Purpose::Init;
+        life.machine.may_lead.cancel();
+        let objects = model.store().objects().len();
         let result = life.drive(async {
-            let (began, then) = (Instant::now(), table.lock().now);
-            let objects = table.lock().objects().count();
             history.begin_step(purpose == Purpose::Advance, objects);
-            let result = step(life.clone()).await;
-            table.lock().now = then.checked_add(began.elapsed()).unwrap_or(then);
-            result
+            step(life.clone()).await
         });
         self.last = history.take();
         if hides_init && result.is_ok() {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use futures::StreamExt;
-use http::{Response, StatusCode, header};
+use http::{Response, StatusCode, header, request::Parts};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame;
 use operator_core::{
@@ -66,9 +66,23 @@ impl Relay {
     where
         B: hyper::body::Body<Error: Into<Broken>>,
     {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let body = body.collect().await.map_err(Into::into)?.to_bytes();
-        let request = Request::new(&head, &body, self.sender, self.lock.as_ref());
+        let request = self.describe(&head, &body);
+        self.pass_described(request, head, body).await
+    }
+
+    pub(crate) fn describe(&self, head: &Parts, body: &[u8]) -> Request {
+        Request::new(head, body, self.sender, self.lock.as_ref())
+    }
+
+    /// `request` is what [`describe`](Self::describe) returns for `head` and `body`.
+    pub(crate) async fn pass_described(
+        self: Arc<Self>,
+        request: Request,
+        mut head: Parts,
+        body: Bytes,
+    ) -> Result<Response<Body>, Broken> {
         if let Some(ticket) = request.parameter("end").filter(|_| request.is_outside_call()) {
             return self.end_outside_call(ticket.parse()?).await;
         }
@@ -132,7 +146,7 @@ impl Relay {
     /// Applies the fault on the reply of an outside call, which the operator has just made.
     async fn end_outside_call(&self, position: usize) -> Result<Response<Body>, Broken> {
         if let Some(call) = self.traffic.log.lock().get_mut(position) {
-            call.answer = Some((200, std::time::Instant::now()));
+            call.answer = Some((200, Instant::now().into_std()));
         }
         let fault = self.outside_calls.lock().remove(&position);
         match fault {
@@ -153,7 +167,7 @@ impl Relay {
         if let Some(Fault::DelayRequest(delay)) = fault {
             sleep(delay).await;
         }
-        let sent = std::time::Instant::now();
+        let sent = Instant::now().into_std();
         let (head, mut body) = self.upstream.send(request).await?.into_parts();
         if head.status == StatusCode::FORBIDDEN {
             let bytes = body.collect_bytes().await?;
@@ -166,7 +180,7 @@ impl Relay {
             body = bytes.into();
         }
         if let Some(request) = self.traffic.log.lock().get_mut(position) {
-            request.answer = Some((head.status.as_u16(), std::time::Instant::now()));
+            request.answer = Some((head.status.as_u16(), Instant::now().into_std()));
         }
         Ok(Response::from_parts(head, body))
     }
@@ -223,17 +237,17 @@ impl OpenWatch {
     }
 }
 
-fn injected(code: u16) -> Value {
+pub(crate) fn injected(code: u16) -> Value {
     let reason = StatusCode::from_u16(code).ok().and_then(|code| code.canonical_reason()).unwrap_or_default();
     status(code, &reason.replace(' ', ""), &format!("{reason}, {OUTSIDE_REFUSAL}"))
 }
 
-pub(crate) fn status(code: u16, reason: &str, message: &str) -> Value {
+fn status(code: u16, reason: &str, message: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message})
 }
 
 pub(crate) fn json_reply(code: u16, body: &Value) -> http::Result<Response<Body>> {
-    let body = Full::from(body.to_string()).map_err(Broken::from).boxed_unsync();
+    let body = Full::from(serde_json::to_vec(body).unwrap_or_default()).map_err(Broken::from).boxed_unsync();
     Response::builder().status(code).header(header::CONTENT_TYPE, "application/json").body(body)
 }
 

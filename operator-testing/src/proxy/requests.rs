@@ -102,7 +102,7 @@ impl Request {
     }
 
     /// `lock` is the namespace and the name of the sender's lock.
-    pub(super) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
+    pub(crate) fn new(head: &Parts, body: &[u8], sender: usize, lock: Option<&(String, String)>) -> Self {
         let RequestInfo { verb, api_version, plural, subresource, namespace, name, stores_nothing } =
             RequestInfo::of(&head.method, &head.uri);
         let outside = head
@@ -140,7 +140,7 @@ impl Request {
             user_agent: header(USER_AGENT),
             accept: header(ACCEPT),
             body: String::from_utf8_lossy(body).into_owned(),
-            received: Instant::now(),
+            received: tokio::time::Instant::now().into_std(),
             answer: None,
             api_version,
             sender,
@@ -159,7 +159,7 @@ impl Request {
     }
 
     /// Whether the request is a write, other than a write of the lock, of the webhooks' certificate or of an Event.
-    pub(super) fn is_work(&self) -> bool {
+    pub(crate) fn is_work(&self) -> bool {
         let is_for_certificate =
             self.parameter("fieldManager").is_some_and(|manager| manager.ends_with("/webhook-certificate"));
         !self.stores_nothing && !is_for_certificate && !self.is_for_lock && self.resource != "events"

@@ -14,7 +14,10 @@ use std::{
     },
 };
 
-use operator_core::inspection::{self, Description, Status, link::Question};
+use operator_core::inspection::{
+    self, Description, Inspector, Status,
+    link::{Answerer, Question},
+};
 
 use self::{
     link::Link,
@@ -23,7 +26,7 @@ use self::{
 use crate::{
     error::{Error, Result},
     kubeconfig::Access,
-    process::{Process, Signal},
+    process::{Body, Process, Signal},
     proxy::{
         Traffic,
         faults::{ActiveFault, Fault, Faults},
@@ -31,6 +34,7 @@ use crate::{
         requests::Requests,
     },
     sandbox::Sandbox,
+    simulation::node::Node,
 };
 
 /// One running copy of an operator. It runs until it is stopped, or until its [`Cluster`](crate::Cluster) is dropped.
@@ -43,8 +47,14 @@ pub struct Replica(Arc<Parts>);
 struct Parts {
     plan: Plan,
     process: Process,
-    link: Link,
+    connection: Connection,
     is_lagging: AtomicBool,
+}
+
+/// How the test reaches a replica, and the replica its API server.
+enum Connection {
+    Real { link: Link, gateway: Gateway },
+    Simulated(Answerer),
 }
 
 /// What a replica is started from.
@@ -52,11 +62,7 @@ pub(crate) struct Plan {
     /// Counted from 1 in each cluster.
     pub(crate) number: usize,
     pub(crate) subject: Subject,
-    pub(crate) description: Description,
-    pub(crate) gateway: Gateway,
-    /// The URL at which the API server calls the replica's webhooks. It is `None` if the operator has no webhooks, or
-    /// has set its own URL.
-    pub(crate) webhook_url: Option<String>,
+    pub(crate) description: Arc<Description>,
     pub(crate) traffic: Arc<Traffic>,
 }
 
@@ -76,7 +82,11 @@ impl Replica {
     pub async fn crash(&self) {
         self.kill();
         self.exited().await;
-        self.0.plan.gateway.close().await;
+        if let Connection::Real { gateway, .. } = &self.0.connection {
+            gateway.close().await;
+        } else if let Some(node) = self.node() {
+            node.writes_have_landed().await;
+        }
     }
 
     /// Cuts the replica off from the API server until the returned guard is dropped. The replica's connections stay
@@ -96,15 +106,20 @@ impl Replica {
         !self.is_frozen() && self.ask(Question::Status(Vec::new())).await.is_some_and(|status| status.leads)
     }
 
-    /// Starts a replica that connects with `access`. That is the plan's gateway, except on a cluster set up with
-    /// `as_found`.
-    pub(crate) async fn start(plan: Plan, access: &Access, sandbox: &Sandbox) -> Result<Self> {
+    /// Starts a replica that connects with `access`. That leads to `gateway`, except on a cluster set up with
+    /// `as_found`. The API server calls the replica's webhooks at `webhook_url`, which is `None` if the operator has no
+    /// webhooks or has set its own URL.
+    pub(crate) async fn start(
+        plan: Plan,
+        (access, gateway): (&Access, Gateway),
+        webhook_url: Option<String>,
+        sandbox: &Sandbox,
+    ) -> Result<Self> {
         let (name, (link, socket)) = (title(&plan), Link::new()?);
-        let mut process = match &plan.subject.0 {
+        let process = match &plan.subject.0 {
             Form::InProcess(maker) => {
                 let config = access.config().await?;
-                let operator = plan
-                    .webhook_url
+                let operator = webhook_url
                     .iter()
                     .fold(maker.take()?, |operator, url| inspection::reached_at(operator, url));
                 threads::start(name, operator, config, socket, sandbox.new_log()?)?
@@ -112,7 +127,7 @@ impl Replica {
             Form::Binary(binary) => {
                 let kubeconfig =
                     sandbox.write(&format!("kubeconfig-{}", plan.number), access.to_json().to_string())?;
-                let wiring = plan.webhook_url.iter().flat_map(|url| {
+                let wiring = webhook_url.iter().flat_map(|url| {
                     [format!("--webhook-url={url}"), "--webhook-bind-address=127.0.0.1:0".into()]
                 });
                 let mut command = binary.command(wiring.chain(["--answer-on-stdin".into()]));
@@ -124,13 +139,33 @@ impl Replica {
                 )?
             }
         };
+        Ok(Self::new(plan, process, Connection::Real { link, gateway }))
+    }
+
+    pub(crate) fn simulated(plan: Plan, node: Arc<Node>, answerer: Answerer) -> Self {
+        let process = Process::new(title(&plan), Body::Simulated(node), None);
+        Self::new(plan, process, Connection::Simulated(answerer))
+    }
+
+    fn new(plan: Plan, mut process: Process, connection: Connection) -> Self {
         // The cluster prints the replica's log, so the process must not print it too.
         process.shows_log_on_panic = false;
-        Ok(Self(Arc::new(Parts { plan, process, link, is_lagging: AtomicBool::new(false) })))
+        Self(Arc::new(Parts { plan, process, connection, is_lagging: AtomicBool::new(false) }))
+    }
+
+    /// The inspector of a simulated replica.
+    pub(crate) fn inspector(&self) -> Option<&Inspector> {
+        if let Connection::Simulated(answerer) = &self.0.connection {
+            Some(answerer.inspector())
+        } else {
+            None
+        }
     }
 
     pub(crate) fn kill(&self) {
-        self.0.plan.gateway.sever();
+        if let Connection::Real { gateway, .. } = &self.0.connection {
+            gateway.sever();
+        }
         self.signal(Signal::Kill);
     }
 
@@ -142,13 +177,15 @@ impl Replica {
         &self.0.plan.subject
     }
 
-    pub(crate) fn description(&self) -> &Description {
+    pub(crate) fn description(&self) -> &Arc<Description> {
         &self.0.plan.description
     }
 
     /// Whether the replica is running, and is neither frozen nor cut off from the API server.
     pub(crate) fn is_active(&self) -> bool {
-        self.status().is_none() && !self.is_frozen() && !self.0.plan.traffic.faults.cut_off(self.number())
+        let is_cut_off = self.0.plan.traffic.faults.cut_off(self.number())
+            || self.node().is_some_and(|node| node.is_cut_off());
+        self.status().is_none() && !self.is_frozen() && !is_cut_off
     }
 
     /// Marks a standby whose watches a sweep is stalling on purpose, so that `settle` does not wait for those watches.
@@ -157,12 +194,15 @@ impl Replica {
     }
 
     pub(crate) fn is_lagging(&self) -> bool {
-        self.0.is_lagging.load(Ordering::SeqCst)
+        self.0.is_lagging.load(Ordering::SeqCst) || self.node().is_some_and(|node| node.is_lagging())
     }
 
     /// Returns `None` once the replica has ended. A frozen replica does not answer until it is thawed.
     pub(crate) async fn ask(&self, question: Question) -> Option<Status> {
-        self.0.link.ask(question).await
+        match &self.0.connection {
+            Connection::Real { link, .. } => link.ask(question).await,
+            Connection::Simulated(answerer) => self.status().is_none().then(|| answerer.answer(question)),
+        }
     }
 }
 

@@ -69,6 +69,18 @@ impl Maker {
 }
 
 impl Subject {
+    /// Makes an operator for a simulation, which starts it many times and in this process.
+    pub(crate) fn make_in_memory(&self) -> Result<Operator> {
+        match &self.0 {
+            Form::InProcess(maker) if maker.make.is_some() => maker.take(),
+            _ => Err(Error(
+                "a simulation starts the operator many times, inside the test's process. Pass a function that makes \
+                 the `Operator`, as in `|| Operator::new(..)`"
+                    .into(),
+            )),
+        }
+    }
+
     /// Returns the operator's description. `namespace` is the default namespace that the replica's kubeconfig will
     /// have.
     pub(crate) async fn describe(&self, namespace: &str) -> Result<Description> {

@@ -18,13 +18,8 @@ use tokio::runtime::Builder;
 use crate::{
     error::{Context, Result},
     logs,
-    process::{Body, Process, Threads},
+    process::{Body, FAILURE, KILLED, Process, SUCCESS, Threads},
 };
-
-/// Raw Unix wait statuses for exit code 0, exit code 1, and death by SIGKILL.
-const SUCCESS: i32 = 0;
-const FAILURE: i32 = 1 << 8;
-const KILLED: i32 = 9;
 
 /// How long shutdown waits for a hook that is blocking its thread. After that, the thread is abandoned.
 const LAST_BREATH: Duration = Duration::from_secs(5);

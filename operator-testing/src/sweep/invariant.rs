@@ -16,7 +16,7 @@ use super::{
 use crate::naming::{Address, Territory};
 
 thread_local! {
-    /// This is `Some` while the thread is checking an invariant. The panic hook then stores the panic's message here
+    /// This is `Some` while the thread is in `catch_quietly`. The panic hook then stores the panic's message here
     /// instead of printing it.
     static CAUGHT: RefCell<Option<String>> = const { RefCell::new(None) };
 }
@@ -24,36 +24,23 @@ thread_local! {
 /// If a state has more objects than this, the failure report is not narrowed to the objects that break the invariant.
 const MOST_SUSPECTS: usize = 500;
 
-pub(super) struct Invariant<'a> {
+pub(crate) struct Invariant<'a> {
     check: &'a (dyn Fn(&State) + Sync),
     asked: Mutex<BTreeSet<Resource>>,
 }
 
-pub(super) struct Violation {
+pub(crate) struct Violation {
     /// The location and the message of the invariant's panic.
-    pub(super) message: String,
+    pub(crate) message: String,
     /// How many transitions of the timeline lead to the state that breaks the invariant.
-    pub(super) length: usize,
+    pub(crate) length: usize,
     /// The objects that are needed for this failure. Without any one of them, the invariant would hold or would fail at
     /// a different assertion.
-    pub(super) culprits: BTreeSet<Address>,
+    pub(crate) culprits: BTreeSet<Address>,
 }
 
 impl<'a> Invariant<'a> {
-    pub(super) fn new(check: &'a (dyn Fn(&State) + Sync)) -> Self {
-        static HOOK: Once = Once::new();
-        HOOK.call_once(|| {
-            let usual = std::panic::take_hook();
-            std::panic::set_hook(Box::new(move |panic| {
-                let place = panic.location().map(|place| format!("{place}: ")).unwrap_or_default();
-                let note = |caught: &mut String| {
-                    *caught = format!("{place}{}", panic.payload_as_str().unwrap_or("it panicked"))
-                };
-                if CAUGHT.try_with(|caught| caught.borrow_mut().as_mut().map(note)).ok().flatten().is_none() {
-                    usual(panic);
-                }
-            }));
-        });
+    pub(crate) fn new(check: &'a (dyn Fn(&State) + Sync)) -> Self {
         let invariant = Self { check, asked: Mutex::default() };
         // Call the invariant on an empty state to learn which kinds it reads. Most invariants read all their kinds on
         // every call, so this usually saves repeating the scenario with more kinds observed.
@@ -62,12 +49,12 @@ impl<'a> Invariant<'a> {
     }
 
     /// The kinds that the invariant has read so far.
-    pub(super) fn kinds(&self) -> BTreeSet<Resource> {
+    pub(crate) fn kinds(&self) -> BTreeSet<Resource> {
         self.asked.lock().clone()
     }
 
     /// Finds the first state of `timeline` that breaks the invariant.
-    pub(super) fn first_violation(&self, timeline: &Timeline, territory: &Territory) -> Option<Violation> {
+    pub(crate) fn first_violation(&self, timeline: &Timeline, territory: &Territory) -> Option<Violation> {
         let (mut before, mut objects) = (timeline.start.clone(), timeline.start.clone());
         for length in 0..=timeline.transitions.len() {
             if let Some(transition) = length.checked_sub(1).and_then(|last| timeline.transitions.get(last)) {
@@ -110,10 +97,27 @@ impl<'a> Invariant<'a> {
     }
 
     fn complaint(&self, objects: &Snapshot, before: &Snapshot, territory: &Territory) -> Option<String> {
-        CAUGHT.set(Some("it panicked".into()));
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            (self.check)(&State { objects, before, territory, asked: &self.asked })
-        }));
-        CAUGHT.take().filter(|_| outcome.is_err())
+        catch_quietly(|| (self.check)(&State { objects, before, territory, asked: &self.asked })).err()
     }
+}
+
+/// Calls `work`. If it panics, returns the location and the message of the panic instead of printing them.
+pub(crate) fn catch_quietly<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            let place = panic.location().map(|place| format!("{place}: ")).unwrap_or_default();
+            let note = |caught: &mut String| {
+                *caught = format!("{place}{}", panic.payload_as_str().unwrap_or("it panicked"))
+            };
+            if CAUGHT.try_with(|caught| caught.borrow_mut().as_mut().map(note)).ok().flatten().is_none() {
+                usual(panic);
+            }
+        }));
+    });
+    CAUGHT.set(Some(String::new()));
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    let caught = CAUGHT.take().filter(|caught| !caught.is_empty());
+    outcome.map_err(|_| caught.unwrap_or_else(|| "it panicked".into()))
 }

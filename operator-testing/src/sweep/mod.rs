@@ -4,19 +4,23 @@
 //! every recorded [`state`], and [`story`] lists the changes that led to a failure.
 
 mod case;
-mod invariant;
-mod observer;
-mod progress;
+pub(crate) mod coverage;
+pub(crate) mod invariant;
+pub(crate) mod observer;
+pub(crate) mod progress;
+pub(crate) mod sample;
 pub(crate) mod state;
-mod story;
-mod trial;
+pub(crate) mod story;
+pub(crate) mod trial;
 
-use std::{collections::BTreeSet, env};
+use std::collections::BTreeSet;
 
 use self::{
     case::{Case, Mishap},
+    coverage::Coverage,
     invariant::Invariant,
     progress::Progress,
+    sample::{sample_from_environment, test_name, variable},
     state::{Resource, State},
     trial::Trial,
 };
@@ -26,8 +30,6 @@ use crate::{
 };
 
 const CASE: &str = "OPERATOR_SWEEP_CASE";
-const SAMPLE: &str = "OPERATOR_SWEEP_SAMPLE";
-const SEED: &str = "OPERATOR_SWEEP_SEED";
 
 /// The case name of the run that has no fault.
 const NO_FAULT: &str = "no-fault";
@@ -77,34 +79,6 @@ pub struct Sweep {
     only: Option<String>,
 }
 
-/// What a [`Sweep`] that passed has covered.
-#[derive(Clone, Debug, Default)]
-pub struct Coverage {
-    cases: Vec<String>,
-    missed: Vec<String>,
-    states: usize,
-}
-
-impl Coverage {
-    /// The names of the cases whose fault was injected, such as `crash-after patch claims/status a 1`. A name consists
-    /// of the fault, the verb, the resource, the object, and a number that says which of the matching writes got the
-    /// fault.
-    pub fn cases(&self) -> &[String] {
-        &self.cases
-    }
-
-    /// The cases whose fault could not be injected, because the operator did not make the write again. That happens,
-    /// for example, when two runs of the scenario batch their changes differently.
-    pub fn missed(&self) -> &[String] {
-        &self.missed
-    }
-
-    /// How many states the invariant was checked on.
-    pub fn states(&self) -> usize {
-        self.states
-    }
-}
-
 impl Sweep {
     /// Creates a sweep that starts one replica of `operator` before each run of the scenario.
     pub fn new(operator: impl Into<Subject>) -> Self {
@@ -139,9 +113,8 @@ impl Sweep {
         invariant: impl Fn(&State) + Sync,
         scenario: impl AsyncFn(&Cluster) -> Result,
     ) -> Result<Coverage> {
-        let (only, sample) = (variable(CASE).or(self.only), sample_from_environment(self.sample)?);
-        let name =
-            std::thread::current().name().filter(|name| *name != "main").unwrap_or_default().to_owned();
+        let (only, sample) = (variable(CASE).or(self.only), sample_from_environment("SWEEP", self.sample)?);
+        let name = test_name();
         let invariant = Invariant::new(&invariant);
         let mut runner = Runner {
             setup: &self.setup,
@@ -173,7 +146,7 @@ impl Sweep {
         let cases = Vec::from_iter(cases);
         let (total, cases) = (cases.len(), sampled(cases, sample));
 
-        let mut progress = Progress::new(&runner.name, cases.len());
+        let mut progress = Progress::new(&format!("sweeping {}", runner.name), cases.len());
         if let Some((count, seed)) = sample.filter(|(count, _)| *count < total) {
             progress.say(&format!("a sample of {count} of {total} cases, with the seed {seed}"));
         }
@@ -224,6 +197,7 @@ impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
     async fn strike(&mut self, case: &Case) -> Result<bool> {
         let has_struck = self.run(Some(case)).await?.strike.is_some();
         self.coverage.cases.extend(has_struck.then(|| case.to_string()));
+        self.coverage.faults += usize::from(has_struck);
         Ok(has_struck)
     }
 
@@ -250,7 +224,7 @@ impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
             return Err(self.report(
                 case,
                 &headline,
-                &story::tell(&trial.timeline, &trial.writes, trial.strike.as_ref(), violation.as_ref()),
+                &story::tell(&trial.timeline, &trial.writes, trial.strike.as_slice(), violation.as_ref()),
                 &trial,
             ));
         }
@@ -272,27 +246,6 @@ impl<Scenario: AsyncFn(&Cluster) -> Result> Runner<'_, Scenario> {
             "the sweep fails in the case `{name}`: {headline}\n\nWhat happened:{story}{replay}{logs}"
         ))
     }
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.trim().is_empty())
-}
-
-fn sample_from_environment(chosen: Option<(usize, u64)>) -> Result<Option<(usize, u64)>> {
-    fn number<T: std::str::FromStr>(name: &str, text: &str) -> Result<T> {
-        text.trim().parse().map_err(|_| Error(format!("{name} is {text:?}. Set it to a whole number")))
-    }
-    let (cases, seed) = chosen.unzip();
-    let cases = match variable(SAMPLE) {
-        Some(text) if text == "all" => None,
-        Some(text) => Some(number(SAMPLE, &text).map_err(|Error(error)| Error(error + ", or to `all`"))?),
-        None => cases,
-    };
-    if cases == Some(0) {
-        return Err(Error("a sample of 0 cases would prove nothing. Make it 1 or more".into()));
-    }
-    let seed = variable(SEED).map(|text| number(SEED, &text)).transpose()?.or(seed).unwrap_or(0);
-    Ok(cases.map(|cases| (cases, seed)))
 }
 
 /// Chooses the cases of a sample, and keeps them in their original order.

@@ -27,15 +27,17 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 /// The creation, update or removal of one object.
 #[derive(Clone)]
-pub(super) struct Transition {
-    pub(super) version: u64,
-    pub(super) address: Address,
-    pub(super) new: Option<Arc<Value>>,
+pub(crate) struct Transition {
+    pub(crate) version: u64,
+    pub(crate) address: Address,
+    pub(crate) new: Option<Arc<Value>>,
+    /// The number of the replica that made the change, or 0 for the test. Only the model of the API server tells.
+    pub(crate) author: Option<usize>,
 }
 
 impl Transition {
     /// Applies the transition to `objects`, and returns the previous version of the object.
-    pub(super) fn apply_to(&self, objects: &mut Snapshot) -> Option<Arc<Value>> {
+    pub(crate) fn apply_to(&self, objects: &mut Snapshot) -> Option<Arc<Value>> {
         match &self.new {
             Some(object) => objects.insert(self.address.clone(), object.clone()),
             None => objects.remove(&self.address),
@@ -45,9 +47,9 @@ impl Transition {
 
 /// The state at the start, and each step from there.
 #[derive(Default)]
-pub(super) struct Timeline {
-    pub(super) start: Snapshot,
-    pub(super) transitions: Vec<Transition>,
+pub(crate) struct Timeline {
+    pub(crate) start: Snapshot,
+    pub(crate) transitions: Vec<Transition>,
 }
 
 #[derive(Default)]
@@ -60,14 +62,14 @@ struct Track {
     has_gap: bool,
 }
 
-pub(super) struct Observer {
+pub(crate) struct Observer {
     start: Snapshot,
     tracks: BTreeMap<Resource, Arc<Mutex<Track>>>,
     _watches: JoinSet<()>,
 }
 
 impl Observer {
-    pub(super) async fn start(client: &Client, resources: &BTreeSet<Resource>) -> Result<Self> {
+    pub(crate) async fn start(client: &Client, resources: &BTreeSet<Resource>) -> Result<Self> {
         let (mut start, mut tracks, mut watches) = (Snapshot::new(), BTreeMap::new(), JoinSet::new());
         for resource in resources {
             let (version, objects) = list(client, resource).await?.unzip();
@@ -81,7 +83,7 @@ impl Observer {
     }
 
     /// Waits until the observer has seen every write so far, and returns the timeline.
-    pub(super) async fn finish(self, cluster: &Cluster, writes: &Journal) -> Result<Timeline> {
+    pub(crate) async fn finish(self, cluster: &Cluster, writes: &Journal) -> Result<Timeline> {
         let mut transitions = Vec::new();
         for (resource @ (api_version, plural), track) in &self.tracks {
             let is_ours =
@@ -148,7 +150,7 @@ async fn follow(client: Client, resource: Resource, track: Arc<Mutex<Track>>) {
 
 impl Track {
     fn note(&mut self, version: u64, address: Address, new: Option<Arc<Value>>) {
-        let transition = Transition { version, address, new };
+        let transition = Transition { version, address, new, author: None };
         transition.apply_to(&mut self.objects);
         self.transitions.push(transition);
         self.version = Some(version);

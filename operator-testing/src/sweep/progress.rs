@@ -1,4 +1,4 @@
-//! Prints the progress of a long sweep. It writes directly to standard error, because the test runner would capture
+//! Prints the progress of a long sweep or simulation. It writes directly to standard error, because the test runner would capture
 //! `eprintln!`.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
 /// A line is shown at most this often, so a short sweep shows none.
 const PERIOD: Duration = Duration::from_secs(10);
 
-pub(super) struct Progress {
+pub(crate) struct Progress {
     name: String,
     total: usize,
     began: Instant,
@@ -17,19 +17,19 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(name: &str, total: usize) -> Self {
+    pub(crate) fn new(name: &str, total: usize) -> Self {
         Self { name: name.into(), total, began: Instant::now(), shown_at: Instant::now() }
     }
 
-    pub(super) fn reached(&mut self, done: usize) {
+    pub(crate) fn reached(&mut self, done: usize) {
         if self.shown_at.elapsed() >= PERIOD && done < self.total {
             self.shown_at = Instant::now();
             self.say(&line(done, self.total, self.began.elapsed()));
         }
     }
 
-    pub(super) fn say(&self, news: &str) {
-        let _ = writeln!(std::io::stderr(), "sweeping {}: {news}", self.name);
+    pub(crate) fn say(&self, news: &str) {
+        let _ = writeln!(std::io::stderr(), "{}: {news}", self.name);
     }
 }
 

@@ -13,20 +13,20 @@ use serde_json::Value;
 use crate::naming::{self, Address, Territory};
 
 /// A kind, by its API version and its plural.
-pub(super) type Resource = (String, String);
+pub(crate) type Resource = (String, String);
 
-pub(super) type Snapshot = BTreeMap<Address, Arc<Value>>;
+pub(crate) type Snapshot = BTreeMap<Address, Arc<Value>>;
 
-/// The cluster at one moment of a [`Sweep`](crate::Sweep). An invariant can ask it for objects of any kind.
+/// The cluster at one moment of a [`Sweep`](crate::Sweep) or a [`Simulation`](crate::Simulation). An invariant can ask it for objects of any kind.
 ///
 /// Name an object as `namespace/name`. The name alone is enough if the object is in the cluster's namespace or is
 /// cluster-scoped. The invariant fails if it reads an object that does not decode as a `K`.
 pub struct State<'a> {
-    pub(super) objects: &'a Snapshot,
-    pub(super) before: &'a Snapshot,
-    pub(super) territory: &'a Territory,
+    pub(crate) objects: &'a Snapshot,
+    pub(crate) before: &'a Snapshot,
+    pub(crate) territory: &'a Territory,
     /// Every kind that the invariant has read.
-    pub(super) asked: &'a Mutex<BTreeSet<Resource>>,
+    pub(crate) asked: &'a Mutex<BTreeSet<Resource>>,
 }
 
 impl State<'_> {

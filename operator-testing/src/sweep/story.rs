@@ -36,29 +36,27 @@ const NOISE: [&str; 11] = [
     "metadata.deletionTimestamp",
 ];
 
-/// The line that describes a fault, and the newest resource version that had been written when the fault was injected.
-pub(super) struct Strike {
-    pub(super) version: u64,
-    pub(super) line: String,
+/// A line about a fault or another event that changed no object, and the newest resource version at that moment.
+pub(crate) struct Strike {
+    pub(crate) version: u64,
+    pub(crate) line: String,
 }
 
 /// Returns the numbered list of changes. If there is a `violation`, the list ends at that state, and includes only the
 /// objects that are needed to break the invariant.
-pub(super) fn tell(
+pub(crate) fn tell(
     timeline: &Timeline,
     writes: &[Write],
-    strike: Option<&Strike>,
+    strikes: &[Strike],
     violation: Option<&Violation>,
 ) -> String {
     let length = violation.map_or(timeline.transitions.len(), |violation| violation.length);
     let (mut objects, mut steps, mut left_out) = (timeline.start.clone(), Vec::new(), 0);
-    let mut strike = strike;
+    let mut strikes = strikes.iter().peekable();
     for (position, transition) in timeline.transitions.iter().take(length).enumerate() {
-        steps.extend(
-            strike
-                .take_if(|strike| strike.version < transition.version)
-                .map(|strike| format!("FAULT: {}", strike.line)),
-        );
+        while let Some(strike) = strikes.next_if(|strike| strike.version < transition.version) {
+            steps.push(strike.line.clone());
+        }
         let old = transition.apply_to(&mut objects);
         let matters = violation.is_none_or(|violation| {
             position + 1 == length || violation.culprits.contains(&transition.address)
@@ -70,7 +68,7 @@ pub(super) fn tell(
             false => left_out += 1,
         }
     }
-    steps.extend(strike.filter(|_| violation.is_none()).map(|strike| format!("FAULT: {}", strike.line)));
+    steps.extend(strikes.filter(|_| violation.is_none()).map(|strike| strike.line.clone()));
     let skipped = steps.len().saturating_sub(MOST_STEPS);
     let mut story: String = steps
         .iter()
@@ -86,7 +84,7 @@ pub(super) fn tell(
     story
 }
 
-fn author(Transition { version, address, new }: &Transition, writes: &[Write]) -> String {
+fn author(Transition { version, address, new, author }: &Transition, writes: &[Write]) -> String {
     let mut ours = writes.iter().filter(|write| write.address == *address);
     let write = match new {
         Some(object) if object["metadata"].get("deletionTimestamp").is_none() => {
@@ -98,7 +96,7 @@ fn author(Transition { version, address, new }: &Transition, writes: &[Write]) -
             write.version.is_none_or(|written| written == *version) || (new.is_none() && write.ends_object)
         }),
     };
-    match write.map(|write| write.author) {
+    match author.or(write.map(|write| write.author)) {
         Some(0) => "the test".into(),
         Some(replica) => format!("replica {replica}"),
         None => "the cluster".into(),

@@ -99,12 +99,12 @@ pub(super) async fn run(
 
 /// Returns the kinds that the operator declares, except Leases, because the lock's renewals would clutter a failure
 /// report.
-pub(super) fn kinds_of(operator: &Description) -> Vec<Resource> {
+pub(crate) fn kinds_of(operator: &Description) -> Vec<Resource> {
     let kinds = operator.kinds.iter().filter(|kind| kind.plural != "leases");
     kinds.map(|kind| (kind.api_version.clone(), kind.plural.clone())).collect()
 }
 
-async fn check_restart(cluster: &Cluster, writes_before: usize) -> Result {
+pub(crate) async fn check_restart(cluster: &Cluster, writes_before: usize) -> Result {
     cluster.fail_over().await?;
     cluster.settle().await?;
     let writes = cluster.requests(Requests::writes());
@@ -239,6 +239,6 @@ impl Saboteur<'_> {
     fn strike(&self, victim: &Replica) -> Strike {
         let write = self.caught().map(|write| write.to_string()).unwrap_or_default();
         let version = self.journal.lock().iter().filter_map(|write| write.version).max().unwrap_or(0);
-        Strike { version, line: self.case.mishap.describe(victim.number(), &write) }
+        Strike { version, line: format!("FAULT: {}", self.case.mishap.describe(victim.number(), &write)) }
     }
 }

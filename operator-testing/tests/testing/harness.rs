@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::{api::authorization::v1::SubjectAccessReview, jiff::Timestamp};
+use k8s_openapi::{api::authorization::v1::SelfSubjectAccessReview, jiff::Timestamp};
 use operator_core::Cause;
 
 use crate::kinds::*;
@@ -328,7 +328,7 @@ fn settling_waits_for_a_late_watch_and_puts_off_no_timer() -> Outcome {
 struct Copier {
     pages: Writer<ConfigMap>,
     #[handle(verbs = [create])]
-    reviews: Raw<SubjectAccessReview>,
+    reviews: Raw<SelfSubjectAccessReview>,
     #[handle(verbs = [create])]
     trials: Raw<ConfigMap>,
 }
@@ -339,7 +339,7 @@ impl Copier {
     async fn copy(&self, cx: &Cx, original: &ConfigMap) -> Result<()> {
         let mut copy = page(&format!("copy-{}", original.uid().unwrap()), "");
         copy.metadata.namespace = original.namespace();
-        self.reviews.all(cx).create(&Default::default(), &SubjectAccessReview::default()).await?;
+        self.reviews.all(cx).create(&Default::default(), &SelfSubjectAccessReview::default()).await?;
         let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
         self.trials.namespaced(cx, "default").create(&dry_run, &copy).await?;
         if text_of(original).is_empty() {

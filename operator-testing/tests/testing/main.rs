@@ -2,7 +2,10 @@
 
 mod kinds;
 
+mod built_in;
+mod conformance;
 mod harness;
+mod modelling;
 
 mod existing;
 mod isolation;
@@ -13,4 +16,5 @@ mod settling;
 mod statuses;
 
 mod planted;
+mod simulating;
 mod sweeping;

@@ -56,7 +56,7 @@ fn a_refused_call_is_not_made_and_a_call_whose_reply_is_lost_is() -> Outcome {
 }
 
 #[tokio::test]
-async fn a_sweep_finds_a_call_that_a_crash_repeats() -> Outcome {
+async fn a_sweep_and_a_simulation_find_a_call_that_a_crash_repeats() -> Outcome {
     let scenario = async |cluster: &Cluster| {
         let carrier = Carrier::default();
         cluster.run(shipper(&carrier)).await?;
@@ -65,6 +65,10 @@ async fn a_sweep_finds_a_call_that_a_crash_repeats() -> Outcome {
         assert_eq!(carrier.lock().len(), 1, "it is shipped twice");
         Ok(())
     };
+    assert_has(
+        operator_testing::Simulation::on(cluster()).run(|_| {}, scenario).await,
+        &["it is shipped twice"],
+    );
     assert_has(
         Sweep::on(cluster()).run(|_| {}, scenario).await,
         &["the case `crash-after create outside ship-parcel 1`", "it is shipped twice"],

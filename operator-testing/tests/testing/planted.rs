@@ -1,4 +1,5 @@
-//! Bugs that pass a plain test, but that a `Sweep` finds by injecting each fault at each write.
+//! Bugs that pass a plain test, but that a `Sweep` finds by injecting each fault at each write. A `Simulation` finds
+//! each of them too.
 //!
 //! Each operator has its bug only if it is given `Planted(true)`. Without it, the same case passes.
 
@@ -8,27 +9,40 @@ use std::{
 };
 
 use operator_core::Hooks;
+use operator_testing::Simulation;
 use parking_lot::Mutex;
 
 use crate::kinds::*;
 
-struct Planted(bool);
+pub struct Planted(pub bool);
 
 /// Asserts that a sweep fails in `case` with the bug planted and passes without the bug, and returns the failure
 /// report. A sweep's first run injects no fault, so that run serves as the plain test.
 async fn is_found<C: Controller + Hooks>(
     case: &str,
     invariant: fn(&State),
-    scenario: impl AsyncFn(&Cluster) -> Outcome,
+    scenario: impl AsyncFn(&Cluster) -> Outcome + Sync,
 ) -> String {
-    let sweep = |is_planted| Sweep::new(move || operator::<C>().given(Planted(is_planted)));
+    let setup = |is_planted| Cluster::builder().operator(move || operator::<C>().given(Planted(is_planted)));
+    is_simulated(setup, invariant, &scenario).await;
+    let sweep = |is_planted| Sweep::on(setup(is_planted));
     let report =
         assert_has(sweep(true).run(invariant, &scenario).await, &[&format!("fails in the case `{case}`")]);
     sweep(false).only(case).run(invariant, &scenario).await.unwrap();
     report
 }
 
-async fn two_orders(cluster: &Cluster) -> Outcome {
+/// Asserts that a simulation with the default sample fails with the bug planted, and passes without the bug.
+async fn is_simulated(
+    setup: impl Fn(bool) -> ClusterBuilder,
+    invariant: fn(&State),
+    scenario: impl AsyncFn(&Cluster) -> Outcome + Sync,
+) {
+    assert_has(Simulation::on(setup(true)).run(invariant, &scenario).await, &["OPERATOR_SIMULATION_CASE="]);
+    Simulation::on(setup(false)).sample(20, 0).run(invariant, &scenario).await.unwrap();
+}
+
+pub async fn two_orders(cluster: &Cluster) -> Outcome {
     for name in ["b", "a"] {
         cluster.apply(&order(name, "")).await?;
         cluster.settle().await?;
@@ -47,7 +61,7 @@ fn no_address_shows_twice(state: &State) {
     }
 }
 
-fn anything_goes(_: &State) {}
+pub fn anything_goes(_: &State) {}
 
 type Taken = BTreeSet<String>;
 
@@ -243,11 +257,11 @@ async fn half_a_config_that_is_published_for_a_moment() {
         assert_eq!(text_of(&cluster.get("menu").await?), "ab");
         Ok(())
     };
-    let sweep = |is_planted| {
-        Sweep::on(
-            cluster().second_pass(false).operator(move || operator::<Piecemeal>().given(Planted(is_planted))),
-        )
+    let setup = |is_planted| {
+        cluster().second_pass(false).operator(move || operator::<Piecemeal>().given(Planted(is_planted)))
     };
+    is_simulated(setup, never_shrinks, scenario).await;
+    let sweep = |is_planted| Sweep::on(setup(is_planted));
     let case = "crash-after patch configmaps menu 2";
     assert_has(
         sweep(true).run(never_shrinks, scenario).await,
@@ -296,16 +310,18 @@ impl Stale {
 
 #[tokio::test]
 async fn state_that_a_standby_loaded_long_before_it_leads() {
-    let sweep = |is_planted| {
+    let setup = |is_planted| {
         // With an Order already present, the first write comes as soon as the operator starts. The standby's watches
         // must lag behind that write too.
-        Sweep::on(cluster().object(&order("b", "")).operator(move || {
+        cluster().object(&order("b", "")).operator(move || {
             operator::<Loader>()
                 .controller::<Stale>()
                 .given(Planted(is_planted))
                 .given(Arc::<Mutex<Option<Taken>>>::default())
-        }))
+        })
     };
+    is_simulated(setup, no_address_shows_twice, two_orders).await;
+    let sweep = |is_planted| Sweep::on(setup(is_planted));
     let case = "failover patch orders/status b 1";
     assert_has(
         sweep(true).run(no_address_shows_twice, two_orders).await,
@@ -333,8 +349,8 @@ impl Cashier {
 
 #[tokio::test]
 async fn a_charge_in_an_outside_system_that_is_made_twice() {
-    let sweep = async |sweep: Sweep, is_planted: bool| {
-        let scenario = async |cluster: &Cluster| {
+    let scenario = |is_planted| {
+        async move |cluster: &Cluster| {
             let bank = Bank::default();
             let theirs = bank.clone();
             cluster
@@ -343,12 +359,16 @@ async fn a_charge_in_an_outside_system_that_is_made_twice() {
             two_orders(cluster).await?;
             assert!(bank.lock().values().all(|charges| *charges == 1), "{:?}", bank.lock());
             Ok(())
-        };
-        sweep.run(anything_goes, scenario).await
+        }
     };
     assert_has(
-        sweep(Sweep::on(cluster()), true).await,
+        Simulation::on(cluster()).run(anything_goes, scenario(true)).await,
+        &["OPERATOR_SIMULATION_CASE="],
+    );
+    Simulation::on(cluster()).sample(20, 0).run(anything_goes, scenario(false)).await.unwrap();
+    assert_has(
+        Sweep::on(cluster()).run(anything_goes, scenario(true)).await,
         &["`crash-before patch orders/status b 1`", r#""b": 2"#],
     );
-    assert_eq!(sweep(Sweep::on(cluster()), false).await.unwrap().cases().len(), 8);
+    assert_eq!(Sweep::on(cluster()).run(anything_goes, scenario(false)).await.unwrap().cases().len(), 8);
 }

@@ -1,9 +1,11 @@
 //! Matches the items of a list after a hook ran to the items before, so that fields which the Rust type lacks stay with
 //! their item.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use serde_json::Value;
+
+use crate::types::HashMap;
 
 /// For each item of `after`, returns its index in `before`, or `None` if it is new. `sent` has the items of `before` as
 /// the API server sent them.
@@ -77,7 +79,7 @@ impl Pairing<'_> {
 
     /// Pairs the items that have equal keys, in list order.
     fn pair_by(&mut self, key_of: fn(&Self, &Value) -> Option<String>) {
-        let mut places = HashMap::<_, VecDeque<_>>::new();
+        let mut places = HashMap::<_, VecDeque<_>>::default();
         for (old, item) in self.before.iter().enumerate().filter(|(old, _)| !self.is_taken[*old]) {
             key_of(self, item).into_iter().for_each(|key| places.entry(key).or_default().push_back(old));
         }

@@ -1,6 +1,6 @@
 //! Checks a set's objects as a whole, and finds the kind and the key of each, before any of them is applied.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 
@@ -10,7 +10,7 @@ use crate::{
     context::{Cx, SetAccess},
     manifest::text_at,
     types::{
-        ClusterError, ErrorKind, KindInfo, ObjectKey,
+        ClusterError, ErrorKind, HashMap, KindInfo, ObjectKey,
         kind::{group_of, is_built_in_group},
     },
     write::children::Owner,
@@ -50,11 +50,11 @@ pub(super) async fn resolve(
     owner: &Owner<'_>,
     rendered: &[Rendered],
 ) -> Result<Vec<SetMember>, ClusterError> {
-    let (mut kinds, mut unserved) = (HashMap::new(), None);
+    let (mut kinds, mut unserved) = (HashMap::default(), None);
     for kind in rendered.iter().flat_map(|Rendered { object, .. }| defined_by(object)) {
         kinds.insert((kind.api_version.clone(), kind.kind.to_string()), Some(kind));
     }
-    let (mut members, mut origins) = (Vec::new(), HashMap::new());
+    let (mut members, mut origins) = (Vec::new(), HashMap::default());
     for given @ Rendered { origin, object } in rendered {
         let [api_version, name] = ["/apiVersion", "/kind"].map(|pointer| text_at(object, pointer).to_owned());
         let id = (api_version, name);

@@ -1,14 +1,12 @@
 //! Filling in the times and generations of conditions, wherever they stand in a status.
 
-use std::collections::HashSet;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
 use super::entries::best_matches;
 use crate::{
     diff::{FieldSet, PathElement, Schema},
-    types::UNSTAMPED,
+    types::{HashSet, UNSTAMPED},
 };
 
 /// The name of a list of conditions.

@@ -1,0 +1,271 @@
+//! Validates a custom object against the schema of its CRD.
+//!
+//! An update may keep a value that has become invalid, for example under a stricter CRD. So each value is paired with
+//! its old version, and one that has not changed is not checked.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::jiff::{Timestamp, civil::Date};
+use regex::Regex;
+use serde_json::{Value, json};
+
+use super::{
+    refusal::{FieldError, Outcome, Stop},
+    schema::Schema,
+};
+
+/// The API server evaluates no CEL rule on an object that has an error with one of these reasons.
+const BLOCKING: [&str; 5] = [
+    "FieldValueNotSupported",
+    "FieldValueRequired",
+    "FieldValueTooLong",
+    "FieldValueTooMany",
+    "FieldValueTypeInvalid",
+];
+
+/// The formats that the API server checks and the model does not. The server ignores any format that it does not know.
+const OTHER_FORMATS: &str = "bsonobjectid creditcard duration email hexcolor hostname isbn isbn10 isbn13 \
+    k8s-long-name k8s-short-name mac rgbcolor ssn uri uuid3 uuid4 uuid5";
+
+/// Adds the errors of `new` to `errors`, which holds those of its metadata.
+pub(super) fn validate(
+    schema: &Schema,
+    (new, old): (&Value, Option<&Value>),
+    errors: &mut Vec<FieldError>,
+) -> Outcome<()> {
+    let root = Place { schema, path: String::new(), value: new, old };
+    root.check(errors)?;
+    let has_duplicates = |old| {
+        let mut found = Vec::new();
+        Place { schema, path: String::new(), value: old, old: None }.check_keys(&mut found);
+        !found.is_empty()
+    };
+    let mut duplicates = Vec::new();
+    root.check_keys(&mut duplicates);
+    if !duplicates.is_empty() && !old.is_some_and(has_duplicates) {
+        errors.extend(duplicates);
+    }
+    if !schema.has_rules() {
+        return Ok(());
+    } else if errors.iter().any(|error| BLOCKING.contains(&error.reason)) {
+        let note = "some validation rules were not checked because the object was invalid";
+        errors.push(FieldError::invalid("", &Value::Null, note));
+        return Ok(());
+    }
+    root.check_rules(false, errors)
+}
+
+/// One value of the object.
+struct Place<'a> {
+    schema: &'a Schema,
+    path: String,
+    value: &'a Value,
+    old: Option<&'a Value>,
+}
+
+impl<'a> Place<'a> {
+    /// The values directly below this one. An item has an old version only if its list has keys.
+    fn below(&self) -> Vec<Self> {
+        let Self { schema, path, value, old } = self;
+        let members = value.as_object().into_iter().flatten().filter_map(|(name, value)| {
+            let schema = schema.properties.get(name).or(schema.additional_properties.as_deref())?;
+            Some(Self { schema, path: self.path_of(name), value, old: old.and_then(|old| old.get(name)) })
+        });
+        let has_keys = schema.list_keys().is_some_and(|keys| !keys.is_empty());
+        let items = value.as_array().into_iter().flatten().enumerate().filter_map(|(index, value)| {
+            let mut olds = old.filter(|_| has_keys).and_then(Value::as_array).into_iter().flatten();
+            let old = olds.find(|old| schema.key_of(old) == schema.key_of(value));
+            Some(Self { schema: schema.items.as_deref()?, path: format!("{path}[{index}]"), value, old })
+        });
+        members.chain(items).collect()
+    }
+
+    fn path_of(&self, name: &str) -> String {
+        if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
+    }
+
+    fn check(&self, errors: &mut Vec<FieldError>) -> Outcome<()> {
+        let Self { schema, path, value, old } = self;
+        if *old == Some(value) || (value.is_null() && schema.nullable) {
+            return Ok(());
+        }
+        let found = match value {
+            Value::Null => "null",
+            Value::Bool(_) => "boolean",
+            Value::Number(number) if number.is_i64() => "integer",
+            Value::Number(_) => "number",
+            Value::String(_) => "string",
+            Value::Array(_) => "array",
+            Value::Object(_) => "object",
+        };
+        let wanted = if schema.is_int_or_string { "integer,string" } else { &schema.type_ };
+        if !wanted.is_empty() && !wanted.contains(found) && (wanted, found) != ("number", "integer") {
+            errors.push(self.wrong_type(wanted, found));
+        }
+        if !schema.choices.is_empty() && !schema.choices.contains(value) {
+            let choices = Vec::from_iter(schema.choices.iter().map(Value::to_string)).join(", ");
+            let message = format!("Unsupported value: {value}: supported values: {choices}");
+            errors.push(FieldError::new("FieldValueNotSupported", path, message));
+        }
+        match value {
+            Value::Number(number) => self.check_number(number.as_f64().unwrap_or_default(), errors),
+            Value::String(text) => errors.extend(self.check_text(text)?.into_iter().flatten()),
+            Value::Array(items) => {
+                errors.extend(self.check_size(items.len(), schema.min_items, schema.max_items))
+            }
+            Value::Object(members) => {
+                errors.extend(self.check_size(members.len(), schema.min_properties, schema.max_properties));
+                let missing = schema.required.iter().filter(|name| !members.contains_key(*name));
+                errors.extend(missing.map(|name| FieldError::required(&self.path_of(name))));
+            }
+            Value::Null | Value::Bool(_) => {}
+        }
+        self.check_alternatives(errors)?;
+        self.below().iter().try_for_each(|place| place.check(errors))
+    }
+
+    fn breaks(&self, rule: impl std::fmt::Display) -> FieldError {
+        FieldError::invalid(&self.path, self.value, &format!("{} in body {rule}", self.path))
+    }
+
+    fn wrong_type(&self, wanted: &str, found: &str) -> FieldError {
+        let message =
+            format!("Invalid value: {found:?}: {} in body must be of type {wanted}: {found:?}", self.path);
+        FieldError::new("FieldValueTypeInvalid", &self.path, message)
+    }
+
+    fn check_number(&self, number: f64, errors: &mut Vec<FieldError>) {
+        let Schema { minimum, maximum, exclusive_minimum, exclusive_maximum, multiple_of, .. } = *self.schema;
+        let bounds =
+            [(minimum, exclusive_minimum, "greater", 1.0), (maximum, exclusive_maximum, "less", -1.0)];
+        for (bound, is_exclusive, word, sign) in bounds {
+            let broken =
+                bound.filter(|bound| number * sign < bound * sign || (is_exclusive && number == *bound));
+            let or_equal = if is_exclusive { "" } else { " or equal to" };
+            errors.extend(
+                broken.map(|bound| self.breaks(format_args!("should be {word} than{or_equal} {bound}"))),
+            );
+        }
+        let broken = multiple_of.filter(|factor| (number / factor - (number / factor).round()).abs() > 1e-9);
+        errors.extend(broken.map(|factor| self.breaks(format_args!("should be a multiple of {factor}"))));
+    }
+
+    /// The API server reports only the first broken rule on a text's length and pattern, and then its format.
+    fn check_text(&self, text: &str) -> Outcome<[Option<FieldError>; 2]> {
+        let (schema, length) = (self.schema, text.chars().count());
+        let error = match (schema.max_length, schema.min_length, &schema.pattern) {
+            (Some(most), _, _) if length > most => Some(FieldError::too_long(&self.path, most)),
+            (_, Some(least), _) if length < least => {
+                Some(self.breaks(format_args!("should be at least {least} chars long")))
+            }
+            (_, _, Some(pattern)) => {
+                let regex = schema.regex.get_or_init(|| Regex::new(pattern).ok()).as_ref();
+                let regex = regex.ok_or_else(|| Stop::NotModelled(format!("the pattern `{pattern}`")))?;
+                (!regex.is_match(text)).then(|| self.breaks(format_args!("should match '{pattern}'")))
+            }
+            _ => None,
+        };
+        let is_address = |text: &str| text.parse::<IpAddr>().is_ok() || is_ipv4(text);
+        let has_format = match &*schema.format {
+            "byte" => BASE64_STANDARD.decode(text).is_ok(),
+            "date" => text.len() == 10 && text.parse::<Date>().is_ok(),
+            "date-time" | "datetime" => text.parse::<Timestamp>().is_ok(),
+            "ipv4" => is_ipv4(text),
+            "ipv6" => text.parse::<Ipv6Addr>().is_ok(),
+            "cidr" => text.split_once('/').is_some_and(|(address, bits)| {
+                is_address(address)
+                    && bits.parse::<u8>().is_ok_and(|bits| bits <= if is_ipv4(address) { 32 } else { 128 })
+            }),
+            "uuid" => hex::decode(text.replace('-', "")).is_ok_and(|bytes| bytes.len() == 16),
+            other if OTHER_FORMATS.split_whitespace().any(|format| format == other) => {
+                return Err(Stop::NotModelled(format!("the format `{other}` of {}", self.path)));
+            }
+            _ => true,
+        };
+        Ok([error, (!has_format).then(|| self.wrong_type(&schema.format, text))])
+    }
+
+    fn check_size(&self, size: usize, least: Option<usize>, most: Option<usize>) -> Option<FieldError> {
+        let unit = if self.value.is_array() { "items" } else { "properties" };
+        let too_few = least.filter(|least| size < *least);
+        let too_many = most.filter(|most| size > *most).map(|most| {
+            FieldError::new(
+                "FieldValueTooMany",
+                &self.path,
+                format!("Too many: {size}: must have at most {most} items"),
+            )
+        });
+        too_few.map(|least| self.breaks(format_args!("should have at least {least} {unit}"))).or(too_many)
+    }
+
+    /// Checks `allOf`, `anyOf`, `oneOf` and `not`. If no alternative fits, the errors of the closest one are reported.
+    fn check_alternatives(&self, errors: &mut Vec<FieldError>) -> Outcome<()> {
+        let errors_under = |schema| {
+            let mut errors = Vec::new();
+            Place { schema, path: self.path.clone(), value: self.value, old: None }
+                .check(&mut errors)
+                .map(|()| errors)
+        };
+        let Schema { all_of, any_of, one_of, not, .. } = self.schema;
+        let not = not.as_deref().map_or(&[][..], std::slice::from_ref);
+        for (word, schemas) in [("allOf", &all_of[..]), ("anyOf", any_of), ("oneOf", one_of), ("not", not)] {
+            let results = schemas.iter().map(errors_under).collect::<Outcome<Vec<_>>>()?;
+            let fitting = results.iter().filter(|errors| errors.is_empty()).count();
+            let is_met = match word {
+                "allOf" => fitting == results.len(),
+                "anyOf" => fitting > 0,
+                "oneOf" => fitting == 1,
+                _ => fitting == 0,
+            };
+            if !is_met && !results.is_empty() {
+                let rule = format!("{:?} does not validate its schemas under {word}", self.path);
+                errors.push(FieldError::invalid("", &json!(""), &rule));
+                match word {
+                    "allOf" => errors.extend(results.into_iter().flatten()),
+                    _ => errors.extend(results.into_iter().min_by_key(Vec::len).into_iter().flatten()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that no set has a value twice, and no list with keys has a key twice.
+    fn check_keys(&self, errors: &mut Vec<FieldError>) {
+        if let (Some(_), Value::Array(items)) = (self.schema.list_keys(), self.value) {
+            let (mut seen, mut reported) = (BTreeSet::new(), BTreeSet::new());
+            for (index, key) in items.iter().map(|item| self.schema.key_of(item)).enumerate() {
+                if !seen.insert(key.clone()) && reported.insert(key.clone()) {
+                    let message = format!("Duplicate value: {}", &key[2..]);
+                    errors.push(FieldError::new(
+                        "FieldValueDuplicate",
+                        &format!("{}[{index}]", self.path),
+                        message,
+                    ));
+                }
+            }
+        }
+        self.below().iter().for_each(|place| place.check_keys(errors));
+    }
+
+    fn check_rules(&self, is_in_unchanged: bool, errors: &mut Vec<FieldError>) -> Outcome<()> {
+        let is_unchanged = is_in_unchanged || self.old == Some(self.value);
+        if let Some(rules) = self.schema.rules.as_ref().filter(|_| !self.value.is_null()) {
+            errors.extend(rules.check(
+                &self.path,
+                (self.value, self.old.filter(|old| !old.is_null())),
+                is_unchanged,
+            )?);
+        }
+        self.below().iter().try_for_each(|place| place.check_rules(is_unchanged, errors))
+    }
+}
+
+/// Unlike Rust's parser, the API server accepts leading zeros.
+fn is_ipv4(text: &str) -> bool {
+    let is_octet = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
+    text.parse::<Ipv4Addr>().is_ok() || (text.split('.').count() == 4 && text.split('.').all(is_octet))
+}
