@@ -67,8 +67,17 @@ pub(crate) enum Subject {
 
 impl Subject {
     pub(crate) fn built_in(kind: &BuiltIn) -> Self {
-        let example =
+        let mut example =
             json!({"apiVersion": kind.api_version, "kind": kind.name, "metadata": {"name": "example"}});
+        // A harness accepts any other built-in object with only a name.
+        if kind.name == "CustomResourceDefinition" {
+            let names = json!({"kind": "Example", "plural": "examples"});
+            let schema = json!({"openAPIV3Schema": {"type": "object"}});
+            let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema});
+            example["metadata"]["name"] = json!("examples.example.com");
+            example["spec"] =
+                json!({"group": "example.com", "names": names, "scope": "Cluster", "versions": [version]});
+        }
         Self::Existing {
             import: kind.rust_path(),
             plural: kind.plural.into(),

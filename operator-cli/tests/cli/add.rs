@@ -28,7 +28,7 @@ async fn what_is_added_to_an_edited_project_passes_its_checks_and_runs() {
     for flags in additions {
         succeeds(add(&project, flags)).await;
     }
-    assert_eq!(project.check().await.len(), 12);
+    assert_eq!(project.check().await.len(), 15);
     assert_has(&project.read("src/api.rs"), &["mod backup; // Größe\n"]);
     project.edit(
         "samples/backup.yaml",

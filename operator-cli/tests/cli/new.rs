@@ -5,7 +5,7 @@ use crate::support::*;
 #[tokio::test]
 async fn a_new_project_passes_its_checks_and_runs_untouched() {
     let plain = Project::new("plain-shop", &["--kind", "Backup"]).await;
-    assert_eq!(plain.check().await.len(), 2);
+    assert_eq!(plain.check().await.len(), 3);
     assert_has(
         &succeeds(plain.cli(&["dev", "--once"])).await,
         &["first first-backup True", "message of first-backup: Hello"],

@@ -1,8 +1,8 @@
 //! The benchmark.
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
-//! as a separate process. [`comparison`], [`scaling`], [`children`], [`reactions`] and [`builds`] add their figures
-//! to one [`report`], which is also drawn as a [`chart`].
+//! as a separate process. [`comparison`], [`scaling`], [`children`], [`reactions`], [`simulation`] and [`builds`] add
+//! their figures to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
 mod chart;
@@ -12,6 +12,7 @@ mod data;
 mod reactions;
 mod report;
 mod scaling;
+mod simulation;
 mod stage;
 mod subject;
 mod tap;
@@ -71,6 +72,8 @@ enum Part {
     Children,
     /// A CRD's install, and the status page
     Reactions,
+    /// A simulation beside a sweep
+    Simulation,
     /// Build times and binary sizes
     Builds,
 }
@@ -112,6 +115,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Reactions) {
             reactions::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Simulation) {
+            simulation::measure(&settings, &mut report).await?;
         }
         if settings.wants(Part::Builds) { builds::measure(&mut report) } else { Ok(()) }
     };

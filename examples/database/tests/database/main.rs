@@ -1,9 +1,9 @@
-//! Tests the `database` operator with no cluster, on a real cluster, with a fault at each write, and with PostgreSQL.
+//! Tests the `database` operator with no cluster, on a real cluster, under faults, and with PostgreSQL.
 
 mod cluster;
+mod faults;
 mod harness;
 mod postgres;
-mod sweep;
 
 use database::api::{Database, DatabaseSpec};
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::apis::meta::v1::Condition};

@@ -1,6 +1,6 @@
-//! Tests the `inventory` operator with no cluster, on a real cluster, and with a fault injected at each write.
+//! Tests the `inventory` operator with no cluster, on a real cluster, and under faults.
 
 mod cluster;
+mod faults;
 mod fruit;
 mod harness;
-mod sweep;

@@ -1,8 +1,8 @@
-//! Tests the `ipam` operator with no cluster, on a real cluster, and with a fault injected at each write.
+//! Tests the `ipam` operator with no cluster, on a real cluster, and under faults.
 
 mod cluster;
+mod faults;
 mod harness;
-mod sweep;
 
 use std::net::Ipv4Addr;
 

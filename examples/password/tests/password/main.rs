@@ -1,6 +1,7 @@
-//! Tests the `password` operator with no cluster, and on a real cluster.
+//! Tests the `password` operator with no cluster, on a real cluster, and in a simulation.
 
 mod cluster;
+mod faults;
 mod harness;
 
 use password::api::v1::{Password, PasswordSpec, Rotation};

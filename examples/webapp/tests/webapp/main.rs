@@ -1,8 +1,8 @@
-//! Tests the `webapp` operator with no cluster, on a real cluster, and with a fault injected at each write.
+//! Tests the `webapp` operator with no cluster, on a real cluster, and under faults.
 
 mod cluster;
+mod faults;
 mod harness;
-mod sweep;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use webapp::api::{WebApp, WebAppSpec};

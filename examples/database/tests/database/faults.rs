@@ -1,8 +1,8 @@
-//! Repeats an install and an upgrade, injecting each fault at each write in turn.
+//! Repeats an install and an upgrade under faults: in a sweep, and in a simulation.
 
 use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job, core::v1::Secret};
 use kube::ResourceExt;
-use operator_testing::{Cluster, Result, State, Sweep};
+use operator_testing::{Cluster, Result, Simulation, State, Sweep};
 
 use crate::{image, orders, ready};
 
@@ -21,24 +21,34 @@ fn the_password_stays_and_no_upgrade_starts_before_its_backup(state: &State) {
     assert!(is_backed_up || !is_upgraded, "the upgrade started before its backup was complete");
 }
 
+async fn scenario(cluster: &Cluster) -> Result {
+    for version in ["16.3", "16.4"] {
+        cluster.apply(&orders(version, &[])).await?;
+        cluster.settle().await?;
+    }
+    cluster.make_ready::<Job>(&cluster.list::<Job>().await?[0].name_any()).await?;
+    cluster.settle().await?;
+    assert_eq!(image(&cluster.get("orders").await?), "postgres:16.4");
+    cluster.make_ready::<StatefulSet>("orders").await?;
+    cluster.settle().await?;
+    assert_eq!(ready(&cluster.get("orders").await?).unwrap().status, "True");
+    Ok(())
+}
+
 #[tokio::test]
 async fn no_fault_changes_the_password_or_skips_the_backup() -> Result {
-    let scenario = async |cluster: &Cluster| {
-        for version in ["16.3", "16.4"] {
-            cluster.apply(&orders(version, &[])).await?;
-            cluster.settle().await?;
-        }
-        cluster.make_ready::<Job>(&cluster.list::<Job>().await?[0].name_any()).await?;
-        cluster.settle().await?;
-        assert_eq!(image(&cluster.get("orders").await?), "postgres:16.4");
-        cluster.make_ready::<StatefulSet>("orders").await?;
-        cluster.settle().await?;
-        assert_eq!(ready(&cluster.get("orders").await?).unwrap().status, "True");
-        Ok(())
-    };
     // `OPERATOR_SWEEP_SAMPLE=all` runs every case.
     let sweep = Sweep::new(database::operator).sample(12, 1);
     let coverage = sweep.run(the_password_stays_and_no_upgrade_starts_before_its_backup, scenario).await?;
     assert_eq!(coverage.missed(), [""; 0]);
     Ok(())
+}
+
+#[tokio::test]
+async fn no_simulation_changes_the_password_or_skips_the_backup() -> Result {
+    Simulation::new(database::operator)
+        .sample(30, 0)
+        .run(the_password_stays_and_no_upgrade_starts_before_its_backup, scenario)
+        .await
+        .map(drop)
 }
