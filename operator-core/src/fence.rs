@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::env::{BootTime, Env};
@@ -30,6 +30,8 @@ pub(crate) struct Fence {
     overhang: Duration,
     token: Option<u64>,
     long_lease: watch::Sender<LongLeaseRequest>,
+    /// Wakes the writes that wait for the long lease. Unlike a `watch`, it wakes them in a fixed order.
+    long_lease_stored: Notify,
     closed: CancellationToken,
 }
 
@@ -49,8 +51,16 @@ impl Fence {
         overhang: Duration,
         token: Option<u64>,
     ) -> Arc<Self> {
-        let (env, (long_lease, closed)) = (env.clone(), Default::default());
-        Arc::new(Self { env, deadline: Mutex::new(deadline), overhang, token, long_lease, closed })
+        let (env, (long_lease, long_lease_stored, closed)) = (env.clone(), Default::default());
+        Arc::new(Self {
+            env,
+            deadline: Mutex::new(deadline),
+            overhang,
+            token,
+            long_lease,
+            long_lease_stored,
+            closed,
+        })
     }
 
     /// The fence of work that needs no lock. Only a test gives it a fencing token.
@@ -75,9 +85,10 @@ impl Fence {
         }
         let until = self.env.boot_time() + LONG_LEASE_TIMEOUT + LONG_WRITE;
         self.long_lease.send_modify(|lease| lease.needed_until = lease.needed_until.max(until));
-        let mut lease = self.long_lease.subscribe();
-        let stored = self.closed.run_until_cancelled(lease.wait_for(|lease| lease.is_stored));
-        let is_stored = matches!(tokio::time::timeout(LONG_LEASE_TIMEOUT, stored).await, Ok(Some(Ok(_))));
+        let (stored, was_stored) = (self.long_lease_stored.notified(), self.long_lease.borrow().is_stored);
+        let stored = tokio::time::timeout(LONG_LEASE_TIMEOUT, self.closed.run_until_cancelled(stored));
+        let is_stored =
+            was_stored || (matches!(stored.await, Ok(Some(()))) && self.long_lease.borrow().is_stored);
         let ordinary = self.write_timeout()?;
         let long = until.since(self.env.boot_time()).min(LONG_WRITE);
         Some(if is_stored { long.max(ordinary) } else { ordinary })
@@ -103,6 +114,7 @@ impl Fence {
     /// Records that the last renewal stored the long lease duration, which lets the waiting writes start.
     pub(crate) fn confirm_long_lease(&self) {
         self.long_lease.send_if_modified(|lease| !std::mem::replace(&mut lease.is_stored, true));
+        self.long_lease_stored.notify_waiters();
     }
 
     /// How long work may go on after the fence has closed.

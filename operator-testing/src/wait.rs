@@ -2,15 +2,13 @@
 
 use std::{cell::Cell, time::Duration};
 
+use operator_core::inspection::IS_SIMULATING;
 use tokio::time::Instant;
 
 thread_local! {
-    /// Whether this thread runs a simulation, in which time is virtual.
-    pub(crate) static IS_SIMULATED: Cell<bool> = const { Cell::new(false) };
+    /// How much longer every wait on this thread may last. A simulation sets it, so that a wait outlasts the faults.
+    pub(crate) static EXTENSION: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
-
-/// In a simulation, every wait may last this much longer, which is enough to outlast the faults of one case.
-const STORM: Duration = Duration::from_mins(10);
 
 /// The default timeout. It is far longer than anything should take, so that tests do not fail on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -53,12 +51,12 @@ pub(crate) async fn poll<T>(patience: Duration, mut probe: impl AsyncFnMut() -> 
 }
 
 pub(crate) fn extended(patience: Duration) -> Duration {
-    if IS_SIMULATED.get() { patience.saturating_add(STORM) } else { patience }
+    patience.saturating_add(EXTENSION.get())
 }
 
 /// A simulation pauses for longer, because waiting costs it nothing and each probe does.
 pub(crate) fn pause(began: Instant, asked: Instant) -> Duration {
-    if IS_SIMULATED.get() {
+    if IS_SIMULATING.get() {
         return (began.elapsed() / 2).clamp(Duration::from_millis(4), Duration::from_secs(1));
     }
     (began.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(100)).max(asked.elapsed())

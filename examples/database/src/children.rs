@@ -34,7 +34,8 @@ impl Database {
         Ok(from_value(json!({"metadata": self.child_metadata(), "data": data}))?)
     }
 
-    /// The Service is headless, because the servers do not share their data. Each is reached as `NAME-0.NAME` and so on.
+    /// The Service is headless, because the servers do not share their data. Each is reached as `NAME-0.NAME` and so
+    /// on.
     pub(crate) fn service(&self) -> Result<Service> {
         let ports = json!([{"name": "postgres", "port": PORT}]);
         let spec = json!({"clusterIP": "None", "selector": self.child_labels(), "ports": ports});

@@ -33,7 +33,8 @@ pub(super) struct StandardFlags {
     #[arg(long, env = "KUBE_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
     pub(super) context: Option<String>,
 
-    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's; for `rbac`, `manifests` and `uninstall`, NAME-system]
+    /// The operator's own namespace, where its lock lives [default: the pod's, else the context's; for `rbac`,
+    /// `manifests` and `uninstall`, NAME-system]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = namespace_or_empty, help_heading = "Cluster")]
     namespace: Option<String>,
 
@@ -100,7 +101,8 @@ pub(super) struct StandardFlags {
     #[arg(long, env = "WEBHOOK_BIND_ADDRESS", value_name = "ADDRESS", help_heading = "Webhooks")]
     webhook_bind_address: Option<BindAddress>,
 
-    /// How the API server reaches an operator outside the cluster, such as `https://192.0.2.1:9443` [default: through its Service]
+    /// How the API server reaches an operator outside the cluster, such as `https://192.0.2.1:9443` [default: through
+    /// its Service]
     #[arg(long, env = "WEBHOOK_URL", value_name = "URL", value_parser = webhook_url, help_heading = "Webhooks")]
     webhook_url: Option<String>,
 

@@ -70,7 +70,8 @@ impl ChildLog {
         self.named.extend(key.namespace().map(|namespace| Digest::of((NAMESPACES, namespace))));
     }
 
-    /// Whether the hook has named this child. A Namespace or a CRD also counts if deleting it would delete a named child.
+    /// Whether the hook has named this child. A Namespace or a CRD also counts if deleting it would delete a named
+    /// child.
     pub(crate) fn has_named(&self, kind: &KindInfo, key: &ObjectKey) -> bool {
         let as_container = match (kind.resource(), key.name().split_once('.')) {
             (NAMESPACES, _) => Some(Digest::of((NAMESPACES, key.name()))),

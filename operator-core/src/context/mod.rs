@@ -1,9 +1,9 @@
 //! The contexts that hooks are given.
 //!
 //! [`live`] has [`LiveCx`], for live reads and writes, and [`cached`] has [`Cx`], which adds cached reads.
-//! [`admission`] has the context of a webhook. [`reader`] implements the reads that all contexts share.
-//! [`child_field`] describes the fields that make children, and [`child_log`] records which children a hook has written.
-//! [`outside`] wraps calls to outside systems.
+//! [`admission`] has the context of a webhook. [`reader`] implements the reads that all contexts share. [`child_field`]
+//! describes the fields that make children, and [`child_log`] records which children a hook has written. [`outside`]
+//! wraps calls to outside systems.
 
 pub(crate) mod admission;
 pub(crate) mod cached;

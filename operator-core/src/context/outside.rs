@@ -45,6 +45,10 @@ impl LiveCx {
             if !self.holds_lock() {
                 return Err(ClusterError::new(ErrorKind::Cancelled, "this replica's term is over").into());
             }
+            #[cfg(feature = "simulation")]
+            if self.env().machine().is_some_and(|machine| machine.freezes_before_call()) {
+                tokio::task::yield_now().await;
+            }
             self.note(|| RunEvent::Called(name.clone()));
             let result = call.await.map_err(Into::into);
             if ticket.is_some() {

@@ -36,7 +36,8 @@ impl Env {
         ended - began > limit
     }
 
-    /// How long an idle replica waits before it renews a watch or asks for a kind again. Outside a test this is `usual`.
+    /// How long an idle replica waits before it renews a watch or asks for a kind again. Outside a test this is
+    /// `usual`.
     pub(crate) fn idle_period(&self, usual: Duration) -> Duration {
         #[cfg(feature = "simulation")]
         if self.machine().is_some_and(|machine| !machine.renews_when_idle()) {

@@ -28,8 +28,13 @@ pub trait Machine: Send + Sync {
     /// Receives the handle of each task, with which the machine can end the task in a crash.
     fn adopt(&self, task: AbortHandle);
 
-    /// Whether the run that has just ended counts as slow. Work takes no time on a virtual clock, so the machine decides.
+    /// Whether the run that has just ended counts as slow. Work takes no time on a virtual clock, so the machine
+    /// decides.
     fn was_slow(&self) -> bool;
+
+    /// Called between the check of the lock and an outside call. Returns true if the machine has frozen there, in which
+    /// case the task must yield.
+    fn freezes_before_call(&self) -> bool;
 
     /// Whether an idle replica renews its watches and polls for kinds. A test that moves the clock by months turns this
     /// off.

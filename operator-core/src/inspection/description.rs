@@ -2,6 +2,8 @@
 
 #![allow(missing_docs, reason = "the names are those of Kubernetes")]
 
+use std::time::Duration;
+
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -67,6 +69,10 @@ pub struct Role {
 pub struct LockName {
     pub name: String,
     pub has_config_map: bool,
+    #[serde(default)]
+    pub lease_duration: Duration,
+    #[serde(default)]
+    pub renew_deadline: Duration,
 }
 
 /// Describes `operator`. `default_namespace` is the kubeconfig's namespace. The error lists the mistakes in the
@@ -100,6 +106,8 @@ pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Descript
         lock: operator.contested_lock().map(|lock| LockName {
             name: lock.name.clone(),
             has_config_map: lock.lock_type == LockType::ConfigMapsLeases,
+            lease_duration: lock.timings.lease_duration(),
+            renew_deadline: lock.timings.renew_deadline(),
         }),
     })
 }

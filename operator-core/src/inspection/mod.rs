@@ -24,8 +24,6 @@ pub use self::{
     description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
     inspector::{Inspector, Mark, Status, WatchStatus},
 };
-#[cfg(feature = "simulation")]
-pub use crate::env::machine::{Machine, TaskSlot, spawn_on_machine};
 pub use crate::{
     client::{
         body::fold_string_data,
@@ -42,6 +40,11 @@ pub use crate::{
     types::{digest::of_objects as digest, kind::is_built_in_group, request_info::RequestInfo},
     webhook::conversion::convert,
 };
+#[cfg(feature = "simulation")]
+pub use crate::{
+    env::machine::{Machine, TaskSlot, spawn_on_machine},
+    types::hash::IS_SIMULATING,
+};
 
 /// As [`Operator::run`], with the hooks on a runtime of their own as in [`Operator::main`].
 pub async fn run(
@@ -54,8 +57,8 @@ pub async fn run(
     operator.run_hooks_on(hooks, connector, shutdown).await
 }
 
-/// Runs the operator on `machine`, with no socket and no thread, and sends every request to `client`. `seed` decides all
-/// that the runtime leaves to chance. `name` stands for the name of the pod.
+/// Runs the operator on `machine`, with no socket and no thread, and sends every request to `client`. `seed` decides
+/// all that the runtime leaves to chance. `name` stands for the name of the pod.
 #[cfg(feature = "simulation")]
 pub async fn run_in_memory(
     mut operator: Operator,

@@ -17,6 +17,21 @@ const IPV4: &str = r"^((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|
 
 /// The CRD of `K`, or why kube cannot make one.
 pub fn crd_of<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String> {
+    // A simulation builds the operator for every replica of every case, and deriving its CRDs would take a sixth of the
+    // time.
+    #[cfg(feature = "simulation")]
+    if crate::types::hash::IS_SIMULATING.get() {
+        thread_local! {
+            static BY_FUNCTION: std::cell::RefCell<crate::types::HashMap<usize, Result<CustomResourceDefinition, String>>> = Default::default();
+        }
+        let function = K::crd as fn() -> CustomResourceDefinition as usize;
+        return BY_FUNCTION
+            .with_borrow_mut(|known| known.entry(function).or_insert_with(derive_crd::<K>).clone());
+    }
+    derive_crd::<K>()
+}
+
+fn derive_crd<K: CustomResourceExt>() -> Result<CustomResourceDefinition, String> {
     let mut crd = catch_unwind(K::crd).map_err(|_| {
         format!(
             "kube cannot make the CRD {}. Look for an enum with `#[serde(tag = ...)]`, or whose variants differ in \

@@ -1,4 +1,5 @@
-//! When the kinds that run Pods are ready. A workload is ready once it has rolled out, as `kubectl rollout status` says.
+//! When the kinds that run Pods are ready. A workload is ready once it has rolled out, as `kubectl rollout status`
+//! says.
 
 use serde_json::Value;
 

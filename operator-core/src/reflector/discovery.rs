@@ -179,14 +179,14 @@ fn read_crd(crd: &Record, kind: &KindInfo) -> (CrdState, Definition) {
     let replicas_path = served.and_then(|version| version.subresources["scale"]["specReplicasPath"].as_str());
     let crd_state = if is_served { CrdState::Served(crd.uid.clone()) } else { CrdState::NotServed };
     let schema = served.and_then(|version| version.schema.as_deref()).map_or("{}", RawValue::get);
-    let in_status =
-        |path: &[&str]| text_at(schema, &[&["openAPIV3Schema", "properties", "status"], path].concat());
+    let status = text_at(schema, &["openAPIV3Schema", "properties", "status"]);
+    let in_status = |path: &[&str]| text_at(status?, path);
     // A status whose fields are not listed may have any field.
     let may_have_conditions = match in_status(&["properties"]) {
         Some(_) => in_status(&["properties", "conditions"]).is_some(),
         None => {
             in_status(&["x-kubernetes-preserve-unknown-fields"]) == Some("true")
-                || (in_status(&[]).is_none()
+                || (status.is_none()
                     && served.is_some_and(|version| !version.subresources["status"].is_null()))
         }
     };

@@ -41,7 +41,8 @@ impl Reconciliation<'_> {
             })
         };
         let not_done = match (&outcome, shown) {
-            // If `only_if` gave no answer, the object may belong to another vendor's controller, so it is not written to.
+            // If `only_if` gave no answer, the object may belong to another vendor's controller, so it is not written
+            // to.
             (
                 Outcome::Retry { error: text, .. }
                 | Outcome::Stalled { error: text, .. }
@@ -76,7 +77,8 @@ impl Reconciliation<'_> {
             }
             (ShownCondition::Error(type_), None) => target.withdraw_error(seen, type_).await,
         };
-        // A failed run is retried anyway. A permanent error is not run again only for a condition that can never be set.
+        // A failed run is retried anyway. A permanent error is not run again only for a condition that can never be
+        // set.
         let keeps_outcome = |failure: &ClusterError| match outcome {
             Outcome::Retry { .. } => true,
             Outcome::Stalled { .. } => failure.kind() != ErrorKind::Unavailable,

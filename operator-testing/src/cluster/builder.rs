@@ -24,6 +24,8 @@ use crate::{
     wait::PATIENCE,
 };
 
+const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
+
 /// The options for setting up a [`Cluster`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -184,7 +186,7 @@ impl ClusterBuilder {
         let mut foreign =
             Vec::from_iter(namespaces.cannot("list the namespaces")?.iter().map(ResourceExt::name_any));
         // An API server that has just started may not have created its system namespaces yet.
-        foreign.extend(["kube-system", "kube-public", "kube-node-lease"].map(str::to_owned));
+        foreign.extend(SYSTEM_NAMESPACES.map(str::to_owned));
         let (own, kubeconfig) =
             (access.namespace.clone(), sandbox.write("kubeconfig", access.to_json().to_string())?);
         let mut cluster = self.cluster(host, client, &crds);
@@ -219,7 +221,8 @@ impl ClusterBuilder {
         Ok((crds, objects))
     }
 
-    /// Fails if an option asks for something that only a real server has. Otherwise returns whether garbage is collected.
+    /// Fails if an option asks for something that only a real server has. Otherwise returns whether garbage is
+    /// collected.
     pub(crate) fn check_in_memory(&self) -> Result<bool> {
         if self.choices.kubernetes.is_some()
             || !self.choices.apiserver_flags.is_empty()
@@ -243,7 +246,10 @@ impl ClusterBuilder {
 
     fn cluster(&self, host: Host, client: Client, crds: &[Value]) -> Cluster {
         Cluster {
-            territory: Territory { own: "default".into(), foreign: Vec::new() },
+            territory: Territory {
+                own: "default".into(),
+                foreign: SYSTEM_NAMESPACES.map(str::to_owned).into(),
+            },
             collects_garbage: self.choices.garbage_collection || !matches!(host, Host::Local(_)),
             installed: Vec::from_iter(
                 crds.iter().map(|crd| naming::text_at(crd, "/metadata/name").to_owned()),

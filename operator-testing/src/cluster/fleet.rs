@@ -167,15 +167,17 @@ impl Cluster {
 
     pub(crate) async fn replace(&self, victim: &Replica) -> Result {
         let _coming = self.expect_replica();
+        if let Some(world) = self.world() {
+            world.replace(victim).await?;
+            return self.expire_lock(victim).await;
+        }
         victim.crash().await;
         let is_fellow =
             |other: &Replica| other.is_active() && other.description().name == victim.description().name;
         let has_standby = victim.description().lock.is_some() && self.fleet.all().iter().any(is_fellow);
         self.expire_lock(victim).await?;
-        match self.world() {
-            Some(world) => drop(world.start(victim.subject(), victim.description())?),
-            None if !has_standby => drop(self.run(victim.subject().clone()).await?),
-            None => {}
+        if !has_standby {
+            self.run(victim.subject().clone()).await?;
         }
         Ok(())
     }

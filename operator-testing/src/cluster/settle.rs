@@ -3,7 +3,7 @@
 //! Settling does not rely on a period of silence. Each replica reports that it is idle, and what its caches held at
 //! that moment. If the API server then lists exactly the same objects, no change is still on its way to the replica.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use kube::api::ObjectMeta;
@@ -16,6 +16,7 @@ use crate::{
     checks,
     error::{Context, Error, Result},
     replica::Replica,
+    simulation::world::World,
 };
 
 const METADATA_LIST: &str =
@@ -107,8 +108,13 @@ impl Cluster {
             |count: fn(&Status) -> u32| statuses.iter().map(|(_, status)| count(status)).max().unwrap_or(0);
         let (init_failures, key_failures) =
             (most(|status| status.init_failures), most(|status| status.key_failures));
-        // A failure says nothing about the operator while a simulated fault lasts.
-        if self.world().is_some_and(|world| world.is_stormy()) {
+        // A failure says nothing about the operator while a simulated fault lasts, or while a cache recovers from one.
+        let is_excused = |world: &&Arc<World>| {
+            let mut watches =
+                statuses.iter().filter(|(_, status)| status.leads).flat_map(|(_, status)| &status.watches);
+            world.is_stormy() || watches.any(|watch| world.model.digest(&watch.path) != watch.contents)
+        };
+        if self.world().filter(|_| init_failures + key_failures > 0).filter(is_excused).is_some() {
             *retries = Retries { hurries: 0, hurried_at: Instant::now(), init_failures_before: None };
         }
         checks::init_recovers(

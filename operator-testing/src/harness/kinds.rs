@@ -4,7 +4,13 @@ use kube::api::{ApiResource, GroupVersionKind};
 use operator_core::inspection::{Description, KindName};
 use serde_json::{Value, json};
 
-use crate::naming::group_of;
+use crate::{
+    model::Model,
+    naming::{self, group_of},
+};
+
+/// The annotation of a CRD that the harness has made up.
+const MADE_UP: &str = "operator-testing/made-up";
 
 /// The CRDs that a harness starts with: the operator's own, and one for each other kind that a controller waits for.
 pub(super) fn first_crds(operator: &Description) -> Vec<Value> {
@@ -15,9 +21,35 @@ pub(super) fn first_crds(operator: &Description) -> Vec<Value> {
     made_up.filter(|crd| !is_own(crd)).chain(operator.crds.iter().cloned()).collect()
 }
 
-/// A CRD that accepts any field, and has the status subresource. A kind that the operator does not declare is namespaced,
-/// and its plural is kube's guess.
-pub(super) fn crd_for(operator: &Description, api_version: &str, kind: &str) -> Value {
+/// The CRD to apply so that `model` serves the kind in `api_version`, or `None` if the kind's real CRD lacks that
+/// version.
+pub(super) fn crd_serving(
+    operator: &Description,
+    model: &Model,
+    api_version: &str,
+    kind: &str,
+) -> Option<Value> {
+    let is_its_crd = |crd: &&std::sync::Arc<Value>| {
+        naming::is_crd(crd)
+            && crd["spec"]["group"] == group_of(api_version)
+            && crd["spec"]["names"]["kind"] == kind
+    };
+    let mut crd = crd_for(operator, api_version, kind);
+    let Some(installed) = model.store().objects().values().find(is_its_crd).cloned() else {
+        return Some(crd);
+    };
+    installed["metadata"]["annotations"].get(MADE_UP)?;
+    let mut versions = installed["spec"]["versions"].as_array()?.clone();
+    let mut added = versions.first()?.clone();
+    (added["name"], added["storage"]) = (json!(api_version.rsplit('/').next()), json!(false));
+    versions.push(added);
+    crd["spec"]["versions"] = versions.into();
+    Some(crd)
+}
+
+/// A CRD that accepts any field, and has the status subresource. A kind that the operator does not declare is
+/// namespaced, and its plural is kube's guess.
+fn crd_for(operator: &Description, api_version: &str, kind: &str) -> Value {
     let group = group_of(api_version);
     let declared = Vec::from_iter(
         operator.kinds.iter().filter(|known| group_of(&known.api_version) == group && known.kind == kind),
@@ -38,7 +70,7 @@ pub(super) fn crd_for(operator: &Description, api_version: &str, kind: &str) -> 
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{group}")},
+        "metadata": {"name": format!("{plural}.{group}"), "annotations": {MADE_UP: ""}},
         "spec": {
             "group": group,
             "names": {"kind": kind, "plural": plural},
@@ -48,8 +80,8 @@ pub(super) fn crd_for(operator: &Description, api_version: &str, kind: &str) -> 
     })
 }
 
-/// Gives a schema that accepts any field to each version of `crd` that has none. kube derives such a CRD for a type that
-/// only mirrors another project's kind.
+/// Gives a schema that accepts any field to each version of `crd` that has none. kube derives such a CRD for a type
+/// that only mirrors another project's kind.
 pub(super) fn add_missing_schemas(crd: &mut Value) {
     let versions = crd.pointer_mut("/spec/versions").and_then(Value::as_array_mut).into_iter().flatten();
     for version in
@@ -63,7 +95,7 @@ pub(super) fn add_missing_schemas(crd: &mut Value) {
 fn open_schema() -> Value {
     let open = |properties| json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": properties});
     let conditions = json!({
-        "type": "array", "items": open(json!({"type": {"type": "string"}})),
+        "type": "array", "nullable": true, "items": open(json!({"type": {"type": "string"}})),
         "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"],
     });
     open(json!({"status": open(json!({"conditions": conditions}))}))

@@ -52,6 +52,10 @@ impl Machine for PlainMachine {
         false
     }
 
+    fn freezes_before_call(&self) -> bool {
+        false
+    }
+
     fn renews_when_idle(&self) -> bool {
         false
     }

@@ -33,8 +33,9 @@ impl Harness {
             kinds::add_missing_schemas(&mut object);
         }
         let [api_version, kind, name] = naming::identity(&object)?;
-        if !model.serves(api_version, kind) && !is_built_in_group(group_of(api_version)) {
-            self.apply(&kinds::crd_for(&self.description, api_version, kind))?;
+        if model.resource(api_version, kind).is_none() && !is_built_in_group(group_of(api_version)) {
+            let crd = kinds::crd_serving(&self.description, &model, api_version, kind);
+            crd.into_iter().try_for_each(|crd| self.apply(&crd))?;
         }
         let resource =
             model.resource(api_version, kind).ok_or_else(|| naming::not_served(api_version, kind))?;
@@ -84,15 +85,20 @@ impl Harness {
         let (address, object) = (Address::of::<K>(name, "default"), self.get_json::<K>(name)?);
         let patch = statuses::patch_for(&address, &object, ending, self.now())?;
         let written =
-            self.request::<K>(Method::PATCH, name, &format!("/status?fieldManager={MANAGER}"), &patch);
+            self.request::<K>(Method::PATCH, &address, &format!("/status?fieldManager={MANAGER}"), &patch);
         written.map(drop).cannot(format_args!("set the status of {} {name}", K::kind(&())))
     }
 
     /// Deletes the object with this name, and then the objects that it owns. An object that has finalizers stays until
-    /// they are removed.
+    /// they are removed. A Pod does not wait for a kubelet.
     pub fn delete<K: Kind>(&mut self, name: &str) -> Result {
         self.get_json::<K>(name)?;
-        let deleted = self.request::<K>(Method::DELETE, name, "?propagationPolicy=Background", &Value::Null);
+        let deleted = self.request::<K>(
+            Method::DELETE,
+            &Address::of::<K>(name, "default"),
+            "?propagationPolicy=Background&gracePeriodSeconds=0",
+            &Value::Null,
+        );
         deleted.map(drop).cannot(format_args!("delete {} {name}", K::kind(&())))
     }
 
@@ -108,20 +114,13 @@ impl Harness {
 
     /// Returns every object of the kind, sorted by namespace and name.
     pub fn list<K: Kind>(&self) -> Result<Vec<K>> {
-        let keys = Vec::from_iter(
-            self.world
-                .model
-                .store()
-                .objects()
-                .keys()
-                .filter(|address| address.is_of::<K>())
-                .map(Address::key),
-        );
-        keys.iter().map(|key| self.get(key)).collect()
+        let stored = self.world.model.store().objects().clone();
+        let of_kind = stored.iter().filter(|(address, _)| address.is_of::<K>());
+        of_kind.map(|(address, object)| naming::decode(&self.in_version_of::<K>(address, object)?)).collect()
     }
 
-    /// For the framework's own tests: sends a request to the model of the API server at the time `now`, and returns the status code and the
-    /// whole body.
+    /// For the framework's own tests: sends a request to the model of the API server at the time `now`, and returns the
+    /// status code and the whole body.
     #[doc(hidden)]
     pub fn send(&mut self, request: http::Request<Vec<u8>>, now: Timestamp) -> Result<(u16, Vec<u8>)> {
         let (life, model) = (self.life()?, self.world.model.clone());
@@ -137,20 +136,26 @@ impl Harness {
     }
 
     pub(super) fn get_json<K: Kind>(&self, name: &str) -> Result<Value> {
-        let stored = self.world.model.store().get(&Address::of::<K>(name, "default")).cloned();
-        match stored {
-            Some(stored) if stored["apiVersion"] == *K::api_version(&()) => Ok(Value::clone(&stored)),
-            Some(_) => self
-                .request::<K>(Method::GET, name, "", &Value::Null)
-                .cannot(format_args!("get {} {name}", K::kind(&()))),
-            None => Err(naming::missing::<K>(name, "default", &self.list().unwrap_or_default())),
+        let address = Address::of::<K>(name, "default");
+        let stored = self.world.model.store().get(&address).cloned();
+        self.in_version_of::<K>(
+            &address,
+            &*stored
+                .ok_or_else(|| naming::missing::<K>(name, "default", &self.list().unwrap_or_default()))?,
+        )
+    }
+
+    fn in_version_of<K: Kind>(&self, address: &Address, stored: &Value) -> Result<Value> {
+        if stored["apiVersion"] == *K::api_version(&()) {
+            return Ok(stored.clone());
         }
+        let converted = self.request::<K>(Method::GET, address, "", &Value::Null);
+        converted.cannot(format_args!("get {} {}", K::kind(&()), address.key()))
     }
 
     /// Sends a request for one object. `rest` follows the object's path, and a `body` is a merge patch.
-    fn request<K: Kind>(&self, method: Method, name: &str, rest: &str, body: &Value) -> Result<Value> {
-        let (address, api_version, kind) =
-            (Address::of::<K>(name, "default"), K::api_version(&()), K::kind(&()));
+    fn request<K: Kind>(&self, method: Method, address: &Address, rest: &str, body: &Value) -> Result<Value> {
+        let (api_version, kind) = (K::api_version(&()), K::kind(&()));
         let resource = self
             .world
             .model

@@ -1,19 +1,24 @@
 //! CEL: the validation rules of a CRD, and the match conditions of a webhook.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use kube_cel::{
     CompiledSchema, ErrorKind, Validator,
     cel::{self, Context, Program},
     compile_schema,
 };
+use regex::Regex;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     refusal::{FieldError, Outcome, Stop},
-    schema::subschemas,
+    schema::{Schema, subschemas},
 };
+use crate::naming::text_at;
+
+static NAMESPACE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\.namespace\b").expect("the pattern is valid"));
 
 thread_local! {
     static VALIDATOR: Validator = Validator::new();
@@ -40,16 +45,27 @@ impl Rules {
         }
         let mut source = schema.clone();
         subschemas(&mut source).for_each(strip);
+        // The API server takes both spellings of this reserved word, and kube-cel only the escaped one.
+        let has_namespace = source.to_string().contains(r#""namespace":{"#);
+        for rule in
+            source["x-kubernetes-validations"].as_array_mut().into_iter().flatten().filter(|_| has_namespace)
+        {
+            rule["rule"] = json!(NAMESPACE.replace_all(text_at(rule, "/rule"), ".__namespace__"));
+        }
         source
     }
 
     /// Checks `value`, which is at `path`. A value that `is_unchanged` has to pass only the rules that read `oldSelf`.
     pub(super) fn check(
         &self,
-        path: &str,
+        (schema, path): (&Schema, &str),
         (value, old): (&Value, Option<&Value>),
         is_unchanged: bool,
     ) -> Outcome<Vec<FieldError>> {
+        let (mut value, mut old) = (value.clone(), old.cloned());
+        fit_to_cel(schema, &mut value, None);
+        old.iter_mut().for_each(|old| fit_to_cel(schema, old, Some(&value)));
+        let (value, old) = (&value, old.as_ref());
         let compiled = self.compiled.get_or_init(|| compile_schema(&self.source));
         let Err(errors) = VALIDATOR.with(|validator| validator.validate_compiled(compiled, value, old))
         else {
@@ -60,7 +76,15 @@ impl Rules {
         let errors = errors.map(|error| {
             let field = format!("{path}.{}", error.field_path.trim_start_matches('.'));
             let (field, message) = (field.trim_matches('.'), &error.message);
+            let not_modelled = || Stop::NotModelled(format!("the CEL rule `{}` ({message})", error.rule));
+            // kube-cel counts the bytes of a text and not its characters, and gives `oldSelf` no optional type.
+            let is_doubtful = (error.rule.contains("size(") && !value.to_string().is_ascii())
+                || error.rule.contains("hasValue()");
+            let lacks_a_field = message.to_lowercase().contains("no such key");
             Ok(match (&error.kind, error.reason.as_deref()) {
+                (kind, _) if is_doubtful || (*kind == ErrorKind::EvaluationError && !lacks_a_field) => {
+                    return Err(not_modelled());
+                }
                 (ErrorKind::ValidationFailure, Some("FieldValueForbidden")) => {
                     FieldError::forbidden(field, message)
                 }
@@ -73,10 +97,37 @@ impl Rules {
                 (ErrorKind::ValidationFailure | ErrorKind::EvaluationError, _) => {
                     FieldError::invalid(field, &self.source["type"], message)
                 }
-                _ => return Err(Stop::NotModelled(format!("the CEL rule `{}` ({message})", error.rule))),
+                _ => return Err(not_modelled()),
             })
         });
         errors.collect()
+    }
+}
+
+/// Makes each `number` a double. If `value` is the old version of `new`, puts the items of its sets and keyed lists
+/// into the order of `new`, because the API server compares such lists without regard to order.
+fn fit_to_cel(schema: &Schema, value: &mut Value, new: Option<&Value>) {
+    match value {
+        Value::Number(number) if schema.type_ == "number" => *value = json!(number.as_f64()),
+        Value::Object(members) => {
+            for (name, member) in members {
+                schema
+                    .member(name)
+                    .into_iter()
+                    .for_each(|own| fit_to_cel(own, member, new.and_then(|new| new.get(name))));
+            }
+        }
+        Value::Array(items) => {
+            if let Some(news) = new.and_then(Value::as_array).filter(|_| schema.list_keys().is_some()) {
+                items.sort_by_cached_key(|item| {
+                    news.iter().position(|new| schema.key_of(new) == schema.key_of(item))
+                });
+            }
+            for (index, item) in items.iter_mut().enumerate() {
+                fit_to_cel(schema.item(), item, new.and_then(|new| new.get(index)));
+            }
+        }
+        _ => {}
     }
 }
 

@@ -1,5 +1,5 @@
-//! The garbage collector, and the controllers that empty a deleted namespace and a deleted CRD. Like the real ones, they
-//! work by sending requests.
+//! The garbage collector, and the controllers that empty a deleted namespace and a deleted CRD. Like the real ones,
+//! they work by sending requests.
 
 use http::Method;
 use serde_json::{Value, json};
@@ -25,8 +25,10 @@ fn is_finalizing(object: &Value, finalizer: &str) -> bool {
 }
 
 impl Model {
-    /// Does all the work that the collector has, until a round of requests changes nothing.
+    /// Does all the work that the collector has, until a round of requests changes nothing. Returns at once if the
+    /// collector is already at work, as it is when one of its requests has called a webhook that sends a request.
     pub(crate) async fn collect_garbage(&self) {
+        let Ok(_collecting) = self.collecting.try_lock() else { return };
         while self.collect_once().await {}
     }
 

@@ -118,7 +118,10 @@ impl<'a> Decoder<'a> {
                 true
             }
             ("string", Value::String(text)) => match &*schema.format {
-                "byte" => BASE64_STANDARD.decode(&*text).is_ok(),
+                "byte" => {
+                    text.retain(|letter| !matches!(letter, '\r' | '\n'));
+                    BASE64_STANDARD.decode(&*text).is_ok()
+                }
                 "date-time" => {
                     let format = if schema.name == "meta.v1.MicroTime" { "%FT%T%.6fZ" } else { "%FT%TZ" };
                     text.parse().map(|time: Timestamp| *text = time.strftime(format).to_string()).is_ok()
@@ -133,9 +136,9 @@ impl<'a> Decoder<'a> {
             ("integer", Value::Number(number)) => number
                 .as_i64()
                 .is_some_and(|number| schema.format != "int32" || i32::try_from(number).is_ok()),
-            ("", Value::Number(number)) if schema.name == "api.resource.Quantity" => {
-                *value = json!(number.to_string());
-                true
+            ("", quantity) if schema.name == "api.resource.Quantity" => {
+                let text = quantity.as_str().map_or_else(|| quantity.to_string(), str::to_owned);
+                built_in::quantity::canonical(&text).map(|canonical| *quantity = json!(canonical)).is_some()
             }
             ("", other) => !schema.is_int_or_string || other.is_string() || other.is_i64(),
             ("number", Value::Number(_)) | ("boolean", Value::Bool(_)) | (_, Value::Null) => true,

@@ -1,5 +1,6 @@
 //! Deletions. An object with finalizers is only marked, and goes when an update removes the last of them.
 
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::SignedDuration};
 use serde_json::{Value, json};
 
 use super::{
@@ -123,7 +124,8 @@ impl Exchange<'_> {
         let metadata = &mut new["metadata"];
         set(metadata, "finalizers", Some(kept.clone()).filter(|kept| !kept.is_empty()).into());
         if !is_being_deleted(old) {
-            metadata["deletionTimestamp"] = self.request.timestamp();
+            let due = self.request.time.checked_add(SignedDuration::from_secs(grace));
+            metadata["deletionTimestamp"] = json!(Time(due.unwrap_or(self.request.time)));
         }
         match kind {
             "Namespace" => new["status"]["phase"] = json!("Terminating"),

@@ -13,6 +13,7 @@ const LARGEST_ANNOTATIONS: usize = 256 << 10;
 /// Which names the objects of a kind may have.
 pub(super) enum NameRule {
     Label,
+    LabelFromALetter,
     /// A DNS subdomain of at most this many characters.
     Subdomain(usize),
     PathSegment,
@@ -46,6 +47,10 @@ pub(super) fn validate(resource: &Resource, new: &Value, old: Option<&Value>) ->
     let name = text_at(metadata, "/name");
     let (is_sound, rule) = match resource.name_rule() {
         NameRule::Label => (is_label(name) && name.len() <= 63, "must be a lowercase RFC 1123 label"),
+        NameRule::LabelFromALetter => (
+            is_label(name) && name.len() <= 63 && name.starts_with(char::is_alphabetic),
+            "must be a DNS-1035 label",
+        ),
         NameRule::Subdomain(longest) => (
             is_subdomain(name) && name.len() <= longest,
             "must be a lowercase RFC 1123 subdomain that is not too long",

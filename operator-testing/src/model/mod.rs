@@ -1,4 +1,5 @@
-//! A model of the API server, in memory. A [`Harness`](crate::Harness) and a [`Simulation`](crate::Simulation) run on it.
+//! A model of the API server, in memory. A [`Harness`](crate::Harness) and a [`Simulation`](crate::Simulation) run on
+//! it.
 //!
 //! The test `conformance` sends the same random requests to the model and to a real server, and compares the replies. A
 //! request whose result the model cannot tell gets a 501, and fails the test that it was sent in.
@@ -56,7 +57,7 @@ use self::{
 };
 use crate::{
     error::{self, Context, Error, Result},
-    naming::{self, Address, group_of, stamp, text_at},
+    naming::{self, Address, stamp, text_at},
     objects::MANAGER,
     proxy::relay::{Body, Broken, json_reply},
 };
@@ -72,6 +73,8 @@ pub(crate) struct Model {
     news: Mutex<BTreeMap<String, Arc<Notify>>>,
     /// Notified of every change that may give the garbage collector work.
     pub(crate) garbage: Notify,
+    /// Held while the garbage collector works.
+    collecting: tokio::sync::Mutex<()>,
     /// The requests that were not modelled, since the last check.
     unmodelled: Mutex<Vec<String>>,
 }
@@ -110,13 +113,15 @@ impl Model {
     pub(crate) fn new(now: Timestamp, collects_garbage: bool) -> Self {
         let model = Self::with(State { now, collects_garbage, ..State::default() });
         model.compact(false);
-        model.create_namespace("default");
+        ["default", "kube-node-lease", "kube-public", "kube-system"]
+            .iter()
+            .for_each(|name| model.create_namespace(name));
         model
     }
 
     fn with(state: State) -> Self {
-        let (reviewer, news, garbage, unmodelled) = Default::default();
-        Self { state: state.into(), reviewer, news, garbage, unmodelled }
+        let (reviewer, news, garbage, collecting, unmodelled) = Default::default();
+        Self { state: state.into(), reviewer, news, garbage, collecting, unmodelled }
     }
 
     /// Returns a separate model with the same objects.
@@ -148,15 +153,6 @@ impl Model {
 
     pub(crate) fn resource_by_plural(&self, api_version: &str, plural: &str) -> Option<Arc<Resource>> {
         self.state.lock().resources.find(api_version, plural).cloned()
-    }
-
-    /// Whether any version of the kind is served.
-    pub(crate) fn serves(&self, api_version: &str, kind: &str) -> bool {
-        self.state
-            .lock()
-            .resources
-            .served()
-            .any(|found| found.kind == kind && found.group == group_of(api_version))
     }
 
     /// Creates the namespace if it does not exist, without asking any webhook.

@@ -81,7 +81,7 @@ impl Schema {
     /// Reads the `openAPIV3Schema` of a CRD.
     pub(super) fn of_custom_kind(schema: &Value) -> serde_json::Result<Self> {
         let mut schema = schema.clone();
-        add_rules(&mut schema);
+        prepare(&mut schema);
         add_object_fields(&mut schema, true);
         serde_json::from_value(schema)
     }
@@ -149,11 +149,16 @@ pub(super) fn subschemas(schema: &mut Value) -> impl Iterator<Item = &mut Value>
     })
 }
 
-fn add_rules(schema: &mut Value) {
+/// Adds the `rules` of each value that has CEL rules.
+fn prepare(schema: &mut Value) {
     if schema.get("x-kubernetes-validations").is_some() {
         schema["rules"] = Rules::source_of(schema);
     }
-    subschemas(schema).for_each(add_rules);
+    // The items of a list inherit this marker.
+    if schema["x-kubernetes-preserve-unknown-fields"] == true && schema["items"].is_object() {
+        schema["items"]["x-kubernetes-preserve-unknown-fields"] = json!(true);
+    }
+    subschemas(schema).for_each(prepare);
 }
 
 /// Adds `apiVersion`, `kind` and `metadata` to the root and to each embedded resource, as the API server does.
@@ -164,6 +169,9 @@ pub(super) fn add_object_fields(schema: &mut Value, is_root: bool) {
         metadata["$ref"] = json!(built_in::OBJECT_META);
         for name in ["apiVersion", "kind"] {
             schema["properties"][name]["type"] = json!("string");
+            let mut required = schema["required"].as_array().cloned().unwrap_or_default();
+            required.extend((!is_root && !required.contains(&json!(name))).then(|| json!(name)));
+            schema["required"] = required.into();
         }
     }
 }

@@ -26,8 +26,8 @@ pub(crate) struct Store {
     changes: Vec<Change>,
     /// A watch or a list cannot continue from a version before this one.
     pub(super) compacted: u64,
-    /// An object is kept as it is read, which is after pruning and defaults. This has etcd's copy of each object for which
-    /// that makes a difference, because an update is a write only if it changes etcd's copy.
+    /// An object is kept as it is read, which is after pruning and defaults. This has etcd's copy of each object for
+    /// which that makes a difference, because an update is a write only if it changes etcd's copy.
     pub(super) undecoded: BTreeMap<Address, Arc<Value>>,
     /// The objects that have an owner reference to each UID.
     dependents: BTreeMap<String, BTreeSet<Address>>,

@@ -27,9 +27,16 @@ const BLOCKING: [&str; 5] = [
     "FieldValueTypeInvalid",
 ];
 
-/// The formats that the API server checks and the model does not. The server ignores any format that it does not know.
-const OTHER_FORMATS: &str = "bsonobjectid creditcard duration email hexcolor hostname isbn isbn10 isbn13 \
-    k8s-long-name k8s-short-name mac rgbcolor ssn uri uuid3 uuid4 uuid5";
+/// The other formats that the API server checks, each with a pattern for values that certainly have the format. Any
+/// other value is not modelled. The server ignores a format that it does not know.
+const OTHER_FORMATS: [(&str, &str); 6] = [
+    ("uri", r"^([a-z][a-z0-9+.-]*://[A-Za-z0-9.-]+(:[0-9]+)?)?(/[A-Za-z0-9._~/=&?:@,+-]*)?$"),
+    ("duration", r"^([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d|w))+$"),
+    ("hostname k8s-long-name", r"^[a-z0-9]{1,63}$|^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.){1,3}[a-z]{2,60}$"),
+    ("k8s-short-name", r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"),
+    ("email", r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)*$"),
+    ("bsonobjectid creditcard hexcolor isbn isbn10 isbn13 mac rgbcolor ssn uuid3 uuid4 uuid5", "^$"),
+];
 
 /// Adds the errors of `new` to `errors`, which holds those of its metadata.
 pub(super) fn validate(
@@ -90,7 +97,8 @@ impl<'a> Place<'a> {
 
     fn check(&self, errors: &mut Vec<FieldError>) -> Outcome<()> {
         let Self { schema, path, value, old } = self;
-        if *old == Some(value) || (value.is_null() && schema.nullable) {
+        // A null never passes an enum, even one that lists null.
+        if *old == Some(value) || (value.is_null() && schema.nullable && schema.choices.is_empty()) {
             return Ok(());
         }
         let found = match value {
@@ -103,10 +111,11 @@ impl<'a> Place<'a> {
             Value::Object(_) => "object",
         };
         let wanted = if schema.is_int_or_string { "integer,string" } else { &schema.type_ };
-        if !wanted.is_empty() && !wanted.contains(found) && (wanted, found) != ("number", "integer") {
+        let is_allowed = (wanted, found) == ("number", "integer") || (value.is_null() && schema.nullable);
+        if !wanted.is_empty() && !wanted.contains(found) && !is_allowed {
             errors.push(self.wrong_type(wanted, found));
         }
-        if !schema.choices.is_empty() && !schema.choices.contains(value) {
+        if !schema.choices.is_empty() && (!schema.choices.contains(value) || value.is_null()) {
             let choices = Vec::from_iter(schema.choices.iter().map(Value::to_string)).join(", ");
             let message = format!("Unsupported value: {value}: supported values: {choices}");
             errors.push(FieldError::new("FieldValueNotSupported", path, message));
@@ -163,7 +172,8 @@ impl<'a> Place<'a> {
                 Some(self.breaks(format_args!("should be at least {least} chars long")))
             }
             (_, _, Some(pattern)) => {
-                let regex = schema.regex.get_or_init(|| Regex::new(pattern).ok()).as_ref();
+                let regex =
+                    schema.regex.get_or_init(|| Regex::new(&with_ascii_classes(pattern)).ok()).as_ref();
                 let regex = regex.ok_or_else(|| Stop::NotModelled(format!("the pattern `{pattern}`")))?;
                 (!regex.is_match(text)).then(|| self.breaks(format_args!("should match '{pattern}'")))
             }
@@ -181,10 +191,20 @@ impl<'a> Place<'a> {
                     && bits.parse::<u8>().is_ok_and(|bits| bits <= if is_ipv4(address) { 32 } else { 128 })
             }),
             "uuid" => hex::decode(text.replace('-', "")).is_ok_and(|bytes| bytes.len() == 16),
-            other if OTHER_FORMATS.split_whitespace().any(|format| format == other) => {
-                return Err(Stop::NotModelled(format!("the format `{other}` of {}", self.path)));
-            }
-            _ => true,
+            other => match OTHER_FORMATS
+                .iter()
+                .find(|(formats, _)| formats.split(' ').any(|format| format == other))
+            {
+                Some((_, pattern))
+                    if text.is_empty() || !Regex::new(pattern).is_ok_and(|regex| regex.is_match(text)) =>
+                {
+                    return Err(Stop::NotModelled(format!(
+                        "a check of the format `{other}` for {}",
+                        self.path
+                    )));
+                }
+                _ => true,
+            },
         };
         Ok([error, (!has_format).then(|| self.wrong_type(&schema.format, text))])
     }
@@ -255,7 +275,7 @@ impl<'a> Place<'a> {
         let is_unchanged = is_in_unchanged || self.old == Some(self.value);
         if let Some(rules) = self.schema.rules.as_ref().filter(|_| !self.value.is_null()) {
             errors.extend(rules.check(
-                &self.path,
+                (self.schema, &self.path),
                 (self.value, self.old.filter(|old| !old.is_null())),
                 is_unchanged,
             )?);
@@ -268,4 +288,10 @@ impl<'a> Place<'a> {
 fn is_ipv4(text: &str) -> bool {
     let is_octet = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
     text.parse::<Ipv4Addr>().is_ok() || (text.split('.').count() == 4 && text.split('.').all(is_octet))
+}
+
+/// In Go, `\w` and `\d` match only ASCII.
+fn with_ascii_classes(pattern: &str) -> String {
+    let parts = pattern.split(r"\\").map(|part| part.replace(r"\w", "[[:word:]]").replace(r"\d", "[0-9]"));
+    Vec::from_iter(parts).join(r"\\")
 }

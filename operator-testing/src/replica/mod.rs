@@ -69,7 +69,14 @@ pub(crate) struct Plan {
 impl Replica {
     /// Asks the replica to shut down, as SIGTERM does, and waits until it has ended. Fails if its exit status is not
     /// success.
+    ///
+    /// In a simulation, this and [`crash`](Self::crash) also end the standbys and the replacements that the simulation
+    /// has added to the replica.
     pub async fn stop(&self) -> Result {
+        if let Some(node) = self.node() {
+            node.retire(Signal::Terminate).await;
+            return Ok(());
+        }
         self.signal(Signal::Terminate);
         match self.exited().await {
             status if status.success() => Ok(()),
@@ -85,7 +92,7 @@ impl Replica {
         if let Connection::Real { gateway, .. } = &self.0.connection {
             gateway.close().await;
         } else if let Some(node) = self.node() {
-            node.writes_have_landed().await;
+            node.retire(Signal::Kill).await;
         }
     }
 

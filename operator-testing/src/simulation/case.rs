@@ -1,5 +1,5 @@
-//! A case of a simulation: a seed, and the faults that strike. Its name, such as `17 crash@w2 lag@s1`, is enough to run it
-//! again.
+//! A case of a simulation: a seed, and the faults that strike. Its name, such as `17 crash@w2 lag@s1`, is enough to run
+//! it again.
 
 use std::{
     fmt,

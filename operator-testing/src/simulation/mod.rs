@@ -25,7 +25,6 @@ use crate::{
         progress::Progress,
         sample::{sample_from_environment, test_name, variable},
     },
-    wait::IS_SIMULATED,
 };
 
 const CASE: &str = "OPERATOR_SIMULATION_CASE";
@@ -44,8 +43,9 @@ const STACK_SIZE: usize = 32 << 20;
 ///
 /// The scenario runs once with no fault, and then once for each case. A case's seed chooses the order of the tasks, the
 /// time that each message takes, and two to five faults: crashes, freezes, partitions, lost and late requests and
-/// replies, lagging and expired watches, skewed clocks, and faults at the calls of `cx.outside`. The scenario must pass,
-/// the invariant must hold in every state, and when the faults have ended the operator must [settle](Cluster::settle).
+/// replies, lagging and expired watches, skewed clocks, and faults at the calls of `cx.outside`. The scenario must
+/// pass, the invariant must hold in every state, and when the faults have ended the operator must
+/// [settle](Cluster::settle).
 ///
 /// A case that fails is shrunk to the fewest faults. The error tells what happened, and has a command that replays it.
 ///
@@ -110,8 +110,8 @@ impl Simulation {
         Self { replicas, ..self }
     }
 
-    /// Also injects the faults that the framework's guarantees do not cover: a write that lands after its sender has lost
-    /// the lock, and clocks that run at very different speeds. Use this to test a fence of your own.
+    /// Also injects the faults that the framework's guarantees do not cover: a write that lands after its sender has
+    /// lost the lock, and clocks that run at very different speeds. Use this to test a fence of your own.
     pub fn beyond_guarantees(self) -> Self {
         Self { may_exceed_guarantees: true, ..self }
     }
@@ -128,7 +128,7 @@ impl Simulation {
         let name = test_name();
         let simulate = || {
             let _logging = tracing::dispatcher::set_default(&node::log_to_nodes());
-            IS_SIMULATED.set(true);
+            operator_core::inspection::IS_SIMULATING.set(true);
             self.run_cases(
                 &Stage::new(&self.setup, self.replicas, Invariant::new(&invariant), &scenario)?,
                 &name,

@@ -201,12 +201,18 @@ impl Transfer {
         else {
             return Ok(std::future::ready(delivery.await).boxed());
         };
+        let overdue = world.storm.lock().lease.mul_f64(1.0 + 2.0 * fault.random.clone().f64());
         let (delay, is_abandoned) = match fault.planned.kind {
-            _ if request.is_outside_call() => {
-                (time_left.min(USUAL_TIMEOUT).mul_f64(fault.random.f64()), false)
+            // An outside call cannot outlive its hook, so the whole replica is held up instead.
+            FaultKind::OverdueRequest if request.is_outside_call() => {
+                node.freeze_in_next_call(overdue);
+                let seconds = overdue.as_secs_f64();
+                self.record(&fault, format!("replica {sender} freezes for {seconds:.1} s between its check of the lock and `{title}`"));
+                return Ok(std::future::ready(delivery.await).boxed());
             }
-            FaultKind::LateRequest => (time_left.mul_f64(fault.random.f64() * 0.99), fault.random.bool()),
-            _ => (Duration::from_millis(fault.random.u64(15_000..45_000)), fault.random.bool()),
+            FaultKind::OverdueRequest => (overdue, fault.random.bool()),
+            _ if request.is_outside_call() => (USUAL_TIMEOUT.mul_f64(fault.random.f64()), false),
+            _ => (time_left.mul_f64(fault.random.f64() * 0.99), fault.random.bool()),
         };
         let breaks = if is_abandoned { ", though its connection breaks at once" } else { "" };
         self.record(
@@ -217,10 +223,10 @@ impl Transfer {
             sleep(delay).await;
             delivery.await
         };
-        // An overdue write may land after anything, so no wait for the cluster's rest includes it.
+        // An overdue write may land after anything, so only the calm phase waits for it.
         let late = match fault.planned.kind {
             FaultKind::LateRequest => node.late_writes.spawn(late),
-            _ => tokio::spawn(late),
+            _ => world.overdue_writes.spawn(late),
         };
         if is_abandoned { broken() } else { Ok(async { late.await? }.boxed()) }
     }

@@ -20,10 +20,14 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing_subscriber::fmt::format::Writer;
 
-use super::{scheduler::Scheduler, world::EPOCH};
+use super::{
+    scheduler::Scheduler,
+    world::{EPOCH, World},
+};
 use crate::{
     logs,
     process::{KILLED, Signal},
+    wait::until,
 };
 
 thread_local! {
@@ -59,12 +63,22 @@ pub(crate) struct Node {
     pub(super) terminate: CancellationToken,
     /// The writes that the replica has sent, and that the network is holding back.
     pub(super) late_writes: TaskTracker,
+    pub(super) group: Arc<Group>,
     own: Weak<Self>,
     scheduler: Arc<Scheduler>,
     /// Cancelled when the calm phase begins, which ends every condition.
     calm: CancellationToken,
     status: OnceLock<ExitStatus>,
     state: Mutex<NodeState>,
+}
+
+/// The replica that one call of `Cluster::run` starts, with the standbys and the replacements that the simulation adds.
+/// The scenario knows only of the first, so stopping any of them stops them all.
+#[derive(Default)]
+pub(super) struct Group {
+    nodes: Mutex<Vec<Weak<Node>>>,
+    /// Cancelled once the scenario has stopped the group.
+    pub(super) retired: CancellationToken,
 }
 
 #[derive(Default)]
@@ -75,28 +89,45 @@ struct NodeState {
     is_frozen_by_the_test: bool,
     is_meant_to_end: bool,
     has_met_a_fault: bool,
+    /// For how long the replica freezes in its next outside call.
+    freeze_in_call: Option<Duration>,
     log: Vec<u8>,
 }
 
 impl Node {
-    pub(super) fn new(
-        number: usize,
-        clock: Clock,
-        scheduler: Arc<Scheduler>,
-        calm: CancellationToken,
-    ) -> Arc<Self> {
+    pub(super) fn new(number: usize, group: Arc<Group>, clock: Clock, world: &World) -> Arc<Self> {
         let (terminate, late_writes, status, state) = Default::default();
-        Arc::new_cyclic(|own| Self {
-            number,
-            clock,
-            terminate,
-            late_writes,
-            own: own.clone(),
-            scheduler,
-            calm,
-            status,
-            state,
+        let (scheduler, calm) = (world.scheduler.clone(), world.calm.clone());
+        Arc::new_cyclic(|own| {
+            group.nodes.lock().push(own.clone());
+            Self {
+                number,
+                clock,
+                terminate,
+                late_writes,
+                group,
+                own: own.clone(),
+                scheduler,
+                calm,
+                status,
+                state,
+            }
         })
+    }
+
+    /// Sends `signal` to every replica of this one's [`Group`], and waits until they have ended and their writes have
+    /// landed.
+    pub(crate) async fn retire(&self, signal: Signal) {
+        self.group.retired.cancel();
+        let nodes = Vec::from_iter(self.group.nodes.lock().iter().filter_map(Weak::upgrade));
+        for node in &nodes {
+            node.mean_to_end();
+            node.signal(signal);
+        }
+        for node in nodes {
+            until("the replica has ended", async || node.status().is_some()).await;
+            node.writes_have_landed().await;
+        }
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -197,6 +228,10 @@ impl Node {
         end.filter(|end| *end > Instant::now() && !self.calm.is_cancelled())
     }
 
+    pub(super) fn freeze_in_next_call(&self, time: Duration) {
+        self.state.lock().freeze_in_call = Some(time);
+    }
+
     pub(super) fn make_current(&self) {
         CURRENT.set(self.own.clone());
     }
@@ -228,6 +263,11 @@ impl Machine for Node {
 
     fn was_slow(&self) -> bool {
         self.scheduler.flip()
+    }
+
+    fn freezes_before_call(&self) -> bool {
+        let time = self.state.lock().freeze_in_call.take();
+        time.zip(self.own.upgrade()).map(|(time, node)| node.impose(Condition::Frozen, time)).is_some()
     }
 
     fn renews_when_idle(&self) -> bool {

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use k8s_openapi::jiff::SignedDuration;
+use operator_core::inspection::Description;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -22,6 +23,8 @@ pub(super) struct Storm {
     pub(super) moments: Vec<Moment>,
     /// The number of the replica that last wrote the lock.
     pub(super) leader: usize,
+    /// The longest lease duration of any operator, and at least the default. It sets the scale of the faults.
+    pub(super) lease: Duration,
     pub(super) outage_ends: Option<Instant>,
     /// The faults of the outside calls that have begun, with the replica's number and the name of the call.
     pub(super) of_calls: Vec<(usize, Option<String>, Vec<DueFault>)>,
@@ -49,7 +52,7 @@ pub(super) struct DueFault {
 impl Storm {
     pub(super) fn new(case: &Case) -> Self {
         let (struck, waiting) = case.faults.iter().partition(|fault| fault.moment.1 == 0);
-        Self { waiting, struck, ..Self::default() }
+        Self { waiting, struck, lease: Duration::from_secs(15), ..Self::default() }
     }
 }
 
@@ -99,8 +102,8 @@ impl World {
         self.note(format!("FAULT: {line}"));
     }
 
-    /// Injects those of `faults` that happen to a replica or to the cluster, and that are due before `event` or after it.
-    /// `sender` is the replica that has caused the event, or `None` for the scenario.
+    /// Injects those of `faults` that happen to a replica or to the cluster, and that are due before `event` or after
+    /// it. `sender` is the replica that has caused the event, or `None` for the scenario.
     pub(super) fn strike_around(
         self: &Arc<Self>,
         faults: &[DueFault],
@@ -136,12 +139,8 @@ impl World {
             Vec::from_iter(nodes.iter().filter(|node| usual.is_none_or(|usual| usual.number != node.number)));
         let wants_another = random.u8(..10) < if fault.planned.kind == FaultKind::Lag { 5 } else { 1 };
         let Some(node) = others.first().copied().filter(|_| wants_another).or(usual) else { return };
-        // Half of these outlast the default lease of 15 s.
-        let time = Duration::from_millis(if random.bool() {
-            random.u64(200..15_000)
-        } else {
-            random.u64(15_000..30_000)
-        });
+        // Half of these outlast the lease.
+        let time = Duration::from_millis(random.u64(200..2 * self.storm.lock().lease.as_millis() as u64));
         let (replica, seconds) = (format!("replica {}", node.number), format!("{:.1} s", time.as_secs_f64()));
         let impose = |condition, line| {
             node.impose(condition, time);
@@ -193,14 +192,21 @@ impl World {
         !rest.is_empty()
     }
 
-    /// The clock of a new replica. A skewed clock stays within what the election tolerates, and a drifting one does not.
-    pub(super) fn clock_of(&self, number: usize) -> Clock {
+    /// The clock of a new replica. A skewed clock stays within what the election tolerates, and a drifting one does
+    /// not.
+    pub(super) fn clock_of(&self, number: usize, operator: &Description) -> Clock {
         let has = |kind| self.case.faults.iter().any(|fault| fault.kind == kind);
         let mut random = self.case.random(("clock", number));
         let mut clock = Clock { began: self.began, offset: SignedDuration::ZERO, rate: 1.0 };
         if has(FaultKind::Skew) {
-            (clock.offset, clock.rate) =
-                (SignedDuration::from_secs(random.i64(-300..=300)), 0.98 + random.f64() * 0.04);
+            // A write ends a fifth of the time between the renew deadline and the lease's end before that end. Two
+            // clocks that err in opposite directions must not use up this margin.
+            let margin = operator
+                .lock
+                .as_ref()
+                .map(|lock| 1.0 - lock.renew_deadline.div_duration_f64(lock.lease_duration));
+            let error = (margin.unwrap_or(1.0) * 0.06).min(0.02) * (2.0 * random.f64() - 1.0);
+            (clock.offset, clock.rate) = (SignedDuration::from_secs(random.i64(-300..=300)), 1.0 + error);
         }
         if has(FaultKind::Drift) {
             clock.rate = if random.bool() { 0.3 } else { 2.0 };

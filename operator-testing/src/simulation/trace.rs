@@ -35,26 +35,29 @@ impl Trace {
 
     /// Says where `other` first differs, and who is to blame. It shows no value, because a body may be a Secret.
     pub(super) fn first_difference(&self, other: &Self) -> String {
-        let differs = |(ours, theirs): &(&(u128, Request), &(u128, Request))| {
-            shape(ours) != shape(theirs) || ours.1.body != theirs.1.body
+        let pairs = || self.0.iter().zip(&other.0);
+        let alike = pairs().take_while(|(ours, theirs)| shape(ours) == shape(theirs)).count();
+        let mut text = match [self, other].map(|trace| trace.0.get(alike).map(describe)) {
+            [None, None] => {
+                "Both runs sent the same requests, so look at the scenario and at the fakes too".into()
+            }
+            [ours, theirs] => {
+                let [ours, theirs] =
+                    [ours, theirs].map(|request| request.unwrap_or("no further request".into()));
+                format!("Where one run has {ours}, the other has {theirs}")
+            }
         };
-        let Some((first, second)) = self.0.iter().zip(&other.0).find(differs) else {
-            return "Both runs sent the same requests, so look at the scenario, and at the fakes of outside systems".into();
-        };
-        if shape(first) == shape(second) {
+        if let Some((first, second)) = pairs().take(alike).find(|(ours, theirs)| ours.1.body != theirs.1.body)
+        {
             let [ours, theirs] =
                 [first, second].map(|(_, request)| serde_json::from_str(&request.body).unwrap_or_default());
-            return format!(
-                "The first difference is in `{}` of {}",
+            text += &format!(
+                ". The first value that differs is `{}` in {}",
                 differing_field(&ours, &theirs),
                 describe(first)
             );
         }
-        format!(
-            "The first difference is that one run has {}, and the other has {}",
-            describe(first),
-            describe(second)
-        )
+        text
     }
 }
 

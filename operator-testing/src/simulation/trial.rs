@@ -110,6 +110,8 @@ impl<'a, Scenario: AsyncFn(&Cluster) -> Result> Stage<'a, Scenario> {
             cluster.settle().await?;
         }
         world.calm.cancel();
+        world.overdue_writes.close();
+        world.overdue_writes.wait().await;
         cluster.settle().await?;
         if world.case.faults.is_empty() && cluster.rules.second_pass {
             check_restart(cluster, cluster.count(Requests::writes())).await?;

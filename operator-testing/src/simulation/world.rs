@@ -2,10 +2,12 @@
 
 use std::{
     collections::BTreeMap,
+    panic::AssertUnwindSafe,
     sync::{Arc, Weak},
     time::Duration,
 };
 
+use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use operator_core::inspection::{self, Description, Mark, link::Answerer, spawn_on_machine};
 use parking_lot::Mutex;
@@ -15,9 +17,14 @@ use tokio::{
     runtime::Handle,
     time::{Instant, sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{case::Case, node::Node, scheduler::Scheduler, storm::Storm};
+use super::{
+    case::Case,
+    node::{Group, Node},
+    scheduler::Scheduler,
+    storm::Storm,
+};
 use crate::{
     Replica, Request, Subject,
     cluster::{fleet::Fleet, waiting::Progress},
@@ -27,6 +34,7 @@ use crate::{
     proxy::{Traffic, relay::Relay},
     replica::Plan,
     sweep::story::Strike,
+    wait::EXTENSION,
 };
 
 /// The time at which every case begins: the start of 2030.
@@ -34,8 +42,8 @@ pub(super) const EPOCH: Timestamp = Timestamp::constant(1_893_456_000, 0);
 
 /// How long the API server waits for one replica to answer a review.
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a review waits for some replica to be available.
-const LONGEST_WITHOUT_WEBHOOKS: Duration = Duration::from_mins(3);
+/// The faults of one case, and the recovery from them, last for fewer lease durations than this.
+const LEASES_IN_A_STORM: u32 = 40;
 
 /// How a simulation runs an operator.
 #[derive(Clone, Copy)]
@@ -59,6 +67,8 @@ pub(crate) struct World {
     /// The faults, the changes of leader and the outside calls, for the story of a failure.
     pub(super) events: Mutex<Vec<Strike>>,
     pub(super) test_writes: Mutex<Vec<Request>>,
+    /// The writes that the network holds back beyond their timeouts.
+    pub(super) overdue_writes: TaskTracker,
     deployment: Deployment,
     /// The version up to which the marks are current, and the marks.
     marks: Mutex<(u64, Vec<Mark>)>,
@@ -68,7 +78,7 @@ impl World {
     /// Starts from a copy of `model`. Call this inside the case's runtime.
     pub(super) fn new(model: &Model, case: &Case, deployment: Deployment) -> Arc<Self> {
         let model = Arc::new(model.copy(case.random("server").bool()));
-        let (fleet, traffic, calm, events, test_writes) = Default::default();
+        let (fleet, traffic, calm, events, test_writes, overdue_writes) = Default::default();
         let (marks, storm) = ((model.store().version(), Vec::new()).into(), Storm::new(case).into());
         let (scheduler, random) =
             (Scheduler::new(case.random(("tasks", case.order))), case.random(("network", case.order)).into());
@@ -85,6 +95,7 @@ impl World {
             calm,
             events,
             test_writes,
+            overdue_writes,
             deployment,
             marks,
         };
@@ -117,20 +128,26 @@ impl World {
         let world = Arc::downgrade(self);
         self.model
             .add_webhooks(operator, Arc::new(move |path, body| Box::pin(review(world.clone(), path, body))));
-        let replica = self.start(subject, operator)?;
+        let (group, lease) =
+            (Arc::<Group>::default(), operator.lock.as_ref().map(|lock| lock.lease_duration));
+        let longest = self.storm.lock().lease.max(lease.unwrap_or_default());
+        self.storm.lock().lease = longest;
+        EXTENSION.set(longest * LEASES_IN_A_STORM);
+        let replica = self.start(subject, operator, &group)?;
         for _ in (1..self.deployment.replicas).filter(|_| is_first && operator.lock.is_some()) {
-            self.start(subject, operator)?;
+            self.start(subject, operator, &group)?;
         }
         Ok(replica)
     }
 
-    pub(crate) fn start(
+    fn start(
         self: &Arc<Self>,
         subject: &Subject,
         description: &Arc<Description>,
+        group: &Arc<Group>,
     ) -> Result<Replica> {
         let (mut operator, number) = (subject.make_in_memory()?, self.fleet.next_number());
-        let node = Node::new(number, self.clock_of(number), self.scheduler.clone(), self.calm.clone());
+        let node = Node::new(number, group.clone(), self.clock_of(number, description), self);
         let user = User::operator(description, number, self.deployment.has_all_rights);
         let relay = Relay::new(self.traffic.clone(), self.server(user), Some((number, description)));
         let plan = Plan {
@@ -149,41 +166,64 @@ impl World {
             inspection::run_in_memory(operator, client, node.clone(), identity, terminate.cancelled_owned());
         let (world, own) = (self.clone(), node.clone());
         spawn_on_machine(&*node, &Handle::current(), async move {
-            world.exit(&own, run.await.err().map(|error| error.to_string()))
+            let ended = AssertUnwindSafe(run).catch_unwind().await;
+            world.exit(
+                &own,
+                ended.map_or(Some("it panicked".into()), |ended| ended.err().map(|error| error.to_string())),
+            );
         });
         Ok(replica)
     }
 
-    /// Ends a replica whose operator has returned. One that has failed because of a fault is restarted, as its pod would
-    /// be. A panic of the framework is never excused.
+    /// Ends a replica whose operator has returned. An error fails the case, unless the framework is meant to exit for
+    /// that fault. Such a replica is restarted, as its pod would be.
     fn exit(self: &Arc<Self>, node: &Node, error: Option<String>) {
-        error.iter().for_each(|error| tracing::error!("{error}"));
-        let is_excused = |error: &&String| node.has_met_a_fault() && !error.contains("panicked");
-        let is_stopped_by_a_fault = node.is_meant_to_end() && error.is_none();
-        if let Some(error) = error.as_ref().filter(is_excused) {
-            self.note(format!("replica {} exits: {error}", node.number));
-            node.mean_to_end();
-        }
-        if is_stopped_by_a_fault || error.as_ref().is_some_and(|error| is_excused(&error)) {
-            self.restart(node.number);
-        } else if let Some(error) = &error {
-            self.storm.lock().failure.get_or_insert(format!("replica {} has stopped: {error}", node.number));
+        let is_expected = |error: &str| {
+            node.has_met_a_fault()
+                && ["cannot reach the API server", "the lock was lost"]
+                    .iter()
+                    .any(|start| error.starts_with(start))
+        };
+        match &error {
+            Some(error) if !is_expected(error) => {
+                self.storm
+                    .lock()
+                    .failure
+                    .get_or_insert(format!("replica {} has stopped: {error}", node.number));
+            }
+            Some(error) => {
+                self.note(format!("replica {} exits: {error}", node.number));
+                node.mean_to_end();
+                self.restart(node.number);
+            }
+            None if node.is_meant_to_end() => self.restart(node.number),
+            None => {}
         }
         node.end(if error.is_some() { FAILURE } else { SUCCESS });
     }
 
+    /// Crashes one replica for the scenario, and starts another at once.
+    pub(crate) async fn replace(self: &Arc<Self>, victim: &Replica) -> Result {
+        let Some(node) = victim.node() else { return Ok(()) };
+        victim.kill();
+        node.writes_have_landed().await;
+        self.start(victim.subject(), victim.description(), &node.group).map(drop)
+    }
+
     /// Starts a new replica in the place of one that has ended, within five seconds.
     pub(super) fn restart(self: &Arc<Self>, number: usize) {
-        let Some(old) = self.replica(number) else { return };
+        let Some((node, old)) = self.replica(number).and_then(|old| Some((old.node()?.clone(), old))) else {
+            return;
+        };
         let delay = Duration::from_millis(self.case.random(("restart", number)).u64(..5000));
         let (world, coming) = (self.clone(), self.fleet.expect_replica());
         tokio::spawn(async move {
-            sleep(delay).await;
+            node.group.retired.run_until_cancelled(sleep(delay)).await?;
             // Without a lock, nothing keeps the writes of two replicas apart.
-            if let Some(node) = old.node().filter(|_| old.description().lock.is_none()) {
-                node.writes_have_landed().await;
+            if old.description().lock.is_none() {
+                node.group.retired.run_until_cancelled(node.writes_have_landed()).await?;
             }
-            let _ = (world.start(old.subject(), old.description()), coming);
+            (world.start(old.subject(), old.description(), &node.group).ok(), coming).0
         });
     }
 
@@ -251,24 +291,25 @@ impl World {
 /// answering, another gets the review, so that a fault delays the scenario's writes and does not fail them.
 async fn review(world: Weak<World>, path: String, body: Vec<u8>) -> Result<Value, String> {
     let (began, mut problem) = (Instant::now(), "no replica is ready".to_owned());
-    while let Some(world) = world.upgrade().filter(|_| began.elapsed() < LONGEST_WITHOUT_WEBHOOKS) {
-        let ready = Vec::from_iter(world.fleet.all().into_iter().filter(Replica::is_active));
-        let replica = world.random.lock().choice(ready);
-        if let Some((replica, answer)) = replica
-            .and_then(|replica| Some((replica.clone(), replica.inspector()?.review(&path, body.clone())?)))
-        {
-            match timeout(REVIEW_TIMEOUT, answer)
+    while let Some(world) = world.upgrade().filter(|_| began.elapsed() < EXTENSION.get() / 2) {
+        let (replicas, was_stormy) = (world.fleet.all().into_iter(), world.is_stormy());
+        let replica = world
+            .random
+            .lock()
+            .choice(Vec::from_iter(replicas.filter(|replica| replica.is_active() && !replica.is_lagging())));
+        let asked =
+            replica.and_then(|replica| Some((replica.inspector()?.review(&path, body.clone())?, replica)));
+        if let Some((answer, replica)) = asked {
+            let answer = timeout(REVIEW_TIMEOUT, answer)
                 .await
-                .unwrap_or_else(|_| Err("the replica does not answer".into()))
-            {
-                Err(error)
-                    if replica.status().is_some()
-                        || replica.node().is_some_and(|node| node.has_met_a_fault()) =>
-                {
-                    problem = error
-                }
-                answer => return answer,
+                .unwrap_or_else(|_| Err("the replica does not answer".into()));
+            // A hook's own error, such as that of a live read, is a denial with the code 500.
+            let has_failed =
+                answer.as_ref().map_or(true, |review| review["response"]["status"]["code"] == 500);
+            if !has_failed || !(was_stormy || world.is_stormy() || replica.status().is_some()) {
+                return answer;
             }
+            problem = answer.err().unwrap_or(problem);
         }
         sleep((began.elapsed() / 2).clamp(Duration::from_millis(1), Duration::from_secs(1))).await;
     }

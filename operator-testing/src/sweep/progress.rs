@@ -1,5 +1,5 @@
-//! Prints the progress of a long sweep or simulation. It writes directly to standard error, because the test runner would capture
-//! `eprintln!`.
+//! Prints the progress of a long sweep or simulation. It writes directly to standard error, because the test runner
+//! would capture `eprintln!`.
 
 use std::{
     io::Write,

@@ -17,7 +17,8 @@ pub(crate) type Resource = (String, String);
 
 pub(crate) type Snapshot = BTreeMap<Address, Arc<Value>>;
 
-/// The cluster at one moment of a [`Sweep`](crate::Sweep) or a [`Simulation`](crate::Simulation). An invariant can ask it for objects of any kind.
+/// The cluster at one moment of a [`Sweep`](crate::Sweep) or a [`Simulation`](crate::Simulation). An invariant can ask
+/// it for objects of any kind.
 ///
 /// Name an object as `namespace/name`. The name alone is enough if the object is in the cluster's namespace or is
 /// cluster-scoped. The invariant fails if it reads an object that does not decode as a `K`.

@@ -1,4 +1,5 @@
-//! What a harness takes from the model of the API server. The module `conformance` compares the model with a real server.
+//! What a harness takes from the model of the API server. The module `conformance` compares the model with a real
+//! server.
 
 use k8s_openapi::{
     api::{apps::v1::Deployment, core::v1::Namespace},
@@ -80,5 +81,40 @@ fn a_request_that_is_not_modelled_fails_the_test_even_if_the_hook_ignores_the_er
     let mut harness = Harness::new(operator::<Scaler>)?;
     harness.apply(&order("a", ""))?;
     assert_has(harness.settle(), &["deployments/shop/scale", "does not model", "with a `Cluster`"]);
+    Ok(())
+}
+
+#[test]
+fn a_kind_with_no_crd_takes_any_field_in_any_version() -> Outcome {
+    let mut harness = Harness::new(operator::<Clerk>)?;
+    for version in ["v1", "v2"] {
+        let status = json!({"conditions": null, "anything": 1});
+        let metadata = json!({"name": version});
+        harness.apply(&json!({"apiVersion": format!("model.example.com/{version}"), "kind": "Gizmo", "metadata": metadata, "spec": {}, "status": status}))?;
+    }
+    let typo = json!({"apiVersion": "test.example.com/v2", "kind": "Order", "metadata": {"name": "a"}});
+    assert_has(harness.apply(&typo), &["serves no Order in test.example.com/v2"]);
+    Ok(())
+}
+
+/// Looks at the API server before it lets a ConfigMap be deleted.
+#[derive(Controller)]
+struct Archivist(Cache<Order>);
+
+#[hooks]
+impl Archivist {
+    #[validate(operations = [delete])]
+    async fn look(&self, cx: &AdmissionCx, page: &ConfigMap) -> Result<()> {
+        self.0.get_live(cx, Key::beside(page, page.name_any())).await?;
+        Ok(())
+    }
+}
+
+#[test]
+fn a_webhook_that_the_garbage_collector_calls_can_send_requests() -> Outcome {
+    let mut harness = Harness::new(|| operator::<Clerk>().controller::<Archivist>())?;
+    harness.apply(&order("tea", "tea")).and(harness.settle())?;
+    harness.delete::<Order>("tea")?;
+    assert!(!harness.has::<ConfigMap>("tea"));
     Ok(())
 }

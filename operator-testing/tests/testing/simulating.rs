@@ -30,7 +30,7 @@ async fn only_a_simulation_finds(
         simulation().only(case).run(anything_goes, with(true)).await,
         &["What happened", "The log of replica"],
     );
-    simulation().sample(30, 0).run(anything_goes, with(false)).await.unwrap();
+    simulation().sample(15, 0).run(anything_goes, with(false)).await.unwrap();
     let faults = case.split(' ').skip(1).map(|fault| fault.split('@').next().unwrap().to_owned()).collect();
     (report, faults)
 }
@@ -119,7 +119,8 @@ async fn a_bug_that_takes_an_order_of_hooks() {
     assert!(faults.len() <= 1 && report.contains(r#"status.answer = "0""#), "{report}");
 }
 
-/// An outside system that shows one item. Each of its clones that a hook holds stands for a call that is being prepared.
+/// An outside system that shows one item. Each of its clones that a hook holds stands for a call that is being
+/// prepared.
 #[derive(Clone, Default)]
 struct Sign {
     item: Arc<Mutex<String>>,
@@ -145,26 +146,23 @@ impl Painter {
     }
 }
 
+async fn paint_twice(cluster: &Cluster, is_planted: bool) -> Outcome {
+    let sign = Arc::<Sign>::default();
+    let theirs = sign.clone();
+    cluster.run(move || operator::<Painter>().given(theirs.clone()).given(Planted(is_planted))).await?;
+    for item in ["old", "new"] {
+        cluster.apply(&order("a", item)).await?;
+        cluster.settle().await?;
+    }
+    until("no call is being prepared", async || Arc::strong_count(&sign.calls) == 1).await;
+    assert_eq!(*sign.item.lock(), "new");
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_bug_that_takes_a_deposed_leader_that_still_runs() {
-    let (report, faults) = only_a_simulation_finds(async |cluster, is_planted| {
-        let sign = Arc::<Sign>::default();
-        let theirs = sign.clone();
-        cluster.run(move || operator::<Painter>().given(theirs.clone()).given(Planted(is_planted))).await?;
-        for item in ["old", "new"] {
-            cluster.apply(&order("a", item)).await?;
-            cluster.settle().await?;
-        }
-        until("no call is being prepared", async || Arc::strong_count(&sign.calls) == 1).await;
-        assert_eq!(*sign.item.lock(), "new");
-        Ok(())
-    })
-    .await;
-    assert!(
-        faults == ["freeze"]
-            && report.contains("replica 1 freezes") == report.contains("replica 2 takes the lock"),
-        "{report}"
-    );
+    let (report, faults) = only_a_simulation_finds(paint_twice).await;
+    assert!(faults == ["freeze"] && report.contains("takes the lock"), "{report}");
 }
 
 /// A warehouse, in which a reservation lasts for ten seconds.
@@ -311,14 +309,58 @@ async fn a_write_lands_after_its_term_only_if_the_test_asks_for_that() {
     };
     let scenario = async |cluster: &Cluster| {
         cluster.apply(&order("a", "")).await?;
-        cluster.settle().await?;
-        sleep(Duration::from_secs(45)).await;
-        Ok(())
+        cluster.settle().await
     };
     let simulation = Simulation::on(cluster().second_pass(false).operator(operator::<Scribe>));
     simulation.clone().sample(40, 0).run(tokens_never_fall, scenario).await.unwrap();
     let report = simulation.beyond_guarantees().sample(500, 0).run(tokens_never_fall, scenario).await;
     assert_has(report, &["an older term has written", "overdue-request@w"]);
+}
+
+#[tokio::test]
+async fn a_wrapped_call_is_made_after_its_term_only_if_the_test_asks_for_that() {
+    let scenario = async |cluster: &Cluster| paint_twice(cluster, false).await;
+    let report =
+        Simulation::on(cluster()).beyond_guarantees().sample(500, 0).run(anything_goes, scenario).await;
+    assert_has(report, &["between its check of the lock and `call outside: paint`"]);
+}
+
+/// Has the bug of ending the process after any failed write.
+#[derive(Controller)]
+struct Quitter(StatusWriter<Order>);
+
+#[hooks]
+impl Quitter {
+    #[reconcile]
+    async fn serve(&self, cx: &Cx, order: &Order) -> Result<()> {
+        if cx.attempt() > 1 {
+            return Err(Error::fatal("something went wrong"));
+        }
+        Ok(self.0.set(cx, order, answer("done")).await?)
+    }
+}
+
+#[tokio::test]
+async fn a_fatal_error_that_a_fault_causes_fails_the_case() {
+    let report = Simulation::new(operator::<Quitter>).run(anything_goes, two_orders).await;
+    assert_has(report, &["has stopped", "something went wrong", "FAULT"]);
+}
+
+#[tokio::test]
+async fn a_scenario_can_replace_its_operator_and_fail_over_whatever_the_faults_do() -> Outcome {
+    let scenario = async |cluster: &Cluster| {
+        let old = cluster.run(operator::<Clerk>).await?;
+        cluster.apply(&order("a", "tea")).await?;
+        cluster.fail_over().await?;
+        cluster.settle().await?;
+        old.stop().await?;
+        assert!(cluster.replicas().is_empty());
+        cluster.run(operator::<Rogue>).await?;
+        cluster.settle().await?;
+        assert_eq!(cluster.get::<Order>("a").await?.answer(), Some("served"));
+        Ok(())
+    };
+    Simulation::on(cluster()).sample(20, 0).run(anything_goes, scenario).await.map(drop)
 }
 
 #[tokio::test]

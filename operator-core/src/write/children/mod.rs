@@ -1,9 +1,9 @@
 //! Applies children and decides when they may be deleted, independently of their Rust type.
 //!
 //! [`link`] ties a child to its owner, and [`ownership`] decides which owner an existing object belongs to. [`once`]
-//! creates a child that is never updated, and [`containers`] protects a retained child. [`recreate`] replaces a child that cannot be changed, [`prune`] deletes the
-//! children that a hook no longer wants, and [`teardown`] deletes those that the garbage collector would miss. Nothing
-//! else deletes a child.
+//! creates a child that is never updated, and [`containers`] protects a retained child. [`recreate`] replaces a child
+//! that cannot be changed, [`prune`] deletes the children that a hook no longer wants, and [`teardown`] deletes those
+//! that the garbage collector would miss. Nothing else deletes a child.
 
 mod containers;
 mod link;

@@ -94,7 +94,8 @@ pub(crate) fn applied_for(cx: &LiveCx, fields: &[Arc<ChildField>], owner_uid: &s
     fields.iter().flat_map(of_field).collect()
 }
 
-/// Remembers which field's `apply_only` has last named `child`, if any. The child may not have [`marks::LISTED_BY`] yet.
+/// Remembers which field's `apply_only` has last named `child`, if any. The child may not have [`marks::LISTED_BY`]
+/// yet.
 pub(super) fn note_method(cx: &LiveCx, field: &ChildField, child: &Record, method: ApplyMethod) {
     let listed_by = &mut cx.term().memory().listed_by;
     match method {

@@ -172,9 +172,9 @@ impl SetField {
         Ok(stored)
     }
 
-    /// Whether the controller's sets may hold an add-on with a controller of its own. The garbage collector could delete
-    /// that controller before the custom objects whose finalizers need it. This depends only on the stated kinds, so
-    /// that it is the same for each of the controller's sets, and in each run.
+    /// Whether the controller's sets may hold an add-on with a controller of its own. The garbage collector could
+    /// delete that controller before the custom objects whose finalizers need it. This depends only on the stated
+    /// kinds, so that it is the same for each of the controller's sets, and in each run.
     fn has_ordered_teardown(&self, cx: &Cx, owner: &Owner) -> bool {
         let stated = &self.controllers_kinds.lock().current.clone();
         let finalizer = marks::finalizer_of(cx.manager());

@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 
 use crate::model::schema::Schema;
 
-/// A tree whose edges are the steps of the paths: `f:` and a field's name, `k:` and an item's keys, or `v:` and a value.
+/// A tree whose edges are the steps of the paths: `f:` and a field's name, `k:` and an item's keys, or `v:` and a
+/// value.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct FieldSet {
     /// Whether the path to this node is in the set.

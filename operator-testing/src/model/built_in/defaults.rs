@@ -1,5 +1,5 @@
-//! The defaults of built-in kinds that the model has: those of Deployments, StatefulSets, the Pods in them, Secrets,
-//! Namespaces and CRDs.
+//! The defaults of built-in kinds that the model has: those of Deployments, StatefulSets, their Pods and claims,
+//! Secrets, Namespaces and CRDs.
 
 use operator_core::inspection::fold_string_data;
 use serde_json::{Map, Value, json};
@@ -34,6 +34,19 @@ pub(in crate::model) fn set(definition: &str, fields: &mut Map<String, Value>) {
             "imagePullPolicy": if is_latest(text("image")) { "Always" } else { "IfNotPresent" },
             "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File",
         }),
+        "core.v1.Probe" => {
+            json!({"timeoutSeconds": 1, "periodSeconds": 10, "successThreshold": 1, "failureThreshold": 3})
+        }
+        "core.v1.HTTPGetAction" => json!({"path": "/", "scheme": "HTTP"}),
+        "core.v1.ObjectFieldSelector" => json!({"apiVersion": "v1"}),
+        "core.v1.ConfigMapVolumeSource"
+        | "core.v1.DownwardAPIVolumeSource"
+        | "core.v1.ProjectedVolumeSource"
+        | "core.v1.SecretVolumeSource" => json!({"defaultMode": 420}),
+        "core.v1.PersistentVolumeClaim" => json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim"}),
+        "core.v1.PersistentVolumeClaimSpec" => json!({"volumeMode": "Filesystem"}),
+        "core.v1.PersistentVolumeClaimStatus" => json!({"phase": "Pending"}),
+        "rbac.v1.RoleRef" => json!({"apiGroup": "rbac.authorization.k8s.io"}),
         "core.v1.Secret" => {
             fold_string_data(fields);
             json!({"type": "Opaque"})

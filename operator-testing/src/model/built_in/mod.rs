@@ -2,9 +2,10 @@
 //!
 //! `kinds.txt` and `schemas.txt` hold what a real API server publishes in its discovery and OpenAPI documents. The test
 //! `built_in` compares them with a real server, and writes them again if `BUILT_IN=overwrite` is set. What the server
-//! does without publishing it is in [`defaults`] and [`rules`].
+//! does without publishing it is in [`defaults`], [`quantity`] and [`rules`].
 
 pub(super) mod defaults;
+pub(super) mod quantity;
 pub(super) mod rules;
 
 use std::{

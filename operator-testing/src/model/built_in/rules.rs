@@ -60,7 +60,8 @@ impl Resource {
 
     pub(in crate::model) fn name_rule(&self) -> NameRule {
         match self.built_in_kind() {
-            "Namespace" | "Service" | "StatefulSet" => NameRule::Label,
+            "Namespace" | "StatefulSet" => NameRule::Label,
+            "Service" => NameRule::LabelFromALetter,
             "Job" => NameRule::Subdomain(63),
             "CronJob" => NameRule::Subdomain(52),
             "APIService" | "CertificateSigningRequest" | "Event" | "IPAddress" | "PodDisruptionBudget" => {
@@ -75,7 +76,7 @@ impl Resource {
     pub(in crate::model) fn first_status(&self) -> Option<Value> {
         match self.built_in_kind() {
             "Node" => None,
-            "PersistentVolume" | "PersistentVolumeClaim" | "Pod" => Some(json!({"phase": "Pending"})),
+            "PersistentVolume" | "Pod" => Some(json!({"phase": "Pending"})),
             _ => self.has_status().then_some(Value::Null),
         }
     }
@@ -89,6 +90,10 @@ impl Resource {
             "Pod" => {
                 "spec.nodeName spec.restartPolicy spec.schedulerName spec.serviceAccountName spec.hostNetwork \
                  status.phase status.podIP status.nominatedNodeName"
+            }
+            "Event" if !self.group.is_empty() => {
+                "regarding.apiVersion regarding.fieldPath regarding.kind regarding.name regarding.namespace \
+                 regarding.resourceVersion regarding.uid reason reportingController type"
             }
             "Event" => {
                 "involvedObject.apiVersion involvedObject.fieldPath involvedObject.kind involvedObject.name \
@@ -135,7 +140,9 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
         |paths: &'static str| paths.split_whitespace().filter(|path| at(old, path) != at(new, path));
     let immutable = match kind {
         "DaemonSet" | "Deployment" | "ReplicaSet" => "spec.selector",
-        "Job" => "spec.selector spec.completionMode spec.template.spec.containers spec.template.spec.volumes",
+        // A suspended Job may still change where its Pods run.
+        "Job" if old["spec"]["suspend"] == true => "spec.selector spec.template.spec.containers",
+        "Job" => "spec.selector spec.template",
         "ClusterRoleBinding" | "RoleBinding" => "roleRef",
         "CustomResourceDefinition" => "spec.scope spec.names.kind",
         "Secret" => "type",
@@ -150,13 +157,22 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
             ("immutable data binaryData", None, "field is immutable when `immutable` is set")
         }
         "StatefulSet" => (
-            "spec.selector spec.serviceName spec.podManagementPolicy spec.volumeClaimTemplates spec.revisionHistoryLimit",
+            "spec.selector spec.serviceName spec.podManagementPolicy spec.volumeClaimTemplates",
             Some("spec"),
             "updates to statefulset spec for fields other than 'replicas', 'ordinals', 'template', 'updateStrategy', \
-             'persistentVolumeClaimRetentionPolicy' and 'minReadySeconds' are forbidden",
+             'revisionHistoryLimit', 'persistentVolumeClaimRetentionPolicy' and 'minReadySeconds' are forbidden",
         ),
         "PersistentVolumeClaim" => {
-            ("spec.accessModes spec.selector", Some("spec"), "spec is immutable after creation")
+            {
+                // A claim with no class may still get one.
+                let has_class = old["spec"]["storageClassName"].is_string();
+                let frozen = if has_class {
+                    "spec.accessModes spec.selector spec.storageClassName"
+                } else {
+                    "spec.accessModes spec.selector"
+                };
+                (frozen, Some("spec"), "spec is immutable after creation")
+            }
         }
         _ => ("", None, ""),
     };

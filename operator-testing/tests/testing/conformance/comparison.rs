@@ -1,9 +1,9 @@
 //! Compares a reply of the model with that of the real server.
 //!
-//! The two give out different UIDs, resource versions and continue tokens. Each value of the model must stand for exactly
-//! one value of the server, so a write that makes a new version on only one side is a difference. The times of creation and
-//! deletion count only by whether they are set. Of a refusal, the code, the reason, the details and each cause's reason
-//! and field are compared, and the wording is not.
+//! The two give out different UIDs, resource versions and continue tokens. Each value of the model must stand for
+//! exactly one value of the server, so a write that makes a new version on only one side is a difference. The times of
+//! creation and deletion count only by whether they are set. Of a refusal, the code, the reason, the details and each
+//! cause's reason and field are compared, and the wording is not.
 
 use std::collections::{BTreeSet, HashMap};
 

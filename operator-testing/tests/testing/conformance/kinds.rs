@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::kinds::*;
 
-/// Fills in a template. A member of a map is left out at random, unless its name ends in `!`. A list starts with a sign:
+/// Fills in a template. A member of a map is left out at random, unless its name ends in `!`. A list starts with a
+/// sign:
 ///
 /// - `|` stands for one of the other items;
 /// - `?` stands for the first of them, and rarely for one of the rest, which are mistakes;
@@ -85,7 +86,7 @@ pub const KINDS: [Kind; 9] = [
         kind: "Secret",
         plural: "secrets",
         field_selectors: &["type=Opaque", "type!=Opaque"],
-        template: |_| json!({"data": {"a": ["|", "eA==", "eQ=="]}, "stringData": {"a": "x", "b": "z"}, "type": ["?", "Opaque", "a.b/c"]}),
+        template: |_| json!({"data": {"a": ["|", "eA==", "eQ\n==\n"]}, "stringData": {"a": "x", "b": "z"}, "type": ["?", "Opaque", "a.b/c"]}),
     },
     Kind {
         versions: &["/apis/coordination.k8s.io/v1"],
@@ -113,14 +114,16 @@ pub const KINDS: [Kind; 9] = [
     },
 ];
 
-/// Every object from this template has the fields that the API server requires, since the model does not check for them.
+/// Every object from this template has the fields that the API server requires, since the model does not check for
+/// them.
 fn workload(_: &str) -> Value {
     let variable = |name| json!({"name!": name, "value": ["|", "1", "2"]});
     let port = |port, protocol| json!({"containerPort!": port, "protocol!": protocol, "hostIP": "192.0.2.1"});
     let container = |name| {
         json!({
+            "readinessProbe": {"httpGet!": {"port!": 80, "path": "/ready"}, "periodSeconds": 5},
             "name!": name, "image!": ["|", "a:1", "a:latest", "a"], "args": ["&", "-a", "-b"], "unknown": 1,
-            "env": ["&", variable("A"), variable("B"), variable("C")], "resources": {"limits": {"cpu": ["|", "1", 2]}},
+            "env": ["&", variable("A"), variable("B"), variable("C")], "resources": {"limits": {"cpu": ["|", "1", 2, "0.5", "2000m", 0.25, "1e3"], "memory": ["?", ["|", "1024Mi", "1.5Gi", "1000Ki", "0.5Ki", "12000k", "0"], "lots"]}},
             "ports": ["&", port(80, "TCP"), port(80, "UDP"), port(81, "TCP")],
         })
     };
@@ -134,10 +137,11 @@ fn workload(_: &str) -> Value {
     json!({
         "spec!": {
             "replicas": ["?", ["|", 0, 1, 2], "2"],
+            "revisionHistoryLimit": ["|", 5, 10],
             "selector!": {"matchLabels!": {"app!": ["?", "a", "b"]}},
             "template!": {
                 "metadata!": {"labels!": {"app!": "a", "tier": "web"}},
-                "spec!": {"containers!": containers, "nodeSelector": {"disk": "ssd", "zone": "a"}},
+                "spec!": {"containers!": containers, "volumes": ["&", {"name!": "config", "configMap!": {"name!": "a"}}], "nodeSelector": {"disk": "ssd", "zone": "a"}},
             },
         },
         "status": {"observedGeneration": ["|", 1, 2], "conditions": ["&", condition("Available"), condition("Progressing")]},
@@ -156,6 +160,9 @@ const WIDGET: Kind = Kind {
             "spec!": {
                 "size!": ["?", ["|", 1, 2, 3], 0, 11, "1", 1.5, null],
                 "limit": ["?", 10, 2],
+                "mode": ["?", "on", null],
+                "link": ["?", "https://example.com/a?b=c", "not a link"],
+                "target": {"namespace": ["?", "shop", "kube-system"], "weight!": ["?", ["|", 1, 0.5], 2], "zones!": ["?", ["|", ["&!", "a", "b"], ["&!", "b", "a"]], ["&!", "a"]]},
                 "colour": ["?", ["|", "red", "blue", null], "pink"],
                 "code": ["?", ["|", "ab", "abc"], "a", "abcdef", "AB"],
                 "serial": ["?", "one", "two"],
@@ -179,8 +186,8 @@ const WIDGET: Kind = Kind {
     },
 };
 
-/// `v2` has the same fields as `v1` and fewer constraints, so it can store values that `v1` keeps only while they do not
-/// change.
+/// `v2` has the same fields as `v1` and fewer constraints, so it can store values that `v1` keeps only while they do
+/// not change.
 pub fn widget_crd() -> Value {
     let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
     let object = |properties: Value| json!({"type": "object", "properties": properties});
@@ -195,6 +202,9 @@ pub fn widget_crd() -> Value {
             "size": number, "limit": {"type": "integer", "default": 10}, "code": text, "serial": text, "address": text,
             "colour": {"type": "string", "default": "red"},
             "note": {"type": "string", "nullable": true},
+            "mode": {"type": "string", "nullable": true},
+            "link": text,
+            "target": object(json!({"namespace": text, "weight": {"type": "number"}, "zones": {"type": "array", "items": text, "x-kubernetes-list-type": "set"}})),
             "port": {"x-kubernetes-int-or-string": true},
             "ratio": {"type": "number"},
             "tags": {"type": "array", "items": text, "x-kubernetes-list-type": "set"},
@@ -220,6 +230,12 @@ pub fn widget_crd() -> Value {
                 "code": {"minLength": 2, "maxLength": 5, "pattern": "^[a-z]+$"},
                 "serial": rule(json!({"rule": "self == oldSelf", "reason": "FieldValueForbidden"})),
                 "address": {"format": "ipv4"},
+                "mode": {"enum": ["on", "off", null]},
+                "link": {"format": "uri"},
+                "target": {
+                    "x-kubernetes-validations": [{"rule": "!has(self.namespace) || self.namespace != 'kube-system'"}],
+                    "properties": {"weight": rule(json!({"rule": "self * 100.0 <= 100.0"})), "zones": {"maxItems": 2, "items": {"maxLength": 8}, "x-kubernetes-validations": [{"rule": "self == oldSelf"}]}},
+                },
                 "ratio": {"minimum": 0, "exclusiveMinimum": true, "multipleOf": 0.25},
                 "tags": {"maxItems": 3},
                 "parts": {"maxItems": 8, "items": {"properties": {"count": rule(json!({"rule": "self >= oldSelf - 1"}))}}},

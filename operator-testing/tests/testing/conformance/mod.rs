@@ -1,8 +1,8 @@
 //! Sends the same random requests to the model of the API server and to a real one, and compares the status codes, the
 //! bodies with their managed fields, and the watch events.
 //!
-//! `CONFORMANCE_REQUESTS` sets the number of requests, and `CONFORMANCE_SEED` the seed of the first round. Each round has a
-//! namespace of its own, and can be run alone.
+//! `CONFORMANCE_REQUESTS` sets the number of requests, and `CONFORMANCE_SEED` the seed of the first round. Each round
+//! has a namespace of its own, and can be run alone.
 
 mod comparison;
 pub mod kinds;
@@ -202,8 +202,8 @@ impl Pair {
         Ok(())
     }
 
-    /// The real collector works in the background, in steps of its own. So after each request this waits until the server
-    /// has the model's objects, and leaves out the versions and the managed fields.
+    /// The real collector works in the background, in steps of its own. So after each request this waits until the
+    /// server has the model's objects, and leaves out the versions and the managed fields.
     async fn collect_garbage(&mut self, collection: &str, random: &mut Rng) -> Result<(), String> {
         fn outline(reply: &mut Value) {
             reply.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().for_each(outline);

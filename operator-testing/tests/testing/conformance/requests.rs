@@ -236,8 +236,9 @@ impl Target<'_> {
 
 /// A request that gives the garbage collector work. `pages` are the ConfigMaps so far, of which some may be gone.
 ///
-/// The real collector's result must not depend on timing. So an owner comes before its dependents, a page with a finalizer
-/// has one owner and no dependent, and only pages that form trees are deleted in the foreground, one tree at a time.
+/// The real collector's result must not depend on timing. So an owner comes before its dependents, a page with a
+/// finalizer has one owner and no dependent, and only pages that form trees are deleted in the foreground, one tree at
+/// a time.
 pub fn for_the_collector(
     collection: &str,
     pages: &[Value],
