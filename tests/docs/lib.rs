@@ -30,6 +30,7 @@ pages! {
     reference: "../../docs/reference.md",
     running: "../../docs/running.md",
     sets: "../../docs/sets.md",
+    simulation: "../../docs/simulation.md",
     status: "../../docs/status.md",
     steps: "../../docs/steps.md",
     sweeps: "../../docs/sweeps.md",

@@ -26,7 +26,8 @@ const QUICK: Duration = Duration::from_micros(100);
 /// If a run in a batch blocks its thread for this long, the other keys get tasks of their own again.
 const BATCH_STALL: Duration = Duration::from_millis(5);
 
-/// Spawns runs on `tasks` until `stop` or `state_invalid` is cancelled. The future never completes.
+/// Spawns runs on `tasks` until `stop` or `state_invalid` is cancelled, or the lock is lost. The future never
+/// completes.
 pub(super) async fn dispatch(
     driver: &Arc<ControllerDriver>,
     tasks: &TaskGroup,
@@ -56,7 +57,9 @@ pub(super) async fn dispatch(
             queues().filter_map(|queue| scheduler.next_due(queue)).chain(stall_checks).min()
         });
         match due {
-            _ if stop.is_cancelled() || state_invalid.is_cancelled() => std::future::pending().await,
+            _ if dispatchers.iter().any(|dispatcher| dispatcher.has_stopped()) => {
+                std::future::pending().await
+            }
             Some(due) => drop(tokio::time::timeout_at(due.into(), driver.has_work.notified()).await),
             None => driver.has_work.notified().await,
         }
@@ -75,8 +78,13 @@ struct Dispatcher {
 }
 
 impl Dispatcher {
+    /// The fence closes by the clock, and so possibly before any task has noticed that and cancelled `stop`.
+    fn has_stopped(&self) -> bool {
+        self.stop.is_cancelled() || self.state_invalid.is_cancelled() || !self.driver.term().fence().is_open()
+    }
+
     fn next_run(&self, least: Priority) -> Option<RunGuard> {
-        if self.stop.is_cancelled() || self.state_invalid.is_cancelled() {
+        if self.has_stopped() {
             return None;
         }
         let term = self.driver.term();

@@ -287,31 +287,27 @@ impl World {
     }
 }
 
-/// Sends a review to a replica that is ready, as the webhooks' Service would. If a fault keeps that replica from
-/// answering, another gets the review, so that a fault delays the scenario's writes and does not fail them.
+/// Sends a review to a replica that is ready, as the webhooks' Service would. Once a fault has struck, a review that
+/// fails is sent again, so that a fault delays the scenario's writes and does not fail them.
 async fn review(world: Weak<World>, path: String, body: Vec<u8>) -> Result<Value, String> {
-    let (began, mut problem) = (Instant::now(), "no replica is ready".to_owned());
+    let (began, mut answer) = (Instant::now(), Err("no replica is ready".to_owned()));
     while let Some(world) = world.upgrade().filter(|_| began.elapsed() < EXTENSION.get() / 2) {
-        let (replicas, was_stormy) = (world.fleet.all().into_iter(), world.is_stormy());
-        let replica = world
-            .random
-            .lock()
-            .choice(Vec::from_iter(replicas.filter(|replica| replica.is_active() && !replica.is_lagging())));
+        let ready =
+            world.fleet.all().into_iter().filter(|replica| replica.is_active() && !replica.is_lagging());
+        let replica = world.random.lock().choice(Vec::from_iter(ready));
         let asked =
             replica.and_then(|replica| Some((replica.inspector()?.review(&path, body.clone())?, replica)));
-        if let Some((answer, replica)) = asked {
-            let answer = timeout(REVIEW_TIMEOUT, answer)
-                .await
-                .unwrap_or_else(|_| Err("the replica does not answer".into()));
+        if let Some((pending, replica)) = asked {
+            let silence = || Err("the replica does not answer".into());
+            answer = timeout(REVIEW_TIMEOUT, pending).await.unwrap_or_else(|_| silence());
             // A hook's own error, such as that of a live read, is a denial with the code 500.
             let has_failed =
                 answer.as_ref().map_or(true, |review| review["response"]["status"]["code"] == 500);
-            if !has_failed || !(was_stormy || world.is_stormy() || replica.status().is_some()) {
-                return answer;
+            if !has_failed || (world.storm.lock().struck.is_empty() && replica.status().is_none()) {
+                break;
             }
-            problem = answer.err().unwrap_or(problem);
         }
         sleep((began.elapsed() / 2).clamp(Duration::from_millis(1), Duration::from_secs(1))).await;
     }
-    Err(problem)
+    answer
 }

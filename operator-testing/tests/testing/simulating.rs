@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use operator_testing::{Binary, Simulation, until};
+use operator_testing::{Binary, Coverage, Simulation, until};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -218,17 +218,28 @@ async fn a_bug_between_two_outside_calls() {
     );
 }
 
-async fn trace_of(seed: u64) -> u64 {
+async fn coverage_of(seed: u64, threads: usize) -> Coverage {
     let scenario = async |cluster: &Cluster| {
         cluster.apply_all(["a", "b", "c"].map(|name| order(name, "tea"))).await?;
         cluster.settle().await?;
         cluster.delete::<Order>("b").await
     };
     let setup = cluster().garbage_collection(true).operator(operator::<Clerk>);
-    let coverage =
-        Simulation::on(setup).replicas(3).sample(15, seed).run(anything_goes, scenario).await.unwrap();
+    let simulation = Simulation::on(setup).replicas(3).sample(15, seed).threads(threads);
+    let coverage = simulation.run(anything_goes, scenario).await.unwrap();
     assert!(coverage.cases().len() == 15 && coverage.faults() >= 30);
-    coverage.trace()
+    coverage
+}
+
+async fn trace_of(seed: u64) -> u64 {
+    coverage_of(seed, 1).await.trace()
+}
+
+#[tokio::test]
+async fn threads_divide_the_seeds_among_them_in_the_same_way_each_time() {
+    let (first, second) = (coverage_of(7, 4).await, coverage_of(7, 4).await);
+    assert_eq!((first.cases(), first.trace()), (second.cases(), second.trace()));
+    assert_eq!(std::collections::BTreeSet::from_iter(first.cases()).len(), 15, "{:?}", first.cases());
 }
 
 #[tokio::test]

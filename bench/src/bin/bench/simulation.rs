@@ -19,7 +19,11 @@ const fn measure_of(name: &'static str, unit: &'static str, target: Target) -> M
 const SWEPT: Measure = measure_of("One case of a sweep", "ms", Target::None);
 const SIMULATED: Measure = measure_of("One case of a simulation", "ms", Target::None);
 const FAULTS: Measure = measure_of("Faults in a case of a simulation, on average", "faults", Target::None);
-const SHARE: Measure = measure_of("100 cases of a simulation", "cases of a sweep", Target::Value(1.0));
+const ON_ONE_THREAD: Measure =
+    measure_of("100 cases of a simulation on one thread", "cases of a sweep", Target::None);
+const ON_TWO_THREADS: Measure = measure_of("The same on two threads", "cases of a sweep", Target::Value(1.0));
+
+const CASES: usize = 1000;
 
 fn no_address_shows_twice(state: &State) {
     let mut shown = HashSet::new();
@@ -56,13 +60,20 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
         // The run with no fault counts as a case of the sweep, and not as one of the simulation.
         let swept = began.elapsed().as_secs_f64() * 1e3 / (cases + 1) as f64;
 
-        let (began, cases) = (Instant::now(), settings.objects(500));
-        let simulation = Simulation::on(setup.clone()).sample(cases, round << 32);
-        let faults = simulation.run(no_address_shows_twice, scenario).await?.faults() as f64 / cases as f64;
-        let simulated = began.elapsed().as_secs_f64() * 1e3 / cases as f64;
-        for (measure, sample) in
-            [(SWEPT, swept), (SIMULATED, simulated), (FAULTS, faults), (SHARE, 100.0 * simulated / swept)]
-        {
+        let simulate = async |threads| {
+            let (began, cases) = (Instant::now(), settings.objects(CASES));
+            let simulation = Simulation::on(setup.clone()).sample(cases, round << 32).threads(threads);
+            let faults = simulation.run(no_address_shows_twice, scenario).await?.faults();
+            anyhow::Ok([began.elapsed().as_secs_f64() * 1e3, faults as f64].map(|sum| sum / cases as f64))
+        };
+        let ([alone, faults], [paired, _]) = (simulate(1).await?, simulate(2).await?);
+        for (measure, sample) in [
+            (SWEPT, swept),
+            (SIMULATED, alone),
+            (FAULTS, faults),
+            (ON_ONE_THREAD, 100.0 * alone / swept),
+            (ON_TWO_THREADS, 100.0 * paired / swept),
+        ] {
             report.add(measure, Column::Framework, sample);
         }
     }
