@@ -60,6 +60,12 @@ impl Reconciliation<'_> {
             self.cx.note_unseen(Unseen::Undecoded(store.id));
         }
         if is_empty && !is_permanent {
+            if !self.late_writes().is_empty() {
+                // Other keys need the controller's state meanwhile, and the group may get members again.
+                drop(prepared);
+                self.wait_out_late_writes().await?;
+                return Box::pin(self.run_group(hook)).await;
+            }
             if self.was_woken_outside_its_namespaces() {
                 return Ok(Outcome::Gone);
             }

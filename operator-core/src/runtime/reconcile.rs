@@ -1,6 +1,10 @@
 //! One run of one key: which hooks the run calls, and what happens to the key afterwards.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -15,7 +19,7 @@ use crate::{
     controller::{
         Cleanup, ControllerSpec, Hold, Hook, Limits, ObjectHooks, PreparedCall, QueueHooks, QueuePlan,
     },
-    queue::{Outcome, QueueKey, ReadScope, Scheduler, hook_queue::paused_note},
+    queue::{Outcome, QueueKey, ReadScope, Scheduler, WriteTarget, hook_queue::paused_note},
     term::EndReason,
     types::{Backoff, ClusterError, Error, ErrorKind, NotReady, marks},
     write::{Target, children::prune, status::ready_condition::CHILD_FAILED},
@@ -79,6 +83,32 @@ impl Reconciliation<'_> {
             let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
             refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))?;
             self.cx.pending_writes().mark_read(self.queue_key, &target);
+        }
+        Ok(())
+    }
+
+    /// The key's unconfirmed writes that could undo what its last hook cleans up. A write to the key's own object is
+    /// left out, since it cannot bring that object back.
+    pub(super) fn late_writes(&self) -> Vec<(WriteTarget, Instant)> {
+        let mut writes = self.cx.pending_writes().recent_of(self.queue_key, self.cx.env().now());
+        if matches!(self.plan.hooks, QueueHooks::Objects(_)) {
+            let own = || WriteTarget::new(&self.store().kind, &self.queue_key.key);
+            writes.retain(|(target, _)| *target != own());
+        }
+        writes
+    }
+
+    /// Waits until the [`late_writes`](Self::late_writes) cannot land any more, and then reads their objects live. No
+    /// run follows a key's last hook, so an object that landed after that hook would stay for ever.
+    pub(super) async fn wait_out_late_writes(&self) -> OrOutcome<()> {
+        for (target, deadline) in self.late_writes() {
+            let refresh = Box::pin(async {
+                tokio::time::sleep_until(deadline.into()).await;
+                self.cx.refresh(&target).await
+            });
+            let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
+            refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))?;
+            self.cx.pending_writes().forget_recent(self.queue_key, &target);
         }
         Ok(())
     }
@@ -201,6 +231,7 @@ impl Reconciliation<'_> {
     }
 
     async fn report_gone(&self, hook: &Hook<Arc<Entry>, ()>, gone: Arc<Entry>) -> OrOutcome<()> {
+        self.wait_out_late_writes().await?;
         match self.call("on_gone", hook, self.prepare(hook).await?, gone).await {
             // Keep the deleted object, so that the hook is called again when its postponed write may be sent.
             Ok(()) if self.cx.has_postponed_a_write() => Err(Outcome::Gone),
@@ -239,6 +270,7 @@ impl Reconciliation<'_> {
         for (name, hook) in
             hooks.finalizers.iter().filter(|(name, _)| entry.record.finalizers().contains(name))
         {
+            self.wait_out_late_writes().await?;
             let prepared = self.prepare(hook).await?;
             let Some(newest) = self.newest_of(hooks, entry) else { return Ok(None) };
             if self.call("finalize", hook, prepared, newest).await? == Cleanup::Done

@@ -1,24 +1,29 @@
 //! A controller's writes whose outcome is not known yet.
 //!
 //! A write is *in flight* until its request ends. If the request ends with no conclusive reply, the write is
-//! *unconfirmed*: it may have landed, and may still land until its timeout. Two rules depend on this:
+//! *unconfirmed*: it may have landed, and may still land until its timeout. Three rules depend on this:
 //!
 //! - Before a key runs again, it reads live each object that its earlier runs may have written.
+//! - Before a key's last hook runs, the key's writes must be past their timeouts, and it reads their objects live.
 //! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show the
 //!   write's result.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
 use crate::{
     env::Env,
+    fence::LONG_WRITE,
     queue::{QueueKey, WriteTarget},
     types::HashMap,
 };
 
 /// Beyond this many unconfirmed objects, their whole kinds are listed again instead.
 const MAX_UNCONFIRMED: usize = 64;
+
+/// By this long after its deadline, the watches have delivered a write that landed.
+const DELIVERED_AFTER: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 struct WriteAccounts {
@@ -30,6 +35,10 @@ struct WriteAccounts {
     unconfirmed: Vec<WriteTarget>,
     /// For each key, the objects of its unconfirmed writes that the key has not read since.
     unread: HashMap<QueueKey, Vec<WriteTarget>>,
+    /// For each key, the objects of its recent unconfirmed writes, each with the latest deadline.
+    recent: HashMap<QueueKey, Vec<(WriteTarget, Instant)>>,
+    /// The size of `recent` after it was last pruned. It is pruned again when it has doubled.
+    recent_kept: usize,
 }
 
 #[derive(Default)]
@@ -84,6 +93,24 @@ impl PendingWrites {
         });
     }
 
+    /// The objects of the unconfirmed writes of `key` that the caches may not show yet, each with the time after which
+    /// no such write can land.
+    pub(crate) fn recent_of(&self, key: &QueueKey, now: Instant) -> Vec<(WriteTarget, Instant)> {
+        let accounts = self.0.borrow();
+        let writes = accounts.recent.get(key).into_iter().flatten();
+        writes.filter(|(_, deadline)| now < *deadline + DELIVERED_AFTER).cloned().collect()
+    }
+
+    /// Call this once `key` has read `target` live, after the deadline that [`recent_of`](Self::recent_of) gave.
+    pub(crate) fn forget_recent(&self, key: &QueueKey, target: &WriteTarget) {
+        self.0.send_if_modified(|WriteAccounts { recent, .. }| {
+            let rest =
+                Vec::from_iter(recent.remove(key).into_iter().flatten().filter(|write| write.0 != *target));
+            recent.extend((!rest.is_empty()).then(|| (key.clone(), rest)));
+            false
+        });
+    }
+
     /// Waits until none of the writes so far can land any more. Returns the unconfirmed writes, whose results the
     /// caches may lack.
     pub(crate) async fn wait_out(&self, env: &Env) -> Vec<WriteTarget> {
@@ -127,13 +154,26 @@ impl Drop for PendingWrite<'_> {
         let add =
             |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
         self.writes.0.send_modify(
-            |WriteAccounts { in_flight, may_land_until, unconfirmed, unread, .. }| {
+            |WriteAccounts {
+                 in_flight, may_land_until, unconfirmed, unread, recent, recent_kept, ..
+             }| {
                 if let Some(position) = in_flight.iter().position(|write| *write == self.write) {
                     in_flight.swap_remove(position);
                 }
                 let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
                 *may_land_until = Some(deadline).max(*may_land_until);
-                key.iter().for_each(|key| add(unread.entry(key.clone()).or_default(), target.clone()));
+                if let Some(key) = key {
+                    add(unread.entry(key.clone()).or_default(), target.clone());
+                    let is_recent = |write: &(_, Instant)| deadline < write.1 + DELIVERED_AFTER + LONG_WRITE;
+                    if recent.len() > *recent_kept * 2 {
+                        recent.retain(|_, writes| writes.iter().any(is_recent));
+                        *recent_kept = recent.len();
+                    }
+                    let writes = recent.entry(key.clone()).or_default();
+                    writes.retain(is_recent);
+                    let earlier = writes.extract_if(.., |write| write.0 == *target).next();
+                    writes.push((target.clone(), earlier.map_or(deadline, |write| write.1.max(deadline))));
+                }
                 let key = target.key.clone().filter(|_| unconfirmed.len() < MAX_UNCONFIRMED);
                 add(unconfirmed, WriteTarget { kind: target.kind.clone(), key });
             },
@@ -143,8 +183,6 @@ impl Drop for PendingWrite<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use k8s_openapi::api::core::v1::ConfigMap;
 
     use super::*;

@@ -48,7 +48,7 @@ pub(crate) struct ApiRequest {
     query: Vec<(String, String)>,
     pub(super) content_type: String,
     pub(super) accept: String,
-    body: Bytes,
+    pub(super) body: Bytes,
     pub(super) user: Arc<User>,
     /// When the request arrived. The model sets this and `serial` once, so that every attempt at the request makes the
     /// same object.

@@ -94,7 +94,7 @@ impl Exchange<'_> {
             }
             (_, None) => return Err(resource.not_found(name)),
             (_, Some(old)) => {
-                let mut new = patched(old, patch_type, &patch)?;
+                let mut new = patched(old, patch_type, &patch, &request.body)?;
                 self.decode(&mut new).map_err(|problem| {
                     Stop::invalid(["", "", ""], &[FieldError::invalid("patch", &json!(""), &problem)])
                 })?;
@@ -399,20 +399,29 @@ fn is_same_but_for_times(old: &Value, new: &Value) -> bool {
         && olds.iter().zip(news).all(|(old, new)| is_same_but(old, new, "time"))
 }
 
-fn patched(old: &Value, patch_type: &str, patch: &Value) -> Outcome<Value> {
+/// `text` is the patch as it was sent. The server's `test` compares texts, and its own has `<`, `>` and `&` as escapes.
+fn patched(old: &Value, patch_type: &str, patch: &Value, text: &[u8]) -> Outcome<Value> {
+    let has_markup = |text: &[u8]| text.iter().any(|byte| b"<>&".contains(byte));
+    let can_pass = |operation: &Value| {
+        operation["op"] != "test"
+            || !has_markup(text)
+            || !has_markup(operation["value"].to_string().as_bytes())
+    };
     let mut object = old.clone();
     match (patch_type, patch) {
         (MERGE_PATCH, Value::Object(_)) => json_patch::merge(&mut object, patch),
         (JSON_PATCH, Value::Array(operations)) => {
             for operation in operations {
-                apply_operation(&mut object, operation).ok_or_else(|| {
-                    Stop::new(
-                        422,
-                        "Invalid",
-                        "the server rejected our request due to an error in our request",
-                    )
-                    .with_details(json!({}))
-                })?;
+                apply_operation(&mut object, operation).filter(|()| can_pass(operation)).ok_or_else(
+                    || {
+                        Stop::new(
+                            422,
+                            "Invalid",
+                            "the server rejected our request due to an error in our request",
+                        )
+                        .with_details(json!({}))
+                    },
+                )?;
             }
         }
         _ => return Err(Stop::bad_request("the body is not a patch of this type")),

@@ -127,12 +127,7 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
         errors.extend(is_missed.then(|| FieldError::invalid("spec.template.metadata.labels", labels, rule)));
     }
     if matches!(&*resource.group, "apps" | "batch") {
-        let containers =
-            new["spec"]["template"]["spec"]["containers"].as_array().into_iter().flatten().enumerate();
-        let bare = containers.filter(|(_, container)| container["image"].as_str().is_none_or(str::is_empty));
-        errors.extend(bare.map(|(index, _)| {
-            FieldError::required(&format!("spec.template.spec.containers[{index}].image"))
-        }));
+        check_pod(&new["spec"]["template"]["spec"], &mut errors);
     }
     let Some(old) = old else { return errors };
     let at = |object: &Value, path: &str| path.split('.').fold(object, |value, name| &value[name]).clone();
@@ -179,6 +174,39 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
     errors.extend(changed(frozen).map(|path| FieldError::forbidden(field.unwrap_or(path), rule)));
     errors.dedup();
     errors
+}
+
+fn check_pod(pod: &Value, errors: &mut Vec<FieldError>) {
+    let items = |list: &str| pod[list].as_array().map_or(&[][..], Vec::as_slice);
+    for list in ["volumes", "containers"] {
+        for (index, item) in items(list).iter().enumerate() {
+            let field = format!("spec.template.spec.{list}[{index}].name");
+            if items(list)[..index].iter().any(|earlier| earlier["name"] == item["name"]) {
+                errors.push(FieldError::new(
+                    "FieldValueDuplicate",
+                    &field,
+                    format!("Duplicate value: {}", item["name"]),
+                ));
+            }
+        }
+    }
+    for (index, container) in items("containers").iter().enumerate() {
+        let field = |name: &str| format!("spec.template.spec.containers[{index}].{name}");
+        if container["image"].as_str().is_none_or(str::is_empty) {
+            errors.push(FieldError::required(&field("image")));
+        }
+        for name in ["livenessProbe", "readinessProbe", "startupProbe"] {
+            let (probe, request) = (&container[name], &container[name]["httpGet"]);
+            if probe.is_object()
+                && ["exec", "grpc", "httpGet", "tcpSocket"].iter().all(|way| probe[way].is_null())
+            {
+                errors.push(FieldError::required(&field(name)));
+            } else if request.is_object() && (request["port"].is_null() || request["port"] == 0) {
+                let field = field(&format!("{name}.httpGet.port"));
+                errors.push(FieldError::invalid(&field, &json!(0), "must be between 1 and 65535, inclusive"));
+            }
+        }
+    }
 }
 
 fn check_data(kind: &str, object: &Value, errors: &mut Vec<FieldError>) {

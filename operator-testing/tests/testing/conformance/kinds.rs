@@ -62,7 +62,7 @@ pub const CONFIG_MAP: Kind = Kind {
     field_selectors: &["data.a=1"],
     template: |_| {
         let data = json!({"a": ["|", "1", "2"], "b": ["?", ["|", "1", "", "<\u{e9}>"], 1, null], "unknown key": "1"});
-        json!({"data": data, "binaryData": {"c": ["?", "eA==", "?"]}, "immutable": ["?", null, true], "unknown": 1})
+        json!({"data": data, "binaryData": {"c!": ["?", "eA==", "?"]}, "immutable": ["?", null, true], "unknown": 1})
     },
 };
 

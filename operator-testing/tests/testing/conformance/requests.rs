@@ -126,6 +126,11 @@ impl Target<'_> {
             "unknown": 1,
         });
         let mut metadata = fill(&template, random);
+        // The server stores an empty map of a custom object, but never shows it. A write that only removes such a map
+        // gets a new version there, and none in the model.
+        if self.version.contains("example.com") {
+            metadata.as_object_mut().unwrap().retain(|_, member| *member != json!({}));
+        }
         if random.u8(..4) == 0 {
             metadata["ownerReferences"] = self.owners.iter().filter(|_| random.bool()).cloned().collect();
         }
@@ -261,7 +266,9 @@ pub fn for_the_collector(
         _ => {
             let finalizers = Vec::from_iter((random.u8(..4) == 0).then_some("example.com/a"));
             let count = if are_trees || !finalizers.is_empty() { 1 } else { random.usize(..3) };
-            let owners = random.choose_multiple(pages.iter().filter(|page| !is_held(page)), count);
+            // The real collector can take minutes to notice a new dependent of an owner that waits for its dependents.
+            let owners =
+                random.choose_multiple(pages.iter().filter(|page| !is_held(page) && !is_waiting), count);
             let owners = Value::from_iter(owners.into_iter().map(reference_to));
             let metadata = json!({"name": format!("page-{}", pages.len()), "ownerReferences": owners, "finalizers": finalizers});
             Request::new(

@@ -3,6 +3,8 @@
 //! Each script is a seeded series of edits, and gets a simulation of its own. `SIMULATION_SCRIPTS`, such as `0..100`,
 //! chooses the scripts, and `OPERATOR_SIMULATION_SAMPLE` sets the number of cases for each.
 
+mod late_writes;
+mod lost_lock;
 mod operator;
 
 use std::collections::{BTreeMap, BTreeSet};

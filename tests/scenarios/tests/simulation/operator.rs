@@ -25,8 +25,6 @@ pub struct Outside {
     initialized: BTreeSet<u64>,
     /// The fencing token and the key of each run in progress.
     running: BTreeSet<(u64, String)>,
-    /// The same, for each run that has begun after its term had lost the lock.
-    late: BTreeSet<(u64, String)>,
     passwords: u32,
 }
 
@@ -121,9 +119,6 @@ impl Parent {
                 (outside.initialized.contains(&run.0), outside.running.insert(run.clone()));
             outside.check(is_initialized, "G1: a key has run before the init of its term");
             outside.check(is_alone, "G3: a key has run twice at once");
-            // A replica can freeze between taking a key and calling the hook, so one such run is no fault.
-            let is_in_time = cx.holds_lock() || outside.late.insert(run.clone());
-            outside.check(is_in_time, "G5: a key has been taken from its queue after the lock was lost");
             outside.passwords += 1;
             [("password".into(), outside.passwords.to_string())].into()
         };
