@@ -52,6 +52,9 @@ pub(crate) enum Body {
     Simulated(Arc<Node>),
 }
 
+/// No method can panic halfway through a change to a simulated replica.
+impl std::panic::UnwindSafe for Process {}
+
 /// Raw Unix wait statuses for exit code 0, exit code 1, and death by SIGKILL.
 pub(crate) const SUCCESS: i32 = 0;
 pub(crate) const FAILURE: i32 = 1 << 8;

@@ -1,6 +1,8 @@
 //! One measured process: the lines that it prints, and its CPU time and memory as the kernel reports them.
 
 use std::{
+    cell::RefCell,
+    collections::HashMap,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -28,6 +30,8 @@ pub struct Subject {
     pub started: Duration,
     metrics: String,
     status: Option<String>,
+    /// The last CPU time that was read for each thread, in nanoseconds. It keeps the time of threads that have ended.
+    threads: RefCell<HashMap<PathBuf, u64>>,
 }
 
 impl Subject {
@@ -56,7 +60,13 @@ impl Subject {
             .env("METRICS_BIND_ADDRESS", &metrics)
             .envs(status.iter().map(|address| ("STATUS_BIND_ADDRESS", address)));
         command.env("HEALTH_PROBE_BIND_ADDRESS", "127.0.0.1:0").env_remove("RUST_LOG");
-        Ok(Self { started: work::now(), process: cluster.spawn(command)?, metrics, status })
+        Ok(Self {
+            started: work::now(),
+            process: cluster.spawn(command)?,
+            metrics,
+            status,
+            threads: RefCell::default(),
+        })
     }
 
     pub async fn until<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {
@@ -95,12 +105,14 @@ impl Subject {
     /// The CPU time of all the process's threads. This reads `schedstat`, because `stat` counts only hundredths of a
     /// second.
     pub fn cpu(&self) -> Result<Duration> {
-        let threads = fs::read_dir(self.file("task"))?
-            .flatten()
-            .filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-        let nanoseconds =
-            threads.filter_map(|figures| figures.split(' ').next()?.parse().ok()).reduce(u64::saturating_add);
-        Ok(Duration::from_nanos(nanoseconds.context("the kernel has no /proc/PID/task/TID/schedstat")?))
+        let time_of = |thread: &Path| {
+            fs::read_to_string(thread.join("schedstat")).ok()?.split(' ').next()?.parse().ok()
+        };
+        let running = fs::read_dir(self.file("task"))?.flatten().map(|thread| thread.path());
+        let mut threads = self.threads.borrow_mut();
+        threads.extend(running.filter_map(|thread| time_of(&thread).map(|time: u64| (thread, time))));
+        ensure!(!threads.is_empty(), "the kernel has no /proc/PID/task/TID/schedstat");
+        Ok(Duration::from_nanos(threads.values().sum()))
     }
 
     /// The current RSS, in MiB.
