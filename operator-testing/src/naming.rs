@@ -111,7 +111,7 @@ pub(crate) fn missing<K: Kind>(name: &str, usual_namespace: &str, others: &[K]) 
 pub(crate) fn not_served(api_version: &str, kind: &str) -> Error {
     Error(format!(
         "the cluster serves no {kind} in {api_version}. Check the spelling, and that its CRD is installed: an operator \
-         lists its own with `Operator::crd`"
+         lists its own with `Operator::crd`, and `ClusterBuilder::object` adds any other"
     ))
 }
 

@@ -80,6 +80,14 @@ impl Rules {
             // kube-cel counts the bytes of a text and not its characters, and gives `oldSelf` no optional type.
             let is_doubtful = (error.rule.contains("size(") && !value.to_string().is_ascii())
                 || error.rule.contains("hasValue()");
+            // kube-cel's `size` replaces the error of its argument with one of its own.
+            let mut measured =
+                error.rule.split("size(self.").skip(1).filter_map(|rest| rest.split(')').next());
+            let absent = measured.find(|name| schema.properties.contains_key(*name) && value[name].is_null());
+            let message = &match absent.filter(|_| message.contains("Missing argument")) {
+                Some(name) => format!("no such key: {name} evaluating rule: {}", error.rule),
+                None => message.clone(),
+            };
             let lacks_a_field = message.to_lowercase().contains("no such key");
             Ok(match (&error.kind, error.reason.as_deref()) {
                 (kind, _) if is_doubtful || (*kind == ErrorKind::EvaluationError && !lacks_a_field) => {

@@ -19,6 +19,9 @@ pub(super) const CASE: &str = "OPERATOR_SIMULATION_CASE";
 /// A case counts only if this many of its faults have struck.
 const FEWEST_FAULTS: usize = 2;
 
+/// A failed case is run again this often, because a hook with its own randomness may repeat itself by chance.
+const REPEATS: usize = 8;
+
 pub(super) fn replay(stage: &Stage<impl AsyncFn(&Cluster) -> Result>, case: &Case) -> Result<Coverage> {
     let trial = stage.run(case)?;
     match &trial.failure {
@@ -108,11 +111,14 @@ fn explain(
     trial: Trial,
     test: &str,
 ) -> Result<Error> {
-    let again = stage.run(case)?;
     let Some(failure) = trial.failure else { return Ok(Error("the case has not failed".into())) };
-    if again.failure.is_none() || !again.trace.has_same_shape(&trial.trace) {
+    for _ in 0..REPEATS {
+        let again = stage.run(case)?;
+        if again.failure.is_some() && again.trace.has_same_shape(&trial.trace) {
+            continue;
+        }
         return Ok(Error(format!(
-            "{}\n\nThis case cannot be replayed, because a second run of it went differently. {}.\nThe cause is code that \
+            "{}\n\nThis case cannot be replayed, because another run of it went differently. {}.\nThe cause is code that \
              brings its own randomness or clock, such as `rand`, `Timestamp::now`, the order of a `HashMap`, a `select!` \
              without `biased`, or data that is kept between runs. Use `cx.now()` for the time, and pass a seeded \
              generator through a `Given` field",

@@ -38,9 +38,7 @@ impl Trace {
         let pairs = || self.0.iter().zip(&other.0);
         let alike = pairs().take_while(|(ours, theirs)| shape(ours) == shape(theirs)).count();
         let mut text = match [self, other].map(|trace| trace.0.get(alike).map(describe)) {
-            [None, None] => {
-                "Both runs sent the same requests, so look at the scenario and at the fakes too".into()
-            }
+            [None, None] => "Both runs wrote to the same objects at the same times".into(),
             [ours, theirs] => {
                 let [ours, theirs] =
                     [ours, theirs].map(|request| request.unwrap_or("no further request".into()));

@@ -233,7 +233,7 @@ pub fn widget_crd() -> Value {
                 "mode": {"enum": ["on", "off", null]},
                 "link": {"format": "uri"},
                 "target": {
-                    "x-kubernetes-validations": [{"rule": "!has(self.namespace) || self.namespace != 'kube-system'"}],
+                    "x-kubernetes-validations": [{"rule": "!has(self.namespace) || self.namespace != 'kube-system'"}, {"rule": "size(self.zones) >= 0 || !has(self.namespace)"}],
                     "properties": {"weight": rule(json!({"rule": "self * 100.0 <= 100.0"})), "zones": {"maxItems": 2, "items": {"maxLength": 8}, "x-kubernetes-validations": [{"rule": "self == oldSelf"}]}},
                 },
                 "ratio": {"minimum": 0, "exclusiveMinimum": true, "multipleOf": 0.25},
