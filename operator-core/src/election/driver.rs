@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::{
     elector::ElectionStatus,
     groups::{Revision, StoredGroups},
-    machine::{ElectionRole, ElectionStep, LockReply, LongLease, Machine},
+    machine::{ElectionRole, ElectionStep, LockReply, LongLease, StateMachine},
     objects::{LockError, LockObjects},
     record::{LockRecord, Snapshot},
     settings::{ElectionError, Lock, Timings},
@@ -50,7 +50,7 @@ pub(super) struct ElectionDriver {
     key: ObjectKey,
     timings: Timings,
     api: ApiClient,
-    machine: Machine,
+    machine: StateMachine,
     objects: LockObjects,
     fence: Option<Arc<Fence>>,
     won: Option<oneshot::Sender<Result<Acquired, ElectionError>>>,
@@ -68,7 +68,7 @@ impl ElectionDriver {
     pub(super) fn new(api: ApiClient, lock: &Lock, key: ObjectKey, status: ElectionStatus) -> Self {
         let (timings, seed) = (lock.timings, api.env.random().u64(..));
         Self {
-            machine: Machine::new(status.identity.clone(), timings, seed),
+            machine: StateMachine::new(status.identity.clone(), timings, seed),
             objects: LockObjects::new(api.clone(), key.clone(), lock.lock_type, timings.call_timeout()),
             key,
             timings,

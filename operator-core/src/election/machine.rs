@@ -45,7 +45,7 @@ pub(super) enum ElectionRole {
 }
 
 #[derive(Default)]
-pub(super) struct Machine {
+pub(super) struct StateMachine {
     identity: String,
     timings: Timings,
     random: fastrand::Rng,
@@ -77,7 +77,7 @@ pub(super) enum LongLease {
     Stored,
 }
 
-impl Machine {
+impl StateMachine {
     pub(super) fn new(identity: String, timings: Timings, seed: u64) -> Self {
         Self { identity, timings, random: fastrand::Rng::with_seed(seed), ..Self::default() }
     }

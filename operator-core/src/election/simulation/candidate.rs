@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     election::{
-        machine::{LockReply, Machine},
+        machine::{LockReply, StateMachine},
         record::{LockRecord, Snapshot, Stored},
         settings::Timings,
     },
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(super) struct Candidate {
-    pub(super) machine: Machine,
+    pub(super) machine: StateMachine,
     /// Distinguishes this process from the process that it replaced.
     pub(super) process_id: u64,
     /// Grows with each step of the process, so that a reply or a timer from an earlier step can be ignored.
@@ -39,7 +39,7 @@ pub(super) struct Candidate {
 impl Candidate {
     pub(super) fn new(random: &mut fastrand::Rng, timings: Timings, objects: usize) -> Self {
         let process_id = random.u64(..);
-        let mut machine = Machine::new(format!("{process_id:x}"), timings, process_id);
+        let mut machine = StateMachine::new(format!("{process_id:x}"), timings, process_id);
         machine.campaign();
         Self {
             machine,
