@@ -79,12 +79,16 @@ impl Reconciliation<'_> {
     /// Reads live each object that an earlier run of this key may have written without getting a reply.
     async fn read_unconfirmed_writes(&self) -> OrOutcome<()> {
         for target in self.cx.pending_writes().unread_by(self.queue_key) {
-            let refresh = Box::pin(self.cx.refresh(&target));
-            let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
-            refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))?;
+            self.read_after_lost_reply(&target).await?;
             self.cx.pending_writes().mark_read(self.queue_key, &target);
         }
         Ok(())
+    }
+
+    async fn read_after_lost_reply(&self, target: &WriteTarget) -> OrOutcome<()> {
+        let refresh = Box::pin(self.cx.refresh(target));
+        let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
+        refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))
     }
 
     /// The key's unconfirmed writes that could undo what its last hook cleans up. A write to the key's own object is
@@ -102,13 +106,10 @@ impl Reconciliation<'_> {
     /// run follows a key's last hook, so an object that landed after that hook would stay for ever.
     pub(super) async fn wait_out_late_writes(&self) -> OrOutcome<()> {
         for (target, deadline) in self.late_writes() {
-            let refresh = Box::pin(async {
-                tokio::time::sleep_until(deadline.into()).await;
-                self.cx.refresh(&target).await
-            });
-            let refreshed = self.cx.unless_cancelled(refresh).await.ok_or(Outcome::Interrupted)?;
-            refreshed.map_err(|error| self.request_failure("the read after a lost reply", error))?;
-            self.cx.pending_writes().forget_recent(self.queue_key, &target);
+            let wait = Box::pin(tokio::time::sleep_until(deadline.into()));
+            self.cx.unless_cancelled(wait).await.ok_or(Outcome::Interrupted)?;
+            self.read_after_lost_reply(&target).await?;
+            self.cx.pending_writes().forget_recent(self.queue_key, &target, self.cx.env().now());
         }
         Ok(())
     }

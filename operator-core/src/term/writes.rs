@@ -16,7 +16,7 @@ use crate::{
     env::Env,
     fence::LONG_WRITE,
     queue::{QueueKey, WriteTarget},
-    types::HashMap,
+    types::{ExpiringMap, HashMap},
 };
 
 /// Beyond this many unconfirmed objects, their whole kinds are listed again instead.
@@ -36,9 +36,24 @@ struct WriteAccounts {
     /// For each key, the objects of its unconfirmed writes that the key has not read since.
     unread: HashMap<QueueKey, Vec<WriteTarget>>,
     /// For each key, the objects of its recent unconfirmed writes, each with the latest deadline.
-    recent: HashMap<QueueKey, Vec<(WriteTarget, Instant)>>,
-    /// The size of `recent` after it was last pruned. It is pruned again when it has doubled.
-    recent_kept: usize,
+    recent: ExpiringMap<QueueKey, Vec<(WriteTarget, Instant)>>,
+}
+
+impl WriteAccounts {
+    fn edit_recent(
+        &mut self,
+        key: &QueueKey,
+        now: Instant,
+        edit: impl FnOnce(&mut Vec<(WriteTarget, Instant)>),
+    ) {
+        let mut writes = self.recent.get(now, key).cloned().unwrap_or_default();
+        writes.retain(|(_, deadline)| now < *deadline + DELIVERED_AFTER);
+        edit(&mut writes);
+        match writes.iter().map(|(_, deadline)| *deadline).max() {
+            Some(last) => self.recent.insert(now, key.clone(), writes, last + DELIVERED_AFTER),
+            None => _ = self.recent.remove(key),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -96,17 +111,18 @@ impl PendingWrites {
     /// The objects of the unconfirmed writes of `key` that the caches may not show yet, each with the time after which
     /// no such write can land.
     pub(crate) fn recent_of(&self, key: &QueueKey, now: Instant) -> Vec<(WriteTarget, Instant)> {
-        let accounts = self.0.borrow();
-        let writes = accounts.recent.get(key).into_iter().flatten();
-        writes.filter(|(_, deadline)| now < *deadline + DELIVERED_AFTER).cloned().collect()
+        let mut found = Vec::new();
+        self.0.send_if_modified(|accounts| {
+            accounts.edit_recent(key, now, |writes| found.clone_from(writes));
+            false
+        });
+        found
     }
 
     /// Call this once `key` has read `target` live, after the deadline that [`recent_of`](Self::recent_of) gave.
-    pub(crate) fn forget_recent(&self, key: &QueueKey, target: &WriteTarget) {
-        self.0.send_if_modified(|WriteAccounts { recent, .. }| {
-            let rest =
-                Vec::from_iter(recent.remove(key).into_iter().flatten().filter(|write| write.0 != *target));
-            recent.extend((!rest.is_empty()).then(|| (key.clone(), rest)));
+    pub(crate) fn forget_recent(&self, key: &QueueKey, target: &WriteTarget, now: Instant) {
+        self.0.send_if_modified(|accounts| {
+            accounts.edit_recent(key, now, |writes| writes.retain(|write| write.0 != *target));
             false
         });
     }
@@ -153,31 +169,24 @@ impl Drop for PendingWrite<'_> {
     fn drop(&mut self) {
         let add =
             |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
-        self.writes.0.send_modify(
-            |WriteAccounts {
-                 in_flight, may_land_until, unconfirmed, unread, recent, recent_kept, ..
-             }| {
-                if let Some(position) = in_flight.iter().position(|write| *write == self.write) {
-                    in_flight.swap_remove(position);
-                }
-                let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
-                *may_land_until = Some(deadline).max(*may_land_until);
-                if let Some(key) = key {
-                    add(unread.entry(key.clone()).or_default(), target.clone());
-                    let is_recent = |write: &(_, Instant)| deadline < write.1 + DELIVERED_AFTER + LONG_WRITE;
-                    if recent.len() > *recent_kept * 2 {
-                        recent.retain(|_, writes| writes.iter().any(is_recent));
-                        *recent_kept = recent.len();
-                    }
-                    let writes = recent.entry(key.clone()).or_default();
-                    writes.retain(is_recent);
+        self.writes.0.send_modify(|accounts| {
+            if let Some(position) = accounts.in_flight.iter().position(|write| *write == self.write) {
+                accounts.in_flight.swap_remove(position);
+            }
+            let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
+            accounts.may_land_until = Some(deadline).max(accounts.may_land_until);
+            if let Some(key) = key {
+                add(accounts.unread.entry(key.clone()).or_default(), target.clone());
+                // No write has a longer timeout, so this time has certainly passed.
+                let began = deadline - LONG_WRITE;
+                accounts.edit_recent(key, began, |writes| {
                     let earlier = writes.extract_if(.., |write| write.0 == *target).next();
                     writes.push((target.clone(), earlier.map_or(deadline, |write| write.1.max(deadline))));
-                }
-                let key = target.key.clone().filter(|_| unconfirmed.len() < MAX_UNCONFIRMED);
-                add(unconfirmed, WriteTarget { kind: target.kind.clone(), key });
-            },
-        );
+                });
+            }
+            let key = target.key.clone().filter(|_| accounts.unconfirmed.len() < MAX_UNCONFIRMED);
+            add(&mut accounts.unconfirmed, WriteTarget { kind: target.kind.clone(), key });
+        });
     }
 }
 
