@@ -56,6 +56,7 @@ impl Runs {
     /// The writes that were sent, such as `apply ConfigMap default/edge` or `set the status of Claim default/a`. Other
     /// writes start with `create`, `patch`, `delete` or `set the finalizers of`. A write that failed has a suffix such
     /// as `(refused with 409)` or `(no reply)`. A write that would change nothing is not sent, and so is not listed.
+    /// A `patch` right after an `apply` stores a fingerprint of what the server made of the applied object.
     pub fn writes(&self) -> Vec<&str> {
         self.texts(|step| if let RunEvent::Wrote { line, .. } = step { Some(line) } else { None })
     }

@@ -55,7 +55,8 @@ impl Rules {
         source
     }
 
-    /// Checks `value`, which is at `path`. A value that `is_unchanged` has to pass only the rules that read `oldSelf`.
+    /// Checks `value`, which is at `path`. A value that `is_unchanged` may break the rules that do not read `oldSelf`,
+    /// but each rule must still evaluate.
     pub(super) fn check(
         &self,
         (schema, path): (&Schema, &str),
@@ -71,8 +72,9 @@ impl Rules {
         else {
             return Ok(Vec::new());
         };
-        let errors =
-            errors.into_vec().into_iter().filter(|error| !is_unchanged || error.rule.contains("oldSelf"));
+        let errors = errors.into_vec().into_iter().filter(|error| {
+            !is_unchanged || error.rule.contains("oldSelf") || error.kind == ErrorKind::EvaluationError
+        });
         let errors = errors.map(|error| {
             let field = format!("{path}.{}", error.field_path.trim_start_matches('.'));
             let (field, message) = (field.trim_matches('.'), &error.message);

@@ -80,6 +80,7 @@ impl Stop {
 
     pub(super) fn internal(message: impl std::fmt::Display) -> Self {
         Self::new(500, "InternalError", format!("Internal error occurred: {message}"))
+            .with_details(json!({"causes": [{"message": message.to_string()}]}))
     }
 
     pub(super) fn unknown_path() -> Self {

@@ -132,6 +132,11 @@ impl ApiRequest {
 
 impl std::fmt::Display for ApiRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", self.info.verb, self.path)
+        write!(
+            f,
+            "{} {}",
+            self.info.verb,
+            percent_encoding::percent_decode_str(&self.path).decode_utf8_lossy()
+        )
     }
 }

@@ -4,6 +4,7 @@
 //! its old version, and one that has not changed is not checked.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
@@ -91,14 +92,24 @@ impl<'a> Place<'a> {
         members.chain(items).collect()
     }
 
+    /// How many values the schema describes, at this place and below it.
+    fn size(&self) -> usize {
+        1 + self.below().iter().map(Self::size).sum::<usize>()
+    }
+
+    /// The server compares by the schema, so it takes a map with a member that the schema lacks for changed.
+    fn is_unchanged(&self) -> bool {
+        self.old == Some(self.value) && is_described(self.schema, self.value)
+    }
+
     fn path_of(&self, name: &str) -> String {
         if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
     }
 
     fn check(&self, errors: &mut Vec<FieldError>) -> Outcome<()> {
-        let Self { schema, path, value, old } = self;
+        let Self { schema, path, value, .. } = self;
         // A null never passes an enum, even one that lists null.
-        if *old == Some(value) || (value.is_null() && schema.nullable && schema.choices.is_empty()) {
+        if self.is_unchanged() || (value.is_null() && schema.nullable && schema.choices.is_empty()) {
             return Ok(());
         }
         let found = match value {
@@ -222,13 +233,13 @@ impl<'a> Place<'a> {
         too_few.map(|least| self.breaks(format_args!("should have at least {least} {unit}"))).or(too_many)
     }
 
-    /// Checks `allOf`, `anyOf`, `oneOf` and `not`. If no alternative fits, the errors of the closest one are reported.
+    /// Checks `allOf`, `anyOf`, `oneOf` and `not`. If no alternative fits, the errors of one of them are reported: the
+    /// first of those that describe the most values.
     fn check_alternatives(&self, errors: &mut Vec<FieldError>) -> Outcome<()> {
+        let under = |schema| Place { schema, path: self.path.clone(), value: self.value, old: None };
         let errors_under = |schema| {
             let mut errors = Vec::new();
-            Place { schema, path: self.path.clone(), value: self.value, old: None }
-                .check(&mut errors)
-                .map(|()| errors)
+            under(schema).check(&mut errors).map(|()| errors)
         };
         let Schema { all_of, any_of, one_of, not, .. } = self.schema;
         let not = not.as_deref().map_or(&[][..], std::slice::from_ref);
@@ -246,7 +257,14 @@ impl<'a> Place<'a> {
                 errors.push(FieldError::invalid("", &json!(""), &rule));
                 match word {
                     "allOf" => errors.extend(results.into_iter().flatten()),
-                    _ => errors.extend(results.into_iter().min_by_key(Vec::len).into_iter().flatten()),
+                    _ if fitting > 0 => {}
+                    _ => {
+                        let closest = schemas
+                            .iter()
+                            .zip(results)
+                            .min_by_key(|(schema, _)| Reverse(under(schema).size()));
+                        errors.extend(closest.into_iter().flat_map(|(_, errors)| errors));
+                    }
                 }
             }
         }
@@ -272,7 +290,7 @@ impl<'a> Place<'a> {
     }
 
     fn check_rules(&self, is_in_unchanged: bool, errors: &mut Vec<FieldError>) -> Outcome<()> {
-        let is_unchanged = is_in_unchanged || self.old == Some(self.value);
+        let is_unchanged = is_in_unchanged || self.is_unchanged();
         if let Some(rules) = self.schema.rules.as_ref().filter(|_| !self.value.is_null()) {
             errors.extend(rules.check(
                 (self.schema, &self.path),
@@ -282,6 +300,20 @@ impl<'a> Place<'a> {
         }
         self.below().iter().try_for_each(|place| place.check_rules(is_unchanged, errors))
     }
+}
+
+/// Whether each member of `value` has a schema, and so on below it. A list without keys is compared as a whole.
+fn is_described(schema: &Schema, value: &Value) -> bool {
+    let members_are = value.as_object().into_iter().flatten().all(|(name, member)| {
+        let own = schema.properties.get(name).or(schema.additional_properties.as_deref());
+        own.is_some_and(|own| is_described(own, member))
+    });
+    let of_items =
+        schema.items.as_deref().filter(|_| schema.list_keys().is_some_and(|keys| !keys.is_empty()));
+    members_are
+        && of_items
+            .zip(value.as_array())
+            .is_none_or(|(own, items)| items.iter().all(|item| is_described(own, item)))
 }
 
 /// Unlike Rust's parser, the API server accepts leading zeros.

@@ -138,8 +138,13 @@ impl<'a> Exchange<'a> {
         {
             return Ok(None);
         }
-        let [object, old_object] =
-            [new, old].map(|side| side.map(|object| self.convert(object, version)).transpose());
+        let convert = |object| {
+            self.convert(object, version).map_err(|stop| match stop {
+                Stop::Refused(status) => Stop::internal(text_at(&status, "/message")),
+                other => other,
+            })
+        };
+        let [object, old_object] = [new, old].map(|side| side.map(convert).transpose());
         let mut review = json!({
             "uid": request.serial.to_string(),
             "kind": {"group": version.group, "version": version.version(), "kind": version.kind},

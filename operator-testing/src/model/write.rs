@@ -275,7 +275,9 @@ impl Exchange<'_> {
 
         let is_released = finalizers(&new).next().is_none() && !self.is_held_by_the_cluster(old);
         if is_being_deleted(old) && is_released {
+            let metadata = new["metadata"].clone();
             Decoder::prune(&resource.schema, &mut new);
+            new["metadata"] = metadata;
             // The reply shows the object as it was sent, but a watch shows it as it was last stored.
             self.remove(&address);
             return Ok(Reply::Json(200, new));
@@ -400,10 +402,16 @@ fn is_same_but_for_times(old: &Value, new: &Value) -> bool {
 }
 
 /// `text` is the patch as it was sent. The server's `test` compares texts, and its own has `<`, `>` and `&` as escapes.
+/// A value that the same patch has set is still as the patch spelled it.
 fn patched(old: &Value, patch_type: &str, patch: &Value, text: &[u8]) -> Outcome<Value> {
     let has_markup = |text: &[u8]| text.iter().any(|byte| b"<>&".contains(byte));
-    let can_pass = |operation: &Value| {
+    let can_pass = |operation: &Value, earlier: &[Value]| {
+        let has_set = |other: &Value| {
+            matches!(text_at(other, "/op"), "add" | "replace")
+                && text_at(operation, "/path").starts_with(text_at(other, "/path"))
+        };
         operation["op"] != "test"
+            || earlier.iter().any(has_set)
             || !has_markup(text)
             || !has_markup(operation["value"].to_string().as_bytes())
     };
@@ -411,17 +419,17 @@ fn patched(old: &Value, patch_type: &str, patch: &Value, text: &[u8]) -> Outcome
     match (patch_type, patch) {
         (MERGE_PATCH, Value::Object(_)) => json_patch::merge(&mut object, patch),
         (JSON_PATCH, Value::Array(operations)) => {
-            for operation in operations {
-                apply_operation(&mut object, operation).filter(|()| can_pass(operation)).ok_or_else(
-                    || {
+            for (position, operation) in operations.iter().enumerate() {
+                apply_operation(&mut object, operation)
+                    .filter(|()| can_pass(operation, &operations[..position]))
+                    .ok_or_else(|| {
                         Stop::new(
                             422,
                             "Invalid",
                             "the server rejected our request due to an error in our request",
                         )
                         .with_details(json!({}))
-                    },
-                )?;
+                    })?;
             }
         }
         _ => return Err(Stop::bad_request("the body is not a patch of this type")),

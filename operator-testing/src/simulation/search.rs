@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::{
-    case::{Case, Trigger},
+    case::{Case, Moment, Trigger},
     trial::{Failure, Stage, Trial},
 };
 use crate::{
@@ -24,6 +24,11 @@ const REPEATS: usize = 8;
 
 pub(super) fn replay(stage: &Stage<impl AsyncFn(&Cluster) -> Result>, case: &Case) -> Result<Coverage> {
     let trial = stage.run(case)?;
+    // A fault whose event never comes strikes at the end of the scenario. No generated case is further out than this.
+    let usual = stage.run(&Case::default())?.moments;
+    let is_out_of_reach = |&(trigger, number): &Moment| {
+        trigger != Trigger::Takeover && number > 1 && !usual.contains(&(trigger, number - 1))
+    };
     match &trial.failure {
         Some(failure) => Err(Error(report(case, failure) + &failure.logs)),
         None if trial.struck != *case => Err(Error(format!(
@@ -31,6 +36,16 @@ pub(super) fn replay(stage: &Stage<impl AsyncFn(&Cluster) -> Result>, case: &Cas
              operator now make fewer writes?",
             trial.struck
         ))),
+        None if case
+            .faults
+            .iter()
+            .any(|fault| is_out_of_reach(&fault.moment) && !trial.moments.contains(&fault.moment)) =>
+        {
+            Err(Error(format!(
+                "the scenario ends before an event that `{case}` names. Is the case from another test, or does the \
+                 operator now make fewer writes?"
+            )))
+        }
         None => Ok(Coverage::of(&trial)),
     }
 }

@@ -19,7 +19,7 @@ const MOST_STEPS: usize = 40;
 /// A step shows at most this many fields.
 const MOST_FIELDS: usize = 6;
 /// A value is cut off after this many characters.
-const LONGEST_VALUE: usize = 60;
+const LONGEST_VALUE: usize = 120;
 
 /// The fields that are not shown, because they only identify the object, or change with every write or with the time.
 const NOISE: [&str; 11] = [
@@ -69,6 +69,7 @@ pub(crate) fn tell(
         }
     }
     steps.extend(strikes.filter(|_| violation.is_none()).map(|strike| strike.line.clone()));
+    steps.dedup();
     let skipped = steps.len().saturating_sub(MOST_STEPS);
     let mut story: String = steps
         .iter()

@@ -396,7 +396,9 @@ async fn a_mistake_in_a_simulation_is_named_with_its_remedy() {
         run(clerk().only("crash-after patch orders/status b 1")).await,
         &["is not a case of a simulation"],
     );
-    assert_has(run(clerk().only("1 lost-reply@w99")).await, &["Is the case from another test"]);
+    for case in ["1 lost-reply@w99", "1 crash@w400"] {
+        assert_has(run(clerk().only(case)).await, &["Is the case from another test"]);
+    }
     assert_has(clerk().run(anything_goes, async |_: &Cluster| Ok(())).await, &["wrote nothing"]);
     let needs_a_server = async |cluster: &Cluster| cluster.back_up().await.map(drop);
     assert_has(clerk().run(anything_goes, needs_a_server).await, &["a simulated cluster has no servers"]);

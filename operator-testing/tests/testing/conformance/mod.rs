@@ -24,7 +24,7 @@ use crate::kinds::{Cluster, Harness, Outcome, json};
 
 const REQUESTS_IN_A_ROUND: usize = 50;
 /// The test stops after this many rounds with a difference.
-const MOST_DIFFERENCES: usize = 12;
+const MOST_DIFFERENCES: usize = 40;
 
 struct Pair {
     harness: Harness,
