@@ -76,7 +76,8 @@ impl Rules {
             !is_unchanged || error.rule.contains("oldSelf") || error.kind == ErrorKind::EvaluationError
         });
         let errors = errors.map(|error| {
-            let field = format!("{path}.{}", error.field_path.trim_start_matches('.'));
+            let below = if error.kind == ErrorKind::EvaluationError { "" } else { &error.field_path };
+            let field = format!("{path}.{}", below.trim_start_matches('.'));
             let (field, message) = (field.trim_matches('.'), &error.message);
             let not_modelled = || Stop::NotModelled(format!("the CEL rule `{}` ({message})", error.rule));
             // kube-cel counts the bytes of a text and not its characters, and gives `oldSelf` no optional type.

@@ -39,14 +39,23 @@ const OTHER_FORMATS: [(&str, &str); 6] = [
     ("bsonobjectid creditcard hexcolor isbn isbn10 isbn13 mac rgbcolor ssn uuid3 uuid4 uuid5", "^$"),
 ];
 
-/// Adds the errors of `new` to `errors`, which holds those of its metadata.
+/// Adds the errors of `new` to `errors`, which holds those of its metadata. For a write to the status, only the CEL
+/// rules look at the rest of the object.
 pub(super) fn validate(
     schema: &Schema,
     (new, old): (&Value, Option<&Value>),
+    is_for_status: bool,
     errors: &mut Vec<FieldError>,
 ) -> Outcome<()> {
     let root = Place { schema, path: String::new(), value: new, old };
-    root.check(errors)?;
+    match is_for_status {
+        true => root
+            .below()
+            .iter()
+            .filter(|place| place.path == "status")
+            .try_for_each(|status| status.check(errors))?,
+        false => root.check(errors)?,
+    }
     let has_duplicates = |old| {
         let mut found = Vec::new();
         Place { schema, path: String::new(), value: old, old: None }.check_keys(&mut found);

@@ -324,7 +324,7 @@ impl Exchange<'_> {
     fn validate(&self, new: &Value, old: Option<&Value>) -> Outcome<()> {
         let (resource, mut errors) = (self.resource, metadata::validate(self.resource, new, old));
         if resource.crd.is_some() {
-            validation::validate(&resource.schema, (new, old), &mut errors)?;
+            validation::validate(&resource.schema, (new, old), self.request.is_for_status(), &mut errors)?;
         } else if !self.request.is_for_status() {
             errors.extend(built_in::rules::validate(resource, new, old));
             errors.extend(
