@@ -24,6 +24,12 @@ pub const SERIAL: &str = "bench.example.com/serial";
 /// How many objects the set of the program `installer` has.
 pub const IN_A_SET: usize = 500;
 
+/// The Router whose existence makes each run of the program `sharded` wait for an [`OUTSIDE_CALL`].
+pub const PACE: &str = "pace";
+pub const OUTSIDE_CALL: Duration = Duration::from_millis(50);
+/// That program prints this, the shard and the time when it has stopped working on a shard.
+pub const STOPPED: &str = "stopped";
+
 pub const BUSY_RUN: Duration = Duration::from_millis(20);
 pub const BUSY_NAMESPACE: &str = "team-000";
 

@@ -21,18 +21,35 @@ pub(crate) const LONG_WRITE: Duration = Duration::from_secs(34);
 /// How long a write waits for the longer lease duration to be stored, before it starts with an ordinary timeout.
 const LONG_LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The longest time from a check of the fence until the write that has passed the check can no longer land.
+pub(crate) const LONGEST_WRITE_DELAY: Duration = LONG_LEASE_TIMEOUT.saturating_add(LONG_WRITE);
+
 pub(crate) struct Fence {
     env: Env,
-    /// No write may start at or after this time. `None` if there is no lock that could expire.
-    deadline: Mutex<Option<BootTime>>,
+    deadlines: Arc<Mutex<Deadlines>>,
     /// How long after the deadline a write may still be stored. This period ends before another replica can become
     /// leader.
     overhang: Duration,
     token: Option<u64>,
     long_lease: watch::Sender<LongLeaseRequest>,
     /// Wakes the writes that wait for the long lease. Unlike a `watch`, it wakes them in a fixed order.
-    long_lease_stored: Notify,
+    long_lease_stored: Arc<Notify>,
     closed: CancellationToken,
+}
+
+/// No write may start at or after either of these times.
+#[derive(Clone, Copy)]
+struct Deadlines {
+    /// `None` if there is no Lease that could expire.
+    lease: Option<BootTime>,
+    /// For a replica that works on shards, the time until which no unsharded replica can have become the leader.
+    limit: Option<BootTime>,
+}
+
+impl Deadlines {
+    fn first(self) -> Option<BootTime> {
+        self.lease.into_iter().chain(self.limit).min()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,7 +71,7 @@ impl Fence {
         let (env, (long_lease, long_lease_stored, closed)) = (env.clone(), Default::default());
         Arc::new(Self {
             env,
-            deadline: Mutex::new(deadline),
+            deadlines: Arc::new(Mutex::new(Deadlines { lease: deadline, limit: None })),
             overhang,
             token,
             long_lease,
@@ -66,6 +83,19 @@ impl Fence {
     /// The fence of work that needs no lock. Only a test gives it a fencing token.
     pub(crate) fn without_lock(env: &Env, token: Option<u64>) -> Arc<Self> {
         Self::new(env, None, Duration::MAX, token)
+    }
+
+    /// The fence of one shard. It closes when this fence does, and can also be closed alone.
+    pub(crate) fn child(&self, token: Option<u64>) -> Arc<Self> {
+        Arc::new(Self {
+            env: self.env.clone(),
+            deadlines: self.deadlines.clone(),
+            overhang: self.overhang,
+            token,
+            long_lease: self.long_lease.clone(),
+            long_lease_stored: self.long_lease_stored.clone(),
+            closed: self.closed.child_token(),
+        })
     }
 
     /// Whether a write may start now. This reads the clock, so the answer is correct even before any timer has fired.
@@ -83,7 +113,7 @@ impl Fence {
         if self.time_left()?.saturating_add(self.overhang) >= LONG_WRITE {
             return Some(LONG_WRITE);
         }
-        let until = self.env.boot_time() + LONG_LEASE_TIMEOUT + LONG_WRITE;
+        let until = self.env.boot_time() + LONGEST_WRITE_DELAY;
         self.long_lease.send_modify(|lease| lease.needed_until = lease.needed_until.max(until));
         let (stored, was_stored) = (self.long_lease_stored.notified(), self.long_lease.borrow().is_stored);
         let stored = tokio::time::timeout(LONG_LEASE_TIMEOUT, self.closed.run_until_cancelled(stored));
@@ -126,13 +156,22 @@ impl Fence {
         self.token
     }
 
-    /// Moves the deadline, unless it has passed. Returns whether the fence is open.
+    /// Moves the Lease's deadline, unless the fence has closed. Returns whether the fence is open.
     pub(crate) fn extend(&self, until: BootTime) -> bool {
-        let mut deadline = self.deadline.lock();
+        self.move_deadline(|deadlines| deadlines.lease = Some(until))
+    }
+
+    /// Like [`extend`](Self::extend), for a second deadline that holds whatever happens to the Lease.
+    pub(crate) fn limit(&self, until: BootTime) -> bool {
+        self.move_deadline(|deadlines| deadlines.limit = Some(until))
+    }
+
+    fn move_deadline(&self, edit: impl FnOnce(&mut Deadlines)) -> bool {
+        let mut deadlines = self.deadlines.lock();
         let is_open =
-            !self.closed.is_cancelled() && deadline.is_none_or(|deadline| self.env.boot_time() < deadline);
+            !self.closed.is_cancelled() && deadlines.first().is_none_or(|first| self.env.boot_time() < first);
         if is_open {
-            *deadline = Some(until);
+            edit(&mut deadlines);
         }
         is_open
     }
@@ -143,7 +182,7 @@ impl Fence {
 
     pub(crate) async fn closed(&self) {
         while self.is_open() {
-            let deadline = *self.deadline.lock();
+            let deadline = self.deadlines.lock().first();
             match deadline {
                 Some(deadline) => drop(self.closed.run_until_cancelled(self.env.sleep_until(deadline)).await),
                 None => self.closed.cancelled().await,
@@ -154,8 +193,8 @@ impl Fence {
     /// The time until the deadline, or `None` if the fence is closed. The clock is read under the mutex, so that
     /// [`extend`](Self::extend) cannot reopen a fence that a caller has seen as closed.
     fn time_left(&self) -> Option<Duration> {
-        let deadline = self.deadline.lock();
-        let left = deadline.map_or(Duration::MAX, |deadline| deadline.since(self.env.boot_time()));
+        let deadlines = self.deadlines.lock();
+        let left = deadlines.first().map_or(Duration::MAX, |deadline| deadline.since(self.env.boot_time()));
         (!left.is_zero() && !self.closed.is_cancelled()).then_some(left)
     }
 }

@@ -75,6 +75,7 @@ mod reflector;
 
 mod cluster;
 mod install;
+mod sharding;
 
 mod term;
 
@@ -164,6 +165,7 @@ pub use crate::{
         operation::Operation,
         part::Part,
         selectors::parse_label_selector,
+        shard::Shard,
         verb::Verb,
     },
 };

@@ -11,6 +11,7 @@ use crate::options::{Given, Known, Literal, Options, SELECTION, Takes, arguments
 const OPTIONS: &[Known] = &[
     ("name", Takes::Text),
     ("every_replica", Takes::Nothing),
+    ("sharded", Takes::Nothing),
     ("spans_namespaces", Takes::Nothing),
     ("shares_cluster_objects", Takes::Nothing),
     ("serial_group", Takes::Text),
@@ -66,8 +67,8 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     }
     let options = options_in(&input.attrs, "controller", OPTIONS)?;
     let name = name(input, options.get("name"))?;
-    let [every_replica, spans_namespaces, shares_cluster_objects] =
-        ["every_replica", "spans_namespaces", "shares_cluster_objects"]
+    let [every_replica, sharded, spans_namespaces, shares_cluster_objects] =
+        ["every_replica", "sharded", "spans_namespaces", "shares_cluster_objects"]
             .map(|flag| options.get(flag).is_some());
     let serial_group = options.get("serial_group").map(|Given { argument, .. }| {
         quote!(const SERIAL_GROUP: ::core::option::Option<&'static str> = ::core::option::Option::Some(#argument);)
@@ -88,6 +89,7 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
         #serial_group
         const NAME: &'static str = #name;
         const EVERY_REPLICA: bool = #every_replica;
+        const SHARDED: bool = #sharded;
         const SPANS_NAMESPACES: bool = #spans_namespaces;
         const SHARES_CLUSTER_OBJECTS: bool = #shares_cluster_objects;
 

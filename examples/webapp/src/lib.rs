@@ -9,6 +9,7 @@ use operator_core::prelude::*;
 use crate::api::{ServiceMonitor, WebApp};
 
 #[derive(Controller)]
+#[controller(sharded)]
 struct Deployer {
     deployments: Owned<Deployment>,
     services: Owned<Service>,

@@ -16,10 +16,12 @@ use super::{
     catalog::{Catalog, Namespaces},
     entry::Decoder,
     informer::{Definition, Informer, InformerHold, Origin},
+    namespaces::SelectedNamespaces,
     opened::OpenWatch,
     parser::Parser,
     record::{Observation, Record},
-    shared::{SharedStore, Subscriber, Subscribers, WhenAbsent},
+    residency::{Residency, ResidentShards, ShardRoutes},
+    shared::{SharedStore, StorePolicy, Subscriber, Subscribers, WhenAbsent},
 };
 use crate::types::{HashMap, KindInfo, View};
 
@@ -30,6 +32,7 @@ pub(crate) struct Caches {
     pub(super) opened: Mutex<HashMap<Arc<KindInfo>, Vec<Weak<OpenWatch>>>>,
     declared: Vec<Arc<SharedStore>>,
     used: Vec<Arc<KindInfo>>,
+    residency: Arc<Residency>,
     informers: Mutex<Vec<Weak<Informer>>>,
     next_id: AtomicUsize,
     subscribers: Subscribers,
@@ -57,12 +60,15 @@ impl Caches {
         reflectors: mpsc::UnboundedSender<Arc<Informer>>,
     ) -> Self {
         let (opened, declared, informers, next_id, subscribers) = Default::default();
+        let selected =
+            catalog.selector.map(|(selector, store)| Arc::new(SelectedNamespaces::new(selector, store)));
         let mut caches = Self {
             operator,
             namespaces,
             opened,
             declared,
             used: catalog.used,
+            residency: Arc::new(Residency { namespaces: selected.clone(), ..Residency::default() }),
             informers,
             next_id,
             subscribers,
@@ -71,16 +77,19 @@ impl Caches {
         // The full watches come first, so that metadata-only stores can share them.
         let full = catalog.stores.iter().filter(|store| !store.view.source.metadata_only);
         let _full: Vec<_> = full.map(|store| caches.informers_for(&store.view, Origin::Declared)).collect();
-        caches.declared =
-            Vec::from_iter(catalog.stores.into_iter().map(|store| {
-                caches.new_store(&store.view, store.decoder, Origin::Declared, store.when_absent)
-            }));
+        caches.declared = Vec::from_iter(catalog.stores.into_iter().map(|store| {
+            caches.new_store(&store.view, store.decoder, Origin::Declared, store.when_absent, store.routes)
+        }));
+        if let Some(selected) = selected {
+            let _ =
+                caches.store(selected.store).listener.set(Arc::downgrade(&selected) as Weak<dyn Subscriber>);
+        }
         caches
     }
 
     /// Creates a store at run time. The store starts empty, so its informers are asked for a new list.
     pub(crate) fn open(&self, view: &View, decoder: Decoder, origin: Origin) -> HeldStore {
-        let store = self.new_store(view, decoder, origin, WhenAbsent::Empty);
+        let store = self.new_store(view, decoder, origin, WhenAbsent::Empty, None);
         store.informers.iter().for_each(|informer| _ = informer.ask_for_list());
         HeldStore::new(store)
     }
@@ -92,6 +101,19 @@ impl Caches {
 
     pub(crate) fn declared(&self) -> &[Arc<SharedStore>] {
         &self.declared
+    }
+
+    /// `None` unless the operator has a namespace selector.
+    pub(crate) fn selected_namespaces(&self) -> Option<&Arc<SelectedNamespaces>> {
+        self.residency.namespaces.as_ref()
+    }
+
+    /// Keeps the objects of these shards whole from their next version on, and turns those of other shards into stubs.
+    pub(crate) fn set_resident(&self, resident: ResidentShards) {
+        let before = std::mem::replace(&mut *self.residency.shards.write(), resident.clone());
+        if before.count != resident.count || !before.shards.is_subset(&resident.shards) {
+            self.declared.iter().for_each(|store| store.unload());
+        }
     }
 
     pub(crate) fn is_declared(&self, id: StoreId) -> bool {
@@ -166,6 +188,14 @@ impl Caches {
         informers
     }
 
+    /// Like [`informers_of`](Self::informers_of), and adds the informer that a namespace selector needs.
+    pub(crate) fn informers_for_hooks<'a>(
+        &'a self,
+        stores: impl Iterator<Item = &'a StoreId>,
+    ) -> Vec<Arc<Informer>> {
+        self.informers_of(stores.chain(self.selected_namespaces().map(|selected| &selected.store)))
+    }
+
     pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
         let mut subscribers = self.subscribers.write();
         subscribers.retain(|subscriber| subscriber.strong_count() > 0);
@@ -196,6 +226,12 @@ impl Caches {
         }
     }
 
+    /// Tells the subscribers of the watches that were opened at run time that other namespaces are served now.
+    pub(crate) fn announce_namespaces(&self) {
+        let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
+        opened.iter().filter(|watch| watch.view.follows_the_operator()).for_each(|watch| watch.resync());
+    }
+
     /// The informers of the watches that were opened at run time.
     pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
@@ -209,17 +245,19 @@ impl Caches {
         decoder: Decoder,
         origin: Origin,
         when_absent: WhenAbsent,
+        routes: Option<ShardRoutes>,
     ) -> Arc<SharedStore> {
         let id = StoreId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let informers = self.informers_for(view, origin);
-        SharedStore::attached(
-            id,
-            view.source.clone(),
-            decoder,
+        let policy = StorePolicy {
             when_absent,
-            informers,
-            self.subscribers.clone(),
-        )
+            residency: self.residency.clone(),
+            routes,
+            follows_selector: view.follows_the_operator(),
+            // A watch that is opened at run time may fail for good, and loading it must not hold up a namespace.
+            stubs_namespaces: origin == Origin::Declared,
+        };
+        SharedStore::attached(id, view.source.clone(), decoder, policy, informers, self.subscribers.clone())
     }
 
     fn informers_for(&self, view: &View, origin: Origin) -> Vec<Arc<Informer>> {

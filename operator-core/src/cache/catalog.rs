@@ -2,12 +2,15 @@
 
 use std::{any::TypeId, collections::BTreeSet, sync::Arc};
 
+use k8s_openapi::api::core::v1::Namespace;
+
 use super::{
     StoreId,
     entry::{Decoder, Grouping, GroupingId},
+    residency::ShardRoutes,
     shared::WhenAbsent,
 };
-use crate::types::{Kind, KindInfo, View};
+use crate::types::{Kind, KindInfo, Selectors, Source, View};
 
 /// The stores and kinds that an operator's controllers declare.
 #[derive(Default)]
@@ -15,6 +18,8 @@ pub(crate) struct Catalog {
     pub(super) stores: Vec<Declared>,
     /// Every kind that is read or written, in each of its versions.
     pub(super) used: Vec<Arc<KindInfo>>,
+    /// The operator's namespace selector, and the store of the Namespaces.
+    pub(super) selector: Option<(Selectors, StoreId)>,
 }
 
 pub(super) struct Declared {
@@ -22,6 +27,7 @@ pub(super) struct Declared {
     pub(super) view: View,
     pub(super) when_absent: WhenAbsent,
     pub(super) decoder: Decoder,
+    pub(super) routes: Option<ShardRoutes>,
 }
 
 impl Catalog {
@@ -31,9 +37,34 @@ impl Catalog {
             known.type_id == type_id && known.view == view && known.when_absent == when_absent
         };
         StoreId(self.stores.iter().position(is_same).unwrap_or_else(|| {
-            self.stores.push(Declared { type_id, view, when_absent, decoder: Decoder::of::<K>() });
+            self.stores.push(Declared {
+                type_id,
+                view,
+                when_absent,
+                decoder: Decoder::of::<K>(),
+                routes: None,
+            });
             self.stores.len() - 1
         }))
+    }
+
+    /// Serves only the namespaces whose labels match `selector`.
+    pub(crate) fn select_namespaces(&mut self, selector: Selectors) {
+        let view = Namespaces::view();
+        let (type_id, decoder) = (TypeId::of::<()>(), Decoder::none(view.source.kind.clone()));
+        self.selector = Some((selector, StoreId(self.stores.len())));
+        self.stores.push(Declared {
+            type_id,
+            view,
+            when_absent: WhenAbsent::LastKnown,
+            decoder,
+            routes: None,
+        });
+    }
+
+    /// Makes the store keep only stubs of the objects that no shard of this replica needs.
+    pub(crate) fn divide(&mut self, StoreId(position): StoreId, routes: ShardRoutes) {
+        self.stores[position].routes = Some(routes);
     }
 
     pub(crate) fn note_use(&mut self, kind: &Arc<KindInfo>) {
@@ -61,4 +92,16 @@ pub(crate) struct Namespaces {
     pub(crate) own: Arc<str>,
     /// The watched namespaces. If the set is empty, all namespaces are watched.
     pub(crate) watched: BTreeSet<String>,
+}
+
+impl Namespaces {
+    /// What a namespace selector has to watch. A watch of only the matching Namespaces could not tell one that has
+    /// stopped matching from one that was deleted.
+    pub(crate) fn view() -> View {
+        View::of(Source {
+            kind: KindInfo::of::<Namespace>(),
+            selectors: Selectors::default(),
+            metadata_only: true,
+        })
+    }
 }

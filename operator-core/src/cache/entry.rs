@@ -82,6 +82,15 @@ impl Codec {
 }
 
 impl Entry {
+    /// An entry that only shows that the object exists. See [`residency`](super::residency).
+    pub(super) fn stub(record: &Record) -> Self {
+        Self { record: Arc::new(record.stub()), decoded: None, error: None, parts: None }
+    }
+
+    pub(crate) fn is_stub(&self) -> bool {
+        self.decoded.is_none() && self.error.is_none()
+    }
+
     /// The newest version that decoded.
     pub(crate) fn object<K: Any + Send + Sync>(&self) -> Option<Arc<K>> {
         self.read(1).ok()
@@ -111,7 +120,9 @@ impl Entry {
         let misuse =
             || ClusterError::new(ErrorKind::Invalid, "a handle was used with another operator's context");
         let Some(Decoded { record, codec, reads, .. }) = &self.decoded else {
-            return Err(self.error.as_ref().map_or_else(misuse, |error| error.about(&self.record.key)));
+            let key = &self.record.key;
+            let not_loaded = || ClusterError::new(ErrorKind::NotSynced, format!("{key} is not loaded yet"));
+            return Err(self.error.as_ref().map_or_else(not_loaded, |error| error.about(key)));
         };
         let (count, kept) = {
             let mut reads = reads.lock();

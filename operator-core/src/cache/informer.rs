@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::{parser::Parser, shared::SharedStore, store::NamespaceScope};
-use crate::types::{ClusterError, Source, Version};
+use crate::types::{ClusterError, ErrorKind, Source, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Presence {
@@ -163,6 +163,12 @@ impl Informer {
         self.until(move |state| state.lists_served >= wanted)
     }
 
+    /// Like [`relist`](Self::relist), but also returns if the informer has no holder.
+    pub(crate) async fn relist_while_held(&self) {
+        let wanted = self.ask_for_list();
+        self.until(|state| state.lists_served >= wanted || state.holders == 0).await;
+    }
+
     /// Like [`relist`](Self::relist), but lets a list in progress finish instead of restarting it. Concurrent callers
     /// share the next list.
     pub(crate) async fn relist_soon(&self) {
@@ -172,13 +178,18 @@ impl Informer {
         self.until(|state| state.lists_served > before || state.holders == 0).await;
     }
 
-    /// Like [`relist`](Self::relist), but also returns when a request fails or the last hold is dropped. Use it for an
-    /// informer that the caller does not hold, and whose readers are told of failures.
+    /// Like [`relist`](Self::relist), for an informer that the caller does not hold. Also returns when the last hold is
+    /// dropped, or when a request fails and the informer's readers are told of that. The readers of a set's objects are
+    /// not told, so only a missing right ends the wait for those.
     pub(crate) async fn try_relist(&self) {
         let earlier = self.state.borrow().error_count;
         let wanted = self.ask_for_list();
-        self.until(|state| state.lists_served >= wanted || state.holders == 0 || state.error_count > earlier)
-            .await;
+        let has_failed = |state: &InformerState| {
+            let is_forbidden =
+                state.last_error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Forbidden);
+            state.error_count > earlier && (is_forbidden || self.origin != Origin::Set)
+        };
+        self.until(|state| state.lists_served >= wanted || state.holders == 0 || has_failed(state)).await;
     }
 
     pub(super) fn ask_for_list(&self) -> u64 {

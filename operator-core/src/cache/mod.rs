@@ -8,6 +8,7 @@
 //! - [`informer`] is the state of one list-and-watch loop.
 //! - [`shared`] puts a store behind a lock, and connects it to its informers and subscribers.
 //! - [`catalog`] lists the stores that controllers declare, and [`opened`] has the watches that are opened at run time.
+//! - [`residency`] says which objects are kept only as stubs, and [`namespaces`] follows a namespace selector.
 //! - [`caches`] owns all the stores and informers of one cluster.
 //! - [`handover`] proves that a new leader's caches are current.
 
@@ -16,10 +17,12 @@ pub(crate) mod catalog;
 pub(crate) mod entry;
 pub(crate) mod handover;
 pub(crate) mod informer;
+pub(crate) mod namespaces;
 pub(crate) mod opened;
 pub(crate) mod parser;
 pub(crate) mod parts;
 pub(crate) mod record;
+pub(crate) mod residency;
 pub(crate) mod shared;
 pub(crate) mod store;
 mod text;
@@ -30,9 +33,11 @@ pub(crate) use self::{
     entry::{AnyObject, DecodeError, Decoder, Entry, Grouping, GroupingId},
     handover::Handover,
     informer::{Definition, Informer, InformerHold, InformerState, Origin, Presence},
+    namespaces::{NamespaceStanding, SelectedNamespaces},
     opened::{OpenWatch, WatchUpdate},
     parser::{ObjectHead, Parser},
     record::{Observation, Record},
+    residency::{ResidentShards, ShardRoutes},
     shared::{SharedStore, Subscriber, WhenAbsent},
     store::{Change, NamespaceScope, ReplyMark, Store},
 };

@@ -11,6 +11,7 @@ use super::{
     caches::{Caches, HeldStore},
     entry::Decoder,
     informer::Origin,
+    namespaces::NamespaceStanding,
     shared::{SharedStore, Subscriber},
     store::Change,
 };
@@ -119,15 +120,24 @@ impl OpenWatch {
         }
     }
 
+    /// Tells the subscribers to read the objects again, as they do after a list.
+    pub(super) fn resync(&self) {
+        if let Broadcast { channel: Some(channel), is_listed: true } = &*self.broadcast.lock() {
+            let _ = channel.send(WatchUpdate::Listed);
+        }
+    }
+
     pub(crate) fn subscribers(&self) -> usize {
         self.broadcast.lock().channel.as_ref().map_or(0, broadcast::Sender::receiver_count)
     }
 }
 
 impl Subscriber for OpenWatch {
-    fn changed(&self, _: &SharedStore, changes: &[Change]) {
+    fn changed(&self, store: &SharedStore, changes: &[Change]) {
         if let Broadcast { channel: Some(channel), is_listed: true } = &*self.broadcast.lock() {
-            for change in changes {
+            for change in
+                changes.iter().filter(|change| store.standing_of(&change.key) == NamespaceStanding::Served)
+            {
                 let deleted = change.vanished().map(|_| WatchUpdate::Deleted(change.key.clone()));
                 let changed = change.new.as_ref().map(|_| WatchUpdate::Changed(change.key.clone()));
                 deleted.into_iter().chain(changed).for_each(|update| drop(channel.send(update)));

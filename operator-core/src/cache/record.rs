@@ -84,14 +84,19 @@ impl Record {
             r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
             text_at(&self.json(), &["metadata"]).unwrap_or("{}")
         );
+        Self { labels: self.labels.clone(), text: Text::Plain(json.into()), ..self.stub() }
+    }
+
+    /// Returns the record with only its identity and its version.
+    pub(super) fn stub(&self) -> Self {
         Self {
             key: self.key.clone(),
             uid: self.uid.clone(),
             version: self.version.clone(),
             deleting: self.deleting,
             orphans_children: self.orphans_children,
-            labels: self.labels.clone(),
-            text: Text::Plain(json.into()),
+            labels: Box::default(),
+            text: Text::Plain(Box::default()),
             managed: None,
             may_have_predecessor: false,
             has_placeholder_status: false,

@@ -3,7 +3,10 @@
 //! Subscribers are notified while the store is still locked. So when a reader sees a change in a store, the work queues
 //! already know of that change. A subscriber must never read a store from `changed`, which could deadlock.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
@@ -12,7 +15,9 @@ use super::{
     StoreId,
     entry::{Decoder, Entry},
     informer::{Informer, Presence},
+    namespaces::{NamespaceStanding, SelectedNamespaces},
     record::{Observation, Record},
+    residency::{Residency, ShardRoutes},
     store::{Change, NamespaceScope, ReplyMark, Store},
 };
 use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, Source};
@@ -40,6 +45,18 @@ pub(crate) enum WhenAbsent {
     LastKnown,
 }
 
+/// Which objects a store keeps, and how.
+pub(super) struct StorePolicy {
+    pub(super) when_absent: WhenAbsent,
+    pub(super) residency: Arc<Residency>,
+    /// Present if the store keeps only stubs of the objects of other replicas' shards.
+    pub(super) routes: Option<ShardRoutes>,
+    /// Whether only the namespaces that the operator's selector chooses may be read.
+    pub(super) follows_selector: bool,
+    /// Whether the objects in the other namespaces are kept as stubs.
+    pub(super) stubs_namespaces: bool,
+}
+
 pub(crate) struct SharedStore {
     pub(crate) id: StoreId,
     pub(crate) kind: Arc<KindInfo>,
@@ -50,7 +67,11 @@ pub(crate) struct SharedStore {
     pub(crate) updates: watch::Sender<()>,
     /// A subscriber to this store only.
     pub(super) listener: OnceLock<Weak<dyn Subscriber>>,
-    pub(crate) when_absent: WhenAbsent,
+    policy: StorePolicy,
+    /// Set once a hook has used a child of another shard.
+    keeps_all_shards: AtomicBool,
+    /// The number of each informer's first list after that.
+    whole_from: OnceLock<Vec<u64>>,
     decoder: Decoder,
     store: Mutex<Store>,
     subscribers: Subscribers,
@@ -61,7 +82,7 @@ impl SharedStore {
         id: StoreId,
         source: Source,
         decoder: Decoder,
-        when_absent: WhenAbsent,
+        policy: StorePolicy,
         informers: Vec<Arc<Informer>>,
         subscribers: Subscribers,
     ) -> Arc<Self> {
@@ -72,13 +93,19 @@ impl SharedStore {
             source,
             updates: Default::default(),
             listener: OnceLock::new(),
-            when_absent,
+            policy,
+            keeps_all_shards: AtomicBool::new(false),
+            whole_from: OnceLock::new(),
             decoder,
             store: Mutex::default(),
             subscribers,
         });
         shared.informers.iter().for_each(|informer| informer.attach(&shared));
         shared
+    }
+
+    pub(crate) fn when_absent(&self) -> WhenAbsent {
+        self.policy.when_absent
     }
 
     pub(crate) fn read<T>(&self, read: impl FnOnce(&Store) -> T) -> T {
@@ -146,12 +173,76 @@ impl SharedStore {
         Err(ClusterError::cannot(ErrorKind::NotWatched, action, reason))
     }
 
-    /// Returns the entry for `record`. If the store already has that version, the record is not decoded again.
+    /// The namespace selector, if the operator has one and it applies to this store.
+    pub(crate) fn selected_namespaces(&self) -> Option<&SelectedNamespaces> {
+        self.policy.residency.namespaces.as_deref().filter(|_| self.policy.follows_selector)
+    }
+
+    pub(crate) fn standing_of(&self, key: &ObjectKey) -> NamespaceStanding {
+        let selected = self.selected_namespaces().zip(key.namespace());
+        selected.map_or(NamespaceStanding::Served, |(selected, namespace)| selected.standing(namespace))
+    }
+
+    /// How the objects are divided among the shards, if the store may have stubs for that reason.
+    pub(crate) fn routes(&self) -> Option<&ShardRoutes> {
+        self.policy.routes.as_ref()
+    }
+
+    pub(crate) fn may_have_stubs(&self) -> bool {
+        self.routes().is_some() || (self.policy.stubs_namespaces && self.selected_namespaces().is_some())
+    }
+
+    /// Returns the entry for `record`, which is a stub if this replica does not need the object. If the store already
+    /// has that version, the record is not decoded again.
     pub(crate) fn entry(&self, record: &Arc<Record>) -> Arc<Entry> {
-        let known = self.read(|store| store.get(&record.key).cloned());
-        known
+        let known = self.known(record);
+        let (residency, routes) = (&self.policy.residency, self.routes_in_force());
+        let namespace =
+            self.selected_namespaces().filter(|_| self.policy.stubs_namespaces).zip(record.key.namespace());
+        let is_to_decode = known.as_ref().is_none_or(|known| known.is_stub())
+            && namespace.is_none_or(|(selected, namespace)| selected.is_wanted(namespace))
+            && routes.is_none_or(|routes| residency.may_need(routes, record));
+        let whole = is_to_decode.then(|| self.decoder.entry(record.clone())).filter(|entry| {
+            routes.is_none_or(|routes| routes.by_group.is_empty() || residency.needs(routes, entry))
+        });
+        whole.map(Arc::new).or(known).unwrap_or_else(|| Arc::new(Entry::stub(record)))
+    }
+
+    fn known(&self, record: &Record) -> Option<Arc<Entry>> {
+        self.read(|store| store.get(&record.key).cloned())
             .filter(|known| known.record.is_same_version(record))
-            .unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())))
+    }
+
+    /// Replaces the objects of the shards that are no longer resident with stubs.
+    pub(super) fn unload(&self) {
+        let Some(routes) = self.routes_in_force() else { return };
+        let mut entries =
+            self.read(|store| Vec::from_iter(store.entries(None).filter(|entry| !entry.is_stub()).cloned()));
+        entries.retain(|entry| !self.policy.residency.needs(routes, entry));
+        for entry in entries.iter().take_while(|_| self.routes_in_force().is_some()) {
+            self.store.lock().unload(entry);
+        }
+    }
+
+    /// Makes the store keep the objects of every shard from now on. The future completes when it has them.
+    pub(crate) fn keep_all_shards(&self) -> impl Future<Output = ()> {
+        self.keeps_all_shards.store(true, Ordering::SeqCst);
+        let lists = self.whole_from.get_or_init(|| {
+            tracing::info!(
+                "keeping the {} of all shards in memory, since a hook uses one of another shard",
+                self.kind
+            );
+            self.informers.iter().map(|informer| informer.ask_for_list()).collect()
+        });
+        async move {
+            for (informer, list) in self.informers.iter().zip(lists) {
+                informer.until(|state| state.lists_served >= *list).await;
+            }
+        }
+    }
+
+    fn routes_in_force(&self) -> Option<&ShardRoutes> {
+        self.routes().filter(|_| !self.keeps_all_shards.load(Ordering::SeqCst))
     }
 
     /// Calls [`Entry::evict_unread`] on each entry in `namespace`, after releasing the store's lock.
@@ -200,7 +291,10 @@ impl SharedStore {
             Observation::Present(record) => {
                 let is_metadata_only = self.informers.iter().all(|informer| informer.source.metadata_only);
                 let metadata = is_metadata_only.then(|| Arc::new(record.without_body()));
-                let entry = self.entry(metadata.as_ref().unwrap_or(record));
+                // A reply is never made a stub, which could arrive after its shard has been loaded.
+                let record = metadata.as_ref().unwrap_or(record);
+                let known = self.known(record).filter(|known| !known.is_stub());
+                let entry = known.unwrap_or_else(|| Arc::new(self.decoder.entry(record.clone())));
                 self.update(|store| store.replied_put(entry));
             }
         }

@@ -210,6 +210,21 @@ impl Store {
         self.shown(change?)
     }
 
+    /// Applies an object from a list that was made beside the watch, in order to replace stubs.
+    pub(crate) fn loaded(&mut self, entry: Arc<Entry>) -> Option<Change> {
+        match self.get(&entry.record.key) {
+            Some(shown) if shown.record.is_same_version(&entry.record) => self.put(entry),
+            _ => self.replied_put(entry),
+        }
+    }
+
+    /// Replaces `entry` with its stub, unless the object has changed meanwhile.
+    pub(super) fn unload(&mut self, entry: &Arc<Entry>) {
+        if self.get(&entry.record.key).is_some_and(|shown| Arc::ptr_eq(shown, entry)) {
+            self.exchange(Arc::new(Entry::stub(&entry.record)));
+        }
+    }
+
     /// Applies a reply whose object does not match the store's selectors, by removing the object.
     pub(crate) fn replied_outside(&mut self, record: &Record) -> Option<Change> {
         let change = self.accept_reply(record).then(|| self.remove(&record.key))?;
@@ -288,15 +303,32 @@ impl Store {
                 slot.insert(entry.clone());
                 None
             }
-            Slot::Occupied(slot) if slot.get().record.is_same_version(&entry.record) => return None,
+            Slot::Occupied(slot) if slot.get().record.is_same_version(&entry.record) => {
+                if slot.get().is_stub() && !entry.is_stub() {
+                    self.exchange(entry);
+                }
+                return None;
+            }
             Slot::Occupied(mut slot) => {
-                if entry.decoded.is_none() && slot.get().record.uid == entry.record.uid {
+                if entry.error.is_some() && slot.get().record.uid == entry.record.uid {
                     Arc::make_mut(&mut entry).decoded = slot.get().decoded.clone();
                 }
                 Some(slot.insert(entry.clone()))
             }
         };
         old.iter().for_each(|old| self.unindex(old));
+        self.index(&entry);
+        Some(Change { key, old, new: Some(entry) })
+    }
+
+    /// Replaces a stub with the whole object, or the other way round. The object has not changed, so nobody is told.
+    fn exchange(&mut self, entry: Arc<Entry>) {
+        self.entries.insert(entry.record.key.clone(), entry.clone()).inspect(|old| self.unindex(old));
+        self.index(&entry);
+    }
+
+    fn index(&mut self, entry: &Arc<Entry>) {
+        let key = &entry.record.key;
         for (grouping, group) in entry.groups() {
             let members = self.groups.entry(*grouping).or_default().entry(group.clone()).or_default();
             members.insert(key.clone(), entry.clone());
@@ -304,7 +336,6 @@ impl Store {
         if entry.error.is_some() {
             self.undecodable.insert(key.clone());
         }
-        Some(Change { key, old, new: Some(entry) })
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Change> {

@@ -1,6 +1,6 @@
 //! The subcommands, which an operator's binary performs instead of running the operator.
 
-use std::io::Write;
+use std::{io::Write, time::Duration};
 
 use clap::{ArgMatches, Command, Subcommand, ValueEnum, parser::ValueSource};
 use serde_json::{Value, json};
@@ -11,6 +11,7 @@ use crate::{
     install::{InstallTarget, Workload, roles},
     observe::address::BindAddress,
     operator::Operator,
+    runtime::shards::HANDOVER_TIME,
     types::names,
     webhook_server,
 };
@@ -19,8 +20,10 @@ use crate::{
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
 /// The flags that the roles depend on. They are copied into the Deployment even if an environment variable set them.
-const AFFECT_ROLES: [&str; 6] = [
+const AFFECT_ROLES: [&str; 8] = [
     "watch-namespace",
+    "watch-namespace-selector",
+    "shards",
     "webhook-url",
     "webhook-cert-dir",
     "leader-elect",
@@ -164,7 +167,8 @@ impl Invocation {
         arguments.extend(own_flags);
         self.check_required_flags(&arguments).map_err(ExitError::of_flag)?;
         let runs_alone = operator.needs_a_leader() && !operator.leader_elect;
-        let grace_period = operator.timeouts.grace_period;
+        let handover = if operator.is_sharded() { HANDOVER_TIME } else { Duration::ZERO };
+        let grace_period = handover + operator.timeouts.grace_period;
         let folder = operator.webhooks.cert_dir.as_ref().filter(|_| has_webhooks);
         if folder.is_some_and(|folder| !folder.has_root()) {
             return Err(ExitError::of_flag(

@@ -13,6 +13,9 @@ use crate::{
     types::Cause,
 };
 
+/// How often a key looks again for what it awaits, if the notification could be sent on another replica.
+const TOPIC_POLL_INTERVAL: Duration = Duration::from_secs(10);
+
 /// The context of one run of a hook. It has every method of [`LiveCx`], and also allows cached reads.
 ///
 /// A cached read through this context subscribes the key: when the object changes, is created or is deleted, the key
@@ -57,7 +60,12 @@ impl Cx {
     ///
     /// The controllers of an operator share their topics. A notification that came earlier in this run also counts, so
     /// a hook can check its condition first and call `wait_for` afterwards.
+    ///
+    /// A notification reaches only the replica that sends it. So with `--shards`, the key also runs again after 10 s.
     pub fn wait_for(&self, topic: impl AsRef<str>) {
+        if self.term().replica().is_sharded {
+            self.rerun_after(TOPIC_POLL_INTERVAL);
+        }
         self.note(|| RunEvent::WaitsFor(topic.as_ref().into()));
         let topic = topic.as_ref().into();
         self.schedule(|scheduler, run| scheduler.wait_for(run, topic));

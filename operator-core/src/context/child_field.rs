@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::live::LiveCx;
+use super::{live::LiveCx, reader::AnyCx};
 use crate::{
     cache::{Caches, GroupingId, OpenWatch, Record, SharedStore, StoreId},
     types::{KindInfo, ObjectKey, ResourceName},
@@ -86,6 +86,14 @@ impl ChildField {
                 .map(|entry| entry.record.clone())
                 .collect()
         })
+    }
+
+    /// Whether `child` is outside the namespaces that the operator's selector chooses, and so must be left as it is.
+    pub(crate) fn is_out_of_reach(&self, cx: &LiveCx, child: &Record) -> bool {
+        let follows_selector = self
+            .declared_store()
+            .is_none_or(|id| cx.term().caches().store(id).selected_namespaces().is_some());
+        follows_selector && !cx.reader().reaches(child.key.namespace())
     }
 
     /// Whether [`candidates`](Self::candidates) covers every namespace that the field is meant to see.

@@ -19,6 +19,8 @@ pub(crate) enum Unseen {
     Undecoded(StoreId),
     /// A watched namespace that the operator may not list.
     DeniedNamespace(StoreId),
+    /// Members of the run's group, in a namespace that no longer matches the selector.
+    RetiredMembers(StoreId),
 }
 
 /// One call of `apply_only`, for one kind.

@@ -19,12 +19,12 @@ use super::{
     reader::{AnyCx, Reader},
 };
 use crate::{
-    cache::{Informer, Origin, Presence, Record},
+    cache::{Informer, NamespaceStanding, Origin, Presence, Record},
     env::Env,
     queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
     telemetry::{ControllerMeters, RunEvent, Trace},
-    term::{AnyState, ControllerCx, PendingWrites, Term},
-    types::{ClusterError, HashMap, KindInfo, ObjectKey},
+    term::{AnyState, ControllerCx, EndReason, PendingWrites, Term, TermRole},
+    types::{ClusterError, HashMap, KindInfo, ObjectKey, Shard},
 };
 
 /// What kind of run a context belongs to.
@@ -43,6 +43,10 @@ struct RunState {
     trace: Arc<Trace>,
     cancel: CancellationToken,
     stale: AtomicBool,
+    /// Whether the run's object is being deleted.
+    is_finalizing: AtomicBool,
+    /// Whether a read has left out an object, because its namespace no longer matches the selector.
+    has_missed_retired: AtomicBool,
     /// By UID, the replies to this run's status writes.
     statuses: Mutex<HashMap<Box<str>, Arc<Record>>>,
     /// The children that the current hook has written. Present only while a hook runs whose pruning is deferred until
@@ -123,7 +127,7 @@ impl LiveCx {
     /// A number that is larger in each term than in every earlier term, on any replica.
     ///
     /// An outside system is safe from a deposed leader if it refuses tokens below the largest token that it has seen.
-    /// Returns `None` without leader election.
+    /// Returns `None` without leader election. In a `sharded` controller, only the tokens for one key are in order.
     pub fn fencing_token(&self) -> Option<u64> {
         self.term().fence().token()
     }
@@ -131,11 +135,20 @@ impl LiveCx {
     /// Ends the term: running hooks finish, the lock is released, and another replica may take it.
     ///
     /// When called from work that runs on every replica, this ends the leader's term if this replica leads, and
-    /// otherwise does nothing.
+    /// otherwise does nothing. When called for a shard, the replica gives up all its shards, and then joins again.
     pub fn step_down(&self) {
-        if !self.term().closing().is_cancelled() {
-            self.term().replica().active_terms.step_down();
+        match self.term().role() {
+            _ if self.term().closing().is_cancelled() => {}
+            TermRole::Shard(_) => self.term().end(EndReason::StepDown),
+            TermRole::Main | TermRole::EveryReplica => self.term().replica().active_terms.step_down(),
         }
+    }
+
+    /// The shard that this hook runs for. Init uses it to build the state of only that shard's keys.
+    ///
+    /// If the controller is not `sharded`, or `--shards` is 1, there is one shard, which contains every key.
+    pub fn shard(&self) -> Shard {
+        self.term().role().shard()
     }
 
     /// The time of day. Unlike the system's clock, it follows a test that advances time.
@@ -162,6 +175,8 @@ impl LiveCx {
             trace,
             cancel,
             stale,
+            is_finalizing: AtomicBool::new(false),
+            has_missed_retired: AtomicBool::new(false),
             statuses,
             children,
             unseen,
@@ -265,6 +280,10 @@ impl LiveCx {
                 self.reader().depend(store, ReadScope::State);
                 "the hook reads all watched namespaces, and one of them is forbidden. Grant the role there, or take it out of --watch-namespace".into()
             }
+            Unseen::RetiredMembers(store) => {
+                self.reader().depend(store, ReadScope::All);
+                "the group has members in a namespace that no longer matches --watch-namespace-selector. Delete them, or label the namespace again".into()
+            }
         });
         reasons.reduce(|first, _| first)
     }
@@ -310,6 +329,30 @@ impl LiveCx {
         self.0.stale.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn mark_finalizing(&self) {
+        self.0.is_finalizing.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the run may read and write in a namespace that is not served. A finalizer must see every object that it
+    /// may have to clean up or wait for. A run that is under way when its own namespace leaves may finish.
+    pub(super) fn reaches_into(&self, namespace: &str, standing: NamespaceStanding) -> bool {
+        let is_own = || self.keyed().is_some_and(|(run, _)| run.queue_key.key.namespace() == Some(namespace));
+        match standing {
+            NamespaceStanding::Served => true,
+            NamespaceStanding::Retired if self.0.is_finalizing.load(Ordering::Relaxed) => true,
+            NamespaceStanding::Retired | NamespaceStanding::Missing => is_own(),
+            NamespaceStanding::Foreign => false,
+        }
+    }
+
+    pub(super) fn note_missed_retired(&self) {
+        self.0.has_missed_retired.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_missed_retired(&self) -> bool {
+        self.0.has_missed_retired.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn note_status(&self, reply: Arc<Record>) {
         if self.keyed().is_some() {
             self.0.statuses.lock().insert(reply.uid.clone(), reply);
@@ -332,11 +375,13 @@ impl LiveCx {
             else {
                 continue;
             };
+            let entry = store.read(|store| store.get(key).cloned());
             let is_trusted = !informer.source.metadata_only
+                && !entry.as_ref().is_some_and(|entry| entry.is_stub())
                 && informer.presence() != Presence::Denied
                 && (informer.origin == Origin::Set
                     || informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
-            lookups.push((is_trusted, store.record(key), store));
+            lookups.push((is_trusted, entry.map(|entry| entry.record.clone()), store));
         }
         // An object that is missing from a cache with selectors may still exist.
         let answers = lookups.iter().filter(|(is_trusted, record, store)| {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{child_log::Unseen, live::LiveCx};
 use crate::{
-    cache::{Caches, Observation, Record, SharedStore, Store, StoreId},
+    cache::{Caches, Entry, NamespaceStanding, Observation, Record, SharedStore, Store, StoreId},
     client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
     queue::{Dependency, ReadScope},
     telemetry::RunEvent,
-    types::{ClusterError, KindInfo, ObjectKey},
+    types::{ClusterError, ErrorKind, KindInfo, ObjectKey},
 };
 
 /// The context of any hook. Every context allows live reads.
@@ -65,6 +65,72 @@ impl Reader<'_> {
         if let Some(cx) = self.run.filter(|_| store.denied_informers().next().is_some()) {
             cx.note_unseen(Unseen::DeniedNamespace(store.id));
         }
+    }
+
+    /// Whether the reader may use `namespace`, as far as the operator's namespace selector is concerned.
+    pub(crate) fn reaches(self, namespace: Option<&str>) -> bool {
+        let Some((selected, namespace)) = self.caches.selected_namespaces().zip(namespace) else {
+            return true;
+        };
+        let standing = selected.standing(namespace);
+        self.run.map_or(standing == NamespaceStanding::Served, |cx| cx.reaches_into(namespace, standing))
+    }
+
+    /// Fails if `store` cannot be read in `namespace`, so that the objects there are not mistaken for missing.
+    pub(crate) fn check_watched(
+        self,
+        store: &SharedStore,
+        namespace: Option<&str>,
+    ) -> Result<(), ClusterError> {
+        store.check_watched(namespace)?;
+        if store.selected_namespaces().is_some() {
+            self.check_selected(&store.kind, namespace)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn check_selected(self, kind: &KindInfo, namespace: Option<&str>) -> Result<(), ClusterError> {
+        if !self.reaches(namespace) {
+            self.depend_on_selector();
+        }
+        // Check again, because the namespace may have been loaded just before the key subscribed.
+        if self.reaches(namespace) {
+            return Ok(());
+        }
+        let action = format_args!("use {kind} in the namespace {:?}", namespace.unwrap_or_default());
+        Err(ClusterError::cannot(
+            ErrorKind::NotWatched,
+            action,
+            "it does not match --watch-namespace-selector",
+        ))
+    }
+
+    /// Returns what `read` finds across namespaces, without the objects in the namespaces that are not served.
+    pub(crate) fn among_served(
+        self,
+        store: &SharedStore,
+        read: impl Fn() -> Vec<Arc<Entry>>,
+    ) -> Vec<Arc<Entry>> {
+        let Some(selected) = store.selected_namespaces() else { return read() };
+        self.depend_on_selector();
+        loop {
+            let generation = selected.generation();
+            let (reached, others): (Vec<_>, Vec<_>) =
+                read().into_iter().partition(|entry| self.reaches(entry.record.key.namespace()));
+            let is_retired =
+                |entry: &Arc<Entry>| store.standing_of(&entry.record.key) == NamespaceStanding::Retired;
+            self.run.filter(|_| others.iter().any(is_retired)).inspect(|cx| cx.note_missed_retired());
+            // A namespace that was loaded meanwhile may have been read while it still had stubs.
+            if selected.generation() == generation {
+                return reached;
+            }
+        }
+    }
+
+    /// Runs the key again when a namespace starts or stops being served.
+    fn depend_on_selector(self) {
+        self.caches.selected_namespaces().inspect(|selected| self.depend(selected.store, ReadScope::State));
     }
 
     pub(crate) fn depend(self, store: StoreId, scope: ReadScope) {

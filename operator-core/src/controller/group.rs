@@ -3,7 +3,7 @@
 use std::{fmt, iter::FusedIterator, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
 use crate::{
-    cache::{Entry, Store, StoreId},
+    cache::{Entry, NamespaceStanding, Store, StoreId},
     context::{AnyCx, Cx, Unseen},
     handle::{group_key::GroupKey, listing::Undecodable},
     queue::ReadScope,
@@ -93,8 +93,15 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
         cx.reader().note(|| format!("{} {}", store.kind.kind, ReadScope::Undecodable));
         cx.reader().depend(store.id, ReadScope::Undecodable);
         // An undecodable object may have changed between the snapshot and the subscription.
-        let is_current =
-            |store: &Store| store.never_decoded().map(Arc::as_ptr).eq(self.undecoded.iter().map(Arc::as_ptr));
+        let is_served =
+            |entry: &&Arc<Entry>| store.standing_of(&entry.record.key) == NamespaceStanding::Served;
+        let is_current = |store: &Store| {
+            store
+                .never_decoded()
+                .filter(is_served)
+                .map(Arc::as_ptr)
+                .eq(self.undecoded.iter().map(Arc::as_ptr))
+        };
         if !store.read(is_current) {
             cx.rerun_after(Duration::ZERO);
         }

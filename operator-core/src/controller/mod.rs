@@ -51,6 +51,9 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether it runs on every replica, and not only on the leader.
     const EVERY_REPLICA: bool = false;
 
+    /// Whether `--shards` may divide its keys among the replicas. [`Hooks::on_elected`] is then never called.
+    const SHARDED: bool = false;
+
     /// Whether its state spans namespaces, so that it must see them all.
     const SPANS_NAMESPACES: bool = false;
 

@@ -2,6 +2,8 @@
 
 use std::{any::TypeId, collections::BTreeMap, sync::Arc, time::Duration};
 
+use tokio::sync::Semaphore;
+
 use super::{
     Controller, Finalize, Hooks, OnGone, Reconcile, ReconcileAll, WhileLeading, WhileRunning,
     access::{Hold, StateCell},
@@ -301,6 +303,7 @@ impl<C: Hooks> Registry<'_, C> {
             ordinal: self.groups.iter().filter(|earlier| earlier.trigger.store == store).count(),
             trigger,
             settings: QueueSettings { concurrency, debounce, max_wait },
+            workers: Arc::new(Semaphore::new(concurrency.min(Semaphore::MAX_PERMITS))),
             every: schedule.every,
             gates_readiness: schedule.gates_readiness,
             hooks,
@@ -346,6 +349,35 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
         registry.refuse("has a task that holds its state, and a hook that would wait for that state forever. Take the state out of the task");
     }
 
+    let has_hook = |name| registry.summary.iter().any(|hook| hook.hook == name);
+    let has_init = has_hook("on_init") || TypeId::of::<C::State>() != TypeId::of::<()>();
+    let obstacles = [
+        (C::EVERY_REPLICA, "it runs on every replica. Remove one of the two options"),
+        (
+            C::SPANS_NAMESPACES,
+            "its state spans namespaces, and each shard would have a state of its own. Remove `sharded`",
+        ),
+        (
+            C::SERIAL_GROUP.is_some(),
+            "its `serial_group` cannot keep the hooks of several replicas apart. Remove one of the two options",
+        ),
+        (
+            has_hook("on_elected"),
+            "its `on_elected` would run once for each shard. Move that hook to a controller that is not sharded",
+        ),
+        (
+            has_hook("while_leading"),
+            "its `while_leading` task would run once for each shard. Make it a `while_running`, or move it to a controller that is not sharded",
+        ),
+        (
+            registry.groups.is_empty() && registry.objects.is_empty(),
+            "it has no hook for objects or groups, and so no keys. Remove `sharded`",
+        ),
+    ];
+    for (_, obstacle) in obstacles.into_iter().filter(|(is_there, _)| C::SHARDED && *is_there) {
+        registry.refuse(format_args!("cannot be sharded: {obstacle}"));
+    }
+
     let mut queues = std::mem::take(&mut registry.groups);
     queues
         .extend(std::mem::take(&mut registry.objects).into_iter().map(|queue| registry.object_queue(queue)));
@@ -355,10 +387,19 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     let every_replica = C::EVERY_REPLICA
         || (!registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook));
     let Declarations { needs, summaries, families, .. } = registry.fields.declarations;
-    summaries.push(ControllerSummary::new(C::NAME, every_replica, registry.summary, &needs[earlier_needs..]));
+    summaries.push(ControllerSummary::new(
+        C::NAME,
+        every_replica,
+        C::SHARDED,
+        registry.summary,
+        &needs[earlier_needs..],
+    ));
     let controller = ControllerSpec {
         name: C::NAME,
         every_replica,
+        sharded: C::SHARDED,
+        has_init,
+        read_whole: registry.fields.read_whole,
         spans_namespaces: C::SPANS_NAMESPACES,
         shares_cluster_objects: C::SHARES_CLUSTER_OBJECTS,
         child_fields: registry.fields.owned,
@@ -376,6 +417,9 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     };
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| ControllerSpec {
         every_replica: true,
+        sharded: false,
+        has_init: false,
+        read_whole: Default::default(),
         child_fields: Vec::new(),
         set_kinds: Default::default(),
         stores: registry.stores_of_handles,

@@ -1,9 +1,14 @@
 //! A controller with its types erased, which is all that the runtime knows of it.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio::sync::Semaphore;
 
 use super::{
     Cleanup, Hooks,
@@ -23,6 +28,9 @@ use crate::{
 pub(crate) struct ControllerSpec {
     pub(crate) name: &'static str,
     pub(crate) every_replica: bool,
+    pub(crate) sharded: bool,
+    /// Whether the controller has an `#[on_init]`, whose work may rest on which namespaces are served.
+    pub(crate) has_init: bool,
     pub(crate) spans_namespaces: bool,
     pub(crate) shares_cluster_objects: bool,
     /// The controller's `Owned` fields.
@@ -31,6 +39,8 @@ pub(crate) struct ControllerSpec {
     pub(crate) set_kinds: SetKinds,
     /// The stores that the controller reads, each with whether the controller requires it.
     pub(crate) stores: BTreeMap<StoreId, bool>,
+    /// The stores of which a field can read every object, whichever shard it belongs to.
+    pub(crate) read_whole: BTreeSet<StoreId>,
     /// Held during each run, if the controller is in a serial group.
     pub(crate) serial_lock: Option<Arc<tokio::sync::Mutex<()>>>,
     pub(crate) lifecycle: Arc<dyn Lifecycle>,
@@ -63,6 +73,8 @@ pub(crate) struct QueuePlan {
     pub(crate) ordinal: usize,
     pub(crate) trigger: Trigger,
     pub(crate) settings: QueueSettings,
+    /// Keeps all the shards of a replica together within the hook's concurrency.
+    pub(crate) workers: Arc<Semaphore>,
     pub(crate) every: Option<Duration>,
     pub(crate) gates_readiness: bool,
     pub(crate) hooks: QueueHooks,

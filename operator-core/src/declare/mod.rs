@@ -70,6 +70,8 @@ pub struct Fields<'a> {
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// The Rust type of each store that a field reads.
     pub(crate) of_fields: BTreeSet<(TypeId, StoreId)>,
+    /// The stores of which a field can read every object, whichever shard it belongs to.
+    pub(crate) read_whole: BTreeSet<StoreId>,
     /// The store of each field and hook, as often as it was asked for.
     pub(crate) asked_for: Vec<StoreId>,
     pub(crate) owned: Vec<Arc<ChildField>>,
@@ -90,6 +92,7 @@ impl<'a> Fields<'a> {
             controller,
             stores,
             of_fields,
+            read_whole: BTreeSet::new(),
             asked_for,
             owned,
             set_kinds,

@@ -11,12 +11,13 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
+    annotations::{ASSIGNMENT, GROUPS, LeaseAnnotations, NAMESPACES, Revision},
     elector::ElectionStatus,
-    groups::{Revision, StoredGroups},
     machine::{ElectionRole, ElectionStep, LockReply, LongLease, StateMachine},
     objects::{LockError, LockObjects},
     record::{LockRecord, Snapshot},
-    settings::{ElectionError, Lock, Timings},
+    settings::{ElectionError, Lock, LockUse, Timings},
+    sharded::LockView,
 };
 use crate::{
     cache::Parser,
@@ -43,7 +44,7 @@ pub(super) enum Command {
 pub(super) struct Acquired {
     pub(super) fence: Arc<Fence>,
     pub(super) handover: Option<Value>,
-    pub(super) groups: Arc<StoredGroups>,
+    pub(super) annotations: Arc<LeaseAnnotations>,
 }
 
 pub(super) struct ElectionDriver {
@@ -58,8 +59,9 @@ pub(super) struct ElectionDriver {
     releasing: Vec<oneshot::Sender<()>>,
     /// The hand-over note that was on the lock before our last write, or the note to leave when we release the lock.
     handover: Option<Value>,
-    /// The stored groups of the term that holds the lock, and the last revision that caused an early renewal.
-    groups: Option<(Arc<StoredGroups>, Revision)>,
+    /// The annotations of the term that holds the lock, and the last revision that caused an early renewal.
+    annotations: Option<(Arc<LeaseAnnotations>, Revision)>,
+    is_member: bool,
     last_logged: Option<String>,
     status: ElectionStatus,
 }
@@ -69,7 +71,7 @@ impl ElectionDriver {
         let (timings, seed) = (lock.timings, api.env.random().u64(..));
         Self {
             machine: StateMachine::new(status.identity.clone(), timings, seed),
-            objects: LockObjects::new(api.clone(), key.clone(), lock.lock_type, timings.call_timeout()),
+            objects: LockObjects::new(api.clone(), key.clone(), lock, status.identity.clone()),
             key,
             timings,
             api,
@@ -78,7 +80,8 @@ impl ElectionDriver {
             waiting: None,
             releasing: Vec::new(),
             handover: None,
-            groups: None,
+            annotations: None,
+            is_member: matches!(lock.usage, LockUse::Member(_)),
             last_logged: None,
             status,
         }
@@ -87,6 +90,10 @@ impl ElectionDriver {
     /// Runs until the [`Elector`](super::Elector) has been dropped and any release in progress has ended.
     pub(super) async fn run(self, commands: mpsc::UnboundedReceiver<Command>) {
         let (hint, hints) = watch::channel(None);
+        // Nobody waits for a member's Lease, so it needs no watch.
+        if self.is_member {
+            return self.drive(commands, hints).await;
+        }
         let watching = watch_lease(self.api.clone(), self.key.clone(), self.timings, hint);
         tokio::select! { biased; () = self.drive(commands, hints) => {}, never = watching => match never {} }
     }
@@ -121,6 +128,7 @@ impl ElectionDriver {
     }
 
     async fn perform(&mut self, step: ElectionStep, hints: &mut watch::Receiver<Option<Version>>) {
+        let (sent, is_write) = (self.api.env.boot_time(), matches!(step, ElectionStep::Write(_)));
         let result = match step {
             ElectionStep::Read => self.objects.read().await,
             ElectionStep::Write(record) => self.write(&record).await,
@@ -130,12 +138,12 @@ impl ElectionDriver {
                 }
                 let ordinary_lease =
                     self.fence.as_ref().filter(|_| self.machine.long_lease() == LongLease::Off);
-                let new_groups =
-                    self.groups.as_ref().map(|(groups, renewed_for)| groups.added_after(*renewed_for));
+                let changed =
+                    self.annotations.as_ref().map(|(all, renewed_for)| all.changed_after(*renewed_for));
                 tokio::select! {
                     biased;
-                    Some(revision) = OptionFuture::from(new_groups) => {
-                        self.groups.iter_mut().for_each(|(_, renewed_for)| *renewed_for = revision);
+                    Some(revision) = OptionFuture::from(changed) => {
+                        self.annotations.iter_mut().for_each(|(_, renewed_for)| *renewed_for = revision);
                         self.machine.renew_at_once();
                     }
                     Some(()) = OptionFuture::from(ordinary_lease.map(|fence| fence.long_lease_needed())) => {}
@@ -145,6 +153,7 @@ impl ElectionDriver {
                 return;
             }
         };
+        result.iter().for_each(|snapshot| self.share_view(snapshot, sent, is_write));
         let answer = self.interpret(result);
         self.machine.answered(self.api.env.boot_time(), answer);
         self.publish();
@@ -155,11 +164,36 @@ impl ElectionDriver {
         if !is_release {
             self.handover = self.objects.handover();
         }
-        let groups = self.groups.as_ref().map(|(groups, _)| (groups.clone(), groups.annotation()));
-        groups.iter().for_each(|(_, (_, text))| self.objects.set_groups(text.clone()));
+        let annotations = self.annotations.as_ref().map(|(annotations, _)| annotations.clone());
+        let (revision, texts) = annotations.as_deref().map(LeaseAnnotations::snapshot).unwrap_or_default();
+        texts.into_iter().for_each(|(name, text)| self.objects.annotate(name, text));
         let snapshot = self.objects.write(record, self.handover.as_ref().filter(|_| is_release)).await?;
-        groups.iter().for_each(|(groups, (revision, _))| groups.confirm(*revision));
+        annotations.iter().for_each(|annotations| annotations.confirm(revision));
         Ok(snapshot)
+    }
+
+    /// Tells the rest of the process what a request that was `sent` at that time has shown, if anyone is listening.
+    fn share_view(&self, snapshot: &Snapshot, sent: BootTime, is_write: bool) {
+        if self.status.view.is_closed() {
+            return;
+        }
+        let is_renewed = self.machine.seen().is_none_or(|before| !before.records().eq(snapshot.records()));
+        let text = |name| self.objects.annotation(name).map(str::to_owned);
+        self.status.view.send_modify(|view| {
+            *view = LockView {
+                writer: self.objects.writer(),
+                version: snapshot.lease().and_then(|lease| lease.version.number()),
+                read_at: sent,
+                written_after: match (is_write, is_renewed) {
+                    (true, _) => sent,
+                    (false, true) => view.read_at,
+                    (false, false) => view.written_after,
+                },
+                assignment: text(ASSIGNMENT),
+                groups: text(GROUPS),
+                namespaces: text(NAMESPACES),
+            }
+        });
     }
 
     fn interpret(&mut self, result: Result<Snapshot, LockError>) -> LockReply {
@@ -185,7 +219,7 @@ impl ElectionDriver {
             was_open
         });
         (self.won, self.waiting, self.handover, self.last_logged) = (None, None, None, None);
-        self.groups.take_if(|_| !(was_leading && matches!(command, Command::Release { .. })));
+        self.annotations.take_if(|_| !(was_leading && matches!(command, Command::Release { .. })));
         match command {
             Command::Campaign { won, waiting } => {
                 (self.won, self.waiting) = (Some(won), Some(waiting));
@@ -212,9 +246,13 @@ impl ElectionDriver {
             (ElectionRole::Leader(deadline), None) => self.grant(deadline),
             (_, Some(fence)) => {
                 fence.close();
-                (self.fence, self.groups) = (None, None);
+                (self.fence, self.annotations) = (None, None);
                 self.machine.depose();
                 match self.machine.rival() {
+                    _ if self.is_member => tracing::warn!(
+                        "lost this replica's shards: its Lease {} or the lock was not renewed in time, or was changed",
+                        self.key
+                    ),
                     Some(rival) => tracing::warn!("lost the lock {} to {rival:?}", self.key),
                     None => tracing::warn!(
                         "lost the lock {}: it was deleted, cleared or not renewed in time",
@@ -234,11 +272,16 @@ impl ElectionDriver {
     fn grant(&mut self, deadline: BootTime) {
         let token = self.machine.seen().and_then(Snapshot::lease).and_then(|lease| lease.version.number());
         let fence = Fence::new(&self.api.env, Some(deadline), self.timings.overhang(), token);
-        tracing::info!("took the lock {} as {}", self.key, self.status.identity);
+        match self.is_member {
+            true => tracing::info!("offering to work on shards, with the Lease {}", self.key),
+            false => tracing::info!("took the lock {} as {}", self.key, self.status.identity),
+        }
         (self.fence, self.last_logged) = (Some(fence.clone()), None);
-        let groups = Arc::new(StoredGroups::read(self.objects.groups()));
-        self.groups = Some((groups.clone(), 0));
-        self.won.take().map(|won| won.send(Ok(Acquired { fence, handover: self.handover.take(), groups })));
+        let annotations = Arc::new(LeaseAnnotations::read(|name| self.objects.annotation(name)));
+        self.annotations = Some((annotations.clone(), 0));
+        self.won
+            .take()
+            .map(|won| won.send(Ok(Acquired { fence, handover: self.handover.take(), annotations })));
     }
 
     fn stand_by(&mut self) {

@@ -4,12 +4,13 @@ use std::{fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
+    annotations::LeaseAnnotations,
     driver::{Acquired, Command, ElectionDriver},
-    groups::StoredGroups,
     settings::{ElectionError, Lock},
+    sharded::LockView,
 };
 use crate::{client::Connector, env::Env, fence::Fence, types::ObjectKey};
 
@@ -28,7 +29,12 @@ impl Elector {
     pub(crate) fn start_with(connector: &Connector, lock: &Lock) -> Result<Self, ElectionError> {
         lock.check()?;
         let identity = lock.unique_identity(&connector.env);
-        let status = ElectionStatus { lock: lock.name.clone(), identity, holder: Arc::default() };
+        let status = ElectionStatus {
+            lock: lock.name.clone(),
+            identity,
+            holder: Arc::default(),
+            view: Default::default(),
+        };
         let key =
             ObjectKey::new(lock.namespace.as_deref().or(Some(connector.default_namespace())), &lock.name);
         let (commands, inbox) = mpsc::unbounded_channel();
@@ -67,8 +73,8 @@ impl Elector {
         };
         let grant = tokio::select! { biased; never = standby => never, acquired = acquired => acquired };
         guard.0 = None;
-        let Acquired { fence, handover, groups } = grant.unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Leadership { elector: self, fence, handover, groups, is_released: false })
+        let Acquired { fence, handover, annotations } = grant.unwrap_or_else(|_| Err(stopped()))?;
+        Ok(Leadership { elector: self, fence, handover, annotations, is_released: false })
     }
 
     /// Ends the election. If a dropped campaign had just won, this waits until the lock is released.
@@ -95,6 +101,8 @@ pub(crate) struct ElectionStatus {
     pub(crate) identity: String,
     /// Who holds the lock, as far as this candidate knows. All clones share the value, and the election driver sets it.
     pub(super) holder: Arc<Mutex<Option<String>>>,
+    /// The election driver updates the view only while it has a receiver.
+    pub(crate) view: watch::Sender<LockView>,
 }
 
 impl ElectionStatus {
@@ -128,7 +136,7 @@ pub struct Leadership<'a> {
     pub(crate) fence: Arc<Fence>,
     /// The hand-over note that the previous leader left on the lock.
     pub(crate) handover: Option<Value>,
-    pub(crate) groups: Arc<StoredGroups>,
+    pub(crate) annotations: Arc<LeaseAnnotations>,
     is_released: bool,
 }
 

@@ -21,8 +21,10 @@
 
 // `machine` and `observer` make the decisions, and are pure. `driver` gives them the time and carries out their
 // requests through `objects`, which stores a `record`. `elector` and `settings` are the public API, and the rest of the
-// process learns the outcome through `crate::fence`. `groups` stores the keys of groups on the Lease,
+// process learns the outcome through `crate::fence`. `annotations` has what a holder keeps on its Lease, such as the
+// keys of `groups`, and `sharded` keeps unsharded candidates away from the lock of a sharded operator.
 // `other_namespaces` looks for a lock of the same name elsewhere, and `simulation` tests the machine.
+pub(crate) mod annotations;
 mod driver;
 mod elector;
 mod groups;
@@ -31,16 +33,20 @@ mod objects;
 mod observer;
 mod other_namespaces;
 mod record;
-mod settings;
+pub(crate) mod settings;
+mod sharded;
 #[cfg(test)]
 mod simulation;
 
 pub(crate) use self::elector::ElectionStatus;
+pub(crate) use self::{
+    annotations::LeaseAnnotations,
+    groups::StoredGroups,
+    other_namespaces::{SameNameLocks, is_live},
+    settings::{LockUse, MEMBER_OF},
+    sharded::{LockView, LockWriter},
+};
 pub use self::{
     elector::{Elector, Leadership},
     settings::{ElectionError, Lock, LockType, Timings},
-};
-pub(crate) use self::{
-    groups::StoredGroups,
-    other_namespaces::{SameNameLocks, is_live},
 };

@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
+    annotations::ASSIGNMENT,
     record::{LockRecord, Snapshot, Stored},
-    settings::{ElectionError, LockType},
+    settings::{ElectionError, Lock, LockType, LockUse, MEMBER_OF, Timings},
+    sharded::{LockWriter, SHARDED_LEADER, ShardedLeader},
 };
 use crate::{
     client::{ApiClient, BodyFields, Call, Failure, Request, body},
@@ -20,7 +22,6 @@ use crate::{
 
 const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
 const HANDOVER_ANNOTATION: &str = "operator-core/handover";
-const GROUPS_ANNOTATION: &str = "operator-core/groups";
 const MANAGER: &str = "leader-election";
 
 /// How one kind of object serializes the lock record.
@@ -89,25 +90,27 @@ struct LockObject {
 pub(super) struct LockObjects {
     api: ApiClient,
     key: ObjectKey,
-    timeout: Duration,
+    identity: String,
+    timings: Timings,
+    usage: LockUse,
     objects: Vec<LockObject>,
 }
 
 impl LockObjects {
-    pub(super) fn new(api: ApiClient, key: ObjectKey, lock_type: LockType, timeout: Duration) -> Self {
+    pub(super) fn new(api: ApiClient, key: ObjectKey, lock: &Lock, identity: String) -> Self {
         let config_map = LockObject { kind: KindInfo::of::<ConfigMap>(), is_lease: false, seen: None };
         let lease = LockObject { kind: KindInfo::of::<Lease>(), is_lease: true, seen: None };
-        let objects = match lock_type {
+        let objects = match lock.lock_type {
             LockType::Leases => vec![lease],
             LockType::ConfigMapsLeases => vec![config_map, lease],
         };
-        Self { api, key, timeout, objects }
+        Self { api, key, identity, timings: lock.timings, usage: lock.usage.clone(), objects }
     }
 
     pub(super) async fn read(&mut self) -> Result<Snapshot, LockError> {
         for object in &mut self.objects {
             let request = Request::new(Call::Get, &object.kind, &self.key);
-            object.seen = match exchange(&self.api, &request, self.timeout).await {
+            object.seen = match exchange(&self.api, &request, self.timings.call_timeout()).await {
                 Err(failure) if failure.is_missing_object() => None,
                 reply => Some(reply.map_err(|failure| LockError::Transient(request.error(&failure)))?),
             };
@@ -130,7 +133,13 @@ impl LockObjects {
         record: &LockRecord,
         caches: Option<&Value>,
     ) -> Result<Snapshot, LockError> {
-        let note = LEASE.time(record.renewed).zip(caches.cloned());
+        let is_sharded = self.usage == LockUse::ShardedLeader;
+        // An unsharded replica may lead once no shard is assigned. It gets no note, which would not cover the shards.
+        let is_for_anyone = record.holder.is_empty() && self.annotation(ASSIGNMENT).is_none();
+        let sharded = (is_sharded && !is_for_anyone)
+            .then(|| ShardedLeader::writing(record, &self.identity, self.timings));
+        let record = sharded.as_ref().map_or(record, |(_, stored)| stored);
+        let note = LEASE.time(record.renewed).zip(caches.filter(|_| !(is_sharded && is_for_anyone)).cloned());
         let note = note.map(|(released, caches)| json!(HandoverNote { released, caches }).to_string());
         for object in &mut self.objects {
             let mut fields = object
@@ -140,6 +149,16 @@ impl LockObjects {
             if object.is_lease {
                 fields.insert("spec".into(), LEASE.write(record));
                 annotate(&mut fields, HANDOVER_ANNOTATION, note.clone());
+                annotate(
+                    &mut fields,
+                    SHARDED_LEADER,
+                    sharded.as_ref().map(|(leader, _)| json!(leader).to_string()),
+                );
+                if let (LockUse::Member(lock), None) = (&self.usage, &object.seen) {
+                    body::edit_metadata(&mut fields, |metadata| {
+                        _ = metadata.insert("labels".into(), json!({MEMBER_OF: lock}))
+                    });
+                }
             } else {
                 annotate(&mut fields, LEADER_ANNOTATION, Some(CONFIG_MAP.write(record).to_string()));
             }
@@ -150,13 +169,15 @@ impl LockObjects {
             };
             let request =
                 Request { manager: Some(MANAGER.into()), ..Request::new(call, &object.kind, &self.key) };
-            object.seen = Some(exchange(&self.api, &request, self.timeout).await.map_err(|failure| {
-                let error = request.error(&failure);
-                match error.kind() {
-                    ErrorKind::Stale | ErrorKind::AlreadyExists => LockError::Conflict,
-                    _ => LockError::Transient(error),
-                }
-            })?);
+            object.seen = Some(exchange(&self.api, &request, self.timings.call_timeout()).await.map_err(
+                |failure| {
+                    let error = request.error(&failure);
+                    match error.kind() {
+                        ErrorKind::Stale | ErrorKind::AlreadyExists => LockError::Conflict,
+                        _ => LockError::Transient(error),
+                    }
+                },
+            )?);
         }
         Ok(self.snapshot())
     }
@@ -168,7 +189,7 @@ impl LockObjects {
         let released = note.released.parse().ok();
         let is_that_release = |object: &LockObject| {
             let format = if object.is_lease { LEASE } else { CONFIG_MAP };
-            let record = object.stored().map(|stored| stored.record);
+            let record = self.understood(object).map(|stored| stored.record);
             record.is_some_and(|record| {
                 record.holder.is_empty() && format.time(record.renewed) == format.time(released)
             })
@@ -176,15 +197,32 @@ impl LockObjects {
         (released.is_some() && self.objects.iter().all(is_that_release)).then_some(note.caches)
     }
 
-    pub(super) fn groups(&self) -> Option<&str> {
-        annotation(self.lease()?, GROUPS_ANNOTATION)
+    pub(super) fn annotation(&self, name: &str) -> Option<&str> {
+        annotation(self.lease()?, name)
     }
 
-    /// Sets the annotation of stored groups that the next write will send.
-    pub(super) fn set_groups(&mut self, text: Option<String>) {
+    /// Sets an annotation of the Lease that the next write will send.
+    pub(super) fn annotate(&mut self, name: &str, text: Option<String>) {
         if let Some(lease) = self.objects.last_mut().and_then(|lease| lease.seen.as_mut()) {
-            annotate(lease, GROUPS_ANNOTATION, text);
+            annotate(lease, name, text);
         }
+    }
+
+    pub(super) fn writer(&self) -> LockWriter {
+        let stored = self.objects.last().and_then(LockObject::stored);
+        let of =
+            |stored: Stored| LockWriter::of(&stored.record, self.annotation(SHARDED_LEADER), self.timings);
+        stored.map(of).unwrap_or_default()
+    }
+
+    /// What the object means to this candidate.
+    fn understood(&self, object: &LockObject) -> Option<Stored> {
+        let mut stored = object.stored()?;
+        let annotation = self.annotation(SHARDED_LEADER).filter(|_| self.usage == LockUse::ShardedLeader);
+        if let Some(leader) = ShardedLeader::of(&stored.record, annotation) {
+            stored.record = leader.meaning(stored.record);
+        }
+        Some(stored)
     }
 
     fn lease(&self) -> Option<&BodyFields> {
@@ -192,7 +230,7 @@ impl LockObjects {
     }
 
     fn snapshot(&self) -> Snapshot {
-        Snapshot(self.objects.iter().map(LockObject::stored).collect())
+        Snapshot(self.objects.iter().map(|object| self.understood(object)).collect())
     }
 }
 

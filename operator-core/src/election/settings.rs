@@ -20,6 +20,20 @@ pub enum LockType {
     ConfigMapsLeases,
 }
 
+/// The label of the Lease that each replica of a sharded operator renews. Its value is the name of the lock.
+pub const MEMBER_OF: &str = "operator-core/member-of";
+
+/// What a Lease is held for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum LockUse {
+    #[default]
+    Leader,
+    /// The leader also assigns shards.
+    ShardedLeader,
+    /// One replica shows that it is alive, to the leader of the lock with this name. Nobody else competes for it.
+    Member(String),
+}
+
 /// How long a lock lasts, and how often it is renewed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timings {
@@ -86,13 +100,13 @@ impl Timings {
 
     /// The duration that a record states while a long write may be under way. The two extra seconds
     /// allow for clock drift.
-    pub(super) fn long_duration(self) -> Duration {
+    pub(crate) fn long_duration(self) -> Duration {
         self.stated_duration() + LONG_WRITE + Duration::from_secs(2)
     }
 
     /// The timeout of one request. It leaves time for a second try before the renew deadline, so that one hung request
     /// does not end a term.
-    pub(super) fn call_timeout(self) -> Duration {
+    pub(crate) fn call_timeout(self) -> Duration {
         (self.renew_deadline - self.retry_period) / 2
     }
 
@@ -126,13 +140,14 @@ pub struct Lock {
     pub(crate) identity: Option<String>,
     pub(crate) lock_type: LockType,
     pub(crate) timings: Timings,
+    pub(crate) usage: LockUse,
 }
 
 impl Lock {
     /// The Lease called `name`, with the default timings.
     pub fn new(name: impl Into<String>) -> Self {
-        let (namespace, identity, lock_type, timings) = Default::default();
-        Self { name: name.into(), namespace, identity, lock_type, timings }
+        let (namespace, identity, lock_type, timings, usage) = Default::default();
+        Self { name: name.into(), namespace, identity, lock_type, timings, usage }
     }
 
     /// Where the lock lives. The default is the pod's namespace, or that of the kubeconfig's context.
@@ -154,6 +169,12 @@ impl Lock {
     /// How long the lock lasts, and how often it is renewed.
     pub fn timings(self, timings: Timings) -> Self {
         Self { timings, ..self }
+    }
+
+    /// A Lease with a new name, for a replica that is about to join the work on shards.
+    pub(crate) fn for_member(&self, env: &Env) -> Self {
+        let name = format!("{}-{:016x}", self.name, env.random().u64(..));
+        Self { name, usage: LockUse::Member(self.name.clone()), ..self.clone() }
     }
 
     pub(crate) fn check(&self) -> Result<(), ElectionError> {

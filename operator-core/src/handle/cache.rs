@@ -1,6 +1,6 @@
 //! The handle for reading.
 
-use std::{any::TypeId, marker::PhantomData, sync::Arc};
+use std::{any::TypeId, marker::PhantomData, sync::Arc, time::Duration};
 
 use kube::core::Selector;
 
@@ -76,18 +76,20 @@ impl CacheOptions {
 impl<K: Kind> Handle for Cache<K> {
     type Options = CacheOptions;
 
-    fn declare(
-        fields: &mut Fields<'_>,
-        CacheOptions { selection, is_optional }: CacheOptions,
-        _: Seal,
-    ) -> Self {
-        let store = fields.watch::<K>(&selection, !is_optional);
-        fields.of_fields.insert((TypeId::of::<K>(), store));
-        Self { store, kind: KindInfo::of::<K>(), is_optional, marker: PhantomData }
+    fn declare(fields: &mut Fields<'_>, options: CacheOptions, _: Seal) -> Self {
+        let cache = Self::of(fields, options);
+        fields.read_whole.insert(cache.store);
+        cache
     }
 }
 
 impl<K: Kind> Cache<K> {
+    pub(super) fn of(fields: &mut Fields<'_>, CacheOptions { selection, is_optional }: CacheOptions) -> Self {
+        let store = fields.watch::<K>(&selection, !is_optional);
+        fields.of_fields.insert((TypeId::of::<K>(), store));
+        Self { store, kind: KindInfo::of::<K>(), is_optional, marker: PhantomData }
+    }
+
     /// The object of that name, or `None` if there is none within the cache's selectors.
     ///
     /// An object that no longer decodes reads as its last good version. It is an error if the object never decoded, or
@@ -125,7 +127,7 @@ impl<K: Kind> Cache<K> {
         K: Namespaced,
     {
         let (store, namespace) = (self.open(cx.reader()), Some(namespace.as_ref()));
-        store.check_watched(namespace)?;
+        cx.reader().check_watched(store, namespace)?;
         Ok(Listing::read(cx.reader(), store, namespace, Some(labels.into())))
     }
 
@@ -170,6 +172,10 @@ impl<K: Kind> Cache<K> {
                 entries.extend(records.into_iter().map(|record| Arc::new(decoder.entry(record))));
             }
         }
+        if let Some(selected) = store.selected_namespaces() {
+            selected.until_known(cx.caches).await;
+            entries.retain(|entry| cx.reaches(entry.record.key.namespace()));
+        }
         entries.sort_by(|a, b| ObjectKey::cmp(&a.record.key, &b.record.key));
         Ok(Listing::new(entries))
     }
@@ -188,8 +194,13 @@ pub(super) fn get<K: Send + Sync + 'static>(
     store: &SharedStore,
     key: ObjectKey,
 ) -> Result<Option<Arc<K>>, ClusterError> {
-    store.check_watched(key.namespace())?;
+    cx.check_watched(store, key.namespace())?;
     let entry = cx.read(store, ReadScope::Name(key.clone()), |store| store.get(&key).cloned());
+    // Only an `Owned` field can meet a child of another shard. Loading that child is no change, and so wakes no key.
+    if entry.as_ref().is_some_and(|entry| entry.is_stub()) {
+        store.routes().inspect(|_| _ = store.keep_all_shards());
+        cx.run.and_then(|cx| cx.with_run(|run| run.rerun_after(Duration::ZERO)));
+    }
     entry.map(|entry| entry.require()).transpose()
 }
 

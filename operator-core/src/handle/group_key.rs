@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     cache::{Grouping, StoreId},
     declare::Fields,
-    types::{Key, Kind, ObjectKey, Seal},
+    types::{Key, Kind, ObjectKey, Seal, Shard},
 };
 
 /// The key of a group: a [`Key`], or any value that serde can write and read, such as a `String`.
@@ -43,6 +43,13 @@ impl<R: Kind> GroupKey for Key<R> {
 
     fn named_store(fields: &mut Fields<'_>) -> Option<StoreId> {
         Some(fields.usual_store::<R>())
+    }
+}
+
+impl Shard {
+    /// Whether the object or the group with this key is in this shard.
+    pub fn contains(self, key: &impl GroupKey) -> bool {
+        key.to_queue_key().is_some_and(|key| self.has(&key))
     }
 }
 

@@ -104,10 +104,12 @@ impl<K: Kind, G: GroupKey> Index<K, G> {
         let cx = cx.reader();
         let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
         cx.depend(self.cache.store, ReadScope::Undecodable);
-        let mut entries =
-            cx.read(self.cache.open(cx), ReadScope::Indexed(self.grouping, key.clone()), |store| {
+        let store = self.cache.open(cx);
+        let mut entries = cx.among_served(store, || {
+            cx.read(store, ReadScope::Indexed(self.grouping, key.clone()), |store| {
                 Vec::from_iter(store.members(self.grouping, &key).chain(store.never_decoded()).cloned())
-            });
+            })
+        });
         entries.sort_by(|a, b| a.record.key.cmp(&b.record.key));
         Listing::new(entries)
     }

@@ -57,12 +57,16 @@ impl<K: Send + Sync + 'static> Listing<K> {
             (Some(namespace), None) => ReadScope::Namespace(namespace),
             (None, None) => ReadScope::All,
         };
-        let mut entries: Vec<_> = cx.read(store, scope, |store| store.entries(namespace).cloned().collect());
-        if let Some(Labels(labels)) = &labels {
-            // The newest version's labels count, even if it does not decode.
-            entries.retain(|entry| labels.matches(|key| entry.record.label(key)));
-        }
-        Self::new(entries)
+        let read = || {
+            let mut entries: Vec<_> =
+                cx.read(store, scope.clone(), |store| store.entries(namespace).cloned().collect());
+            if let Some(Labels(labels)) = &labels {
+                // The newest version's labels count, even if it does not decode.
+                entries.retain(|entry| labels.matches(|key| entry.record.label(key)));
+            }
+            entries
+        };
+        Self::new(if namespace.is_some() { read() } else { cx.among_served(store, read) })
     }
 
     /// How many objects there are, whether or not they decode.

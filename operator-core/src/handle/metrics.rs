@@ -11,7 +11,10 @@ use prometheus_client::{
 
 use crate::{
     declare::{Fields, Handle},
-    telemetry::{LabelValues, meters},
+    telemetry::{
+        GaugeFamily, LabelValues,
+        meters::{self, RUNNING_SHARD},
+    },
     types::Seal,
 };
 
@@ -164,7 +167,9 @@ metric_handle!(Counter, |fields, mut options: MetricOptions, labels| {
 
 metric_handle!(Gauge, |fields: &mut Fields<'_>, options, labels| {
     let series = MetricSeries::declare(fields, options, labels, meters::FloatGauge::default);
-    fields.gauges.push(series.family.all.clone());
+    fields
+        .gauges
+        .push(GaugeFamily { series: series.family.all.clone(), shards: series.family.shards.clone() });
     series
 });
 
@@ -189,11 +194,16 @@ impl Gauge {
     /// Sets the gauge to `value`.
     pub fn set(&self, value: f64) {
         self.0.get().set(value);
+        if let Some(shard) = RUNNING_SHARD.get() {
+            let is_own_series = self.0.family.all.lock().contains_key(&self.0.labels);
+            self.0.family.shards.lock().extend(is_own_series.then(|| (self.0.labels.clone(), shard)));
+        }
     }
 
     /// Takes the series away, as when what it measured is gone.
     pub fn remove(&self) {
         self.0.family.all.lock().remove(&self.0.labels);
+        self.0.family.shards.lock().remove(&self.0.labels);
     }
 }
 
@@ -208,6 +218,8 @@ impl Histogram {
 #[derive(Clone)]
 struct Family<M> {
     all: Arc<Mutex<BTreeMap<LabelValues, M>>>,
+    /// For a gauge, the shard whose hook has last set each series.
+    shards: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
     label_names: Arc<[String]>,
     new: Arc<dyn Fn() -> M + Send + Sync>,
 }
@@ -243,7 +255,12 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
     ) -> Self {
         let problem = options.problem(labels, matches!(M::TYPE, MetricType::Histogram));
         let MetricOptions { name, help, label_names, .. } = options;
-        let own = Family { all: Arc::default(), label_names: label_names.into(), new: Arc::new(new) };
+        let own = Family {
+            all: Arc::default(),
+            shards: Arc::default(),
+            label_names: label_names.into(),
+            new: Arc::new(new),
+        };
         let shared = fields.declarations.families.shared(&name, &help, own.clone());
         let shared = shared.filter(|shared| shared.label_names == own.label_names);
         let clash = shared.is_none().then(|| "differs from another of that name. Rename one".into());

@@ -123,9 +123,9 @@ impl OwnedOptions {
 impl<K: Kind + Serialize> Handle for Owned<K> {
     type Options = OwnedOptions;
 
-    fn declare(fields: &mut Fields<'_>, options: OwnedOptions, seal: Seal) -> Self {
+    fn declare(fields: &mut Fields<'_>, options: OwnedOptions, _: Seal) -> Self {
         let OwnedOptions { selection, is_optional, policy, escalates } = options;
-        let cache = Cache::<K>::declare(fields, CacheOptions { selection, is_optional }, seal);
+        let cache = Cache::<K>::of(fields, CacheOptions { selection, is_optional });
         if K::metadata_api() {
             fields.refuse(format_args!("owns {} as metadata only. Use the whole type", cache.kind));
         }
@@ -165,6 +165,7 @@ impl<K: Kind + Serialize> Owned<K> {
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
         let owner = Owner::of(owner.as_object())?;
+        self.load_children_of(cx, &owner).await;
         let child = self.named(cx, &owner, &child, ApplyMethod::Apply)?;
         written(child.write().await?, &child.apply)
     }
@@ -184,6 +185,7 @@ impl<K: Kind + Serialize> Owned<K> {
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
         let owner = Owner::of(owner.as_object())?;
+        self.load_children_of(cx, &owner).await;
         let child = self.named(cx, &owner, &child, ApplyMethod::CreateOnce)?;
         match child.write().await? {
             Some(stored) => decoded(&stored, &self.cache.kind),
@@ -213,6 +215,7 @@ impl<K: Kind + Serialize> Owned<K> {
         if self.cache.is_optional && !store.is_listed() {
             return Ok(Vec::new());
         }
+        self.load_children_of(cx, owner).await;
         let mut wanted = BTreeMap::<_, usize>::new();
         children.iter().for_each(|child| *wanted.entry(self.key_of(owner, child)).or_default() += 1);
 
@@ -260,6 +263,17 @@ impl<K: Kind + Serialize> Owned<K> {
         self.cache.is_served(cx)
     }
 
+    /// Makes sure that the cache has the children of `owner`, which it lacks if the owner is a key of another shard.
+    async fn load_children_of(&self, cx: &Cx, owner: &Owner<'_>) {
+        let store = cx.term().caches().store(self.cache.store);
+        let mut kinds = store.routes().into_iter().flat_map(|routes| routes.by_owner.iter().flatten());
+        if kinds.any(|kind| kind.resource() == owner.kind.resource())
+            && !cx.shard().has(&ObjectKey::of(owner.meta))
+        {
+            Box::pin(store.keep_all_shards()).await;
+        }
+    }
+
     /// As [`prepare`](Self::prepare), and keeps this run from pruning the child even if its write fails.
     fn named<'a>(
         &'a self,
@@ -293,7 +307,7 @@ impl<K: Kind + Serialize> Owned<K> {
             ));
         }
         target.check_named()?;
-        store.check_watched(namespace)?;
+        cx.reader().check_watched(store, namespace)?;
         if store.is_absent() {
             return Err(target
                 .error(ErrorKind::NotFound, "the cluster does not serve that kind. Ask `is_served` first"));

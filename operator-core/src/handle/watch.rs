@@ -79,7 +79,7 @@ impl Watch {
         labels: impl Into<Selector>,
     ) -> Result<Listing<DynamicObject>, ClusterError> {
         let (store, namespace) = (self.readable(cx)?, Some(namespace.as_ref()));
-        store.check_watched(namespace)?;
+        cx.reader().check_watched(&store, namespace)?;
         Ok(Listing::read(cx.reader(), &store, namespace, Some(labels.into())))
     }
 

@@ -13,13 +13,14 @@ use super::Findings;
 use crate::{
     cache::{Informer, Origin, Presence},
     client::http::{collection_path, with_query},
+    controller::ControllerSpec,
     handle::group_key::GroupKey,
     observe::{ProcessView, problems},
     operator::Operator,
     queue::{Gate, Pass},
     runtime::{ControllerDriver, ControllerPhase},
     telemetry::RunObserver,
-    term::ActiveTerms,
+    term::{ActiveTerms, TermRole},
     types::{Kind, ObjectKey, digest},
 };
 
@@ -30,8 +31,10 @@ const MAX_PROBLEMS: usize = 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
-    /// Whether every controller has a term here, as on the leader.
+    /// Whether the leader's controllers have a term here.
     pub leads: bool,
+    /// Present if `--shards` is above 1.
+    pub shards: Option<HeldShards>,
     /// Whether the replica leads or stands by, has listed its caches, and has no work until a change, a timer or a
     /// retry.
     pub is_idle: bool,
@@ -49,6 +52,19 @@ pub struct Status {
     pub is_trusted: bool,
     /// The auditor's findings. Only [`Answerer`](super::link::Answerer) fills them in.
     pub findings: Findings,
+}
+
+/// A replica's part in the work on shards.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldShards {
+    /// The replica's own `--shards`.
+    pub wanted: u32,
+    /// The number of shards that is in force, or 0 while an unsharded replica leads.
+    pub count: u32,
+    /// The indexes of the replica's shards.
+    pub held: Vec<u32>,
+    /// The name of the replica's own Lease.
+    pub lease: Option<String>,
 }
 
 /// The progress of one watch.
@@ -81,19 +97,15 @@ pub struct Mark {
 pub struct Inspector {
     view: Arc<OnceLock<Arc<ProcessView>>>,
     active_terms: Arc<ActiveTerms>,
-    /// The number of controller drivers on a standby, and on the leader.
-    drivers: [usize; 2],
 }
 
 impl Inspector {
     /// Attaches to `operator`. `observer` is told of every run.
     pub fn new(operator: &mut Operator, observer: Arc<dyn RunObserver>) -> Self {
         operator.test_setup.observer = Some(observer);
-        let everywhere = operator.specs.iter().filter(|spec| spec.every_replica).count();
         Self {
             view: operator.test_setup.view.clone(),
             active_terms: operator.declarations.active_terms.clone(),
-            drivers: [everywhere, operator.specs.len()],
         }
     }
 
@@ -130,7 +142,15 @@ impl Inspector {
         let mut problems = problems::of(view);
         problems.extend(drivers.iter().flat_map(|driver| failing_keys(driver)));
         Status {
-            leads: drivers.len() == self.drivers[1],
+            leads: self.leads(view, &drivers) == Some(true),
+            shards: Some(view.health.shards.borrow().clone()).filter(|shards| shards.wanted > 0).map(
+                |shards| HeldShards {
+                    wanted: shards.wanted,
+                    count: shards.count,
+                    held: shards.held.into_iter().collect(),
+                    lease: shards.member,
+                },
+            ),
             is_idle,
             key_failures,
             init_failures: init_failures.values().map(|(count, _)| *count).max().unwrap_or(0),
@@ -200,14 +220,39 @@ impl Inspector {
         drivers.filter(|driver| *driver.phase.lock() == ControllerPhase::Serving).collect()
     }
 
+    /// Whether `drivers` are those of a leader or of a standby. `None` if a term is missing.
+    fn leads(&self, view: &ProcessView, drivers: &[Arc<ControllerDriver>]) -> Option<bool> {
+        let is_sharded = view.health.shards.borrow().wanted > 0;
+        let running =
+            drivers.iter().filter(|driver| !matches!(driver.term().role(), TermRole::Shard(_))).count();
+        let count = |is_meant: &dyn Fn(&ControllerSpec) -> bool| {
+            view.specs.iter().filter(|spec| is_meant(spec)).count()
+        };
+        // If every controller is sharded, the leader's term has no driver.
+        let is_elected = || {
+            let mut terms = self.active_terms.terms().into_iter();
+            terms.any(|term| term.role() == TermRole::Main && !term.closing().is_cancelled())
+        };
+        if running == count(&|spec| !(is_sharded && spec.sharded)) && (!is_sharded || is_elected()) {
+            return Some(true);
+        }
+        (running == count(&|spec| spec.every_replica)).then_some(false)
+    }
+
     /// Returns the number of runs started so far if the replica is idle, and `None` if it is busy.
     fn rest(&self, drivers: &[Arc<ControllerDriver>]) -> Option<u64> {
-        let is_complete = self.view.get()?.health.has_role() && self.drivers.contains(&drivers.len());
+        let view = self.view.get()?;
+        let shards = view.health.shards.borrow().clone();
+        let is_complete = view.health.has_role()
+            && self.leads(view, drivers).is_some()
+            && (shards.wanted == 0 || (shards.is_at_rest && view.health.working_shards() == shards.held))
+            && view.caches.selected_namespaces().is_none_or(|selected| selected.unloaded().is_empty());
         drivers.iter().try_fold(is_complete.then_some(0)?, |runs, driver| {
             let term = driver.term();
             let is_ready = match *driver.phase.lock() {
                 ControllerPhase::Serving => {
                     driver.informers.iter().all(|informer| informer.presence() != Presence::Absent)
+                        && !driver.has_missed_namespaces()
                 }
                 ControllerPhase::WaitingForKinds => {
                     driver.informers.iter().any(|informer| informer.presence() == Presence::Absent)

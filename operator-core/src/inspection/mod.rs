@@ -22,7 +22,7 @@ use crate::{
 pub use self::{
     auditor::{Auditor, Findings},
     description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
-    inspector::{Inspector, Mark, Status, WatchStatus},
+    inspector::{HeldShards, Inspector, Mark, Status, WatchStatus},
 };
 pub use crate::{
     client::{
@@ -31,6 +31,7 @@ pub use crate::{
         kubeconfig::{config_of, read as read_kubeconfig},
     },
     context::outside::{OUTSIDE_PATH, OUTSIDE_REFUSAL},
+    election::settings::MEMBER_OF,
     install::schema::crd_of,
     manifest::{Document, parse as parse_manifest},
     telemetry::{

@@ -26,6 +26,8 @@ pub(crate) struct Summary {
 pub(crate) struct ControllerSummary {
     name: &'static str,
     every_replica: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    sharded: bool,
     hooks: Vec<HookSummary>,
     reads: Vec<Use>,
     writes: Vec<Use>,
@@ -73,10 +75,11 @@ impl ControllerSummary {
     pub(crate) fn new(
         name: &'static str,
         every_replica: bool,
+        sharded: bool,
         hooks: Vec<HookSummary>,
         needs: &[Need],
     ) -> Self {
-        let mut summary = Self { name, every_replica, hooks, reads: Vec::new(), writes: Vec::new() };
+        let mut summary = Self { name, every_replica, sharded, hooks, reads: Vec::new(), writes: Vec::new() };
         let watching = Action::on_object(&[Verb::List, Verb::Watch]);
         for need in needs {
             match need {
@@ -187,8 +190,15 @@ impl fmt::Display for Summary {
         section(f, "CRDs", self.crds.iter().cloned())?;
         section(f, "convert", self.conversions.iter().cloned())?;
         section(f, "lock", self.lock.iter().map(|name| format!("Lease {name}")))?;
-        for ControllerSummary { name, every_replica, hooks, reads, writes } in &self.controllers {
-            writeln!(f, "\ncontroller {name}{}", if *every_replica { ", on every replica" } else { "" })?;
+        for ControllerSummary { name, every_replica, sharded, hooks, reads, writes } in &self.controllers {
+            let place = if *every_replica {
+                ", on every replica"
+            } else if *sharded {
+                ", sharded"
+            } else {
+                ""
+            };
+            writeln!(f, "\ncontroller {name}{place}")?;
             let hook = |HookSummary { hook, kind, name }: &HookSummary| {
                 kind.iter().chain(name).fold((*hook).to_owned(), |line, part| format!("{line} {part}"))
             };

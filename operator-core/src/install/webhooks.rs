@@ -5,11 +5,11 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use serde_json::{Value, json};
 
 use super::InstallTarget;
-use crate::types::{Operation, View};
+use crate::types::{Operation, Selectors, View};
 
 pub(crate) const CONVERSION_PATH: &str = "/convert";
 /// Excluded from webhooks on built-in kinds by default, because the operator's pod needs what runs there, such as the
@@ -60,7 +60,10 @@ pub(crate) struct WebhookEndpoint {
     pub(crate) namespace: String,
     /// The watched namespaces. An empty set means all.
     pub(crate) watched: BTreeSet<String>,
+    pub(crate) namespace_selector: Option<Selectors>,
     pub(crate) lock: String,
+    /// Whether each replica has a Lease of its own.
+    pub(crate) is_sharded: bool,
     /// The webhooks' external URL. If `None`, they are reached through the Service.
     pub(crate) url: Option<String>,
     /// Whether the certificate is mounted from files, and not issued by the operator.
@@ -81,7 +84,7 @@ impl WebhookEndpoint {
     /// If only some namespaces are watched, the name includes the operator's namespace, so that installations can
     /// coexist.
     pub(crate) fn configuration_name(&self) -> String {
-        if self.watched.is_empty() {
+        if self.watched.is_empty() && self.namespace_selector.is_none() {
             self.operator.clone()
         } else {
             format!("{}.{}", self.operator, self.namespace)
@@ -165,8 +168,14 @@ impl WebhookEndpoint {
         if !source.selectors.is_empty() {
             webhook["objectSelector"] = json!(LabelSelector::from(source.selectors.labels().clone()));
         }
-        if let Some(namespaces) = self.namespaces_of(&rule.view) {
-            webhook["namespaceSelector"] = json!({"matchExpressions": [namespaces]});
+        let selector = self.namespace_selector.as_ref().filter(|_| rule.view.follows_the_operator());
+        let mut namespaces =
+            selector.map(|selector| LabelSelector::from(selector.labels().clone())).unwrap_or_default();
+        if let Some(by_name) = self.namespaces_of(&rule.view) {
+            namespaces.match_expressions.get_or_insert_default().push(by_name);
+        }
+        if namespaces != LabelSelector::default() {
+            webhook["namespaceSelector"] = json!(namespaces);
         }
         if let Some(is_own) = self.own_objects_among(&rule.view) {
             webhook["matchConditions"] =
@@ -175,14 +184,19 @@ impl WebhookEndpoint {
         webhook
     }
 
-    fn namespaces_of(&self, view: &View) -> Option<Value> {
+    fn namespaces_of(&self, view: &View) -> Option<LabelSelectorRequirement> {
         let (kind, scopes) = (&view.source.kind, view.scopes(&self.namespace, &self.watched));
         let (operator, names) = match Vec::from_iter(scopes.iter().filter_map(Option::as_deref)) {
             names if !names.is_empty() => ("In", names),
             _ if kind.namespaced && kind.is_built_in() => ("NotIn", SYSTEM_NAMESPACES.into()),
             _ => return None,
         };
-        Some(json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names}))
+        let values = Some(names.into_iter().map(str::to_owned).collect());
+        Some(LabelSelectorRequirement {
+            key: "kubernetes.io/metadata.name".into(),
+            operator: operator.into(),
+            values,
+        })
     }
 
     /// Returns a CEL expression that matches the objects that must be written before a webhook can answer. Labels count
@@ -205,8 +219,15 @@ impl WebhookEndpoint {
             "[object, oldObject].exists(o, o != null && has(o.metadata.labels) && \
              {labels}.all(k, k in o.metadata.labels && o.metadata.labels[k] == {labels}[k]))"
         );
+        let is_of_a_member = match self.is_sharded && kind.plural == "leases" {
+            true => format!(
+                " || has(request.name) && request.name.startsWith({})",
+                json!(format!("{}-", self.lock))
+            ),
+            false => String::new(),
+        };
         Some(format!(
-            "request.namespace == {} && ({} || {has_labels})",
+            "request.namespace == {} && ({} || {has_labels}{is_of_a_member})",
             json!(self.namespace),
             is_named(&Vec::from_iter(names))
         ))

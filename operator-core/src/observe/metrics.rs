@@ -22,7 +22,7 @@ use super::{
     server::{Page, PageHandler, slow_pages},
 };
 use crate::{
-    cache::{Origin, Presence},
+    cache::{NamespaceStanding, Origin, Presence},
     runtime::Stage,
     telemetry::log_queue,
 };
@@ -128,6 +128,37 @@ impl Collector for Gauges {
         let leads = health.election.get().is_some_and(|election| election.leads());
         let locks = summary.lock.iter().map(|lock| (lock.clone(), leads)).collect();
         encode(&mut encoder, &[("leader_election_master_status", help, flag)], &["name"], &locks)?;
+
+        let count = health.shards.borrow().count;
+        let shards = [
+            (
+                "operator_shards",
+                "How many shards there are. It is 0 while the leader does all the work.",
+                count as usize,
+            ),
+            (
+                "operator_shards_held",
+                "Shards that this replica holds, and whose init has succeeded.",
+                health.working_shards().len(),
+            ),
+        ];
+        for (name, help, count) in shards {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&(count as f64))?;
+        }
+        if let Some(selected) = self.0.caches.selected_namespaces() {
+            let help = "Namespaces that match the selector, and those that no longer do but whose objects are still finalized.";
+            let count = |standing| selected.with_standing(standing).len() as f64;
+            let counts = [
+                ("served".into(), count(NamespaceStanding::Served)),
+                ("retired".into(), count(NamespaceStanding::Retired)),
+            ];
+            encode(
+                &mut encoder,
+                &[("operator_namespaces", help, |count: &f64| *count)],
+                &["state"],
+                &counts.into(),
+            )?;
+        }
 
         let missing = health.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
         let help = "Rules of the operator's roles that it is not granted in full.";

@@ -65,7 +65,12 @@ const BUILT_IN: [BuiltInCheck; 7] = [
     (Probe::Liveness, "hooks", |probes| probes.view.stuck_hooks()),
     (Probe::Liveness, "supervisor", Probes::stalled_supervisor),
     (Probe::Readiness, "role", |probes| {
-        Vec::from_iter((!probes.view.health.has_role()).then(|| "it neither leads nor stands by yet".into()))
+        let (health, shards) = (&probes.view.health, probes.view.health.shards.borrow());
+        let reasons = [
+            (!health.has_role()).then_some("it neither leads nor stands by yet"),
+            (shards.wanted > 0 && shards.member.is_none()).then_some("it has no Lease for its shards yet"),
+        ];
+        reasons.into_iter().flatten().map(str::to_owned).collect()
     }),
     (Probe::Readiness, "caches", |probes| probes.view.unlisted_caches()),
     (Probe::Readiness, "rights", |probes| {
@@ -254,16 +259,16 @@ impl ProcessView {
         let drivers = self.health.active_drivers();
         let gating = self.specs.iter().filter(|spec| spec.queues.iter().any(|queue| queue.gates_readiness));
         let reasons = gating.filter_map(|spec| {
-            let (name, driver) = (spec.name, drivers.iter().find(|driver| Arc::ptr_eq(&driver.spec, spec)));
-            match driver {
-                None => spec.every_replica.then(|| format!("{name} has not started")),
-                Some(driver) if driver.has_passed_first_pass.load(Ordering::Relaxed) => None,
-                Some(driver) => {
-                    Some(match driver.term().queues().schedule(|scheduler| driver.unproven_keys(scheduler)) {
-                        0 => format!("{name} has not started"),
-                        keys => format!("{name} has {keys} keys that have yet to succeed"),
-                    })
-                }
+            // A sharded controller has a driver for each shard.
+            let (name, own) =
+                (spec.name, Vec::from_iter(drivers.iter().filter(|driver| Arc::ptr_eq(&driver.spec, spec))));
+            let unproven = own.iter().filter(|driver| !driver.has_passed_first_pass.load(Ordering::Relaxed));
+            let keys = unproven
+                .map(|driver| driver.term().queues().schedule(|scheduler| driver.unproven_keys(scheduler)));
+            match keys.reduce(|sum, keys| sum + keys) {
+                None => (own.is_empty() && spec.every_replica).then(|| format!("{name} has not started")),
+                Some(0) => Some(format!("{name} has not started")),
+                Some(keys) => Some(format!("{name} has {keys} keys that have yet to succeed")),
             }
         });
         reasons.collect()

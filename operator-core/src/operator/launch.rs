@@ -18,7 +18,7 @@ use crate::{
     env::Env,
     install::Rights,
     observe::{self, ProcessView, audit},
-    runtime::{Health, Supervisor},
+    runtime::{Health, Supervisor, namespaces},
     telemetry::{RunObserver, Telemetry},
     term::Replica,
     types::{KindInfo, Need},
@@ -69,7 +69,7 @@ impl Operator {
     }
 
     async fn supervise(
-        self,
+        mut self,
         hook_runtime: Handle,
         connector: Connector,
         shutdown: CancellationToken,
@@ -80,6 +80,8 @@ impl Operator {
         let endpoint = self.endpoint(&own);
         let may_have_a_deployed_copy = self.contested_lock().is_some_and(|lock| lock.namespace.is_none())
             && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
+        self.divide_caches();
+        let is_sharded = self.is_sharded();
         let Self { name, mut declarations, specs, mut candidacy, .. } = self;
         declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
         let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
@@ -95,6 +97,7 @@ impl Operator {
             active_terms: declarations.active_terms,
             managers: specs.iter().map(|spec| spec.manager(&name)).collect(),
             own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),
+            is_sharded,
             hook_runtime,
         });
         let (cluster, connector, health) =
@@ -145,7 +148,14 @@ impl Operator {
         let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
         tasks.push(env.spawn_supervised("checks the rights", audit));
         tasks.push(cluster.start_reflectors(informers)?);
-        let supervisor = Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, shutdown };
+        if let Some(selected) = cluster.caches.selected_namespaces() {
+            let follow = namespaces::follow(cluster.caches.clone(), selected.clone(), connector.client()?);
+            tasks.push(env.spawn_supervised("follows the namespaces", follow));
+        }
+        let (leaving, shutdown) =
+            (shutdown.clone(), if is_sharded { CancellationToken::new() } else { shutdown });
+        let supervisor =
+            Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, leaving, shutdown };
         let result = supervisor.supervise(specs, self.leader_elect.then_some(candidacy)).await;
         #[cfg(feature = "webhooks")]
         if let Some(webhooks) = webhooks {

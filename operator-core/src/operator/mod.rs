@@ -1,9 +1,10 @@
-//! The [`Operator`] builder. [`observing`] and [`webhooks`] hold more of its settings, [`requirements`] derives what it
-//! needs from a cluster, and [`launch`] starts it.
+//! The [`Operator`] builder. [`observing`] and [`webhooks`] hold more of its settings, and [`scaling`] has those that
+//! divide its work. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
 
 pub(crate) mod launch;
 mod observing;
 mod requirements;
+mod scaling;
 mod webhooks;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -24,6 +25,8 @@ use crate::{
 };
 
 pub use self::launch::RunError;
+pub(crate) use self::scaling::SHARDS_RULE;
+
 /// A set of controllers that run in one process, under one lock.
 ///
 /// The settings made here are defaults: in [`main`](Self::main), a flag overrides each.
@@ -50,6 +53,8 @@ pub struct Operator {
     pub(crate) candidacy: Candidacy,
     pub(crate) leader_elect: bool,
     pub(crate) watched: BTreeSet<String>,
+    /// The label selector of the namespaces to serve. An empty text means none.
+    pub(crate) namespace_selector: String,
     pub(crate) timeouts: Timeouts,
     pub(crate) test_setup: TestSetup,
     pub(crate) observing: ObserveSettings,
@@ -67,9 +72,15 @@ impl Operator {
             declarations: Declarations::default(),
             specs: Vec::new(),
             crds: Vec::new(),
-            candidacy: Candidacy { lock: Lock::new(&name), warm_standby: true, exit_on_loss: false },
+            candidacy: Candidacy {
+                lock: Lock::new(&name),
+                warm_standby: true,
+                exit_on_loss: false,
+                shards: 1,
+            },
             leader_elect: true,
             watched: BTreeSet::new(),
+            namespace_selector: String::new(),
             // Unless a write is left with no reply, this fits in the 30 s that Kubernetes gives a pod.
             timeouts: Timeouts {
                 grace_period: Duration::from_secs(20),
@@ -160,12 +171,6 @@ impl Operator {
         self
     }
 
-    /// Adds a namespace to watch. By default all namespaces are watched. Cluster-scoped kinds are always watched.
-    pub fn watch_namespace(mut self, namespace: impl Into<String>) -> Self {
-        self.watched.insert(namespace.into());
-        self
-    }
-
     /// How long a cancelled hook may keep running before it is aborted. The default is 20 s. After the lock is lost the
     /// period is shorter, so that no hook outlasts the lease.
     pub fn grace_period(mut self, grace_period: Duration) -> Self {
@@ -210,25 +215,7 @@ impl Operator {
         if self.specs.is_empty() && self.declarations.webhooks.is_empty() {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
-        for namespace in self.watched.iter().filter(|namespace| !names::is_label(namespace)) {
-            problems.push(format!("cannot watch the namespace {namespace:?}. {}", names::LABEL_RULE));
-        }
-        if let Some(spanning) =
-            self.specs.iter().find(|spec| spec.spans_namespaces && !self.watched.is_empty())
-        {
-            problems.push(format!(
-                "--watch-namespace cannot be used: the state of the controller `{}` spans namespaces, so it must see \
-                 them all. Remove the flag, or unset WATCH_NAMESPACE",
-                spanning.name
-            ));
-        }
-        problems.extend(self.shared_cluster_objects().map(|(controller, kind)| {
-            format!(
-                "--watch-namespace cannot be used: the controller `{controller}` has a hook for {kind}, which has no \
-                 namespace, so deployments that split the namespaces would all run it. If that is safe, or there is only \
-                 one deployment, give the controller `#[controller(shares_cluster_objects)]`"
-            )
-        }));
+        problems.extend(self.namespace_problems().into_iter().chain(self.shard_problem()));
         if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Operator;
 use crate::{
     cache::Namespaces,
-    controller::{ControllerSpec, QueueHooks, ShownCondition},
+    controller::{QueueHooks, ShownCondition},
     election::Lock,
     install::{Rights, Summary},
     types::{KindInfo, Need},
@@ -21,29 +21,6 @@ impl Operator {
     /// Returns the lock, or `None` if the operator holds no election.
     pub(crate) fn contested_lock(&self) -> Option<&Lock> {
         (self.leader_elect && self.needs_a_leader()).then_some(&self.candidacy.lock)
-    }
-
-    /// If only some namespaces are watched, finds a controller with a hook for a cluster-scoped kind. Every deployment
-    /// would run that hook for the same objects, whichever namespaces it watches.
-    pub(crate) fn shared_cluster_objects(&self) -> Option<(&'static str, &KindInfo)> {
-        let is_exposed = |spec: &&Arc<ControllerSpec>| {
-            !(self.watched.is_empty()
-                || spec.every_replica
-                || spec.shares_cluster_objects
-                || spec.spans_namespaces)
-        };
-        let mut queues = self.specs.iter().filter(is_exposed).flat_map(|spec| &spec.queues);
-        queues.find_map(|queue| {
-            let shared = queue.trigger.stores().find_map(|store| {
-                let kind = &self.declarations.catalog.view_of(store).source.kind;
-                let are_members =
-                    store == queue.trigger.store && matches!(queue.hooks, QueueHooks::Groups(_));
-                // Namespaces are exempt: the hook for a Namespace runs only in the deployment that watches that
-                // namespace.
-                (!kind.namespaced && (are_members || !kind.is_namespace())).then_some(&**kind)
-            });
-            Some((queue.address.controller, shared?))
-        })
     }
 
     /// Whether a hook for the kind of this CRD has `ready_condition = "Ready"`.
@@ -62,11 +39,8 @@ impl Operator {
     pub(crate) fn rights(&self, own_namespace: &str) -> Rights {
         let namespaces = Namespaces { own: own_namespace.into(), watched: self.watched.clone() };
         let for_certificates = self.declarations.webhooks.needs(&self.endpoint(own_namespace));
-        Rights::of(
-            &[self.declarations.needs.clone(), for_certificates].concat(),
-            &namespaces,
-            self.contested_lock(),
-        )
+        let needs = [self.declarations.needs.clone(), for_certificates, self.scaling_needs()].concat();
+        Rights::of(&needs, &namespaces, self.contested_lock())
     }
 
     /// Returns the kinds that the operator reads or writes, without duplicates.

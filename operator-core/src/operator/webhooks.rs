@@ -82,6 +82,8 @@ impl Operator {
             operator: self.name.clone(),
             namespace: own_namespace.into(),
             watched: self.watched.clone(),
+            namespace_selector: self.selector(),
+            is_sharded: self.is_sharded(),
             lock: self.candidacy.lock.name.clone(),
             url: self.webhooks.url.clone(),
             has_mounted_files: self.webhooks.cert_dir.is_some(),

@@ -12,6 +12,7 @@ use std::{
 use super::{
     QueueId, QueueKey,
     dependencies::{Dependencies, Dependency, ReadScope},
+    filter::Relevance,
     gate::Gate,
     hook_queue::HookQueue,
     own_writes::{DeferredChange, WriteEffect, WriteTarget},
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     cache::{Change, StoreId},
-    types::{Backoff, Cause, ChangedObject, HashMap, KindInfo, ObjectKey},
+    types::{Backoff, Cause, ChangedObject, HashMap, KindInfo, ObjectKey, Shard},
 };
 
 /// A run of every key of a queue.
@@ -44,6 +45,8 @@ pub(crate) enum Waiters {
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
+    /// No key of another shard is ever queued.
+    shard: Shard,
     queues: Vec<HookQueue>,
     runs: HashMap<QueueKey, ActiveRun>,
     dependencies: Dependencies,
@@ -54,6 +57,10 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
+    pub(crate) fn of(shard: Shard) -> Self {
+        Self { shard, ..Self::default() }
+    }
+
     pub(crate) fn add_queue(&mut self, trigger: Trigger, settings: QueueSettings) -> QueueId {
         self.queues.push(HookQueue::new(trigger, settings));
         QueueId(self.queues.len() - 1)
@@ -69,31 +76,31 @@ impl Scheduler {
     }
 
     pub(crate) fn enqueue_pass(&mut self, now: Instant, id: QueueId, pass: Pass, keys: Vec<ObjectKey>) {
+        let shard = self.shard;
         self.edit(id, |queue| {
-            keys.into_iter().for_each(|key| match pass {
+            keys.into_iter().filter(|key| shard.has(key)).for_each(|key| match pass {
                 Pass::First => queue.keys.seed(now, key),
                 Pass::Second => queue.keys.revisit(now, key),
             })
         });
     }
 
-    /// Wakes the object's own key, its groups, and the keys that read the object. `is_ours` says whether the object
-    /// passes the [`KeyFilter`](super::filter::KeyFilter).
+    /// Wakes the object's own key, its groups, and the keys that read the object.
     pub(crate) fn changed(
         &mut self,
         now: Instant,
         kind: &Arc<KindInfo>,
         store: StoreId,
         change: &Change,
-        is_ours: bool,
+        relevance: Relevance,
     ) {
         let object = ChangedObject { kind: kind.clone(), key: change.key.clone() };
         let (mut woken, mut deleted) =
             (Vec::from_iter(self.dependencies.readers(store, change).cloned()), Vec::new());
         for (position, queue) in self.queues.iter_mut().enumerate() {
             let queue_key = |key| QueueKey { queue: QueueId(position), key };
-            woken.extend(queue.trigger.keys_woken_by(store, change, is_ours).into_iter().map(queue_key));
-            if is_ours && queue.note_deletion(store, change) {
+            woken.extend(queue.trigger.keys_woken_by(store, change, relevance).into_iter().map(queue_key));
+            if relevance.is_key && queue.note_deletion(store, change) {
                 deleted.push(queue_key(change.key.clone()));
             }
         }
@@ -123,7 +130,9 @@ impl Scheduler {
     }
 
     pub(crate) fn wake(&mut self, at: Instant, queue_key: QueueKey, cause: Cause) {
-        let Some(queue) = self.queue(queue_key.queue) else { return };
+        let Some(queue) = self.queue(queue_key.queue).filter(|_| self.shard.has(&queue_key.key)) else {
+            return;
+        };
         // In a paused queue, a key that has dependencies, topics or an error must still run later, if
         // only to drop that state.
         let has_state = || {

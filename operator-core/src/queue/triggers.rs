@@ -1,5 +1,6 @@
 //! Defines which keys a queue has, and which of those keys a change to an object wakes.
 
+use super::filter::Relevance;
 use crate::{
     cache::{Change, GroupingId, StoreId},
     types::{ObjectKey, Part},
@@ -40,15 +41,21 @@ impl Trigger {
         [self.store].into_iter().chain(named)
     }
 
-    /// The keys that `change` wakes, apart from the keys that read the object. `is_ours` says whether the object passes
-    /// the key filter, and so may be a key itself.
-    pub(crate) fn keys_woken_by(&self, store: StoreId, change: &Change, is_ours: bool) -> Vec<ObjectKey> {
-        let is_member = store == self.store;
+    /// The keys that `change` wakes, apart from the keys that read the object.
+    pub(crate) fn keys_woken_by(
+        &self,
+        store: StoreId,
+        change: &Change,
+        relevance: Relevance,
+    ) -> Vec<ObjectKey> {
+        let (is_of_the_kind, Relevance { is_key, is_member }) = (store == self.store, relevance);
         let Keys::Groups { grouping, permanent } = &self.keys else {
-            return Vec::from_iter((is_member && is_ours && self.counts(change)).then(|| change.key.clone()));
+            return Vec::from_iter(
+                (is_of_the_kind && is_key && self.counts(change)).then(|| change.key.clone()),
+            );
         };
         let mut keys = Vec::new();
-        if is_member {
+        if is_of_the_kind && is_member {
             let [old, new] = [&change.old, &change.new].map(|side| {
                 let groups = side.iter().flat_map(|entry| entry.groups());
                 groups.filter(|(id, _)| id == grouping).map(|(_, key)| key.clone()).collect::<Vec<_>>()
@@ -58,9 +65,7 @@ impl Trigger {
             }
         }
         let came_or_went = change.old.is_none() || change.vanished().is_some();
-        if is_ours
-            && came_or_went
-            && matches!(permanent, PermanentGroups::PerObject(named) if *named == store)
+        if is_key && came_or_went && matches!(permanent, PermanentGroups::PerObject(named) if *named == store)
         {
             keys.push(change.key.clone());
         }

@@ -3,11 +3,13 @@
 //! A reflector never gives up, never applies part of a list, and never logs the body of an object.
 //!
 //! - [`discovery`] finds out whether the kind is served.
+//! - [`load`] lists beside the watch, to replace stubs.
 //! - [`pages`] reads a paginated list, when a streaming list is not available.
 //! - [`pending_list`] collects a list until it is complete.
 //! - [`retry`] computes the delay after a failure.
 
 mod discovery;
+pub(crate) mod load;
 pub(crate) mod pages;
 mod pending_list;
 mod retry;
@@ -393,7 +395,7 @@ impl Reflector<'_> {
             if self.logs_for_its_kind() {
                 let (kind, version) = (&self.informer.source.kind, self.informer.source.kind.version());
                 let stores = self.caches.stores_of(kind);
-                if stores.iter().any(|store| store.when_absent == WhenAbsent::LastKnown) {
+                if stores.iter().any(|store| store.when_absent() == WhenAbsent::LastKnown) {
                     tracing::warn!(
                         "waiting for {kind}, which the cluster does not serve at {version}. Install its CRD"
                     );
@@ -412,7 +414,7 @@ impl Reflector<'_> {
     fn unlist(&self, presence: Presence) {
         self.announce(|state| (state.presence, state.last_error) = (presence, None));
         for shared in self.informer.stores() {
-            match (presence, shared.when_absent) {
+            match (presence, shared.when_absent()) {
                 (Presence::Absent, WhenAbsent::LastKnown) => shared.freeze(&self.informer.scope),
                 _ => shared.update(|store| store.unlisted(&self.informer.scope)),
             }

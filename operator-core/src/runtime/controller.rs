@@ -2,7 +2,10 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -24,10 +27,10 @@ use crate::{
     cache::{Informer, Presence},
     context::{Cx, LiveCx, RunKind},
     controller::{ControllerSpec, QueuePlan},
-    queue::{Keys, Pass, PermanentGroups, QueueId, Scheduler},
+    queue::{Keys, Pass, PermanentGroups, QueueId, QueueKey, ReadScope, Scheduler},
     telemetry::{RunResult, Trace},
     term::{ControllerCx, EndReason, Term},
-    types::{ClusterError, ObjectKey},
+    types::{Cause, ChangedObject, ClusterError, ObjectKey},
     write::children::prune,
 };
 
@@ -40,6 +43,8 @@ pub(crate) struct ControllerDriver {
     pub(crate) phase: Mutex<ControllerPhase>,
     /// Whether every key that gates readiness has succeeded once. A later init does not reset this.
     pub(crate) has_passed_first_pass: AtomicBool,
+    /// The generation of the selected namespaces that the controller's state and queues reflect.
+    pub(super) namespaces_seen: AtomicU64,
     /// Notified when one of the controller's queues changes, or a run ends.
     pub(super) has_work: Arc<Notify>,
     pub(super) timeouts: Timeouts,
@@ -72,6 +77,8 @@ impl ControllerDriver {
     /// Runs `#[on_init]`. Returns `None` if a required kind is absent or disappears meanwhile, or if the term ends.
     pub(super) async fn init(&self) -> Option<Presences> {
         let presences = self.presences();
+        let selected = self.term().caches().selected_namespaces();
+        self.namespaces_seen.store(selected.map_or(0, |selected| selected.generation()), Ordering::Relaxed);
         let is_complete = self.can_work_with(&presences);
         self.set_paused(!is_complete);
         (is_complete && self.run_init_hook(InitStage::Init, self.presence_changed(&presences)).await)
@@ -123,6 +130,7 @@ impl ControllerDriver {
                 true => tracing::warn!("the controller `{name}` inits again, because the namespaces that it may list have changed"),
                 false => tracing::warn!("the controller `{name}` pauses, because a kind that it needs is gone"),
             },
+            () = self.follow_namespaces() => tracing::info!("the controller `{name}` inits again, because other namespaces match now"),
             () = dispatch(self, &tasks, &stop, &state_invalid) => {}
         }
         *self.phase.lock() = ControllerPhase::Changing;
@@ -138,6 +146,45 @@ impl ControllerDriver {
         }
         tasks.join().await;
         self.drop_state().await;
+    }
+
+    /// Whether a namespace has started or stopped being served, and the controller has yet to react.
+    pub(crate) fn has_missed_namespaces(&self) -> bool {
+        let selected = self.term().caches().selected_namespaces();
+        selected.is_some_and(|selected| selected.generation() != self.namespaces_seen.load(Ordering::Relaxed))
+    }
+
+    /// Wakes the keys that a namespace touches when it starts or stops being served. Completes instead if the
+    /// controller has an init, which has to see the new set of namespaces.
+    async fn follow_namespaces(&self) {
+        let (term, caches) = (self.term(), self.term().caches());
+        let Some(selected) = caches.selected_namespaces() else { return std::future::pending().await };
+        loop {
+            selected.until(|| self.has_missed_namespaces()).await;
+            let (generation, kind) = (selected.generation(), &caches.store(selected.store).kind);
+            let changed = selected.changed_since(self.namespaces_seen.load(Ordering::Relaxed));
+            term.report_undecodable(|namespace| changed.iter().any(|name| Some(&**name) == namespace));
+            term.queues().schedule(|scheduler| {
+                scheduler.kind_changed(term.env().now(), kind, selected.store, ReadScope::State)
+            });
+            for namespace in &changed {
+                let cause =
+                    Cause::Change(ChangedObject { kind: kind.clone(), key: ObjectKey::new(None, namespace) });
+                for (queue, plan) in &self.queues {
+                    let keys = term
+                        .keys_touching(&plan.trigger, namespace)
+                        .into_iter()
+                        .map(|key| QueueKey { queue: *queue, key });
+                    term.queues().schedule(|scheduler| {
+                        keys.for_each(|key| scheduler.wake(term.env().now(), key, cause.clone()))
+                    });
+                }
+            }
+            if self.spec.has_init {
+                return;
+            }
+            self.namespaces_seen.store(generation, Ordering::Relaxed);
+        }
     }
 
     /// Drops the controller's state. Its `Drop` is user code, so panics and timeouts are handled as for a hook.
@@ -173,7 +220,9 @@ impl ControllerDriver {
             };
             report.result = RunResult::Failed(format!("`{hook}` {failure}"));
             drop(report);
-            let problem = format!("`{hook}` of the controller `{controller}` {failure}");
+            let shard = Some(cx.shard()).filter(|shard| shard.count > 1);
+            let shard = String::from_iter(shard.map(|shard| format!(", for shard {},", shard.index)));
+            let problem = format!("`{hook}` of the controller `{controller}`{shard} {failure}");
             meters.init_failures.inc();
             self.health.init_failed(controller, &problem);
             let time_left = self.timeouts.init_deadline.saturating_sub(term.env().now() - began);

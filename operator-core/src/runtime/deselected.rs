@@ -52,6 +52,7 @@ impl Reconciliation<'_> {
         if store.source.selectors.is_empty()
             || (self.spec.child_fields.is_empty() && self.spec.set_kinds.current.is_empty())
             || store.check_watched(key.namespace()).is_err()
+            || !self.cx.term().is_ours(store.id, key)
         {
             return Ok(Outcome::Gone);
         }

@@ -7,11 +7,15 @@
 use std::{
     future::poll_fn,
     pin::pin,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use super::{controller::ControllerDriver, run::RunGuard};
@@ -19,6 +23,7 @@ use crate::{
     controller::QueuePlan,
     env::TaskGroup,
     queue::{Priority, QueueId},
+    term::TermRole,
 };
 
 /// A run that takes longer than this ends its batch.
@@ -37,7 +42,8 @@ pub(super) async fn dispatch(
     let dispatchers = Vec::from_iter(driver.queues.iter().map(|(queue, plan)| {
         let (driver, plan, stop, state_invalid) =
             (driver.clone(), plan.clone(), stop.clone(), state_invalid.clone());
-        Arc::new(Dispatcher { driver, queue: *queue, plan, stop, state_invalid, batch: Mutex::default() })
+        let (batch, awaits_a_worker) = Default::default();
+        Arc::new(Dispatcher { driver, queue: *queue, plan, stop, state_invalid, batch, awaits_a_worker })
     }));
     let (term, queues) = (driver.term(), || dispatchers.iter().map(|dispatcher| dispatcher.queue));
     loop {
@@ -54,7 +60,9 @@ pub(super) async fn dispatch(
         let due = term.queues().schedule(|scheduler| {
             driver.has_passed_first_pass.fetch_or(driver.unproven_keys(scheduler) == 0, Ordering::Relaxed);
             driver.cx.meters.adds.inc_by(queues().map(|queue| scheduler.take_adds(queue)).sum());
-            queues().filter_map(|queue| scheduler.next_due(queue)).chain(stall_checks).min()
+            let free =
+                dispatchers.iter().filter(|dispatcher| !dispatcher.awaits_a_worker.load(Ordering::Relaxed));
+            free.filter_map(|dispatcher| scheduler.next_due(dispatcher.queue)).chain(stall_checks).min()
         });
         match due {
             _ if dispatchers.iter().any(|dispatcher| dispatcher.has_stopped()) => {
@@ -75,23 +83,57 @@ struct Dispatcher {
     state_invalid: CancellationToken,
     /// When the current run of the batch began, or `None` if no task is running a batch.
     batch: Mutex<Option<Instant>>,
+    /// Whether a key of this shard is waiting for one of the workers that all shards share. Only one key waits at a
+    /// time, so that the shards take turns, and the queue still decides which key is next.
+    awaits_a_worker: AtomicBool,
 }
 
 impl Dispatcher {
     /// The fence closes by the clock, and so possibly before any task has noticed that and cancelled `stop`.
     fn has_stopped(&self) -> bool {
-        self.stop.is_cancelled() || self.state_invalid.is_cancelled() || !self.driver.term().fence().is_open()
+        self.stop.is_cancelled()
+            || self.state_invalid.is_cancelled()
+            || !self.driver.term().fence().is_open()
+            || (self.driver.spec.has_init && self.driver.has_missed_namespaces())
     }
 
-    fn next_run(&self, least: Priority) -> Option<RunGuard> {
-        if self.has_stopped() {
+    fn next_run(&self, least: Priority) -> Option<(RunGuard, Worker)> {
+        if self.has_stopped() || self.awaits_a_worker.load(Ordering::Relaxed) {
             return None;
         }
         let term = self.driver.term();
         let (id, item) =
             term.queues().schedule(|scheduler| scheduler.start(term.env().now(), self.queue, least))?;
-        Some(RunGuard::new(self.driver.clone(), id, item))
+        let worker = match term.role() {
+            TermRole::Shard(_) => self
+                .plan
+                .workers
+                .clone()
+                .try_acquire_owned()
+                .map_or(Worker::Awaited, |_permit| Worker::Shared { _permit }),
+            TermRole::Main | TermRole::EveryReplica => Worker::Own,
+        };
+        self.awaits_a_worker.fetch_or(matches!(worker, Worker::Awaited), Ordering::Relaxed);
+        Some((RunGuard::new(self.driver.clone(), id, item), worker))
     }
+
+    /// Returns `None` if the controller stops first.
+    async fn await_worker(&self) -> Option<Worker> {
+        let permit = self.stop.run_until_cancelled(self.plan.workers.clone().acquire_owned()).await;
+        self.awaits_a_worker.store(false, Ordering::Relaxed);
+        self.driver.has_work.notify_one();
+        Some(Worker::Shared { _permit: permit?.ok().filter(|_| !self.has_stopped())? })
+    }
+}
+
+/// A run's place within its hook's concurrency.
+enum Worker {
+    /// The queue alone keeps to the limit.
+    Own,
+    Shared {
+        _permit: OwnedSemaphorePermit,
+    },
+    Awaited,
 }
 
 /// A task that performs one run, or a batch of them.
@@ -101,10 +143,15 @@ struct RunTask {
 }
 
 impl RunTask {
-    async fn run(mut self, first: RunGuard) {
+    async fn run(mut self, first: (RunGuard, Worker)) {
         let (dispatcher, mut next) = (self.dispatcher.clone(), Some(first));
         let (env, queues) = (dispatcher.driver.term().env(), dispatcher.driver.term().queues());
-        while let Some(guard) = next {
+        while let Some((guard, mut worker)) = next {
+            if matches!(worker, Worker::Awaited) {
+                self.end_batch();
+                let Some(free) = dispatcher.await_worker().await else { return };
+                worker = free;
+            }
             let (began, notifications, mut has_waited) = (env.now(), queues.notifications(), false);
             let mut run = pin!(guard.run(&dispatcher.plan, &dispatcher.stop, &dispatcher.state_invalid));
             poll_fn(|task| {
@@ -116,6 +163,7 @@ impl RunTask {
                 polled
             })
             .await;
+            drop(worker);
             let ended = env.now();
             if has_waited || env.took_longer(began, ended, QUICK) || !self.continue_batch(ended) {
                 return;

@@ -14,6 +14,7 @@ use futures::FutureExt;
 use crate::{
     context::LiveCx,
     env::tasks::message_of,
+    telemetry::meters::RUNNING_SHARD,
     types::{Backoff, Error, NotReady, Result, Severity},
 };
 
@@ -77,10 +78,13 @@ pub(super) async fn attempt_in<T>(
     hook: impl Future<Output = Result<T>>,
 ) -> Result<T, HookFailure> {
     let (deadline, mut attempt) = (cx.env().now().checked_add(timeout), pin!(attempt(timeout, hook)));
+    let shard = Some(cx.shard()).filter(|shard| shard.count > 1).map(|shard| shard.index);
     // The deadline is set only during a poll, because a hook that is waiting for a free thread is not blocking one.
     let timed = poll_fn(|task| {
         *cx.trace().deadline.lock() = deadline;
+        RUNNING_SHARD.set(shard);
         let polled = attempt.as_mut().poll(task);
+        RUNNING_SHARD.set(None);
         *cx.trace().deadline.lock() = None;
         polled
     });

@@ -8,7 +8,7 @@ use super::{
     reconcile::{OrOutcome, Reconciliation},
 };
 use crate::{
-    cache::Caches,
+    cache::{Caches, Entry, NamespaceStanding},
     context::{AnyCx, Unseen},
     controller::{Hook, Members, QueuePlan},
     queue::{Keys, Outcome, PermanentGroups},
@@ -22,7 +22,8 @@ impl QueuePlan {
         let store = caches.store(self.trigger.store);
         let source = store.source.to_string();
         let namespaces = store.informers.iter().filter_map(|informer| informer.scope.as_deref());
-        let view = digest::of_lines(namespaces.chain([source.as_str()]));
+        let selector = store.selected_namespaces().map(|selected| selected.selector.to_string());
+        let view = digest::of_lines(namespaces.chain(selector.as_deref()).chain([source.as_str()]));
         format!("{}/{view:016x}/{}", self.address.controller, self.ordinal)
     }
 }
@@ -31,16 +32,13 @@ impl ControllerDriver {
     /// Adds all the current groups to the Lease in one write, and returns every group that is stored for this hook.
     pub(super) fn stored_groups(&self, plan: &QueuePlan) -> Vec<ObjectKey> {
         let term = self.term();
-        let (Some(stored), Keys::Groups { grouping, .. }) = (term.stored_groups(), &plan.trigger.keys) else {
+        let (Some(annotations), Keys::Groups { .. }) = (term.annotations(), &plan.trigger.keys) else {
             return Vec::new();
         };
-        let present = term
-            .caches()
-            .store(plan.trigger.store)
-            .read(|store| Vec::from_iter(store.groups(*grouping).cloned()));
-        let name = plan.stored_name(term.caches());
-        stored.add(&name, present.iter().filter(|key| !term.is_permanent_group(&plan.trigger, key)));
-        stored.of(&name)
+        let (mut present, name) = (term.groups_with_members(&plan.trigger), plan.stored_name(term.caches()));
+        present.retain(|key| !term.is_permanent_group(&plan.trigger, key));
+        annotations.edit_groups(|stored| present.iter().for_each(|key| stored.add(&name, key)));
+        annotations.groups_of(&name)
     }
 }
 
@@ -52,14 +50,25 @@ impl Reconciliation<'_> {
         // A member can be in another namespace than its key.
         self.cx.reader().note_denied_namespaces(store);
         // Get both lists in one read, so that an object which is being corrected just now is in one of them.
-        let (entries, undecoded): (Vec<_>, Vec<_>) = store.read(|store| {
+        let (mut entries, mut undecoded): (Vec<_>, Vec<_>) = store.read(|store| {
             (store.members(*grouping, key).cloned().collect(), store.never_decoded().cloned().collect())
         });
+        let standing = |entry: &Arc<Entry>| store.standing_of(&entry.record.key);
+        let has_retired_members = entries.iter().any(|entry| standing(entry) == NamespaceStanding::Retired);
+        if has_retired_members {
+            self.cx.note_unseen(Unseen::RetiredMembers(store.id));
+        }
+        for entries in [&mut entries, &mut undecoded] {
+            entries.retain(|entry| standing(entry) == NamespaceStanding::Served);
+        }
         let (is_empty, is_permanent) = (entries.is_empty(), term.is_permanent_group(&self.plan.trigger, key));
         if !undecoded.is_empty() {
             self.cx.note_unseen(Unseen::Undecoded(store.id));
         }
         if is_empty && !is_permanent {
+            if has_retired_members || self.names_an_unselected_namespace() {
+                return Ok(Outcome::Gone);
+            }
             if !self.late_writes().is_empty() {
                 // Other keys need the controller's state meanwhile, and the group may get members again.
                 drop(prepared);
@@ -77,10 +86,10 @@ impl Reconciliation<'_> {
                 });
             }
         }
-        let stored = term.stored_groups().filter(|_| is_empty || !is_permanent);
+        let stored = term.annotations().filter(|_| is_empty || !is_permanent);
         let stored = stored.map(|stored| (stored, self.plan.stored_name(term.caches())));
         if let Some((stored, name)) = stored.as_ref().filter(|_| !is_empty) {
-            let revision = stored.add(name, [key]);
+            let revision = stored.edit_groups(|groups| groups.add(name, key));
             self.cx.unless_cancelled(stored.until_stored(revision)).await.ok_or(Outcome::Interrupted)?;
         }
         self.cx.meters().group_members.observe(entries.len() as f64);
@@ -92,8 +101,21 @@ impl Reconciliation<'_> {
         } else if self.cx.depend_on_unseen().is_some() || self.cx.has_postponed_a_write() {
             return Ok(Outcome::Done { every: None });
         }
-        stored.iter().for_each(|(stored, name)| stored.remove(name, key));
+        stored.iter().for_each(|(stored, name)| _ = stored.edit_groups(|groups| groups.remove(name, key)));
         Ok(Outcome::Gone)
+    }
+
+    /// Whether the group's key is that of an object in a namespace that the selector leaves out. The object may exist,
+    /// and the group may have members that the hook cannot see.
+    fn names_an_unselected_namespace(&self) -> bool {
+        let (term, key) = (self.cx.term(), &self.queue_key.key);
+        let Keys::Groups { permanent: PermanentGroups::PerObject(named), .. } = &self.plan.trigger.keys
+        else {
+            return false;
+        };
+        let standing = term.filter().standing(term.caches().store(*named), key);
+        term.caches().selected_namespaces().is_some()
+            && matches!(standing, NamespaceStanding::Retired | NamespaceStanding::Foreign)
     }
 
     /// Whether only a `Waker` woke this key, and the key is outside the watched namespaces. The hook must not run then,

@@ -10,9 +10,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use super::controller::ControllerDriver;
-use crate::election::ElectionStatus;
+use super::controller::{ControllerDriver, ControllerPhase};
+use crate::{election::ElectionStatus, term::TermRole, types::ShardSet};
 
 #[derive(Default)]
 pub(crate) struct Health {
@@ -23,12 +24,29 @@ pub(crate) struct Health {
     /// The RBAC rights that the operator lacks, in the words of the `check` command. `None` until the first answer.
     pub(crate) missing_rights: Mutex<Option<Vec<String>>>,
     pub(crate) terms: AtomicU64,
+    pub(crate) shards: watch::Sender<ShardStatus>,
     stage: Mutex<(Stage, Option<Instant>)>,
     drivers: Mutex<Vec<Weak<ControllerDriver>>>,
     /// How many terms have a hook that could not be aborted.
     hung: AtomicUsize,
     /// Whether the process has become either a leader with current caches or a standby.
     has_role: AtomicBool,
+}
+
+/// What a replica knows of the shards. It keeps its default value unless `--shards` is above 1.
+#[derive(Clone, Default)]
+pub(crate) struct ShardStatus {
+    /// This replica's own `--shards`.
+    pub(crate) wanted: u32,
+    /// The number of shards that is in force, or 0 while an unsharded replica leads.
+    pub(crate) count: u32,
+    pub(crate) held: ShardSet,
+    /// The name of the replica's own Lease.
+    pub(crate) member: Option<String>,
+    /// Whether the leader has answered, and no shard is moving.
+    pub(crate) is_at_rest: bool,
+    /// Whether the replica has stopped working on shards for good.
+    pub(super) has_left: bool,
 }
 
 /// The lifecycle stage of the leader's controllers. If there are no such controllers, the stage of the controllers that
@@ -86,6 +104,18 @@ impl Health {
     /// The controller drivers of the terms that still take new work.
     pub(crate) fn active_drivers(&self) -> Vec<Arc<ControllerDriver>> {
         self.drivers().into_iter().filter(|driver| !driver.term().closing().is_cancelled()).collect()
+    }
+
+    /// The shards in which every controller has got past its init.
+    pub(crate) fn working_shards(&self) -> ShardSet {
+        let (mut all, mut starting) = (ShardSet::new(), ShardSet::new());
+        for driver in self.active_drivers() {
+            if let TermRole::Shard(shard) = driver.term().role() {
+                all.insert(shard.index);
+                starting.extend((*driver.phase.lock() == ControllerPhase::Changing).then_some(shard.index));
+            }
+        }
+        &all - &starting
     }
 
     pub(super) fn enter(&self, stage: Stage, now: Instant) {

@@ -1,7 +1,8 @@
 //! Runs the controllers.
 //!
-//! From the outside in: the [`supervisor`] campaigns for the lock and begins terms, [`term`] drives one term from init
-//! to shutdown, and [`controller`] drives one controller in that term. [`dispatch`] starts the keys that are due,
+//! From the outside in: the [`supervisor`] runs the [`campaign`] for the lock and the work on [`shards`], both of which
+//! begin terms. [`term`] drives one term from init to shutdown, and [`controller`] drives one controller in that term.
+//! [`namespaces`] loads the namespaces that a selector chooses. [`dispatch`] starts the keys that are due,
 //! [`run`] does the bookkeeping around each run, and [`reconcile`] calls the run's hooks. [`groups`] runs a group,
 //! [`deselected`] handles an owner that is no longer selected, and [`task`] keeps long-running tasks going.
 //!
@@ -9,6 +10,7 @@
 //! [`failure`] has the policy for failed hooks, [`health`] has the state that the probes show, and [`old_managers`]
 //! warns of field managers that no controller uses.
 
+mod campaign;
 mod condition;
 pub(crate) mod controller;
 mod deselected;
@@ -16,9 +18,11 @@ mod dispatch;
 pub(crate) mod failure;
 mod groups;
 pub(crate) mod health;
+pub(crate) mod namespaces;
 mod old_managers;
 mod reconcile;
 mod run;
+pub(crate) mod shards;
 pub(crate) mod supervisor;
 mod task;
 mod teardown;

@@ -64,7 +64,7 @@ impl Reconciliation<'_> {
         // Read the object before the steps, so that an error is never attributed to an edit made during the run.
         let condition = match &self.plan.hooks {
             QueueHooks::Objects(hooks @ ObjectHooks { condition: Some(shown), .. }) => {
-                self.entry().map(|seen| (hooks, shown, seen))
+                self.entry().filter(|seen| self.has_work_for(seen)).map(|seen| (hooks, shown, seen))
             }
             _ => None,
         };
@@ -134,10 +134,6 @@ impl Reconciliation<'_> {
 
     async fn run_object(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
         let QueueKey { queue, key } = self.queue_key;
-        // A change never wakes a key that the key filter rejects, but a `Waker` can.
-        if !self.cx.term().is_ours(self.plan.trigger.store, key) {
-            return Ok(Outcome::Gone);
-        }
         loop {
             // Read the object before the deleted objects. If it has replaced an object of the same name, that deletion
             // is then already recorded, and `#[on_gone]` sees it first.
@@ -149,6 +145,11 @@ impl Reconciliation<'_> {
                 continue;
             }
             let Some(entry) = entry else { return self.run_uncached(hooks).await };
+            if !self.has_work_for(&entry) {
+                return Ok(Outcome::Gone);
+            } else if entry.record.deleting {
+                self.cx.mark_finalizing();
+            }
             if is_paused(hooks, &entry) {
                 return Ok(self.skip_paused(hooks, &entry));
             } else if entry.decoded.is_none() {
@@ -175,6 +176,11 @@ impl Reconciliation<'_> {
                 return Ok(outcome);
             }
         }
+    }
+
+    /// A change never wakes a key that the key filter rejects. But a `Waker` can, and a namespace can leave meanwhile.
+    fn has_work_for(&self, entry: &Entry) -> bool {
+        self.cx.term().filter().has_work_for(self.store(), entry)
     }
 
     /// Whether the hook's `only_if` accepts the object. True if there is no `only_if`.

@@ -6,16 +6,16 @@ use futures::TryFutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    health::{Health, Stage},
-    term::{TermDriver, TermResult},
+    health::Health,
+    term::{TermDriver, TermResult, TermStart},
 };
 use crate::{
-    cache::{Handover, Informer, InformerHold},
+    cache::Informer,
     controller::ControllerSpec,
-    election::{Elector, Lock, Timings},
+    election::{Lock, Timings},
     env::Env,
     fence::Fence,
-    term::{EndReason, Replica},
+    term::{EndReason, Replica, TermRole},
 };
 
 /// How long the runtime waits for hooks.
@@ -32,6 +32,8 @@ pub(crate) struct Candidacy {
     pub(crate) lock: Lock,
     pub(crate) warm_standby: bool,
     pub(crate) exit_on_loss: bool,
+    /// Into how many shards this replica wants the sharded controllers to be divided.
+    pub(crate) shards: u32,
 }
 
 /// Decides when terms begin. The supervisor lasts as long as the process.
@@ -41,6 +43,10 @@ pub(crate) struct Supervisor {
     pub(crate) health: Arc<Health>,
     /// Whether any controller runs only on the leader.
     pub(crate) needs_a_leader: bool,
+    /// Cancelled when the process is told to stop.
+    pub(crate) leaving: CancellationToken,
+    /// Cancelled when every term is to end. A replica that has shards first hands them over. In any other this is the
+    /// same token as `leaving`.
     pub(crate) shutdown: CancellationToken,
 }
 
@@ -49,8 +55,13 @@ impl Supervisor {
         &self.replica.cluster.connector.env
     }
 
-    fn informers_of(&self, specs: &[Arc<ControllerSpec>]) -> Vec<Arc<Informer>> {
-        self.replica.cluster.caches.informers_of(specs.iter().flat_map(|spec| spec.stores.keys()))
+    pub(super) fn informers_of(&self, specs: &[Arc<ControllerSpec>]) -> Vec<Arc<Informer>> {
+        self.replica.cluster.caches.informers_for_hooks(specs.iter().flat_map(|spec| spec.stores.keys()))
+    }
+
+    pub(super) fn stop_at_once(&self) {
+        self.leaving.cancel();
+        self.shutdown.cancel();
     }
 
     /// Runs the controllers until shutdown, a fatal error or the failure of one of the runtime's own tasks. With no
@@ -62,7 +73,7 @@ impl Supervisor {
     ) -> Result<(), String> {
         let stop_on_failure = async {
             self.env().failed().await;
-            self.shutdown.cancel();
+            self.stop_at_once();
             std::future::pending().await
         };
         let result = tokio::select! {
@@ -86,11 +97,11 @@ impl Supervisor {
         let (everywhere, leading): (Vec<_>, Vec<_>) = specs.into_iter().partition(|spec| spec.every_replica);
         let leading = async {
             match candidacy.filter(|_| !leading.is_empty()) {
-                Some(candidacy) => self.campaign(&leading, candidacy).await,
+                Some(candidacy) => self.compete(&leading, &candidacy).await,
                 None => self.serve_without_lock(&leading).await,
             }
         };
-        let stop_all = |_: &String| self.shutdown.cancel();
+        let stop_all = |_: &String| self.stop_at_once();
         let (everywhere, leading) = tokio::join!(
             self.serve_without_lock(&everywhere).inspect_err(stop_all),
             leading.inspect_err(stop_all)
@@ -101,62 +112,19 @@ impl Supervisor {
     async fn serve_without_lock(&self, specs: &[Arc<ControllerSpec>]) -> Result<(), String> {
         while !specs.is_empty() && !self.shutdown.is_cancelled() {
             let fence = Fence::without_lock(self.env(), self.env().term_without_lock().await);
-            let ended =
-                TermDriver::new(self, specs, fence.clone(), None)?.run(self, Handover::default()).await;
+            let is_main = !self.needs_a_leader || specs.iter().any(|spec| !spec.every_replica);
+            let role = if is_main { TermRole::Main } else { TermRole::EveryReplica };
+            let term = TermDriver::new(self, specs, self.replica.mandate(role, fence.clone(), None)?);
+            let ended = term.run(self, TermStart::default()).await;
+            drop(term);
             fence.close();
             self.conclude(ended, specs, Timings::default()).await?;
         }
         Ok(())
     }
 
-    async fn campaign(&self, specs: &[Arc<ControllerSpec>], candidacy: Candidacy) -> Result<(), String> {
-        let mut elector = Elector::start_with(&self.replica.cluster.connector, &candidacy.lock)
-            .map_err(|error| error.to_string())?;
-        let _ = self.health.election.set(elector.status.clone());
-        let informers = self.informers_of(specs);
-        // A standby starts its informers only after the first attempt at the lock, since a new leader lists anyway.
-        let mut holds: Vec<InformerHold> = Vec::new();
-        let mut keep_warm = || {
-            if candidacy.warm_standby && holds.is_empty() {
-                holds.extend(informers.iter().map(Informer::hold));
-            }
-            self.health.mark_role_known();
-            self.health.enter(Stage::Standby, self.env().now());
-        };
-        while let Some(won) = self.shutdown.run_until_cancelled(elector.campaign_with(&mut keep_warm)).await {
-            let mut leadership = won.map_err(|error| error.to_string())?;
-            let handover = leadership.handover.take().and_then(|note| serde_json::from_value(note).ok());
-            let term =
-                match TermDriver::new(self, specs, leadership.fence.clone(), Some(leadership.groups.clone()))
-                {
-                    Ok(term) => term,
-                    Err(problem) => {
-                        leadership.release().await;
-                        return Err(problem);
-                    }
-                };
-            let mut ended = term.run(self, handover.unwrap_or_default()).await;
-            if !self.shutdown.is_cancelled() {
-                keep_warm();
-            }
-            if ended.has_stopped {
-                // Release even after a loss, since the lock may still name us. A lock that names another is left alone.
-                let note = ended.handover.take().and_then(|handover| serde_json::to_value(handover).ok());
-                leadership.release_with(note).await;
-                tracing::info!("the term is over");
-            }
-            drop(term);
-            if ended.reason == EndReason::Lost && candidacy.exit_on_loss {
-                return Err("the lock was lost, and the operator is set to exit when that happens".into());
-            }
-            self.conclude(ended, specs, candidacy.lock.timings).await?;
-        }
-        elector.stop().await;
-        Ok(())
-    }
-
     /// Cleans up after a term, and returns when the next term may begin. Returns an error if the process must exit.
-    async fn conclude(
+    pub(super) async fn conclude(
         &self,
         ended: TermResult,
         specs: &[Arc<ControllerSpec>],
@@ -174,11 +142,11 @@ impl Supervisor {
             }
             // Wait long enough for a rival that only polls, with client-go's jitter, to see the release.
             EndReason::StepDown => {
-                self.shutdown
+                self.leaving
                     .run_until_cancelled(tokio::time::sleep(timings.retry_period().mul_f64(2.5)))
                     .await;
             }
-            EndReason::Shutdown | EndReason::Lost => {}
+            EndReason::Shutdown | EndReason::Lost | EndReason::Moved => {}
         }
         Ok(())
     }

@@ -3,12 +3,12 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, FutureExt, OptionFuture, join_all};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 
@@ -19,12 +19,10 @@ use super::{
     supervisor::Supervisor,
 };
 use crate::{
-    cache::{Handover, Informer, InformerHold, Subscriber},
+    cache::{Caches, Handover, Informer, InformerHold, Subscriber},
     controller::{ControllerSpec, QueuePlan},
-    election::StoredGroups,
     env::TaskGroup,
-    fence::Fence,
-    term::{ControllerCx, EndReason, PendingWrites, Queues, Term, TermController},
+    term::{ControllerCx, EndReason, Mandate, PendingWrites, Queues, Term, TermController, TermRole},
     types::ClusterError,
 };
 
@@ -39,8 +37,49 @@ pub(super) struct TermResult {
     pub(super) reason: EndReason,
     /// Whether all the term's work has stopped. If not, the lock must not be released.
     pub(super) has_stopped: bool,
-    /// Present if the caches are known to hold all that this and every earlier term wrote.
-    pub(super) handover: Option<Handover>,
+    /// Whether the caches are known to hold all that this and every earlier term wrote, so that a note can be left.
+    pub(super) is_accounted_for: bool,
+}
+
+/// What has to happen before a term's init.
+pub(super) struct TermStart {
+    /// Completes when the term may run its first hook.
+    pub(super) ready: BoxFuture<'static, ()>,
+    /// The note that the last leader has left. `None` if the caches are current once `ready` has completed.
+    pub(super) note: Option<Handover>,
+    /// Whether to look for unknown field managers. Of the shards that arrive together, only one does.
+    pub(super) reports_managers: bool,
+}
+
+impl TermStart {
+    pub(super) fn with_note(note: Handover) -> Self {
+        Self { ready: std::future::ready(()).boxed(), note: Some(note), reports_managers: true }
+    }
+}
+
+impl Default for TermStart {
+    fn default() -> Self {
+        Self::with_note(Handover::default())
+    }
+}
+
+/// Asks at once for the lists that `note` does not spare. The future completes when `informers` are current.
+pub(super) fn make_current(
+    caches: &Caches,
+    informers: &[Arc<Informer>],
+    note: &Handover,
+) -> impl Future<Output = ()> {
+    let current = note.catch_up(caches, informers);
+    async move {
+        // Another term of this replica may have kept a watch open. The new term's hooks would share that watch, so it is
+        // relisted too.
+        let mut opened = caches.opened_informers();
+        opened.retain(|informer| !informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
+        tokio::join!(current, join_all(opened.iter().map(|informer| informer.try_relist())));
+        if let Some(selected) = caches.selected_namespaces() {
+            selected.until_known(caches).await;
+        }
+    }
 }
 
 pub(super) struct TermDriver {
@@ -54,14 +93,9 @@ pub(super) struct TermDriver {
 }
 
 impl TermDriver {
-    pub(super) fn new(
-        supervisor: &Supervisor,
-        specs: &[Arc<ControllerSpec>],
-        fence: Arc<Fence>,
-        groups: Option<Arc<StoredGroups>>,
-    ) -> Result<Arc<Self>, String> {
-        let Supervisor { replica, health, timeouts, needs_a_leader, .. } = supervisor;
-        let (caches, mut queues) = (&replica.cluster.caches, Queues::default());
+    pub(super) fn new(supervisor: &Supervisor, specs: &[Arc<ControllerSpec>], mandate: Mandate) -> Arc<Self> {
+        let Supervisor { replica, health, timeouts, .. } = supervisor;
+        let (caches, mut queues) = (&replica.cluster.caches, Queues::of(mandate.role.shard()));
         let queues_of_each = Vec::from_iter(specs.iter().map(|spec| {
             let has_work = Arc::new(Notify::new());
             let add = |plan: &Arc<QueuePlan>| {
@@ -70,10 +104,6 @@ impl TermDriver {
             };
             (Vec::from_iter(spec.queues.iter().map(add)), has_work)
         }));
-        if let Some(groups) = &groups {
-            let plans = specs.iter().flat_map(|spec| &spec.queues);
-            groups.keep_only(&Vec::from_iter(plans.map(|plan| plan.stored_name(caches))));
-        }
         let controllers = specs.iter().map(|spec| TermController {
             manager: spec.manager(&caches.operator),
             meters: spec.meters.clone(),
@@ -83,8 +113,8 @@ impl TermDriver {
             state: Mutex::new(Some((spec.new_state)())),
             task_failures: Mutex::default(),
         });
-        let is_main = !needs_a_leader || specs.iter().any(|spec| !spec.every_replica);
-        let term = Term::new(replica, controllers.collect(), queues, fence, groups, is_main)?;
+        let is_main = mandate.role == TermRole::Main;
+        let term = Term::new(replica, controllers.collect(), queues, mandate);
         let drivers =
             specs.iter().zip(queues_of_each).enumerate().map(|(position, (spec, (queues, has_work)))| {
                 let required =
@@ -96,6 +126,7 @@ impl TermDriver {
                     informers: caches.informers_of(required),
                     phase: Mutex::default(),
                     has_passed_first_pass: AtomicBool::new(false),
+                    namespaces_seen: AtomicU64::new(0),
                     has_work,
                     timeouts: *timeouts,
                     health: health.clone(),
@@ -104,13 +135,24 @@ impl TermDriver {
         let drivers = Vec::from_iter(drivers);
         health.term_began(&drivers, is_main);
         let (holds, was_current) = Default::default();
-        Ok(Arc::new(Self { term, drivers, holds, was_current, health: is_main.then(|| health.clone()) }))
+        Arc::new(Self { term, drivers, holds, was_current, health: is_main.then(|| health.clone()) })
+    }
+
+    pub(super) fn informers(&self) -> &[Arc<Informer>] {
+        self.term.informers()
+    }
+
+    pub(super) fn end(&self, reason: EndReason) {
+        self.term.end(reason);
     }
 
     /// Logs `message`, and for the main term records `stage` in the process's health.
     fn enter(&self, stage: Stage, message: impl std::fmt::Display) {
         let Some(health) = &self.health else {
-            return tracing::info!(controllers = "those of every replica", "{message}");
+            return match self.term.role() {
+                TermRole::Shard(shard) => tracing::debug!(shard = shard.index, "{message}"),
+                _ => tracing::info!(controllers = "those of every replica", "{message}"),
+            };
         };
         // `start` runs on another thread than `run`. Hold the lock, so that `start` cannot overwrite `Stopping`.
         let end_reason = self.term.end_reason();
@@ -121,15 +163,14 @@ impl TermDriver {
         tracing::info!("{message}");
     }
 
-    /// Runs the term. `handover` is what the last leader left.
-    pub(super) async fn run(self: &Arc<Self>, supervisor: &Supervisor, handover: Handover) -> TermResult {
+    pub(super) async fn run(self: &Arc<Self>, supervisor: &Supervisor, start: TermStart) -> TermResult {
         let _abort = (self.term.tasks().abort_on_drop(), self.term.closing().clone().drop_guard());
         let term = self.term.clone();
         // The recorder is not among the term's tasks, because it must keep sending Events while those tasks stop.
         let recorder = TaskGroup::new(term.env(), supervisor.replica.hook_runtime.clone(), "records Events");
         let _stop_recorder = recorder.abort_on_drop();
         recorder.spawn(async move { match term.recorder().publish(term.api(), term.fence()).await {} });
-        self.term.tasks().spawn(self.clone().start(handover, supervisor.timeouts.init_deadline));
+        self.term.tasks().spawn(self.clone().start(start, supervisor.timeouts.init_deadline));
         tokio::select! {
             biased;
             () = supervisor.shutdown.cancelled() => {
@@ -144,6 +185,7 @@ impl TermDriver {
         let reason = match *self.term.end_reason() {
             Some(EndReason::Shutdown) => "the process shuts down",
             Some(EndReason::StepDown) => "this replica steps down",
+            Some(EndReason::Moved) => "the shard goes to another replica",
             Some(EndReason::Fatal(_)) => "an error is fatal",
             Some(EndReason::Lost) | None => "the lock is lost",
         };
@@ -160,60 +202,56 @@ impl TermDriver {
             let settled = tokio::time::timeout(FLUSH_TIME, self.confirm_writes()).await;
             is_accounted_for &= settled.is_ok_and(|settled| settled);
         }
-        self.drivers.iter().flat_map(|driver| &driver.spec.gauges).for_each(|gauge| gauge.lock().clear());
-        let handover = is_accounted_for.then(|| Handover::of(self.term.caches(), self.term.informers()));
+        let shard = Some(self.term.role().shard()).filter(|shard| shard.count > 1).map(|shard| shard.index);
+        self.drivers.iter().flat_map(|driver| &driver.spec.gauges).for_each(|gauge| gauge.clear(shard));
         TermResult {
             reason: self.term.end_reason().clone().unwrap_or(EndReason::Lost),
             has_stopped,
-            handover,
+            is_accounted_for,
         }
     }
 
     /// Runs every `#[on_elected]`, makes the caches current, runs every `#[on_init]`, and only then
     /// starts keys and tasks.
-    async fn start(self: Arc<Self>, handover: Handover, deadline: Duration) {
+    async fn start(
+        self: Arc<Self>,
+        TermStart { ready, note, reports_managers }: TermStart,
+        deadline: Duration,
+    ) {
         let (caches, informers, closing) = (self.term.caches(), self.term.informers(), self.term.closing());
-        if self.drivers.iter().any(|driver| !driver.spec.every_replica) {
+        if !self.await_caches(ready, deadline).await {
+            return;
+        }
+        let elected = Vec::from_iter(
+            self.drivers.iter().filter(|driver| !driver.spec.every_replica && !driver.spec.sharded),
+        );
+        if self.drivers.iter().all(|driver| !driver.spec.every_replica) {
             self.enter(Stage::Elected, "a term begins");
         }
-        for driver in self.drivers.iter().filter(|driver| !driver.spec.every_replica) {
+        for driver in elected {
             if !driver.run_init_hook(InitStage::Elected, std::future::pending()).await {
                 return;
             }
         }
         self.enter(Stage::Syncing, "syncing the caches");
         let catch_up = async {
-            let handover = if self.confirm_writes().await { handover } else { Handover::default() };
-            let current = handover.catch_up(caches, informers);
+            let note = if self.confirm_writes().await { note } else { Some(Handover::default()) };
+            let current = note.as_ref().map(|note| make_current(caches, informers, note));
             self.holds.lock().extend(informers.iter().map(Informer::hold));
-            // A task that runs on every replica may have kept a watch open. This term's hooks would share that watch,
-            // so it is relisted too.
-            let mut opened = caches.opened_informers();
-            opened.retain(|informer| !informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
-            tokio::join!(current, join_all(opened.iter().map(|informer| informer.try_relist())));
+            OptionFuture::from(current).await;
             let stores = self.drivers.iter().flat_map(|driver| driver.spec.stores.keys());
             join_all(Vec::from_iter(stores.map(|id| caches.store(*id).until_some_namespace_is_allowed())))
                 .await;
         };
-        tokio::select! {
-            biased;
-            () = closing.cancelled() => return,
-            () = catch_up => {}
-            last_error = self.lasting_error(deadline) => {
-                tracing::error!("the caches are not current: {last_error}. Stepping down, so that another replica can try");
-                return self.term.end(EndReason::StepDown);
-            }
+        if !self.await_caches(catch_up, deadline).await {
+            return;
         }
         self.was_current.store(true, Ordering::Relaxed);
         self.health.iter().for_each(|health| health.mark_role_known());
         self.enter(Stage::Initializing, "the caches are current, running init");
         // Subscribe before init, so that `#[on_gone]` misses no deletion that happens after init's reads.
         caches.subscribe(Arc::downgrade(&self.term) as std::sync::Weak<dyn Subscriber>);
-        for store in self.term.reported_stores().into_iter().map(|id| caches.store(id)) {
-            store.read(|objects| {
-                objects.undecodable().for_each(|entry| self.term.report_if_undecodable(store, entry))
-            });
-        }
+        self.term.report_undecodable(|_| true);
         let mut presences = Vec::new();
         for driver in &self.drivers {
             presences.push(driver.init().await);
@@ -225,7 +263,23 @@ impl TermDriver {
         for (driver, presences) in self.drivers.iter().zip(presences) {
             self.term.tasks().spawn(driver.clone().serve(presences));
         }
-        old_managers::report(&self.term);
+        if reports_managers {
+            old_managers::report(&self.term);
+        }
+    }
+
+    /// Returns whether `step` has completed. If the watches keep failing meanwhile, this replica steps down.
+    async fn await_caches(&self, step: impl Future<Output = ()>, deadline: Duration) -> bool {
+        tokio::select! {
+            biased;
+            () = self.term.closing().cancelled() => false,
+            () = step => true,
+            last_error = self.lasting_error(deadline) => {
+                tracing::error!("the caches are not current: {last_error}. Stepping down, so that another replica can try");
+                self.term.end(EndReason::StepDown);
+                false
+            }
+        }
     }
 
     /// Returns whether the caches now show every write that the term has made.

@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    cell::Cell,
     collections::BTreeMap,
     sync::{
         Arc, OnceLock,
@@ -190,4 +191,23 @@ impl RequestMeter {
     }
 }
 
-pub(crate) type GaugeFamily = Arc<Mutex<BTreeMap<LabelValues, FloatGauge>>>;
+#[derive(Clone)]
+pub(crate) struct GaugeFamily {
+    pub(crate) series: Arc<Mutex<BTreeMap<LabelValues, FloatGauge>>>,
+    /// The shard whose hook has last set each series.
+    pub(crate) shards: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
+}
+
+thread_local! {
+    /// The shard whose hook this thread is polling. A gauge is set without a context, and learns the shard from here.
+    pub(crate) static RUNNING_SHARD: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+impl GaugeFamily {
+    /// Removes the series that the hooks of `shard` have set, or with `None` all series.
+    pub(crate) fn clear(&self, shard: Option<u32>) {
+        let is_meant = |_: &LabelValues, setter: &mut u32| shard.is_none_or(|shard| shard == *setter);
+        let cleared = BTreeMap::from_iter(self.shards.lock().extract_if(.., is_meant));
+        self.series.lock().retain(|labels, _| shard.is_some() && !cleared.contains_key(labels));
+    }
+}

@@ -1,6 +1,6 @@
 //! The terms that are running, for code that belongs to no term or must reach all of them.
 //!
-//! A replica has up to two terms at once: one for the leader's controllers, and one for the work on every replica.
+//! A replica can have one term for the leader's controllers, one for the work on every replica, and one for each shard.
 
 use std::sync::{
     Arc, Weak,
@@ -9,7 +9,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-use super::{EndReason, Term, queues::QueueAddress};
+use super::{EndReason, Term, TermRole, queues::QueueAddress};
 use crate::{
     queue::{Gate, RunId, Waiters},
     types::{Cause, ObjectKey},
@@ -57,7 +57,10 @@ impl ActiveTerms {
     }
 
     pub(crate) fn step_down(&self) {
-        self.terms().iter().filter(|term| term.is_main).for_each(|term| term.end(EndReason::StepDown));
+        self.terms()
+            .iter()
+            .filter(|term| term.role() == TermRole::Main)
+            .for_each(|term| term.end(EndReason::StepDown));
     }
 
     /// For tests. While stepping, a key starts only when the test names it, in the running terms and in later terms.

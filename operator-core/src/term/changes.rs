@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Term;
 use crate::{
-    cache::{Change, Entry, Record, SharedStore, StoreId, Subscriber},
+    cache::{Change, Entry, NamespaceStanding, Record, SharedStore, StoreId, Subscriber},
     events::ObjectRef,
     queue::ReadScope,
     types::Digest,
@@ -15,8 +15,7 @@ impl Subscriber for Term {
         let now = self.env().now();
         self.queues.schedule(|scheduler| {
             for change in changes {
-                let is_ours = self.filter.is_ours(&store.kind, &change.key);
-                scheduler.changed(now, &store.kind, store.id, change, is_ours);
+                scheduler.changed(now, &store.kind, store.id, change, self.filter.relevance(store, change));
             }
         });
         for change in changes {
@@ -44,16 +43,32 @@ impl Subscriber for Term {
 }
 
 impl Term {
-    /// The stores whose problems this term reports in Events. Only the leader reports, so that replicas
-    /// do not repeat each other.
+    /// The stores whose problems this term reports in Events. The work on every replica reports nothing, so that
+    /// replicas do not repeat each other.
     pub(crate) fn reported_stores(&self) -> BTreeSet<StoreId> {
         let leading = self.controllers.iter().filter(|controller| !controller.every_replica);
         leading.flat_map(|controller| controller.stores.iter().copied()).collect()
     }
 
-    pub(crate) fn report_if_undecodable(&self, store: &SharedStore, entry: &Entry) {
-        if let Some(error) = entry.error.as_ref().filter(|_| self.reported_stores().contains(&store.id)) {
-            self.report(store, &entry.record, "Undecodable", error.about(&entry.record.key).to_string());
+    /// Reports every object that does not decode, in the namespaces that are meant.
+    pub(crate) fn report_undecodable(&self, is_meant: impl Fn(Option<&str>) -> bool) {
+        for store in self.reported_stores().into_iter().map(|id| self.caches().store(id)) {
+            store.read(|objects| {
+                let meant = objects.undecodable().filter(|entry| is_meant(entry.record.key.namespace()));
+                meant.for_each(|entry| self.report_if_undecodable(store, entry))
+            });
+        }
+    }
+
+    fn report_if_undecodable(&self, store: &SharedStore, Entry { record, error, .. }: &Entry) {
+        let is_ours = || {
+            let owner = store.routes().and_then(|routes| routes.owner_of(record));
+            self.reported_stores().contains(&store.id)
+                && self.filter.shard.has(owner.as_ref().unwrap_or(&record.key))
+                && store.standing_of(&record.key) == NamespaceStanding::Served
+        };
+        if let Some(error) = error.as_ref().filter(|_| is_ours()) {
+            self.report(store, record, "Undecodable", error.about(&record.key).to_string());
         }
     }
 

@@ -1,4 +1,4 @@
-//! A term: one unbroken period in which a replica runs a set of controllers.
+//! A term: one unbroken period in which a replica runs a set of controllers, for all their keys or for one shard.
 //!
 //! A [`Term`] owns its controllers' state, its [`queues`], its tasks, and the fence that gives it the right to write.
 //! [`controller`] has the part that belongs to one controller, and [`keys`] lists the keys of a queue. [`changes`]
@@ -27,12 +27,13 @@ use crate::{
     cache::{Caches, Informer},
     client::ApiClient,
     cluster::Cluster,
-    election::StoredGroups,
+    election::LeaseAnnotations,
     env::{Env, TaskGroup},
     events::Recorder,
     fence::Fence,
     queue::KeyFilter,
     telemetry::Telemetry,
+    types::Shard,
 };
 
 pub(crate) use self::{
@@ -53,6 +54,8 @@ pub(crate) struct Replica {
     pub(crate) managers: Vec<Arc<str>>,
     /// The names of the CRDs that the operator defines.
     pub(crate) own_crds: Vec<String>,
+    /// Whether `--shards` is above 1.
+    pub(crate) is_sharded: bool,
     /// The runtime on which hooks run. In `Operator::main` the supervisor has another runtime, so that no hook can
     /// block the supervisor.
     pub(crate) hook_runtime: Handle,
@@ -63,18 +66,59 @@ pub(crate) enum EndReason {
     Shutdown,
     Lost,
     StepDown,
+    /// The term's shard goes to another replica.
+    Moved,
     Fatal(String),
+}
+
+/// Which of a replica's terms a term is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TermRole {
+    /// The leader's term, or the only term of an operator that needs no leader.
+    Main,
+    EveryReplica,
+    Shard(Shard),
+}
+
+impl TermRole {
+    pub(crate) fn shard(self) -> Shard {
+        if let Self::Shard(shard) = self { shard } else { Shard::default() }
+    }
+}
+
+/// What gives a term the right to work.
+pub(crate) struct Mandate {
+    pub(crate) role: TermRole,
+    pub(crate) fence: Arc<Fence>,
+    /// The annotations of the Lease that the fence follows. `None` without an election.
+    pub(crate) annotations: Option<Arc<LeaseAnnotations>>,
+    /// A client that sends nothing once that Lease may have expired. The shards of one replica share it.
+    pub(crate) api: ApiClient,
+}
+
+impl Replica {
+    /// Returns the mandate of a term that has a client of its own.
+    pub(crate) fn mandate(
+        &self,
+        role: TermRole,
+        fence: Arc<Fence>,
+        annotations: Option<Arc<LeaseAnnotations>>,
+    ) -> Result<Mandate, String> {
+        Ok(Mandate { role, api: self.client_for_hooks(fence.clone())?, fence, annotations })
+    }
+
+    /// Returns a client for the work under a Lease that has just been acquired.
+    pub(crate) fn client_for_hooks(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
+        // The client's connections must run on the hooks' runtime, and not on the runtime of the watches.
+        let _entered = self.hook_runtime.enter();
+        self.cluster.forget_schemas();
+        self.cluster.connector.fenced_client(fence)
+    }
 }
 
 pub(crate) struct Term {
     replica: Arc<Replica>,
-    /// A client that sends nothing once the fence has closed.
-    api: ApiClient,
-    fence: Arc<Fence>,
-    /// The keys of groups that are stored on the Lease. `None` without an election.
-    stored_groups: Option<Arc<StoredGroups>>,
-    /// Whether this is the leader's term, or the only term of an operator that needs no leader.
-    is_main: bool,
+    mandate: Mandate,
     controllers: Vec<TermController>,
     /// The informers that this term keeps running, and proves current before init.
     informers: Vec<Arc<Informer>>,
@@ -93,22 +137,21 @@ impl Term {
         replica: &Arc<Replica>,
         controllers: Vec<TermController>,
         queues: Queues,
-        fence: Arc<Fence>,
-        stored_groups: Option<Arc<StoredGroups>>,
-        is_main: bool,
-    ) -> Result<Arc<Self>, String> {
+        mandate: Mandate,
+    ) -> Arc<Self> {
         let Cluster { connector, caches, .. } = &replica.cluster;
-        // The client's connections must run on the hooks' runtime, and not on the runtime of the watches.
-        let _entered = replica.hook_runtime.enter();
+        let selected = caches.selected_namespaces().cloned();
+        let stores = controllers.iter().flat_map(|controller| &controller.stores);
         let term = Arc::new(Self {
             replica: replica.clone(),
-            api: connector.fenced_client(fence.clone())?,
-            fence,
-            stored_groups,
-            is_main,
-            informers: caches.informers_of(controllers.iter().flat_map(|controller| &controller.stores)),
+            informers: caches.informers_for_hooks(stores),
             controllers,
-            filter: KeyFilter { watched: caches.namespaces.watched.clone() },
+            filter: KeyFilter {
+                shard: mandate.role.shard(),
+                watched: caches.namespaces.watched.clone(),
+                selected,
+            },
+            mandate,
             queues,
             tasks: TaskGroup::new(&connector.env, replica.hook_runtime.clone(), "runs the controllers"),
             recorder: Recorder::new(connector.env.clone()),
@@ -116,9 +159,8 @@ impl Term {
             closing: CancellationToken::new(),
             end_reason: Mutex::default(),
         });
-        replica.cluster.forget_schemas();
         replica.active_terms.add(&term);
-        Ok(term)
+        term
     }
 
     pub(crate) fn replica(&self) -> &Replica {
@@ -138,19 +180,27 @@ impl Term {
     }
 
     pub(crate) fn env(&self) -> &Env {
-        &self.api.env
+        &self.mandate.api.env
     }
 
     pub(crate) fn api(&self) -> &ApiClient {
-        &self.api
+        &self.mandate.api
     }
 
     pub(crate) fn fence(&self) -> &Fence {
-        &self.fence
+        &self.mandate.fence
     }
 
-    pub(crate) fn stored_groups(&self) -> Option<&StoredGroups> {
-        self.stored_groups.as_deref()
+    pub(crate) fn role(&self) -> TermRole {
+        self.mandate.role
+    }
+
+    pub(crate) fn annotations(&self) -> Option<&LeaseAnnotations> {
+        self.mandate.annotations.as_deref()
+    }
+
+    pub(crate) fn filter(&self) -> &KeyFilter {
+        &self.filter
     }
 
     pub(crate) fn informers(&self) -> &[Arc<Informer>] {

@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use crate::{
     cache::OpenWatch,
     queue::{Outcome, QueueId, QueueKey, QueueSettings, RunId, Scheduler, Trigger},
-    types::{HashMap, ObjectKey},
+    types::{HashMap, ObjectKey, Shard},
 };
 
 /// Names a queue by the user's types, as a [`Waker`](crate::Waker) does.
@@ -37,6 +37,10 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
+    pub(crate) fn of(shard: Shard) -> Self {
+        Self { scheduler: Mutex::new(Scheduler::of(shard)), ..Self::default() }
+    }
+
     pub(crate) fn add(
         &mut self,
         address: QueueAddress,

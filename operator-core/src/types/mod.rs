@@ -22,6 +22,7 @@ pub(crate) mod request_info;
 pub(crate) mod resource_name;
 pub(crate) mod seal;
 pub(crate) mod selectors;
+pub(crate) mod shard;
 pub(crate) mod token_bucket;
 pub(crate) mod verb;
 pub(crate) mod version;
@@ -45,6 +46,7 @@ pub(crate) use self::{
     resource_name::ResourceName,
     seal::Seal,
     selectors::{LabelTest, Selectors},
+    shard::{MAX_SHARDS, Shard, ShardSet, shard_of},
     token_bucket::TokenBucket,
     verb::Verb,
     version::Version,

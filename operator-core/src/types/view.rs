@@ -114,6 +114,10 @@ impl View {
         Self { source, namespaces: BTreeSet::new(), own_namespace: false }
     }
 
+    pub(crate) fn in_own_namespace(source: Source) -> Self {
+        Self { own_namespace: true, ..Self::of(source) }
+    }
+
     /// A view of one object. If the kind is namespaced, the object is in the operator's own namespace.
     pub(crate) fn named(kind: Arc<KindInfo>, name: &str) -> Self {
         Self { own_namespace: kind.namespaced, ..Self::of(Source::named(kind, name)) }
@@ -129,6 +133,11 @@ impl View {
             (!places.is_empty()).then(|| format!("in {}", places.join(" and "))),
         ];
         parts.into_iter().flatten().reduce(|first, second| format!("{first}, {second}"))
+    }
+
+    /// Whether the view covers the namespaces that the operator watches, and names none of its own.
+    pub(crate) fn follows_the_operator(&self) -> bool {
+        self.source.kind.namespaced && self.namespaces.is_empty() && !self.own_namespace
     }
 
     /// The namespace of each watch that the view needs. A single `None` means one watch of all namespaces.

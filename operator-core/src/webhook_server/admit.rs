@@ -16,7 +16,7 @@ use super::{
     verdict::{AdmissionResult, LifecycleUpdate},
 };
 use crate::{
-    cache::{Caches, SharedStore},
+    cache::{Caches, NamespaceStanding, SharedStore},
     client::ApiClient,
     context::{AdmissionCx, AdmissionNotes},
     runtime::{HookFailure, failure::attempt},
@@ -111,6 +111,7 @@ impl AdmissionHandler {
     ) -> Result<Value, HttpError> {
         let Admission { rule, call, .. } = &self.admission;
         self.await_caches().await?;
+        self.await_namespace(key.namespace()).await?;
         self.shared.admitted.catch_up(cx, &self.admission, &key).await;
         let ask = async |objects| {
             let result = attempt(rule.timeout, call(cx, objects)).await;
@@ -174,6 +175,24 @@ impl AdmissionHandler {
     }
 
     /// Formats denials like the API server's own validation errors, so that kubectl lists the fields.
+    /// Waits until the caches show the namespaces that match the operator's selector. The API server may know before
+    /// the operator does that the object's own namespace has started to match.
+    async fn await_namespace(&self, namespace: Option<&str>) -> Result<(), HttpError> {
+        let (caches, Admission { rule, stores, .. }) = (&self.shared.caches, &self.admission);
+        let Some(selected) = stores.keys().find_map(|id| caches.store(*id).selected_namespaces()) else {
+            return Ok(());
+        };
+        let own = namespace.filter(|_| rule.view.follows_the_operator());
+        let is_served = || own.is_none_or(|name| selected.standing(name) == NamespaceStanding::Served);
+        let known = async { (selected.until_known(caches).await, selected.until(is_served).await) };
+        let not_loaded = |_| {
+            HttpError::of_server(
+                "the operator has not loaded the namespaces that it serves yet. Try again".to_owned(),
+            )
+        };
+        tokio::time::timeout(self.time_for_caches, known).await.map(drop).map_err(not_loaded)
+    }
+
     fn status_for(&self, denials: &[(String, String)], key: &ObjectKey) -> Value {
         let lines = denials.iter().map(|(field, reason)| match field.as_str() {
             "" => reason.clone(),

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::{Cluster, Host, account::all_rights};
 use crate::{
+    Verb,
     error::{Error, Result},
     kubeconfig::Access,
     naming::text_at,
@@ -189,10 +190,19 @@ impl Cluster {
         Ok(())
     }
 
-    /// Frees the lock if `dead` was the last replica to write it. Waiting for the lease to expire would only ensure
-    /// that `dead` can no longer write, which is already certain.
+    /// Frees the shards of `dead`, and the lock if `dead` was the last replica to write it. Waiting for the lease to
+    /// expire would only ensure that `dead` can no longer write, which is already certain.
     async fn expire_lock(&self, dead: &Replica) -> Result {
         let Description { namespace, lock: Some(lock), .. } = &**dead.description() else { return Ok(()) };
+        let (leases, vacate) = (
+            Api::<Lease>::namespaced(self.client(), namespace),
+            Patch::Merge(json!({"spec": {"holderIdentity": "", "leaseDurationSeconds": 1}})),
+        );
+        let joins = self.traffic.requests(&Requests::verb(Verb::Create).of::<Lease>().by(dead));
+        if let Some(name) = joins.iter().rfind(|join| join.is_for_a_member).and_then(|join| join.name()) {
+            // The leader may have deleted the replica's own Lease already.
+            let _ = leases.patch(name, &Default::default(), &vacate).await;
+        }
         let writes = self
             .traffic
             .requests(&Requests::writes().of::<Lease>().named(&format!("{namespace}/{}", lock.name)));
@@ -206,10 +216,7 @@ impl Cluster {
                 .patch(&lock.name, &Default::default(), &patch)
                 .await?;
         }
-        let patch = Patch::Merge(json!({"spec": {"holderIdentity": "", "leaseDurationSeconds": 1}}));
-        Api::<Lease>::namespaced(self.client(), namespace)
-            .patch(&lock.name, &Default::default(), &patch)
-            .await?;
+        leases.patch(&lock.name, &Default::default(), &vacate).await?;
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use kube::api::ObjectMeta;
-use operator_core::inspection::{self, Status, WatchStatus, link::Question};
+use operator_core::inspection::{self, HeldShards, Status, WatchStatus, link::Question};
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -111,7 +111,7 @@ impl Cluster {
         // A failure says nothing about the operator while a simulated fault lasts, or while a cache recovers from one.
         let is_excused = |world: &&Arc<World>| {
             let mut watches =
-                statuses.iter().filter(|(_, status)| status.leads).flat_map(|(_, status)| &status.watches);
+                statuses.iter().filter(|(_, status)| works(status)).flat_map(|(_, status)| &status.watches);
             world.is_stormy() || watches.any(|watch| world.model.digest(&watch.path) != watch.contents)
         };
         if self.world().filter(|_| init_failures + key_failures > 0).filter(is_excused).is_some() {
@@ -135,6 +135,13 @@ impl Cluster {
                     "none of these replicas leads. If another process holds the lock, their logs name it"
                         .into(),
                 ));
+            } else if status.leads {
+                let fellows = statuses.iter().filter(|(other, _)| lock_of(other) == lock_of(replica));
+                if let Err(unrest) =
+                    check_spread(status, fellows.filter_map(|(_, status)| status.shards.as_ref()).collect())
+                {
+                    return Ok(Err(unrest));
+                }
             }
         }
         if statuses.is_empty() {
@@ -154,7 +161,7 @@ impl Cluster {
         let watches = Vec::from_iter(
             statuses
                 .iter()
-                .filter(|(replica, status)| status.leads || !replica.is_lagging())
+                .filter(|(replica, status)| works(status) || !replica.is_lagging())
                 .flat_map(|(replica, status)| status.watches.iter().map(move |watch| (replica, watch))),
         );
         let lag = |replica: &Replica, watch: &WatchStatus| {
@@ -202,5 +209,26 @@ impl Cluster {
                 Ok(Some(items.into_iter().flatten().map(|item| item.metadata).collect()))
             }
         }
+    }
+}
+
+/// Whether the replica runs hooks that need current caches.
+fn works(status: &Status) -> bool {
+    status.leads || status.shards.as_ref().is_some_and(|shards| !shards.held.is_empty())
+}
+
+/// Checks that the `members` hold every shard between them, and that the leader has no reason left to move one.
+fn check_spread(leader: &Status, members: Vec<&HeldShards>) -> Progress<()> {
+    let Some(&HeldShards { count, .. }) = leader.shards.as_ref() else { return Ok(()) };
+    let held = Vec::from_iter(members.iter().flat_map(|member| member.held.iter().copied()));
+    let wanted = HashSet::<u32>::from_iter(members.iter().map(|member| member.wanted));
+    if members.iter().any(|member| member.count != count) || (wanted.len() == 1 && !wanted.contains(&count)) {
+        Err("the number of shards is changing".into())
+    } else if let Some(shard) = (0..count).find(|shard| !held.contains(shard)) {
+        Err(format!("none of these replicas holds shard {shard}"))
+    } else if held.len() > count as usize {
+        Err("a shard is moving".into())
+    } else {
+        Ok(())
     }
 }

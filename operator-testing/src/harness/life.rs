@@ -100,7 +100,7 @@ impl Life {
         let client =
             kube::Client::new(tower::service_fn(move |request| relay.clone().pass(request)), namespace);
         let (operator, identity) = (
-            operator.leader_elect(false).kube_api_qps(0.0),
+            operator.leader_elect(false).shards(1).kube_api_qps(0.0),
             ("harness".into(), world.model.store().version()),
         );
         let task = runtime.spawn(inspection::run_in_memory(

@@ -8,7 +8,7 @@ use http::{
 };
 use operator_core::{
     Kind, Verb,
-    inspection::{OUTSIDE_PATH, RequestInfo},
+    inspection::{MEMBER_OF, OUTSIDE_PATH, RequestInfo},
 };
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -40,6 +40,8 @@ pub struct Request {
     /// The number of the replica, or 0 for another client.
     pub(crate) sender: usize,
     pub(crate) is_for_lock: bool,
+    /// Whether it is about the Leases that the replicas of a sharded operator renew. These count as part of the lock.
+    pub(crate) is_for_a_member: bool,
     stores_nothing: bool,
     query: Vec<(String, String)>,
 }
@@ -129,6 +131,13 @@ impl Request {
             namespace.as_ref() == Some(own)
                 && if plural == "leases" { is_named || is_selected } else { is_by_election }
         });
+        let is_for_a_member = lock.is_some_and(|(own, lock)| {
+            let suffix = name.as_ref().and_then(|name| name.strip_prefix(lock)?.strip_prefix('-'));
+            let is_named =
+                suffix.is_some_and(|suffix| suffix.len() == 16 && u64::from_str_radix(suffix, 16).is_ok());
+            let is_selected = query.contains(&("labelSelector".into(), format!("{MEMBER_OF}={lock}")));
+            namespace.as_ref() == Some(own) && plural == "leases" && (is_named || is_selected)
+        });
         let header = |name| {
             head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned()
         };
@@ -144,7 +153,8 @@ impl Request {
             answer: None,
             api_version,
             sender,
-            is_for_lock,
+            is_for_lock: is_for_lock || is_for_a_member,
+            is_for_a_member,
             stores_nothing,
             query,
         }

@@ -116,6 +116,12 @@ impl Replica {
     /// Starts a replica that connects with `access`. That leads to `gateway`, except on a cluster set up with
     /// `as_found`. The API server calls the replica's webhooks at `webhook_url`, which is `None` if the operator has no
     /// webhooks or has set its own URL.
+    /// The numbers of the shards that the replica holds now. It has none unless `--shards` is above 1.
+    pub async fn shards(&self) -> Vec<u32> {
+        let status = if self.is_frozen() { None } else { self.ask(Question::Status(Vec::new())).await };
+        status.and_then(|status| status.shards).map(|shards| shards.held).unwrap_or_default()
+    }
+
     pub(crate) async fn start(
         plan: Plan,
         (access, gateway): (&Access, Gateway),

@@ -73,7 +73,7 @@ pub(super) enum Trigger {
     Write,
     /// A write of the scenario.
     Step,
-    /// A write to the lock by a replica that does not hold the lock.
+    /// A write to the lock by a replica that does not hold the lock, or a write that moves a shard.
     Takeover,
 }
 

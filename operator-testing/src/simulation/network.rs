@@ -128,7 +128,7 @@ impl World {
 
 impl Transfer {
     fn new(world: Arc<World>, node: Arc<Node>, request: Request) -> Self {
-        let is_lock_write = request.is_for_lock && !request.verb.is_read();
+        let is_lock_write = request.is_for_lock && !request.is_for_a_member && !request.verb.is_read();
         let faults = if request.parameter("end").is_some() && request.is_outside_call() {
             let of_calls = &mut world.storm.lock().of_calls;
             let own = of_calls
@@ -137,7 +137,9 @@ impl Transfer {
             own.map(|(.., faults)| faults).unwrap_or_default()
         } else if request.is_work() || request.is_outside_call() {
             world.due_at(Trigger::Write)
-        } else if is_lock_write && world.storm.lock().leader != node.number {
+        } else if world.is_news_of_shards(&request)
+            || (is_lock_write && world.storm.lock().leader != node.number)
+        {
             world.due_at(Trigger::Takeover)
         } else {
             Vec::new()
@@ -188,7 +190,8 @@ impl Transfer {
             self.record(&fault, format!("`{title}` of replica {sender} is lost on its way"));
             return broken();
         }
-        let (is_takeover, witness) = (request.is_for_lock && !request.verb.is_read(), world.clone());
+        let (is_takeover, witness) =
+            (request.is_for_lock && !request.is_for_a_member && !request.verb.is_read(), world.clone());
         let delivery = delivery.inspect(move |reply| {
             let has_won = is_takeover && reply.as_ref().is_ok_and(|reply| reply.status().is_success());
             if has_won && ![0, sender].contains(&std::mem::replace(&mut witness.storm.lock().leader, sender))

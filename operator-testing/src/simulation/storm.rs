@@ -1,10 +1,11 @@
 //! Decides when the faults of a case strike, and injects those that happen to a replica or to the whole cluster.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use k8s_openapi::jiff::SignedDuration;
 use operator_core::inspection::Description;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     node::{Clock, Condition, Node},
     world::World,
 };
-use crate::{Requests, process::KILLED};
+use crate::{Request, Requests, process::KILLED};
 
 #[derive(Default)]
 pub(super) struct Storm {
@@ -23,6 +24,8 @@ pub(super) struct Storm {
     pub(super) moments: Vec<Moment>,
     /// The number of the replica that last wrote the lock.
     pub(super) leader: usize,
+    /// What each sender last wrote about shards, to the lock and to a member's Lease.
+    about_shards: BTreeMap<(usize, bool), Value>,
     /// The longest lease duration of any operator, and at least the default. It sets the scale of the faults.
     pub(super) lease: Duration,
     pub(super) outage_ends: Option<Instant>,
@@ -75,6 +78,19 @@ impl World {
         );
         moments.push(moment);
         waiting.extract_if(.., |fault| fault.moment == moment).map(|planned| self.due(planned)).collect()
+    }
+
+    /// Whether `request` is a step in the move of a shard, as opposed to a mere renewal.
+    pub(super) fn is_news_of_shards(&self, request: &Request) -> bool {
+        let name = if request.is_for_a_member { "operator-core/report" } else { "operator-core/shards" };
+        if !request.is_for_lock || !request.body().contains(name) {
+            return false;
+        }
+        let text =
+            request.body().parse::<Value>().unwrap_or_default()["metadata"]["annotations"][name].take();
+        let last =
+            self.storm.lock().about_shards.insert((request.sender, request.is_for_a_member), text.clone());
+        last != Some(text)
     }
 
     fn due(&self, planned: PlannedFault) -> DueFault {

@@ -39,7 +39,7 @@ const DECK: [Fault; 9] = [
     Fault::DenyWrites,
 ];
 
-/// How often each type of fault was injected. Each injection affects both examples.
+/// How often each type of fault was injected. Each injection affects every example.
 #[derive(Default)]
 pub struct Struck(BTreeMap<Fault, usize>);
 

@@ -56,7 +56,8 @@ async fn run(cluster: &Cluster, name: &str) -> Result<Replica> {
         .env(crate::log::FOLDER, cluster.folder())
         .env("RUST_LOG", "info")
         .args(TIMINGS)
-        .args(SERVERS);
+        .args(SERVERS)
+        .args(crate::apps::FLAGS.into_iter().filter(|_| name == "webapp"));
     let replica = cluster.run(binary).await?;
     replica.logged("is connected to").await;
     Ok(replica)

@@ -20,7 +20,7 @@ const fn measure_of(name: &'static str, unit: &'static str) -> Measure {
 pub fn build_the_subjects() -> Result<()> {
     ensure!(!cfg!(debug_assertions), "the figures of a debug build mean nothing. Pass --release to cargo");
     let packages = ["operator-bench", "database", "ipam", "router"].map(|name| format!("--package={name}"));
-    let programs = ["on-framework", "on-kube", "installer", "database", "ipam", "router"]
+    let programs = ["on-framework", "on-kube", "installer", "sharded", "database", "ipam", "router"]
         .map(|name| format!("--bin={name}"));
     run(cargo(Path::new(CHECKOUT)).args(["build", "--release"]).args(packages).args(programs)).map(drop)
 }

@@ -1,8 +1,8 @@
 //! The benchmark.
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
-//! as a separate process. [`comparison`], [`scaling`], [`children`], [`reactions`], [`simulation`] and [`builds`] add
-//! their figures to one [`report`], which is also drawn as a [`chart`].
+//! as a separate process. [`comparison`], [`scaling`], [`shards`], [`children`], [`reactions`], [`simulation`] and
+//! [`builds`] add their figures to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
 mod chart;
@@ -12,6 +12,7 @@ mod data;
 mod reactions;
 mod report;
 mod scaling;
+mod shards;
 mod simulation;
 mod stage;
 mod subject;
@@ -68,6 +69,8 @@ enum Part {
     Fairness,
     /// From 5,000 to 50,000 objects
     Scaling,
+    /// Four replicas with shards, and a namespace selector
+    Shards,
     /// Owners that wait, and a set that has not changed
     Children,
     /// A CRD's install, and the status page
@@ -109,6 +112,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Scaling) {
             scaling::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Shards) {
+            shards::measure(&settings, &mut report).await?;
         }
         if settings.wants(Part::Children) {
             children::measure(&settings, &mut report).await?;

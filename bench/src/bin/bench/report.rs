@@ -12,6 +12,8 @@ pub enum Column {
     /// The framework or an example, with few objects. `Large` is the same program with ten times as many.
     Small,
     Large,
+    /// The framework, in the setup that the measure is compared against.
+    Baseline,
 }
 
 impl Column {
@@ -24,17 +26,20 @@ impl Column {
             Self::Tuned => "kube-rs, tuned",
             Self::Small => "Few objects",
             Self::Large => "Ten times as many",
+            Self::Baseline => "Against",
         }
     }
 }
 
-/// The upper limit that a measure should meet.
+/// The limit that a measure should meet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     None,
-    /// A limit on the ratio of the framework's figure to that of default kube-rs, or of the `Large` figure to the
-    /// `Small` one.
+    /// A limit on the ratio of the framework's figure to that of default kube-rs or to the baseline, or of the `Large`
+    /// figure to the `Small` one.
     Ratio(f64),
+    /// A lower limit on that ratio.
+    AtLeast(f64),
     Value(f64),
 }
 
@@ -82,6 +87,7 @@ impl Report {
             let target = match target {
                 Target::None => Value::Null,
                 Target::Ratio(ratio) => json!({"ratio": ratio}),
+                Target::AtLeast(ratio) => json!({"leastRatio": ratio}),
                 Target::Value(value) => json!({"value": value}),
             };
             json!({"table": table, "name": name, "unit": unit, "figures": Value::from_iter(figures), "ratio": row.ratio(), "target": target, "isMet": row.is_met()})
@@ -98,13 +104,16 @@ impl Row {
     pub fn ratio(&self) -> Option<f64> {
         let of =
             |ours, theirs| Some(self.median(ours)? / self.median(theirs).filter(|theirs| *theirs > 0.0)?);
-        of(Column::Framework, Column::Kube).or(of(Column::Large, Column::Small))
+        of(Column::Framework, Column::Kube)
+            .or(of(Column::Large, Column::Small))
+            .or(of(Column::Framework, Column::Baseline))
     }
 
     fn is_met(&self) -> Option<bool> {
         match self.measure.target {
             Target::None => None,
             Target::Ratio(most) => Some(self.ratio()? <= most),
+            Target::AtLeast(least) => Some(self.ratio()? >= least),
             Target::Value(most) => Some(self.median(Column::Framework)? <= most),
         }
     }
@@ -142,6 +151,7 @@ impl fmt::Display for Report {
                 let target = match target {
                     Target::None => String::new(),
                     Target::Ratio(ratio) => ratio.to_string(),
+                    Target::AtLeast(ratio) => format!("{ratio} or more"),
                     Target::Value(value) => format!("{value} {unit}"),
                 };
                 let verdict = if row.is_met() == Some(false) { ", **missed**" } else { "" };

@@ -27,6 +27,7 @@ use crate::{
     election::is_live,
     install::InstallTarget,
     operator::Operator,
+    sharding::coordinator::members_of,
     types::{KindInfo, Selectors, Source, marks},
 };
 
@@ -123,7 +124,18 @@ impl Uninstall<'_> {
         let secrets = Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only };
         rest.extend(self.objects.list(secrets, Some(namespace)).await?);
         // Keep a Lease that is still held, because its holder would not notice the deletion.
-        for lock in self.locks().await?.into_iter().filter(|lock| lock.key.namespace() == Some(namespace)) {
+        let members = self
+            .objects
+            .list(members_of(&self.operator.candidacy.lock.name), Some(namespace))
+            .await
+            .unwrap_or_default();
+        for lock in self
+            .locks()
+            .await?
+            .into_iter()
+            .filter(|lock| lock.key.namespace() == Some(namespace))
+            .chain(members)
+        {
             match is_held(&lock, self.objects.api.env.wall_time()) {
                 true => print(&format!("{lock} stays, because a replica holds it\n"))?,
                 false => rest.push(lock),

@@ -77,7 +77,7 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
     runs.extend(past.iter().flatten().map(|run| run_json(env, run)));
 
     let state = view.health.active_drivers().into_iter().find_map(|driver| {
-        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller)?;
+        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller && driver.term().role().shard().has(&subject.key))?;
         let queue_key = QueueKey { queue: *queue, key: subject.key.clone() };
         let (position, [error, wait], reads) = driver.term().queues().schedule(|scheduler| {
             let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
@@ -94,7 +94,7 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
         Some(merged([about, position_json(env, position), wait, caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
     });
     let state = state.unwrap_or_else(|| match runs.is_empty() {
-        true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader"}),
+        true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader, or the replica that holds the key's shard"}),
         false => json!({}),
     });
     merged([json!({"now": time_of(env, env.now()), "runs": runs}), state])

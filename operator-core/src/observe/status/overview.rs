@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{keys::position_json, merged, run_json, subject_json, time_of};
 use crate::{
-    cache::{Informer, Origin, Presence},
+    cache::{Informer, NamespaceStanding, Origin, Presence},
     controller::QueueHooks,
     observe::{ProcessView, caches::CacheFigures, problems},
     queue::HookQueue,
@@ -36,7 +36,17 @@ pub(super) fn of(view: &ProcessView) -> Value {
     );
     informers.sort_by_cached_key(|informer| (informer.origin != Origin::Declared, informer.to_string()));
     let (queues, failing): (Vec<_>, Vec<_>) =
-        health.active_drivers().iter().flat_map(|driver| queues_of(driver)).unzip();
+        over_all_shards(health.active_drivers().iter().flat_map(|driver| queues_of(driver)))
+            .into_iter()
+            .unzip();
+    let shards = Some(health.shards.borrow().clone()).filter(|shards| shards.wanted > 0);
+    let shards =
+        shards.map(|shards| json!({"count": shards.count, "held": shards.held, "lease": shards.member}));
+    let namespaces = caches.selected_namespaces().map(|selected| {
+        let [served, retired] = [NamespaceStanding::Served, NamespaceStanding::Retired]
+            .map(|standing| selected.with_standing(standing).len());
+        json!({"selector": selected.selector.to_string(), "served": served, "retired": retired})
+    });
     let running = telemetry
         .running()
         .into_iter()
@@ -53,6 +63,8 @@ pub(super) fn of(view: &ProcessView) -> Value {
         "phaseSince": since.map(|since| time_of(env, since)),
         "terms": health.terms.load(Ordering::Relaxed),
         "lock": lock,
+        "shards": shards,
+        "namespaces": namespaces,
         "problems": Vec::from_iter(problems.take(MAX_PROBLEMS).map(|problem| cut_error(&problem))),
         "caches": Vec::from_iter(informers.iter().take(MAX_CACHES).map(|informer| cache_json(informer, env.now()))),
         "moreCaches": informers.len().saturating_sub(MAX_CACHES),
@@ -73,6 +85,27 @@ fn cache_json(informer: &Informer, now: Instant) -> Value {
         Presence::Present(_) => "watching",
     };
     merged([json!({"name": informer.to_string(), "state": state}), json!(CacheFigures::of(informer, now))])
+}
+
+/// Adds up the queues that one hook has in several shards.
+fn over_all_shards(queues: impl Iterator<Item = (Value, Vec<Value>)>) -> Vec<(Value, Vec<Value>)> {
+    let mut sums = Vec::<(Value, Vec<Value>)>::new();
+    for (figures, failing) in queues {
+        let is_same = |sum: &Value| ["controller", "queue"].iter().all(|name| sum[name] == figures[name]);
+        let Some((sum, all_failing)) = sums.iter_mut().find(|(sum, _)| is_same(sum)) else {
+            sums.push((figures, failing));
+            continue;
+        };
+        for name in ["running", "due", "waiting", "failing"] {
+            sum[name] =
+                json!([&sum[name], &figures[name]].into_iter().filter_map(Value::as_u64).sum::<u64>());
+        }
+        if figures["state"] != "serving" {
+            sum["state"] = figures["state"].clone();
+        }
+        all_failing.extend(failing.into_iter().take(MAX_FAILING - all_failing.len()));
+    }
+    sums
 }
 
 /// Returns the statistics of each of the controller's queues, with the queue's first failing keys.

@@ -40,7 +40,7 @@ impl Fixture {
             &KindInfo::of::<ConfigMap>(),
             store,
             &Change { key: key(name), old, new },
-            true,
+            Relevance { is_key: true, is_member: true },
         );
     }
 
@@ -90,7 +90,13 @@ fn failure() -> Outcome {
 fn a_change_wakes_its_own_key_and_marks_the_queue_dirty_unless_the_key_is_not_ours() {
     let mut fixture = Fixture::new();
     let change = Change { key: key(1), old: None, new: Some(entry(1, 1)) };
-    fixture.scheduler.changed(fixture.now, &KindInfo::of::<ConfigMap>(), OWN, &change, false);
+    fixture.scheduler.changed(
+        fixture.now,
+        &KindInfo::of::<ConfigMap>(),
+        OWN,
+        &change,
+        Relevance { is_key: false, is_member: true },
+    );
     fixture.change(OTHER, 1, None, Some(1));
     assert_eq!((fixture.state_of(1), fixture.scheduler.take_dirty()), (KeyState::AtRest, vec![]));
     fixture.change(OWN, 1, None, Some(1));

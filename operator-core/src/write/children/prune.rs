@@ -257,10 +257,14 @@ fn may_prune(cx: &LiveCx, field: &ChildField, child: &Record, completeness: Comp
         Some(lister) => lister == field_id(cx, field),
         None => child.annotation(marks::LISTED_BY).is_some_and(|mark| mark == field.name.text),
     };
+    // The child may exist for an object that the hook could not see.
+    let may_be_needed =
+        field.is_out_of_reach(cx, child) || (cx.has_missed_retired() && holds_data(&field.kind, child));
     !is_a_siblings
         && !field.policy.retains
         && !is_retained(child)
         && !is_never_pruned(child)
+        && !may_be_needed
         && match completeness {
             Completeness::Complete => true,
             Completeness::Partial => was_listed() && !holds_data(&field.kind, child),

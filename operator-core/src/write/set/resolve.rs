@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{SetField, members, order::ApplyStage};
 use crate::{
     client::{BodyFields, body},
-    context::{Cx, SetAccess},
+    context::{AnyCx, Cx, SetAccess},
     manifest::text_at,
     types::{
         ClusterError, ErrorKind, HashMap, KindInfo, ObjectKey,
@@ -143,6 +143,6 @@ fn key_of(cx: &Cx, given: &Rendered, kind: &KindInfo, owner: &Owner) -> Result<O
         None => Err(given.error("has no namespace, and neither has its owner. Set `metadata.namespace`")),
         Some(namespace) if !watched.is_empty() && !watched.contains(namespace) => Err(given
             .error(format_args!("is in {namespace:?}, which is not watched. Add it to --watch-namespace"))),
-        namespace => Ok(ObjectKey::new(namespace, name)),
+        namespace => cx.reader().check_selected(kind, namespace).map(|()| ObjectKey::new(namespace, name)),
     }
 }

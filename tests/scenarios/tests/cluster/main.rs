@@ -19,6 +19,10 @@ mod leadership;
 mod migration;
 mod terms;
 
+// Scaling out
+mod selected_namespaces;
+mod shards;
+
 // Caches
 mod kinds;
 mod narrowing;

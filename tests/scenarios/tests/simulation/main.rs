@@ -5,13 +5,16 @@
 
 mod late_writes;
 mod lost_lock;
+mod namespaces;
 mod operator;
+mod scaling;
+mod shards;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, ServiceAccount};
 use kube::ResourceExt;
-use operator_scenarios::Widget;
+use operator_scenarios::{Shelf, Widget};
 use operator_testing::{Cluster, Result, Simulation, State};
 use serde_json::json;
 
@@ -29,6 +32,11 @@ fn stamp(widget: &Widget) -> Option<(u64, &str, &str)> {
 }
 
 fn the_guarantees_hold(state: &State) {
+    check_guarantees(state, false);
+}
+
+/// With shards, the fencing tokens are in order only for each Widget.
+fn check_guarantees(state: &State, is_sharded: bool) {
     let (widgets, before, mut numbers) =
         (state.list::<Widget>(), state.before().list::<Widget>(), BTreeSet::new());
     let newest_token = before.iter().filter_map(stamp).map(|(token, ..)| token).max();
@@ -40,6 +48,8 @@ fn the_guarantees_hold(state: &State) {
             "G2: a number has moved"
         );
         if let Some((token, uid, _)) = stamp(widget).filter(|new| old.and_then(stamp) != Some(*new)) {
+            let newest_token =
+                if is_sharded { old.and_then(stamp).map(|(token, ..)| token) } else { newest_token };
             assert!(Some(token) >= newest_token, "G5: a term has written after a later term did");
             assert!(widget.uid().is_some_and(|own| own == uid), "G14: a status has landed on a namesake");
         }
@@ -145,24 +155,44 @@ async fn play(cluster: &Cluster, script: u64) -> Result {
     Ok(())
 }
 
-#[tokio::test]
-async fn no_simulation_breaks_a_guarantee() -> Result {
-    let scripts = std::env::var("SIMULATION_SCRIPTS").unwrap_or("0..8".into());
+/// Runs one simulation for each script. `usual` are the scripts that run by default, with `cases` each.
+async fn simulate(
+    (usual, cases): (&str, usize),
+    invariant: fn(&State),
+    play: impl AsyncFn(&Cluster, u64) -> Result + Sync,
+) -> Result {
+    let scripts = std::env::var("SIMULATION_SCRIPTS").unwrap_or(usual.into());
     let [first, end] = <[&str; 2]>::from(scripts.split_once("..").expect("write a range, as in 0..100"));
-    let (mut cases, mut faults, mut states) = (0, 0, 0);
+    let (mut run, mut faults, mut states) = (0, 0, 0);
     for script in first.parse().unwrap()..end.parse().unwrap() {
         let elsewhere = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": ELSEWHERE}});
         let setup = Cluster::builder().crd::<Widget>().object(&elsewhere).garbage_collection(true);
         let simulation =
-            Simulation::on(setup).replicas(2 + usize::from(script % 3 == 2)).sample(10, script << 20);
-        let coverage =
-            simulation.run(the_guarantees_hold, async |cluster: &Cluster| play(cluster, script).await).await;
+            Simulation::on(setup).replicas(2 + usize::from(script % 3 == 2)).sample(cases, script << 20);
+        let coverage = simulation.run(invariant, async |cluster: &Cluster| play(cluster, script).await).await;
         let coverage = coverage.inspect_err(|_| {
             eprintln!("To replay it, also set SIMULATION_SCRIPTS={script}..{}", script + 1)
         })?;
-        (cases, faults, states) =
-            (cases + coverage.cases().len(), faults + coverage.faults(), states + coverage.states());
+        (run, faults, states) =
+            (run + coverage.cases().len(), faults + coverage.faults(), states + coverage.states());
     }
-    println!("{cases} cases, {faults} faults, {states} states");
+    println!("{run} cases, {faults} faults, {states} states");
     Ok(())
+}
+
+#[tokio::test]
+async fn no_simulation_breaks_a_guarantee() -> Result {
+    simulate(("0..8", 10), the_guarantees_hold, play).await
+}
+
+/// Runs `scenario` once, with virtual time and no fault.
+async fn calmly(replicas: usize, scenario: impl AsyncFn(&Cluster) -> Result + Sync) -> Result {
+    let setup = Cluster::builder().crd::<Widget>().crd::<Shelf>().garbage_collection(true).second_pass(false);
+    Simulation::on(setup).replicas(replicas).only("0").run(|_| {}, scenario).await.map(drop)
+}
+
+/// Gives a namespace the label `served` with this value, and creates the namespace if it is missing.
+async fn label(cluster: &Cluster, namespace: &str, is_served: bool) -> Result {
+    let metadata = json!({"name": namespace, "labels": {"served": is_served.to_string()}});
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})).await.map(drop)
 }

@@ -20,9 +20,15 @@ pub struct Outside {
     /// The UIDs of the Widgets that are registered.
     pub registered: BTreeSet<String>,
     pub violations: Vec<String>,
-    /// The fencing token of the last outside call.
-    last_token: u64,
-    initialized: BTreeSet<u64>,
+    /// The fencing token of the last outside call in each shard, with the number of shards.
+    last_tokens: BTreeMap<(u32, u32), u64>,
+    /// The same for each Widget, by its UID.
+    widgets_tokens: BTreeMap<String, u64>,
+    /// For each UID, the version that the last acknowledged status write has made.
+    pub written: BTreeMap<String, u64>,
+    /// The UIDs of the Widgets that the scenario has deleted.
+    pub deleted: BTreeSet<String>,
+    pub initialized: BTreeSet<u64>,
     /// The fencing token and the key of each run in progress.
     running: BTreeSet<(u64, String)>,
     passwords: u32,
@@ -31,17 +37,22 @@ pub struct Outside {
 pub type Shared = Arc<Mutex<Outside>>;
 
 impl Outside {
-    fn check(&mut self, holds: bool, violation: &str) {
+    pub fn check(&mut self, holds: bool, violation: &str) {
         self.violations.extend((!holds).then(|| violation.to_owned()));
     }
 
-    fn note_call(&mut self, cx: &Cx) {
-        let last = std::mem::replace(&mut self.last_token, token(cx));
-        self.check(last <= token(cx), "G5: a term has called the outside system after a later term did");
+    fn note_call(&mut self, cx: &Cx, uid: &str) {
+        let shard = (cx.shard().index(), cx.shard().count());
+        let last =
+            self.last_tokens.insert(shard, token(cx)).max(self.widgets_tokens.insert(uid.into(), token(cx)));
+        self.check(
+            last <= Some(token(cx)),
+            "G5: a term has called the outside system after a later term did",
+        );
     }
 }
 
-fn token(cx: &Cx) -> u64 {
+pub fn token(cx: &Cx) -> u64 {
     cx.fencing_token().unwrap()
 }
 
@@ -100,6 +111,7 @@ impl Numberer {
 
 /// Gives each Widget a password, a ConfigMap for each shelf, and a ServiceAccount in another namespace.
 #[derive(Controller)]
+#[controller(sharded)]
 struct Parent {
     secrets: Owned<Secret>,
     pages: Owned<ConfigMap>,
@@ -155,6 +167,7 @@ impl Parent {
 
 /// Keeps the ConfigMap `group-<value>` with the names of the Widgets that have that value, while there are any.
 #[derive(Controller)]
+#[controller(sharded)]
 struct Directory(Cache<ConfigMap>, Writer<ConfigMap>);
 
 #[hooks]
@@ -175,13 +188,14 @@ impl Directory {
 
 /// Registers each Widget in the outside system for as long as the Widget exists.
 #[derive(Controller)]
+#[controller(sharded)]
 struct Registrar(Given<Shared>);
 
 impl Registrar {
     async fn call(&self, cx: &Cx, widget: &Widget, is_wanted: bool) -> Result<()> {
         let call = async {
             let (outside, uid) = (&mut *self.0.lock(), widget.uid().unwrap());
-            outside.note_call(cx);
+            outside.note_call(cx, &uid);
             Ok::<_, Error>(if is_wanted {
                 outside.registered.insert(uid)
             } else {
@@ -205,10 +219,14 @@ impl Registrar {
     }
 }
 
-/// Bit `n` of `controllers` says whether the operator has the `n`th of the controllers that need no state.
 pub fn operator(outside: &Shared, controllers: u8) -> Operator {
-    let mut operator =
-        Operator::new("keeper").crd::<Widget>().controller::<Numberer>().given(outside.clone());
+    around::<Numberer>(outside, controllers)
+}
+
+/// An operator whose first controller is a `C`. Bit `n` of `controllers` says whether it has the `n`th of the controllers
+/// that need no state.
+pub fn around<C: Controller + operator_core::Hooks>(outside: &Shared, controllers: u8) -> Operator {
+    let mut operator = Operator::new("keeper").crd::<Widget>().controller::<C>().given(outside.clone());
     let additions = [
         Operator::controller::<Parent>,
         Operator::controller::<Directory>,

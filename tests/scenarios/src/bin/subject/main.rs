@@ -4,6 +4,7 @@
 //! reconcile take long, never end, block its thread, or panic.
 
 mod careless;
+mod divided;
 mod keeper;
 mod zoned;
 
@@ -100,6 +101,7 @@ fn main() -> ExitCode {
     match std::env::var_os("CARELESS") {
         Some(_) => operator.controller::<careless::Careless>().main(),
         None if std::env::var_os("ZONED").is_some() => zoned::add_to(operator).main(),
+        None if std::env::var_os("DIVIDED").is_some() => operator.controller::<divided::Divided>().main(),
         None if std::env::var_os("KEEPER").is_some() => operator.controller::<keeper::Keeper>().main(),
         None => operator.controller::<Subject>().main(),
     }
