@@ -129,7 +129,7 @@ impl Reader<'_> {
     }
 
     /// Runs the key again when a namespace starts or stops being served.
-    fn depend_on_selector(self) {
+    pub(crate) fn depend_on_selector(self) {
         self.caches.selected_namespaces().inspect(|selected| self.depend(selected.store, ReadScope::State));
     }
 

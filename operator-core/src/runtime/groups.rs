@@ -1,17 +1,17 @@
 //! Runs one group. The keys of groups are stored on the Lease, so that a group which empties while no replica leads
 //! still gets a last run.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     controller::ControllerDriver,
     reconcile::{OrOutcome, Reconciliation},
 };
 use crate::{
-    cache::{Caches, Entry, NamespaceStanding},
+    cache::{Caches, Entry, GroupingId, NamespaceStanding},
     context::{AnyCx, Unseen},
     controller::{Hook, Members, QueuePlan},
-    queue::{Keys, Outcome, PermanentGroups},
+    queue::{Keys, Outcome, PermanentGroups, ReadScope},
     types::{Cause, ObjectKey, digest},
 };
 
@@ -67,7 +67,7 @@ impl Reconciliation<'_> {
         }
         if is_empty && !is_permanent {
             if has_retired_members || self.names_an_unselected_namespace() {
-                return Ok(Outcome::Gone);
+                return Ok(self.await_hidden_members(*grouping, has_retired_members));
             }
             if !self.late_writes().is_empty() {
                 // Other keys need the controller's state meanwhile, and the group may get members again.
@@ -103,6 +103,27 @@ impl Reconciliation<'_> {
         }
         stored.iter().for_each(|(stored, name)| _ = stored.edit_groups(|groups| groups.remove(name, key)));
         Ok(Outcome::Gone)
+    }
+
+    /// Skips a group that only looks empty, because of the namespace selector. If the hook has run for the group, it still
+    /// gets its last run once the members are really gone.
+    fn await_hidden_members(&self, grouping: GroupingId, has_members: bool) -> Outcome {
+        let (term, key, reader) = (self.cx.term(), &self.queue_key.key, self.cx.reader());
+        if term
+            .annotations()
+            .is_some_and(|stored| !stored.groups_of(&self.plan.stored_name(term.caches())).contains(key))
+        {
+            return Outcome::Gone;
+        }
+        reader.depend_on_selector();
+        let members = ReadScope::Indexed(grouping, key.clone());
+        // The last member may have gone just before the key subscribed.
+        if reader.read(self.store(), members, |store| store.members(grouping, key).next().is_none())
+            && has_members
+        {
+            self.cx.rerun_after(Duration::ZERO);
+        }
+        Outcome::Done { every: None }
     }
 
     /// Whether the group's key is that of an object in a namespace that the selector leaves out. The object may exist,

@@ -156,6 +156,7 @@ async fn no_group_is_emptied_and_no_groups_child_is_pruned_because_a_namespace_l
         cluster.delete::<Widget>("shop/shop").await?;
         cluster.settle().await?;
         assert_eq!(pages(cluster).await, ["default/blog", "default/default"]);
+        assert_eq!([count(&notes, "0 red"), count(&notes, "0 ")], [1, 1]);
         Ok(())
     })
     .await
