@@ -20,6 +20,7 @@ pages! {
     getting_started: "../../docs/getting-started.md",
     guarantees: "../../docs/guarantees.md",
     leadership: "../../docs/leadership.md",
+    scaling: "../../docs/scaling.md",
     lifecycle: "../../docs/lifecycle.md",
     metrics: "../../docs/metrics.md",
     observing: "../../docs/observing.md",

@@ -11,8 +11,8 @@ use super::logging;
 use crate::{
     election::{LockType, Timings},
     observe::{ObserveSettings, address::BindAddress},
-    operator::{Operator, RATE_RULE, SHARDS_RULE, is_rate},
-    types::{MAX_SHARDS, Selectors, names},
+    operator::{Operator, RATE_RULE, is_rate},
+    types::names,
 };
 
 const OBSERVING: &str = "Probes, metrics and status";
@@ -43,10 +43,6 @@ pub(super) struct StandardFlags {
     #[arg(value_parser = namespace_or_empty, help_heading = "Cluster")]
     watch_namespace: Vec<String>,
 
-    /// Serve only the namespaces with these labels, such as `team=shop,!legacy`, for as long as they have them
-    #[arg(long, env = "WATCH_NAMESPACE_SELECTOR", value_name = "SELECTOR", value_parser = selector, help_heading = "Cluster")]
-    watch_namespace_selector: Option<String>,
-
     /// The most requests to send in a second, apart from the election's. 0 is no limit [default: 0]
     #[arg(long, env = "KUBE_API_QPS", value_name = "NUMBER", value_parser = rate, help_heading = "Cluster")]
     kube_api_qps: Option<f64>,
@@ -59,11 +55,6 @@ pub(super) struct StandardFlags {
     #[arg(long, env = "LEADER_ELECT", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Leader election")]
     leader_elect: Option<bool>,
-
-    /// Into how many shards to divide the sharded controllers. The replicas share them out [default: 1]
-    #[arg(long, env = "SHARDS", value_name = "NUMBER", value_parser = shards, allow_negative_numbers = true)]
-    #[arg(help_heading = "Leader election")]
-    shards: Option<u32>,
 
     /// The objects that hold the lock [default: leases]
     #[arg(long, env = "LEADER_ELECT_RESOURCE_LOCK", value_name = "TYPE", value_parser = lock_type())]
@@ -167,11 +158,6 @@ impl StandardFlags {
         if !watched.is_empty() {
             operator.watched = watched;
         }
-        if let Some(selector) = self.watch_namespace_selector.as_ref().filter(|text| !text.trim().is_empty())
-        {
-            operator.namespace_selector.clone_from(selector);
-        }
-        operator.candidacy.shards = self.shards.unwrap_or(operator.candidacy.shards);
         operator.leader_elect = self.leader_elect.unwrap_or(operator.leader_elect);
         let ObserveSettings { metrics, probes, status, .. } = &mut operator.observing;
         for (address, flag) in [
@@ -196,14 +182,6 @@ impl StandardFlags {
 fn namespace_or_empty(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     if name.is_empty() || names::is_label(name) { Ok(name.to_owned()) } else { Err(names::LABEL_RULE) }
-}
-
-fn selector(text: &str) -> Result<String, String> {
-    Selectors::parse(text, "").map(|_| text.to_owned())
-}
-
-fn shards(text: &str) -> Result<u32, &'static str> {
-    text.trim().parse().ok().filter(|count| (1..=MAX_SHARDS).contains(count)).ok_or(SHARDS_RULE)
 }
 
 fn webhook_url(text: &str) -> Result<String, &'static str> {

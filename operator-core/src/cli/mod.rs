@@ -3,6 +3,7 @@
 
 mod check;
 mod flags;
+mod later_flags;
 mod logging;
 mod signals;
 mod subcommands;
@@ -90,10 +91,11 @@ impl Operator {
             .subcommand_required(false)
             .arg_required_else_help(false)
             .subcommand_negates_reqs(true);
-        let mut command = self.declarations.values.augment(command)?;
+        let mut command = later_flags::add(self.declarations.values.augment(command)?, &self);
         let matches = command.get_matches_mut();
         let flags = StandardFlags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         flags.apply(&mut self).map_err(ExitError::of_flag)?;
+        later_flags::apply(&matches, &mut self);
         self.check()?;
         if matches.subcommand().is_some() {
             let action = CliCommand::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());

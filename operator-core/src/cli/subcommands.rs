@@ -203,7 +203,7 @@ impl Invocation {
             let is_wanted =
                 match self.matches.try_contains_id(id).ok().and_then(|_| self.matches.value_source(id)) {
                     Some(ValueSource::CommandLine) => !NOT_FOR_PODS.contains(&long),
-                    Some(ValueSource::EnvVariable) => AFFECT_ROLES.contains(&long),
+                    Some(ValueSource::EnvVariable) => flag.is_global_set() && AFFECT_ROLES.contains(&long),
                     _ => false,
                 };
             if is_wanted && flag.get_action().takes_values() {
@@ -258,7 +258,7 @@ impl Invocation {
     }
 }
 
-fn is_named(flag: &clap::Arg, name: &str) -> bool {
+pub(super) fn is_named(flag: &clap::Arg, name: &str) -> bool {
     flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten()).any(|long| long == name)
 }
 

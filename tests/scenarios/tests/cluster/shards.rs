@@ -199,3 +199,18 @@ fn what_cannot_be_sharded_safely_is_refused_with_the_reason() {
         assert!(!output.status.success() && said.contains(reason), "{said}");
     }
 }
+
+#[test]
+fn a_program_keeps_its_own_flags_and_variables_that_have_the_same_names() {
+    let describe = |variables: &[(&str, &str)], flags: &[&str]| {
+        let output = std::process::Command::new(SUBJECT)
+            .envs(variables.iter().copied())
+            .args(flags)
+            .arg("describe")
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    };
+    describe(&[("KEEPER", ""), ("WATCH_NAMESPACE_SELECTOR", "not a selector")], &["--shards=many"]);
+    describe(&[("SHARDS", "many")], &[]);
+}

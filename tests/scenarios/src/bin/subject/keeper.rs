@@ -4,8 +4,15 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use operator_core::prelude::*;
 use operator_scenarios::{Shelf, Widget};
 
+/// A flag with a name that the framework has too.
+#[derive(clap::Args)]
+pub struct Storage {
+    #[arg(long, env = "WATCH_NAMESPACE_SELECTOR")]
+    shards: Option<String>,
+}
+
 #[derive(Controller)]
-pub struct Keeper(Owned<ConfigMap>);
+pub struct Keeper(Owned<ConfigMap>, #[allow(dead_code, reason = "it only declares the flag")] Flags<Storage>);
 
 #[hooks]
 impl Keeper {
