@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::{parser::Parser, shared::SharedStore, store::NamespaceScope};
-use crate::types::{ClusterError, ErrorKind, Source, Version};
+use crate::types::{ClusterError, Source, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Presence {
@@ -30,7 +30,7 @@ pub(crate) enum Presence {
 pub(crate) enum Origin {
     Declared,
     Opened,
-    /// The informer watches the objects of an `OwnedSet`. It starts within a term, so it never predates that term.
+    /// The informer watches the objects of an `OwnedSet`.
     Set,
     /// The informer watches the CRD of another informer's kind, or an object that holds the webhooks' certificate. The
     /// process keeps working if this watch fails.
@@ -45,6 +45,8 @@ pub(crate) struct InformerState {
     pub(crate) lists_wanted: u64,
     /// The value of `lists_wanted` when the last completed list was requested.
     pub(crate) lists_served: u64,
+    /// Until `lists_served` reaches this value, the stores may lack writes from before the newest term.
+    lists_needed: u64,
     pub(crate) presence: Presence,
     pub(crate) times_present: u64,
     /// The last failure since a watch was last accepted.
@@ -178,18 +180,26 @@ impl Informer {
         self.until(|state| state.lists_served > before || state.holders == 0).await;
     }
 
-    /// Like [`relist`](Self::relist), for an informer that the caller does not hold. Also returns when the last hold is
-    /// dropped, or when a request fails and the informer's readers are told of that. The readers of a set's objects are
-    /// not told, so only a missing right ends the wait for those.
+    /// Like [`relist`](Self::relist), but also returns when a request fails or the last hold is dropped. A term calls
+    /// this for an informer that it does not hold.
     pub(crate) async fn try_relist(&self) {
         let earlier = self.state.borrow().error_count;
         let wanted = self.ask_for_list();
-        let has_failed = |state: &InformerState| {
-            let is_forbidden =
-                state.last_error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Forbidden);
-            state.error_count > earlier && (is_forbidden || self.origin != Origin::Set)
-        };
-        self.until(|state| state.lists_served >= wanted || state.holders == 0 || has_failed(state)).await;
+        self.state.send_modify(|state| state.lists_needed = wanted);
+        self.until(|state| state.lists_served >= wanted || state.holders == 0 || state.error_count > earlier)
+            .await;
+    }
+
+    /// Waits for the list that [`try_relist`](Self::try_relist) has asked for, and fails if that list does.
+    pub(crate) async fn until_relisted(&self) -> Result<(), ClusterError> {
+        let mut result = Ok(());
+        self.until(|state| {
+            let is_done = state.lists_served >= state.lists_needed || state.holders == 0;
+            result = state.last_error.clone().filter(|_| !is_done).map_or(Ok(()), Err);
+            is_done || result.is_err()
+        })
+        .await;
+        result
     }
 
     pub(super) fn ask_for_list(&self) -> u64 {

@@ -140,7 +140,10 @@ impl SelectedNamespaces {
     }
 
     pub(crate) async fn until(&self, condition: impl Fn() -> bool) {
-        let _ = self.updates.subscribe().wait_for(|()| condition()).await;
+        // `wait_for` would lock the channel while `condition` locks a store, and a store's watch locks them in the other
+        // order.
+        let mut updates = self.updates.subscribe();
+        while !condition() && updates.changed().await.is_ok() {}
     }
 
     /// What a leader records on the lock, so that a namespace which leaves while no replica runs is still retired.

@@ -45,6 +45,8 @@ struct RunState {
     stale: AtomicBool,
     /// Whether the run's object is being deleted.
     is_finalizing: AtomicBool,
+    /// Whether the namespace of the run's key had already stopped matching the selector when the run began.
+    began_retired: bool,
     /// Whether a read has left out an object, because its namespace no longer matches the selector.
     has_missed_retired: AtomicBool,
     /// By UID, the replies to this run's status writes.
@@ -169,7 +171,15 @@ impl LiveCx {
     ) -> Self {
         let (stale, statuses, children, unseen, unwritten, own_status) = Default::default();
         let cancel = parent.child_token();
+        let began_retired = match (&run_kind, controller.term.caches().selected_namespaces()) {
+            (RunKind::Keyed(run, _), Some(selected)) => {
+                run.queue_key.key.namespace().map(|name| selected.standing(name))
+                    == Some(NamespaceStanding::Retired)
+            }
+            _ => false,
+        };
         Self(Arc::new(RunState {
+            began_retired,
             controller,
             run_kind,
             trace,
@@ -340,7 +350,8 @@ impl LiveCx {
         match standing {
             NamespaceStanding::Served => true,
             NamespaceStanding::Retired if self.0.is_finalizing.load(Ordering::Relaxed) => true,
-            NamespaceStanding::Retired | NamespaceStanding::Missing => is_own(),
+            NamespaceStanding::Retired => is_own() && !self.0.began_retired,
+            NamespaceStanding::Missing => is_own(),
             NamespaceStanding::Foreign => false,
         }
     }

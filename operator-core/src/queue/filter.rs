@@ -20,6 +20,8 @@ pub(crate) struct KeyFilter {
 #[derive(Clone, Copy)]
 pub(crate) struct Relevance {
     pub(crate) is_key: bool,
+    /// Whether it is gone, and the term had work for it until then. Its key must run once more, to drop its state.
+    pub(crate) was_key: bool,
     /// Whether it counts as a member of its groups.
     pub(crate) is_member: bool,
 }
@@ -40,11 +42,12 @@ impl KeyFilter {
             }
     }
 
-    pub(crate) fn relevance(&self, store: &SharedStore, Change { key, new, .. }: &Change) -> Relevance {
+    pub(crate) fn relevance(&self, store: &SharedStore, Change { key, old, new, .. }: &Change) -> Relevance {
         Relevance {
             is_key: new
                 .as_ref()
                 .map_or_else(|| self.is_ours(store, key), |new| self.has_work_for(store, new)),
+            was_key: new.is_none() && old.as_ref().is_some_and(|old| self.has_work_for(store, old)),
             is_member: store.standing_of(key) == NamespaceStanding::Served,
         }
     }

@@ -48,10 +48,10 @@ impl Trigger {
         change: &Change,
         relevance: Relevance,
     ) -> Vec<ObjectKey> {
-        let (is_of_the_kind, Relevance { is_key, is_member }) = (store == self.store, relevance);
+        let (is_of_the_kind, Relevance { is_key, was_key, is_member }) = (store == self.store, relevance);
         let Keys::Groups { grouping, permanent } = &self.keys else {
             return Vec::from_iter(
-                (is_of_the_kind && is_key && self.counts(change)).then(|| change.key.clone()),
+                (is_of_the_kind && (is_key || was_key) && self.counts(change)).then(|| change.key.clone()),
             );
         };
         let mut keys = Vec::new();

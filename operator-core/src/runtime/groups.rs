@@ -50,16 +50,19 @@ impl Reconciliation<'_> {
         // A member can be in another namespace than its key.
         self.cx.reader().note_denied_namespaces(store);
         // Get both lists in one read, so that an object which is being corrected just now is in one of them.
-        let (mut entries, mut undecoded): (Vec<_>, Vec<_>) = store.read(|store| {
+        let (mut entries, mut undecoded): (Vec<Arc<Entry>>, Vec<Arc<Entry>>) = store.read(|store| {
             (store.members(*grouping, key).cloned().collect(), store.never_decoded().cloned().collect())
         });
-        let standing = |entry: &Arc<Entry>| store.standing_of(&entry.record.key);
-        let has_retired_members = entries.iter().any(|entry| standing(entry) == NamespaceStanding::Retired);
+        // Read each standing once, since a namespace can leave at any moment.
+        let mut has_retired_members = false;
+        entries.retain(|entry| {
+            let standing = store.standing_of(&entry.record.key);
+            has_retired_members |= standing == NamespaceStanding::Retired;
+            standing == NamespaceStanding::Served
+        });
+        undecoded.retain(|entry| store.standing_of(&entry.record.key) == NamespaceStanding::Served);
         if has_retired_members {
             self.cx.note_unseen(Unseen::RetiredMembers(store.id));
-        }
-        for entries in [&mut entries, &mut undecoded] {
-            entries.retain(|entry| standing(entry) == NamespaceStanding::Served);
         }
         let (is_empty, is_permanent) = (entries.is_empty(), term.is_permanent_group(&self.plan.trigger, key));
         if !undecoded.is_empty() {

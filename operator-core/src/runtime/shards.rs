@@ -208,6 +208,8 @@ impl<'a> ShardWorker<'a> {
             shards.retain(|shard| is_same_count && allotment.incoming.contains(shard));
         }
         let mut granted = &allotment.shards - &held;
+        // In the revisions that this replica has missed, a shard of its note may have been elsewhere and come back.
+        self.report.handover.take_if(|_| allotment.revision > self.report.revision + 1);
         (self.report.revision, self.allotment) = (allotment.revision, allotment);
         self.update_residency();
         if granted.is_empty() || layout.controllers != self.report.wants.controllers {

@@ -58,6 +58,21 @@ impl Cluster {
         }
     }
 
+    /// Like [`settle`](Self::settle), but in a [`Simulation`](crate::Simulation) this also lets the remaining faults
+    /// strike and then ends them all, so that frozen replicas wake up and late writes land.
+    ///
+    /// A simulation does this by itself after the scenario. Call it before the scenario's last checks of a fake outside
+    /// system, which the invariant cannot see.
+    pub async fn end_faults(&self) -> Result {
+        self.settle().await?;
+        let Some(world) = self.world().filter(|world| !world.is_calm()) else { return Ok(()) };
+        if world.strike_the_rest() {
+            self.settle().await?;
+        }
+        world.become_calm().await;
+        self.settle().await
+    }
+
     /// Waits until every active replica is idle and has current caches. `audited` holds the numbers of the replicas
     /// that have already been told to count their runs.
     async fn come_to_rest(&self, audited: &mut HashSet<usize>) -> Result<Vec<(Replica, Status)>> {

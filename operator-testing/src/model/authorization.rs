@@ -1,6 +1,7 @@
 //! RBAC for an operator that has only its own roles, and the reviews with which it asks for its rights.
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
@@ -8,7 +9,9 @@ use super::{
     refusal::{Outcome, Stop},
     request::{ApiRequest, User},
 };
-use crate::naming::text_at;
+use crate::naming::{Address, text_at};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// The verb, the group, the resource with its subresource, the namespace and the name of a request.
 type Attributes<'a> = [&'a str; 5];
@@ -36,6 +39,23 @@ impl User {
         };
         self.roles.is_none() || self.rules_in(namespace).any(grants)
     }
+
+    /// Whether the user has every right that `rule` grants.
+    fn holds(&self, rule: &PolicyRule, namespace: &str) -> bool {
+        let names =
+            rule.resource_names.clone().filter(|names| !names.is_empty()).unwrap_or(vec![String::new()]);
+        let may_use = |group: &String, resource: &String| {
+            let may =
+                |verb: &String| names.iter().all(|name| self.may([verb, group, resource, namespace, name]));
+            rule.verbs.iter().all(may)
+        };
+        rule.non_resource_urls.iter().flatten().next().is_none()
+            && rule
+                .api_groups
+                .iter()
+                .flatten()
+                .all(|group| rule.resources.iter().flatten().all(|resource| may_use(group, resource)))
+    }
 }
 
 impl Exchange<'_> {
@@ -61,6 +81,45 @@ impl Exchange<'_> {
             user.name
         );
         Err(self.resource.forbidden(name, &cause))
+    }
+
+    /// Refuses a role or a binding that grants a right which its writer lacks.
+    pub(super) fn prevent_escalation(&self, new: &Value, old: Option<&Value>) -> Outcome<()> {
+        let (user, resource) = (&self.request.user, self.resource);
+        let namespace = self.request.info.namespace.as_deref().unwrap_or_default();
+        let grants_the_same =
+            old.is_some_and(|old| ["rules", "roleRef", "subjects"].iter().all(|part| old[part] == new[part]));
+        if resource.group != RBAC || user.roles.is_none() || grants_the_same {
+            return Ok(());
+        }
+        let (verb, plural, name) = match new["roleRef"]["kind"].as_str() {
+            Some("Role") => ("bind", "roles", text_at(new, "/roleRef/name")),
+            Some(_) => ("bind", "clusterroles", text_at(new, "/roleRef/name")),
+            None => ("escalate", &*resource.plural, text_at(new, "/metadata/name")),
+        };
+        if user.may([verb, RBAC, plural, namespace, name]) {
+            return Ok(());
+        }
+        let address = Address {
+            group: RBAC.into(),
+            plural: plural.into(),
+            namespace: (plural == "roles").then(|| namespace.into()),
+            name: name.into(),
+        };
+        let role = if verb == "bind" {
+            self.state.store.objects().get(&address).map(|role| &**role)
+        } else {
+            Some(new)
+        };
+        let role =
+            role.ok_or_else(|| Stop::NotModelled(format!("a binding to the missing role {name:?}")))?;
+        let rules = Vec::<PolicyRule>::deserialize(&role["rules"]).unwrap_or_default();
+        if rules.iter().all(|rule| user.holds(rule, namespace)) {
+            return Ok(());
+        }
+        let cause =
+            format!("user {:?} is attempting to grant RBAC permissions not currently held", user.name);
+        Err(resource.forbidden(text_at(new, "/metadata/name"), &cause))
     }
 }
 

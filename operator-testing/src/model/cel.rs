@@ -67,6 +67,15 @@ impl Rules {
         fit_to_cel(schema, &mut value, None);
         old.iter_mut().for_each(|old| fit_to_cel(schema, old, Some(&value)));
         let (value, old) = (&value, old.as_ref());
+        // kube-cel counts the bytes of a text and not its characters.
+        let mut rules = self.source["x-kubernetes-validations"].as_array().into_iter().flatten();
+        let measuring = rules.find(|rule| text_at(rule, "/rule").contains("size("));
+        if let Some(rule) = measuring.filter(|_| !value.to_string().is_ascii()) {
+            return Err(Stop::NotModelled(format!(
+                "the CEL rule {} on text that is not ASCII",
+                rule["rule"]
+            )));
+        }
         let compiled = self.compiled.get_or_init(|| compile_schema(&self.source));
         let Err(errors) = VALIDATOR.with(|validator| validator.validate_compiled(compiled, value, old))
         else {
@@ -80,9 +89,8 @@ impl Rules {
             let field = format!("{path}.{}", below.trim_start_matches('.'));
             let (field, message) = (field.trim_matches('.'), &error.message);
             let not_modelled = || Stop::NotModelled(format!("the CEL rule `{}` ({message})", error.rule));
-            // kube-cel counts the bytes of a text and not its characters, and gives `oldSelf` no optional type.
-            let is_doubtful = (error.rule.contains("size(") && !value.to_string().is_ascii())
-                || error.rule.contains("hasValue()");
+            // kube-cel gives `oldSelf` no optional type.
+            let is_doubtful = error.rule.contains("hasValue()");
             // kube-cel's `size` replaces the error of its argument with one of its own.
             let mut measured =
                 error.rule.split("size(self.").skip(1).filter_map(|rest| rest.split(')').next());

@@ -178,6 +178,14 @@ impl Model {
         *self.reviewer.lock() = Some(reviewer);
     }
 
+    /// Whether a write goes on if the webhook at `path` does not answer.
+    pub(crate) fn fails_open(&self, path: &str) -> bool {
+        let state = self.state.lock();
+        let mut all =
+            state.webhooks.configurations.iter().filter_map(|found| found["webhooks"].as_array()).flatten();
+        all.any(|webhook| webhooks::path_of(webhook) == path && webhook["failurePolicy"] == "Ignore")
+    }
+
     /// Forgets the changes so far, so that no watch can continue from an earlier version. With `is_restart`, also ends
     /// every open watch.
     pub(crate) fn compact(&self, is_restart: bool) {

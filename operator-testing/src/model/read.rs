@@ -100,7 +100,23 @@ impl Exchange<'_> {
                 Err(Stop::NotModelled(format!("a selector on `{name}`")))
             }
             Some(name) => Err(Stop::bad_request(format!("field label not supported: {name}"))),
-            None => Ok(selects),
+            None => {
+                // An absent field of a built-in kind has its zero value, but that of a custom kind is an empty text.
+                let custom =
+                    selectable.iter().filter(|path| self.resource.crd.is_some() && fields.contains(**path));
+                let paths =
+                    Vec::from_iter(custom.map(|path| path.split('.').map(str::to_owned).collect::<Vec<_>>()));
+                Ok(move |object: &Value| {
+                    let mut object = Cow::Borrowed(object);
+                    for path in &paths {
+                        let field = path.iter().fold(object.to_mut(), |value, name| &mut value[name]);
+                        if field.is_null() {
+                            *field = json!("");
+                        }
+                    }
+                    selects(&object)
+                })
+            }
         }
     }
 

@@ -36,6 +36,17 @@ impl User {
         Self { name, number: Some(number), roles: (!has_all_rights).then(|| operator.roles.clone()) }
     }
 
+    pub(super) fn groups(&self) -> Vec<String> {
+        let account = self.name.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
+        let own = match account {
+            Some((namespace, _)) => {
+                vec!["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")]
+            }
+            None => vec!["system:masters".into()],
+        };
+        [own, vec!["system:authenticated".into()]].concat()
+    }
+
     pub(super) fn cluster() -> Arc<Self> {
         let name = "system:serviceaccount:kube-system:generic-garbage-collector".into();
         Arc::new(Self { name, number: None, roles: None })

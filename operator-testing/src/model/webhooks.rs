@@ -32,6 +32,13 @@ pub(super) struct Webhooks {
     pub(super) converted: Vec<String>,
 }
 
+/// The path at which the operator serves `webhook`.
+pub(super) fn path_of(webhook: &Value) -> &str {
+    let config = &webhook["clientConfig"];
+    let path = config["url"].as_str().unwrap_or(text_at(config, "/service/path"));
+    &path[path.rfind('/').unwrap_or(0)..]
+}
+
 impl<'a> Exchange<'a> {
     /// Passes a write to each webhook of this phase that asks for it. A deletion has no `new`, and a creation no `old`.
     pub(super) fn admit(
@@ -48,12 +55,11 @@ impl<'a> Exchange<'a> {
         let configurations = self.state.webhooks.configurations.iter().filter(|found| found["kind"] == kind);
         for webhook in configurations.flat_map(|found| found["webhooks"].as_array().into_iter().flatten()) {
             let Some((version, request)) = self.review_for(webhook, new.as_deref(), old)? else { continue };
-            let (name, config) = (text_at(webhook, "/name"), &webhook["clientConfig"]);
-            let path = config["url"].as_str().unwrap_or(text_at(config, "/service/path"));
+            let name = text_at(webhook, "/name");
             let mut object = request["object"].clone();
             let body =
                 json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
-            let response = match self.ask(&path[path.rfind('/').unwrap_or(0)..], body)? {
+            let response = match self.ask(path_of(webhook), body)? {
                 Ok(review) => &review["response"],
                 Err(_) if webhook["failurePolicy"] == "Ignore" => continue,
                 Err(problem) => {
@@ -150,7 +156,7 @@ impl<'a> Exchange<'a> {
             "kind": {"group": version.group, "version": version.version(), "kind": version.kind},
             "resource": {"group": version.group, "version": version.version(), "resource": version.plural},
             "subResource": info.subresource, "namespace": info.namespace.as_deref().unwrap_or_default(),
-            "operation": operation, "userInfo": {"username": request.user.name, "groups": ["system:authenticated"]},
+            "operation": operation, "userInfo": {"username": request.user.name, "groups": request.user.groups()},
             "dryRun": self.is_dry_run(), "object": object?, "oldObject": old_object?,
         });
         set(

@@ -207,6 +207,7 @@ impl Exchange<'_> {
         if resource.crd.is_none() {
             Decoder::decode(&resource.schema, &mut new);
         }
+        self.prevent_escalation(&new, None)?;
         self.validate(&new, None)?;
         self.admit(Phase::Validate, Some(&mut new), None)?;
 
@@ -270,6 +271,7 @@ impl Exchange<'_> {
         }
         let mut new =
             self.with_protected_fields(old, if is_same_but_for_times(old, &new) { old.clone() } else { new });
+        self.prevent_escalation(&new, Some(old))?;
         self.validate(&new, Some(old))?;
         self.admit(Phase::Validate, Some(&mut new), Some(old))?;
 

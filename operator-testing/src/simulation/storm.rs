@@ -201,11 +201,22 @@ impl World {
 
     /// Injects the faults whose moment has not come by the end of the scenario, apart from those that need a request.
     /// Returns whether there were any.
-    pub(super) fn strike_the_rest(self: &Arc<Self>) -> bool {
+    pub(crate) fn strike_the_rest(self: &Arc<Self>) -> bool {
         let mut rest = std::mem::take(&mut self.storm.lock().waiting);
         rest.retain(|fault| !fault.kind.is_of_a_request());
         rest.iter().for_each(|planned| self.strike(self.due(*planned), None, "at the end of the scenario"));
         !rest.is_empty()
+    }
+
+    pub(crate) fn is_calm(&self) -> bool {
+        self.calm.is_cancelled()
+    }
+
+    /// Ends every fault that lasts for a while, and waits for the writes that are overdue.
+    pub(crate) async fn become_calm(&self) {
+        self.calm.cancel();
+        self.overdue_writes.close();
+        self.overdue_writes.wait().await;
     }
 
     /// The clock of a new replica. A skewed clock stays within what the election tolerates, and a drifting one does

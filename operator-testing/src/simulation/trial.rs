@@ -105,14 +105,7 @@ impl<'a, Scenario: AsyncFn(&Cluster) -> Result> Stage<'a, Scenario> {
             world.deploy(subject, description)?;
         }
         (self.scenario)(cluster).await?;
-        cluster.settle().await?;
-        if world.strike_the_rest() {
-            cluster.settle().await?;
-        }
-        world.calm.cancel();
-        world.overdue_writes.close();
-        world.overdue_writes.wait().await;
-        cluster.settle().await?;
+        cluster.end_faults().await?;
         if world.case.faults.is_empty() && cluster.rules.second_pass {
             check_restart(cluster, cluster.count(Requests::writes())).await?;
         }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    panic::AssertUnwindSafe,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Replica, Request, Subject,
     cluster::{fleet::Fleet, waiting::Progress},
-    error::Result,
+    error::{Error, Result},
     model::{Model, request::User},
     process::{FAILURE, SUCCESS},
     proxy::{Traffic, relay::Relay},
@@ -223,7 +223,17 @@ impl World {
             if old.description().lock.is_none() {
                 node.group.retired.run_until_cancelled(node.writes_have_landed()).await?;
             }
-            (world.start(old.subject(), old.description(), &node.group).ok(), coming).0
+            let start = AssertUnwindSafe(|| world.start(old.subject(), old.description(), &node.group));
+            let panicked = |_| Err(Error("the function that makes the operator has panicked".into()));
+            if let Err(Error(error)) = catch_unwind(start).unwrap_or_else(panicked) {
+                world
+                    .storm
+                    .lock()
+                    .failure
+                    .get_or_insert(format!("replica {number} cannot be replaced: {error}"));
+            }
+            drop(coming);
+            Some(())
         });
     }
 
@@ -288,7 +298,8 @@ impl World {
 }
 
 /// Sends a review to a replica that is ready, as the webhooks' Service would. Once a fault has struck, a review that
-/// fails is sent again, so that a fault delays the scenario's writes and does not fail them.
+/// fails is sent again, so that a fault delays the scenario's writes and does not fail them. A webhook that fails open
+/// is asked only once, as long as the faults last, since the write then goes on without it.
 async fn review(world: Weak<World>, path: String, body: Vec<u8>) -> Result<Value, String> {
     let (began, mut answer) = (Instant::now(), Err("no replica is ready".to_owned()));
     while let Some(world) = world.upgrade().filter(|_| began.elapsed() < EXTENSION.get() / 2) {
@@ -306,6 +317,9 @@ async fn review(world: Weak<World>, path: String, body: Vec<u8>) -> Result<Value
             if !has_failed || (world.storm.lock().struck.is_empty() && replica.status().is_none()) {
                 break;
             }
+        }
+        if !world.storm.lock().struck.is_empty() && !world.is_calm() && world.model.fails_open(&path) {
+            break;
         }
         sleep((began.elapsed() / 2).clamp(Duration::from_millis(1), Duration::from_secs(1))).await;
     }

@@ -30,6 +30,34 @@ fn a_write_that_a_cluster_would_refuse_fails_whoever_makes_it() -> Outcome {
 }
 
 #[test]
+fn the_size_of_a_text_that_is_not_ascii_is_not_guessed() -> Outcome {
+    let (mut harness, mut crd) = (Harness::new(operator::<Clerk>)?, json!(Order::crd()));
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] =
+        json!([{"rule": "self.spec.item.size() >= 3"}]);
+    harness.apply(&crd).and(harness.apply(&order("a", "tea")))?;
+    assert_has(harness.apply(&order("a", "éé")), &["not ASCII", "Cluster"]);
+    Ok(())
+}
+
+#[test]
+fn the_selector_and_every_container_of_a_workload_are_checked() -> Outcome {
+    let mut harness = Harness::new(operator::<Clerk>)?;
+    let pod = json!({"containers": [{"name": "a", "image": "a"}], "initContainers": [{"name": "b"}]});
+    let spec = json!({"template": {"metadata": {"labels": {"app": "a"}}, "spec": pod}});
+    let mut object =
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "a"}, "spec": spec});
+    assert_has(harness.apply(&object), &["spec.selector: Required", "initContainers[0].image"]);
+    object["spec"]["selector"] =
+        json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["b"]}]});
+    assert_has(harness.apply(&object), &["does not match template"]);
+    let spec = json!({"schedule": "@daily", "jobTemplate": {"spec": spec}});
+    let object =
+        json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "a"}, "spec": spec});
+    assert_has(harness.apply(&object), &["spec.jobTemplate.spec.template.spec.initContainers[0].image"]);
+    Ok(())
+}
+
+#[test]
 fn children_go_with_their_owner_and_objects_with_their_namespace_or_their_crd() -> Outcome {
     let mut harness = Harness::new(operator::<Clerk>)?;
     let [a, mut b, c] = ["a", "b", "c"].map(|name| order(name, "tea"));

@@ -40,7 +40,7 @@ impl Fixture {
             &KindInfo::of::<ConfigMap>(),
             store,
             &Change { key: key(name), old, new },
-            Relevance { is_key: true, is_member: true },
+            Relevance { is_key: true, was_key: false, is_member: true },
         );
     }
 
@@ -95,7 +95,7 @@ fn a_change_wakes_its_own_key_and_marks_the_queue_dirty_unless_the_key_is_not_ou
         &KindInfo::of::<ConfigMap>(),
         OWN,
         &change,
-        Relevance { is_key: false, is_member: true },
+        Relevance { is_key: false, was_key: false, is_member: true },
     );
     fixture.change(OTHER, 1, None, Some(1));
     assert_eq!((fixture.state_of(1), fixture.scheduler.take_dirty()), (KeyState::AtRest, vec![]));

@@ -56,7 +56,7 @@ pub(crate) async fn add_finalizer(cx: &LiveCx, owner: &Owner<'_>) -> Result<(), 
 }
 
 /// Deletes the children of `fields` that have no owner reference, and then the objects of the controller's sets.
-/// Returns whether any child was kept because it is never pruned.
+/// Returns whether any child was kept because pruning spares it.
 pub(crate) async fn run(
     cx: &Cx,
     fields: &[Arc<ChildField>],
@@ -82,31 +82,41 @@ pub(crate) async fn run(
 }
 
 /// Deletes each of the owner's children in `field` that `is_meant`. One failure does not stop the others. Returns
-/// whether one was kept because it is never pruned.
+/// whether one was kept because pruning spares it.
 pub(in crate::write) async fn delete_all(
     cx: &LiveCx,
     field: &ChildField,
     owner: &Record,
     is_meant: impl Fn(&Record) -> bool,
 ) -> Result<bool, ClusterError> {
-    let is_going = |child: &Record| is_meant(child) && is_to_go_with(cx, child, owner);
+    let is_going = |child: &Record| is_meant(child) && is_to_go_with(cx, field, child, owner);
     let (mut result, mut has_kept_any) = (Ok(()), false);
     for child in &field.candidates(cx, &owner.uid) {
         if is_going(child) {
             result = result.and(prune::delete(cx, field, child, is_going).await);
         } else {
-            has_kept_any |= is_meant(child) && goes_with(child, &owner.uid) && prune::is_never_pruned(child);
+            has_kept_any |= is_meant(child) && goes_with(child, &owner.uid) && is_spared(cx, field, child);
         }
     }
     result.map(|()| has_kept_any)
 }
 
 /// Whether the teardown deletes `child`. For an owner that is only deselected, that counts as pruning.
-pub(in crate::write) fn is_to_go_with(cx: &LiveCx, child: &Record, owner: &Record) -> bool {
+pub(in crate::write) fn is_to_go_with(
+    cx: &LiveCx,
+    field: &ChildField,
+    child: &Record,
+    owner: &Record,
+) -> bool {
     child.managed(false).any(|entry| *entry.manager == **cx.manager())
         && goes_with(child, &owner.uid)
         && !is_retained(child)
-        && (owner.deleting || !prune::is_never_pruned(child))
+        && (owner.deleting || !is_spared(cx, field, child))
+}
+
+/// Whether pruning leaves `child` as it is.
+fn is_spared(cx: &LiveCx, field: &ChildField, child: &Record) -> bool {
+    prune::is_never_pruned(child) || field.is_out_of_reach(cx, child)
 }
 
 /// Waits until no write of unknown outcome can still create a child for the owner. Nothing would ever delete a child

@@ -204,6 +204,13 @@ async fn write(
     SetMember { kind, key, desired }: &SetMember,
     method: ApplyMethod,
 ) -> Result<Option<Arc<Record>>, ClusterError> {
+    // The set may have created or labelled the namespace a moment ago.
+    cx.reader().check_selected(kind, key.namespace()).map_err(|_| {
+        ClusterError::waiting(format_args!(
+            "the namespace {} to be served",
+            key.namespace().unwrap_or_default()
+        ))
+    })?;
     let mut cached = None;
     if let ChildSource::Opened(watch) = &field.source {
         members::until_listed(watch).await?;

@@ -1,7 +1,8 @@
 //! Checks a set's objects as a whole, and finds the kind and the key of each, before any of them is applied.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{SetField, members, order::ApplyStage};
@@ -72,6 +73,9 @@ pub(super) async fn resolve(
             )));
         }
         let key = key_of(cx, given, &kind, owner)?;
+        cx.reader().check_selected(&kind, key.namespace()).or_else(|error| {
+            if will_be_served(cx, rendered, key.namespace()) { Ok(()) } else { Err(error) }
+        })?;
         if let Some(first) = origins.insert((kind.to_string(), key.clone()), origin) {
             return Err(given.error(format_args!("is the same object as {first}. Rename or remove one")));
         }
@@ -143,6 +147,22 @@ fn key_of(cx: &Cx, given: &Rendered, kind: &KindInfo, owner: &Owner) -> Result<O
         None => Err(given.error("has no namespace, and neither has its owner. Set `metadata.namespace`")),
         Some(namespace) if !watched.is_empty() && !watched.contains(namespace) => Err(given
             .error(format_args!("is in {namespace:?}, which is not watched. Add it to --watch-namespace"))),
-        namespace => cx.reader().check_selected(kind, namespace).map(|()| ObjectKey::new(namespace, name)),
+        namespace => Ok(ObjectKey::new(namespace, name)),
     }
+}
+
+/// Whether the set has the Namespace `name` itself, with labels that the operator's selector chooses.
+fn will_be_served(cx: &Cx, rendered: &[Rendered], name: Option<&str>) -> bool {
+    let selector = cx.term().caches().selected_namespaces().map(|selected| &selected.selector);
+    rendered.iter().any(|Rendered { object, .. }| {
+        object["apiVersion"] == "v1"
+            && object["kind"] == "Namespace"
+            && object["metadata"]["name"].as_str() == name
+            && selector.is_some_and(|selector| {
+                let mut labels: BTreeMap<String, String> =
+                    Deserialize::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
+                labels.extend(name.map(|name| ("kubernetes.io/metadata.name".into(), name.into())));
+                selector.matches_labels(&labels)
+            })
+    })
 }

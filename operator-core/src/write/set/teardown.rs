@@ -68,7 +68,7 @@ pub(in crate::write) async fn run(
                 deleted => drop(deleted?),
             }
             if stage_of(field).is_awaited() {
-                let is_going = |child: &Record| teardown::is_to_go_with(cx, child, owner);
+                let is_going = |child: &Record| teardown::is_to_go_with(cx, field, child, owner);
                 awaited = awaited.and(prune::check_gone(cx, field, &owner.uid, is_going));
             }
         }

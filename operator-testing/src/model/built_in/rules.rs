@@ -1,6 +1,9 @@
 //! How the API server treats each built-in kind, where its documents do not say. Of the validation of built-in kinds,
 //! the model has only the checks below and those of the metadata.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::model::{metadata::NameRule, refusal::FieldError, resources::Resource};
@@ -121,16 +124,21 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
     }
     if matches!(kind, "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet") {
         let labels = &new["spec"]["template"]["metadata"]["labels"];
-        let mut selected = new["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
+        let selector = LabelSelector::deserialize(&new["spec"]["selector"]).ok();
+        errors.extend(selector.is_none().then(|| FieldError::required("spec.selector")));
+        let is_missed = selector
+            .and_then(|selector| Selector::try_from(selector).ok())
+            .is_none_or(|selector| !selector.matches(&Deserialize::deserialize(labels).unwrap_or_default()));
         let rule = "`selector` does not match template `labels`";
-        let is_missed = selected.any(|(key, value)| labels[key] != *value);
         errors.extend(is_missed.then(|| FieldError::invalid("spec.template.metadata.labels", labels, rule)));
     }
+    let at = |object: &Value, path: &str| path.split('.').fold(object, |value, name| &value[name]).clone();
     if matches!(&*resource.group, "apps" | "batch") {
-        check_pod(&new["spec"]["template"]["spec"], &mut errors);
+        let path =
+            if kind == "CronJob" { "spec.jobTemplate.spec.template.spec" } else { "spec.template.spec" };
+        check_pod(&at(new, path), path, &mut errors);
     }
     let Some(old) = old else { return errors };
-    let at = |object: &Value, path: &str| path.split('.').fold(object, |value, name| &value[name]).clone();
     let changed =
         |paths: &'static str| paths.split_whitespace().filter(|path| at(old, path) != at(new, path));
     let immutable = match kind {
@@ -157,30 +165,30 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
             "updates to statefulset spec for fields other than 'replicas', 'ordinals', 'template', 'updateStrategy', \
              'revisionHistoryLimit', 'persistentVolumeClaimRetentionPolicy' and 'minReadySeconds' are forbidden",
         ),
-        "PersistentVolumeClaim" => {
-            {
-                // A claim with no class may still get one.
-                let has_class = old["spec"]["storageClassName"].is_string();
-                let frozen = if has_class {
-                    "spec.accessModes spec.selector spec.storageClassName"
-                } else {
-                    "spec.accessModes spec.selector"
-                };
-                (frozen, Some("spec"), "spec is immutable after creation")
-            }
-        }
+        "PersistentVolumeClaim" => (
+            "spec.accessModes spec.dataSource spec.selector spec.storageClassName spec.volumeMode spec.volumeName",
+            Some("spec"),
+            "spec is immutable after creation",
+        ),
         _ => ("", None, ""),
     };
-    errors.extend(changed(frozen).map(|path| FieldError::forbidden(field.unwrap_or(path), rule)));
+    // A claim with no class or volume may still get one.
+    let is_first_value =
+        |path: &&str| matches!(*path, "spec.storageClassName" | "spec.volumeName") && at(old, path).is_null();
+    errors.extend(
+        changed(frozen)
+            .filter(|path| !is_first_value(path))
+            .map(|path| FieldError::forbidden(field.unwrap_or(path), rule)),
+    );
     errors.dedup();
     errors
 }
 
-fn check_pod(pod: &Value, errors: &mut Vec<FieldError>) {
+fn check_pod(pod: &Value, path: &str, errors: &mut Vec<FieldError>) {
     let items = |list: &str| pod[list].as_array().map_or(&[][..], Vec::as_slice);
     for list in ["volumes", "containers"] {
         for (index, item) in items(list).iter().enumerate() {
-            let field = format!("spec.template.spec.{list}[{index}].name");
+            let field = format!("{path}.{list}[{index}].name");
             if items(list)[..index].iter().any(|earlier| earlier["name"] == item["name"]) {
                 errors.push(FieldError::new(
                     "FieldValueDuplicate",
@@ -190,8 +198,10 @@ fn check_pod(pod: &Value, errors: &mut Vec<FieldError>) {
             }
         }
     }
-    for (index, container) in items("containers").iter().enumerate() {
-        let field = |name: &str| format!("spec.template.spec.containers[{index}].{name}");
+    let containers =
+        |list| items(list).iter().enumerate().map(move |(index, container)| (list, index, container));
+    for (list, index, container) in containers("containers").chain(containers("initContainers")) {
+        let field = |name: &str| format!("{path}.{list}[{index}].{name}");
         if container["image"].as_str().is_none_or(str::is_empty) {
             errors.push(FieldError::required(&field("image")));
         }

@@ -152,7 +152,7 @@ const WIDGET: Kind = Kind {
     versions: &["/apis/model.example.com/v1", "/apis/model.example.com/v1", "/apis/model.example.com/v2"],
     kind: "Widget",
     plural: "widgets",
-    field_selectors: &["spec.colour=red", "spec.colour!=red", "spec.size=1"],
+    field_selectors: &["spec.colour=red", "spec.colour!=red", "spec.size=1", "spec.size=0", "spec.size="],
     template: |_| {
         let part = |name| json!({"name!": ["?", name, null], "zone": ["?", "a", "b"], "count": ["?", ["|", 1, 2, 3], -1], "unknown": 1});
         let condition = |type_| json!({"type!": type_, "status!": ["?", ["|", "True", "False"], "Maybe"]});

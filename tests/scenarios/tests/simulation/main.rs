@@ -144,15 +144,19 @@ async fn play(cluster: &Cluster, script: u64) -> Result {
             cluster.apply(&Widget::with(name, random.choice(["red", "blue"]).unwrap()).on(&shelves)).await?;
         }
         match random.u8(..3) {
-            0 if step < 5 => {}
-            1 if step < 5 => tokio::time::sleep(std::time::Duration::from_millis(random.u64(..30))).await,
+            _ if step == 5 => {}
+            0 => {}
+            1 => tokio::time::sleep(std::time::Duration::from_millis(random.u64(..30))).await,
             _ => {
                 cluster.settle().await?;
                 check_converged(cluster, &outside, controllers).await?;
             }
         }
     }
-    Ok(())
+    cluster.settle().await?;
+    check_converged(cluster, &outside, controllers).await?;
+    cluster.end_faults().await?;
+    check_converged(cluster, &outside, controllers).await
 }
 
 /// Runs one simulation for each script. `usual` are the scripts that run by default, with `cases` each.

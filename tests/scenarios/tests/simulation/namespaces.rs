@@ -161,3 +161,99 @@ async fn no_group_is_emptied_and_no_groups_child_is_pruned_because_a_namespace_l
     })
     .await
 }
+
+/// Each Widget of the group has a ConfigMap beside the Widget `shop/shop`, which names the group.
+#[derive(Controller)]
+struct Gatherer(Cache<Widget>, Owned<ConfigMap>);
+
+#[hooks]
+impl Gatherer {
+    #[reconcile_all(group_by = |_: &Widget| Key::new("shop", "shop"), debounce = "1ms")]
+    async fn gather(&self, cx: &Cx, widgets: &Group<Widget, Key<Widget>>) -> Result<()> {
+        let Ok(Some(owner)) = self.0.get(cx, widgets.key().clone()) else { return Ok(()) };
+        let others = widgets.iter().filter(|widget| widget.name_any() != "shop");
+        Ok(self.1.apply_only(cx, &owner, others.map(|widget| page(&widget.name_any()))).await.map(drop)?)
+    }
+}
+
+#[tokio::test]
+async fn a_group_writes_nothing_in_the_namespace_of_its_key_once_that_has_left() -> operator_testing::Result {
+    calmly(1, async |cluster: &Cluster| {
+        start::<Gatherer>(cluster).await?;
+        relabel(cluster, "shop", false).await?;
+        relabel(cluster, "blog", true).await?;
+        assert_eq!(pages(cluster).await, ["shop/default"]);
+        Ok(())
+    })
+    .await
+}
+
+#[derive(Controller)]
+struct Lodger(#[handle(cross_namespace)] Owned<ConfigMap>);
+
+#[hooks]
+impl Lodger {
+    fn is_blue(&self, _: &Cx, widget: &Widget) -> Result<bool> {
+        Ok(widget.spec.value == "blue")
+    }
+
+    #[reconcile(only_if = Self::is_blue, prune_deselected)]
+    async fn lodge(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        Ok(self.0.apply_only(cx, widget, [page("near"), page_in("shop", "far")]).await.map(drop)?)
+    }
+}
+
+#[tokio::test]
+async fn a_deselected_owner_keeps_its_child_in_a_namespace_that_has_left_until_it_is_deleted()
+-> operator_testing::Result {
+    calmly(1, async |cluster: &Cluster| {
+        start::<Lodger>(cluster).await?;
+        cluster.apply(&Widget::with("default", "red")).await?;
+        cluster.settle().await?;
+        assert_eq!(pages(cluster).await, [""; 0]);
+
+        cluster.apply(&Widget::with("default", "blue")).await?;
+        cluster.settle().await?;
+        label(cluster, "shop", false).await?;
+        cluster.apply(&Widget::with("default", "red")).await?;
+        cluster.settle().await?;
+        assert_eq!(pages(cluster).await, ["shop/far"]);
+        cluster.delete::<Widget>("default").await?;
+        cluster.settle().await?;
+        assert_eq!(pages(cluster).await, [""; 0]);
+        Ok(())
+    })
+    .await
+}
+
+#[derive(Controller)]
+#[controller(shares_cluster_objects)]
+struct Founder(#[handle(kinds = ["namespaces", "configmaps"])] OwnedSet);
+
+#[hooks]
+impl Founder {
+    #[reconcile]
+    async fn found(&self, cx: &Cx, shelf: &Shelf) -> Result<()> {
+        let objects = "
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: page, namespace: new}
+---
+apiVersion: v1
+kind: Namespace
+metadata: {name: new, labels: {served: 'true'}}
+";
+        Ok(self.0.apply_only(cx, shelf, Manifests::new().yaml("the objects", objects)).await.map(drop)?)
+    }
+}
+
+#[tokio::test]
+async fn a_set_can_create_a_namespace_that_matches_and_then_fill_it() -> operator_testing::Result {
+    calmly(1, async |cluster: &Cluster| {
+        cluster.apply(&Shelf::with("s", "")).await?;
+        start::<Founder>(cluster).await?;
+        assert_eq!(pages(cluster).await, ["new/page"]);
+        Ok(())
+    })
+    .await
+}

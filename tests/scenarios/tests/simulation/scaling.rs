@@ -124,7 +124,8 @@ async fn play(cluster: &Cluster, script: u64) -> operator_testing::Result {
             tokio::time::sleep(Duration::from_millis(random.u64(..30))).await;
         }
     }
-    Ok(())
+    cluster.end_faults().await?;
+    check_converged(cluster, &outside, controllers).await
 }
 
 /// Checks that a Widget in a namespace that has left is not reconciled.

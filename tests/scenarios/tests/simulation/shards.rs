@@ -363,3 +363,53 @@ async fn a_release_that_stops_sharding_a_controller_waits_for_its_shards() -> op
     })
     .await
 }
+
+/// A Widget with the shelf `set` has a set, and every Widget gets a status.
+#[derive(Controller)]
+#[controller(sharded)]
+struct Installer(#[handle(kinds = ["configmaps"])] OwnedSet, StatusWriter<Widget>);
+
+#[hooks]
+impl Installer {
+    #[reconcile]
+    async fn install(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        if widget.spec.shelves == ["set"] {
+            let page = "{apiVersion: v1, kind: ConfigMap, metadata: {name: page}}";
+            self.0.apply_only(cx, widget, Manifests::new().yaml("the page", page)).await?;
+        }
+        Ok(self.1.set(cx, widget, WidgetStatus::seen(&widget.spec.value)).await?)
+    }
+}
+
+#[tokio::test]
+async fn a_set_whose_kind_cannot_be_listed_holds_up_no_shard_that_arrives() -> operator_testing::Result {
+    calmly(1, async |cluster: &Cluster| {
+        cluster.apply(&Widget::with("w0", "old").on(&["set"])).await?;
+        let mut replicas = Vec::new();
+        for _ in 0..2 {
+            replicas.push(cluster.run(operator::<Installer>(&Notes::default(), 2)).await?);
+        }
+        cluster.settle().await?;
+        let lists = || Requests::verb(Verb::List).of::<ConfigMap>();
+        let has_set =
+            |replica: &Replica| cluster.open_watches(Requests::all().of::<ConfigMap>().by(replica)) > 0;
+        let other = replicas.iter().find(|replica| !has_set(replica)).unwrap();
+        let refusal = cluster.inject(lists(), operator_testing::Fault::Refuse(500));
+        other.crash().await;
+        sleep(LEASE * 2).await;
+        for name in (1..20).map(|number| format!("w{number}")) {
+            cluster.apply(&Widget::with(&name, "new")).await?;
+            cluster.wait_for(&name, |widget: &Widget| widget.seen().is_some()).await?;
+        }
+        cluster.apply(&Widget::with("w0", "new").on(&["set"])).await?;
+        sleep(LEASE).await;
+        assert_eq!(
+            cluster.get::<Widget>("w0").await?.seen(),
+            Some("old"),
+            "a set has used an outdated cache"
+        );
+        drop(refusal);
+        cluster.wait_for("w0", |widget: &Widget| widget.seen() == Some("new")).await.map(drop)
+    })
+    .await
+}
