@@ -177,7 +177,12 @@ impl Directory {
         let metadata = named(format!("group-{}", widgets.key()), "default");
         let data = Some(widgets.iter().map(|widget| (widget.name_any(), String::new())).collect());
         let page = ConfigMap { metadata, data, ..ConfigMap::default() };
-        match self.0.get(cx, Key::of(&page))? {
+        // An emptied group can run again after a failover, when the namespace may no longer match the selector.
+        let old = self.0.get(cx, Key::of(&page)).map_err(|error| match error.kind() {
+            ErrorKind::NotWatched => Error::waiting("the namespace to be served"),
+            _ => error.into(),
+        });
+        match old? {
             _ if !widgets.is_empty() => drop(self.1.apply(cx, page).await?),
             Some(old) => drop(self.1.delete(cx, &old).await?),
             None => {}
