@@ -38,7 +38,9 @@ pub(super) async fn run(
         (format!("missing kinds (`{name} crds` prints the CRDs that are its own)"), &required),
         (format!("missing webhook configurations (`{name} manifests` prints them)"), &configurations),
         (
-            format!("missing rights (`{name} rbac --namespace {namespace}` prints the roles)"),
+            format!(
+                "missing rights (`{name} rbac --namespace {namespace}` prints the roles, given the same flags)"
+            ),
             &lacking.lines(),
         ),
     ];

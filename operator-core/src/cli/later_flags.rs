@@ -16,7 +16,7 @@ pub(super) fn add(command: Command, operator: &Operator) -> Command {
     let selector = Arg::new(SELECTOR)
         .long("watch-namespace-selector")
         .value_name("SELECTOR")
-        .value_parser(|text: &str| Selectors::parse(text, "").map(|_| text.to_owned()))
+        .value_parser(parse_selector)
         .help_heading("Cluster")
         .help("Serve only the namespaces with these labels, such as `team=shop,!legacy`, for as long as they have them");
     let shards = Arg::new(SHARDS)
@@ -31,6 +31,13 @@ pub(super) fn add(command: Command, operator: &Operator) -> Command {
     [(selector, Some("WATCH_NAMESPACE_SELECTOR")), (shards, shards_variable)]
         .into_iter()
         .fold(command, add_if_free)
+}
+
+fn parse_selector(text: &str) -> Result<String, String> {
+    match Selectors::parse(text, "")?.is_empty() {
+        true => Err("it is empty. To serve every namespace, leave the flag out".into()),
+        false => Ok(text.into()),
+    }
 }
 
 fn add_if_free(command: Command, (flag, variable): (Arg, Option<&'static str>)) -> Command {
@@ -50,9 +57,7 @@ fn add_if_free(command: Command, (flag, variable): (Arg, Option<&'static str>)) 
 
 /// Overrides the settings that `operator` was built with.
 pub(super) fn apply(matches: &ArgMatches, operator: &mut Operator) {
-    if let Some(selector) =
-        matches.try_get_one::<String>(SELECTOR).ok().flatten().filter(|text| !text.trim().is_empty())
-    {
+    if let Ok(Some(selector)) = matches.try_get_one::<String>(SELECTOR) {
         operator.namespace_selector.clone_from(selector);
     }
     if let Ok(Some(count)) = matches.try_get_one(SHARDS) {

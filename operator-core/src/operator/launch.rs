@@ -84,7 +84,9 @@ impl Operator {
         let is_sharded = self.is_sharded();
         let Self { name, mut declarations, specs, mut candidacy, .. } = self;
         declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
-        let remedy = format!("Grant the roles that `{name} rbac --namespace {own}` prints");
+        let remedy = format!(
+            "Grant the roles that `{name} rbac --namespace {own}` prints when it is given the operator's flags"
+        );
         declarations.values.fill()?;
         let (env, namespaces) = (connector.env.clone(), Namespaces { own, watched: self.watched });
         let connector =

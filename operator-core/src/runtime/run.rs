@@ -53,6 +53,7 @@ impl RunGuard {
             attempt = item.attempt,
             cause = %item.cause,
             run_id = trace.number,
+            shard = Some(term.role().shard()).filter(|shard| shard.count() > 1).map(|shard| shard.index()),
         );
         let kind = RunKind::Keyed(self.id.clone(), item.clone());
         let cx = &self.report.insert(RunReport::begin(&driver.cx, kind, trace, span.clone(), stop)).cx;

@@ -193,6 +193,7 @@ fn what_cannot_be_sharded_safely_is_refused_with_the_reason() {
         ("--shards=0", "from 1 to 1024"),
         ("--shards=-1", "from 1 to 1024"),
         ("--watch-namespace-selector=a in (", "is not a label selector"),
+        ("--watch-namespace-selector=", "To serve every namespace, leave the flag out"),
     ] {
         let output = std::process::Command::new(SUBJECT).args([flag, "describe"]).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
