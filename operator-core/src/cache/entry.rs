@@ -83,8 +83,8 @@ impl Codec {
 
 impl Entry {
     /// An entry that only shows that the object exists. See [`residency`](super::residency).
-    pub(super) fn stub(record: &Record) -> Self {
-        Self { record: Arc::new(record.stub()), decoded: None, error: None, parts: None }
+    pub(super) fn stub(record: Record) -> Self {
+        Self { record: Arc::new(record), decoded: None, error: None, parts: None }
     }
 
     pub(crate) fn is_stub(&self) -> bool {

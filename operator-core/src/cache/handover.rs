@@ -143,9 +143,7 @@ fn name_of(informer: &Informer) -> String {
 
 /// Hashes the UID and resource version of each object in the informer's scope, in key order.
 fn digest(store: &Store, informer: &Informer) -> String {
-    let entries = store.entries(informer.scope.as_deref());
-    let lines = entries.flat_map(|entry| [&entry.record.uid, entry.record.version.as_str()]);
-    format!("{:016x}", digest::of_lines(lines))
+    format!("{:016x}", digest::of_lines(store.stamps(informer.scope.as_deref()).flatten()))
 }
 
 #[cfg(test)]

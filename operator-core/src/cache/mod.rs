@@ -4,7 +4,7 @@
 //!
 //! - [`parser`] turns the JSON of one object into a [`record`], whose [`text`] may be compressed.
 //! - [`entry`] decodes a record as one Rust type, and [`parts`] hashes its spec, status, labels and annotations.
-//! - [`store`] holds the entries of one Rust type and view.
+//! - [`store`] holds the entries of one Rust type and view, each in one of the forms in [`held`].
 //! - [`informer`] is the state of one list-and-watch loop.
 //! - [`shared`] puts a store behind a lock, and connects it to its informers and subscribers.
 //! - [`catalog`] lists the stores that controllers declare, and [`opened`] has the watches that are opened at run time.
@@ -16,6 +16,7 @@ pub(crate) mod caches;
 pub(crate) mod catalog;
 pub(crate) mod entry;
 pub(crate) mod handover;
+mod held;
 pub(crate) mod informer;
 pub(crate) mod namespaces;
 pub(crate) mod opened;
@@ -32,6 +33,7 @@ pub(crate) use self::{
     catalog::{Catalog, Namespaces},
     entry::{AnyObject, DecodeError, Decoder, Entry, Grouping, GroupingId},
     handover::Handover,
+    held::HeldObject,
     informer::{Definition, Informer, InformerHold, InformerState, Origin, Presence},
     namespaces::{NamespaceStanding, SelectedNamespaces},
     opened::{OpenWatch, WatchUpdate},

@@ -89,12 +89,17 @@ impl Record {
 
     /// Returns the record with only its identity and its version.
     pub(super) fn stub(&self) -> Self {
+        let bare = Self::without_content(self.key.clone(), self.uid.clone(), self.version.clone());
+        Self { deleting: self.deleting, orphans_children: self.orphans_children, ..bare }
+    }
+
+    pub(super) fn without_content(key: ObjectKey, uid: Box<str>, version: Version) -> Self {
         Self {
-            key: self.key.clone(),
-            uid: self.uid.clone(),
-            version: self.version.clone(),
-            deleting: self.deleting,
-            orphans_children: self.orphans_children,
+            key,
+            uid,
+            version,
+            deleting: false,
+            orphans_children: false,
             labels: Box::default(),
             text: Text::Plain(Box::default()),
             managed: None,

@@ -205,19 +205,17 @@ impl SharedStore {
         let whole = is_to_decode.then(|| self.decoder.entry(record.clone())).filter(|entry| {
             routes.is_none_or(|routes| routes.by_group.is_empty() || residency.needs(routes, entry))
         });
-        whole.map(Arc::new).or(known).unwrap_or_else(|| Arc::new(Entry::stub(record)))
+        whole.map(Arc::new).or(known).unwrap_or_else(|| Arc::new(Entry::stub(record.stub())))
     }
 
     fn known(&self, record: &Record) -> Option<Arc<Entry>> {
-        self.read(|store| store.get(&record.key).cloned())
-            .filter(|known| known.record.is_same_version(record))
+        self.read(|store| store.get(&record.key)).filter(|known| known.record.is_same_version(record))
     }
 
     /// Replaces the objects of the shards that are no longer resident with stubs.
     pub(super) fn unload(&self) {
         let Some(routes) = self.routes_in_force() else { return };
-        let mut entries =
-            self.read(|store| Vec::from_iter(store.entries(None).filter(|entry| !entry.is_stub()).cloned()));
+        let mut entries = self.read(|store| Vec::from_iter(store.entries(None).cloned()));
         entries.retain(|entry| !self.policy.residency.needs(routes, entry));
         for entry in entries.iter().take_while(|_| self.routes_in_force().is_some()) {
             self.store.lock().unload(entry);

@@ -11,6 +11,7 @@ use std::{
 
 use super::{
     entry::{Entry, GroupingId},
+    held::HeldObject,
     record::Record,
 };
 use crate::types::{HashMap, ObjectKey, Version};
@@ -62,7 +63,7 @@ impl ReplyAheadOfWatch {
 
 #[derive(Default)]
 pub(crate) struct Store {
-    entries: BTreeMap<ObjectKey, Arc<Entry>>,
+    objects: BTreeMap<ObjectKey, HeldObject>,
     groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeMap<ObjectKey, Arc<Entry>>>>,
     undecodable: BTreeSet<ObjectKey>,
     ahead: BTreeMap<ObjectKey, ReplyAheadOfWatch>,
@@ -75,21 +76,37 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn get(&self, key: &ObjectKey) -> Option<&Arc<Entry>> {
-        self.entries.get(key)
+    /// The entry of `key`, which may be a stub.
+    pub(crate) fn get(&self, key: &ObjectKey) -> Option<Arc<Entry>> {
+        self.objects.get_key_value(key).map(|(key, held)| held.entry(key))
     }
 
-    /// The entries of one namespace, or of all, in the order of their keys.
+    /// The whole entries of one namespace, or of all, in the order of their keys. Stubs are left out.
     pub(crate) fn entries<'a>(&'a self, namespace: Option<&'a str>) -> impl Iterator<Item = &'a Arc<Entry>> {
-        self.entries
+        self.within(namespace).filter_map(|(_, held)| held.whole())
+    }
+
+    pub(crate) fn stubs<'a>(&'a self, namespace: Option<&'a str>) -> impl Iterator<Item = Arc<Entry>> {
+        self.within(namespace).filter(|(_, held)| held.whole().is_none()).map(|(key, held)| held.entry(key))
+    }
+
+    /// The UID and the resource version of each object, stubs included, in the order of their keys.
+    pub(crate) fn stamps<'a>(&'a self, namespace: Option<&'a str>) -> impl Iterator<Item = [&'a str; 2]> {
+        self.within(namespace).map(|(_, held)| held.stamp())
+    }
+
+    fn within<'a>(
+        &'a self,
+        namespace: Option<&'a str>,
+    ) -> impl Iterator<Item = (&'a ObjectKey, &'a HeldObject)> {
+        self.objects
             .range(ObjectKey::new(namespace, "")..)
             .take_while(move |(key, _)| key.is_within(namespace))
-            .map(|(_, entry)| entry)
     }
 
     /// The entries whose newest version does not decode.
     pub(crate) fn undecodable(&self) -> impl Iterator<Item = &Arc<Entry>> {
-        self.undecodable.iter().filter_map(|key| self.get(key))
+        self.undecodable.iter().filter_map(|key| self.objects.get(key)?.whole())
     }
 
     /// The entries of which no version has decoded. They belong to no group.
@@ -98,7 +115,7 @@ impl Store {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.entries.len()
+        self.objects.len()
     }
 
     /// The groups that have members.
@@ -143,31 +160,38 @@ impl Store {
         self.replies
     }
 
-    /// Replaces the contents of `scope` with a complete list, and returns the differences.
+    /// Replaces the contents of `scope` with a complete list, and returns the differences. The new stubs of a first
+    /// list are not among them, since no key can have read their absence.
     pub(crate) fn listed(
         &mut self,
         scope: &NamespaceScope,
-        entries: Vec<Arc<Entry>>,
+        objects: Vec<(ObjectKey, HeldObject)>,
         version: Version,
         requested_at: ReplyMark,
     ) -> Vec<Change> {
-        let mut listed: BTreeMap<_, _> =
-            entries.into_iter().map(|entry| (entry.record.key.clone(), entry)).collect();
+        let mut listed = BTreeMap::from_iter(objects);
         // The list supersedes every reply from before its request, even if an etcd restore took versions backwards.
         self.ahead.retain(|key, ahead| {
-            let still_listed = || listed.get(key).is_some_and(|entry| ahead.supersedes(&entry.record));
+            let still_listed =
+                || listed.get(key).is_some_and(|held| ahead.supersedes(&held.entry(key).record));
             let missed = ahead.version > version || (ahead.gone.is_some() && still_listed());
             !key.is_within(scope.as_deref()) || (ahead.mark > requested_at && missed)
         });
         listed.retain(|key, _| !self.ahead.contains_key(key));
         let vanished: Vec<_> = self
-            .entries(scope.as_deref())
-            .map(|entry| entry.record.key.clone())
+            .within(scope.as_deref())
+            .map(|(key, _)| key.clone())
             .filter(|key| !listed.contains_key(key) && !self.ahead.contains_key(key))
             .collect();
-        self.progress.insert(scope.clone(), version);
+        let is_first = self.progress.insert(scope.clone(), version).is_none();
         let mut changes: Vec<_> = vanished.iter().filter_map(|key| self.remove(key)).collect();
-        changes.extend(listed.into_values().filter_map(|entry| self.put(entry)));
+        for (key, held) in listed {
+            match held {
+                HeldObject::Whole(entry) => changes.extend(self.put(entry)),
+                stub if is_first && !self.objects.contains_key(&key) => _ = self.objects.insert(key, stub),
+                stub => changes.extend(self.put(stub.entry(&key))),
+            }
+        }
         changes
     }
 
@@ -220,8 +244,8 @@ impl Store {
 
     /// Replaces `entry` with its stub, unless the object has changed meanwhile.
     pub(super) fn unload(&mut self, entry: &Arc<Entry>) {
-        if self.get(&entry.record.key).is_some_and(|shown| Arc::ptr_eq(shown, entry)) {
-            self.exchange(Arc::new(Entry::stub(&entry.record)));
+        if self.get(&entry.record.key).is_some_and(|shown| Arc::ptr_eq(&shown, entry)) {
+            self.exchange(Arc::new(Entry::stub(entry.record.stub())));
         }
     }
 
@@ -249,7 +273,8 @@ impl Store {
     /// Applies a reply that says that an object is gone. `last` is any known version of that object.
     pub(crate) fn replied_gone(&mut self, last: &Record) -> Option<Change> {
         let progress = self.progress_at(&last.key)?;
-        let shown = self.get(&last.key).map(|entry| &entry.record).filter(|shown| shown.uid == last.uid);
+        let shown =
+            self.get(&last.key).map(|entry| entry.record.clone()).filter(|shown| shown.uid == last.uid);
         let version = match shown {
             Some(shown) if shown.version > last.version => shown.version.clone(),
             Some(_) => last.version.clone(),
@@ -298,22 +323,23 @@ impl Store {
 
     fn put(&mut self, mut entry: Arc<Entry>) -> Option<Change> {
         let key = entry.record.key.clone();
-        let old = match self.entries.entry(key.clone()) {
+        let old = match self.objects.entry(key.clone()) {
             Slot::Vacant(slot) => {
-                slot.insert(entry.clone());
+                slot.insert(entry.clone().into());
                 None
             }
-            Slot::Occupied(slot) if slot.get().record.is_same_version(&entry.record) => {
-                if slot.get().is_stub() && !entry.is_stub() {
-                    self.exchange(entry);
-                }
-                return None;
-            }
             Slot::Occupied(mut slot) => {
-                if entry.error.is_some() && slot.get().record.uid == entry.record.uid {
-                    Arc::make_mut(&mut entry).decoded = slot.get().decoded.clone();
+                let old = slot.get().entry(&key);
+                if old.record.is_same_version(&entry.record) {
+                    if old.is_stub() && !entry.is_stub() {
+                        self.exchange(entry);
+                    }
+                    return None;
+                } else if entry.error.is_some() && old.record.uid == entry.record.uid {
+                    Arc::make_mut(&mut entry).decoded = old.decoded.clone();
                 }
-                Some(slot.insert(entry.clone()))
+                slot.insert(entry.clone().into());
+                Some(old)
             }
         };
         old.iter().for_each(|old| self.unindex(old));
@@ -323,7 +349,8 @@ impl Store {
 
     /// Replaces a stub with the whole object, or the other way round. The object has not changed, so nobody is told.
     fn exchange(&mut self, entry: Arc<Entry>) {
-        self.entries.insert(entry.record.key.clone(), entry.clone()).inspect(|old| self.unindex(old));
+        let old = self.objects.insert(entry.record.key.clone(), entry.clone().into());
+        old.iter().filter_map(HeldObject::whole).for_each(|old| self.unindex(old));
         self.index(&entry);
     }
 
@@ -339,7 +366,7 @@ impl Store {
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Change> {
-        let old = self.entries.remove(key)?;
+        let old = self.objects.remove(key)?.entry(key);
         self.unindex(&old);
         Some(Change { key: key.clone(), old: Some(old), new: None })
     }

@@ -386,7 +386,7 @@ impl LiveCx {
             else {
                 continue;
             };
-            let entry = store.read(|store| store.get(key).cloned());
+            let entry = store.read(|store| store.get(key));
             let is_trusted = !informer.source.metadata_only
                 && !entry.as_ref().is_some_and(|entry| entry.is_stub())
                 && informer.presence() != Presence::Denied

@@ -195,7 +195,7 @@ pub(super) fn get<K: Send + Sync + 'static>(
     key: ObjectKey,
 ) -> Result<Option<Arc<K>>, ClusterError> {
     cx.check_watched(store, key.namespace())?;
-    let entry = cx.read(store, ReadScope::Name(key.clone()), |store| store.get(&key).cloned());
+    let entry = cx.read(store, ReadScope::Name(key.clone()), |store| store.get(&key));
     // Only an `Owned` field can meet a child of another shard. Loading that child is no change, and so wakes no key.
     if entry.as_ref().is_some_and(|entry| entry.is_stub()) {
         store.routes().inspect(|_| _ = store.keep_all_shards());

@@ -282,9 +282,7 @@ fn watch_status(informer: &Informer, marks: &[Mark]) -> Option<WatchStatus> {
     let newest = marks.iter().filter(concerns_it).map(|mark| mark.version).max();
     // An informer updates its stores in order, so the last store is the furthest behind.
     let (contents, progress) = informer.stores().last()?.read(|store| {
-        let entries = store.entries(informer.scope.as_deref());
-        let contents =
-            digest::of_objects(entries.map(|entry| [&entry.record.uid, entry.record.version.as_str()]));
+        let contents = digest::of_objects(store.stamps(informer.scope.as_deref()));
         store.progress(&informer.scope).map(|progress| (contents, progress.number())).unzip()
     });
     let is_behind = progress.flatten().is_some_and(|progress| Some(progress) < newest);

@@ -23,7 +23,7 @@ impl CacheFigures {
         let counts = informer.stores().into_iter().map(|shared| {
             shared.read(|store| {
                 let objects =
-                    if shared.informers.len() > 1 { store.entries(namespace).count() } else { store.len() };
+                    if shared.informers.len() > 1 { store.stamps(namespace).count() } else { store.len() };
                 (store.undecodable().filter(|entry| entry.record.key.is_within(namespace)).count(), objects)
             })
         });

@@ -72,10 +72,9 @@ async fn list(api: &ApiClient, informer: &Informer, namespace: Option<&str>) -> 
     let version = pages.version();
     for shared in &stores {
         shared.update(|store| {
-            let stubs = store.entries(namespace).filter(|entry| entry.is_stub()).map(|entry| &entry.record);
-            let gone = Vec::from_iter(
-                stubs.filter(|stub| stub.version <= version && !listed.contains(&stub.key)).cloned(),
-            );
+            let stubs = store.stubs(namespace).map(|entry| entry.record.clone());
+            let gone =
+                Vec::from_iter(stubs.filter(|stub| stub.version <= version && !listed.contains(&stub.key)));
             Vec::from_iter(gone.iter().filter_map(|stub| store.replied_gone(stub)))
         });
     }

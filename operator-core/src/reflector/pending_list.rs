@@ -3,12 +3,14 @@
 use std::sync::{Arc, Weak};
 
 use crate::{
-    cache::{Entry, Informer, NamespaceScope, Record, ReplyMark, SharedStore},
+    cache::{HeldObject, Informer, NamespaceScope, Record, ReplyMark, SharedStore},
     types::{HashMap, ObjectKey, Version},
 };
 
+type ListedObject = (ObjectKey, HeldObject);
+
 pub(super) struct PendingList {
-    lists: Vec<(Arc<SharedStore>, ReplyMark, Vec<Arc<Entry>>)>,
+    lists: Vec<(Arc<SharedStore>, ReplyMark, Vec<ListedObject>)>,
     length: usize,
     /// The keys that were deleted during the list, each with the value of `length` at its last deletion. Only entries
     /// added after that point are kept.
@@ -26,7 +28,9 @@ impl PendingList {
 
     pub(super) fn add(&mut self, record: &Arc<Record>) {
         self.length += 1;
-        self.lists.iter_mut().for_each(|(shared, _, entries)| entries.push(shared.entry(record)));
+        self.lists
+            .iter_mut()
+            .for_each(|(shared, _, entries)| entries.push((record.key.clone(), shared.entry(record).into())));
     }
 
     pub(super) fn delete(&mut self, last: &Record) {
@@ -35,8 +39,8 @@ impl PendingList {
 
     /// Applies the list to the stores, and returns those stores.
     pub(super) fn publish(self, scope: &NamespaceScope, version: &Version) -> Vec<Weak<SharedStore>> {
-        let is_live = |(place, entry): &(usize, Arc<Entry>)| {
-            self.deleted.get(&entry.record.key).is_none_or(|length| place >= length)
+        let is_live = |(place, (key, _)): &(usize, ListedObject)| {
+            self.deleted.get(key).is_none_or(|length| place >= length)
         };
         Vec::from_iter(self.lists.into_iter().map(|(shared, mark, entries)| {
             let entries = entries.into_iter().enumerate().filter(is_live).map(|(_, entry)| entry).collect();

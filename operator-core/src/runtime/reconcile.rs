@@ -426,7 +426,7 @@ impl Reconciliation<'_> {
     }
 
     pub(super) fn entry(&self) -> Option<Arc<Entry>> {
-        self.store().read(|store| store.get(&self.queue_key.key).cloned())
+        self.store().read(|store| store.get(&self.queue_key.key))
     }
 
     /// The newest cached version of `seen`, if its UID and its deletion mark are the same and it is not paused.

@@ -31,8 +31,9 @@ use crate::{
     types::{KindInfo, ObjectKey, Shard, ShardSet},
 };
 
-/// How long a replica that is told to stop keeps working on its shards, while the other replicas load them.
-pub(crate) const HANDOVER_TIME: Duration = Duration::from_secs(5);
+/// How long a replica that is told to stop keeps working on its shards, while the other replicas load them. It
+/// leaves time for a clean stop within a pod's default grace period of 30 s.
+pub(crate) const HANDOVER_TIME: Duration = Duration::from_secs(20);
 
 impl Supervisor {
     /// Joins with a new Lease, works until that Lease is lost or given up, and joins again.

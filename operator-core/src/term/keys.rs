@@ -57,7 +57,7 @@ impl Term {
             shared.read(|store| match shared.selected_namespaces() {
                 Some(_) => Vec::from_iter(store.entries(Some(namespace)).cloned()),
                 None if shared.kind.is_namespace() => {
-                    Vec::from_iter(store.get(&ObjectKey::new(None, namespace)).cloned())
+                    Vec::from_iter(store.get(&ObjectKey::new(None, namespace)))
                 }
                 None => Vec::new(),
             })

@@ -48,19 +48,21 @@ const LABEL: Measure = measure_of(
 
 const REPLICAS: usize = 4;
 const SHARDS: usize = 16;
+const MOVES_IN_A_ROUND: usize = 3;
 const AT_REST: Duration = Duration::from_secs(10);
 
 /// The replicas of the program `sharded`.
 struct Fleet<'a> {
     cluster: &'a Cluster,
     shards: usize,
+    keys: usize,
     replicas: Vec<Subject>,
 }
 
 impl<'a> Fleet<'a> {
     /// Starts the replicas together, and waits until they have run `keys` keys.
     async fn start(cluster: &'a Cluster, replicas: usize, shards: usize, keys: usize) -> Result<Self> {
-        let mut fleet = Self { cluster, shards, replicas: Vec::new() };
+        let mut fleet = Self { cluster, shards, keys, replicas: Vec::new() };
         (0..replicas).try_for_each(|_| fleet.add())?;
         fleet.until_runs(keys).await?;
         fleet.settle().await.map(|()| fleet)
@@ -93,8 +95,11 @@ impl<'a> Fleet<'a> {
         let is_spread = || {
             let (held, watches) =
                 (self.each(&["operator_shards_held"]), self.each(&["operator_watches", "routes"]));
+            let is_cached =
+                |kind| self.each(&["operator_cache_objects", kind]).iter().all(|count| *count >= self.keys);
             let is_even = held.iter().all(|held| *held >= self.shards / self.replicas.len());
             !watches.contains(&0)
+                && ["routes", "configmaps"].into_iter().all(is_cached)
                 && (self.shards == 1 || (is_even && held.iter().sum::<usize>() == self.shards))
         };
         self.replicas[0].until("an even spread", || is_spread().then_some(())).await?;
@@ -124,16 +129,22 @@ impl<'a> Fleet<'a> {
         let (oldest, signalled) = (self.replicas.remove(0), work::now());
         oldest.process.signal(Signal::Terminate);
         oldest.process.exited().await;
+        let stopped = said_since(&oldest, work::STOPPED, signalled);
+        ensure!(!stopped.is_empty(), "no shard has stopped: {}", oldest.process.log());
+        let pauses = || {
+            let started = BTreeMap::from_iter(
+                self.replicas.iter().flat_map(|replica| said_since(replica, work::FIRST, signalled)),
+            );
+            let pause = |(shard, at): &(u32, Duration)| {
+                Some(started.get(shard)?.saturating_sub(*at).as_secs_f64() * 1e3)
+            };
+            stopped.iter().map(pause).collect::<Option<Vec<_>>>()
+        };
+        // Looking at the logs often would take time from the replicas.
+        sleep(Duration::from_secs(2)).await;
+        let pauses = self.replicas[0].until("the move of every shard", pauses).await?;
         self.settle().await?;
-        let started = BTreeMap::from_iter(
-            self.replicas.iter().flat_map(|replica| said_since(replica, work::FIRST, signalled)),
-        );
-        let pause = |(shard, stopped)| Some(started.get(&shard)?.saturating_sub(stopped).as_secs_f64() * 1e3);
-        percentile(
-            &Vec::from_iter(said_since(&oldest, work::STOPPED, signalled).into_iter().filter_map(pause)),
-            50,
-        )
-        .context("no shard has moved")
+        percentile(&pauses, 50).context("no shard has moved")
     }
 
     async fn lease_writes(&self) -> f64 {
@@ -187,7 +198,9 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
                     report.add(WRITES, Column::Baseline, fleet.lease_writes().await);
                 }
             }
-            report.add(PAUSE, column, fleet.pause().await?);
+            for _ in 0..MOVES_IN_A_ROUND {
+                report.add(PAUSE, column, fleet.pause().await?);
+            }
             fleet.stop().await;
         }
         for (column, time) in [Column::Baseline, Column::Framework].into_iter().zip(label(&cluster).await?) {

@@ -160,7 +160,7 @@ impl World {
                 let Some((version, records)) = self.snapshot.take() else { return };
                 let entries = records.iter().map(|record| self.entry(record)).collect();
                 let mark = self.requested.take().unwrap();
-                changes = self.store.listed(&None, entries, version.to_string().as_str().into(), mark);
+                changes = self.store.listed(&None, held(entries), version.to_string().as_str().into(), mark);
                 self.events.retain(|event| event.version > version);
             }
             _ => {}
@@ -185,7 +185,8 @@ impl World {
         for (key, acknowledged) in &self.acknowledged {
             let mut since =
                 self.history.iter().filter(|w| w.record.key == *key && w.version >= *acknowledged);
-            let shown = self.store.get(key).map(|entry| &entry.record.version);
+            let entry = self.store.get(key);
+            let shown = entry.as_ref().map(|entry| &entry.record.version);
             let is_recent = since.any(|write| {
                 shown
                     == (write.deleted.is_none() && is_inside(&write.record)).then_some(&write.record.version)
@@ -209,7 +210,7 @@ impl World {
                 groups.entry(group).or_default().push(Arc::as_ptr(entry));
             }
         }
-        assert_eq!(self.mirror.len(), self.store.entries.len());
+        assert_eq!(self.mirror.len(), self.store.objects.len());
         let members = |group| Vec::from_iter(self.store.members(GroupingId(0), group).map(Arc::as_ptr));
         let indexed = self.store.groups(GroupingId(0)).map(|group| (group.clone(), members(group)));
         assert_eq!(BTreeMap::from_iter(indexed), groups);
@@ -248,7 +249,7 @@ fn a_list_from_a_restored_server_replaces_newer_replies() {
     world.store.replied_put(world.entry(&testing::record(0, "a", 90, Some(0))));
     let restored = vec![world.entry(&testing::record(0, "a", 5, Some(1)))];
     let mark = world.store.list_requested(&None);
-    world.store.listed(&None, restored, "6".into(), mark);
+    world.store.listed(&None, held(restored), "6".into(), mark);
     assert_eq!(world.store.get(&testing::key(0)).unwrap().record.version.as_str(), "5");
 }
 
@@ -260,5 +261,9 @@ fn the_watch_corrects_a_reply_that_was_misjudged_either_way() {
     world.store.replied_put(world.entry(&outside));
     world.store.watched_put(&None, world.entry(&inside));
     world.store.bookmarked(&None, "3".into());
-    assert_eq!(Vec::from_iter(world.store.entries.keys()), [&inside.key]);
+    assert_eq!(Vec::from_iter(world.store.objects.keys()), [&inside.key]);
+}
+
+fn held(entries: Vec<Arc<Entry>>) -> Vec<(ObjectKey, HeldObject)> {
+    entries.into_iter().map(|entry| (entry.record.key.clone(), entry.into())).collect()
 }

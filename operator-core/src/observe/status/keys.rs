@@ -110,7 +110,7 @@ fn caveat(term: &Term, trigger: &Trigger, key: &ObjectKey, position: (KeyState, 
                 || store.read(|store| store.members(grouping, key).next().is_some())
         }
         _ => {
-            let entry = store.read(|store| store.get(key).cloned());
+            let entry = store.read(|store| store.get(key));
             if let Some(error) = entry.as_ref().and_then(|entry| entry.error.as_ref()) {
                 return json!({"note": error.about(key).to_string()});
             }

@@ -179,7 +179,7 @@ impl Directory {
         let page = ConfigMap { metadata, data, ..ConfigMap::default() };
         // An emptied group can run again after a failover, when the namespace may no longer match the selector.
         let old = self.0.get(cx, Key::of(&page)).map_err(|error| match error.kind() {
-            ErrorKind::NotWatched => Error::waiting("the namespace to be served"),
+            operator_core::ErrorKind::NotWatched => Error::waiting("the namespace to be served"),
             _ => error.into(),
         });
         match old? {
