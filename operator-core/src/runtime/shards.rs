@@ -86,7 +86,10 @@ impl Supervisor {
             ended: None,
         };
         let ended = worker.run(view).await;
-        self.replica.cluster.caches.set_resident(ResidentShards::default());
+        // Unloading takes time, and the next holders of the shards are waiting for a replica that leaves.
+        if !self.leaving.is_cancelled() {
+            self.replica.cluster.caches.set_resident(ResidentShards::default());
+        }
         specs.iter().flat_map(|spec| &spec.gauges).for_each(|gauge| gauge.clear(None));
         if ended.has_stopped {
             lease.release().await;

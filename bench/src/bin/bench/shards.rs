@@ -48,7 +48,7 @@ const LABEL: Measure = measure_of(
 
 const REPLICAS: usize = 4;
 const SHARDS: usize = 16;
-const MOVES_IN_A_ROUND: usize = 3;
+const MOVES_IN_A_ROUND: usize = 5;
 const AT_REST: Duration = Duration::from_secs(10);
 
 /// The replicas of the program `sharded`.

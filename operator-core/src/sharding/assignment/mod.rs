@@ -203,8 +203,12 @@ impl Assignment {
             shards.extend(incoming.extract_if(.., |shard| !occupied.contains(shard)));
             loaded.extend(members.get(name).into_iter().flat_map(|member| &member.report.loaded & incoming));
         }
-        for Allotment { shards, releasing, .. } in self.members.values_mut() {
-            releasing.extend(shards.extract_if(.., |shard| loaded.contains(shard)));
+        for Allotment { shards, releasing, leaving, .. } in self.members.values_mut() {
+            // A member that leaves has to stay until its last shard is loaded. So its shards move together, when the
+            // lists no longer compete with the move for the API server.
+            if !*leaving || shards.is_subset(&loaded) {
+                releasing.extend(shards.extract_if(.., |shard| loaded.contains(shard)));
+            }
         }
     }
 
