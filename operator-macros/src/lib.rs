@@ -20,7 +20,8 @@ use crate::hooks::kind::HookKind;
 /// | `name = "..."` | The name in logs and in the field manager. The default is the struct's name in kebab-case |
 /// | `every_replica` | The controller runs on every replica, leader or not, and its writes are not fenced |
 /// | `sharded` | `--shards` divides the controller's keys among the replicas. Each shard has its own init and state |
-/// | `spans_namespaces` | The controller's state covers all namespaces, so `--watch-namespace` and `--watch-namespace-selector` are refused |
+/// | `spans_namespaces` | The controller's state covers all namespaces, so `--watch-namespace` and
+/// `--watch-namespace-selector` are refused |
 /// | `shares_cluster_objects` | Allows `--watch-namespace` despite hooks for a cluster-scoped kind |
 /// | `serial_group = "..."` | The controllers that share this name run one hook at a time between them |
 ///

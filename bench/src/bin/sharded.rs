@@ -1,5 +1,5 @@
-//! A sharded operator that keeps a ConfigMap for each Route. While the Router [`work::PACE`] exists, each run also waits
-//! for an outside call.
+//! A sharded operator that keeps a ConfigMap for each Route. While the Router [`work::PACE`] exists, each run also
+//! waits for an outside call.
 
 use std::sync::Once;
 

@@ -1,8 +1,9 @@
 //! The namespaces that `--watch-namespace-selector` chooses.
 //!
-//! With a selector, each kind has one watch of the whole cluster, and the objects in other namespaces are kept as stubs.
-//! A namespace that starts to match is served once its objects are loaded. When it stops matching it is *retired*: its
-//! objects stay loaded, so that they can still be finalized, and so that they are never taken for deleted.
+//! With a selector, each kind has one watch of the whole cluster, and the objects in other namespaces are kept as
+//! stubs. A namespace that starts to match is served once its objects are loaded. When it stops matching it is
+//! *retired*: its objects stay loaded, so that they can still be finalized, and so that they are never taken for
+//! deleted.
 
 use std::{
     collections::BTreeMap,
@@ -140,8 +141,8 @@ impl SelectedNamespaces {
     }
 
     pub(crate) async fn until(&self, condition: impl Fn() -> bool) {
-        // `wait_for` would lock the channel while `condition` locks a store, and a store's watch locks them in the other
-        // order.
+        // `wait_for` would lock the channel while `condition` locks a store, and a store's watch locks them in the
+        // other order.
         let mut updates = self.updates.subscribe();
         while !condition() && updates.changed().await.is_ok() {}
     }

@@ -26,8 +26,8 @@ impl Operator {
         self
     }
 
-    /// Serves only the namespaces whose labels match `selector`, such as `team=shop,!legacy`. A namespace is served from
-    /// when it matches until it no longer does.
+    /// Serves only the namespaces whose labels match `selector`, such as `team=shop,!legacy`. A namespace is served
+    /// from when it matches until it no longer does.
     pub fn watch_namespace_selector(self, selector: impl Into<String>) -> Self {
         Self { namespace_selector: selector.into(), ..self }
     }

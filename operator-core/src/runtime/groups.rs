@@ -108,8 +108,8 @@ impl Reconciliation<'_> {
         Ok(Outcome::Gone)
     }
 
-    /// Skips a group that only looks empty, because of the namespace selector. If the hook has run for the group, it still
-    /// gets its last run once the members are really gone.
+    /// Skips a group that only looks empty, because of the namespace selector. If the hook has run for the group, it
+    /// still gets its last run once the members are really gone.
     fn await_hidden_members(&self, grouping: GroupingId, has_members: bool) -> Outcome {
         let (term, key, reader) = (self.cx.term(), &self.queue_key.key, self.cx.reader());
         if term

@@ -71,8 +71,8 @@ pub(super) fn make_current(
 ) -> impl Future<Output = ()> {
     let current = note.catch_up(caches, informers);
     async move {
-        // Another term of this replica may have kept a watch open. The new term's hooks would share that watch, so it is
-        // relisted too.
+        // Another term of this replica may have kept a watch open. The new term's hooks would share that watch, so it
+        // is relisted too.
         let mut opened = caches.opened_informers();
         opened.retain(|informer| !informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
         tokio::join!(current, join_all(opened.iter().map(|informer| informer.try_relist())));

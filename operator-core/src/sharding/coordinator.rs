@@ -1,5 +1,5 @@
-//! The leader's part in sharding: it watches the members' Leases, evicts the members that have gone silent, and keeps the
-//! assignment on the lock.
+//! The leader's part in sharding: it watches the members' Leases, evicts the members that have gone silent, and keeps
+//! the assignment on the lock.
 
 use std::{convert::Infallible, sync::Arc};
 

@@ -42,8 +42,8 @@ impl Shard {
     }
 }
 
-/// Hashes `NAMESPACE/NAME` with FNV-1a. Its low bits are alike for names that are alike, so the result is mixed with the
-/// finalizer of SplitMix64.
+/// Hashes `NAMESPACE/NAME` with FNV-1a. Its low bits are alike for names that are alike, so the result is mixed with
+/// the finalizer of SplitMix64.
 pub(crate) fn shard_of(key: &ObjectKey, count: u32) -> u32 {
     let mut hash = digest::of_bytes(key.as_str().bytes());
     for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)] {

@@ -1,9 +1,9 @@
 //! The soak test, which runs the ipam, router and webapp examples for a long time under changes and faults.
 //!
 //! Each example has a [`fleet`] of replicas, which are further processes of this same program. While [`faults`] are
-//! injected, [`addresses`], [`configs`] and [`apps`] keep changing objects, and [`observe`] checks every version of the results.
-//! [`memory`] tracks one replica of each example. Some faults break a replica's [`log`], and the leaders must then
-//! still make [`progress`].
+//! injected, [`addresses`], [`configs`] and [`apps`] keep changing objects, and [`observe`] checks every version of the
+//! results. [`memory`] tracks one replica of each example. Some faults break a replica's [`log`], and the leaders must
+//! then still make [`progress`].
 
 mod addresses;
 mod apps;

@@ -121,8 +121,8 @@ impl<'a> Fleet<'a> {
         Ok(keys as f64 / took.as_secs_f64())
     }
 
-    /// Adds a replica and stops the oldest, as a rollout does. Returns the median time from the end of a shard's last run
-    /// on the oldest replica to its first run on another.
+    /// Adds a replica and stops the oldest, as a rollout does. Returns the median time from the end of a shard's last
+    /// run on the oldest replica to its first run on another.
     async fn pause(&mut self) -> Result<f64> {
         self.add()?;
         self.settle().await?;
@@ -212,8 +212,8 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Returns the times to the first run from a start with one namespace, and from labelling that namespace. Neither process
-/// holds an election, which would slow only the start.
+/// Returns the times to the first run from a start with one namespace, and from labelling that namespace. Neither
+/// process holds an election, which would slow only the start.
 async fn label(cluster: &Cluster) -> Result<[Duration; 2]> {
     let (namespace, first) = (data::namespace_of(0), format!("{} 0", work::FIRST));
     let start = |flag: &str| Subject::example(cluster, "sharded", &["--leader-elect=false", flag]);

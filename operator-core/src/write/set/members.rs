@@ -26,7 +26,8 @@ pub(super) fn open(cx: &Cx, kind: &Arc<KindInfo>, owner_uid: &str) -> Arc<OpenWa
     watch
 }
 
-/// Waits for the watch's first list in this term. A later failure of the watch is no error, since it lists again by itself.
+/// Waits for the watch's first list in this term. A later failure of the watch is no error, since it lists again by
+/// itself.
 pub(super) async fn until_listed(watch: &OpenWatch) -> Result<(), ClusterError> {
     let store = watch.tried().await.map_err(|reason| ClusterError::new(ErrorKind::Stopped, &*reason))?;
     for informer in &store.informers {

@@ -228,8 +228,8 @@ pub fn operator(outside: &Shared, controllers: u8) -> Operator {
     around::<Numberer>(outside, controllers)
 }
 
-/// An operator whose first controller is a `C`. Bit `n` of `controllers` says whether it has the `n`th of the controllers
-/// that need no state.
+/// An operator whose first controller is a `C`. Bit `n` of `controllers` says whether it has the `n`th of the
+/// controllers that need no state.
 pub fn around<C: Controller + operator_core::Hooks>(outside: &Shared, controllers: u8) -> Operator {
     let mut operator = Operator::new("keeper").crd::<Widget>().controller::<C>().given(outside.clone());
     let additions = [
