@@ -105,7 +105,7 @@ impl Biller {
 
 #[tokio::test]
 async fn a_bug_that_takes_an_order_of_hooks() {
-    let (report, faults) = only_a_simulation_finds(async |cluster, is_planted| {
+    let (report, _) = only_a_simulation_finds(async |cluster, is_planted| {
         let shop = move || {
             operator::<Pricer>().controller::<Biller>().given(Prices::default()).given(Planted(is_planted))
         };
@@ -117,7 +117,9 @@ async fn a_bug_that_takes_an_order_of_hooks() {
         Ok(())
     })
     .await;
-    assert!(faults.len() <= 1 && report.contains(r#"status.answer = "0""#), "{report}");
+    // An earlier fault can stay in the shrunk case, because it changes the order in which the later tasks run.
+    let (_, story) = report.split_once("the test creates Order").unwrap();
+    assert!(!story.contains("FAULT") && story.contains(r#"status.answer = "0""#), "{report}");
 }
 
 /// An outside system that shows one item. Each of its clones that a hook holds stands for a call that is being

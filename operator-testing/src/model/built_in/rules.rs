@@ -125,10 +125,9 @@ pub(in crate::model) fn validate(resource: &Resource, new: &Value, old: Option<&
     if matches!(kind, "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet") {
         let labels = &new["spec"]["template"]["metadata"]["labels"];
         let selector = LabelSelector::deserialize(&new["spec"]["selector"]).ok();
-        errors.extend(selector.is_none().then(|| FieldError::required("spec.selector")));
         let is_missed = selector
             .and_then(|selector| Selector::try_from(selector).ok())
-            .is_none_or(|selector| !selector.matches(&Deserialize::deserialize(labels).unwrap_or_default()));
+            .is_some_and(|selector| !selector.matches(&Deserialize::deserialize(labels).unwrap_or_default()));
         let rule = "`selector` does not match template `labels`";
         errors.extend(is_missed.then(|| FieldError::invalid("spec.template.metadata.labels", labels, rule)));
     }

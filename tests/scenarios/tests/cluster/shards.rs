@@ -26,6 +26,8 @@ fn reconciled(replica: &Replica, value: &str) -> BTreeSet<String> {
 
 /// Changes every Widget, and asserts that exactly one of `replicas` reconciles each.
 async fn assert_shared_by(site: &Site, replicas: &[&Replica], value: &str) {
+    // A shard that moved meanwhile would run its Widgets on both replicas.
+    site.settle().await.unwrap();
     set_all(site, value).await;
     site.settle().await.unwrap();
     let counts = || Vec::from_iter(replicas.iter().map(|replica| reconciled(replica, value).len()));
