@@ -8,6 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::{
     cache::{Caches, Catalog, Informer, Namespaces},
@@ -52,7 +53,8 @@ impl Cluster {
         &self,
         informers: mpsc::UnboundedReceiver<Arc<Informer>>,
     ) -> Result<AbortOnDropHandle<()>, String> {
-        let reflectors = run_reflectors(self.caches.clone(), informers, self.connector.client()?);
+        let reflectors =
+            run_reflectors(self.caches.clone(), informers, self.connector.client()?).in_current_span();
         Ok(self.connector.env.spawn_supervised("runs the watches", reflectors))
     }
 

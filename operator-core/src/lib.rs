@@ -42,6 +42,7 @@
 //!   [`StatusWriter`], [`Writer`], [`Events`] and [`Raw`] write; [`Waker`], [`Flags`] and [`Given`] bring things in;
 //!   [`Counter`], [`Gauge`] and [`Histogram`] measure.
 //! - Waiting for children, and rolling their Pods: [`Ready`] and [`RestartingOn`].
+//! - Other clusters: [`Members`] and [`MemberSource`].
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
 //! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and [`Operator::crd_version`].
@@ -75,6 +76,7 @@ mod reflector;
 
 mod cluster;
 mod install;
+mod member;
 mod sharding;
 
 mod term;
@@ -138,6 +140,7 @@ pub use crate::{
         index::{Index, IndexOptions},
         listing::{Listing, Undecodable},
         manifests::Manifests,
+        members::{Members, PerMember},
         metrics::{Counter, Gauge, Histogram, MetricOptions},
         owned::{Owned, OwnedOptions},
         owned_set::{OwnedSet, OwnedSetOptions},
@@ -152,6 +155,11 @@ pub use crate::{
         writer::{Writer, WriterOptions},
     },
     install::variants::merge_variants,
+    member::{
+        Member,
+        kubeconfig::KubeconfigFeature,
+        source::{MemberConfig, MemberSource},
+    },
     operator::{Operator, RunError},
     readiness::Readiness,
     telemetry::log_queue::log_writer,
@@ -181,8 +189,9 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
         AdmissionCx, Cache, Cleanup, Conditions, Controller, Cx, Error, Events, Flags, Given, Gone, Group,
-        Index, Key, LiveCx, Manifests, Operator, Owned, OwnedSet, Raw, Ready as _, RestartingOn as _, Result,
-        ResultExt as _, StatusWriter, Waker, Watches, Writer, finalize, hooks, mutate, on_elected, on_gone,
-        on_init, reconcile, reconcile_all, validate, while_leading, while_running,
+        Index, Key, LiveCx, Manifests, Members, Operator, Owned, OwnedSet, Raw, Ready as _,
+        RestartingOn as _, Result, ResultExt as _, StatusWriter, Waker, Watches, Writer, finalize, hooks,
+        mutate, on_elected, on_gone, on_init, reconcile, reconcile_all, validate, while_leading,
+        while_running,
     };
 }

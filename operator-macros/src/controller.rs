@@ -12,6 +12,7 @@ const OPTIONS: &[Known] = &[
     ("name", Takes::Text),
     ("every_replica", Takes::Nothing),
     ("sharded", Takes::Nothing),
+    ("each_member", Takes::Nothing),
     ("spans_namespaces", Takes::Nothing),
     ("shares_cluster_objects", Takes::Nothing),
     ("serial_group", Takes::Text),
@@ -21,6 +22,7 @@ const OPTIONS: &[Known] = &[
 /// rejects an option for which the handle's options type has no method.
 const HANDLE_OPTIONS: &[Known] = &[
     ("optional", Takes::Nothing),
+    ("in_members", Takes::Nothing),
     ("recreate", Takes::Nothing),
     ("retain", Takes::Nothing),
     ("adopt", Takes::Nothing),
@@ -67,21 +69,27 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     }
     let options = options_in(&input.attrs, "controller", OPTIONS)?;
     let name = name(input, options.get("name"))?;
-    let [every_replica, sharded, spans_namespaces, shares_cluster_objects] =
-        ["every_replica", "sharded", "spans_namespaces", "shares_cluster_objects"]
+    let [every_replica, sharded, each_member, spans_namespaces, shares_cluster_objects] =
+        ["every_replica", "sharded", "each_member", "spans_namespaces", "shares_cluster_objects"]
             .map(|flag| options.get(flag).is_some());
     let serial_group = options.get("serial_group").map(|Given { argument, .. }| {
         quote!(const SERIAL_GROUP: ::core::option::Option<&'static str> = ::core::option::Option::Some(#argument);)
     });
     let fields = data.fields.members().zip(&data.fields).map(|(member, field)| {
-        let (handle, options) =
+        let (handle, mut options) =
             (&field.ty, options_in(&field.attrs, "handle", &[SELECTION, HANDLE_OPTIONS].concat())?);
         let name = quote!(#member).to_string();
-        Ok(if options.is_empty() {
+        let is_in_members = options.take("in_members").is_some();
+        let declared = if options.is_empty() {
             let declare = quote_spanned!(handle.span()=> ::operator_core::Fields::handle::<#handle>);
-            quote!(#member: #declare(_fields.named(#name)))
+            quote!(#declare(_fields.named(#name)))
         } else {
-            quote!(#member: _fields.named(#name).handle_with::<#handle>(|options| options #options))
+            quote!(_fields.named(#name).handle_with::<#handle>(|options| options #options))
+        };
+        Ok(if is_in_members {
+            quote!(#member: _fields.in_members(|_fields| #declared))
+        } else {
+            quote!(#member: #declared)
         })
     });
     let fields = fields.collect::<Result<Vec<_>>>()?;
@@ -90,6 +98,7 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
         const NAME: &'static str = #name;
         const EVERY_REPLICA: bool = #every_replica;
         const SHARDED: bool = #sharded;
+        const EACH_MEMBER: bool = #each_member;
         const SPANS_NAMESPACES: bool = #spans_namespaces;
         const SHARES_CLUSTER_OBJECTS: bool = #shares_cluster_objects;
 

@@ -19,6 +19,7 @@ use crate::hooks::kind::HookKind;
 /// |---|---|
 /// | `name = "..."` | The name in logs and in the field manager. The default is the struct's name in kebab-case |
 /// | `every_replica` | The controller runs on every replica, leader or not, and its writes are not fenced |
+/// | `each_member` | It runs in each member cluster, with an init and a state for each, and not at home |
 /// | `sharded` | `--shards` divides the controller's keys among the replicas. Each shard has its own init and state |
 /// | `spans_namespaces` | The controller's state covers all namespaces, so `--watch-namespace` and
 /// `--watch-namespace-selector` are refused |
@@ -30,6 +31,7 @@ use crate::hooks::kind::HookKind;
 /// | `labels = "..."`, `fields = "..."` | `Cache`, `Index`, `Owned` | Only the objects that match these selectors |
 /// | `optional` | the same | The controller does not wait for the kind |
 /// | `namespaces = [...]`, `own_namespace` | the same, and `Writer` | Only in these namespaces, or in the operator's |
+/// | `in_members` | every handle that reads or writes | The field reaches member clusters, through `Members` |
 /// | `recreate` | `Owned`, `OwnedSet` | If an immutable field changes, `apply_only` replaces a child with no data |
 /// | `retain` | the same | The children outlive their owner |
 /// | `adopt` | the same | Takes over an existing object that belongs to no owner |

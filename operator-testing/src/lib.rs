@@ -61,7 +61,7 @@ pub use operator_core::Verb;
 #[doc(hidden)]
 pub use crate::cargo::hide_own_package;
 pub use crate::{
-    cluster::{Cluster, builder::ClusterBuilder},
+    cluster::{Cluster, builder::ClusterBuilder, members::MemberCluster},
     control_plane::Backup,
     error::{Error, Result},
     harness::{Harness, runs::Runs},

@@ -45,7 +45,17 @@ impl Address {
     }
 
     pub(crate) fn is_secret(&self) -> bool {
-        self.group.is_empty() && self.plural == "secrets"
+        self.member().1.is_empty() && self.plural == "secrets"
+    }
+
+    /// The same address in the member cluster `name`. It differs from every address at home, since no group has an `@`.
+    pub(crate) fn in_member(self, name: &str) -> Self {
+        Self { group: format!("{}@{name}", self.group), ..self }
+    }
+
+    /// The name of the member cluster, if any, and the object's own group.
+    pub(crate) fn member(&self) -> (Option<&str>, &str) {
+        self.group.split_once('@').map_or((None, &self.group), |(group, name)| (Some(name), group))
     }
 
     /// `namespace/name`, or only the name.

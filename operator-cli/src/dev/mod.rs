@@ -43,9 +43,20 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "NAME", requires = "kubeconfig")]
     context: Option<String>,
 
+    /// Also start a member cluster of this name. Repeat it, or use commas, for several
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = member_name, conflicts_with = "kubeconfig")]
+    member: Vec<String>,
+
     /// Flags for the operator
     #[arg(last = true, value_name = "FLAGS")]
     flags: Vec<OsString>,
+}
+
+fn member_name(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
+    let is_label =
+        (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches('-') == text;
+    is_label.then(|| text.into()).ok_or("Use up to 63 lower-case letters, digits and `-`, as in `east`")
 }
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {

@@ -84,6 +84,10 @@ impl<'a> Session<'a> {
         if settings.kubeconfig.is_some() {
             say(&format!("using the namespace {} of {}", cluster.namespace(), cluster.config().cluster_url));
         }
+        for name in &settings.member {
+            say(&format!("starting a control plane for the member {name}"));
+            cluster.add_member(name).await?;
+        }
         let crds = executable.objects(&["crds"]).await?;
         Ok(Self {
             settings,
@@ -198,7 +202,7 @@ impl<'a> Session<'a> {
         verdict?;
         match self.settings.kubeconfig {
             Some(_) => say("settled"),
-            None => say(&format!("settled (writes so far: {})", self.cluster.count(Requests::writes()))),
+            None => say(&format!("settled (writes so far: {})", self.writes())),
         }
         Ok(())
     }
@@ -224,8 +228,18 @@ impl<'a> Session<'a> {
                         "for kubectl, run this in another shell:\n\n    export KUBECONFIG={path}\n"
                     ));
                 }
+                for member in self.cluster.members() {
+                    let path = shell_word(&member.kubeconfig().to_string_lossy());
+                    say(&format!("for the member {}, use `kubectl --kubeconfig {path}`", member.name()));
+                }
             }
         }
+    }
+
+    fn writes(&self) -> usize {
+        let in_members: usize =
+            self.cluster.members().iter().map(|member| member.count(Requests::writes())).sum();
+        self.cluster.count(Requests::writes()) + in_members
     }
 
     /// Suppresses the next report until the state changes, so that the last message stays at the bottom of the screen.
@@ -255,7 +269,7 @@ impl<'a> Session<'a> {
     async fn news(&self) -> News {
         let progress = match self.settings.kubeconfig {
             Some(_) => self.overview().await.unwrap_or_default().changes_since(&Overview::default()),
-            None => self.cluster.count(Requests::writes()).to_string(),
+            None => self.writes().to_string(),
         };
         News { is_running: self.is_running(), problems: self.cluster.problems().await, progress }
     }

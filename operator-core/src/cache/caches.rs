@@ -96,7 +96,7 @@ impl Caches {
 
     /// Returns a declared store. `id` must come from the catalog that these caches were created from.
     pub(crate) fn store(&self, id: StoreId) -> &Arc<SharedStore> {
-        &self.declared[id.0]
+        &self.declared[id.position()]
     }
 
     pub(crate) fn declared(&self) -> &[Arc<SharedStore>] {
@@ -117,7 +117,7 @@ impl Caches {
     }
 
     pub(crate) fn is_declared(&self, id: StoreId) -> bool {
-        id.0 < self.declared.len()
+        id.position() < self.declared.len()
     }
 
     /// Whether the operator also uses another API version of `kind`. A write through the other version reaches this
@@ -247,7 +247,7 @@ impl Caches {
         when_absent: WhenAbsent,
         routes: Option<ShardRoutes>,
     ) -> Arc<SharedStore> {
-        let id = StoreId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let id = StoreId::at(self.next_id.fetch_add(1, Ordering::Relaxed));
         let informers = self.informers_for(view, origin);
         let policy = StorePolicy {
             when_absent,

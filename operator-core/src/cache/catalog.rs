@@ -13,7 +13,7 @@ use super::{
 use crate::types::{Kind, KindInfo, Selectors, Source, View};
 
 /// The stores and kinds that an operator's controllers declare.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Catalog {
     pub(super) stores: Vec<Declared>,
     /// Every kind that is read or written, in each of its versions.
@@ -22,6 +22,7 @@ pub(crate) struct Catalog {
     pub(super) selector: Option<(Selectors, StoreId)>,
 }
 
+#[derive(Clone)]
 pub(super) struct Declared {
     type_id: TypeId,
     pub(super) view: View,
@@ -36,7 +37,7 @@ impl Catalog {
         let is_same = |known: &Declared| {
             known.type_id == type_id && known.view == view && known.when_absent == when_absent
         };
-        StoreId(self.stores.iter().position(is_same).unwrap_or_else(|| {
+        StoreId::at(self.stores.iter().position(is_same).unwrap_or_else(|| {
             self.stores.push(Declared {
                 type_id,
                 view,
@@ -50,9 +51,12 @@ impl Catalog {
 
     /// Serves only the namespaces whose labels match `selector`.
     pub(crate) fn select_namespaces(&mut self, selector: Selectors) {
-        let view = Namespaces::view();
+        self.selector = Some((selector, self.store_of_records(Namespaces::view())));
+    }
+
+    /// Adds a store for the runtime's own use, whose objects are not decoded.
+    pub(crate) fn store_of_records(&mut self, view: View) -> StoreId {
         let (type_id, decoder) = (TypeId::of::<()>(), Decoder::none(view.source.kind.clone()));
-        self.selector = Some((selector, StoreId(self.stores.len())));
         self.stores.push(Declared {
             type_id,
             view,
@@ -60,11 +64,12 @@ impl Catalog {
             decoder,
             routes: None,
         });
+        StoreId::at(self.stores.len() - 1)
     }
 
     /// Makes the store keep only stubs of the objects that no shard of this replica needs.
-    pub(crate) fn divide(&mut self, StoreId(position): StoreId, routes: ShardRoutes) {
-        self.stores[position].routes = Some(routes);
+    pub(crate) fn divide(&mut self, store: StoreId, routes: ShardRoutes) {
+        self.stores[store.position()].routes = Some(routes);
     }
 
     pub(crate) fn note_use(&mut self, kind: &Arc<KindInfo>) {
@@ -73,21 +78,30 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn view_of(&self, StoreId(position): StoreId) -> &View {
-        &self.stores[position].view
+    /// What each store of `kind` shows while the kind is not served.
+    pub(crate) fn policies_of(&self, kind: &KindInfo) -> impl Iterator<Item = WhenAbsent> {
+        self.stores
+            .iter()
+            .filter(move |store| *store.view.source.kind == *kind)
+            .map(|store| store.when_absent)
+    }
+
+    pub(crate) fn view_of(&self, store: StoreId) -> &View {
+        &self.stores[store.position()].view
     }
 
     /// Makes the store hash the parts of each object, which a hook with the option `changes` needs.
-    pub(crate) fn compare_parts(&mut self, StoreId(position): StoreId) {
-        self.stores[position].decoder.compares_parts = true;
+    pub(crate) fn compare_parts(&mut self, store: StoreId) {
+        self.stores[store.position()].decoder.compares_parts = true;
     }
 
-    pub(crate) fn add_grouping(&mut self, StoreId(position): StoreId, grouping: Grouping) -> GroupingId {
-        self.stores[position].decoder.add_grouping(grouping)
+    pub(crate) fn add_grouping(&mut self, store: StoreId, grouping: Grouping) -> GroupingId {
+        self.stores[store.position()].decoder.add_grouping(grouping)
     }
 }
 
 /// The namespaces that a view's defaults refer to.
+#[derive(Clone)]
 pub(crate) struct Namespaces {
     pub(crate) own: Arc<str>,
     /// The watched namespaces. If the set is empty, all namespaces are watched.

@@ -148,9 +148,10 @@ impl Entry {
 }
 
 /// Turns records into entries.
+#[derive(Clone)]
 pub(crate) struct Decoder {
     codec: Arc<Codec>,
-    groupings: Vec<Grouping>,
+    groupings: Vec<Arc<Grouping>>,
     pub(super) compares_parts: bool,
 }
 
@@ -196,7 +197,7 @@ impl Decoder {
     }
 
     pub(crate) fn add_grouping(&mut self, grouping: Grouping) -> GroupingId {
-        self.groupings.push(grouping);
+        self.groupings.push(Arc::new(grouping));
         GroupingId(self.groupings.len() - 1)
     }
 

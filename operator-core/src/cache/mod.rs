@@ -46,4 +46,30 @@ pub(crate) use self::{
 
 /// Identifies the store of one Rust type and view. Several stores can share one informer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct StoreId(pub(crate) usize);
+pub struct StoreId(pub(crate) u64);
+
+impl StoreId {
+    /// Stands for the member clusters, so that a key can depend on them as it does on objects.
+    pub(crate) const MEMBERS: Self = Self(u64::MAX);
+
+    /// Where a member's number begins in an ID. No process opens so many stores.
+    const MEMBER_SHIFT: u32 = 40;
+
+    pub(super) fn at(position: usize) -> Self {
+        Self(position as u64)
+    }
+
+    pub(super) fn position(self) -> usize {
+        self.0.try_into().unwrap_or(usize::MAX)
+    }
+
+    /// The ID by which the keys at home know this store of the member cluster with the given number, which is above 0.
+    pub(crate) fn in_member(self, number: u32) -> Self {
+        Self(self.0 | u64::from(number) << Self::MEMBER_SHIFT)
+    }
+
+    /// The reverse of [`in_member`](Self::in_member). The number is 0 for a store of the key's own cluster.
+    pub(crate) fn split(self) -> (Self, u32) {
+        (Self(self.0 & ((1 << Self::MEMBER_SHIFT) - 1)), (self.0 >> Self::MEMBER_SHIFT) as u32)
+    }
+}

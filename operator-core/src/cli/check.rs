@@ -1,6 +1,6 @@
 //! `check`: asks a cluster for the kinds and the rights that an operator needs. It changes nothing.
 
-use super::{connect, flags::StandardFlags, print};
+use super::{check_members, connect, flags::StandardFlags, print};
 use crate::{
     client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
     observe::review::Account,
@@ -47,9 +47,14 @@ pub(super) async fn run(
     for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
         text += &format!("{title}:\n- {}\n", lines.join("\n- "));
     }
+    let members = check_members::run(operator, &connector, namespace).await;
+    text += &members.text;
     if !required.is_empty() || !configurations.is_empty() || !lacking.each().is_empty() {
         print(&text)?;
         return Err(format!("{name} cannot do its work there"));
+    } else if !members.is_ok {
+        print(&text)?;
+        return Err(format!("{name} cannot do its work in every member cluster"));
     }
     text += &format!("ok: the kinds and all {} rights are there\n", rights.each().len());
     if account.is_none() && !user.starts_with("system:serviceaccount:") {
@@ -110,7 +115,7 @@ async fn absent_kinds(operator: &Operator, api: &ApiClient, namespace: &str) -> 
     Ok(absent)
 }
 
-fn cannot(action: &str, failure: &Failure) -> String {
+pub(super) fn cannot(action: &str, failure: &Failure) -> String {
     let review = KindInfo::of::<k8s_openapi::api::authorization::v1::SubjectAccessReview>();
     match failure.code() {
         Some(403) => {

@@ -1,15 +1,19 @@
 //! The flags that release 0.1 did not have. A program may use such a name for a flag or a variable of its own, and
 //! then keeps it.
 
-use clap::{Arg, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
 use crate::{
+    member::{kubeconfig::KubeconfigFeature, source::SecretLayout},
     operator::{Operator, SHARDS_RULE},
-    types::{MAX_SHARDS, Selectors},
+    types::{MAX_SHARDS, Selectors, names},
 };
 
 const SELECTOR: &str = "operator-core.watch-namespace-selector";
 const SHARDS: &str = "operator-core.shards";
+const MEMBER_SOURCE: &str = "operator-core.member-source";
+const MEMBER_NAMESPACE: &str = "operator-core.member-namespace";
+const MEMBER_ALLOW: &str = "operator-core.member-kubeconfig-allow";
 
 /// Adds the flags to `command`, which must already have the program's own.
 pub(super) fn add(command: Command, operator: &Operator) -> Command {
@@ -28,9 +32,38 @@ pub(super) fn add(command: Command, operator: &Operator) -> Command {
         .help("Into how many shards to divide the sharded controllers. The replicas share them out [default: 1]");
     // Without a sharded controller, a variable called `SHARDS` is meant for something else.
     let shards_variable = operator.specs.iter().any(|spec| spec.sharded).then_some("SHARDS");
+    let of_members = member_flags().into_iter().filter(|_| operator.uses_members());
     [(selector, Some("WATCH_NAMESPACE_SELECTOR")), (shards, shards_variable)]
         .into_iter()
+        .chain(of_members)
         .fold(command, add_if_free)
+}
+
+fn member_flags() -> [(Arg, Option<&'static str>); 3] {
+    let flag = |id: &'static str| {
+        Arg::new(id).long(id.trim_start_matches("operator-core.")).help_heading("Member clusters")
+    };
+    let source = flag(MEMBER_SOURCE)
+        .value_name("SOURCE")
+        .value_parser(value_parser!(SecretLayout))
+        .help("Which Secrets name the members [default: secrets]");
+    let namespaces = flag(MEMBER_NAMESPACE)
+        .value_name("NAME")
+        .action(ArgAction::Append)
+        .value_delimiter(',')
+        .value_parser(|text: &str| Some(text.trim().to_owned()).filter(|name| names::is_label(name)).ok_or(names::LABEL_RULE))
+        .help("Where those Secrets are. Repeat it, or use commas, for several [default: the operator's own namespace]");
+    let allowed = flag(MEMBER_ALLOW)
+        .value_name("FEATURE")
+        .action(ArgAction::Append)
+        .value_delimiter(',')
+        .value_parser(value_parser!(KubeconfigFeature))
+        .help("What a member's kubeconfig may use besides an address, an authority, and a token or a certificate");
+    [
+        (source, Some("MEMBER_SOURCE")),
+        (namespaces, Some("MEMBER_NAMESPACE")),
+        (allowed, Some("MEMBER_KUBECONFIG_ALLOW")),
+    ]
 }
 
 fn parse_selector(text: &str) -> Result<String, String> {
@@ -62,5 +95,15 @@ pub(super) fn apply(matches: &ArgMatches, operator: &mut Operator) {
     }
     if let Ok(Some(count)) = matches.try_get_one(SHARDS) {
         operator.candidacy.shards = *count;
+    }
+    if let Ok(Some(layout)) = matches.try_get_one(MEMBER_SOURCE) {
+        let source = operator.member_source.get_or_insert_default();
+        (source.layout, source.stream) = (*layout, None);
+    }
+    if let Ok(Some(names)) = matches.try_get_many::<String>(MEMBER_NAMESPACE) {
+        operator.member_source.get_or_insert_default().namespaces = names.cloned().collect();
+    }
+    if let Ok(Some(features)) = matches.try_get_many::<KubeconfigFeature>(MEMBER_ALLOW) {
+        operator.member_source.get_or_insert_default().allowed = features.copied().collect();
     }
 }

@@ -3,6 +3,7 @@
 //! program's own flag takes precedence over one of the [`later_flags`].
 
 mod check;
+mod check_members;
 mod flags;
 mod later_flags;
 mod logging;

@@ -20,7 +20,9 @@ use crate::{
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
 /// The flags that the roles depend on. They are copied into the Deployment even if an environment variable set them.
-const AFFECT_ROLES: [&str; 8] = [
+const AFFECT_ROLES: [&str; 10] = [
+    "member-source",
+    "member-namespace",
     "watch-namespace",
     "watch-namespace-selector",
     "shards",
@@ -41,7 +43,11 @@ pub(super) enum CliCommand {
     /// Print the operator's CustomResourceDefinitions as YAML
     Crds,
     /// Print its ServiceAccount, roles and bindings as YAML
-    Rbac,
+    Rbac {
+        /// Print those that it needs in each member cluster instead
+        #[arg(long)]
+        member: bool,
+    },
     /// Print a whole installation as YAML. The flags that are given here go into the Deployment
     Manifests {
         /// The image whose entry point is this program
@@ -94,7 +100,25 @@ impl CliCommand {
 
         let text = match self {
             Self::Crds => yaml(operator.installed_crds(operator.namespace_or(&usual)))?,
-            Self::Rbac => yaml(roles(target()?))?,
+            Self::Rbac { member: false } if operator.uses_members() => {
+                let hint = "# These roles are for the operator's own cluster. `rbac --member` prints those for each member.";
+                format!("{hint}\n{}", yaml(roles(target()?))?)
+            }
+            Self::Rbac { member: false } => yaml(roles(target()?))?,
+            Self::Rbac { member: true } if operator.uses_members() => {
+                let (home, name) = (target()?, format!("{}-member", operator.name));
+                let roles = roles::objects(
+                    InstallTarget { operator: &name, ..home },
+                    &operator.member_rights(home.namespace),
+                );
+                yaml(home.own_namespace().into_iter().chain(roles))?
+            }
+            Self::Rbac { member: true } => {
+                return Err(ExitError::of_flag(format!(
+                    "{} uses no member clusters. Remove --member",
+                    operator.name
+                )));
+            }
             Self::Manifests { image, flags_for_pods } => {
                 let target = target()?;
                 let workload = invocation.workload(operator, target, &image, flags_for_pods)?;

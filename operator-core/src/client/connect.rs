@@ -4,12 +4,13 @@ use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
 use http::{HeaderValue, header::USER_AGENT};
 use kube::{Config, client::ClientBuilder};
+use tokio::sync::watch;
 
 use super::{
     credential::{Credential, Credentials},
     http::ApiClient,
     rate_limiter::RateLimiter,
-    transport::Transport,
+    transport::{Following, Transport},
     warnings::Warnings,
 };
 use crate::{env::Env, fence::Fence, telemetry::RequestMeter, types::error::describe};
@@ -24,6 +25,8 @@ pub(crate) struct Connector {
     rate_limiter: Arc<RateLimiter>,
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
+    /// If present, the clients use the address and the credentials of whichever connector this holds at the time.
+    followed: Option<watch::Receiver<Arc<Self>>>,
     /// The in-memory client that answers instead of a server, in a test with no cluster.
     #[cfg(feature = "simulation")]
     stand_in: Option<kube::Client>,
@@ -46,6 +49,7 @@ impl Connector {
             config,
             rate_limiter: Arc::default(),
             warnings: Arc::default(),
+            followed: None,
             #[cfg(feature = "simulation")]
             stand_in: None,
         }
@@ -56,6 +60,22 @@ impl Connector {
         let mut config = Config::new(http::Uri::default());
         config.default_namespace = stand_in.default_namespace().into();
         Self { stand_in: Some(stand_in), ..Self::new(env, config, "test") }
+    }
+
+    /// Returns a connector for a member cluster. Its requests are counted in the same metric as this one's.
+    pub(crate) fn to_member(&self, config: Config, program: &str) -> Self {
+        Self {
+            meter: Arc::new(self.meter.for_server(&config.cluster_url)),
+            #[cfg(feature = "simulation")]
+            stand_in: self.stand_in.clone(),
+            ..Self::new(self.env.clone(), config, program)
+        }
+    }
+
+    /// Returns a connector whose clients switch to each new value of `current`. Open watches go on undisturbed.
+    pub(crate) fn following(current: watch::Receiver<Arc<Self>>) -> Self {
+        let first = Self::clone(&current.borrow());
+        Self { followed: Some(current), ..first }
     }
 
     /// Returns a connector whose clients share `rate_limiter` instead of this connector's rate limiter.
@@ -85,13 +105,35 @@ impl Connector {
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
         let Self { env, rate_limiter, meter, warnings, .. } = self.clone();
-        Ok(ApiClient { env, transport: self.transport(fence)?.into(), rate_limiter, meter, warnings })
+        let transport = self.transport(fence)?.into();
+        Ok(ApiClient { env, transport, rate_limiter, meter, warnings, responsiveness: None, admits: None })
     }
 
-    fn transport(&self, fence: Arc<Fence>) -> Result<Transport, String> {
+    pub(super) fn transport(&self, fence: Arc<Fence>) -> Result<Transport, String> {
+        if let Some(connector) = self.followed.clone() {
+            let runtime = tokio::runtime::Handle::current();
+            return Ok(Transport::Following(Following {
+                connector,
+                fence,
+                runtime,
+                last: Default::default(),
+            }));
+        }
         #[cfg(feature = "simulation")]
         if let Some(client) = self.stand_in.clone() {
-            return Ok(Transport::InMemory { client, fence });
+            // The stand-in answers for the member clusters too, and tells them apart by these headers.
+            let token = serde_json::json!(self.config.auth_info)["token"]
+                .as_str()
+                .map(|token| format!("Bearer {token}"));
+            let headers = [
+                (http::header::HOST, self.server().host().map(str::to_owned)),
+                (http::header::AUTHORIZATION, token),
+            ];
+            let headers = headers
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?.try_into().ok()?)))
+                .collect();
+            return Ok(Transport::InMemory { client, fence, headers });
         }
         let executor = FencedExecutor(self.env.clone(), fence);
         let Some(credentials) = self.credentials.clone() else {

@@ -19,6 +19,7 @@ use super::{
     api::{BodyChunks, Call, Failure, Patch, Request},
     encoding,
     rate_limiter::RateLimiter,
+    responsiveness::Responsiveness,
     transport::{NoCredential, Transport},
     warnings::Warnings,
 };
@@ -47,11 +48,21 @@ pub(crate) struct ApiClient {
     pub(super) rate_limiter: Arc<RateLimiter>,
     pub(super) meter: Arc<RequestMeter>,
     pub(super) warnings: Arc<Warnings>,
+    /// Present in the clients with which hooks reach a member cluster.
+    pub(crate) responsiveness: Option<Arc<Responsiveness>>,
+    /// Asked before each request, if it is present. A request that it refuses waits until it is dropped.
+    pub(crate) admits: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl ApiClient {
+    /// Completes when the client gets another address or other credentials, as that of a member cluster can.
+    pub(crate) async fn redirected(&self) {
+        self.transport.redirected().await;
+    }
+
     async fn send_and_record(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
         let (method, uri) = (request.method().clone(), request.uri().clone());
+        let _unanswered = self.responsiveness.as_ref().map(|tracker| tracker.begin(&self.env));
         let reply = self.transport.send(request).await;
         reply.iter().for_each(|reply| self.warnings.log(&method, &uri, reply.headers()));
         self.meter.count(&method, reply.as_ref().ok().map(|reply| reply.status().as_u16()));
@@ -88,8 +99,9 @@ impl ApiClient {
         self.meter.note_refusal(&status.message);
         let failure = Failure::Status(status.boxed());
         if failure.is_throttling() {
-            self.rate_limiter
-                .pause_until(self.env.now() + failure.retry_after().unwrap_or(Duration::from_secs(1)));
+            let time = self.env.now() + failure.retry_after().unwrap_or(Duration::from_secs(1));
+            self.rate_limiter.pause_until(time);
+            self.responsiveness.iter().for_each(|tracker| tracker.note_delay(time));
         }
         failure
     }
@@ -109,6 +121,9 @@ impl ApiClient {
 
     /// Waits until the rate limiter lets one more request go. A write checks the fence only after this.
     pub(crate) async fn throttle(&self) {
+        if self.admits.as_ref().is_some_and(|admits| !admits()) {
+            std::future::pending::<()>().await;
+        }
         self.transport.prepare().await;
         self.rate_limiter.throttle(&self.env).await;
     }

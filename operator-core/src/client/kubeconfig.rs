@@ -123,7 +123,7 @@ fn authority_of(cluster: &Cluster) -> Result<Option<Vec<Vec<u8>>>, String> {
 
 /// Removes empty strings and the whitespace in base64 data. kubectl treats an empty string as unset, and allows base64
 /// to span lines.
-fn normalized(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
+pub(crate) fn normalized(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
     fn normalize(section: &mut Value) {
         let Some(fields) = section.as_object_mut() else { return };
         fields.retain(|name, value| value != "" || name == "cluster");

@@ -5,6 +5,7 @@
 //! - [`http`](self::http) sends single requests, [`watch`] opens watches, and [`discovery`] asks what the server
 //!   serves.
 //! - [`rate_limiter`] delays requests. [`credential`] and [`transport`] renew credentials.
+//! - [`responsiveness`] tells whether a member cluster is slow.
 //! - [`refusal`] removes object data from error messages, and [`warnings`] logs `Warning` headers.
 //!
 //! This crate decodes replies itself, because kube logs the body of a reply that does not decode. kube's retries are
@@ -20,6 +21,7 @@ pub(crate) mod http;
 pub(crate) mod kubeconfig;
 pub(crate) mod rate_limiter;
 pub(crate) mod refusal;
+pub(crate) mod responsiveness;
 mod transport;
 mod warnings;
 pub(crate) mod watch;
@@ -30,5 +32,6 @@ pub(crate) use self::{
     connect::Connector,
     http::ApiClient,
     rate_limiter::RateLimiter,
+    responsiveness::Responsiveness,
     watch::{Event, EventStream, HEALTHY_WATCH, Start},
 };

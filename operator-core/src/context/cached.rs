@@ -94,7 +94,7 @@ impl Cx {
 
     fn notify(&self, topic: &str, waiters: Waiters) {
         self.note(|| RunEvent::Notified(topic.into()));
-        let sender = self.keyed().map(|(run, _)| (self.term(), run));
+        let sender = self.keyed().map(|(run, _)| (self.home().term(), run));
         self.term().replica().active_terms.notify(topic, waiters, sender);
     }
 
@@ -102,7 +102,7 @@ impl Cx {
     pub(crate) fn keep_open(&self, watch: &Arc<OpenWatch>) {
         self.reader().depend(watch.id, ReadScope::State);
         let Some((run, _)) = self.keyed().filter(|_| !self.is_cancelled()) else { return };
-        self.term().queues().keep_watch(&run.queue_key, watch);
+        self.term().queues().keep_watch(&run.queue_key, self.term().scheduled_id(watch.id), watch);
     }
 }
 

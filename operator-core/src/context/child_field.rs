@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{live::LiveCx, reader::AnyCx};
 use crate::{
     cache::{Caches, GroupingId, OpenWatch, Record, SharedStore, StoreId},
-    types::{KindInfo, ObjectKey, ResourceName},
+    types::{KindInfo, ObjectKey, ResourceName, marks},
 };
 
 /// An `Owned` field, or one kind of an `OwnedSet` field.
@@ -74,6 +74,12 @@ impl ChildField {
 
     /// The objects that name the owner, plus those that do not decode, since their owner is not indexed.
     pub(crate) fn candidates(&self, cx: &LiveCx, owner_uid: &str) -> Vec<Arc<Record>> {
+        let mut candidates = self.in_either_role(cx, owner_uid);
+        candidates.retain(|child| child.label(marks::REMOTE).is_some() == cx.visit().is_some());
+        candidates
+    }
+
+    fn in_either_role(&self, cx: &LiveCx, owner_uid: &str) -> Vec<Arc<Record>> {
         if let ChildSource::Listed(children) = &self.source {
             return children.lock().clone();
         }
@@ -102,6 +108,20 @@ impl ChildField {
             Some((store, _)) => store.is_listed() && store.denied_informers().next().is_none(),
             None => matches!(self.source, ChildSource::Listed(_)),
         }
+    }
+}
+
+/// What a controller's fields with `in_members` have between them.
+#[derive(Clone, Default)]
+pub(crate) struct RemoteFields {
+    pub(crate) stores: Vec<StoreId>,
+    pub(crate) owned: Vec<Arc<ChildField>>,
+    pub(crate) set_kinds: SetKinds,
+}
+
+impl RemoteFields {
+    pub(crate) fn has_children(&self) -> bool {
+        !self.owned.is_empty() || !self.set_kinds.current.is_empty() || !self.set_kinds.retired.is_empty()
     }
 }
 

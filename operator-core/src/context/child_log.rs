@@ -1,10 +1,19 @@
 //! Records which children one call of a hook has written. When the hook returns, the record decides what is pruned.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use super::child_field::{ChildField, FieldName};
+use parking_lot::Mutex;
+
+use super::{
+    child_field::{ChildField, FieldName, RemoteFields},
+    visit::Placement,
+};
 use crate::{
     cache::{Record, StoreId},
+    member::Member,
     types::{
         Digest, HashSet, KindInfo, ObjectKey,
         kind::{CRDS, NAMESPACES},
@@ -21,6 +30,26 @@ pub(crate) enum Unseen {
     DeniedNamespace(StoreId),
     /// Members of the run's group, in a namespace that no longer matches the selector.
     RetiredMembers(StoreId),
+    /// The objects of a member cluster that has not answered, or in which the hook's work has failed.
+    Member,
+}
+
+/// What a hook has written in one member cluster.
+#[derive(Clone)]
+pub(crate) struct MemberLog {
+    pub(crate) member: Member,
+    pub(crate) children: Arc<Mutex<Option<ChildLog>>>,
+    /// Whether any of the hook's work there has failed or waits.
+    pub(crate) is_incomplete: bool,
+    /// Whether any of that work began after the hook had missed a member's result.
+    pub(crate) follows_a_miss: bool,
+}
+
+/// The calls of `Members::only_in`, which ask that the hook's own object keep no children in any other member.
+#[derive(Clone)]
+pub(crate) struct Withdrawal {
+    pub(crate) fields: Arc<Mutex<RemoteFields>>,
+    pub(crate) follows_a_miss: bool,
 }
 
 /// One call of `apply_only`, for one kind.
@@ -62,7 +91,19 @@ pub(crate) struct ChildLog {
     /// How many of the requests had been made when the hook last set a status.
     pub(crate) pruned_early: usize,
     /// The object that the hook runs for, if the runtime can keep a finalizer on it for its children.
-    pub(crate) finalizable: Option<Arc<Record>>,
+    pub(crate) finalizable: Option<(Arc<KindInfo>, Arc<Record>)>,
+    /// Present once the hook has used a member cluster.
+    pub(crate) remote: Option<Box<RemoteLog>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct RemoteLog {
+    /// By the UID of each cluster that the hook has entered.
+    pub(crate) visited: BTreeMap<Arc<str>, MemberLog>,
+    /// The names of the members that the hook has asked for, whether or not it got there.
+    pub(crate) wanted: BTreeSet<Arc<str>>,
+    pub(crate) withdrawal: Option<Withdrawal>,
+    pub(crate) placement: Arc<Placement>,
 }
 
 impl ChildLog {

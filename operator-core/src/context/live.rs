@@ -17,10 +17,13 @@ use tokio_util::sync::CancellationToken;
 use super::{
     child_log::{ChildLog, Unseen},
     reader::{AnyCx, Reader},
+    visit::Visit,
 };
 use crate::{
     cache::{Informer, NamespaceStanding, Origin, Presence, Record},
+    client::ApiClient,
     env::Env,
+    member::Member,
     queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
     telemetry::{ControllerMeters, RunEvent, Trace},
     term::{AnyState, ControllerCx, EndReason, PendingWrites, Term, TermRole},
@@ -59,6 +62,11 @@ struct RunState {
     unwritten: Mutex<Option<String>>,
     /// What the hook has set in its own object's status. Present only for a hook with `ready_condition`.
     own_status: Mutex<Option<StatusParts>>,
+    /// Whether the hook that runs is the key's last, so that nothing would undo a write that lands after it.
+    is_last_hook: AtomicBool,
+    keeps_data: AtomicBool,
+    /// Present in the context that a closure gets for a member cluster.
+    visit: Option<Box<Visit>>,
 }
 
 /// The parts of one object's status that both a hook and `ready_condition` can set.
@@ -142,7 +150,7 @@ impl LiveCx {
         match self.term().role() {
             _ if self.term().closing().is_cancelled() => {}
             TermRole::Shard(_) => self.term().end(EndReason::StepDown),
-            TermRole::Main | TermRole::EveryReplica => self.term().replica().active_terms.step_down(),
+            _ => self.term().replica().active_terms.step_down(),
         }
     }
 
@@ -151,6 +159,18 @@ impl LiveCx {
     /// If the controller is not `sharded`, or `--shards` is 1, there is one shard, which contains every key.
     pub fn shard(&self) -> Shard {
         self.term().role().shard()
+    }
+
+    /// The member cluster that this context reaches, or `None` for the operator's own cluster.
+    ///
+    /// In a controller with `each_member`, a change to the member's labels runs the key again.
+    pub fn member(&self) -> Option<Member> {
+        if let Some(visit) = self.visit() {
+            return Some(visit.member.clone());
+        }
+        let cluster = self.term().member_cluster()?;
+        self.depend_on_member(&cluster.uid);
+        Some(cluster.member())
     }
 
     /// The time of day. Unlike the system's clock, it follows a test that advances time.
@@ -192,7 +212,56 @@ impl LiveCx {
             unseen,
             unwritten,
             own_status,
+            is_last_hook: AtomicBool::new(false),
+            keeps_data: AtomicBool::new(false),
+            visit: None,
         }))
+    }
+
+    /// Returns the context with which this run works in a member cluster, through `term`.
+    pub(super) fn visiting(&self, term: Arc<Term>, visit: Visit) -> Self {
+        let controller = ControllerCx { term, position: self.position() };
+        let mut cx = Self::new(controller, self.0.run_kind.clone(), self.0.trace.clone(), &self.0.cancel);
+        Arc::get_mut(&mut cx.0)
+            .into_iter()
+            .zip([visit])
+            .for_each(|(state, visit)| state.visit = Some(Box::new(visit)));
+        cx
+    }
+
+    pub(crate) fn visit(&self) -> Option<&Visit> {
+        self.0.visit.as_deref()
+    }
+
+    /// The context of the hook itself, even inside a closure that works in a member cluster.
+    pub(crate) fn home(&self) -> &Self {
+        self.visit().map_or(self, |visit| &visit.home)
+    }
+
+    pub(super) fn position(&self) -> usize {
+        self.0.controller.position
+    }
+
+    /// The client for the cluster that this context reaches.
+    pub(crate) fn api(&self) -> &ApiClient {
+        self.visit().map_or(self.term().api(), |visit| &visit.api)
+    }
+
+    /// Makes a teardown through this context spare the children that hold data.
+    pub(crate) fn keep_data(&self) {
+        self.0.keeps_data.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn keeps_data(&self) -> bool {
+        self.0.keeps_data.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_last_hook(&self) {
+        self.0.is_last_hook.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_last_hook(&self) -> bool {
+        self.0.is_last_hook.load(Ordering::Relaxed)
     }
 
     /// Records an event in the run's trace and reports it to the run observer. Does nothing if there is neither a
@@ -207,12 +276,15 @@ impl LiveCx {
     /// a test is not told.
     pub(crate) fn note_implied_read(&self, what: std::fmt::Arguments) {
         if self.term().telemetry().history.is_some() {
-            RunEvent::Read(what.to_string()).add_to(&mut self.trace().steps.lock());
+            let mut event = RunEvent::Read(what.to_string());
+            self.visit().inspect(|visit| event.place_in(visit.member.name()));
+            event.add_to(&mut self.trace().steps.lock());
         }
     }
 
     /// Records an event even if there is no history or observer. Writes use this, because the log lists them too.
-    pub(crate) fn note_always(&self, event: RunEvent) {
+    pub(crate) fn note_always(&self, mut event: RunEvent) {
+        self.visit().inspect(|visit| event.place_in(visit.member.name()));
         event.add_to(&mut self.trace().steps.lock());
         if let Some(observer) = &self.term().telemetry().observer {
             observer.observe(self.trace().number, event);
@@ -248,7 +320,7 @@ impl LiveCx {
     }
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {
-        self.0.children.lock()
+        self.visit().map_or(&self.0.children, |visit| &visit.children).lock()
     }
 
     pub(crate) fn unwritten(&self) -> MutexGuard<'_, Option<String>> {
@@ -271,10 +343,23 @@ impl LiveCx {
         self.0.unseen.lock().retain(|known| *known != objects);
     }
 
+    /// Whether the hook has gone on without the result of its work in a member cluster.
+    pub(crate) fn has_missed_a_member(&self) -> bool {
+        self.0.unseen.lock().contains(&Unseen::Member)
+    }
+
     /// Describes the objects that the hook could not see, if any, and subscribes the key so that it runs again when
     /// they become visible.
     pub(crate) fn depend_on_unseen(&self) -> Option<String> {
-        let unseen = self.0.unseen.lock().clone();
+        match self.visit() {
+            // What one member has missed cannot have affected the work that ran in the others at the same time.
+            Some(visit) => visit.home.depend_on(|unseen| *unseen != Unseen::Member || visit.follows_a_miss),
+            None => self.depend_on(|_| true),
+        }
+    }
+
+    fn depend_on(&self, is_meant: impl Fn(&Unseen) -> bool) -> Option<String> {
+        let unseen = Vec::from_iter(self.0.unseen.lock().iter().copied().filter(is_meant));
         let reasons = unseen.into_iter().map(|objects| match objects {
             Unseen::Undecoded(store) => {
                 self.reader().depend(store, ReadScope::Undecodable);
@@ -290,6 +375,7 @@ impl LiveCx {
                 self.reader().depend(store, ReadScope::State);
                 "the hook reads all watched namespaces, and one of them is forbidden. Grant the role there, or take it out of --watch-namespace".into()
             }
+            Unseen::Member => "the hook has no result from one of the member clusters".into(),
             Unseen::RetiredMembers(store) => {
                 self.reader().depend(store, ReadScope::All);
                 "the group has members in a namespace that no longer matches --watch-namespace-selector. Delete them, or label the namespace again".into()
@@ -332,11 +418,11 @@ impl LiveCx {
     }
 
     pub(crate) fn mark_stale(&self) {
-        self.0.stale.store(true, Ordering::Relaxed);
+        self.home().0.stale.store(true, Ordering::Relaxed);
     }
 
     pub(crate) fn is_stale(&self) -> bool {
-        self.0.stale.load(Ordering::Relaxed)
+        self.home().0.stale.load(Ordering::Relaxed)
     }
 
     pub(crate) fn mark_finalizing(&self) {
@@ -361,7 +447,7 @@ impl LiveCx {
     }
 
     pub(crate) fn has_missed_retired(&self) -> bool {
-        self.0.has_missed_retired.load(Ordering::Relaxed)
+        self.home().0.has_missed_retired.load(Ordering::Relaxed)
     }
 
     pub(crate) fn note_status(&self, reply: Arc<Record>) {
@@ -429,7 +515,7 @@ impl LiveCx {
 
 impl AnyCx for LiveCx {
     fn reader(&self) -> Reader<'_> {
-        Reader { caches: self.term().caches(), api: self.term().api(), run: Some(self) }
+        Reader { caches: self.term().caches(), api: self.api(), run: Some(self) }
     }
 }
 

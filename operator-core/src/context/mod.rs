@@ -3,7 +3,7 @@
 //! [`live`] has [`LiveCx`], for live reads and writes, and [`cached`] has [`Cx`], which adds cached reads.
 //! [`admission`] has the context of a webhook. [`reader`] implements the reads that all contexts share. [`child_field`]
 //! describes the fields that make children, and [`child_log`] records which children a hook has written. [`outside`]
-//! wraps calls to outside systems.
+//! wraps calls to outside systems, and [`visit`] takes a run into a member cluster.
 
 pub(crate) mod admission;
 pub(crate) mod cached;
@@ -12,12 +12,14 @@ pub(crate) mod child_log;
 pub(crate) mod live;
 pub(crate) mod outside;
 pub(crate) mod reader;
+pub(crate) mod visit;
 
 pub(crate) use self::{
     admission::{AdmissionCx, AdmissionNotes},
     cached::Cx,
-    child_field::{ChildField, ChildPolicy, ChildSource, FieldName, SetAccess, SetKinds},
-    child_log::{ChildLog, PruneRequest, Unseen},
+    child_field::{ChildField, ChildPolicy, ChildSource, FieldName, RemoteFields, SetAccess, SetKinds},
+    child_log::{ChildLog, PruneRequest, Unseen, Withdrawal},
     live::{LiveCx, RunKind, StatusParts},
     reader::{AnyCx, CacheCx, Reader},
+    visit::{Place, Visit, VisitError},
 };

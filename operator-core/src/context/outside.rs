@@ -67,7 +67,7 @@ impl LiveCx {
         let end = ticket.map(|ticket| format!("?end={ticket}")).unwrap_or_default();
         let path = format!("{OUTSIDE_PATH}{}{end}", utf8_percent_encode(name, NON_ALPHANUMERIC));
         let request = http::Request::get(path).body(kube::client::Body::empty());
-        match Box::pin(self.term().api().exchange(request, LONGEST_DELAY)).await {
+        match Box::pin(self.term().home().api().exchange(request, LONGEST_DELAY)).await {
             Ok(ticket) => Ok(Some(ticket)),
             Err(Failure::Status(status)) if status.message.contains(OUTSIDE_REFUSAL) => {
                 Err(status.message.into())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{child_log::Unseen, live::LiveCx};
+use super::{child_log::Unseen, live::LiveCx, visit::Place};
 use crate::{
     cache::{Caches, Entry, NamespaceStanding, Observation, Record, SharedStore, Store, StoreId},
     client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
@@ -135,7 +135,26 @@ impl Reader<'_> {
 
     pub(crate) fn depend(self, store: StoreId, scope: ReadScope) {
         if let Some(cx) = self.run {
+            let store = cx.term().scheduled_id(store);
             cx.schedule(|scheduler, run| scheduler.depend(run, Dependency { store, scope }));
+        }
+    }
+
+    /// Panics unless this context reaches the cluster that `field` is declared for. The other cluster has neither the
+    /// field's cache nor its rights, and a write that went there instead would be a leak.
+    #[track_caller]
+    pub(crate) fn check_place(self, place: Place, field: &dyn std::fmt::Debug) {
+        match (place, self.run.and_then(LiveCx::visit)) {
+            (Place::Home, Some(visit)) => panic!(
+                "the field `{field:?}` is used with the context of the cluster {}. Give it `#[handle(in_members)]`, or use \
+                 the hook's own context",
+                visit.member
+            ),
+            (Place::Members, None) => panic!(
+                "the field `{field:?}` has `in_members`, and is used with the hook's own context. Use it in the closure of \
+                 `Members::in_each`, `only_in` or `in_one`"
+            ),
+            _ => {}
         }
     }
 

@@ -54,6 +54,9 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether `--shards` may divide its keys among the replicas. [`Hooks::on_elected`] is then never called.
     const SHARDED: bool = false;
 
+    /// Whether it runs in each member cluster, with a state for each, and not in the operator's own cluster.
+    const EACH_MEMBER: bool = false;
+
     /// Whether its state spans namespaces, so that it must see them all.
     const SPANS_NAMESPACES: bool = false;
 

@@ -13,14 +13,14 @@ use super::{
         AnyPredicate, DEFAULT_CONCURRENCY, DEFAULT_DEBOUNCE, FinalizeHook, GoneHook, GroupHook, InitHook,
         Limits, Predicate, ReconcileHook, Schedule, TaskHook,
     },
-    spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, ShownCondition, Stateless, TaskPlan},
+    spec::{ControllerSpec, Hook, ObjectHooks, QueueHooks, QueuePlan, ShownCondition, TaskPlan},
 };
 use crate::{
     cache::{Entry, StoreId},
     context::Cx,
     declare::{Declarations, Fields},
     handle::group_key::{GroupKey, everything},
-    install::{ControllerSummary, HookSummary},
+    install::{ControllerSummary, HookSummary, summary::ControllerPlace},
     queue::{Keys, PermanentGroups, QueueSettings, Trigger},
     term::QueueAddress,
     types::{Action, Kind, Part, Selection, Verb, names},
@@ -310,6 +310,38 @@ impl<C: Hooks> Registry<'_, C> {
         }
     }
 
+    fn check_members<Options: Controller>(&mut self) {
+        let Fields { has_members_field, has_remote_fields, .. } = self.fields;
+        let (each_member, has_webhook) =
+            (Options::EACH_MEMBER, self.summary.iter().any(HookSummary::is_webhook));
+        let mistakes = [
+            (
+                each_member && (has_members_field || has_remote_fields),
+                "has `each_member`, so its fields reach that member already. Remove `Members` and `in_members`",
+            ),
+            (
+                !each_member && has_remote_fields && !has_members_field,
+                "has a field with `in_members`, and no way to get there. Add the field `members: Members`",
+            ),
+            (
+                Options::SHARDED && (each_member || has_members_field),
+                "cannot be sharded: each shard would watch every member cluster again. Remove `sharded`",
+            ),
+            (
+                each_member && Options::SERIAL_GROUP.is_some(),
+                "has `each_member`, and in a `serial_group` one member would hold up all the others. Remove one of the two",
+            ),
+            (
+                each_member && (has_webhook || !self.replica_tasks.is_empty()),
+                "has `each_member`, and a webhook or a `while_running` task, which belong to no member. Move that to \
+                 another controller",
+            ),
+        ];
+        for (_, mistake) in mistakes.iter().filter(|(is_made, _)| *is_made) {
+            self.refuse(mistake);
+        }
+    }
+
     pub(super) fn note(&mut self, hook: &'static str, kind: Option<&str>, name: Option<&str>) {
         self.summary.push(HookSummary { hook, kind: kind.map(str::to_owned), name: name.map(str::to_owned) });
     }
@@ -322,8 +354,12 @@ impl<C: Hooks> Registry<'_, C> {
 /// Returns the controller's spec, and a second spec for its `#[while_running]` tasks if it has any.
 pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -> Vec<ControllerSpec> {
     let serial_lock = C::SERIAL_GROUP.map(|name| declarations.serial_locks.entry(name).or_default().clone());
-    let earlier_needs = declarations.needs.len();
+    let earlier_needs = (declarations.needs.len(), declarations.member_needs.len());
+    if C::EACH_MEMBER {
+        declarations.swap_clusters();
+    }
     let mut fields = Fields::new(declarations, C::NAME);
+    fields.is_in_each_member = C::EACH_MEMBER;
     let instance = Arc::new(C::declare(&mut fields));
     let stores_of_handles = fields.stores.clone();
     let mut registry = Registry {
@@ -378,6 +414,7 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
         registry.refuse(format_args!("cannot be sharded: {obstacle}"));
     }
 
+    registry.check_members::<C>();
     let mut queues = std::mem::take(&mut registry.groups);
     queues
         .extend(std::mem::take(&mut registry.objects).into_iter().map(|queue| registry.object_queue(queue)));
@@ -386,14 +423,13 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     // A controller that has only webhooks gives no reason to hold an election.
     let every_replica = C::EVERY_REPLICA
         || (!registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook));
-    let Declarations { needs, summaries, families, .. } = registry.fields.declarations;
-    summaries.push(ControllerSummary::new(
-        C::NAME,
-        every_replica,
-        C::SHARDED,
-        registry.summary,
-        &needs[earlier_needs..],
-    ));
+    if C::EACH_MEMBER {
+        registry.fields.declarations.swap_clusters();
+    }
+    let Declarations { needs, member_needs, summaries, families, .. } = registry.fields.declarations;
+    let place = ControllerPlace { every_replica, sharded: C::SHARDED, each_member: C::EACH_MEMBER };
+    let needs = (&needs[earlier_needs.0..], &member_needs[earlier_needs.1..]);
+    summaries.push(ControllerSummary::new(C::NAME, place, registry.summary, needs));
     let controller = ControllerSpec {
         name: C::NAME,
         every_replica,
@@ -405,6 +441,9 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
         child_fields: registry.fields.owned,
         set_kinds: registry.fields.set_kinds.lock().clone(),
         stores: registry.fields.stores,
+        uses_members: registry.fields.has_members_field,
+        remote: registry.fields.remote.lock().clone(),
+        in_each_member: None,
         serial_lock,
         lifecycle: registry.instance,
         new_state: || Arc::new(StateCell::<C::State>::empty()),
@@ -417,19 +456,13 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     };
     let replica_tasks = (!registry.replica_tasks.is_empty()).then(|| ControllerSpec {
         every_replica: true,
-        sharded: false,
-        has_init: false,
-        read_whole: Default::default(),
-        child_fields: Vec::new(),
-        set_kinds: Default::default(),
         stores: registry.stores_of_handles,
-        serial_lock: None,
-        lifecycle: Arc::new(Stateless),
-        queues: Vec::new(),
         tasks: registry.replica_tasks,
-        meters: controller.meters.clone(),
-        gauges: Vec::new(),
-        ..controller
+        ..controller.emptied()
     });
+    if C::EACH_MEMBER {
+        let at_home = ControllerSpec { stores: BTreeMap::new(), uses_members: true, ..controller.emptied() };
+        return vec![ControllerSpec { in_each_member: Some(Arc::new(controller)), ..at_home }];
+    }
     [controller].into_iter().chain(replica_tasks).collect()
 }

@@ -18,13 +18,14 @@ use super::{
 };
 use crate::{
     cache::{Entry, StoreId},
-    context::{ChildField, Cx, LiveCx, SetKinds},
+    context::{ChildField, Cx, LiveCx, RemoteFields, SetKinds},
     queue::{QueueSettings, Trigger},
     telemetry::{ControllerMeters, GaugeFamily},
     term::{AnyState, QueueAddress},
     types::Result,
 };
 
+#[derive(Clone)]
 pub(crate) struct ControllerSpec {
     pub(crate) name: &'static str,
     pub(crate) every_replica: bool,
@@ -41,6 +42,11 @@ pub(crate) struct ControllerSpec {
     pub(crate) stores: BTreeMap<StoreId, bool>,
     /// The stores of which a field can read every object, whichever shard it belongs to.
     pub(crate) read_whole: BTreeSet<StoreId>,
+    /// Whether the controller's terms at home connect to the member clusters.
+    pub(crate) uses_members: bool,
+    pub(crate) remote: RemoteFields,
+    /// For a controller with `each_member`, the spec that runs in the members. At home it has no hooks.
+    pub(crate) in_each_member: Option<Arc<Self>>,
     /// Held during each run, if the controller is in a serial group.
     pub(crate) serial_lock: Option<Arc<tokio::sync::Mutex<()>>>,
     pub(crate) lifecycle: Arc<dyn Lifecycle>,
@@ -58,6 +64,23 @@ pub(crate) struct ControllerSpec {
 impl ControllerSpec {
     pub(crate) fn manager(&self, operator: &str) -> Arc<str> {
         format!("{operator}/{}", self.name).into()
+    }
+
+    /// The same controller with no hooks, state or children.
+    pub(super) fn emptied(&self) -> Self {
+        Self {
+            sharded: false,
+            has_init: false,
+            read_whole: BTreeSet::new(),
+            child_fields: Vec::new(),
+            set_kinds: SetKinds::default(),
+            serial_lock: None,
+            lifecycle: Arc::new(Stateless),
+            queues: Vec::new(),
+            tasks: Vec::new(),
+            gauges: Vec::new(),
+            ..self.clone()
+        }
     }
 
     /// Takes the serial lock, if the controller is in a serial group. The group's other controllers wait until the
@@ -130,7 +153,7 @@ pub(crate) trait Lifecycle: Send + Sync {
 }
 
 /// The lifecycle of `#[while_running]` tasks, which have no init and no state.
-pub(super) struct Stateless;
+struct Stateless;
 
 impl Lifecycle for Stateless {}
 

@@ -8,6 +8,7 @@ pub(crate) mod injector;
 use std::{
     any::TypeId,
     collections::{BTreeMap, BTreeSet},
+    mem::swap,
     sync::Arc,
 };
 
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use self::injector::Injector;
 use crate::{
     cache::{Catalog, StoreId, WhenAbsent},
-    context::{ChildField, ChildPolicy, FieldName, SetKinds},
+    context::{ChildField, ChildPolicy, FieldName, Place, RemoteFields, SetKinds},
     install::ControllerSummary,
     telemetry::{Families, GaugeFamily},
     term::ActiveTerms,
@@ -28,7 +29,7 @@ use crate::{
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a handle, so it cannot be a field of a controller",
     label = "not a handle",
-    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `OwnedSet`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
+    note = "the handles are `Cache`, `Index`, `Watches`, `Owned`, `OwnedSet`, `StatusWriter`, `Writer`, `Raw`, `Events`, `Members`, `Waker`, `Counter`, `Gauge`, `Histogram`, `Flags` and `Given`",
     note = "wrap a value from `main` as `Given<{Self}>`, and return state that changes from `#[on_init]`"
 )]
 pub trait Handle: Sized + Send + Sync + 'static {
@@ -49,6 +50,9 @@ pub struct NoOptions;
 pub(crate) struct Declarations {
     pub(crate) catalog: Catalog,
     pub(crate) needs: Vec<Need>,
+    /// The same two, for each member cluster.
+    pub(crate) member_catalog: Catalog,
+    pub(crate) member_needs: Vec<Need>,
     pub(crate) summaries: Vec<ControllerSummary>,
     pub(crate) values: Injector,
     pub(crate) families: Families,
@@ -60,6 +64,27 @@ pub(crate) struct Declarations {
     pub(crate) serial_locks: BTreeMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
     /// Mistakes that stop the operator from starting.
     pub(crate) problems: Vec<String>,
+}
+
+impl Declarations {
+    /// Exchanges what is declared at home with what is declared in the members. Whatever is declared between two calls
+    /// is therefore about the members.
+    pub(crate) fn swap_clusters(&mut self) {
+        swap(&mut self.catalog, &mut self.member_catalog);
+        swap(&mut self.needs, &mut self.member_needs);
+    }
+}
+
+/// The part of [`Fields`] that is about the clusters for which nothing is being declared just now.
+#[derive(Default)]
+struct OtherClusters {
+    stores: BTreeMap<StoreId, bool>,
+    of_fields: BTreeSet<(TypeId, StoreId)>,
+    read_whole: BTreeSet<StoreId>,
+    asked_for: Vec<StoreId>,
+    owned: Vec<Arc<ChildField>>,
+    set_kinds: Arc<Mutex<SetKinds>>,
+    owned_names: BTreeMap<Option<String>, Arc<Mutex<Vec<String>>>>,
 }
 
 /// Makes the fields of a controller, in [`Controller::declare`](crate::Controller::declare).
@@ -78,6 +103,13 @@ pub struct Fields<'a> {
     /// The kinds that the controller's `OwnedSet` fields state between them.
     pub(crate) set_kinds: Arc<Mutex<SetKinds>>,
     pub(crate) gauges: Vec<GaugeFamily>,
+    /// The clusters that the field which is being declared will reach.
+    pub(crate) place: Place,
+    pub(crate) is_in_each_member: bool,
+    pub(crate) has_members_field: bool,
+    pub(crate) has_remote_fields: bool,
+    pub(crate) remote: Arc<Mutex<RemoteFields>>,
+    others: OtherClusters,
     /// The name of the field that is being declared, if the derive has given it.
     name: Option<&'static str>,
     /// The names of the controller's `Owned` fields for each kind, and under `None` those of its `OwnedSet` fields.
@@ -97,6 +129,12 @@ impl<'a> Fields<'a> {
             owned,
             set_kinds,
             gauges,
+            place: Place::Home,
+            is_in_each_member: false,
+            has_members_field: false,
+            has_remote_fields: false,
+            remote: Arc::default(),
+            others: OtherClusters::default(),
             name,
             owned_names,
         }
@@ -127,7 +165,38 @@ impl<'a> Fields<'a> {
         // A field that retains counts too, since an earlier release of it may have left the finalizer.
         let may_lack_reference =
             |field: &Arc<ChildField>| !field.kind.namespaced || field.policy.crosses_namespaces;
-        self.has_sets() || (kind.namespaced && self.owned.iter().any(may_lack_reference))
+        self.has_sets()
+            || self.remote.lock().has_children()
+            || (kind.namespaced && self.owned.iter().any(may_lack_reference))
+    }
+
+    /// Declares the handles that `declare` asks for as reaching member clusters, as `#[handle(in_members)]` does.
+    pub fn in_members<T>(&mut self, declare: impl FnOnce(&mut Self) -> T) -> T {
+        self.has_remote_fields = true;
+        if self.place == Place::Members || self.is_in_each_member {
+            return declare(self);
+        }
+        self.switch_to(Place::Members);
+        let declared = declare(self);
+        self.need_rights_to_owners();
+        let (stores, set_kinds) = (self.stores.keys().copied().collect(), self.set_kinds.lock().clone());
+        *self.remote.lock() = RemoteFields { stores, owned: self.owned.clone(), set_kinds };
+        self.switch_to(Place::Home);
+        declared
+    }
+
+    fn switch_to(&mut self, place: Place) {
+        let OtherClusters { stores, of_fields, read_whole, asked_for, owned, set_kinds, owned_names } =
+            &mut self.others;
+        swap(&mut self.stores, stores);
+        swap(&mut self.of_fields, of_fields);
+        swap(&mut self.read_whole, read_whole);
+        swap(&mut self.asked_for, asked_for);
+        swap(&mut self.owned, owned);
+        swap(&mut self.set_kinds, set_kinds);
+        swap(&mut self.owned_names, owned_names);
+        self.declarations.swap_clusters();
+        self.place = place;
     }
 
     /// Declares one handle.

@@ -7,7 +7,7 @@ use kube::core::Selector;
 use super::{impl_clone_and_debug, listing::Listing};
 use crate::{
     cache::{Decoder, Record, SharedStore, StoreId, entry::decode},
-    context::{AnyCx, CacheCx, Reader},
+    context::{AnyCx, CacheCx, Place, Reader},
     declare::{Fields, Handle},
     queue::ReadScope,
     reflector::pages::Pages,
@@ -50,10 +50,11 @@ pub struct Cache<K> {
     pub(super) store: StoreId,
     pub(super) kind: Arc<KindInfo>,
     pub(super) is_optional: bool,
+    place: Place,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Cache { store, kind, is_optional });
+impl_clone_and_debug!(Cache { store, kind, is_optional, place });
 
 /// The options of a [`Cache`], as in `#[handle(labels = "tier=web", optional)]`.
 #[derive(Debug, Default)]
@@ -87,7 +88,7 @@ impl<K: Kind> Cache<K> {
     pub(super) fn of(fields: &mut Fields<'_>, CacheOptions { selection, is_optional }: CacheOptions) -> Self {
         let store = fields.watch::<K>(&selection, !is_optional);
         fields.of_fields.insert((TypeId::of::<K>(), store));
-        Self { store, kind: KindInfo::of::<K>(), is_optional, marker: PhantomData }
+        Self { store, kind: KindInfo::of::<K>(), is_optional, place: fields.place, marker: PhantomData }
     }
 
     /// The object of that name, or `None` if there is none within the cache's selectors.
@@ -143,6 +144,7 @@ impl<K: Kind> Cache<K> {
         key: impl IntoKey<K>,
     ) -> Result<Option<Arc<K>>, ClusterError> {
         let cx = cx.reader();
+        cx.check_place(self.place, self);
         if self.is_optional && cx.caches.store(self.store).is_absent() {
             return Ok(None);
         }
@@ -157,6 +159,7 @@ impl<K: Kind> Cache<K> {
     /// Asks the API server for all that [`list`](Self::list) covers. This subscribes to nothing.
     pub async fn list_live(&self, cx: &impl AnyCx) -> Result<Listing<K>, ClusterError> {
         let cx = cx.reader();
+        cx.check_place(self.place, self);
         cx.note(|| format!("{} * live", self.kind.kind));
         let decoder = Decoder::of::<K>();
         let (store, mut entries) = (cx.caches.store(self.store), Vec::new());
@@ -182,6 +185,7 @@ impl<K: Kind> Cache<K> {
 
     /// Returns the store. For an optional kind, also subscribes the key to the kind being installed or removed.
     pub(super) fn open<'a>(&self, cx: Reader<'a>) -> &'a SharedStore {
+        cx.check_place(self.place, self);
         if self.is_optional {
             cx.depend(self.store, ReadScope::State);
         }

@@ -3,7 +3,7 @@
 use kube::{Resource, ResourceExt};
 
 use crate::{
-    context::LiveCx,
+    context::{AnyCx, LiveCx, Place},
     declare::{Fields, Handle, NoOptions},
     events::{EventKey, ObjectRef},
     telemetry::RunEvent,
@@ -37,14 +37,14 @@ use crate::{
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Events(());
+pub struct Events(Place);
 
 impl Handle for Events {
     type Options = NoOptions;
 
     fn declare(fields: &mut Fields<'_>, _: NoOptions, _: Seal) -> Self {
         fields.need(Need::Events);
-        Self(())
+        Self(fields.place)
     }
 }
 
@@ -57,7 +57,7 @@ impl Events {
         reason: &str,
         note: impl Into<String>,
     ) {
-        record(cx, object.as_object(), false, reason, note.into());
+        record(self.context(cx), object.as_object(), false, reason, note.into());
     }
 
     /// Records an Event of type `Warning`. `reason` is one CamelCase word.
@@ -68,7 +68,14 @@ impl Events {
         reason: &str,
         note: impl Into<String>,
     ) {
-        record(cx, object.as_object(), true, reason, note.into());
+        record(self.context(cx), object.as_object(), true, reason, note.into());
+    }
+
+    /// A closure that works in a member cluster may also record an Event at home.
+    fn context<'a>(&self, cx: &'a LiveCx) -> &'a LiveCx {
+        let cx = if self.0 == Place::Home { cx.home() } else { cx };
+        cx.reader().check_place(self.0, self);
+        cx
     }
 }
 

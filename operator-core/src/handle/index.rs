@@ -103,8 +103,8 @@ impl<K: Kind, G: GroupKey> Index<K, G> {
     pub fn get(&self, cx: &impl CacheCx, key: &G) -> Listing<K> {
         let cx = cx.reader();
         let Some(key) = key.to_queue_key() else { return Listing::new(Vec::new()) };
-        cx.depend(self.cache.store, ReadScope::Undecodable);
         let store = self.cache.open(cx);
+        cx.depend(self.cache.store, ReadScope::Undecodable);
         let mut entries = cx.among_served(store, || {
             cx.read(store, ReadScope::Indexed(self.grouping, key.clone()), |store| {
                 Vec::from_iter(store.members(self.grouping, &key).chain(store.never_decoded()).cloned())

@@ -1,6 +1,6 @@
 //! The handles for a controller's own metrics.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use prometheus_client::{
@@ -13,7 +13,7 @@ use crate::{
     declare::{Fields, Handle},
     telemetry::{
         GaugeFamily, LabelValues,
-        meters::{self, RUNNING_SHARD},
+        meters::{self, RUNNING_PARTITION},
     },
     types::Seal,
 };
@@ -21,6 +21,8 @@ use crate::{
 /// Past this many series of one metric, new values of its labels all count as [`OTHER`].
 const MAX_SERIES: usize = 1000;
 const OTHER: &str = "(other)";
+
+const CLUSTER: &str = "cluster";
 
 const OUR_PREFIXES: [&str; 7] = [
     "certwatcher_",
@@ -169,7 +171,7 @@ metric_handle!(Gauge, |fields: &mut Fields<'_>, options, labels| {
     let series = MetricSeries::declare(fields, options, labels, meters::FloatGauge::default);
     fields
         .gauges
-        .push(GaugeFamily { series: series.family.all.clone(), shards: series.family.shards.clone() });
+        .push(GaugeFamily { series: series.family.all.clone(), setters: series.family.setters.clone() });
     series
 });
 
@@ -194,16 +196,17 @@ impl Gauge {
     /// Sets the gauge to `value`.
     pub fn set(&self, value: f64) {
         self.0.get().set(value);
-        if let Some(shard) = RUNNING_SHARD.get() {
-            let is_own_series = self.0.family.all.lock().contains_key(&self.0.labels);
-            self.0.family.shards.lock().extend(is_own_series.then(|| (self.0.labels.clone(), shard)));
+        if let Some(number) = RUNNING_PARTITION.with_borrow(|partition| Some(partition.as_ref()?.number)) {
+            let labels = self.0.labels();
+            let is_own_series = self.0.family.all.lock().contains_key(&*labels);
+            self.0.family.setters.lock().extend(is_own_series.then(|| (labels.into_owned(), number)));
         }
     }
 
     /// Takes the series away, as when what it measured is gone.
     pub fn remove(&self) {
-        self.0.family.all.lock().remove(&self.0.labels);
-        self.0.family.shards.lock().remove(&self.0.labels);
+        self.0.family.all.lock().remove(&*self.0.labels());
+        self.0.family.setters.lock().remove(&*self.0.labels());
     }
 }
 
@@ -219,7 +222,7 @@ impl Histogram {
 struct Family<M> {
     all: Arc<Mutex<BTreeMap<LabelValues, M>>>,
     /// For a gauge, the shard whose hook has last set each series.
-    shards: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
+    setters: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
     label_names: Arc<[String]>,
     new: Arc<dyn Fn() -> M + Send + Sync>,
 }
@@ -257,7 +260,7 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
         let MetricOptions { name, help, label_names, .. } = options;
         let own = Family {
             all: Arc::default(),
-            shards: Arc::default(),
+            setters: Arc::default(),
             label_names: label_names.into(),
             new: Arc::new(new),
         };
@@ -269,10 +272,21 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
         }
         let series = Self { family: shared.unwrap_or(own), labels: LabelValues::new() };
         // Export the series at zero, so that `rate()` sees its first increase.
-        if labels == 0 && !matches!(M::TYPE, MetricType::Gauge) {
+        if labels == 0 && !fields.is_in_each_member && !matches!(M::TYPE, MetricType::Gauge) {
             series.get();
         }
         series
+    }
+
+    /// A controller that runs in each member cluster gets the label `cluster`, so that the members' values stay apart.
+    fn labels(&self) -> Cow<'_, LabelValues> {
+        let mut labels = Cow::Borrowed(&self.labels);
+        if let Some(member) = RUNNING_PARTITION.with_borrow(|partition| partition.as_ref()?.member.clone())
+            && labels.iter().all(|(name, _)| name != CLUSTER)
+        {
+            labels.to_mut().push((CLUSTER.into(), member.to_string()));
+        }
+        labels
     }
 
     fn with(&self, values: &[&str]) -> Self {
@@ -286,11 +300,11 @@ impl<M: Metric + TypedMetric + Clone> MetricSeries<M> {
     }
 
     fn get(&self) -> M {
-        let mut all = self.family.all.lock();
-        let labels = match all.get(&self.labels) {
+        let (labels, mut all) = (self.labels(), self.family.all.lock());
+        let labels = match all.get(&*labels) {
             Some(known) => return known.clone(),
-            None if all.len() < MAX_SERIES => self.labels.clone(),
-            None => self.labels.iter().map(|(name, _)| (name.clone(), OTHER.into())).collect(),
+            None if all.len() < MAX_SERIES => labels.into_owned(),
+            None => labels.iter().map(|(name, _)| (name.clone(), OTHER.into())).collect(),
         };
         all.entry(labels).or_insert_with(&*self.family.new).clone()
     }

@@ -9,6 +9,7 @@ pub(crate) mod group_key;
 pub(crate) mod index;
 pub(crate) mod listing;
 pub(crate) mod manifests;
+pub(crate) mod members;
 pub(crate) mod metrics;
 pub(crate) mod owned;
 pub(crate) mod owned_set;

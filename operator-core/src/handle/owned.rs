@@ -164,7 +164,7 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
-        let owner = Owner::of(owner.as_object())?;
+        let owner = Owner::of(cx, owner.as_object())?;
         self.load_children_of(cx, &owner).await;
         let child = self.named(cx, &owner, &child, ApplyMethod::Apply)?;
         written(child.write().await?, &child.apply)
@@ -184,7 +184,7 @@ impl<K: Kind + Serialize> Owned<K> {
         owner: &impl AsObject<Form>,
         child: K,
     ) -> Result<Arc<K>, ClusterError> {
-        let owner = Owner::of(owner.as_object())?;
+        let owner = Owner::of(cx, owner.as_object())?;
         self.load_children_of(cx, &owner).await;
         let child = self.named(cx, &owner, &child, ApplyMethod::CreateOnce)?;
         match child.write().await? {
@@ -211,7 +211,7 @@ impl<K: Kind + Serialize> Owned<K> {
         children: impl IntoIterator<Item = K>,
     ) -> Result<Vec<Arc<K>>, ClusterError> {
         let (kind, store) = (&self.cache.kind, self.cache.open(cx.reader()));
-        let (owner, children) = (&Owner::of(owner.as_object())?, Vec::from_iter(children));
+        let (owner, children) = (&Owner::of(cx, owner.as_object())?, Vec::from_iter(children));
         if self.cache.is_optional && !store.is_listed() {
             return Ok(Vec::new());
         }
@@ -265,7 +265,7 @@ impl<K: Kind + Serialize> Owned<K> {
 
     /// Makes sure that the cache has the children of `owner`, which it lacks if the owner is a key of another shard.
     async fn load_children_of(&self, cx: &Cx, owner: &Owner<'_>) {
-        let store = cx.term().caches().store(self.cache.store);
+        let store = self.cache.open(cx.reader());
         let mut kinds = store.routes().into_iter().flat_map(|routes| routes.by_owner.iter().flatten());
         if kinds.any(|kind| kind.resource() == owner.kind.resource())
             && !cx.shard().has(&ObjectKey::of(owner.meta))
@@ -298,7 +298,7 @@ impl<K: Kind + Serialize> Owned<K> {
         let namespace = target.key.namespace();
         let invalid = |reason: &str| target.error(ErrorKind::Invalid, reason);
         if kind.namespaced
-            && !owner.can_be_referred_to_by(&target.key)
+            && owner.is_in_another_namespace(&target.key)
             && !self.field.policy.crosses_namespaces
         {
             return Err(invalid(

@@ -7,7 +7,7 @@ use kube::api::{DynamicObject, TypeMeta};
 use super::{manifests::Manifests, owned::child_options};
 use crate::{
     cache::entry::decode,
-    context::{ChildPolicy, Cx, SetAccess, SetKinds},
+    context::{AnyCx, ChildPolicy, Cx, Place, SetAccess, SetKinds},
     declare::{Fields, Handle},
     types::{AsObject, ClusterError, Need, ResourceName, Seal, Verb},
     write::{Owner, set::SetField},
@@ -39,7 +39,7 @@ use crate::{
 /// }
 /// ```
 #[derive(Clone)]
-pub struct OwnedSet(Arc<SetField>);
+pub struct OwnedSet(Arc<SetField>, Place);
 
 /// The options of an [`OwnedSet`], which needs [`kinds`](Self::kinds) or [`groups`](Self::groups).
 #[derive(Debug, Default)]
@@ -113,7 +113,10 @@ impl Handle for OwnedSet {
         let controllers_kinds = fields.set_kinds.clone();
         controllers_kinds.lock().current.extend(kinds.current.iter().cloned());
         controllers_kinds.lock().retired.extend(kinds.retired.iter().cloned());
-        Self(Arc::new(SetField { name: fields.name_owned(None), policy, kinds, controllers_kinds }))
+        Self(
+            Arc::new(SetField { name: fields.name_owned(None), policy, kinds, controllers_kinds }),
+            fields.place,
+        )
     }
 }
 
@@ -136,7 +139,8 @@ impl OwnedSet {
         owner: &impl AsObject<Form>,
         manifests: impl Into<Manifests>,
     ) -> Result<Vec<Arc<DynamicObject>>, ClusterError> {
-        let (owner, rendered) = (Owner::of(owner.as_object())?, manifests.into().checked());
+        cx.reader().check_place(self.1, self);
+        let (owner, rendered) = (Owner::of(cx, owner.as_object())?, manifests.into().checked());
         let stored = Box::pin(self.0.apply_only(cx, &owner, rendered)).await?;
         let objects = stored.into_iter().map(|(kind, record)| {
             let object = decode(&record.json_for_hooks(), &kind).map_err(|error| error.about(&record.key))?;

@@ -6,7 +6,7 @@ use kube::Api;
 
 use super::impl_clone_and_debug;
 use crate::{
-    context::LiveCx,
+    context::{AnyCx, LiveCx, Place},
     declare::{Fields, Handle},
     types::{Action, Kind, KindInfo, Need, Seal, Verb},
     write::RawAccess,
@@ -43,10 +43,11 @@ use crate::{
 pub struct Raw<K> {
     kind: Arc<KindInfo>,
     access: Arc<RawAccess>,
+    place: Place,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Raw { kind, access });
+impl_clone_and_debug!(Raw { kind, access, place });
 
 /// The options of a [`Raw`], of which [`verbs`](Self::verbs) is required.
 #[derive(Debug, Default)]
@@ -84,6 +85,7 @@ impl<K: Kind> Handle for Raw<K> {
         Self {
             access: Arc::new(RawAccess { kind: kind.clone(), subresource, verbs }),
             kind,
+            place: fields.place,
             marker: PhantomData,
         }
     }
@@ -95,11 +97,13 @@ impl<K: Kind> Raw<K> {
     where
         K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope>,
     {
+        cx.reader().check_place(self.place, self);
         Api::namespaced(self.access.client(cx), namespace.as_ref())
     }
 
     /// An `Api` for a cluster-scoped kind, or for lists across namespaces.
     pub fn all(&self, cx: &LiveCx) -> Api<K> {
+        cx.reader().check_place(self.place, self);
         Api::all(self.access.client(cx))
     }
 }

@@ -12,7 +12,7 @@ use super::{cache::decoded, impl_clone_and_debug, listing::Undecodable};
 use crate::{
     cache::Record,
     client::body,
-    context::LiveCx,
+    context::{AnyCx, LiveCx, Place},
     declare::{Fields, Handle, NoOptions},
     diff::{FieldPath, FieldSet},
     types::{Action, ClusterError, ErrorKind, Kind, KindInfo, Need, Seal, Verb, Version},
@@ -105,10 +105,11 @@ built_in_statuses! {
 pub struct StatusWriter<K> {
     kind: Arc<KindInfo>,
     shared_lists: Vec<SharedList>,
+    place: Place,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(StatusWriter { kind, shared_lists });
+impl_clone_and_debug!(StatusWriter { kind, shared_lists, place });
 
 impl<K: Kind + Serialize> Handle for StatusWriter<K> {
     type Options = NoOptions;
@@ -118,7 +119,7 @@ impl<K: Kind + Serialize> Handle for StatusWriter<K> {
         for action in [Action::on_object(&[Verb::Get]), Action::on("status", Verb::Patch)] {
             fields.need(Need::OnRead(kind.clone(), action));
         }
-        Self { kind, shared_lists: Vec::new(), marker: PhantomData }
+        Self { kind, shared_lists: Vec::new(), place: fields.place, marker: PhantomData }
     }
 }
 
@@ -166,6 +167,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     where
         K: WithStatus<Origin>,
     {
+        cx.reader().check_place(self.place, self);
         let target = Target::of(cx, &self.kind, object.meta());
         let (uid, generation) = (target.uid_in(object.meta())?, object.meta().generation);
         let check = |current: &Record, fields: &dyn Fn() -> FieldSet| {
@@ -187,6 +189,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     where
         K: WithStatus<Origin>,
     {
+        cx.reader().check_place(self.place, self);
         let seen = &object.entry.record;
         let target = Target::named(cx, &self.kind, seen.key.clone());
         let check = |current: &Record, _: &dyn Fn() -> FieldSet| {
@@ -269,6 +272,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     ///
     /// It lands only if the field is still as in `object`. Otherwise the error is [`ErrorKind::Stale`].
     pub async fn remove(&self, cx: &LiveCx, object: &K, path: &[&str]) -> Result<(), ClusterError> {
+        cx.reader().check_place(self.place, self);
         let target = Target::of(cx, &self.kind, object.meta());
         let path = FieldPath::of_fields(["status"].iter().chain(path).copied());
         let value_in = |object: &K| {

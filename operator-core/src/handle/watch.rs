@@ -7,7 +7,7 @@ use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use super::{cache::get, listing::Listing};
 use crate::{
-    cache::{OpenWatch, SharedStore, WatchUpdate},
+    cache::{OpenWatch, SharedStore, StoreId, WatchUpdate},
     context::{AnyCx, Cx},
     queue::ReadScope,
     types::{ClusterError, ErrorKind, Key, ObjectKey},
@@ -19,7 +19,7 @@ use crate::{
 /// Until the first list they fail with [`ErrorKind::NotSynced`], which a hook can pass on with `?`: it
 /// quietly runs again. A kind that is not served reads as having no objects.
 #[derive(Clone)]
-pub struct Watch(pub(super) Arc<OpenWatch>);
+pub struct Watch(pub(super) Arc<OpenWatch>, pub(super) StoreId);
 
 /// The state of a [`Watch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl Watch {
 
     /// The state of the watch. The key runs again when the state changes, and after each failed request.
     pub fn state(&self, cx: &Cx) -> WatchState {
-        cx.reader().depend(self.0.id, ReadScope::State);
+        self.depend_on_state(cx);
         match self.0.store() {
             Err(reason) => WatchState::Stopped(reason.to_string()),
             Ok(store) => match store.last_error() {
@@ -107,7 +107,7 @@ impl Watch {
     ///
     /// Stopping the watch does not wake the calling key.
     pub fn stop(&self, cx: &Cx, reason: impl fmt::Display) {
-        cx.schedule(|scheduler, run| scheduler.forget_store(run, self.0.id));
+        cx.schedule(|scheduler, run| scheduler.forget_store(run, self.1));
         self.0.stop(reason.to_string().into());
     }
 
@@ -127,8 +127,17 @@ impl Watch {
         self.0.subscribers()
     }
 
-    fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
+    fn depend_on_state(&self, cx: &Cx) {
+        let is_in_place = cx.term().scheduled_id(self.0.id) == self.1;
+        assert!(
+            is_in_place,
+            "a `Watch` is read with the context of another cluster. Use the context that opened it"
+        );
         cx.reader().depend(self.0.id, ReadScope::State);
+    }
+
+    fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
+        self.depend_on_state(cx);
         let store = self.0.store().map_err(|reason| self.stopped(&reason))?;
         if store.is_readable() {
             return Ok(store);

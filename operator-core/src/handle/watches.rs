@@ -8,7 +8,7 @@ use kube::api::ApiResource;
 use super::watch::Watch;
 use crate::{
     cache::{OpenWatch, Origin},
-    context::Cx,
+    context::{AnyCx, Cx, Place},
     declare::{Fields, Handle},
     types::{ClusterError, ErrorKind, KindInfo, Need, Seal, Selection, View, names, view::selection_options},
 };
@@ -42,6 +42,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Watches {
     groups: Arc<[String]>,
+    place: Place,
 }
 
 /// The options of a [`Watches`], of which [`groups`](Self::groups) is required.
@@ -76,7 +77,7 @@ impl Handle for Watches {
             }
             fields.need(Need::AnyKindIn(group.clone()));
         }
-        Self { groups: groups.into() }
+        Self { groups: groups.into(), place: fields.place }
     }
 }
 
@@ -86,6 +87,7 @@ impl Watches {
     /// The watch stops, and frees its memory, when its last user has gone. Its users are each [`Watch`]
     /// and [`Subscription`](crate::Subscription) that is kept, and each key whose last run opened it.
     pub fn open(&self, cx: &Cx, spec: WatchSpec) -> Result<Watch, ClusterError> {
+        cx.reader().check_place(self.place, self);
         let WatchSpec { kind, selection, metadata_only } = spec;
         let is_named_well = (kind.group.is_empty() || names::is_subdomain(&kind.group))
             && names::is_label(kind.version())
@@ -105,7 +107,8 @@ impl Watches {
         }
         let watch = OpenWatch::of(cx.term().caches(), view, Origin::Opened);
         cx.keep_open(&watch);
-        Ok(Watch(watch))
+        let id = cx.term().scheduled_id(watch.id);
+        Ok(Watch(watch, id))
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     cache::Record,
     client::body,
-    context::LiveCx,
+    context::{AnyCx, LiveCx, Place},
     declare::{Fields, Handle},
     types::{
         Action, ClusterError, ErrorKind, Kind, KindInfo, Need, Seal, Selection, Verb, View,
@@ -52,10 +52,11 @@ pub struct Writer<K> {
     verbs: Arc<[Verb]>,
     /// The namespaces that the writer is narrowed to, if any.
     view: Option<Arc<View>>,
+    place: Place,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(Writer { kind, verbs, view });
+impl_clone_and_debug!(Writer { kind, verbs, view, place });
 
 const VERBS: [Verb; 4] = [Verb::Get, Verb::Create, Verb::Patch, Verb::Delete];
 
@@ -102,7 +103,7 @@ impl<K: Kind + Serialize> Handle for Writer<K> {
             Some(view) => Need::Narrowed(view.clone(), Action::on_object(&verbs)),
             None => Need::Anywhere(kind.clone(), Action::on_object(&verbs)),
         });
-        Self { kind, verbs: verbs.into(), view: view.map(Arc::new), marker: PhantomData }
+        Self { kind, verbs: verbs.into(), view: view.map(Arc::new), place: fields.place, marker: PhantomData }
     }
 }
 
@@ -220,6 +221,7 @@ impl<K: Kind + Serialize> Writer<K> {
         object: &'a K,
         verbs: &[Verb],
     ) -> Result<Target<'a>, ClusterError> {
+        cx.reader().check_place(self.place, self);
         let target = Target::of(cx, &self.kind, object.meta());
         verbs.iter().try_for_each(|verb| self.check_verb(&target, *verb))?;
         if let (Some(view), Some(namespace)) = (&self.view, target.key.namespace())

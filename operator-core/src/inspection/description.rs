@@ -8,7 +8,13 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{election::LockType, operator::Operator};
+use crate::{
+    election::LockType,
+    install::Rights,
+    member::{MemberSource, source::SecretLayout},
+    operator::Operator,
+    types::Need,
+};
 
 /// The version of the protocol between `cargo operator` and an operator's binary, which may be of different releases.
 /// Raise it with each change that an older release of either would misread.
@@ -35,6 +41,21 @@ pub struct Description {
     pub lock: Option<LockName>,
     /// `None` if the operator serves no webhooks.
     pub webhooks: Option<WebhookSetup>,
+    /// `None` if the operator uses no member clusters.
+    #[serde(default)]
+    pub members: Option<MemberNeeds>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberNeeds {
+    /// The roles that the operator needs in each member.
+    pub roles: Vec<Role>,
+    /// Those of the operator's CRDs whose kinds it uses in the members.
+    pub crds: Vec<Value>,
+    /// A namespace in which the operator looks for the members' Secrets. `None` for a source of the user's own.
+    pub namespace: Option<String>,
+    /// Whether the Secrets are those of Cluster API.
+    pub is_cluster_api: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,7 +102,17 @@ pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Descript
     operator.check()?;
     let own = operator.namespace_or(default_namespace);
     let webhooks = &operator.declarations.webhooks;
-    let rules = operator.rights(own).rules().into_iter();
+    let roles = |rights: Rights| {
+        let rules = rights.rules().into_iter();
+        Vec::from_iter(
+            rules.map(|(scope, rules)| Role { namespace: scope.as_deref().map(str::to_owned), rules }),
+        )
+    };
+    let (usual, needs) = (MemberSource::default(), &operator.declarations.member_needs);
+    let source = operator.member_source.as_ref().unwrap_or(&usual);
+    let is_used_in_members = |crd: &Value| {
+        needs.iter().filter_map(Need::kind).any(|kind| crd["metadata"]["name"] == kind.to_string())
+    };
     Ok(Description {
         release: Release { protocol: PROTOCOL, version: env!("CARGO_PKG_VERSION").into() },
         name: operator.name.clone(),
@@ -100,9 +131,16 @@ pub fn describe(operator: &Operator, default_namespace: &str) -> Result<Descript
             is_custom: !kind.is_built_in(),
             is_awaited: !kind.is_built_in() && operator.caches(kind, true),
         })),
-        roles: rules
-            .map(|(scope, rules)| Role { namespace: scope.as_deref().map(str::to_owned), rules })
-            .collect(),
+        roles: roles(operator.rights(own)),
+        members: operator.uses_members().then(|| MemberNeeds {
+            roles: roles(operator.member_rights(own)),
+            crds: operator.installed_crds(own).into_iter().filter(is_used_in_members).collect(),
+            namespace: source
+                .stream
+                .is_none()
+                .then(|| source.namespaces.first().map_or(own, String::as_str).into()),
+            is_cluster_api: source.layout == SecretLayout::ClusterApi,
+        }),
         lock: operator.contested_lock().map(|lock| LockName {
             name: lock.name.clone(),
             has_config_map: lock.lock_type == LockType::ConfigMapsLeases,

@@ -20,7 +20,7 @@ use crate::{
     queue::{Gate, Pass},
     runtime::{ControllerDriver, ControllerPhase},
     telemetry::RunObserver,
-    term::{ActiveTerms, TermRole},
+    term::{ActiveTerms, Term, TermRole},
     types::{Kind, ObjectKey, digest},
 };
 
@@ -44,6 +44,8 @@ pub struct Status {
     pub init_failures: u32,
     /// The watches that the replica's hooks depend on.
     pub watches: Vec<WatchStatus>,
+    /// The member clusters, while a term here works in them.
+    pub members: Vec<MemberStatus>,
     /// The replica's current problems, one line each.
     pub problems: Vec<String>,
     /// The address of the webhook server, once it has a certificate.
@@ -65,6 +67,19 @@ pub struct HeldShards {
     pub held: Vec<u32>,
     /// The name of the replica's own Lease.
     pub lease: Option<String>,
+}
+
+/// A replica's work in one member cluster. [`Status::is_idle`] says nothing about it, since the member may be down.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    /// The member's name.
+    pub name: String,
+    /// The state, as the status page names it.
+    pub state: String,
+    /// Whether the replica has no work in the member until a change, a timer or a retry.
+    pub is_idle: bool,
+    /// The watches in the member.
+    pub watches: Vec<WatchStatus>,
 }
 
 /// The progress of one watch.
@@ -90,6 +105,9 @@ pub struct Mark {
     pub namespace: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub version: u64,
+    /// The name of the member cluster that has acknowledged it, if any.
+    #[serde(default)]
+    pub member: Option<String>,
 }
 
 /// A handle for inspecting one operator. It must be created before the operator runs.
@@ -128,15 +146,17 @@ impl Inspector {
                     .any(|used| Arc::ptr_eq(used, informer))
         };
         let watches = Vec::from_iter(
-            informers.iter().filter(is_used).filter_map(|informer| watch_status(informer, marks)),
+            informers.iter().filter(is_used).filter_map(|informer| watch_status(informer, marks, None)),
         );
+        let (members, is_list_current) = members_of(view, &drivers, marks);
         let are_readable =
             informers.iter().filter(|informer| informer.origin != Origin::Internal).all(|informer| {
                 informer.presence() != Presence::Unknown
                     && informer.stores().iter().all(|store| store.is_readable())
             });
         let key_failures = drivers.iter().filter_map(|driver| most_failures(driver)).max().unwrap_or(0);
-        let is_idle = are_readable && rest_before.is_some() && rest_before == self.rest(&drivers);
+        let is_idle =
+            are_readable && is_list_current && rest_before.is_some() && rest_before == self.rest(&drivers);
 
         let init_failures = view.health.init_failures.lock().clone();
         let mut problems = problems::of(view);
@@ -155,6 +175,7 @@ impl Inspector {
             key_failures,
             init_failures: init_failures.values().map(|(count, _)| *count).max().unwrap_or(0),
             watches,
+            members,
             problems: problems.into_iter().collect(),
             webhook_address: webhooks.filter(|_| certificate.is_loaded).map(|serving| serving.address),
             is_trusted: certificate.is_published,
@@ -223,8 +244,10 @@ impl Inspector {
     /// Whether `drivers` are those of a leader or of a standby. `None` if a term is missing.
     fn leads(&self, view: &ProcessView, drivers: &[Arc<ControllerDriver>]) -> Option<bool> {
         let is_sharded = view.health.shards.borrow().wanted > 0;
-        let running =
-            drivers.iter().filter(|driver| !matches!(driver.term().role(), TermRole::Shard(_))).count();
+        let running = drivers
+            .iter()
+            .filter(|driver| !matches!(driver.term().role(), TermRole::Shard(_) | TermRole::Member))
+            .count();
         let count = |is_meant: &dyn Fn(&ControllerSpec) -> bool| {
             view.specs.iter().filter(|spec| is_meant(spec)).count()
         };
@@ -248,25 +271,72 @@ impl Inspector {
             && (shards.wanted == 0 || (shards.is_at_rest && view.health.working_shards() == shards.held))
             && view.caches.selected_namespaces().is_none_or(|selected| selected.unloaded().is_empty());
         drivers.iter().try_fold(is_complete.then_some(0)?, |runs, driver| {
-            let term = driver.term();
-            let is_ready = match *driver.phase.lock() {
-                ControllerPhase::Serving => {
-                    driver.informers.iter().all(|informer| informer.presence() != Presence::Absent)
-                        && !driver.has_missed_namespaces()
-                }
-                ControllerPhase::WaitingForKinds => {
-                    driver.informers.iter().any(|informer| informer.presence() == Presence::Absent)
-                }
-                ControllerPhase::Changing => false,
-            };
-            let started = term.queues().schedule(|scheduler| scheduler.runs_if_idle())?;
-            let is_writing = driver.cx.pending_writes.has_writes_in_flight() || term.recorder().is_busy();
-            (is_ready && !is_writing && !term.closing().is_cancelled()).then_some(runs + started)
+            // The work in a member is judged apart, but a run there can wake a key at home.
+            let started = runs_if_idle(driver).or((driver.term().role() == TermRole::Member).then_some(0))?;
+            Some(runs + started)
         })
     }
 }
 
-fn watch_status(informer: &Informer, marks: &[Mark]) -> Option<WatchStatus> {
+/// How many runs the driver's term has started, or `None` if the controller is busy.
+fn runs_if_idle(driver: &ControllerDriver) -> Option<u64> {
+    let term = driver.term();
+    let is_ready = match *driver.phase.lock() {
+        ControllerPhase::Serving => {
+            driver.informers.iter().all(|informer| informer.presence() != Presence::Absent)
+                && !driver.has_missed_namespaces()
+        }
+        ControllerPhase::WaitingForKinds => {
+            driver.informers.iter().any(|informer| informer.presence() == Presence::Absent)
+        }
+        ControllerPhase::Changing => false,
+    };
+    let started = term.queues().schedule(|scheduler| scheduler.runs_if_idle())?;
+    let is_writing = driver.cx.pending_writes.has_writes_in_flight() || term.recorder().is_busy();
+    (is_ready && !is_writing && !term.closing().is_cancelled()).then_some(started)
+}
+
+/// Returns the members, and whether they follow from the Secrets that are cached now.
+fn members_of(
+    view: &ProcessView,
+    drivers: &[Arc<ControllerDriver>],
+    marks: &[Mark],
+) -> (Vec<MemberStatus>, bool) {
+    let secrets = view
+        .member_secrets
+        .map(|id| view.caches.store(id).read(|store| digest::of_objects(store.stamps(None))));
+    let lists = view.member_lists();
+    let is_current =
+        lists.iter().all(|listed| listed.as_ref().is_some_and(|listed| listed.source_digest == secrets));
+    let members = lists.iter().flatten().flat_map(|listed| listed.by_name.values()).map(|listed| {
+        let mut informers =
+            Vec::from_iter(listed.term.iter().flat_map(|term| term.caches().held_informers()));
+        informers.retain(|informer| informer.origin != Origin::Internal);
+        let watches = Vec::from_iter(
+            informers.iter().filter_map(|informer| watch_status(informer, marks, Some(listed.member.name()))),
+        );
+        let figures = view.figures_of(listed, drivers);
+        let mut own = drivers.iter().filter(|driver| {
+            driver.term().member_cluster().is_some_and(|cluster| listed.uid.as_ref() == Some(&cluster.uid))
+        });
+        let is_writing = |term: &Term| {
+            term.recorder().is_busy()
+                || term
+                    .controllers()
+                    .iter()
+                    .any(|controller| controller.pending_writes.has_writes_in_flight())
+        };
+        let is_idle = listed.is_probed
+            && figures.postponed_keys == 0
+            && !listed.term.as_deref().is_some_and(is_writing)
+            && informers.iter().all(|informer| informer.stores().iter().all(|store| store.is_readable()))
+            && own.all(|driver| runs_if_idle(driver).is_some());
+        MemberStatus { name: figures.name, state: figures.state.name(), is_idle, watches }
+    });
+    (members.collect(), is_current)
+}
+
+fn watch_status(informer: &Informer, marks: &[Mark], member: Option<&str>) -> Option<WatchStatus> {
     if informer.presence() == Presence::Denied {
         return None;
     }
@@ -275,6 +345,7 @@ fn watch_status(informer: &Informer, marks: &[Mark]) -> Option<WatchStatus> {
     // A mark does not have the fields that a selector could ask for.
     let concerns_it = |mark: &&Mark| {
         (&mark.group, &mark.plural) == (&kind.group, &kind.plural)
+            && mark.member.as_deref() == member
             && informer.covers(mark.namespace.as_deref())
             && !selectors.has_fields()
             && selectors.matches_labels(&mark.labels)

@@ -21,8 +21,10 @@ use crate::{
 
 pub use self::{
     auditor::{Auditor, Findings},
-    description::{Description, KindName, LockName, PROTOCOL, Release, Role, WebhookSetup, describe},
-    inspector::{HeldShards, Inspector, Mark, Status, WatchStatus},
+    description::{
+        Description, KindName, LockName, MemberNeeds, PROTOCOL, Release, Role, WebhookSetup, describe,
+    },
+    inspector::{HeldShards, Inspector, Mark, MemberStatus, Status, WatchStatus},
 };
 pub use crate::{
     client::{
@@ -34,6 +36,7 @@ pub use crate::{
     election::settings::MEMBER_OF,
     install::schema::crd_of,
     manifest::{Document, parse as parse_manifest},
+    member::source::{CLUSTER_API_LABEL, MEMBER_LABEL},
     telemetry::{
         may_be_logged,
         observer::{RunEvent, RunObserver},

@@ -25,12 +25,22 @@ pub(crate) struct Summary {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct ControllerSummary {
     name: &'static str,
-    every_replica: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    sharded: bool,
+    #[serde(flatten)]
+    place: ControllerPlace,
     hooks: Vec<HookSummary>,
     reads: Vec<Use>,
     writes: Vec<Use>,
+}
+
+/// Where a controller runs.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ControllerPlace {
+    pub(crate) every_replica: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) sharded: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) each_member: bool,
 }
 
 #[derive(Clone, Serialize)]
@@ -65,6 +75,8 @@ struct Use {
     /// The selectors and namespaces that restrict this use, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     only: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    in_members: bool,
 }
 
 fn as_words<S: serde::Serializer>(verbs: &BTreeSet<Verb>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -72,14 +84,22 @@ fn as_words<S: serde::Serializer>(verbs: &BTreeSet<Verb>, serializer: S) -> Resu
 }
 
 impl ControllerSummary {
+    /// `needs` are those at home, and those in each member cluster.
     pub(crate) fn new(
         name: &'static str,
-        every_replica: bool,
-        sharded: bool,
+        place: ControllerPlace,
         hooks: Vec<HookSummary>,
-        needs: &[Need],
+        needs: (&[Need], &[Need]),
     ) -> Self {
-        let mut summary = Self { name, every_replica, sharded, hooks, reads: Vec::new(), writes: Vec::new() };
+        let [mut summary, remote] = [needs.0, needs.1].map(|needs| Self::in_one_cluster(name, place, needs));
+        let in_members = |used| Use { in_members: true, ..used };
+        summary.reads.extend(remote.reads.into_iter().map(in_members));
+        summary.writes.extend(remote.writes.into_iter().map(in_members));
+        Self { hooks, ..summary }
+    }
+
+    fn in_one_cluster(name: &'static str, place: ControllerPlace, needs: &[Need]) -> Self {
+        let mut summary = Self { name, place, hooks: Vec::new(), reads: Vec::new(), writes: Vec::new() };
         let watching = Action::on_object(&[Verb::List, Verb::Watch]);
         for need in needs {
             match need {
@@ -138,8 +158,9 @@ impl Use {
         Self { only: view.narrowing(), ..Self::of(&view.source.kind) }
     }
 
-    fn title(&self) -> &str {
-        if self.kind == "*" { "kinds chosen at run time" } else { &self.kind }
+    fn title(&self) -> String {
+        let kind = if self.kind == "*" { "kinds chosen at run time" } else { &self.kind };
+        format!("{kind}{}", if self.in_members { " in members" } else { "" })
     }
 
     fn action(&self) -> String {
@@ -155,11 +176,12 @@ impl Summary {
             writeln!(text, "  c{number}[[\"{}\"]]", controller.name)?;
             let reads = controller.reads.iter().map(|read| (read, true));
             for (used, is_read) in reads.chain(controller.writes.iter().map(|write| (write, false))) {
-                if !resources.contains(&&used.resource) {
+                let resource = (&used.resource, used.in_members);
+                if !resources.contains(&resource) {
                     writeln!(text, "  k{}([\"{}\"])", resources.len(), used.title())?;
-                    resources.push(&used.resource);
+                    resources.push(resource);
                 }
-                let kind = resources.iter().position(|known| **known == used.resource).unwrap_or_default();
+                let kind = resources.iter().position(|known| *known == resource).unwrap_or_default();
                 let hooks = controller
                     .hooks
                     .iter()
@@ -190,14 +212,13 @@ impl fmt::Display for Summary {
         section(f, "CRDs", self.crds.iter().cloned())?;
         section(f, "convert", self.conversions.iter().cloned())?;
         section(f, "lock", self.lock.iter().map(|name| format!("Lease {name}")))?;
-        for ControllerSummary { name, every_replica, sharded, hooks, reads, writes } in &self.controllers {
-            let place = if *every_replica {
-                ", on every replica"
-            } else if *sharded {
-                ", sharded"
-            } else {
-                ""
-            };
+        for ControllerSummary { name, place, hooks, reads, writes } in &self.controllers {
+            let places = [
+                (place.every_replica, ", on every replica"),
+                (place.sharded, ", sharded"),
+                (place.each_member, ", in each member"),
+            ];
+            let place = String::from_iter(places.iter().filter(|(holds, _)| *holds).map(|(_, words)| *words));
             writeln!(f, "\ncontroller {name}{place}")?;
             let hook = |HookSummary { hook, kind, name }: &HookSummary| {
                 kind.iter().chain(name).fold((*hook).to_owned(), |line, part| format!("{line} {part}"))

@@ -1,5 +1,5 @@
-//! `/metrics`, and the gauges that are computed on each scrape. No label holds the name of an object, or of a kind that
-//! was chosen at run time, so the number of series is bounded.
+//! `/metrics`, and the gauges that are computed on each scrape. No label holds the name of an object other than a
+//! member cluster, or of a kind that was chosen at run time, so the number of series is bounded.
 
 use std::{
     collections::BTreeMap,
@@ -18,6 +18,7 @@ use prometheus_client::{
 use super::{
     ProcessView,
     caches::CacheFigures,
+    members::{MemberFigures, MemberState},
     process::ProcessMetrics,
     server::{Page, PageHandler, slow_pages},
 };
@@ -25,6 +26,7 @@ use crate::{
     cache::{NamespaceStanding, Origin, Presence},
     runtime::Stage,
     telemetry::log_queue,
+    term::TermRole,
 };
 
 /// Returns the user's additional metrics, in Prometheus's text format.
@@ -107,6 +109,21 @@ const OF_WATCHES: [GaugeSpec<CacheFigures>; 4] = [
     }),
 ];
 
+const OF_MEMBERS: [GaugeSpec<MemberFigures>; 4] = [
+    ("operator_member_up", "1 while the hooks can work in a member cluster.", |member| {
+        matches!(member.state, MemberState::Ready | MemberState::Slow).into()
+    }),
+    ("operator_member_cache_objects", "Objects in the caches of a member cluster.", |member| {
+        member.objects as f64
+    }),
+    ("operator_member_failing_keys", "Keys in a member cluster whose last run failed.", |member| {
+        member.failing_keys as f64
+    }),
+    ("operator_member_postponed_keys", "Keys that wait for a turn at a slow member cluster.", |member| {
+        member.postponed_keys as f64
+    }),
+];
+
 struct Gauges(Arc<ProcessView>);
 
 impl Collector for Gauges {
@@ -160,6 +177,20 @@ impl Collector for Gauges {
             )?;
         }
 
+        let members =
+            BTreeMap::from_iter(self.0.members().into_iter().map(|member| (member.name.clone(), member)));
+        encode(&mut encoder, &OF_MEMBERS, &["cluster"], &members)?;
+        if !members.is_empty() {
+            let help = "Always 1. It says how a member cluster stands.";
+            let mut family =
+                encoder.encode_descriptor("operator_member_state", help, None, MetricType::Gauge)?;
+            for (name, member) in &members {
+                family
+                    .encode_family(&[("cluster", name.clone()), ("state", member.state.name())])?
+                    .encode_gauge(&1.0)?;
+            }
+        }
+
         let missing = health.missing_rights.lock().as_ref().map_or(0, Vec::len) as f64;
         let help = "Rules of the operator's roles that it is not granted in full.";
         encoder
@@ -182,6 +213,10 @@ impl Gauges {
         }
         for driver in health.active_drivers() {
             let figures = all.entry(driver.spec.name.into()).or_default();
+            if driver.term().role() == TermRole::Member {
+                figures.workers +=
+                    driver.spec.queues.iter().map(|queue| queue.settings.concurrency).sum::<usize>();
+            }
             figures.failing_tasks += driver.cx.failing_tasks().len();
             figures.waits_for_kind |=
                 driver.informers.iter().any(|informer| informer.presence() == Presence::Absent);

@@ -1,12 +1,13 @@
 //! The metrics, probes and status page of a running operator. Nothing here changes the operator's behaviour.
 //!
 //! The HTTP [`server`] serves the [`metrics`] (with those of the [`process`]), the [`probes`] and the [`status`] page,
-//! each on its own [`address`]. [`caches`] and [`problems`] gather data that several consumers show. The [`audit`]
-//! looks for missing RBAC rights, using the access [`review`] APIs.
+//! each on its own [`address`]. [`caches`], [`members`] and [`problems`] gather data that several consumers show. The
+//! [`audit`] looks for missing RBAC rights, using the access [`review`] APIs.
 
 pub(crate) mod address;
 pub(crate) mod audit;
 mod caches;
+pub(crate) mod members;
 pub(crate) mod metrics;
 pub(crate) mod probes;
 pub(crate) mod problems;
@@ -27,7 +28,7 @@ use self::{
     server::Endpoint,
 };
 use crate::{
-    cache::Caches,
+    cache::{Caches, StoreId},
     controller::ControllerSpec,
     env::{Env, Thread},
     install::Summary,
@@ -55,6 +56,8 @@ pub(crate) struct ProcessView {
     pub(crate) webhooks: Option<Arc<Serving>>,
     pub(crate) caches: Arc<Caches>,
     pub(crate) telemetry: Arc<Telemetry>,
+    /// The store of the members' Secrets, if there is one.
+    pub(crate) member_secrets: Option<StoreId>,
     pub(crate) grace_period: Duration,
 }
 

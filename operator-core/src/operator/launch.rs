@@ -82,6 +82,7 @@ impl Operator {
             && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
         self.divide_caches();
         let is_sharded = self.is_sharded();
+        let (members, _member_source) = self.start_members(&connector.env).unzip();
         let Self { name, mut declarations, specs, mut candidacy, .. } = self;
         declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
         let remedy = format!(
@@ -101,6 +102,7 @@ impl Operator {
             own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),
             is_sharded,
             hook_runtime,
+            member: None,
         });
         let (cluster, connector, health) =
             (&replica.cluster, &replica.cluster.connector, Arc::<Health>::default());
@@ -128,6 +130,7 @@ impl Operator {
                 },
                 caches: cluster.caches.clone(),
                 telemetry: replica.telemetry.clone(),
+                member_secrets: members.as_ref().and_then(|setup| setup.secrets()),
                 grace_period: self.timeouts.grace_period,
             })
         });
@@ -156,8 +159,15 @@ impl Operator {
         }
         let (leaving, shutdown) =
             (shutdown.clone(), if is_sharded { CancellationToken::new() } else { shutdown });
-        let supervisor =
-            Supervisor { replica, timeouts: self.timeouts, health, needs_a_leader, leaving, shutdown };
+        let supervisor = Supervisor {
+            replica,
+            timeouts: self.timeouts,
+            health,
+            needs_a_leader,
+            members,
+            leaving,
+            shutdown,
+        };
         let result = supervisor.supervise(specs, self.leader_elect.then_some(candidacy)).await;
         #[cfg(feature = "webhooks")]
         if let Some(webhooks) = webhooks {

@@ -1,7 +1,8 @@
-//! The [`Operator`] builder. [`observing`] and [`webhooks`] hold more of its settings, and [`scaling`] has those that
-//! divide its work. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
+//! The [`Operator`] builder. [`members`], [`observing`] and [`webhooks`] hold more of its settings, and [`scaling`] has
+//! those that divide its work. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
 
 pub(crate) mod launch;
+mod members;
 mod observing;
 mod requirements;
 mod scaling;
@@ -18,6 +19,7 @@ use crate::{
     declare::Declarations,
     election::Lock,
     install::schema::crd_of,
+    member::MemberSource,
     observe::ObserveSettings,
     runtime::{Candidacy, Timeouts},
     types::{Error, LONGEST_DELAY, names},
@@ -55,6 +57,7 @@ pub struct Operator {
     pub(crate) watched: BTreeSet<String>,
     /// The label selector of the namespaces to serve. An empty text means none.
     pub(crate) namespace_selector: String,
+    pub(crate) member_source: Option<MemberSource>,
     pub(crate) timeouts: Timeouts,
     pub(crate) test_setup: TestSetup,
     pub(crate) observing: ObserveSettings,
@@ -81,6 +84,7 @@ impl Operator {
             leader_elect: true,
             watched: BTreeSet::new(),
             namespace_selector: String::new(),
+            member_source: None,
             // Unless a write is left with no reply, this fits in the 30 s that Kubernetes gives a pod.
             timeouts: Timeouts {
                 grace_period: Duration::from_secs(20),
@@ -215,7 +219,9 @@ impl Operator {
         if self.specs.is_empty() && self.declarations.webhooks.is_empty() {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
-        problems.extend(self.namespace_problems().into_iter().chain(self.shard_problem()));
+        problems.extend(
+            self.namespace_problems().into_iter().chain(self.shard_problem()).chain(self.member_problems()),
+        );
         if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::Operator;
 use crate::{
-    cache::Namespaces,
-    controller::{QueueHooks, ShownCondition},
+    cache::{Catalog, Namespaces},
+    controller::{ControllerSpec, QueueHooks, QueuePlan, ShownCondition},
+    declare::Declarations,
     election::Lock,
     install::{Rights, Summary},
     types::{KindInfo, Need},
@@ -25,10 +26,20 @@ impl Operator {
 
     /// Whether a hook for the kind of this CRD has `ready_condition = "Ready"`.
     pub(super) fn shows_ready_on(&self, crd: &str) -> bool {
-        self.specs.iter().flat_map(|spec| &spec.queues).any(|queue| {
+        self.queues().any(|(queue, catalog, _)| {
             let QueueHooks::Objects(hooks) = &queue.hooks else { return false };
             hooks.condition == Some(ShownCondition::Ready(READY.into()))
-                && self.declarations.catalog.view_of(queue.trigger.store).source.kind.to_string() == crd
+                && catalog.view_of(queue.trigger.store).source.kind.to_string() == crd
+        })
+    }
+
+    /// Each queue, at home or in the members, with the catalog of its stores and with its controller.
+    pub(super) fn queues(&self) -> impl Iterator<Item = (&QueuePlan, &Catalog, &ControllerSpec)> {
+        let Declarations { catalog, member_catalog, .. } = &self.declarations;
+        self.specs.iter().flat_map(move |spec| {
+            let (spec, catalog) =
+                spec.in_each_member.as_ref().map_or((spec, catalog), |spec| (spec, member_catalog));
+            spec.queues.iter().map(move |queue| (&**queue, catalog, &**spec))
         })
     }
 
@@ -39,7 +50,13 @@ impl Operator {
     pub(crate) fn rights(&self, own_namespace: &str) -> Rights {
         let namespaces = Namespaces { own: own_namespace.into(), watched: self.watched.clone() };
         let for_certificates = self.declarations.webhooks.needs(&self.endpoint(own_namespace));
-        let needs = [self.declarations.needs.clone(), for_certificates, self.scaling_needs()].concat();
+        let needs = [
+            self.declarations.needs.clone(),
+            for_certificates,
+            self.scaling_needs(),
+            Vec::from_iter(self.member_source_need()),
+        ]
+        .concat();
         Rights::of(&needs, &namespaces, self.contested_lock())
     }
 

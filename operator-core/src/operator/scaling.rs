@@ -100,13 +100,12 @@ impl Operator {
     /// Finds a controller with a hook for a cluster-scoped kind. Every deployment would run that hook for the same
     /// objects, whichever namespaces it watches.
     fn shared_cluster_objects(&self) -> Option<(&'static str, &KindInfo)> {
-        let is_exposed = |spec: &&Arc<ControllerSpec>| {
+        let is_exposed = |spec: &ControllerSpec| {
             !(spec.every_replica || spec.shares_cluster_objects || spec.spans_namespaces)
         };
-        let mut queues = self.specs.iter().filter(is_exposed).flat_map(|spec| &spec.queues);
-        queues.find_map(|queue| {
+        self.queues().filter(|(.., spec)| is_exposed(spec)).find_map(|(queue, catalog, _)| {
             let shared = queue.trigger.stores().find_map(|store| {
-                let kind = &self.declarations.catalog.view_of(store).source.kind;
+                let kind = &catalog.view_of(store).source.kind;
                 let are_members =
                     store == queue.trigger.store && matches!(queue.hooks, QueueHooks::Groups(_));
                 // Namespaces are exempt: the hook for a Namespace runs only in the deployment that watches that

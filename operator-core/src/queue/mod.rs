@@ -26,7 +26,7 @@ pub(crate) use self::{
     filter::KeyFilter,
     gate::Gate,
     hook_queue::HookQueue,
-    own_writes::{WriteEffect, WriteTarget},
+    own_writes::{OwnWrite, WriteEffect, WriteTarget},
     ready::Priority,
     run::{ActiveRun, Outcome, RunId},
     scheduler::{Pass, Scheduler, Waiters},

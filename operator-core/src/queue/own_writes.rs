@@ -21,9 +21,21 @@ impl WriteTarget {
     pub(crate) fn new(kind: &Arc<KindInfo>, key: &ObjectKey) -> Self {
         Self { kind: kind.clone(), key: Some(key.clone()).filter(|key| !key.name().is_empty()) }
     }
+}
 
+/// A write of a run, with the member cluster that it goes to if that is not the cluster of the run's key.
+#[derive(Clone, PartialEq)]
+pub(crate) struct OwnWrite {
+    pub(crate) target: WriteTarget,
+    pub(crate) member: Option<Arc<str>>,
+}
+
+impl OwnWrite {
     fn covers(&self, object: &ChangedObject) -> bool {
-        self.key.as_ref().is_none_or(|key| *key == object.key) && self.kind == object.kind
+        let WriteTarget { kind, key } = &self.target;
+        key.as_ref().is_none_or(|key| *key == object.key)
+            && *kind == object.kind
+            && self.member == object.member
     }
 }
 
@@ -61,7 +73,7 @@ impl DeferredChange {
 /// The writes that one run has in flight.
 #[derive(Default)]
 pub(super) struct OwnWrites {
-    pub(super) in_flight: Vec<WriteTarget>,
+    pub(super) in_flight: Vec<OwnWrite>,
     pub(super) deferred: Vec<DeferredChange>,
 }
 
@@ -76,9 +88,9 @@ impl OwnWrites {
     }
 
     /// Ends a write. Returns the deferred changes that are now known to be someone else's.
-    pub(super) fn end(&mut self, target: &WriteTarget, effect: WriteEffect) -> Vec<DeferredChange> {
+    pub(super) fn end(&mut self, ended: &OwnWrite, effect: WriteEffect) -> Vec<DeferredChange> {
         let Self { in_flight, deferred } = self;
-        in_flight.iter().position(|write| write == target).map(|position| in_flight.swap_remove(position));
+        in_flight.iter().position(|write| write == ended).map(|position| in_flight.swap_remove(position));
         deferred.retain(|change| !change.is_caused_by(effect));
         deferred
             .extract_if(.., |change| !in_flight.iter().any(|write| write.covers(&change.object)))

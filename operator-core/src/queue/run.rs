@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     QueueKey,
-    own_writes::{OwnWrites, WriteTarget},
+    own_writes::{OwnWrite, OwnWrites},
     work_queue::{Requeue, WorkItem},
 };
 use crate::types::Backoff;
@@ -97,8 +97,8 @@ impl ActiveRun {
         self.postponed_for.is_some()
     }
 
-    pub(crate) fn begin_write(&mut self, target: WriteTarget) {
-        self.own_writes.in_flight.push(target);
+    pub(crate) fn begin_write(&mut self, write: OwnWrite) {
+        self.own_writes.in_flight.push(write);
     }
 
     /// Whether the key will have a timer after the run succeeds with `outcome`.

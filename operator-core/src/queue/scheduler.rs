@@ -15,7 +15,7 @@ use super::{
     filter::Relevance,
     gate::Gate,
     hook_queue::HookQueue,
-    own_writes::{DeferredChange, WriteEffect, WriteTarget},
+    own_writes::{DeferredChange, OwnWrite, WriteEffect},
     ready::Priority,
     run::{ActiveRun, Outcome, RunId},
     topics::{Topic, Topics},
@@ -94,7 +94,7 @@ impl Scheduler {
         change: &Change,
         relevance: Relevance,
     ) {
-        let object = ChangedObject { kind: kind.clone(), key: change.key.clone() };
+        let object = ChangedObject { kind: kind.clone(), key: change.key.clone(), member: None };
         let (mut woken, mut deleted) =
             (Vec::from_iter(self.dependencies.readers(store, change).cloned()), Vec::new());
         for (position, queue) in self.queues.iter_mut().enumerate() {
@@ -109,6 +109,32 @@ impl Scheduler {
             !self.runs.get_mut(key).is_some_and(|run| run.own_writes.defer(now, &object, change))
         });
         deleted.into_iter().chain(woken).for_each(|key| self.wake(now, key, Cause::Change(object.clone())));
+    }
+
+    /// Wakes the keys that read an object in a member cluster. `store` is an ID from [`StoreId::in_member`].
+    pub(crate) fn changed_in_member(
+        &mut self,
+        now: Instant,
+        object: &ChangedObject,
+        store: StoreId,
+        change: &Change,
+    ) {
+        for key in Vec::from_iter(self.dependencies.readers(store, change).cloned()) {
+            if !self.runs.get_mut(&key).is_some_and(|run| run.own_writes.defer(now, object, change)) {
+                self.wake(now, key, Cause::Change(object.clone()));
+            }
+        }
+    }
+
+    /// Wakes the keys that have used the member cluster `name`, and with `is_listed_anew` also the keys that have
+    /// listed the members.
+    pub(crate) fn member_changed(&mut self, now: Instant, name: &Arc<str>, is_listed_anew: bool) {
+        let scopes = [ReadScope::Name(ObjectKey::new(None, name)), ReadScope::All];
+        for scope in scopes.into_iter().chain(is_listed_anew.then_some(ReadScope::State)) {
+            for key in Vec::from_iter(self.dependencies.readers_of(StoreId::MEMBERS, scope).cloned()) {
+                self.wake(now, key, Cause::Member(name.clone()));
+            }
+        }
     }
 
     /// Wakes the keys that depend on the state or the definition of a kind, as opposed to its objects.
@@ -144,6 +170,11 @@ impl Scheduler {
         if !queue.is_paused || has_state() {
             self.edit(queue_key.queue, |queue| queue.keys.wake(at, queue_key.key, cause));
         }
+    }
+
+    /// Ends the backoff of every key.
+    pub(crate) fn hurry(&mut self, now: Instant) {
+        (0..self.queues.len()).for_each(|id| self.edit(QueueId(id), |queue| queue.keys.hurry(now)));
     }
 
     pub(crate) fn take_dirty(&mut self) -> Vec<QueueId> {
@@ -193,8 +224,8 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn end_write(&mut self, id: &RunId, target: &WriteTarget, effect: WriteEffect) {
-        let released = self.run(id).map(|run| run.own_writes.end(target, effect));
+    pub(crate) fn end_write(&mut self, id: &RunId, write: &OwnWrite, effect: WriteEffect) {
+        let released = self.run(id).map(|run| run.own_writes.end(write, effect));
         self.wake_for(&id.queue_key, released.unwrap_or_default());
     }
 
@@ -259,11 +290,6 @@ impl Scheduler {
 impl Scheduler {
     pub(crate) fn set_gate(&mut self, gate: Gate) {
         (self.gate, self.dirty) = (gate, (0..self.queues.len()).map(QueueId).collect());
-    }
-
-    /// Ends the backoff of every key.
-    pub(crate) fn hurry(&mut self, now: Instant) {
-        (0..self.queues.len()).for_each(|id| self.edit(QueueId(id), |queue| queue.keys.hurry(now)));
     }
 
     /// How many runs have started so far, or `None` if a key is running or will run for a reason other than a timer.

@@ -263,6 +263,10 @@ impl WorkQueue {
         self.slots.get(key).is_some_and(|slot| slot.woken.is_some())
     }
 
+    pub(crate) fn concurrency(&self) -> usize {
+        self.settings.concurrency
+    }
+
     pub(crate) fn load(&self) -> Load {
         Load {
             due: self.ready.len(),

@@ -25,6 +25,7 @@ use std::{
 
 use futures::TryStreamExt;
 use tokio::{sync::mpsc, time::timeout};
+use tracing::Instrument;
 
 use self::{discovery::KindDiscovery, pages::Pages, pending_list::PendingList, retry::Retries};
 use crate::{
@@ -61,7 +62,8 @@ pub(crate) async fn run_reflectors(
     let reflectors = TaskGroup::new(&api.env, tokio::runtime::Handle::current(), "runs the watches");
     let (_abort, may_stream) = (reflectors.abort_on_drop(), Arc::new(AtomicBool::new(true)));
     while let Some(informer) = wanted.recv().await {
-        reflectors.spawn(reflect(caches.clone(), informer, api.clone(), may_stream.clone()));
+        reflectors
+            .spawn(reflect(caches.clone(), informer, api.clone(), may_stream.clone()).in_current_span());
     }
 }
 
@@ -453,7 +455,7 @@ impl Reflector<'_> {
 
     async fn back_off(&mut self, after: Option<&Failure>) {
         let jitter = self.api.env.random().f64();
-        tokio::time::sleep(self.retries.next_delay(after, jitter)).await;
+        let _ = timeout(self.retries.next_delay(after, jitter), self.api.redirected()).await;
     }
 }
 

@@ -6,6 +6,7 @@ use futures::{FutureExt, TryFutureExt};
 use tokio::{sync::watch, time::timeout};
 
 use super::{
+    groups::IN_MEMBER,
     health::Stage,
     namespaces,
     supervisor::{Candidacy, Supervisor},
@@ -100,8 +101,11 @@ impl Supervisor {
             let hooks = Vec::from_iter(
                 specs.iter().flat_map(|spec| &spec.queues).map(|plan| plan.stored_name(caches)),
             );
-            annotations
-                .edit_groups(|groups| groups.retain(|hook, _| hooks.iter().any(|known| known == hook)));
+            // The groups in a member cluster are dropped when that member is given up.
+            let is_of_a_member = |hook: &str| hook.contains(IN_MEMBER) && self.members.is_some();
+            annotations.edit_groups(|groups| {
+                groups.retain(|hook, _| is_of_a_member(hook) || hooks.iter().any(|known| known == hook))
+            });
             namespaces::recall(caches, annotations.get(NAMESPACES).as_deref());
             let ended = tokio::select! {
                 biased;

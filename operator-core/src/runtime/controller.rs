@@ -28,9 +28,9 @@ use crate::{
     context::{Cx, LiveCx, RunKind},
     controller::{ControllerSpec, QueuePlan},
     queue::{Keys, Pass, PermanentGroups, QueueId, QueueKey, ReadScope, Scheduler},
-    telemetry::{RunResult, Trace},
+    telemetry::{RunResult, Subject, Trace},
     term::{ControllerCx, EndReason, Term},
-    types::{Cause, ChangedObject, ClusterError, ObjectKey},
+    types::{Cause, ClusterError, ObjectKey},
     write::children::prune,
 };
 
@@ -168,8 +168,7 @@ impl ControllerDriver {
                 scheduler.kind_changed(term.env().now(), kind, selected.store, ReadScope::State)
             });
             for namespace in &changed {
-                let cause =
-                    Cause::Change(ChangedObject { kind: kind.clone(), key: ObjectKey::new(None, namespace) });
+                let cause = Cause::Change(term.changed_object(kind, ObjectKey::new(None, namespace)));
                 for (queue, plan) in &self.queues {
                     let keys = term
                         .keys_touching(&plan.trigger, namespace)
@@ -207,9 +206,17 @@ impl ControllerDriver {
         };
         let (began, mut give_up) = (term.env().now(), pin!(give_up));
         for number in (1..=u32::MAX).take_while(|_| !term.closing().is_cancelled()) {
-            let trace = Trace::keyless(term.env().now(), controller, hook, number);
-            let span =
-                tracing::error_span!("init", controller, hook, attempt = number, run_id = trace.number);
+            let trace =
+                Trace::keyless(term.env().now(), controller, hook, number).in_member(term.member_name());
+            let cluster = trace.subject.member.as_deref();
+            let span = tracing::error_span!(
+                "init",
+                controller,
+                cluster,
+                hook,
+                attempt = number,
+                run_id = trace.number
+            );
             let mut report = RunReport::begin(&self.cx, kind.clone(), trace, span.clone(), term.closing());
             let cx = report.cx.clone();
             let Err(failure) = self.try_init_hook(stage, &cx, limits.timeout).instrument(span.clone()).await
@@ -224,9 +231,18 @@ impl ControllerDriver {
             let shard = String::from_iter(shard.map(|shard| format!(", for shard {},", shard.index)));
             let problem = format!("`{hook}` of the controller `{controller}`{shard} {failure}");
             meters.init_failures.inc();
-            self.health.init_failed(controller, &problem);
+            let mut response = failure.response(Caller::Init, term.closing().is_cancelled(), limits.backoff);
+            if let Some(cluster) = term.member_cluster() {
+                cluster.init_failures.lock().insert(controller, problem.clone());
+                // What is wrong in one member must not stop the work in the others.
+                if matches!(response, Response::Exit) && !failure.is_fatal() {
+                    response = Response::Retry(limits.backoff);
+                }
+            } else {
+                self.health.init_failed(controller, &problem);
+            }
             let time_left = self.timeouts.init_deadline.saturating_sub(term.env().now() - began);
-            match failure.response(Caller::Init, term.closing().is_cancelled(), limits.backoff) {
+            match response {
                 Response::Exit | Response::GiveUp => term.end(EndReason::Fatal(problem)),
                 Response::Ignore => failure.log_ignored(&problem),
                 Response::Retry(_) if time_left.is_zero() => {
@@ -267,7 +283,10 @@ impl ControllerDriver {
                 result.and(pruned.map_err(|error| HookFailure::Error(error.into())))?;
             }
         }
-        self.health.init_succeeded(self.spec.name);
+        match self.term().member_cluster() {
+            Some(cluster) => drop(cluster.init_failures.lock().remove(self.spec.name)),
+            None => self.health.init_succeeded(self.spec.name),
+        }
         Ok(())
     }
 
@@ -305,11 +324,26 @@ impl ControllerDriver {
     /// The name of a key in logs and on the status page.
     pub(crate) fn title(&self, plan: &QueuePlan, key: &ObjectKey) -> String {
         let kind = &self.term().caches().store(plan.trigger.store).kind.kind;
-        match plan.trigger.keys {
+        let mut title = match plan.trigger.keys {
             Keys::Objects { .. } => format!("{kind} {key}"),
             Keys::Groups { permanent: PermanentGroups::One(_), .. } => format!("{kind} *"),
             Keys::Groups { .. } => format!("{kind} * by {key}"),
-        }
+        };
+        title.extend(self.term().member_name().map(|name| format!(" in the cluster {name}")));
+        title
+    }
+
+    /// The key as the history and the status page identify it. `queue` is a position among the controller's queues.
+    pub(crate) fn subject(&self, queue: Option<usize>, key: ObjectKey) -> Subject {
+        Subject { controller: self.spec.name, queue, key, member: self.term().member_name() }
+    }
+
+    /// A sentence for each kind that the controller is paused for.
+    pub(crate) fn missing_kinds(&self) -> impl Iterator<Item = String> {
+        let absent = self.informers.iter().filter(|informer| informer.presence() == Presence::Absent);
+        absent.map(|informer| {
+            format!("{} waits for {}, which the cluster does not serve", self.spec.name, informer.source.kind)
+        })
     }
 
     fn presences(&self) -> Presences {

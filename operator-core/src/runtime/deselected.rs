@@ -14,7 +14,7 @@ use crate::{
     queue::Outcome,
     types::{ErrorKind, ObjectKey},
     write::{
-        children::{controller_of, prune},
+        children::{controller_of, prune, remote},
         set::inventory,
     },
 };
@@ -78,6 +78,8 @@ impl Reconciliation<'_> {
         }
         let mut children = prune::applied_for(self.cx, fields, &owner.uid);
         children.extend(inventory::read(self.cx, owner).iter().map(|kind| format!("its set's {kind}")));
+        let members = remote::recorded_on(self.cx, owner).unwrap_or_default().into_values();
+        children.extend(members.map(|name| format!("those in the cluster {name:?}")));
         if let Some(first) = children.first() {
             let others =
                 if children.len() > 1 { format!(" and {} more", children.len() - 1) } else { String::new() };

@@ -111,7 +111,7 @@ impl Dispatcher {
                 .clone()
                 .try_acquire_owned()
                 .map_or(Worker::Awaited, |_permit| Worker::Shared { _permit }),
-            TermRole::Main | TermRole::EveryReplica => Worker::Own,
+            _ => Worker::Own,
         };
         self.awaits_a_worker.fetch_or(matches!(worker, Worker::Awaited), Ordering::Relaxed);
         Some((RunGuard::new(self.driver.clone(), id, item), worker))

@@ -14,7 +14,7 @@ use futures::FutureExt;
 use crate::{
     context::LiveCx,
     env::tasks::message_of,
-    telemetry::meters::RUNNING_SHARD,
+    telemetry::meters::{Partition, RUNNING_PARTITION},
     types::{Backoff, Error, NotReady, Result, Severity},
 };
 
@@ -78,17 +78,28 @@ pub(super) async fn attempt_in<T>(
     hook: impl Future<Output = Result<T>>,
 ) -> Result<T, HookFailure> {
     let (deadline, mut attempt) = (cx.env().now().checked_add(timeout), pin!(attempt(timeout, hook)));
-    let shard = Some(cx.shard()).filter(|shard| shard.count > 1).map(|shard| shard.index);
+    let mut partition = cx.term().partition();
     // The deadline is set only during a poll, because a hook that is waiting for a free thread is not blocking one.
     let timed = poll_fn(|task| {
         *cx.trace().deadline.lock() = deadline;
-        RUNNING_SHARD.set(shard);
-        let polled = attempt.as_mut().poll(task);
-        RUNNING_SHARD.set(None);
+        let polled = with_partition(&mut partition, || attempt.as_mut().poll(task));
         *cx.trace().deadline.lock() = None;
         polled
     });
     timed.await
+}
+
+/// Lets the metrics that `hook` sets know its shard or its member cluster.
+pub(super) async fn in_partition<T>(cx: &LiveCx, hook: impl Future<Output = T>) -> T {
+    let (mut partition, mut hook) = (cx.term().partition(), pin!(hook));
+    poll_fn(|task| with_partition(&mut partition, || hook.as_mut().poll(task))).await
+}
+
+fn with_partition<T>(partition: &mut Option<Partition>, poll: impl FnOnce() -> T) -> T {
+    RUNNING_PARTITION.set(partition.take());
+    let polled = poll();
+    *partition = RUNNING_PARTITION.take();
+    polled
 }
 
 /// Call this from a panic hook. Returns whether [`attempt`] will report the panic, and if so saves the panic's location
@@ -166,7 +177,7 @@ impl fmt::Display for HookFailure {
 
 /// Escapes control characters. An error can quote a field that anyone may fill in, and must not forge a
 /// second log line.
-pub(super) fn in_one_line(text: &str) -> String {
+pub(crate) fn in_one_line(text: &str) -> String {
     let escaped = text
         .chars()
         .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() });

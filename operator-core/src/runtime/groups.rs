@@ -12,8 +12,12 @@ use crate::{
     context::{AnyCx, Unseen},
     controller::{Hook, Members, QueuePlan},
     queue::{Keys, Outcome, PermanentGroups, ReadScope},
+    term::Term,
     types::{Cause, ObjectKey, digest},
 };
+
+/// What separates a hook's name from the UID of a member cluster, in the name under which its groups there are stored.
+pub(super) const IN_MEMBER: char = '@';
 
 impl QueuePlan {
     /// The name under which this hook's groups are stored on the Lease. The name changes with what the hook watches,
@@ -26,6 +30,12 @@ impl QueuePlan {
         let view = digest::of_lines(namespaces.chain(selector.as_deref()).chain([source.as_str()]));
         format!("{}/{view:016x}/{}", self.address.controller, self.ordinal)
     }
+
+    fn stored_name_in(&self, term: &Term) -> String {
+        let mut name = self.stored_name(term.caches());
+        name.extend(term.member_cluster().map(|cluster| format!("{IN_MEMBER}{}", cluster.uid)));
+        name
+    }
 }
 
 impl ControllerDriver {
@@ -35,7 +45,7 @@ impl ControllerDriver {
         let (Some(annotations), Keys::Groups { .. }) = (term.annotations(), &plan.trigger.keys) else {
             return Vec::new();
         };
-        let (mut present, name) = (term.groups_with_members(&plan.trigger), plan.stored_name(term.caches()));
+        let (mut present, name) = (term.groups_with_members(&plan.trigger), plan.stored_name_in(term));
         present.retain(|key| !term.is_permanent_group(&plan.trigger, key));
         annotations.edit_groups(|stored| present.iter().for_each(|key| stored.add(&name, key)));
         annotations.groups_of(&name)
@@ -69,6 +79,7 @@ impl Reconciliation<'_> {
             self.cx.note_unseen(Unseen::Undecoded(store.id));
         }
         if is_empty && !is_permanent {
+            self.cx.mark_last_hook();
             if has_retired_members || self.names_an_unselected_namespace() {
                 return Ok(self.await_hidden_members(*grouping, has_retired_members));
             }
@@ -90,7 +101,7 @@ impl Reconciliation<'_> {
             }
         }
         let stored = term.annotations().filter(|_| is_empty || !is_permanent);
-        let stored = stored.map(|stored| (stored, self.plan.stored_name(term.caches())));
+        let stored = stored.map(|stored| (stored, self.plan.stored_name_in(term)));
         if let Some((stored, name)) = stored.as_ref().filter(|_| !is_empty) {
             let revision = stored.edit_groups(|groups| groups.add(name, key));
             self.cx.unless_cancelled(stored.until_stored(revision)).await.ok_or(Outcome::Interrupted)?;
@@ -114,7 +125,7 @@ impl Reconciliation<'_> {
         let (term, key, reader) = (self.cx.term(), &self.queue_key.key, self.cx.reader());
         if term
             .annotations()
-            .is_some_and(|stored| !stored.groups_of(&self.plan.stored_name(term.caches())).contains(key))
+            .is_some_and(|stored| !stored.groups_of(&self.plan.stored_name_in(term)).contains(key))
         {
             return Outcome::Gone;
         }

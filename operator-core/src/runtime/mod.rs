@@ -2,7 +2,8 @@
 //!
 //! From the outside in: the [`supervisor`] runs the [`campaign`] for the lock and the work on [`shards`], both of which
 //! begin terms. [`term`] drives one term from init to shutdown, and [`controller`] drives one controller in that term.
-//! [`namespaces`] loads the namespaces that a selector chooses. [`dispatch`] starts the keys that are due,
+//! [`namespaces`] loads the namespaces that a selector chooses, and [`members`] connects a term to other clusters.
+//! [`dispatch`] starts the keys that are due,
 //! [`run`] does the bookkeeping around each run, and [`reconcile`] calls the run's hooks. [`groups`] runs a group,
 //! [`deselected`] handles an owner that is no longer selected, and [`task`] keeps long-running tasks going.
 //!
@@ -18,6 +19,7 @@ mod dispatch;
 pub(crate) mod failure;
 mod groups;
 pub(crate) mod health;
+pub(crate) mod members;
 pub(crate) mod namespaces;
 mod old_managers;
 mod reconcile;

@@ -2,7 +2,10 @@
 
 use std::{
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -43,6 +46,8 @@ pub(super) struct Reconciliation<'a> {
     pub(super) state_invalid: &'a CancellationToken,
     /// The reason that the run's last error gave, for the error condition on the object.
     pub(super) reason: Mutex<Option<Box<str>>>,
+    /// Whether the run waits only for a member cluster that is still connecting.
+    pub(super) is_provisional: AtomicBool,
 }
 
 /// The result of one step of a run. `Err` ends the run with that outcome.
@@ -51,7 +56,7 @@ pub(super) type OrOutcome<T> = Result<T, Outcome>;
 impl Reconciliation<'_> {
     /// Performs the run. The futures of rare steps are boxed, to keep the future that every run moves small.
     pub(super) async fn perform(&self) -> Outcome {
-        if let Some(waiting) = self.denial() {
+        if let Some(waiting) = self.outage().or_else(|| self.denial()) {
             return waiting;
         }
         let steps = async {
@@ -70,7 +75,7 @@ impl Reconciliation<'_> {
         };
         condition.iter().for_each(|(_, shown, seen)| self.follow_status_writes(shown, seen));
         let outcome = steps.await.unwrap_or_else(|outcome| outcome);
-        match condition {
+        match condition.filter(|_| !self.is_provisional.load(Ordering::Relaxed)) {
             Some((hooks, shown, seen)) => Box::pin(self.update_condition(hooks, shown, &seen, outcome)).await,
             None => outcome,
         }
@@ -105,6 +110,7 @@ impl Reconciliation<'_> {
     /// Waits until the [`late_writes`](Self::late_writes) cannot land any more, and then reads their objects live. No
     /// run follows a key's last hook, so an object that landed after that hook would stay for ever.
     pub(super) async fn wait_out_late_writes(&self) -> OrOutcome<()> {
+        self.cx.mark_last_hook();
         for (target, deadline) in self.late_writes() {
             let wait = Box::pin(tokio::time::sleep_until(deadline.into()));
             self.cx.unless_cancelled(wait).await.ok_or(Outcome::Interrupted)?;
@@ -112,6 +118,17 @@ impl Reconciliation<'_> {
             self.cx.pending_writes().forget_recent(self.queue_key, &target, self.cx.env().now());
         }
         Ok(())
+    }
+
+    /// Makes a key of a member cluster wait while that cluster does not answer.
+    fn outage(&self) -> Option<Outcome> {
+        let cluster = self.cx.term().member_cluster().filter(|cluster| cluster.outage().is_some())?;
+        self.cx.depend_on_member(&cluster.uid);
+        // Check again, because the cluster may have answered just before the key subscribed.
+        Some(Outcome::Waiting {
+            message: format!("waiting for the cluster, since {}", cluster.outage()?),
+            every: None,
+        })
     }
 
     /// Stalls the key while one of the controller's kinds is forbidden in the key's namespace. A hook would otherwise
@@ -315,7 +332,8 @@ impl Reconciliation<'_> {
         let backoff = hook.limits.backoff;
         let may_finalize =
             matches!(&self.plan.hooks, QueueHooks::Objects(hooks) if hooks.may_finalize_children);
-        prune::defer(self.cx, may_finalize.then(|| self.store().record(&self.queue_key.key)).flatten());
+        let own = may_finalize.then(|| self.store().record(&self.queue_key.key)).flatten();
+        prune::defer(self.cx, own.map(|record| (self.store().kind.clone(), record)));
         let result = attempt_in(self.cx, hook.limits.timeout, prepared(self.cx.clone(), input))
             .await
             .map_err(HookFailure::checked);
@@ -333,7 +351,9 @@ impl Reconciliation<'_> {
                 Err(self.rerun("an object changed during the run".into(), backoff))
             }
             (Err(outcome), Err(error)) => {
-                log_failure(self.cx, &error.to_string(), "The next run tries again");
+                if !error.is_waiting() {
+                    log_failure(self.cx, &error.to_string(), "The next run tries again");
+                }
                 Err(outcome)
             }
             (result, Ok(())) => result,
@@ -354,6 +374,10 @@ impl Reconciliation<'_> {
         };
         let is_other_error = |error: &ClusterError| error.kind() != ErrorKind::Stale;
         let is_not_synced = |error: &ClusterError| error.kind() == ErrorKind::NotSynced;
+        let is_connecting = |error: &ClusterError| is_not_synced(error) && error.is_waiting();
+        let is_provisional =
+            matches!(failure, HookFailure::Error(cause) if cause.downcast_ref().is_some_and(is_connecting));
+        self.is_provisional.store(is_provisional, Ordering::Relaxed);
         match failure {
             HookFailure::Panic(_) => drop(self.cx.meters().panics.inc()),
             HookFailure::Timeout(_) => drop(self.cx.meters().timeouts.inc()),

@@ -10,7 +10,7 @@ use crate::{
     context::{Cx, LiveCx, RunKind},
     controller::QueuePlan,
     queue::{Outcome, QueueKey, RunId, WorkItem},
-    telemetry::{ControllerMeters, RunEvent, RunResult, Subject, Trace, TraceLines},
+    telemetry::{ControllerMeters, RunEvent, RunResult, Trace, TraceLines},
     term::ControllerCx,
 };
 
@@ -42,12 +42,12 @@ impl RunGuard {
         driver.cx.meters.queue_time.observe((item.waited + (began - dequeued)).as_secs_f64());
 
         let queue = driver.queues.iter().position(|(id, _)| *id == queue_key.queue);
-        let (subject, title) =
-            (Subject { controller, queue, key: item.key.clone() }, driver.title(plan, &item.key));
+        let (subject, title) = (driver.subject(queue, item.key.clone()), driver.title(plan, &item.key));
         let trace = Trace::new(began, subject, title, Some(item.cause.clone()), item.attempt);
         let span = tracing::error_span!(
             "run",
             controller,
+            cluster = trace.subject.member.as_deref(),
             kind = &*term.caches().store(plan.trigger.store).kind.kind,
             key = %item.key,
             attempt = item.attempt,
@@ -58,8 +58,15 @@ impl RunGuard {
         let kind = RunKind::Keyed(self.id.clone(), item.clone());
         let cx = &self.report.insert(RunReport::begin(&driver.cx, kind, trace, span.clone(), stop)).cx;
         let _cancel = cx.cancel_on_drop();
-        let reconciliation =
-            Reconciliation { cx, queue_key, plan, spec, state_invalid, reason: Default::default() };
+        let reconciliation = Reconciliation {
+            cx,
+            queue_key,
+            plan,
+            spec,
+            state_invalid,
+            reason: Default::default(),
+            is_provisional: Default::default(),
+        };
         self.outcome = reconciliation.perform().instrument(span).await;
     }
 }

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     health::Health,
+    members::MemberSetup,
     term::{TermDriver, TermResult, TermStart},
 };
 use crate::{
@@ -43,6 +44,8 @@ pub(crate) struct Supervisor {
     pub(crate) health: Arc<Health>,
     /// Whether any controller runs only on the leader.
     pub(crate) needs_a_leader: bool,
+    /// Present if any controller uses member clusters.
+    pub(crate) members: Option<Arc<MemberSetup>>,
     /// Cancelled when the process is told to stop.
     pub(crate) leaving: CancellationToken,
     /// Cancelled when every term is to end. A replica that has shards first hands them over. In any other this is the

@@ -7,7 +7,7 @@ use tracing::Instrument;
 
 use super::{
     controller::ControllerDriver,
-    failure::{Caller, Response, attempt},
+    failure::{Caller, Response, attempt, in_partition},
     run::{RunReport, log_failure},
 };
 use crate::{
@@ -31,13 +31,23 @@ pub(super) async fn keep_running(
     task_failures.lock().remove(name);
     while !stop.is_cancelled() {
         let Some(prepared) = plan.hook.prepare(driver.cx.state()).await else { return };
-        let trace = Trace::keyless(env.now(), controller, name, number);
-        let span =
-            tracing::error_span!("task", controller, task = name, attempt = number, run_id = trace.number);
+        let trace =
+            Trace::keyless(env.now(), controller, name, number).in_member(driver.term().member_name());
+        let cluster = trace.subject.member.as_deref();
+        let span = tracing::error_span!(
+            "task",
+            controller,
+            cluster,
+            task = name,
+            attempt = number,
+            run_id = trace.number
+        );
         let mut report = RunReport::begin(&driver.cx, RunKind::Keyless, trace, span.clone(), &stop);
         let cx = report.cx.clone();
         let cancel = cx.cancel_on_drop();
-        let Err(failure) = attempt(limits.timeout, prepared(cx.clone(), ())).instrument(span.clone()).await
+        let Err(failure) = in_partition(&cx, attempt(limits.timeout, prepared(cx.clone(), ())))
+            .instrument(span.clone())
+            .await
         else {
             task_failures.lock().remove(name);
             return report.result = RunResult::Succeeded;

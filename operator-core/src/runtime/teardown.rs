@@ -8,7 +8,7 @@ use crate::{
     controller::ObjectHooks,
     queue::Outcome,
     types::{Digest, marks},
-    write::children::teardown,
+    write::children::{remote, teardown},
 };
 
 impl Reconciliation<'_> {
@@ -36,7 +36,12 @@ impl Reconciliation<'_> {
     /// The finalizer stays on a deselected owner that keeps a child, so that the child still goes with its owner.
     pub(super) async fn tear_down(&self, owner: &Record) -> OrOutcome<()> {
         let (fields, set_kinds) = (&self.spec.child_fields, &self.spec.set_kinds);
-        let torn_down = teardown::run(self.cx, fields, set_kinds, (&self.store().kind, owner));
+        let with_kind = (&self.store().kind, owner);
+        let torn_down = async {
+            // The children in the members may need those at home, such as their credentials, until they are gone.
+            let has_kept_any = remote::tear_down(self.cx, &self.spec.remote, with_kind).await?;
+            Ok(teardown::run(self.cx, fields, set_kinds, with_kind).await? || has_kept_any)
+        };
         let torn_down = self.cx.unless_cancelled(torn_down).await.ok_or(Outcome::Interrupted)?;
         let has_kept_any = torn_down.map_err(|error| self.request_failure("deleting the children", error))?;
         if has_kept_any && !owner.deleting {

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64},
     },
     time::Duration,
 };
@@ -11,15 +11,17 @@ use std::{
 use futures::future::{BoxFuture, FutureExt, OptionFuture, join_all};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     controller::{ControllerDriver, InitStage},
     health::{Health, Stage},
-    old_managers,
+    members, old_managers,
     supervisor::Supervisor,
 };
 use crate::{
     cache::{Caches, Handover, Informer, InformerHold, Subscriber},
+    context::visit::PATIENCE_INTERVAL,
     controller::{ControllerSpec, QueuePlan},
     env::TaskGroup,
     term::{ControllerCx, EndReason, Mandate, PendingWrites, Queues, Term, TermController, TermRole},
@@ -86,8 +88,8 @@ pub(super) struct TermDriver {
     term: Arc<Term>,
     drivers: Vec<Arc<ControllerDriver>>,
     holds: Mutex<Vec<InformerHold>>,
-    /// Whether the caches have been proved current in this term.
-    was_current: AtomicBool,
+    /// Cancelled once the caches have been proved current in this term.
+    was_current: CancellationToken,
     /// Present only for the main term, because probes and metrics show that term's stage.
     health: Option<Arc<Health>>,
 }
@@ -104,10 +106,12 @@ impl TermDriver {
             };
             (Vec::from_iter(spec.queues.iter().map(add)), has_work)
         }));
+        let member_secrets = supervisor.members.as_ref().and_then(|setup| setup.secrets());
         let controllers = specs.iter().map(|spec| TermController {
             manager: spec.manager(&caches.operator),
             meters: spec.meters.clone(),
-            stores: spec.stores.keys().copied().collect(),
+            stores: spec.stores.keys().copied().chain(member_secrets.filter(|_| spec.uses_members)).collect(),
+            uses_members: spec.uses_members,
             every_replica: spec.every_replica,
             pending_writes: PendingWrites::default(),
             state: Mutex::new(Some((spec.new_state)())),
@@ -138,6 +142,10 @@ impl TermDriver {
         Arc::new(Self { term, drivers, holds, was_current, health: is_main.then(|| health.clone()) })
     }
 
+    pub(super) fn term(&self) -> &Arc<Term> {
+        &self.term
+    }
+
     pub(super) fn informers(&self) -> &[Arc<Informer>] {
         self.term.informers()
     }
@@ -151,6 +159,9 @@ impl TermDriver {
         let Some(health) = &self.health else {
             return match self.term.role() {
                 TermRole::Shard(shard) => tracing::debug!(shard = shard.index, "{message}"),
+                TermRole::Member => {
+                    tracing::debug!(cluster = self.term.member_name().as_deref(), "{message}")
+                }
                 _ => tracing::info!(controllers = "those of every replica", "{message}"),
             };
         };
@@ -163,7 +174,28 @@ impl TermDriver {
         tracing::info!("{message}");
     }
 
+    /// Runs the term, with its work in member clusters.
     pub(super) async fn run(self: &Arc<Self>, supervisor: &Supervisor, start: TermStart) -> TermResult {
+        let hooks_stopped = CancellationToken::new();
+        let in_members = async {
+            let setup = supervisor.members.as_ref().filter(|_| self.term.members().is_some())?;
+            self.term.closing().run_until_cancelled(self.was_current.cancelled()).await?;
+            let specs = Vec::from_iter(self.drivers.iter().map(|driver| driver.spec.clone()));
+            Some(Box::pin(members::serve(supervisor, setup, &self.term, &specs, &hooks_stopped)).await)
+        };
+        let (mut ended, have_members_stopped) =
+            tokio::join!(self.run_in_one_cluster(supervisor, start, &hooks_stopped), in_members);
+        ended.has_stopped &= have_members_stopped != Some(false);
+        // A hook in a member may have had a fatal error while it stopped.
+        TermResult { reason: self.term.end_reason().clone().unwrap_or(ended.reason), ..ended }
+    }
+
+    pub(super) async fn run_in_one_cluster(
+        self: &Arc<Self>,
+        supervisor: &Supervisor,
+        start: TermStart,
+        hooks_stopped: &CancellationToken,
+    ) -> TermResult {
         let _abort = (self.term.tasks().abort_on_drop(), self.term.closing().clone().drop_guard());
         let term = self.term.clone();
         // The recorder is not among the term's tasks, because it must keep sending Events while those tasks stop.
@@ -192,18 +224,20 @@ impl TermDriver {
         self.enter(Stage::Stopping, format_args!("stopping the hooks, since {reason}"));
         let has_stopped = self.stop_work(supervisor).await;
         self.drivers.iter().for_each(|driver| driver.cx.pending_writes.close());
+        hooks_stopped.cancel();
         let mut is_accounted_for =
-            has_stopped && self.was_current.load(Ordering::Relaxed) && self.term.env().failure().is_none();
+            has_stopped && self.was_current.is_cancelled() && self.term.env().failure().is_none();
         if has_stopped {
-            let _ = tokio::time::timeout(FLUSH_TIME, self.term.recorder().drained()).await;
+            flush_events(&self.term).await;
             join_all(self.drivers.iter().map(|driver| driver.drop_state())).await;
             join_all(self.drivers.iter().map(|driver| driver.cx.pending_writes.wait_out(self.term.env())))
                 .await;
-            let settled = tokio::time::timeout(FLUSH_TIME, self.confirm_writes()).await;
-            is_accounted_for &= settled.is_ok_and(|settled| settled);
+            // No note is left for a member, whose caches the next leader lists anew.
+            is_accounted_for &= self.term.role() != TermRole::Member
+                && tokio::time::timeout(FLUSH_TIME, self.confirm_writes()).await.is_ok_and(|settled| settled);
         }
-        let shard = Some(self.term.role().shard()).filter(|shard| shard.count > 1).map(|shard| shard.index);
-        self.drivers.iter().flat_map(|driver| &driver.spec.gauges).for_each(|gauge| gauge.clear(shard));
+        let partition = self.term.partition().map(|partition| partition.number);
+        self.drivers.iter().flat_map(|driver| &driver.spec.gauges).for_each(|gauge| gauge.clear(partition));
         TermResult {
             reason: self.term.end_reason().clone().unwrap_or(EndReason::Lost),
             has_stopped,
@@ -246,7 +280,7 @@ impl TermDriver {
         if !self.await_caches(catch_up, deadline).await {
             return;
         }
-        self.was_current.store(true, Ordering::Relaxed);
+        self.was_current.cancel();
         self.health.iter().for_each(|health| health.mark_role_known());
         self.enter(Stage::Initializing, "the caches are current, running init");
         // Subscribe before init, so that `#[on_gone]` misses no deletion that happens after init's reads.
@@ -313,6 +347,7 @@ impl TermDriver {
             () = self.term.tasks().join() => return true,
             () = sleep(supervisor.timeouts.grace_period) => {}
             () = lock_runs_out => {}
+            () = until_unresponsive(&self.term) => {}
         }
         tracing::warn!("aborting the hooks that did not stop when they were cancelled");
         self.term.tasks().abort();
@@ -326,6 +361,23 @@ impl TermDriver {
         let _hung = supervisor.health.hung();
         let is_fatal = matches!(*self.term.end_reason(), Some(EndReason::Fatal(_)));
         !is_fatal && supervisor.shutdown.run_until_cancelled(self.term.tasks().join()).await.is_some()
+    }
+}
+
+/// Gives the last Events a moment to be sent.
+pub(super) async fn flush_events(term: &Term) {
+    tokio::select! {
+        biased;
+        _ = tokio::time::timeout(FLUSH_TIME, term.recorder().drained()) => {}
+        () = until_unresponsive(term) => {}
+    }
+}
+
+/// Completes if the term works in a member cluster that is down or slow. The term's end must not wait for that.
+async fn until_unresponsive(term: &Term) {
+    let Some(cluster) = term.member_cluster() else { return std::future::pending().await };
+    while !cluster.is_unresponsive(term.env().now()) {
+        sleep(PATIENCE_INTERVAL).await;
     }
 }
 

@@ -95,7 +95,12 @@ mod tests {
     };
 
     fn subject(key: usize) -> Subject {
-        Subject { controller: "test", queue: Some(0), key: ObjectKey::new(None, &key.to_string()) }
+        Subject {
+            controller: "test",
+            queue: Some(0),
+            key: ObjectKey::new(None, &key.to_string()),
+            member: None,
+        }
     }
 
     fn run(key: usize, writes: usize) -> RunRecord {

@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    cell::Cell,
+    cell::RefCell,
     collections::BTreeMap,
     sync::{
         Arc, OnceLock,
@@ -163,6 +163,11 @@ impl RequestMeter {
         Self { host: format!("{}{port}", server.host().unwrap_or_default()), ..Self::default() }
     }
 
+    /// A meter for another server, whose requests are counted in the same metric.
+    pub(crate) fn for_server(&self, server: &http::Uri) -> Self {
+        Self { counts: self.counts.clone(), ..Self::new(server) }
+    }
+
     /// Counts one request. `code` is `None` if there was no reply.
     pub(crate) fn count(&self, method: &Method, code: Option<u16>) {
         if code == Some(403) {
@@ -194,20 +199,28 @@ impl RequestMeter {
 #[derive(Clone)]
 pub(crate) struct GaugeFamily {
     pub(crate) series: Arc<Mutex<BTreeMap<LabelValues, FloatGauge>>>,
-    /// The shard whose hook has last set each series.
-    pub(crate) shards: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
+    /// The [`Partition::number`] of the hook that has last set each series.
+    pub(crate) setters: Arc<Mutex<BTreeMap<LabelValues, u32>>>,
+}
+
+/// The shard or the member cluster that a term works on.
+#[derive(Clone)]
+pub(crate) struct Partition {
+    /// The shard's index or the member's number. No controller runs for both.
+    pub(crate) number: u32,
+    pub(crate) member: Option<Arc<str>>,
 }
 
 thread_local! {
-    /// The shard whose hook this thread is polling. A gauge is set without a context, and learns the shard from here.
-    pub(crate) static RUNNING_SHARD: Cell<Option<u32>> = const { Cell::new(None) };
+    /// The partition whose hook this thread is polling. A metric is set without a context, and learns it from here.
+    pub(crate) static RUNNING_PARTITION: RefCell<Option<Partition>> = const { RefCell::new(None) };
 }
 
 impl GaugeFamily {
-    /// Removes the series that the hooks of `shard` have set, or with `None` all series.
-    pub(crate) fn clear(&self, shard: Option<u32>) {
-        let is_meant = |_: &LabelValues, setter: &mut u32| shard.is_none_or(|shard| shard == *setter);
-        let cleared = BTreeMap::from_iter(self.shards.lock().extract_if(.., is_meant));
-        self.series.lock().retain(|labels, _| shard.is_some() && !cleared.contains_key(labels));
+    /// Removes the series that the hooks of the partition with this number have set, or with `None` all series.
+    pub(crate) fn clear(&self, partition: Option<u32>) {
+        let is_meant = |_: &LabelValues, setter: &mut u32| partition.is_none_or(|number| number == *setter);
+        let cleared = BTreeMap::from_iter(self.setters.lock().extract_if(.., is_meant));
+        self.series.lock().retain(|labels, _| partition.is_some() && !cleared.contains_key(labels));
     }
 }

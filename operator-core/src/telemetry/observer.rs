@@ -48,6 +48,18 @@ pub enum RunEvent {
 }
 
 impl RunEvent {
+    /// Says that the object which was read or written is in the member cluster `name`.
+    pub(crate) fn place_in(&mut self, name: &str) {
+        if let Self::Read(text)
+        | Self::Wrote { line: text, .. }
+        | Self::Skipped(text)
+        | Self::Postponed(text)
+        | Self::Recorded(text) = self
+        {
+            text.extend([" in the cluster ", name]);
+        }
+    }
+
     pub(crate) fn add_to(&self, steps: &mut Steps) {
         match self {
             Self::Read(text) if steps.read.lines.iter().any(|line| **line == **text) => {}

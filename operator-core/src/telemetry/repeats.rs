@@ -91,6 +91,7 @@ mod tests {
 
     fn subject(key: usize) -> Subject {
         Subject {
+            member: None,
             controller: "test",
             queue: Some(0),
             key: ObjectKey::new(Some("shop"), &format!("item-{key}")),

@@ -2,7 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -23,6 +26,8 @@ pub(crate) struct Subject {
     /// The queue's position among the controller's queues.
     pub(crate) queue: Option<usize>,
     pub(crate) key: ObjectKey,
+    /// The name of the member cluster, for a controller that runs in each.
+    pub(crate) member: Option<Arc<str>>,
 }
 
 pub(crate) struct Trace {
@@ -109,8 +114,15 @@ impl Trace {
     }
 
     pub(crate) fn keyless(now: Instant, controller: &'static str, hook: &str, attempt: u32) -> Self {
-        let subject = Subject { controller, queue: None, key: ObjectKey::new(None, hook) };
+        let subject = Subject { controller, queue: None, key: ObjectKey::new(None, hook), member: None };
         Self::new(now, subject, hook.into(), None, attempt)
+    }
+
+    /// Says that a run with no key belongs to the member cluster of this name, if there is one.
+    pub(crate) fn in_member(mut self, name: Option<Arc<str>>) -> Self {
+        self.title.extend(name.iter().map(|name| format!(" in the cluster {name}")));
+        self.subject.member = name;
+        self
     }
 
     pub(crate) fn record(&self, now: Instant, mut verdict: RunResult) -> RunRecord {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Term;
+use super::{Term, TermRole};
 use crate::{
     cache::{Change, Entry, NamespaceStanding, Record, SharedStore, StoreId, Subscriber},
     events::ObjectRef,
@@ -13,9 +13,20 @@ use crate::{
 impl Subscriber for Term {
     fn changed(&self, store: &SharedStore, changes: &[Change]) {
         let now = self.env().now();
-        self.queues.schedule(|scheduler| {
+        self.queues().schedule(|scheduler| {
             for change in changes {
-                scheduler.changed(now, &store.kind, store.id, change, self.filter.relevance(store, change));
+                if self.role() == TermRole::Remote {
+                    let object = self.changed_object(&store.kind, change.key.clone());
+                    scheduler.changed_in_member(now, &object, self.scheduled_id(store.id), change);
+                } else {
+                    scheduler.changed(
+                        now,
+                        &store.kind,
+                        store.id,
+                        change,
+                        self.filter.relevance(store, change),
+                    );
+                }
             }
         });
         for change in changes {
@@ -30,15 +41,20 @@ impl Subscriber for Term {
     }
 
     fn state_changed(&self, store: &SharedStore) {
-        self.queues.schedule(|scheduler| {
-            scheduler.kind_changed(self.env().now(), &store.kind, store.id, ReadScope::State)
+        let (now, id) = (self.env().now(), self.scheduled_id(store.id));
+        // Whether a hook can work in a member depends on the member's declared stores.
+        let cluster = self.remote_cluster().filter(|_| self.caches().is_declared(store.id));
+        let aliases = cluster.map(|cluster| cluster.aliases.lock().clone()).unwrap_or_default();
+        self.queues().schedule(|scheduler| {
+            scheduler.kind_changed(now, &store.kind, id, ReadScope::State);
+            aliases.iter().for_each(|member| scheduler.member_changed(now, &member.name, false));
         });
     }
 
     fn definition_changed(&self, store: &SharedStore) {
-        let now = self.env().now();
-        self.queues
-            .schedule(|scheduler| scheduler.kind_changed(now, &store.kind, store.id, ReadScope::Definition));
+        let (now, id) = (self.env().now(), self.scheduled_id(store.id));
+        self.queues()
+            .schedule(|scheduler| scheduler.kind_changed(now, &store.kind, id, ReadScope::Definition));
     }
 }
 

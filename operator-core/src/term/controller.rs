@@ -19,6 +19,7 @@ pub(crate) struct TermController {
     pub(crate) meters: Arc<ControllerMeters>,
     pub(crate) stores: Vec<StoreId>,
     pub(crate) every_replica: bool,
+    pub(crate) uses_members: bool,
     pub(crate) pending_writes: PendingWrites,
     /// Where the result of `#[on_init]` is kept. It is `None` once the term is over.
     pub(crate) state: Mutex<Option<AnyState>>,

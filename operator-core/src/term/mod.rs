@@ -6,13 +6,17 @@
 //!
 //! [`writes`] tracks the writes that could still land. [`write_memory`] has what the term has learned from its writes,
 //! including the [`fights`] with other writers.
+//!
+//! A term at home can have [`members`], each with terms of its own. Its runs take [`turns`] to wait for a slow member.
 
 pub(crate) mod active;
 mod changes;
 pub(crate) mod controller;
 pub(crate) mod fights;
 mod keys;
+pub(crate) mod members;
 pub(crate) mod queues;
+pub(crate) mod turns;
 pub(crate) mod write_memory;
 pub(crate) mod writes;
 
@@ -24,28 +28,30 @@ use tokio_util::sync::CancellationToken;
 
 use self::write_memory::WriteMemory;
 use crate::{
-    cache::{Caches, Informer},
+    cache::{Caches, Informer, StoreId},
     client::ApiClient,
     cluster::Cluster,
     election::LeaseAnnotations,
     env::{Env, TaskGroup},
     events::Recorder,
     fence::Fence,
+    member::MemberCluster,
     queue::KeyFilter,
-    telemetry::Telemetry,
-    types::Shard,
+    telemetry::{Telemetry, meters::Partition},
+    types::{ChangedObject, KindInfo, ObjectKey, Shard},
 };
 
 pub(crate) use self::{
     active::ActiveTerms,
     controller::{AnyState, ControllerCx, TermController},
     fights::{RepeatedWrites, WriteType},
+    members::{Hindrance, ListedMember, ListedMembers, MemberStanding, MemberTable, Whereabouts},
     queues::{QueueAddress, Queues},
     write_memory::{LastWrite, Notes},
     writes::{PendingWrite, PendingWrites},
 };
 
-/// What all the terms of one process share.
+/// What all the terms of one process share, for one cluster.
 pub(crate) struct Replica {
     pub(crate) cluster: Cluster,
     pub(crate) telemetry: Arc<Telemetry>,
@@ -59,6 +65,14 @@ pub(crate) struct Replica {
     /// The runtime on which hooks run. In `Operator::main` the supervisor has another runtime, so that no hook can
     /// block the supervisor.
     pub(crate) hook_runtime: Handle,
+    /// Present if the cluster is a member, and not the operator's own.
+    pub(crate) member: Option<MemberSite>,
+}
+
+/// A member cluster, and the term at home that works in it.
+pub(crate) struct MemberSite {
+    pub(crate) cluster: Arc<MemberCluster>,
+    pub(crate) home: Arc<Term>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +92,10 @@ pub(crate) enum TermRole {
     Main,
     EveryReplica,
     Shard(Shard),
+    /// The term of the controllers that run in each member cluster, for one member.
+    Member,
+    /// The term through which the hooks at home reach one member. It has no keys, and wakes those at home.
+    Remote,
 }
 
 impl TermRole {
@@ -97,6 +115,20 @@ pub(crate) struct Mandate {
 }
 
 impl Replica {
+    /// The same process, as it works in a member cluster.
+    pub(crate) fn in_member(&self, cluster: Cluster, site: MemberSite) -> Self {
+        Self {
+            cluster,
+            telemetry: self.telemetry.clone(),
+            active_terms: self.active_terms.clone(),
+            managers: self.managers.clone(),
+            own_crds: self.own_crds.clone(),
+            is_sharded: self.is_sharded,
+            hook_runtime: self.hook_runtime.clone(),
+            member: Some(site),
+        }
+    }
+
     /// Returns the mandate of a term that has a client of its own.
     pub(crate) fn mandate(
         &self,
@@ -112,7 +144,9 @@ impl Replica {
         // The client's connections must run on the hooks' runtime, and not on the runtime of the watches.
         let _entered = self.hook_runtime.enter();
         self.cluster.forget_schemas();
-        self.cluster.connector.fenced_client(fence)
+        let mut api = self.cluster.connector.fenced_client(fence)?;
+        api.responsiveness = self.member.as_ref().map(|site| site.cluster.responsiveness.clone());
+        Ok(api)
     }
 }
 
@@ -127,6 +161,8 @@ pub(crate) struct Term {
     tasks: TaskGroup,
     recorder: Recorder,
     memory: Mutex<WriteMemory>,
+    /// Present if a controller of this term uses member clusters.
+    members: Option<MemberTable>,
     /// Cancelled when the term takes no new work.
     closing: CancellationToken,
     end_reason: Mutex<Option<EndReason>>,
@@ -143,6 +179,7 @@ impl Term {
         let selected = caches.selected_namespaces().cloned();
         let stores = controllers.iter().flat_map(|controller| &controller.stores);
         let term = Arc::new(Self {
+            members: controllers.iter().any(|controller| controller.uses_members).then(MemberTable::default),
             replica: replica.clone(),
             informers: caches.informers_for_hooks(stores),
             controllers,
@@ -159,7 +196,9 @@ impl Term {
             closing: CancellationToken::new(),
             end_reason: Mutex::default(),
         });
-        replica.active_terms.add(&term);
+        if term.role() != TermRole::Remote {
+            replica.active_terms.add(&term);
+        }
         term
     }
 
@@ -199,6 +238,10 @@ impl Term {
         self.mandate.annotations.as_deref()
     }
 
+    pub(crate) fn shared_annotations(&self) -> Option<Arc<LeaseAnnotations>> {
+        self.mandate.annotations.clone()
+    }
+
     pub(crate) fn filter(&self) -> &KeyFilter {
         &self.filter
     }
@@ -207,8 +250,62 @@ impl Term {
         &self.informers
     }
 
+    /// The queues of the keys that work through this term.
     pub(crate) fn queues(&self) -> &Queues {
-        &self.queues
+        if self.role() == TermRole::Remote { &self.home().queues } else { &self.queues }
+    }
+
+    pub(crate) fn stores_of(&self, position: usize) -> &[StoreId] {
+        &self.controllers[position].stores
+    }
+
+    pub(crate) fn controllers(&self) -> &[TermController] {
+        &self.controllers
+    }
+
+    pub(crate) fn members(&self) -> Option<&MemberTable> {
+        self.members.as_ref()
+    }
+
+    /// The member cluster that this term works in, or `None` at home.
+    pub(crate) fn member_cluster(&self) -> Option<&Arc<MemberCluster>> {
+        self.replica.member.as_ref().map(|site| &site.cluster)
+    }
+
+    pub(crate) fn member_name(&self) -> Option<Arc<str>> {
+        self.member_cluster().map(|cluster| cluster.name())
+    }
+
+    /// The term in the operator's own cluster that this term belongs to, which may be this term itself.
+    pub(crate) fn home(&self) -> &Self {
+        self.replica.member.as_ref().map_or(self, |site| &site.home)
+    }
+
+    /// The member cluster, if the keys that work through this term are in another cluster.
+    pub(crate) fn remote_cluster(&self) -> Option<&Arc<MemberCluster>> {
+        self.member_cluster().filter(|_| self.role() == TermRole::Remote)
+    }
+
+    /// The ID by which the scheduler knows one of this term's stores.
+    pub(crate) fn scheduled_id(&self, store: StoreId) -> StoreId {
+        self.remote_cluster().map_or(store, |cluster| store.in_member(cluster.number))
+    }
+
+    /// Names one of this term's objects as the cause of a run.
+    pub(crate) fn changed_object(&self, kind: &Arc<KindInfo>, key: ObjectKey) -> ChangedObject {
+        ChangedObject { kind: kind.clone(), key, member: self.remote_cluster().map(|cluster| cluster.name()) }
+    }
+
+    pub(crate) fn partition(&self) -> Option<Partition> {
+        match self.role() {
+            TermRole::Shard(shard) if shard.count > 1 => {
+                Some(Partition { number: shard.index, member: None })
+            }
+            TermRole::Member => self
+                .member_cluster()
+                .map(|cluster| Partition { number: cluster.number, member: Some(cluster.name()) }),
+            _ => None,
+        }
     }
 
     pub(crate) fn tasks(&self) -> &TaskGroup {
@@ -251,6 +348,7 @@ impl Term {
         self.replica.active_terms.remove(self);
 
         self.queues.clear();
+        self.members.iter().for_each(|table| drop(table.replace(None)));
         self.controllers.iter().for_each(TermController::retire);
         let _dropped_after_the_lock = std::mem::take(&mut *self.memory());
     }

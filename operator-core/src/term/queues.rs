@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
-    cache::OpenWatch,
+    cache::{OpenWatch, StoreId},
     queue::{Outcome, QueueId, QueueKey, QueueSettings, RunId, Scheduler, Trigger},
     types::{HashMap, ObjectKey, Shard},
 };
@@ -26,6 +26,9 @@ pub(crate) struct QueueAddress {
     pub(crate) group_key: Option<TypeId>,
 }
 
+/// A watch, with the ID by which the scheduler knows its store.
+type KeptWatch = (StoreId, Arc<OpenWatch>);
+
 #[derive(Default)]
 pub(crate) struct Queues {
     scheduler: Mutex<Scheduler>,
@@ -33,7 +36,7 @@ pub(crate) struct Queues {
     dispatchers: Vec<(QueueAddress, Arc<Notify>)>,
     notifications: AtomicUsize,
     /// The watches that each key has opened at run time, and so keeps running.
-    watches: Mutex<HashMap<QueueKey, Vec<Arc<OpenWatch>>>>,
+    watches: Mutex<HashMap<QueueKey, Vec<KeptWatch>>>,
 }
 
 impl Queues {
@@ -78,11 +81,11 @@ impl Queues {
     }
 
     /// Keeps `watch` running until the key has a successful run that does not open the watch.
-    pub(crate) fn keep_watch(&self, key: &QueueKey, watch: &Arc<OpenWatch>) {
+    pub(crate) fn keep_watch(&self, key: &QueueKey, id: StoreId, watch: &Arc<OpenWatch>) {
         let mut watches = self.watches.lock();
         let held = watches.entry(key.clone()).or_default();
-        if !held.iter().any(|held| Arc::ptr_eq(held, watch)) {
-            held.push(watch.clone());
+        if !held.iter().any(|(_, held)| Arc::ptr_eq(held, watch)) {
+            held.push((id, watch.clone()));
         }
     }
 
@@ -95,7 +98,7 @@ impl Queues {
             let (kept, released): (Vec<_>, Vec<_>) = watches
                 .remove(key)?
                 .into_iter()
-                .partition(|watch| scheduler.dependencies().reads_state(key, watch.id));
+                .partition(|(id, _)| scheduler.dependencies().reads_state(key, *id));
             watches.extend((!kept.is_empty()).then(|| (key.clone(), kept)));
             Some(released)
         });

@@ -26,6 +26,8 @@ pub enum Cause {
     Timer,
     /// Someone notified this topic, which the hook waited for.
     Topic(Arc<str>),
+    /// The member cluster with this name has joined, left or changed, or can take a request that had to wait.
+    Member(Arc<str>),
     /// A [`Waker`](crate::Waker) asked for the run.
     Outside,
     /// A test checks that running again writes nothing.
@@ -37,6 +39,8 @@ pub enum Cause {
 pub struct ChangedObject {
     pub(crate) kind: Arc<KindInfo>,
     pub(crate) key: ObjectKey,
+    /// The member cluster that the object is in, if that is not the cluster of the hook's own key.
+    pub(crate) member: Option<Arc<str>>,
 }
 
 impl ChangedObject {
@@ -49,7 +53,8 @@ impl ChangedObject {
 
 impl fmt::Display for ChangedObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind.kind, self.key)
+        write!(f, "{} {}", self.kind.kind, self.key)?;
+        self.member.iter().try_for_each(|member| write!(f, " in the cluster {member}"))
     }
 }
 
@@ -59,6 +64,7 @@ impl fmt::Display for Cause {
             Self::FirstPass => f.write_str("first pass"),
             Self::Change(object) => write!(f, "change to {object}"),
             Self::Kind(kind) => write!(f, "change to the watch or the CRD of {kind}"),
+            Self::Member(name) => write!(f, "news of the cluster {name}"),
             Self::Retry => f.write_str("retry"),
             Self::Outside => f.write_str("outside trigger"),
             Self::SecondPass => f.write_str("second pass"),

@@ -75,7 +75,8 @@ pub enum ErrorKind {
     NotOwned,
     /// The object lies outside the namespaces that the operator watches.
     NotWatched,
-    /// A [`Watch`](crate::Watch) has not finished its first list. The hook runs again when the list is complete.
+    /// A [`Watch`](crate::Watch) has not finished its first list, or a member cluster is still connecting. The hook
+    /// runs again when that is done.
     NotSynced,
     /// A [`Watch`](crate::Watch) was stopped.
     Stopped,
@@ -100,6 +101,16 @@ impl ClusterError {
             not_ready: Some(NotReady::Waiting),
             ..Self::new(ErrorKind::Waiting, format!("waiting for {what}"))
         }
+    }
+
+    /// Like [`waiting`](Self::waiting), for a member cluster that is expected in a moment. The wait is not shown on the
+    /// hook's object.
+    pub(crate) fn connecting(what: impl fmt::Display) -> Self {
+        Self { kind: ErrorKind::NotSynced, ..Self::waiting(what) }
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.not_ready == Some(NotReady::Waiting)
     }
 
     pub(crate) fn child_failed(child: impl fmt::Display, reason: impl fmt::Display) -> Self {

@@ -18,6 +18,10 @@ pub(crate) const OWNER_UID: &str = "operator-core/owner-uid";
 /// The label of the objects in a controller's sets. Its value is [`set_of`] the controller.
 pub(crate) const SET: &str = "operator-core/set";
 
+/// The label of a child that was written through a field with `in_members`. Its value is `true`. The operator's own
+/// cluster can also be a member, and the label keeps the children of the two roles apart.
+pub(crate) const REMOTE: &str = "operator-core/remote";
+
 /// The annotation that names the field through which a child was applied.
 pub(crate) const FIELD: &str = "operator-core/field";
 
@@ -55,6 +59,17 @@ pub(crate) fn set_of(manager: &str) -> String {
 /// The annotation on an owner that lists the kinds in which the controller's sets have objects.
 pub(crate) fn inventory_of(manager: &str) -> String {
     format!("operator-core/kinds-{}", set_of(manager))
+}
+
+/// Like [`inventory_of`], for the sets in member clusters. All the members share it.
+pub(crate) fn remote_inventory_of(manager: &str) -> String {
+    format!("operator-core/remote-kinds-{}", set_of(manager))
+}
+
+/// The annotation on an owner that lists the member clusters in which the controller may have children for it. It is a
+/// JSON object from the UID of each cluster's `kube-system` to the member's name.
+pub(crate) fn placement_of(manager: &str) -> String {
+    format!("operator-core/members-{}", set_of(manager))
 }
 
 #[cfg(test)]

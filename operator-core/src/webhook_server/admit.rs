@@ -221,7 +221,7 @@ impl AdmissionHandler {
             }
             failure => format!("the hook {failure}"),
         };
-        let subject = Subject { controller: rule.controller, queue: None, key };
+        let subject = Subject { controller: rule.controller, queue: None, key, member: None };
         self.shared.telemetry.log_failure(
             &subject,
             &format!("`{}` {failure}", rule.phase.name()),

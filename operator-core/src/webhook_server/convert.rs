@@ -75,7 +75,7 @@ impl Converter {
             version.escape_debug(),
             wanted.escape_debug()
         );
-        let subject = Subject { controller: "", queue: None, key };
+        let subject = Subject { controller: "", queue: None, key, member: None };
         self.telemetry.log_failure(&subject, &format!("{action} {failure}"), "The request is refused");
         Err(format!("{action} {}", for_client.unwrap_or_else(|| failure.to_string())))
     }

@@ -157,7 +157,7 @@ impl<'a> Attempt<'a> {
     /// Waits for the rate limiter. If the cache has a newer version by then, makes that the basis and returns true.
     async fn has_moved_while_waiting(&mut self) -> bool {
         let (Target { cx, kind, key, .. }, asked) = (self.target, self.target.cx.env().now());
-        cx.term().api().throttle().await;
+        cx.api().throttle().await;
         // A plan that rests on others' `managedFields` would have to read the object again, and so wait again.
         if cx.env().now() - asked < NOTABLE_WAIT || self.managed_fields.is_some() {
             return false;
@@ -189,7 +189,7 @@ pub(super) async fn send_with_retries(
             result => return result,
         }
         // The server's refusal has paused the rate limiter, so this call waits out the delay.
-        cx.term().api().throttle().await;
+        cx.api().throttle().await;
     }
 }
 

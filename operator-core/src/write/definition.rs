@@ -51,7 +51,7 @@ impl Target<'_> {
     /// The kind's schema. If the server publishes none, or will not show it, returns the empty default schema.
     pub(super) async fn schema(&self) -> Result<Arc<KindSchema>, ClusterError> {
         let (term, request) = (self.cx.term(), self.request(Call::GetSchema));
-        term.cluster().schema(term.api(), &request, |read_at| self.is_still_true(read_at)).await
+        term.cluster().schema(self.cx.api(), &request, |read_at| self.is_still_true(read_at)).await
     }
 
     pub(super) fn is_cached_kind(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::{
     client::Failure,
     context::LiveCx,
-    queue::{WriteEffect, WriteTarget},
+    queue::{OwnWrite, WriteEffect, WriteTarget},
     term::PendingWrite,
     types::Digest,
 };
@@ -20,7 +20,7 @@ const QUICK: Duration = Duration::from_secs(1);
 /// unknown.
 pub(super) struct Exchange<'a> {
     cx: &'a LiveCx,
-    target: WriteTarget,
+    write: OwnWrite,
     pending: PendingWrite<'a>,
     began: Instant,
     is_slow: bool,
@@ -40,21 +40,23 @@ impl<'a> Exchange<'a> {
             .and_then(|timeout| Some((timeout, cx.pending_writes().begin(key, &target, began + timeout)?)));
         if passed.is_some() { &cx.meters().sent_writes } else { &cx.meters().fenced_writes }.inc();
         let (timeout, pending) = passed.ok_or_else(Failure::term_is_over)?;
-        cx.with_run(|run| run.begin_write(target.clone()));
-        Ok(Self { cx, target, pending, began, is_slow, timeout })
+        let write = OwnWrite { target, member: term.remote_cluster().map(|cluster| cluster.name()) };
+        cx.with_run(|run| run.begin_write(write.clone()));
+        Ok(Self { cx, write, pending, began, is_slow, timeout })
     }
 
     pub(super) fn end(self, effect: WriteEffect) {
-        let Self { cx, target, pending, began, is_slow, timeout } = self;
+        let Self { cx, write, pending, began, is_slow, timeout } = self;
+        let target = &write.target;
         let (now, is_unknown) = (cx.env().now(), matches!(effect, WriteEffect::Unknown));
         // The server gives up a moment before the client does.
         let has_timed_out = is_unknown && now - began >= timeout.mul_f64(0.9);
         if has_timed_out || (is_slow && now - began > QUICK) {
-            cx.term().memory().slow_objects.insert(now, Digest::of(&target), (), now + SLOW_FOR);
+            cx.term().memory().slow_objects.insert(now, Digest::of(target), (), now + SLOW_FOR);
         } else if is_slow {
-            cx.term().memory().slow_objects.remove(&Digest::of(&target));
+            cx.term().memory().slow_objects.remove(&Digest::of(target));
         }
-        cx.schedule(|scheduler, run| scheduler.end_write(run, &target, effect));
+        cx.schedule(|scheduler, run| scheduler.end_write(run, &write, effect));
         if !is_unknown {
             pending.conclude();
         }

@@ -53,7 +53,7 @@ impl RawAccess {
             let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
             ClusterError::cannot(ErrorKind::Forbidden, action, reason)
         })?;
-        let api = cx.term().api();
+        let api = cx.api();
         api.throttle().await;
         match info.stores_nothing {
             true => cx.note(|| RunEvent::Read(format!("{} live", self.title(&info)))),
@@ -83,9 +83,9 @@ impl RawAccess {
         let timeout = accounting.timeout;
         let exchange = async {
             if info.is_upgrade {
-                return Ok::<_, BoxError>((cx.term().api().pass(request).await?, None));
+                return Ok::<_, BoxError>((cx.api().pass(request).await?, None));
             }
-            let (mut head, body) = cx.term().api().pass(with_timeout(request, timeout)?).await?.into_parts();
+            let (mut head, body) = cx.api().pass(with_timeout(request, timeout)?).await?.into_parts();
             let mut body = body.collect_bytes().await?;
             if let Some(mut status) =
                 (!head.status.is_success()).then(|| serde_json::from_slice(&body).ok()).flatten()

@@ -7,7 +7,10 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::attempt::{Attempt, Guard, send_with_retries};
+use super::{
+    attempt::{Attempt, Guard, send_with_retries},
+    children::remote,
+};
 use crate::{
     cache::{Observation, Record},
     client::{BodyFields, Call, Failure, Patch, Request, body},
@@ -142,7 +145,7 @@ impl<'a> Target<'a> {
 
     pub(crate) async fn create(&self, object: BodyFields) -> Result<Arc<Record>, ClusterError> {
         let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
-        self.cx.term().api().throttle().await;
+        self.cx.api().throttle().await;
         let created = send_with_retries(self.cx, &request, None, Guard::Version, &[]).await;
         Ok(created.map_err(|failure| request.error(&failure))?.record().clone())
     }
@@ -150,9 +153,9 @@ impl<'a> Target<'a> {
     /// The object as `call` would leave it. Nothing is stored, so the request may safely outlast the leader lock.
     pub(super) async fn dry_run(&self, call: Call) -> Result<Record, ClusterError> {
         let (term, request) = (self.cx.term(), Request { is_dry_run: true, ..self.request(call) });
-        term.api().throttle().await;
+        self.cx.api().throttle().await;
         let reply = match self.cx.holds_lock() {
-            true => term.api().send(&request, LONG_WRITE).await,
+            true => self.cx.api().send(&request, LONG_WRITE).await,
             false => Err(Failure::term_is_over()),
         };
         let record = reply.and_then(|reply| {
@@ -184,7 +187,7 @@ impl<'a> Target<'a> {
     /// Deletes exactly this version of the object, and never reads it. That is for a kind that we may only list.
     pub(super) async fn delete_version(&self, object: &Arc<Record>) -> Result<(), ClusterError> {
         let request = self.request(self.deletion_of(object, Propagation::Background, Guard::Version));
-        self.cx.term().api().throttle().await;
+        self.cx.api().throttle().await;
         match send_with_retries(self.cx, &request, Some(object.clone()), Guard::Version, &[]).await {
             Err(failure) if failure.is_missing_object() => Ok(()),
             Err(failure) if failure.may_be_a_race() => Err(self.changed_since_read()),
@@ -243,7 +246,17 @@ impl<'a> Target<'a> {
         note: String,
     ) {
         if let Some(object) = owner.cloned().or(current.map(|current| ObjectRef::of(self.kind, current))) {
-            self.cx.term().recorder().warn(object, self.cx.manager(), reason, note);
+            let (cx, is_owner) = (self.cx, owner.is_some());
+            match cx
+                .visit()
+                .filter(|_| is_owner && remote::is_at_home(cx, &object.kind, &object.key, &object.uid))
+            {
+                Some(visit) => {
+                    let note = format!("in the cluster {}: {note}", visit.member);
+                    cx.home().term().recorder().warn(object, cx.manager(), reason, note)
+                }
+                None => cx.term().recorder().warn(object, cx.manager(), reason, note),
+            }
         }
     }
 

@@ -162,6 +162,18 @@ impl ClusterBuilder {
         Ok(cluster)
     }
 
+    /// The options for a local cluster with the same servers and rules as `other`, and with nothing in it.
+    pub(super) fn like(other: &Self) -> Self {
+        let Self { choices, is_dedicated, rules, .. } = other;
+        Self {
+            choices: choices.clone(),
+            is_local: true,
+            is_dedicated: *is_dedicated,
+            rules: *rules,
+            ..Self::default()
+        }
+    }
+
     /// Sets the cluster up as `start` does, but does not start the operator.
     pub(crate) async fn prepare(self, mut writes: WriteLog) -> Result<Cluster> {
         let (crds, objects) = self.first_objects().await?;
@@ -259,6 +271,9 @@ impl ClusterBuilder {
             created_crds: Default::default(),
             rules: self.rules,
             fleet: Default::default(),
+            members: Default::default(),
+            setup: Self::like(self),
+            are_servers_frozen: Default::default(),
             webhooks: Default::default(),
             traffic: Arc::default(),
             accounts: Default::default(),

@@ -104,11 +104,16 @@ impl Cluster {
                 self.apply(crd).await?;
             }
         }
+        if self.world().is_none() || !self.members().is_empty() {
+            self.create_namespaces([description.namespace.as_str()].into_iter()).await?;
+        }
+        for member in self.members() {
+            member.admit(&description).await?;
+        }
         if let Some(world) = self.world() {
             return world.deploy(&subject, &description);
         }
         let endpoint = self.endpoint()?;
-        self.create_namespaces([description.namespace.as_str()].into_iter()).await?;
         let roles = if self.rules.has_all_rights { all_rights() } else { description.roles.clone() };
         let token =
             if matches!(self.host, Host::AsFound) { None } else { Some(self.token_for(&roles).await?) };
@@ -173,6 +178,9 @@ impl Cluster {
             return self.expire_lock(victim).await;
         }
         victim.crash().await;
+        for member in self.members() {
+            member.writes_have_landed().await;
+        }
         let is_fellow =
             |other: &Replica| other.is_active() && other.description().name == victim.description().name;
         let has_standby = victim.description().lock.is_some() && self.fleet.all().iter().any(is_fellow);

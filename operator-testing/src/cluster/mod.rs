@@ -2,7 +2,8 @@
 //!
 //! The [`builder`] gets a local control plane or an [`existing`] cluster. The [`fleet`] holds the operator's replicas,
 //! each of which runs under a service [`account`] and has its [`webhooks`] set up. The methods that a test then calls
-//! are in [`objects`], [`waiting`] and [`settle`]. In a simulation, a [`World`] takes the place of the servers.
+//! are in [`objects`], [`waiting`] and [`settle`]. A cluster can have [`members`]. In a simulation, a [`World`] takes
+//! the place of the servers.
 
 mod account;
 pub(crate) mod builder;
@@ -10,6 +11,7 @@ mod existing;
 pub(crate) mod fleet;
 mod foreign;
 mod garbage;
+pub(crate) mod members;
 mod objects;
 mod settle;
 pub(crate) mod waiting;
@@ -35,6 +37,7 @@ use self::{
     builder::{ClusterBuilder, Rules},
     existing::Visit,
     fleet::Fleet,
+    members::MemberCluster,
     webhooks::Webhooks,
     writes::WriteLog,
 };
@@ -44,7 +47,7 @@ use crate::{
     kubeconfig::Access,
     naming::Territory,
     objects::Objects,
-    process::Process,
+    process::{Process, Signal},
     proxy::{
         Traffic,
         faults::{ActiveFault, Fault, Faults},
@@ -83,6 +86,9 @@ use crate::{
 pub struct Cluster {
     /// Dropped first, so that no replica writes to the control plane after another test may have taken it over.
     fleet: Arc<Fleet>,
+    members: Mutex<Vec<MemberCluster>>,
+    /// The options that the members get too.
+    setup: ClusterBuilder,
     webhooks: Webhooks,
     pub(crate) rules: Rules,
     pub(crate) traffic: Arc<Traffic>,
@@ -97,6 +103,7 @@ pub struct Cluster {
     /// The ServiceAccount token for each set of roles. The key is the roles as JSON.
     accounts: tokio::sync::Mutex<HashMap<String, String>>,
     has_shown_logs: AtomicBool,
+    are_servers_frozen: AtomicBool,
     client: Client,
     /// `None` in a simulation.
     endpoint: Option<Endpoint>,
@@ -205,6 +212,31 @@ impl Cluster {
             None => self.through_outage(self.plane()?.restart()).await?,
         }
         Ok(())
+    }
+
+    /// Stops etcd and the API server with SIGSTOP, until [`thaw_servers`](Self::thaw_servers). They still accept
+    /// connections, and work off the requests when they are thawed. The test's own requests hang too.
+    pub fn freeze_servers(&self) -> Result {
+        self.signal_servers(Signal::Freeze)
+    }
+
+    /// Ends [`freeze_servers`](Self::freeze_servers).
+    pub fn thaw_servers(&self) -> Result {
+        self.signal_servers(Signal::Thaw)
+    }
+
+    fn signal_servers(&self, signal: Signal) -> Result {
+        match self.world() {
+            Some(world) => world.set_frozen(signal == Signal::Freeze),
+            None => self.plane()?.signal(signal),
+        }
+        self.are_servers_frozen.store(signal == Signal::Freeze, Relaxed);
+        Ok(())
+    }
+
+    /// Whether the test has frozen the servers, or has a fault in force that affects more than one request.
+    fn has_a_lasting_fault(&self) -> bool {
+        self.are_servers_frozen.load(Relaxed) || !self.traffic.faults.describe().is_empty()
     }
 
     /// Copies etcd's data. The servers are stopped for the copy, and then restarted.

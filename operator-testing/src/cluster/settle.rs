@@ -7,7 +7,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use kube::api::ObjectMeta;
-use operator_core::inspection::{self, HeldShards, Status, WatchStatus, link::Question};
+use operator_core::inspection::{self, HeldShards, Mark, Status, WatchStatus, link::Question};
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -85,13 +85,28 @@ impl Cluster {
                     replica.ask(Question::Audit).await;
                 }
             }
-            let marks = self.world().map_or_else(|| self.writes.marks(), |world| world.marks());
+            let mut marks = self.marks();
+            for member in self.members() {
+                marks.extend(
+                    member
+                        .marks()
+                        .into_iter()
+                        .map(|mark| Mark { member: Some(member.name().into()), ..mark }),
+                );
+            }
             let statuses = self.ask_all(Question::Status(marks)).await;
             statuses.iter().try_for_each(|(_, status)| checks::no_loop(&status.findings))?;
-            if let Err(unrest) = self.check_idle(&statuses, &mut retries).await? {
+            // A key that waits for a member is not hurried, and has not failed.
+            if let Err(unrest) = self.check_members(&statuses).await? {
+                retries = Retries { hurries: 0, hurried_at: Instant::now(), init_failures_before: None };
+                return Ok(Err(unrest));
+            } else if let Err(unrest) = self.check_idle(&statuses, &mut retries).await? {
                 return Ok(Err(unrest));
             }
-            let lag = self.check_current(&statuses).await?;
+            let current = statuses.iter().filter(|(replica, status)| works(status) || !replica.is_lagging());
+            let watches = current
+                .flat_map(|(replica, status)| status.watches.iter().map(move |watch| (replica, watch)));
+            let lag = self.check_current(watches.collect()).await?;
             let is_changing = was_expecting
                 || self.fleet.is_expecting()
                 || statuses.iter().any(|(replica, _)| !replica.is_active());
@@ -172,13 +187,30 @@ impl Cluster {
         Ok(Err("a key waits to be tried again".into()))
     }
 
-    async fn check_current(&self, statuses: &[(Replica, Status)]) -> Result<Progress<()>> {
-        let watches = Vec::from_iter(
-            statuses
-                .iter()
-                .filter(|(replica, status)| works(status) || !replica.is_lagging())
-                .flat_map(|(replica, status)| status.watches.iter().map(move |watch| (replica, watch))),
-        );
+    fn marks(&self) -> Vec<Mark> {
+        self.world().map_or_else(|| self.writes.marks(), |world| world.marks())
+    }
+
+    async fn check_members(&self, statuses: &[(Replica, Status)]) -> Result<Progress<()>> {
+        for (replica, status) in statuses
+            .iter()
+            .flat_map(|(replica, status)| status.members.iter().map(move |member| (replica, member)))
+        {
+            let member = match self.check_member(status).await {
+                Ok(Some(member)) => member,
+                Ok(None) => continue,
+                Err(unrest) => return Ok(Err(unrest)),
+            };
+            if let Err(lag) =
+                member.check_current(status.watches.iter().map(|watch| (replica, watch)).collect()).await?
+            {
+                return Ok(Err(format!("in the member {}, {lag}", member.name())));
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    async fn check_current(&self, watches: Vec<(&Replica, &WatchStatus)>) -> Result<Progress<()>> {
         let lag = |replica: &Replica, watch: &WatchStatus| {
             format!("{replica} has yet to see a change to {}", watch.title)
         };

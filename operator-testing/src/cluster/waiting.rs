@@ -77,6 +77,11 @@ impl Cluster {
     /// Each refusal is reported only once.
     #[doc(hidden)]
     pub fn check_rights(&self) -> Result {
+        for member in self.members() {
+            member
+                .check_rights()
+                .map_err(|Error(error)| Error(format!("in the member {}, {error}", member.name())))?;
+        }
         let denials = BTreeSet::from_iter(std::mem::take(&mut *self.traffic.denials.lock()));
         if denials.is_empty() {
             return Ok(());
@@ -96,8 +101,9 @@ impl Cluster {
         )))
     }
 
-    fn check_health(&self) -> Result {
+    pub(crate) fn check_health(&self) -> Result {
         self.check_rights()?;
+        self.members().iter().try_for_each(|member| member.check_health())?;
         self.world().map_or(Ok(()), |world| world.model.check_modelled())?;
         self.traffic.faults.check_aims(|| self.fleet.reach().filter(|_| !self.rules.has_all_rights))?;
         let has_died = |replica: &Replica| replica.status().filter(|_| !replica.is_meant_to_end());

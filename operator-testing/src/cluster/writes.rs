@@ -70,6 +70,7 @@ impl WriteLog {
                 namespace,
                 labels,
                 version,
+                member: None,
             })
             .collect()
     }

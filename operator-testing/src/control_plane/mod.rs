@@ -25,7 +25,7 @@ use crate::{
     error::{Context, Result},
     kubeconfig::Access,
     objects::Objects,
-    process::Process,
+    process::{Process, Signal},
     sandbox::{Sandbox, random_hex},
 };
 
@@ -44,7 +44,7 @@ pub struct Backup(PathBuf);
 /// dies in any way.
 pub(crate) struct ControlPlane {
     recipe: Recipe,
-    /// Whether the servers have been restarted, after which no other test may reuse the control plane.
+    /// Whether the servers have been restarted or frozen, after which no other test may reuse the control plane.
     is_spent: AtomicBool,
     _collector: Option<Process>,
     servers: Servers,
@@ -102,6 +102,11 @@ impl ControlPlane {
         std::fs::remove_dir_all(&self.servers.data).cannot("remove etcd's data")?;
         copy_folder(backup, &self.servers.data)?;
         self.restart().await
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        self.is_spent.store(true, Ordering::Relaxed);
+        self.servers.signal(signal);
     }
 
     fn halt(&self) {

@@ -12,7 +12,7 @@ use super::credentials::Credentials;
 use crate::{
     error::{Error, Result},
     kubeconfig::Access,
-    process::Process,
+    process::{Process, Signal},
     programs::Program,
     sandbox::{Sandbox, free_port, random_hex},
     wait::{PATIENCE, pause},
@@ -70,6 +70,10 @@ impl Servers {
     /// Kills both servers. Their data stays.
     pub(super) fn halt(&self) {
         self.processes.lock().clear();
+    }
+
+    pub(super) fn signal(&self, signal: Signal) {
+        self.processes.lock().iter().for_each(|process| process.signal(signal));
     }
 
     pub(super) async fn launch(&self, sandbox: &Sandbox, credentials: &Credentials) -> Result<()> {

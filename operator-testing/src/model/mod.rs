@@ -111,7 +111,18 @@ struct Exchange<'a> {
 
 impl Model {
     pub(crate) fn new(now: Timestamp, collects_garbage: bool) -> Self {
-        let model = Self::with(State { now, collects_garbage, ..State::default() });
+        Self::numbered(0, now, collects_garbage)
+    }
+
+    /// Returns the model of a member cluster. Models with different numbers never give out the same UID.
+    pub(crate) fn another(&self, number: usize) -> Self {
+        let State { now, collects_garbage, .. } = *self.state.lock();
+        Self::numbered(number, now, collects_garbage)
+    }
+
+    fn numbered(number: usize, now: Timestamp, collects_garbage: bool) -> Self {
+        let model =
+            Self::with(State { now, collects_garbage, serial: (number as u64) << 32, ..State::default() });
         model.compact(false);
         ["default", "kube-node-lease", "kube-public", "kube-system"]
             .iter()

@@ -36,6 +36,12 @@ impl User {
         Self { name, number: Some(number), roles: (!has_all_rights).then(|| operator.roles.clone()) }
     }
 
+    /// The same replica, with its roles in a member cluster.
+    pub(crate) fn in_member(operator: &Description, number: usize, has_all_rights: bool) -> Self {
+        let roles = operator.members.iter().flat_map(|members| members.roles.clone()).collect();
+        Self { roles: (!has_all_rights).then_some(roles), ..Self::operator(operator, number, true) }
+    }
+
     pub(super) fn groups(&self) -> Vec<String> {
         let account = self.name.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
         let own = match account {

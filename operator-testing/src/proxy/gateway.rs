@@ -35,11 +35,15 @@ impl Gateway {
         self.relay.severed.cancel();
     }
 
+    pub(crate) async fn until_no_write_is_open(&self) {
+        self.relay.writes.close();
+        self.relay.writes.wait().await;
+    }
+
     /// Closes the connections, and waits until the API server has answered every write that was already passed on.
     pub(crate) async fn close(&self) {
         self.server.abort();
-        self.relay.writes.close();
-        self.relay.writes.wait().await;
+        self.until_no_write_is_open().await;
     }
 }
 

@@ -28,6 +28,8 @@ pub(crate) struct Traffic {
     watches: Mutex<Vec<(usize, CancellationToken)>>,
     /// The API server's message for each request that it refused for lack of an RBAC right.
     pub(crate) denials: Mutex<Vec<String>>,
+    /// The tokens that are answered with a 401. The API server itself would take a revoked token for 10 s more.
+    pub(crate) revoked: Mutex<Vec<String>>,
     /// Refusals of requests that were sent before this time are not added to `denials`. An API server that has just
     /// started refuses everything until it has loaded the roles.
     pub(crate) trusted_from: Mutex<Option<Instant>>,

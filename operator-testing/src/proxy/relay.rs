@@ -62,6 +62,11 @@ impl Relay {
         Self { traffic, upstream, sender, lock, severed, writes, outside_calls }
     }
 
+    /// The relay to a member cluster, which the replicas share since they share its Secret.
+    pub(crate) fn for_all_replicas(traffic: Arc<Traffic>, upstream: kube::Client) -> Self {
+        Self { sender: usize::MAX, ..Self::new(traffic, upstream, None) }
+    }
+
     pub(crate) async fn pass<B>(self: Arc<Self>, request: http::Request<B>) -> Result<Response<Body>, Broken>
     where
         B: hyper::body::Body<Error: Into<Broken>>,
@@ -87,6 +92,13 @@ impl Relay {
             return self.end_outside_call(ticket.parse()?).await;
         }
         let position = self.traffic.record(&request);
+        let token = head
+            .headers
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        if self.traffic.revoked.lock().iter().any(|revoked| Some(revoked.as_str()) == token) {
+            return Ok(json_reply(401, &injected(401))?);
+        }
         let expiry = (request.verb == Verb::Watch).then(|| self.traffic.open_watch(position));
         if let Some(gun) = self
             .traffic

@@ -2,9 +2,11 @@
 //!
 //! Each [`case`] is run as one [`trial`], in a new [`world`]. There each replica has a [`node`], whose tasks the
 //! [`scheduler`] orders, and reaches the model of the API server through the [`network`]. The [`storm`] injects the
-//! faults. The [`search`] runs a failed case again, compares its [`trace`], and then shrinks it.
+//! faults, also into the cluster's [`members`]. The [`search`] runs a failed case again, compares its [`trace`], and
+//! then shrinks it.
 
 mod case;
+mod members;
 mod network;
 pub(crate) mod node;
 mod scheduler;
@@ -142,7 +144,7 @@ impl Simulation {
         let simulate = |thread| {
             let _logging = tracing::dispatcher::set_default(&node::log_to_nodes());
             operator_core::inspection::IS_SIMULATING.set(true);
-            let stage = Stage::new(&self.setup, self.replicas, Invariant::new(&invariant), &scenario)?;
+            let stage = Stage::new(&self.setup, self.replicas, Invariant::new(&invariant, true), &scenario)?;
             match &only {
                 Some(case) => replay(&stage, case),
                 None => search.run_share(&stage, thread, self.may_exceed_guarantees),

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
 use http::{Response, request::Parts};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use operator_core::Verb;
+use operator_core::{Verb, inspection::Description};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
@@ -42,6 +42,8 @@ fn broken<T>() -> Result<T, Broken> {
 /// One request of a replica.
 struct Transfer {
     world: Arc<World>,
+    /// The member cluster that the request is for, if any.
+    member: Option<Arc<World>>,
     node: Arc<Node>,
     request: Request,
     /// The request as the story names it. It is empty unless a fault is due.
@@ -75,7 +77,7 @@ impl World {
     async fn serve(self: Arc<Self>, user: Arc<User>, request: http::Request<kube::client::Body>) -> Reply {
         self.model.set_time(self.now());
         let limit = timeout_in(request.uri().query().unwrap_or_default());
-        let reply = self.model.clone().serve(user, request);
+        let reply = self.model.clone().serve(user, request).inspect(|_| self.note_version());
         match limit {
             Some(limit) => {
                 timeout(limit, reply).await.unwrap_or_else(|_| Ok(json_reply(504, &injected(504))?))
@@ -111,23 +113,39 @@ impl World {
         self: &Arc<Self>,
         node: &Arc<Node>,
         relay: Relay,
-        namespace: &str,
+        operator: &Arc<Description>,
     ) -> kube::Client {
-        let (world, node, relay) = (self.clone(), node.clone(), Arc::new(relay));
+        let (world, node, relay, description) =
+            (self.clone(), node.clone(), Arc::new(relay), operator.clone());
         let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-            let (world, node, relay) = (world.clone(), node.clone(), relay.clone());
+            let (world, node, mut relay, operator) =
+                (world.clone(), node.clone(), relay.clone(), description.clone());
             async move {
                 let (head, body) = request.into_parts();
-                let body = body.collect_bytes().await?;
-                Transfer::new(world, node, relay.describe(&head, &body)).run(relay, head, body).await
+                let (body, host) = (body.collect_bytes().await?, head.headers.get(http::header::HOST));
+                let member = host
+                    .map(|host| {
+                        world.member_at(host.to_str().unwrap_or_default()).ok_or("there is no such host")
+                    })
+                    .transpose()?;
+                if let Some(member) = &member {
+                    let server = member.server(User::in_member(
+                        &operator,
+                        node.number,
+                        world.deployment.has_all_rights,
+                    ));
+                    relay =
+                        Arc::new(Relay::new(member.traffic.clone(), server, Some((node.number, &operator))));
+                }
+                Transfer::new(world, member, node, relay.describe(&head, &body)).run(relay, head, body).await
             }
         });
-        kube::Client::new(service, namespace)
+        kube::Client::new(service, &operator.namespace)
     }
 }
 
 impl Transfer {
-    fn new(world: Arc<World>, node: Arc<Node>, request: Request) -> Self {
+    fn new(world: Arc<World>, member: Option<Arc<World>>, node: Arc<Node>, request: Request) -> Self {
         let is_lock_write = request.is_for_lock && !request.is_for_a_member && !request.verb.is_read();
         let faults = if request.parameter("end").is_some() && request.is_outside_call() {
             let of_calls = &mut world.storm.lock().of_calls;
@@ -144,14 +162,15 @@ impl Transfer {
         } else {
             Vec::new()
         };
-        let title = if faults.is_empty() { String::new() } else { request.to_string() };
-        Self { world, node, request, title, faults }
+        let place = if member.is_some() { " in a member" } else { "" };
+        let title = if faults.is_empty() { String::new() } else { format!("{request}{place}") };
+        Self { world, member, node, request, title, faults }
     }
 
     /// An outside call makes two requests: one before the call, and one after it. The faults of a request strike at the
     /// first, and the faults of a reply at the second.
     async fn run(self, relay: Arc<Relay>, head: Parts, body: Bytes) -> Reply {
-        let Self { world, node, request, title, faults } = &self;
+        let Self { world, node, request, title, faults, .. } = &self;
         let (is_call, is_end) = (request.is_outside_call(), request.parameter("end").is_some());
         let deadline = timeout_in(head.uri.query().unwrap_or_default()).map(|limit| Instant::now() + limit);
         let delivery = relay.pass_described(request.clone(), head, body);
@@ -267,6 +286,7 @@ impl Transfer {
                     if !watch.request.is_for_lock {
                         watch.node.outlast(Condition::Lagging).await;
                     }
+                    watch.member.as_ref().unwrap_or(&watch.world).outlast_hang(true).await;
                     watch.pass_through().await.and(event)
                 }
             });
@@ -277,9 +297,14 @@ impl Transfer {
     /// Lets one message cross the network, unless a condition loses it. A partition and an outage concern only the API
     /// server, and not the outside systems.
     async fn pass_through(&self) -> Result<(), Broken> {
-        let Self { world, node, request, .. } = self;
+        let Self { world, member, node, request, .. } = self;
+        let target = member.as_ref().unwrap_or(world);
         world.travel().await;
-        while !node.may_run() || (node.is_cut_off() && !request.is_outside_call()) {
+        if !request.is_outside_call() {
+            target.outlast_hang(false).await;
+        }
+        // A replica that is cut off from its lock still reaches the members, as a deposed leader may.
+        while !node.may_run() || (node.is_cut_off() && !request.is_outside_call() && member.is_none()) {
             match node.status() {
                 Some(_) => std::future::pending().await,
                 // The scheduler gives a frozen replica's task no further turn, but a task that a hook has spawned is
@@ -288,7 +313,7 @@ impl Transfer {
                 None => node.outlast(Condition::CutOff).await,
             }
         }
-        let is_down = world.is_down() && !request.is_outside_call();
+        let is_down = target.is_down() && !request.is_outside_call();
         if is_down || (node.is(Condition::Flaky) && world.random.lock().u8(..4) == 0) {
             node.note_fault();
             return broken();

@@ -29,6 +29,10 @@ pub(super) struct Storm {
     /// The longest lease duration of any operator, and at least the default. It sets the scale of the faults.
     pub(super) lease: Duration,
     pub(super) outage_ends: Option<Instant>,
+    /// Until when a member cluster answers nothing, and until when its watches stall.
+    pub(super) hang_ends: Option<Instant>,
+    pub(super) lag_ends: Option<Instant>,
+    pub(super) is_frozen_by_the_test: bool,
     /// The faults of the outside calls that have begun, with the replica's number and the name of the call.
     pub(super) of_calls: Vec<(usize, Option<String>, Vec<DueFault>)>,
     /// Why a replica has stopped, if no fault explains it.
@@ -105,7 +109,11 @@ impl World {
 
     /// Whether a fault is in force that can make an operator's requests fail.
     pub(crate) fn is_stormy(&self) -> bool {
-        self.is_down() || self.has_late_writes() || self.nodes().iter().any(|node| node.has_a_condition())
+        let has_a_fault = |(_, member): &(_, Arc<Self>)| member.is_down() || member.hangs(true);
+        self.is_down()
+            || self.members.lock().iter().any(has_a_fault)
+            || self.has_late_writes()
+            || self.nodes().iter().any(|node| node.has_a_condition())
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -157,6 +165,9 @@ impl World {
         let Some(node) = others.first().copied().filter(|_| wants_another).or(usual) else { return };
         // Half of these outlast the lease.
         let time = Duration::from_millis(random.u64(200..2 * self.storm.lock().lease.as_millis() as u64));
+        if let Some(line) = self.strike_a_member(fault.planned.kind, time, random) {
+            return self.record(&fault, format!("{line} {when}"));
+        }
         let (replica, seconds) = (format!("replica {}", node.number), format!("{:.1} s", time.as_secs_f64()));
         let impose = |condition, line| {
             node.impose(condition, time);

@@ -19,7 +19,7 @@ use crate::{
     naming::{Address, Territory, group_of},
     sweep::{
         invariant::{Invariant, Violation},
-        observer::{Timeline, Transition},
+        observer::Timeline,
         story::{self, Strike},
         trial::{check_restart, kinds_of},
     },
@@ -93,6 +93,7 @@ impl<'a, Scenario: AsyncFn(&Cluster) -> Result> Stage<'a, Scenario> {
                 tokio::time::timeout(LONGEST_CASE, self.play(&world, &cluster)).await.unwrap_or(Err(too_long))
             };
             let played = world.scheduler.run(play, || world.model.store().objects().len()).await;
+            let played = cluster.members().iter().try_for_each(|member| member.check_health()).and(played);
             let played = world.model.check_modelled().and(played).and(cluster.check_rights());
             let stopped = world.storm.lock().failure.take();
             self.judge(&world, &cluster, stopped.or(played.err().map(|Error(error)| error)))
@@ -145,23 +146,17 @@ impl<'a, Scenario: AsyncFn(&Cluster) -> Result> Stage<'a, Scenario> {
             observed.extend(self.invariant.kinds());
             let is_observed = |address: &Address| {
                 observed.iter().any(|(api_version, plural)| {
-                    *plural == address.plural && group_of(api_version) == address.group
+                    *plural == address.plural && group_of(api_version) == address.member().1
                 })
             };
             let timeline = {
-                let (first, store) = (self.model.store(), world.model.store());
+                let first = self.model.store();
                 let start = first.objects().iter().filter(|(address, _)| is_observed(address));
-                let changes =
-                    store.changes_after(first.version()).iter().filter(|change| is_observed(&change.address));
-                let transitions = changes.cloned().map(|change| Transition {
-                    version: change.version,
-                    address: change.address,
-                    new: change.new,
-                    author: change.author,
-                });
+                let mut transitions = world.transitions_after(first.version());
+                transitions.retain(|transition| is_observed(&transition.address));
                 Timeline {
                     start: start.map(|(address, object)| (address.clone(), object.clone())).collect(),
-                    transitions: transitions.collect(),
+                    transitions,
                 }
             };
             let (violation, read) =

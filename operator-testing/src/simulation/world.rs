@@ -21,6 +21,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     case::Case,
+    members::VersionLog,
     node::{Group, Node},
     scheduler::Scheduler,
     storm::Storm,
@@ -69,7 +70,11 @@ pub(crate) struct World {
     pub(super) test_writes: Mutex<Vec<Request>>,
     /// The writes that the network holds back beyond their timeouts.
     pub(super) overdue_writes: TaskTracker,
-    deployment: Deployment,
+    /// The member clusters, each with its name, which is also its host.
+    pub(super) members: Mutex<Vec<(String, Arc<Self>)>>,
+    /// This cluster's number, and the log that it shares with its members or its home.
+    pub(super) versions: (usize, VersionLog),
+    pub(super) deployment: Deployment,
     /// The version up to which the marks are current, and the marks.
     marks: Mutex<(u64, Vec<Mark>)>,
 }
@@ -77,12 +82,31 @@ pub(crate) struct World {
 impl World {
     /// Starts from a copy of `model`. Call this inside the case's runtime.
     pub(super) fn new(model: &Model, case: &Case, deployment: Deployment) -> Arc<Self> {
+        Self::sharing(model, case, deployment, (Instant::now(), CancellationToken::new(), Default::default()))
+    }
+
+    /// The world of a member cluster, which has this world's clock and calm phase.
+    pub(super) fn of_member(&self, model: &Model, case: &Case, number: usize) -> Arc<Self> {
+        Self::sharing(
+            model,
+            case,
+            self.deployment,
+            (self.began, self.calm.clone(), (number, self.versions.1.clone())),
+        )
+    }
+
+    fn sharing(
+        model: &Model,
+        case: &Case,
+        deployment: Deployment,
+        (began, calm, versions): (Instant, CancellationToken, (usize, VersionLog)),
+    ) -> Arc<Self> {
         let model = Arc::new(model.copy(case.random("server").bool()));
-        let (fleet, traffic, calm, events, test_writes, overdue_writes) = Default::default();
+        let (fleet, traffic, members, events, test_writes, overdue_writes) = Default::default();
         let (marks, storm) = ((model.store().version(), Vec::new()).into(), Storm::new(case).into());
         let (scheduler, random) =
             (Scheduler::new(case.random(("tasks", case.order))), case.random(("network", case.order)).into());
-        let (case, began) = (case.clone(), Instant::now());
+        let case = case.clone();
         let world = Self {
             model,
             fleet,
@@ -96,6 +120,8 @@ impl World {
             events,
             test_writes,
             overdue_writes,
+            members,
+            versions,
             deployment,
             marks,
         };
@@ -159,8 +185,7 @@ impl World {
         let replica = Replica::simulated(plan, node.clone(), Answerer::new(&mut operator));
         self.fleet.add(&replica);
 
-        let (client, terminate) =
-            (self.client_of(&node, relay, &description.namespace), node.terminate.clone());
+        let (client, terminate) = (self.client_of(&node, relay, description), node.terminate.clone());
         let identity = (format!("replica-{number}"), self.case.random(("replica", number)).u64(..));
         let run =
             inspection::run_in_memory(operator, client, node.clone(), identity, terminate.cancelled_owned());
@@ -266,7 +291,7 @@ impl World {
             });
             let (group, plural, namespace) =
                 (address.group.clone(), address.plural.clone(), address.namespace.clone());
-            marks.push(Mark { group, plural, namespace, labels, version: change.version });
+            marks.push(Mark { group, plural, namespace, labels, version: change.version, member: None });
         }
         marks.clone()
     }
@@ -293,6 +318,7 @@ impl World {
             if self.model.collect_once().await {
                 self.model.garbage.notify_one();
             }
+            self.note_version();
         }
     }
 }

@@ -27,6 +27,7 @@ const MOST_SUSPECTS: usize = 500;
 pub(crate) struct Invariant<'a> {
     check: &'a (dyn Fn(&State) + Sync),
     asked: Mutex<BTreeSet<Resource>>,
+    sees_members: bool,
 }
 
 pub(crate) struct Violation {
@@ -40,8 +41,8 @@ pub(crate) struct Violation {
 }
 
 impl<'a> Invariant<'a> {
-    pub(crate) fn new(check: &'a (dyn Fn(&State) + Sync)) -> Self {
-        let invariant = Self { check, asked: Mutex::default() };
+    pub(crate) fn new(check: &'a (dyn Fn(&State) + Sync), sees_members: bool) -> Self {
+        let invariant = Self { check, asked: Mutex::default(), sees_members };
         // Call the invariant on an empty state to learn which kinds it reads. Most invariants read all their kinds on
         // every call, so this usually saves repeating the scenario with more kinds observed.
         invariant.complaint(&Snapshot::new(), &Snapshot::new(), &Territory::default());
@@ -97,7 +98,17 @@ impl<'a> Invariant<'a> {
     }
 
     fn complaint(&self, objects: &Snapshot, before: &Snapshot, territory: &Territory) -> Option<String> {
-        catch_quietly(|| (self.check)(&State { objects, before, territory, asked: &self.asked })).err()
+        catch_quietly(|| {
+            (self.check)(&State {
+                objects,
+                before,
+                territory,
+                asked: &self.asked,
+                member: None,
+                has_members: self.sees_members,
+            })
+        })
+        .err()
     }
 }
 

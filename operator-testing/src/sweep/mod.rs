@@ -115,7 +115,7 @@ impl Sweep {
     ) -> Result<Coverage> {
         let (only, sample) = (variable(CASE).or(self.only), sample_from_environment("SWEEP", self.sample)?);
         let name = test_name();
-        let invariant = Invariant::new(&invariant);
+        let invariant = Invariant::new(&invariant, false);
         let mut runner = Runner {
             setup: &self.setup,
             scenario: &scenario,

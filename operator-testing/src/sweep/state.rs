@@ -28,9 +28,25 @@ pub struct State<'a> {
     pub(crate) territory: &'a Territory,
     /// Every kind that the invariant has read.
     pub(crate) asked: &'a Mutex<BTreeSet<Resource>>,
+    /// The member cluster that this state shows, or `None` for the operator's own.
+    pub(crate) member: Option<&'a str>,
+    /// Whether `objects` has the objects of the members too.
+    pub(crate) has_members: bool,
 }
 
-impl State<'_> {
+impl<'a> State<'a> {
+    /// The member cluster of this name at the same moment. It is empty until the scenario has added that member.
+    ///
+    /// Only a simulation knows the order of changes across clusters, so in a sweep this fails the invariant.
+    #[track_caller]
+    pub fn member(&self, name: &'a str) -> Self {
+        assert!(
+            self.has_members,
+            "only in a `Simulation` can an invariant see a member. Check it in the scenario instead"
+        );
+        Self { member: Some(name), ..*self }
+    }
+
     /// Every object of the kind, as in [`Cluster::list`](crate::Cluster::list).
     #[track_caller]
     pub fn list<K: Kind>(&self) -> Vec<K> {
@@ -38,7 +54,9 @@ impl State<'_> {
             self.objects
                 .iter()
                 .filter(|(address, _)| {
-                    address.is_of::<K>() && self.territory.includes(address.namespace.as_ref())
+                    address.member() == (self.member, &K::group(&()))
+                        && address.plural == K::plural(&())
+                        && self.territory.includes(address.namespace.as_ref())
                 })
                 .map(|(_, object)| object),
         )
@@ -47,7 +65,9 @@ impl State<'_> {
     /// Returns the object with this name, if it exists in this state.
     #[track_caller]
     pub fn get<K: Kind>(&self, name: &str) -> Option<K> {
-        self.decoded(self.objects.get(&Address::of::<K>(name, &self.territory.own)).into_iter()).pop()
+        let address =
+            self.member.into_iter().fold(Address::of::<K>(name, &self.territory.own), Address::in_member);
+        self.decoded(self.objects.get(&address).into_iter()).pop()
     }
 
     /// Returns the previous state, which differs from this state in one object. Use it for invariants about change,

@@ -107,6 +107,7 @@ fn author(Transition { version, address, new, author }: &Transition, writes: &[W
 fn deed(Transition { address, new, .. }: &Transition, old: Option<&Value>) -> String {
     let title =
         format!("{} {}", text_at(new.as_deref().or(old).unwrap_or(&Value::Null), "/kind"), address.key());
+    let title = title + &String::from_iter(address.member().0.map(|name| format!(" in the member {name}")));
     let Some(new) = new.as_deref() else { return format!("removes {title}") };
     let is_deleting = |object: &Value| object["metadata"].get("deletionTimestamp").is_some();
     let verb = match old {

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 
 use super::{merged, run_json, subject_json, time_of};
 use crate::{
+    cache::StoreId,
     env::Env,
     observe::{ProcessView, server::PageRequest},
-    queue::{HookQueue, KeyState, Keys, QueueKey, Trigger},
+    queue::{Dependency, HookQueue, KeyState, Keys, QueueKey, ReadScope, Trigger},
     telemetry::{RunResult, Subject, trace::cut_error},
-    term::Term,
+    term::{MemberTable, Term},
     types::ObjectKey,
 };
 
@@ -31,10 +32,7 @@ pub(super) fn search(view: &ProcessView, text: &str) -> Value {
             }
             found.extend(best.into_iter().map(|(is_partial, key)| {
                 let title = driver.title(plan, &key);
-                (
-                    is_partial,
-                    subject_json(&Subject { controller: driver.spec.name, queue: Some(queue), key }, &title),
-                )
+                (is_partial, subject_json(&driver.subject(Some(queue), key), &title))
             }));
         }
     }
@@ -55,12 +53,14 @@ pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Su
         .iter()
         .find(|spec| Some(spec.name) == controller.as_deref())
         .ok_or_else(|| wrong("controller"))?;
+    let spec = spec.in_each_member.as_ref().unwrap_or(spec);
     let number = |queue: String| {
         queue.parse().ok().filter(|queue| *queue < spec.queues.len()).ok_or_else(|| wrong("queue"))
     };
     let queue = queue.map(number).transpose()?;
     Ok(Subject {
         controller: spec.name,
+        member: request.parameters("cluster").next().map(Into::into),
         queue,
         key: ObjectKey::new(namespace.as_deref(), &name.ok_or_else(|| wrong("name"))?),
     })
@@ -77,7 +77,7 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
     runs.extend(past.iter().flatten().map(|run| run_json(env, run)));
 
     let state = view.health.active_drivers().into_iter().find_map(|driver| {
-        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller && driver.term().role().shard().has(&subject.key))?;
+        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller && driver.term().role().shard().has(&subject.key) && driver.term().member_name() == subject.member)?;
         let queue_key = QueueKey { queue: *queue, key: subject.key.clone() };
         let (position, [error, wait], reads) = driver.term().queues().schedule(|scheduler| {
             let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
@@ -85,10 +85,7 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
             let texts = [errors, waits].map(|texts| texts.get(&queue_key.key).map(|text| cut_error(text)));
             Some((keys.state_of(&queue_key.key), texts, reads))
         })?;
-        let reads = reads.iter().map(|read| {
-            let kind = view.caches.is_declared(read.store).then(|| &*view.caches.store(read.store).kind.kind);
-            format!("{} {}", kind.unwrap_or("(opened at run time)"), read.scope)
-        });
+        let reads = reads.iter().map(|read| describe(driver.term(), read));
         let about = json!({"title": driver.title(plan, &queue_key.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
         let wait = wait.map_or_else(|| json!({}), |wait| json!({"note": wait}));
         Some(merged([about, position_json(env, position), wait, caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
@@ -98,6 +95,27 @@ pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
         false => json!({}),
     });
     merged([json!({"now": time_of(env, env.now()), "runs": runs}), state])
+}
+
+fn describe(term: &Term, Dependency { store, scope }: &Dependency) -> String {
+    if *store == StoreId::MEMBERS {
+        return if let ReadScope::Name(name) = scope {
+            format!("the member cluster {name}")
+        } else {
+            "the member clusters".into()
+        };
+    }
+    let ((store, number), listed) = (store.split(), term.members().and_then(MemberTable::listed));
+    let mut remote =
+        listed.iter().flat_map(|listed| listed.by_name.values()).filter_map(|listed| listed.term.as_deref());
+    let remote =
+        remote.find(|remote| remote.member_cluster().is_some_and(|cluster| cluster.number == number));
+    let caches = if number == 0 { Some(term.caches()) } else { remote.map(Term::caches) };
+    let kind =
+        caches.filter(|caches| caches.is_declared(store)).map(|caches| &*caches.store(store).kind.kind);
+    let place =
+        String::from_iter(remote.and_then(Term::member_name).map(|name| format!(" in the cluster {name}")));
+    format!("{} {scope}{place}", kind.unwrap_or("(opened at run time)"))
 }
 
 /// Returns a note if the key is not in the cache, or its object does not decode. Such a key would otherwise look

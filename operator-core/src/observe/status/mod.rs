@@ -72,8 +72,9 @@ fn seconds(duration: Duration) -> f64 {
 }
 
 /// Identifies a key. Apart from `title`, the fields are the query parameters of `/runs.json`.
-fn subject_json(Subject { controller, queue, key }: &Subject, title: &str) -> Value {
-    json!({"controller": controller, "queue": queue, "namespace": key.namespace(), "name": key.name(), "title": title})
+fn subject_json(Subject { controller, queue, key, member }: &Subject, title: &str) -> Value {
+    let key = json!({"controller": controller, "queue": queue, "namespace": key.namespace(), "name": key.name(), "title": title});
+    merged([key].into_iter().chain(member.as_deref().map(|name| json!({"cluster": name}))))
 }
 
 fn run_json(

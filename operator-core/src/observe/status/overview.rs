@@ -8,14 +8,15 @@ use super::{keys::position_json, merged, run_json, subject_json, time_of};
 use crate::{
     cache::{Informer, NamespaceStanding, Origin, Presence},
     controller::QueueHooks,
-    observe::{ProcessView, caches::CacheFigures, problems},
+    observe::{ProcessView, caches::CacheFigures, members::MemberState, problems},
     queue::HookQueue,
     runtime::{ControllerDriver, ControllerPhase},
-    telemetry::{RunResult, Subject, trace::cut_error},
+    telemetry::{RunResult, trace::cut_error},
 };
 
 const MAX_PROBLEMS: usize = 30;
 const MAX_CACHES: usize = 100;
+const MAX_MEMBERS: usize = 500;
 /// The most failing keys that are listed per queue.
 const MAX_FAILING: usize = 25;
 const MAX_RUNS: usize = 20;
@@ -47,6 +48,9 @@ pub(super) fn of(view: &ProcessView) -> Value {
             .map(|standing| selected.with_standing(standing).len());
         json!({"selector": selected.selector.to_string(), "served": served, "retired": retired})
     });
+    let mut members = view.members();
+    members.sort_by_key(|member| member.state == MemberState::Ready);
+    let more_members = members.drain(members.len().min(MAX_MEMBERS)..).len();
     let running = telemetry
         .running()
         .into_iter()
@@ -65,6 +69,8 @@ pub(super) fn of(view: &ProcessView) -> Value {
         "lock": lock,
         "shards": shards,
         "namespaces": namespaces,
+        "members": members,
+        "moreMembers": more_members,
         "problems": Vec::from_iter(problems.take(MAX_PROBLEMS).map(|problem| cut_error(&problem))),
         "caches": Vec::from_iter(informers.iter().take(MAX_CACHES).map(|informer| cache_json(informer, env.now()))),
         "moreCaches": informers.len().saturating_sub(MAX_CACHES),
@@ -87,7 +93,7 @@ fn cache_json(informer: &Informer, now: Instant) -> Value {
     merged([json!({"name": informer.to_string(), "state": state}), json!(CacheFigures::of(informer, now))])
 }
 
-/// Adds up the queues that one hook has in several shards.
+/// Adds up the queues that one hook has in several shards or member clusters.
 fn over_all_shards(queues: impl Iterator<Item = (Value, Vec<Value>)>) -> Vec<(Value, Vec<Value>)> {
     let mut sums = Vec::<(Value, Vec<Value>)>::new();
     for (figures, failing) in queues {
@@ -124,7 +130,7 @@ fn queues_of(driver: &ControllerDriver) -> Vec<(Value, Vec<Value>)> {
         })?;
         let first = first.into_iter().map(|(key, error, position)| {
             let title = driver.title(plan, &key);
-            let key = subject_json(&Subject { controller, queue: Some(queue), key }, &title);
+            let key = subject_json(&driver.subject(Some(queue), key), &title);
             merged([json!({"key": key, "error": error}), position_json(env, position)])
         });
         let figures = json!({

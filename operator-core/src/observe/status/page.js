@@ -131,6 +131,17 @@ function showCaches({ caches, moreCaches }) {
   fill("#caches > div", caches.length ? table(caches, columns) : note("None is running."), moreCaches > 0 && note(`And ${count(moreCaches)} more.`));
 }
 
+function showMembers({ members, moreMembers }) {
+  const columns = [
+    ["Cluster", "text", ({ name }) => name],
+    ["State", "", ({ state }) => pill(state)],
+    ["Objects", "number", ({ objects }) => count(objects)],
+    ["Reason", "text", ({ reason }) => reason ?? ""],
+  ];
+  at("#members").hidden = members.length === 0;
+  fill("#members > div", table(members, columns), moreMembers > 0 && note(`And ${count(moreMembers)} more.`));
+}
+
 function showRecent({ running, recent, now }) {
   const runs = [...running, ...recent];
   const writes = ({ wrote: { lines, more } }) => steps({ lines: lines.slice(-3), more: more + Math.max(0, lines.length - 3) });
@@ -194,7 +205,7 @@ async function showFound() {
 async function refresh() {
   try {
     const status = await ask("status.json");
-    [showSummary, showFailing, showQueues, showCaches, showRecent].forEach((show) => show(status));
+    [showSummary, showFailing, showQueues, showCaches, showMembers, showRecent].forEach((show) => show(status));
     at("#problems").hidden = status.problems.length === 0;
     fill("#problems", status.problems.map((problem) => element("li", "", problem)));
     fill("#graph > div", graph(status.operator.controllers));

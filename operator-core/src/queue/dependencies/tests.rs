@@ -15,7 +15,7 @@ fn queue_key(name: u8) -> QueueKey {
 /// A change that moves one object between groups. The group is also a label. An object with no group does not decode.
 #[derive(Clone, Debug)]
 struct Move {
-    store: usize,
+    store: u64,
     name: u8,
     sides: [Option<Option<u8>>; 2],
 }
@@ -58,7 +58,7 @@ fn in_group(group: u8) -> Labels {
 
 fn moves() -> impl Strategy<Value = Move> {
     let side = proptest::option::weighted(0.8, proptest::option::weighted(0.8, 0..3u8));
-    (0..2usize, 0..5u8, [side.clone(), side]).prop_map(|(store, name, sides)| Move { store, name, sides })
+    (0..2u64, 0..5u8, [side.clone(), side]).prop_map(|(store, name, sides)| Move { store, name, sides })
 }
 
 fn dependency() -> impl Strategy<Value = Dependency> {
@@ -72,7 +72,7 @@ fn dependency() -> impl Strategy<Value = Dependency> {
         1 => Just(ReadScope::All),
         1 => Just(ReadScope::State),
     ];
-    (0..2usize, scope).prop_map(|(store, scope)| Dependency { store: StoreId(store), scope })
+    (0..2u64, scope).prop_map(|(store, scope)| Dependency { store: StoreId(store), scope })
 }
 
 proptest! {

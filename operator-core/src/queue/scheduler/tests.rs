@@ -11,6 +11,10 @@ use crate::{
 
 const OWN: StoreId = StoreId(0);
 const OTHER: StoreId = StoreId(1);
+
+fn own_write() -> OwnWrite {
+    OwnWrite { target: crate::queue::WriteTarget::new(&KindInfo::of::<ConfigMap>(), &key(0)), member: None }
+}
 const QUEUE: QueueId = QueueId(0);
 const DONE: Outcome = Outcome::Done { every: None };
 const BACKOFF: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(10));
@@ -66,7 +70,7 @@ impl Fixture {
 
     /// The run writes its own object, from version 1 to `written`. The watch delivers `watched` before the reply.
     fn write(&mut self, run: &RunId, written: u64, watched: &[(u64, u64)]) {
-        let target = WriteTarget::new(&KindInfo::of::<ConfigMap>(), &key(0));
+        let target = own_write();
         self.scheduler.run(run).unwrap().begin_write(target.clone());
         watched.iter().for_each(|(old, new)| self.change(OWN, 0, Some(*old), Some(*new)));
         let (basis, reply) = (entry(0, 1), Observation::Present(entry(0, written).record.clone()));
@@ -125,7 +129,7 @@ fn a_key_is_woken_by_other_writers_during_its_write_and_not_by_that_write() {
 fn a_change_wakes_the_key_if_the_run_ends_before_its_write_has_a_reply() {
     let mut fixture = Fixture::new();
     let run = fixture.run(0);
-    fixture.scheduler.run(&run).unwrap().begin_write(WriteTarget::new(&KindInfo::of::<ConfigMap>(), &key(0)));
+    fixture.scheduler.run(&run).unwrap().begin_write(own_write());
     fixture.change(OWN, 0, Some(1), Some(2));
     fixture.finish(&run, DONE);
     assert_eq!(fixture.state_of(0), KeyState::Due);

@@ -14,7 +14,7 @@ use crate::{
     cache::Record,
     client::Call,
     diff::FieldPath,
-    types::{Cause, ChangedObject, ClusterError, KindInfo, ObjectKey, managers, marks},
+    types::{Cause, ClusterError, KindInfo, ObjectKey, managers, marks},
     write::{apply::annotation_path, target::Target},
 };
 
@@ -53,7 +53,7 @@ impl Child<'_> {
             });
             written.await?;
             // The hook has to apply the container once more, as a retained child.
-            let cause = Cause::Change(ChangedObject { kind: kind.clone(), key });
+            let cause = Cause::Change(cx.term().changed_object(&kind, key));
             cx.schedule(|scheduler, run| scheduler.wake(cx.env().now(), run.queue_key.clone(), cause));
         }
         Ok(())

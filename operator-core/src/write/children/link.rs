@@ -79,6 +79,7 @@ impl Child<'_> {
         let is_indexed = self.link == Link::Label || (self.link == Link::Reference && is_in_a_set);
         let labels = [
             is_in_a_set.then(|| (marks::SET, marks::set_of(self.target().cx.manager()))),
+            self.target().cx.visit().map(|_| (marks::REMOTE, "true".to_owned())),
             is_indexed.then(|| (marks::OWNER_UID, self.owner.uid().to_owned())),
         ];
         labels.into_iter().flatten().collect()

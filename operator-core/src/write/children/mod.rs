@@ -3,7 +3,8 @@
 //! [`link`] ties a child to its owner, and [`ownership`] decides which owner an existing object belongs to. [`once`]
 //! creates a child that is never updated, and [`containers`] protects a retained child. [`recreate`] replaces a child
 //! that cannot be changed, [`prune`] deletes the children that a hook no longer wants, and [`teardown`] deletes those
-//! that the garbage collector would miss. Nothing else deletes a child.
+//! that the garbage collector would miss. Nothing else deletes a child. [`remote`] extends pruning and teardown to
+//! member clusters.
 
 mod containers;
 mod link;
@@ -11,6 +12,7 @@ mod once;
 mod ownership;
 pub(crate) mod prune;
 mod recreate;
+pub(crate) mod remote;
 pub(crate) mod teardown;
 
 use std::{sync::Arc, time::Duration};
@@ -31,7 +33,7 @@ use super::{
 use crate::{
     cache::Record,
     client::{BodyFields, body},
-    context::{AnyCx, ChildField},
+    context::{AnyCx, ChildField, LiveCx},
     events::ObjectRef,
     types::{Cause, ClusterError, Digest, ErrorKind, Kind, KindInfo, ObjectKey, marks},
 };
@@ -51,10 +53,15 @@ pub(crate) struct Owner<'a> {
     pub(crate) meta: &'a ObjectMeta,
     /// The controller reference that its children get.
     pub(crate) reference: OwnerReference,
+    /// The context that reaches the owner's cluster.
+    pub(crate) cx: &'a LiveCx,
+    /// Whether the children are in a member cluster, and the owner is not.
+    pub(crate) is_in_another_cluster: bool,
 }
 
 impl<'a> Owner<'a> {
-    pub(crate) fn of<O: Kind>(owner: &'a O) -> Result<Self, ClusterError> {
+    /// `cx` is the context with which the children are written.
+    pub(crate) fn of<O: Kind>(cx: &'a LiveCx, owner: &'a O) -> Result<Self, ClusterError> {
         let (kind, meta) = (KindInfo::of::<O>(), owner.meta());
         let mut reference = owner.controller_owner_ref(&()).ok_or_else(|| {
             let action = format_args!("make a child of {} {}", kind.kind, ObjectKey::of(meta));
@@ -62,7 +69,10 @@ impl<'a> Owner<'a> {
             ClusterError::cannot(ErrorKind::Invalid, action, reason)
         })?;
         reference.block_owner_deletion = Some(true);
-        Ok(Self { kind, meta, reference })
+        let is_in_another_cluster =
+            cx.visit().is_some() && remote::is_at_home(cx, &kind, &ObjectKey::of(meta), &reference.uid);
+        let cx = if is_in_another_cluster { cx.home() } else { cx };
+        Ok(Self { kind, meta, reference, cx, is_in_another_cluster })
     }
 
     pub(crate) fn uid(&self) -> &str {
@@ -71,7 +81,11 @@ impl<'a> Owner<'a> {
 
     /// Whether Kubernetes lets an object with this key refer to the owner.
     pub(crate) fn can_be_referred_to_by(&self, child: &ObjectKey) -> bool {
-        self.meta.namespace.is_none() || self.meta.namespace.as_deref() == child.namespace()
+        !self.is_in_another_cluster && !self.is_in_another_namespace(child)
+    }
+
+    pub(crate) fn is_in_another_namespace(&self, child: &ObjectKey) -> bool {
+        self.meta.namespace.is_some() && self.meta.namespace.as_deref() != child.namespace()
     }
 
     /// The value of [`marks::BELONGS_TO`] on a child with this key. A namespace that the child shares is left out, so
@@ -116,7 +130,9 @@ impl<'a> Child<'a> {
         // A hook may have copied our marks from another child.
         let copied = [marks::OWNER, marks::BELONGS_TO, marks::FIELD, marks::LISTED_BY];
         body::retain_annotations(&mut desired, |key| !copied.contains(&key));
-        body::retain_labels(&mut desired, |key| ![marks::OWNER_UID, marks::SET].contains(&key));
+        body::retain_labels(&mut desired, |key| {
+            ![marks::OWNER_UID, marks::SET, marks::REMOTE].contains(&key)
+        });
         let mut given = None;
         body::edit_metadata(&mut desired, |metadata| given = metadata.remove("ownerReferences"));
         let mut references =
@@ -226,8 +242,11 @@ impl<'a> Child<'a> {
 
     /// Whether the garbage collector would delete a new child at once.
     async fn is_owner_going(&self) -> Result<bool, ClusterError> {
-        let (Target { cx, kind, key, .. }, Owner { kind: owner_kind, meta, reference }) =
+        let (Target { kind, key, .. }, Owner { cx, kind: owner_kind, meta, reference, .. }) =
             (self.target(), self.owner);
+        if self.owner.is_in_another_cluster {
+            return Ok(false);
+        }
         let is_in_foreground =
             |finalizers: &[String]| finalizers.iter().any(|name| name == FOREGROUND_DELETION);
         if meta.deletion_timestamp.is_some()

@@ -137,7 +137,7 @@ impl Child<'_> {
     /// Adopting the orphaned child then would make the garbage collector delete the child after all.
     async fn is_owner_alive(&self) -> Result<bool, ClusterError> {
         let owner =
-            self.target().cx.reader().read_live(&self.owner.kind, &ObjectKey::of(self.owner.meta)).await?;
+            self.owner.cx.reader().read_live(&self.owner.kind, &ObjectKey::of(self.owner.meta)).await?;
         Ok(owner.is_some_and(|owner| *owner.uid == *self.owner.uid() && !owner.deleting))
     }
 }

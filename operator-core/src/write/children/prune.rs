@@ -6,11 +6,11 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{ApplyMethod, link::is_retained, ownership::is_applied_for, teardown};
+use super::{ApplyMethod, link::is_retained, ownership::is_applied_for, remote, teardown};
 use crate::{
     cache::Record,
     context::{ChildField, ChildLog, ChildSource, LiveCx, PruneRequest},
-    types::{Cause, ChangedObject, ClusterError, Digest, KindInfo, ObjectKey, ResourceName, marks},
+    types::{Cause, ClusterError, Digest, KindInfo, ObjectKey, ResourceName, marks},
     write::{
         set::{inventory, order::DeletionStage},
         target::{Propagation, Target},
@@ -33,7 +33,7 @@ enum Completeness {
 
 /// From now on `apply_only` deletes nothing, until [`finish`] is called. `finalizable` is the hook's own object, if
 /// the runtime can keep a finalizer on it for its children.
-pub(crate) fn defer(cx: &LiveCx, finalizable: Option<Arc<Record>>) {
+pub(crate) fn defer(cx: &LiveCx, finalizable: Option<(Arc<KindInfo>, Arc<Record>)>) {
     let mut log = ChildLog::default();
     log.finalizable = finalizable;
     *cx.children() = Some(log);
@@ -41,13 +41,28 @@ pub(crate) fn defer(cx: &LiveCx, finalizable: Option<Arc<Record>>) {
 
 /// Prunes after the hook has returned. One failed deletion does not stop the others.
 pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
-    let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
     let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
+    let in_members = match cx.term().members() {
+        Some(_) => Box::pin(remote::finish(cx, is_complete)).await,
+        None => Ok(()),
+    };
+    finish_in_one_cluster(cx, is_complete).await.and(in_members)
+}
+
+pub(super) async fn finish_in_one_cluster(cx: &LiveCx, is_complete: bool) -> Result<(), ClusterError> {
+    let Some(log) = cx.children().take().filter(|log| !log.requests.is_empty()) else { return Ok(()) };
     Box::pin(prune(cx, &log, if is_complete { Completeness::Complete } else { Completeness::Partial })).await
 }
 
 /// Prunes the children that can already be deleted, just before the hook sets a status.
 pub(crate) async fn before_status(cx: &LiveCx) -> Result<(), ClusterError> {
+    if cx.term().members().is_some() {
+        Box::pin(remote::before_status(cx)).await;
+    }
+    before_status_in_one_cluster(cx).await
+}
+
+pub(super) async fn before_status_in_one_cluster(cx: &LiveCx) -> Result<(), ClusterError> {
     let is_due = |log: &&ChildLog| log.pruned_early < log.requests.len();
     let Some(log) = cx.children().as_ref().filter(is_due).cloned() else { return Ok(()) };
     let pruned = Box::pin(prune(cx, &log, Completeness::Partial)).await;
@@ -204,7 +219,7 @@ async fn prune_kind(
         let deleted = delete(cx, field, child, is_unwanted).await;
         // The hook has read the child that was just pruned, and may be waiting for it to go. So run the key again.
         if deleted.is_ok() && *was_read && !child.deleting {
-            let cause = Cause::Change(ChangedObject { kind: field.kind.clone(), key: child.key.clone() });
+            let cause = Cause::Change(cx.term().changed_object(&field.kind, child.key.clone()));
             cx.schedule(|scheduler, run| scheduler.wake(cx.env().now(), run.queue_key.clone(), cause));
         }
         result = result.and(deleted);

@@ -5,12 +5,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Owner, controller_of, link::is_retained, ownership::goes_with, prune};
+use super::{Owner, controller_of, link::is_retained, ownership::goes_with, prune, remote};
 use crate::{
     cache::Record,
     context::{AnyCx, ChildField, Cx, LiveCx, SetKinds},
     queue::ReadScope,
-    types::{ClusterError, Digest, ErrorKind, KindInfo, marks},
+    types::{ClusterError, Digest, ErrorKind, KindInfo, ObjectKey, marks},
     write::{set, target::Target},
 };
 
@@ -18,15 +18,24 @@ use crate::{
 const WATCH_DELAY: Duration = Duration::from_secs(1);
 
 /// Whether [`add_finalizer`] can work for this owner in the running hook.
-pub(crate) fn can_add_finalizer(cx: &LiveCx, owner: &Owner) -> bool {
-    let children = cx.children();
-    children.iter().flat_map(|log| &log.finalizable).any(|object| *object.uid == *owner.uid())
+pub(crate) fn can_add_finalizer(owner: &Owner) -> bool {
+    let children = owner.cx.children();
+    children.iter().flat_map(|log| &log.finalizable).any(|(_, object)| *object.uid == *owner.uid())
 }
 
-/// Makes sure that `owner` has the controller's finalizer. Call this before writing a child that needs it.
+/// Makes sure that `owner` has the controller's finalizer, and names the member cluster if `cx` reaches one. Call this
+/// before writing a child that needs the finalizer.
 ///
 /// Only the owner's own key may do so. The teardown runs under that key too, so no child can be created beside it.
 pub(crate) async fn add_finalizer(cx: &LiveCx, owner: &Owner<'_>) -> Result<(), ClusterError> {
+    match cx.visit().filter(|_| owner.is_in_another_cluster) {
+        Some(visit) => remote::record(visit, owner).await,
+        None => add_only_finalizer(owner).await,
+    }
+}
+
+pub(super) async fn add_only_finalizer(owner: &Owner<'_>) -> Result<(), ClusterError> {
+    let cx = owner.cx;
     let (target, name) = (Target::of(cx, &owner.kind, owner.meta), marks::finalizer_of(cx.manager()));
     let refusal = |kind, reason| {
         ClusterError::cannot(
@@ -35,7 +44,7 @@ pub(crate) async fn add_finalizer(cx: &LiveCx, owner: &Owner<'_>) -> Result<(), 
             reason,
         )
     };
-    if !can_add_finalizer(cx, owner) {
+    if !can_add_finalizer(owner) {
         let reason = "only that object's own `#[reconcile]` hook can, and only if the hook has no `labels` or \
             `fields`. Apply the child from there and select with `only_if`, or use `#[handle(retain)]`";
         return Err(refusal(ErrorKind::Invalid, reason));
@@ -65,8 +74,9 @@ pub(crate) async fn run(
 ) -> Result<bool, ClusterError> {
     wait_out_creations(cx, &owner.uid).await?;
     let mut has_kept_any = false;
-    let may_lack_reference =
-        |field: &&Arc<ChildField>| !field.kind.namespaced || field.policy.crosses_namespaces;
+    let may_lack_reference = |field: &&Arc<ChildField>| {
+        cx.visit().is_some() || !field.kind.namespaced || field.policy.crosses_namespaces
+    };
     for field in fields.iter().filter(may_lack_reference).filter(|field| !field.policy.retains) {
         if let Some((store, _)) = field.index(cx.term().caches()) {
             cx.reader().depend(store.id, ReadScope::State);
@@ -78,7 +88,27 @@ pub(crate) async fn run(
             |child: &Record| controller_of(child).is_none() && child.label(marks::SET).is_none();
         has_kept_any |= delete_all(cx, field, owner, is_unreferenced).await?;
     }
-    Ok(set::teardown::run(cx, set_kinds, kind, owner).await? || has_kept_any)
+    has_kept_any |= set::teardown::run(cx, set_kinds, kind, owner).await?;
+    fields
+        .iter()
+        .filter(|field| !field.policy.retains)
+        .try_for_each(|field| check_gone_from_member(cx, field, owner))?;
+    Ok(has_kept_any)
+}
+
+/// In a member cluster, makes the run wait until the children are really gone. Once the owner no longer names the
+/// member, nothing at home would show that a child is stuck there.
+pub(in crate::write) fn check_gone_from_member(
+    cx: &LiveCx,
+    field: &ChildField,
+    owner: &Record,
+) -> Result<(), ClusterError> {
+    if cx.visit().is_none() {
+        return Ok(());
+    } else if let Some((store, by_owner)) = field.index(cx.term().caches()) {
+        cx.reader().depend(store.id, ReadScope::Indexed(by_owner, ObjectKey::new(None, &owner.uid)));
+    }
+    prune::check_gone(cx, field, &owner.uid, |child| is_to_go_with(cx, field, child, owner))
 }
 
 /// Deletes each of the owner's children in `field` that `is_meant`. One failure does not stop the others. Returns
@@ -116,7 +146,9 @@ pub(in crate::write) fn is_to_go_with(
 
 /// Whether pruning leaves `child` as it is.
 fn is_spared(cx: &LiveCx, field: &ChildField, child: &Record) -> bool {
-    prune::is_never_pruned(child) || field.is_out_of_reach(cx, child)
+    prune::is_never_pruned(child)
+        || field.is_out_of_reach(cx, child)
+        || (cx.keeps_data() && prune::holds_data(&field.kind, child))
 }
 
 /// Waits until no write of unknown outcome can still create a child for the owner. Nothing would ever delete a child

@@ -103,7 +103,7 @@ async fn list(cx: &Cx, kind: &Arc<KindInfo>, owner_uid: &str) -> Result<ChildSou
     let source = Arc::new(Source { kind: kind.clone(), selectors, metadata_only: false });
     let (parser, mut children) = (caches.parser_of(kind), Vec::new());
     for namespace in View::of((*source).clone()).scopes(&caches.namespaces.own, &caches.namespaces.watched) {
-        let mut pages = Pages::of(cx.term().api(), &source, namespace.as_deref(), &parser);
+        let mut pages = Pages::of(cx.api(), &source, namespace.as_deref(), &parser);
         while let Some(records) =
             pages.next().await.map_err(|failure| failure.to_error(format_args!("list {kind}"), kind))?
         {
@@ -131,7 +131,7 @@ pub(super) async fn discover(
     if let Some(kind) = find().filter(|_| !is_outdated) {
         return Ok(Some(kind));
     }
-    let kinds = cx.term().api().kinds_in(group, has_version).await.map_err(|failure: Failure| {
+    let kinds = cx.api().kinds_in(group, has_version).await.map_err(|failure: Failure| {
         let about = KindInfo::new(api_version.unwrap_or("v1"), "", "", false);
         failure.to_error(format_args!("discover the kinds of the API group {group:?}"), &about)
     })?;

@@ -98,9 +98,9 @@ impl SetField {
         for log in cx.children().iter_mut() {
             fields.iter().for_each(|field| log.name_kind(&field.kind));
         }
-        let owners_target = Target::of(cx, &owner.kind, owner.meta);
+        let owners_target = Target::of(owner.cx, &owner.kind, owner.meta);
         let mut dropped =
-            inventory::edit(&owners_target, owner.uid(), |kinds| kinds.extend(rendered_kinds.clone()))
+            inventory::edit(cx, &owners_target, owner.uid(), |kinds| kinds.extend(rendered_kinds.clone()))
                 .await
                 .map_err(|error| match error.kind() {
                     ErrorKind::Forbidden => error.and(
@@ -180,7 +180,7 @@ impl SetField {
         let finalizer = marks::finalizer_of(cx.manager());
         stated.iter().any(|name| name.includes(CRDS))
             && stated.iter().any(|name| ApplyStage::of(name.resource()) == ApplyStage::Workloads)
-            && can_add_finalizer(cx, owner)
+            && can_add_finalizer(owner)
             && (owner.meta.deletion_timestamp.is_none()
                 || owner.meta.finalizers.iter().flatten().any(|name| *name == finalizer))
     }

@@ -74,10 +74,14 @@ pub(in crate::write) async fn run(
         }
         awaited?;
     }
+    for field in fields.iter().filter(|field| !remaining.contains(&ResourceName::of(&field.kind))) {
+        teardown::check_gone_from_member(cx, field, owner)?;
+    }
     // An owner that is only deselected stays, and should not be searched for children in each of its runs.
-    if !owner.deleting && !resources.is_empty() {
+    if !owner.deleting && !resources.is_empty() && cx.visit().is_none() {
         let target = Target::named(cx, owners_kind, owner.key.clone());
-        inventory::edit(&target, &owner.uid, |kinds| kinds.retain(|kind| remaining.contains(kind))).await?;
+        inventory::edit(cx, &target, &owner.uid, |kinds| kinds.retain(|kind| remaining.contains(kind)))
+            .await?;
     }
     Ok(has_kept_any)
 }

@@ -3,8 +3,11 @@
 //! Each script is a seeded series of edits, and gets a simulation of its own. `SIMULATION_SCRIPTS`, such as `0..100`,
 //! chooses the scripts, and `OPERATOR_SIMULATION_SAMPLE` sets the number of cases for each.
 
+mod each_member;
+mod hub;
 mod late_writes;
 mod lost_lock;
+mod members;
 mod namespaces;
 mod operator;
 mod scaling;
@@ -24,6 +27,13 @@ use self::operator::{ELSEWHERE, Shared, operator};
 const PARENT: u8 = 1;
 const DIRECTORY: u8 = 2;
 const REGISTRAR: u8 = 4;
+
+/// The scripts that `SIMULATION_SCRIPTS` chooses, or else the `usual` ones.
+fn scripts(usual: &str) -> std::ops::Range<u64> {
+    let scripts = std::env::var("SIMULATION_SCRIPTS").unwrap_or(usual.into());
+    let (first, end) = scripts.split_once("..").expect("write a range, as in 0..100");
+    first.parse().unwrap()..end.parse().unwrap()
+}
 
 /// The fencing token, the UID and the value in a Widget's status.
 fn stamp(widget: &Widget) -> Option<(u64, &str, &str)> {
@@ -165,10 +175,8 @@ async fn simulate(
     invariant: fn(&State),
     play: impl AsyncFn(&Cluster, u64) -> Result + Sync,
 ) -> Result {
-    let scripts = std::env::var("SIMULATION_SCRIPTS").unwrap_or(usual.into());
-    let [first, end] = <[&str; 2]>::from(scripts.split_once("..").expect("write a range, as in 0..100"));
     let (mut run, mut faults, mut states) = (0, 0, 0);
-    for script in first.parse().unwrap()..end.parse().unwrap() {
+    for script in scripts(usual) {
         let elsewhere = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": ELSEWHERE}});
         let setup = Cluster::builder().crd::<Widget>().object(&elsewhere).garbage_collection(true);
         let simulation =

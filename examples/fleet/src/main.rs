@@ -1,0 +1,5 @@
+//! The `fleet` binary.
+
+fn main() -> std::process::ExitCode {
+    fleet::operator().main()
+}

@@ -1,0 +1,298 @@
+//! A visit is a part of a run that works in one member cluster, with a context of its own.
+//!
+//! A visit begins only if the member's caches can be trusted, so an object of a member that does not answer never reads
+//! as absent. It is dropped when waiting for the member would hold up other work. Its key then runs again when the
+//! member can go on. A write that was already sent still completes, because writes run in tasks of their own.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{
+    cached::Cx,
+    child_log::{ChildLog, MemberLog},
+    live::LiveCx,
+};
+use crate::{
+    cache::StoreId,
+    client::ApiClient,
+    member::{Member, MemberCluster},
+    queue::{Dependency, ReadScope},
+    term::{Hindrance, ListedMembers, Term, turns::Turn},
+    types::{ClusterError, Error, ObjectKey, Result},
+};
+
+/// How often a visit that is waiting checks whether it may go on waiting.
+pub(crate) const PATIENCE_INTERVAL: Duration = Duration::from_millis(20);
+
+const SLOW: &str = "it is slow to answer";
+
+/// The clusters that a field reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// The cluster of the controller's own keys.
+    Home,
+    Members,
+}
+
+/// What the context of a visit has besides that of a run.
+pub(crate) struct Visit {
+    pub(crate) home: LiveCx,
+    pub(crate) member: Member,
+    pub(crate) cluster: Arc<MemberCluster>,
+    pub(crate) placement: Arc<Placement>,
+    pub(super) api: ApiClient,
+    pub(super) children: Arc<Mutex<Option<ChildLog>>>,
+    /// Whether the hook had already missed a member's result when the visit began.
+    pub(super) follows_a_miss: bool,
+}
+
+/// The member clusters that are recorded on the hook's own object, each by its UID and with its name. The visits of one
+/// hook share this, so that they add themselves in one write.
+#[derive(Default)]
+pub(crate) struct Placement {
+    /// The clusters that visits are about to write children to.
+    pub(crate) wanted: Mutex<BTreeMap<String, String>>,
+    /// The record as it was last read or written. The lock is held during each write to the object.
+    pub(crate) stored: tokio::sync::Mutex<Option<BTreeMap<String, String>>>,
+}
+
+pub(crate) enum VisitError {
+    /// The member is still connecting, which is not worth a report yet.
+    Connecting,
+    /// The work was not begun or was dropped, for this reason.
+    Unavailable(Arc<str>),
+    Failed(Error),
+}
+
+impl VisitError {
+    pub(crate) fn into_error(self) -> Error {
+        match self {
+            Self::Connecting => ClusterError::connecting("the cluster to connect").into(),
+            Self::Unavailable(reason) => {
+                ClusterError::waiting(format_args!("the cluster, since {reason}")).into()
+            }
+            Self::Failed(error) => error,
+        }
+    }
+}
+
+/// A run's turn at a slow member. It is given back when this is dropped.
+struct TurnHolder {
+    home: LiveCx,
+    cluster: Arc<MemberCluster>,
+    /// Cancelled when the visit is to be dropped, or is over.
+    ended: CancellationToken,
+}
+
+impl TurnHolder {
+    fn turn(&self) -> Option<Turn> {
+        let (run, _) = self.home.keyed()?;
+        Some(Turn { member: self.cluster.number, queue: run.queue_key.queue, run: run.number })
+    }
+
+    /// Whether the visit may wait for the member. `#[on_init]` and tasks occupy no worker, and so need no turn.
+    fn may_wait(&self) -> bool {
+        let term = self.home.term();
+        if self.ended.is_cancelled() || !self.cluster.responsiveness.is_slow(term.env().now()) {
+            return true;
+        }
+        let Some(((run, _), turn)) = self.home.keyed().zip(self.turn()) else {
+            return !self.home.is_cancelled();
+        };
+        let workers = term
+            .queues()
+            .schedule(|scheduler| Some(scheduler.queue(run.queue_key.queue)?.keys.concurrency()));
+        !self.home.is_cancelled()
+            && term.members().zip(workers).is_some_and(|(table, workers)| table.turns.take(turn, workers))
+    }
+
+    /// Whether the key has to run again, for which the other members would have to wait too.
+    fn is_overtaken(&self) -> bool {
+        let term = self.home.term();
+        let Some((run, _)) =
+            self.home.keyed().filter(|_| self.cluster.responsiveness.is_slow(term.env().now()))
+        else {
+            return false;
+        };
+        let key = &run.queue_key;
+        term.queues().schedule(|scheduler| {
+            scheduler.queue(key.queue).is_some_and(|queue| queue.keys.is_woken(&key.key))
+        })
+    }
+
+    async fn until_impatient(&self) {
+        while self.ended.run_until_cancelled(tokio::time::sleep(PATIENCE_INTERVAL)).await.is_some()
+            && !self.is_overtaken()
+            && self.may_wait()
+        {}
+    }
+}
+
+struct EndOfVisit(Arc<TurnHolder>);
+
+impl Drop for EndOfVisit {
+    fn drop(&mut self) {
+        self.0.ended.cancel();
+        self.0.home.term().members().zip(self.0.turn()).inspect(|(table, turn)| table.turns.give_back(*turn));
+    }
+}
+
+impl LiveCx {
+    /// Runs the key again when the member changes. `name` is a member's name, or the UID of its cluster.
+    pub(crate) fn depend_on_member(&self, name: &str) {
+        self.depend_on_members(ReadScope::Name(ObjectKey::new(None, name)));
+    }
+
+    pub(crate) fn depend_on_members(&self, scope: ReadScope) {
+        self.schedule(|scheduler, run| scheduler.depend(run, Dependency { store: StoreId::MEMBERS, scope }));
+    }
+
+    /// The members, or an error until their source has listed them.
+    pub(crate) fn listed_members(&self) -> Result<Arc<ListedMembers>, ClusterError> {
+        let listed = || self.home().term().members()?.listed();
+        let unlisted = || ClusterError::connecting("the list of the member clusters");
+        listed().ok_or(()).or_else(|()| {
+            self.depend_on_members(ReadScope::State);
+            listed().ok_or_else(unlisted)
+        })
+    }
+
+    /// Runs `work` in `member`. `follows_a_miss` says whether the hook has already gone on without another member's
+    /// result, in which case `work` prunes nothing.
+    pub(crate) async fn visit_member<T, Work: Future<Output = Result<T>>>(
+        &self,
+        member: &Member,
+        follows_a_miss: bool,
+        work: impl FnOnce(Cx) -> Work,
+    ) -> Result<T, VisitError> {
+        let home = self.home();
+        home.depend_on_member(&member.name);
+        home.children()
+            .iter_mut()
+            .for_each(|log| _ = log.remote.get_or_insert_default().wanted.insert(member.name.clone()));
+        let (term, cluster) = home.term_in(member)?;
+        let holder = Arc::new(TurnHolder {
+            home: home.clone(),
+            cluster: cluster.clone(),
+            ended: CancellationToken::new(),
+        });
+        let (_end, cx) = (EndOfVisit(holder.clone()), home.enter(member, term, &holder, follows_a_miss));
+        let prepared = async {
+            cx.catch_up().await?;
+            work(Cx(cx.clone())).await.map_err(VisitError::Failed)
+        };
+        let result = tokio::select! {
+            biased;
+            result = prepared.instrument(tracing::error_span!("member", cluster = member.name())) => result,
+            reason = cluster.until_outage() => Err(VisitError::Unavailable(reason)),
+            () = cx.term().closing().cancelled() => Err(VisitError::Unavailable("it is no longer a member".into())),
+            () = holder.until_impatient() => Err(cx.postpone()),
+        };
+        if let Some(child) = cx.unwritten().take() {
+            home.unwritten().get_or_insert(format!("{child}, in the cluster {member}"));
+        }
+        for remote in home.children().iter_mut().flat_map(|log| &mut log.remote) {
+            remote
+                .visited
+                .get_mut(&cluster.uid)
+                .into_iter()
+                .for_each(|log| log.is_incomplete |= result.is_err());
+        }
+        result
+    }
+
+    fn term_in(&self, member: &Member) -> Result<(Arc<Term>, Arc<MemberCluster>), VisitError> {
+        let gone = || VisitError::Unavailable("it is no longer a member".into());
+        let listed = self.listed_members().map_err(|_| VisitError::Connecting)?;
+        match listed.by_name.get(&member.name).ok_or_else(gone)?.term_for(self.position(), self.env().now()) {
+            Ok(term) => Ok((term.clone(), term.member_cluster().ok_or_else(gone)?.clone())),
+            Err(Hindrance::Failing(reason)) => Err(VisitError::Unavailable(reason)),
+            Err(Hindrance::Connecting(time_left)) => {
+                self.with_run(|run| run.rerun_after(time_left));
+                Err(VisitError::Connecting)
+            }
+        }
+    }
+
+    /// Returns the context of a visit. The visits of one hook to one cluster share their log of children.
+    fn enter(
+        &self,
+        member: &Member,
+        term: Arc<Term>,
+        holder: &Arc<TurnHolder>,
+        follows_a_miss: bool,
+    ) -> Self {
+        let cluster = holder.cluster.clone();
+        let shared = self.children().as_mut().map(|log| {
+            let remote = log.remote.get_or_insert_default();
+            let visited = remote.visited.entry(cluster.uid.clone()).or_insert_with(|| MemberLog {
+                member: member.clone(),
+                children: Arc::new(Mutex::new(Some(ChildLog::default()))),
+                is_incomplete: false,
+                follows_a_miss,
+            });
+            visited.follows_a_miss |= follows_a_miss;
+            (visited.children.clone(), remote.placement.clone())
+        });
+        let ((children, placement), mut api, holder) =
+            (shared.unwrap_or_default(), term.api().clone(), holder.clone());
+        api.admits = Some(Arc::new(move || holder.may_wait() || (holder.ended.cancel(), false).1));
+        let visit = Visit {
+            home: self.clone(),
+            member: member.clone(),
+            cluster,
+            placement,
+            api,
+            children,
+            follows_a_miss,
+        };
+        self.visiting(term, visit)
+    }
+
+    /// Makes sure that the member's caches show the key's earlier writes, as a run does for its own cluster.
+    async fn catch_up(&self) -> Result<(), VisitError> {
+        let Some(key) = self.keyed().map(|(run, _)| &run.queue_key) else { return Ok(()) };
+        let (pending, failed) =
+            (self.pending_writes(), |error: ClusterError| VisitError::Failed(error.into()));
+        if pending.has_writes_in_flight_for(key) {
+            return Err(self.postpone());
+        }
+        for target in pending.unread_by(key) {
+            self.refresh(&target).await.map_err(failed)?;
+            pending.mark_read(key, &target);
+        }
+        if self.home().is_last_hook() {
+            self.wait_out_remote_writes().await?;
+        }
+        Ok(())
+    }
+
+    /// Fails while one of the key's writes to this member may still land. After that, reads their objects live.
+    pub(crate) async fn wait_out_remote_writes(&self) -> Result<(), VisitError> {
+        let Some(key) = self.keyed().map(|(run, _)| &run.queue_key) else { return Ok(()) };
+        for (target, deadline) in self.pending_writes().recent_of(key, self.env().now()) {
+            if let Some(time_left) =
+                deadline.checked_duration_since(self.env().now()).filter(|left| !left.is_zero())
+            {
+                self.with_run(|run| run.postpone(time_left));
+                return Err(VisitError::Unavailable(
+                    "a write that it has not answered may still land".into(),
+                ));
+            }
+            self.refresh(&target).await.map_err(|error| VisitError::Failed(error.into()))?;
+            self.pending_writes().forget_recent(key, &target, self.env().now());
+        }
+        Ok(())
+    }
+
+    /// Has the key run again when the member can take its requests.
+    fn postpone(&self) -> VisitError {
+        if let Some(((run, _), cluster)) = self.keyed().zip(self.term().member_cluster()) {
+            cluster.postponed.push(run.queue_key.clone());
+        }
+        VisitError::Unavailable(SLOW.into())
+    }
+}
