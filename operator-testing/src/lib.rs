@@ -50,6 +50,7 @@ mod replica;
 mod checks;
 mod cluster;
 mod harness;
+mod modelled_server;
 mod round_trip;
 mod sweep;
 
@@ -59,7 +60,7 @@ mod simulation;
 pub use operator_core::Verb;
 
 #[doc(hidden)]
-pub use crate::cargo::hide_own_package;
+pub use crate::{cargo::hide_own_package, modelled_server::ModelledServer};
 pub use crate::{
     cluster::{Cluster, builder::ClusterBuilder, members::MemberCluster},
     control_plane::Backup,

@@ -13,6 +13,7 @@ pages! {
     architecture: "../../docs/architecture.md",
     children: "../../docs/children.md",
     cli: "../../docs/cli.md",
+    clusters: "../../docs/clusters.md",
     coming_from: "../../docs/coming-from.md",
     contributing: "../../docs/contributing.md",
     deploying: "../../docs/deploying.md",

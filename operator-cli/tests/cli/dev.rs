@@ -34,6 +34,12 @@ async fn once_shows_what_the_operator_made_of_its_samples() {
 }
 
 #[tokio::test]
+async fn once_starts_a_member_and_settles_in_it_too() {
+    let shown = succeeds(dev(&["--package", "fleet", "--member", "east"])).await;
+    assert_has(&shown, &["name: east", "ready: true"]);
+}
+
+#[tokio::test]
 async fn once_fails_with_the_reason_if_the_samples_do_not_settle() {
     let samples = folder_with(
         "unserved.yaml",

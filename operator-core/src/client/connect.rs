@@ -151,6 +151,15 @@ impl Connector {
 
 fn build(config: Config, executor: FencedExecutor) -> Result<kube::Client, String> {
     let server = config.cluster_url.clone();
+    // kube would panic at such a token.
+    if serde_json::json!(config.auth_info)["token"]
+        .as_str()
+        .is_some_and(|token| HeaderValue::try_from(token).is_err())
+    {
+        return Err(format!(
+            "cannot make a client for {server}: the token has a line break or a control character. Remove it"
+        ));
+    }
     let builder = ClientBuilder::try_from((config, executor));
     builder
         .map(ClientBuilder::build)

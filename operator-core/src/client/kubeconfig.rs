@@ -169,7 +169,7 @@ fn proxy_from_environment(server: &Uri) -> Option<String> {
     (!hosts.contains(&"*") && matcher.intercept(server).is_some()).then_some(proxy)
 }
 
-fn is_loopback(server: &Uri) -> bool {
+pub(crate) fn is_loopback(server: &Uri) -> bool {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }

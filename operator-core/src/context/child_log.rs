@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{
     child_field::{ChildField, FieldName, RemoteFields},
-    visit::Placement,
+    visit::{Placement, VisitPurpose},
 };
 use crate::{
     cache::{Record, StoreId},
@@ -41,15 +41,16 @@ pub(crate) struct MemberLog {
     pub(crate) children: Arc<Mutex<Option<ChildLog>>>,
     /// Whether any of the hook's work there has failed or waits.
     pub(crate) is_incomplete: bool,
-    /// Whether any of that work began after the hook had missed a member's result.
-    pub(crate) follows_a_miss: bool,
+    /// The purpose of the visits that prune after that work.
+    pub(crate) purpose: VisitPurpose,
 }
 
 /// The calls of `Members::only_in`, which ask that the hook's own object keep no children in any other member.
 #[derive(Clone)]
 pub(crate) struct Withdrawal {
     pub(crate) fields: Arc<Mutex<RemoteFields>>,
-    pub(crate) follows_a_miss: bool,
+    /// It is listing if any of the calls was, and follows a miss if any did.
+    pub(crate) purpose: VisitPurpose,
 }
 
 /// One call of `apply_only`, for one kind.
@@ -102,6 +103,8 @@ pub(crate) struct RemoteLog {
     pub(crate) visited: BTreeMap<Arc<str>, MemberLog>,
     /// The names of the members that the hook has asked for, whether or not it got there.
     pub(crate) wanted: BTreeSet<Arc<str>>,
+    /// How many calls have begun to work in members.
+    pub(crate) calls: usize,
     pub(crate) withdrawal: Option<Withdrawal>,
     pub(crate) placement: Arc<Placement>,
 }

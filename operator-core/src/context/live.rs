@@ -35,7 +35,8 @@ use crate::{
 pub(crate) enum RunKind {
     /// `#[on_elected]`, when the caches may be empty or behind.
     Elected,
-    /// `#[on_init]` or a task, which have no key.
+    Init,
+    /// A task, or the runtime's own work.
     Keyless,
     Keyed(RunId, WorkItem),
 }
@@ -353,7 +354,9 @@ impl LiveCx {
     pub(crate) fn depend_on_unseen(&self) -> Option<String> {
         match self.visit() {
             // What one member has missed cannot have affected the work that ran in the others at the same time.
-            Some(visit) => visit.home.depend_on(|unseen| *unseen != Unseen::Member || visit.follows_a_miss),
+            Some(visit) => {
+                visit.home.depend_on(|unseen| *unseen != Unseen::Member || visit.purpose.follows_a_miss)
+            }
             None => self.depend_on(|_| true),
         }
     }
@@ -384,10 +387,14 @@ impl LiveCx {
         reasons.reduce(|first, _| first)
     }
 
+    pub(super) fn is_init(&self) -> bool {
+        matches!(self.0.run_kind, RunKind::Init)
+    }
+
     pub(crate) fn keyed(&self) -> Option<(&RunId, &WorkItem)> {
         match &self.0.run_kind {
             RunKind::Keyed(run, item) => Some((run, item)),
-            RunKind::Elected | RunKind::Keyless => None,
+            RunKind::Elected | RunKind::Init | RunKind::Keyless => None,
         }
     }
 

@@ -21,5 +21,5 @@ pub(crate) use self::{
     child_log::{ChildLog, PruneRequest, Unseen, Withdrawal},
     live::{LiveCx, RunKind, StatusParts},
     reader::{AnyCx, CacheCx, Reader},
-    visit::{Place, Visit, VisitError},
+    visit::{Place, RecordedCluster, RecordedClusters, Visit, VisitError, VisitPurpose},
 };

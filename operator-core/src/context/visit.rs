@@ -4,9 +4,14 @@
 //! as absent. It is dropped when waiting for the member would hold up other work. Its key then runs again when the
 //! member can go on. A write that was already sent still completes, because writes run in tasks of their own.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -21,13 +26,11 @@ use crate::{
     member::{Member, MemberCluster},
     queue::{Dependency, ReadScope},
     term::{Hindrance, ListedMembers, Term, turns::Turn},
-    types::{ClusterError, Error, ObjectKey, Result},
+    types::{ClusterError, Error, ErrorKind, ObjectKey, Result},
 };
 
 /// How often a visit that is waiting checks whether it may go on waiting.
 pub(crate) const PATIENCE_INTERVAL: Duration = Duration::from_millis(20);
-
-const SLOW: &str = "it is slow to answer";
 
 /// The clusters that a field reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,23 +48,44 @@ pub(crate) struct Visit {
     pub(crate) placement: Arc<Placement>,
     pub(super) api: ApiClient,
     pub(super) children: Arc<Mutex<Option<ChildLog>>>,
-    /// Whether the hook had already missed a member's result when the visit began.
-    pub(super) follows_a_miss: bool,
+    pub(crate) purpose: VisitPurpose,
 }
 
-/// The member clusters that are recorded on the hook's own object, each by its UID and with its name. The visits of one
-/// hook share this, so that they add themselves in one write.
+/// What the visits of one call of a method of `Members` have in common.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct VisitPurpose {
+    /// Whether the hook had already gone on without a member's result, in which case the visit prunes nothing.
+    pub(crate) follows_a_miss: bool,
+    /// Whether the call is `only_in`, and is the hook's first call that works in members.
+    pub(crate) is_listing: bool,
+}
+
+/// One cluster in the annotation [`marks::placement_of`](crate::types::marks::placement_of).
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct RecordedCluster {
+    /// The members that are known to lead to the cluster.
+    pub(crate) names: BTreeSet<String>,
+    /// Whether only a listing visit has ever written children there. A run that fails or waits may not have reached its
+    /// other visits, so it leaves only such a cluster.
+    pub(crate) listed: bool,
+}
+
+/// By the UID of each cluster.
+pub(crate) type RecordedClusters = BTreeMap<String, RecordedCluster>;
+
+/// The clusters that are recorded on the hook's own object. The visits of one hook share this, so that they add
+/// themselves in one write.
 #[derive(Default)]
 pub(crate) struct Placement {
     /// The clusters that visits are about to write children to.
-    pub(crate) wanted: Mutex<BTreeMap<String, String>>,
+    pub(crate) wanted: Mutex<RecordedClusters>,
     /// The record as it was last read or written. The lock is held during each write to the object.
-    pub(crate) stored: tokio::sync::Mutex<Option<BTreeMap<String, String>>>,
+    pub(crate) stored: tokio::sync::Mutex<Option<RecordedClusters>>,
 }
 
 pub(crate) enum VisitError {
-    /// The member is still connecting, which is not worth a report yet.
-    Connecting,
+    /// The member is still connecting, or has stalled for a moment. That is not worth a report yet.
+    Pending,
     /// The work was not begun or was dropped, for this reason.
     Unavailable(Arc<str>),
     Failed(Error),
@@ -70,7 +94,7 @@ pub(crate) enum VisitError {
 impl VisitError {
     pub(crate) fn into_error(self) -> Error {
         match self {
-            Self::Connecting => ClusterError::connecting("the cluster to connect").into(),
+            Self::Pending => ClusterError::connecting("the cluster to answer").into(),
             Self::Unavailable(reason) => {
                 ClusterError::waiting(format_args!("the cluster, since {reason}")).into()
             }
@@ -93,18 +117,20 @@ impl TurnHolder {
         Some(Turn { member: self.cluster.number, queue: run.queue_key.queue, run: run.number })
     }
 
-    /// Whether the visit may wait for the member. `#[on_init]` and tasks occupy no worker, and so need no turn.
+    /// Whether the visit may wait for the member. A task occupies no worker, and so needs no turn.
     fn may_wait(&self) -> bool {
         let term = self.home.term();
-        if self.ended.is_cancelled() || !self.cluster.responsiveness.is_slow(term.env().now()) {
+        if self.ended.is_cancelled() || !self.cluster.responsiveness.is_stalled(term.env().now()) {
             return true;
         }
         let Some(((run, _), turn)) = self.home.keyed().zip(self.turn()) else {
             return !self.home.is_cancelled();
         };
-        let workers = term
-            .queues()
-            .schedule(|scheduler| Some(scheduler.queue(run.queue_key.queue)?.keys.concurrency()));
+        let workers = term.queues().schedule(|scheduler| {
+            let keys = &scheduler.queue(run.queue_key.queue)?.keys;
+            // A hook that has only one worker cannot spare it while another key is due.
+            Some(keys.concurrency()).filter(|workers| *workers > 1 || keys.load().due == 0)
+        });
         !self.home.is_cancelled()
             && term.members().zip(workers).is_some_and(|(table, workers)| table.turns.take(turn, workers))
     }
@@ -113,7 +139,7 @@ impl TurnHolder {
     fn is_overtaken(&self) -> bool {
         let term = self.home.term();
         let Some((run, _)) =
-            self.home.keyed().filter(|_| self.cluster.responsiveness.is_slow(term.env().now()))
+            self.home.keyed().filter(|_| self.cluster.responsiveness.is_stalled(term.env().now()))
         else {
             return false;
         };
@@ -152,6 +178,15 @@ impl LiveCx {
 
     /// The members, or an error until their source has listed them.
     pub(crate) fn listed_members(&self) -> Result<Arc<ListedMembers>, ClusterError> {
+        if self.is_init() {
+            let reason =
+                "one member would hold up every controller. Use a `#[while_leading]` task, or `each_member`";
+            return Err(ClusterError::cannot(
+                ErrorKind::Invalid,
+                "use the member clusters in `#[on_init]`",
+                reason,
+            ));
+        }
         let listed = || self.home().term().members()?.listed();
         let unlisted = || ClusterError::connecting("the list of the member clusters");
         listed().ok_or(()).or_else(|()| {
@@ -160,12 +195,10 @@ impl LiveCx {
         })
     }
 
-    /// Runs `work` in `member`. `follows_a_miss` says whether the hook has already gone on without another member's
-    /// result, in which case `work` prunes nothing.
     pub(crate) async fn visit_member<T, Work: Future<Output = Result<T>>>(
         &self,
         member: &Member,
-        follows_a_miss: bool,
+        purpose: VisitPurpose,
         work: impl FnOnce(Cx) -> Work,
     ) -> Result<T, VisitError> {
         let home = self.home();
@@ -179,7 +212,7 @@ impl LiveCx {
             cluster: cluster.clone(),
             ended: CancellationToken::new(),
         });
-        let (_end, cx) = (EndOfVisit(holder.clone()), home.enter(member, term, &holder, follows_a_miss));
+        let (_end, cx) = (EndOfVisit(holder.clone()), home.enter(member, term, &holder, purpose));
         let prepared = async {
             cx.catch_up().await?;
             work(Cx(cx.clone())).await.map_err(VisitError::Failed)
@@ -206,13 +239,13 @@ impl LiveCx {
 
     fn term_in(&self, member: &Member) -> Result<(Arc<Term>, Arc<MemberCluster>), VisitError> {
         let gone = || VisitError::Unavailable("it is no longer a member".into());
-        let listed = self.listed_members().map_err(|_| VisitError::Connecting)?;
+        let listed = self.listed_members().map_err(|error| VisitError::Failed(error.into()))?;
         match listed.by_name.get(&member.name).ok_or_else(gone)?.term_for(self.position(), self.env().now()) {
             Ok(term) => Ok((term.clone(), term.member_cluster().ok_or_else(gone)?.clone())),
             Err(Hindrance::Failing(reason)) => Err(VisitError::Unavailable(reason)),
             Err(Hindrance::Connecting(time_left)) => {
                 self.with_run(|run| run.rerun_after(time_left));
-                Err(VisitError::Connecting)
+                Err(VisitError::Pending)
             }
         }
     }
@@ -223,7 +256,7 @@ impl LiveCx {
         member: &Member,
         term: Arc<Term>,
         holder: &Arc<TurnHolder>,
-        follows_a_miss: bool,
+        purpose: VisitPurpose,
     ) -> Self {
         let cluster = holder.cluster.clone();
         let shared = self.children().as_mut().map(|log| {
@@ -232,23 +265,16 @@ impl LiveCx {
                 member: member.clone(),
                 children: Arc::new(Mutex::new(Some(ChildLog::default()))),
                 is_incomplete: false,
-                follows_a_miss,
+                purpose,
             });
-            visited.follows_a_miss |= follows_a_miss;
+            visited.purpose.follows_a_miss |= purpose.follows_a_miss;
             (visited.children.clone(), remote.placement.clone())
         });
         let ((children, placement), mut api, holder) =
             (shared.unwrap_or_default(), term.api().clone(), holder.clone());
         api.admits = Some(Arc::new(move || holder.may_wait() || (holder.ended.cancel(), false).1));
-        let visit = Visit {
-            home: self.clone(),
-            member: member.clone(),
-            cluster,
-            placement,
-            api,
-            children,
-            follows_a_miss,
-        };
+        let visit =
+            Visit { home: self.clone(), member: member.clone(), cluster, placement, api, children, purpose };
         self.visiting(term, visit)
     }
 
@@ -292,7 +318,10 @@ impl LiveCx {
     fn postpone(&self) -> VisitError {
         if let Some(((run, _), cluster)) = self.keyed().zip(self.term().member_cluster()) {
             cluster.postponed.push(run.queue_key.clone());
+            if !cluster.responsiveness.is_slow(self.env().now()) {
+                return VisitError::Pending;
+            }
         }
-        VisitError::Unavailable(SLOW.into())
+        VisitError::Unavailable("it is slow to answer".into())
     }
 }

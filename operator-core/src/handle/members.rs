@@ -7,7 +7,7 @@ use kube::core::{Selector, SelectorExt};
 use parking_lot::Mutex;
 
 use crate::{
-    context::{Cx, RemoteFields, Unseen, VisitError, Withdrawal},
+    context::{Cx, RemoteFields, Unseen, VisitError, VisitPurpose, Withdrawal},
     declare::{Fields, Handle, NoOptions},
     member::Member,
     queue::ReadScope,
@@ -92,41 +92,29 @@ impl Members {
         member: &Member,
         work: impl FnOnce(Cx) -> Work,
     ) -> Result<T> {
-        let visited = cx.visit_member(member, cx.home().has_missed_a_member(), work).await;
+        let visited = cx.visit_member(member, begin_call(cx, false), work).await;
         visited.map_err(|error| named(member, conclude(cx, error)))
     }
 
-    /// As [`in_one`](Self::in_one), in all of `members` at the same time. No member waits for another, or is affected by
-    /// its failure. End the hook with [`PerMember::all`], so that it is retried or waits as needed.
+    /// As [`in_one`](Self::in_one), in all of `members` at the same time. No member waits for another, or is affected
+    /// by its failure. End the hook with [`PerMember::all`], so that it is retried or waits as needed.
     ///
-    /// For its first seconds, a member that is still connecting makes this return [`ErrorKind::NotSynced`], after the
-    /// work in the others is done. The hook then runs again, so a new leader never reports its members as missing.
+    /// If a member is still connecting, or has only just stalled, this returns [`ErrorKind::NotSynced`] once the work
+    /// in the others is done. The hook then runs again. So neither a new leader nor a hiccup changes any status.
     pub async fn in_each<T, Work: Future<Output = Result<T>>>(
         &self,
         cx: &Cx,
         members: impl IntoIterator<Item = Member>,
         work: impl Fn(Cx) -> Work,
     ) -> Result<PerMember<T>, ClusterError> {
-        let (members, work, follows_a_miss) =
-            (Vec::from_iter(members), &work, cx.home().has_missed_a_member());
-        let mut visits = Vec::with_capacity(members.len());
-        for member in &members {
-            visits.push(cx.visit_member(member, follows_a_miss, work));
-        }
-        let results = join_all(visits).await;
-        let connecting = results.iter().position(|result| matches!(result, Err(VisitError::Connecting)));
-        let results =
-            Vec::from_iter(results.into_iter().map(|result| result.map_err(|error| conclude(cx, error))));
-        match connecting.map(|position| &members[position]) {
-            Some(member) => Err(ClusterError::connecting(format_args!("the cluster {member} to connect"))),
-            None => Ok(PerMember(members.into_iter().zip(results).collect())),
-        }
+        visit_each(cx, members.into_iter().collect(), begin_call(cx, false), work).await
     }
 
     /// As [`in_each`](Self::in_each), and when the hook returns, deletes the children of `owner` in every member that
     /// the hook has not worked in. `owner` must be the object of the `#[reconcile]` hook.
     ///
-    /// If the hook fails or waits, children that hold data stay. So do children that are retained or were created once.
+    /// If the hook fails or waits, it leaves only the members that its first call has chosen before and now leaves out,
+    /// and children that hold data stay. Children that are retained or were created once always stay.
     pub async fn only_in<T, Form, Work: Future<Output = Result<T>>>(
         &self,
         cx: &Cx,
@@ -143,15 +131,47 @@ impl Members {
                 reason,
             ));
         }
-        let has_missed = cx.home().has_missed_a_member();
+        let purpose = begin_call(cx, true);
         // A member that is still connecting may turn out to be a cluster that already has children.
-        let results = self.in_each(cx, members, work).await?;
+        let results = visit_each(cx, members.into_iter().collect(), purpose, work).await?;
         for remote in cx.home().children().iter_mut().map(|log| log.remote.get_or_insert_default()) {
-            let follows_a_miss =
-                has_missed || remote.withdrawal.as_ref().is_some_and(|earlier| earlier.follows_a_miss);
-            remote.withdrawal = Some(Withdrawal { fields: self.fields.clone(), follows_a_miss });
+            let all = &mut remote
+                .withdrawal
+                .get_or_insert(Withdrawal { fields: self.fields.clone(), purpose })
+                .purpose;
+            (all.follows_a_miss, all.is_listing) =
+                (all.follows_a_miss || purpose.follows_a_miss, all.is_listing || purpose.is_listing);
         }
         Ok(results)
+    }
+}
+
+fn begin_call(cx: &Cx, is_only_in: bool) -> VisitPurpose {
+    let is_first = cx.home().children().as_mut().is_some_and(|log| {
+        let calls = &mut log.remote.get_or_insert_default().calls;
+        *calls += 1;
+        *calls == 1
+    });
+    VisitPurpose { follows_a_miss: cx.home().has_missed_a_member(), is_listing: is_only_in && is_first }
+}
+
+async fn visit_each<T, Work: Future<Output = Result<T>>>(
+    cx: &Cx,
+    members: Vec<Member>,
+    purpose: VisitPurpose,
+    work: impl Fn(Cx) -> Work,
+) -> Result<PerMember<T>, ClusterError> {
+    let mut visits = Vec::with_capacity(members.len());
+    for member in &members {
+        visits.push(cx.visit_member(member, purpose, &work));
+    }
+    let results = join_all(visits).await;
+    let pending = results.iter().position(|result| matches!(result, Err(VisitError::Pending)));
+    let results =
+        Vec::from_iter(results.into_iter().map(|result| result.map_err(|error| conclude(cx, error))));
+    match pending.map(|position| &members[position]) {
+        Some(member) => Err(ClusterError::connecting(format_args!("the cluster {member} to answer"))),
+        None => Ok(PerMember(members.into_iter().zip(results).collect())),
     }
 }
 

@@ -5,7 +5,7 @@
 
 use kube::{Config, config::Kubeconfig};
 
-use crate::client::kubeconfig::{config_of, normalized};
+use crate::client::kubeconfig::{config_of, is_loopback, normalized};
 
 /// A Secret cannot hold more either.
 const MAX_BYTES: usize = 1 << 20;
@@ -21,7 +21,7 @@ pub enum KubeconfigFeature {
     Files,
     /// A `proxy-url`
     Proxy,
-    /// The setting `insecure-skip-tls-verify`
+    /// `insecure-skip-tls-verify`, or an address that is neither HTTPS nor on loopback
     Insecure,
 }
 
@@ -85,6 +85,12 @@ pub(crate) fn parse(bytes: &[u8], allowed: &[KubeconfigFeature]) -> Result<Confi
     let mut config = config_of(kubeconfig, None).map_err(
         |_| "has an address that is no URL, or a certificate authority that is not PEM in base64. Correct it",
     )?;
+    if config.cluster_url.scheme_str() != Some("https")
+        && !is_loopback(&config.cluster_url)
+        && !allowed.contains(&Insecure)
+    {
+        return Err("does not use HTTPS. Start its address with `https://`, or run the operator with --member-kubeconfig-allow=insecure".into());
+    }
     // A token that was read from a file often ends in a newline, which no header may hold.
     let token = serde_json::json!(config.auth_info)["token"].as_str().map(|token| token.trim().to_owned());
     config.auth_info.token = token.map(Into::into);

@@ -46,6 +46,12 @@ pub(crate) struct MemberFigures {
     pub(crate) postponed_keys: usize,
 }
 
+impl MemberFigures {
+    pub(super) fn is_up(&self) -> bool {
+        matches!(self.state, MemberState::Ready | MemberState::Slow)
+    }
+}
+
 impl ProcessView {
     /// The members of each term that has any, the leader's first. An entry is `None` until its source has given a list.
     pub(crate) fn member_lists(&self) -> Vec<Option<Arc<ListedMembers>>> {

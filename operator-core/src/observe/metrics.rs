@@ -18,7 +18,7 @@ use prometheus_client::{
 use super::{
     ProcessView,
     caches::CacheFigures,
-    members::{MemberFigures, MemberState},
+    members::MemberFigures,
     process::ProcessMetrics,
     server::{Page, PageHandler, slow_pages},
 };
@@ -110,9 +110,7 @@ const OF_WATCHES: [GaugeSpec<CacheFigures>; 4] = [
 ];
 
 const OF_MEMBERS: [GaugeSpec<MemberFigures>; 4] = [
-    ("operator_member_up", "1 while the hooks can work in a member cluster.", |member| {
-        matches!(member.state, MemberState::Ready | MemberState::Slow).into()
-    }),
+    ("operator_member_up", "1 while the hooks can work in a member cluster.", |member| member.is_up().into()),
     ("operator_member_cache_objects", "Objects in the caches of a member cluster.", |member| {
         member.objects as f64
     }),
@@ -180,6 +178,11 @@ impl Collector for Gauges {
         let members =
             BTreeMap::from_iter(self.0.members().into_iter().map(|member| (member.name.clone(), member)));
         encode(&mut encoder, &OF_MEMBERS, &["cluster"], &members)?;
+        let down = members.values().filter(|member| !member.is_up()).count() as f64;
+        let help = "Member clusters in which the hooks cannot work.";
+        encoder
+            .encode_descriptor("operator_members_down", help, None, MetricType::Gauge)?
+            .encode_gauge(&down)?;
         if !members.is_empty() {
             let help = "Always 1. It says how a member cluster stands.";
             let mut family =

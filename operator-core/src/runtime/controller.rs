@@ -202,7 +202,7 @@ impl ControllerDriver {
             InitStage::Elected => {
                 ("on_elected", self.spec.on_elected, RunKind::Elected, &meters.elected_time)
             }
-            InitStage::Init => ("on_init", self.spec.on_init, RunKind::Keyless, &meters.init_time),
+            InitStage::Init => ("on_init", self.spec.on_init, RunKind::Init, &meters.init_time),
         };
         let (began, mut give_up) = (term.env().now(), pin!(give_up));
         for number in (1..=u32::MAX).take_while(|_| !term.closing().is_cancelled()) {

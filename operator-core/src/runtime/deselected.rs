@@ -78,7 +78,10 @@ impl Reconciliation<'_> {
         }
         let mut children = prune::applied_for(self.cx, fields, &owner.uid);
         children.extend(inventory::read(self.cx, owner).iter().map(|kind| format!("its set's {kind}")));
-        let members = remote::recorded_on(self.cx, owner).unwrap_or_default().into_values();
+        let members = remote::recorded_on(self.cx, owner)
+            .unwrap_or_default()
+            .into_values()
+            .flat_map(|cluster| cluster.names);
         children.extend(members.map(|name| format!("those in the cluster {name:?}")));
         if let Some(first) = children.first() {
             let others =

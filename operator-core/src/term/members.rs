@@ -1,7 +1,7 @@
 //! The member clusters as the hooks of a term at home know them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -81,12 +81,12 @@ impl MemberTable {
 }
 
 impl ListedMembers {
-    /// `uid` is the cluster, and `name` is the member through which it was last reached.
-    pub(crate) fn whereabouts(&self, uid: &str, name: &str) -> Whereabouts {
+    /// `uid` is the cluster, and `names` are the members that were known to lead there.
+    pub(crate) fn whereabouts(&self, uid: &str, names: &BTreeSet<String>) -> Whereabouts {
         let leads_there = |listed: &&ListedMember| listed.uid.as_deref() == Some(uid);
-        let named = self.by_name.get(name);
-        let found = named.filter(leads_there).or_else(|| self.by_name.values().find(leads_there));
-        match found.or(named.filter(|listed| listed.uid.is_none())) {
+        let mut named = names.iter().filter_map(|name| self.by_name.get(name.as_str()));
+        let found = named.clone().find(leads_there).or_else(|| self.by_name.values().find(leads_there));
+        match found.or_else(|| named.find(|listed| listed.uid.is_none())) {
             Some(listed) => Whereabouts::Listed(listed.member.clone()),
             None if self.by_name.values().all(|listed| listed.is_probed) => Whereabouts::GivenUp,
             None => Whereabouts::Unknown,

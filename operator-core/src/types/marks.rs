@@ -67,7 +67,7 @@ pub(crate) fn remote_inventory_of(manager: &str) -> String {
 }
 
 /// The annotation on an owner that lists the member clusters in which the controller may have children for it. It is a
-/// JSON object from the UID of each cluster's `kube-system` to the member's name.
+/// JSON object from the UID of each cluster's `kube-system` to what is recorded about that cluster.
 pub(crate) fn placement_of(manager: &str) -> String {
     format!("operator-core/members-{}", set_of(manager))
 }

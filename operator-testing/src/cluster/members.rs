@@ -55,7 +55,8 @@ impl Cluster {
     /// Starts another cluster, and makes it a member. It gets the operator's CRDs that are used in members, and an
     /// account with only the rights that the operator needs there. This cluster gets the member's Secret.
     ///
-    /// [`settle`](Self::settle) then also waits for the work in the member, unless a fault of the test is in force on it.
+    /// [`settle`](Self::settle) then also waits for the work in the member, unless a fault of the test is in force on
+    /// it.
     pub async fn add_member(&self, name: &str) -> Result<MemberCluster> {
         if self.members().iter().any(|known| known.name() == name) {
             return Err(Error(format!("there is a member called {name:?} already. Choose another name")));
@@ -147,8 +148,8 @@ impl MemberCluster {
         api.delete(&name, &Default::default()).await.map(drop).map_err(Error::from)
     }
 
-    /// The kubeconfig with which the operator reaches this member, for a [source](operator_core::MemberSource::stream) of
-    /// the test's own or for a second Secret. Fails until an operator that uses members has started.
+    /// The kubeconfig with which the operator reaches this member, for a [source](operator_core::MemberSource::stream)
+    /// of the test's own or for a second Secret. Fails until an operator that uses members has started.
     pub fn operators_kubeconfig(&self) -> Result<String> {
         let (_, token) = self.grant()?;
         let access = match &self.0.gateway {

@@ -19,8 +19,9 @@ const fn measure_of(name: &'static str, unit: &'static str) -> Measure {
 /// Builds the programs that are measured, because `cargo run` has built only the benchmark itself.
 pub fn build_the_subjects() -> Result<()> {
     ensure!(!cfg!(debug_assertions), "the figures of a debug build mean nothing. Pass --release to cargo");
-    let packages = ["operator-bench", "database", "ipam", "router"].map(|name| format!("--package={name}"));
-    let programs = ["on-framework", "on-kube", "installer", "sharded", "database", "ipam", "router"]
+    let packages =
+        ["operator-bench", "database", "fleet", "ipam", "router"].map(|name| format!("--package={name}"));
+    let programs = ["on-framework", "on-kube", "installer", "sharded", "database", "fleet", "ipam", "router"]
         .map(|name| format!("--bin={name}"));
     run(cargo(Path::new(CHECKOUT)).args(["build", "--release"]).args(packages).args(programs)).map(drop)
 }

@@ -1,7 +1,8 @@
 //! The benchmark.
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
-//! as a separate process. [`comparison`], [`scaling`], [`shards`], [`children`], [`reactions`], [`simulation`] and
+//! as a separate process. [`comparison`], [`scaling`], [`shards`], [`members`], [`children`],
+//! [`reactions`], [`simulation`] and
 //! [`builds`] add their figures to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
@@ -9,6 +10,7 @@ mod chart;
 mod children;
 mod comparison;
 mod data;
+mod members;
 mod reactions;
 mod report;
 mod scaling;
@@ -71,6 +73,8 @@ enum Part {
     Scaling,
     /// Four replicas with shards, and a namespace selector
     Shards,
+    /// Member clusters, one of which hangs
+    Members,
     /// Owners that wait, and a set that has not changed
     Children,
     /// A CRD's install, and the status page
@@ -115,6 +119,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Shards) {
             shards::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Members) {
+            members::measure(&settings, &mut report).await?;
         }
         if settings.wants(Part::Children) {
             children::measure(&settings, &mut report).await?;

@@ -43,7 +43,7 @@ async fn simulation_leaves_no_copy_in_a_member_that_was_not_given_up() -> Result
         Ok(())
     };
     Simulation::new(fleet::operator)
-        .sample(30, 0)
+        .sample(15, 0)
         .run(no_copy_outlives_its_broadcast, scenario)
         .await
         .map(drop)

@@ -1,6 +1,7 @@
 //! The tests of the `fleet` example.
 
 mod cluster;
+mod commands;
 mod faults;
 
 use fleet::api::Broadcast;

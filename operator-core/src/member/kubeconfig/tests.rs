@@ -49,6 +49,16 @@ fn what_could_run_a_program_or_read_a_file_is_refused_unless_it_is_allowed() {
 }
 
 #[test]
+fn plain_http_is_refused_except_on_loopback() {
+    let at = |server| kubeconfig("", "token: a").replace("https://s3cr3t.example", server);
+    for (server, is_taken) in [("http://a.example", false), ("a.example", false), ("http://127.0.0.1", true)]
+    {
+        assert_eq!(parse(at(server).as_bytes(), &[]).is_ok(), is_taken, "{server}");
+        assert!(parse(at(server).as_bytes(), &[KubeconfigFeature::Insecure]).is_ok());
+    }
+}
+
+#[test]
 fn a_kubeconfig_reads_the_same_however_it_was_saved() {
     let clean =
         kubeconfig("proxy-url: ''\n    insecure-skip-tls-verify: false", "token: abc\n    tokenFile: ''");

@@ -131,7 +131,8 @@ impl MemberConnection {
         });
         let is_up = standings.contains(&&MemberStanding::Reached);
         let outage = standings.iter().find_map(|standing| standing.problem()).filter(|_| !is_up).cloned();
-        // A watch may hang for minutes on a connection that died in the outage. Refused credentials break no connection.
+        // A watch may hang for minutes on a connection that died in the outage. Refused credentials break no
+        // connection.
         if is_up && std::mem::take(&mut self.was_unreachable) {
             self.remote.caches().held_informers().iter().for_each(|informer| drop(informer.relist()));
         }
@@ -189,38 +190,47 @@ async fn serve_home(remote: &Term) -> Infallible {
     }
 }
 
-/// Wakes the postponed keys one at a time as the member's turns come free, and all of them once it is no longer slow.
+/// Wakes the postponed keys one at a time as the member's turns come free. Wakes all of them when the stall is over,
+/// and also when the member turns out to be slow, so that they report that.
 async fn wake_postponed(remote: &Term) -> Infallible {
     let Some((cluster, table)) = remote.member_cluster().zip(remote.home().members()) else {
         return std::future::pending().await;
     };
+    let (all, mut was_slow) = ((usize::MAX, usize::MAX), false);
     loop {
-        cluster.postponed.until_any().await;
+        if cluster.postponed.len() == 0 {
+            cluster.postponed.until_any().await;
+            was_slow = cluster.responsiveness.is_slow(remote.env().now());
+        }
         tokio::time::sleep(PATIENCE_INTERVAL).await;
         // The end of an outage wakes every key that has asked for the member.
         if cluster.outage().is_some() {
-            cluster.postponed.remove((usize::MAX, usize::MAX), |_| true);
+            cluster.postponed.remove(all, |_| true);
         }
         let (now, cause) = (remote.env().now(), Cause::Member(cluster.name()));
-        let is_slow = cluster.responsiveness.is_slow(now);
-        let try_to_wake = |key: &QueueKey| {
-            let is_writing = remote
+        let (is_stalled, is_slow) =
+            (cluster.responsiveness.is_stalled(now), cluster.responsiveness.is_slow(now));
+        let wake = |key: &QueueKey| {
+            remote.queues().schedule(|scheduler| scheduler.wake(now, key.clone(), cause.clone()))
+        };
+        if !std::mem::replace(&mut was_slow, is_slow) && is_slow {
+            cluster.postponed.remove(all, |key| (wake(key), false).1);
+        }
+        let can_go_on = |key: &QueueKey| {
+            remote
                 .controllers()
                 .iter()
-                .any(|controller| controller.pending_writes.has_writes_in_flight_for(key));
-            !is_writing
+                .all(|controller| !controller.pending_writes.has_writes_in_flight_for(key))
                 && remote.queues().schedule(|scheduler| {
-                    let is_due = scheduler.queue(key.queue).is_none_or(|queue| {
+                    scheduler.queue(key.queue).is_none_or(|queue| {
                         !matches!(queue.keys.state_of(&key.key).0, KeyState::Running)
-                            && (!is_slow
+                            && (!is_stalled
                                 || table.turns.is_free(cluster.number, key.queue, queue.keys.concurrency()))
-                    });
-                    is_due.then(|| scheduler.wake(now, key.clone(), cause.clone())).is_some()
+                    })
                 })
         };
-        cluster
-            .postponed
-            .remove(if is_slow { (1, CONSIDERED_AT_ONCE) } else { (usize::MAX, usize::MAX) }, try_to_wake);
+        let limits = if is_stalled { (1, CONSIDERED_AT_ONCE) } else { all };
+        cluster.postponed.remove(limits, |key| can_go_on(key).then(|| wake(key)).is_some());
     }
 }
 

@@ -4,7 +4,7 @@
 //! names the member. A member leaves that record only when the owner has no child left there, or when the member is
 //! given up. So any later leader knows where to look, and whom to wait for.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use futures::future::join_all;
 
@@ -12,7 +12,10 @@ use super::{Owner, prune, teardown};
 use crate::{
     cache::Record,
     client::Call,
-    context::{Cx, LiveCx, RemoteFields, Visit, VisitError, Withdrawal, child_log::RemoteLog},
+    context::{
+        Cx, LiveCx, RecordedCluster, RecordedClusters, RemoteFields, Visit, VisitError, VisitPurpose,
+        Withdrawal, child_log::RemoteLog,
+    },
     events::ObjectRef,
     member::Member,
     queue::ReadScope,
@@ -20,9 +23,6 @@ use crate::{
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey, marks},
     write::{apply::annotation_path, target::Target},
 };
-
-/// The name of each member, by the UID of its cluster.
-type RecordedMembers = BTreeMap<String, String>;
 
 /// An owner at home, with its kind.
 type HomeOwner<'a> = (&'a Arc<KindInfo>, &'a Record);
@@ -39,9 +39,9 @@ pub(crate) fn is_at_home(cx: &LiveCx, kind: &KindInfo, key: &ObjectKey, uid: &st
 }
 
 /// Fails if the annotation does not parse, because the members that it was meant to name would be forgotten.
-pub(crate) fn recorded_on(cx: &LiveCx, owner: &Record) -> Result<RecordedMembers, ClusterError> {
+pub(crate) fn recorded_on(cx: &LiveCx, owner: &Record) -> Result<RecordedClusters, ClusterError> {
     let name = marks::placement_of(cx.manager());
-    let Some(text) = owner.annotation(&name) else { return Ok(RecordedMembers::new()) };
+    let Some(text) = owner.annotation(&name) else { return Ok(RecordedClusters::new()) };
     serde_json::from_str(&text).map_err(|_| {
         let reason = format!(
             "its annotation {name} has been edited. Undo that, or remove it to give those children up"
@@ -56,14 +56,29 @@ pub(crate) fn recorded_on(cx: &LiveCx, owner: &Record) -> Result<RecordedMembers
 
 /// Makes sure that `owner` has the finalizer, and names the cluster of `visit`.
 pub(super) async fn record(visit: &Visit, owner: &Owner<'_>) -> Result<(), ClusterError> {
-    let (uid, name, placement) = (&*visit.cluster.uid, visit.member.name(), &visit.placement);
-    placement.wanted.lock().insert(uid.into(), name.into());
+    let names = visit.cluster.aliases.lock().iter().map(|member| member.name().into()).collect();
+    let (uid, placement, members) = (&*visit.cluster.uid, &visit.placement, owner.cx.listed_members()?);
+    let merge = |clusters: &mut RecordedClusters, uid: &str, new: &RecordedCluster| {
+        let known = clusters.entry(uid.into()).or_insert_with(|| new.clone());
+        known.names.retain(|name| members.by_name.contains_key(name.as_str()));
+        known.names.extend(new.names.iter().cloned());
+        known.listed &= new.listed;
+    };
+    let own = RecordedCluster { names, listed: visit.purpose.is_listing };
+    merge(&mut placement.wanted.lock(), uid, &own);
     let mut stored = placement.stored.lock().await;
-    if stored.as_ref().is_none_or(|stored| !stored.contains_key(uid)) {
+    let is_recorded =
+        |known: &RecordedCluster| known.names.is_superset(&own.names) && (own.listed || !known.listed);
+    if !stored.as_ref().and_then(|stored| stored.get(uid)).is_some_and(is_recorded) {
         teardown::add_only_finalizer(owner).await?;
-        let wanted = placement.wanted.lock().clone();
-        let target = Target::of(owner.cx, &owner.kind, owner.meta);
-        *stored = Some(edit(&target, owner.uid(), |members| members.extend(wanted.clone())).await?);
+        let (target, wanted) =
+            (Target::of(owner.cx, &owner.kind, owner.meta), placement.wanted.lock().clone());
+        *stored = Some(
+            edit(&target, owner.uid(), |clusters| {
+                wanted.iter().for_each(|(uid, new)| merge(clusters, uid, new))
+            })
+            .await?,
+        );
     }
     Ok(())
 }
@@ -71,8 +86,8 @@ pub(super) async fn record(visit: &Visit, owner: &Owner<'_>) -> Result<(), Clust
 async fn edit(
     owner: &Target<'_>,
     uid: &str,
-    change: impl Fn(&mut RecordedMembers),
-) -> Result<RecordedMembers, ClusterError> {
+    change: impl Fn(&mut RecordedClusters),
+) -> Result<RecordedClusters, ClusterError> {
     let manager = owner.cx.manager();
     let written = owner.write(|current, guard| {
         let current = owner.same_object(current, uid)?;
@@ -92,7 +107,7 @@ async fn edit(
         }
         Ok(Some(Call::Patch(guard.json_patch(current, &stored, &changed, &[]))))
     });
-    written.await?.map_or(Ok(RecordedMembers::new()), |reply| recorded_on(owner.cx, reply.record()))
+    written.await?.map_or(Ok(RecordedClusters::new()), |reply| recorded_on(owner.cx, reply.record()))
 }
 
 fn log_of(cx: &LiveCx) -> RemoteLog {
@@ -110,10 +125,8 @@ pub(super) async fn before_status(cx: &LiveCx) {
             .is_some_and(|children| children.pruned_early < children.requests.len())
     });
     let prune = |cx: Cx| async move { Ok(prune::before_status_in_one_cluster(&cx).await?) };
-    join_all(Vec::from_iter(
-        due.map(|visited| cx.visit_member(&visited.member, visited.follows_a_miss, prune)),
-    ))
-    .await;
+    join_all(Vec::from_iter(due.map(|visited| cx.visit_member(&visited.member, visited.purpose, prune))))
+        .await;
 }
 
 /// Prunes in each member that the hook has worked in, and then updates the record on the hook's own object.
@@ -125,7 +138,7 @@ pub(super) async fn finish(cx: &LiveCx, is_complete: bool) -> Result<(), Cluster
     let pruned = join_all(Vec::from_iter(due.map(|visited| async move {
         let is_complete = is_complete && !visited.is_incomplete;
         let prune = move |cx: Cx| async move { Ok(prune::finish_in_one_cluster(&cx, is_complete).await?) };
-        let result = cx.visit_member(&visited.member, visited.follows_a_miss, prune).await;
+        let result = cx.visit_member(&visited.member, visited.purpose, prune).await;
         result.map_err(|error| in_member(&visited.member, error))
     })));
     let own = cx.children().as_ref().and_then(|children| children.finalizable.clone());
@@ -134,17 +147,21 @@ pub(super) async fn finish(cx: &LiveCx, is_complete: bool) -> Result<(), Cluster
         let newest =
             cx.cached(&kind, &seen.key).flatten().filter(|newest| newest.uid == seen.uid && !newest.deleting);
         let Some(owner) = newest else { return Ok(()) };
-        let is_wanted = |uid: &str, name: &str| log.visited.contains_key(uid) || log.wanted.contains(name);
-        let withdrawal = log
-            .withdrawal
-            .as_ref()
-            .map(|Withdrawal { fields, follows_a_miss }| (fields.lock().clone(), *follows_a_miss));
-        let plan = withdrawal.as_ref().map(|(fields, follows_a_miss)| Departure {
+        let withdrawal =
+            log.withdrawal.as_ref().map(|Withdrawal { fields, purpose }| (fields.lock().clone(), *purpose));
+        let plan = withdrawal.as_ref().map(|(fields, purpose)| Departure {
             fields,
-            follows_a_miss: *follows_a_miss,
+            purpose: *purpose,
             keeps_data: !is_complete,
         });
-        leave(cx, (&kind, &owner), plan, is_wanted).await.map(drop)
+        let stays_in = |uid: &str, cluster: &RecordedCluster| {
+            let is_left_out =
+                is_complete || (cluster.listed && plan.is_some_and(|plan| plan.purpose.is_listing));
+            !is_left_out
+                || log.visited.contains_key(uid)
+                || cluster.names.iter().any(|name| log.wanted.contains(name.as_str()))
+        };
+        leave(cx, (&kind, &owner), plan, stays_in).await.map(drop)
     };
     let (pruned, updated) = tokio::join!(pruned, updated);
     worst(pruned.into_iter().chain([updated]))
@@ -157,25 +174,31 @@ pub(crate) async fn tear_down(
     fields: &RemoteFields,
     owner: HomeOwner<'_>,
 ) -> Result<bool, ClusterError> {
-    leave(cx, owner, Some(Departure { fields, follows_a_miss: false, keeps_data: false }), |_, _| false).await
+    leave(
+        cx,
+        owner,
+        Some(Departure { fields, purpose: VisitPurpose::default(), keeps_data: false }),
+        |_, _| false,
+    )
+    .await
 }
 
 /// How the children are deleted in the members that an owner leaves.
 #[derive(Clone, Copy)]
 struct Departure<'a> {
     fields: &'a RemoteFields,
-    follows_a_miss: bool,
+    purpose: VisitPurpose,
     /// A hook that has failed or waits may not have replaced a child's data elsewhere yet.
     keeps_data: bool,
 }
 
-/// Takes out of the owner's record the members that are given up, and with a `departure` also those that are not
-/// wanted, once their children are gone. Returns whether any child was kept.
+/// Takes out of the owner's record the members that are given up, and with a `departure` also those that it does
+/// not stay in, once their children are gone. Returns whether any child was kept.
 async fn leave(
     cx: &LiveCx,
     (kind, owner): HomeOwner<'_>,
     departure: Option<Departure<'_>>,
-    is_wanted: impl Fn(&str, &str) -> bool,
+    stays_in: impl Fn(&str, &RecordedCluster) -> bool,
 ) -> Result<bool, ClusterError> {
     let recorded = recorded_on(cx, owner)?;
     if recorded.is_empty() {
@@ -185,24 +208,22 @@ async fn leave(
     cx.depend_on_members(ReadScope::State);
     let listed = cx.term().members().map(|_| cx.listed_members()).transpose()?;
     let (mut given_up, mut departures, mut results) = (Vec::new(), Vec::new(), Vec::new());
-    for (uid, name) in &recorded {
-        match (
-            listed.as_ref().map_or(Whereabouts::GivenUp, |listed| listed.whereabouts(uid, name)),
-            departure,
-        ) {
+    for (uid, cluster) in &recorded {
+        let name = cluster.names.first().map_or("", String::as_str);
+        let whereabouts =
+            listed.as_ref().map_or(Whereabouts::GivenUp, |listed| listed.whereabouts(uid, &cluster.names));
+        match (whereabouts, departure.filter(|_| !stays_in(uid, cluster))) {
             (Whereabouts::GivenUp, _) => given_up.push((uid, name)),
-            (Whereabouts::Listed(member), Some(departure))
-                if !is_wanted(uid, name) && !is_wanted(uid, member.name()) =>
-            {
+            (_, None) => {}
+            (Whereabouts::Listed(member), Some(departure)) => {
                 departures
                     .push(async move { (uid, depart(cx, &member, (kind, owner), departure, uid).await) });
             }
-            (Whereabouts::Unknown, Some(_)) if !is_wanted(uid, name) => {
+            (Whereabouts::Unknown, Some(_)) => {
                 results.push(Err(ClusterError::connecting(format_args!(
                     "the new members to connect, since one may be {name:?}"
                 ))));
             }
-            _ => {}
         }
     }
     let departed = join_all(departures).await;
@@ -232,12 +253,14 @@ async fn depart(
     cx: &LiveCx,
     member: &Member,
     owner: HomeOwner<'_>,
-    Departure { fields, follows_a_miss, keeps_data }: Departure<'_>,
+    Departure { fields, purpose, keeps_data }: Departure<'_>,
     uid: &str,
 ) -> Result<bool, ClusterError> {
     let delete = |cx: Cx| async move {
         // The member's kubeconfig may have led to another cluster in the meantime.
-        if cx.visit().is_some_and(|visit| *visit.cluster.uid != *uid) || cx.depend_on_unseen().is_some() {
+        if cx.visit().is_some_and(|visit| *visit.cluster.uid != *uid) {
+            return Err(VisitError::Pending.into_error());
+        } else if !owner.1.deleting && cx.depend_on_unseen().is_some() {
             return Ok(true);
         } else if keeps_data {
             cx.keep_data();
@@ -245,7 +268,7 @@ async fn depart(
         cx.wait_out_remote_writes().await.map_err(VisitError::into_error)?;
         Ok(teardown::run(&cx, &fields.owned, &fields.set_kinds, owner).await?)
     };
-    cx.visit_member(member, follows_a_miss, delete).await.map_err(|error| in_member(member, error))
+    cx.visit_member(member, purpose, delete).await.map_err(|error| in_member(member, error))
 }
 
 fn in_member(member: &Member, error: VisitError) -> ClusterError {

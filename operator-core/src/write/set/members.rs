@@ -80,7 +80,8 @@ pub(super) async fn remains_of(
         };
         match source {
             Ok(source) => return Ok(Remains::Found(kind, source)),
-            Err(error) if error.code == Some(403) => {
+            // A member that refuses has not been given up, so the owner waits for it.
+            Err(error) if error.code == Some(403) && (cx.visit().is_none() || access == SetAccess::List) => {
                 inventory::report_leftovers(
                     cx,
                     owner,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     cache::Record,
-    context::{ChildField, ChildPolicy, Cx, FieldName, SetKinds},
+    context::{ChildField, ChildPolicy, ChildSource, Cx, FieldName, SetKinds},
     events::ObjectRef,
     types::{ClusterError, ErrorKind, KindInfo, ResourceName, marks},
     write::{
@@ -54,8 +54,11 @@ pub(in crate::write) async fn run(
         let mut awaited = Ok(());
         for field in stage {
             let resource = ResourceName::of(&field.kind);
+            let may_leave = cx.visit().is_none() || matches!(field.source, ChildSource::Listed(_));
             match teardown::delete_all(cx, field, owner, |_| true).await {
-                Err(error) if error.code == Some(403) && error.kind() == ErrorKind::Forbidden => {
+                Err(error)
+                    if error.code == Some(403) && error.kind() == ErrorKind::Forbidden && may_leave =>
+                {
                     let reason = "the operator's role does not let it delete them";
                     inventory::report_leftovers(cx, &reported_on, &resource, reason);
                     remaining.insert(resource);

@@ -65,6 +65,7 @@ mod schemas;
 
 // Observing
 mod logs;
+mod members;
 mod metrics;
 mod probes;
 mod status_page;

@@ -90,7 +90,7 @@ async fn each_member_has_its_own_state_and_home_has_none() -> TestResult {
         wait_for_value(&east, "red", "1 in east1").await?;
 
         // A group that empties while nobody leads still gets its last run.
-        cluster.leader().await?.stop().await;
+        cluster.leader().await?.stop().await?;
         west.delete::<Widget>("a").await?;
         cluster.run(numberer).await?;
         wait_for_value(&west, "red", "0 in west").await?;
@@ -122,7 +122,7 @@ async fn a_member_that_hangs_or_fails_its_init_stops_nobody_and_is_served_again(
         hung.apply(&widget("a", "red")).await?;
         sleep(Duration::from_secs(2)).await;
         let began = Instant::now();
-        cluster.leader().await?.stop().await;
+        cluster.leader().await?.stop().await?;
         cluster.run(numberer).await?;
         for member in [&poisoned, &healthy] {
             member.apply(&widget("a", "red")).await?;

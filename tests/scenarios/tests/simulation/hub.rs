@@ -192,6 +192,78 @@ async fn an_owner_waits_out_a_creation_that_may_still_land() -> TestResult {
     .await
 }
 
+#[tokio::test]
+async fn an_owner_waits_for_a_member_that_forbids_the_kinds_of_its_set() -> TestResult {
+    play(placer, async |cluster| {
+        let east = cluster.add_member("east").await?;
+        for (name, requests) in [("a", Requests::all()), ("b", Requests::writes())] {
+            place(cluster, name, "", "").await?;
+            cluster.settle().await?;
+            let forbidden = east.inject(requests.of::<Secret>(), Fault::Refuse(403));
+            cluster.fail_over().await?;
+            cluster.delete::<Widget>(name).await?;
+            sleep(Duration::from_secs(30)).await;
+            drop(forbidden);
+            cluster.wait_until_gone::<Widget>(name).await?;
+            assert!(!east.has::<Secret>(name).await?);
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Rolls a value out to the canaries, and only then to the other members.
+#[derive(Controller)]
+struct Waves {
+    members: Members,
+    #[handle(in_members)]
+    configs: Owned<ConfigMap>,
+}
+
+#[hooks]
+impl Waves {
+    #[reconcile]
+    async fn roll_out(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        for wave in ["wave=1", "wave=2"] {
+            let apply =
+                async |cx| Ok(self.configs.apply(&cx, widget, config("a", &widget.spec.value)).await?);
+            self.members
+                .only_in(cx, widget, self.members.select(cx, parse_label_selector(wave)?)?, apply)
+                .await?
+                .all()?;
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_hook_that_waits_leaves_only_the_members_that_its_first_call_has_dropped() -> TestResult {
+    play(
+        || Operator::new("waves").crd::<Widget>().controller::<Waves>(),
+        async |cluster| {
+            let [hung, dropped, later] = [
+                cluster.add_member("hung").await?,
+                cluster.add_member("dropped").await?,
+                cluster.add_member("later").await?,
+            ];
+            for (member, wave) in [(&hung, "1"), (&dropped, "1"), (&later, "2")] {
+                member.set_labels([("wave", wave)]).await?;
+            }
+            cluster.apply(&widget("a", "0")).await?;
+            cluster.settle().await?;
+            hung.freeze_servers()?;
+            cluster.apply(&widget("a", "1")).await?;
+            dropped.set_labels([]).await?;
+            dropped.wait_until_gone::<ConfigMap>("a").await?;
+            sleep(Duration::from_mins(1)).await;
+            assert_eq!(later.count(Requests::writes()), 1);
+            hung.thaw_servers()?;
+            wait_for_value(&later, "a", "1").await
+        },
+    )
+    .await
+}
+
 fn no_child_outlives_its_owner(state: &State) {
     for member in ["east", "west"].map(|name| state.member(name)) {
         let (configs, secrets) = (member.list::<ConfigMap>(), member.list::<Secret>());

@@ -81,11 +81,11 @@ fn lists(member: &MemberCluster) -> usize {
         + member.count(Requests::watches().with_parameter("sendInitialEvents"))
 }
 
-/// Edits 40 Widgets, and returns how long their copies in `healthy` have taken.
+/// Edits more Widgets than there are workers, and returns how long their copies in `healthy` have taken.
 async fn time_a_burst(cluster: &Cluster, healthy: &MemberCluster, value: &str) -> TestResult<Duration> {
     let began = Instant::now();
-    cluster.apply_all((0..40).map(|number| widget(&format!("w{number}"), value))).await?;
-    for number in 0..40 {
+    cluster.apply_all((0..24).map(|number| widget(&format!("w{number}"), value))).await?;
+    for number in 0..24 {
         wait_for_value(healthy, &format!("w{number}"), value).await?;
     }
     Ok(began.elapsed())
@@ -99,25 +99,26 @@ async fn a_member_that_hangs_refuses_or_is_slow_holds_up_no_other_and_is_served_
         (Requests::all(), Fault::Refuse(401)),
         (Requests::writes(), Fault::Refuse(429)),
         (Requests::writes(), slow),
+        (Requests::writes(), Fault::DelayReply(Duration::from_millis(800))),
     ] {
         play(copier, async |cluster| {
             let (bad, healthy) = (cluster.add_member("bad").await?, cluster.add_member("healthy").await?);
             time_a_burst(cluster, &healthy, "0").await?;
             cluster.settle().await?;
             let active = bad.inject(requests.clone(), fault);
-            // It takes a second to notice that a member is slow.
-            assert!(time_a_burst(cluster, &healthy, "1").await? < Duration::from_secs(2), "{fault:?}");
-            for value in ["2", "3"] {
+            for value in ["1", "2"] {
                 assert!(
                     time_a_burst(cluster, &healthy, value).await? < Duration::from_millis(700),
                     "{fault:?}"
                 );
             }
-            cluster.wait_for("w39", |widget| readiness(widget).starts_with("False cluster bad")).await?;
+            if !matches!(fault, Fault::DelayReply(_)) {
+                cluster.wait_for("w23", |widget| readiness(widget).starts_with("False cluster bad")).await?;
+            }
             // A member that is only slow gets all its writes even so.
             let _still_slow = (fault == slow).then_some(active);
-            for number in 0..40 {
-                wait_for_value(&bad, &format!("w{number}"), "3").await?;
+            for number in 0..24 {
+                wait_for_value(&bad, &format!("w{number}"), "2").await?;
                 cluster
                     .wait_for(&format!("w{number}"), |widget| readiness(widget).starts_with("True"))
                     .await?;
@@ -143,7 +144,7 @@ async fn a_hand_over_waits_only_for_the_writes_that_a_hung_member_was_sent() -> 
             cluster.apply(&widget("a", "1")).await?;
             wait_for_value(&healthy, "a", "1").await?;
             let began = Instant::now();
-            cluster.leader().await?.stop().await;
+            cluster.leader().await?.stop().await?;
             let (shortest, longest) = if has_sent_a_write { (5, 16) } else { (0, 1) };
             assert!((shortest..longest).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
 
@@ -210,6 +211,25 @@ async fn two_secrets_for_one_cluster_make_one_writer_and_either_can_go() -> Test
         cluster.fail_over().await?;
         cluster.wait_until_gone::<Widget>("a").await?;
         assert!(!east.has::<ConfigMap>("a").await? && notes(cluster, "MemberGivenUp").await?.is_empty());
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_down_is_not_given_up_while_it_has_another_secret() -> TestResult {
+    play(copier, async |cluster| {
+        let east = cluster.add_member("east").await?;
+        cluster.apply_all([secret("twin", &east.operators_kubeconfig()?), widget("a", "0")]).await?;
+        cluster.settle().await?;
+        east.freeze_servers()?;
+        cluster.fail_over().await?;
+        east.give_up().await?;
+        cluster.delete::<Widget>("a").await?;
+        sleep(Duration::from_mins(1)).await;
+        east.thaw_servers()?;
+        cluster.wait_until_gone::<Widget>("a").await?;
+        assert!(!east.has::<ConfigMap>("a").await?);
         Ok(())
     })
     .await
