@@ -18,7 +18,7 @@ const SLOW_FOR: Duration = Duration::from_secs(10);
 /// A cluster has stalled when a request has waited this many times as long as usual, within these bounds. One that
 /// usually takes longer than the upper bound is always stalled.
 const STALL_FACTOR: u32 = 5;
-const SHORTEST_STALL: Duration = Duration::from_millis(100);
+pub(crate) const SHORTEST_STALL: Duration = Duration::from_millis(100);
 const LONGEST_STALL: Duration = Duration::from_millis(250);
 
 /// Each answer moves the usual time this fraction of the way to its own time.

@@ -7,30 +7,26 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{
     cached::Cx,
     child_log::{ChildLog, MemberLog},
     live::LiveCx,
+    patience::{AtHome, EndOfVisit, Patience},
 };
 use crate::{
     cache::StoreId,
     client::ApiClient,
     member::{Member, MemberCluster},
     queue::{Dependency, ReadScope},
-    term::{Hindrance, ListedMembers, Term, turns::Turn},
+    term::{Hindrance, ListedMembers, Term},
     types::{ClusterError, Error, ErrorKind, ObjectKey, Result},
 };
-
-/// How often a visit that is waiting checks whether it may go on waiting.
-pub(crate) const PATIENCE_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The clusters that a field reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +45,7 @@ pub(crate) struct Visit {
     pub(super) api: ApiClient,
     pub(super) children: Arc<Mutex<Option<ChildLog>>>,
     pub(crate) purpose: VisitPurpose,
+    patience: Arc<Patience>,
 }
 
 /// What the visits of one call of a method of `Members` have in common.
@@ -79,8 +76,7 @@ pub(crate) type RecordedClusters = BTreeMap<String, RecordedCluster>;
 pub(crate) struct Placement {
     /// The clusters that visits are about to write children to.
     pub(crate) wanted: Mutex<RecordedClusters>,
-    /// The record as it was last read or written. The lock is held during each write to the object.
-    pub(crate) stored: tokio::sync::Mutex<Option<RecordedClusters>>,
+    stored: tokio::sync::Mutex<Option<RecordedClusters>>,
 }
 
 pub(crate) enum VisitError {
@@ -103,66 +99,17 @@ impl VisitError {
     }
 }
 
-/// A run's turn at a slow member. It is given back when this is dropped.
-struct TurnHolder {
-    home: LiveCx,
-    cluster: Arc<MemberCluster>,
-    /// Cancelled when the visit is to be dropped, or is over.
-    ended: CancellationToken,
+/// The right to write to the hook's own object from a visit. Only one visit of a hook has it at a time.
+pub(crate) struct OwnerWrite<'a> {
+    /// The record of clusters as it was last read or written.
+    pub(crate) recorded: tokio::sync::MutexGuard<'a, Option<RecordedClusters>>,
+    _at_home: AtHome<'a>,
 }
 
-impl TurnHolder {
-    fn turn(&self) -> Option<Turn> {
-        let (run, _) = self.home.keyed()?;
-        Some(Turn { member: self.cluster.number, queue: run.queue_key.queue, run: run.number })
-    }
-
-    /// Whether the visit may wait for the member. A task occupies no worker, and so needs no turn.
-    fn may_wait(&self) -> bool {
-        let term = self.home.term();
-        if self.ended.is_cancelled() || !self.cluster.responsiveness.is_stalled(term.env().now()) {
-            return true;
-        }
-        let Some(((run, _), turn)) = self.home.keyed().zip(self.turn()) else {
-            return !self.home.is_cancelled();
-        };
-        let workers = term.queues().schedule(|scheduler| {
-            let keys = &scheduler.queue(run.queue_key.queue)?.keys;
-            // A hook that has only one worker cannot spare it while another key is due.
-            Some(keys.concurrency()).filter(|workers| *workers > 1 || keys.load().due == 0)
-        });
-        !self.home.is_cancelled()
-            && term.members().zip(workers).is_some_and(|(table, workers)| table.turns.take(turn, workers))
-    }
-
-    /// Whether the key has to run again, for which the other members would have to wait too.
-    fn is_overtaken(&self) -> bool {
-        let term = self.home.term();
-        let Some((run, _)) =
-            self.home.keyed().filter(|_| self.cluster.responsiveness.is_stalled(term.env().now()))
-        else {
-            return false;
-        };
-        let key = &run.queue_key;
-        term.queues().schedule(|scheduler| {
-            scheduler.queue(key.queue).is_some_and(|queue| queue.keys.is_woken(&key.key))
-        })
-    }
-
-    async fn until_impatient(&self) {
-        while self.ended.run_until_cancelled(tokio::time::sleep(PATIENCE_INTERVAL)).await.is_some()
-            && !self.is_overtaken()
-            && self.may_wait()
-        {}
-    }
-}
-
-struct EndOfVisit(Arc<TurnHolder>);
-
-impl Drop for EndOfVisit {
-    fn drop(&mut self) {
-        self.0.ended.cancel();
-        self.0.home.term().members().zip(self.0.turn()).inspect(|(table, turn)| table.turns.give_back(*turn));
+impl Visit {
+    pub(crate) async fn begin_owner_write(&self) -> OwnerWrite<'_> {
+        let _at_home = self.patience.at_home();
+        OwnerWrite { recorded: self.placement.stored.lock().await, _at_home }
     }
 }
 
@@ -207,12 +154,8 @@ impl LiveCx {
             .iter_mut()
             .for_each(|log| _ = log.remote.get_or_insert_default().wanted.insert(member.name.clone()));
         let (term, cluster) = home.term_in(member)?;
-        let holder = Arc::new(TurnHolder {
-            home: home.clone(),
-            cluster: cluster.clone(),
-            ended: CancellationToken::new(),
-        });
-        let (_end, cx) = (EndOfVisit(holder.clone()), home.enter(member, term, &holder, purpose));
+        let patience = Arc::new(Patience::new(home.clone(), cluster.clone()));
+        let (_end, cx) = (EndOfVisit(patience.clone()), home.enter(member, term, &patience, purpose));
         let prepared = async {
             cx.catch_up().await?;
             work(Cx(cx.clone())).await.map_err(VisitError::Failed)
@@ -222,7 +165,7 @@ impl LiveCx {
             result = prepared.instrument(tracing::error_span!("member", cluster = member.name())) => result,
             reason = cluster.until_outage() => Err(VisitError::Unavailable(reason)),
             () = cx.term().closing().cancelled() => Err(VisitError::Unavailable("it is no longer a member".into())),
-            () = holder.until_impatient() => Err(cx.postpone()),
+            () = patience.until_impatient() => Err(cx.postpone()),
         };
         if let Some(child) = cx.unwritten().take() {
             home.unwritten().get_or_insert(format!("{child}, in the cluster {member}"));
@@ -255,10 +198,10 @@ impl LiveCx {
         &self,
         member: &Member,
         term: Arc<Term>,
-        holder: &Arc<TurnHolder>,
+        patience: &Arc<Patience>,
         purpose: VisitPurpose,
     ) -> Self {
-        let cluster = holder.cluster.clone();
+        let cluster = patience.cluster.clone();
         let shared = self.children().as_mut().map(|log| {
             let remote = log.remote.get_or_insert_default();
             let visited = remote.visited.entry(cluster.uid.clone()).or_insert_with(|| MemberLog {
@@ -270,11 +213,19 @@ impl LiveCx {
             visited.purpose.follows_a_miss |= purpose.follows_a_miss;
             (visited.children.clone(), remote.placement.clone())
         });
-        let ((children, placement), mut api, holder) =
-            (shared.unwrap_or_default(), term.api().clone(), holder.clone());
-        api.admits = Some(Arc::new(move || holder.may_wait() || (holder.ended.cancel(), false).1));
-        let visit =
-            Visit { home: self.clone(), member: member.clone(), cluster, placement, api, children, purpose };
+        let ((children, placement), mut api, asked) =
+            (shared.unwrap_or_default(), term.api().clone(), patience.clone());
+        api.admits = Some(Arc::new(move || asked.admits_request()));
+        let visit = Visit {
+            home: self.clone(),
+            member: member.clone(),
+            cluster,
+            placement,
+            api,
+            children,
+            purpose,
+            patience: patience.clone(),
+        };
         self.visiting(term, visit)
     }
 

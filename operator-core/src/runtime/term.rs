@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     cache::{Caches, Handover, Informer, InformerHold, Subscriber},
-    context::visit::PATIENCE_INTERVAL,
+    context::patience::PATIENCE_INTERVAL,
     controller::{ControllerSpec, QueuePlan},
     env::TaskGroup,
     term::{ControllerCx, EndReason, Mandate, PendingWrites, Queues, Term, TermController, TermRole},

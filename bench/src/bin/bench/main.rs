@@ -73,7 +73,9 @@ enum Part {
     Scaling,
     /// Four replicas with shards, and a namespace selector
     Shards,
-    /// Member clusters, one of which hangs
+    /// Latency in one member cluster while another hangs
+    HungMember,
+    /// From 10 to 100 member clusters
     Members,
     /// Owners that wait, and a set that has not changed
     Children,
@@ -119,6 +121,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Shards) {
             shards::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::HungMember) {
+            members::measure_latency(&settings, &mut report).await?;
         }
         if settings.wants(Part::Members) {
             members::measure(&settings, &mut report).await?;

@@ -68,7 +68,6 @@ async fn until_members(fleet: &Subject, metric: &str, count: usize) -> Result<()
 }
 
 pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
-    measure_latency(settings, report).await?;
     for _ in 0..settings.rounds {
         let mut idle = Vec::new();
         for (column, members) in [(Column::Small, 10), (Column::Large, 100)] {
@@ -94,7 +93,7 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
 }
 
 /// The other member is frozen just before the first edit, so the time in which the operator finds that out counts too.
-async fn measure_latency(settings: &Settings, report: &mut Report) -> Result<()> {
+pub async fn measure_latency(settings: &Settings, report: &mut Report) -> Result<()> {
     let hub = hub(settings).await?;
     let (healthy, other) = (stage::setup(settings).start().await?, stage::setup(settings).start().await?);
     for (name, member) in [("healthy", &healthy), ("another", &other)] {
@@ -140,15 +139,15 @@ async fn time_edits(hub: &Cluster, member: &Cluster, label: &str, edits: usize) 
 /// Each member is the model of the API server behind TLS, so that its connections cost what real ones do.
 async fn with_modelled_members(settings: &Settings, count: usize) -> Result<(Cluster, JoinSet<()>)> {
     let (hub, mut servers) = (hub(settings).await?, JoinSet::new());
-    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
-    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let certificate = rcgen::CertificateParams::new(["127.0.0.1".into()])?.self_signed(&key)?;
+    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(key.serialize_der());
     #[allow(deprecated, reason = "the operator uses ring too")]
     let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(vec![identity.cert.der().clone()], key.into())?;
-    let (acceptor, authority) =
-        (TlsAcceptor::from(Arc::new(tls)), BASE64_STANDARD.encode(identity.cert.pem()));
+        .with_single_cert(vec![certificate.der().clone()], key.into())?;
+    let (acceptor, authority) = (TlsAcceptor::from(Arc::new(tls)), BASE64_STANDARD.encode(certificate.pem()));
     for number in 1..=count {
         let (model, listener) =
             (ModelledServer::start(number).await?, TcpListener::bind("127.0.0.1:0").await?);

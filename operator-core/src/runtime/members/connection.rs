@@ -17,7 +17,7 @@ use crate::{
     cache::{Informer, Subscriber},
     client::{Connector, RateLimiter},
     cluster::Cluster,
-    context::visit::PATIENCE_INTERVAL,
+    context::patience::PATIENCE_INTERVAL,
     controller::ControllerSpec,
     member::{Member, MemberCluster},
     queue::{KeyState, QueueKey},

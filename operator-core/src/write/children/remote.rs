@@ -66,7 +66,8 @@ pub(super) async fn record(visit: &Visit, owner: &Owner<'_>) -> Result<(), Clust
     };
     let own = RecordedCluster { names, listed: visit.purpose.is_listing };
     merge(&mut placement.wanted.lock(), uid, &own);
-    let mut stored = placement.stored.lock().await;
+    let mut write = visit.begin_owner_write().await;
+    let stored = &mut *write.recorded;
     let is_recorded =
         |known: &RecordedCluster| known.names.is_superset(&own.names) && (own.listed || !known.listed);
     if !stored.as_ref().and_then(|stored| stored.get(uid)).is_some_and(is_recorded) {

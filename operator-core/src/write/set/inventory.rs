@@ -49,8 +49,7 @@ pub(super) async fn edit(
     uid: &str,
     change: impl Fn(&mut Inventory),
 ) -> Result<Inventory, ClusterError> {
-    let _one_write_at_a_time =
-        OptionFuture::from(cx.visit().map(|visit| visit.placement.stored.lock())).await;
+    let _one_write_at_a_time = OptionFuture::from(cx.visit().map(|visit| visit.begin_owner_write())).await;
     let written = owner.write(|current, guard| {
         let current = owner.same_object(current, uid)?;
         let before = read(cx, current);
