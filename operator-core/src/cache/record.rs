@@ -142,9 +142,9 @@ impl Record {
 /// Returns the JSON text of the value at `path`. Other values are skipped without being built, so their nesting depth
 /// has no limit.
 pub(crate) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
-    struct Member<'n>(&'n str);
+    struct JsonMember<'n>(&'n str);
 
-    impl<'a> Visitor<'a> for Member<'_> {
+    impl<'a> Visitor<'a> for JsonMember<'_> {
         type Value = Option<&'a RawValue>;
 
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -167,7 +167,7 @@ pub(crate) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
         }
     }
     path.iter().try_fold(json, |json, name| {
-        Some(serde_json::Deserializer::from_str(json).deserialize_map(Member(name)).ok()??.get())
+        Some(serde_json::Deserializer::from_str(json).deserialize_map(JsonMember(name)).ok()??.get())
     })
 }
 

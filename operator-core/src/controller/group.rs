@@ -41,7 +41,7 @@ pub struct Group<K, G = ()> {
 }
 
 /// A group, as the runtime knows it.
-pub(crate) struct Members {
+pub(crate) struct GroupMembers {
     pub(crate) key: ObjectKey,
     pub(crate) entries: Vec<Arc<Entry>>,
     /// The objects of the kind that never decoded, as of the same moment.
@@ -52,7 +52,9 @@ pub(crate) struct Members {
 impl<K: Kind, G: GroupKey> Group<K, G> {
     /// Returns `None` for an empty group whose key does not parse as `G`, because an earlier version of the operator
     /// stored a key of another type.
-    pub(crate) fn new(Members { key, entries, undecoded, store }: Members) -> Result<Option<Self>, Error> {
+    pub(crate) fn new(
+        GroupMembers { key, entries, undecoded, store }: GroupMembers,
+    ) -> Result<Option<Self>, Error> {
         let key = match G::from_queue_key(&key) {
             Some(key) => key,
             None if entries.is_empty() => return Ok(None),

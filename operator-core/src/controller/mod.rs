@@ -29,7 +29,7 @@ use crate::{
 
 pub(crate) use self::{
     access::Hold,
-    group::Members,
+    group::GroupMembers,
     options::Limits,
     spec::{
         ControllerSpec, Hook, ObjectHooks, PreparedCall, QueueHooks, QueuePlan, ShownCondition, TaskPlan,

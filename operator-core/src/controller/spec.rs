@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use super::{
     Cleanup, Hooks,
     access::{Access, Hold, StateCell},
-    group::Members,
+    group::GroupMembers,
     options::{LimitOverrides, Limits},
 };
 use crate::{
@@ -105,7 +105,7 @@ pub(crate) struct QueuePlan {
 
 pub(crate) enum QueueHooks {
     Objects(ObjectHooks),
-    Groups(Hook<Members, ()>),
+    Groups(Hook<GroupMembers, ()>),
 }
 
 /// The hooks of one controller for one kind. They share a queue, so that only one of them runs for a key at a time.

@@ -19,7 +19,14 @@ use crate::{
 /// Until the first list they fail with [`ErrorKind::NotSynced`], which a hook can pass on with `?`: it
 /// quietly runs again. A kind that is not served reads as having no objects.
 #[derive(Clone)]
-pub struct Watch(pub(super) Arc<OpenWatch>, pub(super) StoreId);
+pub struct Watch(pub(super) ScheduledWatch);
+
+#[derive(Clone)]
+pub(super) struct ScheduledWatch {
+    pub(super) open: Arc<OpenWatch>,
+    /// The ID by which the scheduler knows the watch. It also tells in which cluster the watch was opened.
+    pub(super) scheduled_id: StoreId,
+}
 
 /// The state of a [`Watch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,7 +93,7 @@ impl Watch {
     /// The state of the watch. The key runs again when the state changes, and after each failed request.
     pub fn state(&self, cx: &Cx) -> WatchState {
         self.depend_on_state(cx);
-        match self.0.store() {
+        match self.0.open.store() {
             Err(reason) => WatchState::Stopped(reason.to_string()),
             Ok(store) => match store.last_error() {
                 Some(error) => WatchState::Failing(error),
@@ -100,21 +107,21 @@ impl Watch {
     /// Waits until reads succeed, and fails if the watch is stopped. This is for init hooks and tasks, which are not
     /// run again when the list arrives.
     pub async fn synced(&self) -> Result<(), ClusterError> {
-        self.0.settled().await.map_err(|reason| self.stopped(&reason))
+        self.0.open.settled().await.map_err(|reason| self.stopped(&reason))
     }
 
     /// Stops the watch for all its users, who can read `reason` in its state. Opening it again starts a new one.
     ///
     /// Stopping the watch does not wake the calling key.
     pub fn stop(&self, cx: &Cx, reason: impl fmt::Display) {
-        cx.schedule(|scheduler, run| scheduler.forget_store(run, self.1));
-        self.0.stop(reason.to_string().into());
+        cx.schedule(|scheduler, run| scheduler.forget_store(run, self.0.scheduled_id));
+        self.0.open.stop(reason.to_string().into());
     }
 
     /// Subscribes a task to each change and each error. Dropping the subscription unsubscribes.
     pub fn subscribe(&self) -> Subscription {
-        let updates = self.0.subscribe();
-        let first = self.0.store().ok().and_then(|store| match store.last_error() {
+        let updates = self.0.open.subscribe();
+        let first = self.0.open.store().ok().and_then(|store| match store.last_error() {
             _ if store.is_listed() => Some(WatchEvent::Resync),
             None if store.is_absent() => Some(WatchEvent::Absent),
             last_error => last_error.map(WatchEvent::Failed),
@@ -124,21 +131,21 @@ impl Watch {
 
     /// How many subscriptions there are.
     pub fn subscribers(&self) -> usize {
-        self.0.subscribers()
+        self.0.open.subscribers()
     }
 
     fn depend_on_state(&self, cx: &Cx) {
-        let is_in_place = cx.term().scheduled_id(self.0.id) == self.1;
+        let is_in_place = cx.term().scheduled_id(self.0.open.id) == self.0.scheduled_id;
         assert!(
             is_in_place,
             "a `Watch` is read with the context of another cluster. Use the context that opened it"
         );
-        cx.reader().depend(self.0.id, ReadScope::State);
+        cx.reader().depend(self.0.open.id, ReadScope::State);
     }
 
     fn readable(&self, cx: &Cx) -> Result<Arc<SharedStore>, ClusterError> {
         self.depend_on_state(cx);
-        let store = self.0.store().map_err(|reason| self.stopped(&reason))?;
+        let store = self.0.open.store().map_err(|reason| self.stopped(&reason))?;
         if store.is_readable() {
             return Ok(store);
         }
@@ -152,13 +159,13 @@ impl Watch {
     }
 
     fn error(&self, kind: ErrorKind, reason: impl fmt::Display) -> ClusterError {
-        ClusterError::cannot(kind, format_args!("read {}", self.0.view.source), reason)
+        ClusterError::cannot(kind, format_args!("read {}", self.0.open.view.source), reason)
     }
 }
 
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Watch<{}>", self.0.view.source)
+        write!(f, "Watch<{}>", self.0.open.view.source)
     }
 }
 

@@ -108,7 +108,7 @@ impl Watches {
         let watch = OpenWatch::of(cx.term().caches(), view, Origin::Opened);
         cx.keep_open(&watch);
         let id = cx.term().scheduled_id(watch.id);
-        Ok(Watch(watch, id))
+        Ok(Watch(super::watch::ScheduledWatch { open: watch, scheduled_id: id }))
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     cache::{Caches, Entry, GroupingId, NamespaceStanding},
     context::{AnyCx, Unseen},
-    controller::{Hook, Members, QueuePlan},
+    controller::{GroupMembers, Hook, QueuePlan},
     queue::{Keys, Outcome, PermanentGroups, ReadScope},
     term::Term,
     types::{Cause, ObjectKey, digest},
@@ -53,7 +53,7 @@ impl ControllerDriver {
 }
 
 impl Reconciliation<'_> {
-    pub(super) async fn run_group(&self, hook: &Hook<Members, ()>) -> OrOutcome<Outcome> {
+    pub(super) async fn run_group(&self, hook: &Hook<GroupMembers, ()>) -> OrOutcome<Outcome> {
         let Keys::Groups { grouping, .. } = &self.plan.trigger.keys else { return Ok(Outcome::Gone) };
         let (term, key, store) = (self.cx.term(), &self.queue_key.key, self.store());
         let prepared = self.prepare(hook).await?;
@@ -107,7 +107,8 @@ impl Reconciliation<'_> {
             self.cx.unless_cancelled(stored.until_stored(revision)).await.ok_or(Outcome::Interrupted)?;
         }
         self.cx.meters().group_members.observe(entries.len() as f64);
-        let members = Members { key: key.clone(), entries, undecoded: Arc::from(undecoded), store: store.id };
+        let members =
+            GroupMembers { key: key.clone(), entries, undecoded: Arc::from(undecoded), store: store.id };
         self.call("reconcile_all", hook, prepared, members).await?;
 
         if !is_empty || is_permanent {

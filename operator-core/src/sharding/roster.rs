@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::assignment::{Liveness, MemberState};
+use super::assignment::{Liveness, ReplicaState};
 use crate::{
     cache::Record,
     election::annotations::{GROUPS, REPORT},
@@ -21,7 +21,7 @@ pub(super) struct Roster {
     /// How long a member may keep working after its Lease was deleted.
     longest_duration: Duration,
     leases: BTreeMap<String, MemberLease>,
-    pub(super) members: BTreeMap<String, MemberState>,
+    pub(super) members: BTreeMap<String, ReplicaState>,
     /// Whether the Leases have been listed in this term.
     is_listed: bool,
     /// Whether anything but a renewal has been seen since this was last reset.
@@ -69,7 +69,7 @@ impl Roster {
         let is_witnessed = self.is_listed
             && (is_held
                 || self.members.get(&name).is_some_and(|old| old.is_witnessed || old.report != report));
-        let member = MemberState {
+        let member = ReplicaState {
             liveness: if is_held { Liveness::Live } else { Liveness::Gone },
             report,
             is_witnessed,
@@ -90,7 +90,7 @@ impl Roster {
             lease.expires_at = lease.expires_at.max(expires_at);
         }
         let unknown =
-            MemberState { liveness: Liveness::Unknown, report: Default::default(), is_witnessed: false };
+            ReplicaState { liveness: Liveness::Unknown, report: Default::default(), is_witnessed: false };
         let member = self.members.entry(name.into()).or_insert(unknown);
         if member.liveness == Liveness::Live {
             member.liveness = Liveness::Unknown;

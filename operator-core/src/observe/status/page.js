@@ -4,9 +4,9 @@ import { graph } from "./graph.js";
 
 const EVERY = 2000;
 const TONES = {
-  good: ["reconciling", "watching", "serving", "succeeded"],
-  bad: ["failing", "failed"],
-  wait: ["starting", "elected", "syncing", "initializing", "stopping", "listing", "absent", "waiting for a kind", "running", "due"],
+  good: ["reconciling", "watching", "serving", "succeeded", "ready"],
+  bad: ["failing", "failed", "unreachable", "unauthorized", "refused"],
+  wait: ["starting", "elected", "syncing", "initializing", "stopping", "listing", "absent", "waiting for a kind", "running", "due", "connecting", "slow"],
 };
 
 const at = (selector) => document.querySelector(selector);

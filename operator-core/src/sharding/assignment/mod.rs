@@ -104,7 +104,7 @@ pub(super) enum Liveness {
 
 /// What the leader knows of a member.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct MemberState {
+pub(super) struct ReplicaState {
     pub(super) liveness: Liveness,
     pub(super) report: MemberReport,
     /// Whether the member has been seen at work in this leader's term. An older report may predate an unsharded leader,
@@ -124,7 +124,7 @@ impl Assignment {
     }
 
     /// Takes every step that the `members` allow. `own` is the layout that the leader wants.
-    pub(super) fn advance(&mut self, members: &BTreeMap<String, MemberState>, own: &Layout) {
+    pub(super) fn advance(&mut self, members: &BTreeMap<String, ReplicaState>, own: &Layout) {
         let before = self.members.clone();
         self.admit(members, own);
         self.take_back(members);
@@ -149,8 +149,8 @@ impl Assignment {
         }
     }
 
-    fn admit(&mut self, members: &BTreeMap<String, MemberState>, own: &Layout) {
-        for (name, MemberState { liveness, report, .. }) in members {
+    fn admit(&mut self, members: &BTreeMap<String, ReplicaState>, own: &Layout) {
+        for (name, ReplicaState { liveness, report, .. }) in members {
             let can_work =
                 *liveness == Liveness::Live && !report.leaving && report.wants.controllers == own.controllers;
             if can_work || self.members.contains_key(name) {
@@ -160,8 +160,8 @@ impl Assignment {
     }
 
     /// Frees the shards that their holders are done with, and keeps their notes for the next holders.
-    fn take_back(&mut self, members: &BTreeMap<String, MemberState>) {
-        for (name, MemberState { liveness, report, is_witnessed }) in members {
+    fn take_back(&mut self, members: &BTreeMap<String, ReplicaState>) {
+        for (name, ReplicaState { liveness, report, is_witnessed }) in members {
             let Some(allotment) = self.members.get_mut(name) else { continue };
             let has_answered = report.revision == allotment.revision;
             let freed = match liveness {
@@ -183,7 +183,7 @@ impl Assignment {
     }
 
     /// The count changes only when all members want the same one, so that a rollout changes it once.
-    fn wanted_layout(&self, members: &BTreeMap<String, MemberState>, own: &Layout) -> Layout {
+    fn wanted_layout(&self, members: &BTreeMap<String, ReplicaState>, own: &Layout) -> Layout {
         let staying = self.members.iter().filter(|(_, allotment)| !allotment.leaving);
         let counts =
             ShardSet::from_iter(staying.filter_map(|(name, _)| Some(members.get(name)?.report.wants.count)));
@@ -196,7 +196,7 @@ impl Assignment {
     }
 
     /// Grants the incoming shards that are free, and recalls those that their next holders have loaded.
-    fn carry_out_moves(&mut self, members: &BTreeMap<String, MemberState>) {
+    fn carry_out_moves(&mut self, members: &BTreeMap<String, ReplicaState>) {
         let occupied = ShardSet::from_iter(self.members.values().flat_map(Allotment::occupied));
         let mut loaded = ShardSet::new();
         for (name, Allotment { shards, incoming, .. }) in &mut self.members {

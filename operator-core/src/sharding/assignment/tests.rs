@@ -12,8 +12,8 @@ fn layout(count: u32) -> Layout {
 #[derive(Default)]
 struct Fleet {
     assignment: Assignment,
-    members: BTreeMap<String, MemberState>,
-    seen: BTreeMap<String, MemberState>,
+    members: BTreeMap<String, ReplicaState>,
+    seen: BTreeMap<String, ReplicaState>,
     /// The count under which each member's shards were granted.
     counts: BTreeMap<String, u32>,
     /// How many times each shard has been started.
@@ -23,7 +23,7 @@ struct Fleet {
 impl Fleet {
     fn join(&mut self, count: u32) {
         let report = MemberReport { wants: layout(count), ..MemberReport::default() };
-        let member = MemberState { liveness: Liveness::Live, report, is_witnessed: true };
+        let member = ReplicaState { liveness: Liveness::Live, report, is_witnessed: true };
         self.members.insert(format!("{:03}", self.members.len()), member);
     }
 
