@@ -13,6 +13,7 @@ const OPTIONS: &[Known] = &[
     ("every_replica", Takes::Nothing),
     ("sharded", Takes::Nothing),
     ("each_member", Takes::Nothing),
+    ("plannable", Takes::Nothing),
     ("spans_namespaces", Takes::Nothing),
     ("shares_cluster_objects", Takes::Nothing),
     ("serial_group", Takes::Text),
@@ -69,9 +70,15 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
     }
     let options = options_in(&input.attrs, "controller", OPTIONS)?;
     let name = name(input, options.get("name"))?;
-    let [every_replica, sharded, each_member, spans_namespaces, shares_cluster_objects] =
-        ["every_replica", "sharded", "each_member", "spans_namespaces", "shares_cluster_objects"]
-            .map(|flag| options.get(flag).is_some());
+    let [every_replica, sharded, each_member, plannable, spans_namespaces, shares_cluster_objects] = [
+        "every_replica",
+        "sharded",
+        "each_member",
+        "plannable",
+        "spans_namespaces",
+        "shares_cluster_objects",
+    ]
+    .map(|flag| options.get(flag).is_some());
     let serial_group = options.get("serial_group").map(|Given { argument, .. }| {
         quote!(const SERIAL_GROUP: ::core::option::Option<&'static str> = ::core::option::Option::Some(#argument);)
     });
@@ -99,6 +106,8 @@ fn items(input: &DeriveInput) -> Result<TokenStream> {
         const EVERY_REPLICA: bool = #every_replica;
         const SHARDED: bool = #sharded;
         const EACH_MEMBER: bool = #each_member;
+        const PLANNABLE: bool = #plannable;
+        const VERSION: ::core::option::Option<&'static str> = ::core::option_env!("CARGO_PKG_VERSION");
         const SPANS_NAMESPACES: bool = #spans_namespaces;
         const SHARES_CLUSTER_OBJECTS: bool = #shares_cluster_objects;
 

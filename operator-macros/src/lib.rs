@@ -20,6 +20,7 @@ use crate::hooks::kind::HookKind;
 /// | `name = "..."` | The name in logs and in the field manager. The default is the struct's name in kebab-case |
 /// | `every_replica` | The controller runs on every replica, leader or not, and its writes are not fenced |
 /// | `each_member` | It runs in each member cluster, with an init and a state for each, and not at home |
+/// | `plannable` | `plan` may run its hooks, since they change nothing except through their handles and `cx.outside` |
 /// | `sharded` | `--shards` divides the controller's keys among the replicas. Each shard has its own init and state |
 /// | `spans_namespaces` | The controller's state covers all namespaces, so `--watch-namespace` and
 /// `--watch-namespace-selector` are refused |

@@ -14,6 +14,7 @@ pages! {
     children: "../../docs/children.md",
     cli: "../../docs/cli.md",
     clusters: "../../docs/clusters.md",
+    upgrading: "../../docs/upgrading.md",
     coming_from: "../../docs/coming-from.md",
     contributing: "../../docs/contributing.md",
     deploying: "../../docs/deploying.md",

@@ -15,6 +15,7 @@ use operator_core::prelude::*;
 use crate::api::Database;
 
 #[derive(Controller)]
+#[controller(plannable)]
 struct Postgres {
     #[handle(retain)]
     secrets: Owned<Secret>,
@@ -46,5 +47,5 @@ impl Postgres {
 
 /// The operator, for `main` and for tests.
 pub fn operator() -> Operator {
-    Operator::new("database").crd::<Database>().controller::<Postgres>()
+    Operator::new("database").crd::<Database>().controller::<Postgres>().max_concurrent_restarts(1)
 }

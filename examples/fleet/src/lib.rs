@@ -8,6 +8,7 @@ use operator_core::prelude::*;
 use crate::api::{Broadcast, BroadcastStatus};
 
 #[derive(Controller)]
+#[controller(plannable)]
 struct Broadcaster {
     members: Members,
     #[handle(in_members)]

@@ -7,7 +7,7 @@ use k8s_openapi::{
 use operator_core::{WatchSpec, prelude::*};
 
 #[derive(Controller)]
-#[controller(shares_cluster_objects)]
+#[controller(plannable, shares_cluster_objects)]
 struct Counting {
     #[handle(groups = ["*"])]
     watches: Watches,

@@ -10,7 +10,7 @@ use operator_core::prelude::*;
 use crate::{api::*, ledger::*};
 
 #[derive(Controller)]
-#[controller(spans_namespaces)]
+#[controller(plannable, spans_namespaces)]
 struct Allocator {
     pools: Cache<Pool>,
     claims: Cache<Claim>,

@@ -14,6 +14,7 @@ use crate::{
 };
 
 #[derive(Controller)]
+#[controller(plannable)]
 struct Keeper {
     secrets: Owned<Secret>,
     status: StatusWriter<Password>,

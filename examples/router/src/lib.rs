@@ -10,6 +10,7 @@ use operator_core::prelude::*;
 use crate::api::{Route, RouterConfig};
 
 #[derive(Controller)]
+#[controller(plannable)]
 struct Routing {
     routers: Cache<RouterConfig>,
     configs: Owned<ConfigMap>,

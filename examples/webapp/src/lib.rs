@@ -9,7 +9,7 @@ use operator_core::prelude::*;
 use crate::api::{ServiceMonitor, WebApp};
 
 #[derive(Controller)]
-#[controller(sharded)]
+#[controller(plannable, sharded)]
 struct Deployer {
     deployments: Owned<Deployment>,
     services: Owned<Service>,

@@ -16,6 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use heck::ToSnakeCase;
+use operator_core::inspection::unsafe_changes;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -34,6 +35,10 @@ pub(crate) struct Settings {
     /// Write nothing, and fail if any file is stale
     #[arg(long)]
     check: bool,
+
+    /// Write the CRDs even if they have changed in a way that can hurt stored objects
+    #[arg(long, conflicts_with = "check")]
+    accept_unsafe: bool,
 
     /// Where `config/` and `charts/` go [default: the package's folder]
     #[arg(long, value_name = "FOLDER")]
@@ -60,7 +65,7 @@ struct Files {
     seeds: BTreeMap<PathBuf, String>,
 }
 
-pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Result<()> {
+pub(crate) async fn run(Settings { check, accept_unsafe, output, project }: &Settings) -> Result<()> {
     let project = Project::find(project)?;
     let (package, root) = (&project.package, output.as_deref().unwrap_or(project.folder()));
     let Metadata { image, namespace, flags } = Option::deserialize(&package.metadata["operator"])
@@ -82,7 +87,8 @@ pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Resul
     };
 
     let mut files = Files::default();
-    kustomize::add(&mut files, &manifests(namespace.as_deref()).await?, &samples)?;
+    let objects = manifests(namespace.as_deref()).await?;
+    kustomize::add(&mut files, &objects, &samples)?;
     let chart = chart::add(&mut files, manifests(Some(holes::NAMESPACE)).await?, package, &image)?;
     let changes = files.changes_under(root, &chart)?;
     if changes.is_empty() {
@@ -93,9 +99,45 @@ pub(crate) async fn run(Settings { check, output, project }: &Settings) -> Resul
             changes.list(["missing", "differs", "left over"]).trim_end()
         );
     } else {
+        if !accept_unsafe {
+            check_crds(root, &objects)?;
+        }
         changes.apply()?;
         print(&changes.list(["created", "changed", "removed"]));
     }
+    Ok(())
+}
+
+/// Fails if one of the CRDs among `objects` cannot safely replace the one that was written before.
+fn check_crds(root: &Path, objects: &[Value]) -> Result<()> {
+    let mut lines = String::new();
+    for entry in fs::read_dir(root.join("config/crd/bases")).into_iter().flatten() {
+        let file = entry?.path();
+        let notice = mark(file.strip_prefix(root)?);
+        if !fs::read_to_string(&file).is_ok_and(|text| text.contains(notice.trim_end())) {
+            continue;
+        }
+        let written = operator_testing::manifests::read(&file)
+            .context("cannot compare with the last CRD. Restore its file, or pass --accept-unsafe")?;
+        for old in &written {
+            let name = text_at(old, "/metadata/name");
+            let changes = match objects
+                .iter()
+                .find(|new| new["kind"] == old["kind"] && text_at(new, "/metadata/name") == name)
+            {
+                Some(new) => unsafe_changes(old, new).iter().map(ToString::to_string).collect(),
+                None => {
+                    vec!["it is removed, and a tool that prunes would delete it with all its objects".into()]
+                }
+            };
+            lines.extend(changes.iter().map(|change: &String| format!("- {name}: {change}\n")));
+        }
+    }
+    ensure!(
+        lines.is_empty(),
+        "nothing was changed, since these changes can hurt objects that are already stored:\n{lines}\
+         The operator's `check` counts such objects in a cluster. If there are none, pass --accept-unsafe"
+    );
     Ok(())
 }
 

@@ -186,6 +186,16 @@ async fn check_names_what_is_stale_and_no_file_of_the_users_is_touched() {
     );
     assert_eq!(project.read("config/default/kustomization.yaml"), "# mine\n");
 
+    // The CRD that was written last has a field that the type now lacks.
+    let crd = fs::read_dir(project.folder.join("config/crd/bases")).unwrap().next().unwrap().unwrap().path();
+    fs::write(&crd, fs::read_to_string(&crd).unwrap().replace(" configMap:", " archive:")).unwrap();
+    let before = project.files();
+    fails(project.cli(&["generate"]), &["nothing was changed", "status.archive in v1", "--accept-unsafe"])
+        .await;
+    assert_eq!(project.files(), before);
+    succeeds(project.cli(&["generate", "--accept-unsafe"])).await;
+    succeeds(project.cli(&["generate", "--check"])).await;
+
     project.edit("Cargo.toml", "# image =", "imgae =");
     fails(project.cli(&["generate"]), &["[package.metadata.operator]", "unknown field `imgae`"]).await;
 }

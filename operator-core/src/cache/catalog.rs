@@ -86,6 +86,13 @@ impl Catalog {
             .map(|store| store.when_absent)
     }
 
+    /// The decoders of the stores that hold whole objects of `kind`.
+    pub(crate) fn decoders_of(&self, kind: &KindInfo) -> impl Iterator<Item = &Decoder> {
+        let holds_it =
+            move |store: &&Declared| *store.view.source.kind == *kind && !store.view.source.metadata_only;
+        self.stores.iter().filter(holds_it).map(|store| &store.decoder)
+    }
+
     pub(crate) fn view_of(&self, store: StoreId) -> &View {
         &self.stores[store.position()].view
     }

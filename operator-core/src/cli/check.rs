@@ -1,6 +1,6 @@
 //! `check`: asks a cluster for the kinds and the rights that an operator needs. It changes nothing.
 
-use super::{check_members, connect, flags::StandardFlags, print};
+use super::{check_crds, check_members, connect, flags::StandardFlags, print};
 use crate::{
     client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
     observe::review::Account,
@@ -47,11 +47,16 @@ pub(super) async fn run(
     for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
         text += &format!("{title}:\n- {}\n", lines.join("\n- "));
     }
+    let crds = check_crds::run(operator, &api, namespace).await;
+    text += &crds.text;
     let members = check_members::run(operator, &connector, namespace).await;
     text += &members.text;
     if !required.is_empty() || !configurations.is_empty() || !lacking.each().is_empty() {
         print(&text)?;
         return Err(format!("{name} cannot do its work there"));
+    } else if crds.is_unsafe {
+        print(&text)?;
+        return Err(format!("an upgrade to this version of {name} may hurt stored objects"));
     } else if !members.is_ok {
         print(&text)?;
         return Err(format!("{name} cannot do its work in every member cluster"));

@@ -11,6 +11,8 @@ use crate::{
 
 const SELECTOR: &str = "operator-core.watch-namespace-selector";
 const SHARDS: &str = "operator-core.shards";
+const RESTARTS: &str = "operator-core.max-concurrent-restarts";
+const VERSION: &str = "operator-core.version";
 const MEMBER_SOURCE: &str = "operator-core.member-source";
 const MEMBER_NAMESPACE: &str = "operator-core.member-namespace";
 const MEMBER_ALLOW: &str = "operator-core.member-kubeconfig-allow";
@@ -33,10 +35,30 @@ pub(super) fn add(command: Command, operator: &Operator) -> Command {
     // Without a sharded controller, a variable called `SHARDS` is meant for something else.
     let shards_variable = operator.specs.iter().any(|spec| spec.sharded).then_some("SHARDS");
     let of_members = member_flags().into_iter().filter(|_| operator.uses_members());
-    [(selector, Some("WATCH_NAMESPACE_SELECTOR")), (shards, shards_variable)]
-        .into_iter()
-        .chain(of_members)
-        .fold(command, add_if_free)
+    let restarts = Arg::new(RESTARTS)
+        .long("max-concurrent-restarts")
+        .value_name("NUMBER")
+        .value_parser(|text: &str| text.trim().parse::<usize>().map_err(|_| "Use a whole number, or 0 for no limit"))
+        .allow_negative_numbers(true)
+        .help_heading("Cluster")
+        .help(format!(
+            "How many workloads may restart at once while their owners are unchanged. 0 means no limit [default: {}]",
+            operator.max_concurrent_restarts
+        ));
+    let version = Arg::new(VERSION).long("version").action(ArgAction::Version).help("Print the version");
+    let has_own_version = command.get_arguments().any(|own| super::subcommands::is_named(own, "version"));
+    let command = match has_own_version {
+        true => command,
+        false => command.version(operator.version_text().to_owned()).disable_version_flag(true).arg(version),
+    };
+    [
+        (selector, Some("WATCH_NAMESPACE_SELECTOR")),
+        (shards, shards_variable),
+        (restarts, Some("MAX_CONCURRENT_RESTARTS")),
+    ]
+    .into_iter()
+    .chain(of_members)
+    .fold(command, add_if_free)
 }
 
 fn member_flags() -> [(Arg, Option<&'static str>); 3] {
@@ -95,6 +117,9 @@ pub(super) fn apply(matches: &ArgMatches, operator: &mut Operator) {
     }
     if let Ok(Some(count)) = matches.try_get_one(SHARDS) {
         operator.candidacy.shards = *count;
+    }
+    if let Ok(Some(limit)) = matches.try_get_one(RESTARTS) {
+        operator.max_concurrent_restarts = *limit;
     }
     if let Ok(Some(layout)) = matches.try_get_one(MEMBER_SOURCE) {
         let source = operator.member_source.get_or_insert_default();

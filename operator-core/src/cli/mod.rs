@@ -1,12 +1,16 @@
 //! The command line of an operator's binary. [`Operator::main`] parses the [`flags`], and either runs one of the
-//! [`subcommands`], such as [`check`] or [`uninstall`], or sets up [`logging`] and [`signals`] and runs the operator. A
+//! [`subcommands`], such as [`check`], [`plan`], [`migrate`] or [`uninstall`], or sets up [`logging`] and [`signals`] and runs the operator. A
 //! program's own flag takes precedence over one of the [`later_flags`].
 
 mod check;
+mod check_crds;
 mod check_members;
 mod flags;
 mod later_flags;
 mod logging;
+mod migrate;
+mod plan;
+mod progress;
 mod signals;
 mod subcommands;
 mod uninstall;
@@ -101,9 +105,7 @@ impl Operator {
         self.check()?;
         if matches.subcommand().is_some() {
             let action = CliCommand::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-            return action
-                .perform(&self, &Invocation { command, matches, flags })
-                .map(|()| ExitCode::SUCCESS);
+            return action.perform(self, &Invocation { command, matches, flags });
         }
         self.declarations.values.parse(&matches).unwrap_or_else(|error| error.exit());
         if let Some(namespace) = &flags.describe_for_tests {
@@ -137,7 +139,10 @@ impl Operator {
             env.spawn_on(&runtime, inspection::link::Answerer::new(&mut self).serve_stdin());
         }
         let connector = Connector::new(env, config, &self.name);
-        let run = self.run_hooks_on(hooks.clone(), connector, shutdown.cancelled());
+        let run = async {
+            let _warnings = self.warn_of_older_crds(&connector);
+            self.run_hooks_on(hooks.clone(), connector, shutdown.cancelled()).await
+        };
         runtime.block_on(run).map_err(|error| error.to_string())
     }
 }

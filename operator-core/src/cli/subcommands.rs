@@ -1,13 +1,13 @@
 //! The subcommands, which an operator's binary performs instead of running the operator.
 
-use std::{io::Write, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 use clap::{ArgMatches, Command, Subcommand, ValueEnum, parser::ValueSource};
 use serde_json::{Value, json};
 
-use super::{ExitError, check, flags::StandardFlags, print, uninstall};
+use super::{ExitError, check, flags::StandardFlags, logging, migrate, plan, print, uninstall};
 use crate::{
-    env::threads::block_on,
+    env::{Env, threads::block_on},
     install::{InstallTarget, Workload, roles},
     observe::address::BindAddress,
     operator::Operator,
@@ -20,7 +20,8 @@ use crate::{
 const NOT_FOR_PODS: [&str; 4] = ["kubeconfig", "context", "namespace", "leader-elect-identity"];
 
 /// The flags that the roles depend on. They are copied into the Deployment even if an environment variable set them.
-const AFFECT_ROLES: [&str; 10] = [
+const AFFECT_ROLES: [&str; 11] = [
+    "max-concurrent-restarts",
     "member-source",
     "member-namespace",
     "watch-namespace",
@@ -63,12 +64,18 @@ pub(super) enum CliCommand {
         #[arg(long, default_value = "text")]
         format: Format,
     },
-    /// Ask a cluster whether the CRDs and every needed right are there
+    /// Ask a cluster whether the CRDs and every needed right are there, and whether these CRDs can safely replace its own
     Check {
         /// Check the rights of a ServiceAccount in --namespace, and not your own [default: the one that `rbac` prints]
         #[arg(long, value_name = "NAME", num_args = 0..=1)]
         service_account: Option<Option<String>>,
     },
+    /// Print what this binary would create, change, delete and restart in a cluster. It changes nothing
+    Plan(plan::PlanFlags),
+
+    /// Rewrite every custom object in the version that its CRD stores, so that older versions can be removed
+    Migrate(migrate::MigrateFlags),
+
     /// Remove the operator, its roles and its webhooks from a cluster. The namespace, the CRDs and their objects stay
     Uninstall(uninstall::UninstallFlags),
 }
@@ -88,7 +95,24 @@ pub(super) struct Invocation {
 }
 
 impl CliCommand {
-    pub(super) fn perform(self, operator: &Operator, invocation: &Invocation) -> Result<(), ExitError> {
+    pub(super) fn perform(
+        self,
+        mut operator: Operator,
+        invocation: &Invocation,
+    ) -> Result<ExitCode, ExitError> {
+        let Invocation { matches, flags, .. } = invocation;
+        let Self::Plan(settings) = self else {
+            return self.perform_without_hooks(&operator, invocation).map(|()| ExitCode::SUCCESS);
+        };
+        operator.declarations.values.parse(matches).unwrap_or_else(|error| error.exit());
+        // The log speaks of writes as if they were stored, so it is shown only on request.
+        if matches.value_source("log_level") == Some(ValueSource::CommandLine) {
+            logging::start(&Env::system(), flags.log_format, &flags.log_level);
+        }
+        Ok(block_on(|| plan::run(operator, flags, settings))?)
+    }
+
+    fn perform_without_hooks(self, operator: &Operator, invocation: &Invocation) -> Result<(), ExitError> {
         let usual = InstallTarget::usual_namespace(&operator.name);
         let target = || match operator.namespace_or(&usual) {
             namespace if names::is_label(namespace) => {
@@ -144,6 +168,10 @@ impl CliCommand {
                     None => None,
                 };
                 return Ok(block_on(|| check::run(operator, &invocation.flags, account))?);
+            }
+            Self::Plan(_) => String::new(),
+            Self::Migrate(settings) => {
+                return Ok(block_on(|| migrate::run(operator, &invocation.flags, settings))?);
             }
             Self::Uninstall(settings) => {
                 let target = target()?;

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use super::{
     credential::{Credential, Credentials},
     http::ApiClient,
+    overlay::Overlay,
     rate_limiter::RateLimiter,
     transport::{Following, Transport},
     warnings::Warnings,
@@ -25,6 +26,8 @@ pub(crate) struct Connector {
     rate_limiter: Arc<RateLimiter>,
     pub(crate) meter: Arc<RequestMeter>,
     warnings: Arc<Warnings>,
+    /// Present during `plan`.
+    pub(crate) overlay: Option<Arc<Overlay>>,
     /// If present, the clients use the address and the credentials of whichever connector this holds at the time.
     followed: Option<watch::Receiver<Arc<Self>>>,
     /// The in-memory client that answers instead of a server, in a test with no cluster.
@@ -49,6 +52,7 @@ impl Connector {
             config,
             rate_limiter: Arc::default(),
             warnings: Arc::default(),
+            overlay: None,
             followed: None,
             #[cfg(feature = "simulation")]
             stand_in: None,
@@ -104,9 +108,18 @@ impl Connector {
 
     /// A client that sends nothing once `fence` has closed.
     pub(crate) fn fenced_client(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
-        let Self { env, rate_limiter, meter, warnings, .. } = self.clone();
+        let Self { env, rate_limiter, meter, warnings, overlay, .. } = self.clone();
         let transport = self.transport(fence)?.into();
-        Ok(ApiClient { env, transport, rate_limiter, meter, warnings, responsiveness: None, admits: None })
+        Ok(ApiClient {
+            env,
+            transport,
+            rate_limiter,
+            meter,
+            warnings,
+            overlay,
+            responsiveness: None,
+            admits: None,
+        })
     }
 
     pub(super) fn transport(&self, fence: Arc<Fence>) -> Result<Transport, String> {

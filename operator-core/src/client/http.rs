@@ -18,6 +18,7 @@ use tokio::time::timeout_at;
 use super::{
     api::{BodyChunks, Call, Failure, Patch, Request},
     encoding,
+    overlay::{Overlay, check_harmless},
     rate_limiter::RateLimiter,
     responsiveness::Responsiveness,
     transport::{NoCredential, Transport},
@@ -52,6 +53,8 @@ pub(crate) struct ApiClient {
     pub(crate) responsiveness: Option<Arc<Responsiveness>>,
     /// Asked before each request, if it is present. A request that it refuses waits until it is dropped.
     pub(crate) admits: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    /// Present during `plan`. The client then changes nothing in the cluster.
+    pub(crate) overlay: Option<Arc<Overlay>>,
 }
 
 impl ApiClient {
@@ -75,6 +78,9 @@ impl ApiClient {
         request: http::Result<http::Request<Body>>,
     ) -> Result<Response<Body>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
+        if self.overlay.is_some() {
+            check_harmless(&request)?;
+        }
         let reply = self.send_and_record(request).await.map_err(|error| transport_failure(&error))?;
         if reply.status().is_success() {
             return Ok(reply);
@@ -142,6 +148,17 @@ impl ApiClient {
     /// Sends `request` once, and returns the body of the reply. `timeout` is also sent to the server as a query
     /// parameter.
     pub(crate) async fn send(&self, request: &Request, timeout: Duration) -> Result<String, Failure> {
+        match &self.overlay {
+            Some(overlay) => Box::pin(overlay.send(self, request, timeout)).await,
+            None => self.send_to_server(request, timeout).await,
+        }
+    }
+
+    pub(super) async fn send_to_server(
+        &self,
+        request: &Request,
+        timeout: Duration,
+    ) -> Result<String, Failure> {
         self.exchange(http_request(request, timeout)?, timeout).await
     }
 
@@ -183,6 +200,12 @@ fn http_request(
                 (Method::PATCH, JSON_PATCH, Some(encoding::for_json_patch(operations)))
             }
         },
+        // The server ignores the query of a deletion that has a body.
+        Call::Delete(body) if *is_dry_run => {
+            let mut body = body.clone();
+            body["dryRun"] = serde_json::json!(["All"]);
+            (Method::DELETE, JSON, Some(body.to_string()))
+        }
         Call::Delete(body) => (Method::DELETE, JSON, Some(body.to_string())),
     };
     let collection = collection_path(kind, key.namespace())?;
@@ -263,7 +286,7 @@ pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     }
 }
 
-fn no_details() -> StatusDetails {
+pub(super) fn no_details() -> StatusDetails {
     let (name, group, kind, uid, causes) = Default::default();
     StatusDetails { name, group, kind, uid, causes, retry_after_seconds: 0 }
 }

@@ -5,6 +5,8 @@
 //! - [`http`](self::http) sends single requests, [`watch`] opens watches, and [`discovery`] asks what the server
 //!   serves.
 //! - [`rate_limiter`] delays requests. [`credential`] and [`transport`] renew credentials.
+//! - [`listing`] reads all the pages of a list.
+//! - [`overlay`] turns the writes of `plan` into dry runs.
 //! - [`responsiveness`] tells whether a member cluster is slow.
 //! - [`refusal`] removes object data from error messages, and [`warnings`] logs `Warning` headers.
 //!
@@ -19,6 +21,8 @@ pub(crate) mod discovery;
 pub(crate) mod encoding;
 pub(crate) mod http;
 pub(crate) mod kubeconfig;
+mod listing;
+pub(crate) mod overlay;
 pub(crate) mod rate_limiter;
 pub(crate) mod refusal;
 pub(crate) mod responsiveness;

@@ -23,7 +23,7 @@ impl LiveCx {
     /// Makes a call to a system outside Kubernetes, such as a cloud's API. `name` says what the call does, as in
     /// `put record`, and comes before the message of its error.
     ///
-    /// The call is not started if this replica may no longer hold the lock. It shows on the status page, and tests can
+    /// The call is not started during `plan`, or if this replica may no longer hold the lock. It shows on the status page, and tests can
     /// inject faults into it. Pass a future that has not begun its work, as one from an `async fn` has not.
     ///
     /// ```
@@ -41,6 +41,9 @@ impl LiveCx {
     ) -> Result<T> {
         let name = name.to_string();
         let wrapped = async {
+            if let Some(overlay) = &self.api().overlay {
+                return Err(overlay.withhold(format_args!("make the outside call `{name}`")).into());
+            }
             let ticket = self.tell_test(&name, None).await?;
             if !self.holds_lock() {
                 return Err(ClusterError::new(ErrorKind::Cancelled, "this replica's term is over").into());

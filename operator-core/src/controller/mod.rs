@@ -57,6 +57,13 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// Whether it runs in each member cluster, with a state for each, and not in the operator's own cluster.
     const EACH_MEMBER: bool = false;
 
+    /// Whether `plan` may run its hooks, because they change nothing except through their handles and
+    /// [`LiveCx::outside`].
+    const PLANNABLE: bool = false;
+
+    /// The version of the crate that defines it, which is the default for [`Operator::version`](crate::Operator::version).
+    const VERSION: Option<&'static str> = None;
+
     /// Whether its state spans namespaces, so that it must see them all.
     const SPANS_NAMESPACES: bool = false;
 

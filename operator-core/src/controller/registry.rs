@@ -421,8 +421,9 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
     registry.fields.need_rights_to_owners();
 
     // A controller that has only webhooks gives no reason to hold an election.
-    let every_replica = C::EVERY_REPLICA
-        || (!registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook));
+    let has_only_webhooks =
+        !registry.summary.is_empty() && registry.summary.iter().all(HookSummary::is_webhook);
+    let every_replica = C::EVERY_REPLICA || has_only_webhooks;
     if C::EACH_MEMBER {
         registry.fields.declarations.swap_clusters();
     }
@@ -434,6 +435,7 @@ pub(crate) fn specs_of<C: Controller + Hooks>(declarations: &mut Declarations) -
         name: C::NAME,
         every_replica,
         sharded: C::SHARDED,
+        plannable: C::PLANNABLE || has_only_webhooks,
         has_init,
         read_whole: registry.fields.read_whole,
         spans_namespaces: C::SPANS_NAMESPACES,

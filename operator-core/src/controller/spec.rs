@@ -30,6 +30,7 @@ pub(crate) struct ControllerSpec {
     pub(crate) name: &'static str,
     pub(crate) every_replica: bool,
     pub(crate) sharded: bool,
+    pub(crate) plannable: bool,
     /// Whether the controller has an `#[on_init]`, whose work may rest on which namespaces are served.
     pub(crate) has_init: bool,
     pub(crate) spans_namespaces: bool,

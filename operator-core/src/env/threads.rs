@@ -105,9 +105,9 @@ pub(crate) fn spawn_plain(
 }
 
 /// Runs `work` to completion on a separate thread, because the caller may already be inside a tokio runtime.
-pub(crate) fn block_on<F: Future<Output = Result<(), String>>>(
+pub(crate) fn block_on<T: Send, F: Future<Output = Result<T, String>>>(
     work: impl FnOnce() -> F + Send,
-) -> Result<(), String> {
+) -> Result<T, String> {
     let run = || Runtime::single_threaded("command")?.block_on(work());
     std::thread::scope(|scope| scope.spawn(run).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -58,6 +58,7 @@ impl Recorder {
         let (salt, mut has_warned) = (self.env.random().u64(..), false);
         loop {
             let series = match self.next() {
+                Ok(_) if api.overlay.is_some() => continue,
                 Ok(series) => series,
                 Err(None) => {
                     self.has_events.notified().await;

@@ -1,4 +1,4 @@
-//! Reports the state of a running operator, and controls its queues, for tests.
+//! Reports the state of a running operator, and controls its queues, for tests and for `plan`.
 
 use std::{
     any::TypeId,
@@ -17,7 +17,7 @@ use crate::{
     handle::group_key::GroupKey,
     observe::{ProcessView, problems},
     operator::Operator,
-    queue::{Gate, Pass},
+    queue::{Gate, Pass, hook_queue::paused_note},
     runtime::{ControllerDriver, ControllerPhase},
     telemetry::RunObserver,
     term::{ActiveTerms, Term, TermRole},
@@ -121,6 +121,10 @@ impl Inspector {
     /// Attaches to `operator`. `observer` is told of every run.
     pub fn new(operator: &mut Operator, observer: Arc<dyn RunObserver>) -> Self {
         operator.test_setup.observer = Some(observer);
+        Self::of(operator)
+    }
+
+    pub(crate) fn of(operator: &Operator) -> Self {
         Self {
             view: operator.test_setup.view.clone(),
             active_terms: operator.declarations.active_terms.clone(),
@@ -192,6 +196,53 @@ impl Inspector {
         body: Vec<u8>,
     ) -> Option<futures::future::BoxFuture<'static, Result<serde_json::Value, String>>> {
         Some(self.view.get()?.webhooks.as_ref()?.in_memory.get()?(path, body))
+    }
+
+    /// How many keys are running or due.
+    pub(crate) fn backlog(&self) -> usize {
+        let of_driver = |driver: &Arc<ControllerDriver>| {
+            driver.term().queues().schedule(|scheduler| {
+                let loads =
+                    driver.queues.iter().filter_map(|(id, _)| Some(scheduler.queue(*id)?.keys.load()));
+                loads.map(|load| load.running + load.due).sum::<usize>()
+            })
+        };
+        self.serving().iter().map(of_driver).sum()
+    }
+
+    /// Whether an init hook, a watch or a member is failing.
+    pub(crate) fn is_hindered(&self) -> bool {
+        self.view.get().is_some_and(|view| {
+            !view.health.init_failures.lock().is_empty()
+                || view.caches.held_informers().iter().any(|informer| {
+                    informer.origin != Origin::Internal && informer.state.borrow().last_error.is_some()
+                })
+                || view.members().iter().any(|member| member.reason.is_some())
+        })
+    }
+
+    /// One line for each of the replica's problems, and for each key that fails, waits or has yet to be retried.
+    pub(crate) fn unfinished(&self) -> Vec<String> {
+        let Some(view) = self.view.get() else { return Vec::new() };
+        let mut lines = Vec::from_iter(problems::of(view));
+        for (driver, (id, plan)) in
+            self.serving().iter().flat_map(|it| it.queues.iter().map(move |queue| (it, queue)))
+        {
+            driver.term().queues().schedule(|scheduler| {
+                let Some(queue) = scheduler.queue(*id) else { return };
+                let mut reasons = BTreeMap::new();
+                reasons.extend(
+                    queue.keys.retries().map(|(key, _)| (key.clone(), "it keeps losing races".into())),
+                );
+                let waits = queue.waits.iter().filter(|(_, wait)| ***wait != *paused_note());
+                reasons.extend(waits.map(|(key, wait)| (key.clone(), format!("any later step is {wait}"))));
+                reasons.extend(queue.errors.iter().map(|(key, error)| (key.clone(), error.to_string())));
+                let line =
+                    |(key, reason)| format!("{}, {}: {reason}", driver.spec.name, driver.title(plan, key));
+                lines.extend(reasons.iter().map(line));
+            });
+        }
+        lines
     }
 
     /// Runs at once every key that waits for a retry.

@@ -34,7 +34,10 @@ pub use crate::{
     },
     context::outside::{OUTSIDE_PATH, OUTSIDE_REFUSAL},
     election::settings::MEMBER_OF,
-    install::schema::crd_of,
+    install::{
+        compatibility::{UnsafeChange, unsafe_changes},
+        schema::crd_of,
+    },
     manifest::{Document, parse as parse_manifest},
     member::source::{CLUSTER_API_LABEL, MEMBER_LABEL},
     telemetry::{
@@ -49,6 +52,12 @@ pub use crate::{
     env::machine::{Machine, TaskSlot, spawn_on_machine},
     types::hash::IS_SIMULATING,
 };
+
+/// The innermost values of an object, by the paths that `plan` prints for them.
+pub fn values_by_path(object: &Value) -> std::collections::BTreeMap<String, Value> {
+    let fields = crate::diff::versions::changed_fields(None, Some(object)).into_iter();
+    fields.map(|field| (field.path.to_string(), field.new.cloned().unwrap_or_default())).collect()
+}
 
 /// As [`Operator::run`], with the hooks on a runtime of their own as in [`Operator::main`].
 pub async fn run(

@@ -3,11 +3,14 @@
 //!
 //! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`] and the CRDs make an installation.
 //! [`schema`] and [`variants`] make a CRD's schema match its Rust type. The [`summary`] says what each controller does.
+//! [`compatibility`] compares two releases of a CRD, and [`validation`] checks a stored object against the newer one.
 
+pub(crate) mod compatibility;
 pub(crate) mod rights;
 pub(crate) mod roles;
 pub(crate) mod schema;
 pub(crate) mod summary;
+pub(crate) mod validation;
 pub(crate) mod variants;
 pub(crate) mod webhooks;
 pub(crate) mod workload;

@@ -139,6 +139,9 @@ impl Collector for Gauges {
         let help = "Always 1. It says which operator this is.";
         let operator = [(summary.name.clone(), true)].into();
         encode(&mut encoder, &[("operator_info", help, flag)], &["operator"], &operator)?;
+        let help = "Always 1. It says which version of the operator this is.";
+        let version = [(self.0.version.clone(), true)].into();
+        encode(&mut encoder, &[("operator_build_info", help, flag)], &["version"], &version)?;
         let help = "1 while this replica holds the lock.";
         let leads = health.election.get().is_some_and(|election| election.leads());
         let locks = summary.lock.iter().map(|lock| (lock.clone(), leads)).collect();

@@ -49,6 +49,7 @@ pub(crate) struct ObserveSettings {
 /// The state of the process that the metrics, the probes, the status page and the test tools read.
 pub(crate) struct ProcessView {
     pub(crate) summary: Summary,
+    pub(crate) version: String,
     pub(crate) specs: Vec<Arc<ControllerSpec>>,
     pub(crate) env: Env,
     pub(crate) health: Arc<Health>,

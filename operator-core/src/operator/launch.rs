@@ -44,6 +44,7 @@ impl Operator {
     /// rather than a client, because the election and each term need clients of their own.
     pub async fn run(self, config: kube::Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
         let connector = Connector::new(Env::system(), config, &self.name);
+        let _warnings = self.warn_of_older_crds(&connector);
         self.run_hooks_on(Handle::current(), connector, shutdown).await
     }
 
@@ -81,7 +82,8 @@ impl Operator {
         let may_have_a_deployed_copy = self.contested_lock().is_some_and(|lock| lock.namespace.is_none())
             && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
         self.divide_caches();
-        let is_sharded = self.is_sharded();
+        let (is_sharded, restart_limit) = (self.is_sharded(), self.restart_limit());
+        let operator_version = self.version_text().to_owned();
         let (members, _member_source) = self.start_members(&connector.env).unzip();
         let Self { name, mut declarations, specs, mut candidacy, .. } = self;
         declarations.needs.iter().filter_map(Need::kind).for_each(|kind| declarations.catalog.note_use(kind));
@@ -101,6 +103,7 @@ impl Operator {
             managers: specs.iter().map(|spec| spec.manager(&name)).collect(),
             own_crds: self.crds.into_iter().filter_map(|crd| crd.metadata.name).collect(),
             is_sharded,
+            restart_limit,
             hook_runtime,
             member: None,
         });
@@ -121,6 +124,7 @@ impl Operator {
         let view = inspected_view.get_or_init(|| {
             Arc::new(ProcessView {
                 summary,
+                version: operator_version,
                 specs: specs.clone(),
                 env: env.clone(),
                 health: health.clone(),
@@ -150,8 +154,11 @@ impl Operator {
             );
             tasks.extend(shutdown.run_until_cancelled(joined).await.transpose()?.flatten());
         }
-        let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
-        tasks.push(env.spawn_supervised("checks the rights", audit));
+        // A plan may run with a person's credentials, which need not have all the operator's rights.
+        if connector.overlay.is_none() {
+            let audit = audit::keep_checking(api, rights, connector.meter.clone(), health.clone(), remedy);
+            tasks.push(env.spawn_supervised("checks the rights", audit));
+        }
         tasks.push(cluster.start_reflectors(informers)?);
         if let Some(selected) = cluster.caches.selected_namespaces() {
             let follow = namespaces::follow(cluster.caches.clone(), selected.clone(), connector.client()?);

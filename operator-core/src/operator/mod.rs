@@ -1,11 +1,12 @@
 //! The [`Operator`] builder. [`members`], [`observing`] and [`webhooks`] hold more of its settings, and [`scaling`] has
-//! those that divide its work. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
+//! those that divide its work. [`upgrades`] has its version and the pace of its restarts. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
 
 pub(crate) mod launch;
 mod members;
 mod observing;
 mod requirements;
 mod scaling;
+mod upgrades;
 mod webhooks;
 
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -27,7 +28,7 @@ use crate::{
 };
 
 pub use self::launch::RunError;
-pub(crate) use self::scaling::SHARDS_RULE;
+pub(crate) use self::{scaling::SHARDS_RULE, upgrades::lack_of_installed};
 
 /// A set of controllers that run in one process, under one lock.
 ///
@@ -49,6 +50,9 @@ pub(crate) use self::scaling::SHARDS_RULE;
 #[must_use = "an operator does nothing until `main` or `run` is called"]
 pub struct Operator {
     pub(crate) name: String,
+    pub(crate) version: Option<String>,
+    /// How many workloads may restart at once while their owners are unchanged. 0 means no limit.
+    pub(crate) max_concurrent_restarts: usize,
     pub(crate) declarations: Declarations,
     pub(crate) specs: Vec<Arc<ControllerSpec>>,
     pub(crate) crds: Vec<CustomResourceDefinition>,
@@ -72,6 +76,8 @@ impl Operator {
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
         Self {
+            version: None,
+            max_concurrent_restarts: 0,
             declarations: Declarations::default(),
             specs: Vec::new(),
             crds: Vec::new(),
@@ -128,6 +134,7 @@ impl Operator {
             );
             self.declarations.problems.push(problem);
         }
+        self.version = self.version.or(C::VERSION.map(str::to_owned));
         self.specs.extend(specs_of::<C>(&mut self.declarations).into_iter().map(Arc::new));
         self
     }
@@ -220,7 +227,11 @@ impl Operator {
             problems.push("the operator has no controller. Add one with `Operator::controller`".into());
         }
         problems.extend(
-            self.namespace_problems().into_iter().chain(self.shard_problem()).chain(self.member_problems()),
+            self.namespace_problems()
+                .into_iter()
+                .chain(self.shard_problem())
+                .chain(self.member_problems())
+                .chain(self.pacing_problem()),
         );
         if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }

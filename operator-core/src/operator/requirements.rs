@@ -54,6 +54,7 @@ impl Operator {
             self.declarations.needs.clone(),
             for_certificates,
             self.scaling_needs(),
+            self.pacing_needs(),
             Vec::from_iter(self.member_source_need()),
         ]
         .concat();

@@ -88,6 +88,11 @@ impl ActiveRun {
         self.rerun_after = shorter(self.rerun_after, Some(delay));
     }
 
+    /// Cancels the run's request to run again, and returns its delay.
+    pub(crate) fn take_timer(&mut self) -> Option<Duration> {
+        self.rerun_after.take()
+    }
+
     /// Notes that the run has left out a write, which the key's next run is to send after `delay`.
     pub(crate) fn postpone(&mut self, delay: Duration) {
         self.postponed_for = shorter(self.postponed_for, Some(delay));

@@ -12,6 +12,7 @@ use crate::{
     queue::{Outcome, QueueKey, RunId, WorkItem},
     telemetry::{ControllerMeters, RunEvent, RunResult, Trace, TraceLines},
     term::ControllerCx,
+    types::Cause,
 };
 
 /// A key that has been taken from its queue. Dropping the guard returns the key, even if the run is aborted.
@@ -67,7 +68,27 @@ impl RunGuard {
             reason: Default::default(),
             is_provisional: Default::default(),
         };
-        self.outcome = reconciliation.perform().instrument(span).await;
+        let outcome = reconciliation.perform().instrument(span).await;
+        self.outcome = if term.api().overlay.is_some() { in_a_plan(cx, item, outcome) } else { outcome };
+    }
+}
+
+/// Makes sure that a plan ends: a failing key is tried only twice, and a run that a timer has started sets no timer.
+fn in_a_plan(cx: &Cx, item: &WorkItem, outcome: Outcome) -> Outcome {
+    let is_timed = matches!(item.cause, Cause::Timer);
+    let had_timer = is_timed && cx.with_run(|run| run.take_timer()).flatten().is_some();
+    match outcome {
+        Outcome::Retry { error, is_quiet: false, .. } if item.attempt > 1 => {
+            Outcome::Stalled { error, every: None }
+        }
+        _ if !is_timed => outcome,
+        Outcome::Done { .. } if had_timer && !cx.trace().steps.lock().wrote.lines.is_empty() => {
+            Outcome::Waiting { message: "waiting for its timer".into(), every: None }
+        }
+        Outcome::Done { .. } => Outcome::Done { every: None },
+        Outcome::Finalizing { .. } => Outcome::Finalizing { every: None },
+        Outcome::Waiting { message, .. } => Outcome::Waiting { message, every: None },
+        outcome => outcome,
     }
 }
 

@@ -5,7 +5,7 @@
 //! connects the term to the caches. [`active`] lets code outside any term reach the running terms.
 //!
 //! [`writes`] tracks the writes that could still land. [`write_memory`] has what the term has learned from its writes,
-//! including the [`fights`] with other writers.
+//! including the [`fights`] with other writers. All terms share what is known of paced [`restarts`].
 //!
 //! A term at home can have [`members`], each with terms of its own. Its runs take [`turns`] to wait for a slow member.
 
@@ -16,6 +16,7 @@ pub(crate) mod fights;
 mod keys;
 pub(crate) mod members;
 pub(crate) mod queues;
+pub(crate) mod restarts;
 pub(crate) mod turns;
 pub(crate) mod write_memory;
 pub(crate) mod writes;
@@ -62,6 +63,7 @@ pub(crate) struct Replica {
     pub(crate) own_crds: Vec<String>,
     /// Whether `--shards` is above 1.
     pub(crate) is_sharded: bool,
+    pub(crate) restart_limit: Option<Arc<restarts::RestartLimit>>,
     /// The runtime on which hooks run. In `Operator::main` the supervisor has another runtime, so that no hook can
     /// block the supervisor.
     pub(crate) hook_runtime: Handle,
@@ -124,6 +126,7 @@ impl Replica {
             managers: self.managers.clone(),
             own_crds: self.own_crds.clone(),
             is_sharded: self.is_sharded,
+            restart_limit: None,
             hook_runtime: self.hook_runtime.clone(),
             member: Some(site),
         }

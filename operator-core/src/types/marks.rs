@@ -28,6 +28,10 @@ pub(crate) const FIELD: &str = "operator-core/field";
 /// The annotation that names the field whose `apply_only` has listed a child.
 pub(crate) const LISTED_BY: &str = "operator-core/listed-by";
 
+/// The annotation of a workload whose restarts are paced. It describes the owner at the last apply as `SPEC/METADATA`:
+/// its generation, or a hash of its content if it has none, and a hash of its labels and annotations.
+pub(crate) const OWNER_REVISION: &str = "operator-core/owner-revision";
+
 /// The annotation of a child that is never pruned. Its value is `false`.
 pub(crate) const PRUNE: &str = "operator-core/prune";
 

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The prefix of the annotations that hold fingerprints. Each field manager has its own annotation.
-pub(super) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
+pub(crate) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
 
 /// For this long after an init hook or a task starts, its writes are treated like those of a key's first pass.
 const START_OF_A_TASK: Duration = Duration::from_mins(1);

@@ -24,6 +24,7 @@ pub(crate) mod target;
 
 pub(crate) use self::{
     apply::Apply,
+    at_rest::FINGERPRINT_PREFIX,
     children::{ApplyMethod, Child, Owner},
     raw::RawAccess,
     status::{SharedList, StatusWrite},

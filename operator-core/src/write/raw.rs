@@ -54,6 +54,10 @@ impl RawAccess {
             ClusterError::cannot(ErrorKind::Forbidden, action, reason)
         })?;
         let api = cx.api();
+        if let Some(overlay) = api.overlay.as_ref().filter(|_| !info.verb.is_read()) {
+            let message = overlay.withhold(format_args!("{} {} through `Raw`", info.verb, self.title(&info)));
+            return Err(ClusterError::new(ErrorKind::Forbidden, message).into());
+        }
         api.throttle().await;
         match info.stores_nothing {
             true => cx.note(|| RunEvent::Read(format!("{} live", self.title(&info)))),

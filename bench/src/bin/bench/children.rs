@@ -1,6 +1,6 @@
 //! What an operator costs while its owners wait for their children, and while a large set stays the same.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
@@ -18,6 +18,7 @@ use crate::{
     report::{Column, Measure, Report, Target},
     stage,
     subject::{Subject, program, sum},
+    upgrades,
 };
 
 const fn measure_of(name: &'static str, unit: &'static str, target: Target) -> Measure {
@@ -38,14 +39,14 @@ const IDLE: Duration = Duration::from_secs(20);
 const RUNS: usize = 20;
 
 pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
-    for (measure, sample) in [waiting(settings).await?, unchanged_set(settings).await?].concat() {
+    for (measure, sample) in [waiting(settings, report).await?, unchanged_set(settings).await?].concat() {
         report.add(measure, Column::Framework, sample);
     }
     Ok(())
 }
 
 /// No StatefulSet controller runs, so each Database of the example waits for its StatefulSet.
-async fn waiting(settings: &Settings) -> Result<Vec<(Measure, f64)>> {
+async fn waiting(settings: &Settings, report: &mut Report) -> Result<Vec<(Measure, f64)>> {
     let count = settings.objects(5000);
     eprintln!("making {count} Databases");
     let cluster = stage::setup(settings).crds_of(Binary::new(program("database")?)).start().await?;
@@ -58,7 +59,11 @@ async fn waiting(settings: &Settings) -> Result<Vec<(Measure, f64)>> {
     let all_wait = |metrics: &str| sum(metrics, &["operator_waiting_keys"]) == count;
     drop(at_rest(&cluster, "database", all_wait).await?);
 
-    let subject = at_rest(&cluster, "database", all_wait).await?;
+    let began = Instant::now();
+    let subject = Subject::example(&cluster, "database", &["--leader-elect=false"])?;
+    subject.until("its first pass", || subject.page("/metrics").filter(|metrics| all_wait(metrics))).await?;
+    upgrades::measure_plan(&cluster, began.elapsed(), count, report).await?;
+    subject.rest().await?;
     let (restart_cpu, before) = (subject.cpu()?, subject.metrics()?);
     subject.rest().await?;
     let cpu_before = subject.cpu()?;

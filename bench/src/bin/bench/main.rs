@@ -2,7 +2,7 @@
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
 //! as a separate process. [`comparison`], [`scaling`], [`shards`], [`members`], [`children`],
-//! [`reactions`], [`simulation`] and
+//! [`reactions`], [`upgrades`], [`simulation`] and
 //! [`builds`] add their figures to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
@@ -19,6 +19,7 @@ mod simulation;
 mod stage;
 mod subject;
 mod tap;
+mod upgrades;
 
 use std::{fs, path::PathBuf};
 
@@ -77,8 +78,10 @@ enum Part {
     HungMember,
     /// From 10 to 100 member clusters
     Members,
-    /// Owners that wait, and a set that has not changed
+    /// Owners that wait, `plan` over them, and a set that has not changed
     Children,
+    /// `migrate`, from 1,000 to 10,000 objects
+    Migration,
     /// A CRD's install, and the status page
     Reactions,
     /// A simulation beside a sweep
@@ -130,6 +133,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Children) {
             children::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Migration) {
+            upgrades::measure_migration(&settings, &mut report).await?;
         }
         if settings.wants(Part::Reactions) {
             reactions::measure(&settings, &mut report).await?;

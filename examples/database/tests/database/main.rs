@@ -3,7 +3,10 @@
 mod cluster;
 mod faults;
 mod harness;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
 mod postgres;
+mod upgrade;
 
 use database::api::{Database, DatabaseSpec};
 use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::apis::meta::v1::Condition};

@@ -3,6 +3,9 @@
 mod cluster;
 mod commands;
 mod faults;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
+mod upgrade;
 
 use fleet::api::Broadcast;
 use serde_json::{Value, json};

@@ -4,3 +4,6 @@ mod cluster;
 mod faults;
 mod fruit;
 mod harness;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
+mod upgrade;

@@ -3,6 +3,9 @@
 mod cluster;
 mod faults;
 mod harness;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
+mod upgrade;
 
 use password::api::v1::{Password, PasswordSpec, Rotation};
 

@@ -3,6 +3,9 @@
 mod cluster;
 mod faults;
 mod harness;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
+mod upgrade;
 
 use std::net::Ipv4Addr;
 

@@ -3,6 +3,9 @@
 mod cluster;
 mod faults;
 mod harness;
+#[path = "../../../plan_check.rs"]
+mod plan_check;
+mod upgrade;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use webapp::api::{WebApp, WebAppSpec};

@@ -123,6 +123,8 @@ impl Uninstall<'_> {
         let selectors = Selectors::parse(&format!("app.kubernetes.io/managed-by={name}"), &secret)?;
         let secrets = Source { kind: KindInfo::of::<Secret>(), selectors, metadata_only };
         rest.extend(self.objects.list(secrets, Some(namespace)).await?);
+        let restarts = Source::named(KindInfo::of::<Lease>(), &self.operator.restarts_lease());
+        rest.extend(self.objects.list(restarts, Some(namespace)).await.unwrap_or_default());
         // Keep a Lease that is still held, because its holder would not notice the deletion.
         let members = self
             .objects

@@ -9,7 +9,6 @@ use crate::{
     types::{KindInfo, ObjectKey, Selectors, Source},
 };
 
-const PAGE: u32 = 500;
 const POLLING: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 20;
 
@@ -69,33 +68,18 @@ impl ObjectClient {
         source: Source,
         namespace: Option<&str>,
     ) -> Result<Vec<FoundObject>, String> {
-        let (source, mut objects, mut after) = (Arc::new(source), Vec::new(), None);
-        loop {
-            let request = Request::list(&source, namespace, PAGE, after);
-            let mut page: Value = match self.api.send(&request, READ_TIMEOUT).await {
-                Err(failure) if failure.code() == Some(404) => return Ok(objects),
-                Err(failure) => {
-                    return Err(failure
-                        .to_error(format_args!("list {}", source.kind), &source.kind)
-                        .to_string());
-                }
-                Ok(page) => {
-                    page.parse().map_err(|_| format!("cannot list {}: the reply is no JSON", source.kind))?
-                }
-            };
-            for json in page["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-                let [namespace, name] = ["namespace", "name"].map(|field| json["metadata"][field].as_str());
-                objects.push(FoundObject {
-                    kind: source.kind.clone(),
-                    key: ObjectKey::new(namespace, name.unwrap_or_default()),
-                    json,
-                });
+        let (kind, mut objects) = (source.kind.clone(), Vec::new());
+        let add = |json: &str| {
+            let json: Value = json.parse().unwrap_or_default();
+            let [namespace, name] = ["namespace", "name"].map(|field| json["metadata"][field].as_str());
+            let key = ObjectKey::new(namespace, name.unwrap_or_default());
+            objects.push(FoundObject { kind: kind.clone(), key, json });
+        };
+        match self.api.list_each(source, namespace, add).await {
+            Err(failure) if failure.code() != Some(404) => {
+                Err(failure.to_error(format_args!("list {kind}"), &kind).to_string())
             }
-            after =
-                page["metadata"]["continue"].as_str().filter(|token| !token.is_empty()).map(str::to_owned);
-            if after.is_none() {
-                return Ok(objects);
-            }
+            _ => Ok(objects),
         }
     }
 

@@ -56,7 +56,8 @@ impl MemberConnection {
         let (cluster, (connector, followed)) = (Arc::new(cluster), watch::channel(connector.clone()));
         let span = tracing::error_span!("member", cluster = &*cluster.name());
         let limiter = RateLimiter::new(home.env().now(), setup.rate_limit.0, setup.rate_limit.1);
-        let (caches, following) = (home.caches(), Connector::following(followed).limited_by(limiter));
+        let (caches, mut following) = (home.caches(), Connector::following(followed).limited_by(limiter));
+        following.overlay = home.api().overlay.as_ref().map(|overlay| overlay.of_member(cluster.name()));
         let (reached, informers) =
             Cluster::new(following, &caches.operator, setup.catalog.clone(), caches.namespaces.clone());
         let reflectors = span.in_scope(|| reached.start_reflectors(informers))?;

@@ -2,9 +2,11 @@
 //!
 //! An ordinary apply takes one request, or none. Some need more: a [`takeover`] of fields beforehand, a [`repair`] if
 //! the server refuses the apply, and a patch of our [`annotations`] afterwards if the server has rewritten fields. If
-//! the apply still fails, [`refusal`] explains why.
+//! the apply still fails, [`refusal`] explains why. An apply that restarts a workload can be held back by
+//! [`pacing`].
 
 mod annotations;
+mod pacing;
 mod refusal;
 mod repair;
 mod takeover;
@@ -35,6 +37,7 @@ use crate::{
 
 pub(crate) use self::{
     annotations::{ChildAnnotation, annotation_path},
+    pacing::Pacing,
     refusal::Refusal,
 };
 
@@ -62,6 +65,8 @@ pub(crate) struct Apply<'a> {
     pub(super) owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
     pub(super) records_desired: bool,
+    /// Present for a workload whose restarts are paced.
+    pub(super) pacing: Option<Pacing<'a>>,
     /// Whether the handle has the right to create objects.
     may_create: bool,
 }
@@ -76,6 +81,7 @@ struct Comparison {
 /// How far the tries of one apply have come.
 #[derive(Default)]
 struct Progress {
+    has_claimed_restart: bool,
     has_taken_over: bool,
     /// The fields that are sent as they are stored. They are looked for after the first refusal.
     kept_as_stored: Option<Vec<Difference>>,
@@ -108,6 +114,7 @@ impl<'a> Apply<'a> {
             marks: Vec::new(),
             owner: None,
             records_desired: false,
+            pacing: None,
             may_create,
         }
     }
@@ -149,6 +156,12 @@ impl<'a> Apply<'a> {
             if !progress.has_repaired && target.postpones(&repeat).await {
                 return Ok(basis);
             }
+            if let Some((pacing, current)) = self.pacing.as_ref().zip(basis.as_ref())
+                && !progress.has_claimed_restart
+            {
+                progress.has_claimed_restart =
+                    Box::pin(self.claim_any_restart(pacing, current, &comparison)).await?;
+            }
             let mut body = self.annotated(&comparison);
             keep_as_stored(&mut body, progress.kept_as_stored.as_deref().unwrap_or_default());
             if let Some(current) =
@@ -167,6 +180,9 @@ impl<'a> Apply<'a> {
                         target.count_write(&repeat);
                     }
                     let reply = reply.record();
+                    if progress.has_taken_over {
+                        self.note_unplanned_removals(reply, differences);
+                    }
                     let rewrites = target.learn_from(&state, differences, reply, differences_of(reply));
                     return Ok(Some(self.with_fingerprint(reply.clone(), &rewrites).await));
                 }
@@ -332,6 +348,23 @@ impl<'a> Apply<'a> {
             }
         }
         Ok(progress.has_repaired)
+    }
+
+    /// In a plan, the dry run of an apply does not see the takeover before it, and so keeps the fields that a real apply
+    /// would remove.
+    fn note_unplanned_removals(&self, reply: &Record, differences: &[Difference]) {
+        let Target { cx, kind, key, .. } = &self.target;
+        let Some(overlay) = &cx.api().overlay else { return };
+        let planned = self.target.json_of(reply).unwrap_or_default();
+        for Difference { path, .. } in differences.iter().filter(|found| found.mismatch == Mismatch::Unwanted)
+        {
+            if path.get(&planned).is_some() {
+                let kind = &kind.kind;
+                overlay.withhold(format_args!(
+                    "show the removal of {path} from {kind} {key}, which another manager shares"
+                ));
+            }
+        }
     }
 
     /// Logs the fields that a repair has removed and records an Event, so that whoever set them can find out why they

@@ -27,7 +27,7 @@ pub(crate) use self::{
     ownership::{controller_among, controller_of},
 };
 use super::{
-    apply::{Apply, Precondition, Refusal},
+    apply::{Apply, ChildAnnotation, Pacing, Precondition, Refusal},
     target::Target,
 };
 use crate::{
@@ -35,6 +35,7 @@ use crate::{
     client::{BodyFields, body},
     context::{AnyCx, ChildField, LiveCx},
     events::ObjectRef,
+    term::restarts::paced_kind,
     types::{Cause, ClusterError, Digest, ErrorKind, Kind, KindInfo, ObjectKey, marks},
 };
 
@@ -128,7 +129,7 @@ impl<'a> Child<'a> {
         link::keep_retained(&target, &mut desired);
         let link = Link::of(&target.key, &desired, field.policy, owner);
         // A hook may have copied our marks from another child.
-        let copied = [marks::OWNER, marks::BELONGS_TO, marks::FIELD, marks::LISTED_BY];
+        let copied = [marks::OWNER, marks::BELONGS_TO, marks::FIELD, marks::LISTED_BY, marks::OWNER_REVISION];
         body::retain_annotations(&mut desired, |key| !copied.contains(&key));
         body::retain_labels(&mut desired, |key| {
             ![marks::OWNER_UID, marks::SET, marks::REMOTE].contains(&key)
@@ -147,7 +148,27 @@ impl<'a> Child<'a> {
         child.apply.marks = child.annotations();
         child.apply.records_desired =
             field.policy.recreates && !field.kind.holds_data() && method != ApplyMethod::CreateOnce;
+        child.pace_restarts();
         child
+    }
+
+    /// Makes the apply count against the operator's limit on restarts, if it has one and the child is a workload.
+    fn pace_restarts(&mut self) {
+        let (cx, kind) = (self.apply.target.cx, self.apply.target.kind);
+        let is_paced = || kind.group == "apps" && paced_kind(&kind.kind).is_some();
+        if let Some(limit) = &cx.term().replica().restart_limit
+            && self.method != ApplyMethod::CreateOnce
+            && is_paced()
+        {
+            let pacing = Pacing::new(limit, self.owner, self.field.policy.recreates);
+            let mark = ChildAnnotation {
+                key: marks::OWNER_REVISION,
+                value: pacing.revision.clone(),
+                is_urgent: true,
+            };
+            self.apply.marks.push(mark);
+            self.apply.pacing = Some(pacing);
+        }
     }
 
     /// Returns the child as the server has it, or `None` if its creation has to wait.
@@ -180,6 +201,9 @@ impl<'a> Child<'a> {
         };
         if !written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
             count(-1);
+        }
+        if let Some(pacing) = &self.apply.pacing {
+            Box::pin(self.apply.release_any_restart(pacing, &written)).await;
         }
         match &written {
             Ok(Some(child)) => {

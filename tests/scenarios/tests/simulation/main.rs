@@ -10,6 +10,7 @@ mod lost_lock;
 mod members;
 mod namespaces;
 mod operator;
+mod restarts;
 mod scaling;
 mod shards;
 
