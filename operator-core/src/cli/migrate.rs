@@ -12,9 +12,7 @@ use serde_json::{Value, json};
 
 use super::{check::cannot, connect, flags::StandardFlags, print, progress::ProgressLine};
 use crate::{
-    client::{
-        ApiClient, Call, Failure, Patch, READ_TIMEOUT, RateLimiter, Request, discovery::retry_on_overload,
-    },
+    client::{ApiClient, Call, Failure, Patch, RateLimiter, Request},
     diff::ownership::{entries_of, other_versions, translated},
     install::compatibility::items,
     operator::Operator,
@@ -211,7 +209,7 @@ impl Migration<'_> {
     async fn send(&self, call: Call, kind: &Arc<KindInfo>, key: &ObjectKey) -> Result<String, Failure> {
         let request = Request::new(call, kind, key);
         self.api.throttle().await;
-        retry_on_overload(|| self.api.send(&request, READ_TIMEOUT)).await
+        self.api.send_until_admitted(&request).await
     }
 }
 

@@ -1,6 +1,6 @@
 //! The command line of an operator's binary. [`Operator::main`] parses the [`flags`], and either runs one of the
-//! [`subcommands`], such as [`check`], [`plan`], [`migrate`] or [`uninstall`], or sets up [`logging`] and [`signals`] and runs the operator. A
-//! program's own flag takes precedence over one of the [`later_flags`].
+//! [`subcommands`], such as [`check`], [`plan`], [`migrate`] or [`uninstall`], or sets up [`logging`] and [`signals`]
+//! and runs the operator. A program's own flag takes precedence over one of the [`later_flags`].
 
 mod check;
 mod check_crds;

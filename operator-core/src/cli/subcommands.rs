@@ -64,7 +64,8 @@ pub(super) enum CliCommand {
         #[arg(long, default_value = "text")]
         format: Format,
     },
-    /// Ask a cluster whether the CRDs and every needed right are there, and whether these CRDs can safely replace its own
+    /// Ask a cluster whether the CRDs and every needed right are there, and whether these CRDs can safely replace its
+    /// own
     Check {
         /// Check the rights of a ServiceAccount in --namespace, and not your own [default: the one that `rbac` prints]
         #[arg(long, value_name = "NAME", num_args = 0..=1)]

@@ -23,8 +23,9 @@ impl LiveCx {
     /// Makes a call to a system outside Kubernetes, such as a cloud's API. `name` says what the call does, as in
     /// `put record`, and comes before the message of its error.
     ///
-    /// The call is not started during `plan`, or if this replica may no longer hold the lock. It shows on the status page, and tests can
-    /// inject faults into it. Pass a future that has not begun its work, as one from an `async fn` has not.
+    /// The call is not started during `plan`, or if this replica may no longer hold the lock. It shows on the status
+    /// page, and tests can inject faults into it. Pass a future that has not begun its work, as one from an `async fn`
+    /// has not.
     ///
     /// ```
     /// use operator_core::prelude::*;

@@ -61,7 +61,8 @@ pub trait Controller: Sized + Send + Sync + 'static {
     /// [`LiveCx::outside`].
     const PLANNABLE: bool = false;
 
-    /// The version of the crate that defines it, which is the default for [`Operator::version`](crate::Operator::version).
+    /// The version of the crate that defines it, which is the default for
+    /// [`Operator::version`](crate::Operator::version).
     const VERSION: Option<&'static str> = None;
 
     /// Whether its state spans namespaces, so that it must see them all.

@@ -1,4 +1,5 @@
-//! Finds the changes between two releases of a CRD that can hurt the objects which are already stored, or their clients.
+//! Finds the changes between two releases of a CRD that can hurt the objects which are already stored, or their
+//! clients.
 
 use std::fmt;
 
@@ -44,8 +45,8 @@ impl fmt::Display for UnsafeChange {
     }
 }
 
-/// Returns what is unsafe about replacing the CRD `old` with `new`. If `old` has no status, each of its versions is taken
-/// to be in use.
+/// Returns what is unsafe about replacing the CRD `old` with `new`. If `old` has no status, each of its versions is
+/// taken to be in use.
 pub fn unsafe_changes(old: &Value, new: &Value) -> Vec<UnsafeChange> {
     let mut found = Vec::new();
     for (name, pointer) in [("scope", "/spec/scope"), ("kind", "/spec/names/kind")] {

@@ -1,5 +1,6 @@
 //! The [`Operator`] builder. [`members`], [`observing`] and [`webhooks`] hold more of its settings, and [`scaling`] has
-//! those that divide its work. [`upgrades`] has its version and the pace of its restarts. [`requirements`] derives what it needs from a cluster, and [`launch`] starts it.
+//! those that divide its work. [`upgrades`] has its version and the pace of its restarts. [`requirements`] derives what
+//! it needs from a cluster, and [`launch`] starts it.
 
 pub(crate) mod launch;
 mod members;

@@ -24,9 +24,9 @@ impl Operator {
         Self { version: Some(version.into()), ..self }
     }
 
-    /// Limits how many Deployments, StatefulSets and DaemonSets restart at once while their owners have not been edited,
-    /// as after an upgrade of the operator. The next one restarts when an earlier one is ready again. Until then, its
-    /// `apply` makes the hook wait. The default is 0, which means no limit.
+    /// Limits how many Deployments, StatefulSets and DaemonSets restart at once while their owners have not been
+    /// edited, as after an upgrade of the operator. The next one restarts when an earlier one is ready again. Until
+    /// then, its `apply` makes the hook wait. The default is 0, which means no limit.
     pub fn max_concurrent_restarts(self, max_concurrent_restarts: usize) -> Self {
         Self { max_concurrent_restarts, ..self }
     }

@@ -350,8 +350,8 @@ impl<'a> Apply<'a> {
         Ok(progress.has_repaired)
     }
 
-    /// In a plan, the dry run of an apply does not see the takeover before it, and so keeps the fields that a real apply
-    /// would remove.
+    /// In a plan, the dry run of an apply does not see the takeover before it, and so keeps the fields that a real
+    /// apply would remove.
     fn note_unplanned_removals(&self, reply: &Record, differences: &[Difference]) {
         let Target { cx, kind, key, .. } = &self.target;
         let Some(overlay) = &cx.api().overlay else { return };

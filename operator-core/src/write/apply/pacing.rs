@@ -145,8 +145,8 @@ impl Apply<'_> {
         )))
     }
 
-    /// Gives up the workload's claim if its restart is over or has been refused. If this fails, the claim is left for the
-    /// next workload that is to restart.
+    /// Gives up the workload's claim if its restart is over or has been refused. If this fails, the claim is left for
+    /// the next workload that is to restart.
     pub(crate) async fn release_any_restart(
         &self,
         pacing: &Pacing<'_>,
@@ -182,7 +182,8 @@ impl Apply<'_> {
         !result.is_ok_and(|result| template_hash(&result) == template_hash(current))
     }
 
-    /// Removes the claims that are over, and makes a new one if there is room. If there is none, returns what is in the way.
+    /// Removes the claims that are over, and makes a new one if there is room. If there is none, returns what is in the
+    /// way.
     async fn update_claims(
         &self,
         limit: &RestartLimit,
@@ -208,7 +209,7 @@ impl Apply<'_> {
             for claim in old.iter().filter(|claim| wanted.is_none() || !claim.is_for(kind, key)) {
                 let is_abandoned = limit.age_of(cx.env().now(), claim) >= ABANDONED_AFTER
                     || (matches!(own, OwnClaim::Withdraw) && claim.is_for(kind, key));
-                if let Some(reason) = self.why_unfinished(limit, claim, is_abandoned).await {
+                if let Some(reason) = self.why_unfinished(limit, claim, is_abandoned).await? {
                     obstacle.get_or_insert_with(|| format!("{} {}: {reason}", claim.kind, claim.key()));
                     claims.push(claim.clone());
                 }
@@ -247,24 +248,21 @@ impl Apply<'_> {
         limit: &RestartLimit,
         claim: &RestartClaim,
         is_abandoned: bool,
-    ) -> Option<String> {
+    ) -> Result<Option<String>, ClusterError> {
         let (cx, key) = (self.target.cx, claim.key());
         let Some(kind) = paced_kind(&claim.kind) else {
-            return Some("this version does not know that kind".into());
+            return Ok(Some("this version does not know that kind".into()));
         };
         for store in cx.term().caches().stores_of(&kind).iter().filter(|_| limit.has_few_waiting()) {
             cx.reader().depend(store.id, ReadScope::Name(key.clone()));
         }
-        let workload = match cx.reader().read_live(&kind, &key).await {
-            Ok(workload) => workload.filter(|workload| !workload.deleting),
-            Err(error) => return Some(error.to_string()),
-        };
+        let workload = cx.reader().read_live(&kind, &key).await?.filter(|workload| !workload.deleting);
         let is_pending =
             workload.as_ref().map_or(claim.may_be_recreated, |it| template_hash(it) == claim.before);
-        match is_pending && !is_abandoned {
+        Ok(match is_pending && !is_abandoned {
             true => Some("it is about to restart".into()),
-            false => hindrance(&kind, &*workload?),
-        }
+            false => workload.and_then(|workload| hindrance(&kind, &workload)),
+        })
     }
 }
 
