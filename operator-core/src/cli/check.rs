@@ -33,6 +33,8 @@ pub(super) async fn run(
     let rights = operator.rights(namespace);
     let lacking =
         api.lacking(&rights, account).await.map_err(|failure| cannot("ask for the rights", &failure))?;
+    let crds = check_crds::run(operator, &api, namespace).await;
+    text += &crds.text;
     let sections = [
         ("optional kinds that are not served".to_owned(), &optional),
         (format!("missing kinds (`{name} crds` prints the CRDs that are its own)"), &required),
@@ -47,8 +49,6 @@ pub(super) async fn run(
     for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
         text += &format!("{title}:\n- {}\n", lines.join("\n- "));
     }
-    let crds = check_crds::run(operator, &api, namespace).await;
-    text += &crds.text;
     let members = check_members::run(operator, &connector, namespace).await;
     text += &members.text;
     if !required.is_empty() || !configurations.is_empty() || !lacking.each().is_empty() {

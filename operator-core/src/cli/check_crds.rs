@@ -36,7 +36,8 @@ pub(super) async fn run(operator: &Operator, api: &ApiClient, namespace: &str) -
             Ok(Some(installed)) => installed,
             Ok(None) => continue,
             Err(failure) => {
-                report.is_unsafe = true;
+                // The operator's own role covers only the CRDs that it watches.
+                report.is_unsafe |= !failure.is_forbidden();
                 report.text +=
                     &format!("{}\n", super::check::cannot(&format!("compare the CRD {name}"), &failure));
                 continue;

@@ -10,9 +10,9 @@ use futures::{StreamExt, stream};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
-use super::{check::cannot, connect, flags::StandardFlags, print, progress::ProgressLine};
+use super::{connect, flags::StandardFlags, for_the_caller, print, progress::ProgressLine};
 use crate::{
-    client::{ApiClient, Call, Failure, Patch, RateLimiter, Request},
+    client::{ApiClient, Call, Failure, Patch, RateLimiter, Request, api::GRANT_TO_OPERATOR},
     diff::ownership::{entries_of, other_versions, translated},
     install::compatibility::items,
     operator::Operator,
@@ -69,12 +69,13 @@ pub(super) async fn run(
             Err(error) => errors.push(format!("{name} keeps its stored versions, because {error}")),
         }
     }
-    if errors.is_empty() { Ok(()) } else { Err(errors.join("\n")) }
+    if errors.is_empty() { Ok(()) } else { Err(for_the_caller(&errors.join("\n"))) }
 }
 
 async fn migrate(api: &ApiClient, name: &str) -> Result<String, String> {
-    let crd =
-        api.installed_crd(name).await.map_err(|failure| format!("it {}", cannot("be read", &failure)))?;
+    let crd = api.installed_crd(name).await.map_err(|failure| {
+        format!("this command {}", failure.to_error("read it", &KindInfo::of::<CustomResourceDefinition>()))
+    })?;
     let Some(crd) = crd else { return Ok("it is not installed".into()) };
     let stored = items(&crd["spec"]["versions"]).iter().find(|version| version["storage"] == true);
     let Some(version) = stored.filter(|version| version["served"] == true).and_then(|it| it["name"].as_str())
@@ -152,6 +153,10 @@ impl Migration<'_> {
         };
         let mut results = stream::iter(objects).map(rewrite).buffer_unordered(CONCURRENCY).enumerate();
         while let Some((done, error)) = results.next().await {
+            // Without the right, the other objects would fail too.
+            if let Some(error) = error.as_ref().filter(|error| error.ends_with(GRANT_TO_OPERATOR)) {
+                return Err(format!("this command {error}"));
+            }
             errors.extend(error);
             progress.show(|| format!("{}: {} of {count} objects", self.kind, done + 1));
         }

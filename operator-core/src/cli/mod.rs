@@ -154,6 +154,11 @@ async fn connect(operator: &Operator, flags: &StandardFlags) -> Result<Connector
     check_connection(&connector).await.map(|_| connector)
 }
 
+/// Rewords an error for someone who runs a subcommand with their own credentials.
+fn for_the_caller(error: &str) -> String {
+    error.replace(crate::client::api::GRANT_TO_OPERATOR, ". Use credentials that have that right")
+}
+
 /// Each watch has a connection of its own, and the soft limit is often 1,024.
 fn raise_the_limit_on_open_files() {
     let maximum = getrlimit(Nofile).maximum;

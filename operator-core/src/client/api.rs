@@ -12,6 +12,9 @@ use crate::types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RefusedField, S
 
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The remedy for a missing right. A subcommand that runs with a person's credentials replaces it.
+pub(crate) const GRANT_TO_OPERATOR: &str = ". Grant that right to the operator's role";
+
 /// Phrases with which Kubernetes and most CRDs say that a field cannot change. They decide only which remedy an error
 /// suggests.
 const IMMUTABLE: [&str; 5] =
@@ -202,7 +205,7 @@ impl Failure {
                 ErrorKind::Forbidden,
                 ". To let it grant them, add `escalate` to the field's `#[handle(...)]`",
             ),
-            403 if lacks_right => (ErrorKind::Forbidden, ". Grant that right to the operator's role"),
+            403 if lacks_right => (ErrorKind::Forbidden, GRANT_TO_OPERATOR),
             403 => (ErrorKind::Forbidden, ""),
             404 => (ErrorKind::NotFound, ""),
             409 if status.is_already_exists() => (ErrorKind::AlreadyExists, ""),

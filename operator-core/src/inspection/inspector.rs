@@ -235,7 +235,9 @@ impl Inspector {
                     queue.keys.retries().map(|(key, _)| (key.clone(), "it keeps losing races".into())),
                 );
                 let waits = queue.waits.iter().filter(|(_, wait)| ***wait != *paused_note());
-                reasons.extend(waits.map(|(key, wait)| (key.clone(), format!("any later step is {wait}"))));
+                reasons.extend(
+                    waits.map(|(key, wait)| (key.clone(), format!("{wait}. Any later step is unknown"))),
+                );
                 reasons.extend(queue.errors.iter().map(|(key, error)| (key.clone(), error.to_string())));
                 let line =
                     |(key, reason)| format!("{}, {}: {reason}", driver.spec.name, driver.title(plan, key));

@@ -165,10 +165,13 @@ impl ChangeList<'_> {
     }
 
     fn compare_values(&mut self, field: &str, old: &Value, new: &Value) {
-        let change = |keyword: &str| match (old.get(keyword), new.get(keyword)) {
+        // A bound is a float in JSON, even for an integer.
+        let shown =
+            |value: &Value| value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
+        let change = |keyword: &str| match (old.get(keyword).map(shown), new.get(keyword).map(shown)) {
             (Some(old), Some(new)) => format!("changes its {keyword} from {old} to {new}"),
             (Some(old), None) => format!("loses its {keyword} {old}"),
-            _ => format!("gets the {keyword} {}", new[keyword]),
+            (None, new) => format!("gets the {keyword} {}", new.unwrap_or_default()),
         };
         let is_changed = |keyword: &str| !is_same(&old[keyword], &new[keyword]);
         for keyword in LOWER_BOUNDS.into_iter().chain(UPPER_BOUNDS) {
@@ -180,10 +183,8 @@ impl ChangeList<'_> {
                 self.add(field, change(keyword));
             }
         }
-        let is_wider_number = matches!(
-            (old["format"].as_str(), new["format"].as_str()),
-            (Some("int32"), Some("int64")) | (Some("float"), Some("double"))
-        );
+        let is_wider_number =
+            matches!((old["format"].as_str(), new["format"].as_str()), (_, Some("int64" | "double")));
         for keyword in CONSTRAINTS.into_iter().filter(|keyword| *keyword != "format" || !is_wider_number) {
             let is_kept = |choice| items(&new[keyword]).iter().any(|kept| is_same(choice, kept));
             let only_adds_choices = matches!(keyword, "anyOf" | "oneOf")

@@ -63,9 +63,18 @@ impl Operator {
             .then(|| "restarts cannot be paced in member clusters. Remove `max_concurrent_restarts`".into())
     }
 
+    /// The operator's own CRDs whose kinds it watches. Its role lets it read only those.
+    pub(crate) fn watched_crds(&self) -> Vec<Value> {
+        let is_watched = |crd: &Value| {
+            let mut needs = self.declarations.needs.iter();
+            needs.any(|need| matches!(need, Need::Watch(view) if crd["metadata"]["name"] == view.source.kind.to_string()))
+        };
+        self.installed_crds("").into_iter().filter(is_watched).collect()
+    }
+
     /// Starts a task that warns of each installed CRD that lacks fields which this binary's types have.
     pub(crate) fn warn_of_older_crds(&self, connector: &Connector) -> Option<AbortOnDropHandle<()>> {
-        let (crds, api) = (self.installed_crds(""), connector.unlimited_client().ok()?);
+        let (crds, api) = (self.watched_crds(), connector.unlimited_client().ok()?);
         let warn = async move {
             for crd in crds {
                 match lack_of_installed(&api, &crd).await {

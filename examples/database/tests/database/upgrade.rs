@@ -25,10 +25,7 @@ async fn a_plan_hides_the_password_and_stops_at_the_backup() -> Result {
     cluster.make_ready::<StatefulSet>("orders").await?;
     cluster.apply(&orders("16.4", &[])).await?;
     let text = plan(&cluster, PROGRAM, "text").await.1;
-    assert!(
-        text.contains("? not planned: postgres, Database default/orders: any later step is waiting for Job"),
-        "{text}"
-    );
+    assert!(text.contains("? not planned: postgres, Database default/orders: waiting for Job"), "{text}");
     let (code, changes) = a_run_does_what_the_plan_says(&cluster, PROGRAM).await?;
     assert!(code == 4 && changes.iter().all(|change| !change.contains("StatefulSet")), "{changes:?}");
     Ok(())

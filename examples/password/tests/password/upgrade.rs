@@ -134,7 +134,7 @@ async fn check_counts_what_its_crd_would_hurt_and_an_older_crd_is_reported() -> 
 
     let lack = "the installed CRD passwords.password.example.com lacks spec.secretName in v1";
     let (code, text) = plan(&cluster, PROGRAM, "text").await;
-    let expected = [lack, "default/negative", "default/zero: any later step is waiting for its timer"];
+    let expected = [lack, "default/negative", "default/zero: waiting for its timer"];
     assert!(code == Some(4) && expected.iter().all(|part| text.contains(part)), "{text}");
     let mut operator = Command::new(PROGRAM);
     operator.args(["--webhook-bind-address=127.0.0.1:0", "--leader-elect=false"]);

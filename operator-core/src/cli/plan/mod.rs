@@ -5,7 +5,7 @@
 
 mod report;
 
-use std::{collections::BTreeSet, process::ExitCode, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io::Write, process::ExitCode, sync::Arc, time::Duration};
 
 use self::report::PlanReport;
 use super::{connect, flags::StandardFlags, print, progress::ProgressLine};
@@ -28,7 +28,7 @@ const MAX_RERUNS: u32 = 10;
 #[derive(clap::Args)]
 #[command(
     after_help = "The exit code is 0 for no change, 3 for some, and 4 if something could not be planned.\n\
-                        Put the operator's own flags before `plan`."
+                        Put any flag that is not listed here before `plan`."
 )]
 pub(super) struct PlanFlags {
     /// What to print
@@ -53,9 +53,15 @@ pub(super) async fn run(
 ) -> Result<ExitCode, String> {
     let (mut connector, overlay) = (connect(&operator, flags).await?, Arc::<Overlay>::default());
     connector.overlay = Some(overlay.clone());
+    let namespace = operator.namespace_or(connector.default_namespace());
+    let _ = writeln!(
+        std::io::stderr(),
+        "planning {}, with {namespace} as the operator's namespace",
+        connector.server()
+    );
 
     let (api, mut unplanned) = (connector.client()?, BTreeSet::new());
-    for crd in operator.installed_crds("") {
+    for crd in operator.watched_crds() {
         unplanned.extend(lack_of_installed(&api, &crd).await.unwrap_or_else(Some));
     }
     let specs = std::mem::take(&mut operator.specs);

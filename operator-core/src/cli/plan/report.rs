@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
+    cli::for_the_caller,
     client::overlay::{Overlay, PlannedObject, is_deleting},
     diff::versions::{ChangedField, changed_fields},
     types::ObjectKey,
@@ -70,7 +71,7 @@ impl PlanReport {
                 overlay.take_objects().iter().filter_map(|object| ObjectChange::of(object, &cluster)),
             );
         }
-        Self { changes, unplanned }
+        Self { changes, unplanned: unplanned.iter().map(|line| for_the_caller(line)).collect() }
     }
 
     pub(super) fn exit_code(&self) -> ExitCode {

@@ -46,7 +46,7 @@ async fn tunnel(site: &Site) -> (String, Arc<AtomicUsize>) {
 
 #[tokio::test]
 async fn each_kubeconfig_works_or_fails_as_it_does_for_kubectl_and_takes_the_same_way() {
-    let site = Site::new().await;
+    let site = Site::on(local().crds_of(subject())).await;
     let ((proxy, uses), clean, none) = (tunnel(&site).await, site.kubeconfig_json(), || json!({}));
     let [token, authority] = ["/users/0/user/token", "/clusters/0/cluster/certificate-authority-data"]
         .map(|pointer| clean.pointer(pointer).unwrap().as_str().unwrap());
