@@ -12,6 +12,12 @@ use serde::{Deserialize, Serialize};
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[kube(group = "fleet.example.com", version = "v1", kind = "Broadcast", namespaced)]
 #[kube(status = "BroadcastStatus", doc = "Data that member clusters get a copy of.")]
+#[kube(printcolumn(
+    name = "Ready",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Ready")].status"#
+))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 pub struct BroadcastSpec {
     /// The data of each copy.

@@ -35,8 +35,10 @@ async fn once_shows_what_the_operator_made_of_its_samples() {
 
 #[tokio::test]
 async fn once_starts_a_member_and_settles_in_it_too() {
-    let shown = succeeds(dev(&["--package", "fleet", "--member", "east"])).await;
-    assert_has(&shown, &["name: east", "ready: true"]);
+    let outcome = run(dev(&["--package", "fleet", "--member", "east"]), "").await;
+    assert!(outcome.is_success, "{}", outcome.said);
+    assert_has(&outcome.said, &["the member east", "apply ConfigMap default/motd in the cluster east"]);
+    assert_has(&outcome.printed, &["READY", "True"]);
 }
 
 #[tokio::test]

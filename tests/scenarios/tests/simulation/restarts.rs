@@ -66,6 +66,8 @@ async fn no_simulation_restarts_two_workloads_at_once() -> operator_testing::Res
     let operator = || {
         Operator::new("test").crd::<Widget>().controller::<Deployer>().shards(4).max_concurrent_restarts(1)
     };
-    let setup = Cluster::builder().operator(operator).patience(std::time::Duration::from_mins(10));
+    // A waiting owner reads the Lease live. If a fault hits that read in a second pass, its condition rightly changes.
+    let setup =
+        Cluster::builder().operator(operator).second_pass(false).patience(std::time::Duration::from_mins(10));
     Simulation::on(setup).replicas(3).sample(8, 0).run(at_most_one_restarts, upgrade).await.map(drop)
 }
