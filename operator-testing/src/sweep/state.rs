@@ -46,7 +46,9 @@ impl<'a> State<'a> {
         );
         Self { member: Some(name), ..*self }
     }
+}
 
+impl State<'_> {
     /// Every object of the kind, as in [`Cluster::list`](crate::Cluster::list).
     #[track_caller]
     pub fn list<K: Kind>(&self) -> Vec<K> {
