@@ -30,6 +30,12 @@ struct Workloads {
 impl Workloads {
     async fn start() -> Self {
         let site = Site::on(recent()).await;
+        // The nodes come first, so that the controllers never see only one of them.
+        for name in ["a", "b"] {
+            site.put(object::<Node>(json!({"metadata": {"name": name}}))).await;
+            let untainted = Patch::Merge(json!({"spec": {"taints": null}}));
+            site.api::<Node>().patch(name, &Default::default(), &untainted).await.unwrap();
+        }
         let mut command = Command::new(Program::KUBE_CONTROLLER_MANAGER.find().await.unwrap());
         command.arg("--kubeconfig").arg(site.kubeconfig()).args(["--secure-port=0", "--leader-elect=false"]);
         command.arg("--controllers=deployment,replicaset,statefulset,daemonset,job");
@@ -120,11 +126,6 @@ impl Workloads {
 #[tokio::test]
 async fn a_workload_is_ready_exactly_when_its_real_controller_has_rolled_it_out() {
     let workloads = Workloads::start().await;
-    for name in ["a", "b"] {
-        workloads.site.put(object::<Node>(json!({"metadata": {"name": name}}))).await;
-        let untainted = Patch::Merge(json!({"spec": {"taints": null}}));
-        workloads.site.api::<Node>().patch(name, &Default::default(), &untainted).await.unwrap();
-    }
     let rollouts = async {
         for image in ["main:1", "main:2"] {
             tokio::join!(
@@ -139,6 +140,9 @@ async fn a_workload_is_ready_exactly_when_its_real_controller_has_rolled_it_out(
             .site
             .put(with(deployment(json!({})), json!({"spec": {"progressDeadlineSeconds": 1}})))
             .await;
+        // On a busy machine the deadline can pass before the controller has counted the Pod.
+        let has_pod = |it: &Deployment| it.status.as_ref().is_some_and(|it| it.updated_replicas == Some(1));
+        workloads.site.wait_for("a", has_pod).await.unwrap();
         workloads.ending::<Deployment>("a").await
     };
     let ((), stuck, completed, failed) = tokio::join!(
