@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 
-use super::migrate::kind_in;
 use crate::{
     cache::Parser,
     client::{ApiClient, Failure},
@@ -14,7 +13,7 @@ use crate::{
         validation::SchemaValidator,
     },
     operator::Operator,
-    types::{Selectors, Source},
+    types::{KindInfo, Selectors, Source},
 };
 
 const MAX_NAMED: usize = 3;
@@ -43,14 +42,16 @@ pub(super) async fn run(operator: &Operator, api: &ApiClient, namespace: &str) -
                 continue;
             }
         };
-        let mut lines = Vec::from_iter(unsafe_changes(&installed, &crd).iter().map(ToString::to_string));
+        let changes = unsafe_changes(&installed, &crd);
+        let mut lines = Vec::from_iter(changes.iter().map(ToString::to_string));
         let mut casualties = Casualties::new();
         for version in
             items(&installed["spec"]["versions"]).iter().filter(|version| version["served"] == true)
         {
             let version = version["name"].as_str().unwrap_or_default();
+            let is_changed = changes.iter().any(|change| change.version.as_deref() == Some(version));
             if let Err(failure) =
-                try_objects(operator, api, (&installed, &crd), version, &mut casualties).await
+                try_objects(operator, api, (&installed, &crd), version, is_changed, &mut casualties).await
             {
                 let error =
                     super::check::cannot(&format!("try the objects of {name} in {version}"), &failure);
@@ -97,12 +98,11 @@ async fn try_objects(
     api: &ApiClient,
     (installed, new): (&Value, &Value),
     version: &str,
+    is_changed: bool,
     casualties: &mut Casualties,
 ) -> Result<(), Failure> {
-    let kind = kind_in(installed, version);
+    let kind = KindInfo::defined_by(installed, version);
     let schema = version_of(new, version).map(schema_of);
-    let is_changed =
-        unsafe_changes(installed, new).iter().any(|change| change.version.as_deref() == Some(version));
     let has_removed_version = versions_of(installed).any(|name| is_removed(new, name));
     let reads_managers =
         has_removed_version && version_of(installed, version).is_some_and(|it| it["storage"] == true);

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{connect, flags::StandardFlags, for_the_caller, print, progress::ProgressLine};
 use crate::{
-    client::{ApiClient, Call, Failure, Patch, RateLimiter, Request, api::GRANT_TO_OPERATOR},
+    client::{ApiClient, Call, Failure, Patch, RateLimiter, Request},
     diff::ownership::{entries_of, other_versions, translated},
     install::compatibility::items,
     operator::Operator,
@@ -37,18 +37,6 @@ pub(super) struct MigrateFlags {
     /// The most requests for objects to send in a second
     #[arg(long, value_name = "NUMBER", default_value = "50", value_parser = clap::value_parser!(u32).range(1..))]
     rate: u32,
-}
-
-/// The kind that `crd` defines, in one of its versions.
-pub(super) fn kind_in(crd: &Value, version: &str) -> Arc<KindInfo> {
-    let text = |pointer| crd.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let api_version = format!("{}/{version}", text("/spec/group"));
-    KindInfo::new(
-        &api_version,
-        text("/spec/names/kind"),
-        text("/spec/names/plural"),
-        text("/spec/scope") == "Namespaced",
-    )
 }
 
 pub(super) async fn run(
@@ -82,7 +70,7 @@ async fn migrate(api: &ApiClient, name: &str) -> Result<String, String> {
     else {
         return Err("it does not serve the version that it stores. Apply the output of `crds`".into());
     };
-    let migration = Migration { api, crd: &crd, kind: kind_in(&crd, version) };
+    let migration = Migration { api, crd: &crd, kind: KindInfo::defined_by(&crd, version) };
     let has_old_storage = crd["status"]["storedVersions"] != json!([version]);
 
     if has_old_storage {
@@ -147,17 +135,18 @@ impl Migration<'_> {
         let rewrite = async |(key, manager): PendingObject| match self.rewrite(&key, manager.is_some()).await
         {
             Err(failure) if !failure.is_missing_object() => {
-                Some(failure.to_error(format_args!("rewrite {key}"), &self.kind).to_string())
+                Some((failure.lacks_a_right(), failure.to_error(format_args!("rewrite {key}"), &self.kind)))
             }
             _ => None,
         };
         let mut results = stream::iter(objects).map(rewrite).buffer_unordered(CONCURRENCY).enumerate();
         while let Some((done, error)) = results.next().await {
-            // Without the right, the other objects would fail too.
-            if let Some(error) = error.as_ref().filter(|error| error.ends_with(GRANT_TO_OPERATOR)) {
-                return Err(format!("this command {error}"));
+            match error {
+                // Without the right, the other objects would fail too.
+                Some((true, error)) => return Err(format!("this command {error}")),
+                Some((false, error)) => errors.push(error.to_string()),
+                None => {}
             }
-            errors.extend(error);
             progress.show(|| format!("{}: {} of {count} objects", self.kind, done + 1));
         }
         match errors.is_empty() {
@@ -187,7 +176,7 @@ impl Migration<'_> {
         let mut others = BTreeMap::new();
         for version in items(&self.crd["spec"]["versions"]).iter().filter(|version| version["served"] == true)
         {
-            let kind = kind_in(self.crd, version["name"].as_str().unwrap_or_default());
+            let kind = KindInfo::defined_by(self.crd, version["name"].as_str().unwrap_or_default());
             if other_versions(&object, &self.kind.api_version).any(|named| named == kind.api_version) {
                 others.insert(kind.api_version.clone(), parse(self.send(Call::Get, &kind, key).await?)?);
             }

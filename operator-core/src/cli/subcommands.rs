@@ -102,18 +102,7 @@ impl CliCommand {
         invocation: &Invocation,
     ) -> Result<ExitCode, ExitError> {
         let Invocation { matches, flags, .. } = invocation;
-        let Self::Plan(settings) = self else {
-            return self.perform_without_hooks(&operator, invocation).map(|()| ExitCode::SUCCESS);
-        };
-        operator.declarations.values.parse(matches).unwrap_or_else(|error| error.exit());
-        // The log speaks of writes as if they were stored, so it is shown only on request.
-        if matches.value_source("log_level") == Some(ValueSource::CommandLine) {
-            logging::start(&Env::system(), flags.log_format, &flags.log_level);
-        }
-        Ok(block_on(|| plan::run(operator, flags, settings))?)
-    }
-
-    fn perform_without_hooks(self, operator: &Operator, invocation: &Invocation) -> Result<(), ExitError> {
+        let done = |result: Result<(), String>| Ok(result.map(|()| ExitCode::SUCCESS)?);
         let usual = InstallTarget::usual_namespace(&operator.name);
         let target = || match operator.namespace_or(&usual) {
             namespace if names::is_label(namespace) => {
@@ -146,7 +135,7 @@ impl CliCommand {
             }
             Self::Manifests { image, flags_for_pods } => {
                 let target = target()?;
-                let workload = invocation.workload(operator, target, &image, flags_for_pods)?;
+                let workload = invocation.workload(&operator, target, &image, flags_for_pods)?;
                 let endpoint = operator.endpoint(target.namespace);
                 let objects = [
                     Vec::from_iter(target.own_namespace()),
@@ -168,18 +157,25 @@ impl CliCommand {
                     Some(name) => Some((target()?.namespace, name.as_deref().unwrap_or(&operator.name))),
                     None => None,
                 };
-                return Ok(block_on(|| check::run(operator, &invocation.flags, account))?);
+                return done(block_on(|| check::run(&operator, flags, account)));
             }
-            Self::Plan(_) => String::new(),
+            Self::Plan(settings) => {
+                operator.declarations.values.parse(matches).unwrap_or_else(|error| error.exit());
+                // The log speaks of writes as if they were stored, so it is shown only on request.
+                if matches.value_source("log_level") == Some(ValueSource::CommandLine) {
+                    logging::start(&Env::system(), flags.log_format, &flags.log_level);
+                }
+                return Ok(block_on(|| plan::run(operator, flags, settings))?);
+            }
             Self::Migrate(settings) => {
-                return Ok(block_on(|| migrate::run(operator, &invocation.flags, settings))?);
+                return done(block_on(|| migrate::run(&operator, flags, settings)));
             }
             Self::Uninstall(settings) => {
                 let target = target()?;
-                return Ok(block_on(|| uninstall::run(operator, target, &invocation.flags, settings))?);
+                return done(block_on(|| uninstall::run(&operator, target, flags, settings)));
             }
         };
-        Ok(print(&text)?)
+        done(print(&text))
     }
 }
 

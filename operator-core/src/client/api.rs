@@ -174,6 +174,11 @@ impl Failure {
             && !is_denial(status)
     }
 
+    /// Whether RBAC has refused the request. A quota or an admission plugin also answers with 403.
+    pub(crate) fn lacks_a_right(&self) -> bool {
+        self.status().is_some_and(|status| status.code == 403 && status.message.contains(" cannot "))
+    }
+
     pub(crate) fn is_forbidden(&self) -> bool {
         self.code() == Some(403)
     }
@@ -195,7 +200,6 @@ impl Failure {
             Self::NotSent(error, reason) => return ClusterError::cannot(*error, action, reason),
             Self::NoReply(reason) => return ClusterError::cannot(ErrorKind::Unavailable, action, reason),
         };
-        let lacks_right = status.code == 403 && status.message.contains(" cannot ");
         let says = |words| status.message.contains(words);
         let lacks_a_field = says("field not declared in schema") || says(STRICT_DECODING);
         let (error, remedy) = match status.code {
@@ -205,7 +209,7 @@ impl Failure {
                 ErrorKind::Forbidden,
                 ". To let it grant them, add `escalate` to the field's `#[handle(...)]`",
             ),
-            403 if lacks_right => (ErrorKind::Forbidden, GRANT_TO_OPERATOR),
+            403 if self.lacks_a_right() => (ErrorKind::Forbidden, GRANT_TO_OPERATOR),
             403 => (ErrorKind::Forbidden, ""),
             404 => (ErrorKind::NotFound, ""),
             409 if status.is_already_exists() => (ErrorKind::AlreadyExists, ""),

@@ -93,6 +93,8 @@ pub(crate) struct ChildLog {
     pub(crate) pruned_early: usize,
     /// The object that the hook runs for, if the runtime can keep a finalizer on it for its children.
     pub(crate) finalizable: Option<(Arc<KindInfo>, Arc<Record>)>,
+    /// The paced workloads whose owners' edits are over if the hook succeeds.
+    pub(crate) edited_workloads: Vec<(Arc<KindInfo>, Arc<Record>)>,
     /// Present once the hook has used a member cluster.
     pub(crate) remote: Option<Box<RemoteLog>>,
 }

@@ -42,7 +42,7 @@ impl Operator {
 
     pub(super) fn restart_limit(&self) -> Option<Arc<RestartLimit>> {
         let limit = self.max_concurrent_restarts;
-        (limit > 0).then(|| Arc::new(RestartLimit::new(limit, self.restarts_lease())))
+        (limit > 0).then(|| Arc::new(RestartLimit::new(limit, self.restarts_lease(), self.version_text())))
     }
 
     pub(super) fn pacing_needs(&self) -> Vec<Need> {

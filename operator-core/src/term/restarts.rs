@@ -13,7 +13,7 @@ use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::types::{Digest, HashMap, KindInfo, ObjectKey};
+use crate::types::{Digest, HashMap, KindInfo, ObjectKey, digest};
 
 pub(crate) const CLAIMS: &str = "operator-core/restarts";
 
@@ -26,12 +26,21 @@ const POLL_PER_WAITER: Duration = Duration::from_millis(100);
 pub(crate) struct RestartLimit {
     pub(crate) limit: usize,
     pub(crate) lease: String,
+    /// The value that this version of the operator gives to the label `marks::EDIT_IN_PROGRESS`.
+    pub(crate) version_hash: String,
     /// Held from a read of the Lease until the write, so that this replica's runs do not conflict with each other.
     pub(crate) editing: tokio::sync::Mutex<()>,
     /// The claims as this replica last saw them, by their tokens, each with when it first saw the claim.
     seen: Mutex<BTreeMap<String, (RestartClaim, Instant)>>,
-    /// The workloads that wait, each with when its owner is overdue.
-    waiting: Mutex<HashMap<Digest, Instant>>,
+    waiting: Mutex<WaitingWorkloads>,
+}
+
+#[derive(Default)]
+struct WaitingWorkloads {
+    /// For each workload, when its owner is overdue.
+    overdue: HashMap<Digest, Instant>,
+    /// When the workloads with overdue owners were last dropped.
+    swept: Option<Instant>,
 }
 
 /// One workload's right to restart.
@@ -70,9 +79,16 @@ pub(crate) fn paced_kind(name: &str) -> Option<Arc<KindInfo>> {
 }
 
 impl RestartLimit {
-    pub(crate) fn new(limit: usize, lease: String) -> Self {
+    pub(crate) fn new(limit: usize, lease: String, version: &str) -> Self {
         let (editing, seen, waiting) = Default::default();
-        Self { limit, lease, editing, seen, waiting }
+        Self {
+            limit,
+            lease,
+            version_hash: format!("{:016x}", digest::of_lines([version])),
+            editing,
+            seen,
+            waiting,
+        }
     }
 
     pub(crate) fn note_claims(&self, now: Instant, claims: &[RestartClaim]) {
@@ -94,15 +110,18 @@ impl RestartLimit {
 
     /// Counts a workload as waiting, and returns the average time between its owner's runs.
     pub(crate) fn note_waiting(&self, now: Instant, workload: Digest) -> Duration {
-        let mut waiting = self.waiting.lock();
-        waiting.retain(|_, overdue| now < *overdue);
-        let interval = SHORTEST_POLL.max(POLL_PER_WAITER * u32::try_from(waiting.len()).unwrap_or(u32::MAX));
-        waiting.insert(workload, now + interval * 2);
+        let WaitingWorkloads { overdue, swept } = &mut *self.waiting.lock();
+        if swept.is_none_or(|swept| now - swept >= SHORTEST_POLL) {
+            overdue.retain(|_, overdue| now < *overdue);
+            *swept = Some(now);
+        }
+        let interval = SHORTEST_POLL.max(POLL_PER_WAITER * u32::try_from(overdue.len()).unwrap_or(u32::MAX));
+        overdue.insert(workload, now + interval * 2);
         interval
     }
 
     /// Whether so few workloads wait that each change of a restarting one can wake all their owners.
     pub(crate) fn has_few_waiting(&self) -> bool {
-        (self.waiting.lock().len() as u128) < SHORTEST_POLL.as_millis() / POLL_PER_WAITER.as_millis()
+        (self.waiting.lock().overdue.len() as u128) < SHORTEST_POLL.as_millis() / POLL_PER_WAITER.as_millis()
     }
 }

@@ -70,6 +70,14 @@ pub(crate) struct KindInfo {
 }
 
 impl KindInfo {
+    /// The kind that `crd` defines, in one of its versions.
+    pub(crate) fn defined_by(crd: &serde_json::Value, version: &str) -> Arc<Self> {
+        let text = |pointer| crd.pointer(pointer).and_then(|value| value.as_str()).unwrap_or_default();
+        let (api_version, is_namespaced) =
+            (format!("{}/{version}", text("/spec/group")), text("/spec/scope") == "Namespaced");
+        Self::new(&api_version, text("/spec/names/kind"), text("/spec/names/plural"), is_namespaced)
+    }
+
     pub(crate) fn of<K: Kind>() -> Arc<Self> {
         Arc::new(Self {
             group: K::group(&()).into_owned(),

@@ -3,9 +3,10 @@
 //! An ordinary apply takes one request, or none. Some need more: a [`takeover`] of fields beforehand, a [`repair`] if
 //! the server refuses the apply, and a patch of our [`annotations`] afterwards if the server has rewritten fields. If
 //! the apply still fails, [`refusal`] explains why. An apply that restarts a workload can be held back by
-//! [`pacing`].
+//! [`pacing`], unless it follows from one of a user's [`edits`].
 
 mod annotations;
+mod edits;
 mod pacing;
 mod refusal;
 mod repair;
@@ -32,11 +33,12 @@ use crate::{
     },
     events::ObjectRef,
     term::WriteType,
-    types::{ClusterError, managers},
+    types::{ClusterError, managers, marks},
 };
 
 pub(crate) use self::{
     annotations::{ChildAnnotation, annotation_path},
+    edits::finish_edits,
     pacing::Pacing,
     refusal::Refusal,
 };
@@ -163,6 +165,7 @@ impl<'a> Apply<'a> {
                     Box::pin(self.claim_any_restart(pacing, current, &comparison)).await?;
             }
             let mut body = self.annotated(&comparison);
+            self.pacing.iter().for_each(|pacing| pacing.label_any_edit(current, differences, &mut body));
             keep_as_stored(&mut body, progress.kept_as_stored.as_deref().unwrap_or_default());
             if let Some(current) =
                 current.filter(|current| self.needs_preparing(current, &comparison, &progress))
@@ -212,6 +215,9 @@ impl<'a> Apply<'a> {
             if *is_urgent || annotation_path(key).get(&stored).is_some() {
                 annotation_path(key).set(&mut desired, json!(value));
             }
+        }
+        if let Some(edit) = self.pacing.as_ref().and_then(|_| current.label(marks::EDIT_IN_PROGRESS)) {
+            edits::label_path().set(&mut desired, json!(edit));
         }
         let mut differences = compare(&desired, &stored, &owned);
         // Dropping the replica count would reset it to its default, so we keep applying the stored count until an

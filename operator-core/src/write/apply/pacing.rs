@@ -8,12 +8,12 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::{Value, json};
 
-use super::{Apply, Comparison};
+use super::{Apply, Comparison, edits::revision_of};
 use crate::{
     cache::Record,
     client::{Call, Patch, body},
     context::AnyCx,
-    diff::{Difference, fingerprint, versions::changed_fields},
+    diff::{Difference, fingerprint},
     fence::LONG_WRITE,
     queue::ReadScope,
     readiness::{KindFacts, Readiness},
@@ -34,8 +34,8 @@ const MAX_TRIES: usize = 5;
 
 /// What a paced apply needs to know about its owner and its field.
 pub(crate) struct Pacing<'a> {
-    limit: &'a RestartLimit,
-    owner: &'a Owner<'a>,
+    pub(super) limit: &'a RestartLimit,
+    pub(super) owner: &'a Owner<'a>,
     /// The value for [`marks::OWNER_REVISION`].
     pub(crate) revision: String,
     recreates: bool,
@@ -52,54 +52,11 @@ enum OwnClaim {
 
 impl<'a> Pacing<'a> {
     pub(crate) fn new(limit: &'a RestartLimit, owner: &'a Owner<'a>, recreates: bool) -> Self {
-        let hash = |value: Value| format!("{:016x}", fingerprint::hash(&value));
-        let metadata = hash(json!(Vec::from_iter(labels_and_annotations(owner))));
-        let spec = match owner.meta.generation {
-            Some(generation) => generation.to_string(),
-            // A hash of a Secret's data would let someone test a guess.
-            None if owner.kind.is_secret() => owner.meta.resource_version.clone().unwrap_or_default(),
-            None => {
-                let content = |name| cached(owner).and_then(|record| record.field::<Value>(&[name]));
-                hash(json!([content("spec"), content("data"), content("binaryData"), metadata]))
-            }
-        };
-        Self { limit, owner, revision: format!("{spec}/{metadata}"), recreates }
-    }
-
-    /// Whether the owner has been edited since the apply that stored `recorded`. An edit of its labels or annotations
-    /// counts only if one of their values goes into the pod template, since tools relabel many owners in an upgrade.
-    fn is_edited(&self, recorded: Option<&str>, differences: &[Difference]) -> bool {
-        let Some(recorded) = recorded else { return self.is_unobserved() };
-        let is_copied = |found: &Difference| {
-            let desired = found.desired.as_ref().filter(|_| is_in_template(found));
-            let values = desired.map(|desired| changed_fields(None, Some(desired))).unwrap_or_default();
-            labels_and_annotations(self.owner)
-                .any(|(_, value)| values.iter().any(|it| it.new == Some(&json!(value))))
-        };
-        recorded.split('/').next() != self.revision.split('/').next()
-            || (recorded != self.revision && differences.iter().any(is_copied))
-    }
-
-    /// Whether the owner's status describes an earlier generation.
-    fn is_unobserved(&self) -> bool {
-        let status: Value = cached(self.owner).and_then(|owner| owner.field(&["status"])).unwrap_or_default();
-        let parts = status["conditions"].as_array().into_iter().flatten().chain([&status]);
-        let observed = parts.filter_map(|part| part["observedGeneration"].as_i64()).max();
-        observed.is_some() && observed < self.owner.meta.generation
+        Self { limit, owner, revision: revision_of(owner), recreates }
     }
 }
 
-fn cached(owner: &Owner) -> Option<Arc<Record>> {
-    owner.cx.cached(&owner.kind, &ObjectKey::of(owner.meta)).flatten()
-}
-
-/// The owner's labels and annotations, without those that the runtime or kubectl maintains.
-fn labels_and_annotations<'o>(owner: &Owner<'o>) -> impl Iterator<Item = (&'o String, &'o String)> {
-    let all = [&owner.meta.labels, &owner.meta.annotations].into_iter().flatten().flatten();
-    all.filter(|(key, _)| !key.starts_with("operator-core/") && !key.ends_with("/last-applied-configuration"))
-}
-
-fn is_in_template(difference: &Difference) -> bool {
+pub(super) fn is_in_template(difference: &Difference) -> bool {
     difference.path.names().zip(["spec", "template"]).all(|(name, wanted)| name == wanted)
 }
 
@@ -113,7 +70,7 @@ impl Apply<'_> {
     ) -> Result<bool, ClusterError> {
         let (target, cx, recorded) =
             (&self.target, self.target.cx, current.annotation(marks::OWNER_REVISION));
-        let is_edited = pacing.is_edited(recorded.as_deref(), &comparison.differences);
+        let is_edited = pacing.is_edited(current, &comparison.differences);
         // A plan shows every restart that is to come.
         if is_edited || cx.api().overlay.is_some() || !self.would_restart(pacing, current, comparison).await {
             return Ok(false);

@@ -132,7 +132,7 @@ impl<'a> Child<'a> {
         let copied = [marks::OWNER, marks::BELONGS_TO, marks::FIELD, marks::LISTED_BY, marks::OWNER_REVISION];
         body::retain_annotations(&mut desired, |key| !copied.contains(&key));
         body::retain_labels(&mut desired, |key| {
-            ![marks::OWNER_UID, marks::SET, marks::REMOTE].contains(&key)
+            ![marks::OWNER_UID, marks::SET, marks::REMOTE, marks::EDIT_IN_PROGRESS].contains(&key)
         });
         let mut given = None;
         body::edit_metadata(&mut desired, |metadata| given = metadata.remove("ownerReferences"));
@@ -207,6 +207,13 @@ impl<'a> Child<'a> {
         }
         match &written {
             Ok(Some(child)) => {
+                if self.apply.pacing.is_some()
+                    && child.label(marks::EDIT_IN_PROGRESS).is_some()
+                    && let Some(log) = &mut *cx.children()
+                {
+                    log.edited_workloads.retain(|(_, earlier)| earlier.uid != child.uid);
+                    log.edited_workloads.push((self.field.kind.clone(), child.clone()));
+                }
                 prune::note_method(cx, self.field, child, self.method);
                 if self.field.policy.recreates && !child.deleting {
                     cx.term().memory().replica_counts.remove(&self.target().object_id());

@@ -12,6 +12,7 @@ use crate::{
     context::{ChildField, ChildLog, ChildSource, LiveCx, PruneRequest},
     types::{Cause, ClusterError, Digest, KindInfo, ObjectKey, ResourceName, marks},
     write::{
+        apply::finish_edits,
         set::{inventory, order::DeletionStage},
         target::{Propagation, Target},
     },
@@ -39,14 +40,19 @@ pub(crate) fn defer(cx: &LiveCx, finalizable: Option<(Arc<KindInfo>, Arc<Record>
     *cx.children() = Some(log);
 }
 
-/// Prunes after the hook has returned. One failed deletion does not stop the others.
+/// Prunes after the hook has returned, and ends the edits that it has completed. One failed deletion does not stop the others.
 pub(crate) async fn finish(cx: &LiveCx, has_succeeded: bool) -> Result<(), ClusterError> {
     let is_complete = has_succeeded && !cx.is_cancelled() && !cx.is_stale();
     let in_members = match cx.term().members() {
         Some(_) => Box::pin(remote::finish(cx, is_complete)).await,
         None => Ok(()),
     };
-    finish_in_one_cluster(cx, is_complete).await.and(in_members)
+    let edited = cx.children().as_mut().map(|log| std::mem::take(&mut log.edited_workloads));
+    let edits_finished = match edited.filter(|workloads| is_complete && !workloads.is_empty()) {
+        Some(workloads) => Box::pin(finish_edits(cx, workloads)).await,
+        None => Ok(()),
+    };
+    finish_in_one_cluster(cx, is_complete).await.and(in_members).and(edits_finished)
 }
 
 pub(super) async fn finish_in_one_cluster(cx: &LiveCx, is_complete: bool) -> Result<(), ClusterError> {

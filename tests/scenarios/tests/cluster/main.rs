@@ -63,6 +63,10 @@ mod installations;
 mod kubeconfigs;
 mod schemas;
 
+// Upgrades
+mod pacing;
+mod upgrades;
+
 // Observing
 mod logs;
 mod members;

@@ -6,6 +6,7 @@
 mod careless;
 mod divided;
 mod keeper;
+mod unplannable;
 mod zoned;
 
 use std::time::Duration;
@@ -103,6 +104,9 @@ fn main() -> ExitCode {
         None if std::env::var_os("ZONED").is_some() => zoned::add_to(operator).main(),
         None if std::env::var_os("DIVIDED").is_some() => operator.controller::<divided::Divided>().main(),
         None if std::env::var_os("KEEPER").is_some() => operator.controller::<keeper::Keeper>().main(),
+        None if std::env::var_os("UNPLANNABLE").is_some() => {
+            operator.controller::<Subject>().controller::<unplannable::Unplannable>().main()
+        }
         None => operator.controller::<Subject>().main(),
     }
 }

@@ -1,15 +1,16 @@
 //! The context for live reads and writes, which every hook has.
 
+mod lookup;
+mod unseen;
+
 use std::{
     fmt,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
 };
 
-use futures::future::join_all;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
@@ -20,14 +21,14 @@ use super::{
     visit::Visit,
 };
 use crate::{
-    cache::{Informer, NamespaceStanding, Origin, Presence, Record},
+    cache::{NamespaceStanding, Record},
     client::ApiClient,
     env::Env,
     member::Member,
-    queue::{ActiveRun, ReadScope, RunId, Scheduler, WorkItem, WriteTarget},
+    queue::{ActiveRun, RunId, Scheduler, WorkItem},
     telemetry::{ControllerMeters, RunEvent, Trace},
     term::{AnyState, ControllerCx, EndReason, PendingWrites, Term, TermRole},
-    types::{ClusterError, HashMap, KindInfo, ObjectKey, Shard},
+    types::{HashMap, Shard},
 };
 
 /// What kind of run a context belongs to.
@@ -332,61 +333,6 @@ impl LiveCx {
         self.0.own_status.lock()
     }
 
-    pub(crate) fn note_unseen(&self, objects: Unseen) {
-        let mut unseen = self.0.unseen.lock();
-        if !unseen.contains(&objects) {
-            unseen.push(objects);
-        }
-    }
-
-    /// Forgets that `objects` were unseen, because the hook has asked for them and decides itself about their children.
-    pub(crate) fn clear_unseen(&self, objects: Unseen) {
-        self.0.unseen.lock().retain(|known| *known != objects);
-    }
-
-    /// Whether the hook has gone on without the result of its work in a member cluster.
-    pub(crate) fn has_missed_a_member(&self) -> bool {
-        self.0.unseen.lock().contains(&Unseen::Member)
-    }
-
-    /// Describes the objects that the hook could not see, if any, and subscribes the key so that it runs again when
-    /// they become visible.
-    pub(crate) fn depend_on_unseen(&self) -> Option<String> {
-        match self.visit() {
-            // What one member has missed cannot have affected the work that ran in the others at the same time.
-            Some(visit) => {
-                visit.home.depend_on(|unseen| *unseen != Unseen::Member || visit.purpose.follows_a_miss)
-            }
-            None => self.depend_on(|_| true),
-        }
-    }
-
-    fn depend_on(&self, is_meant: impl Fn(&Unseen) -> bool) -> Option<String> {
-        let unseen = Vec::from_iter(self.0.unseen.lock().iter().copied().filter(is_meant));
-        let reasons = unseen.into_iter().map(|objects| match objects {
-            Unseen::Undecoded(store) => {
-                self.reader().depend(store, ReadScope::Undecodable);
-                let store = self.term().caches().store(store);
-                // The last undecodable object may have been fixed or deleted before the key subscribed.
-                if store.read(|store| store.never_decoded().next().is_none()) {
-                    self.with_run(|run| run.rerun_after(Duration::ZERO));
-                }
-                let kind = &store.kind.kind;
-                format!("a {kind} that does not decode may be a member of the group. Correct it, or read `group.undecodable` in the hook")
-            }
-            Unseen::DeniedNamespace(store) => {
-                self.reader().depend(store, ReadScope::State);
-                "the hook reads all watched namespaces, and one of them is forbidden. Grant the role there, or take it out of --watch-namespace".into()
-            }
-            Unseen::Member => "the hook has no result from one of the member clusters".into(),
-            Unseen::RetiredMembers(store) => {
-                self.reader().depend(store, ReadScope::All);
-                "the group has members in a namespace that no longer matches --watch-namespace-selector. Delete them, or label the namespace again".into()
-            }
-        });
-        reasons.reduce(|first, _| first)
-    }
-
     pub(super) fn is_init(&self) -> bool {
         matches!(self.0.run_kind, RunKind::Init)
     }
@@ -465,58 +411,6 @@ impl LiveCx {
 
     pub(crate) fn status_written(&self, uid: &str) -> Option<Arc<Record>> {
         self.0.statuses.lock().get(uid).cloned()
-    }
-
-    /// Looks an object up in the caches. Returns `Some(None)` if the object is known not to exist, and `None` if no
-    /// current cache can tell or the caches disagree.
-    ///
-    /// A kind can have several watches, and the watch that woke this key may be ahead of the others.
-    pub(crate) fn cached(&self, kind: &KindInfo, key: &ObjectKey) -> Option<Option<Arc<Record>>> {
-        let (caches, informers) = (self.term().caches(), self.term().informers());
-        let mut lookups = Vec::new();
-        for store in caches.stores_of(kind).into_iter().filter(|store| store.is_listed()) {
-            let Some(informer) = store.informers.iter().find(|informer| informer.covers(key.namespace()))
-            else {
-                continue;
-            };
-            let entry = store.read(|store| store.get(key));
-            let is_trusted = !informer.source.metadata_only
-                && !entry.as_ref().is_some_and(|entry| entry.is_stub())
-                && informer.presence() != Presence::Denied
-                && (informer.origin == Origin::Set
-                    || informers.iter().any(|ours| Arc::ptr_eq(ours, informer)));
-            lookups.push((is_trusted, entry.map(|entry| entry.record.clone()), store));
-        }
-        // An object that is missing from a cache with selectors may still exist.
-        let answers = lookups.iter().filter(|(is_trusted, record, store)| {
-            *is_trusted && (record.is_some() || store.source.selectors.is_empty())
-        });
-        let (_, newest, _) =
-            answers.max_by_key(|(_, record, _)| record.as_ref().map(|record| record.version.number()))?;
-        let is_consistent = lookups.iter().all(|(_, record, store)| match (record, newest) {
-            (Some(record), Some(newest)) => record.uid == newest.uid && record.version <= newest.version,
-            (None, Some(newest)) => !store.source.selectors.matches(|path| newest.field(path)),
-            (record, None) => record.is_none(),
-        });
-        (is_consistent && !matches!(self.0.run_kind, RunKind::Elected)).then(|| newest.clone())
-    }
-
-    /// Updates the caches after a write whose reply was lost: reads the object live, or relists if it
-    /// has no known name.
-    pub(crate) async fn refresh(&self, WriteTarget { kind, key }: &WriteTarget) -> Result<(), ClusterError> {
-        let stores = self.term().caches().stores_of(kind);
-        let is_running = |informer: &&Arc<Informer>| {
-            informer.presence() != Presence::Absent && informer.state.borrow().holders > 0
-        };
-        let informers = Vec::from_iter(stores.iter().flat_map(|store| &store.informers).filter(is_running));
-        match key {
-            _ if informers.is_empty() => {}
-            Some(key) => drop(self.reader().read_live(kind, key).await?),
-            None => {
-                drop(join_all(Vec::from_iter(informers.iter().map(|informer| informer.relist_soon()))).await)
-            }
-        }
-        Ok(())
     }
 }
 
