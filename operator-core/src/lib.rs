@@ -46,6 +46,7 @@
 //! - Its hooks, and their options: [`macro@hooks`].
 //! - What a hook is given and returns: [`Cx`], [`Group`], [`Gone`], [`Error`].
 //! - Webhooks, with the feature `webhooks`: [`macro@validate`], [`macro@mutate`], [`AdmissionCx`] and [`Operator::crd_version`].
+//! - Metrics behind authentication, with the feature `secure-metrics`: [`Operator::metrics_secure`].
 //! - Running it: [`Operator`], and [`election`] for its lock.
 //! - The same without macros: [`trait@Controller`] and [`Hooks`].
 
@@ -58,6 +59,7 @@
 // The modules, in reading order. Each uses only those in the paragraphs above its own, which `tests/layers.rs` checks.
 mod env;
 mod manifest;
+mod tls;
 mod types;
 
 mod cache;

@@ -38,7 +38,7 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
     };
     let values = json!({
         "repository": json!(repository).to_string(), "tag": json!(tag).to_string(), "digest": json!(digest).to_string(),
-        "replicas": deployment["spec"]["replicas"],
+        "replicas": deployment["spec"]["replicas"], "is_secure": monitoring::has_secure_metrics(&objects),
         "resources": section("resources", &pod["containers"][0]["resources"])?,
         "node_selector": section("nodeSelector", &pod["nodeSelector"])?,
     });
@@ -46,7 +46,7 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
         .generated
         .insert(format!("{folder}/values.yaml").into(), render(template!("generate/values.yaml"), &values)?);
 
-    let for_prometheus = monitoring::objects(deployment)?;
+    let for_prometheus = monitoring::objects(&objects)?;
     for mut object in objects.into_iter().chain(for_prometheus) {
         let (mut holes, mut path) = (Holes::default(), format!("{folder}/templates/{}", file_name(&object)));
         let mut switch = None;
@@ -62,7 +62,8 @@ pub(super) fn add(files: &mut Files, objects: Vec<Value>, package: &Package, ima
                 object["metadata"]["annotations"]["helm.sh/resource-policy"] = json!("keep");
                 path = format!("{folder}/templates/crds/{}", file_name(&object));
             }
-            "PodMonitor" | "PrometheusRule" => {
+            "NetworkPolicy" => switch = Some("networkPolicy.enabled"),
+            "PodMonitor" | "ServiceMonitor" | "PrometheusRule" => {
                 switch = Some("prometheus.enabled");
                 object["metadata"]["labels"] = holes.mark(Hole::Field("prometheus.labels"));
             }

@@ -82,8 +82,14 @@ pub(crate) async fn run(Settings { check, accept_unsafe, output, project }: &Set
     let manifests = async |namespace: Option<&str>| {
         let mut arguments = vec!["manifests", "--image", &image];
         arguments.extend(namespace.into_iter().flat_map(|namespace| ["--namespace", namespace]));
-        arguments.extend(flags.iter().map(String::as_str));
-        operator.objects(&arguments).await
+        let flags = Vec::from_iter(flags.iter().map(String::as_str));
+        let plain = operator.objects(&[&arguments[..], &flags].concat()).await?;
+        if !monitoring::has_secure_metrics(&plain) {
+            return Ok(plain);
+        }
+        // kustomize and Helm each have their own switches for these two.
+        arguments.extend(["--service-monitor", "--network-policy"]);
+        operator.objects(&[arguments, flags].concat()).await
     };
 
     let mut files = Files::default();

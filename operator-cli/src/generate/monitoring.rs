@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::text_at;
+use super::{deployment_in, text_at};
 use crate::template::{render, template};
 
 /// A dashboard panel: its title, its Grafana unit, and its queries, each with a legend. In a query, `JOB` stands for
@@ -153,15 +153,21 @@ pub(super) fn alerts(deployment: &Value) -> Result<String> {
     render(template!("generate/alerts.yaml"), &json!({"name": text_at(deployment, "/metadata/name")}))
 }
 
-/// Returns a PodMonitor and a PrometheusRule, with the same metadata as `deployment`.
-pub(super) fn objects(deployment: &Value) -> Result<[Value; 2]> {
+pub(super) fn has_secure_metrics(installation: &[Value]) -> bool {
+    installation.iter().any(|object| object["metadata"]["labels"]["app.kubernetes.io/component"] == "metrics")
+}
+
+/// The objects for the Prometheus operator. Secure metrics come with a ServiceMonitor, and so need no PodMonitor.
+pub(super) fn objects(installation: &[Value]) -> Result<Vec<Value>> {
+    let deployment = deployment_in(installation)?;
     let object = |kind, spec: Value| json!({"apiVersion": "monitoring.coreos.com/v1", "kind": kind, "metadata": deployment["metadata"], "spec": spec});
     let scraping =
         json!({"selector": deployment["spec"]["selector"], "podMetricsEndpoints": [{"port": "metrics"}]});
-    Ok([
-        object("PodMonitor", scraping),
-        object("PrometheusRule", serde_saphyr::from_str(&alerts(deployment)?)?),
-    ])
+    let monitor = (!has_secure_metrics(installation)).then(|| object("PodMonitor", scraping));
+    Ok(monitor
+        .into_iter()
+        .chain([object("PrometheusRule", serde_saphyr::from_str(&alerts(deployment)?)?)])
+        .collect())
 }
 
 pub(super) fn dashboard(deployment: &Value) -> Value {

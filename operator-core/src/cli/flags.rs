@@ -15,7 +15,7 @@ use crate::{
     types::names,
 };
 
-const OBSERVING: &str = "Probes, metrics and status";
+pub(super) const OBSERVING: &str = "Probes, metrics and status";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum LogFormat {

@@ -1,7 +1,9 @@
 //! The flags that release 0.1 did not have. A program may use such a name for a flag or a variable of its own, and
 //! then keeps it.
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, builder::BoolishValueParser, value_parser};
 
 use crate::{
     member::{kubeconfig::KubeconfigFeature, source::SecretLayout},
@@ -12,6 +14,8 @@ use crate::{
 const SELECTOR: &str = "operator-core.watch-namespace-selector";
 const SHARDS: &str = "operator-core.shards";
 const RESTARTS: &str = "operator-core.max-concurrent-restarts";
+const METRICS_SECURE: &str = "operator-core.metrics-secure";
+const METRICS_CERT_DIR: &str = "operator-core.metrics-cert-dir";
 const VERSION: &str = "operator-core.version";
 const MEMBER_SOURCE: &str = "operator-core.member-source";
 const MEMBER_NAMESPACE: &str = "operator-core.member-namespace";
@@ -57,8 +61,32 @@ pub(super) fn add(command: Command, operator: &Operator) -> Command {
         (restarts, Some("MAX_CONCURRENT_RESTARTS")),
     ]
     .into_iter()
+    .chain(metrics_flags(operator))
     .chain(of_members)
     .fold(command, add_if_free)
+}
+
+fn metrics_flags(operator: &Operator) -> [(Arg, Option<&'static str>); 2] {
+    let flag = |id: &'static str| {
+        Arg::new(id).long(id.trim_start_matches("operator-core.")).help_heading(super::flags::OBSERVING)
+    };
+    let secure = flag(METRICS_SECURE)
+        .value_name("BOOL")
+        .num_args(0..=1)
+        .default_missing_value("true")
+        .value_parser(BoolishValueParser::new())
+        .hide_possible_values(true)
+        .help(format!(
+            "Serve the metrics over TLS, and only to callers that may get the URL /metrics [default: {}]",
+            operator.observing.metrics_secure
+        ));
+    let folder = flag(METRICS_CERT_DIR)
+        .value_name("FOLDER")
+        .value_parser(value_parser!(PathBuf))
+        .help("Serve the metrics with tls.crt and tls.key from this folder, and reload them [default: a self-signed pair]");
+    // In a program that is built without secure metrics, these variables are meant for something else.
+    let variable = |name| cfg!(feature = "secure-metrics").then_some(name);
+    [(secure, variable("METRICS_SECURE")), (folder, variable("METRICS_CERT_DIR"))]
 }
 
 fn member_flags() -> [(Arg, Option<&'static str>); 3] {
@@ -120,6 +148,12 @@ pub(super) fn apply(matches: &ArgMatches, operator: &mut Operator) {
     }
     if let Ok(Some(limit)) = matches.try_get_one(RESTARTS) {
         operator.max_concurrent_restarts = *limit;
+    }
+    if let Ok(Some(is_secure)) = matches.try_get_one(METRICS_SECURE) {
+        operator.observing.metrics_secure = *is_secure;
+    }
+    if let Ok(Some(folder)) = matches.try_get_one::<PathBuf>(METRICS_CERT_DIR) {
+        operator.observing.metrics_cert_dir = Some(folder.clone());
     }
     if let Ok(Some(layout)) = matches.try_get_one(MEMBER_SOURCE) {
         let source = operator.member_source.get_or_insert_default();

@@ -1,5 +1,5 @@
 //! The command line of an operator's binary. [`Operator::main`] parses the [`flags`], and either runs one of the
-//! [`subcommands`], such as [`check`], [`plan`], [`migrate`] or [`uninstall`], or sets up [`logging`] and [`signals`]
+//! [`subcommands`], such as [`manifests`], [`check`], [`plan`], [`migrate`] or [`uninstall`], or sets up [`logging`] and [`signals`]
 //! and runs the operator. A program's own flag takes precedence over one of the [`later_flags`].
 
 mod check;
@@ -8,6 +8,7 @@ mod check_members;
 mod flags;
 mod later_flags;
 mod logging;
+mod manifests;
 mod migrate;
 mod plan;
 mod progress;

@@ -1,11 +1,12 @@
 //! What an operator needs in a cluster, as pure functions of its declarations. Nothing here reads a
 //! clock, the environment or a cluster, so the output is the same on every run.
 //!
-//! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`] and the CRDs make an installation.
-//! [`schema`] and [`variants`] make a CRD's schema match its Rust type. The [`summary`] says what each controller does.
+//! The [`rights`] become [`roles`], which with the [`workload`], the [`webhooks`], the objects for the [`metrics`]
+//! and the CRDs make an installation. [`schema`] and [`variants`] make a CRD's schema match its Rust type. The [`summary`] says what each controller does.
 //! [`compatibility`] compares two releases of a CRD, and [`validation`] checks a stored object against the newer one.
 
 pub(crate) mod compatibility;
+mod metrics;
 pub(crate) mod rights;
 pub(crate) mod roles;
 pub(crate) mod schema;

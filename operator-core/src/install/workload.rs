@@ -18,11 +18,16 @@ pub(crate) struct Workload<'a> {
     pub(crate) metrics_port: Option<u16>,
     pub(crate) probe_port: Option<u16>,
     pub(crate) webhook_port: Option<u16>,
-    /// A Secret, and the folder to mount it on.
-    pub(crate) certificate: Option<(String, String)>,
+    pub(crate) certificates: Vec<MountedSecret>,
     pub(crate) grace_period: Duration,
     /// Whether two replicas must never run at once, as without an election.
     pub(crate) runs_alone: bool,
+}
+
+pub(crate) struct MountedSecret {
+    pub(crate) volume: &'static str,
+    pub(crate) secret: String,
+    pub(crate) folder: String,
 }
 
 impl Workload<'_> {
@@ -67,10 +72,14 @@ impl Workload<'_> {
         if !delay.is_zero() {
             pod["containers"][0]["lifecycle"] = json!({"preStop": {"sleep": {"seconds": delay.as_secs()}}});
         }
-        if let Some((secret, folder)) = &self.certificate {
-            pod["volumes"] = json!([{"name": "webhook-cert", "secret": {"secretName": secret}}]);
+        if !self.certificates.is_empty() {
+            let each = self.certificates.iter();
+            pod["volumes"] = each
+                .clone()
+                .map(|it| json!({"name": it.volume, "secret": {"secretName": it.secret}}))
+                .collect();
             pod["containers"][0]["volumeMounts"] =
-                json!([{"name": "webhook-cert", "mountPath": folder, "readOnly": true}]);
+                each.map(|it| json!({"name": it.volume, "mountPath": it.folder, "readOnly": true})).collect();
         }
         pod
     }

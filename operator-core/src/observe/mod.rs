@@ -2,7 +2,8 @@
 //!
 //! The HTTP [`server`] serves the [`metrics`] (with those of the [`process`]), the [`probes`] and the [`status`] page,
 //! each on its own [`address`]. [`caches`], [`members`] and [`problems`] gather data that several consumers show. The
-//! [`audit`] looks for missing RBAC rights, using the access [`review`] APIs.
+//! [`audit`] looks for missing RBAC rights, using the access [`review`] APIs. `secure` puts the metrics behind TLS and
+//! those APIs.
 
 pub(crate) mod address;
 pub(crate) mod audit;
@@ -13,10 +14,12 @@ pub(crate) mod probes;
 pub(crate) mod problems;
 mod process;
 pub(crate) mod review;
+#[cfg(feature = "secure-metrics")]
+mod secure;
 mod server;
 mod status;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use prometheus_client::registry::Registry;
 use tokio::runtime::Handle;
@@ -40,6 +43,8 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct ObserveSettings {
     pub(crate) metrics: BindAddress,
+    pub(crate) metrics_secure: bool,
+    pub(crate) metrics_cert_dir: Option<PathBuf>,
     pub(crate) probes: BindAddress,
     pub(crate) status: BindAddress,
     pub(crate) checks: Vec<Check>,
@@ -67,13 +72,26 @@ pub(crate) fn serve(
     settings: ObserveSettings,
     view: Arc<ProcessView>,
     registry: Registry,
+    #[cfg(feature = "secure-metrics")] connector: &crate::client::Connector,
 ) -> Result<Option<Thread>, String> {
-    let ObserveSettings { metrics, probes, status, checks, more_metrics } = settings;
+    let ObserveSettings { metrics, probes, status, checks, more_metrics, .. } = settings;
 
     let metrics_pages = metrics::pages(view.clone(), registry, more_metrics);
+    let open_metrics = |pages| Endpoint::open(&metrics, "--metrics-bind-address", pages);
+    let metrics_endpoint = match settings.metrics_secure && metrics.is_enabled() {
+        #[cfg(feature = "secure-metrics")]
+        true => {
+            let certificate =
+                secure::MetricsCertificate::new(&view.env, &view.summary.name, settings.metrics_cert_dir)?;
+            let mut endpoint = open_metrics(secure::guarded(metrics_pages, connector.unlimited_client()?))?;
+            endpoint.iter_mut().for_each(|endpoint| endpoint.certificate = Some(certificate.clone()));
+            endpoint
+        }
+        _ => open_metrics(metrics_pages)?,
+    };
     let probe_pages = Probes::pages(view.clone(), checks, Handle::current());
     let endpoints = [
-        Endpoint::open(&metrics, "--metrics-bind-address", metrics_pages)?,
+        metrics_endpoint,
         Endpoint::open(&probes, "--health-probe-bind-address", probe_pages)?,
         Endpoint::open(&status, "--status-bind-address", status::pages(view.clone(), status.host()))?,
     ];

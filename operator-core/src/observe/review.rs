@@ -76,7 +76,12 @@ impl ApiClient {
     }
 
     /// Creates a review object and returns its `status`. The API server does not store reviews.
-    async fn review(&self, group: &str, kind: &str, spec: Option<Value>) -> Result<Value, Failure> {
+    pub(super) async fn review(
+        &self,
+        group: &str,
+        kind: &str,
+        spec: Option<Value>,
+    ) -> Result<Value, Failure> {
         let mut review = json!({"apiVersion": format!("{group}/v1"), "kind": kind});
         if let Some(spec) = spec {
             review["spec"] = spec;

@@ -10,7 +10,11 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    time::timeout,
+};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 
@@ -84,6 +88,9 @@ pub(super) fn slow_pages(
 pub(super) struct Endpoint {
     listener: std::net::TcpListener,
     pages: PageHandler,
+    /// Present if the endpoint speaks HTTPS.
+    #[cfg(feature = "secure-metrics")]
+    pub(super) certificate: Option<Arc<super::secure::MetricsCertificate>>,
 }
 
 impl Endpoint {
@@ -97,7 +104,12 @@ impl Endpoint {
             return Ok(None);
         };
         listener.local_addr().iter().for_each(|address| tracing::info!("serving {flag} on {address}"));
-        Ok(Some(Self { listener, pages }))
+        Ok(Some(Self {
+            listener,
+            pages,
+            #[cfg(feature = "secure-metrics")]
+            certificate: None,
+        }))
     }
 
     async fn serve(self, env: Env) {
@@ -111,11 +123,18 @@ impl Endpoint {
             };
             let (pages, local) =
                 (self.pages.clone(), stream.local_addr().ok().map(|address| address.ip().to_canonical()));
-            let service = service_fn(move |request| answer(pages.clone(), request, local));
-            let mut server = http1::Builder::new();
-            server.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(LARGEST_REQUEST);
-            let connection =
-                server.keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service);
+            #[cfg(feature = "secure-metrics")]
+            let certificate = self.certificate.clone();
+            let connection = async move {
+                #[cfg(feature = "secure-metrics")]
+                if let Some(certificate) = certificate {
+                    if let Ok(Some(stream)) = timeout(HEADER_TIMEOUT, certificate.accept(stream)).await {
+                        serve_connection(stream, pages, local).await;
+                    }
+                    return;
+                }
+                serve_connection(stream, pages, local).await;
+            };
             connections.retain(|connection| !connection.is_finished());
             connections.push_front(AbortOnDropHandle::new(
                 env.spawn(timeout(CONNECTION_TIMEOUT, connection).with_current_subscriber()),
@@ -123,6 +142,17 @@ impl Endpoint {
             connections.truncate(MAX_CONNECTIONS);
         }
     }
+}
+
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    pages: PageHandler,
+    local: Option<IpAddr>,
+) {
+    let service = service_fn(move |request| answer(pages.clone(), request, local));
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(LARGEST_REQUEST);
+    let _ = server.keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service).await;
 }
 
 async fn answer(
@@ -149,6 +179,9 @@ async fn answer(
         ),
     ];
     let mut response = Response::new(text);
+    if status == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, header::HeaderValue::from_static("Bearer"));
+    }
     *response.status_mut() = status;
     response
         .headers_mut()

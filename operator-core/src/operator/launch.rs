@@ -138,7 +138,13 @@ impl Operator {
                 grace_period: self.timeouts.grace_period,
             })
         });
-        let _server = observe::serve(self.observing, view.clone(), registry)?;
+        let _server = observe::serve(
+            self.observing,
+            view.clone(),
+            registry,
+            #[cfg(feature = "secure-metrics")]
+            connector,
+        )?;
         let Some(version) = shutdown.run_until_cancelled(check_connection(connector)).await.transpose()?
         else {
             return Ok(());

@@ -232,7 +232,8 @@ impl Operator {
                 .into_iter()
                 .chain(self.shard_problem())
                 .chain(self.member_problems())
-                .chain(self.pacing_problem()),
+                .chain(self.pacing_problem())
+                .chain(self.metrics_problem()),
         );
         if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }

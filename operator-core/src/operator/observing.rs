@@ -2,16 +2,25 @@
 
 use std::net::SocketAddr;
 
+use k8s_openapi::api::{authentication::v1::TokenReview, authorization::v1::SubjectAccessReview};
+
 use super::Operator;
 use crate::{
     observe::probes::{Check, Probe, is_built_in},
-    types::{Result, names},
+    types::{Action, KindInfo, Need, Result, Verb, names},
 };
 
 impl Operator {
     /// Where to serve `/metrics`. By default the metrics are not served.
     pub fn metrics_bind_address(mut self, address: impl Into<SocketAddr>) -> Self {
         self.observing.metrics = address.into().into();
+        self
+    }
+
+    /// Sets whether the metrics are served over TLS, and only to callers whom Kubernetes allows to `get` the URL
+    /// `/metrics`. The default is false. This needs the cargo feature `secure-metrics`.
+    pub fn metrics_secure(mut self, metrics_secure: bool) -> Self {
+        self.observing.metrics_secure = metrics_secure;
         self
     }
 
@@ -68,6 +77,25 @@ impl Operator {
         Answer: Future<Output = Result<()>> + Send + 'static,
     {
         self.with_check(Check::new(Probe::Liveness, name.into(), check))
+    }
+
+    pub(super) fn metrics_needs(&self) -> Vec<Need> {
+        let reviews = [KindInfo::of::<TokenReview>(), KindInfo::of::<SubjectAccessReview>()];
+        let needs = reviews.map(|kind| Need::Anywhere(kind, Action::on_object(&[Verb::Create])));
+        if self.observing.metrics_secure { needs.into() } else { Vec::new() }
+    }
+
+    pub(super) fn metrics_problem(&self) -> Option<String> {
+        let problem = match self.observing.metrics_secure {
+            true if !cfg!(feature = "secure-metrics") => {
+                "this program is built without secure metrics. Give operator-core the feature `secure-metrics` in Cargo.toml"
+            }
+            false if self.observing.metrics_cert_dir.is_some() => {
+                "--metrics-cert-dir needs --metrics-secure. Pass both, or neither"
+            }
+            _ => return None,
+        };
+        Some(problem.into())
     }
 
     fn with_check(mut self, check: Check) -> Self {

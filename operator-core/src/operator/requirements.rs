@@ -55,6 +55,7 @@ impl Operator {
             for_certificates,
             self.scaling_needs(),
             self.pacing_needs(),
+            self.metrics_needs(),
             Vec::from_iter(self.member_source_need()),
         ]
         .concat();

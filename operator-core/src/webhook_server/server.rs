@@ -13,7 +13,6 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::watch,
     time::{sleep, sleep_until, timeout, timeout_at},
@@ -26,7 +25,10 @@ use tokio_util::{
 use tracing::instrument::WithSubscriber;
 
 use super::request::Routes;
-use crate::env::{Env, Thread};
+use crate::{
+    env::{Env, Thread},
+    tls::{expect_handshake, refuse},
+};
 
 /// The size limit for the request line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
@@ -43,9 +45,6 @@ const MAX_NEW: usize = 100;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for the requests in flight.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
-/// The first byte of a TLS handshake.
-const HANDSHAKE: u8 = 0x16;
-
 /// The TLS configuration, which is `None` until a certificate is loaded.
 pub(super) type Tls = Option<Arc<ServerConfig>>;
 
@@ -162,27 +161,9 @@ impl ServerState {
     }
 
     async fn handshake(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
-        let (_, mut first) = (stream.set_nodelay(true), [HANDSHAKE]);
-        if stream.peek(&mut first).await.is_err() || first != [HANDSHAKE] {
-            refuse(stream, "400 Bad Request", "this address speaks only HTTPS").await;
-            return None;
-        }
+        let stream = expect_handshake(stream).await?;
         let config = self.tls.clone().wait_for(Option::is_some).await.ok()?.clone()?;
         let secured = TlsAcceptor::from(config).accept(stream).await;
         secured.inspect_err(|error| tracing::debug!("a TLS handshake with the webhooks failed: {error}")).ok()
     }
-}
-
-/// Writes an HTTP error directly to the stream, for a client whose request has not reached hyper.
-async fn refuse(mut stream: impl AsyncRead + AsyncWrite + Unpin, status: &str, reason: &str) {
-    let reply = format!(
-        "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{reason}\n",
-        reason.len() + 1
-    );
-    let part = async {
-        stream.write_all(reply.as_bytes()).await?;
-        stream.shutdown().await?;
-        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
-    };
-    let _ = timeout(Duration::from_secs(1), part).await;
 }

@@ -111,6 +111,7 @@ impl Uninstall<'_> {
             let labelled = self.labelled(kind, Some(namespace)).await?;
             rest.extend(labelled.into_iter().filter(|found| self.selects_its_pods(found)));
         }
+        rest.extend(self.metrics_objects().await?);
         // An unrelated application with the same name can also have such a ServiceAccount and Role, so these alone are
         // left in place.
         if deployments.is_empty() && roles.iter().all(|role| role.key.name() == name) {
@@ -147,6 +148,22 @@ impl Uninstall<'_> {
             self.delete(object).await?;
         }
         Ok(())
+    }
+
+    /// The objects for secure metrics. The last two are optional, so a kind that cannot be listed has none.
+    async fn metrics_objects(&self) -> Result<Vec<FoundObject>, String> {
+        let (namespace, name) = (Some(self.target.namespace), self.target.metrics_name());
+        let mut found = self.labelled(KindInfo::of::<Service>(), namespace).await?;
+        for kind in [
+            KindInfo::new("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", true),
+            KindInfo::new("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors", true),
+        ] {
+            found.extend(self.labelled(kind, namespace).await.unwrap_or_default());
+        }
+        found.retain(|it| {
+            it.key.name() == name && it.json["metadata"]["labels"]["control-plane"] == "controller-manager"
+        });
+        Ok(found)
     }
 
     async fn report(&self, held: Result<Vec<FoundObject>, String>) -> Result<(), String> {
@@ -230,7 +247,11 @@ impl Uninstall<'_> {
         ] {
             found.extend(self.labelled(kind, None).await?);
         }
-        found.retain(|role| role.key.name() == self.target.role_name(role.key.namespace()));
+        found.retain(|role| {
+            let is_for_readers =
+                *role.kind.kind == *"ClusterRole" && role.key.name() == self.target.metrics_reader_name();
+            is_for_readers || role.key.name() == self.target.role_name(role.key.namespace())
+        });
         Ok(found)
     }
 

@@ -38,13 +38,7 @@ impl Files {
     }
 
     fn reload(&mut self) -> Result<(), String> {
-        let read = |name| {
-            let path = self.folder.join(name);
-            let bytes =
-                std::fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-            Ok::<_, String>(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
-        };
-        let pair = Pair { certificate: read("tls.crt")?, key: read("tls.key")? };
+        let pair = Pair::read_from(&self.folder)?;
         self.certificate.serve(&pair).map_err(|problem| format!("in {}, {problem}", self.folder.display()))
     }
 }

@@ -10,45 +10,14 @@ pub(super) mod rotator;
 
 use std::sync::Arc;
 
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::sync::watch;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{meters::Meters, server::Tls};
-use crate::{env::Env, telemetry::Serving};
-
-/// A certificate, perhaps with its chain, and its key. Both are PEM.
-#[derive(Clone, PartialEq, Eq)]
-struct Pair {
-    certificate: String,
-    key: String,
-}
+use crate::{env::Env, telemetry::Serving, tls::Pair};
 
 impl Pair {
-    fn for_serving(&self) -> Result<ServerConfig, &'static str> {
-        let chain =
-            CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect::<Result<Vec<_>, _>>();
-        let chain =
-            chain.ok().filter(|chain| !chain.is_empty()).ok_or("tls.crt holds no certificate in PEM")?;
-        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
-            .map_err(|_| "tls.key holds no unencrypted key in PEM")?;
-        #[allow(deprecated, reason = "it takes the provider that the client uses too")]
-        let mut config =
-            ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
-                match error {
-                    rustls::Error::InconsistentKeys(_) => {
-                        "tls.key is not the key of the first certificate in tls.crt"
-                    }
-                    _ => "tls.crt or tls.key is damaged, or of a type that rustls does not support",
-                }
-            })?;
-        (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"http/1.1".into()], 0);
-        Ok(config)
-    }
-
     fn read<T>(&self, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
         let first = CertificateDer::from_pem_slice(self.certificate.as_bytes()).ok()?;
         Some(read(&X509Certificate::from_der(&first).ok()?.1))

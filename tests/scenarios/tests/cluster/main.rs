@@ -72,4 +72,5 @@ mod logs;
 mod members;
 mod metrics;
 mod probes;
+mod secure_metrics;
 mod status_page;
