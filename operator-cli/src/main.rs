@@ -8,6 +8,8 @@ mod template;
 
 mod scaffold;
 
+mod external;
+
 mod add;
 mod dev;
 mod generate;
@@ -27,6 +29,9 @@ enum Command {
     /// Add to a project that `new` made
     #[command(subcommand)]
     Add(add::Addition),
+    /// Bring what was generated from other projects' CRDs up to date
+    #[command(subcommand)]
+    Update(external::update::Update),
     /// Run an operator on its samples, on a local control plane, and restart it when its source changes
     Dev(dev::Settings),
     /// Write `config/` for kustomize, a Helm chart, alert rules and a dashboard
@@ -43,8 +48,9 @@ fn main() -> ExitCode {
     let arguments = std::env::args_os().enumerate();
     let arguments = arguments.filter(|(position, argument)| *position != 1 || argument != "operator");
     let result = match Command::parse_from(arguments.map(|(_, argument)| argument)) {
-        Command::New(settings) => new::run(&settings),
-        Command::Add(addition) => add::run(&addition),
+        Command::New(settings) => new::run(settings),
+        Command::Add(addition) => add::run(addition),
+        Command::Update(update) => external::update::run(&update),
         Command::Dev(settings) => block_on(dev::run(settings)),
         Command::Generate(settings) => block_on(generate::run(&settings)),
         Command::Completions { shell } => {
@@ -65,7 +71,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(work);
     // Dropping the runtime would wait for an install that was interrupted.

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::{
     changes::Changes,
+    external::source::CrdSource,
     print,
     scaffold::{
         Shape, Subject,
@@ -28,11 +29,18 @@ pub(crate) struct Settings {
     folder: PathBuf,
 
     /// The API group of the kind, which is a domain of yours such as shop.example.com. Leave it out for a built-in kind
-    #[arg(long, value_parser = names::own_group)]
+    #[arg(long, value_parser = names::group)]
     group: Option<String>,
 
     #[command(flatten)]
     shape: Shape,
+
+    /// The kind is a custom one whose CRD another project installs. --crd and --from-cluster imply this
+    #[arg(long, requires = "source")]
+    external: bool,
+
+    #[command(flatten)]
+    crd: CrdSource,
 
     #[command(flatten)]
     source: source::Choice,
@@ -51,29 +59,38 @@ const FILES: [(&str, &str); 10] = [
     ("src/controllers/mod.rs", template!("project/controllers.rs")),
 ];
 
-pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -> Result<()> {
+pub(crate) fn run(
+    Settings { folder: typed, group, mut shape, crd, source, external: _ }: Settings,
+) -> Result<()> {
     let folder =
-        if typed.file_name().is_some() { std::path::absolute(typed)? } else { typed.canonicalize()? };
+        if typed.file_name().is_some() { std::path::absolute(&typed)? } else { typed.canonicalize()? };
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     names::operator(&name).map_err(|reason| anyhow!(reason))?;
     check_empty(&folder)?;
+    let crd = crd.settle(&mut shape, group.as_deref())?;
+    let (example, group) = (crd.as_ref().and_then(|crd| crd.sample()), group.filter(|_| crd.is_none()));
     let (kind, built_in) = (&shape.kind, BuiltIn::named(&shape.kind));
-    let subject = match (group, built_in.map(Subject::built_in)) {
-        (Some(group), _) => Subject::New { group: group.clone() },
+    let subject = match (&group, built_in.map(Subject::built_in)) {
+        _ if let Some(crd) = &crd => crd.subject(example.clone()),
+        (Some(group), _) => Subject::New {
+            group: names::own_group(group)
+                .map_err(|reason| anyhow!("a new kind cannot be in {group}: {reason}"))?,
+        },
         (None, Some(existing)) => shape.check_existing(&existing).map(|()| existing)?,
         (None, None) => {
             bail!("{kind} is a new kind. Pass --group with a domain of yours, such as shop.example.com")
         }
     };
-    let (source, library) = (Source::find(source)?, name.replace('-', "_"));
+    let (source, library) = (Source::find(&source)?, name.replace('-', "_"));
     let (is_nested, install) = (is_in_workspace(&folder), source.install_command());
 
     let [api_lines, controller_lines] = shape.declarations();
+    let api_lines = crd.as_ref().map(|crd| crd.declaration()).or(group.as_ref().map(|_| api_lines));
     let values = json!({
         "name": name, "library": library, "kind": kind, "is_new": group.is_some(), "controller": shape.controller(),
         "api_module": shape.api_module(), "controller_module": shape.controller_module(),
         "api_lines": api_lines, "controller_lines": controller_lines,
-        "core": source.dependency("operator-core"), "testing": source.dependency("operator-testing"),
+        "core": with_secure_metrics(&source.dependency("operator-core")), "testing": source.dependency("operator-testing"),
         "patches": source.patches(), "install": install.as_ref().map(|command| json!(command).to_string()),
         "rust": env!("CARGO_PKG_RUST_VERSION"), "is_nested": is_nested,
     });
@@ -84,6 +101,13 @@ pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -
     }
     for (path, text) in shape.files(&subject, Some(&library), &folder)? {
         changes.create(path, text)?;
+    }
+    if let Some(crd) = &crd {
+        let sample = example.map(|example| crd.sample_file(&example)).transpose()?;
+        crd.files(&folder)?
+            .into_iter()
+            .chain(sample)
+            .try_for_each(|(path, text)| changes.create(path, text))?;
     }
     changes.apply()?;
 
@@ -103,6 +127,13 @@ pub(crate) fn run(Settings { folder: typed, group, shape, source }: &Settings) -
         shell_word(&typed.to_string_lossy())
     ));
     Ok(())
+}
+
+/// Adds the feature to a dependency, which is either a version or an inline table.
+fn with_secure_metrics(dependency: &str) -> String {
+    let fields =
+        dependency.strip_suffix(" }").map_or_else(|| format!("{{ version = {dependency}"), str::to_owned);
+    format!("{fields}, features = [\"secure-metrics\"] }}")
 }
 
 /// Fails if `folder` exists and is not empty. A fresh clone of an empty repository counts as empty.

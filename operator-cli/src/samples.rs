@@ -39,7 +39,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vec<Sample>> {
         entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
     files.sort();
     let mut samples = Vec::new();
-    for file in files.into_iter().filter(|file| is_manifest(file)) {
+    for file in files.into_iter().filter(|file| manifests::is_manifest(file)) {
         let objects = manifests::read_with_lines(&file)?;
         samples.extend(objects.into_iter().map(|(line, object)| Sample { file: file.clone(), line, object }));
     }
@@ -62,12 +62,4 @@ pub(crate) fn identity(object: &Value) -> Option<[&Value; 4]> {
         &object["metadata"]["namespace"],
         object["metadata"].get("name")?,
     ])
-}
-
-/// Whether `file` is a YAML or JSON manifest. Editors' hidden files and kustomize's `kustomization` file are not.
-fn is_manifest(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.rsplit_once('.').is_some_and(|(stem, ending)| {
-        matches!(ending, "yaml" | "yml" | "json") && !stem.starts_with('.') && stem != "kustomization"
-    })
 }

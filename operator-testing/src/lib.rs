@@ -39,6 +39,8 @@ mod sandbox;
 mod tls;
 
 mod control_plane;
+#[doc(hidden)]
+pub mod external_crds;
 mod kubeconfig;
 mod objects;
 mod statuses;

@@ -24,6 +24,15 @@ pub fn read_with_lines(file: &Path) -> Result<Vec<(u64, Value)>> {
     parse_with_lines(&text_of(file)?, &file.display().to_string())
 }
 
+/// Whether `file` is a YAML or JSON manifest. Editors' hidden files and kustomize's `kustomization` file are not.
+#[doc(hidden)]
+pub fn is_manifest(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.rsplit_once('.').is_some_and(|(stem, ending)| {
+        matches!(ending, "yaml" | "yml" | "json") && !stem.starts_with('.') && stem != "kustomization"
+    })
+}
+
 fn parse_with_lines(text: &str, origin: &str) -> Result<Vec<(u64, Value)>> {
     let documents = parse_manifest(text).map_err(|error| Error(format!("{origin}, {error}")))?;
     Ok(documents.into_iter().map(|Document { line, object }| (line, object)).collect())

@@ -19,6 +19,7 @@ pages! {
     contributing: "../../docs/contributing.md",
     deploying: "../../docs/deploying.md",
     controllers: "../../docs/controllers.md",
+    external_types: "../../docs/external-types.md",
     getting_started: "../../docs/getting-started.md",
     guarantees: "../../docs/guarantees.md",
     leadership: "../../docs/leadership.md",

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::json;
 
-use super::{edits::Edits, existing_kind, survey::Survey, write};
+use super::{edits::Edits, existing_kind, sample_of, survey::Survey, types, write};
 use crate::{
     changes::Changes,
+    external::source::CrdSource,
     print,
     project::{self, Project},
     scaffold::{Shape, Subject, names, plural},
@@ -22,18 +23,36 @@ pub(crate) struct Settings {
     #[arg(long, value_parser = names::group)]
     group: Option<String>,
 
-    /// The kind is a custom one whose CRD another project installs
-    #[arg(long, requires = "group")]
+    /// The kind is a custom one whose CRD another project installs. --crd and --from-cluster imply this
+    #[arg(long)]
     external: bool,
+
+    #[command(flatten)]
+    source: CrdSource,
 
     #[command(flatten)]
     project: project::Choice,
 }
 
-pub(super) fn run(Settings { shape, group, external, project }: &Settings) -> Result<()> {
-    let project = Project::find(project)?;
+pub(super) fn run(Settings { mut shape, group, external, source, project }: Settings) -> Result<()> {
+    let project = Project::find(&project)?;
+    let (crd, shape) = (source.settle(&mut shape, group.as_deref())?, &shape);
+    ensure!(
+        !external || crd.is_some() || group.is_some(),
+        "--external needs the kind's CRD. Pass --crd FILE or --from-cluster, or --group for empty types"
+    );
     let survey = Survey::of(&project)?;
-    let subject = subject_of(shape, group.as_deref(), *external, &survey, &project)?;
+    let (mut edits, mut files) = (Edits::new(&survey), Vec::new());
+    let subject = match &crd {
+        Some(crd) => {
+            files = types::declare(crd, &survey, &project, &mut edits)?;
+            let sample = sample_of(&crd.kind, &project)?;
+            let made_up = sample.is_none().then(|| crd.sample()).flatten();
+            files.extend(made_up.as_ref().map(|example| crd.sample_file(example)).transpose()?);
+            crd.subject(sample.or(made_up))
+        }
+        None => subject_of(shape, group.as_deref(), external, &survey, &project)?,
+    };
     let is_new = matches!(subject, Subject::New { .. } | Subject::Existing { external: Some(_), .. });
     for name in [shape.controller()].into_iter().chain(shape.types().into_iter().filter(|_| is_new)) {
         if let Some(file) = survey.file_that_defines(&name) {
@@ -55,9 +74,8 @@ pub(super) fn run(Settings { shape, group, external, project }: &Settings) -> Re
         }
     }
 
-    let files =
-        shape.files(&subject, survey.has_operator_function.then_some(&survey.library), project.folder())?;
-    let mut edits = Edits::new(&survey);
+    let library = survey.has_operator_function.then_some(survey.library.as_str());
+    files.extend(shape.files(&subject, library, project.folder())?);
     let [api_lines, controller_lines] = shape.declarations();
     if is_new {
         edits.declare("api", &api_lines);
@@ -75,7 +93,9 @@ pub(super) fn run(Settings { shape, group, external, project }: &Settings) -> Re
                 "The CRD in {group} is now this operator's to install. For another project's, there is --external."
             ));
         }
-        Subject::Existing { external: Some(_), .. } => print("For `dev`, put its CRD among the samples."),
+        Subject::Existing { external: Some(_), .. } => {
+            print("Its types are empty. With --crd FILE, they would have been made from its CRD.");
+        }
         Subject::New { .. } | Subject::Existing { .. } => {}
     }
     if !has_test {

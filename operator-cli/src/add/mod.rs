@@ -1,4 +1,5 @@
-//! The command `add`, which adds a [`controller`] or a [`webhook`] to a project that the user may have edited.
+//! The command `add`, which adds a [`controller`], a [`webhook`] or another project's [`types`] to a project that
+//! the user may have edited.
 //!
 //! [`survey`] reads the project's source, and [`edits`] inserts lines into it. If the right place for any line cannot
 //! be found, no file is written.
@@ -6,6 +7,7 @@
 mod controller;
 mod edits;
 mod survey;
+mod types;
 mod webhook;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +16,7 @@ use serde_json::{Value, json};
 use self::{edits::Edits, survey::Survey};
 use crate::{
     changes::Changes,
+    external::ExternalCrd,
     print,
     project::Project,
     samples,
@@ -26,12 +29,15 @@ pub(crate) enum Addition {
     Controller(controller::Settings),
     /// Add admission webhooks for a built-in kind, or one that this project has
     Webhook(webhook::Settings),
+    /// Add only the Rust types of another project's kind, for a controller that reads or owns it
+    Types(types::Settings),
 }
 
-pub(crate) fn run(addition: &Addition) -> Result<()> {
+pub(crate) fn run(addition: Addition) -> Result<()> {
     match addition {
         Addition::Controller(settings) => controller::run(settings),
-        Addition::Webhook(settings) => webhook::run(settings),
+        Addition::Webhook(settings) => webhook::run(&settings),
+        Addition::Types(settings) => types::run(&settings),
     }
 }
 
@@ -50,7 +56,7 @@ fn write(project: &Project, files: Vec<(String, String)>, edits: Edits, mut chan
     Ok(())
 }
 
-/// Finds a kind that the project declares or that is built in. If both have this name, the project's kind wins, unless
+/// Finds a kind that the project has types for, or that is built in. If both have this name, the project's kind wins, unless
 /// `group` selects the built-in kind.
 fn existing_kind(
     kind: &str,
@@ -72,6 +78,11 @@ fn existing_kind(
             example: sample_of(kind, project)?,
             external: None,
         }));
+    }
+    if let Some(crd) = ExternalCrd::saved(project.folder(), kind, group)?
+        .filter(|_| survey.file_that_defines(kind).is_some())
+    {
+        return Ok(Some(crd.subject(sample_of(kind, project)?.or_else(|| crd.sample()))));
     }
     Ok(BuiltIn::named(kind)
         .filter(|built_in| group.is_none_or(|group| built_in.is_in(group)))

@@ -66,7 +66,11 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let mut inputs = Inputs::new(&settings)?;
     let start = async {
         let (samples, executable) = (inputs.read_samples()?, inputs.project.build().await?);
-        anyhow::Ok((Session::start(&settings, &executable).await?, executable, samples))
+        anyhow::Ok((
+            Session::start(&settings, inputs.project.folder(), &executable).await?,
+            executable,
+            samples,
+        ))
     };
     let (mut session, executable, samples) = tokio::select! {
         started = start => started?,

@@ -1,10 +1,17 @@
 //! One session of `dev`: its cluster, and the build of the operator that is currently running.
 
-use std::{collections::BTreeSet, convert::Infallible, time::Duration};
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use heck::ToShoutySnakeCase;
-use operator_testing::{Binary, Cluster, Replica, Requests, Signal, free_port, programs::Program};
+use operator_testing::{
+    Binary, Cluster, Replica, Requests, Signal, external_crds, free_port, programs::Program,
+};
 use serde_json::Value;
 
 use super::{
@@ -41,6 +48,9 @@ pub(super) struct Session<'a> {
     /// changes, so edits that were made in the cluster are kept.
     crds: Vec<Value>,
     samples: Vec<Value>,
+    package: PathBuf,
+    /// The CRDs of other projects, as they were last installed.
+    external_crds: Vec<Value>,
     /// The kinds that the operator declares, as kubectl names them.
     resources: Vec<String>,
     /// The state at the time of the last report.
@@ -66,7 +76,11 @@ struct News {
 
 impl<'a> Session<'a> {
     /// Sets up the cluster and installs the CRDs, but does not start the operator.
-    pub(super) async fn start(settings: &'a Settings, executable: &Executable) -> Result<Self> {
+    pub(super) async fn start(
+        settings: &'a Settings,
+        package: &Path,
+        executable: &Executable,
+    ) -> Result<Self> {
         let mut setup = Cluster::builder().crds_of(binary(settings, executable, &[]));
         if let Some(kubeconfig) = &settings.kubeconfig {
             setup = setup.as_found(kubeconfig, settings.context.clone());
@@ -95,6 +109,8 @@ impl<'a> Session<'a> {
             cluster,
             crds,
             samples: Vec::new(),
+            package: package.into(),
+            external_crds: Vec::new(),
             resources: Vec::new(),
             reported: None,
             shown: Overview::default(),
@@ -112,6 +128,7 @@ impl<'a> Session<'a> {
         executable: &Executable,
         samples: Vec<Sample>,
     ) -> Result<()> {
+        self.install_external_crds().await?;
         let (early, late) =
             samples.into_iter().partition(|sample| !self.has_had_webhooks || sample.holds_others());
         self.apply_samples(early).await?;
@@ -156,12 +173,25 @@ impl<'a> Session<'a> {
         let applied = self.cluster.apply_all(crds.iter().filter(|crd| !self.crds.contains(crd))).await;
         applied.map_err(|error| anyhow!("{error}\nA CRD's scope and stored version cannot change. For that, start `dev` again, or delete the CRD"))?;
         self.crds = crds;
+        self.install_external_crds().await?;
         self.stop_operator().await;
         say("starting the operator");
         self.has_had_webhooks |= overview::has_webhooks(&outline);
         (self.resources, self.reported) = (overview::resources_in(&outline), None);
         self.shown = Overview::default();
         self.operator = Some(self.cluster.run(binary(self.settings, executable, &self.addresses)).await?);
+        Ok(())
+    }
+
+    /// Installs those of other projects' CRDs that are new or have changed.
+    async fn install_external_crds(&mut self) -> Result<()> {
+        let all = external_crds::read(&self.package)?;
+        let changed = Vec::from_iter(all.iter().filter(|crd| !self.external_crds.contains(crd)).cloned());
+        self.cluster.install_external_crds(&changed).await?;
+        for member in self.cluster.members() {
+            member.apply_all(&changed).await?;
+        }
+        self.external_crds = all;
         Ok(())
     }
 
@@ -299,5 +329,12 @@ fn free_addresses(settings: &Settings) -> Result<Vec<(Server, String)>> {
 
 fn binary(settings: &Settings, Executable(path): &Executable, addresses: &[(Server, String)]) -> Binary {
     let addresses = addresses.iter().map(|((flag, ..), address)| format!("--{flag}={address}"));
-    Binary::new(path).args(addresses).args(&settings.flags).inherit_output()
+    let mut binary = Binary::new(path);
+    // The address that `dev` chooses for the metrics is on loopback, and is meant for a browser.
+    if addresses.clone().any(|flag| flag.starts_with("--metrics-"))
+        && std::env::var_os("METRICS_SECURE").is_none()
+    {
+        binary = binary.env("METRICS_SECURE", "false");
+    }
+    binary.args(addresses).args(&settings.flags).inherit_output()
 }

@@ -23,6 +23,7 @@ impl Watched {
     pub(super) fn source_of(project: &Project) -> Self {
         let (mut packages, mut pending) = (BTreeSet::new(), vec![project.folder().to_owned()]);
         let mut roots = BTreeSet::from([project.workspace.join("Cargo.toml")]);
+        roots.insert(project.folder().join(operator_testing::external_crds::FOLDER));
         while let Some(folder) = pending.pop() {
             roots.extend(["Cargo.toml", "build.rs", "src"].map(|name| folder.join(name)));
             let package = project.fellows.iter().find(|package| folder_of(package) == folder);

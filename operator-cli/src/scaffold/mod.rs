@@ -23,16 +23,24 @@ use crate::template::{render, template};
 /// The options that `new` and `add controller` share.
 #[derive(clap::Args)]
 pub(crate) struct Shape {
-    /// The kind of object to reconcile, such as Backup
-    #[arg(long, value_parser = names::kind)]
+    /// The kind of object to reconcile, such as Backup. It can be left out if --crd has only one
+    #[arg(long = "kind", value_name = "KIND", value_parser = names::kind, required_unless_present = "source")]
+    pub(crate) typed_kind: Option<String>,
+
+    /// The kind as it was typed, or as its CRD spells it.
+    #[arg(skip)]
     pub(crate) kind: String,
 
-    /// The API version of a new kind [default: v1]
+    /// The objects of a new kind have no namespace
+    #[arg(long, conflicts_with = "source")]
+    pub(crate) cluster_scoped: bool,
+
+    /// The API version [default: v1, or the one that the CRD stores]
     #[arg(long, value_name = "VERSION", value_parser = names::version)]
     pub(crate) api_version: Option<String>,
 
     /// The plural of a new kind, if the usual one is wrong
-    #[arg(long, value_parser = names::plural)]
+    #[arg(long, value_parser = names::plural, conflicts_with = "source")]
     pub(crate) plural: Option<String>,
 
     /// The name of the controller's struct [default: the kind's, with Controller or Aggregator after it]
@@ -96,8 +104,8 @@ impl Shape {
             "a controller of Events would be woken by its own. For a new kind of that name, pass a --group of yours"
         );
         ensure!(
-            self.plural.is_none() && self.api_version.is_none(),
-            "--plural and --api-version are for a new kind, and there is a {kind} already. Remove them"
+            self.plural.is_none() && self.api_version.is_none() && !self.cluster_scoped,
+            "--plural, --api-version and --cluster-scoped are for a new kind, and there is a {kind} already. Remove them"
         );
         Ok(())
     }
@@ -150,6 +158,7 @@ impl Shape {
             "kind": self.kind, "singular": self.kind.to_lowercase(), "controller": self.controller(),
             "controller_name": self.controller().to_kebab_case(),
             "version": self.version(), "library": library, "aggregate": self.aggregate, "init": self.init,
+            "cluster_scoped": self.cluster_scoped,
         });
         let (mut templates, test_template) = match subject {
             Subject::New { group } => {
@@ -160,13 +169,7 @@ impl Shape {
                 let templates = vec![
                     (format!("src/api/{api}.rs"), template!("new-kind/api.rs")),
                     (controller, template!("new-kind/controller.rs")),
-                    (
-                        // kustomize reserves the name `kustomization.yaml`, so the sample of a kind called
-                        // Kustomization needs another name.
-                        format!("samples/{}.yaml", self.kind.to_snake_case())
-                            .replace("/kustomization.", "/first_kustomization."),
-                        template!("new-kind/sample.yaml"),
-                    ),
+                    (sample_path(&self.kind), template!("new-kind/sample.yaml")),
                 ];
                 (templates, Some(template!("new-kind/test.rs")))
             }
@@ -190,6 +193,11 @@ impl Shape {
         templates.extend(test_template.filter(|_| library.is_some()).map(|template| (test, template)));
         render_all(templates, &values, &self.kind, folder)
     }
+}
+
+/// kustomize reserves the name `kustomization.yaml`, so the sample of a kind called Kustomization gets another name.
+pub(crate) fn sample_path(kind: &str) -> String {
+    format!("samples/{}.yaml", kind.to_snake_case()).replace("/kustomization.", "/first_kustomization.")
 }
 
 /// Returns the lines that declare `module` and re-export its `items`.

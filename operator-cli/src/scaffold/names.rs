@@ -2,8 +2,8 @@
 
 use heck::{ToKebabCase, ToSnakeCase, ToUpperCamelCase};
 
-/// The operator's name plus `-system` must fit the 63 characters of a namespace name.
-const LONGEST_OPERATOR: usize = 56;
+/// The operator's name plus `-metrics` must fit the 63 characters of a Service's name.
+const LONGEST_OPERATOR: usize = 55;
 
 /// The kind in kebab-case plus `-controller` must fit the 63 characters of a controller name.
 const LONGEST_KIND: usize = 52;
@@ -134,7 +134,7 @@ fn is_label(name: &str) -> bool {
         && name.chars().all(|letter| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-')
 }
 
-fn is_keyword(name: &str) -> bool {
+pub(crate) fn is_keyword(name: &str) -> bool {
     let is_word = !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic());
     is_word && (name == "gen" || syn::parse_str::<syn::Ident>(name).is_err())
 }

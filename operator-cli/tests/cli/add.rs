@@ -14,7 +14,7 @@ async fn what_is_added_to_an_edited_project_passes_its_checks_and_runs() {
     fs::rename(project.folder.join("src/api/mod.rs"), project.folder.join("src/api.rs")).unwrap();
     project.edit("src/api.rs", "mod backup;", "mod backup; // Größe");
     project.edit("src/lib.rs", "    Operator::new", "    let plain = Operator::new");
-    project.edit("src/lib.rs", "BackupController>()", "BackupController>();\n    plain.warm_standby(false)");
+    project.edit("src/lib.rs", "secure(true)", "secure(true);\n    plain.warm_standby(false)");
 
     let additions: [&[&str]; 7] = [
         &["Type", "--init"],
@@ -151,7 +151,7 @@ async fn webhooks_that_are_added_pass_the_projects_checks_and_see_its_samples() 
     let add = |flags: &[&str]| project.cli(&[&["add", "webhook", "--kind"], flags].concat());
     fails(add(&["Report"]), &["neither built in nor in this project"]).await;
     assert_has(&succeeds(add(&["Backup"])).await, &["changed Cargo.toml", "created tests/backup_webhook.rs"]);
-    assert_has(&project.read("Cargo.toml"), &["features = [\"webhooks\"]"]);
+    assert_has(&project.read("Cargo.toml"), &["features = [\"secure-metrics\", \"webhooks\"]"]);
     assert_has(&succeeds(add(&["Pod", "--validate"])).await, &["It has no test"]);
     fails(add(&["Backup", "--mutate"]), &["has a `BackupWebhook`"]).await;
     assert!(project.check().await.contains(&"the_webhook_looks_after_the_tier".into()));

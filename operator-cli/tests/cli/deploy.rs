@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::Command};
 
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, Service, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Service};
 use kube::{Api, api::PostParams};
 use operator_testing::{
     Binary, Cluster, Replica, Requests, eventually, free_port, manifests, programs::Program, until,
@@ -36,18 +36,14 @@ impl Installation {
         let cluster = Cluster::builder().local().start().await.unwrap();
         apply(&cluster, &yaml, &[]).await;
 
-        let accounts = Api::<ServiceAccount>::namespaced(cluster.client(), &namespace);
-        let token: Value = accounts
-            .create_subresource("token", name, &Default::default(), &json!({"spec": {}}))
-            .await
-            .unwrap();
+        let token = token_of(&cluster, &namespace, name, json!({})).await;
         let server = cluster.proxied_config().await.unwrap().cluster_url.to_string();
         let (kubeconfig, config) = (
             cluster.folder().join("pod"),
             json!({
                 "current-context": "pod",
                 "clusters": [{"name": "pod", "cluster": {"server": server}}],
-                "users": [{"name": "pod", "user": {"token": token["status"]["token"]}}],
+                "users": [{"name": "pod", "user": {"token": token}}],
                 "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod", "namespace": namespace}}],
             }),
         );
@@ -262,8 +258,8 @@ async fn webapp_does_its_whole_job() {
     webapp.finish(leader).await;
 }
 
-/// With no kubelet, nothing can be called through a Service. So this test follows the route from each webhook to the
-/// Pod's port by reading the manifests.
+/// With no kubelet, a Service has no endpoints. So this test follows the route from each webhook to the Pod's port by
+/// reading the manifests.
 #[tokio::test]
 async fn with_no_url_each_webhook_leads_through_the_service_to_the_pods_port() {
     let binary = build(checkout(), "password").await;

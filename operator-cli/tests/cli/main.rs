@@ -5,6 +5,8 @@ mod support;
 mod add;
 mod deploy;
 mod dev;
+mod external;
 mod generate;
 mod monitoring;
 mod new;
+mod pod;

@@ -18,18 +18,12 @@ async fn promtool() -> PathBuf {
     if let Some(found) = ["promtool".into(), unpacked.clone()].into_iter().find(works) {
         return found;
     }
-    fs::create_dir_all(folder.join("lists/partial")).unwrap();
-    let script = r#"
-        apt() { apt-get -q -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)" "$@"; }
-        apt update
-        apt download promtool || apt download prometheus
-        dpkg-deb --extract prom*.deb . && rm -rf lists ./*.deb ./*.bin
-    "#;
-    let outcome = run(command("sh", &folder, &["-c", script]), "").await;
+    let said =
+        unpack_from_debian(&folder, "apt update || true; apt download promtool || apt download prometheus")
+            .await;
     assert!(
         works(&unpacked),
-        "cannot fetch promtool with apt. Put it on the PATH: it comes with Prometheus\n{}",
-        outcome.said
+        "cannot fetch promtool with apt. Put it on the PATH: it comes with Prometheus\n{said}"
     );
     unpacked
 }
@@ -87,15 +81,38 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
     cluster.leader().await.unwrap().logged("out of tape").await;
 
     let (promtool, alerts) = (promtool().await, project.folder.join("config/prometheus/alerts.yaml"));
-    let text = page(&format!("http://{metrics_address}/metrics")).unwrap();
+    let generated = |file: &str| manifests::read(project.folder.join("config").join(file)).unwrap();
+    let reader = generated("rbac/role.yaml").pop().unwrap();
+    let (rbac, metadata) = ("rbac.authorization.k8s.io", json!({"name": "prometheus"}));
+    let binding = json!({
+        "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata,
+        "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": reader["metadata"]["name"]},
+        "subjects": [{"kind": "ServiceAccount", "name": "prometheus", "namespace": "default"}],
+    });
+    let account = |name| json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}});
+    cluster.apply_all([reader, binding, account("prometheus"), account("stranger")]).await.unwrap();
+    let token = token_of(&cluster, "default", "prometheus", json!({})).await;
+    let stranger = token_of(&cluster, "default", "stranger", json!({})).await;
+    let text =
+        eventually("the reader gets in", async || secure_metrics(&metrics_address, Some(&token)).await.ok())
+            .await;
     let linted = run(command(&promtool, &project.folder, &["check", "metrics"]), &text).await;
     assert!(linted.is_success, "{}{}\n{text}", linted.printed, linted.said);
     succeeds(command(&promtool, &project.folder, &["check", "rules", alerts.to_str().unwrap()])).await;
 
+    // Prometheus scrapes as the generated ServiceMonitor says.
+    let endpoint = generated("prometheus/service_monitor.yaml")[0]["spec"]["endpoints"][0].clone();
+    let job = |name: &str, token: Option<&str>| {
+        json!({
+            "job_name": name, "static_configs": [{"targets": [metrics_address]}], "scheme": endpoint["scheme"],
+            "tls_config": {"insecure_skip_verify": endpoint["tlsConfig"]["insecureSkipVerify"]},
+            "authorization": token.map(|token| json!({"credentials": token})),
+        })
+    };
     let config = json!({
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
         "rule_files": [alerts],
-        "scrape_configs": [{"job_name": "shop", "static_configs": [{"targets": [metrics_address]}]}],
+        "scrape_configs": [job("shop", Some(&token)), job("anonymous", None), job("stranger", Some(&stranger))],
     });
     fs::write(cluster.folder().join("prometheus.yml"), config.to_string()).unwrap();
     let server = tool(
@@ -107,6 +124,11 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
     let (_server, prometheus) = (cluster.spawn(server).unwrap(), Prometheus(address));
     assert!(prometheus.value_of(r#"shop_visits_total{namespace="a \"b\"\\\n"}"#).await >= 1.0);
     assert_eq!(prometheus.value_of("shop_members").await, 2.5);
+    until("the other two are refused", async || {
+        let targets = prometheus.ask("targets", "", "").to_string();
+        targets.contains("401 Unauthorized") && targets.contains("403 Forbidden")
+    })
+    .await;
     assert_eq!(prometheus.value_of(r#"shop_sizes_bytes_bucket{le=~"1(.0)?"}"#).await, 0.0);
 
     let dashboard: Value = serde_json::from_str(&project.read("config/grafana/dashboard.json")).unwrap();
@@ -160,19 +182,25 @@ async fn promtool_and_prometheus_take_the_metrics_and_every_generated_query_find
     until("just that alert is raised", async || raised() == expected).await;
 
     let chart = project.folder.join("charts/watched-shop").display().to_string();
-    let with_prometheus =
-        ["template", &chart, "--set", "prometheus.enabled=true,prometheus.labels.release=main"];
+    let with_prometheus = [
+        "template",
+        &chart,
+        "--set",
+        "prometheus.enabled=true,prometheus.labels.release=main,networkPolicy.enabled=true",
+    ];
     let objects =
         manifests::parse(&succeeds(tool(HELM, &cluster, &with_prometheus).await).await, "the chart").unwrap();
     let of_kind = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
     assert_eq!(
-        (&of_kind("PrometheusRule")["spec"], &of_kind("PodMonitor")["metadata"]["labels"]),
+        (&of_kind("PrometheusRule")["spec"], &of_kind("ServiceMonitor")["metadata"]["labels"]),
         (&rules, &json!({"release": "main"}))
     );
     let pod = &of_kind("Deployment")["spec"]["template"];
-    assert_eq!(of_kind("PodMonitor")["spec"]["selector"]["matchLabels"], pod["metadata"]["labels"]);
-    assert_eq!(
-        of_kind("PodMonitor")["spec"]["podMetricsEndpoints"][0]["port"],
-        pod["spec"]["containers"][0]["ports"][0]["name"]
-    );
+    let (service, port) = (of_kind("Service"), &pod["spec"]["containers"][0]["ports"][0]);
+    assert_eq!(of_kind("ServiceMonitor")["spec"]["selector"]["matchLabels"], service["metadata"]["labels"]);
+    assert_eq!(service["spec"]["selector"], pod["metadata"]["labels"]);
+    let offered = &service["spec"]["ports"][0];
+    assert_eq!((&offered["name"], &offered["targetPort"]), (&endpoint["port"], &port["name"]));
+    assert_eq!(of_kind("NetworkPolicy")["spec"]["ingress"][0]["ports"][0]["port"], port["containerPort"]);
+    cluster.apply_all([service, of_kind("NetworkPolicy")]).await.unwrap();
 }

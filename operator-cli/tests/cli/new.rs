@@ -42,7 +42,7 @@ async fn a_bad_name_is_refused_with_the_reason_and_nothing_is_made() {
         ("My_Shop", "a.example", "Backup", "as in my-shop"),
         ("9lives", "a.example", "Backup", "start with a letter"),
         ("tokio", "a.example", "Backup", "dependencies has that name"),
-        (&long_name, "a.example", "Backup", "over 56 letters"),
+        (&long_name, "a.example", "Backup", "over 55 letters"),
         ("used", "a.example", "Backup", "not empty: it has notes.txt"),
         ("used/notes.txt/shop", "a.example", "Backup", "as a folder"),
         ("shop", "shop", "Backup", "wants a dot"),

@@ -9,7 +9,10 @@ use std::{
 };
 
 use cargo_metadata::Message;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::Api;
 use operator_testing::{Cluster, programs::Program};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const HELM: Program = Program::new("helm", "kubernetes-helm");
@@ -101,6 +104,41 @@ pub async fn apply(cluster: &Cluster, yaml: &str, flags: &[&str]) {
 pub fn page(url: &str) -> Option<String> {
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
     agent.get(url).call().ok()?.body_mut().read_to_string().ok()
+}
+
+/// Fetches secure metrics from loopback. The error is the status code.
+pub async fn secure_metrics(address: &str, token: Option<&str>) -> Result<String, u16> {
+    let mut config = kube::Config::new(format!("https://{address}").parse().unwrap());
+    (config.accept_invalid_certs, config.auth_info.token) = (true, token.map(Into::into));
+    let request = http::Request::get("/metrics").body(Vec::new().into()).unwrap();
+    let reply = kube::Client::try_from(config).unwrap().send(request).await.unwrap();
+    let (code, body) = (reply.status().as_u16(), reply.into_body().collect_bytes().await.unwrap());
+    if code == 200 { Ok(String::from_utf8(body.into()).unwrap()) } else { Err(code) }
+}
+
+/// Asks for a ServiceAccount's token, with this `spec` in the TokenRequest.
+pub async fn token_of(cluster: &Cluster, namespace: &str, account: &str, spec: Value) -> String {
+    let (accounts, request) =
+        (Api::<ServiceAccount>::namespaced(cluster.client(), namespace), json!({"spec": spec}));
+    let reply: Value =
+        accounts.create_subresource("token", account, &Default::default(), &request).await.unwrap();
+    reply["status"]["token"].as_str().unwrap().into()
+}
+
+/// Unpacks Debian packages into `folder`, which needs no root. `fetch` is a shell script that downloads them with
+/// `apt`. Returns what the programs have said.
+pub async fn unpack_from_debian(folder: &Path, fetch: &str) -> String {
+    fs::create_dir_all(folder.join("lists/partial")).unwrap();
+    let script = format!(
+        r#"
+        set -e
+        apt() {{ apt-get -q -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)" "$@"; }}
+        {fetch}
+        for package in ./*.deb; do dpkg-deb --extract "$package" .; done
+        rm -rf lists ./*.deb ./*.bin ./*.list
+        "#
+    );
+    run(command("sh", folder, &["-c", &script]), "").await.said
 }
 
 /// Builds the binary of the package `name` in `folder` or its workspace. Panics on any compiler warning.

@@ -7,7 +7,7 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The longest message that Kubernetes allows in a condition.
 const LONGEST_MESSAGE: usize = 32_768;
@@ -32,7 +32,30 @@ pub(crate) const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Conditions(Vec<Condition>);
+pub struct Conditions(#[serde(deserialize_with = "with_optional_fields")] Vec<Condition>);
+
+/// Decodes conditions as many CRDs allow them, with only a type and a status.
+fn with_optional_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Condition>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct StoredCondition {
+        r#type: Option<String>,
+        status: Option<String>,
+        reason: Option<String>,
+        message: Option<String>,
+        last_transition_time: Option<Time>,
+        observed_generation: Option<i64>,
+    }
+    let complete = |stored: StoredCondition| Condition {
+        type_: stored.r#type.unwrap_or_default(),
+        status: stored.status.unwrap_or_default(),
+        reason: stored.reason.unwrap_or_default(),
+        message: stored.message.unwrap_or_default(),
+        last_transition_time: stored.last_transition_time.unwrap_or(UNSTAMPED),
+        observed_generation: stored.observed_generation,
+    };
+    Ok(Vec::deserialize(deserializer)?.into_iter().map(complete).collect())
+}
 
 impl Conditions {
     /// Creates an empty list of conditions.

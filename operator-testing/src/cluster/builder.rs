@@ -15,6 +15,7 @@ use super::{
 use crate::{
     control_plane::{Recipe, pool::Loan, servers::Choices},
     error::{Context, Error, Result, plainly},
+    external_crds,
     kubeconfig::Access,
     naming::{self, Territory},
     objects::Objects,
@@ -211,7 +212,10 @@ impl ClusterBuilder {
                 .await?;
         }
         if !matches!(cluster.host, Host::Local(_)) {
-            cluster.apply_all(&crds).await?;
+            let known = external_crds::of_this_package()?;
+            let (external, own): (Vec<_>, Vec<_>) = crds.into_iter().partition(|crd| known.contains(crd));
+            cluster.install_external_crds(&external).await?;
+            cluster.apply_all(&own).await?;
         }
         for object in &objects {
             cluster.apply(object).await?;
@@ -230,6 +234,7 @@ impl ClusterBuilder {
                 .retain(|crd| crds.iter().all(|given| given["metadata"]["name"] != crd["metadata"]["name"]));
             crds.extend(its_own);
         }
+        external_crds::add_to(&mut crds)?;
         Ok((crds, objects))
     }
 

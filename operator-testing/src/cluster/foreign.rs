@@ -43,6 +43,17 @@ impl Cluster {
         )))
     }
 
+    /// Installs other projects' CRDs. An existing cluster keeps those that it has, since a controller may rely on them.
+    #[doc(hidden)]
+    pub async fn install_external_crds(&self, crds: &[Value]) -> Result {
+        for crd in crds {
+            if matches!(self.host, Host::Local(_)) || self.stored(crd).await?.is_none() {
+                self.apply(crd).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// For `cargo operator dev`: fails if the object already exists, unless an earlier `dev` session applied it.
     #[doc(hidden)]
     pub async fn check_not_foreign(&self, object: &Value) -> Result {

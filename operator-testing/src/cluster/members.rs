@@ -165,7 +165,9 @@ impl MemberCluster {
         if self.grant().is_ok_and(|(granted, _)| json!(granted) == json!(needs)) {
             return Ok(());
         }
-        self.apply_all(&needs.crds).await?;
+        let mut crds = needs.crds.clone();
+        crate::external_crds::add_to(&mut crds)?;
+        self.apply_all(&crds).await?;
         let token = self.issue_token(needs).await?;
         self.0.state.lock().grant = Some((needs.clone(), token));
         let namespace =

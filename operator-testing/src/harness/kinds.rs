@@ -5,6 +5,8 @@ use operator_core::inspection::{Description, KindName};
 use serde_json::{Value, json};
 
 use crate::{
+    error::Result,
+    external_crds,
     model::Model,
     naming::{self, group_of},
 };
@@ -12,13 +14,15 @@ use crate::{
 /// The annotation of a CRD that the harness has made up.
 const MADE_UP: &str = "operator-testing/made-up";
 
-/// The CRDs that a harness starts with: the operator's own, and one for each other kind that a controller waits for.
-pub(super) fn first_crds(operator: &Description) -> Vec<Value> {
+/// The CRDs that a harness starts with: the operator's own, the package's external ones, and one for each other kind
+/// that a controller waits for.
+pub(super) fn first_crds(operator: &Description) -> Result<Vec<Value>> {
+    let mut real = operator.crds.clone();
+    external_crds::add_to(&mut real)?;
     let awaited = operator.kinds.iter().filter(|kind| kind.is_awaited);
     let made_up = awaited.map(|kind| crd_for(operator, &kind.api_version, &kind.kind));
-    let is_own =
-        |crd: &Value| operator.crds.iter().any(|own| own["metadata"]["name"] == crd["metadata"]["name"]);
-    made_up.filter(|crd| !is_own(crd)).chain(operator.crds.iter().cloned()).collect()
+    let is_real = |crd: &Value| real.iter().any(|real| real["metadata"]["name"] == crd["metadata"]["name"]);
+    Ok([Vec::from_iter(made_up.filter(|crd| !is_real(crd))), real].concat())
 }
 
 /// The CRD to apply so that `model` serves the kind in `api_version`, or `None` if the kind's real CRD lacks that

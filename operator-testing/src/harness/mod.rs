@@ -90,7 +90,7 @@ impl Harness {
         let model =
             Model::new(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(), true);
         model.create_namespace(&description.namespace);
-        let (crds, (traffic, history, tokens)) = (kinds::first_crds(&description), Default::default());
+        let (crds, (traffic, history, tokens)) = (kinds::first_crds(&description)?, Default::default());
         let world = World { model: Arc::new(model), traffic, history, tokens };
         let mut harness = Self {
             make: Box::new(operator),

@@ -24,8 +24,8 @@ impl Harness {
     /// Creates or updates an object of any kind by server-side apply, including its status. Other fields that the
     /// operator has set are kept. Fails if the API server or one of the operator's webhooks would refuse the object.
     ///
-    /// The object's namespace is created if it is missing. The operator's own CRDs are installed from the start. For
-    /// any other custom kind, apply its CRD first if you want its schema to count. Otherwise the harness makes up a
+    /// The object's namespace is created if it is missing. The operator's own CRDs, and those in the package's folder
+    /// `external-crds`, are installed from the start. For any other custom kind, apply its CRD first if you want its schema to count. Otherwise the harness makes up a
     /// CRD that accepts any field: from the start if a controller waits for the kind, or else with the first object.
     pub fn apply(&mut self, object: &impl Serialize) -> Result {
         let (mut object, model) = (naming::to_applicable(object)?, self.world.model.clone());
