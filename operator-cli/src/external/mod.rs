@@ -1,9 +1,10 @@
 //! The kinds whose CRDs other projects install.
 //!
-//! A CRD comes from a [`source`]. The project keeps a copy, from which [`types`] with [`docs`] and a [`sample`] are
+//! A CRD comes from a [`source`]. The project keeps a copy, from which [`types`], with their [`identifiers`] and [`docs`], and a [`sample`] are
 //! generated, and which [`update`] replaces.
 
 mod docs;
+mod identifiers;
 mod sample;
 pub(crate) mod source;
 mod types;
@@ -37,7 +38,11 @@ impl ExternalCrd {
                 anyhow!("the CRD has {text:?} at {pointer}, which cannot be used: {reason}")
             })
         };
-        let (kind, group) = (name("/spec/names/kind", names::kind)?, name("/spec/group", names::group)?);
+        let kind = name("/spec/names/kind", |kind| {
+            let remedy = "it cannot be the name of a generated type. Write the types by hand, with `root` in `#[kube(...)]`";
+            names::kind(kind).map_err(|_| remedy.into())
+        })?;
+        let group = name("/spec/group", names::group)?;
         let plural = name("/spec/names/plural", names::plural)?;
         ensure!(
             crd["apiVersion"] == "apiextensions.k8s.io/v1",

@@ -1,7 +1,8 @@
 //! Generates the Rust types for a CRD's schema.
 //!
 //! Every name is reduced to ASCII letters and digits, and every other text from the CRD is written as a string literal
-//! or by [`docs`]. A type is named after the path of its field, so it keeps its name when the CRD gains fields.
+//! or by [`docs`]. A type is named after the path of its field, and a variant after its value. So names stay as they are when the
+//! CRD grows, unless a new one would clash with them.
 //!
 //! kopium is not used. Its release 0.24 writes names from a CRD into the code unescaped, gives `fooBar` the type of
 //! `foo.bar`, panics on a name such as `$`, makes no kind for a CRD without a spec, and has enums that refuse newer
@@ -10,15 +11,16 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use heck::{ToSnakeCase, ToUpperCamelCase};
+use heck::ToUpperCamelCase;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{ExternalCrd, docs, text_at};
-use crate::{
-    scaffold::names,
-    template::{render, template},
+use super::{
+    ExternalCrd, docs,
+    identifiers::{field_name, unique, variants_of, words_of},
+    text_at,
 };
+use crate::template::{render, template};
 
 const ANY: &str = "serde_json::Value";
 const CONDITIONS: &str = "operator_core::Conditions";
@@ -28,7 +30,7 @@ const CONDITION_FIELDS: [&str; 6] =
 pub(super) fn source(crd: &ExternalCrd) -> Result<String> {
     let (kind, schema) = (&crd.kind, crd.schema());
     let mut types = Types { kind, names: HashSet::from([kind.clone()]), ..Types::default() };
-    let mut taken = HashSet::from(["metadata", "spec", "status"].map(str::to_owned));
+    let mut taken = HashSet::from(["metadata", "spec", "status", "unlisted"].map(str::to_owned));
     types.names.extend(["Spec", "Status"].map(|part| format!("{kind}{part}")));
     let mut fields = Vec::new();
     for (name, field) in own_fields(schema) {
@@ -59,6 +61,7 @@ pub(super) fn source(crd: &ExternalCrd) -> Result<String> {
         "notice": crd.notice(), "kind": kind, "group": crd.group, "version": crd.version, "plural": crd.plural,
         "is_namespaced": crd.is_namespaced, "doc": docs::comment(text_at(schema, "/description"), ""),
         "declarations": String::from_iter(fields.iter().map(Field::declaration)), "fields": fields,
+        "is_open": schema["x-kubernetes-preserve-unknown-fields"] == true,
         "spec": type_of("spec"), "status": type_of("status"), "items": types.items.concat(),
     });
     render(template!("external-kind/api.rs"), &values)
@@ -88,6 +91,8 @@ enum Presence {
     /// A missing field reads as an empty list, and an empty list is not written.
     EmptyIfMissing,
     Optional,
+    /// The field is required, and `None` is written as null.
+    Nullable,
 }
 
 #[derive(Serialize)]
@@ -117,6 +122,7 @@ impl Field {
             Presence::EmptyIfMissing => {
                 (Some(format!("default, skip_serializing_if = \"{rust_type}::is_empty\"")), rust_type.clone())
             }
+            Presence::Nullable => (None, format!("Option<{rust_type}>")),
             Presence::Optional => {
                 (Some("skip_serializing_if = \"Option::is_none\"".into()), format!("Option<{rust_type}>"))
             }
@@ -177,21 +183,16 @@ impl Types<'_> {
 
     fn field(&mut self, parent: &Value, name: &str, prefix: &str, taken: &mut HashSet<String>) -> Field {
         let (schema, words) = (&parent["properties"][name], words_of(name, "field"));
-        let mut ident = words.to_snake_case();
-        if ident.starts_with(|first: char| first.is_ascii_digit()) {
-            ident.insert(0, '_');
-        } else if names::is_keyword(&ident) {
-            ident.push('_');
-        }
         let type_name = unique(format!("{prefix}{}", words.to_upper_camel_case()), &mut self.names);
         let rust_type = self.of(schema, &type_name, &type_name);
         let is_required = required(parent).any(|required| required == name);
         let presence = match (is_required, schema["nullable"] == true) {
             (true, false) => Presence::Required,
+            (true, true) => Presence::Nullable,
             (false, false) if rust_type == CONDITIONS => Presence::EmptyIfMissing,
             _ => Presence::Optional,
         };
-        Field::new(name, unique(ident, taken), schema, rust_type, presence)
+        Field::new(name, unique(field_name(&words), taken), schema, rust_type, presence)
     }
 
     fn structure(&mut self, schema: &Value, name: &str, prefix: &str) -> String {
@@ -215,21 +216,14 @@ impl Types<'_> {
     }
 
     fn enumeration(&mut self, schema: &Value, name: &str) -> String {
-        let (mut taken, mut seen) = (HashSet::from(["Unlisted", "Self"].map(str::to_owned)), HashSet::new());
         let mut body = String::new();
-        for value in schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-            if seen.insert(value) {
-                let mut variant =
-                    words_of(value, if value.is_empty() { "empty" } else { "value" }).to_upper_camel_case();
-                if variant.starts_with(|first: char| first.is_ascii_digit()) {
-                    variant.insert(0, 'V');
-                }
-                let variant = unique(variant, &mut taken);
-                if variant != value {
-                    body += &format!("    #[serde(rename = {value:?})]\n");
-                }
-                body += &format!("    {variant},\n");
+        for (value, variant) in
+            variants_of(schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str))
+        {
+            if variant != value {
+                body += &format!("    #[serde(rename = {value:?})]\n");
             }
+            body += &format!("    {variant},\n");
         }
         self.items.push(String::new());
         self.define(self.items.len() - 1, schema, name, body, |body| {
@@ -279,21 +273,6 @@ fn is_condition(schema: &Value) -> bool {
     let fields = &schema["properties"];
     CONDITION_FIELDS[..5].iter().all(|name| fields[name]["type"] == "string")
         && fields["lastTransitionTime"]["format"] == "date-time"
+        && fields["message"]["minLength"].as_u64().unwrap_or(0) == 0
         && required(schema).all(|name| CONDITION_FIELDS.contains(&name))
-}
-
-/// Returns the ASCII letters and digits of `text`, with spaces in place of the rest, or `fallback` if there are none.
-fn words_of(text: &str, fallback: &str) -> String {
-    let words = text.replace(|letter: char| !letter.is_ascii_alphanumeric(), " ");
-    if words.trim().is_empty() { fallback.into() } else { words }
-}
-
-/// Reserves `wanted`, or else the first free name that is `wanted` with a number after it.
-fn unique(wanted: String, taken: &mut HashSet<String>) -> String {
-    let (mut name, mut number) = (wanted.clone(), 1);
-    while !taken.insert(name.clone()) {
-        number += 1;
-        name = format!("{wanted}{number}");
-    }
-    name
 }

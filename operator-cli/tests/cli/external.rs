@@ -49,17 +49,21 @@ fn route() -> Value {
         "any": open(json!({})),
         "values": open(object(json!({"known": text}))),
     }));
-    spec["required"] = json!(["host", "weight"]);
+    spec["properties"]["backup"] = json!({"type": "string", "nullable": true});
+    spec["required"] = json!(["backup", "host", "weight"]);
     let mut condition = object(
         json!({"type": text, "status": text, "reason": text, "message": text, "lastTransitionTime": time}),
     );
     condition["required"] = json!(["type", "status"]);
     let conditions = json!({"type": "array", "items": condition, "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]});
-    crd(
+    let mut route = crd(
         "TLSRoute",
         "Namespaced",
         json!({"spec": spec, "status": object(json!({"conditions": conditions, "parent": parent}))}),
-    )
+    );
+    route["spec"]["versions"][1]["schema"]["openAPIV3Schema"]["x-kubernetes-preserve-unknown-fields"] =
+        json!(true);
+    route
 }
 
 /// A cluster-scoped kind with no spec.
@@ -125,7 +129,9 @@ fn the_harness_has_the_crd_and_a_newer_object_decodes() -> Result {
     let mut newer = route(&json!({"host": "a.com", "mode": "newer", "added": 1}));
     assert!(Harness::new(operator)?.apply(&newer).is_err());
     newer["status"] = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    newer["extra"] = json!("kept");
     let newer: TLSRoute = serde_json::from_value(newer).unwrap();
+    assert_eq!(json!(newer)["extra"], "kept");
     assert_eq!(newer.spec.mode, Some(TLSRouteMode::Unlisted("newer".into())));
     assert!(newer.status.unwrap().conditions.is_true("Ready"));
     Ok(())
@@ -156,7 +162,7 @@ async fn the_types_pass_the_projects_checks_work_with_the_handles_and_follow_a_n
         "host": "a.com", "weight": 2, "mode": "\")] A } fn injected() {", "type": "a", "self": "b", "$": "c", "a\"b\\": "d", "3d": "e",
         "größe": "f", "tlsKey": "g", "tls_key": "h", "fooBar": {"a": "i"}, "foo": {"bar": {"b": 1}}, "spec": {"c": 0.5},
         "parent": {"name": "j"}, "port": "http", "memory": 1u64 << 40, "grid": [[true, null]], "byZone": {"k": [{"d": "l"}]},
-        "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
+        "backup": null, "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
     });
     project.write("src/controllers/tls_route.rs", CONTROLLER);
     project.write("tests/tls_route.rs", TESTS);

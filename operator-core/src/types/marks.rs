@@ -32,7 +32,7 @@ pub(crate) const LISTED_BY: &str = "operator-core/listed-by";
 /// its generation, or a hash of its content if it has none, and a hash of its labels and annotations.
 pub(crate) const OWNER_REVISION: &str = "operator-core/owner-revision";
 
-/// The label of a paced workload whose owner has been made or edited, until a run has succeeded since. Its value is a
+/// The label of a paced workload whose owner has been edited, until a run has succeeded since. Its value is a
 /// hash of the operator's version.
 pub(crate) const EDIT_IN_PROGRESS: &str = "operator-core/edit-in-progress";
 

@@ -2,8 +2,8 @@
 //!
 //! An edit can take several steps, as when a hook waits for a backup before it changes the image. So the first apply
 //! after an edit labels the workload, and the edit lasts until a run succeeds and removes the label. A label that
-//! another version of the operator has set does not count, or an upgrade would at once restart the workloads of all the
-//! owners that are stuck.
+//! another version of the operator has set is dropped, or an upgrade would at once restart the workloads of all the
+//! owners that are stuck in an edit.
 
 use std::sync::Arc;
 
@@ -52,16 +52,21 @@ impl Pacing<'_> {
         body: &mut Value,
     ) {
         let is_deferred = self.owner.cx.children().is_some();
-        if is_deferred && current.is_none_or(|workload| self.is_edited(workload, differences)) {
+        if is_deferred && current.is_some_and(|workload| self.is_edited(workload, differences)) {
             label_path().set(body, json!(self.limit.version_hash));
         }
+    }
+
+    /// The value of the workload's label, if this version has set it.
+    pub(super) fn edit_in_progress<'w>(&self, workload: &'w Record) -> Option<&'w str> {
+        workload.label(marks::EDIT_IN_PROGRESS).filter(|value| *value == self.limit.version_hash)
     }
 
     /// Whether the owner has been edited since the workload was last applied, or an earlier edit is still in
     /// progress. An edit of its labels or annotations
     /// counts only if one of their values goes into the pod template, since tools relabel many owners in an upgrade.
     pub(super) fn is_edited(&self, workload: &Record, differences: &[Difference]) -> bool {
-        if workload.label(marks::EDIT_IN_PROGRESS) == Some(&self.limit.version_hash) {
+        if self.edit_in_progress(workload).is_some() {
             return true;
         }
         let Some(recorded) = workload.annotation(marks::OWNER_REVISION) else { return self.is_unobserved() };

@@ -33,7 +33,7 @@ use crate::{
     },
     events::ObjectRef,
     term::WriteType,
-    types::{ClusterError, managers, marks},
+    types::{ClusterError, managers},
 };
 
 pub(crate) use self::{
@@ -216,7 +216,7 @@ impl<'a> Apply<'a> {
                 annotation_path(key).set(&mut desired, json!(value));
             }
         }
-        if let Some(edit) = self.pacing.as_ref().and_then(|_| current.label(marks::EDIT_IN_PROGRESS)) {
+        if let Some(edit) = self.pacing.as_ref().and_then(|pacing| pacing.edit_in_progress(current)) {
             edits::label_path().set(&mut desired, json!(edit));
         }
         let mut differences = compare(&desired, &stored, &owned);

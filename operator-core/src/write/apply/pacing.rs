@@ -17,7 +17,7 @@ use crate::{
     fence::LONG_WRITE,
     queue::ReadScope,
     readiness::{KindFacts, Readiness},
-    term::restarts::{CLAIMS, RestartClaim, RestartLimit, paced_kind},
+    term::restarts::{CLAIMS, RestartClaim, RestartLimit, TURN, paced_kind},
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey, marks},
     write::{
         attempt::{Attempt, Guard, send_with_retries},
@@ -97,7 +97,7 @@ impl Apply<'_> {
         let delay = interval.mul_f64(0.5 + cx.env().random().f64());
         cx.with_run(|run| run.rerun_after(delay));
         Err(ClusterError::waiting(format_args!(
-            "the turn of {} {} to restart, which comes after {obstacle}",
+            "{TURN} {} {} to restart, which comes after {obstacle}",
             target.kind.kind, target.key
         )))
     }
