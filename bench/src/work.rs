@@ -44,6 +44,8 @@ pub enum Work {
     Routes,
     /// Like `Routes`, and spends a millisecond of CPU on each Route.
     SlowRoutes,
+    /// Like `Routes`, and each run fails. Only the framework is measured with this workload.
+    FailingRoutes,
     /// Like `Routes`, and also keeps each Route's status up to date.
     Statuses,
     /// Each run sleeps for [`BUSY_RUN`], and each Route in [`BUSY_NAMESPACE`] is queued again immediately. Only the

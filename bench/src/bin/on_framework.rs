@@ -22,6 +22,14 @@ impl Routing {
             self.status.set(cx, route, status).await?;
         }
         work::count_run();
+        if GIVEN.work == Work::FailingRoutes {
+            let error = format!(
+                "cannot reach {} for Route {}: connection refused",
+                route.spec.backend,
+                Key::of(route)
+            );
+            return Err(Error::permanent(error));
+        }
         Ok(())
     }
 }
@@ -79,7 +87,9 @@ fn main() -> ExitCode {
     let operator = Operator::new("bench").leader_elect(GIVEN.elects).warm_standby(!GIVEN.is_variant);
     let operator = GIVEN.namespace.iter().fold(operator, Operator::watch_namespace);
     match GIVEN.work {
-        Work::Routes | Work::SlowRoutes | Work::Statuses => operator.controller::<Routing>(),
+        Work::Routes | Work::SlowRoutes | Work::FailingRoutes | Work::Statuses => {
+            operator.controller::<Routing>()
+        }
         Work::BusyRoutes => operator.controller::<Busy>(),
         Work::Groups => operator.controller::<Grouping>(),
         Work::Pods | Work::BusyPods => operator.controller::<Census<Pod>>(),

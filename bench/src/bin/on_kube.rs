@@ -126,7 +126,7 @@ async fn render(router: Arc<Router>, routes: Arc<Store<Route>>) -> kube::Result<
 
 async fn run(client: Client) -> anyhow::Result<()> {
     match GIVEN.work {
-        Work::Routes | Work::SlowRoutes | Work::BusyRoutes | Work::Statuses => {
+        Work::Routes | Work::SlowRoutes | Work::BusyRoutes | Work::FailingRoutes | Work::Statuses => {
             let (routes, routers) = (controller::<Route>(&client), cache(&client).await?);
             routes.run(accept, retry, Arc::new((client, routers))).for_each(async |_| {}).await;
         }

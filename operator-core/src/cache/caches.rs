@@ -233,6 +233,13 @@ impl Caches {
     }
 
     /// The informers of the watches that were opened at run time.
+    /// The declared stores, and those that hooks have opened.
+    pub(crate) fn stores_for_hooks(&self) -> Vec<Arc<SharedStore>> {
+        let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
+        let all = self.declared.iter().cloned().chain(opened.iter().filter_map(|watch| watch.store().ok()));
+        all.filter(|store| store.is_for_hooks()).collect()
+    }
+
     pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
         let stores = opened.iter().filter_map(|watch| watch.store().ok());

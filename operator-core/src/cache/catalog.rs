@@ -102,6 +102,10 @@ impl Catalog {
         self.stores[store.position()].decoder.compares_parts = true;
     }
 
+    pub(crate) fn index_refusals(&mut self) {
+        self.stores.iter_mut().for_each(|store| store.decoder.refusals = Some(Arc::default()));
+    }
+
     pub(crate) fn add_grouping(&mut self, store: StoreId, grouping: Grouping) -> GroupingId {
         self.stores[store.position()].decoder.add_grouping(grouping)
     }

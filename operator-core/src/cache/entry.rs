@@ -15,7 +15,7 @@ use kube::{api::DynamicObject, core::TypeMeta};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::{parts::PartDigests, record::Record};
+use super::{conditions::RefusalKeys, parts::PartDigests, record::Record};
 use crate::types::{ClusterError, ErrorKind, Kind, KindInfo, ObjectKey, marks};
 
 pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
@@ -30,6 +30,9 @@ pub(crate) struct GroupingId(pub(crate) usize);
 impl GroupingId {
     /// The only grouping of [`Decoder::by_owner_label`].
     pub(crate) const BY_OWNER_LABEL: Self = Self(0);
+
+    /// Groups the objects by the [headline](super::StatusCondition::headline) of their [`Record::refusal`].
+    pub(crate) const BY_REFUSAL: Self = Self(usize::MAX);
 }
 
 /// An object stays decoded once it is read this many times between two calls of [`Entry::evict_unread`]. Init and the
@@ -153,6 +156,8 @@ pub(crate) struct Decoder {
     codec: Arc<Codec>,
     groupings: Vec<Arc<Grouping>>,
     pub(super) compares_parts: bool,
+    /// Present if there is a status page, which needs [`GroupingId::BY_REFUSAL`].
+    pub(super) refusals: Option<Arc<RefusalKeys>>,
 }
 
 impl Decoder {
@@ -193,6 +198,7 @@ impl Decoder {
             codec: Arc::new(Codec { kind, decode, newest: Mutex::default() }),
             groupings: Vec::new(),
             compares_parts: false,
+            refusals: None,
         }
     }
 
@@ -222,7 +228,8 @@ impl Decoder {
         let groups = self.groupings.iter().enumerate().flat_map(|(position, grouping)| {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
-        let groups = groups.collect();
+        let refusal = self.refusals.as_ref().and_then(|keys| keys.of(record));
+        let groups = groups.chain(refusal.map(|key| (GroupingId::BY_REFUSAL, key))).collect();
         let _dropped_after_the_lock = self.codec.newest.lock().replace((record.clone(), object));
         Ok(Decoded { record: record.clone(), codec: self.codec.clone(), groups, reads: Mutex::default() })
     }

@@ -14,6 +14,7 @@
 
 pub(crate) mod caches;
 pub(crate) mod catalog;
+mod conditions;
 pub(crate) mod entry;
 pub(crate) mod handover;
 mod held;
@@ -31,6 +32,7 @@ mod text;
 pub(crate) use self::{
     caches::{Caches, HeldStore},
     catalog::{Catalog, Namespaces},
+    conditions::{StatusCondition, is_about_readiness},
     entry::{AnyObject, DecodeError, Decoder, Entry, Grouping, GroupingId},
     handover::Handover,
     held::HeldObject,

@@ -104,6 +104,11 @@ impl SharedStore {
         shared
     }
 
+    /// Whether hooks read the store, and not only the runtime.
+    pub(crate) fn is_for_hooks(&self) -> bool {
+        self.informers.iter().any(|informer| informer.origin != super::Origin::Internal)
+    }
+
     pub(crate) fn when_absent(&self) -> WhenAbsent {
         self.policy.when_absent
     }

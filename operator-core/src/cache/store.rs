@@ -131,6 +131,20 @@ impl Store {
         self.groups.get(&grouping).and_then(|groups| groups.get(group)).into_iter().flat_map(BTreeMap::values)
     }
 
+    /// The objects that any grouping has under `group`.
+    pub(crate) fn in_any_group<'a>(&'a self, group: &'a ObjectKey) -> impl Iterator<Item = &'a Arc<Entry>> {
+        self.groups.values().filter_map(|groups| groups.get(group)).flat_map(BTreeMap::values)
+    }
+
+    pub(crate) fn count_members(&self, grouping: GroupingId, group: &ObjectKey) -> usize {
+        self.groups.get(&grouping).and_then(|groups| groups.get(group)).map_or(0, BTreeMap::len)
+    }
+
+    /// The key of each object, stubs included.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &ObjectKey> {
+        self.objects.keys()
+    }
+
     pub(crate) fn progress(&self, scope: &NamespaceScope) -> Option<&Version> {
         self.progress.get(scope)
     }

@@ -7,7 +7,7 @@ use crate::{
     cache::{Caches, Entry, NamespaceStanding, Observation, Record, SharedStore, Store, StoreId},
     client::{ApiClient, Call, Failure, READ_TIMEOUT, Request},
     queue::{Dependency, ReadScope},
-    telemetry::RunEvent,
+    telemetry::{RunEvent, TraceLine},
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey},
 };
 
@@ -47,16 +47,48 @@ pub struct Reader<'a> {
     pub(crate) run: Option<&'a LiveCx>,
 }
 
+fn trace_line(kind: &Arc<KindInfo>, scope: &ReadScope) -> TraceLine {
+    match scope {
+        ReadScope::Name(key) => TraceLine::naming(kind, key),
+        scope => TraceLine::saying(&scope.in_words(&kind.kind)).about(kind, None),
+    }
+}
+
+/// The result of a cached read.
+pub(crate) trait Findings {
+    fn count(&self) -> usize;
+}
+
+impl<T> Findings for Option<T> {
+    fn count(&self) -> usize {
+        self.iter().len()
+    }
+}
+
+impl<T> Findings for Vec<T> {
+    fn count(&self) -> usize {
+        self.len()
+    }
+}
+
 impl Reader<'_> {
     /// Subscribes to `scope` before reading, so that no change is missed in between.
-    pub(crate) fn read<T>(self, store: &SharedStore, scope: ReadScope, read: impl FnOnce(&Store) -> T) -> T {
-        self.note(|| format!("{} {scope}", store.kind.kind));
+    pub(crate) fn read<T: Findings>(
+        self,
+        store: &SharedStore,
+        scope: ReadScope,
+        read: impl FnOnce(&Store) -> T,
+    ) -> T {
+        self.run.inspect(|cx| cx.tell_observer(|| RunEvent::Read(format!("{} {scope}", store.kind.kind))));
+        let traced = self.run.filter(|cx| cx.keeps_history()).map(|cx| (cx, trace_line(&store.kind, &scope)));
         if matches!(scope, ReadScope::All | ReadScope::Labels(None, _) | ReadScope::Indexed(..)) {
             self.note_denied_namespaces(store);
         }
         self.depend(store.id, scope);
         self.run.inspect(|cx| cx.children().iter_mut().for_each(|log| log.note_read(&store.kind)));
-        store.read(read)
+        let found = store.read(read);
+        traced.into_iter().for_each(|(cx, line)| cx.trace_read(|| line.finding(Some(found.count()))));
+        found
     }
 
     /// Marks the run as having unseen objects if a namespace of `store` is forbidden. Call this for a

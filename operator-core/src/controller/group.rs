@@ -7,6 +7,7 @@ use crate::{
     context::{AnyCx, Cx, Unseen},
     handle::{group_key::GroupKey, listing::Undecodable},
     queue::ReadScope,
+    telemetry::{RunEvent, TraceLine},
     types::{Error, Kind, ObjectKey},
 };
 
@@ -92,7 +93,8 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
     pub fn undecodable(&self, cx: &Cx) -> Vec<Undecodable<K>> {
         cx.clear_unseen(Unseen::Undecoded(self.store));
         let store = cx.term().caches().store(self.store);
-        cx.reader().note(|| format!("{} {}", store.kind.kind, ReadScope::Undecodable));
+        cx.tell_observer(|| RunEvent::Read(format!("{} {}", store.kind.kind, ReadScope::Undecodable)));
+        cx.trace_read(|| TraceLine::saying(&ReadScope::Undecodable.in_words(&store.kind.kind)));
         cx.reader().depend(store.id, ReadScope::Undecodable);
         // An undecodable object may have changed between the snapshot and the subscription.
         let is_served =

@@ -19,10 +19,12 @@ use super::{
 use crate::{
     cache::{Entry, StoreId},
     context::{ChildField, Cx, LiveCx, RemoteFields, SetKinds},
+    queue::{Keys, PermanentGroups},
     queue::{QueueSettings, Trigger},
     telemetry::{ControllerMeters, GaugeFamily},
     term::{AnyState, QueueAddress},
     types::Result,
+    types::{KindInfo, ObjectKey},
 };
 
 #[derive(Clone)]
@@ -102,6 +104,20 @@ pub(crate) struct QueuePlan {
     pub(crate) every: Option<Duration>,
     pub(crate) gates_readiness: bool,
     pub(crate) hooks: QueueHooks,
+}
+
+impl QueuePlan {
+    /// Names a key in logs and on the status page. `kind` is that of the queue's objects.
+    pub(crate) fn title(&self, kind: &KindInfo, key: &ObjectKey, member: Option<&str>) -> String {
+        let kind = &kind.kind;
+        let mut title = match self.trigger.keys {
+            Keys::Objects { .. } => format!("{kind} {key}"),
+            Keys::Groups { permanent: PermanentGroups::One(_), .. } => format!("{kind} *"),
+            Keys::Groups { .. } => format!("{kind} * by {key}"),
+        };
+        title.extend(member.into_iter().flat_map(|name| [" in the cluster ", name]));
+        title
+    }
 }
 
 pub(crate) enum QueueHooks {

@@ -248,17 +248,21 @@ impl ElectionDriver {
                 fence.close();
                 (self.fence, self.annotations) = (None, None);
                 self.machine.depose();
-                match self.machine.rival() {
-                    _ if self.is_member => tracing::warn!(
-                        "lost this replica's shards: its Lease {} or the lock was not renewed in time, or was changed",
-                        self.key
+                let key = &self.key;
+                let mut loss = match self.machine.rival() {
+                    _ if self.is_member => format!(
+                        "lost this replica's shards: its Lease {key} or the lock was not renewed in time, or was changed"
                     ),
-                    Some(rival) => tracing::warn!("lost the lock {} to {rival:?}", self.key),
-                    None => tracing::warn!(
-                        "lost the lock {}: it was deleted, cleared or not renewed in time",
-                        self.key
-                    ),
-                }
+                    Some(rival) => format!("lost the lock {key} to {rival:?}"),
+                    None => format!("lost the lock {key}: it was deleted, cleared or not renewed in time"),
+                };
+                tracing::warn!("{loss}");
+                loss.extend(
+                    self.last_logged
+                        .iter()
+                        .map(|error| format!(". The last error in the election was: {error}")),
+                );
+                *self.status.last_loss.lock() = Some((self.api.env.now(), loss));
             }
             (ElectionRole::Idle, None) => self.releasing.clear(),
             (ElectionRole::Candidate | ElectionRole::Releasing(_), None) => {}

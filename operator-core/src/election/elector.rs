@@ -33,6 +33,7 @@ impl Elector {
             lock: lock.name.clone(),
             identity,
             holder: Arc::default(),
+            last_loss: Arc::default(),
             view: Default::default(),
         };
         let key =
@@ -101,6 +102,8 @@ pub(crate) struct ElectionStatus {
     pub(crate) identity: String,
     /// Who holds the lock, as far as this candidate knows. All clones share the value, and the election driver sets it.
     pub(super) holder: Arc<Mutex<Option<String>>>,
+    /// When this candidate last lost the lock, and a sentence that says why.
+    pub(crate) last_loss: Arc<Mutex<Option<(std::time::Instant, String)>>>,
     /// The election driver updates the view only while it has a receiver.
     pub(crate) view: watch::Sender<LockView>,
 }

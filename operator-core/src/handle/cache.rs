@@ -11,6 +11,7 @@ use crate::{
     declare::{Fields, Handle},
     queue::ReadScope,
     reflector::pages::Pages,
+    telemetry::{RunEvent, TraceLine},
     types::{
         ClusterError, ErrorKind, IntoKey, Kind, KindInfo, Namespaced, ObjectKey, Seal, Selection,
         view::selection_options,
@@ -149,8 +150,14 @@ impl<K: Kind> Cache<K> {
             return Ok(None);
         }
         let key = key.into_key().untyped;
-        cx.note(|| format!("{} {key} live", self.kind.kind));
-        match cx.read_live(&self.kind, &key).await {
+        let read = cx.read_live(&self.kind, &key).await;
+        if let Some(run) = cx.run {
+            let (text, found) =
+                (|| format!("{} {key} live", self.kind.kind), read.as_ref().ok().map(|it| it.iter().len()));
+            run.tell_observer(|| RunEvent::Read(text()));
+            run.trace_read(|| TraceLine::saying(&text()).about(&self.kind, Some(&key)).finding(found));
+        }
+        match read {
             Err(error) if self.is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
             record => record?.map(|record| decoded(&record, &self.kind)).transpose(),
         }

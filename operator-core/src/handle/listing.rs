@@ -58,13 +58,13 @@ impl<K: Send + Sync + 'static> Listing<K> {
             (None, None) => ReadScope::All,
         };
         let read = || {
-            let mut entries: Vec<_> =
-                cx.read(store, scope.clone(), |store| store.entries(namespace).cloned().collect());
-            if let Some(Labels(labels)) = &labels {
-                // The newest version's labels count, even if it does not decode.
-                entries.retain(|entry| labels.matches(|key| entry.record.label(key)));
-            }
-            entries
+            // The newest version's labels count, even if it does not decode.
+            let matches = |entry: &&Arc<Entry>| {
+                labels.as_ref().is_none_or(|Labels(labels)| labels.matches(|key| entry.record.label(key)))
+            };
+            cx.read(store, scope.clone(), |store| {
+                Vec::from_iter(store.entries(namespace).filter(matches).cloned())
+            })
         };
         Self::new(if namespace.is_some() { read() } else { cx.among_served(store, read) })
     }

@@ -12,6 +12,7 @@ use crate::{
     context::{AnyCx, CacheCx, ChildField, ChildPolicy, ChildSource, Cx, PruneRequest},
     declare::{Fields, Handle},
     queue::ReadScope,
+    telemetry::TraceLine,
     types::{
         Action, AsObject, ClusterError, ErrorKind, IntoKey, Kind, ObjectKey, Seal, Selection, Verb, marks,
         view::selection_options,
@@ -243,7 +244,11 @@ impl<K: Kind + Serialize> Owned<K> {
             lacks_a_child |= may_come_later && store.record(&key).is_none();
             results.extend(result.transpose().map(|child| decoded(&*child?, kind)));
         }
-        cx.note_implied_read(format_args!("{} * owned by {}", kind.kind, ObjectKey::of(owner.meta)));
+        cx.trace_read(|| {
+            let text =
+                format!("every {} that {} {} owns", kind.kind, owner.kind.kind, ObjectKey::of(owner.meta));
+            TraceLine::saying(&text).about(kind, None)
+        });
         if let ChildSource::Declared(store, by_owner) = self.field.source {
             cx.reader().depend(store, ReadScope::Indexed(by_owner, ObjectKey::new(None, owner.uid())));
         }
@@ -318,7 +323,9 @@ impl<K: Kind + Serialize> Owned<K> {
                 "it lacks the labels that its field is narrowed to, and would never be seen again. Add them",
             ));
         }
-        cx.note_implied_read(format_args!("{} {}", kind.kind, target.key));
+        cx.trace_read(|| {
+            TraceLine::naming(kind, &target.key).finding(Some(store.record(&target.key).iter().len()))
+        });
         cx.reader().depend(store.id, ReadScope::Name(target.key.clone()));
         Ok(Child::new(target, &self.field, owner, desired, method))
     }

@@ -37,6 +37,7 @@ use crate::{
     install::Summary,
     runtime::Health,
     telemetry::{Serving, Telemetry},
+    term::restarts::RestartLimit,
 };
 
 /// The user's settings for the metrics, the probes and the status page.
@@ -65,6 +66,7 @@ pub(crate) struct ProcessView {
     /// The store of the members' Secrets, if there is one.
     pub(crate) member_secrets: Option<StoreId>,
     pub(crate) grace_period: Duration,
+    pub(crate) restart_limit: Option<Arc<RestartLimit>>,
 }
 
 /// Serves until the result is dropped. Call this on the supervisor's runtime, which the liveness probe monitors.

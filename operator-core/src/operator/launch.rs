@@ -82,6 +82,10 @@ impl Operator {
         let may_have_a_deployed_copy = self.contested_lock().is_some_and(|lock| lock.namespace.is_none())
             && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none();
         self.divide_caches();
+        if self.observing.status.is_enabled() {
+            self.declarations.catalog.index_refusals();
+            self.declarations.member_catalog.index_refusals();
+        }
         let (is_sharded, restart_limit) = (self.is_sharded(), self.restart_limit());
         let operator_version = self.version_text().to_owned();
         let (members, _member_source) = self.start_members(&connector.env).unzip();
@@ -136,6 +140,7 @@ impl Operator {
                 telemetry: replica.telemetry.clone(),
                 member_secrets: members.as_ref().and_then(|setup| setup.secrets()),
                 grace_period: self.timeouts.grace_period,
+                restart_limit: replica.restart_limit.clone(),
             })
         });
         let _server = observe::serve(

@@ -62,6 +62,23 @@ impl Hash for Labels {
 }
 
 impl ReadScope {
+    /// Describes a read of `kind` for the status page.
+    pub(crate) fn in_words(&self, kind: &str) -> String {
+        match self {
+            Self::Name(key) => format!("{kind} {key}"),
+            Self::Namespace(namespace) => format!("every {kind} in {namespace}"),
+            Self::Labels(Some(namespace), Labels(labels)) => {
+                format!("every {kind} in {namespace} with {labels}")
+            }
+            Self::Labels(None, Labels(labels)) => format!("every {kind} with {labels}"),
+            Self::Indexed(_, key) => format!("every {kind} that is indexed under {key}"),
+            Self::Undecodable => format!("every {kind} that does not decode"),
+            Self::All => format!("every {kind}"),
+            Self::State => format!("whether the cluster serves the kind {kind}"),
+            Self::Definition => format!("the definition of the kind {kind}"),
+        }
+    }
+
     fn is_about_objects(&self) -> bool {
         !matches!(self, Self::State | Self::Definition)
     }

@@ -94,7 +94,12 @@ impl Scheduler {
         change: &Change,
         relevance: Relevance,
     ) {
-        let object = ChangedObject { kind: kind.clone(), key: change.key.clone(), member: None };
+        let object = ChangedObject {
+            kind: kind.clone(),
+            key: change.key.clone(),
+            member: None,
+            is_gone: change.new.is_none(),
+        };
         let (mut woken, mut deleted) =
             (Vec::from_iter(self.dependencies.readers(store, change).cloned()), Vec::new());
         for (position, queue) in self.queues.iter_mut().enumerate() {

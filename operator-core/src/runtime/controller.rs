@@ -27,7 +27,7 @@ use crate::{
     cache::{Informer, Presence},
     context::{Cx, LiveCx, RunKind},
     controller::{ControllerSpec, QueuePlan},
-    queue::{Keys, Pass, PermanentGroups, QueueId, QueueKey, ReadScope, Scheduler},
+    queue::{Pass, QueueId, QueueKey, ReadScope, Scheduler},
     telemetry::{RunResult, Subject, Trace},
     term::{ControllerCx, EndReason, Term},
     types::{Cause, ClusterError, ObjectKey},
@@ -323,14 +323,11 @@ impl ControllerDriver {
 
     /// The name of a key in logs and on the status page.
     pub(crate) fn title(&self, plan: &QueuePlan, key: &ObjectKey) -> String {
-        let kind = &self.term().caches().store(plan.trigger.store).kind.kind;
-        let mut title = match plan.trigger.keys {
-            Keys::Objects { .. } => format!("{kind} {key}"),
-            Keys::Groups { permanent: PermanentGroups::One(_), .. } => format!("{kind} *"),
-            Keys::Groups { .. } => format!("{kind} * by {key}"),
-        };
-        title.extend(self.term().member_name().map(|name| format!(" in the cluster {name}")));
-        title
+        plan.title(
+            &self.term().caches().store(plan.trigger.store).kind,
+            key,
+            self.term().member_name().as_deref(),
+        )
     }
 
     /// The key as the history and the status page identify it. `queue` is a position among the controller's queues.

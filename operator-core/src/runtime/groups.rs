@@ -133,7 +133,7 @@ impl Reconciliation<'_> {
         reader.depend_on_selector();
         let members = ReadScope::Indexed(grouping, key.clone());
         // The last member may have gone just before the key subscribed.
-        if reader.read(self.store(), members, |store| store.members(grouping, key).next().is_none())
+        if reader.read(self.store(), members, |store| store.members(grouping, key).next().map(drop)).is_none()
             && has_members
         {
             self.cx.rerun_after(Duration::ZERO);

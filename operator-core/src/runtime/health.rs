@@ -41,6 +41,8 @@ pub(crate) struct ShardStatus {
     /// The number of shards that is in force, or 0 while an unsharded replica leads.
     pub(crate) count: u32,
     pub(crate) held: ShardSet,
+    /// The identity of each replica, with the shards that it has been granted.
+    pub(crate) holders: Vec<(String, ShardSet)>,
     /// The name of the replica's own Lease.
     pub(crate) member: Option<String>,
     /// Whether the leader has answered, and no shard is moving.

@@ -65,11 +65,13 @@ impl Supervisor {
         let (lock, began) = (candidacy.lock.for_member(self.env()), self.env().boot_time());
         let mut elector =
             Elector::start_with(&self.replica.cluster.connector, &lock).map_err(|error| error.to_string())?;
+        let last_loss = elector.status.last_loss.clone();
         let Some(joined) = self.leaving.run_until_cancelled(elector.campaign()).await else {
             elector.stop().await;
             return Ok(());
         };
         let lease = joined.map_err(|error| error.to_string())?;
+        let election = self.health.election.get();
         let mut worker = ShardWorker {
             supervisor: self,
             specs,
@@ -77,7 +79,11 @@ impl Supervisor {
             api: self.replica.client_for_hooks(lease.fence.clone())?,
             annotations: lease.annotations.clone(),
             membership: Membership::new(lock.name.clone(), lease.fence.clone(), began),
-            report: MemberReport { wants: wants.clone(), ..MemberReport::default() },
+            report: MemberReport {
+                replica: election.map(|status| status.identity.clone()).unwrap_or_default(),
+                wants: wants.clone(),
+                ..MemberReport::default()
+            },
             allotment: Allotment::default(),
             count: 0,
             terms: BTreeMap::new(),
@@ -96,6 +102,9 @@ impl Supervisor {
             if worker.membership.allotment().is_none() {
                 self.delete_lease(&lock).await;
             }
+        }
+        if let Some((election, loss)) = election.zip(last_loss.lock().take()) {
+            *election.last_loss.lock() = Some(loss);
         }
         if ended.reason == EndReason::Lost && candidacy.exit_on_loss {
             return Err("the lock was lost for this replica's shards, and the operator is set to exit when that happens".into());
@@ -334,6 +343,9 @@ impl<'a> ShardWorker<'a> {
             status.count =
                 if is_unsharded { 0 } else { own.map_or(status.wanted, |_| assignment.layout.count) };
             status.held.clone_from(&report.held);
+            let holders = assignment.members.values();
+            status.holders =
+                holders.map(|allotment| (allotment.replica.clone(), allotment.occupied())).collect();
             status.is_at_rest = !report.leaving
                 && (is_unsharded
                     || own.is_some_and(|own| own.shards == report.held && assignment.is_at_rest()));

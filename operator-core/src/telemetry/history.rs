@@ -5,7 +5,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::trace::{RunRecord, Subject};
+use super::{
+    incidents::Incidents,
+    trace::{RunRecord, Subject},
+};
 use crate::types::HashMap;
 
 /// How many runs of one key each buffer keeps.
@@ -18,6 +21,7 @@ const MAX_BYTES: usize = 2 << 20;
 pub(crate) struct History {
     eventful: RunBuffer,
     quiet: RunBuffer,
+    pub(crate) incidents: Incidents,
 }
 
 #[derive(Default)]
@@ -39,6 +43,11 @@ impl History {
         let mut runs = Vec::from_iter(self.eventful.of(subject).chain(self.quiet.of(subject)).cloned());
         runs.sort_by_key(|run| std::cmp::Reverse(run.number));
         runs
+    }
+
+    /// Every recorded run, in no particular order.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
+        self.eventful.runs.values().chain(self.quiet.runs.values())
     }
 
     /// The last eventful run of each key, such as a run that wrote or failed, newest first.
@@ -89,7 +98,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        telemetry::trace::{RunResult, Trace},
+        telemetry::{RunResult, Trace, TraceLine},
         testing,
         types::key::ObjectKey,
     };
@@ -105,7 +114,7 @@ mod tests {
 
     fn run(key: usize, writes: usize) -> RunRecord {
         let trace = Trace::new(Instant::now(), subject(key), String::new(), None, 1);
-        (0..writes).for_each(|_| trace.steps.lock().wrote.push(&"é".repeat(400)));
+        (0..writes).for_each(|_| trace.steps.lock().wrote.push(TraceLine::saying(&"é".repeat(400))));
         trace.record(Instant::now(), RunResult::Succeeded)
     }
 

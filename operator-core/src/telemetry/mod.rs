@@ -1,15 +1,17 @@
 //! What the runtime records about its own work. Nothing here holds any part of an object except its name.
 //!
-//! Each run has a [`trace`], which goes into the [`history`] when the run ends, and a test can follow runs through an
-//! [`observer`]. [`meters`] has the Prometheus metrics. [`repeats`] limits how often the same error is logged, and
+//! Each run has a [`trace`] of its [`steps`], which goes into the [`history`] when the run ends, and a test can follow runs through an
+//! [`observer`]. The history also has the [`incidents`] of objects. [`meters`] has the Prometheus metrics. [`repeats`] limits how often the same error is logged, and
 //! [`log_queue`] keeps logging from blocking. [`serving`] has the state of the webhook server.
 
 pub(crate) mod history;
+pub(crate) mod incidents;
 pub(crate) mod log_queue;
 pub(crate) mod meters;
 pub(crate) mod observer;
 pub(crate) mod repeats;
 pub(crate) mod serving;
+pub(crate) mod steps;
 pub(crate) mod trace;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -23,10 +25,12 @@ use self::{
 use crate::env::Env;
 
 pub(crate) use self::{
+    incidents::ObjectName,
     meters::{ControllerMeters, Families, GaugeFamily, LabelValues, RequestMeter},
     observer::{RunEvent, RunObserver},
     serving::Serving,
-    trace::{RunRecord, RunResult, Subject, Trace, TraceLines},
+    steps::{TraceLine, TraceLines},
+    trace::{RunRecord, RunResult, Subject, Trace},
 };
 
 /// The running and recent runs, and the errors that have been logged. It lasts as long as the process.

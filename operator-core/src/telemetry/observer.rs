@@ -1,8 +1,8 @@
 //! Reports what each run does to an observer, which tests install. Without an observer, nothing is computed for one.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use super::trace::Steps;
+use super::steps::{Steps, TraceLine};
 use crate::types::Cause;
 
 /// Receives the events of every run in a process. An implementation must not block.
@@ -60,17 +60,18 @@ impl RunEvent {
         }
     }
 
-    pub(crate) fn add_to(&self, steps: &mut Steps) {
+    /// Adds the event to a run's trace. `member` is as for [`place_in`](Self::place_in).
+    pub(crate) fn add_to(&self, steps: &mut Steps, member: Option<Arc<str>>) {
+        let line = |text: &str| TraceLine::saying(text).within(member.clone());
         match self {
-            Self::Read(text) if steps.read.lines.iter().any(|line| **line == **text) => {}
-            Self::Read(text) => steps.read.push(text),
-            Self::Wrote { line, .. } => steps.wrote.push(line),
-            Self::Skipped(text) => steps.skipped.push(text),
-            Self::Postponed(text) => steps.other.push(&format!("postpone a write to {text}")),
-            Self::Recorded(text) => steps.other.push(&format!("record {text}")),
-            Self::WaitsFor(topic) => steps.other.push(&format!("wait for {topic:?}")),
-            Self::Notified(topic) => steps.other.push(&format!("notify {topic:?}")),
-            Self::Called(name) => steps.other.push(&format!("call outside: {name}")),
+            Self::Read(text) => steps.read.push_read(line(text)),
+            Self::Wrote { line: text, .. } => steps.wrote.push(line(text)),
+            Self::Skipped(text) => steps.skipped.push(line(text)),
+            Self::Postponed(text) => steps.other.push(line(&format!("postpone a write to {text}"))),
+            Self::Recorded(text) => steps.other.push(line(&format!("record {text}"))),
+            Self::WaitsFor(topic) => steps.other.push(TraceLine::saying(&format!("wait for {topic:?}"))),
+            Self::Notified(topic) => steps.other.push(TraceLine::saying(&format!("notify {topic:?}"))),
+            Self::Called(name) => steps.other.push(TraceLine::saying(&format!("call outside: {name}"))),
             Self::Began { .. } | Self::Waiting(_) | Self::Failed(_) | Self::Ended { .. } => {}
         }
     }

@@ -1,7 +1,6 @@
-//! What one run of a hook has done so far, in a bounded number of lines.
+//! One run of a hook: while it is in progress, and as the history keeps it.
 
 use std::{
-    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -12,11 +11,9 @@ use std::{
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use super::steps::{LONGEST_LINE, Steps, TraceLine};
 use crate::types::{Cause, ObjectKey};
 
-/// A run keeps only this many of the latest lines in each category of [`Steps`].
-const MAX_LINES: usize = 20;
-const LONGEST_LINE: usize = 500;
 const LONGEST_ERROR: usize = 4000;
 
 /// What a run is for: a key in one of a controller's queues, or an init hook or a task, which have no queue.
@@ -42,33 +39,6 @@ pub(crate) struct Trace {
     /// When the run's hook times out. Set only while a thread is polling the hook.
     pub(crate) deadline: Mutex<Option<Instant>>,
     pub(crate) steps: Mutex<Steps>,
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Steps {
-    pub(crate) read: TraceLines,
-    pub(crate) wrote: TraceLines,
-    /// The writes that would have changed nothing.
-    pub(crate) skipped: TraceLines,
-    /// Events, topics and calls to outside systems.
-    pub(crate) other: TraceLines,
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct TraceLines {
-    pub(crate) lines: VecDeque<Box<str>>,
-    /// How many earlier lines were dropped.
-    pub(crate) more: u32,
-}
-
-impl TraceLines {
-    pub(crate) fn push(&mut self, line: &str) {
-        if self.lines.len() == MAX_LINES {
-            self.lines.pop_front();
-            self.more = self.more.saturating_add(1);
-        }
-        self.lines.push_back(cut(line, LONGEST_LINE).into());
-    }
 }
 
 /// How a run ended.
@@ -125,7 +95,19 @@ impl Trace {
         self
     }
 
-    pub(crate) fn record(&self, now: Instant, mut verdict: RunResult) -> RunRecord {
+    /// Describes a run that is still in progress.
+    pub(crate) fn snapshot(&self, now: Instant) -> RunRecord {
+        let steps = self.steps.lock().clone();
+        self.record_with(now, RunResult::Running, steps)
+    }
+
+    /// Describes a run that has ended, and takes its steps.
+    pub(crate) fn record(&self, now: Instant, verdict: RunResult) -> RunRecord {
+        let steps = std::mem::take(&mut *self.steps.lock());
+        self.record_with(now, verdict, steps)
+    }
+
+    fn record_with(&self, now: Instant, mut verdict: RunResult, steps: Steps) -> RunRecord {
         if let RunResult::Failed(error) | RunResult::Superseded(error) | RunResult::Waiting(error) =
             &mut verdict
         {
@@ -139,7 +121,7 @@ impl Trace {
             attempt: self.attempt,
             began: self.began,
             took: now.saturating_duration_since(self.began),
-            steps: self.steps.lock().clone(),
+            steps,
             verdict,
         }
     }
@@ -147,7 +129,11 @@ impl Trace {
 
 impl RunRecord {
     pub(crate) fn cause_text(&self) -> Option<String> {
-        Some(cut(&self.cause.as_ref()?.to_string(), LONGEST_LINE))
+        let text = match self.cause.as_ref()? {
+            Cause::Change(object) if object.is_gone => format!("deletion of {object}"),
+            cause => cause.to_string(),
+        };
+        Some(cut(&text, LONGEST_LINE))
     }
 
     /// An estimate of the record's size in memory, in bytes.
@@ -166,7 +152,7 @@ impl RunRecord {
             _ => 0,
         };
         let texts = self.title.len() + self.subject.key.name().len() + cause;
-        size_of::<Self>() * 2 + texts + error + lines.map(|line| line.len() + 32).sum::<usize>()
+        size_of::<Self>() * 2 + texts + error + lines.map(TraceLine::weight).sum::<usize>()
     }
 
     /// Whether the run went wrong, wrote something, or had no key and read something. The history keeps such runs
@@ -182,7 +168,7 @@ pub(crate) fn cut_error(error: &str) -> String {
     cut(error, LONGEST_ERROR)
 }
 
-fn cut(text: &str, longest: usize) -> String {
+pub(super) fn cut(text: &str, longest: usize) -> String {
     let (kept, rest) = text.split_at(text.floor_char_boundary(longest));
     if rest.is_empty() { kept.to_owned() } else { format!("{kept}…") }
 }

@@ -7,7 +7,8 @@ use crate::{
     cache::{Change, Entry, NamespaceStanding, Record, SharedStore, StoreId, Subscriber},
     events::ObjectRef,
     queue::ReadScope,
-    types::Digest,
+    telemetry::{ObjectName, incidents::Deletion},
+    types::{ChangedObject, Digest},
 };
 
 impl Subscriber for Term {
@@ -16,7 +17,10 @@ impl Subscriber for Term {
         self.queues().schedule(|scheduler| {
             for change in changes {
                 if self.role() == TermRole::Remote {
-                    let object = self.changed_object(&store.kind, change.key.clone());
+                    let object = ChangedObject {
+                        is_gone: change.new.is_none(),
+                        ..self.changed_object(&store.kind, change.key.clone())
+                    };
                     scheduler.changed_in_member(now, &object, self.scheduled_id(store.id), change);
                 } else {
                     scheduler.changed(
@@ -31,6 +35,17 @@ impl Subscriber for Term {
         });
         for change in changes {
             change.vanished().inspect(|last| self.memory().forget(&last.record.uid));
+            if let Some(history) =
+                self.telemetry().history.as_ref().filter(|_| change.new.is_none() && store.is_for_hooks())
+            {
+                let object = ObjectName {
+                    kind: store.kind.clone(),
+                    key: change.key.clone(),
+                    member: self.member_name(),
+                };
+                let is_uncertain = !store.source.selectors.is_empty();
+                history.lock().incidents.add_deletion(Deletion { object, at: now, is_uncertain });
+            }
             if let Some(entry) = &change.new {
                 self.report_if_undecodable(store, entry);
                 if entry.record.orphans_children {

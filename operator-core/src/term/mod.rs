@@ -296,7 +296,12 @@ impl Term {
 
     /// Names one of this term's objects as the cause of a run.
     pub(crate) fn changed_object(&self, kind: &Arc<KindInfo>, key: ObjectKey) -> ChangedObject {
-        ChangedObject { kind: kind.clone(), key, member: self.remote_cluster().map(|cluster| cluster.name()) }
+        ChangedObject {
+            kind: kind.clone(),
+            key,
+            member: self.remote_cluster().map(|cluster| cluster.name()),
+            is_gone: false,
+        }
     }
 
     pub(crate) fn partition(&self) -> Option<Partition> {

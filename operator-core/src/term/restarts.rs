@@ -17,6 +17,9 @@ use crate::types::{Digest, HashMap, KindInfo, ObjectKey, digest};
 
 pub(crate) const CLAIMS: &str = "operator-core/restarts";
 
+/// How the message of an owner that waits for a restart goes on after "waiting for".
+pub(crate) const TURN: &str = "the turn of";
+
 /// A waiting owner runs again after this long at the earliest, unless a change wakes it.
 const SHORTEST_POLL: Duration = Duration::from_secs(5);
 
@@ -97,6 +100,11 @@ impl RestartLimit {
         for claim in claims {
             seen.entry(claim.token.clone()).or_insert_with(|| (claim.clone(), now));
         }
+    }
+
+    /// The claims as this replica last saw them.
+    pub(crate) fn known_claims(&self) -> Vec<RestartClaim> {
+        self.seen.lock().values().map(|(claim, _)| claim.clone()).collect()
     }
 
     /// For how long this replica has known of the claim.

@@ -41,6 +41,7 @@ pub struct ChangedObject {
     pub(crate) key: ObjectKey,
     /// The member cluster that the object is in, if that is not the cluster of the hook's own key.
     pub(crate) member: Option<Arc<str>>,
+    pub(crate) is_gone: bool,
 }
 
 impl ChangedObject {

@@ -11,14 +11,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use serde_json::Value;
 use tracing::Instrument;
 
-use super::{at_rest::differs_only_in_fingerprints, exchange::Exchange, target::Target};
+use super::{
+    at_rest::differs_only_in_fingerprints, exchange::Exchange, target::Target, trace::WrittenFields,
+};
 use crate::{
     cache::{Observation, Parser, Record},
     client::{BodyFields, Call, Failure, Patch, Request, body},
     context::LiveCx,
-    diff::{Difference, JsonPatch, compare::name_fields},
+    diff::{Difference, JsonPatch},
     queue::{WriteEffect, WriteTarget},
-    telemetry::RunEvent,
     types::ClusterError,
 };
 
@@ -178,7 +179,7 @@ pub(super) async fn send_with_retries(
     guard: Guard,
     changes: &[Difference],
 ) -> Result<Observation, Failure> {
-    let fields = if cx.term().telemetry().observer.is_some() { name_fields(changes) } else { String::new() };
+    let fields = WrittenFields::of(cx, &request.call, changes);
     let mut tries = 1;
     loop {
         // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
@@ -198,7 +199,7 @@ async fn exchange(
     request: Request,
     basis: Option<Arc<Record>>,
     guard: Guard,
-    fields: String,
+    fields: WrittenFields,
 ) -> Result<Observation, Failure> {
     let term = cx.term();
     let exchange = Exchange::begin(&cx, WriteTarget::new(&request.kind, &request.key)).await?;
@@ -206,7 +207,7 @@ async fn exchange(
     let result = reply.and_then(|reply| {
         interpret(&request.call, &reply, basis.as_ref(), &term.caches().parser_of(&request.kind))
     });
-    cx.note_always(run_event_of(&request, &result, fields, term.telemetry().observer.is_some()));
+    fields.note_write(&cx, &request, &result);
     if let Ok(observation) = &result {
         term.caches().written(&request.kind, basis.as_ref(), observation);
     }
@@ -223,25 +224,6 @@ async fn exchange(
         (Err(_), _) => WriteEffect::None,
     });
     result
-}
-
-/// Describes a write for the run's trace. The written object is included only for a test's run observer.
-fn run_event_of(
-    request: &Request,
-    result: &Result<Observation, Failure>,
-    fields: String,
-    is_for_test: bool,
-) -> RunEvent {
-    let reply = result.as_ref().ok().map(Observation::record);
-    let outcome = match result.as_ref().map_err(Failure::code) {
-        Ok(_) => String::new(),
-        Err(Some(code)) => format!(" (refused with {code})"),
-        Err(None) => " (no reply)".into(),
-    };
-    let key = reply.map_or(&request.key, |reply| &reply.key);
-    let object = reply.filter(|_| is_for_test && !matches!(request.call, Call::Delete(_)));
-    let line = format!("{} {} {key}{outcome}", request.call.name(), request.kind.kind);
-    RunEvent::Wrote { line, fields, object: object.map(|reply| reply.json().into_owned()) }
 }
 
 /// What the reply to a successful write says about the object.

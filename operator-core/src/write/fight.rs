@@ -3,16 +3,17 @@
 //! The write is postponed, and its key is requeued for the end of the delay. No worker waits for the write, and the
 //! hook continues.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{at_rest::DesiredState, target::Target};
 use crate::{
     cache::Record,
+    context::LiveCx,
     diff::{Difference, FieldSet, Mismatch, compare::name_fields},
     events::ObjectRef,
-    telemetry::RunEvent,
+    telemetry::{ObjectName, RunEvent, incidents::Fight},
     term::RepeatedWrites,
-    types::{Cause, Digest},
+    types::{Cause, Digest, KindInfo, ObjectKey},
 };
 
 /// The details of one write that are needed to detect and report a fight.
@@ -118,6 +119,16 @@ impl Target<'_> {
         self.cx.meters().fights.inc();
         if !is_logged {
             tracing::warn!("{note}");
+        }
+        if let Some(history) = &self.cx.term().telemetry().history {
+            let named = |kind: &Arc<KindInfo>, key: &ObjectKey, cx: &LiveCx| ObjectName {
+                kind: kind.clone(),
+                key: key.clone(),
+                member: cx.term().member_name(),
+            };
+            let owner = write.owner.map(|owner| named(&owner.kind, &owner.key, self.cx.home()));
+            let (object, at) = (named(self.kind, &self.key, self.cx), self.cx.env().now());
+            history.lock().incidents.add_fight(Fight { object, owner, note: note.clone(), at });
         }
         self.record_warning(write.owner, write.current, "WriteFight", note);
     }

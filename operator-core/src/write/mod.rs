@@ -21,6 +21,7 @@ pub(crate) mod raw;
 pub(crate) mod set;
 pub(crate) mod status;
 pub(crate) mod target;
+mod trace;
 
 pub(crate) use self::{
     apply::Apply,

@@ -18,7 +18,7 @@ use crate::{
     diff::FieldSet,
     events::ObjectRef,
     fence::LONG_WRITE,
-    telemetry::RunEvent,
+    telemetry::{RunEvent, TraceLine},
     types::{ClusterError, Digest, ErrorKind, KindInfo, ObjectKey, Version},
 };
 
@@ -134,7 +134,8 @@ impl<'a> Target<'a> {
 
     pub(crate) fn note_skip(&self) {
         self.cx.meters().skipped_writes.inc();
-        self.cx.note(|| RunEvent::Skipped(format!("{} {}", self.kind.kind, self.key)));
+        self.cx.trace_skip(|| TraceLine::naming(self.kind, &self.key));
+        self.cx.tell_observer(|| RunEvent::Skipped(format!("{} {}", self.kind.kind, self.key)));
     }
 
     /// Records that a child is left as it was, though the hook wants it written. Whatever waits for readiness in this

@@ -33,8 +33,6 @@ const ROUTES_RSS: Measure = measure_of("Routes: RSS after sync and a first pass"
 const ROUTES_CPU: Measure = measure_of("Routes: CPU for sync and a first pass", "s", Target::Ratio(0.4));
 const ROUTES_START: Measure =
     measure_of("Routes: from start to the first reconcile", "s", Target::Ratio(0.7));
-const PAGE_RSS: Measure = measure_of("Routes: RSS with the status page on", "MiB", Target::None);
-const PAGE_CPU: Measure = measure_of("Routes: CPU with the status page on", "s", Target::None);
 const SERVER_ALONE: Measure = measure_of("Routes: the API server alone, to send one list", "s", Target::None);
 const PODS_RSS: Measure = measure_of("Pods: RSS", "MiB", Target::Ratio(0.2));
 const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4));
@@ -98,12 +96,7 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
         columns.rotate_left(round % 3);
         for (part, column) in parts.iter().flat_map(|part| columns.map(|column| (part, column))) {
             let figures = match part {
-                Part::Routes => [
-                    bench.first_pass(column).await?,
-                    bench.with_status_page(column).await?,
-                    bench.churn(column).await?,
-                ]
-                .concat(),
+                Part::Routes => [bench.first_pass(column).await?, bench.churn(column).await?].concat(),
                 Part::Pods => bench.pods(column).await?,
                 Part::Backlog => bench.backlog(column).await?,
                 Part::Groups => bench.groups(column).await?,
@@ -165,7 +158,9 @@ impl Bench {
 
     fn orders(&self, work: Work) -> Orders {
         let keys = match work {
-            Work::Routes | Work::SlowRoutes | Work::BusyRoutes | Work::Statuses => self.routes,
+            Work::Routes | Work::SlowRoutes | Work::FailingRoutes | Work::BusyRoutes | Work::Statuses => {
+                self.routes
+            }
             Work::Groups => self.routes.div_ceil(data::IN_A_GROUP),
             Work::Pods | Work::SlimPods | Work::BusyPods => self.pods,
         };
@@ -220,16 +215,6 @@ impl Bench {
             (ROUTES_CPU, subject.cpu()?.as_secs_f64()),
             (ROUTES_START, start.as_secs_f64()),
         ])
-    }
-
-    async fn with_status_page(&self, column: Column) -> Figures {
-        if column != Column::Framework {
-            return Ok(Vec::new());
-        }
-        let subject = Subject::with_status_page(&self.cluster, &self.orders(Work::Routes))?;
-        subject.said(PASSED).await?;
-        subject.rest().await?;
-        Ok(vec![(PAGE_RSS, subject.rss()?), (PAGE_CPU, subject.cpu()?.as_secs_f64())])
     }
 
     async fn churn(&self, column: Column) -> Figures {

@@ -2,7 +2,7 @@
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
 //! as a separate process. [`comparison`], [`scaling`], [`shards`], [`members`], [`children`],
-//! [`reactions`], [`upgrades`], [`simulation`] and
+//! [`reactions`], [`status_page`], [`upgrades`], [`simulation`] and
 //! [`builds`] add their figures to one [`report`], which is also drawn as a [`chart`].
 
 mod builds;
@@ -17,6 +17,7 @@ mod scaling;
 mod shards;
 mod simulation;
 mod stage;
+mod status_page;
 mod subject;
 mod tap;
 mod upgrades;
@@ -82,8 +83,10 @@ enum Part {
     Children,
     /// `migrate`, from 1,000 to 10,000 objects
     Migration,
-    /// A CRD's install, and the status page
+    /// A CRD's install
     Reactions,
+    /// The status page with 100,000 objects
+    StatusPage,
     /// A simulation beside a sweep
     Simulation,
     /// Build times and binary sizes
@@ -139,6 +142,9 @@ async fn main() -> Result<()> {
         }
         if settings.wants(Part::Reactions) {
             reactions::measure(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::StatusPage) {
+            status_page::measure(&settings, &mut report).await?;
         }
         if settings.wants(Part::Simulation) {
             simulation::measure(&settings, &mut report).await?;

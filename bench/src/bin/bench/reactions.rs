@@ -1,8 +1,6 @@
-//! Measures how soon the framework reconciles once a CRD is installed, and how quickly its HTTP pages answer.
+//! Measures how soon the framework reconciles once a CRD is installed.
 
-use std::time::Instant;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, ResourceExt};
 use operator_bench::{
@@ -26,31 +24,11 @@ const INSTALLS: [Measure; 2] = [
     measure_of("From a CRD's install to the first reconcile", 2000.0),
     measure_of("The same, right after it was deleted", 2000.0),
 ];
-const PAGES: [(Measure, &str); 4] = [
-    (measure_of("`/keys.json` with 100,000 keys that all match", 100.0), "/keys.json?search=route"),
-    (measure_of("`/status.json`", 100.0), "/status.json"),
-    (
-        measure_of("`/runs.json` for one object", 100.0),
-        "/runs.json?controller=routing&queue=0&namespace=team-000&name=route-000001",
-    ),
-    (measure_of("`/metrics`", 100.0), "/metrics"),
-];
 
 pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     let cluster = stage::setup(settings).crd::<Router>().start().await?;
     for _ in 0..settings.rounds {
         install(&cluster, report).await?;
-    }
-    drop(cluster);
-
-    let count = settings.objects(100_000);
-    let cluster = stage::with_routes(settings, count, |_| {}).await?;
-    let subject = start(&cluster, count)?;
-    subject.said(work::PASSED).await?;
-    for (measure, path) in PAGES.iter().cycle().take(PAGES.len() * usize::from(settings.rounds)) {
-        let began = Instant::now();
-        subject.page(path).with_context(|| format!("{path} is not served"))?;
-        report.add(*measure, Column::Framework, began.elapsed().as_secs_f64() * 1e3);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The context for live reads and writes, which every hook has.
 
 mod lookup;
+mod notes;
 mod unseen;
 
 use std::{
@@ -26,7 +27,7 @@ use crate::{
     env::Env,
     member::Member,
     queue::{ActiveRun, RunId, Scheduler, WorkItem},
-    telemetry::{ControllerMeters, RunEvent, Trace},
+    telemetry::{ControllerMeters, Trace},
     term::{AnyState, ControllerCx, EndReason, PendingWrites, Term, TermRole},
     types::{HashMap, Shard},
 };
@@ -264,33 +265,6 @@ impl LiveCx {
 
     pub(super) fn is_last_hook(&self) -> bool {
         self.0.is_last_hook.load(Ordering::Relaxed)
-    }
-
-    /// Records an event in the run's trace and reports it to the run observer. Does nothing if there is neither a
-    /// history nor an observer.
-    pub(crate) fn note(&self, event: impl FnOnce() -> RunEvent) {
-        if self.term().telemetry().observer.is_some() || self.term().telemetry().history.is_some() {
-            self.note_always(event());
-        }
-    }
-
-    /// Records a read that the runtime makes on the hook's behalf. The history shows the read, but the run observer of
-    /// a test is not told.
-    pub(crate) fn note_implied_read(&self, what: std::fmt::Arguments) {
-        if self.term().telemetry().history.is_some() {
-            let mut event = RunEvent::Read(what.to_string());
-            self.visit().inspect(|visit| event.place_in(visit.member.name()));
-            event.add_to(&mut self.trace().steps.lock());
-        }
-    }
-
-    /// Records an event even if there is no history or observer. Writes use this, because the log lists them too.
-    pub(crate) fn note_always(&self, mut event: RunEvent) {
-        self.visit().inspect(|visit| event.place_in(visit.member.name()));
-        event.add_to(&mut self.trace().steps.lock());
-        if let Some(observer) = &self.term().telemetry().observer {
-            observer.observe(self.trace().number, event);
-        }
     }
 
     pub(crate) fn trace(&self) -> &Trace {

@@ -1,43 +1,178 @@
-//! `/keys.json`, which searches for keys, and `/runs.json`, which shows the state and the runs of one key.
+//! The keys of the work queues: which of them concern an object, how each stands, and `/runs.json`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::{merged, run_json, subject_json, time_of};
+use super::{
+    PAGE_SIZE, merged, object_json,
+    objects::{CachedObject, PlacedStore},
+    runs::{self, run_json},
+    subject_json, time_of,
+};
 use crate::{
-    cache::StoreId,
+    cache::{GroupingId, StoreId},
+    context::ChildSource,
+    controller::{ControllerSpec, QueuePlan},
     env::Env,
     observe::{ProcessView, server::PageRequest},
-    queue::{Dependency, HookQueue, KeyState, Keys, QueueKey, ReadScope, Trigger},
-    telemetry::{RunResult, Subject, trace::cut_error},
+    queue::{Dependency, HookQueue, KeyState, Keys, PermanentGroups, QueueKey, ReadScope, Trigger},
+    runtime::{ControllerDriver, ControllerPhase},
+    telemetry::{ObjectName, Subject, trace::cut_error},
     term::{MemberTable, Term},
-    types::ObjectKey,
+    types::{ObjectKey, shard_of},
 };
 
-const MAX_FOUND: usize = 20;
+/// An object can be in any number of groups.
+const MAX_GROUPS: usize = 20;
 
-/// Returns the keys whose `namespace/name` contains `text`. Exact matches come first.
-pub(super) fn search(view: &ProcessView, text: &str) -> Value {
-    let (text, mut found, mut total) = (text.trim(), Vec::new(), 0);
-    for driver in view.health.active_drivers() {
-        for (queue, (_, plan)) in driver.queues.iter().enumerate() {
-            let keys = driver.term().keys_of(&plan.trigger).into_iter();
-            let mut best = BTreeSet::new();
-            for key in keys.filter(|key| key.as_str().contains(text)) {
-                total += usize::from(best.insert((key.as_str() != text && key.name() != text, key)));
-                if best.len() > MAX_FOUND {
-                    best.pop_last();
+/// A key whose runs concern an object.
+pub(super) struct RelatedKey {
+    pub(super) subject: Subject,
+    pub(super) title: String,
+    /// Whether the key is a group that has the object as a member. Otherwise it has the object's own name.
+    pub(super) is_membership: bool,
+    /// `None` if this replica does not work on the key.
+    pub(super) standing: Option<KeyStanding>,
+}
+
+pub(super) struct KeyStanding {
+    driver: Arc<ControllerDriver>,
+    plan: Arc<QueuePlan>,
+    pub(super) position: (KeyState, u32),
+    pub(super) error: Option<String>,
+    pub(super) wait: Option<String>,
+    reads: Vec<Dependency>,
+}
+
+impl KeyStanding {
+    pub(super) fn of(view: &ProcessView, subject: &Subject) -> Option<Self> {
+        view.health.active_drivers().into_iter().find_map(|driver| {
+            let term = driver.term();
+            let is_its = driver.spec.name == subject.controller
+                && term.role().shard().has(&subject.key)
+                && term.member_name() == subject.member;
+            let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| is_its).cloned()?;
+            let queue_key = QueueKey { queue, key: subject.key.clone() };
+            let (position, [error, wait], reads) = term.queues().schedule(|scheduler| {
+                let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
+                let HookQueue { keys, errors, waits, .. } = scheduler.queue(queue)?;
+                let texts =
+                    [errors, waits].map(|texts| texts.get(&queue_key.key).map(|text| cut_error(text)));
+                Some((keys.state_of(&queue_key.key), texts, reads))
+            })?;
+            Some(Self { driver: driver.clone(), plan, position, error, wait, reads })
+        })
+    }
+
+    /// Why the controller takes no keys now, if it does not.
+    pub(super) fn hold_up(&self) -> Option<String> {
+        let is_serving = *self.driver.phase.lock() == ControllerPhase::Serving;
+        let starting = || format!("the controller {} has not finished its init", self.driver.spec.name);
+        (!is_serving).then(|| self.driver.missing_kinds().next().unwrap_or_else(starting))
+    }
+
+    /// The objects that the key has read by their names, in its own cluster.
+    pub(super) fn named_reads(&self) -> impl Iterator<Item = ObjectName> {
+        let term = self.driver.term();
+        self.reads.iter().filter_map(move |Dependency { store, scope }| {
+            let ReadScope::Name(key) = scope else { return None };
+            let is_own =
+                *store != StoreId::MEMBERS && store.split().1 == 0 && term.caches().is_declared(*store);
+            is_own.then(|| ObjectName {
+                kind: term.caches().store(*store).kind.clone(),
+                key: key.clone(),
+                member: term.member_name(),
+            })
+        })
+    }
+
+    fn woken_by(&self) -> BTreeSet<String> {
+        self.reads.iter().map(|read| describe(self.driver.term(), &self.driver.spec, read)).collect()
+    }
+}
+
+impl RelatedKey {
+    pub(super) fn to_json(&self, view: &ProcessView) -> Value {
+        let key =
+            json!({"key": subject_json(&self.subject, &self.title), "isMembership": self.is_membership});
+        merged([key, standing_json(view, &self.subject, self.standing.as_ref())])
+    }
+}
+
+fn standing_json(view: &ProcessView, subject: &Subject, standing: Option<&KeyStanding>) -> Value {
+    let Some(standing) = standing else { return json!({"elsewhere": elsewhere(view, subject)}) };
+    let about = json!({"error": standing.error, "wokenBy": standing.woken_by()});
+    let wait = standing.wait.as_ref().map(|wait| json!({"note": wait}));
+    merged([about, position_json(&view.env, standing.position)].into_iter().chain(wait))
+}
+
+/// The keys that run for the object itself or for the group that it names, and then those of its groups.
+pub(super) fn related_to(view: &ProcessView, name: &ObjectName) -> Vec<RelatedKey> {
+    let (drivers, mut related) = (view.health.active_drivers(), Vec::new());
+    for spec in &view.specs {
+        let is_there = |driver: &&Arc<ControllerDriver>| {
+            driver.spec.name == spec.name && driver.term().member_name() == name.member
+        };
+        let (spec, caches) = match (&spec.in_each_member, &name.member) {
+            (None, None) => (spec, &*view.caches),
+            (Some(spec), Some(_)) if let Some(driver) = drivers.iter().find(is_there) => {
+                (spec, driver.term().caches())
+            }
+            _ => continue,
+        };
+        for (queue, plan) in spec.queues.iter().enumerate() {
+            let store = caches.store(plan.trigger.store);
+            let entry = store.read(|objects| objects.get(&name.key)).filter(|_| name.is_of(&store.kind));
+            let mut keys = Vec::new();
+            match &plan.trigger.keys {
+                // A cache with selectors that lacks the object does not reconcile it.
+                Keys::Objects { .. }
+                    if name.is_of(&store.kind) && (entry.is_some() || store.source.selectors.is_empty()) =>
+                {
+                    keys.push((name.key.clone(), false));
+                }
+                Keys::Objects { .. } => {}
+                Keys::Groups { grouping, permanent } => {
+                    let groups =
+                        entry.iter().flat_map(|entry| entry.groups()).filter(|(id, _)| id == grouping);
+                    keys.extend(groups.take(MAX_GROUPS).map(|(_, group)| (group.clone(), true)));
+                    if matches!(permanent, PermanentGroups::PerObject(named) if name.is_of(&caches.store(*named).kind))
+                    {
+                        keys.push((name.key.clone(), false));
+                    }
                 }
             }
-            found.extend(best.into_iter().map(|(is_partial, key)| {
-                let title = driver.title(plan, &key);
-                (is_partial, subject_json(&driver.subject(Some(queue), key), &title))
+            related.extend(keys.into_iter().map(|(key, is_membership)| {
+                let title = plan.title(&store.kind, &key, name.member.as_deref());
+                let subject =
+                    Subject { controller: spec.name, queue: Some(queue), key, member: name.member.clone() };
+                RelatedKey { standing: KeyStanding::of(view, &subject), subject, title, is_membership }
             }));
         }
     }
-    found.sort_by_key(|(is_partial, _)| *is_partial);
-    json!({"keys": Vec::from_iter(found.into_iter().take(MAX_FOUND).map(|(_, key)| key)), "hasMore": total > MAX_FOUND})
+    related.sort_by_key(|key| key.is_membership);
+    related
+}
+
+/// Says which replica works on a key that this one does not.
+pub(super) fn elsewhere(view: &ProcessView, subject: &Subject) -> String {
+    let shards = view.health.shards.borrow().clone();
+    let is_sharded = view.specs.iter().any(|spec| spec.name == subject.controller && spec.sharded);
+    if is_sharded && shards.count > 0 {
+        let shard = shard_of(&subject.key, shards.count);
+        return match shards.holders.iter().find(|(_, held)| held.contains(&shard)) {
+            Some((replica, _)) => format!("It is in shard {shard}, which the replica {replica} holds"),
+            None => format!("It is in shard {shard}, which no replica holds at the moment"),
+        };
+    }
+    match view.health.election.get() {
+        Some(election) if election.leads() => "This replica leads, and has not begun that work".into(),
+        Some(election) if let Some(holder) = election.holder() => {
+            format!("The leader, {holder}, works on it")
+        }
+        _ => "No replica is known to work on it at the moment".into(),
+    }
 }
 
 pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Subject, String> {
@@ -68,36 +203,53 @@ pub(super) fn subject_in(request: &PageRequest, view: &ProcessView) -> Result<Su
 
 /// Returns a key's runs, newest first, with its queue state and its dependencies. The state and the dependencies are
 /// available even after the runs have left the history.
-pub(super) fn runs_of(view: &ProcessView, subject: &Subject) -> Value {
-    let env = &view.env;
-    let running = view.telemetry.running().into_iter().filter(|trace| trace.subject == *subject);
-    let mut runs =
-        Vec::from_iter(running.map(|trace| run_json(env, &trace.record(env.now(), RunResult::Running))));
-    let past = view.telemetry.history.as_ref().map(|history| history.lock().of(subject));
-    runs.extend(past.iter().flatten().map(|run| run_json(env, run)));
-
-    let state = view.health.active_drivers().into_iter().find_map(|driver| {
-        let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| driver.spec.name == subject.controller && driver.term().role().shard().has(&subject.key) && driver.term().member_name() == subject.member)?;
-        let queue_key = QueueKey { queue: *queue, key: subject.key.clone() };
-        let (position, [error, wait], reads) = driver.term().queues().schedule(|scheduler| {
-            let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
-            let HookQueue { keys, errors, waits, .. } = scheduler.queue(*queue)?;
-            let texts = [errors, waits].map(|texts| texts.get(&queue_key.key).map(|text| cut_error(text)));
-            Some((keys.state_of(&queue_key.key), texts, reads))
-        })?;
-        let reads = reads.iter().map(|read| describe(driver.term(), read));
-        let about = json!({"title": driver.title(plan, &queue_key.key), "error": error, "wokenBy": BTreeSet::from_iter(reads)});
-        let wait = wait.map_or_else(|| json!({}), |wait| json!({"note": wait}));
-        Some(merged([about, position_json(env, position), wait, caveat(driver.term(), &plan.trigger, &queue_key.key, position)]))
-    });
-    let state = state.unwrap_or_else(|| match runs.is_empty() {
-        true => json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader, or the replica that holds the key's shard"}),
-        false => json!({}),
-    });
-    merged([json!({"now": time_of(env, env.now()), "runs": runs}), state])
+pub(super) fn view_of(view: &ProcessView, subject: &Subject, offset: usize) -> Value {
+    let (env, standing) = (&view.env, KeyStanding::of(view, subject));
+    let runs = Vec::from_iter(
+        runs::concerning(view, std::slice::from_ref(subject), None).iter().map(|run| run_json(env, run)),
+    );
+    let about = match &standing {
+        Some(KeyStanding { driver, plan, position, .. }) => merged([
+            json!({"title": driver.title(plan, &subject.key)}),
+            caveat(driver.term(), &plan.trigger, &subject.key, *position),
+            objects_of(driver.term(), &plan.trigger, &subject.key, offset),
+        ]),
+        None if runs.is_empty() => {
+            json!({"note": "this replica has no such queue at work. Check `queue`, and ask the leader, or the replica that holds the key's shard"})
+        }
+        None => json!({}),
+    };
+    let state = subject.queue.map(|_| standing_json(view, subject, standing.as_ref()));
+    merged([json!({"now": time_of(env, env.now()), "runs": runs})].into_iter().chain(state).chain([about]))
 }
 
-fn describe(term: &Term, Dependency { store, scope }: &Dependency) -> String {
+/// The object that a key names, and for a group one page of its members.
+fn objects_of(term: &Term, trigger: &Trigger, key: &ObjectKey, offset: usize) -> Value {
+    let placed = |id| PlacedStore { member: term.member_name(), store: term.caches().store(id).clone() };
+    let Keys::Groups { grouping, permanent } = &trigger.keys else {
+        return json!({"object": object_json(&placed(trigger.store).name_of(key))});
+    };
+    let named = match permanent {
+        PermanentGroups::PerObject(named) => Some(placed(*named)),
+        PermanentGroups::One(_) | PermanentGroups::None => None,
+    };
+    let named = named.map(|named| json!({"object": object_json(&named.name_of(key)), "exists": named.store.record(key).is_some()}));
+    let members = placed(trigger.store);
+    let (entries, total, refused) = members.store.read(|store| {
+        let all = || store.members(*grouping, key);
+        let refused =
+            all().filter(|entry| entry.groups().any(|(id, _)| *id == GroupingId::BY_REFUSAL)).count();
+        (
+            Vec::from_iter(all().skip(offset).take(PAGE_SIZE).cloned()),
+            store.count_members(*grouping, key),
+            refused,
+        )
+    });
+    let items = Vec::from_iter(entries.into_iter().map(|entry| CachedObject::new(&members, entry).summary()));
+    json!({"named": named, "members": {"items": items, "offset": offset, "total": total, "refused": refused, "pageSize": PAGE_SIZE}})
+}
+
+fn describe(term: &Term, spec: &ControllerSpec, Dependency { store, scope }: &Dependency) -> String {
     if *store == StoreId::MEMBERS {
         return if let ReadScope::Name(name) = scope {
             format!("the member cluster {name}")
@@ -115,7 +267,18 @@ fn describe(term: &Term, Dependency { store, scope }: &Dependency) -> String {
         caches.filter(|caches| caches.is_declared(store)).map(|caches| &*caches.store(store).kind.kind);
     let place =
         String::from_iter(remote.and_then(Term::member_name).map(|name| format!(" in the cluster {name}")));
-    format!("{} {scope}{place}", kind.unwrap_or("(opened at run time)"))
+    let kind = kind.unwrap_or("object of a watch that the hook has opened");
+    let fields = if number == 0 { &spec.child_fields } else { &spec.remote.owned };
+    let is_by_owner = |grouping: &GroupingId| {
+        fields.iter().any(|field| matches!(field.source, ChildSource::Declared(id, by_owner) if (id, by_owner) == (store, *grouping)))
+            || caches.is_some_and(|caches| !caches.is_declared(store))
+    };
+    match scope {
+        ReadScope::Indexed(grouping, _) if is_by_owner(grouping) => {
+            format!("every {kind} that it owns{place}")
+        }
+        scope => format!("{}{place}", scope.in_words(kind)),
+    }
 }
 
 /// Returns a note if the key is not in the cache, or its object does not decode. Such a key would otherwise look

@@ -1,7 +1,15 @@
-//! The status page. Its script fetches the [`overview`] and the [`keys`] as JSON, and never inserts a value as HTML.
+//! The status page. The scripts in `page/` fetch JSON, and never insert a value as HTML.
+//!
+//! The [`overview`] counts what needs [`attention`]. A [`search`] finds [`objects`] and [`keys`]. The view of either
+//! has its [`runs`], and that of an object begins with an [`answer`]. No reply grows with the number of objects.
 
+mod answer;
+mod attention;
 mod keys;
+mod objects;
 mod overview;
+mod runs;
+mod search;
 
 use std::{
     net::IpAddr,
@@ -18,8 +26,25 @@ use super::{
 };
 use crate::{
     env::Env,
-    telemetry::{RunRecord, Subject},
+    telemetry::{ObjectName, Subject},
 };
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+/// The path, the type and the text of each file of the page.
+const FILES: [(&str, &str, &str); 8] = [
+    ("/", "text/html; charset=utf-8", include_str!("page/page.html")),
+    ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
+    ("/page.js", SCRIPT, include_str!("page/page.js")),
+    ("/details.js", SCRIPT, include_str!("page/details.js")),
+    ("/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/graph.js", SCRIPT, include_str!("page/graph.js")),
+    ("/overview.js", SCRIPT, include_str!("page/overview.js")),
+    ("/parts.js", SCRIPT, include_str!("page/parts.js")),
+];
+
+/// How many objects one reply lists. The parameter `offset` asks for later ones.
+const PAGE_SIZE: usize = 50;
 
 /// `host` is the host of the bind address, which is accepted in the `Host` header.
 pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
@@ -29,15 +54,22 @@ pub(super) fn pages(view: Arc<ProcessView>, host: String) -> PageHandler {
                 "this page answers only to localhost and to its own address. Use `kubectl port-forward`\n";
             return Page::plain(StatusCode::FORBIDDEN, reason);
         }
-        let data = match request.head.uri.path() {
-            "/" => return Page::ok("text/html; charset=utf-8", include_str!("page.html")),
-            "/page.css" => return Page::ok("text/css; charset=utf-8", include_str!("page.css")),
-            "/page.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("page.js")),
-            "/graph.js" => return Page::ok("text/javascript; charset=utf-8", include_str!("graph.js")),
+        let path = request.head.uri.path();
+        if let Some((_, content_type, text)) = FILES.iter().find(|(name, ..)| *name == path) {
+            return Page::ok(content_type, *text);
+        }
+        let data = match path {
             "/status.json" => Ok(overview::of(&view)),
-            "/keys.json" => Ok(keys::search(&view, &request.parameters("search").next().unwrap_or_default())),
-            "/runs.json" => keys::subject_in(request, &view).map(|subject| keys::runs_of(&view, &subject)),
-            _ => return Page::not_found("/, /status.json, /keys.json and /runs.json"),
+            "/attention.json" => attention::list(&view, request),
+            "/keys.json" => Ok(search::find(&view, &request.parameters("search").next().unwrap_or_default())),
+            "/object.json" => objects::name_in(request, &view).map(|name| answer::about(&view, &name)),
+            "/runs.json" => keys::subject_in(request, &view)
+                .map(|subject| keys::view_of(&view, &subject, offset_in(request))),
+            _ => {
+                return Page::not_found(
+                    "/, /status.json, /attention.json, /keys.json, /object.json and /runs.json",
+                );
+            }
         };
         match data {
             Ok(data) => Page::ok("application/json", data.to_string()),
@@ -77,15 +109,17 @@ fn subject_json(Subject { controller, queue, key, member }: &Subject, title: &st
     merged([key].into_iter().chain(member.as_deref().map(|name| json!({"cluster": name}))))
 }
 
-fn run_json(
-    env: &Env,
-    run @ RunRecord { number, subject, title, attempt, began, took, steps, verdict, .. }: &RunRecord,
-) -> Value {
-    let about = json!({
-        "key": subject_json(subject, title), "id": number, "cause": run.cause_text(), "attempt": attempt,
-        "began": time_of(env, *began), "seconds": seconds(*took),
-    });
-    merged([about, json!(verdict), json!(steps)])
+/// Identifies an object. Apart from `title`, the fields are the query parameters of `/object.json`.
+fn object_json(name @ ObjectName { kind, key, member }: &ObjectName) -> Value {
+    let group = Some(&kind.group).filter(|group| !group.is_empty());
+    json!({
+        "kind": *kind.kind, "group": group, "namespace": key.namespace(), "name": key.name(),
+        "cluster": member.as_deref(), "title": name.to_string(),
+    })
+}
+
+fn offset_in(request: &PageRequest) -> usize {
+    request.parameters("offset").next().and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
 fn merged(objects: impl IntoIterator<Item = Value>) -> Value {

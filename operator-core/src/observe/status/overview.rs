@@ -1,17 +1,21 @@
 //! `/status.json`. Its size does not grow with the number of objects.
 
-use std::{sync::atomic::Ordering, time::Instant};
+use std::{collections::BTreeSet, sync::atomic::Ordering, time::Instant};
 
 use serde_json::{Value, json};
 
-use super::{keys::position_json, merged, run_json, subject_json, time_of};
+use super::{
+    attention, keys::position_json, merged, object_json, objects::AllStores, runs::run_json, subject_json,
+    time_of,
+};
 use crate::{
     cache::{Informer, NamespaceStanding, Origin, Presence},
     controller::QueueHooks,
     observe::{ProcessView, caches::CacheFigures, members::MemberState, problems},
     queue::HookQueue,
     runtime::{ControllerDriver, ControllerPhase},
-    telemetry::{RunResult, trace::cut_error},
+    telemetry::{ObjectName, trace::cut_error},
+    term::restarts::paced_kind,
 };
 
 const MAX_PROBLEMS: usize = 30;
@@ -24,9 +28,10 @@ const MAX_RUNS: usize = 20;
 pub(super) fn of(view: &ProcessView) -> Value {
     let ProcessView { env, health, summary, caches, telemetry, .. } = view;
     let (stage, since) = health.stage();
-    let lock = health.election.get().map(
-        |election| json!({"name": election.lock, "identity": election.identity, "holder": election.holder()}),
-    );
+    let lock = health.election.get().map(|election| {
+        let loss = election.last_loss.lock().clone().map(|(at, why)| json!({"at": time_of(env, at), "reason": cut_error(&why)}));
+        json!({"name": election.lock, "identity": election.identity, "holder": election.holder(), "lastLoss": loss})
+    });
     let problems = view
         .stuck_hooks()
         .into_iter()
@@ -41,8 +46,23 @@ pub(super) fn of(view: &ProcessView) -> Value {
             .into_iter()
             .unzip();
     let shards = Some(health.shards.borrow().clone()).filter(|shards| shards.wanted > 0);
-    let shards =
-        shards.map(|shards| json!({"count": shards.count, "held": shards.held, "lease": shards.member}));
+    let shards = shards.map(|shards| {
+        let holders = Vec::from_iter(
+            shards.holders.iter().map(|(replica, held)| json!({"replica": replica, "shards": held})),
+        );
+        json!({"count": shards.count, "held": shards.held, "lease": shards.member, "holders": holders})
+    });
+    let (attention, awaiting_turn) = attention::counts(view);
+    let stores = AllStores::of(view);
+    let rollout = view.restart_limit.as_ref().map(|limit| {
+        let named = limit.known_claims().into_iter().filter_map(|claim| {
+            Some(ObjectName { kind: paced_kind(&claim.kind)?, key: claim.key(), member: None })
+        });
+        let summary = |name| stores.find(&name).map_or_else(|| json!({"object": object_json(&name)}), |found| found.summary());
+        json!({"limit": limit.limit, "restarting": Vec::from_iter(named.take(MAX_FAILING).map(summary)), "waiting": awaiting_turn})
+    });
+    let kinds = stores.0.iter().map(|placed| &placed.store.kind).filter(|kind| kind.namespaced);
+    let kinds = BTreeSet::from_iter(kinds.map(|kind| &*kind.kind));
     let namespaces = caches.selected_namespaces().map(|selected| {
         let [served, retired] = [NamespaceStanding::Served, NamespaceStanding::Retired]
             .map(|standing| selected.with_standing(standing).len());
@@ -51,11 +71,8 @@ pub(super) fn of(view: &ProcessView) -> Value {
     let mut members = view.members();
     members.sort_by_key(|member| member.state == MemberState::Ready);
     let more_members = members.drain(members.len().min(MAX_MEMBERS)..).len();
-    let running = telemetry
-        .running()
-        .into_iter()
-        .take(MAX_RUNS)
-        .map(|trace| run_json(env, &trace.record(env.now(), RunResult::Running)));
+    let running =
+        telemetry.running().into_iter().take(MAX_RUNS).map(|trace| run_json(env, &trace.snapshot(env.now())));
     let recent = telemetry
         .history
         .as_ref()
@@ -67,6 +84,9 @@ pub(super) fn of(view: &ProcessView) -> Value {
         "phaseSince": since.map(|since| time_of(env, since)),
         "terms": health.terms.load(Ordering::Relaxed),
         "lock": lock,
+        "attention": attention,
+        "rollout": rollout,
+        "namespacedKinds": Vec::from_iter(kinds.into_iter().take(MAX_CACHES)),
         "shards": shards,
         "namespaces": namespaces,
         "members": members,

@@ -48,6 +48,9 @@ pub(crate) struct Assignment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Allotment {
+    /// The identity of the member's replica, by which a person can find its pod.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) replica: String,
     /// Grows whenever `shards` or `incoming` changes.
     pub(crate) revision: u64,
     pub(crate) shards: ShardSet,
@@ -78,6 +81,9 @@ pub(crate) struct ShardHandover {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct MemberReport {
+    /// The identity of the member's replica.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) replica: String,
     /// The layout that the member's own code and flags ask for.
     pub(crate) wants: Layout,
     /// The revision of the allotment that the member has last acted on.
@@ -154,7 +160,11 @@ impl Assignment {
             let can_work =
                 *liveness == Liveness::Live && !report.leaving && report.wants.controllers == own.controllers;
             if can_work || self.members.contains_key(name) {
-                self.members.entry(name.clone()).or_default().leaving = !can_work;
+                let allotment = self.members.entry(name.clone()).or_default();
+                allotment.leaving = !can_work;
+                if allotment.replica.is_empty() {
+                    allotment.replica.clone_from(&report.replica);
+                }
             }
         }
     }

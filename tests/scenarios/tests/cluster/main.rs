@@ -74,3 +74,4 @@ mod metrics;
 mod probes;
 mod secure_metrics;
 mod status_page;
+mod status_page_in_a_browser;

@@ -1,10 +1,10 @@
-//! The status page, as JSON and in a real browser.
+//! The JSON routes of the status page.
 
 use serde_json::Value;
 
-use crate::support::{browser::Browser, *};
+use crate::support::*;
 
-const MARKUP: &str = r#"<img src="x" onerror="document.title = 'broken'"></td>"#;
+pub const MARKUP: &str = r#"<img src="x" onerror="document.title = 'broken'"></td>"#;
 
 #[derive(Controller)]
 struct Shop {
@@ -32,7 +32,7 @@ impl Shop {
 }
 
 /// Starts an operator, and waits until the Widget `good` has run twice and the Widget `bad` is failing in both queues.
-async fn shop(site: &Site) -> Replica {
+pub async fn shop(site: &Site) -> Replica {
     site.widget("good", "apples").await;
     site.widget("bad", MARKUP).await;
     let shop = site.run(serving(site.operator::<Shop>())).await;
@@ -168,61 +168,211 @@ async fn its_size_does_not_follow_the_number_of_keys_and_it_refuses_foreign_host
     }
 }
 
-/// A script that returns whether the page is dark, and the lowest WCAG contrast between any text and its background.
-const LEAST_CONTRAST: &str = r#"(() => {
-    const luminance = (colour) => colour.match(/[\d.]+/g).slice(0, 3).map((part) => part / 255)
-        .map((part) => (part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4))
-        .reduce((sum, part, at) => sum + part * [0.2126, 0.7152, 0.0722][at], 0.05);
-    const behind = (node) => getComputedStyle(node).backgroundColor.startsWith("rgba") ? behind(node.parentElement) : getComputedStyle(node).backgroundColor;
-    const texts = [...document.querySelectorAll("header *, main :not(svg, svg *)")].filter((node) => node.checkVisibility() && node.textContent);
-    const ratios = texts.map((node) => luminance(getComputedStyle(node).color) / luminance(behind(node)));
-    return [luminance(behind(document.body)) < 0.5, Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)))];
-})()"#;
+/// Refuses the Widgets of a Shelf that does not exist, and otherwise lists them in a ConfigMap.
+#[derive(Controller)]
+pub struct Aisles(Cache<Shelf>, Owned<ConfigMap>, StatusWriter<Widget>);
+
+#[hooks]
+impl Aisles {
+    #[reconcile_all(group_by = |widget: &Widget| Key::<Shelf>::cluster(&widget.spec.value))]
+    async fn fill(&self, cx: &Cx, widgets: &Group<Widget, Key<Shelf>>) -> Result<()> {
+        let shelf = self.0.get(cx, widgets.key())?;
+        if let Some(shelf) = &shelf {
+            self.1
+                .apply(cx, shelf, config_map(&shelf.name_any(), &[("count", &widgets.len().to_string())]))
+                .await?;
+        }
+        let reason = if shelf.is_some() { "Shelved" } else { "NoShelf" };
+        let conditions =
+            Conditions::new().with("Accepted", shelf.is_some(), reason, "").with("Degraded", false, "No", "");
+        Ok(self
+            .2
+            .set_each(cx, widgets, |_| WidgetStatus { conditions: conditions.clone(), ..Default::default() })
+            .await?)
+    }
+}
+
+/// Starts an operator that refuses 75 Widgets, `w-00` to `w-74`.
+pub async fn aisles(site: &Site) -> Replica {
+    site.apply_all((0..75).map(|number| Widget::with(&format!("w-{number:02}"), "top"))).await.unwrap();
+    let replica = site.run(serving(site.operator::<Aisles>())).await;
+    site.settle().await.unwrap();
+    replica
+}
+
+async fn about(replica: &Replica, kind: &str, name: &str) -> Value {
+    status_json(replica, &format!("/object.json?kind={kind}&namespace=default&name={name}")).await
+}
+
+async fn answers(replica: &Replica, kind: &str, name: &str, state: &str, words: &str) -> Value {
+    let fits = |found: &Value| found["state"] == state && found["answer"].as_str().unwrap().contains(words);
+    eventually(&format!("{kind} {name} is {state}: {words}"), async || {
+        Some(about(replica, kind, name).await).filter(fits)
+    })
+    .await
+}
 
 #[tokio::test]
-async fn a_browser_shows_it_all_with_names_and_errors_as_text_in_light_and_dark() {
+async fn refused_members_are_counted_found_and_explained_and_their_statuses_hide_no_other_write() {
+    let site = Site::new().await;
+    let replica = aisles(&site).await;
+    let attention = &status_json(&replica, "/status.json").await["attention"];
+    let [refused] = &attention.as_array().unwrap()[..] else { panic!("{attention}") };
+    assert_eq!(
+        json!([refused["state"], refused["count"], refused["reasons"][0]["count"]]),
+        json!(["refused", 75, 75])
+    );
+    let reason = refused["reasons"][0]["reason"].as_str().unwrap();
+    let last =
+        status_json(&replica, &format!("/attention.json?state=refused&reason={reason}&offset=50")).await;
+    assert_eq!(json!([last["items"][24]["object"]["name"], last["items"][25]]), json!(["w-74", null]));
+
+    for text in ["W-07", "default/w-07", "widget+Default/w-07"] {
+        let found = status_json(&replica, &format!("/keys.json?search={text}")).await;
+        assert_eq!(
+            json!([found["objects"][0]["title"], found["keys"][0]["title"]]),
+            json!(["Widget default/w-07", "Widget * by top"])
+        );
+    }
+    let member = answers(&replica, "Widget", "w-07", "refused", "It has Accepted=False: NoShelf.").await;
+    let read = &member["runs"][0]["read"];
+    assert_eq!(json!([read["lines"], read["details"][0]["found"]]), json!([["Shelf top"], 0]));
+
+    site.put(Shelf::with("top", "")).await;
+    site.settle().await.unwrap();
+    let member = answers(&replica, "Widget", "w-07", "fine", "is fine").await;
+    assert_eq!(status_json(&replica, "/status.json").await["attention"], json!([]));
+    let run =
+        member["runs"].as_array().unwrap().iter().find(|run| run["cause"] == "change to Shelf top").unwrap();
+    assert_eq!(
+        json!([run["read"]["details"][0]["found"], run["wrote"]["lines"][0]]),
+        json!([1, "apply ConfigMap default/top"])
+    );
+    let fields = |at: usize| run["wrote"]["details"][at]["fields"].to_string();
+    assert!(
+        fields(0).starts_with(r#"["data.count","#) && fields(1).contains(r#"[type=\"Accepted\"].status"#),
+        "{run}"
+    );
+    assert!(!run.to_string().contains("Shelved"), "a field's value is shown");
+
+    let child = answers(&replica, "ConfigMap", "top", "fine", "It is a child of Shelf top.").await;
+    assert_eq!(child["owner"]["object"]["namespace"], Value::Null);
+    site.delete("w-07").await;
+    let deleted = answers(&replica, "Widget", "w-07", "deleted", "Widget default/w-07 was deleted.").await;
+    assert_eq!(
+        status_json(&replica, "/keys.json?search=w-07").await["objects"][0]["isDeleted"],
+        true,
+        "{deleted}"
+    );
+    until("its last run is shown", async || {
+        about(&replica, "Widget", "w-07").await["runs"][0]["cause"] == "deletion of Widget default/w-07"
+    })
+    .await;
+    answers(&replica, "Widget", "other", "absent", "does not exist").await;
+    answers(&replica, "Pod", "other", "unknown", "does not watch that kind").await;
+}
+
+#[derive(Controller)]
+#[controller(sharded)]
+struct Deployer(Owned<Deployment>, #[handle(retain)] Owned<Secret>, Cache<Shelf>);
+
+#[hooks]
+impl Deployer {
+    #[reconcile(ready_condition = "Ready", pausable)]
+    async fn deploy(&self, cx: &Cx, widget: &Widget) -> Result<()> {
+        let named = |object| with(object, json!({"metadata": {"name": widget.name_any()}}));
+        let secret = object::<Secret>(json!({"stringData": {"password": "hunter2"}}));
+        self.1.apply(cx, widget, serde_json::from_value(named(secret))?).await?;
+        let image = if self.2.get(cx, "release")?.is_some() { "main:2" } else { "main:1" };
+        let child = serde_json::from_value(named(deployment(json!({"image": image}))))?;
+        Ok(self.0.apply(cx, widget, child).await?.ready(cx)?)
+    }
+}
+
+#[tokio::test]
+async fn an_owner_says_whether_it_waits_is_paused_or_is_contested_and_a_rollout_shows() {
+    let site = Site::new().await;
+    let replica = site.run(serving(site.operator::<Deployer>()).max_concurrent_restarts(1)).await;
+    for name in ["a", "b"] {
+        site.widget(name, "").await;
+        let owner = answers(
+            &replica,
+            "Widget",
+            name,
+            "waiting",
+            &format!("is waiting for Deployment default/{name}: "),
+        )
+        .await;
+        let states = owner["children"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|child| json!([child["object"]["kind"], child["state"]]));
+        assert_eq!(Value::from_iter(states), json!([["Deployment", "unready"], ["Secret", "ready"]]));
+        let all = format!("{owner}{}", about(&replica, "Secret", name).await);
+        assert!(
+            all.contains("data.password") && !all.contains("hunter2") && !all.contains("aHVudGVyMg"),
+            "{all}"
+        );
+    }
+    let attention = status_json(&replica, "/status.json").await["attention"].take();
+    assert_eq!(
+        json!([attention[0]["state"], attention[0]["reasons"][0]["count"], attention[1]]),
+        json!(["waiting", 2, null])
+    );
+    for name in ["a", "b"] {
+        site.make_ready::<Deployment>(name).await.unwrap();
+        answers(&replica, "Widget", name, "fine", "is fine").await;
+    }
+
+    site.put(Shelf::with("release", "")).await;
+    until("the rollout shows", async || {
+        let rollout = &status_json(&replica, "/status.json").await["rollout"];
+        rollout["waiting"] == 1 && rollout["restarting"][0]["state"] == "unready"
+    })
+    .await;
+    site.patch("b", json!({"metadata": {"annotations": {"operator-core/paused": "true"}}})).await;
+    answers(&replica, "Widget", "b", "paused", "is paused by the annotation operator-core/paused.").await;
+
+    until("the fight shows", async || {
+        site.edit::<Secret>(Patch::Merge(json!({"stringData": {"password": "other"}}))).await;
+        about(&replica, "Widget", "a").await["state"] == "contested"
+    })
+    .await;
+    answers(&replica, "Secret", "a", "contested", r#""kubectl-edit" keeps changing `data.password`"#).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_lacks_a_key_names_the_one_that_has_it() {
+    let site = Site::new().await;
+    let operator = || serving(site.operator::<Deployer>()).shards(2);
+    let replicas = [site.run(operator()).await, site.run(operator()).await];
+    site.widget("a", "").await;
+    until("the one names the other", async || {
+        let mut views = Vec::new();
+        for replica in &replicas {
+            let identity = status_json(replica, "/status.json").await["lock"]["identity"]
+                .as_str()
+                .unwrap_or("?")
+                .to_owned();
+            views.push((about(replica, "Widget", "a").await, identity));
+        }
+        views.sort_by_key(|(view, _)| view["state"] == "elsewhere");
+        let named = format!("which the replica {} holds.", views[0].1);
+        views[0].0["state"] == "waiting" && views[1].0["answer"].as_str().unwrap().ends_with(&named)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_deposed_leader_says_how_it_lost_the_lock_and_who_has_its_keys() {
     let site = Site::new().await;
     let shop = shop(&site).await;
-    let address = address_of(&shop, "status").await;
-    let mut browsers = Vec::new();
-    for is_dark in [true, false] {
-        let browser = Browser::start(&site, is_dark).await;
-        browser.open(&format!("http://{address}/")).await;
-        browser.shows("#summary", "This replica leads").await;
-        let failing = browser.shows("#failing", &format!("Widget * by {MARKUP:?}")).await;
-        assert!(
-            [&format!("cannot stock {MARKUP}"), "on a change", " min"]
-                .iter()
-                .all(|text| failing.contains(text)),
-            "{failing}"
-        );
-        let contrast = browser.evaluate(LEAST_CONTRAST).await;
-        assert!(contrast[0] == is_dark && contrast[1].as_f64() >= Some(4.5), "{contrast}");
-        browsers.push(browser);
-    }
-    let browser = browsers.pop().unwrap();
-    browser.shows("#caches", "shelves.test.example.com").await;
-    browser.shows("#queues", "Widget groups").await;
-    assert_eq!(browser.shows("#graph g text", "shop").await, "Shelf ConfigMap Widget ConfigMap Widget shop");
-
-    browser.type_into("#search", "good").await;
-    browser.shows("#found", "Widget default/good").await;
-    browser.click("#found a").await;
-    let story = browser.shows("#key", "change to Shelf top").await;
+    site.usurp("test", "rival").await;
+    answers(&shop, "Widget", "good", "elsewhere", "The leader, rival, works on it.").await;
+    let loss = &status_json(&shop, "/status.json").await["lock"]["lastLoss"];
     assert!(
-        story.contains("apply ConfigMap default/good") && story.contains("Widget default/good (unchanged)"),
-        "{story}"
+        loss["reason"].as_str().unwrap().starts_with(r#"lost the lock default/test to "rival""#),
+        "{loss}"
     );
-    site.configs.delete("good", &Default::default()).await.unwrap();
-    browser.shows("#key", "change to ConfigMap default/good").await;
-    browser.evaluate("document.querySelector('#failing a').click()").await;
-    browser.shows("#key", "no such aisle").await;
-
-    let strays = "[document.images.length, performance.getEntriesByType('resource').filter(({ name }) => !name.startsWith(location.origin)).length]";
-    assert_eq!(
-        (browser.evaluate(strays).await, browser.evaluate("document.title").await),
-        (json!([0, 0]), json!("test: reconciling"))
-    );
-    shop.stop().await.unwrap();
-    browser.shows("#offline", "does not answer").await;
 }

@@ -12,6 +12,7 @@ const GECKODRIVER: Program = Program::new("geckodriver", "geckodriver");
 /// A browser session. The browser is stopped together with the cluster that started it.
 pub struct Browser {
     session: String,
+    is_chromium: bool,
     _driver: Process,
 }
 
@@ -27,6 +28,7 @@ impl Browser {
     pub async fn start(cluster: &Cluster, is_dark: bool) -> Self {
         let chromium =
             on_path(&["chromium", "chromium-browser", "google-chrome"]).zip(on_path(&["chromedriver"]));
+        let is_chromium = chromium.is_some();
         let (mut driver, capabilities) = if let Some((browser, driver)) = chromium {
             let quiet = [
                 "--headless",
@@ -74,11 +76,37 @@ impl Browser {
         .await;
         let sessions = format!("http://127.0.0.1:{port}/session");
         let opened = post(sessions.clone(), json!({"capabilities": {"alwaysMatch": capabilities}})).await;
-        Self { session: format!("{sessions}/{}", opened["sessionId"].as_str().unwrap()), _driver }
+        Self {
+            session: format!("{sessions}/{}", opened["sessionId"].as_str().unwrap()),
+            is_chromium,
+            _driver,
+        }
     }
 
     pub async fn open(&self, url: &str) {
         self.command("url", json!({"url": url})).await;
+    }
+
+    /// Sets the size of the page. A window cannot be as narrow as a phone, so Chromium emulates the width.
+    pub async fn resize(&self, width: u32, height: u32) {
+        self.command("window/rect", json!({"width": width, "height": height})).await;
+        if self.is_chromium {
+            let size = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+            self.command(
+                "goog/cdp/execute",
+                json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size}),
+            )
+            .await;
+        }
+    }
+
+    pub async fn back(&self) {
+        self.command("back", json!({})).await;
+    }
+
+    /// Waits until `expression` is true in the page.
+    pub async fn until(&self, expression: &str) {
+        eventually(expression, async || (self.evaluate(expression).await == true).then_some(())).await;
     }
 
     pub async fn evaluate(&self, expression: &str) -> Value {
