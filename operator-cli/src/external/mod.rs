@@ -18,6 +18,9 @@ use serde_json::{Value, json};
 
 use crate::scaffold::{Subject, declaration, names, rustfmt, sample_path};
 
+/// How the file of a kind's types begins. It is recognized by this, wherever the user has moved it.
+const NOTICE: &str = "// `cargo operator update types` writes this file for ";
+
 /// One version of another project's CRD. Its names are valid in Rust, in paths and in Kubernetes.
 pub(crate) struct ExternalCrd {
     pub(crate) kind: String,
@@ -34,6 +37,7 @@ impl ExternalCrd {
     fn new(crd: &Value, version: Option<&str>) -> Result<Self> {
         let name = |pointer, check: fn(&str) -> Result<String, String>| {
             let text = text_at(crd, pointer);
+            ensure!(!text.is_empty(), "the CRD has nothing at {pointer}. Use the whole CRD");
             check(text).map_err(|reason| {
                 anyhow!("the CRD has {text:?} at {pointer}, which cannot be used: {reason}")
             })
@@ -73,6 +77,7 @@ impl ExternalCrd {
             "the CRD of {kind} has no schema for {version}, so there are no types to make. For empty types to fill in \
              yourself, use `cargo operator add controller --external --kind {kind} --group {group}`"
         );
+        check_schema(schema, "").with_context(|| format!("no cluster would take the schema of {kind}"))?;
         chosen["storage"] = json!(true);
         let mut metadata = json!({"name": format!("{plural}.{group}")});
         // The API server demands this annotation in its own groups.
@@ -82,7 +87,9 @@ impl ExternalCrd {
         let is_namespaced = match text_at(crd, "/spec/scope") {
             "Namespaced" => true,
             "Cluster" => false,
-            _ => bail!("the CRD of {kind} has no scope. Set `spec.scope` to Namespaced or Cluster"),
+            _ => bail!(
+                "the CRD of {kind} has no valid scope. Set `spec.scope` to exactly Namespaced or Cluster"
+            ),
         };
         let spec = json!({"group": group, "names": crd["spec"]["names"], "scope": crd["spec"]["scope"], "versions": [chosen]});
         let manifest =
@@ -137,13 +144,30 @@ impl ExternalCrd {
         &self.manifest["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     }
 
-    /// The line by which the file of the types is recognized, wherever the user has moved it.
     fn notice(&self) -> String {
-        format!(
-            "// `cargo operator update types` writes this file for {}.{}, and will overwrite any edit.",
-            self.plural, self.group
-        )
+        format!("{NOTICE}{}.{}, and will overwrite any edit.", self.plural, self.group)
     }
+}
+
+/// Refuses the mistakes of a hand-written schema that would otherwise give wrong types. `path` names the field.
+fn check_schema(schema: &Value, path: &str) -> Result<()> {
+    let (kind, field) = (text_at(schema, "/type"), path.trim_start_matches('.').escape_debug());
+    ensure!(
+        ["", "array", "boolean", "integer", "number", "object", "string"].contains(&kind),
+        "`{field}` has the type {kind:?}. Use array, boolean, integer, number, object or string"
+    );
+    ensure!(schema.get("$ref").is_none(), "`{field}` has a `$ref`. Write its schema out");
+    let mut values = schema["enum"].as_array().into_iter().flatten();
+    ensure!(
+        kind != "string" || values.all(|value| value.is_string() || value.is_null()),
+        "the enum of `{field}` has a value that is not a string. Put quotes around values such as `on` and `1`"
+    );
+    let mut fields = schema["properties"].as_object().into_iter().flatten();
+    fields.try_for_each(|(name, field)| check_schema(field, &format!("{path}.{name}")))?;
+    ["items", "additionalProperties"]
+        .iter()
+        .filter_map(|key| schema.get(key))
+        .try_for_each(|inner| check_schema(inner, path))
 }
 
 fn text_at<'a>(object: &'a Value, pointer: &str) -> &'a str {

@@ -18,7 +18,7 @@ const MAX_NAMED: usize = 20;
 #[derive(clap::Args)]
 #[group(id = "source", multiple = true, args = ["crd", "from_cluster"])]
 pub(crate) struct CrdSource {
-    /// Make the types from this YAML or JSON file, which may have many CRDs and other objects
+    /// Make the types from this YAML or JSON file, which may have many CRDs and other objects. `-` is standard input
     #[arg(long, value_name = "FILE")]
     crd: Option<PathBuf>,
 
@@ -63,7 +63,14 @@ impl CrdSource {
                     !file.metadata().is_ok_and(|file| file.len() > MAX_FILE_MIB << 20),
                     "{origin} has over {MAX_FILE_MIB} MiB. Pass a file with fewer CRDs"
                 );
-                (origin, manifests::read(file)?)
+                let file = if origin == "-" { "/dev/stdin".as_ref() } else { file.as_path() };
+                let hint = "If that is a Helm template, render it with `helm template` first";
+                (
+                    origin,
+                    manifests::read(file).map_err(|error| {
+                        if file.is_file() { anyhow!("{error}. {hint}") } else { error.into() }
+                    })?,
+                )
             }
             None if self.from_cluster => ("the cluster".into(), crate::block_on(self.list())?),
             None => return Ok(None),

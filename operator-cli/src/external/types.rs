@@ -141,6 +141,8 @@ struct Types<'a> {
     names: HashSet<String>,
     /// The name of the first type with each body. Later ones are aliases, so that a value fits wherever its schema does.
     by_body: HashMap<String, String>,
+    /// For each alias, the name of that first type.
+    aliases: HashMap<String, String>,
     quantity: Option<String>,
 }
 
@@ -198,21 +200,34 @@ impl Types<'_> {
     fn structure(&mut self, schema: &Value, name: &str, prefix: &str) -> String {
         let (position, mut taken) = (self.items.len(), HashSet::new());
         self.items.push(String::new());
-        let mut body = String::new();
+        let (mut body, mut without_aliases) = (String::new(), String::new());
         for (field, _) in properties(schema) {
-            body += &self.field(schema, field, prefix, &mut taken).declaration();
+            let mut field = self.field(schema, field, prefix, &mut taken);
+            body += &field.declaration();
+            let innermost =
+                field.rust_type.trim_end_matches('>').rsplit(['<', ' ']).next().unwrap_or_default();
+            if let Some((first, at)) = self.aliases.get(innermost).zip(field.rust_type.rfind(innermost)) {
+                let place = at..at + innermost.len();
+                field.rust_type.replace_range(place, first);
+            }
+            without_aliases += &field.declaration();
         }
         if schema["x-kubernetes-preserve-unknown-fields"] == true
             || schema["x-kubernetes-embedded-resource"] == true
         {
             let ident = unique("unlisted".into(), &mut taken);
+            without_aliases += &ident;
             body += "    /// The fields that the schema allows and does not list.\n    #[serde(flatten)]\n";
             body += &format!("    pub {ident}: std::collections::BTreeMap<String, {ANY}>,\n");
         }
         let derives = "#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]";
-        self.define(position, schema, name, body, |body| {
-            format!("{derives}\npub struct {name} {{\n{body}}}\n")
-        })
+        self.define(
+            position,
+            schema,
+            name,
+            without_aliases,
+            format!("{derives}\npub struct {name} {{\n{body}}}\n"),
+        )
     }
 
     fn enumeration(&mut self, schema: &Value, name: &str) -> String {
@@ -226,30 +241,31 @@ impl Types<'_> {
             body += &format!("    {variant},\n");
         }
         self.items.push(String::new());
-        self.define(self.items.len() - 1, schema, name, body, |body| {
-            format!(
-                "#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]\npub enum {name} {{\n{body}    \
+        let item = format!(
+            "#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]\npub enum {name} {{\n{body}    \
                  /// A value from another release of the CRD. The default is an empty one.\n    \
                  #[serde(untagged)]\n    Unlisted(String),\n}}\n\n\
                  impl Default for {name} {{\n    fn default() -> Self {{\n        Self::Unlisted(String::new())\n    }}\n}}\n"
-            )
-        })
+        );
+        self.define(self.items.len() - 1, schema, name, body, item)
     }
 
-    /// Stores the item at `position`, and returns the name by which other types refer to it.
+    /// Stores `item` at `position`, or an alias if an earlier type has the same `body`. Returns `name`.
     fn define(
         &mut self,
         position: usize,
         schema: &Value,
         name: &str,
         body: String,
-        item: impl Fn(&str) -> String,
+        mut item: String,
     ) -> String {
-        let text = item(&body);
         let first = self.by_body.entry(body).or_insert_with(|| name.to_owned());
-        let text = if first == name { text } else { format!("pub type {name} = {first};\n") };
-        self.items[position] = format!("\n{}{text}", docs::comment(text_at(schema, "/description"), ""));
-        first.clone()
+        if first != name {
+            item = format!("pub type {name} = {first};\n");
+            self.aliases.insert(name.into(), first.clone());
+        }
+        self.items[position] = format!("\n{}{item}", docs::comment(text_at(schema, "/description"), ""));
+        name.into()
     }
 
     fn quantity(&mut self) -> String {

@@ -1,11 +1,15 @@
 //! The command `update types`, which generates the types of other projects' kinds again from newer CRDs.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use operator_testing::external_crds;
+use serde_json::Value;
 
-use super::{ExternalCrd, source::CrdSource, text_at};
+use super::{ExternalCrd, NOTICE, source::CrdSource};
 use crate::{
     changes::Changes,
     print,
@@ -39,31 +43,31 @@ pub(crate) struct Settings {
 pub(crate) fn run(Update::Types(Settings { source, kind, api_version, project }): &Update) -> Result<()> {
     let project = Project::find(project)?;
     let (package, found) = (project.folder(), source.read()?);
-    let (mut changes, mut count) = (Changes::under(package), 0);
-    let mut saved = external_crds::read(package)?;
-    saved.retain(|crd| {
-        kind.as_ref().is_none_or(|kind| text_at(crd, "/spec/names/kind").eq_ignore_ascii_case(kind))
-    });
-    for crd in &saved {
-        // The folder can also have a CRD that the user has put there only for the tests.
-        let Ok(old) = ExternalCrd::new(crd, None) else { continue };
-        let Some((file, text)) = file_of_types(package, &old) else { continue };
-        let version = api_version.as_deref().unwrap_or(&old.version);
-        let new = match &found {
-            Some(found)
-                if found.crds.iter().any(|new| new["metadata"]["name"] == crd["metadata"]["name"]) =>
-            {
-                found.pick(Some(&old.kind), Some(&old.group), Some(version))?
+    let (mut changes, mut count, saved) = (Changes::under(package), 0, external_crds::read(package)?);
+    for file in generated_files(package) {
+        let GeneratedFile { path, text, crd, version, .. } = &file;
+        if kind.as_ref().is_some_and(|kind| !file.kind.eq_ignore_ascii_case(kind)) {
+            continue;
+        }
+        let (is_it, version) =
+            (|new: &&Value| new["metadata"]["name"] == **crd, api_version.as_ref().unwrap_or(version));
+        let new = match (&found, saved.iter().find(is_it)) {
+            (Some(found), _) if found.crds.iter().any(|new| is_it(&new)) => {
+                found.pick(Some(&file.kind), crd.split_once('.').map(|(_, group)| group), Some(version))?
             }
-            Some(_) => continue,
-            None => ExternalCrd::new(crd, Some(version))?,
+            (Some(_), _) => continue,
+            (None, Some(copy)) => ExternalCrd::new(copy, Some(version))?,
+            (None, None) => bail!(
+                "{} has no copy of the CRD {crd}. Pass --crd FILE or --from-cluster",
+                external_crds::FOLDER
+            ),
         };
-        let [(_, types), (path, copy)] = new.files(package)?;
-        replace_if_changed(&mut changes, &file, text, types);
-        if found.is_some() {
-            let before = fs::read_to_string(package.join(&path))
-                .with_context(|| format!("cannot read {path}. Give the copy of the CRD that name again"))?;
-            replace_if_changed(&mut changes, path.as_ref(), before, copy);
+        let [(_, types), (copy_path, copy)] = new.files(package)?;
+        replace_if_changed(&mut changes, path, text.clone(), types);
+        match fs::read_to_string(package.join(&copy_path)) {
+            _ if found.is_none() => {}
+            Ok(before) => replace_if_changed(&mut changes, copy_path.as_ref(), before, copy),
+            Err(_) => changes.create(copy_path, copy)?,
         }
         count += 1;
     }
@@ -71,7 +75,8 @@ pub(crate) fn run(Update::Types(Settings { source, kind, api_version, project })
         (kind.as_deref().unwrap_or("kind"), found.map(|found| format!(" of {}", found.origin)));
     ensure!(
         count > 0,
-        "no {kind}{} has generated types in this project. Add them with `cargo operator add types`",
+        "no {kind}{} has generated types in this project, in a file whose first line says so. Add them with \
+         `cargo operator add types`",
         origin.unwrap_or_default()
     );
     changes.apply()?;
@@ -80,18 +85,31 @@ pub(crate) fn run(Update::Types(Settings { source, kind, api_version, project })
     } else {
         changes.list(["created", "changed", "removed"])
     });
+    if let Some(version) = api_version.as_ref().filter(|_| !changes.is_empty()) {
+        print(&format!("Move your samples and tests to {version} too."));
+    }
     Ok(())
 }
 
-/// The path in the package, and the text, of the file that was generated for `crd`.
-fn file_of_types(package: &Path, crd: &ExternalCrd) -> Option<(std::path::PathBuf, String)> {
-    let notice = crd.notice();
-    walkdir::WalkDir::new(package.join("src")).sort_by_file_name().into_iter().flatten().find_map(|entry| {
-        let text = fs::read_to_string(entry.path())
-            .ok()
-            .filter(|_| entry.path().extension() == Some("rs".as_ref()))?;
-        let is_it = text.lines().any(|line| line.trim_start_matches('\u{feff}') == notice);
-        is_it.then_some((entry.path().strip_prefix(package).ok()?.into(), text))
+/// A file of generated types, and what its first lines say.
+struct GeneratedFile {
+    /// The path in the package.
+    path: PathBuf,
+    text: String,
+    crd: String,
+    kind: String,
+    version: String,
+}
+
+fn generated_files(package: &Path) -> impl Iterator<Item = GeneratedFile> {
+    let entries = walkdir::WalkDir::new(package.join("src")).sort_by_file_name().into_iter().flatten();
+    entries.filter(|entry| entry.path().extension() == Some("rs".as_ref())).filter_map(move |entry| {
+        let text = fs::read_to_string(entry.path()).ok()?;
+        let after = |start: &str, end: char| Some(text.split_once(start)?.1.split_once(end)?.0.to_owned());
+        let [kind, version] =
+            ["KIND", "VERSION"].map(|name| after(&format!("const {name}: &'static str = \""), '"'));
+        let (path, crd) = (entry.path().strip_prefix(package).ok()?.into(), after(NOTICE, ',')?);
+        Some(GeneratedFile { path, crd, kind: kind?, version: version?, text })
     })
 }
 

@@ -201,6 +201,9 @@ async fn the_types_pass_the_projects_checks_work_with_the_handles_and_follow_a_n
     );
     assert_has(&project.read("src/api/route_class.rs"), &["pub tier: Option<i64>"]);
     assert_has(&cli("update types").await, &["the types are current"]);
+    std::fs::remove_dir_all(project.folder.join("external-crds")).unwrap();
+    fails(project.cli(&["update", "types"]), &["has no copy of the CRD"]).await;
+    assert_has(&cli("update types --crd bundle.yaml").await, &["created external-crds/tlsroutes"]);
 }
 
 #[tokio::test]
@@ -212,7 +215,7 @@ async fn a_file_that_does_not_serve_is_refused_with_the_reason_and_changes_nothi
         crd.to_string()
     };
     let schema = "/spec/versions/1/schema/openAPIV3Schema";
-    let cases: [(String, &[&str], &str); 9] = [
+    let cases: [(String, &[&str], &str); 10] = [
         (
             class().to_string(),
             &["--kind", "Gateway"],
@@ -226,6 +229,11 @@ async fn a_file_that_does_not_serve_is_refused_with_the_reason_and_changes_nothi
             edited(schema, json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})),
             &[],
             "has no schema for v1",
+        ),
+        (
+            edited(schema, object(json!({"mode": {"type": "string", "enum": [true]}}))),
+            &[],
+            "the enum of `mode`",
         ),
         (class().to_string(), &["--api-version", "v2"], "one of: v1beta1, v1"),
         (edited("/spec/group", json!("../../a")), &[], "at /spec/group"),

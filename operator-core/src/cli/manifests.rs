@@ -80,7 +80,7 @@ pub(super) fn objects(
     let has_secure_metrics = operator.observing.metrics_secure && workload.metrics_port.is_some();
     let service = target.metrics_name();
     if !has_secure_metrics && (service_monitor || network_policy) {
-        let problem = "--service-monitor and --network-policy are for secure metrics. Pass --metrics-secure, and no loopback address";
+        let problem = "--service-monitor and --network-policy are for secure metrics. Pass --metrics-secure, and a --metrics-bind-address such as :8443";
         return Err(ExitError::of_flag(problem.into()));
     } else if has_secure_metrics
         && (!names::is_label(&service) || service.starts_with(|first: char| first.is_ascii_digit()))
