@@ -62,8 +62,9 @@ mod manifest;
 mod tls;
 mod types;
 
-mod cache;
 mod diff;
+
+mod cache;
 mod fence;
 
 mod queue;

@@ -9,7 +9,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::record::Record;
-use crate::types::{ObjectKey, managers};
+use crate::{
+    diff::{FieldSet, PathElement},
+    types::{ObjectKey, managers},
+};
 
 /// A condition whose type ends like this is good when it is false.
 const GOOD_WHEN_FALSE: &str = "Blocked Conflicted Degraded Error Expired Failed Failing Failure Invalid Paused Pending Pressure \
@@ -33,6 +36,8 @@ pub(crate) struct StatusCondition {
     pub(crate) reason: String,
     pub(crate) message: String,
     pub(crate) last_transition_time: String,
+    /// The `controllerName` beside the list, in a status that has an entry for each controller.
+    pub(crate) controller: Option<String>,
     /// Whether the condition describes an earlier generation of the object.
     pub(crate) is_outdated: bool,
     /// Whether it says that something is wrong.
@@ -55,22 +60,32 @@ pub(crate) fn is_about_readiness(headline: &str) -> bool {
 impl Record {
     /// Every condition, wherever it stands in the status.
     pub(crate) fn conditions(&self) -> Vec<StatusCondition> {
+        self.conditions_in(FieldSet::EMPTY)
+    }
+
+    /// The conditions that are among the fields `owned` of the status.
+    fn conditions_in(&self, owned: &FieldSet) -> Vec<StatusCondition> {
         let mut found = Vec::new();
         if let Some(status) = self.field::<Value>(&["status"]) {
-            collect(&status, "status", self.field(&["metadata", "generation"]), &mut found);
+            collect(&status, owned, "status", self.field(&["metadata", "generation"]), &mut found);
         }
         found
     }
 
-    /// The first false condition that says that something is wrong, if a hook of this operator writes the status. A
+    /// The first false condition that a hook of this operator has written, and that says that something is wrong. A
     /// condition about readiness comes last. Those in which the runtime shows an error or a wait do not count.
     pub(crate) fn refusal(&self) -> Option<StatusCondition> {
         static FALSE: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""status":"False""#));
         let is_runtimes =
             |manager: &str| [managers::ERRORS, managers::READY].iter().any(|end| manager.ends_with(end));
-        self.managed(true).find(|entry| !is_runtimes(&entry.manager))?;
+        let mut of_hooks = self.managed(true).filter(|entry| !is_runtimes(&entry.manager)).peekable();
+        of_hooks.peek()?;
         FALSE.find(self.json().as_bytes())?;
-        let mut bad = self.conditions();
+        let owned = of_hooks.map(|entry| FieldSet::parse(&entry.fields)).reduce(|mut all, more| {
+            all.add(&more);
+            all
+        })?;
+        let mut bad = self.conditions_in(owned.field("status")?);
         bad.sort_by_key(|found| is_about_readiness(&found.r#type));
         bad.into_iter().filter(|found| found.is_bad && found.status == "False").find(|found| {
             let item = format!(r#"{{\"type\":\"{}\"}}"#, found.r#type);
@@ -79,35 +94,58 @@ impl Record {
     }
 }
 
-fn collect(part: &Value, path: &str, generation: Option<i64>, found: &mut Vec<StatusCondition>) {
-    for (name, field) in part.as_object().into_iter().flatten() {
-        match field {
-            Value::Array(items) if name == "conditions" => {
-                let conditions = items.iter().filter(|item| item["type"].is_string());
-                found.extend(conditions.map(|item| shown(item, format!("{path}.{name}"), generation)));
-            }
-            Value::Array(items) => {
-                for (position, item) in items.iter().enumerate().filter(|(_, item)| item.is_object()) {
-                    collect(item, &format!("{path}.{name}[{position}]"), generation, found);
+/// A node of `owned` that has no children stands for everything below it.
+fn collect(
+    part: &Value,
+    owned: &FieldSet,
+    path: &str,
+    generation: Option<i64>,
+    found: &mut Vec<StatusCondition>,
+) {
+    for (name, field) in
+        part.as_object().into_iter().flatten().filter(|(_, it)| it.is_array() || it.is_object())
+    {
+        let Some(owned) = (if owned.is_leaf() { Some(owned) } else { owned.field(name) }) else { continue };
+        let (path, keys) = (format!("{path}.{name}"), owned.list_keys());
+        collect(field, owned, &path, generation, found);
+        for (position, item) in
+            field.as_array().into_iter().flatten().enumerate().filter(|(_, it)| it.is_object())
+        {
+            match keys.as_ref().map_or(Some(owned), |keys| owned.child(&PathElement::of_item(item, keys))) {
+                Some(_) if name == "conditions" && item["type"].is_string() => {
+                    let controller = part["controllerName"].as_str().map(cut);
+                    found.push(StatusCondition { controller, ..shown(item, path.clone(), generation) });
                 }
+                Some(owned) => collect(item, owned, &format!("{path}[{position}]"), generation, found),
+                None => {}
             }
-            Value::Object(_) => collect(field, &format!("{path}.{name}"), generation, found),
-            _ => {}
         }
     }
 }
 
+fn cut(text: &str) -> String {
+    text.get(..text.floor_char_boundary(LONGEST_TEXT)).unwrap_or_default().to_owned()
+}
+
 fn shown(condition: &Value, path: String, generation: Option<i64>) -> StatusCondition {
     let [r#type, status, reason, message, last_transition_time] =
-        ["type", "status", "reason", "message", "lastTransitionTime"].map(|name| {
-            let text = condition[name].as_str().unwrap_or_default();
-            text.get(..text.floor_char_boundary(LONGEST_TEXT)).unwrap_or_default().to_owned()
-        });
+        ["type", "status", "reason", "message", "lastTransitionTime"]
+            .map(|name| cut(condition[name].as_str().unwrap_or_default()));
     let is_among = |endings: &str| endings.split(' ').any(|end| r#type.ends_with(end));
     let is_bad = !is_among(NEUTRAL) && status == if is_among(GOOD_WHEN_FALSE) { "True" } else { "False" };
     let is_outdated =
         condition["observedGeneration"].as_i64().is_some_and(|observed| Some(observed) < generation);
-    StatusCondition { path, r#type, status, reason, message, last_transition_time, is_outdated, is_bad }
+    StatusCondition {
+        path,
+        r#type,
+        status,
+        reason,
+        message,
+        last_transition_time,
+        controller: None,
+        is_outdated,
+        is_bad,
+    }
 }
 
 /// Gives the keys under which refused objects are indexed.
@@ -132,19 +170,20 @@ mod tests {
     use crate::cache::Parser;
 
     fn refusal_of(status: Value, managers: &[&str]) -> Option<String> {
-        let fields = json!({"f:status": {"f:conditions": {r#"k:{"type":"Ready"}"#: {}}}});
+        let fields = json!({"f:status": {"f:parents": {}, "f:conditions": {r#"k:{"type":"Ready"}"#: {}, r#"k:{"type":"Degraded"}"#: {}}}});
         let entry = |name| json!({"manager": name, "operation": "Apply", "subresource": "status", "fieldsV1": fields});
         let object = json!({"metadata": {"name": "a", "managedFields": Vec::from_iter(managers.iter().map(entry))}, "status": status});
         Parser::new("test").parse(&object.to_string()).unwrap().refusal().map(|found| found.headline())
     }
 
     #[test]
-    fn only_a_bad_condition_in_a_status_that_a_hook_writes_is_a_refusal() {
+    fn only_a_bad_condition_that_a_hook_has_written_is_a_refusal() {
         let with = |kind: &str| json!({"conditions": [{"type": kind, "status": "False", "reason": "Why"}]});
         assert_eq!(refusal_of(with("Ready"), &["test/a"]).unwrap(), "Ready=False: Why");
         assert_eq!(refusal_of(json!({"parents": [with("Bound")]}), &["test/a"]).unwrap(), "Bound=False: Why");
         assert_eq!(refusal_of(with("Degraded"), &["test/a"]), None);
         assert_eq!(refusal_of(with("Ready"), &["kubelet"]), None);
+        assert_eq!(refusal_of(with("KernelDeadlock"), &["test/a"]), None, "another writer's condition");
         assert_eq!(refusal_of(with("Ready"), &["test/a", "test/a/errors"]), None);
     }
 }

@@ -72,7 +72,10 @@ fn is_empty_collection(value: &Value) -> bool {
 /// The first few paths, for a message.
 pub(crate) fn name_fields<'d>(differences: impl IntoIterator<Item = &'d Difference>) -> String {
     const MAX_NAMED: usize = 3;
-    let mut paths = differences.into_iter().map(|difference| format!("`{}`", difference.path));
+    let mut paths =
+        Vec::from_iter(differences.into_iter().map(|it| format!("`{}`", it.path.without_values())));
+    paths.dedup();
+    let mut paths = paths.into_iter();
     let named = Vec::from_iter(paths.by_ref().take(MAX_NAMED)).join(", ");
     match paths.count() {
         0 => named,

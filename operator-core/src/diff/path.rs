@@ -117,6 +117,13 @@ impl FieldPath {
         Self(self.0.iter().cloned().chain([element]).collect())
     }
 
+    /// The path up to the first item of a set. Such an item is spelled by its value, which a message must not show.
+    pub(crate) fn without_values(&self) -> Self {
+        let is_named =
+            |element: &&PathElement| !matches!(element, PathElement::Item(item) if item.starts_with("v:"));
+        Self(self.0.iter().take_while(is_named).cloned().collect())
+    }
+
     pub(crate) fn split_last(&self) -> Option<(Self, &PathElement)> {
         self.0.split_last().map(|(last, parent)| (Self(parent.to_vec()), last))
     }

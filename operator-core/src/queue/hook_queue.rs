@@ -1,7 +1,7 @@
 //! The work queue of one hook, with what has to be remembered about its keys between runs.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -24,6 +24,8 @@ pub(crate) struct HookQueue {
     pub(crate) errors: BTreeMap<ObjectKey, String>,
     /// What each key waits for, if its last run ended by waiting or found its object paused.
     pub(crate) waits: BTreeMap<ObjectKey, String>,
+    /// The keys whose objects `only_if` rejects. It is filled only for the status page.
+    pub(crate) rejected: BTreeSet<ObjectKey>,
     /// True while the controller waits for a kind. Changes are ignored meanwhile, because init and the first pass that
     /// follow the pause cover every object.
     pub(super) is_paused: bool,
@@ -33,8 +35,8 @@ pub(crate) struct HookQueue {
 
 impl HookQueue {
     pub(super) fn new(trigger: Trigger, settings: QueueSettings) -> Self {
-        let (errors, waits, is_paused, deleted) = Default::default();
-        Self { trigger, keys: WorkQueue::new(settings), errors, waits, is_paused, deleted }
+        let (errors, waits, rejected, is_paused, deleted) = Default::default();
+        Self { trigger, keys: WorkQueue::new(settings), errors, waits, rejected, is_paused, deleted }
     }
 
     /// Returns whether `change` deletes the object of one of this queue's keys. If so, keeps the deleted object for

@@ -71,6 +71,10 @@ impl Scheduler {
         self.queues.get(id.0)
     }
 
+    pub(crate) fn queue_mut(&mut self, id: QueueId) -> Option<&mut HookQueue> {
+        self.queues.get_mut(id.0)
+    }
+
     pub(crate) fn set_paused(&mut self, id: QueueId, is_paused: bool) {
         self.edit(id, |queue| queue.is_paused = is_paused);
     }

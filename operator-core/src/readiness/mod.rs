@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The conditions by which a custom object says that it is ready. The first type that the object has decides.
-const READY_TYPES: [&str; 5] = ["Ready", "Available", "Programmed", "Succeeded", "Accepted"];
+pub(crate) const READY_TYPES: [&str; 5] = ["Ready", "Available", "Programmed", "Succeeded", "Accepted"];
 
 /// A message that is quoted from a child's status is cut to this many bytes.
 const MAX_QUOTED: usize = 300;

@@ -155,6 +155,7 @@ impl Reconciliation<'_> {
             // Read the object before the deleted objects. If it has replaced an object of the same name, that deletion
             // is then already recorded, and `#[on_gone]` sees it first.
             let entry = self.entry();
+            self.note_rejection(hooks, false);
             if let Some(hook) = &hooks.on_gone
                 && let Some(gone) = self.schedule(|scheduler| scheduler.queue(*queue)?.oldest_deleted(key))
             {
@@ -179,6 +180,7 @@ impl Reconciliation<'_> {
             } else if self.is_selected(hooks, &entry).await? {
                 self.reconcile(hooks, &entry).await?
             } else {
+                self.note_rejection(hooks, true);
                 let finalized = Box::pin(self.finalize(hooks, &entry)).await?;
                 // Keep the children while one of our finalizers is pending, because its hook may still need them.
                 if self
@@ -211,6 +213,17 @@ impl Reconciliation<'_> {
             }
             outcome => outcome,
         })
+    }
+
+    /// Lets the status page say that `only_if` rejects the key's object.
+    fn note_rejection(&self, hooks: &ObjectHooks, is_rejected: bool) {
+        let QueueKey { queue, key } = self.queue_key;
+        if hooks.only_if.is_some() && self.cx.term().telemetry().history.is_some() {
+            self.schedule(|scheduler| {
+                let rejected = &mut scheduler.queue_mut(*queue)?.rejected;
+                Some(if is_rejected { rejected.insert(key.clone()) } else { rejected.remove(key) })
+            });
+        }
     }
 
     /// Skips an object that never decoded, since no hook can be given such an object. If its deletion waits for one of

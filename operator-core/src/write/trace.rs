@@ -56,10 +56,7 @@ impl WrittenFields {
 }
 
 fn in_change(Difference { path, mismatch, desired, .. }: &Difference) -> Vec<String> {
-    // The item of a set is spelled by its value.
-    let is_named =
-        |element: &&PathElement| !matches!(element, PathElement::Item(item) if item.starts_with("v:"));
-    let path = FieldPath(path.0.iter().take_while(is_named).cloned().collect());
+    let path = path.without_values();
     match desired {
         _ if *mismatch == Mismatch::Unwanted => vec![format!("{path} (removed)")],
         Some(value) if path.0.len() == 1 => below(path, value),

@@ -91,10 +91,11 @@ impl Evidence<'_> {
         let undecodable =
             cached.entry.error.as_ref().map(|error| ("undecodable", format!("does not decode: {error}")));
         undecodable
-            .or_else(|| self.outside_the_selector())
+            .or_else(|| self.outside_the_selector(cached))
             .or_else(|| self.failure())
             .or_else(|| self.contest())
             .or_else(|| self.wait())
+            .or_else(|| self.rejection())
             .or_else(|| self.refusal(cached))
             .or_else(|| self.on_another_replica(cached))
             .or_else(|| self.work_ahead())
@@ -142,10 +143,22 @@ impl Evidence<'_> {
         }
     }
 
-    fn outside_the_selector(&self) -> Option<Finding> {
-        let standing = self.view.caches.selected_namespaces()?.standing(self.name.key.namespace()?);
+    fn outside_the_selector(&self, cached: &CachedObject) -> Option<Finding> {
+        let is_served = match cached.namespace {
+            NamespaceStanding::Served => true,
+            NamespaceStanding::Retired => cached.entry.record.deleting,
+            NamespaceStanding::Foreign | NamespaceStanding::Missing => false,
+        };
         let text = "is not served, because its namespace does not match --watch-namespace-selector";
-        (standing != NamespaceStanding::Served && !self.keys.is_empty()).then(|| ("not served", text.into()))
+        (!is_served && !self.keys.is_empty()).then(|| ("not served", text.into()))
+    }
+
+    fn rejection(&self) -> Option<Finding> {
+        let is_rejected =
+            |key: &RelatedKey| key.standing.as_ref().is_some_and(|standing| standing.is_rejected);
+        let mut own = self.keys.iter().filter(|key| !key.is_membership);
+        let controller = own.clone().next().filter(|_| own.all(is_rejected))?.subject.controller;
+        Some(("ignored", format!("is ignored, because `only_if` in the controller {controller} rejects it")))
     }
 
     fn failure(&self) -> Option<Finding> {
@@ -217,6 +230,9 @@ impl Evidence<'_> {
                 }
                 KeyState::Running => Some(("running", "is being reconciled".into())),
                 KeyState::Due => Some(("due", "is in the queue, and waits for a free worker".into())),
+                _ if standing.is_woken => {
+                    Some(("due", "is in the queue, and waits for changes to settle".into()))
+                }
                 KeyState::AtRest | KeyState::WaitsUntil(_) => None,
             }
         })
@@ -235,7 +251,11 @@ impl Evidence<'_> {
         let of_child = self
             .unready_child()
             .map(|(state, child)| (state, format!("has been reconciled, but its child {child}")));
-        of_child.or_else(|| unreadiness_of(cached))
+        of_child.or_else(|| unreadiness_of(cached)).or_else(|| {
+            let mut conditions = cached.entry.record.conditions().into_iter();
+            let alarm = conditions.find(|it| it.is_bad && it.status == "True" && !it.is_outdated)?;
+            Some(("degraded", format!("has {}", explained(&alarm))))
+        })
     }
 }
 

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::object_json;
 use crate::{
-    cache::{Caches, Entry, Record, SharedStore, StatusCondition, is_about_readiness},
+    cache::{Caches, Entry, NamespaceStanding, Record, SharedStore, StatusCondition, is_about_readiness},
     observe::{ProcessView, server::PageRequest},
-    readiness::{KindFacts, Readiness},
+    readiness::{KindFacts, READY_TYPES, Readiness},
     telemetry::ObjectName,
     types::{KindInfo, ObjectKey, kind::group_of, marks},
     write::children::controller_of,
@@ -35,7 +35,10 @@ pub(super) struct AllStores(pub(super) Vec<PlacedStore>);
 pub(super) struct CachedObject {
     pub(super) name: ObjectName,
     pub(super) entry: Arc<Entry>,
-    facts: KindFacts,
+    /// Whether the operator serves the object's namespace, in the object's own cluster.
+    pub(super) namespace: NamespaceStanding,
+    /// `None` if the cache does not have the object's status.
+    facts: Option<KindFacts>,
 }
 
 impl AllStores {
@@ -136,18 +139,28 @@ impl CachedObject {
     pub(super) fn new(placed: &PlacedStore, entry: Arc<Entry>) -> Self {
         let has_no_conditions =
             placed.store.informers.iter().any(|informer| informer.definition.lock().has_no_conditions);
-        let facts = KindFacts { has_no_conditions, ..KindFacts::default() };
-        Self { name: placed.name_of(&entry.record.key), entry, facts }
+        let (key, has_status) = (&entry.record.key, !entry.is_stub() && !placed.store.source.metadata_only);
+        let facts = has_status.then(|| KindFacts { has_no_conditions, ..KindFacts::default() });
+        Self { name: placed.name_of(key), namespace: placed.store.standing_of(key), entry, facts }
     }
 
-    /// Returns `None` if the usual rules cannot tell, as for a custom kind with no `Ready` condition.
+    /// Returns `None` if the usual rules cannot tell, as for a custom kind with none of the usual conditions, or for a
+    /// claim whose readiness depends on its StorageClass.
     pub(super) fn readiness(&self) -> Option<Readiness> {
-        let (kind, record) = (&self.name.kind, &self.entry.record);
-        let has_ready =
-            || record.conditions().iter().any(|it| it.path == "status.conditions" && it.r#type == "Ready");
-        let readiness = (!self.entry.is_stub()).then(|| Readiness::of_record(kind, record, self.facts))?;
-        (kind.is_built_in() || record.deleting || readiness == Readiness::Ready || has_ready())
-            .then_some(readiness)
+        let (kind, record, facts) = (&self.name.kind, &self.entry.record, self.facts?);
+        let readiness = Readiness::of_record(kind, record, facts);
+        let is_known = match readiness {
+            Readiness::Ready | Readiness::Failed(_) => true,
+            Readiness::Waiting(_) if kind.is_built_in() || record.deleting => {
+                Readiness::of_record(kind, record, KindFacts { binds_on_first_use: true, ..facts })
+                    == readiness
+            }
+            Readiness::Waiting(_) => record
+                .conditions()
+                .iter()
+                .any(|it| it.path == "status.conditions" && READY_TYPES.contains(&&*it.r#type)),
+        };
+        is_known.then_some(readiness)
     }
 
     /// The object's name, with a word and a reason for how it stands by its own status.
@@ -169,7 +182,9 @@ impl CachedObject {
 
 pub(super) fn explained(condition: &StatusCondition) -> String {
     let stop = if condition.message.is_empty() { "" } else { ". " };
-    format!("{}{stop}{}", condition.headline(), condition.message)
+    let by =
+        String::from_iter(condition.controller.iter().map(|name| format!(", from the controller {name}")));
+    format!("{}{by}{stop}{}", condition.headline(), condition.message)
 }
 
 /// Reads an object's name from the query. The kind may be in any case, and needs its group only if it has a namesake.

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::{keys, merged, object_json, objects::AllStores, subject_json};
 use crate::{
     observe::ProcessView,
-    queue::Keys,
     telemetry::{ObjectName, Subject},
     types::ObjectKey,
 };
@@ -92,12 +91,7 @@ pub(super) fn find(view: &ProcessView, text: &str) -> Value {
         );
     }
     for driver in view.health.active_drivers() {
-        let groups = driver
-            .queues
-            .iter()
-            .enumerate()
-            .filter(|(_, (_, plan))| matches!(plan.trigger.keys, Keys::Groups { .. }));
-        for (queue, (_, plan)) in groups {
+        for (queue, (_, plan)) in driver.queues.iter().enumerate() {
             let (term, kind) = (driver.term(), &driver.term().caches().store(plan.trigger.store).kind.kind);
             let found =
                 best(term.keys_of(&plan.trigger).iter(), text.among(kind, term.member_name().as_deref()));

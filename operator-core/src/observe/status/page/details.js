@@ -12,8 +12,10 @@ const answer = (state, title, ...children) => element("section", { id: "answer",
 
 const runList = (runs, isOwn) => section("runs", "Runs, newest first", runs.length ? rows(runs.map((run) => runRow(run, { showsKey: !isOwn(run.key) }))) : note("This replica remembers none."));
 
-const wakers = ({ wokenBy = [] }) =>
-  wokenBy.length > 0 && element("div", "", faint("Also runs on a change to "), linked(wokenBy.slice(0, MAX_WAKERS).join(", ")), wokenBy.length > MAX_WAKERS && faint(` and ${count(wokenBy.length - MAX_WAKERS)} more`));
+function wakers({ wokenBy = [], moreWokenBy = 0 }) {
+  const more = Math.max(0, wokenBy.length - MAX_WAKERS) + moreWokenBy;
+  return wokenBy.length > 0 && element("div", "", faint("Also runs on a change to "), linked(wokenBy.slice(0, MAX_WAKERS).join(", ")), more > 0 && faint(` and ${count(more)} more`));
+}
 
 function conditionRow({ path, type, status, reason, message: text, lastTransitionTime, isOutdated, isBad }) {
   const tone = isBad ? "failing" : status === "True" ? "ready" : "";
@@ -41,13 +43,15 @@ export function objectView({ object, state, answer: sentence, deletedAt, conditi
   ];
 }
 
-function standingOf({ error, note: remark, elsewhere, state, members, runs }) {
+function standingOf({ error, note: remark, elsewhere, holdUp, state, isWoken, members, runs }) {
   if (error) return ["failing", `It fails: ${error}`];
   if (elsewhere) return ["elsewhere", `This replica does not work on it. ${elsewhere}.`];
   if (state === "absent") return ["absent", "There is no such group. It has no members, or the link is wrong."];
   if (remark && state) return ["waiting", `It is ${remark}.`];
+  if (holdUp) return ["waiting", `It is not being reconciled, because ${holdUp}.`];
   if (members?.refused > 0) return ["refused", `${count(members.refused)} of its ${count(members.total)} members are refused or not ready.`];
-  if (state === "running" || state === "due") return [state, "It is being reconciled."];
+  if (state === "running") return [state, "It is being reconciled."];
+  if (state === "due" || isWoken) return ["due", "It is in the queue."];
   if (state) return ["fine", "It is fine. It has been reconciled, and nothing is left to do."];
   return runs.length ? [runs[0].result, runs[0].error ?? "It is an init hook or a task, and has no queue."] : ["unknown", "This replica remembers no run of it."];
 }

@@ -5,7 +5,7 @@ import { element, update } from "./dom.js";
 import { overview } from "./overview.js";
 import { addressOf, context, count, duration, labelOf, link, pill } from "./parts.js";
 
-const [PAUSE, PAUSE_WHILE_HIDDEN] = [1000, 10000];
+const [PAUSE, PAUSE_WHILE_HIDDEN, PAUSE_IN_TYPING] = [1000, 10000, 150];
 // A request that takes this long marks the data as old. The page gives up on it at the second time.
 const [OVERDUE, TIMEOUT] = [2500, 20000];
 
@@ -14,7 +14,7 @@ const parametersNow = () => Object.fromEntries(new URLSearchParams(location.hash
 
 // The last status, when it came, and the address and title of the view that is shown.
 const shown = { status: null, at: 0, address: null, title: "", isStale: false };
-let requests = 0;
+let [requests, typing] = [0, 0];
 
 async function ask(path, parameters = {}) {
   const reply = await fetch(`${path}?${new URLSearchParams(parameters)}`, { signal: AbortSignal.timeout(TIMEOUT) });
@@ -88,6 +88,7 @@ function arrive() {
   scrollTo(0, scroll);
 }
 
+// Returns whether it has drawn the view. It does not if the request fails, or if a newer one has begun.
 async function refresh() {
   const [number, address, parameters] = [++requests, location.hash, parametersNow()];
   const overdue = setTimeout(() => number === requests && markStale(), OVERDUE);
@@ -102,6 +103,7 @@ async function refresh() {
     update(main, build(status));
     showHeader();
     if (isNew) arrive();
+    return true;
   } catch (error) {
     console.warn(error);
     if (number !== requests) return;
@@ -134,11 +136,17 @@ search.addEventListener("input", () => {
     remember();
     history.pushState(null, "", address);
   }
-  refresh();
+  clearTimeout(typing);
+  typing = setTimeout(refresh, PAUSE_IN_TYPING);
 });
 search.form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  await refresh();
+  clearTimeout(typing);
+  // The results on the page may be those of an earlier text.
+  const address = location.hash;
+  while (shown.address !== address) {
+    if (!(await refresh()) && (shown.isStale || location.hash !== address)) return;
+  }
   const first = main.querySelector("#found a");
   first?.focus();
   first?.click();

@@ -5,7 +5,7 @@ import { element } from "./dom.js";
 const TONES = {
   good: "reconciling watching serving succeeded ready fine",
   bad: "failing failed unreachable unauthorized refused undecodable contested",
-  wait: "starting elected syncing initializing stopping listing waiting unready not running due connecting slow paused deleting",
+  wait: "starting elected syncing initializing stopping listing waiting unready not running due connecting slow degraded paused deleting",
 };
 
 // What the view that is being built refers to: the operator's time, the namespaced kinds, and the member cluster.
