@@ -1,7 +1,12 @@
 //! What needs attention: counted by reason for the overview, and listed by `/attention.json`.
 
-use std::{collections::BTreeMap, hash::BuildHasher, ops::Bound};
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, Hasher},
+    ops::Bound,
+};
 
+use foldhash::quality::FixedState;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -55,10 +60,10 @@ const TROUBLES: [Trouble; 7] = [
     Trouble::Paused,
 ];
 
-/// One object or key that needs attention. Most are only counted, so the JSON is made on request.
+/// One object or key that needs attention. Most are only counted, so the reason and the JSON are made on request.
 struct Case<'a> {
     /// The same for all cases with the same cause.
-    reason: u64,
+    reason: &'a dyn Fn() -> u64,
     message: &'a str,
     to_json: &'a dyn Fn() -> Value,
 }
@@ -79,10 +84,10 @@ pub(super) fn counts(view: &ProcessView) -> (Value, usize) {
         visit(view, &stores, trouble, &mut |case| {
             tally.total += 1;
             awaiting_turn += usize::from(trouble == Trouble::Waiting && case.message.starts_with(&turn));
-            let has_room = tally.reasons.len() < MAX_REASONS;
-            match tally.reasons.get_mut(&case.reason) {
+            let (reason, has_room) = ((case.reason)(), tally.reasons.len() < MAX_REASONS);
+            match tally.reasons.get_mut(&reason) {
                 Some((count, _)) => *count += 1,
-                None if has_room => _ = tally.reasons.insert(case.reason, (1, (case.to_json)())),
+                None if has_room => _ = tally.reasons.insert(reason, (1, (case.to_json)())),
                 None => {}
             }
         });
@@ -107,7 +112,7 @@ pub(super) fn list(view: &ProcessView, request: &PageRequest) -> Result<Value, S
     let reason = reason.map_err(|_| "`reason` is wrong. Pass one that /status.json gives, or none")?;
     let (offset, mut total, mut items) = (offset_in(request), 0, Vec::new());
     visit(view, &AllStores::of(view), trouble, &mut |case| {
-        if reason.is_none_or(|reason| reason == case.reason) {
+        if reason.is_none_or(|reason| reason == (case.reason)()) {
             items.extend((total >= offset && items.len() < PAGE_SIZE).then(case.to_json));
             total += 1;
         }
@@ -143,7 +148,7 @@ fn visit(view: &ProcessView, stores: &AllStores, trouble: Trouble, visitor: &mut
             fights.sort_by(|one, other| one.object.key.cmp(&other.object.key));
             for fight in fights {
                 let to_json = || json!({"object": object_json(&fight.object), "message": fight.note});
-                let reason = reason_of(&fight.object.kind.kind, &fight.object.key, &fight.note);
+                let reason = &|| reason_of(&fight.object.kind.kind, &fight.object.key, &fight.note);
                 visitor(Case { reason, message: &fight.note, to_json: &to_json });
             }
         }
@@ -178,7 +183,7 @@ fn visit_keys(driver: &ControllerDriver, trouble: Trouble, visitor: &mut dyn FnM
                         merged([about, position_json(term.env(), keys.state_of(key))])
                     };
                     visitor(Case {
-                        reason: reason_of(&placed.store.kind.kind, key, message),
+                        reason: &|| reason_of(&placed.store.kind.kind, key, message),
                         message,
                         to_json: &to_json,
                     });
@@ -198,7 +203,7 @@ fn visit_objects(placed: &PlacedStore, trouble: Trouble, visitor: &mut dyn FnMut
             let message = message.or_else(|| entry.record.refusal().as_ref().map(explained));
             json!({"object": object_json(&placed.name_of(&entry.record.key)), "message": message})
         };
-        visitor(Case { reason, message: "", to_json: &to_json });
+        visitor(Case { reason: &|| reason, message: "", to_json: &to_json });
     };
     placed.store.read(|store| {
         if trouble == Trouble::Undecodable {
@@ -219,26 +224,33 @@ fn visit_objects(placed: &PlacedStore, trouble: Trouble, visitor: &mut dyn FnMut
 /// digits counts, because it is usually a status code.
 fn reason_of(kind: &str, key: &ObjectKey, message: &str) -> u64 {
     let start = message.as_bytes().get(..LONGEST_COMPARED).unwrap_or(message.as_bytes());
-    let (mut kept, name, namespace) =
-        (Vec::with_capacity(start.len()), key.name().as_bytes(), key.namespace().map(str::as_bytes));
-    for word in start.split(|byte| *byte == b' ').take(MAX_WORDS) {
-        let bare =
-            word.strip_suffix(b":").or(word.strip_suffix(b",")).or(word.strip_suffix(b".")).unwrap_or(word);
-        let is_code = bare.len() == 3 && bare.iter().all(u8::is_ascii_digit);
-        let varies = bare == name
-            || Some(bare) == namespace
-            || bare.iter().any(|byte| matches!(byte, b'/' | b'"' | b'0'..=b'9'));
-        if is_code || !varies {
-            kept.extend_from_slice(word);
+    let (name, namespace) = (key.name().as_bytes(), key.namespace().map(str::as_bytes));
+    let (mut hasher, mut words, mut begin, mut varies) = (FixedState::default().build_hasher(), 0, 0, false);
+    hasher.write(kind.as_bytes());
+    // This runs for every failing key each second, so it reads each byte once and allocates nothing.
+    for (end, byte) in start.iter().chain(b" ").enumerate() {
+        if *byte != b' ' {
+            varies |= matches!(byte, b'"' | b'/'..=b'9');
+            continue;
         }
-        kept.push(b' ');
+        let word = start.get(begin..end).unwrap_or_default();
+        let bare = if let [bare @ .., b':' | b',' | b'.'] = word { bare } else { word };
+        let is_kept = match varies {
+            true => bare.len() == 3 && bare.iter().all(u8::is_ascii_digit),
+            false => bare != name && Some(bare) != namespace,
+        };
+        hasher.write(if is_kept { word } else { b" " });
+        (words, begin, varies) = (words + 1, end + 1, false);
+        if words == MAX_WORDS {
+            break;
+        }
     }
-    hash_of((kind, kept))
+    hasher.finish()
 }
 
 /// The same in every process of one build, so that a link to a reason can be shared.
 fn hash_of(value: impl std::hash::Hash) -> u64 {
-    foldhash::quality::FixedState::default().hash_one(value)
+    FixedState::default().hash_one(value)
 }
 
 #[cfg(test)]

@@ -26,9 +26,6 @@ use crate::{
 /// An object can be in any number of groups.
 const MAX_GROUPS: usize = 20;
 
-/// A group's hook may read an object for each of its members.
-const MAX_READS: usize = 200;
-
 /// A key whose runs concern an object.
 pub(super) struct RelatedKey {
     pub(super) subject: Subject,
@@ -49,7 +46,6 @@ pub(super) struct KeyStanding {
     pub(super) is_woken: bool,
     pub(super) is_rejected: bool,
     reads: Vec<Dependency>,
-    more_reads: usize,
 }
 
 impl KeyStanding {
@@ -62,15 +58,14 @@ impl KeyStanding {
             let (queue, plan) = driver.queues.get(subject.queue?).filter(|_| is_its).cloned()?;
             let queue_key = QueueKey { queue, key: subject.key.clone() };
             term.queues().schedule(|scheduler| {
-                let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).take(MAX_READS).cloned());
-                let more_reads = scheduler.dependencies().of(&queue_key).count() - reads.len();
+                let reads = Vec::from_iter(scheduler.dependencies().of(&queue_key).cloned());
                 let (HookQueue { keys, errors, waits, rejected, .. }, key) =
                     (scheduler.queue(queue)?, &subject.key);
                 let [error, wait] = [errors, waits].map(|texts| texts.get(key).map(|text| cut_error(text)));
                 let (position, is_woken, is_rejected) =
                     (keys.state_of(key), keys.is_woken(key), rejected.contains(key));
                 let driver = driver.clone();
-                Some(Self { driver, plan, position, error, wait, is_woken, is_rejected, reads, more_reads })
+                Some(Self { driver, plan, position, error, wait, is_woken, is_rejected, reads })
             })
         })
     }
@@ -114,7 +109,7 @@ fn standing_json(view: &ProcessView, subject: &Subject, standing: Option<&KeySta
     let Some(standing) = standing else { return json!({"elsewhere": elsewhere(view, subject)}) };
     let about = json!({
         "error": standing.error, "wokenBy": standing.woken_by(),
-        "moreWokenBy": standing.more_reads, "isWoken": standing.is_woken, "holdUp": standing.hold_up(),
+        "isWoken": standing.is_woken, "holdUp": standing.hold_up(),
     });
     let wait = standing.wait.as_ref().map(|wait| json!({"note": wait}));
     merged([about, position_json(&view.env, standing.position)].into_iter().chain(wait))

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{keys, merged, object_json, objects::AllStores, subject_json};
 use crate::{
     observe::ProcessView,
+    queue::Keys,
     telemetry::{ObjectName, Subject},
     types::ObjectKey,
 };
@@ -90,8 +91,14 @@ pub(super) fn find(view: &ProcessView, text: &str) -> Value {
                 .map(|key| (*fit, key.is_membership, key.subject, key.title)),
         );
     }
+    // Objects with no key of their own may have crowded out those that have one.
+    let may_lack_objects = objects.len() > MAX_FOUND
+        && keys.iter().filter(|(_, is_membership, ..)| !is_membership).count() <= MAX_FOUND;
     for driver in view.health.active_drivers() {
-        for (queue, (_, plan)) in driver.queues.iter().enumerate() {
+        let queues = driver.queues.iter().map(|(_, plan)| plan).enumerate();
+        for (queue, plan) in
+            queues.filter(|(_, plan)| may_lack_objects || matches!(plan.trigger.keys, Keys::Groups { .. }))
+        {
             let (term, kind) = (driver.term(), &driver.term().caches().store(plan.trigger.store).kind.kind);
             let found =
                 best(term.keys_of(&plan.trigger).iter(), text.among(kind, term.member_name().as_deref()));

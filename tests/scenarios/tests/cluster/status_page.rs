@@ -378,7 +378,7 @@ async fn a_deposed_leader_says_how_it_lost_the_lock_and_who_has_its_keys() {
 }
 
 #[derive(Controller)]
-struct Picky(Cache<Shelf>, StatusWriter<Widget>);
+struct Picky(StatusWriter<Widget>);
 
 #[hooks]
 impl Picky {
@@ -388,11 +388,8 @@ impl Picky {
 
     #[reconcile(only_if = Self::is_ours)]
     async fn inspect(&self, cx: &Cx, widget: &Widget) -> Result<()> {
-        for number in 0..300 {
-            self.0.get(cx, &format!("shelf-{number}"))?;
-        }
         let conditions = Conditions::new().with("Degraded", widget.spec.value == "worn", "Worn", "");
-        Ok(self.1.set(cx, widget, WidgetStatus { conditions, ..Default::default() }).await?)
+        Ok(self.0.set(cx, widget, WidgetStatus { conditions, ..Default::default() }).await?)
     }
 }
 
@@ -405,6 +402,5 @@ async fn an_object_is_not_called_fine_while_it_is_ignored_or_degraded() {
     site.widget("a", "worn").await;
     answers(&replica, "Widget", "a", "degraded", "has Degraded=True: Worn.").await;
     site.widget("a", "new").await;
-    let key = &answers(&replica, "Widget", "a", "fine", "is fine").await["keys"][0];
-    assert_eq!(json!([key["wokenBy"].as_array().unwrap().len(), key["moreWokenBy"]]), json!([200, 100]));
+    answers(&replica, "Widget", "a", "fine", "is fine").await;
 }

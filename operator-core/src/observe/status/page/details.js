@@ -12,10 +12,8 @@ const answer = (state, title, ...children) => element("section", { id: "answer",
 
 const runList = (runs, isOwn) => section("runs", "Runs, newest first", runs.length ? rows(runs.map((run) => runRow(run, { showsKey: !isOwn(run.key) }))) : note("This replica remembers none."));
 
-function wakers({ wokenBy = [], moreWokenBy = 0 }) {
-  const more = Math.max(0, wokenBy.length - MAX_WAKERS) + moreWokenBy;
-  return wokenBy.length > 0 && element("div", "", faint("Also runs on a change to "), linked(wokenBy.slice(0, MAX_WAKERS).join(", ")), more > 0 && faint(` and ${count(more)} more`));
-}
+const wakers = ({ wokenBy = [] }) =>
+  wokenBy.length > 0 && element("div", "", faint("Also runs on a change to "), linked(wokenBy.slice(0, MAX_WAKERS).join(", ")), wokenBy.length > MAX_WAKERS && faint(` and ${count(wokenBy.length - MAX_WAKERS)} more`));
 
 function conditionRow({ path, type, status, reason, message: text, lastTransitionTime, isOutdated, isBad }) {
   const tone = isBad ? "failing" : status === "True" ? "ready" : "";
