@@ -126,12 +126,13 @@ async fn every_field_survives_every_handle() -> Result {
 
 #[test]
 fn the_harness_has_the_crd_and_a_newer_object_decodes() -> Result {
-    let mut newer = route(&json!({"host": "a.com", "mode": "newer", "added": 1}));
+    let mut newer = route(&json!({"host": "a.com", "backup": null, "mode": "newer", "added": 1}));
     assert!(Harness::new(operator)?.apply(&newer).is_err());
     newer["status"] = json!({"conditions": [{"type": "Ready", "status": "True"}]});
     newer["extra"] = json!("kept");
     let newer: TLSRoute = serde_json::from_value(newer).unwrap();
     assert_eq!(json!(newer)["extra"], "kept");
+    assert_eq!(json!(newer.spec).get("backup"), Some(&Value::Null));
     assert_eq!(newer.spec.mode, Some(TLSRouteMode::Unlisted("newer".into())));
     assert!(newer.status.unwrap().conditions.is_true("Ready"));
     Ok(())
@@ -162,7 +163,7 @@ async fn the_types_pass_the_projects_checks_work_with_the_handles_and_follow_a_n
         "host": "a.com", "weight": 2, "mode": "\")] A } fn injected() {", "type": "a", "self": "b", "$": "c", "a\"b\\": "d", "3d": "e",
         "größe": "f", "tlsKey": "g", "tls_key": "h", "fooBar": {"a": "i"}, "foo": {"bar": {"b": 1}}, "spec": {"c": 0.5},
         "parent": {"name": "j"}, "port": "http", "memory": 1u64 << 40, "grid": [[true, null]], "byZone": {"k": [{"d": "l"}]},
-        "backup": null, "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
+        "backup": "q", "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
     });
     project.write("src/controllers/tls_route.rs", CONTROLLER);
     project.write("tests/tls_route.rs", TESTS);
