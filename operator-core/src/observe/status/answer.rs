@@ -18,6 +18,7 @@ use crate::{
         ObjectName,
         incidents::{Deletion, Fight},
     },
+    types::marks,
 };
 
 const MAX_CONDITIONS: usize = 100;
@@ -64,14 +65,16 @@ pub(super) fn about(view: &ProcessView, name: &ObjectName) -> Value {
     let subjects = Vec::from_iter(keys.iter().map(|key| key.subject.clone()));
     let mut conditions = cached.as_ref().map(|cached| cached.entry.record.conditions()).unwrap_or_default();
     conditions.truncate(MAX_CONDITIONS);
-    let summary_of = |name| {
-        stores.find(name).map_or_else(|| json!({"object": object_json(name)}), |found| found.summary())
+    let summary_of = |name: &ObjectName| {
+        let is_watched = stores.0.iter().any(|it| it.member == name.member && name.is_of(&it.store.kind));
+        let missing = || json!({"object": object_json(name), "state": is_watched.then_some("absent")});
+        stores.find(name).map_or_else(missing, |found| found.summary())
     };
     json!({
         "now": time_of(env, env.now()),
         "object": object_json(name),
         "state": state,
-        "answer": format!("{name} {}.", predicate.trim_end_matches('.')),
+        "answer": format!("{name} {}.{}", predicate.trim_end_matches('.'), evidence.futile_pause().unwrap_or_default()),
         "deletedAt": deletion.as_ref().filter(|_| cached.is_none()).map(|deletion| time_of(env, deletion.at)),
         "conditions": conditions,
         "owner": owner.as_ref().map(summary_of),
@@ -86,7 +89,14 @@ impl Evidence<'_> {
     /// The most telling thing that is known.
     fn finding(&self) -> Finding {
         let Some(cached) = &self.cached else {
-            return self.failure().or_else(|| self.contest()).unwrap_or_else(|| self.absence());
+            // A fight outlasts a deletion only if it is the other writer that deletes the object.
+            let goes_on = self.fight.as_ref().is_some_and(|fight| {
+                fight.object == *self.name && self.deletion.as_ref().is_none_or(|it| it.at <= fight.at)
+            });
+            return self
+                .failure()
+                .or_else(|| self.contest().filter(|_| goes_on))
+                .unwrap_or_else(|| self.absence());
         };
         let undecodable =
             cached.entry.error.as_ref().map(|error| ("undecodable", format!("does not decode: {error}")));
@@ -111,6 +121,15 @@ impl Evidence<'_> {
                         .into(),
                 ),
             })
+    }
+
+    /// A further sentence, if someone has tried to pause an object whose hook does not allow that.
+    fn futile_pause(&self) -> Option<String> {
+        self.cached.as_ref()?.entry.record.annotation(marks::PAUSED).filter(|value| marks::is_true(value))?;
+        let runs_on = self.keys.iter().filter_map(|key| key.standing.as_ref()).any(|it| !it.is_pausable());
+        runs_on.then(|| {
+            format!(" The annotation {} does not stop a hook that is not `pausable`.", marks::PAUSED)
+        })
     }
 
     fn absence(&self) -> Finding {

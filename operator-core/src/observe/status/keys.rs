@@ -13,7 +13,7 @@ use super::{
 use crate::{
     cache::{GroupingId, StoreId},
     context::ChildSource,
-    controller::{ControllerSpec, QueuePlan},
+    controller::{ControllerSpec, QueueHooks, QueuePlan},
     env::Env,
     observe::{ProcessView, server::PageRequest},
     queue::{Dependency, HookQueue, KeyState, Keys, PermanentGroups, QueueKey, ReadScope, Trigger},
@@ -75,6 +75,10 @@ impl KeyStanding {
         let is_serving = *self.driver.phase.lock() == ControllerPhase::Serving;
         let starting = || format!("the controller {} has not finished its init", self.driver.spec.name);
         (!is_serving).then(|| self.driver.missing_kinds().next().unwrap_or_else(starting))
+    }
+
+    pub(super) fn is_pausable(&self) -> bool {
+        matches!(&self.plan.hooks, QueueHooks::Objects(hooks) if hooks.is_pausable)
     }
 
     /// The objects that the key has read by their names, in its own cluster.

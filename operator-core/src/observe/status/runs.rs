@@ -8,13 +8,14 @@ use super::{merged, object_json, seconds, subject_json, time_of};
 use crate::{
     env::Env,
     observe::ProcessView,
-    telemetry::{ObjectName, RunRecord, Subject, TraceLine, TraceLines},
+    telemetry::{ObjectName, RunRecord, RunResult, Subject, TraceLine, TraceLines},
     types::Cause,
 };
 
 const MAX_RUNS: usize = 20;
 
-/// The runs of `subjects`, and the other runs that `object` has woken or that have written it. Newest first.
+/// The runs of `subjects`, and the other runs that `object` has woken, that have written it, or that have read it and
+/// failed. Newest first.
 pub(super) fn concerning(
     view: &ProcessView,
     subjects: &[Subject],
@@ -24,8 +25,15 @@ pub(super) fn concerning(
         subjects.contains(&run.subject)
             || object.is_some_and(|object| {
                 let may_name_it = |line: &&TraceLine| line.key.as_ref() == Some(&object.key);
-                let mut written = run.steps.wrote.lines.iter().filter(may_name_it);
-                written.any(|line| object_of(run, line).as_ref() == Some(object))
+                let read =
+                    run.steps.read.lines.iter().filter(|_| matches!(run.verdict, RunResult::Failed(_)));
+                run.steps
+                    .wrote
+                    .lines
+                    .iter()
+                    .chain(read)
+                    .filter(may_name_it)
+                    .any(|line| object_of(run, line).as_ref() == Some(object))
                     || waker_of(run).as_ref() == Some(object)
             })
     };

@@ -9,7 +9,7 @@ use crate::{
     observe::ProcessView,
     queue::Keys,
     telemetry::{ObjectName, Subject},
-    types::ObjectKey,
+    types::{KindInfo, ObjectKey},
 };
 
 const MAX_FOUND: usize = 20;
@@ -44,10 +44,11 @@ impl SearchText {
     }
 
     /// Returns the test for the keys of one kind in one cluster.
-    fn among(&self, kind: &str, member: Option<&str>) -> impl Fn(&ObjectKey) -> Option<Fit> + use<> {
+    fn among(&self, kind: &KindInfo, member: Option<&str>) -> impl Fn(&ObjectKey) -> Option<Fit> + use<> {
         let is_there = self.cluster.as_deref().is_none_or(|cluster| member == Some(cluster));
+        let (word, name) = &self.kind_and_name;
         let after_kind =
-            Some(&self.kind_and_name.1).filter(|_| kind.eq_ignore_ascii_case(&self.kind_and_name.0));
+            Some(name).filter(|_| kind.kind.eq_ignore_ascii_case(word) || *kind.plural == **word);
         let texts = Vec::from_iter([&self.whole].into_iter().chain(after_kind).filter(|_| is_there).cloned());
         move |key| {
             let lowered = key
@@ -99,7 +100,7 @@ pub(super) fn find(view: &ProcessView, text: &str) -> Value {
         for (queue, plan) in
             queues.filter(|(_, plan)| may_lack_objects || matches!(plan.trigger.keys, Keys::Groups { .. }))
         {
-            let (term, kind) = (driver.term(), &driver.term().caches().store(plan.trigger.store).kind.kind);
+            let (term, kind) = (driver.term(), &driver.term().caches().store(plan.trigger.store).kind);
             let found =
                 best(term.keys_of(&plan.trigger).iter(), text.among(kind, term.member_name().as_deref()));
             keys.extend(found.into_iter().map(|(fit, key)| {
@@ -128,7 +129,7 @@ pub(super) fn find(view: &ProcessView, text: &str) -> Value {
 fn objects_like(view: &ProcessView, text: &SearchText) -> Vec<(Fit, ObjectName, bool)> {
     let (stores, mut found) = (AllStores::of(view), Vec::new());
     for placed in &stores.0 {
-        let fit = text.among(&placed.store.kind.kind, placed.member.as_deref());
+        let fit = text.among(&placed.store.kind, placed.member.as_deref());
         let best = placed.store.read(|store| best(store.keys(), fit));
         found.extend(best.into_iter().map(|(fit, key)| (fit, placed.name_of(&key), false)));
     }
@@ -136,7 +137,7 @@ fn objects_like(view: &ProcessView, text: &SearchText) -> Vec<(Fit, ObjectName, 
         let deleted =
             Vec::from_iter(history.lock().incidents.deletions().map(|deletion| deletion.object.clone()));
         let fitting = deleted.into_iter().filter_map(|name| {
-            Some((text.among(&name.kind.kind, name.member.as_deref())(&name.key)?, name, true))
+            Some((text.among(&name.kind, name.member.as_deref())(&name.key)?, name, true))
         });
         found.extend(fitting.filter(|(_, name, _)| stores.find(name).is_none()));
     }
@@ -161,7 +162,10 @@ mod tests {
     #[test]
     fn each_way_of_writing_a_name_finds_it_in_any_case() {
         let fit = |text: &str| {
-            SearchText::parse(text).among("WebApp", Some("east"))(&ObjectKey::new(Some("default"), "shop"))
+            SearchText::parse(text)
+                .among(&KindInfo::new("example.com/v1", "WebApp", "webapps", true), Some("east"))(
+                &ObjectKey::new(Some("default"), "shop"),
+            )
         };
         for text in [
             "shop",
@@ -170,6 +174,7 @@ mod tests {
             "WebApp default/shop",
             "webapp  shop",
             "webapp/shop",
+            "webapps shop",
             "WebApp * by default/shop",
             "WebApp default/shop in the cluster east",
         ] {

@@ -340,6 +340,8 @@ async fn an_owner_says_whether_it_waits_is_paused_or_is_contested_and_a_rollout_
     })
     .await;
     answers(&replica, "Secret", "a", "contested", r#""kubectl-edit" keeps changing `data.password`"#).await;
+    site.delete("a").await;
+    answers(&replica, "Widget", "a", "deleted", "was deleted.").await;
 }
 
 #[tokio::test]
@@ -403,4 +405,6 @@ async fn an_object_is_not_called_fine_while_it_is_ignored_or_degraded() {
     answers(&replica, "Widget", "a", "degraded", "has Degraded=True: Worn.").await;
     site.widget("a", "new").await;
     answers(&replica, "Widget", "a", "fine", "is fine").await;
+    site.patch("a", json!({"metadata": {"annotations": {"operator-core/paused": "true"}}})).await;
+    answers(&replica, "Widget", "a", "fine", "does not stop a hook that is not `pausable`.").await;
 }

@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 import { caseRow } from "./overview.js";
-import { addressOf, count, faint, keyLink, labelOf, line, linked, message, nextRun, note, objectLink, pager, pill, row, rows, runRow, section, summaryRow, toneOf, when } from "./parts.js";
+import { addressOf, context, count, faint, keyLink, labelOf, line, linked, message, nextRun, note, objectLink, pager, pill, row, rows, runRow, section, summaryRow, toneOf, when } from "./parts.js";
 
 const MAX_WAKERS = 20;
 
@@ -26,14 +26,14 @@ function conditionRow({ path, type, status, reason, message: text, lastTransitio
 
 function keyRow(standing, object) {
   const { key, isMembership, elsewhere } = standing;
-  const what = key.title === object.title ? "Reconciled" : [faint(isMembership ? "Member of " : "Names "), keyLink(key)];
+  const what = key.title === object.title ? "Reconciled" : [faint(isMembership ? "Member of " : "Reconciled with "), keyLink(key)];
   return row(addressOf(key), line(element("span", "", what, faint(` in the controller ${key.controller} · `, elsewhere ?? nextRun(standing)))), wakers(standing));
 }
 
 export function objectView({ object, state, answer: sentence, deletedAt, conditions, owner, children, hasMoreChildren, keys, runs }) {
   const related = [owner && summaryRow(owner, "Owner"), keys.map((key) => keyRow(key, object))].flat().filter(Boolean);
   return [
-    answer(state, object.title, element("p", "", linked(sentence, object.title), deletedAt && faint(" ", when(deletedAt)))),
+    answer(state, object.title, element("p", "", linked(sentence, object.title)), deletedAt && note("Deleted ", when(deletedAt))),
     conditions.length > 0 && section("conditions", "Conditions", rows(conditions.map(conditionRow))),
     related.length > 0 && section("related", "Owner, groups and hooks", rows(related)),
     children.length > 0 && section("children", "Children", rows(children.map((child) => summaryRow(child))), hasMoreChildren && note("It has more. Search for them by name.")),
@@ -89,6 +89,7 @@ export function searchView({ objects, hasMoreObjects, keys, hasMore }, { search 
     { id: "found" },
     heading(`Results for “${search}”`),
     found.length ? rows(found) : note("No object in this replica's caches has such a name. Try a name, namespace/name, or Kind namespace/name."),
+    context.otherLeader && note(`This replica is a standby. The leader, ${context.otherLeader}, also knows the objects that were just deleted.`),
     (hasMoreObjects || (hasMore && groups.length > 0)) && note("There are more. Type more of the name."),
   );
 }

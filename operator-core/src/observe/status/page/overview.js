@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 import { graph } from "./graph.js";
-import { count, duration, faint, keyLink, line, link, linked, message, nextRun, note, objectLink, pill, row, rows, runRow, section, summaryRow, table, when } from "./parts.js";
+import { context, count, duration, faint, keyLink, line, link, linked, message, nextRun, note, objectLink, pill, row, rows, runRow, section, summaryRow, table, when } from "./parts.js";
 
 const MAX_RECENT = 8;
 
@@ -88,6 +88,7 @@ export function overview(status) {
   return [
     problems.length > 0 && section("problems", pill("failing", "Problems"), rows(problems.map((problem) => row(problem, message(problem, "failing"))))),
     loss && section("loss", [pill("waiting", "The lock was lost"), faint(when(loss.at))], element("p", "", "This replica ", linked(loss.reason), ". Its hooks stopped, so that another replica could take over.")),
+    attention.length + problems.length > 0 && context.otherLeader && section("standby", "This replica is a standby", note(`It does not know which objects fail or wait. The leader, ${context.otherLeader}, does.`)),
     attention.map(trouble),
     attention.length + problems.length === 0 && section("calm", "Needs attention", calm(status)),
     rollout && rollout.restarting.length + rollout.waiting > 0 && rolloutOf(rollout),

@@ -71,7 +71,7 @@ function showHeader() {
     pill(hasTrouble && phase === "reconciling" ? "" : phase, isStale ? `was ${phase}` : phase),
     problems.length > 0 && link({}, pill("failing", problems.length > 1 ? `${problems.length} problems` : "1 problem")),
     troubles.map(([state, text]) => link({ state }, pill(state, text))),
-    element("span", "role", roleOf(status)),
+    !isStale && element("span", "role", roleOf(status)),
   );
 }
 
@@ -97,8 +97,9 @@ async function refresh() {
     if (number !== requests) return;
     const isNew = address !== shown.address;
     Object.assign(shown, { status, at: Date.now(), address, title, isStale: false });
-    const { now, namespacedKinds } = status;
-    Object.assign(context, { now, namespacedKinds, clusterScoped: clusterScopedIn(data), cluster: parameters.cluster });
+    const { now, namespacedKinds, lock, shards } = status;
+    const otherLeader = !shards?.held.length && lock?.holder !== lock?.identity && lock.holder;
+    Object.assign(context, { now, namespacedKinds, otherLeader, clusterScoped: clusterScopedIn(data), cluster: parameters.cluster });
     if (isNew) main.replaceChildren();
     update(main, build(status));
     showHeader();

@@ -8,8 +8,9 @@ const TONES = {
   wait: "starting elected syncing initializing stopping listing waiting unready not running due connecting slow degraded paused deleting",
 };
 
-// What the view that is being built refers to: the operator's time, the namespaced kinds, and the member cluster.
-export const context = { now: "", namespacedKinds: [], clusterScoped: [], cluster: null };
+// What the view that is being built refers to: the operator's time, the namespaced kinds, the member cluster, and
+// the leader if this replica is a standby.
+export const context = { now: "", namespacedKinds: [], clusterScoped: [], cluster: null, otherLeader: null };
 
 export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].split(" ").includes(word.split(" ")[0])) ?? "";
 export const pill = (word, text = word) => element("span", `pill ${toneOf(word)}`, text);
@@ -30,7 +31,7 @@ export function duration(seconds) {
 // Shows `time` relative to the operator's clock, which may differ from the browser's.
 export function when(time) {
   const seconds = (Date.parse(time) - Date.parse(context.now)) / 1000;
-  const text = Math.abs(seconds) < 1 ? "now" : seconds > 0 ? `in ${duration(seconds)}` : `${duration(-seconds)} ago`;
+  const text = Math.abs(seconds) < 1 ? (seconds > 0 ? "now" : "just now") : seconds > 0 ? `in ${duration(seconds)}` : `${duration(-seconds)} ago`;
   return element("time", { datetime: time, title: time }, text);
 }
 
@@ -122,13 +123,16 @@ function steps(listed, isBrief) {
   return items.length > 0 && element("ul", "", items, unlisted > 0 && element("li", "faint", `and ${count(unlisted)} more`));
 }
 
+// The run of a large group leaves most of its members as they were.
+const MAX_UNCHANGED = 8;
+
 // A brief run names its key, and has only its first writes. It stands for the key's last run, whichever that is.
 export function runRow(run, { isBrief = false, showsKey = isBrief } = {}) {
   const facts = [
     ["Woken by", run.cause && naming(run.cause, run.causeObject)],
     ["Read", !isBrief && steps(run.read)],
     ["Wrote", steps(run.wrote, isBrief)],
-    ["Left as it was", !isBrief && steps(run.skipped)],
+    ["Left as it was", !isBrief && steps(run.skipped, run.skipped.lines.length > MAX_UNCHANGED)],
     ["Also", !isBrief && steps(run.other)],
   ].filter(([, content]) => content);
   return row(
