@@ -55,17 +55,17 @@ fn trace_line(kind: &Arc<KindInfo>, scope: &ReadScope) -> TraceLine {
 }
 
 /// The result of a cached read.
-pub(crate) trait Findings {
+pub(crate) trait Countable {
     fn count(&self) -> usize;
 }
 
-impl<T> Findings for Option<T> {
+impl<T> Countable for Option<T> {
     fn count(&self) -> usize {
         self.iter().len()
     }
 }
 
-impl<T> Findings for Vec<T> {
+impl<T> Countable for Vec<T> {
     fn count(&self) -> usize {
         self.len()
     }
@@ -73,7 +73,7 @@ impl<T> Findings for Vec<T> {
 
 impl Reader<'_> {
     /// Subscribes to `scope` before reading, so that no change is missed in between.
-    pub(crate) fn read<T: Findings>(
+    pub(crate) fn read<T: Countable>(
         self,
         store: &SharedStore,
         scope: ReadScope,
