@@ -54,6 +54,7 @@ fn route() -> Value {
     let mut condition = object(
         json!({"type": text, "status": text, "reason": text, "message": text, "lastTransitionTime": time}),
     );
+    condition["properties"]["observedGeneration"] = json!({"type": "integer"});
     condition["required"] = json!(["type", "status"]);
     let conditions = json!({"type": "array", "items": condition, "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]});
     let mut route = crd(
