@@ -67,7 +67,9 @@ async fn installed_from_git_it_scaffolds_a_project_on_that_revision_which_runs()
     let project = Project::made_in(parent, "installed-shop");
     assert_has(
         &project.read("Cargo.toml"),
-        &[&format!("operator-core = {{ git = \"{url}\", rev = \"{revision}\", features")],
+        &[&format!(
+            "operator-core = {{ git = \"{url}\", rev = \"{revision}\", features = [\"secure-metrics\"] }}"
+        )],
     );
     assert_has(
         &succeeds(cargo(&project.folder, &["dev", "--once"])).await,

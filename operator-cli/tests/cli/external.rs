@@ -54,7 +54,6 @@ fn route() -> Value {
     let mut condition = object(
         json!({"type": text, "status": text, "reason": text, "message": text, "lastTransitionTime": time}),
     );
-    condition["properties"]["observedGeneration"] = json!({"type": "integer"});
     condition["required"] = json!(["type", "status"]);
     let conditions = json!({"type": "array", "items": condition, "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]});
     let mut route = crd(
@@ -164,7 +163,7 @@ async fn the_types_pass_the_projects_checks_work_with_the_handles_and_follow_a_n
         "host": "a.com", "weight": 2, "mode": "\")] A } fn injected() {", "type": "a", "self": "b", "$": "c", "a\"b\\": "d", "3d": "e",
         "größe": "f", "tlsKey": "g", "tls_key": "h", "fooBar": {"a": "i"}, "foo": {"bar": {"b": 1}}, "spec": {"c": 0.5},
         "parent": {"name": "j"}, "port": "http", "memory": 1u64 << 40, "grid": [[true, null]], "byZone": {"k": [{"d": "l"}]},
-        "backup": "q", "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
+        "backup": null, "any": [1, {"m": "n"}], "values": {"known": "o", "other": {"p": 1}},
     });
     project.write("src/controllers/tls_route.rs", CONTROLLER);
     project.write("tests/tls_route.rs", TESTS);

@@ -26,6 +26,7 @@ struct Node {
     additional_properties: Option<Box<Node>>,
     items: Option<Box<Node>>,
     required: Vec<String>,
+    nullable: bool,
     default: Option<Value>,
     r#enum: Vec<Value>,
     minimum: Option<Value>,
@@ -135,6 +136,10 @@ impl<'s> Schema<'s> {
 
     pub(crate) fn is_atomic_map(self) -> bool {
         self.find(|node| node.map_type.as_deref()) == Some("atomic")
+    }
+
+    pub(crate) fn is_nullable(self) -> bool {
+        self.node.is_some_and(|node| node.nullable)
     }
 
     /// Whether the server would refuse a member of that name in this map.

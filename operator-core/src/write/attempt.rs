@@ -135,7 +135,7 @@ impl<'a> Attempt<'a> {
             self.has_passed_rate_limiter = true;
             return Ok(None);
         }
-        let request = Request { manager: Some(manager), ..self.target.request(call) };
+        let request = Request { manager: Some(manager.clone()), ..self.target.request(call) };
         let failure =
             match send_with_retries(self.target.cx, &request, self.basis(), self.guard(), changes).await {
                 Ok(reply) => {
@@ -144,7 +144,14 @@ impl<'a> Attempt<'a> {
                     return Ok(Some(reply));
                 }
                 Err(failure) if failure.may_be_a_race() => failure,
-                Err(failure) => return Err(request.error(&failure)),
+                Err(failure) => {
+                    let (error, basis) = (request.error(&failure), self.basis());
+                    let completed = self.target.with_required_nulls(request.call, basis.as_deref(), &error);
+                    return match Box::pin(completed).await {
+                        Some(call) => Box::pin(self.send_as(manager, call, changes)).await,
+                        None => Err(error),
+                    };
+                }
             };
         let planned_from = self.basis.as_ref().map(|basis| basis.version.clone());
         self.read_live().await?;

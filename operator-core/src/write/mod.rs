@@ -2,7 +2,8 @@
 //!
 //! In reading order: a [`target`] is the object that a write is about. An [`attempt`] ties the write to the version
 //! that it was planned from, and an [`exchange`] fences and accounts for one request. [`at_rest`] finds the writes that
-//! need not be sent, and [`fight`] slows those that another writer keeps undoing.
+//! need not be sent, and [`fight`] slows those that another writer keeps undoing. [`nulls`] completes a write
+//! that lacks a required, nullable field.
 //!
 //! [`apply`], [`children`], [`status`], [`patch`] and [`finalizer`] build on those modules, and [`set`] applies
 //! children of mixed kinds. [`raw`] fences the requests of a user's own `kube::Api`. [`definition`] gives what the API
@@ -16,6 +17,7 @@ mod definition;
 mod exchange;
 mod fight;
 mod finalizer;
+mod nulls;
 mod patch;
 pub(crate) mod raw;
 pub(crate) mod set;

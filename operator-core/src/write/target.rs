@@ -145,10 +145,16 @@ impl<'a> Target<'a> {
     }
 
     pub(crate) async fn create(&self, object: BodyFields) -> Result<Arc<Record>, ClusterError> {
-        let request = self.request(Call::Create(body::identified(object, self.kind, &self.key).into()));
-        self.cx.api().throttle().await;
-        let created = send_with_retries(self.cx, &request, None, Guard::Version, &[]).await;
-        Ok(created.map_err(|failure| request.error(&failure))?.record().clone())
+        let mut call = Call::Create(body::identified(object, self.kind, &self.key).into());
+        loop {
+            let request = self.request(call);
+            self.cx.api().throttle().await;
+            let error = match send_with_retries(self.cx, &request, None, Guard::Version, &[]).await {
+                Ok(created) => return Ok(created.record().clone()),
+                Err(failure) => request.error(&failure),
+            };
+            call = Box::pin(self.with_required_nulls(request.call, None, &error)).await.ok_or(error)?;
+        }
     }
 
     /// The object as `call` would leave it. Nothing is stored, so the request may safely outlast the leader lock.

@@ -111,6 +111,7 @@ impl Planner<'_> {
 
         let StatusFields { applied, owned, of_operator, .. } = &self.fields;
         let mut differences = compare(&desired, &stored, applied);
+        differences.retain(|found| !self.is_owned_but_unset(found));
         let with_others = json!({"status": status});
         let removes_a_field = || {
             let differences = compare(&with_others, &stored, owned);
@@ -149,6 +150,20 @@ impl Planner<'_> {
             is_fitted,
             owned: self.fields.owned,
         })
+    }
+
+    /// Whether we own a field of a custom resource that holds nothing: the server has pruned it, or it is a required
+    /// null. Giving up such a field is not worth a write.
+    fn is_owned_but_unset(&self, difference: &Difference) -> bool {
+        let is_pruned = || match (self.schema, difference.path.split_last()) {
+            (Some(schema), Some((parent, PathElement::Field(name)))) => {
+                schema.root().at(&parent).lacks_field(name)
+            }
+            _ => false,
+        };
+        difference.mismatch == Mismatch::Unwanted
+            && !self.write.target.kind.is_built_in()
+            && difference.stored.as_ref().map_or_else(is_pruned, Value::is_null)
     }
 
     /// The hook's status with its conditions stamped, and whether the schema has changed anything in it.

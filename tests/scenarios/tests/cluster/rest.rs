@@ -365,3 +365,32 @@ async fn a_child_whose_namespace_or_owner_is_going_waits_quietly_and_holds_back_
     assert_eq!(["closing/a", "default/b"].map(|name| site.count(Requests::writes().named(name))), [2, 1]);
     assert_eq!((site.lines_with("ERROR"), site.lines_with("WARN")), (vec![], vec![]));
 }
+
+#[tokio::test]
+async fn a_required_null_is_stored_and_never_replaces_another_writers_value() {
+    let crd = gadget_crd(|schema| {
+        let part = &mut schema["properties"]["spec"]["properties"]["parts"]["items"];
+        part["properties"]["backup"] = json!({"type": "string", "nullable": true});
+        part["required"] = json!(["name", "backup"]);
+    });
+    let site = Site::with_kinds(local().object(&crd)).await;
+    let operator = site.start::<Maker<Gadget>>().await;
+    let parts = |names: &[&str]| {
+        let parts = Vec::from_iter(names.iter().map(|name| json!({"name": name, "backup": null})));
+        gadget(json!({"parts": parts}))
+    };
+    let backups = async || {
+        let parts = site.stored::<Gadget>().await["spec"]["parts"].take();
+        Vec::from_iter(parts.as_array().unwrap().iter().map(|part| part.get("backup").cloned()))
+    };
+    site.make(&parts(&["x"])).await;
+    assert_eq!(backups().await, [Some(Value::Null)]);
+
+    site.edit::<Gadget>(Patch::Merge(json!({"spec": {"parts": [{"name": "x", "backup": "daily"}]}}))).await;
+    site.make(&parts(&["x", "y"])).await;
+    assert_eq!(backups().await, [Some(json!("daily")), Some(Value::Null)]);
+
+    let writes = site.writes_of::<Gadget>();
+    let _operator = site.restart::<Maker<Gadget>>(operator).await;
+    assert_eq!(site.writes_of::<Gadget>(), writes);
+}

@@ -330,6 +330,31 @@ async fn an_error_shows_on_kinds_whose_conditions_have_no_observed_generation() 
 }
 
 #[tokio::test]
+async fn a_status_with_a_pruned_generation_and_a_required_null_is_written_once() {
+    let crd = gadget_crd(|schema| {
+        schema["x-kubernetes-preserve-unknown-fields"] = json!(true);
+        let status = &mut schema["properties"]["status"];
+        (status["required"], status["properties"]["note"]["nullable"]) = (json!(["note"]), json!(true));
+        let conditions = &mut status["properties"]["conditions"];
+        conditions["x-kubernetes-list-type"] = json!("map");
+        conditions["x-kubernetes-list-map-keys"] = json!(["type"]);
+        conditions["items"]["required"] = json!(["type"]);
+        conditions["items"]["properties"].as_object_mut().unwrap().remove("observedGeneration");
+    });
+    let site = Site::with_kinds(local().object(&crd)).await;
+    site.put(gadget(json!({}))).await;
+    let operator = site.start::<Reporter>().await;
+    let status = report(&site, json!({"note": null, "conditions": ours(&["Fine"])})).await;
+    assert_eq!((status.get("note"), types_in(&status["conditions"])), (Some(&Value::Null), vec!["Fine"]));
+
+    let writes = site.writes_of::<Gadget>();
+    ask(&site, json!({"run": "again"})).await;
+    site.settle().await.unwrap();
+    let _operator = site.restart::<Reporter>(operator).await;
+    assert_eq!(site.writes_of::<Gadget>(), writes);
+}
+
+#[tokio::test]
 async fn an_error_that_the_kind_has_no_place_for_says_so() {
     let plain = gadget_crd(|schema| {
         _ = schema["properties"]["status"]["properties"].as_object_mut().unwrap().remove("conditions")
