@@ -30,6 +30,9 @@ pub const OUTSIDE_CALL: Duration = Duration::from_millis(50);
 /// That program prints this, the shard and the time when it has stopped working on a shard.
 pub const STOPPED: &str = "stopped";
 
+/// How many reconciles tuned kube-rs runs at once. It is the framework's default.
+pub const TUNED_CONCURRENCY: u16 = 16;
+
 pub const BUSY_RUN: Duration = Duration::from_millis(20);
 pub const BUSY_NAMESPACE: &str = "team-000";
 
@@ -53,11 +56,11 @@ pub enum Work {
     BusyRoutes,
     /// Reconciles all the Routes of a Router at once.
     Groups,
-    /// Keeps a cache of Pods.
-    Pods,
+    /// Keeps a cache of Pods, and reads every Pod so many times.
+    Pods {
+        reads: usize,
+    },
     SlimPods,
-    /// Keeps a cache of Pods. The framework's program reads each Pod often enough that the cache keeps the Pod decoded.
-    BusyPods,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -125,6 +128,10 @@ pub fn count_run() {
     for (_, what) in [(1, FIRST), (GIVEN.keys, PASSED)].iter().filter(|(at, _)| runs == *at) {
         say(what);
     }
+}
+
+pub fn read(object: &impl kube::Resource) {
+    black_box(object.meta().name.as_ref().map(String::len));
 }
 
 pub fn synced(objects: usize) {

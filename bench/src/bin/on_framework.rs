@@ -71,8 +71,10 @@ struct Census<K: Kind>(Cache<K>);
 impl<K: Kind> Census<K> {
     #[on_init]
     async fn count(&self, cx: &Cx) -> Result<()> {
-        for _ in (0..4).filter(|_| GIVEN.work == Work::BusyPods) {
-            self.0.list(cx).all()?;
+        if let Work::Pods { reads } = GIVEN.work {
+            for _ in 0..reads {
+                self.0.list(cx).all()?.iter().for_each(|pod| work::read(&**pod));
+            }
         }
         work::synced(self.0.list(cx).len());
         Ok(())
@@ -92,7 +94,7 @@ fn main() -> ExitCode {
         }
         Work::BusyRoutes => operator.controller::<Busy>(),
         Work::Groups => operator.controller::<Grouping>(),
-        Work::Pods | Work::BusyPods => operator.controller::<Census<Pod>>(),
+        Work::Pods { .. } => operator.controller::<Census<Pod>>(),
         Work::SlimPods => operator.controller::<Census<SlimPod>>(),
     }
     .main()

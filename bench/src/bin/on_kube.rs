@@ -26,9 +26,6 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// The same as the framework's default.
-const TUNED_CONCURRENCY: u16 = 16;
-
 trait Watched:
     Resource<DynamicType = (), Scope = NamespaceResourceScope>
     + Clone
@@ -84,7 +81,7 @@ async fn cache<K: Watched>(client: &Client) -> anyhow::Result<Store<K>> {
 
 fn controller<K: Watched>(client: &Client) -> Controller<K> {
     let (store, changes) = watch(client);
-    let concurrency = if GIVEN.is_variant { TUNED_CONCURRENCY } else { 0 };
+    let concurrency = if GIVEN.is_variant { work::TUNED_CONCURRENCY } else { 0 };
     Controller::for_stream(changes, store).with_config(Config::default().concurrency(concurrency))
 }
 
@@ -136,7 +133,11 @@ async fn run(client: Client) -> anyhow::Result<()> {
                 controller::<Router>(&client).watches_stream(changes, |route| Some(router_of(&route)));
             routers.run(render, retry, Arc::new(routes)).for_each(async |_| {}).await;
         }
-        Work::Pods | Work::BusyPods => work::synced(cache::<Pod>(&client).await?.len()),
+        Work::Pods { reads } => {
+            let pods = cache::<Pod>(&client).await?;
+            (0..reads).for_each(|_| pods.state().iter().for_each(|pod| work::read(&**pod)));
+            work::synced(pods.len());
+        }
         Work::SlimPods => work::synced(cache::<SlimPod>(&client).await?.len()),
     }
     std::future::pending().await

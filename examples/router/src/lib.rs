@@ -2,7 +2,7 @@
 
 pub mod api;
 mod nginx;
-mod plan;
+pub mod plan;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_core::prelude::*;

@@ -20,6 +20,7 @@ const LARGEST_FILE: usize = (1 << 20) - FILE.len();
 /// The reason and the message of a condition that is `False`.
 type Refusal = (&'static str, String);
 
+/// What is to be stored for one RouterConfig and its Routes.
 pub struct Plan {
     /// The ConfigMap's name and the file, or why nothing is published.
     outcome: Result<(String, String), Refusal>,
@@ -31,7 +32,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(router: Option<&RouterConfig>, routes: &Group<Route, Key<RouterConfig>>) -> Self {
+    /// Renders the `routes` that name `router`, which may not exist.
+    pub fn new<'a>(router: Option<&RouterConfig>, routes: impl IntoIterator<Item = &'a Route>) -> Self {
         let Some(router) = router.filter(|router| router.metadata.deletion_timestamp.is_none()) else {
             let refusal =
                 ("RouterNotFound", "There is no such RouterConfig in this namespace. Create it.".into());
@@ -39,7 +41,7 @@ impl Plan {
         };
         // Creation times have whole seconds. Among Routes of the same second, one that is already accepted counts as
         // older.
-        let mut by_age: Vec<_> = routes.iter().collect();
+        let mut by_age = Vec::from_iter(routes);
         by_age.sort_by_key(|route| (route.creation_timestamp(), Reverse(is_accepted(route))));
 
         let mut config = Config { router: &router.spec, servers: BTreeMap::new() };
@@ -92,10 +94,12 @@ impl Plan {
         self.denial.map_or(Ok(()), Err)
     }
 
+    /// Says whether the file is published.
     pub fn status_of_router(&self) -> Status {
         status("Ready", "Published", self.outcome.as_ref().err())
     }
 
+    /// Says whether the Route is in the published file.
     pub fn status_of(&self, route: &Route) -> Status {
         // If the new file cannot be published, the last good file stays, so the Routes that are in that file remain
         // accepted.
@@ -104,6 +108,7 @@ impl Plan {
     }
 }
 
+/// Says which field of the Route does not decode.
 pub fn status_of_undecodable(route: &Undecodable<Route>) -> Status {
     status("Accepted", "Accepted", Some(&("Undecodable", route.to_string())))
 }

@@ -17,7 +17,8 @@ use crate::api::{Endpoint, ServiceMonitor, ServiceMonitorSpec, WebApp, WebAppSta
 const PORT: &str = "http";
 
 impl WebApp {
-    pub(crate) fn deployment(&self) -> Deployment {
+    /// The Deployment that runs the container.
+    pub fn deployment(&self) -> Deployment {
         let port =
             |port| ContainerPort { name: Some(PORT.into()), container_port: port, ..Default::default() };
         let container = Container {
@@ -39,7 +40,8 @@ impl WebApp {
         Deployment { metadata: self.child_metadata(), spec: Some(spec), status: None }
     }
 
-    pub(crate) fn service(&self) -> Option<Service> {
+    /// The Service, if the WebApp has a port.
+    pub fn service(&self) -> Option<Service> {
         let target_port = Some(IntOrString::String(PORT.into()));
         let port =
             ServicePort { name: Some(PORT.into()), port: self.spec.port?, target_port, ..Default::default() };
@@ -56,7 +58,8 @@ impl WebApp {
         ServiceMonitor { metadata: self.child_metadata(), spec }
     }
 
-    pub(crate) fn status_from(&self, deployment: &Deployment) -> WebAppStatus {
+    /// The status that follows from the Deployment as it is stored.
+    pub fn status_from(&self, deployment: &Deployment) -> WebAppStatus {
         let (status, wanted) = (deployment.status.clone().unwrap_or_default(), self.spec.replicas);
         let available = status.available_replicas.unwrap_or(0);
         let is_rolling_out = status.observed_generation.is_some_and(|observed| {

@@ -14,7 +14,8 @@ const TOP: usize = 44;
 
 pub fn of(report: &Report) -> Result<String, fmt::Error> {
     let rows = Vec::from_iter(report.rows.iter().filter_map(|row| match row.measure.target {
-        Target::Ratio(target) => Some((row, target * row.median(Column::Kube)?)),
+        Target::Ratio(_) if row.median(Column::Baseline).is_some() => None,
+        Target::Ratio(target) | Target::OfTuned(target) => Some((row, target * row.median(row.rival())?)),
         Target::None | Target::AtLeast(_) | Target::Value(_) => None,
     }));
     let (mut svg, height) = (String::new(), TOP + rows.len() * ROW);

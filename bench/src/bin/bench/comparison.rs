@@ -3,12 +3,18 @@
 
 use std::{
     cell::Cell,
+    future::ready,
     path::{Path, PathBuf},
+    pin::pin,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use kube::{Resource, ResourceExt, api::Patch};
+use futures::{AsyncBufReadExt, TryStreamExt};
+use kube::{
+    Resource, ResourceExt,
+    api::{Patch, WatchParams},
+};
 use operator_bench::{
     kinds::Route,
     work::{self, FIRST, Orders, PASSED, STANDING_BY, Work},
@@ -30,14 +36,25 @@ const fn measure_of(name: &'static str, unit: &'static str, target: Target) -> M
 }
 
 const ROUTES_RSS: Measure = measure_of("Routes: RSS after sync and a first pass", "MiB", Target::Ratio(0.25));
-const ROUTES_CPU: Measure = measure_of("Routes: CPU for sync and a first pass", "s", Target::Ratio(0.4));
+const ROUTES_CPU: Measure = measure_of("Routes: CPU for sync and a first pass", "s", Target::Ratio(0.3));
 const ROUTES_START: Measure =
-    measure_of("Routes: from start to the first reconcile", "s", Target::Ratio(0.7));
-const SERVER_ALONE: Measure = measure_of("Routes: the API server alone, to send one list", "s", Target::None);
+    measure_of("Routes: from start to the first reconcile", "s", Target::Ratio(1.05));
+const ONE_LIST: Measure =
+    measure_of("Routes: the API server alone, to send one unpaged list", "s", Target::None);
 const PODS_RSS: Measure = measure_of("Pods: RSS", "MiB", Target::Ratio(0.2));
 const PODS_CPU: Measure = measure_of("Pods: CPU to sync", "s", Target::Ratio(0.4));
-const BUSY_RSS: Measure = measure_of("Pods, each read four times: RSS", "MiB", Target::None);
-const BUSY_CPU: Measure = measure_of("Pods, each read four times: CPU", "s", Target::None);
+const READ_PODS: [(usize, Measure, Measure); 2] = [
+    (
+        4,
+        measure_of("Pods, each read 4 times: RSS", "MiB", Target::OfTuned(0.7)),
+        measure_of("Pods, each read 4 times: CPU", "s", Target::OfTuned(1.0)),
+    ),
+    (
+        100,
+        measure_of("Pods, each read 100 times: RSS", "MiB", Target::OfTuned(0.7)),
+        measure_of("Pods, each read 100 times: CPU", "s", Target::OfTuned(1.0)),
+    ),
+];
 const SLIM_RSS: Measure = measure_of("Pods as a slim struct: RSS", "MiB", Target::None);
 const SLIM_OF_FULL: Measure =
     measure_of("Slim Pods, with kube-rs on whole ones: RSS", "MiB", Target::Ratio(0.08));
@@ -47,7 +64,7 @@ const IDLE_LATENCY: Measure =
 const BUSY_LATENCY: Measure =
     measure_of("From an event to its reconcile, p99, in a first pass", "ms", Target::Ratio(0.05));
 const GROUP_CPU: Measure = measure_of("CPU for one changed Route in groups of 100", "µs", Target::Ratio(0.3));
-const GROUP_RSS: Measure = measure_of("RSS once each group has changed", "MiB", Target::None);
+const GROUP_RSS: Measure = measure_of("RSS once each group has changed", "MiB", Target::OfTuned(0.7));
 const RELIST_PEAK: Measure =
     measure_of("Peak RSS in a relist, of the steady RSS", "times", Target::Value(1.15));
 const REWRITES: Measure =
@@ -90,7 +107,9 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
     for round in 0..usize::from(settings.rounds) {
         eprintln!("round {} of {}", round + 1, settings.rounds);
         if settings.wants(Part::Routes) {
-            report.add(SERVER_ALONE, Column::Framework, bench.bare_list().await?);
+            let one_list = bench.bare_list().await?;
+            report.add(ROUTES_START, Column::Baseline, bench.bare_stream().await?.unwrap_or(one_list));
+            report.add(ONE_LIST, Column::Baseline, one_list);
         }
         let mut columns = Column::RIVALS;
         columns.rotate_left(round % 3);
@@ -162,7 +181,7 @@ impl Bench {
                 self.routes
             }
             Work::Groups => self.routes.div_ceil(data::IN_A_GROUP),
-            Work::Pods | Work::SlimPods | Work::BusyPods => self.pods,
+            Work::Pods { .. } | Work::SlimPods => self.pods,
         };
         Orders { work, keys, serial: self.serial.get(), namespace: None, elects: false, is_variant: false }
     }
@@ -198,13 +217,24 @@ impl Bench {
         Ok((changes, (subject.cpu()? - before).as_secs_f64() * 1e6 / count as f64))
     }
 
-    /// Times one unpaged list of all Routes, without parsing the reply. This is a lower bound for any program's
-    /// start-up.
+    /// Times one unpaged list of all Routes, without parsing the reply.
     async fn bare_list(&self) -> Result<f64> {
         let (request, began) =
             (kube::core::Request::new(Route::url_path(&(), None)).list(&Default::default())?, work::now());
         self.cluster.client().request_text(request).await?;
         Ok((work::now() - began).as_secs_f64())
+    }
+
+    /// Times a streamed list of all Routes, and only looks for its last line. `None` if the server cannot stream lists.
+    async fn bare_stream(&self) -> Result<Option<f64>> {
+        let streamed = WatchParams::streaming_lists();
+        let request = kube::core::Request::new(Route::url_path(&(), None)).watch(&streamed, "")?;
+        let began = work::now();
+        let Ok(events) = self.cluster.client().request_stream(request).await else { return Ok(None) };
+        let mut lines =
+            pin!(events.lines().try_skip_while(|line| ready(Ok(line.starts_with(r#"{"type":"ADDED""#)))));
+        let is_complete = lines.try_next().await?.is_some_and(|line| line.contains("initial-events-end"));
+        Ok(is_complete.then(|| (work::now() - began).as_secs_f64()))
     }
 
     async fn first_pass(&self, column: Column) -> Figures {
@@ -235,18 +265,20 @@ impl Bench {
     }
 
     async fn pods(&self, column: Column) -> Figures {
-        let full = self.settled(column, &self.orders(Work::Pods), self.cluster.kubeconfig()).await?;
-        let slim = self.settled(column, &self.orders(Work::SlimPods), self.cluster.kubeconfig()).await?;
-        let busy = self.settled(column, &self.orders(Work::BusyPods), self.cluster.kubeconfig()).await?;
+        let settled = async |work| self.settled(column, &self.orders(work), self.cluster.kubeconfig()).await;
+        let (full, slim) = (settled(Work::Pods { reads: 0 }).await?, settled(Work::SlimPods).await?);
         let against_full = if column == Column::Framework { &slim } else { &full };
-        Ok(vec![
+        let mut figures = vec![
             (PODS_RSS, full.rss()?),
             (PODS_CPU, full.cpu()?.as_secs_f64()),
-            (BUSY_RSS, busy.rss()?),
-            (BUSY_CPU, busy.cpu()?.as_secs_f64()),
             (SLIM_RSS, slim.rss()?),
             (SLIM_OF_FULL, against_full.rss()?),
-        ])
+        ];
+        for (reads, rss, cpu) in READ_PODS {
+            let subject = settled(Work::Pods { reads }).await?;
+            figures.extend([(rss, subject.rss()?), (cpu, subject.cpu()?.as_secs_f64())]);
+        }
+        Ok(figures)
     }
 
     /// Measures latency during a slow first pass. The latency counts from when the write was sent, and not from the

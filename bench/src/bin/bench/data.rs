@@ -32,6 +32,12 @@ pub fn route(number: usize) -> Route {
     route
 }
 
+/// Returns the spec of one of the router example's Routes. Its RouterConfig is `edge-` and the number of its group.
+pub fn spec_for_router(number: usize, in_a_group: usize) -> Value {
+    let (router, host) = (format!("edge-{}", number / in_a_group), format!("h{number}.example.com"));
+    json!({"routerConfigName": router, "host": host, "path": "/", "backend": "127.0.0.1:9000"})
+}
+
 /// Returns `count` hexadecimal digits that look random, and are determined by `seed`.
 pub fn digits(seed: impl std::hash::Hash, count: usize) -> String {
     use std::hash::BuildHasher;

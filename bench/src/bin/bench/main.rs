@@ -1,7 +1,7 @@
 //! The benchmark.
 //!
 //! [`stage`] starts a control plane and fills it with [`data`]. Each measured program, or [`subject`], runs against it
-//! as a separate process. [`comparison`], [`scaling`], [`shards`], [`members`], [`children`],
+//! as a separate process. [`comparison`], [`operators`], [`scaling`], [`shards`], [`members`], [`children`],
 //! [`reactions`], [`status_page`], [`upgrades`], [`simulation`] and
 //! [`builds`] add their figures to one [`report`], which is also drawn as a [`chart`].
 
@@ -10,7 +10,9 @@ mod chart;
 mod children;
 mod comparison;
 mod data;
+mod example;
 mod members;
+mod operators;
 mod reactions;
 mod report;
 mod scaling;
@@ -71,6 +73,12 @@ enum Part {
     Handover,
     /// Latency beside a namespace that keeps every worker busy
     Fairness,
+    /// `router` gives 3,000 Routes their first statuses
+    FirstStatuses,
+    /// `webapp` starts over 5,000 WebApps that have their children
+    WebApps,
+    /// `router` renders 20,000 Routes, beside its first release
+    Rendering,
     /// From 5,000 to 50,000 objects
     Scaling,
     /// Four replicas with shards, and a namespace selector
@@ -108,6 +116,9 @@ async fn main() -> Result<()> {
     let (settings, mut report) = (Settings::parse(), Report::default());
     if !settings.prebuilt {
         builds::build_the_subjects()?;
+        if settings.wants(Part::Rendering) {
+            builds::build_the_released_router()?;
+        }
     }
     // Raise the limit on open files. With its defaults, kube-rs runs all writes concurrently, each on its own
     // connection.
@@ -121,6 +132,15 @@ async fn main() -> Result<()> {
         comparison::measure(&settings, &mut report).await?;
         if settings.wants(Part::Fairness) {
             comparison::measure_fairness(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::FirstStatuses) {
+            operators::measure_first_statuses(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::WebApps) {
+            operators::measure_restart(&settings, &mut report).await?;
+        }
+        if settings.wants(Part::Rendering) {
+            operators::measure_rendering(&settings, &mut report).await?;
         }
         if settings.wants(Part::Scaling) {
             scaling::measure(&settings, &mut report).await?;

@@ -12,7 +12,7 @@ pub enum Column {
     /// The framework or an example, with few objects. `Large` is the same program with ten times as many.
     Small,
     Large,
-    /// The framework, in the setup that the measure is compared against.
+    /// What the measure is compared against, if that is not kube-rs. It is usually the framework in another setup.
     Baseline,
 }
 
@@ -40,6 +40,8 @@ pub enum Target {
     Ratio(f64),
     /// A lower limit on that ratio.
     AtLeast(f64),
+    /// A limit on the ratio of the framework's figure to that of tuned kube-rs.
+    OfTuned(f64),
     Value(f64),
 }
 
@@ -87,6 +89,7 @@ impl Report {
             let target = match target {
                 Target::None => Value::Null,
                 Target::Ratio(ratio) => json!({"ratio": ratio}),
+                Target::OfTuned(ratio) => json!({"ratioToTuned": ratio}),
                 Target::AtLeast(ratio) => json!({"leastRatio": ratio}),
                 Target::Value(value) => json!({"value": value}),
             };
@@ -104,15 +107,20 @@ impl Row {
     pub fn ratio(&self) -> Option<f64> {
         let of =
             |ours, theirs| Some(self.median(ours)? / self.median(theirs).filter(|theirs| *theirs > 0.0)?);
-        of(Column::Framework, Column::Kube)
+        of(Column::Framework, Column::Baseline)
+            .or(of(Column::Framework, self.rival()))
             .or(of(Column::Large, Column::Small))
-            .or(of(Column::Framework, Column::Baseline))
+    }
+
+    /// The kube-rs that the ratio is to.
+    pub fn rival(&self) -> Column {
+        if matches!(self.measure.target, Target::OfTuned(_)) { Column::Tuned } else { Column::Kube }
     }
 
     fn is_met(&self) -> Option<bool> {
         match self.measure.target {
             Target::None => None,
-            Target::Ratio(most) => Some(self.ratio()? <= most),
+            Target::Ratio(most) | Target::OfTuned(most) => Some(self.ratio()? <= most),
             Target::AtLeast(least) => Some(self.ratio()? >= least),
             Target::Value(most) => Some(self.median(Column::Framework)? <= most),
         }
@@ -151,6 +159,7 @@ impl fmt::Display for Report {
                 let target = match target {
                     Target::None => String::new(),
                     Target::Ratio(ratio) => ratio.to_string(),
+                    Target::OfTuned(ratio) => format!("{ratio} of tuned"),
                     Target::AtLeast(ratio) => format!("{ratio} or more"),
                     Target::Value(value) => format!("{value} {unit}"),
                 };

@@ -6,19 +6,16 @@
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
-};
 use operator_bench::work::{self, Orders, Work};
-use operator_testing::{Binary, Cluster};
+use operator_testing::Cluster;
 use serde_json::{Value, json};
 
 use crate::{
     Settings, data,
+    example::Example,
     report::{Column, Measure, Report, Target},
     stage,
-    subject::{Subject, program, sum},
+    subject::{Subject, sum},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -128,7 +125,7 @@ async fn ipam(settings: &Settings, count: usize, is_full: bool) -> Result<(Subje
 
 async fn router(settings: &Settings, count: usize, in_a_group: usize) -> Result<(Subject, Cluster)> {
     let example = Example::start(settings, "router").await?;
-    let spec = |number: usize| json!({"routerConfigName": format!("edge-{}", number / in_a_group), "host": format!("h{number}.example.com"), "path": "/", "backend": "127.0.0.1:9000"});
+    let spec = |number| data::spec_for_router(number, in_a_group);
     let config =
         |group: usize| example.object("RouterConfig", &format!("edge-{group}"), json!({"listen": 8080}));
     let [_, accepted] = example.settled([config(0), example.object("Route", "first", spec(0))]).await?;
@@ -161,41 +158,4 @@ async fn done(subject: &Subject, runs: usize, writes: usize) -> Result<()> {
                 .all(|name| sum(metrics, &[name]) == 0)
     };
     subject.until("rest", || subject.page("/metrics").filter(is_done)).await.map(drop)
-}
-
-struct Example {
-    name: &'static str,
-    cluster: Cluster,
-}
-
-impl Example {
-    async fn start(settings: &Settings, name: &'static str) -> Result<Self> {
-        Ok(Self { name, cluster: stage::setup(settings).crds_of(Binary::new(program(name)?)).start().await? })
-    }
-
-    fn object(&self, kind: &str, name: &str, spec: Value) -> Value {
-        json!({"apiVersion": format!("{}.example.com/v1", self.name), "kind": kind, "metadata": {"name": name}, "spec": spec})
-    }
-
-    fn api(&self, kind: &str) -> Api<DynamicObject> {
-        let kind = GroupVersionKind::gvk(&format!("{}.example.com", self.name), "v1", kind);
-        Api::default_namespaced_with(self.cluster.client(), &ApiResource::from_gvk(&kind))
-    }
-
-    /// Runs the example, applies each of `objects` in turn, and stops the example. Returns each object as it was once
-    /// the example had reconciled it.
-    async fn settled<const N: usize>(&self, mut objects: [Value; N]) -> Result<[Value; N]> {
-        let replica = self.cluster.run(Binary::new(program(self.name)?)).await?;
-        for object in &mut objects {
-            self.cluster.apply(object).await?;
-            self.cluster.settle().await?;
-            *object = self.cluster.apply(object).await?;
-        }
-        replica.stop().await?;
-        Ok(objects)
-    }
-
-    fn spawn(&self) -> Result<Subject> {
-        Subject::example(&self.cluster, self.name, &[])
-    }
 }

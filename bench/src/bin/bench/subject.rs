@@ -47,6 +47,13 @@ impl Subject {
         )
     }
 
+    /// Starts the counterpart of an example on kube-rs.
+    pub fn example_on_kube(cluster: &Cluster, name: &str, orders: &Orders) -> Result<Self> {
+        let mut command = Command::new(program("examples-on-kube")?);
+        command.arg(name).env(work::ORDERS, serde_json::to_string(orders)?);
+        Self::start(cluster, command, None)
+    }
+
     pub fn example(cluster: &Cluster, name: &str, flags: &[&str]) -> Result<Self> {
         let mut command = Command::new(program(name)?);
         command.args(flags);
@@ -93,9 +100,14 @@ impl Subject {
 
     /// Waits until the process uses less than 1 ms of CPU in 200 ms.
     pub async fn rest(&self) -> Result<()> {
+        self.rest_for(Duration::from_millis(200)).await
+    }
+
+    /// As [`rest`](Self::rest), for a process that may pause for longer between two pieces of work.
+    pub async fn rest_for(&self, period: Duration) -> Result<()> {
         loop {
             let before = self.cpu()?;
-            sleep(Duration::from_millis(200)).await;
+            sleep(period).await;
             if self.cpu()?.saturating_sub(before) < Duration::from_millis(1) {
                 return Ok(());
             }

@@ -1,0 +1,210 @@
+//! The examples `router` and `webapp` on plain kube-rs. They use the examples' own code to work out what to store.
+//!
+//! `router` has kube's defaults, and sends one merge patch for each status that differs. `webapp` is tuned: it strips
+//! `managedFields`, watches only the children that have its label, runs 16 reconciles at once, and compares only the
+//! few fields that a WebApp can change. Neither has an election, metrics or probes, and neither guards its writes.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{
+        apps::v1::Deployment,
+        core::v1::{ConfigMap, Service},
+    },
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::{
+        Config, Controller, WatchStreamExt,
+        controller::Action,
+        reflector::{self, ObjectRef, Store},
+        watcher,
+    },
+};
+use operator_bench::work::{self, GIVEN};
+use operator_core::Conditions;
+use router::{
+    api::{Route, RouterConfig},
+    plan::Plan,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use webapp::api::WebApp;
+
+trait Object:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl Object for ConfigMap {}
+impl Object for Deployment {}
+impl Object for Route {}
+impl Object for RouterConfig {}
+impl Object for Service {}
+impl Object for WebApp {}
+
+fn watch<K: Object>(
+    client: &Client,
+    config: watcher::Config,
+) -> (Store<K>, impl Stream<Item = Result<K, watcher::Error>> + Send + use<K>) {
+    let api = match &GIVEN.namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    };
+    let strip = |object: &mut K| {
+        if GIVEN.is_variant {
+            object.meta_mut().managed_fields = None;
+        }
+    };
+    let (store, writer) = reflector::store();
+    (store, watcher(api, config).default_backoff().modify(strip).reflect(writer).touched_objects())
+}
+
+fn api_beside<K: Object>(client: &Client, object: &impl Object) -> Api<K> {
+    Api::namespaced(client.clone(), &object.namespace().unwrap_or_default())
+}
+
+async fn stored_beside<K: Object>(store: &Store<K>, object: &impl Object, name: &str) -> Option<Arc<K>> {
+    store.wait_until_ready().await.ok()?;
+    store.get(&ObjectRef::new(name).within(object.meta().namespace.as_deref()?))
+}
+
+async fn apply<K: Object>(client: &Client, owner: &impl Object, mut child: K) -> kube::Result<K> {
+    child.owner_references_mut().extend(owner.controller_owner_ref(&()));
+    let ours = PatchParams::apply("on-kube").force();
+    api_beside(client, owner).patch(&child.name_any(), &ours, &Patch::Apply(child)).await
+}
+
+/// Patches the object's conditions, unless those that are `stored` already say the same.
+async fn set_conditions<K: Object>(
+    client: &Client,
+    object: &K,
+    stored: Option<&Conditions>,
+    wanted: Conditions,
+) -> kube::Result<()> {
+    let mut wanted = Vec::<Condition>::from(wanted);
+    for condition in &mut wanted {
+        let earlier = stored.and_then(|stored| stored.get(&condition.type_));
+        let earlier = earlier.filter(|earlier| earlier.status == condition.status);
+        condition.observed_generation = object.meta().generation;
+        condition.last_transition_time =
+            earlier.map_or_else(|| Time(Timestamp::now()), |earlier| earlier.last_transition_time.clone());
+    }
+    if stored.is_none_or(|stored| stored.iter().ne(&wanted)) {
+        let patch = Patch::Merge(json!({"status": {"conditions": wanted}}));
+        api_beside::<K>(client, object).patch_status(&object.name_any(), &Default::default(), &patch).await?;
+    }
+    Ok(())
+}
+
+async fn render(
+    router: Arc<RouterConfig>,
+    context: Arc<(Client, Store<Route>, Store<ConfigMap>)>,
+) -> kube::Result<Action> {
+    let (client, routes, configs) = &*context;
+    let _ = routes.wait_until_ready().await;
+    let routes = routes.state_filter(|route| {
+        Some(&route.spec.router_config_name) == router.metadata.name.as_ref()
+            && route.metadata.namespace == router.metadata.namespace
+    });
+    let plan = Plan::new(Some(&router), routes.iter().map(|route| &**route));
+    if let Some(config) = plan.config_map() {
+        let stored = stored_beside(configs, &*router, &config.name_any()).await;
+        if stored.is_none_or(|stored| stored.data != config.data) {
+            apply(client, &*router, config).await?;
+        }
+    }
+    let stored = router.status.as_ref().map(|status| &status.conditions);
+    set_conditions(client, &*router, stored, plan.status_of_router().conditions).await?;
+    for route in &routes {
+        let stored = route.status.as_ref().map(|status| &status.conditions);
+        set_conditions(client, &**route, stored, plan.status_of(route).conditions).await?;
+    }
+    work::count_run();
+    Ok(Action::await_change())
+}
+
+fn has_same_settings(stored: &Deployment, wanted: &Deployment) -> bool {
+    let [stored, wanted] = [stored, wanted].map(|deployment| {
+        let spec = deployment.spec.as_ref()?;
+        let container = spec.template.spec.as_ref()?.containers.first()?;
+        let port = container.ports.iter().flatten().next().map(|port| port.container_port);
+        Some((spec.replicas, &container.image, port))
+    });
+    stored == wanted
+}
+
+fn port_of(service: &Service) -> Option<i32> {
+    Some(service.spec.as_ref()?.ports.as_ref()?.first()?.port)
+}
+
+async fn deploy(
+    app: Arc<WebApp>,
+    context: Arc<(Client, Store<Deployment>, Store<Service>)>,
+) -> kube::Result<Action> {
+    let ((client, deployments, services), name, wanted) = (&*context, app.name_any(), app.deployment());
+    let deployment = match stored_beside(deployments, &*app, &name).await {
+        Some(stored) if has_same_settings(&stored, &wanted) => stored,
+        _ => Arc::new(apply(client, &*app, wanted).await?),
+    };
+    match (stored_beside(services, &*app, &name).await, app.service()) {
+        (Some(stored), Some(wanted)) if port_of(&stored) == port_of(&wanted) => {}
+        (_, Some(wanted)) => drop(apply(client, &*app, wanted).await?),
+        (Some(_), None) => {
+            drop(api_beside::<Service>(client, &*app).delete(&name, &Default::default()).await?)
+        }
+        (None, None) => {}
+    }
+    let stored = app.status.as_ref().map(|status| &status.conditions);
+    set_conditions(client, &*app, stored, app.status_from(&deployment).conditions).await?;
+    work::count_run();
+    Ok(Action::await_change())
+}
+
+fn retry<K, Context>(_: Arc<K>, _: &kube::Error, _: Arc<Context>) -> Action {
+    Action::requeue(Duration::from_secs(1))
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let (client, all) = (Client::try_default().await?, watcher::Config::default);
+    if std::env::args().any(|argument| argument == "router") {
+        let (routers, router_changes) = watch::<RouterConfig>(&client, all());
+        let (routes, route_changes) = watch::<Route>(&client, all());
+        let (configs, config_changes) = watch::<ConfigMap>(&client, all());
+        let router_of = |route: Route| {
+            Some(ObjectRef::new(&route.spec.router_config_name).within(route.metadata.namespace.as_deref()?))
+        };
+        Controller::for_stream(router_changes, routers)
+            .watches_stream(route_changes, router_of)
+            .owns_stream(config_changes)
+            .run(render, retry, Arc::new((client, routes, configs)))
+            .for_each(async |_| {})
+            .await;
+    } else {
+        let ours = || all().labels("webapp.example.com/name");
+        let (apps, app_changes) = watch::<WebApp>(&client, all());
+        let (deployments, deployment_changes) = watch::<Deployment>(&client, ours());
+        let (services, service_changes) = watch::<Service>(&client, ours());
+        Controller::for_stream(app_changes, apps)
+            .with_config(Config::default().concurrency(work::TUNED_CONCURRENCY))
+            .owns_stream(deployment_changes)
+            .owns_stream(service_changes)
+            .run(deploy, retry, Arc::new((client, deployments, services)))
+            .for_each(async |_| {})
+            .await;
+    }
+    Ok(())
+}
