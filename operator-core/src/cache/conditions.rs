@@ -81,7 +81,7 @@ impl Record {
         let mut of_hooks = self.managed(true).filter(|entry| !is_runtimes(&entry.manager)).peekable();
         of_hooks.peek()?;
         FALSE.find(self.json().as_bytes())?;
-        let owned = of_hooks.map(|entry| FieldSet::parse(&entry.fields)).reduce(|mut all, more| {
+        let owned = of_hooks.map(|entry| self.fields_of(entry)).reduce(|mut all, more| {
             all.add(&more);
             all
         })?;
@@ -89,7 +89,7 @@ impl Record {
         bad.sort_by_key(|found| is_about_readiness(&found.r#type));
         bad.into_iter().filter(|found| found.is_bad && found.status == "False").find(|found| {
             let item = format!(r#"{{\"type\":\"{}\"}}"#, found.r#type);
-            !self.managed(true).any(|entry| is_runtimes(&entry.manager) && entry.fields.contains(&item))
+            !self.managed(true).any(|entry| is_runtimes(&entry.manager) && entry.mentions(&item))
         })
     }
 }

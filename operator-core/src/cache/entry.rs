@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::{conditions::RefusalKeys, parts::PartDigests, record::Record};
-use crate::types::{ClusterError, ErrorKind, Kind, KindInfo, ObjectKey, marks};
+use crate::types::{ClusterError, ErrorKind, HashSet, Kind, KindInfo, ObjectKey, marks};
 
 pub(crate) type AnyObject = Arc<dyn Any + Send + Sync>;
 
@@ -39,6 +39,12 @@ impl GroupingId {
 /// first pass together read an object fewer times.
 const READS_TO_KEEP: u8 = 4;
 
+/// How many distinct lists of groups a [`Codec`] remembers, so that the members of a group share one list.
+const MAX_SHARED_GROUPS: usize = 1024;
+
+/// The groups that one object belongs to.
+type Memberships = Arc<[(GroupingId, ObjectKey)]>;
+
 #[derive(Clone)]
 pub(crate) struct Entry {
     /// The newest version.
@@ -54,7 +60,7 @@ pub(crate) struct Entry {
 pub(crate) struct Decoded {
     record: Arc<Record>,
     codec: Arc<Codec>,
-    groups: Box<[(GroupingId, ObjectKey)]>,
+    groups: Memberships,
     /// The number of reads since the last eviction, and the decoded object if it is being kept.
     reads: Mutex<(u8, Option<AnyObject>)>,
 }
@@ -75,9 +81,25 @@ struct Codec {
     decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>,
     /// The most recently decoded version. It is kept for one read, because a hook is probably about to read it.
     newest: Mutex<Option<(Arc<Record>, AnyObject)>>,
+    memberships: Mutex<HashSet<Memberships>>,
 }
 
 impl Codec {
+    fn shared(&self, groups: Vec<(GroupingId, ObjectKey)>) -> Memberships {
+        if groups.is_empty() {
+            return Memberships::default();
+        }
+        let mut known = self.memberships.lock();
+        known.get(&*groups).cloned().unwrap_or_else(|| {
+            if known.len() >= MAX_SHARED_GROUPS {
+                known.clear();
+            }
+            let groups = Memberships::from(groups);
+            known.insert(groups.clone());
+            groups
+        })
+    }
+
     fn object_of(&self, record: &Arc<Record>) -> Result<AnyObject, DecodeError> {
         let newest = self.newest.lock().take_if(|(newest, _)| Arc::ptr_eq(newest, record));
         newest.map_or_else(|| (self.decode)(record, &self.kind), |(_, object)| Ok(object))
@@ -99,10 +121,9 @@ impl Entry {
         self.read(1).ok()
     }
 
-    /// Like [`require`](Self::require), for a member of a group. The read counts double, because all members are read
-    /// again whenever any member changes.
-    pub(crate) fn member<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
-        self.read(READS_TO_KEEP / 2)
+    /// Like [`require`](Self::require), and the object stays decoded as if it had been read often.
+    pub(crate) fn require_and_keep<K: Any + Send + Sync>(&self) -> Result<Arc<K>, ClusterError> {
+        self.read(READS_TO_KEEP)
     }
 
     /// Like [`object`](Self::object), but returns the decoding error if no version has decoded.
@@ -146,7 +167,7 @@ impl Entry {
     }
 
     pub(crate) fn groups(&self) -> impl Iterator<Item = &(GroupingId, ObjectKey)> {
-        self.decoded.iter().flat_map(|decoded| &decoded.groups)
+        self.decoded.iter().flat_map(|decoded| &*decoded.groups)
     }
 }
 
@@ -195,7 +216,7 @@ impl Decoder {
 
     fn new(kind: Arc<KindInfo>, decode: fn(&Record, &KindInfo) -> Result<AnyObject, DecodeError>) -> Self {
         Self {
-            codec: Arc::new(Codec { kind, decode, newest: Mutex::default() }),
+            codec: Arc::new(Codec { kind, decode, newest: Mutex::default(), memberships: Mutex::default() }),
             groupings: Vec::new(),
             compares_parts: false,
             refusals: None,
@@ -229,7 +250,8 @@ impl Decoder {
             grouping(&object).into_iter().map(move |group| (GroupingId(position), group))
         });
         let refusal = self.refusals.as_ref().and_then(|keys| keys.of(record));
-        let groups = groups.chain(refusal.map(|key| (GroupingId::BY_REFUSAL, key))).collect();
+        let groups =
+            self.codec.shared(groups.chain(refusal.map(|key| (GroupingId::BY_REFUSAL, key))).collect());
         let _dropped_after_the_lock = self.codec.newest.lock().replace((record.clone(), object));
         Ok(Decoded { record: record.clone(), codec: self.codec.clone(), groups, reads: Mutex::default() })
     }

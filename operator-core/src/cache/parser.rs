@@ -13,7 +13,7 @@ use super::{
     record::{ManagedFields, Record},
     text::Packer,
 };
-use crate::types::{ObjectKey, managers};
+use crate::types::{ObjectKey, managers, marks};
 
 /// How many distinct sets of our `managedFields` entries a parser remembers. The objects of a kind have few distinct
 /// sets, so records share them.
@@ -49,6 +49,8 @@ struct Metadata<'a> {
     #[serde(borrow)]
     finalizers: Option<&'a RawValue>,
     #[serde(borrow)]
+    annotations: Option<&'a RawValue>,
+    #[serde(borrow)]
     labels: Option<&'a RawValue>,
     #[serde(borrow)]
     managed_fields: Option<&'a RawValue>,
@@ -71,6 +73,29 @@ struct ManagedFieldsEntry<'a> {
     api_version: Cow<'a, str>,
     #[serde(borrow)]
     fields_v1: Option<&'a RawValue>,
+}
+
+impl<'a> ManagedFieldsEntry<'a> {
+    /// Splits `fieldsV1` into the text before the UID of the first owner reference, that UID, and the rest.
+    fn around_owner_uid(&self) -> [&'a str; 3] {
+        const BEFORE_THE_UID: &str = r#""f:ownerReferences":{"k:{\"uid\":\""#;
+        let fields = self.fields_v1.map_or("", RawValue::get);
+        let split = || {
+            let start = self.subresource.is_empty().then(|| fields.find(BEFORE_THE_UID))??;
+            let (before, rest) = fields.split_at(start + BEFORE_THE_UID.len());
+            let (uid, after) = rest.split_at(rest.find('\\')?);
+            Some([before, uid, after])
+        };
+        split().unwrap_or([fields, "", ""])
+    }
+
+    /// `fieldsV1` in two parts, between which `owner_uid` belongs. The second is absent if the entry lacks that UID.
+    fn without(&self, owner_uid: Option<&str>) -> (&'a str, Option<&'a str>) {
+        match owner_uid.map(|_| self.around_owner_uid()) {
+            Some([before, uid, after]) if Some(uid) == owner_uid => (before, Some(after)),
+            _ => (self.fields_v1.map_or("", RawValue::get), None),
+        }
+    }
 }
 
 impl Parser {
@@ -98,6 +123,8 @@ impl Parser {
         };
         let ours = managed.filter(|managed| managed.contains(&self.ours));
         let entries: Option<Vec<ManagedFieldsEntry>> = ours.map(serde_json::from_str).transpose()?;
+        let of_ours = entries.iter().flatten().filter(|entry| self.is_ours(entry));
+        let owner_uid = of_ours.map(|entry| entry.around_owner_uid()[1]).find(|uid| !uid.is_empty());
         Ok(Record {
             key: ObjectKey::new(metadata.namespace.as_ref().map(|namespace| &*namespace.0), &metadata.name.0),
             uid: metadata.uid.unwrap_or_default().0.into(),
@@ -105,13 +132,16 @@ impl Parser {
             deleting: metadata.deletion_timestamp.is_some(),
             orphans_children: metadata.deletion_timestamp.is_some()
                 && metadata.finalizers.is_some_and(|names| names.get().contains("\"orphan\"")),
+            may_have_finalizers: metadata.finalizers.is_some(),
+            may_have_marks: metadata.annotations.is_some_and(|all| all.get().contains(marks::PREFIX)),
             labels: metadata.labels.map_or("", RawValue::get).into(),
             text: self.packer.pack(text),
             may_have_predecessor: entries.iter().flatten().any(|entry| self.may_be_predecessor(entry)),
             has_placeholder_status: entries
                 .as_deref()
                 .is_some_and(|entries| self.has_placeholder_status(entries)),
-            managed: entries.map(|entries| self.ours_among(entries)),
+            managed: entries.map(|entries| self.ours_among(entries, owner_uid)),
+            owner_uid: owner_uid.unwrap_or_default().into(),
         })
     }
 
@@ -148,7 +178,11 @@ impl Parser {
         of_status().all(is_runtimes) && of_status().any(has_placeholders)
     }
 
-    fn ours_among(&self, mut entries: Vec<ManagedFieldsEntry>) -> Arc<[ManagedFields]> {
+    fn ours_among(
+        &self,
+        mut entries: Vec<ManagedFieldsEntry>,
+        owner_uid: Option<&str>,
+    ) -> Arc<[ManagedFields]> {
         entries.retain(|entry| {
             self.is_ours(entry) && matches!(&*entry.subresource, "" | "status") && entry.fields_v1.is_some()
         });
@@ -157,7 +191,11 @@ impl Parser {
                 && known.is_apply == (entry.operation == "Apply")
                 && known.to_status == (entry.subresource == "status")
                 && *known.api_version == *entry.api_version
-                && Some(&*known.fields) == entry.fields_v1.map(RawValue::get)
+                && entry.without(owner_uid)
+                    == match known.owner_uid_at.and_then(|at| known.fields.split_at_checked(at)) {
+                        Some((before, after)) => (before, Some(after)),
+                        None => (&*known.fields, None),
+                    }
         };
         let mut field_sets = self.field_sets.lock();
         if let Some(known) = field_sets
@@ -166,12 +204,17 @@ impl Parser {
         {
             return known.clone();
         }
-        let field_set = Arc::from_iter(entries.into_iter().map(|entry| ManagedFields {
-            is_apply: entry.operation == "Apply",
-            manager: entry.manager.into(),
-            to_status: entry.subresource == "status",
-            api_version: entry.api_version.into(),
-            fields: entry.fields_v1.map_or("", RawValue::get).into(),
+        let field_set = Arc::from_iter(entries.into_iter().map(|entry| {
+            let (before, after) = entry.without(owner_uid);
+            ManagedFields {
+                is_apply: entry.operation == "Apply",
+                manager: entry.manager.into(),
+                to_status: entry.subresource == "status",
+                api_version: entry.api_version.into(),
+                fields: [before, after.unwrap_or_default()].concat().into(),
+                owner_uid_at: after.map(|_| before.len()),
+                parsed: Default::default(),
+            }
         }));
         field_sets.push_front(Arc::clone(&field_set));
         field_sets.truncate(MAX_FIELD_SETS);
@@ -200,6 +243,23 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_children_of_different_owners_share_their_managed_fields_and_each_gets_its_own_back() {
+        let fields =
+            |uid: &str| json!({"f:metadata": {"f:ownerReferences": {format!(r#"k:{{"uid":"{uid}"}}"#): {}}}});
+        let parser = Parser::new("shop");
+        let child = |uids: [&str; 2]| {
+            let entries = uids.map(|uid| json!({"manager": "shop/orders", "fieldsV1": fields(uid)}));
+            let record = parser
+                .parse(&json!({"metadata": {"name": "a", "managedFields": entries}}).to_string())
+                .unwrap();
+            assert!(record.managed(false).map(|entry| json!(record.fields_of(entry))).eq(uids.map(fields)));
+            record.managed.unwrap()
+        };
+        assert!(Arc::ptr_eq(&child(["first", "other"]), &child(["2nd", "other"])));
+        assert!(!Arc::ptr_eq(&child(["first", "other"]), &child(["other", "other"])));
+    }
 
     #[test]
     fn only_the_operators_own_managed_fields_are_kept_wherever_they_stand() {

@@ -2,13 +2,26 @@
 //!
 //! Only the metadata is interpreted, so every object that the server can store has a record.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
-use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{
+    Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor,
+};
 use serde_json::value::RawValue;
 
 use super::{parser::BorrowedStr, text::Text};
-use crate::types::{ObjectKey, Version};
+use crate::{
+    diff::FieldSet,
+    types::{ObjectKey, Version, marks},
+};
+
+/// Once this many records share their `managedFields`, those stay parsed.
+const SHARERS_TO_KEEP_PARSED: usize = 32;
 
 pub(crate) struct Record {
     pub(crate) key: ObjectKey,
@@ -18,12 +31,18 @@ pub(crate) struct Record {
     pub(crate) deleting: bool,
     /// Whether the object is being deleted with `--cascade=orphan`, and the garbage collector has yet to finish that.
     pub(crate) orphans_children: bool,
+    /// Whether the object may have finalizers. If not, a search for them need not read the JSON.
+    pub(super) may_have_finalizers: bool,
+    /// The same for the annotations that start with [`marks::PREFIX`].
+    pub(super) may_have_marks: bool,
     /// The labels as JSON, or an empty string. A selector reads the labels of every object, so they are never
     /// compressed.
     pub(super) labels: Box<str>,
     /// The object without its `managedFields`.
     pub(super) text: Text,
     pub(super) managed: Option<Arc<[ManagedFields]>>,
+    /// The UID that is left out of those entries, or an empty string.
+    pub(super) owner_uid: Box<str>,
     /// Whether a manager whose fields we take over may still share some of ours. It is false if we own nothing.
     pub(crate) may_have_predecessor: bool,
     /// Whether only the runtime has written the status, to show a condition, and has filled required fields
@@ -38,8 +57,18 @@ pub(crate) struct ManagedFields {
     pub(crate) is_apply: bool,
     pub(super) to_status: bool,
     pub(crate) api_version: Box<str>,
-    /// The entry's `fieldsV1`.
-    pub(crate) fields: Box<str>,
+    /// The entry's `fieldsV1`. The UID of a child's owner is left out, so that the children of all owners can share it.
+    pub(super) fields: Box<str>,
+    /// Where in `fields` the record's `owner_uid` belongs.
+    pub(super) owner_uid_at: Option<usize>,
+    pub(super) parsed: OnceLock<FieldSet>,
+}
+
+impl ManagedFields {
+    /// Whether `text` occurs anywhere in the entry's `fieldsV1`.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.fields.contains(text)
+    }
 }
 
 impl Record {
@@ -66,7 +95,10 @@ impl Record {
     }
 
     pub(crate) fn finalizers(&self) -> Vec<String> {
-        self.field(&["metadata", "finalizers"]).unwrap_or_default()
+        self.may_have_finalizers
+            .then(|| self.field(&["metadata", "finalizers"]))
+            .flatten()
+            .unwrap_or_default()
     }
 
     /// Finds a label by splitting the JSON at quotation marks. This is safe because label keys and values cannot
@@ -84,7 +116,9 @@ impl Record {
             r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{}}}"#,
             text_at(&self.json(), &["metadata"]).unwrap_or("{}")
         );
-        Self { labels: self.labels.clone(), text: Text::Plain(json.into()), ..self.stub() }
+        let Self { may_have_finalizers, may_have_marks, .. } = *self;
+        let (labels, text) = (self.labels.clone(), Text::Plain(json.into()));
+        Self { may_have_finalizers, may_have_marks, labels, text, ..self.stub() }
     }
 
     /// Returns the record with only its identity and its version.
@@ -100,16 +134,32 @@ impl Record {
             version,
             deleting: false,
             orphans_children: false,
+            may_have_finalizers: false,
+            may_have_marks: false,
             labels: Box::default(),
             text: Text::Plain(Box::default()),
             managed: None,
+            owner_uid: Box::default(),
             may_have_predecessor: false,
             has_placeholder_status: false,
         }
     }
 
     pub(crate) fn annotation(&self, key: &str) -> Option<String> {
-        self.field(&["metadata", "annotations", key])
+        let may_have_it = self.may_have_marks || !key.starts_with(marks::PREFIX);
+        may_have_it.then(|| self.field(&["metadata", "annotations", key]))?
+    }
+
+    /// The fields of `entry`, which is one of this record's.
+    pub(crate) fn fields_of(&self, entry: &ManagedFields) -> FieldSet {
+        if let Some((before, after)) = entry.owner_uid_at.and_then(|at| entry.fields.split_at_checked(at)) {
+            return FieldSet::parse(&[before, &self.owner_uid, after].concat());
+        }
+        let parse = || FieldSet::parse(&entry.fields);
+        match self.managed.as_ref().is_some_and(|all| Arc::strong_count(all) >= SHARERS_TO_KEEP_PARSED) {
+            true => entry.parsed.get_or_init(parse).clone(),
+            false => parse(),
+        }
     }
 
     /// What `manager` owns by server-side apply.
@@ -142,33 +192,42 @@ impl Record {
 /// Returns the JSON text of the value at `path`. Other values are skipped without being built, so their nesting depth
 /// has no limit.
 pub(crate) fn text_at<'a>(json: &'a str, path: &[&str]) -> Option<&'a str> {
-    struct JsonMember<'n>(&'n str);
+    /// Looks for a path, and stores the text of its value.
+    struct PathSearch<'s, 'a>(&'s [&'s str], &'s mut Option<&'a str>);
 
-    impl<'a> Visitor<'a> for JsonMember<'_> {
-        type Value = Option<&'a RawValue>;
+    impl<'a> DeserializeSeed<'a> for PathSearch<'_, 'a> {
+        type Value = ();
+
+        fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
+            match self.0 {
+                [] => <&RawValue>::deserialize(deserializer).map(|value| *self.1 = Some(value.get())),
+                _ => deserializer.deserialize_map(self),
+            }
+        }
+    }
+
+    impl<'a> Visitor<'a> for PathSearch<'_, 'a> {
+        type Value = ();
 
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
             f.write_str("an object")
         }
 
-        fn visit_map<Members: MapAccess<'a>>(
-            self,
-            mut members: Members,
-        ) -> Result<Self::Value, Members::Error> {
-            let mut found = None;
+        fn visit_map<Members: MapAccess<'a>>(self, mut members: Members) -> Result<(), Members::Error> {
+            let Some((wanted, rest)) = self.0.split_first() else { return Ok(()) };
             while let Some(BorrowedStr(name)) = members.next_key()? {
-                if name == self.0 {
-                    found = Some(members.next_value()?);
-                } else {
-                    members.next_value::<IgnoredAny>()?;
+                if name == *wanted {
+                    return members.next_value_seed(PathSearch(rest, self.1));
                 }
+                members.next_value::<IgnoredAny>()?;
             }
-            Ok(found)
+            Ok(())
         }
     }
-    path.iter().try_fold(json, |json, name| {
-        Some(serde_json::Deserializer::from_str(json).deserialize_map(JsonMember(name)).ok()??.get())
-    })
+    let mut found = None;
+    // The search stops at the value, and the parser reports the unread rest as an error.
+    let _ = PathSearch(path, &mut found).deserialize(&mut serde_json::Deserializer::from_str(json));
+    found
 }
 
 /// What the server said about an object, in answer to a read or a write.
@@ -201,6 +260,17 @@ mod tests {
             ["a/b", "e", "x", ""].map(|key| record.label(key)),
             [Some("x"), Some(""), Some("a/b"), None]
         );
+    }
+
+    #[test]
+    fn finalizers_and_annotations_are_found_with_and_without_the_body() {
+        let metadata =
+            r#"{"name":"a","finalizers":["f"],"annotations":{"operator-core/paused":"true","x":"y"}}"#;
+        let whole = Parser::new("shop").parse(&format!(r#"{{"metadata":{metadata}}}"#)).unwrap();
+        for record in [whole.without_body(), whole] {
+            let annotations = ["operator-core/paused", "x"].map(|key| record.annotation(key).unwrap());
+            assert_eq!((record.finalizers(), annotations), (vec!["f".into()], ["true".into(), "y".into()]));
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use super::{
     held::HeldObject,
     record::Record,
 };
-use crate::types::{HashMap, ObjectKey, Version};
+use crate::types::{HashMap, ObjectKey, SmallMap, Version};
 
 /// The namespace that one watch covers. `None` means all namespaces.
 pub(crate) type NamespaceScope = Option<Arc<str>>;
@@ -64,7 +64,7 @@ impl ReplyAheadOfWatch {
 #[derive(Default)]
 pub(crate) struct Store {
     objects: BTreeMap<ObjectKey, HeldObject>,
-    groups: HashMap<GroupingId, BTreeMap<ObjectKey, BTreeMap<ObjectKey, Arc<Entry>>>>,
+    groups: HashMap<GroupingId, BTreeMap<ObjectKey, SmallMap<ObjectKey, Arc<Entry>>>>,
     undecodable: BTreeSet<ObjectKey>,
     ahead: BTreeMap<ObjectKey, ReplyAheadOfWatch>,
     /// The resource version that the watch has reached, for each namespace scope that has been listed.
@@ -128,16 +128,16 @@ impl Store {
         grouping: GroupingId,
         group: &ObjectKey,
     ) -> impl Iterator<Item = &Arc<Entry>> {
-        self.groups.get(&grouping).and_then(|groups| groups.get(group)).into_iter().flat_map(BTreeMap::values)
+        self.groups.get(&grouping).and_then(|groups| groups.get(group)).into_iter().flat_map(SmallMap::values)
     }
 
     /// The objects that any grouping has under `group`.
     pub(crate) fn in_any_group<'a>(&'a self, group: &'a ObjectKey) -> impl Iterator<Item = &'a Arc<Entry>> {
-        self.groups.values().filter_map(|groups| groups.get(group)).flat_map(BTreeMap::values)
+        self.groups.values().filter_map(|groups| groups.get(group)).flat_map(SmallMap::values)
     }
 
     pub(crate) fn count_members(&self, grouping: GroupingId, group: &ObjectKey) -> usize {
-        self.groups.get(&grouping).and_then(|groups| groups.get(group)).map_or(0, BTreeMap::len)
+        self.groups.get(&grouping).and_then(|groups| groups.get(group)).map_or(0, SmallMap::len)
     }
 
     /// The key of each object, stubs included.
@@ -198,6 +198,9 @@ impl Store {
             .filter(|key| !listed.contains_key(key) && !self.ahead.contains_key(key))
             .collect();
         let is_first = self.progress.insert(scope.clone(), version).is_none();
+        if is_first && self.objects.is_empty() {
+            return self.filled_with(listed);
+        }
         let mut changes: Vec<_> = vanished.iter().filter_map(|key| self.remove(key)).collect();
         for (key, held) in listed {
             match held {
@@ -206,6 +209,19 @@ impl Store {
                 stub => changes.extend(self.put(stub.entry(&key))),
             }
         }
+        changes
+    }
+
+    /// Takes `objects` as the contents of an empty store. A map that was built in one go has full nodes, and so takes
+    /// half the memory of one that has grown.
+    fn filled_with(&mut self, objects: BTreeMap<ObjectKey, HeldObject>) -> Vec<Change> {
+        let entries = || objects.values().filter_map(HeldObject::whole);
+        let mut changes = Vec::with_capacity(entries().count());
+        for entry in entries() {
+            self.index(entry);
+            changes.push(Change { key: entry.record.key.clone(), old: None, new: Some(entry.clone()) });
+        }
+        self.objects = objects;
         changes
     }
 

@@ -1,6 +1,6 @@
 //! Stores the JSON of one object in little memory.
 //!
-//! Long JSON is compressed, with an earlier object of the same kind as the dictionary. Neighbours in a list tend to be
+//! JSON is compressed, with an earlier object of the same kind as the dictionary. Neighbours in a list tend to be
 //! alike, as the Pods of one Deployment are, so little more than their differences is stored.
 
 use std::{
@@ -12,7 +12,7 @@ use lz4_flex::block;
 use parking_lot::Mutex;
 
 /// Shorter JSON is not compressed. The rest of the record then takes much of the memory, so compression saves little.
-const MIN_PACKED_LENGTH: usize = 1500;
+const MIN_PACKED_LENGTH: usize = 256;
 const MAX_DICTIONARY_LENGTH: usize = 16 << 10;
 /// A dictionary is used for at least this many objects before it is replaced, which bounds the memory that dictionaries
 /// take.

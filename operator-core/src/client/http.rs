@@ -221,6 +221,8 @@ fn http_request(
     query.extend((content_type == APPLY).then(|| ("force", "true".to_owned())));
     // Without strict validation, the server drops an unknown field with only a warning. An apply is always strict.
     let is_strict = method == Method::POST || matches!(content_type, MERGE_PATCH | JSON_PATCH);
+    // For an apply, validation would only parse the body a second time to look for duplicate keys, which it cannot have.
+    query.extend((content_type == APPLY).then(|| ("fieldValidation", "Ignore".to_owned())));
     query.extend(is_strict.then(|| ("fieldValidation", "Strict".to_owned())));
     query.extend(is_dry_run.then(|| ("dryRun", "All".to_owned())));
     let mut accept = JSON;

@@ -114,11 +114,8 @@ impl Differences {
 
     fn in_members(&mut self, desired: &Map<String, Value>, stored: Option<&Value>, owned: &FieldSet) {
         let stored = |name: &str| stored.and_then(|stored| stored.get(name));
-        let mut spelling = String::new();
         for (name, desired) in desired {
-            spelling.clear();
-            spelling.extend(["f:", name]);
-            let owned = owned.spelled(&spelling);
+            let owned = owned.field(name);
             self.under(|| PathElement::field(name), |found| found.in_value(desired, stored(name), owned));
         }
         for name in owned.field_names().filter(|name| !desired.contains_key(*name)) {

@@ -1,23 +1,44 @@
 //! The fields that one manager owns, as the `fieldsV1` of its entry in `managedFields` lists them.
 
-use std::collections::BTreeMap;
+use std::{fmt, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{MapAccess, Visitor},
+};
 use serde_json::{Map, Value};
 
-use super::path::{FieldPath, PathElement};
+use super::path::{FieldPath, PathElement, single_text_key};
 
 /// The member that stands for a map or an item itself, beside those that stand for its contents.
 const ITSELF: &str = ".";
 
 /// A tree of fields. A node with no children is owned whole: it is a scalar, or an atomic map or list.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(crate) struct FieldSet(BTreeMap<String, Self>);
+///
+/// Clones share their nodes, and an edit copies only the nodes on its way.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FieldSet(Option<Arc<FieldsV1Members>>);
+
+/// The members of one node, sorted by their names in `fieldsV1`. It is never empty.
+type FieldsV1Members = Vec<(Box<str>, FieldSet)>;
 
 impl FieldSet {
-    pub(crate) const EMPTY: &'static Self = &Self(BTreeMap::new());
+    pub(crate) const EMPTY: &'static Self = &Self(None);
+
+    fn of_members(mut members: FieldsV1Members) -> Self {
+        members.sort_by(|(first, _), (second, _)| first.cmp(second));
+        members.dedup_by(|(first, _), (second, _)| first == second);
+        Self((!members.is_empty()).then(|| Arc::new(members)))
+    }
+
+    fn members(&self) -> &[(Box<str>, Self)] {
+        self.0.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    fn position_of(&self, spelling: &str) -> Result<usize, usize> {
+        self.members().binary_search_by(|(name, _)| (**name).cmp(spelling))
+    }
 
     /// Text that does not parse gives the empty set.
     pub(crate) fn parse(fields_v1: &str) -> Self {
@@ -36,15 +57,13 @@ impl FieldSet {
 
     /// The child nodes, each with its name in `fieldsV1`.
     pub(crate) fn children(&self) -> impl Iterator<Item = (&str, &Self)> {
-        self.0
-            .iter()
-            .filter(|(spelling, _)| *spelling != ITSELF)
-            .map(|(spelling, child)| (&**spelling, child))
+        let members = self.members().iter().map(|(spelling, child)| (&**spelling, child));
+        members.filter(|(spelling, _)| *spelling != ITSELF)
     }
 
     /// The names of the children that are fields of a map, as opposed to items of a list.
     pub(crate) fn field_names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().filter_map(|spelling| spelling.strip_prefix("f:"))
+        self.members().iter().filter_map(|(spelling, _)| spelling.strip_prefix("f:"))
     }
 
     pub(crate) fn is_leaf(&self) -> bool {
@@ -53,19 +72,25 @@ impl FieldSet {
 
     /// Whether the manager owns this map or item itself, and not only something inside it.
     pub(crate) fn includes_itself(&self) -> bool {
-        self.0.is_empty() || self.0.contains_key(ITSELF)
+        self.0.is_none() || self.position_of(ITSELF).is_ok()
     }
 
     pub(crate) fn field(&self, name: &str) -> Option<&Self> {
-        self.child(&PathElement::field(name))
+        let compare = |spelling: &str| match spelling.strip_prefix("f:") {
+            Some(field) => field.cmp(name),
+            None => spelling.cmp("f:"),
+        };
+        let position = self.members().binary_search_by(|(spelling, _)| compare(spelling)).ok()?;
+        Some(&self.members()[position].1)
     }
 
     pub(crate) fn child(&self, element: &PathElement) -> Option<&Self> {
-        self.spelled(&element.spelling())
-    }
-
-    pub(super) fn spelled(&self, spelling: &str) -> Option<&Self> {
-        self.0.get(spelling)
+        let position = match element {
+            PathElement::Field(name) => return self.field(name),
+            PathElement::Item(spelling) => self.position_of(spelling),
+            PathElement::Index(_) => self.position_of(&element.spelling()),
+        };
+        Some(&self.members()[position.ok()?].1)
     }
 
     pub(crate) fn at(&self, path: &FieldPath) -> Option<&Self> {
@@ -78,7 +103,7 @@ impl FieldSet {
         for (depth, element) in path.0.iter().enumerate() {
             match node.child(element) {
                 Some(child) => node = child,
-                None => return depth > 0 && node.0.is_empty(),
+                None => return depth > 0 && node.0.is_none(),
             }
         }
         true
@@ -87,7 +112,11 @@ impl FieldSet {
     /// The names of the list's keys, if this node shows that the list is keyed. For a list of type `set`, there are no
     /// names.
     pub(crate) fn list_keys(&self) -> Option<Vec<String>> {
-        match self.children().next()?.0.split_at_checked(2)? {
+        let (spelling, _) = self.children().next()?;
+        if let Some((name, _)) = single_text_key(spelling) {
+            return Some(vec![name.into()]);
+        }
+        match spelling.split_at_checked(2)? {
             ("k:", key) => {
                 Some(serde_json::from_str::<Map<String, Value>>(key).ok()?.keys().cloned().collect())
             }
@@ -97,23 +126,34 @@ impl FieldSet {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        for (spelling, child) in &other.0 {
-            self.0.entry(spelling.clone()).or_default().add(child);
+        let (Some(members), Some(added)) = (&mut self.0, &other.0) else {
+            self.0 = self.0.take().or_else(|| other.0.clone());
+            return;
+        };
+        let members = Arc::make_mut(members);
+        for (spelling, child) in added.iter() {
+            match members.binary_search_by(|(name, _)| name.cmp(spelling)) {
+                Ok(position) => members[position].1.add(child),
+                Err(position) => members.insert(position, (spelling.clone(), child.clone())),
+            }
         }
     }
 
     /// Takes out the node at `path`, and each node on the way to it that then owns nothing.
     pub(crate) fn remove(&mut self, path: &[PathElement]) {
         let Some((first, rest)) = path.split_first() else { return };
-        let spelling = first.spelling();
-        let Some(child) = self.0.get_mut(&spelling).filter(|child| rest.is_empty() || !child.is_leaf())
-        else {
+        let (Ok(position), Some(members)) = (self.position_of(&first.spelling()), &mut self.0) else {
             return;
         };
-        child.remove(rest);
-        if rest.is_empty() || child.is_leaf() {
-            self.0.remove(&spelling);
+        if !rest.is_empty() && members[position].1.is_leaf() {
+            return;
         }
+        let members = Arc::make_mut(members);
+        members[position].1.remove(rest);
+        if rest.is_empty() || members[position].1.is_leaf() {
+            members.remove(position);
+        }
+        self.0.take_if(|members| members.is_empty());
     }
 
     /// The paths of its leaves and of its list items, each after `prefix`. It does not look inside an item.
@@ -130,6 +170,37 @@ impl FieldSet {
 
 impl FromIterator<(PathElement, Self)> for FieldSet {
     fn from_iter<Children: IntoIterator<Item = (PathElement, Self)>>(children: Children) -> Self {
-        Self(children.into_iter().map(|(element, child)| (element.spelling(), child)).collect())
+        Self::of_members(
+            children.into_iter().map(|(element, child)| (element.spelling().into(), child)).collect(),
+        )
+    }
+}
+
+impl Serialize for FieldSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.members().iter().map(|(spelling, child)| (spelling, child)))
+    }
+}
+
+impl<'de> Deserialize<'de> for FieldSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct FieldsV1Visitor;
+
+        impl<'de> Visitor<'de> for FieldsV1Visitor {
+            type Value = FieldSet;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a `fieldsV1` object")
+            }
+
+            fn visit_map<Members: MapAccess<'de>>(
+                self,
+                mut map: Members,
+            ) -> Result<FieldSet, Members::Error> {
+                let members = std::iter::from_fn(|| map.next_entry().transpose());
+                members.collect::<Result<_, _>>().map(FieldSet::of_members)
+            }
+        }
+        deserializer.deserialize_map(FieldsV1Visitor)
     }
 }

@@ -27,6 +27,13 @@ impl PathElement {
         if keys.is_empty() {
             return Self::Item(format!("v:{item}"));
         }
+        if let [name] = keys
+            && let Some(Value::String(text)) = item.get(name)
+            && is_plain(name)
+            && is_plain(text)
+        {
+            return Self::Item([r#"k:{""#, name, r#"":""#, text, r#""}"#].concat());
+        }
         // The server sorts the keys by name, and a feature of serde_json would keep them in the order given.
         let keys = BTreeSet::from_iter(keys);
         let key =
@@ -74,11 +81,27 @@ impl PathElement {
     }
 }
 
+/// Whether JSON spells `text` with no escape.
+fn is_plain(text: &str) -> bool {
+    text.bytes().all(|byte| byte >= b' ' && !matches!(byte, b'"' | b'\\'))
+}
+
+/// The name and the value of the key, for the usual item such as `k:{"name":"web"}`, which needs no JSON parser.
+pub(super) fn single_text_key(spelling: &str) -> Option<(&str, &str)> {
+    let (name, rest) = spelling.strip_prefix(r#"k:{""#)?.split_once('"')?;
+    let text = rest.strip_prefix(r#":""#)?.strip_suffix(r#""}"#)?;
+    (is_plain(name) && is_plain(text)).then_some((name, text))
+}
+
 /// Finds the item that a `k:` or `v:` member of `fieldsV1` names.
 ///
 /// An item may leave out a key that has a default, such as a port's protocol. It then matches any value of that
 /// key, unless another item matches in full.
 pub(super) fn state_of(spelling: &str, items: &[Value]) -> Option<usize> {
+    if let Some((name, text)) = single_text_key(spelling) {
+        let in_full = items.iter().position(|item| item.get(name).is_some_and(|found| found == text));
+        return in_full.or_else(|| items.iter().position(|item| item.get(name).is_none()));
+    }
     let wanted: Value = serde_json::from_str(spelling.get(2..)?).ok()?;
     let Some(key) = wanted.as_object().filter(|_| spelling.starts_with("k:")) else {
         return items.iter().position(|item| *item == wanted);

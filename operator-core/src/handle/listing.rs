@@ -34,12 +34,15 @@ use crate::{
 #[must_use = "choose `all`, `decoded` or `with_undecodable`"]
 pub struct Listing<K> {
     entries: Vec<Arc<Entry>>,
+    /// Whether the list is of a whole cache. All its objects are then decoded at the same time, so keeping them decoded
+    /// hardly raises the peak memory.
+    is_whole: bool,
     marker: PhantomData<fn() -> K>,
 }
 
 impl<K: Send + Sync + 'static> Listing<K> {
     pub(crate) fn new(entries: Vec<Arc<Entry>>) -> Self {
-        Self { entries, marker: PhantomData }
+        Self { entries, is_whole: false, marker: PhantomData }
     }
 
     /// Reads the objects that match `namespace` and `labels`, where given, and subscribes the key to exactly that
@@ -66,7 +69,12 @@ impl<K: Send + Sync + 'static> Listing<K> {
                 Vec::from_iter(store.entries(namespace).filter(matches).cloned())
             })
         };
-        Self::new(if namespace.is_some() { read() } else { cx.among_served(store, read) })
+        let entries = if namespace.is_some() { read() } else { cx.among_served(store, read) };
+        Self { is_whole: scope == ReadScope::All, ..Self::new(entries) }
+    }
+
+    fn object_of(&self, entry: &Entry) -> Result<Arc<K>, ClusterError> {
+        if self.is_whole { entry.require_and_keep() } else { entry.require() }
     }
 
     /// How many objects there are, whether or not they decode.
@@ -81,21 +89,21 @@ impl<K: Send + Sync + 'static> Listing<K> {
 
     /// Every object in its last good version, or an error that names one that never decoded.
     pub fn all(self) -> Result<Vec<Arc<K>>, ClusterError> {
-        self.entries.iter().map(|entry| entry.require()).collect()
+        self.entries.iter().map(|entry| self.object_of(entry)).collect()
     }
 
     /// Every object in its last good version, without those that never decoded.
     pub fn decoded(self) -> Vec<Arc<K>> {
-        self.entries.iter().filter_map(|entry| entry.object()).collect()
+        self.entries.iter().filter_map(|entry| self.object_of(entry).ok()).collect()
     }
 
     /// Every object in its newest version: those that decode, and the rest as JSON.
     pub fn with_undecodable(self) -> (Vec<Arc<K>>, Vec<Undecodable<K>>) {
         let (mut decoded, mut bad) = (Vec::new(), Vec::new());
-        for entry in self.entries {
-            match entry.error.is_none().then(|| entry.object()).flatten() {
+        for entry in &self.entries {
+            match entry.error.is_none().then(|| self.object_of(entry).ok()).flatten() {
                 Some(object) => decoded.push(object),
-                None => bad.push(Undecodable::new(entry)),
+                None => bad.push(Undecodable::new(entry.clone())),
             }
         }
         (decoded, bad)

@@ -2,11 +2,12 @@
 
 use std::{borrow::Borrow, marker::PhantomData, sync::Arc};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use k8s_openapi::api;
 use kube::core::object::HasStatus;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use super::{cache::decoded, impl_clone_and_debug, listing::Undecodable};
 use crate::{
@@ -19,8 +20,9 @@ use crate::{
     write::{SharedList, StatusWrite, Target, children::prune, status::outdated},
 };
 
-/// How many writes of one [`StatusWriter::set_each`] are in flight at once.
-const WRITES_AT_ONCE: usize = 8;
+/// Each call of [`StatusWriter::set_each`] has one write in flight, and a writer's calls share this many more. Every
+/// write in flight needs a connection of its own, whose handshake costs as much as a dozen writes.
+const EXTRA_WRITES: usize = 7;
 
 /// Fails if a status no longer fits the object. It also gets the fields that the write would replace.
 type UpToDate<'a> = dyn Fn(&Record, &dyn Fn() -> FieldSet) -> Result<(), ClusterError> + Sync + 'a;
@@ -105,11 +107,12 @@ built_in_statuses! {
 pub struct StatusWriter<K> {
     kind: Arc<KindInfo>,
     shared_lists: Vec<SharedList>,
+    extra_writes: Arc<Semaphore>,
     place: Place,
     marker: PhantomData<fn() -> K>,
 }
 
-impl_clone_and_debug!(StatusWriter { kind, shared_lists, place });
+impl_clone_and_debug!(StatusWriter { kind, shared_lists, extra_writes, place });
 
 impl<K: Kind + Serialize> Handle for StatusWriter<K> {
     type Options = NoOptions;
@@ -119,7 +122,8 @@ impl<K: Kind + Serialize> Handle for StatusWriter<K> {
         for action in [Action::on_object(&[Verb::Get]), Action::on("status", Verb::Patch)] {
             fields.need(Need::OnRead(kind.clone(), action));
         }
-        Self { kind, shared_lists: Vec::new(), place: fields.place, marker: PhantomData }
+        let extra_writes = Arc::new(Semaphore::new(EXTRA_WRITES));
+        Self { kind, shared_lists: Vec::new(), extra_writes, place: fields.place, marker: PhantomData }
     }
 }
 
@@ -248,11 +252,12 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         let mut writes = FuturesUnordered::new();
         let mut first_failure = None;
         loop {
-            while writes.len() < WRITES_AT_ONCE
-                && !cx.is_cancelled()
+            while !cx.is_cancelled()
+                && let permit = self.extra_writes.try_acquire().ok().filter(|_| !writes.is_empty())
+                && (writes.is_empty() || permit.is_some())
                 && let Some(object) = objects.next()
             {
-                writes.push(self.set(cx, object, status_of(object)));
+                writes.push(self.set(cx, object, status_of(object)).inspect(move |_| drop(permit)));
             }
             match writes.next().await {
                 Some(Err(error)) if !matches!(error.kind(), ErrorKind::Stale | ErrorKind::Undecodable) => {

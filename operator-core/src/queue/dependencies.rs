@@ -3,7 +3,7 @@
 //! Dependencies are data, never closures. A key's dependencies are dropped when its object or group is gone.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
@@ -12,7 +12,7 @@ use std::{
 use super::{QueueId, QueueKey};
 use crate::{
     cache::{Change, GroupingId, StoreId},
-    types::{HashMap, HashSet, LabelTest, ObjectKey},
+    types::{HashMap, HashSet, LabelTest, ObjectKey, SmallMap},
 };
 
 /// A key with more dependencies than this on one store depends on the whole store instead.
@@ -112,7 +112,7 @@ struct Read {
 #[derive(Default)]
 pub(crate) struct Dependencies {
     reads: HashMap<QueueKey, Vec<Read>>,
-    readers: HashMap<Dependency, BTreeSet<QueueKey>>,
+    readers: HashMap<Dependency, SmallMap<QueueKey, ()>>,
     counts: BTreeMap<QueueId, usize>,
     /// The selectors that have readers, by store and namespace. Each change is matched against these selectors.
     selectors: HashMap<(StoreId, Option<Arc<str>>), HashSet<Labels>>,
@@ -144,7 +144,7 @@ impl Dependencies {
             self.selectors.entry((store, namespace.clone())).or_default().insert(labels.clone());
         }
         *self.counts.entry(queue_key.queue).or_default() += 1;
-        self.readers.entry(dependency.clone()).or_default().insert(queue_key.clone());
+        self.readers.entry(dependency.clone()).or_default().insert(queue_key.clone(), ());
         let reads = self.reads.entry(queue_key.clone()).or_default();
         // Most keys read one thing, and a `Vec` would start with room for four.
         reads.reserve_exact(usize::from(reads.is_empty()));
@@ -167,7 +167,7 @@ impl Dependencies {
     pub(crate) fn reads_state(&self, queue_key: &QueueKey, store: StoreId) -> bool {
         self.readers
             .get(&Dependency { store, scope: ReadScope::State })
-            .is_some_and(|queue_keys| queue_keys.contains(queue_key))
+            .is_some_and(|queue_keys| queue_keys.contains_key(queue_key))
     }
 
     pub(crate) fn has(&self, queue_key: &QueueKey) -> bool {
@@ -185,11 +185,13 @@ impl Dependencies {
     /// The keys that read the old or the new object. A key may be returned more than once.
     pub(crate) fn readers(&self, store: StoreId, change: &Change) -> impl Iterator<Item = &QueueKey> {
         let scopes = ReadScope::touched_by(change).chain(self.selectors_matching(store, change));
-        scopes.filter_map(move |scope| self.readers.get(&Dependency { store, scope })).flatten()
+        scopes
+            .filter_map(move |scope| self.readers.get(&Dependency { store, scope }))
+            .flat_map(SmallMap::keys)
     }
 
     pub(crate) fn readers_of(&self, store: StoreId, scope: ReadScope) -> impl Iterator<Item = &QueueKey> {
-        self.readers.get(&Dependency { store, scope }).into_iter().flatten()
+        self.readers.get(&Dependency { store, scope }).into_iter().flat_map(SmallMap::keys)
     }
 
     fn selectors_matching(&self, store: StoreId, change: &Change) -> Vec<ReadScope> {
@@ -212,7 +214,7 @@ impl Dependencies {
         for Read { dependency, .. } in reads.extract_if(.., |read| !keep(read)) {
             self.counts.entry(queue_key.queue).and_modify(|count| *count -= 1);
             let Some(readers) = self.readers.get_mut(&dependency) else { continue };
-            if !readers.remove(queue_key) || !readers.is_empty() {
+            if readers.remove(queue_key).is_none() || !readers.is_empty() {
                 continue;
             }
             self.readers.remove(&dependency);

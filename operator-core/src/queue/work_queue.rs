@@ -87,7 +87,7 @@ struct Woken {
 #[derive(Default)]
 struct KeySlot {
     place: Location,
-    woken: Option<Woken>,
+    woken: Option<Box<Woken>>,
     timer: Option<(Instant, Cause)>,
     /// The timer that a second pass has replaced. It is restored afterwards, so that the pass does not delay it.
     displaced: Option<Instant>,
@@ -115,8 +115,9 @@ impl KeySlot {
 
 pub(crate) struct WorkQueue {
     settings: QueueSettings,
-    /// Holds only the keys that wait, run or have failed. An idle key uses no memory.
-    slots: HashMap<ObjectKey, KeySlot>,
+    /// Holds only the keys that wait, run or have failed. An idle key uses no memory. A slot is boxed, since a first pass
+    /// makes the table large, and the table cannot shrink until the pass is over.
+    slots: HashMap<ObjectKey, Box<KeySlot>>,
     waiting: BTreeSet<(Instant, ObjectKey)>,
     ready: ReadyKeys,
     running: usize,
@@ -183,7 +184,7 @@ impl WorkQueue {
                 woken.has_other_causes |= woken.cause != cause;
                 (woken.first, woken.last) = (woken.first.min(at), woken.last.max(at));
             }
-            none => *none = Some(Woken { cause, has_other_causes: false, first: at, last: at }),
+            none => *none = Some(Box::new(Woken { cause, has_other_causes: false, first: at, last: at })),
         }
         self.place(at, key);
     }

@@ -117,6 +117,11 @@ pub(crate) struct Mandate {
 }
 
 impl Replica {
+    /// Whether the operator's own CRDs have this kind.
+    pub(crate) fn defines(&self, kind: &KindInfo) -> bool {
+        self.own_crds.iter().any(|name| name.split_once('.') == Some((&kind.plural, &kind.group)))
+    }
+
     /// The same process, as it works in a member cluster.
     pub(crate) fn in_member(&self, cluster: Cluster, site: MemberSite) -> Self {
         Self {

@@ -3,6 +3,9 @@
 
 use super::digest;
 
+/// How the keys of all the runtime's labels and annotations start.
+pub(crate) const PREFIX: &str = "operator-core/";
+
 /// The annotation that names a child's owner as `Kind/name`. It has no namespace, so that it survives a restore into
 /// another.
 pub(crate) const OWNER: &str = "operator-core/owner";

@@ -23,6 +23,7 @@ pub(crate) mod resource_name;
 pub(crate) mod seal;
 pub(crate) mod selectors;
 pub(crate) mod shard;
+pub(crate) mod small_map;
 pub(crate) mod token_bucket;
 pub(crate) mod verb;
 pub(crate) mod version;
@@ -47,6 +48,7 @@ pub(crate) use self::{
     seal::Seal,
     selectors::{LabelTest, Selectors},
     shard::{MAX_SHARDS, Shard, ShardSet, shard_of},
+    small_map::SmallMap,
     token_bucket::TokenBucket,
     verb::Verb,
     version::Version,

@@ -104,13 +104,25 @@ impl<'a> Target<'a> {
             .map_err(|_| self.error(ErrorKind::Undecodable, "it is nested too deeply"))
     }
 
+    /// As [`json_of`](Self::json_of), with no member but the status.
+    pub(super) fn status_json_of(&self, record: &Record) -> Result<Value, ClusterError> {
+        #[derive(Deserialize)]
+        struct StatusAlone {
+            status: Option<Value>,
+        }
+        match serde_json::from_str(&record.json()) {
+            Ok(StatusAlone { status }) => Ok(Value::from_iter(status.map(|status| ("status", status)))),
+            Err(_) => self.json_of(record),
+        }
+    }
+
     /// The fields that our manager owns by apply. An entry for another API version is ignored, since its field names
     /// may differ.
     pub(super) fn applied_fields(&self, record: &Record, to_status: bool) -> FieldSet {
         let entry = record
             .applied_by(&self.manager, to_status)
             .filter(|entry| *entry.api_version == *self.kind.api_version);
-        entry.map(|entry| FieldSet::parse(&entry.fields)).unwrap_or_default()
+        entry.map(|entry| record.fields_of(entry)).unwrap_or_default()
     }
 
     /// Sends the call that `plan` returns, if any, and plans again after a conflict. Returns the object as it is

@@ -1,16 +1,13 @@
 //! Whole operators that write: the examples `router` and `webapp`, beside the same operators on kube-rs, and beside
 //! the first release's `router`. No operator here runs an election.
 
-use std::{collections::HashSet, pin::pin, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{
-    Api, ResourceExt,
-    api::{ListParams, WatchEvent, WatchParams},
-};
-use operator_bench::work::{self, Orders, PASSED, Work};
+use kube::Api;
+use operator_bench::work::{Orders, PASSED, Work};
 use operator_testing::Cluster;
 use router::api::Route;
 use serde_json::{Value, json};
@@ -41,6 +38,9 @@ const RESTART_WRITES: Measure =
 const RENDER_CPU: Measure = measure_of("Rendering 20,000 Routes: CPU", "s", Target::Ratio(0.6));
 const RENDER_PEAK: Measure = measure_of("Rendering 20,000 Routes: peak RSS", "MiB", Target::Ratio(0.68));
 
+/// An operator that is idle for longer than this has finished.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
 const NO_ELECTION: &str = "--leader-elect=false";
 
 /// The framework and its rival for each round. They take turns at going first.
@@ -70,8 +70,6 @@ pub async fn measure_first_statuses(settings: &Settings, report: &mut Report) ->
         })
         .await?;
         let routes = Api::<Route>::namespaced(cluster.client(), &namespace);
-        let version = routes.list(&ListParams::default().limit(1)).await?.metadata.resource_version;
-        let mut events = pin!(routes.watch(&WatchParams::default(), &version.unwrap_or_default()).await?);
 
         let before = ServerLoad::of(cluster).await?;
         let subject = match column {
@@ -80,16 +78,10 @@ pub async fn measure_first_statuses(settings: &Settings, report: &mut Report) ->
             }
             _ => Subject::example_on_kube(cluster, "router", &orders(count, Some(namespace), false)),
         }?;
-        let mut written = HashSet::new();
-        while written.len() < count {
-            let event = events.try_next().await?.with_context(|| subject.process.log())?;
-            if let WatchEvent::Modified(route) = event {
-                written.insert(route.name_any());
-            }
-        }
-        let took = work::now() - subject.started;
-        subject.rest_for(Duration::from_millis(500)).await?;
+        let took = subject.idle_since(LONGEST_PAUSE).await? - subject.started;
         let after = ServerLoad::of(cluster).await?;
+        let has_all = routes.list(&Default::default()).await?.iter().all(|route| route.status.is_some());
+        ensure!(has_all, "the operator rests, and a Route has no status:\n{}", subject.process.log());
         report.add(STATUSES_TIME, column, took.as_secs_f64());
         report.add(STATUSES_CPU, column, subject.cpu()?.as_secs_f64());
         report.add(SERVER_CPU, column, after.cpu - before.cpu);
@@ -167,7 +159,7 @@ async fn add_routers(example: &Example, namespace: &str, routes: usize) -> Resul
 /// them would count towards its CPU.
 async fn after_runs(subject: Subject, runs: usize) -> Result<Subject> {
     loop {
-        subject.rest_for(Duration::from_millis(500)).await?;
+        subject.idle_since(LONGEST_PAUSE).await?;
         let metrics = subject.metrics().with_context(|| subject.process.log())?;
         let is_busy =
             ["workqueue_depth", "controller_runtime_active_workers"].map(|name| sum(&metrics, &[name]) > 0);

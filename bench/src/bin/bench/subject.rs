@@ -100,18 +100,20 @@ impl Subject {
 
     /// Waits until the process uses less than 1 ms of CPU in 200 ms.
     pub async fn rest(&self) -> Result<()> {
-        self.rest_for(Duration::from_millis(200)).await
+        self.idle_since(Duration::from_millis(200)).await.map(drop)
     }
 
-    /// As [`rest`](Self::rest), for a process that may pause for longer between two pieces of work.
-    pub async fn rest_for(&self, period: Duration) -> Result<()> {
-        loop {
-            let before = self.cpu()?;
-            sleep(period).await;
-            if self.cpu()?.saturating_sub(before) < Duration::from_millis(1) {
-                return Ok(());
+    /// Waits until the process uses less than 1 ms of CPU in `period`. Returns the Unix time at which that period began.
+    pub async fn idle_since(&self, period: Duration) -> Result<Duration> {
+        let (mut since, mut cpu_then) = (work::now(), self.cpu()?);
+        while work::now() < since + period {
+            sleep(GLANCE).await;
+            let cpu = self.cpu()?;
+            if cpu.saturating_sub(cpu_then) >= Duration::from_millis(1) {
+                (since, cpu_then) = (work::now(), cpu);
             }
         }
+        Ok(since)
     }
 
     /// The CPU time of all the process's threads. This reads `schedstat`, because `stat` counts only hundredths of a

@@ -33,7 +33,7 @@ impl Apply<'_> {
     /// If the stored object has a fingerprint, the server will probably rewrite the same fields again. So the new
     /// fingerprint goes with the apply, and needs no write of its own.
     pub(super) fn annotated(&self, Comparison { stored, desired, .. }: &Comparison) -> Value {
-        let (mut desired, last) = (desired.clone(), self.stored_fingerprint(stored));
+        let (mut desired, last) = (Value::clone(desired), self.stored_fingerprint(stored));
         self.marks.iter().for_each(|mark| annotation_path(mark.key).set(&mut desired, json!(mark.value)));
         if last.is_some() || self.records_desired {
             let fingerprint = Fingerprint {
@@ -69,7 +69,7 @@ impl Apply<'_> {
         match (self.public_fingerprint(&rewrites), self.stored_fingerprint(stored)) {
             (None, _) => Annotation::Unusable,
             // We have patched in a fingerprint before, and a webhook has dropped it.
-            (_, None) if patched.is_some_and(|patched| patched.fields.contains(FINGERPRINT_PREFIX)) => {
+            (_, None) if patched.is_some_and(|patched| patched.mentions(FINGERPRINT_PREFIX)) => {
                 Annotation::Unusable
             }
             (expected, stored) if expected == stored && !rewrites.is_empty() => Annotation::Matches,

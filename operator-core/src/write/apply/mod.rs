@@ -12,7 +12,7 @@ mod refusal;
 mod repair;
 mod takeover;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use serde_json::{Value, json};
 
@@ -74,9 +74,9 @@ pub(crate) struct Apply<'a> {
 }
 
 /// One stored version of the object (null if it does not exist), the desired object, and their differences.
-struct Comparison {
+struct Comparison<'a> {
     stored: Value,
-    desired: Value,
+    desired: Cow<'a, Value>,
     differences: Vec<Difference>,
 }
 
@@ -205,19 +205,21 @@ impl<'a> Apply<'a> {
         }
     }
 
-    fn compare(&self, current: Option<&Record>) -> Result<Comparison, ClusterError> {
+    fn compare(&self, current: Option<&Record>) -> Result<Comparison<'_>, ClusterError> {
         let Some(current) = current else { return Ok(self.comparison_with_nothing()) };
         let (target, stored, mut desired) =
-            (&self.target, self.target.json_of(current)?, self.desired.clone());
+            (&self.target, self.target.json_of(current)?, Cow::Borrowed(&self.desired));
         let mut owned = target.applied_fields(current, false);
-        owned.remove(&annotation_path(&target.fingerprint_key()).0);
+        if owned.field("metadata").is_some_and(|metadata| metadata.field("annotations").is_some()) {
+            owned.remove(&annotation_path(&target.fingerprint_key()).0);
+        }
         for ChildAnnotation { key, value, is_urgent } in &self.marks {
             if *is_urgent || annotation_path(key).get(&stored).is_some() {
-                annotation_path(key).set(&mut desired, json!(value));
+                annotation_path(key).set(desired.to_mut(), json!(value));
             }
         }
         if let Some(edit) = self.pacing.as_ref().and_then(|pacing| pacing.edit_in_progress(current)) {
-            edits::label_path().set(&mut desired, json!(edit));
+            edits::label_path().set(desired.to_mut(), json!(edit));
         }
         let mut differences = compare(&desired, &stored, &owned);
         // Dropping the replica count would reset it to its default, so we keep applying the stored count until an
@@ -227,21 +229,21 @@ impl<'a> Apply<'a> {
                 target.replicas_path().filter(|path| owned.at(path).is_some() && path.get(&desired).is_none())
             && let Some(count) = path.get(&stored).filter(|count| **count != 0)
         {
-            path.set(&mut desired, count.clone());
+            path.set(desired.to_mut(), count.clone());
             differences = compare(&desired, &stored, &owned);
         }
         Ok(Comparison { stored, desired, differences })
     }
 
     /// A child that was deleted to be made again gets its old replica count, unless the hook sets one.
-    fn comparison_with_nothing(&self) -> Comparison {
-        let (target, mut desired) = (&self.target, self.desired.clone());
+    fn comparison_with_nothing(&self) -> Comparison<'_> {
+        let (target, mut desired) = (&self.target, Cow::Borrowed(&self.desired));
         let now = target.cx.env().now();
         let count = target.cx.term().memory().replica_counts.get(now, &target.object_id()).cloned();
         if let Some(count) = count
             && let Some(path) = target.replicas_path().filter(|path| path.get(&desired).is_none())
         {
-            path.set(&mut desired, count);
+            path.set(desired.to_mut(), count);
         }
         Comparison { stored: Value::Null, desired, differences: Vec::new() }
     }
@@ -250,7 +252,7 @@ impl<'a> Apply<'a> {
         &self,
         state: &DesiredState<'_>,
         current: Option<&Record>,
-        comparison: &Comparison,
+        comparison: &Comparison<'_>,
     ) -> bool {
         let (Some(current), Comparison { differences, .. }) = (current, comparison) else { return false };
         let call =
@@ -264,20 +266,20 @@ impl<'a> Apply<'a> {
 
     /// Plans the try after a refusal. That try sends the stored values of the fields that admission has rewritten. If
     /// there are no such fields, it attempts a repair.
-    async fn note_refusal(&self, error: ClusterError, comparison: &Comparison, progress: &mut Progress) {
+    async fn note_refusal(&self, error: ClusterError, comparison: &Comparison<'_>, progress: &mut Progress) {
         if progress.kept_as_stored.is_none() && self.may_create && error.code == Some(422) {
             progress.kept_as_stored =
                 self.target.rewritten_on_creation(&comparison.desired, &comparison.stored).await;
-            let mut body = comparison.desired.clone();
+            let mut body = Value::clone(&comparison.desired);
             keep_as_stored(&mut body, progress.kept_as_stored.as_deref().unwrap_or_default());
-            if body != comparison.desired {
+            if body != *comparison.desired {
                 return;
             }
         }
         progress.refusal = Some(error);
     }
 
-    fn needs_preparing(&self, current: &Record, comparison: &Comparison, progress: &Progress) -> bool {
+    fn needs_preparing(&self, current: &Record, comparison: &Comparison<'_>, progress: &Progress) -> bool {
         let Comparison { desired, differences, .. } = comparison;
         let would_store_null = || {
             !self.target.kind.is_built_in()
@@ -288,7 +290,7 @@ impl<'a> Apply<'a> {
             || (!progress.has_repaired && (progress.refusal.is_some() || would_store_null()))
     }
 
-    fn needs_takeover(&self, current: &Record, comparison: &Comparison, progress: &Progress) -> bool {
+    fn needs_takeover(&self, current: &Record, comparison: &Comparison<'_>, progress: &Progress) -> bool {
         let drops_a_field =
             || comparison.differences.iter().any(|found| found.mismatch == Mismatch::Unwanted);
         let is_first_apply =
@@ -302,7 +304,7 @@ impl<'a> Apply<'a> {
         &self,
         attempt: &mut Attempt<'_>,
         current: &Record,
-        comparison: &Comparison,
+        comparison: &Comparison<'_>,
         body: &Value,
         progress: &mut Progress,
     ) -> Result<bool, Refusal> {

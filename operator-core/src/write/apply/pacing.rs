@@ -66,7 +66,7 @@ impl Apply<'_> {
         &self,
         pacing: &Pacing<'_>,
         current: &Arc<Record>,
-        comparison: &Comparison,
+        comparison: &Comparison<'_>,
     ) -> Result<bool, ClusterError> {
         let (target, cx, recorded) =
             (&self.target, self.target.cx, current.annotation(marks::OWNER_REVISION));
@@ -125,7 +125,12 @@ impl Apply<'_> {
         }
     }
 
-    async fn would_restart(&self, pacing: &Pacing<'_>, current: &Record, comparison: &Comparison) -> bool {
+    async fn would_restart(
+        &self,
+        pacing: &Pacing<'_>,
+        current: &Record,
+        comparison: &Comparison<'_>,
+    ) -> bool {
         let Comparison { stored, desired, differences } = comparison;
         let may_restart = differences
             .iter()

@@ -125,8 +125,7 @@ impl Child<'_> {
         let cx = self.target().cx;
         let has_linked_it = |manager: &str| {
             current.managed(false).filter(|entry| *entry.manager == *manager).any(|entry| {
-                (entry.is_apply && entry.fields.contains("f:ownerReferences"))
-                    || entry.fields.contains(marks::BELONGS_TO)
+                (entry.is_apply && entry.mentions("f:ownerReferences")) || entry.mentions(marks::BELONGS_TO)
             })
         };
         let managers = cx.term().replica().managers.iter().map(|manager| &**manager);

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     cache::Record,
     client::{BodyFields, body},
-    diff::{FieldPath, FieldSet, PathElement},
+    diff::{FieldPath, PathElement},
     types::KindInfo,
 };
 
@@ -25,7 +25,7 @@ pub(super) fn without_filled(
         .filter(|_| !paths.is_empty())
         .and_then(|stored| Some((stored, stored.applied_by(manager, false)?)))
     {
-        let (ours, stored) = (FieldSet::parse(&applied.fields), stored.field(&[]).unwrap_or_default());
+        let (ours, stored) = (stored.fields_of(applied), stored.field(&[]).unwrap_or_default());
         let is_filled =
             |path: &&FieldPath| !path.get(&stored).is_none_or(is_empty) && ours.at(path).is_none();
         paths.iter().filter(is_filled).for_each(|path| path.remove(&mut desired));

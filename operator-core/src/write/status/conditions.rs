@@ -1,5 +1,7 @@
 //! Filling in the times and generations of conditions, wherever they stand in a status.
 
+use std::sync::LazyLock;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
@@ -113,7 +115,8 @@ impl<'a> Stamper<'a> {
 }
 
 fn is_unset_time(time: &Value) -> bool {
-    *time == json!(UNSTAMPED)
+    static UNSET: LazyLock<Value> = LazyLock::new(|| json!(UNSTAMPED));
+    *time == *UNSET
 }
 
 pub(super) fn has_a_condition(value: &Value) -> bool {

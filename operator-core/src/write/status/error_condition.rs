@@ -16,7 +16,7 @@ use super::{
 use crate::{
     cache::{Record, SharedStore},
     client::{BodyFields, Call},
-    diff::{FieldPath, FieldSet, PathElement},
+    diff::{FieldPath, PathElement},
     types::{ClusterError, Conditions, ErrorKind, managers},
     write::{attempt::Guard, target::Target},
 };
@@ -148,7 +148,7 @@ impl Target<'_> {
     /// Whether a required field has no value but our placeholder, which the server would not let us remove.
     fn holds_placeholders_alone(&self, current: &Record) -> bool {
         let other_managers = current.managed(true).filter(|entry| *entry.manager != *self.manager);
-        let other_managers = Vec::from_iter(other_managers.map(|entry| FieldSet::parse(&entry.fields)));
+        let other_managers = Vec::from_iter(other_managers.map(|entry| current.fields_of(entry)));
         let is_shared = |name: &str| {
             other_managers.iter().any(|fields| fields.at(&FieldPath::of_fields(["status", name])).is_some())
         };

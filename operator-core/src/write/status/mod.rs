@@ -56,7 +56,6 @@ impl StatusWrite<'_> {
         check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
     ) -> Result<Arc<Record>, ClusterError> {
         let target = self.target;
-        let hash = fingerprint::hash(&json!([self.status, self.generation]));
         let (mut attempt, mut schema) = (Attempt::begin(target).await?, target.known_schema());
         let mut is_apply_refused = false;
         loop {
@@ -84,6 +83,11 @@ impl StatusWrite<'_> {
                     return Err(target.error(ErrorKind::Invalid, reason));
                 }
             };
+            if plan.differences.is_empty() {
+                self.note_skip(&plan);
+                return Ok(current);
+            }
+            let hash = fingerprint::hash(&json!([self.status, self.generation]));
             let replan = |record: &Record| {
                 self.plan(record, schema.as_deref(), others.as_ref(), cannot_apply).ok()?.ok()
             };
@@ -93,10 +97,7 @@ impl StatusWrite<'_> {
             let state = DesiredState { write: WriteType::Status, hash, differences: &differences_of };
             let call = || self.call(&plan, &current, Guard::Uid);
             if target.is_at_rest(&state, &current, &plan.differences, Annotation::Unusable, call).await {
-                if !self.is_partial {
-                    target.note_skip();
-                }
-                self.remember_conditions(&plan);
+                self.note_skip(&plan);
                 return Ok(current);
             }
             match check(&current, &|| plan.affected_fields(schema.as_deref()), &plan.desired["status"]) {
@@ -167,18 +168,22 @@ impl StatusWrite<'_> {
         cannot_apply: bool,
     ) -> Result<Result<StatusPlan, Obstacle>, ClusterError> {
         let (target, kind) = (self.target, self.target.kind);
-        let planner = Planner {
+        let planner = || Planner {
             write: self,
             fields: StatusFields::of(target, current),
             others,
             schema,
             earlier_conditions: target.notes(self.uid, WriteType::Status).conditions,
-            guards_every_list: !kind.is_built_in()
-                && !target.cx.term().replica().own_crds.contains(&kind.to_string()),
+            guards_every_list: !kind.is_built_in() && !target.cx.term().replica().defines(kind),
             cannot_apply,
             now: Time(target.cx.now()),
         };
-        Ok(planner.plan(target.json_of(current)?))
+        Ok(match planner().plan(target.status_json_of(current)?) {
+            Ok(plan) if plan.patched.is_some() && !plan.differences.is_empty() => {
+                planner().plan(target.json_of(current)?)
+            }
+            planned => planned,
+        })
     }
 
     /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for
@@ -188,6 +193,13 @@ impl StatusWrite<'_> {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
             None => self.target.apply_patch(plan.desired.clone(), Some(current), guard),
         })
+    }
+
+    fn note_skip(&self, plan: &StatusPlan) {
+        if !self.is_partial {
+            self.target.note_skip();
+        }
+        self.remember_conditions(plan);
     }
 
     fn remember_conditions(&self, plan: &StatusPlan) {

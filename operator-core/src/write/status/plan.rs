@@ -37,7 +37,7 @@ impl StatusFields {
         let (mut unshared, mut owned, mut of_operator) = (applied.clone(), applied.clone(), applied.clone());
         let entries = record.managed(true).filter(|entry| *entry.api_version == *target.kind.api_version);
         for entry in entries.filter(|entry| !entry.is_apply || *entry.manager != *target.manager) {
-            let fields = FieldSet::parse(&entry.fields);
+            let fields = record.fields_of(entry);
             match entry.manager.strip_prefix(&*target.manager) {
                 Some("") => [&mut unshared, &mut owned].into_iter().for_each(|set| set.add(&fields)),
                 Some(managers::SHARED) => owned.add(&fields),
@@ -101,18 +101,20 @@ pub(super) struct StatusPlan {
 }
 
 impl Planner<'_> {
+    /// `stored` is the object. Its status alone is enough, unless the plan is to be sent as a JSON Patch.
     pub(super) fn plan(self, stored: Value) -> Result<StatusPlan, Obstacle> {
         let (root, path) = (self.schema.map(KindSchema::root), FieldPath::of_fields(["status"]));
         let (mut status, is_fitted) =
             self.stamped(&stored["status"], root.map(|root| root.field("status")))?;
-        let mut desired = if status.is_empty() { json!({}) } else { json!({"status": status}) };
+        let object_with = |status: Map<String, Value>| Value::from_iter([("status", status)]);
+        let mut desired = if status.is_empty() { json!({}) } else { object_with(status.clone()) };
         let mut sharing = Sharing::new(&self);
         sharing.keep_others_entries(&path, &mut status, &stored["status"])?;
 
         let StatusFields { applied, owned, of_operator, .. } = &self.fields;
         let mut differences = compare(&desired, &stored, applied);
         differences.retain(|found| !self.is_owned_but_unset(found));
-        let with_others = json!({"status": status});
+        let with_others = object_with(status);
         let removes_a_field = || {
             let differences = compare(&with_others, &stored, owned);
             differences.iter().any(|found| found.mismatch == Mismatch::Unwanted && found.stored.is_some())

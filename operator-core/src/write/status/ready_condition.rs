@@ -45,8 +45,7 @@ impl Target<'_> {
         let is_hooks =
             |type_: &str| parts.iter().any(|parts| parts.condition_types.iter().any(|set| set == type_));
         // Only one controller can speak for the whole object, and on another project's kind that is theirs.
-        let speaks_for_object =
-            type_ == READY && self.cx.term().replica().own_crds.contains(&self.kind.to_string());
+        let speaks_for_object = type_ == READY && self.cx.term().replica().defines(self.kind);
 
         let mut conditions = match not_done {
             Some(NotDone { reason, message, .. }) => Conditions::new().with(type_, false, reason, message),
