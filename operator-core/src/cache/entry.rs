@@ -2,7 +2,8 @@
 //! lock.
 //!
 //! A decoded object is several times the size of its JSON. So each version is decoded when it arrives, to validate it
-//! and to find its groups, and is then decoded again for each read. Only an object that is read often stays decoded.
+//! and to find its groups, and is then decoded again for each read. An object stays decoded only if it is read often,
+//! or in a list of its whole cache.
 
 use std::{
     any::Any,
@@ -324,6 +325,8 @@ mod tests {
         entry.evict_unread();
         entry.evict_unread();
         assert!(!is_kept());
+        entry.require_and_keep::<k8s_openapi::api::core::v1::ConfigMap>().unwrap();
+        assert!(is_kept());
     }
 
     #[test]

@@ -2,7 +2,8 @@
 //!
 //! In reading order:
 //!
-//! - [`parser`] turns the JSON of one object into a [`record`], whose [`text`] may be compressed.
+//! - [`parser`] turns the JSON of one object into a [`record`], which has our own [`managed_fields`] and a compressed
+//!   [`text`].
 //! - [`entry`] decodes a record as one Rust type, and [`parts`] hashes its spec, status, labels and annotations.
 //! - [`store`] holds the entries of one Rust type and view, each in one of the forms in [`held`].
 //! - [`informer`] is the state of one list-and-watch loop.
@@ -19,6 +20,7 @@ pub(crate) mod entry;
 pub(crate) mod handover;
 mod held;
 pub(crate) mod informer;
+mod managed_fields;
 pub(crate) mod namespaces;
 pub(crate) mod opened;
 pub(crate) mod parser;

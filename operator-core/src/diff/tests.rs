@@ -8,7 +8,7 @@ use super::{
     foreign::{removable_parts, without},
     json_patch::JsonPatch,
     merge,
-    path::FieldPath,
+    path::{FieldPath, PathElement},
     schema::KindSchema,
 };
 use crate::testing::seeded;
@@ -146,6 +146,15 @@ fn some_names(range: std::ops::Range<u8>) -> impl Strategy<Value = Vec<u8>> {
 
 proptest! {
     #![proptest_config(seeded(500))]
+
+    #[test]
+    fn an_item_is_spelled_as_json_spells_its_key_and_is_found_by_that(name in r#"[a"\\:]{1,3}"#, text in r#"[a"\\\n},:é]{0,4}"#) {
+        let (item, keys) = (json!({&name: text}), vec![name.clone()]);
+        let element = PathElement::of_item(&item, &keys);
+        prop_assert_eq!(element.spelling(), format!("k:{item}"));
+        prop_assert_eq!(element.position_in(&[json!({}), json!({name: 1}), item]), Some(2));
+        prop_assert_eq!(FieldSet::from_iter([(element, FieldSet::default())]).list_keys(), Some(keys));
+    }
 
     #[test]
     fn a_json_patch_leads_from_any_object_to_any_other(before in any_object(), after in any_object()) {

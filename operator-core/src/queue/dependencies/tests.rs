@@ -1,6 +1,6 @@
 //! The dependency tracker against a model that keeps every read in a list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::core::Expression;
 use proptest::prelude::*;

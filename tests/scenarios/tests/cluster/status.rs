@@ -133,6 +133,21 @@ async fn the_new_groups_status_stands_when_a_member_moves_during_its_old_groups_
     );
 }
 
+#[tokio::test]
+async fn groups_share_a_limit_on_status_writes_in_flight_and_each_makes_progress() {
+    let site = Site::new().await;
+    let widget = |number| Widget::with(&format!("w{number}"), if number < 10 { "first" } else { "second" });
+    site.apply_all((0..20).map(widget)).await.unwrap();
+    let statuses = || Requests::writes().of::<Widget>();
+    let _stalled = site.inject(statuses(), Fault::Stall);
+    site.start::<Grouped>().await;
+    until("nine writes are in flight", async || site.count(statuses()) >= 9).await;
+    // A third group gets a write although the others have every extra one.
+    site.widget("late", "third").await;
+    until("the third group writes", async || site.count(statuses().named("default/late")) > 0).await;
+    assert_eq!(site.count(statuses()), 10);
+}
+
 /// Publishes the address that a Service's annotation names. Removes the published address if there is no annotation.
 #[derive(Controller)]
 struct Balancer(StatusWriter<Service>, Given<Journal>);
