@@ -1,10 +1,11 @@
 //! The examples `router` and `webapp` on plain kube-rs. They use the examples' own code to work out what to store.
 //!
-//! `router` has kube's defaults, and sends one merge patch for each status that differs. `webapp` is tuned: it strips
-//! `managedFields`, watches only the children that have its label, runs 16 reconciles at once, and compares only the
-//! few fields that a WebApp can change. Neither has an election, metrics or probes, and neither guards its writes.
+//! `router` has kube's defaults, ignores changes of a status, and sends one merge patch for each status that differs.
+//! `webapp` is tuned: it strips `managedFields`, watches only the children that have its label, runs 16 reconciles at
+//! once, and compares only the few fields that a WebApp can change. Neither has an election, metrics or probes, and
+//! neither guards its writes.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc};
 
 use futures::{Stream, StreamExt};
 use k8s_openapi::{
@@ -22,6 +23,7 @@ use kube::{
     runtime::{
         Config, Controller, WatchStreamExt,
         controller::Action,
+        predicates,
         reflector::{self, ObjectRef, Store},
         watcher,
     },
@@ -173,8 +175,10 @@ async fn deploy(
     Ok(Action::await_change())
 }
 
-fn retry<K, Context>(_: Arc<K>, _: &kube::Error, _: Arc<Context>) -> Action {
-    Action::requeue(Duration::from_secs(1))
+/// A failed run would distort the figures, so it ends the program.
+fn fail<K, Context>(_: Arc<K>, error: &kube::Error, _: Arc<Context>) -> Action {
+    eprintln!("{error}");
+    std::process::exit(1)
 }
 
 #[tokio::main]
@@ -187,12 +191,15 @@ async fn main() -> anyhow::Result<()> {
         let router_of = |route: Route| {
             Some(ObjectRef::new(&route.spec.router_config_name).within(route.metadata.namespace.as_deref()?))
         };
-        Controller::for_stream(router_changes, routers)
-            .watches_stream(route_changes, router_of)
-            .owns_stream(config_changes)
-            .run(render, retry, Arc::new((client, routes, configs)))
-            .for_each(async |_| {})
-            .await;
+        Controller::for_stream(
+            router_changes.predicate_filter(predicates::generation, Default::default()),
+            routers,
+        )
+        .watches_stream(route_changes.predicate_filter(predicates::generation, Default::default()), router_of)
+        .owns_stream(config_changes)
+        .run(render, fail, Arc::new((client, routes, configs)))
+        .for_each(async |_| {})
+        .await;
     } else {
         let ours = || all().labels("webapp.example.com/name");
         let (apps, app_changes) = watch::<WebApp>(&client, all());
@@ -202,7 +209,7 @@ async fn main() -> anyhow::Result<()> {
             .with_config(Config::default().concurrency(work::TUNED_CONCURRENCY))
             .owns_stream(deployment_changes)
             .owns_stream(service_changes)
-            .run(deploy, retry, Arc::new((client, deployments, services)))
+            .run(deploy, fail, Arc::new((client, deployments, services)))
             .for_each(async |_| {})
             .await;
     }

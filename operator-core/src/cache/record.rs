@@ -20,7 +20,7 @@ use crate::{
     types::{ObjectKey, Version, marks},
 };
 
-/// Once this many records share their `managedFields`, those stay parsed.
+/// The parsed form of a `fieldsV1` is kept only if at least this many records share it.
 const SHARERS_TO_KEEP_PARSED: usize = 32;
 
 pub(crate) struct Record {
@@ -40,6 +40,7 @@ pub(crate) struct Record {
     pub(super) labels: Box<str>,
     /// The object without its `managedFields`.
     pub(super) text: Text,
+    /// The entries of `managedFields` that belong to this operator.
     pub(super) managed: Option<Arc<[ManagedFields]>>,
     /// The UID that is left out of those entries, or an empty string.
     pub(super) owner_uid: Box<str>,

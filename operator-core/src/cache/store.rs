@@ -212,7 +212,7 @@ impl Store {
         changes
     }
 
-    /// Takes `objects` as the contents of an empty store. A map that was built in one go has full nodes, and so takes
+    /// Takes `objects` as the contents of an empty store. A B-tree that is built in one go has full nodes, and so takes
     /// half the memory of one that has grown.
     fn filled_with(&mut self, objects: BTreeMap<ObjectKey, HeldObject>) -> Vec<Change> {
         let entries = || objects.values().filter_map(HeldObject::whole);

@@ -249,12 +249,12 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     {
         let mut objects = objects.into_iter().map(Borrow::borrow).collect::<Vec<&K>>().into_iter();
         prune::before_status(cx).await?;
+        let own_write = Semaphore::new(1);
         let mut writes = FuturesUnordered::new();
         let mut first_failure = None;
         loop {
             while !cx.is_cancelled()
-                && let permit = self.extra_writes.try_acquire().ok().filter(|_| !writes.is_empty())
-                && (writes.is_empty() || permit.is_some())
+                && let Ok(permit) = own_write.try_acquire().or_else(|_| self.extra_writes.try_acquire())
                 && let Some(object) = objects.next()
             {
                 writes.push(self.set(cx, object, status_of(object)).inspect(move |_| drop(permit)));

@@ -180,7 +180,12 @@ impl<'a> Target<'a> {
         let record = reply.and_then(|reply| {
             term.caches().parser_of(self.kind).parse(&reply).map_err(Failure::undecodable_reply)
         });
-        record.map_err(|failure| request.error(&failure))
+        let error = match record {
+            Ok(record) => return Ok(record),
+            Err(failure) => request.error(&failure),
+        };
+        let completed = Box::pin(self.with_required_nulls(request.call, None, &error)).await;
+        Box::pin(self.dry_run(completed.ok_or(error)?)).await
     }
 
     /// Deletes the object with the given UID, if `should_delete` accepts it. It is no error if the object is already

@@ -35,6 +35,7 @@ const RESTART_PEAK: Measure =
     measure_of("A restart over 5,000 WebApps: peak RSS", "MiB", Target::OfTuned(0.5));
 const RESTART_WRITES: Measure =
     measure_of("A restart over 5,000 WebApps: requests", "writes", Target::Value(0.0));
+const RENDER_WRITES: Measure = measure_of("Rendering 20,000 Routes: requests", "writes", Target::None);
 const RENDER_CPU: Measure = measure_of("Rendering 20,000 Routes: CPU", "s", Target::Ratio(0.6));
 const RENDER_PEAK: Measure = measure_of("Rendering 20,000 Routes: peak RSS", "MiB", Target::Ratio(0.68));
 
@@ -80,8 +81,10 @@ pub async fn measure_first_statuses(settings: &Settings, report: &mut Report) ->
         }?;
         let took = subject.idle_since(LONGEST_PAUSE).await? - subject.started;
         let after = ServerLoad::of(cluster).await?;
-        let has_all = routes.list(&Default::default()).await?.iter().all(|route| route.status.is_some());
-        ensure!(has_all, "the operator rests, and a Route has no status:\n{}", subject.process.log());
+        let is_accepted =
+            |route: &Route| route.status.as_ref().is_some_and(|status| status.conditions.is_true("Accepted"));
+        let has_all = routes.list(&Default::default()).await?.iter().all(is_accepted);
+        ensure!(has_all, "the operator rests, and a Route is not accepted:\n{}", subject.process.log());
         report.add(STATUSES_TIME, column, took.as_secs_f64());
         report.add(STATUSES_CPU, column, subject.cpu()?.as_secs_f64());
         report.add(SERVER_CPU, column, after.cpu - before.cpu);
@@ -133,9 +136,13 @@ pub async fn measure_rendering(settings: &Settings, report: &mut Report) -> Resu
     for column in turns(settings, Column::Baseline) {
         let configs = Api::<ConfigMap>::default_namespaced(cluster.client());
         configs.delete_collection(&Default::default(), &Default::default()).await?;
+        let before = ServerLoad::of(cluster).await?;
         let program = if column == Column::Framework { "router" } else { RELEASED_ROUTER };
         let subject =
             after_runs(Subject::example(cluster, program, &[NO_ELECTION])?, count / IN_A_GROUP).await?;
+        let rendered = configs.list_metadata(&Default::default()).await?.items.len();
+        ensure!(rendered == count / IN_A_GROUP, "{program} has rendered only {rendered} ConfigMaps");
+        report.add(RENDER_WRITES, column, (ServerLoad::of(cluster).await?.writes - before.writes) as f64);
         report.add(RENDER_CPU, column, subject.cpu()?.as_secs_f64());
         report.add(RENDER_PEAK, column, subject.peak()?);
     }
@@ -166,6 +173,7 @@ async fn after_runs(subject: Subject, runs: usize) -> Result<Subject> {
         if sum(&metrics, &["controller_runtime_reconcile_total"]) >= runs && !is_busy.contains(&true) {
             return Ok(subject);
         }
+        subject.check_in_time("rest")?;
     }
 }
 
@@ -184,6 +192,7 @@ impl ServerLoad {
             metrics.lines().find_map(|line| line.strip_prefix("process_cpu_seconds_total ")?.parse().ok());
         let writes = [r#"verb="PATCH""#, r#"verb="APPLY""#]
             .map(|verb| sum(&metrics, &["apiserver_request_total{", verb]));
+        ensure!(writes != [0; 2], "the API server does not count the writes that have set it up");
         Ok(Self { cpu: cpu.context("the API server does not report its CPU")?, writes: writes.iter().sum() })
     }
 }

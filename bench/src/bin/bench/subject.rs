@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::report::Column;
 
 const GLANCE: Duration = Duration::from_millis(20);
-const PATIENCE: Duration = Duration::from_mins(10);
+const PATIENCE: Duration = Duration::from_mins(30);
 
 /// Returns the path of a program that was built into the same folder as the benchmark.
 pub fn program(name: &str) -> Result<PathBuf> {
@@ -77,19 +77,21 @@ impl Subject {
     }
 
     pub async fn until<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {
-        let began = Instant::now();
         loop {
             let asked = Instant::now();
             if let Some(found) = probe() {
                 return Ok(found);
             }
-            ensure!(
-                self.process.status().is_none() && began.elapsed() < PATIENCE,
-                "it never came to {what}:\n{}",
-                self.process.log()
-            );
+            self.check_in_time(what)?;
             sleep(GLANCE.max(asked.elapsed() * 10)).await;
         }
+    }
+
+    /// Fails if the process has exited, or has run for too long without coming to `what`.
+    pub fn check_in_time(&self, what: &str) -> Result<()> {
+        let is_in_time = self.process.status().is_none() && work::now() < self.started + PATIENCE;
+        ensure!(is_in_time, "it never came to {what}:\n{}", self.process.log());
+        Ok(())
     }
 
     /// Waits until the process has printed `what`, and returns the time that it printed on that line.
@@ -108,6 +110,7 @@ impl Subject {
         let (mut since, mut cpu_then) = (work::now(), self.cpu()?);
         while work::now() < since + period {
             sleep(GLANCE).await;
+            self.check_in_time("rest")?;
             let cpu = self.cpu()?;
             if cpu.saturating_sub(cpu_then) >= Duration::from_millis(1) {
                 (since, cpu_then) = (work::now(), cpu);

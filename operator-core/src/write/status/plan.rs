@@ -10,13 +10,14 @@ use super::{
 };
 use crate::{
     cache::Record,
+    client::body,
     diff::{
         Difference, FieldPath, FieldSet, KindSchema, Mismatch, PathElement, Schema,
         compare::{compare, compare_values, empties_a_collection},
         merge,
     },
     types::{Digest, managers},
-    write::target::Target,
+    write::{nulls::add_required_nulls, target::Target},
 };
 
 /// What this operator's managers own in one object's status.
@@ -104,16 +105,28 @@ impl Planner<'_> {
     /// `stored` is the object. Its status alone is enough, unless the plan is to be sent as a JSON Patch.
     pub(super) fn plan(self, stored: Value) -> Result<StatusPlan, Obstacle> {
         let (root, path) = (self.schema.map(KindSchema::root), FieldPath::of_fields(["status"]));
-        let (mut status, is_fitted) =
+        let (mut status, mut is_fitted) =
             self.stamped(&stored["status"], root.map(|root| root.field("status")))?;
         let object_with = |status: Map<String, Value>| Value::from_iter([("status", status)]);
         let mut desired = if status.is_empty() { json!({}) } else { object_with(status.clone()) };
+        let is_custom = !self.write.target.kind.is_built_in();
+        if let Some(root) = root.filter(|_| is_custom && !self.write.is_partial)
+            && add_required_nulls(&mut desired, &stored, &self.fields.owned, root, |path| {
+                path.is_under("status")
+            })
+        {
+            (status, is_fitted) = (body::into_fields(desired["status"].clone()), true);
+        }
         let mut sharing = Sharing::new(&self);
         sharing.keep_others_entries(&path, &mut status, &stored["status"])?;
 
         let StatusFields { applied, owned, of_operator, .. } = &self.fields;
         let mut differences = compare(&desired, &stored, applied);
-        differences.retain(|found| !self.is_owned_but_unset(found));
+        differences.retain(|found| !self.is_pruned(found));
+        // Only the schema shows whether a stored null is a required one.
+        if is_custom && root.is_none() && differences.iter().any(|found| found.stored == Some(Value::Null)) {
+            return Err(Obstacle::UnknownSchema);
+        }
         let with_others = object_with(status);
         let removes_a_field = || {
             let differences = compare(&with_others, &stored, owned);
@@ -123,7 +136,7 @@ impl Planner<'_> {
         let was_patched = owned != applied;
         let needs_patch = !sharing.lists.is_empty()
             || (was_patched && removes_a_field())
-            || (!self.write.target.kind.is_built_in() && empties_a_collection(&desired, &differences))
+            || (is_custom && empties_a_collection(&desired, &differences))
             || (self.cannot_apply && !differences.is_empty());
         let mut patched = None;
         if needs_patch {
@@ -154,18 +167,16 @@ impl Planner<'_> {
         })
     }
 
-    /// Whether we own a field of a custom resource that holds nothing: the server has pruned it, or it is a required
-    /// null. Giving up such a field is not worth a write.
-    fn is_owned_but_unset(&self, difference: &Difference) -> bool {
-        let is_pruned = || match (self.schema, difference.path.split_last()) {
+    /// Whether the difference is a field that the server has pruned, and still lists as ours. Giving up such a field is
+    /// not worth a write.
+    fn is_pruned(&self, difference: &Difference) -> bool {
+        let is_unknown_field = || match (self.schema, difference.path.split_last()) {
             (Some(schema), Some((parent, PathElement::Field(name)))) => {
                 schema.root().at(&parent).lacks_field(name)
             }
             _ => false,
         };
-        difference.mismatch == Mismatch::Unwanted
-            && !self.write.target.kind.is_built_in()
-            && difference.stored.as_ref().map_or_else(is_pruned, Value::is_null)
+        difference.mismatch == Mismatch::Unwanted && difference.stored.is_none() && is_unknown_field()
     }
 
     /// The hook's status with its conditions stamped, and whether the schema has changed anything in it.

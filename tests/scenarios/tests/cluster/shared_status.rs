@@ -352,6 +352,12 @@ async fn a_status_with_a_pruned_generation_and_a_required_null_is_written_once()
     site.settle().await.unwrap();
     let _operator = site.restart::<Reporter>(operator).await;
     assert_eq!(site.writes_of::<Gadget>(), writes);
+
+    // Another controller's entry in an atomic list turns the write into a JSON Patch.
+    site.edit_status::<Gadget>("other", json!({"parents": [{"name": "a", "controller": "them"}]})).await;
+    ask(&site, json!({"shares": "us"})).await;
+    let status = report(&site, json!({"parents": [{"name": "a", "controller": "us"}]})).await;
+    assert_eq!((status.get("note"), status["parents"].as_array().unwrap().len()), (Some(&Value::Null), 2));
 }
 
 #[tokio::test]
