@@ -1,0 +1,6 @@
+//! Tests of `Simulation`.
+
+mod beyond_guarantees;
+mod bugs;
+mod replay;
+mod scenarios;
