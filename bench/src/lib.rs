@@ -6,4 +6,5 @@
 #![allow(missing_docs, reason = "nothing outside this package uses it")]
 
 pub mod kinds;
+pub mod kube_watch;
 pub mod work;

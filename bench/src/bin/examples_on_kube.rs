@@ -5,11 +5,10 @@
 //! once, and compares only the few fields that a WebApp can change. Neither has an election, metrics or probes, and
 //! neither guards its writes.
 
-use std::{fmt::Debug, sync::Arc};
+use std::sync::Arc;
 
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use k8s_openapi::{
-    NamespaceResourceScope,
     api::{
         apps::v1::Deployment,
         core::v1::{ConfigMap, Service},
@@ -18,79 +17,50 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{Patch, PatchParams},
     runtime::{
         Config, Controller, WatchStreamExt,
         controller::Action,
         predicates,
-        reflector::{self, ObjectRef, Store},
+        reflector::{ObjectRef, Store},
         watcher,
     },
 };
-use operator_bench::work::{self, GIVEN};
+use operator_bench::{
+    kube_watch::{Watched, watch},
+    work,
+};
 use operator_core::Conditions;
 use router::{
     api::{Route, RouterConfig},
     plan::Plan,
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 use serde_json::json;
 use webapp::api::WebApp;
 
-trait Object:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
-    + Clone
-    + Debug
-    + Serialize
-    + DeserializeOwned
-    + Send
-    + Sync
-    + 'static
-{
-}
-
-impl Object for ConfigMap {}
-impl Object for Deployment {}
-impl Object for Route {}
-impl Object for RouterConfig {}
-impl Object for Service {}
-impl Object for WebApp {}
-
-fn watch<K: Object>(
-    client: &Client,
-    config: watcher::Config,
-) -> (Store<K>, impl Stream<Item = Result<K, watcher::Error>> + Send + use<K>) {
-    let api = match &GIVEN.namespace {
-        Some(namespace) => Api::namespaced(client.clone(), namespace),
-        None => Api::all(client.clone()),
-    };
-    let strip = |object: &mut K| {
-        if GIVEN.is_variant {
-            object.meta_mut().managed_fields = None;
-        }
-    };
-    let (store, writer) = reflector::store();
-    (store, watcher(api, config).default_backoff().modify(strip).reflect(writer).touched_objects())
-}
-
-fn api_beside<K: Object>(client: &Client, object: &impl Object) -> Api<K> {
+fn api_beside<K: Watched>(client: &Client, object: &impl Watched) -> Api<K> {
     Api::namespaced(client.clone(), &object.namespace().unwrap_or_default())
 }
 
-async fn stored_beside<K: Object>(store: &Store<K>, object: &impl Object, name: &str) -> Option<Arc<K>> {
+async fn stored_beside<K: Watched>(store: &Store<K>, object: &impl Watched, name: &str) -> Option<Arc<K>> {
     store.wait_until_ready().await.ok()?;
     store.get(&ObjectRef::new(name).within(object.meta().namespace.as_deref()?))
 }
 
-async fn apply<K: Object>(client: &Client, owner: &impl Object, mut child: K) -> kube::Result<K> {
+async fn apply<K: Watched + Serialize>(
+    client: &Client,
+    owner: &impl Watched,
+    mut child: K,
+) -> kube::Result<K> {
     child.owner_references_mut().extend(owner.controller_owner_ref(&()));
     let ours = PatchParams::apply("on-kube").force();
     api_beside(client, owner).patch(&child.name_any(), &ours, &Patch::Apply(child)).await
 }
 
 /// Patches the object's conditions, unless those that are `stored` already say the same.
-async fn set_conditions<K: Object>(
+async fn set_conditions<K: Watched>(
     client: &Client,
     object: &K,
     stored: Option<&Conditions>,

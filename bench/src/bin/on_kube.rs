@@ -3,84 +3,37 @@
 //! Each kind has one watch, which feeds both the store and the controller. A change to a Router triggers no Route, and
 //! there are no metrics. This program therefore does less work than the framework does.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{Stream, StreamExt};
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::{
-        Config, Controller, WatchStreamExt,
+        Config, Controller,
         controller::Action,
-        reflector::{self, ObjectRef, Store},
-        watcher,
+        reflector::{ObjectRef, Store},
     },
 };
 use kube_lease_manager::LeaseManagerBuilder;
 use operator_bench::{
     kinds::*,
+    kube_watch::{Watched, watch},
     work::{self, GIVEN, Work},
 };
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-trait Watched:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
-    + Clone
-    + Debug
-    + DeserializeOwned
-    + Send
-    + Sync
-    + 'static
-{
-}
-
-impl<
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + Clone
-        + Debug
-        + DeserializeOwned
-        + Send
-        + Sync
-        + 'static,
-> Watched for K
-{
-}
-
-fn watch<K: Watched>(
-    client: &Client,
-) -> (Store<K>, impl Stream<Item = Result<K, watcher::Error>> + Send + use<K>) {
-    let api = GIVEN
-        .namespace
-        .as_ref()
-        .map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
-    let strip = |object: &mut K| {
-        if GIVEN.is_variant {
-            object.meta_mut().managed_fields = None;
-        }
-    };
-    let (store, writer) = reflector::store();
-    (
-        store,
-        watcher(api, watcher::Config::default())
-            .default_backoff()
-            .modify(strip)
-            .reflect(writer)
-            .touched_objects(),
-    )
-}
-
 async fn cache<K: Watched>(client: &Client) -> anyhow::Result<Store<K>> {
-    let (store, changes) = watch(client);
+    let (store, changes) = watch(client, Default::default());
     tokio::spawn(changes.for_each(async |_| {}));
     store.wait_until_ready().await?;
     Ok(store)
 }
 
 fn controller<K: Watched>(client: &Client) -> Controller<K> {
-    let (store, changes) = watch(client);
+    let (store, changes) = watch(client, Default::default());
     let concurrency = if GIVEN.is_variant { work::TUNED_CONCURRENCY } else { 0 };
     Controller::for_stream(changes, store).with_config(Config::default().concurrency(concurrency))
 }
@@ -128,7 +81,7 @@ async fn run(client: Client) -> anyhow::Result<()> {
             routes.run(accept, retry, Arc::new((client, routers))).for_each(async |_| {}).await;
         }
         Work::Groups => {
-            let (routes, changes) = watch::<Route>(&client);
+            let (routes, changes) = watch::<Route>(&client, Default::default());
             let routers =
                 controller::<Router>(&client).watches_stream(changes, |route| Some(router_of(&route)));
             routers.run(render, retry, Arc::new(routes)).for_each(async |_| {}).await;
