@@ -232,7 +232,6 @@ impl Caches {
         opened.iter().filter(|watch| watch.view.follows_the_operator()).for_each(|watch| watch.resync());
     }
 
-    /// The informers of the watches that were opened at run time.
     /// The declared stores, and those that hooks have opened.
     pub(crate) fn stores_for_hooks(&self) -> Vec<Arc<SharedStore>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
@@ -240,6 +239,7 @@ impl Caches {
         all.filter(|store| store.is_for_hooks()).collect()
     }
 
+    /// The informers of the watches that were opened at run time.
     pub(crate) fn opened_informers(&self) -> Vec<Arc<Informer>> {
         let opened = Vec::from_iter(self.opened.lock().values().flatten().filter_map(Weak::upgrade));
         let stores = opened.iter().filter_map(|watch| watch.store().ok());

@@ -113,6 +113,12 @@ impl Entry {
         Self { record: Arc::new(record), decoded: None, error: None, parts: None }
     }
 
+    /// Brings the JSON of entries that are about to be decoded into the processor's cache. In one short loop the
+    /// reads from memory overlap, whereas decoding would wait for each in turn.
+    pub(crate) fn prefetch(entries: &[Arc<Self>]) {
+        std::hint::black_box(entries.iter().fold(0, |all, entry| all ^ entry.record.text.touch()));
+    }
+
     pub(crate) fn is_stub(&self) -> bool {
         self.decoded.is_none() && self.error.is_none()
     }
@@ -184,9 +190,7 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn of<K: Kind>() -> Self {
-        Self::new(KindInfo::of::<K>(), |record, kind| {
-            Ok(Arc::new(decode::<K>(&record.json_for_hooks(), kind)?))
-        })
+        Self::new(KindInfo::of::<K>(), |record, kind| Ok(Arc::new(record.decode::<K>(kind)?)))
     }
 
     /// Decodes into `DynamicObject`, with `apiVersion` and `kind` taken from `kind`. The server omits both from the
@@ -194,7 +198,7 @@ impl Decoder {
     pub(crate) fn dynamic(kind: Arc<KindInfo>) -> Self {
         Self::new(kind, |record, kind| {
             let types = Some(TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() });
-            Ok(Arc::new(DynamicObject { types, ..decode(&record.json_for_hooks(), kind)? }))
+            Ok(Arc::new(DynamicObject { types, ..record.decode(kind)? }))
         })
     }
 
@@ -255,6 +259,13 @@ impl Decoder {
             self.codec.shared(groups.chain(refusal.map(|key| (GroupingId::BY_REFUSAL, key))).collect());
         let _dropped_after_the_lock = self.codec.newest.lock().replace((record.clone(), object));
         Ok(Decoded { record: record.clone(), codec: self.codec.clone(), groups, reads: Mutex::default() })
+    }
+}
+
+impl Record {
+    /// The object as hooks see it.
+    pub(crate) fn decode<K: DeserializeOwned>(&self, kind: &KindInfo) -> Result<K, DecodeError> {
+        self.read_json_for_hooks(|json| decode(json, kind))
     }
 }
 

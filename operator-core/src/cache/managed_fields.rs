@@ -213,7 +213,9 @@ mod tests {
             assert!(record.managed(false).map(|entry| json!(record.fields_of(entry))).eq(uids.map(fields)));
             record.managed.unwrap()
         };
-        assert!(Arc::ptr_eq(&child(["first", "other"]), &child(["2nd", "other"])));
+        // So many that their parsed fields are kept.
+        let children = Vec::from_iter((0..40).map(|number| child([&number.to_string(), "other"])));
+        assert!(children.iter().all(|fields| Arc::ptr_eq(fields, &children[0])));
         assert!(!Arc::ptr_eq(&child(["first", "other"]), &child(["other", "other"])));
     }
 

@@ -1,7 +1,5 @@
 //! Parses the server's JSON into a [`Record`], in one pass that builds no tree and has no limit on nesting depth.
 
-use std::borrow::Cow;
-
 use serde::{
     Deserialize,
     de::{Error, IgnoredAny},
@@ -13,7 +11,7 @@ use super::{
     record::Record,
     text::Packer,
 };
-use crate::types::{ObjectKey, marks};
+use crate::types::{BorrowedStr, ObjectKey, marks};
 
 /// Parses the objects of one kind.
 pub(crate) struct Parser {
@@ -50,10 +48,6 @@ struct Metadata<'a> {
     managed_fields: Option<&'a RawValue>,
 }
 
-/// A string that borrows from the JSON if it can. serde borrows a `Cow` only as a direct field, not inside an `Option`.
-#[derive(Default, Deserialize)]
-pub(super) struct BorrowedStr<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
-
 impl Parser {
     pub(crate) fn new(operator: &str) -> Self {
         Self { packer: Packer::default(), managed_fields: ManagedFieldsReader::new(operator) }
@@ -75,7 +69,7 @@ impl Parser {
             Some(managed) => {
                 without_member(json, managed).ok_or_else(|| Error::custom("managedFields is out of place"))?
             }
-            None => json.to_owned(),
+            None => [json, ""],
         };
         let OurManagedFields { managed, owner_uid, may_have_predecessor, has_placeholder_status } =
             self.managed_fields.read(managed.unwrap_or_default())?;
@@ -98,8 +92,9 @@ impl Parser {
     }
 }
 
-/// Returns `json` without its `managedFields` member. `value` is that member's value, and must be a slice of `json`.
-fn without_member(json: &str, value: &str) -> Option<String> {
+/// Returns `json` before and after its `managedFields` member. `value` is that member's value, and must be a slice of
+/// `json`.
+fn without_member<'a>(json: &'a str, value: &str) -> Option<[&'a str; 2]> {
     let (before, rest) = json.split_at_checked(value.as_ptr().addr().checked_sub(json.as_ptr().addr())?)?;
     let before = before
         .trim_ascii_end()
@@ -109,8 +104,8 @@ fn without_member(json: &str, value: &str) -> Option<String> {
         .trim_ascii_end();
     let after = rest.get(value.len()..)?.trim_ascii_start();
     Some(match before.strip_suffix(',') {
-        Some(before) => [before, after].concat(),
-        None => [before, after.strip_prefix(',').unwrap_or(after)].concat(),
+        Some(before) => [before, after],
+        None => [before, after.strip_prefix(',').unwrap_or(after)],
     })
 }
 

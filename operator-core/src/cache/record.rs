@@ -14,10 +14,10 @@ use serde::de::{
 };
 use serde_json::value::RawValue;
 
-use super::{parser::BorrowedStr, text::Text};
+use super::text::Text;
 use crate::{
     diff::FieldSet,
-    types::{ObjectKey, Version, marks},
+    types::{BorrowedStr, ObjectKey, Version, marks},
 };
 
 /// The parsed form of a `fieldsV1` is kept only if at least this many records share it.
@@ -77,22 +77,23 @@ impl Record {
         self.text.get()
     }
 
-    /// The JSON that hooks see. A status with placeholders is left out, because a hook would mistake the placeholders
-    /// for values that it had set.
-    pub(crate) fn json_for_hooks(&self) -> Cow<'_, str> {
-        let json = self.json();
-        if self.has_placeholder_status
-            && let Ok(mut members) = serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(&json)
-        {
-            members.remove("status");
-            return serde_json::to_string(&members).map_or(json, Cow::Owned);
-        }
-        json
+    /// Like [`json`](Self::json), and allocates nothing for a small object.
+    pub(crate) fn read_json<T>(&self, read: impl FnOnce(&str) -> T) -> T {
+        self.text.read(read)
+    }
+
+    /// Reads the JSON that hooks see. A status with placeholders is left out, because a hook would mistake the
+    /// placeholders for values that it had set.
+    pub(super) fn read_json_for_hooks<T>(&self, read: impl FnOnce(&str) -> T) -> T {
+        self.read_json(|json| {
+            let without_status = self.has_placeholder_status.then(|| without_status(json)).flatten();
+            read(without_status.as_deref().unwrap_or(json))
+        })
     }
 
     /// The value at `path`, or `None` if it is absent or not a `T`.
     pub(crate) fn field<T: DeserializeOwned>(&self, path: &[&str]) -> Option<T> {
-        serde_json::from_str(text_at(&self.json(), path)?).ok()
+        self.read_json(|json| serde_json::from_str(text_at(json, path)?).ok())
     }
 
     pub(crate) fn finalizers(&self) -> Vec<String> {
@@ -153,13 +154,14 @@ impl Record {
 
     /// The fields of `entry`, which is one of this record's.
     pub(crate) fn fields_of(&self, entry: &ManagedFields) -> FieldSet {
-        if let Some((before, after)) = entry.owner_uid_at.and_then(|at| entry.fields.split_at_checked(at)) {
-            return FieldSet::parse(&[before, &self.owner_uid, after].concat());
-        }
-        let parse = || FieldSet::parse(&entry.fields);
-        match self.managed.as_ref().is_some_and(|all| Arc::strong_count(all) >= SHARERS_TO_KEEP_PARSED) {
-            true => entry.parsed.get_or_init(parse).clone(),
-            false => parse(),
+        let is_common =
+            self.managed.as_ref().is_some_and(|all| Arc::strong_count(all) >= SHARERS_TO_KEEP_PARSED);
+        let kept = is_common.then(|| entry.parsed.get_or_init(|| FieldSet::parse(&entry.fields)).clone());
+        match entry.owner_uid_at.and_then(|at| entry.fields.split_at_checked(at)) {
+            Some((before, after)) => kept
+                .and_then(|kept| kept.with_owner_uid(&self.owner_uid))
+                .unwrap_or_else(|| FieldSet::parse(&[before, &self.owner_uid, after].concat())),
+            None => kept.unwrap_or_else(|| FieldSet::parse(&entry.fields)),
         }
     }
 
@@ -188,6 +190,12 @@ impl Record {
             && self.version == other.version
             && (!self.version.as_str().is_empty() || self.json() == other.json())
     }
+}
+
+fn without_status(json: &str) -> Option<String> {
+    let mut members = serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(json).ok()?;
+    members.remove("status");
+    serde_json::to_string(&members).ok()
 }
 
 /// Returns the JSON text of the value at `path`. Other values are skipped without being built, so their nesting depth

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 
 /// Shorter JSON is not compressed. The rest of the record then takes much of the memory, so compression saves little.
 const MIN_PACKED_LENGTH: usize = 256;
+const MAX_LENGTH_ON_STACK: usize = 2 << 10;
+const CACHE_LINE: usize = 64;
 const MAX_DICTIONARY_LENGTH: usize = 16 << 10;
 /// A dictionary is used for at least this many objects before it is replaced, which bounds the memory that dictionaries
 /// take.
@@ -27,11 +29,51 @@ impl Text {
     pub(super) fn get(&self) -> Cow<'_, str> {
         match self {
             Self::Plain(text) => Cow::Borrowed(text),
-            Self::Packed { bytes, length, dictionary } => {
-                let bytes = block::decompress_with_dict(bytes, *length, dictionary).unwrap_or_default();
-                Cow::Owned(String::from_utf8(bytes).unwrap_or_default())
-            }
+            Self::Packed { .. } => Cow::Owned(self.read(str::to_owned)),
         }
+    }
+
+    pub(super) fn read<T>(&self, read: impl FnOnce(&str) -> T) -> T {
+        let mut buffer;
+        read(match self {
+            Self::Plain(text) => text,
+            Self::Packed { bytes, length, dictionary } => {
+                buffer = Buffer::new();
+                let text = buffer.of_length(*length);
+                let length = block::decompress_into_with_dict(bytes, text, dictionary).unwrap_or(0);
+                str::from_utf8(&text[..length]).unwrap_or_default()
+            }
+        })
+    }
+
+    /// Prefetches the text, by reading one byte of each cache line. The caller must use the result, or the compiler
+    /// drops the reads.
+    pub(super) fn touch(&self) -> u8 {
+        let bytes = match self {
+            Self::Plain(text) => text.as_bytes(),
+            Self::Packed { bytes, .. } => bytes,
+        };
+        bytes.iter().step_by(CACHE_LINE).chain(bytes.last()).fold(0, |all, byte| all ^ byte)
+    }
+}
+
+/// Room for the JSON of one object, on the stack if it is short. Besides taking time, short-lived allocations leave
+/// holes between those of the cached objects.
+struct Buffer {
+    short: [u8; MAX_LENGTH_ON_STACK],
+    long: Vec<u8>,
+}
+
+impl Buffer {
+    fn new() -> Self {
+        Self { short: [0; MAX_LENGTH_ON_STACK], long: Vec::new() }
+    }
+
+    fn of_length(&mut self, length: usize) -> &mut [u8] {
+        self.short.get_mut(..length).unwrap_or_else(|| {
+            self.long = vec![0; length];
+            &mut self.long
+        })
     }
 }
 
@@ -48,15 +90,23 @@ struct Dictionary {
 }
 
 impl Packer {
-    pub(super) fn pack(&self, text: String) -> Text {
-        if text.len() < MIN_PACKED_LENGTH {
-            return Text::Plain(text.into());
+    /// Packs the text that consists of `head` and `tail`.
+    pub(super) fn pack(&self, [head, tail]: [&str; 2]) -> Text {
+        let (length, plain) = (head.len() + tail.len(), || Text::Plain([head, tail].concat().into()));
+        if length < MIN_PACKED_LENGTH {
+            return plain();
         }
-        let dictionary = self.dictionary_for(text.as_bytes());
-        let bytes = block::compress_with_dict(text.as_bytes(), &dictionary);
-        self.0.lock().is_poor = bytes.len() > text.len() / 3;
-        // Copy the bytes, because shrinking the buffer in place would fragment the heap.
-        Text::Packed { bytes: bytes.as_slice().into(), length: text.len(), dictionary }
+        let (mut input, mut output) = (Buffer::new(), Buffer::new());
+        let (text, bytes) =
+            (input.of_length(length), output.of_length(block::get_maximum_output_size(length)));
+        text[..head.len()].copy_from_slice(head.as_bytes());
+        text[head.len()..].copy_from_slice(tail.as_bytes());
+        let dictionary = self.dictionary_for(text);
+        let Ok(packed_length) = block::compress_into_with_dict(text, bytes, &dictionary) else {
+            return plain();
+        };
+        self.0.lock().is_poor = packed_length > length / 3;
+        Text::Packed { bytes: bytes[..packed_length].into(), length, dictionary }
     }
 
     fn dictionary_for(&self, text: &[u8]) -> Arc<Box<[u8]>> {
@@ -87,7 +137,7 @@ mod tests {
             let (packer, mut kept) = (Packer::default(), Vec::new());
             for (chunk, times, is_kept) in texts {
                 let text = String::from_iter((0..times).map(|number| format!("{chunk}{}", number * times)));
-                kept.extend(Some((packer.pack(text.clone()), text)).filter(|_| is_kept));
+                kept.extend(Some((packer.pack(text.split_at(text.floor_char_boundary(100)).into()), text)).filter(|_| is_kept));
             }
             prop_assert!(kept.iter().all(|(packed, text)| packed.get() == *text));
         }
@@ -97,7 +147,7 @@ mod tests {
     fn a_text_that_is_like_the_last_takes_little_room() {
         let (packer, mut random) = (Packer::default(), fastrand::Rng::with_seed(1));
         let shared = String::from_iter((0..4000).map(|_| random.alphanumeric()));
-        let texts = ["a", "b"].map(|name| packer.pack(format!("{name}{shared}")));
+        let texts = ["a", "b"].map(|name| packer.pack([name, &shared]));
         assert!(matches!(&texts[1], Text::Packed { bytes, .. } if bytes.len() < 100));
     }
 }

@@ -3,8 +3,17 @@
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
 use http::{HeaderValue, header::USER_AGENT};
-use kube::{Config, client::ClientBuilder};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::TokioTimer,
+};
+use kube::{
+    Config,
+    client::{ClientBuilder, ConfigExt},
+};
 use tokio::sync::watch;
+use tower::{BoxError, ServiceBuilder};
 
 use super::{
     credential::{Credential, Credentials},
@@ -173,10 +182,36 @@ fn build(config: Config, executor: FencedExecutor) -> Result<kube::Client, Strin
             "cannot make a client for {server}: the token has a line break or a control character. Remove it"
         ));
     }
-    let builder = ClientBuilder::try_from((config, executor));
-    builder
-        .map(ClientBuilder::build)
-        .map_err(|error| format!("cannot make a client for {server}: {}", describe(&error)))
+    let client = match config.proxy_url {
+        Some(_) => ClientBuilder::try_from((config, executor)).map(ClientBuilder::build),
+        None => direct_client(config, executor),
+    };
+    client.map_err(|error| format!("cannot make a client for {server}: {}", describe(&error)))
+}
+
+/// kube's own client has no way to set the options of [`tcp_connector`].
+fn direct_client(config: Config, executor: FencedExecutor) -> kube::Result<kube::Client> {
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp_connector())?);
+    connector.set_connect_timeout(config.connect_timeout);
+    connector.set_read_timeout(config.read_timeout);
+    connector.set_write_timeout(config.write_timeout);
+    connector.set_reset_reader_on_write(config.reset_reader_on_write);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(legacy::Builder::new(executor).pool_timer(TokioTimer::new()).build(connector));
+    Ok(kube::Client::new(service, config.default_namespace))
+}
+
+/// Turns Nagle's algorithm off. With it, the first request on each connection waits about 40 ms for the server to
+/// acknowledge the end of the TLS handshake.
+fn tcp_connector() -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_nodelay(true);
+    connector
 }
 
 /// rustls panics if it finds two providers compiled in and none installed.

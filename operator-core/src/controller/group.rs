@@ -61,6 +61,7 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
             None if entries.is_empty() => return Ok(None),
             None => return Err(Error::permanent("the group's key does not deserialize from its own JSON")),
         };
+        Entry::prefetch(&entries);
         let members = entries.iter().map(|entry| entry.require()).collect::<Result<_, _>>()?;
         Ok(Some(Self { key, members, undecoded: AssertUnwindSafe(undecoded), store }))
     }

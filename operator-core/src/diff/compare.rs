@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{
     field_set::FieldSet,
-    path::{FieldPath, PathElement, state_of},
+    path::{FieldPath, PathElement, position_of_item},
 };
 
 /// One field that differs. The type has no `Debug`, because its values can be a Secret's data.
@@ -132,9 +132,9 @@ impl Differences {
         // For each desired item that we own, where it is stored.
         let mut positions = vec![None; desired.len()];
         for (spelling, owned) in owned.children() {
-            let stored_at = state_of(spelling, items);
+            let stored_at = position_of_item(spelling, items);
             let stored = stored_at.and_then(|at| items.get(at));
-            let matched = state_of(spelling, desired)
+            let matched = position_of_item(spelling, desired)
                 .and_then(|at| desired.get(at).zip(positions.get_mut(at)))
                 .filter(|(_, position)| position.is_none());
             self.under(

@@ -139,6 +139,21 @@ impl FieldSet {
         }
     }
 
+    /// Gives `uid` to the owner reference whose UID is empty. Returns `None` if the set has no such reference.
+    pub(crate) fn with_owner_uid(mut self, uid: &str) -> Option<Self> {
+        let references = self.member_mut("f:metadata")?.member_mut("f:ownerReferences")?;
+        let position = references.position_of(r#"k:{"uid":""}"#).ok()?;
+        let members = Arc::make_mut(references.0.as_mut()?);
+        members[position].0 = [r#"k:{"uid":""#, uid, r#""}"#].concat().into();
+        members.sort_by(|(first, _), (second, _)| first.cmp(second));
+        Some(self)
+    }
+
+    fn member_mut(&mut self, spelling: &str) -> Option<&mut Self> {
+        let position = self.position_of(spelling).ok()?;
+        Some(&mut Arc::make_mut(self.0.as_mut()?)[position].1)
+    }
+
     /// Takes out the node at `path`, and each node on the way to it that then owns nothing.
     pub(crate) fn remove(&mut self, path: &[PathElement]) {
         let Some((first, rest)) = path.split_first() else { return };

@@ -19,21 +19,23 @@ pub(crate) struct Fingerprint {
 
 /// Does not depend on the order of a map's members, which a feature of serde_json changes.
 pub(crate) fn hash(value: &Value) -> u64 {
-    let combine = |tag: &[u8], parts: &mut dyn Iterator<Item = u64>| {
-        digest::of_bytes(tag.iter().copied().chain(parts.flat_map(u64::to_le_bytes)))
-    };
     match value {
-        Value::Object(members) => {
-            let mut members = Vec::from_iter(members);
-            members.sort_unstable_by_key(|(name, _)| *name);
-            let mut parts =
-                members.into_iter().flat_map(|(name, value)| [digest::of_lines([&**name]), hash(value)]);
-            combine(b"{", &mut parts)
-        }
-        Value::Array(items) => combine(b"[", &mut items.iter().map(hash)),
+        Value::Object(members) => hash_members(members.iter().map(|(name, value)| (&**name, value))),
+        Value::Array(items) => combine(b'[', items.iter().map(hash)),
         Value::String(text) => digest::of_lines(["\"", text]),
         scalar => digest::of_lines([&*scalar.to_string()]),
     }
+}
+
+/// The [`hash`] of the map that has these members.
+pub(crate) fn hash_members<'v>(members: impl Iterator<Item = (&'v str, &'v Value)>) -> u64 {
+    let mut members = Vec::from_iter(members);
+    members.sort_unstable_by_key(|(name, _)| *name);
+    combine(b'{', members.into_iter().flat_map(|(name, value)| [digest::of_lines([name]), hash(value)]))
+}
+
+fn combine(tag: u8, parts: impl Iterator<Item = u64>) -> u64 {
+    digest::of_bytes([tag].into_iter().chain(parts.flat_map(u64::to_le_bytes)))
 }
 
 /// Hashes the differences of an apply. The value of a field that we own is left out, because a webhook may give the

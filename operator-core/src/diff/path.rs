@@ -53,7 +53,7 @@ impl PathElement {
     pub(crate) fn position_in(&self, items: &[Value]) -> Option<usize> {
         match self {
             Self::Field(_) => None,
-            Self::Item(spelling) => state_of(spelling, items),
+            Self::Item(spelling) => position_of_item(spelling, items),
             Self::Index(index) => Some(*index).filter(|index| *index < items.len()),
         }
     }
@@ -97,7 +97,7 @@ pub(super) fn single_text_key(spelling: &str) -> Option<(&str, &str)> {
 ///
 /// An item may leave out a key that has a default, such as a port's protocol. It then matches any value of that
 /// key, unless another item matches in full.
-pub(super) fn state_of(spelling: &str, items: &[Value]) -> Option<usize> {
+pub(super) fn position_of_item(spelling: &str, items: &[Value]) -> Option<usize> {
     if let Some((name, text)) = single_text_key(spelling) {
         let in_full = items.iter().position(|item| item.get(name).is_some_and(|found| found == text));
         return in_full.or_else(|| items.iter().position(|item| item.get(name).is_none()));

@@ -10,8 +10,9 @@ use super::{
     merge,
     path::{FieldPath, PathElement},
     schema::KindSchema,
+    unchanged,
 };
-use crate::testing::seeded;
+use crate::{Conditions, testing::seeded};
 
 fn skips(desired: Value, stored: Value, owned: Value) -> bool {
     compare(&desired, &stored, &FieldSet::parse(&owned.to_string())).is_empty()
@@ -187,4 +188,90 @@ proptest! {
         prop_assert_eq!(new, containers(&ours, "new"));
         prop_assert_eq!(old, containers(&Vec::from_iter(stored.into_iter().filter(|name| *name >= 3)), "old"));
     }
+}
+
+/// A Service's spec with one port for each of `ports`, given as its number, its protocol and its target.
+fn with_ports(ports: impl Iterator<Item = (u8, Option<&'static str>, u8)>) -> Value {
+    let port = |(port, protocol, target): (u8, Option<&str>, u8)| {
+        let mut port = json!({"port": port, "target": target});
+        protocol.into_iter().for_each(|protocol| port["protocol"] = json!(protocol));
+        port
+    };
+    json!({"ports": Value::from_iter(ports.map(port))})
+}
+
+/// A port's number and protocol.
+type PortKey = (u8, &'static str);
+
+/// Ports with different keys. Each has a target, and is ours or not.
+fn some_ports() -> impl Strategy<Value = Vec<(PortKey, (u8, bool))>> {
+    let keys = prop::sample::subsequence(vec![(80, "TCP"), (80, "UDP"), (81, "TCP")], 1..=3).prop_shuffle();
+    (keys, prop::collection::vec((0..2u8, any::<bool>()), 3))
+        .prop_map(|(keys, rest)| keys.into_iter().zip(rest).collect())
+}
+
+/// What an apply of `value` owns, if the maps down to `depth` merge and everything else is atomic.
+fn fields_of(value: &Value, depth: usize) -> FieldSet {
+    let members = value.as_object().filter(|_| depth > 0).into_iter().flatten();
+    members.map(|(name, member)| (PathElement::field(name), fields_of(member, depth - 1))).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(3000))]
+
+    #[test]
+    fn the_quick_proof_agrees_with_the_comparison(
+        objects in [any_object(), any_object()], choices in [0..2usize, 0..2usize], depth in 1..4usize,
+    ) {
+        let (desired, [stored, applied]) = (&objects[0], choices.map(|choice| &objects[choice]));
+        let owned = fields_of(applied, depth);
+        let is_proven = unchanged::has_object(&stored.to_string(), desired, None, &owned);
+        prop_assert!(!is_proven || compare(desired, stored, &owned).is_empty());
+        prop_assert!(is_proven || choices != [0, 0]);
+    }
+
+    #[test]
+    fn the_quick_proof_never_takes_another_managers_item_for_ours(stored in some_ports(), targets in [0..2u8, 0..2u8, 0..2u8], is_reversed: bool) {
+        let ours = Vec::from_iter(stored.iter().filter(|(_, (_, is_ours))| *is_ours).map(|(key, _)| *key));
+        let given = |protocol| Some(protocol).filter(|protocol| *protocol != "TCP");
+        let mut desired = with_ports(ours.iter().zip(targets).map(|((port, protocol), target)| (*port, given(*protocol), target)));
+        let items = ours.iter().zip(desired["ports"].as_array().unwrap()).map(|((port, protocol), item)| {
+            (PathElement::Item(format!("k:{}", json!({"port": port, "protocol": protocol}))), fields_of(item, 1))
+        });
+        let owned = FieldSet::from_iter([(PathElement::field("ports"), items.collect())]);
+        if is_reversed {
+            desired["ports"].as_array_mut().unwrap().reverse();
+        }
+        let stored = with_ports(stored.iter().map(|((port, protocol), (target, _))| (*port, Some(*protocol), *target)));
+        let is_proven = unchanged::has_object(&stored.to_string(), &desired, None, &owned);
+        prop_assert_eq!(is_proven, compare(&desired, &stored, &owned).is_empty());
+    }
+}
+
+#[test]
+fn the_quick_proof_accepts_a_condition_at_any_stored_time_but_only_for_its_generation() {
+    let status = json!({"conditions": Conditions::new().with("Ready", true, "Done", "")});
+    let mut stamped = status["conditions"][0].clone();
+    (stamped["observedGeneration"], stamped["lastTransitionTime"]) =
+        (json!(7), json!("2030-01-01T00:00:00Z"));
+    let in_list = |list| FieldSet::parse(&json!({"f:status": {"f:conditions": list}}).to_string());
+    let keyed = in_list(json!({r#"k:{"type":"Ready"}"#: fields_of(&stamped, 1)}));
+    let stored = |field: &str, value: Value| {
+        let mut condition = stamped.clone();
+        condition[field] = value;
+        json!({"spec": 1, "status": {"conditions": [{"type": "Other"}, condition]}}).to_string()
+    };
+    let is_proven = |field, value| unchanged::has_status(&stored(field, value), &status, Some(7), &keyed);
+    assert!(is_proven("lastTransitionTime", json!("2031-01-01T00:00:00Z")));
+    assert!(!is_proven("lastTransitionTime", status["conditions"][0]["lastTransitionTime"].clone()));
+    assert!(!is_proven("observedGeneration", json!(6)) && !is_proven("status", json!("False")));
+
+    let history = json!({"history": status["conditions"]});
+    let atomic = FieldSet::parse(r#"{"f:status": {"f:history": {}}}"#);
+    assert!(!unchanged::has_status(&json!({"status": history}).to_string(), &history, Some(7), &atomic));
+
+    let status = json!({"conditions": [stamped]});
+    let is_proven =
+        |owned| unchanged::has_status(&json!({"status": status}).to_string(), &status, Some(7), owned);
+    assert!(is_proven(&keyed) && !is_proven(&in_list(json!({}))));
 }

@@ -216,7 +216,7 @@ pub(super) fn get<K: Send + Sync + 'static>(
 }
 
 pub(super) fn decoded<K: Kind>(record: &Record, kind: &KindInfo) -> Result<Arc<K>, ClusterError> {
-    decode(&record.json_for_hooks(), kind).map(Arc::new).map_err(|error| error.about(&record.key))
+    record.decode(kind).map(Arc::new).map_err(|error| error.about(&record.key))
 }
 
 /// Decodes the object that an apply has stored. If its creation has to wait, decodes the desired object instead.

@@ -6,7 +6,6 @@ use kube::api::{DynamicObject, TypeMeta};
 
 use super::{manifests::Manifests, owned::child_options};
 use crate::{
-    cache::entry::decode,
     context::{AnyCx, ChildPolicy, Cx, Place, SetAccess, SetKinds},
     declare::{Fields, Handle},
     types::{AsObject, ClusterError, Need, ResourceName, Seal, Verb},
@@ -143,7 +142,7 @@ impl OwnedSet {
         let (owner, rendered) = (Owner::of(cx, owner.as_object())?, manifests.into().checked());
         let stored = Box::pin(self.0.apply_only(cx, &owner, rendered)).await?;
         let objects = stored.into_iter().map(|(kind, record)| {
-            let object = decode(&record.json_for_hooks(), &kind).map_err(|error| error.about(&record.key))?;
+            let object = record.decode(&kind).map_err(|error| error.about(&record.key))?;
             let types = TypeMeta { api_version: kind.api_version.clone(), kind: kind.kind.to_string() };
             Ok(Arc::new(DynamicObject { types: Some(types), ..object }))
         });

@@ -1,8 +1,12 @@
 //! The handle for status.
 
-use std::{borrow::Borrow, marker::PhantomData, sync::Arc};
+use std::{borrow::Borrow, future::poll_fn, marker::PhantomData, pin::pin, sync::Arc, task::Poll};
 
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures::{
+    FutureExt, StreamExt,
+    future::{Fuse, FusedFuture},
+    stream::FuturesUnordered,
+};
 use k8s_openapi::api;
 use kube::core::object::HasStatus;
 use serde::{Serialize, de::DeserializeOwned};
@@ -208,7 +212,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
         target: &Target<'_>,
         uid: &str,
         generation: Option<i64>,
-        status: body::BodyFields,
+        status: Value,
         check: &UpToDate<'_>,
     ) -> Result<(), ClusterError> {
         let (cx, shared_lists) = (target.cx, &self.shared_lists);
@@ -216,7 +220,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
             let conditions = status.get("conditions").and_then(Value::as_array).into_iter().flatten();
             parts.condition_types =
                 conditions.filter_map(|found| Some(found["type"].as_str()?.into())).collect();
-            parts.has_observed_generation = status.contains_key("observedGeneration");
+            parts.has_observed_generation = status.get("observedGeneration").is_some();
         }
         let write = StatusWrite { target, uid, generation, status, shared_lists, is_partial: false };
         prune::before_status(cx).await?;
@@ -249,17 +253,40 @@ impl<K: Kind + Serialize> StatusWriter<K> {
     {
         let mut objects = objects.into_iter().map(Borrow::borrow).collect::<Vec<&K>>().into_iter();
         prune::before_status(cx).await?;
-        let own_write = Semaphore::new(1);
-        let mut writes = FuturesUnordered::new();
+        let mut next_write = || {
+            let object = (!cx.is_cancelled()).then(|| objects.next())??;
+            Some(self.set(cx, object, status_of(object)))
+        };
+        // Most writes are skipped at once, and reuse `own_write`. Each of the `extra_writes` needs an allocation, so they
+        // start only while `own_write` waits for the server.
+        let (mut own_write, mut extra_writes) = (pin!(Fuse::terminated()), FuturesUnordered::new());
         let mut first_failure = None;
         loop {
-            while !cx.is_cancelled()
-                && let Ok(permit) = own_write.try_acquire().or_else(|_| self.extra_writes.try_acquire())
-                && let Some(object) = objects.next()
-            {
-                writes.push(self.set(cx, object, status_of(object)).inspect(move |_| drop(permit)));
-            }
-            match writes.next().await {
+            let next_result = poll_fn(|task| {
+                if !extra_writes.is_empty()
+                    && let result @ Poll::Ready(_) = extra_writes.poll_next_unpin(task)
+                {
+                    return result;
+                }
+                if own_write.is_terminated()
+                    && let Some(write) = next_write()
+                {
+                    own_write.set(write.fuse());
+                }
+                if let Poll::Ready(result) = own_write.as_mut().poll(task) {
+                    return Poll::Ready(Some(result));
+                }
+                while let Ok(permit) = self.extra_writes.try_acquire()
+                    && let Some(write) = next_write()
+                {
+                    extra_writes.push(write.inspect(move |_| drop(permit)));
+                }
+                match extra_writes.poll_next_unpin(task) {
+                    Poll::Ready(None) if !own_write.is_terminated() => Poll::Pending,
+                    polled => polled,
+                }
+            });
+            match next_result.await {
                 Some(Err(error)) if !matches!(error.kind(), ErrorKind::Stale | ErrorKind::Undecodable) => {
                     first_failure.get_or_insert(error);
                 }
@@ -298,11 +325,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
 
     /// Serializes `status`, and fails if a shared list has an entry that the list's rule rejects. Such an entry would
     /// be mistaken for another controller's, and be added again at each write.
-    fn checked_fields(
-        &self,
-        target: &Target,
-        status: &impl Serialize,
-    ) -> Result<body::BodyFields, ClusterError> {
+    fn checked_fields(&self, target: &Target, status: &impl Serialize) -> Result<Value, ClusterError> {
         let mut status = body::to_fields(status, &self.kind)?;
         body::drop_unset(&mut status);
         let mut status = Value::Object(status);
@@ -319,7 +342,7 @@ impl<K: Kind + Serialize> StatusWriter<K> {
                 return Err(target.error(ErrorKind::Invalid, reason));
             }
         }
-        Ok(body::into_fields(status))
+        Ok(status)
     }
 
     /// Fails if `current` differs from `seen` in its spec or deletion timestamp, or in the `fields` of the status that

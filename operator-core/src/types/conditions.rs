@@ -8,12 +8,26 @@ use k8s_openapi::{
 };
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
 
 /// The longest message that Kubernetes allows in a condition.
 const LONGEST_MESSAGE: usize = 32_768;
 
 /// The transition time of a condition that has not been written yet. The status writer replaces it.
-pub(crate) const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
+const UNSTAMPED: Time = Time(Timestamp::UNIX_EPOCH);
+/// [`UNSTAMPED`] as it is serialized.
+pub(crate) const UNSTAMPED_TEXT: &str = "1970-01-01T00:00:00Z";
+
+/// The name of a list of conditions.
+pub(crate) const CONDITIONS: &str = "conditions";
+/// The two fields of a condition that are stamped when it is written.
+pub(crate) const TIME: &str = "lastTransitionTime";
+pub(crate) const GENERATION: &str = "observedGeneration";
+
+/// Whether a map in a status is a condition.
+pub(crate) fn is_condition(members: &Map<String, Value>) -> bool {
+    [TIME, "type", "status"].iter().all(|name| members.contains_key(*name))
+}
 
 /// The `conditions` of a status.
 ///

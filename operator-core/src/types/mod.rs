@@ -3,6 +3,7 @@
 //! Nothing here does I/O or depends on another module of the crate.
 
 pub(crate) mod backoff;
+pub(crate) mod borrowed_str;
 pub(crate) mod cause;
 pub(crate) mod cluster_error;
 pub(crate) mod conditions;
@@ -31,9 +32,10 @@ pub(crate) mod view;
 
 pub(crate) use self::{
     backoff::{Backoff, LONGEST_DELAY},
+    borrowed_str::BorrowedStr,
     cause::{Cause, ChangedObject},
     cluster_error::{ClusterError, ErrorKind, NotReady, RefusedField},
-    conditions::{Conditions, UNSTAMPED},
+    conditions::Conditions,
     digest::Digest,
     error::{Error, Result, Severity},
     expiring_map::ExpiringMap,

@@ -84,7 +84,7 @@ impl<'a> Attempt<'a> {
         Ok(Self::from(target, target.newest_known().await?))
     }
 
-    fn from(target: &'a Target<'a>, basis: Option<Arc<Record>>) -> Self {
+    pub(super) fn from(target: &'a Target<'a>, basis: Option<Arc<Record>>) -> Self {
         Self { target, basis, managed_fields: None, conflicts: 0, has_passed_rate_limiter: false }
     }
 

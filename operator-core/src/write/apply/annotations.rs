@@ -37,7 +37,7 @@ impl Apply<'_> {
         self.marks.iter().for_each(|mark| annotation_path(mark.key).set(&mut desired, json!(mark.value)));
         if last.is_some() || self.records_desired {
             let fingerprint = Fingerprint {
-                desired: self.public_hash,
+                desired: self.public_hash(),
                 differences: last.map_or(0, |last| last.differences),
             };
             annotation_path(&self.target.fingerprint_key()).set(&mut desired, json!(fingerprint.to_string()));
@@ -54,7 +54,7 @@ impl Apply<'_> {
         let is_secret =
             self.target.kind.is_secret() && rewrites.iter().any(|rewrite| rewrite.path.is_under("data"));
         (!is_secret).then(|| Fingerprint {
-            desired: self.public_hash,
+            desired: self.public_hash(),
             differences: fingerprint::hash_paths(rewrites.iter().copied()),
         })
     }

@@ -29,7 +29,7 @@ use crate::{
     diff::{
         Difference, FieldPath, FieldSet, Mismatch,
         compare::{compare, empties_a_collection, name_fields},
-        fingerprint, merge,
+        fingerprint, merge, unchanged,
     },
     events::ObjectRef,
     term::WriteType,
@@ -59,10 +59,8 @@ pub(crate) struct Apply<'a> {
     pub(crate) target: Target<'a>,
     /// What the hook set, with a child's owner reference.
     desired: Value,
-    /// The hash of what the hook set.
-    hash: u64,
-    /// The hash without a Secret's data, which is safe to store in an annotation.
-    public_hash: u64,
+    /// The `metadata` that the hook set, if any.
+    hooks_metadata: Option<Value>,
     pub(super) marks: Vec<ChildAnnotation>,
     pub(super) owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
@@ -98,21 +96,10 @@ impl<'a> Apply<'a> {
     pub(crate) fn new(target: Target<'a>, mut desired: BodyFields, may_create: bool) -> Self {
         // A hook may have copied fingerprint annotations from another object.
         body::retain_annotations(&mut desired, |key| !key.starts_with(FINGERPRINT_PREFIX));
-        let desired = Value::Object(desired);
-        let hash = fingerprint::hash(&desired);
-        let public_hash = match target.kind.is_secret() {
-            true => {
-                let mut public = desired.clone();
-                public["data"] = Value::Null;
-                fingerprint::hash(&public)
-            }
-            false => hash,
-        };
         Self {
             target,
-            desired,
-            hash,
-            public_hash,
+            hooks_metadata: desired.get("metadata").cloned(),
+            desired: desired.into(),
             marks: Vec::new(),
             owner: None,
             records_desired: false,
@@ -121,8 +108,28 @@ impl<'a> Apply<'a> {
         }
     }
 
-    /// Sets the owner references and our own labels. The hashes leave them out, since a restore gives the same owner
-    /// another UID.
+    /// The hash of what the hook set. It leaves out the owner references and our own labels, since a restore gives the
+    /// same owner another UID.
+    fn hash(&self) -> u64 {
+        fingerprint::hash_members(self.hooks_members())
+    }
+
+    /// The hash without a Secret's data, which is safe to store in an annotation.
+    fn public_hash(&self) -> u64 {
+        if !self.target.kind.is_secret() {
+            return self.hash();
+        }
+        let public = self.hooks_members().filter(|(name, _)| *name != "data");
+        fingerprint::hash_members(public.chain([("data", &Value::Null)]))
+    }
+
+    fn hooks_members(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let members = self.desired.as_object().into_iter().flatten().map(|(name, value)| (&**name, value));
+        let metadata = self.hooks_metadata.as_ref().map(|metadata| ("metadata", metadata));
+        members.filter(|(name, _)| *name != "metadata").chain(metadata)
+    }
+
+    /// Sets the owner references and our own labels.
     pub(super) fn set_owner(&mut self, owner: ObjectRef, references: Vec<Value>, labels: &[(&str, String)]) {
         if !references.is_empty() {
             FieldPath::of_fields(["metadata", "ownerReferences"]).set(&mut self.desired, references.into());
@@ -141,11 +148,39 @@ impl<'a> Apply<'a> {
 
     /// Returns the object as the server has it, or `None` if its creation has to wait.
     pub(crate) async fn run(&self, precondition: &impl Precondition) -> Result<Option<Arc<Record>>, Refusal> {
+        let current = self.target.newest_known().await?;
+        if current.as_deref().is_some_and(|current| self.is_unchanged(current)) {
+            precondition.allows(current.as_deref()).await?;
+            self.target.note_skip();
+            return Ok(current);
+        }
+        Box::pin(self.compare_and_send(Attempt::from(&self.target, current), precondition)).await
+    }
+
+    /// Whether a quick look proves that `current` is as desired, with all the annotations in `marks`.
+    fn is_unchanged(&self, current: &Record) -> bool {
+        let metadata = (!self.marks.is_empty()).then(|| {
+            let mut metadata = self.desired["metadata"].clone();
+            for ChildAnnotation { key, value, .. } in &self.marks {
+                FieldPath::of_fields(["annotations", key]).set(&mut metadata, json!(value));
+            }
+            metadata
+        });
+        let owned = self.target.applied_fields(current, false);
+        self.pacing.as_ref().is_none_or(|pacing| pacing.edit_in_progress(current).is_none())
+            && current.read_json(|json| unchanged::has_object(json, &self.desired, metadata.as_ref(), &owned))
+    }
+
+    async fn compare_and_send(
+        &self,
+        mut attempt: Attempt<'_>,
+        precondition: &impl Precondition,
+    ) -> Result<Option<Arc<Record>>, Refusal> {
         let target = &self.target;
         let differences_of =
             |record: &Record| self.compare(Some(record)).map(|found| found.differences).unwrap_or_default();
-        let state = DesiredState { write: WriteType::Apply, hash: self.hash, differences: &differences_of };
-        let (mut attempt, mut progress) = (Attempt::begin(target).await?, Progress::default());
+        let state = DesiredState { write: WriteType::Apply, hash: self.hash(), differences: &differences_of };
+        let mut progress = Progress::default();
         loop {
             let basis = attempt.basis();
             let (current, comparison) = (basis.as_deref(), self.compare(basis.as_deref())?);

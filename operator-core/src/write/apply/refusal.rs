@@ -48,7 +48,7 @@ impl Apply<'_> {
             let is_theirs = change.mismatch == Mismatch::Unowned && repair.others.touches(&change.path);
             kept_as_stored.is_some() && !(is_covered || is_theirs || change.path.is_under("metadata"))
         };
-        let is_newly_desired = recorded.is_some_and(|recorded| recorded.desired != self.public_hash)
+        let is_newly_desired = recorded.is_some_and(|recorded| recorded.desired != self.public_hash())
             || changes.iter().any(is_the_hooks);
         let forbidden = forbidden_among(changes, &error, repair, merged).await;
         Refusal { error: with_remedy(error, &forbidden), is_newly_desired: Some(is_newly_desired) }

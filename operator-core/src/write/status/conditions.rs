@@ -1,21 +1,16 @@
 //! Filling in the times and generations of conditions, wherever they stand in a status.
 
-use std::sync::LazyLock;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
 use super::entries::best_matches;
 use crate::{
     diff::{FieldSet, PathElement, Schema},
-    types::{HashSet, UNSTAMPED},
+    types::{
+        HashSet,
+        conditions::{GENERATION, TIME, UNSTAMPED_TEXT, is_condition},
+    },
 };
-
-/// The name of a list of conditions.
-pub(super) const CONDITIONS: &str = "conditions";
-
-const TIME: &str = "lastTransitionTime";
-const GENERATION: &str = "observedGeneration";
 
 /// Fills in the time and generation that [`Conditions::with`](crate::Conditions::with) leaves unset. A condition whose
 /// status equals the stored status keeps its stored transition time.
@@ -44,7 +39,7 @@ impl<'a> Stamper<'a> {
         known: Option<&FieldSet>,
         schema: Option<Schema>,
     ) {
-        if ["type", "status", TIME].iter().all(|name| members.contains_key(*name)) {
+        if is_condition(members) {
             return self.stamp(members, stored, schema);
         }
         for (name, member) in members.iter_mut().filter(|(_, member)| has_a_condition(member)) {
@@ -115,8 +110,7 @@ impl<'a> Stamper<'a> {
 }
 
 fn is_unset_time(time: &Value) -> bool {
-    static UNSET: LazyLock<Value> = LazyLock::new(|| json!(UNSTAMPED));
-    *time == *UNSET
+    *time == UNSTAMPED_TEXT
 }
 
 pub(super) fn has_a_condition(value: &Value) -> bool {

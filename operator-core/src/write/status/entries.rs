@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 
 use serde_json::Value;
 
-use super::conditions::{CONDITIONS, has_a_condition};
+use super::conditions::has_a_condition;
 use crate::diff::Schema;
+use crate::types::conditions::CONDITIONS;
 
 /// For each of `entries`, the position of the stored entry that it updates. Only stored entries that `is_ours` accepts
 /// are considered.

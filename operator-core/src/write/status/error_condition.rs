@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::{
     StatusWrite,
-    conditions::CONDITIONS,
     plan::StatusFields,
     ready_condition::{NotDone, WAITING},
 };
@@ -17,7 +16,7 @@ use crate::{
     cache::{Record, SharedStore},
     client::{BodyFields, Call},
     diff::{FieldPath, PathElement},
-    types::{ClusterError, Conditions, ErrorKind, managers},
+    types::{ClusterError, Conditions, ErrorKind, conditions::CONDITIONS, managers},
     write::{attempt::Guard, target::Target},
 };
 
@@ -57,8 +56,14 @@ impl Target<'_> {
         status: BodyFields,
     ) -> Result<(), ClusterError> {
         let (uid, generation) = (&seen.uid, seen.field(&["metadata", "generation"]));
-        let write =
-            StatusWrite { target: self, uid, generation, status, shared_lists: &[], is_partial: true };
+        let write = StatusWrite {
+            target: self,
+            uid,
+            generation,
+            status: status.into(),
+            shared_lists: &[],
+            is_partial: true,
+        };
         let shown = write.send(|current, _, status| self.check_decodes(store, current, status)).await;
         // If the object is gone or keeps changing, its key runs again anyway.
         shown.map(drop).or_else(|error| if error.kind() == ErrorKind::Stale { Ok(()) } else { Err(error) })
@@ -127,15 +132,19 @@ impl Target<'_> {
     /// that.
     fn shown_error(&self, current: &Record, type_: &str, may_have_failed: bool) -> Option<FieldPath> {
         let list = FieldPath::of_fields(["status", CONDITIONS]);
+        let StatusFields { applied, owned, of_operator, .. } = StatusFields::of(self, current);
+        let is_keyed = of_operator.at(&list).is_some_and(|list| !list.is_leaf());
+        if is_keyed && owned.at(&list).is_none() {
+            return None;
+        }
         let element = PathElement::of_item(&json!({"type": type_}), &["type".into()]);
         let conditions: Value = current.field(&["status", CONDITIONS])?;
         let condition = element.get(&conditions).filter(|condition| condition["status"] == "False")?;
-        let StatusFields { applied, owned, of_operator, .. } = StatusFields::of(self, current);
-        let is_ours = match of_operator.at(&list).filter(|list| !list.is_leaf()) {
-            Some(_) => {
+        let is_ours = match is_keyed {
+            true => {
                 owned.at(&list.join(element.clone())).is_some_and(|fields| fields.field("message").is_some())
             }
-            None => {
+            false => {
                 let message = condition["message"].as_str().unwrap_or_default();
                 let is_an_error = MESSAGES.iter().any(|start| message.starts_with(start))
                     || (condition["reason"] == WAITING && message.contains("waiting for "));

@@ -29,8 +29,8 @@ use super::{
 };
 use crate::{
     cache::Record,
-    client::{BodyFields, Call},
-    diff::{Difference, FieldPath, FieldSet, KindSchema, Mismatch, fingerprint},
+    client::Call,
+    diff::{Difference, FieldPath, FieldSet, KindSchema, Mismatch, fingerprint, unchanged},
     term::WriteType,
     types::{ClusterError, ErrorKind, managers},
 };
@@ -40,7 +40,8 @@ pub(crate) struct StatusWrite<'a> {
     pub(crate) target: &'a Target<'a>,
     pub(crate) uid: &'a str,
     pub(crate) generation: Option<i64>,
-    pub(crate) status: BodyFields,
+    /// A JSON object.
+    pub(crate) status: Value,
     pub(crate) shared_lists: &'a [SharedList],
     /// Whether `status` has only the conditions that the runtime shows. Missing required fields then get placeholders.
     pub(crate) is_partial: bool,
@@ -55,9 +56,34 @@ impl StatusWrite<'_> {
         &self,
         check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
     ) -> Result<Arc<Record>, ClusterError> {
+        match self.target.newest_known().await? {
+            Some(current) if self.is_unchanged(&current) => {
+                self.note_skip();
+                Ok(current)
+            }
+            current => Box::pin(self.plan_and_send(Attempt::from(self.target, current), check)).await,
+        }
+    }
+
+    /// Whether a quick look proves that `current` has the status, and that nothing in it is shared with others.
+    fn is_unchanged(&self, current: &Record) -> bool {
+        let Self { target, uid, generation, status, shared_lists, .. } = self;
+        let is_only_applied = || current.managed(true).all(|entry| entry.is_apply);
+        let shares_nothing =
+            || shared_lists.is_empty() && target.notes(uid, WriteType::Status).conditions.is_empty();
+        *current.uid == **uid && is_only_applied() && shares_nothing() && {
+            let owned = target.applied_fields(current, true);
+            current.read_json(|json| unchanged::has_status(json, status, *generation, &owned))
+        }
+    }
+
+    async fn plan_and_send(
+        &self,
+        mut attempt: Attempt<'_>,
+        check: impl Fn(&Record, &dyn Fn() -> FieldSet, &Value) -> Result<(), ClusterError>,
+    ) -> Result<Arc<Record>, ClusterError> {
         let target = self.target;
-        let (mut attempt, mut schema) = (Attempt::begin(target).await?, target.known_schema());
-        let mut is_apply_refused = false;
+        let (mut schema, mut is_apply_refused) = (target.known_schema(), false);
         loop {
             let (guard, current) = (attempt.guard(), attempt.basis());
             let cannot_apply = is_apply_refused || guard == Guard::Uid;
@@ -84,7 +110,8 @@ impl StatusWrite<'_> {
                 }
             };
             if plan.differences.is_empty() {
-                self.note_skip(&plan);
+                self.note_skip();
+                self.remember_conditions(&plan);
                 return Ok(current);
             }
             let hash = fingerprint::hash(&json!([self.status, self.generation]));
@@ -97,7 +124,8 @@ impl StatusWrite<'_> {
             let state = DesiredState { write: WriteType::Status, hash, differences: &differences_of };
             let call = || self.call(&plan, &current, Guard::Uid);
             if target.is_at_rest(&state, &current, &plan.differences, Annotation::Unusable, call).await {
-                self.note_skip(&plan);
+                self.note_skip();
+                self.remember_conditions(&plan);
                 return Ok(current);
             }
             match check(&current, &|| plan.affected_fields(schema.as_deref()), &plan.desired["status"]) {
@@ -130,10 +158,14 @@ impl StatusWrite<'_> {
             match attempt.send_as(manager, self.call(&plan, &current, guard), &plan.differences).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
-                    let after = self.plan(reply.record(), schema.as_deref(), others.as_ref(), false)?.ok();
-                    self.remember_conditions(after.as_ref().unwrap_or(&plan));
+                    let mut left = Vec::new();
+                    if !self.is_unchanged(reply.record()) {
+                        let after =
+                            self.plan(reply.record(), schema.as_deref(), others.as_ref(), false)?.ok();
+                        self.remember_conditions(after.as_ref().unwrap_or(&plan));
+                        left = after.map(|after| after.differences).unwrap_or_default();
+                    }
                     target.count_write(&repeat);
-                    let left = after.map(|after| after.differences).unwrap_or_default();
                     target.learn_from_patch(&state, &plan.differences, reply.record(), left, guard);
                     return Ok(reply.record().clone());
                 }
@@ -195,11 +227,10 @@ impl StatusWrite<'_> {
         })
     }
 
-    fn note_skip(&self, plan: &StatusPlan) {
+    fn note_skip(&self) {
         if !self.is_partial {
             self.target.note_skip();
         }
-        self.remember_conditions(plan);
     }
 
     fn remember_conditions(&self, plan: &StatusPlan) {

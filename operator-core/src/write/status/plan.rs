@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     StatusWrite,
-    conditions::{CONDITIONS, Stamper},
+    conditions::Stamper,
     shared_lists::{Sharing, only_our_entries},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         compare::{compare, compare_values, empties_a_collection},
         merge,
     },
-    types::{Digest, managers},
+    types::{Digest, conditions::CONDITIONS, managers},
     write::{nulls::add_required_nulls, target::Target},
 };
 
@@ -189,7 +189,8 @@ impl Planner<'_> {
         if *is_partial && schema.is_some_and(|schema| schema.lacks_field(CONDITIONS)) {
             return Err(Obstacle::NoConditions);
         }
-        let (mut status, known) = (status.clone(), self.fields.of_operator.field("status"));
+        let (mut status, known) =
+            (body::into_fields(status.clone()), self.fields.of_operator.field("status"));
         let mut stamper = Stamper::new(&self.now, *generation);
         stamper.stamp_members(&mut status, &only_our_entries(stored, shared_lists), known, schema);
         if schema.is_none()

@@ -5,11 +5,10 @@
 
 use serde_json::json;
 
-use super::conditions::CONDITIONS;
 use crate::{
     cache::{Record, SharedStore},
     client::BodyFields,
-    types::{ClusterError, Conditions, managers},
+    types::{ClusterError, Conditions, conditions::CONDITIONS, managers},
     write::target::Target,
 };
 

@@ -8,13 +8,12 @@ use std::{borrow::Cow, sync::Arc};
 use serde_json::{Map, Value};
 
 use super::{
-    conditions::CONDITIONS,
     entries::{best_matches, in_stored_order, prefixed_types, restates},
     plan::{Obstacle, Planner},
 };
 use crate::{
     diff::{FieldPath, FieldSet, PathElement},
-    types::Digest,
+    types::{Digest, conditions::CONDITIONS},
 };
 
 /// A list in a status, and the rule that says which of its entries are ours.

@@ -290,6 +290,22 @@ async fn an_apply_stores_every_text_that_a_create_does() {
 }
 
 #[tokio::test]
+async fn a_create_stores_a_required_null_even_under_a_key_with_a_dot() {
+    let crd = gadget_crd(|schema| {
+        let backup = json!({"backup": {"type": "string", "nullable": true}});
+        let zone = json!({"type": "object", "required": ["backup"], "properties": backup});
+        schema["properties"]["spec"]["properties"]["zones"] =
+            json!({"type": "object", "additionalProperties": zone});
+    });
+    let site = Site::with_kinds(local().object(&crd)).await;
+    let (_operator, Lender(writer, ..), cx) = site.borrow().await;
+    let zones = json!({"example.com": {"backup": null}});
+    let object = with(gadget(json!({"zones": zones})), json!({"metadata": {"namespace": "default"}}));
+    writer.create(&cx, serde_json::from_value(object).unwrap()).await.unwrap();
+    assert_eq!(site.stored::<Gadget>().await["spec"]["zones"], zones);
+}
+
+#[tokio::test]
 async fn a_field_that_the_kind_lacks_is_an_error_that_quotes_no_body() {
     let site = Site::with_gadgets().await;
     let (_operator, Lender(gadgets, secrets, _), cx) = site.borrow().await;
