@@ -65,7 +65,7 @@ async fn a_bug_that_takes_two_faults() {
     })
     .await;
     assert!(
-        faults.len() == 2 && report.contains("simulating.rs:") && report.contains("a has no receipt"),
+        faults.len() == 2 && report.contains("bugs.rs:") && report.contains("a has no receipt"),
         "{report}"
     );
 }
