@@ -205,8 +205,8 @@ fn direct_client(config: Config, executor: FencedExecutor) -> kube::Result<kube:
     Ok(kube::Client::new(service, config.default_namespace))
 }
 
-/// Turns Nagle's algorithm off. With it, the first request on each connection waits about 40 ms for the server to
-/// acknowledge the end of the TLS handshake.
+/// Turns Nagle's algorithm off. That algorithm would hold the first request on each connection for about 40 ms, until
+/// the server has acknowledged the end of the TLS handshake.
 fn tcp_connector() -> HttpConnector {
     let mut connector = HttpConnector::new();
     connector.enforce_http(false);

@@ -20,8 +20,9 @@ pub(crate) const UNSTAMPED_TEXT: &str = "1970-01-01T00:00:00Z";
 
 /// The name of a list of conditions.
 pub(crate) const CONDITIONS: &str = "conditions";
-/// The two fields of a condition that are stamped when it is written.
+/// The field of a condition that gets the time when the status is written.
 pub(crate) const TIME: &str = "lastTransitionTime";
+/// The field that gets the generation of the object then.
 pub(crate) const GENERATION: &str = "observedGeneration";
 
 /// Whether a map in a status is a condition.

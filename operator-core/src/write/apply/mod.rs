@@ -12,7 +12,10 @@ mod refusal;
 mod repair;
 mod takeover;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
 use serde_json::{Value, json};
 
@@ -61,6 +64,8 @@ pub(crate) struct Apply<'a> {
     desired: Value,
     /// The `metadata` that the hook set, if any.
     hooks_metadata: Option<Value>,
+    /// The result of [`hash`](Self::hash), which most applies never need.
+    hash: OnceLock<u64>,
     pub(super) marks: Vec<ChildAnnotation>,
     pub(super) owner: Option<ObjectRef>,
     /// Whether each write records what was desired, so that `recreate` can tell when that changes.
@@ -100,6 +105,7 @@ impl<'a> Apply<'a> {
             target,
             hooks_metadata: desired.get("metadata").cloned(),
             desired: desired.into(),
+            hash: OnceLock::new(),
             marks: Vec::new(),
             owner: None,
             records_desired: false,
@@ -111,7 +117,7 @@ impl<'a> Apply<'a> {
     /// The hash of what the hook set. It leaves out the owner references and our own labels, since a restore gives the
     /// same owner another UID.
     fn hash(&self) -> u64 {
-        fingerprint::hash_members(self.hooks_members())
+        *self.hash.get_or_init(|| fingerprint::hash_members(self.hooks_members()))
     }
 
     /// The hash without a Secret's data, which is safe to store in an annotation.

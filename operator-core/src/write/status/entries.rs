@@ -6,8 +6,7 @@ use std::cmp::Reverse;
 use serde_json::Value;
 
 use super::conditions::has_a_condition;
-use crate::diff::Schema;
-use crate::types::conditions::CONDITIONS;
+use crate::{diff::Schema, types::conditions::CONDITIONS};
 
 /// For each of `entries`, the position of the stored entry that it updates. Only stored entries that `is_ours` accepts
 /// are considered.
