@@ -1,6 +1,6 @@
 //! Starting threads and tokio runtimes. Work that no hook may delay gets a thread with a runtime of its own.
 
-use std::{io, ops::Deref, thread::JoinHandle};
+use std::{cell::Cell, io, ops::Deref, thread::JoinHandle, time::Duration};
 
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
@@ -8,12 +8,25 @@ use tracing::instrument::WithSubscriber;
 
 use super::Env;
 
+/// How long a thread lets input accumulate after [`Env::batch_input`].
+const BATCH_PAUSE: Duration = Duration::from_millis(3);
+
+thread_local! {
+    static BATCHES_INPUT: Cell<bool> = const { Cell::new(false) };
+}
+
 /// A tokio runtime that does not wait for blocked tasks when it is dropped, since user code may block for ever.
 pub(crate) struct Runtime(Option<tokio::runtime::Runtime>, Handle);
 
 impl Runtime {
     pub(crate) fn single_threaded(name: &str) -> Result<Self, String> {
-        Self::build(Builder::new_current_thread(), name)
+        let mut builder = Builder::new_current_thread();
+        builder.on_thread_park(|| {
+            if BATCHES_INPUT.take() {
+                std::thread::sleep(BATCH_PAUSE);
+            }
+        });
+        Self::build(builder, name)
     }
 
     pub(crate) fn multi_threaded(name: &str) -> Result<Self, String> {
@@ -69,6 +82,14 @@ impl Drop for Thread {
 }
 
 impl Env {
+    /// Says whether much more input is about to arrive. If so, then the next time that this thread has nothing to do, it
+    /// pauses before it looks at its sockets. A timer would not do, because each packet would still wake the thread.
+    ///
+    /// Only a [single-threaded](Runtime::single_threaded) runtime of our own pauses.
+    pub(crate) fn batch_input(&self, is_more_expected: bool) {
+        BATCHES_INPUT.set(is_more_expected);
+    }
+
     /// Runs one supervised task on a new thread. A simulated machine has no threads, and runs it as an ordinary task.
     ///
     /// `make_task` runs on the calling thread but inside the new runtime. So the clients and sockets that it creates
@@ -115,4 +136,24 @@ pub(crate) fn block_on<T: Send, F: Future<Output = Result<T, String>>>(
 
 fn cannot_start(name: &str, error: &io::Error) -> String {
     format!("cannot start the thread `{name}`: {error}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_to_batch_input_lasts_for_one_pause() {
+        Runtime::single_threaded("test").unwrap().block_on(async {
+            Env::system().batch_input(true);
+            tokio::task::yield_now().await;
+            assert!(BATCHES_INPUT.get(), "the thread has paused though it had work");
+            let paused = async {
+                while BATCHES_INPUT.get() {
+                    tokio::time::sleep(BATCH_PAUSE).await;
+                }
+            };
+            tokio::time::timeout(Duration::from_secs(10), paused).await.expect("the thread never pauses");
+        });
+    }
 }

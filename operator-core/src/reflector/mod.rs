@@ -43,14 +43,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The server sends a streaming list one object at a time, and waking up for each object costs more than parsing it. So
-/// once a list has `LONG_LIST` objects, a read that waits longer than `CAUGHT_UP_WAIT` makes the reflector sleep for
-/// `BATCH_PAUSE`, while more objects accumulate.
+/// once a list has this many objects, the rest are read in batches.
 const LONG_LIST: usize = 200;
-const CAUGHT_UP_WAIT: Duration = Duration::from_micros(40);
-const BATCH_PAUSE: Duration = Duration::from_millis(3);
-/// The fewest objects that are read between two pauses. Parsing a large object can itself take `CAUGHT_UP_WAIT`, which
-/// would otherwise cause a pause after every object.
-const MIN_BATCH: usize = 32;
 
 /// Starts a reflector for each informer received from `wanted`. A reflector runs for as long as its informer has a
 /// holder.
@@ -262,17 +256,13 @@ impl Reflector<'_> {
     async fn stream_list(&mut self) -> Result<Option<(Version, EventStream)>, Failure> {
         let mut list = PendingList::new(self.informer);
         let Ok(events) = timeout(STREAM_IDLE_TIMEOUT, self.open(Start::List)).await else { return Ok(None) };
-        let (mut events, mut pauses_from) = (events?, LONG_LIST);
+        let mut events = events?;
         for count in 0usize.. {
-            let asked = self.api.env.now();
             let Some(event) = timeout(STREAM_IDLE_TIMEOUT, events.try_next()).await.unwrap_or(Ok(None))?
             else {
                 break;
             };
-            if count >= pauses_from && self.api.env.now() - asked > CAUGHT_UP_WAIT {
-                pauses_from = count + MIN_BATCH;
-                tokio::time::sleep(BATCH_PAUSE).await;
-            }
+            self.api.env.batch_input(count >= LONG_LIST && !matches!(event, Event::EndOfList(_)));
             self.note_activity();
             match event {
                 Event::Put(record) => list.add(&record),
