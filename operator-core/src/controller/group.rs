@@ -66,6 +66,15 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
         Ok(Some(Self { key, members, undecoded: AssertUnwindSafe(undecoded), store }))
     }
 
+    /// Drops the group, and makes the allocator tidy up at once.
+    ///
+    /// glibc puts off merging small freed blocks until the next large allocation. Left to the next run, when the blocks
+    /// are no longer in the processor's cache, that takes a tenth of the run's time.
+    pub(crate) fn free(self) {
+        drop(self);
+        std::hint::black_box(Vec::<u8>::with_capacity(4 << 10));
+    }
+
     /// What the members have in common.
     pub fn key(&self) -> &G {
         &self.key

@@ -113,7 +113,9 @@ impl<C: Hooks> Registry<'_, C> {
         let mut hook = Hook::new(&self.instance, options.limits, |controller, cx, members, state| {
             Box::pin(async move {
                 let Some(group) = Group::<K, G>::new(members)? else { return Ok(()) };
-                controller.reconcile_all(cx, &group, state).await
+                let result = controller.reconcile_all(cx, &group, state).await;
+                group.free();
+                result
             })
         });
         hook.default_to(Limits::of_keys(options.schedule.every));
