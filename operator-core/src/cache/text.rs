@@ -5,6 +5,7 @@
 
 use std::{
     borrow::Cow,
+    cell::Cell,
     sync::{Arc, Weak},
 };
 
@@ -13,7 +14,8 @@ use parking_lot::Mutex;
 
 /// Shorter JSON is not compressed. The rest of the record then takes much of the memory, so compression saves little.
 const MIN_PACKED_LENGTH: usize = 256;
-const MAX_LENGTH_ON_STACK: usize = 2 << 10;
+/// A thread frees a longer buffer after use.
+const MAX_KEPT_BUFFER: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
 const MAX_DICTIONARY_LENGTH: usize = 16 << 10;
 /// A dictionary is used for at least this many objects before it is replaced, which bounds the memory that dictionaries
@@ -38,7 +40,7 @@ impl Text {
         read(match self {
             Self::Plain(text) => text,
             Self::Packed { bytes, length, dictionary } => {
-                buffer = Buffer::new();
+                buffer = Buffer::borrow();
                 let text = buffer.of_length(*length);
                 let length = block::decompress_into_with_dict(bytes, text, dictionary).unwrap_or(0);
                 str::from_utf8(&text[..length]).unwrap_or_default()
@@ -57,23 +59,31 @@ impl Text {
     }
 }
 
-/// Room for the JSON of one object, on the stack if it is short. Besides taking time, short-lived allocations leave
-/// holes between those of the cached objects.
-struct Buffer {
-    short: [u8; MAX_LENGTH_ON_STACK],
-    long: Vec<u8>,
+thread_local! {
+    static SPARE_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
+/// Room for the JSON of one object, which each thread reuses. Besides taking time, short-lived allocations leave holes
+/// between those of the cached objects.
+struct Buffer(Vec<u8>);
+
 impl Buffer {
-    fn new() -> Self {
-        Self { short: [0; MAX_LENGTH_ON_STACK], long: Vec::new() }
+    fn borrow() -> Self {
+        Self(SPARE_BUFFER.try_with(Cell::take).unwrap_or_default())
     }
 
+    /// The bytes are whatever the last user has left.
     fn of_length(&mut self, length: usize) -> &mut [u8] {
-        self.short.get_mut(..length).unwrap_or_else(|| {
-            self.long = vec![0; length];
-            &mut self.long
-        })
+        self.0.resize(length.max(self.0.len()), 0);
+        &mut self.0[..length]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.0.len() <= MAX_KEPT_BUFFER {
+            let _ = SPARE_BUFFER.try_with(|spare| spare.set(std::mem::take(&mut self.0)));
+        }
     }
 }
 
@@ -96,9 +106,9 @@ impl Packer {
         if length < MIN_PACKED_LENGTH {
             return plain();
         }
-        let (mut input, mut output) = (Buffer::new(), Buffer::new());
+        let mut buffer = Buffer::borrow();
         let (text, bytes) =
-            (input.of_length(length), output.of_length(block::get_maximum_output_size(length)));
+            buffer.of_length(length + block::get_maximum_output_size(length)).split_at_mut(length);
         text[..head.len()].copy_from_slice(head.as_bytes());
         text[head.len()..].copy_from_slice(tail.as_bytes());
         let dictionary = self.dictionary_for(text);
@@ -141,6 +151,13 @@ mod tests {
             }
             prop_assert!(kept.iter().all(|(packed, text)| packed.get() == *text));
         }
+    }
+
+    #[test]
+    fn a_text_can_be_read_while_another_is_being_read() {
+        let (packer, [first, second]) = (Packer::default(), ["a", "b"].map(|letter| letter.repeat(1000)));
+        let [outer, inner] = [&first, &second].map(|text| packer.pack([text, ""]));
+        outer.read(|outer| inner.read(|inner| assert_eq!([outer, inner], [&first, &second])));
     }
 
     #[test]
