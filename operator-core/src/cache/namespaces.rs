@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use super::{
     StoreId,
     caches::Caches,
+    record::Record,
     shared::{SharedStore, Subscriber},
     store::Change,
 };
@@ -35,6 +36,17 @@ pub(crate) enum NamespaceStanding {
     /// The namespace has never been served, or is still being loaded.
     Foreign,
     Missing,
+}
+
+impl NamespaceStanding {
+    /// Whether hooks run for `object` in such a namespace. In a retired one, they only finalize.
+    pub(crate) fn has_work_for(self, object: &Record) -> bool {
+        match self {
+            Self::Served => true,
+            Self::Retired => object.deleting,
+            Self::Foreign | Self::Missing => false,
+        }
+    }
 }
 
 /// The namespaces that have been served, each with the start of its UID.

@@ -152,6 +152,10 @@ impl Record {
         may_have_it.then(|| self.field(&["metadata", "annotations", key]))?
     }
 
+    pub(crate) fn is_marked_paused(&self) -> bool {
+        self.annotation(marks::PAUSED).is_some_and(|value| marks::is_true(&value))
+    }
+
     /// The fields of `entry`, which is one of this record's.
     pub(crate) fn fields_of(&self, entry: &ManagedFields) -> FieldSet {
         let is_common =

@@ -124,11 +124,17 @@ impl SharedStore {
     /// Whether every informer has completed a list. Forbidden namespaces are ignored, but at least one namespace must
     /// be allowed.
     pub(crate) fn is_listed(&self) -> bool {
-        let allowed =
-            Vec::from_iter(self.informers.iter().filter(|informer| informer.presence() != Presence::Denied));
-        !allowed.is_empty()
-            && allowed.iter().all(|informer| matches!(informer.presence(), Presence::Present(_)))
-            && self.read(|store| allowed.iter().all(|informer| store.progress(&informer.scope).is_some()))
+        let mut is_any_allowed = false;
+        for informer in &self.informers {
+            match informer.presence() {
+                Presence::Denied => {}
+                Presence::Present(_) if self.read(|store| store.progress(&informer.scope).is_some()) => {
+                    is_any_allowed = true
+                }
+                _ => return false,
+            }
+        }
+        is_any_allowed
     }
 
     pub(crate) fn denied_informers(&self) -> impl Iterator<Item = &Arc<Informer>> {
@@ -184,8 +190,9 @@ impl SharedStore {
     }
 
     pub(crate) fn standing_of(&self, key: &ObjectKey) -> NamespaceStanding {
-        let selected = self.selected_namespaces().zip(key.namespace());
-        selected.map_or(NamespaceStanding::Served, |(selected, namespace)| selected.standing(namespace))
+        let standing =
+            self.selected_namespaces().and_then(|selected| Some(selected.standing(key.namespace()?)));
+        standing.unwrap_or(NamespaceStanding::Served)
     }
 
     /// How the objects are divided among the shards, if the store may have stubs for that reason.

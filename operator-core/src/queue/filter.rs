@@ -34,12 +34,7 @@ impl KeyFilter {
 
     /// Like [`is_ours`](Self::is_ours), but also accepts an object that is being deleted in a retired namespace.
     pub(crate) fn has_work_for(&self, store: &SharedStore, Entry { record, .. }: &Entry) -> bool {
-        self.shard.has(&record.key)
-            && match self.standing(store, &record.key) {
-                NamespaceStanding::Served => true,
-                NamespaceStanding::Retired => record.deleting,
-                NamespaceStanding::Foreign | NamespaceStanding::Missing => false,
-            }
+        self.shard.has(&record.key) && self.standing(store, &record.key).has_work_for(record)
     }
 
     pub(crate) fn relevance(&self, store: &SharedStore, Change { key, old, new, .. }: &Change) -> Relevance {

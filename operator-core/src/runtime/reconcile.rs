@@ -485,7 +485,7 @@ impl Reconciliation<'_> {
 }
 
 fn is_paused(hooks: &ObjectHooks, entry: &Entry) -> bool {
-    hooks.is_pausable && entry.record.annotation(marks::PAUSED).is_some_and(|value| marks::is_true(&value))
+    hooks.is_pausable && entry.record.is_marked_paused()
 }
 
 /// The first of the hooks' finalizers that the object has.

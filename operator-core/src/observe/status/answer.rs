@@ -10,7 +10,7 @@ use super::{
     time_of,
 };
 use crate::{
-    cache::{NamespaceStanding, is_about_readiness},
+    cache::is_about_readiness,
     observe::ProcessView,
     queue::{KeyState, hook_queue::paused_note},
     readiness::Readiness,
@@ -125,7 +125,7 @@ impl Evidence<'_> {
 
     /// A further sentence, if someone has tried to pause an object whose hook does not allow that.
     fn futile_pause(&self) -> Option<String> {
-        self.cached.as_ref()?.entry.record.annotation(marks::PAUSED).filter(|value| marks::is_true(value))?;
+        self.cached.as_ref().filter(|cached| cached.entry.record.is_marked_paused())?;
         let runs_on = self.keys.iter().filter_map(|key| key.standing.as_ref()).any(|it| !it.is_pausable());
         runs_on.then(|| {
             format!(" The annotation {} does not stop a hook that is not `pausable`.", marks::PAUSED)
@@ -163,11 +163,7 @@ impl Evidence<'_> {
     }
 
     fn outside_the_selector(&self, cached: &CachedObject) -> Option<Finding> {
-        let is_served = match cached.namespace {
-            NamespaceStanding::Served => true,
-            NamespaceStanding::Retired => cached.entry.record.deleting,
-            NamespaceStanding::Foreign | NamespaceStanding::Missing => false,
-        };
+        let is_served = cached.namespace.has_work_for(&cached.entry.record);
         let text = "is not served, because its namespace does not match --watch-namespace-selector";
         (!is_served && !self.keys.is_empty()).then(|| ("not served", text.into()))
     }
