@@ -2,7 +2,9 @@
 
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
-use http::{HeaderValue, header::USER_AGENT};
+use http::{HeaderValue, Response, header::USER_AGENT};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper_timeout::TimeoutConnector;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -20,7 +22,7 @@ use super::{
     http::ApiClient,
     overlay::Overlay,
     rate_limiter::RateLimiter,
-    transport::{Following, Transport},
+    transport::{Following, HttpClient, ReplyBody, Transport},
     warnings::Warnings,
 };
 use crate::{env::Env, fence::Fence, telemetry::RequestMeter, types::error::describe};
@@ -104,7 +106,7 @@ impl Connector {
         &self.config.default_namespace
     }
 
-    /// A client whose connections run on the current tokio runtime.
+    /// A client to be used on the current tokio runtime.
     pub(crate) fn client(&self) -> Result<ApiClient, String> {
         self.fenced_client(Fence::without_lock(&self.env, None))
     }
@@ -171,7 +173,7 @@ impl Connector {
     }
 }
 
-fn build(config: Config, executor: FencedExecutor) -> Result<kube::Client, String> {
+fn build(config: Config, executor: FencedExecutor) -> Result<HttpClient, String> {
     let server = config.cluster_url.clone();
     // kube would panic at such a token.
     if serde_json::json!(config.auth_info)["token"]
@@ -183,26 +185,38 @@ fn build(config: Config, executor: FencedExecutor) -> Result<kube::Client, Strin
         ));
     }
     let client = match config.proxy_url {
-        Some(_) => ClientBuilder::try_from((config, executor)).map(ClientBuilder::build),
+        Some(_) => proxied_client(config, executor),
         None => direct_client(config, executor),
     };
     client.map_err(|error| format!("cannot make a client for {server}: {}", describe(&error)))
 }
 
+fn proxied_client(config: Config, executor: FencedExecutor) -> kube::Result<HttpClient> {
+    let client = ClientBuilder::try_from((config, executor))?.build();
+    Ok(HttpClient::new(tower::service_fn(move |request| {
+        let client = client.clone();
+        async move { Ok(client.send(request).await?.map(ReplyBody::new)) }
+    })))
+}
+
 /// kube's own client has no way to set the options of [`tcp_connector`].
-fn direct_client(config: Config, executor: FencedExecutor) -> kube::Result<kube::Client> {
+fn direct_client(config: Config, executor: FencedExecutor) -> kube::Result<HttpClient> {
     let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp_connector())?);
     connector.set_connect_timeout(config.connect_timeout);
     connector.set_read_timeout(config.read_timeout);
     connector.set_write_timeout(config.write_timeout);
     connector.set_reset_reader_on_write(config.reset_reader_on_write);
     let service = ServiceBuilder::new()
+        .map_err(|error: BoxError| error.downcast().map_or_else(kube::Error::Service, |of_kube| *of_kube))
+        .map_response(|reply: Response<Incoming>| {
+            reply.map(|body| body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync())
+        })
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(legacy::Builder::new(executor).pool_timer(TokioTimer::new()).build(connector));
-    Ok(kube::Client::new(service, config.default_namespace))
+    Ok(HttpClient::new(service))
 }
 
 /// Turns Nagle's algorithm off. That algorithm would hold the first request on each connection for about 40 ms, until
@@ -235,5 +249,19 @@ impl hyper::rt::Executor<Connection> for FencedExecutor {
         self.0.spawn(poll_fn(
             move |cx| if fence.is_open() { connection.as_mut().poll(cx) } else { Poll::Ready(()) },
         ));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tower::ServiceExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_does_not_use_nagles_algorithm() {
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("https://{}", server.local_addr().unwrap()).parse().unwrap();
+        assert!(tcp_connector().oneshot(address).await.unwrap().inner().nodelay().unwrap());
     }
 }

@@ -11,7 +11,7 @@ const LONGEST_PLAIN_KEY: usize = 1000;
 /// Serializes the body of an apply. The server reads it as YAML, so characters that YAML refuses or takes for line
 /// breaks are escaped.
 pub fn for_apply(body: &Value) -> String {
-    let mut text = String::new();
+    let mut text = String::with_capacity(512);
     write_yaml(&mut text, body);
     text
 }
@@ -31,9 +31,13 @@ fn write_yaml(text: &mut String, value: &Value) {
         Value::Object(members) => {
             text.push('{');
             for (position, (name, member)) in members.iter().enumerate() {
-                let key = escaped(Value::from(name.as_str()).to_string(), is_special_in_yaml);
                 text.push_str(if position > 0 { "," } else { "" });
-                text.extend([if key.len() > LONGEST_PLAIN_KEY { "? " } else { "" }, &key, ":"]);
+                let start = text.len();
+                write_string(text, name);
+                if text.len() - start > LONGEST_PLAIN_KEY {
+                    text.insert_str(start, "? ");
+                }
+                text.push(':');
                 write_yaml(text, member);
             }
             text.push('}');
@@ -46,7 +50,16 @@ fn write_yaml(text: &mut String, value: &Value) {
             }
             text.push(']');
         }
-        scalar => text.push_str(&escaped(scalar.to_string(), is_special_in_yaml)),
+        Value::String(string) => write_string(text, string),
+        scalar => drop(write!(text, "{scalar}")),
+    }
+}
+
+fn write_string(text: &mut String, string: &str) {
+    if string.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'"' && byte != b'\\') {
+        text.extend(["\"", string, "\""]);
+    } else {
+        text.push_str(&escaped(Value::from(string).to_string(), is_special_in_yaml));
     }
 }
 
@@ -63,4 +76,31 @@ fn escaped(json: String, needs_escape: impl Fn(char) -> bool) -> String {
         }
         text
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn an_apply_is_json_with_no_character_that_yaml_treats_specially(text in "[\\x00-\\xa0\u{2028}\u{feff}]{0,6}") {
+            let body = json!({&text: [text, 1.5, null, {"b": true}]});
+            let encoded = for_apply(&body);
+            prop_assert!(!encoded.contains(is_special_in_yaml));
+            prop_assert_eq!(encoded.parse::<Value>().ok(), Some(body));
+        }
+    }
+
+    #[test]
+    fn only_a_long_key_is_announced() {
+        let long = "k".repeat(LONGEST_PLAIN_KEY);
+        assert_eq!(for_apply(&json!({"a": 1, &long: 2})), format!(r#"{{"a":1,? "{long}":2}}"#));
+    }
 }

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures::TryStreamExt;
 use http::{Method, Response, StatusCode, header, response::Parts};
 use http_body_util::BodyExt;
@@ -21,7 +22,7 @@ use super::{
     overlay::{Overlay, check_harmless},
     rate_limiter::RateLimiter,
     responsiveness::Responsiveness,
-    transport::{NoCredential, Transport},
+    transport::{NoCredential, ReplyBody, Transport},
     warnings::Warnings,
 };
 use crate::{
@@ -63,7 +64,7 @@ impl ApiClient {
         self.transport.redirected().await;
     }
 
-    async fn send_and_record(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+    async fn send_and_record(&self, request: http::Request<Body>) -> kube::Result<Response<ReplyBody>> {
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let _unanswered = self.responsiveness.as_ref().map(|tracker| tracker.begin(&self.env));
         let reply = self.transport.send(request).await;
@@ -76,7 +77,7 @@ impl ApiClient {
     pub(super) async fn open(
         &self,
         request: http::Result<http::Request<Body>>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<ReplyBody>, Failure> {
         let request = request.map_err(|error| Failure::NotSent(ErrorKind::Invalid, error.to_string()))?;
         if self.overlay.is_some() {
             check_harmless(&request)?;
@@ -86,7 +87,7 @@ impl ApiClient {
             return Ok(reply);
         }
         let (head, body) = reply.into_parts();
-        Err(self.refusal(&head, &body.collect_bytes().await.unwrap_or_default()))
+        Err(self.refusal(&head, &whole(body).await.unwrap_or_default()))
     }
 
     /// Converts an error response to a `Failure`. If the server is overloaded, also pauses the rate limiter.
@@ -119,7 +120,7 @@ impl ApiClient {
     ) -> Result<String, Failure> {
         let exchange = async {
             let body = self.open(request).await?.into_body();
-            let body = body.collect_bytes().await.map_err(|error| transport_failure(&error))?;
+            let body = whole(body).await.map_err(|error| transport_failure(&error))?;
             String::from_utf8(body.into()).map_err(|_| Failure::NoReply("the reply is not text".into()))
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| Err(no_reply_within(timeout)))
@@ -135,12 +136,12 @@ impl ApiClient {
     }
 
     /// Sends a request that a user has built, and returns the reply before its body has been read.
-    pub(crate) async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<Body>> {
+    pub(crate) async fn pass(&self, request: http::Request<Body>) -> kube::Result<Response<ReplyBody>> {
         let (head, mut body) = self.send_and_record(request).await?.into_parts();
         if head.status == StatusCode::TOO_MANY_REQUESTS {
-            let bytes = body.collect_bytes().await?;
+            let bytes = whole(body).await?;
             self.refusal(&head, &bytes);
-            body = bytes.into();
+            body = ReplyBody::new(Body::from(bytes));
         }
         Ok(Response::from_parts(head, body))
     }
@@ -171,10 +172,14 @@ impl ApiClient {
     }
 }
 
+pub(crate) async fn whole(body: ReplyBody) -> kube::Result<Bytes> {
+    Ok(body.collect().await?.to_bytes())
+}
+
 /// Streams `body` in chunks. `deadline` returns when the next chunk is due, and the timeout to name in the error if the
 /// chunk is late.
 pub(super) fn chunks_of(
-    body: Body,
+    body: ReplyBody,
     deadline: impl Fn() -> (Instant, Duration) + Send + 'static,
 ) -> BodyChunks {
     let state = (body.into_data_stream(), deadline);

@@ -37,5 +37,6 @@ pub(crate) use self::{
     http::ApiClient,
     rate_limiter::RateLimiter,
     responsiveness::Responsiveness,
+    transport::ReplyBody,
     watch::{Event, EventStream, HEALTHY_WATCH, Start},
 };

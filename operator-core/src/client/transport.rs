@@ -1,11 +1,14 @@
-//! Wraps kube's client, and rebuilds it whenever the credential or the address changes.
+//! Wraps the HTTP client, and rebuilds it whenever the credential or the address changes.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
 use kube::client::Body;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use super::{
     connect::Connector,
@@ -18,10 +21,15 @@ use crate::fence::Fence;
 #[error("{0}")]
 pub(super) struct NoCredential(String);
 
-pub(super) type MakeClient = Box<dyn Fn(&Credential) -> Result<kube::Client, String> + Send + Sync>;
+pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
+
+/// Unlike `kube::Client`, it does not pass each request through a task of its own.
+pub(super) type HttpClient = BoxCloneSyncService<Request<Body>, Response<ReplyBody>, kube::Error>;
+
+pub(super) type MakeClient = Box<dyn Fn(&Credential) -> Result<HttpClient, String> + Send + Sync>;
 
 pub(super) enum Transport {
-    Fixed(kube::Client),
+    Fixed(HttpClient),
     /// A client with no connections. Its requests break off when the fence closes, as those on a connection do.
     #[cfg(feature = "simulation")]
     InMemory {
@@ -32,7 +40,7 @@ pub(super) enum Transport {
     Renewed {
         credentials: Arc<Credentials>,
         make: MakeClient,
-        last: Mutex<Option<(Arc<Credential>, kube::Client)>>,
+        last: Mutex<Option<(Arc<Credential>, HttpClient)>>,
     },
     Following(Following),
 }
@@ -82,13 +90,13 @@ impl Transport {
         }
     }
 
-    pub(super) async fn send(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
+    pub(super) async fn send(&self, request: Request<Body>) -> kube::Result<Response<ReplyBody>> {
         let unsent = |problem| kube::Error::Service(NoCredential(problem).into());
         let (credentials, make, last) = match self {
             Self::Following(following) => {
                 return Box::pin(following.current().map_err(unsent)?.send(request)).await;
             }
-            Self::Fixed(client) => return client.send(request).await,
+            Self::Fixed(client) => return client.clone().oneshot(request).await,
             #[cfg(feature = "simulation")]
             Self::InMemory { client, fence, headers } => {
                 let mut request = request;
@@ -98,7 +106,7 @@ impl Transport {
                     true => reply.as_mut().poll(task),
                     false => Err(kube::Error::Service("the connection was closed".into())).into(),
                 });
-                return fenced.await;
+                return Ok(fenced.await?.map(ReplyBody::new));
             }
             Self::Renewed { credentials, make, last } => (credentials, make, last),
         };
@@ -106,7 +114,7 @@ impl Transport {
         let known = last.lock().clone().filter(|(made_with, _)| Arc::ptr_eq(made_with, &credential));
         let client = known.map_or_else(|| make(&credential).map_err(unsent), |(_, client)| Ok(client))?;
         *last.lock() = Some((credential.clone(), client.clone()));
-        let reply = client.send(request).await?;
+        let reply = client.oneshot(request).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
             credentials.note_refusal(&credential);
         }

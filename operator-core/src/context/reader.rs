@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
+
 use super::{child_log::Unseen, live::LiveCx, visit::Place};
 use crate::{
     cache::{Caches, Entry, NamespaceStanding, Observation, Record, SharedStore, Store, StoreId},
@@ -10,6 +12,9 @@ use crate::{
     telemetry::{RunEvent, TraceLine},
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey},
 };
+
+/// An object, and the whole text of the reply that it came in.
+type RecordAndJson = (Arc<Record>, String);
 
 /// The context of any hook. Every context allows live reads.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a context", label = "expected the hook's `cx`")]
@@ -205,12 +210,20 @@ impl Reader<'_> {
         Ok(self.read_live_json(kind, key).await?.map(|(record, _)| record))
     }
 
-    /// Like [`read_live`](Self::read_live), but also returns the whole text of the reply.
-    pub(crate) async fn read_live_json(
+    /// Like [`read_live`](Self::read_live), but also returns the whole text of the reply. The future is boxed, because
+    /// that of every hook with a write would otherwise have room for a request that it rarely sends.
+    pub(crate) fn read_live_json<'call>(
         self,
-        kind: &Arc<KindInfo>,
-        key: &ObjectKey,
-    ) -> Result<Option<(Arc<Record>, String)>, ClusterError> {
+        kind: &'call Arc<KindInfo>,
+        key: &'call ObjectKey,
+    ) -> BoxFuture<'call, Result<Option<RecordAndJson>, ClusterError>>
+    where
+        Self: 'call,
+    {
+        Box::pin(self.get(kind, key))
+    }
+
+    async fn get(self, kind: &Arc<KindInfo>, key: &ObjectKey) -> Result<Option<RecordAndJson>, ClusterError> {
         let Self { caches, api, run } = self;
         api.throttle().await;
         let cached = Vec::from_iter(caches.stores_of(kind).iter().filter_map(|store| store.record(key)));

@@ -21,10 +21,15 @@ pub(crate) struct Fingerprint {
 pub(crate) fn hash(value: &Value) -> u64 {
     match value {
         Value::Object(members) => hash_members(members.iter().map(|(name, value)| (&**name, value))),
-        Value::Array(items) => combine(b'[', items.iter().map(hash)),
+        Value::Array(items) => hash_items(items),
         Value::String(text) => digest::of_lines(["\"", text]),
         scalar => digest::of_lines([&*scalar.to_string()]),
     }
+}
+
+/// The [`hash`] of the list that has these items.
+pub(crate) fn hash_items<'v>(items: impl IntoIterator<Item = &'v Value>) -> u64 {
+    combine(b'[', items.into_iter().map(hash))
 }
 
 /// The [`hash`] of the map that has these members.

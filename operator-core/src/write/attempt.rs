@@ -7,6 +7,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::future::BoxFuture;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use serde_json::Value;
 use tracing::Instrument;
@@ -135,7 +136,7 @@ impl<'a> Attempt<'a> {
             self.has_passed_rate_limiter = true;
             return Ok(None);
         }
-        let request = Request { manager: Some(manager.clone()), ..self.target.request(call) };
+        let request = Arc::new(Request { manager: Some(manager.clone()), ..self.target.request(call) });
         let failure =
             match send_with_retries(self.target.cx, &request, self.basis(), self.guard(), changes).await {
                 Ok(reply) => {
@@ -146,7 +147,8 @@ impl<'a> Attempt<'a> {
                 Err(failure) if failure.may_be_a_race() => failure,
                 Err(failure) => {
                     let (error, basis) = (request.error(&failure), self.basis());
-                    let completed = self.target.with_required_nulls(request.call, basis.as_deref(), &error);
+                    let completed =
+                        self.target.with_required_nulls(request.call.clone(), basis.as_deref(), &error);
                     return match Box::pin(completed).await {
                         Some(call) => Box::pin(self.send_as(manager, call, changes)).await,
                         None => Err(error),
@@ -181,7 +183,7 @@ impl<'a> Attempt<'a> {
 /// Sends a request that has passed the rate limiter, and retries a few times if the server throttles it.
 pub(super) async fn send_with_retries(
     cx: &LiveCx,
-    request: &Request,
+    request: &Arc<Request>,
     basis: Option<Arc<Record>>,
     guard: Guard,
     changes: &[Difference],
@@ -190,7 +192,7 @@ pub(super) async fn send_with_retries(
     let mut tries = 1;
     loop {
         // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
-        let exchange = exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
+        let exchange = boxed_exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
         let result = cx.env().spawn(exchange.in_current_span()).await;
         match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
             Err(failure) if failure.is_throttling() && tries < MAX_TRIES && !cx.is_cancelled() => tries += 1,
@@ -201,9 +203,20 @@ pub(super) async fn send_with_retries(
     }
 }
 
+/// Boxed, so that spawning it copies little, and a user's crate need not compile it again.
+fn boxed_exchange(
+    cx: LiveCx,
+    request: Arc<Request>,
+    basis: Option<Arc<Record>>,
+    guard: Guard,
+    fields: WrittenFields,
+) -> BoxFuture<'static, Result<Observation, Failure>> {
+    Box::pin(exchange(cx, request, basis, guard, fields))
+}
+
 async fn exchange(
     cx: LiveCx,
-    request: Request,
+    request: Arc<Request>,
     basis: Option<Arc<Record>>,
     guard: Guard,
     fields: WrittenFields,

@@ -13,7 +13,11 @@ use tracing::Instrument;
 
 use super::{exchange::Exchange, target::Target};
 use crate::{
-    client::{http::transport_failure, refusal::withhold_data},
+    client::{
+        ReplyBody,
+        http::{transport_failure, whole},
+        refusal::withhold_data,
+    },
     context::LiveCx,
     queue::{WriteEffect, WriteTarget},
     telemetry::RunEvent,
@@ -47,7 +51,11 @@ impl RawAccess {
         )
     }
 
-    async fn pass(self: Arc<Self>, cx: LiveCx, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+    async fn pass(
+        self: Arc<Self>,
+        cx: LiveCx,
+        request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, BoxError> {
         let info = self.parse_request(&request).filter(|info| self.verbs.contains(&info.verb)).ok_or_else(|| {
             let action = format_args!("send {} {}", request.method(), request.uri().path());
             let reason = "the field does not declare that. Add it to `#[handle(verbs = [...], subresource = \"...\")]`";
@@ -79,7 +87,7 @@ impl RawAccess {
         cx: LiveCx,
         info: RawRequest,
         request: Request<Body>,
-    ) -> Result<Response<Body>, BoxError> {
+    ) -> Result<Response<ReplyBody>, BoxError> {
         let action = format!("{} {} {}", info.verb, self.kind.kind, info.key);
         let target = WriteTarget::new(&self.kind, &info.key);
         let accounting = Exchange::begin(&cx, target.clone()).await;
@@ -90,7 +98,7 @@ impl RawAccess {
                 return Ok::<_, BoxError>((cx.api().pass(request).await?, None));
             }
             let (mut head, body) = cx.api().pass(with_timeout(request, timeout)?).await?.into_parts();
-            let mut body = body.collect_bytes().await?;
+            let mut body = whole(body).await?;
             if let Some(mut status) =
                 (!head.status.is_success()).then(|| serde_json::from_slice(&body).ok()).flatten()
             {
@@ -98,7 +106,7 @@ impl RawAccess {
                 body = serde_json::to_vec(&status)?.into();
                 head.headers.remove(header::CONTENT_LENGTH);
             }
-            Ok((Response::from_parts(head, body.clone().into()), Some(body)))
+            Ok((Response::from_parts(head, ReplyBody::new(Body::from(body.clone()))), Some(body)))
         };
         let late =
             || ClusterError::cannot(ErrorKind::Unavailable, &action, "the API server did not answer in time");

@@ -12,7 +12,7 @@ use super::{
     children::remote,
 };
 use crate::{
-    cache::{Observation, Record},
+    cache::{Observation, Record, record::text_at},
     client::{BodyFields, Call, Failure, Patch, Request, body},
     context::{AnyCx, LiveCx},
     diff::FieldSet,
@@ -100,20 +100,19 @@ impl<'a> Target<'a> {
 
     /// `record` as a tree, with no `managedFields`.
     pub(super) fn json_of(&self, record: &Record) -> Result<Value, ClusterError> {
-        serde_json::from_str(&record.json())
-            .map_err(|_| self.error(ErrorKind::Undecodable, "it is nested too deeply"))
+        record.read_json(|json| serde_json::from_str(json)).map_err(|_| self.too_deep())
     }
 
     /// As [`json_of`](Self::json_of), with no member but the status.
     pub(super) fn status_json_of(&self, record: &Record) -> Result<Value, ClusterError> {
-        #[derive(Deserialize)]
-        struct StatusAlone {
-            status: Option<Value>,
-        }
-        match serde_json::from_str(&record.json()) {
-            Ok(StatusAlone { status }) => Ok(Value::from_iter(status.map(|status| ("status", status)))),
-            Err(_) => self.json_of(record),
-        }
+        let status = record.read_json(|json| text_at(json, &["status"]).map(serde_json::from_str::<Value>));
+        Ok(Value::from_iter(
+            status.transpose().map_err(|_| self.too_deep())?.map(|status| ("status", status)),
+        ))
+    }
+
+    fn too_deep(&self) -> ClusterError {
+        self.error(ErrorKind::Undecodable, "it is nested too deeply")
     }
 
     /// The fields that our manager owns by apply. An entry for another API version is ignored, since its field names
@@ -159,13 +158,14 @@ impl<'a> Target<'a> {
     pub(crate) async fn create(&self, object: BodyFields) -> Result<Arc<Record>, ClusterError> {
         let mut call = Call::Create(body::identified(object, self.kind, &self.key).into());
         loop {
-            let request = self.request(call);
+            let request = Arc::new(self.request(call));
             self.cx.api().throttle().await;
             let error = match send_with_retries(self.cx, &request, None, Guard::Version, &[]).await {
                 Ok(created) => return Ok(created.record().clone()),
                 Err(failure) => request.error(&failure),
             };
-            call = Box::pin(self.with_required_nulls(request.call, None, &error)).await.ok_or(error)?;
+            call =
+                Box::pin(self.with_required_nulls(request.call.clone(), None, &error)).await.ok_or(error)?;
         }
     }
 
@@ -210,7 +210,8 @@ impl<'a> Target<'a> {
 
     /// Deletes exactly this version of the object, and never reads it. That is for a kind that we may only list.
     pub(super) async fn delete_version(&self, object: &Arc<Record>) -> Result<(), ClusterError> {
-        let request = self.request(self.deletion_of(object, Propagation::Background, Guard::Version));
+        let request =
+            Arc::new(self.request(self.deletion_of(object, Propagation::Background, Guard::Version)));
         self.cx.api().throttle().await;
         match send_with_retries(self.cx, &request, Some(object.clone()), Guard::Version, &[]).await {
             Err(failure) if failure.is_missing_object() => Ok(()),

@@ -187,10 +187,10 @@ impl Apply<'_> {
 
             let fields = json!({"metadata": {"annotations": {CLAIMS: json!(claims).to_string()}}});
             let fields = body::identified(body::into_fields(fields), &leases, &lease.key);
-            let request = lease.request(match &stored {
+            let request = Arc::new(lease.request(match &stored {
                 Some(stored) => Call::Replace(body::guarded(fields, Some(stored))),
                 None => Call::Create(fields.into()),
-            });
+            }));
             cx.api().throttle().await;
             match send_with_retries(cx, &request, stored, Guard::Version, &[]).await {
                 Ok(_) => {

@@ -97,7 +97,7 @@ impl StatusWrite<'_> {
                     entries.iter().filter(|entry| !entry.manager.as_deref().is_some_and(is_ours)),
                 )
             });
-            let plan = match self.plan(&current, schema.as_deref(), others.as_ref(), cannot_apply)? {
+            let mut plan = match self.plan(&current, schema.as_deref(), others.as_ref(), cannot_apply)? {
                 Ok(plan) => plan,
                 Err(Obstacle::UnknownSchema) => {
                     schema = Some(Box::pin(target.schema()).await?);
@@ -114,7 +114,7 @@ impl StatusWrite<'_> {
                 self.remember_conditions(&plan);
                 return Ok(current);
             }
-            let hash = fingerprint::hash(&json!([self.status, self.generation]));
+            let hash = fingerprint::hash_items([&self.status, &json!(self.generation)]);
             let replan = |record: &Record| {
                 self.plan(record, schema.as_deref(), others.as_ref(), cannot_apply).ok()?.ok()
             };
@@ -122,7 +122,7 @@ impl StatusWrite<'_> {
                 replan(record).map_or_else(|| plan.differences.clone(), |plan| plan.differences)
             };
             let state = DesiredState { write: WriteType::Status, hash, differences: &differences_of };
-            let call = || self.call(&plan, &current, Guard::Uid);
+            let call = || self.call(plan.desired.clone(), &plan, &current, Guard::Uid);
             if target.is_at_rest(&state, &current, &plan.differences, Annotation::Unusable, call).await {
                 self.note_skip();
                 self.remember_conditions(&plan);
@@ -155,7 +155,8 @@ impl StatusWrite<'_> {
             } else {
                 target.manager.clone()
             };
-            match attempt.send_as(manager, self.call(&plan, &current, guard), &plan.differences).await {
+            let call = self.call(plan.desired.take(), &plan, &current, guard);
+            match attempt.send_as(manager, call, &plan.differences).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
                     let mut left = Vec::new();
@@ -219,11 +220,11 @@ impl StatusWrite<'_> {
     }
 
     /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for
-    /// a dry run.
-    fn call(&self, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
+    /// a dry run. `desired` is the plan's.
+    fn call(&self, desired: Value, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
         Call::PatchStatus(match &plan.patched {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
-            None => self.target.apply_patch(plan.desired.clone(), Some(current), guard),
+            None => self.target.apply_patch(desired, Some(current), guard),
         })
     }
 
