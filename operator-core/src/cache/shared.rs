@@ -124,17 +124,11 @@ impl SharedStore {
     /// Whether every informer has completed a list. Forbidden namespaces are ignored, but at least one namespace must
     /// be allowed.
     pub(crate) fn is_listed(&self) -> bool {
-        let mut is_any_allowed = false;
-        for informer in &self.informers {
-            match informer.presence() {
-                Presence::Denied => {}
-                Presence::Present(_) if self.read(|store| store.progress(&informer.scope).is_some()) => {
-                    is_any_allowed = true
-                }
-                _ => return false,
-            }
-        }
-        is_any_allowed
+        let allowed =
+            Vec::from_iter(self.informers.iter().filter(|informer| informer.presence() != Presence::Denied));
+        !allowed.is_empty()
+            && allowed.iter().all(|informer| matches!(informer.presence(), Presence::Present(_)))
+            && self.read(|store| allowed.iter().all(|informer| store.progress(&informer.scope).is_some()))
     }
 
     pub(crate) fn denied_informers(&self) -> impl Iterator<Item = &Arc<Informer>> {

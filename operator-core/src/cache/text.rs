@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 /// Shorter JSON is not compressed. The rest of the record then takes much of the memory, so compression saves little.
 const MIN_PACKED_LENGTH: usize = 256;
-/// A thread frees a longer buffer after use.
+/// The longest buffer that a thread keeps for reuse.
 const MAX_KEPT_BUFFER: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
 const MAX_DICTIONARY_LENGTH: usize = 16 << 10;

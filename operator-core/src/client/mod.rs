@@ -1,4 +1,4 @@
-//! The HTTP client for the API server, built on kube's client.
+//! The HTTP client for the API server, built on hyper and kube's middleware.
 //!
 //! - [`kubeconfig`] finds the cluster, and [`connect`] creates clients for it.
 //! - [`api`] describes requests and failures. [`body`] and [`encoding`] build the bodies of writes.

@@ -23,7 +23,7 @@ pub(super) struct NoCredential(String);
 
 pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
 
-/// Unlike `kube::Client`, it does not pass each request through a task of its own.
+/// Without a proxy, it sends each request from the caller's task, whereas `kube::Client` hands it to another task.
 pub(super) type HttpClient = BoxCloneSyncService<Request<Body>, Response<ReplyBody>, kube::Error>;
 
 pub(super) type MakeClient = Box<dyn Fn(&Credential) -> Result<HttpClient, String> + Send + Sync>;
@@ -49,7 +49,7 @@ pub(super) enum Transport {
 pub(super) struct Following {
     pub(super) connector: watch::Receiver<Arc<Connector>>,
     pub(super) fence: Arc<Fence>,
-    /// Where the connections run.
+    /// Where a client's own task runs. Only a client with a proxy has one.
     pub(super) runtime: Handle,
     pub(super) last: Mutex<Option<(Arc<Connector>, Arc<Transport>)>>,
 }

@@ -68,8 +68,8 @@ impl<K: Kind, G: GroupKey> Group<K, G> {
 
     /// Drops the group, and makes the allocator tidy up at once.
     ///
-    /// glibc puts off merging small freed blocks until the next large allocation. Left to the next run, when the blocks
-    /// are no longer in the processor's cache, that takes a tenth of the run's time.
+    /// glibc puts off merging small freed blocks until the next large allocation, so this makes one. Left to the next
+    /// run, when the blocks are no longer in the processor's cache, the merging takes nearly a tenth of that run's time.
     pub(crate) fn free(self) {
         drop(self);
         std::hint::black_box(Vec::<u8>::with_capacity(4 << 10));

@@ -149,7 +149,7 @@ impl Replica {
 
     /// Returns a client for the work under a Lease that has just been acquired.
     pub(crate) fn client_for_hooks(&self, fence: Arc<Fence>) -> Result<ApiClient, String> {
-        // The client's connections must run on the hooks' runtime, and not on the runtime of the watches.
+        // With a proxy the client has a task, which must not run on the runtime of the watches.
         let _entered = self.hook_runtime.enter();
         self.cluster.forget_schemas();
         let mut api = self.cluster.connector.fenced_client(fence)?;

@@ -106,9 +106,8 @@ impl<'a> Target<'a> {
     /// As [`json_of`](Self::json_of), with no member but the status.
     pub(super) fn status_json_of(&self, record: &Record) -> Result<Value, ClusterError> {
         let status = record.read_json(|json| text_at(json, &["status"]).map(serde_json::from_str::<Value>));
-        Ok(Value::from_iter(
-            status.transpose().map_err(|_| self.too_deep())?.map(|status| ("status", status)),
-        ))
+        let status = status.transpose().map_err(|_| self.too_deep())?.filter(|status| !status.is_null());
+        Ok(Value::from_iter(status.map(|status| ("status", status))))
     }
 
     fn too_deep(&self) -> ClusterError {

@@ -155,6 +155,7 @@ impl StatusWrite<'_> {
             } else {
                 target.manager.clone()
             };
+            // Nothing below reads `plan.desired`.
             let call = self.call(plan.desired.take(), &plan, &current, guard);
             match attempt.send_as(manager, call, &plan.differences).await {
                 Ok(None) => {}
@@ -220,7 +221,7 @@ impl StatusWrite<'_> {
     }
 
     /// The UID does not guard an apply to a custom resource's status. So with [`Guard::Uid`], an apply is good only for
-    /// a dry run. `desired` is the plan's.
+    /// a dry run. `desired` is `plan.desired`, passed separately so that the caller can move it.
     fn call(&self, desired: Value, plan: &StatusPlan, current: &Record, guard: Guard) -> Call {
         Call::PatchStatus(match &plan.patched {
             Some(patched) => guard.json_patch(current, &plan.stored, patched, intent_pointers(&plan.stored)),
