@@ -38,7 +38,7 @@ struct Settings {
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
 
-    /// How many times each case of the comparison is measured
+    /// How many times each case is measured. The builds, the children and the migration are measured once
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 

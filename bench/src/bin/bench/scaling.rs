@@ -42,7 +42,7 @@ const CASES: [(Case, [&str; 3]); 6] = named! {
 const HOSTS_OF_THE_SMALL_POOL: usize = 2046;
 
 pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
-    for (case, names) in CASES {
+    for (case, names) in (0..settings.rounds).flat_map(|_| CASES) {
         for (column, count) in
             [(Column::Small, settings.objects(5000)), (Column::Large, settings.objects(50_000))]
         {

@@ -49,6 +49,7 @@ const LABEL: Measure = measure_of(
 const REPLICAS: usize = 4;
 const SHARDS: usize = 16;
 const MOVES_IN_A_ROUND: usize = 5;
+const LABELS_IN_A_ROUND: usize = 7;
 const AT_REST: Duration = Duration::from_secs(10);
 
 /// The replicas of the program `sharded`.
@@ -203,8 +204,10 @@ pub async fn measure(settings: &Settings, report: &mut Report) -> Result<()> {
             }
             fleet.stop().await;
         }
-        for (column, time) in [Column::Baseline, Column::Framework].into_iter().zip(label(&cluster).await?) {
-            report.add(LABEL, column, time.as_secs_f64() * 1e3);
+        for _ in 0..LABELS_IN_A_ROUND {
+            let [from_a_start, from_a_label] = label(&cluster).await?;
+            report.add(LABEL, Column::Baseline, from_a_start.as_secs_f64() * 1e3);
+            report.add(LABEL, Column::Framework, from_a_label.as_secs_f64() * 1e3);
         }
     }
     let fleet = Fleet::start(&cluster, REPLICAS, 1000, keys).await?;
