@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::live::LiveCx;
@@ -86,9 +87,14 @@ impl Patience {
                 && self.cluster.responsiveness.is_stalled(self.home.env().now())
         };
         loop {
-            let pause = tokio::time::sleep(if is_held_up() { PATIENCE_INTERVAL } else { SHORTEST_STALL });
-            if self.ended.run_until_cancelled(pause).await.is_none()
-                || (is_held_up() && (self.is_overtaken() || !self.may_wait()))
+            let overtaking = self.home.term().queues().next_overtaking();
+            let pause = match is_held_up() {
+                true if self.is_overtaken() => return,
+                true => PATIENCE_INTERVAL,
+                false => SHORTEST_STALL,
+            };
+            if self.ended.run_until_cancelled(timeout(pause, overtaking)).await.is_none()
+                || (is_held_up() && !self.may_wait())
             {
                 return;
             }

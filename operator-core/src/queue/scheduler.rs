@@ -52,6 +52,7 @@ pub(crate) struct Scheduler {
     dependencies: Dependencies,
     topics: Topics,
     dirty: Vec<QueueId>,
+    has_overtaken: bool,
     runs_started: u64,
     gate: Gate,
 }
@@ -177,6 +178,7 @@ impl Scheduler {
                 || queue.waits.contains_key(&queue_key.key)
         };
         if !queue.is_paused || has_state() {
+            self.has_overtaken |= self.runs.contains_key(&queue_key);
             self.edit(queue_key.queue, |queue| queue.keys.wake(at, queue_key.key, cause));
         }
     }
@@ -188,6 +190,11 @@ impl Scheduler {
 
     pub(crate) fn take_dirty(&mut self) -> Vec<QueueId> {
         std::mem::take(&mut self.dirty)
+    }
+
+    /// Whether a key has been woken while it was running, since the last call.
+    pub(crate) fn take_overtaken(&mut self) -> bool {
+        std::mem::take(&mut self.has_overtaken)
     }
 
     /// The earliest time at which a key that waits for a timer, a backoff or a debounce becomes due.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, futures::Notified};
 
 use crate::{
     cache::{OpenWatch, StoreId},
@@ -35,6 +35,7 @@ pub(crate) struct Queues {
     /// For each queue, its address and the `Notify` that wakes its dispatcher.
     dispatchers: Vec<(QueueAddress, Arc<Notify>)>,
     notifications: AtomicUsize,
+    overtaken: Notify,
     /// The watches that each key has opened at run time, and so keeps running.
     watches: Mutex<HashMap<QueueKey, Vec<KeptWatch>>>,
 }
@@ -61,12 +62,21 @@ impl Queues {
     pub(crate) fn schedule<T>(&self, act: impl FnOnce(&mut Scheduler) -> T) -> T {
         let mut scheduler = self.scheduler.lock();
         let (result, dirty) = (act(&mut scheduler), scheduler.take_dirty());
+        let has_overtaken = scheduler.take_overtaken();
         drop(scheduler);
+        if has_overtaken {
+            self.overtaken.notify_waiters();
+        }
         for (_, has_work) in dirty.iter().filter_map(|queue| self.dispatchers.get(queue.0)) {
             self.notifications.fetch_add(1, Ordering::Relaxed);
             has_work.notify_one();
         }
         result
+    }
+
+    /// Completes when any key is woken while it runs. That counts from this call, and not from the first poll.
+    pub(crate) fn next_overtaking(&self) -> Notified<'_> {
+        self.overtaken.notified()
     }
 
     /// How often a dispatcher has been woken so far.

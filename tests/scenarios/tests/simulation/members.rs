@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::future::select_ok;
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Secret};
 use operator_core::{MemberConfig, MemberSource, prelude::*};
 use operator_scenarios::Widget;
@@ -113,7 +114,10 @@ async fn a_member_that_hangs_refuses_or_is_slow_holds_up_no_other_and_is_served_
                 );
             }
             if !matches!(fault, Fault::DelayReply(_)) {
-                cluster.wait_for("w23", |widget| readiness(widget).starts_with("False cluster bad")).await?;
+                // The few keys that get to wait for a slow member never report it, and those can be any keys.
+                let names = Vec::from_iter((0..24).map(|number| format!("w{number}")));
+                let is_reported = |widget: &Widget| readiness(widget).starts_with("False cluster bad");
+                select_ok(names.iter().map(|name| Box::pin(cluster.wait_for(name, is_reported)))).await?;
             }
             // A member that is only slow gets all its writes even so.
             let _still_slow = (fault == slow).then_some(active);
@@ -128,6 +132,32 @@ async fn a_member_that_hangs_refuses_or_is_slow_holds_up_no_other_and_is_served_
         .await?;
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_run_that_waits_for_a_hung_member_gives_way_to_an_edit_at_once() -> TestResult {
+    play(copier, async |cluster| {
+        let (hung, healthy) = (cluster.add_member("hung").await?, cluster.add_member("healthy").await?);
+        let time_an_edit = async |name: &str, value: &str| {
+            let began = Instant::now();
+            cluster.apply(&widget(name, value)).await?;
+            wait_for_value(&healthy, name, value).await.map(|()| began.elapsed())
+        };
+        time_a_burst(cluster, &healthy, "0").await?;
+        cluster.settle().await?;
+        let usual = time_an_edit("w0", "1").await?;
+        cluster.settle().await?;
+        let _active = hung.inject(Requests::all(), Fault::Stall);
+        // The pauses differ, so that the second edits cannot all coincide with a periodic check.
+        for (name, pause) in [("w1", 301), ("w2", 308), ("w3", 315)] {
+            time_an_edit(name, "1").await?;
+            sleep(Duration::from_millis(pause)).await;
+            let took = time_an_edit(name, "2").await?;
+            assert!(took <= usual, "{name} took {took:?}, and not {usual:?}");
+        }
+        Ok(())
+    })
+    .await
 }
 
 #[tokio::test]
