@@ -3,13 +3,17 @@
 //! A busy key evicts only its own runs, until the limit on bytes is reached. Quiet runs, such as most runs of a first
 //! pass, have a separate buffer and so never evict a run that wrote or failed.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    hash::BuildHasher,
+    sync::Arc,
+};
 
 use super::{
     incidents::Incidents,
     trace::{RunRecord, Subject},
 };
-use crate::types::HashMap;
+use crate::types::{HashMap, HashSet};
 
 /// How many runs of one key each buffer keeps.
 const MAX_RUNS: usize = 10;
@@ -24,13 +28,21 @@ pub(crate) struct History {
     pub(crate) incidents: Incidents,
 }
 
+/// Every run adds to a buffer, and only a request for the status page reads it. So it has no index by key.
 #[derive(Default)]
 struct RunBuffer {
     /// The runs, in the order in which they ended.
-    runs: BTreeMap<u64, Arc<RunRecord>>,
-    of_subject: HashMap<Subject, Vec<u64>>,
-    added: u64,
+    runs: VecDeque<KeptRun>,
+    /// How many runs there are for each [`KeptRun::subject_hash`].
+    counts: HashMap<u64, usize>,
     bytes: usize,
+}
+
+/// A run, beside what is needed to find and evict it. The record itself has usually left the processor's cache by then.
+struct KeptRun {
+    subject_hash: u64,
+    weight: usize,
+    record: Arc<RunRecord>,
 }
 
 impl History {
@@ -47,44 +59,49 @@ impl History {
 
     /// Every recorded run, in no particular order.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
-        self.eventful.runs.values().chain(self.quiet.runs.values())
+        self.eventful.runs.iter().chain(&self.quiet.runs).map(|run| &run.record)
     }
 
     /// The last eventful run of each key, such as a run that wrote or failed, newest first.
     pub(crate) fn eventful(&self) -> impl Iterator<Item = &Arc<RunRecord>> {
-        let RunBuffer { runs, of_subject, .. } = &self.eventful;
-        let is_last = |(position, run): &(&u64, &Arc<RunRecord>)| {
-            of_subject.get(&run.subject).and_then(|all| all.last()) == Some(*position)
-        };
-        runs.iter().rev().filter(is_last).map(|(_, run)| run)
+        let mut seen = HashSet::default();
+        self.eventful.runs.iter().rev().map(|run| &run.record).filter(move |run| seen.insert(&run.subject))
     }
 }
 
 impl RunBuffer {
+    fn hash(&self, subject: &Subject) -> u64 {
+        self.counts.hasher().hash_one(subject)
+    }
+
     fn of(&self, subject: &Subject) -> impl Iterator<Item = &Arc<RunRecord>> {
-        self.of_subject.get(subject).into_iter().flatten().filter_map(|position| self.runs.get(position))
+        let hash = self.hash(subject);
+        let runs =
+            self.runs.iter().filter(move |run| run.subject_hash == hash && run.record.subject == *subject);
+        runs.map(|run| &run.record)
     }
 
     fn add(&mut self, record: RunRecord) {
-        self.added += 1;
-        self.bytes += record.weight();
-        let positions = self.of_subject.entry(record.subject.clone()).or_default();
-        positions.push(self.added);
-        let surplus = positions.first().copied().filter(|_| positions.len() > MAX_RUNS);
-        self.runs.insert(self.added, Arc::new(record));
-        surplus.into_iter().for_each(|position| self.remove(position));
-        while let Some(&oldest) = self.runs.keys().next().filter(|_| self.bytes > MAX_BYTES) {
+        let (subject_hash, weight) = (self.hash(&record.subject), record.weight());
+        self.runs.push_back(KeptRun { subject_hash, weight, record: Arc::new(record) });
+        self.bytes += weight;
+        if *self.counts.entry(subject_hash).and_modify(|count| *count += 1).or_insert(1) > MAX_RUNS
+            && let Some(oldest) = self.runs.iter().position(|run| run.subject_hash == subject_hash)
+        {
             self.remove(oldest);
+        }
+        while self.bytes > MAX_BYTES {
+            self.remove(0);
         }
     }
 
-    fn remove(&mut self, position: u64) {
-        let Some(record) = self.runs.remove(&position) else { return };
-        self.bytes -= record.weight();
-        if let Some(positions) = self.of_subject.get_mut(&record.subject) {
-            positions.retain(|other| *other != position);
-            if positions.is_empty() {
-                self.of_subject.remove(&record.subject);
+    fn remove(&mut self, position: usize) {
+        let Some(run) = self.runs.remove(position) else { return };
+        self.bytes -= run.weight;
+        if let Entry::Occupied(mut count) = self.counts.entry(run.subject_hash) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
             }
         }
     }
@@ -133,9 +150,9 @@ mod tests {
                 let kept = Vec::from_iter(history.of(&subject(key)).iter().map(|run| run.number));
                 prop_assert!((1..=MAX_RUNS).contains(&kept.len()) && numbers[&key].starts_with(&kept));
             }
-            let RunBuffer { runs, of_subject, bytes, .. } = &history.eventful;
-            prop_assert!(*bytes <= MAX_BYTES && *bytes == runs.values().map(|run| run.weight()).sum::<usize>());
-            prop_assert_eq!(of_subject.values().map(Vec::len).sum::<usize>(), runs.len());
+            let RunBuffer { runs, counts, bytes } = &history.eventful;
+            prop_assert!(*bytes <= MAX_BYTES && *bytes == runs.iter().map(|run| run.record.weight()).sum::<usize>());
+            prop_assert_eq!(counts.values().sum::<usize>(), runs.len());
         }
     }
 
@@ -149,6 +166,6 @@ mod tests {
         }
         assert_eq!(history.of(&subject(0)).len(), 1);
         assert_eq!(history.eventful().count(), 2);
-        assert!(history.quiet.of_subject.len() < 10_000);
+        assert!(history.quiet.counts.len() < 10_000);
     }
 }
