@@ -1,6 +1,9 @@
 //! The figures: medians, spread and ratios, as tables and as JSON.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde_json::{Value, json};
 
@@ -142,13 +145,10 @@ pub fn short(number: f64) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut tables = Vec::from_iter(self.rows.iter().map(|row| row.measure.table));
-        tables.dedup();
-        for table in tables {
+        let mut printed = BTreeSet::new();
+        for table in self.rows.iter().map(|row| row.measure.table).filter(|table| printed.insert(*table)) {
             let rows = Vec::from_iter(self.rows.iter().filter(|row| row.measure.table == table));
-            let columns = std::collections::BTreeSet::from_iter(
-                rows.iter().flat_map(|row| row.samples.keys().copied()),
-            );
+            let columns = BTreeSet::from_iter(rows.iter().flat_map(|row| row.samples.keys().copied()));
             let titles = String::from_iter(columns.iter().map(|column| format!(" {} |", column.title())));
             writeln!(f, "\n| {table} |{titles} Ratio | Target |\n{}|", "|---".repeat(columns.len() + 3))?;
             for row in rows {
