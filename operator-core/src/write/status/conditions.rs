@@ -123,8 +123,14 @@ pub(super) fn has_a_condition(value: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
-    use crate::Conditions;
+    use crate::{
+        Conditions,
+        diff::{compare::compare, unchanged},
+        testing::seeded,
+    };
 
     const OLD: &str = "2020-01-01T00:00:00Z";
     const NOW: &str = "2030-01-01T00:00:00Z";
@@ -165,5 +171,56 @@ mod tests {
         stored["parents"][0]["conditions"][0][TIME] = json!(OLD);
         let status = stamped(json!({"parents": [parent("a"), parent("b")]}), &stored);
         assert_eq!([0, 1].map(|at| status["parents"][at]["conditions"][0][TIME].clone()), [NOW, OLD]);
+    }
+
+    /// A hook's status with one or two conditions, and the generation that it was worked out for.
+    fn some_status() -> impl Strategy<Value = (Value, Option<i64>)> {
+        let types = prop::sample::subsequence(vec!["Ready", "Synced"], 1..=2).prop_shuffle();
+        let (flags, generation) = (any::<[bool; 3]>(), prop::option::weighted(0.8, 1..3i64));
+        (types, flags, generation).prop_map(|(types, [is_true, is_explained, has_address], generation)| {
+            let message = if is_explained { "why" } else { "" };
+            let conditions =
+                types.into_iter().fold(Conditions::new(), |all, name| all.with(name, is_true, "A", message));
+            let mut status = json!({"conditions": conditions});
+            if has_address {
+                status["address"] = json!("10.0.0.1");
+            }
+            (status, generation)
+        })
+    }
+
+    /// What an apply of `value` owns, if its lists are keyed by `type`.
+    fn fields_of(value: &Value) -> FieldSet {
+        let members = value.as_object().into_iter().flatten();
+        let items = value.as_array().into_iter().flatten();
+        let members = members.map(|(name, member)| (PathElement::field(name), fields_of(member)));
+        members
+            .chain(items.map(|item| (PathElement::of_item(item, &["type".into()]), fields_of(item))))
+            .collect()
+    }
+
+    proptest! {
+        #![proptest_config(seeded(3000))]
+
+        #[test]
+        fn the_quick_proof_agrees_with_stamping_and_comparing(
+            earlier in some_status(), later in prop::option::of(some_status()), foreign_at in prop::option::of(0..2usize),
+        ) {
+            let stamped_at = |time: &str, (mut status, generation): (Value, Option<i64>), stored: &Value| {
+                let now = Time(time.parse().unwrap());
+                Stamper::new(&now, generation).stamp_members(status.as_object_mut().unwrap(), stored, None, None);
+                json!({"status": status})
+            };
+            let mut stored = stamped_at(OLD, earlier.clone(), &Value::Null);
+            let owned = fields_of(&stored);
+            if let Some(position) = foreign_at {
+                let foreign = json!({"type": "Other", "status": "True", TIME: OLD});
+                stored["status"]["conditions"].as_array_mut().unwrap().insert(position, foreign);
+            }
+            let later = later.unwrap_or(earlier);
+            let is_proven = unchanged::has_status(&stored.to_string(), &later.0, later.1, &owned);
+            let desired = stamped_at(NOW, later, &stored["status"]);
+            prop_assert_eq!(is_proven, compare(&desired, &stored, &owned).is_empty());
+        }
     }
 }

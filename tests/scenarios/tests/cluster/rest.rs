@@ -366,14 +366,32 @@ async fn a_child_whose_namespace_or_owner_is_going_waits_quietly_and_holds_back_
     assert_eq!((site.lines_with("ERROR"), site.lines_with("WARN")), (vec![], vec![]));
 }
 
+/// Gives each of a Gadget's parts a field `backup`, which is required and may be null.
+fn require_a_backup(schema: &mut Value) {
+    let part = &mut schema["properties"]["spec"]["properties"]["parts"]["items"];
+    part["properties"]["backup"] = json!({"type": "string", "nullable": true});
+    part["required"] = json!(["name", "backup"]);
+}
+
+#[tokio::test]
+async fn a_pruned_field_beside_a_required_null_is_sent_again_when_the_crd_is_upgraded() {
+    let older = gadget_crd(|schema| {
+        require_a_backup(schema);
+        schema["properties"]["spec"]["properties"]["settings"] = json!({"type": "object"})
+    });
+    let site = Site::with_kinds(local().object(&older)).await;
+    site.start::<Maker<Gadget>>().await;
+    site.make(&gadget(json!({"settings": {"new": "1"}, "parts": [{"name": "x", "backup": null}]}))).await;
+    assert_eq!(site.stored::<Gadget>().await["spec"]["settings"], json!({}));
+    site.put(gadget_crd(require_a_backup)).await;
+    site.wait_for("a", |gadget: &Gadget| gadget.spec.fields["settings"] == json!({"new": "1"}))
+        .await
+        .unwrap();
+}
+
 #[tokio::test]
 async fn a_required_null_is_stored_and_never_replaces_another_writers_value() {
-    let crd = gadget_crd(|schema| {
-        let part = &mut schema["properties"]["spec"]["properties"]["parts"]["items"];
-        part["properties"]["backup"] = json!({"type": "string", "nullable": true});
-        part["required"] = json!(["name", "backup"]);
-    });
-    let site = Site::with_kinds(local().object(&crd)).await;
+    let site = Site::with_kinds(local().object(&gadget_crd(require_a_backup))).await;
     let operator = site.start::<Maker<Gadget>>().await;
     let parts = |names: &[&str]| {
         let parts = Vec::from_iter(names.iter().map(|name| json!({"name": name, "backup": null})));
