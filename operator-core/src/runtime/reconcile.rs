@@ -83,9 +83,20 @@ impl Reconciliation<'_> {
 
     /// Reads live each object that an earlier run of this key may have written without getting a reply.
     async fn read_unconfirmed_writes(&self) -> OrOutcome<()> {
+        self.wait_for_dropped_writes().await?;
         for target in self.cx.pending_writes().unread_by(self.queue_key) {
             self.read_after_lost_reply(&target).await?;
             self.cx.pending_writes().mark_read(self.queue_key, &target);
+        }
+        Ok(())
+    }
+
+    /// Waits for the key's writes that a hook has stopped waiting for, as it does when it times out.
+    async fn wait_for_dropped_writes(&self) -> OrOutcome<()> {
+        let pending = self.cx.pending_writes();
+        if pending.has_writes_in_flight_for(self.queue_key) {
+            let ended = Box::pin(pending.until_ended(self.queue_key));
+            self.cx.unless_cancelled(ended).await.ok_or(Outcome::Interrupted)?;
         }
         Ok(())
     }
@@ -111,6 +122,7 @@ impl Reconciliation<'_> {
     /// run follows a key's last hook, so an object that landed after that hook would stay for ever.
     pub(super) async fn wait_out_late_writes(&self) -> OrOutcome<()> {
         self.cx.mark_last_hook();
+        self.wait_for_dropped_writes().await?;
         for (target, deadline) in self.late_writes() {
             let wait = Box::pin(tokio::time::sleep_until(deadline.into()));
             self.cx.unless_cancelled(wait).await.ok_or(Outcome::Interrupted)?;

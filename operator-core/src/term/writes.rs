@@ -1,9 +1,10 @@
 //! A controller's writes whose outcome is not known yet.
 //!
-//! A write is *in flight* until its request ends. If the request ends with no conclusive reply, the write is
-//! *unconfirmed*: it may have landed, and may still land until its timeout. Three rules depend on this:
+//! A write is *in flight* from when a hook hands it to its task until its request ends. If the request ends with no
+//! conclusive reply, the write is *unconfirmed*: it may have landed, and may still land until its timeout. Three rules
+//! depend on this:
 //!
-//! - Before a key runs again, it reads live each object that its earlier runs may have written.
+//! - Before a key runs again, it waits for its writes in flight, and reads live the objects of its unconfirmed writes.
 //! - Before a key's last hook runs, the key's writes must be past their timeouts, and it reads their objects live.
 //! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show the
 //!   write's result.
@@ -28,8 +29,10 @@ const DELIVERED_AFTER: Duration = Duration::from_mins(1);
 #[derive(Default)]
 struct WriteAccounts {
     is_closed: bool,
-    /// Each write, with the key whose run sent it.
-    in_flight: Vec<(Option<QueueKey>, WriteTarget)>,
+    /// How many writes have begun.
+    begun: u64,
+    /// The number of each write, with the key whose run began it.
+    in_flight: Vec<(u64, Option<QueueKey>)>,
     /// The latest deadline of any unconfirmed write.
     may_land_until: Option<Instant>,
     unconfirmed: Vec<WriteTarget>,
@@ -40,6 +43,10 @@ struct WriteAccounts {
 }
 
 impl WriteAccounts {
+    fn in_flight_for(&self, key: &QueueKey) -> impl Iterator<Item = u64> {
+        self.in_flight.iter().filter(move |(_, of)| of.as_ref() == Some(key)).map(|(number, _)| *number)
+    }
+
     fn edit_recent(
         &mut self,
         key: &QueueKey,
@@ -60,19 +67,17 @@ impl WriteAccounts {
 pub(crate) struct PendingWrites(watch::Sender<WriteAccounts>);
 
 impl PendingWrites {
-    /// Registers a write that cannot land after `deadline`. Returns `None` if the term takes no more writes.
-    pub(crate) fn begin(
-        &self,
-        key: Option<&QueueKey>,
-        target: &WriteTarget,
-        deadline: Instant,
-    ) -> Option<PendingWrite<'_>> {
-        let write = (key.cloned(), target.clone());
-        let is_open = self.0.send_if_modified(|accounts| {
-            accounts.in_flight.extend((!accounts.is_closed).then(|| write.clone()));
-            !accounts.is_closed
+    /// Counts a write as in flight. Call this before the write's task is spawned, because the run may end before that
+    /// task starts.
+    pub(crate) fn begin(&self, key: Option<&QueueKey>, target: WriteTarget) -> PendingWrite {
+        let mut number = 0;
+        self.0.send_if_modified(|accounts| {
+            accounts.begun += 1;
+            number = accounts.begun;
+            accounts.in_flight.extend((!accounts.is_closed).then(|| (number, key.cloned())));
+            false
         });
-        is_open.then(|| PendingWrite { writes: self, write, may_land_until: Some(deadline) })
+        PendingWrite { accounts: self.0.clone(), number, key: key.cloned(), target, may_land_until: None }
     }
 
     pub(crate) fn close(&self) {
@@ -84,7 +89,13 @@ impl PendingWrites {
     }
 
     pub(crate) fn has_writes_in_flight_for(&self, key: &QueueKey) -> bool {
-        self.0.borrow().in_flight.iter().any(|(of, _)| of.as_ref() == Some(key))
+        self.0.borrow().in_flight_for(key).next().is_some()
+    }
+
+    /// Waits for the writes of `key` that are in flight now.
+    pub(crate) async fn until_ended(&self, key: &QueueKey) {
+        let (mut accounts, begun) = (self.0.subscribe(), self.0.borrow().begun);
+        _ = accounts.wait_for(|accounts| accounts.in_flight_for(key).all(|number| number > begun)).await;
     }
 
     /// Until when one of the unconfirmed writes so far could land.
@@ -94,10 +105,7 @@ impl PendingWrites {
 
     /// The objects that `key` must read live before its hooks run. Report each read to [`mark_read`](Self::mark_read).
     pub(crate) fn unread_by(&self, key: &QueueKey) -> Vec<WriteTarget> {
-        let accounts = self.0.borrow();
-        let in_flight =
-            accounts.in_flight.iter().filter(|(of, _)| of.as_ref() == Some(key)).map(|(_, target)| target);
-        accounts.unread.get(key).into_iter().flatten().chain(in_flight).cloned().collect()
+        self.0.borrow().unread.get(key).cloned().unwrap_or_default()
     }
 
     pub(crate) fn mark_read(&self, key: &QueueKey, target: &WriteTarget) {
@@ -152,28 +160,37 @@ impl PendingWrites {
     }
 }
 
-/// A write in flight. If it is dropped without [`conclude`](Self::conclude), it becomes unconfirmed.
-pub(crate) struct PendingWrite<'a> {
-    writes: &'a PendingWrites,
-    write: (Option<QueueKey>, WriteTarget),
+/// A write in flight. If it is dropped between [`admit`](Self::admit) and [`conclude`](Self::conclude), it becomes
+/// unconfirmed.
+pub(crate) struct PendingWrite {
+    accounts: watch::Sender<WriteAccounts>,
+    number: u64,
+    key: Option<QueueKey>,
+    pub(crate) target: WriteTarget,
     may_land_until: Option<Instant>,
 }
 
-impl PendingWrite<'_> {
+impl PendingWrite {
+    /// Notes that the write is about to be sent, and cannot land after `deadline`. Returns false if the term takes no
+    /// more writes.
+    pub(crate) fn admit(&mut self, deadline: Instant) -> bool {
+        self.may_land_until = (!self.accounts.borrow().is_closed).then_some(deadline);
+        self.may_land_until.is_some()
+    }
+
     pub(crate) fn conclude(mut self) {
         self.may_land_until = None;
     }
 }
 
-impl Drop for PendingWrite<'_> {
+impl Drop for PendingWrite {
     fn drop(&mut self) {
         let add =
             |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
-        self.writes.0.send_modify(|accounts| {
-            if let Some(position) = accounts.in_flight.iter().position(|write| *write == self.write) {
-                accounts.in_flight.swap_remove(position);
-            }
-            let (Some(deadline), (key, target)) = (self.may_land_until, &self.write) else { return };
+        let Self { accounts, number, key, target, may_land_until } = &*self;
+        accounts.send_modify(|accounts| {
+            accounts.in_flight.retain(|(other, _)| other != number);
+            let Some(deadline) = *may_land_until else { return };
             accounts.may_land_until = Some(deadline).max(accounts.may_land_until);
             if let Some(key) = key {
                 add(accounts.unread.entry(key.clone()).or_default(), target.clone());
@@ -192,6 +209,9 @@ impl Drop for PendingWrite<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
+
+    use futures::FutureExt;
     use k8s_openapi::api::core::v1::ConfigMap;
 
     use super::*;
@@ -204,10 +224,13 @@ mod tests {
         let [answered, lost] =
             [2, 3].map(|name| WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(name)));
         let deadline = env.now() + Duration::from_secs(5);
-        writes.begin(Some(&key), &answered, deadline).unwrap().conclude();
-        let in_flight = writes.begin(Some(&key), &lost, deadline).unwrap();
+        let [answered, in_flight] = [answered, lost.clone()].map(|target| {
+            let mut write = writes.begin(Some(&key), target);
+            assert!(write.admit(deadline));
+            write
+        });
+        answered.conclude();
         let unread = || [&key, &other].map(|key| writes.unread_by(key));
-        assert_eq!(unread(), [vec![lost.clone()], vec![]]);
         drop(in_flight);
         assert_eq!(unread(), [vec![lost.clone()], vec![]]);
         writes.mark_read(&key, &lost);
@@ -217,7 +240,23 @@ mod tests {
         assert_eq!((writes.wait_out(&env).await, env.now()), (vec![lost.clone()], deadline));
         writes.confirm(env.now(), &lost);
         assert_eq!(writes.wait_out(&env).await, []);
+        let mut unsent = writes.begin(None, lost);
         writes.close();
-        assert!(writes.begin(None, &lost, deadline).is_none());
+        assert!(!unsent.admit(deadline));
+    }
+
+    #[test]
+    fn a_key_waits_only_for_its_own_earlier_writes() {
+        let writes = PendingWrites::default();
+        let [key, other] = [0, 1].map(|name| QueueKey { queue: QueueId(0), key: testing::key(name) });
+        let begin =
+            |key| writes.begin(Some(key), WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(2)));
+        let (earlier, _others) = (begin(&key), begin(&other));
+        let mut ended = pin!(writes.until_ended(&key));
+        assert_eq!(ended.as_mut().now_or_never(), None);
+        let _later = begin(&key);
+        drop(earlier);
+        assert_eq!(ended.now_or_never(), Some(()));
+        assert_eq!(writes.unread_by(&key), [], "a write that was never sent needs no read");
     }
 }

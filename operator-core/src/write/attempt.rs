@@ -20,7 +20,8 @@ use crate::{
     client::{BodyFields, Call, Failure, Patch, Request, body},
     context::LiveCx,
     diff::{Difference, JsonPatch},
-    queue::{WriteEffect, WriteTarget},
+    queue::WriteEffect,
+    term::PendingWrite,
     types::ClusterError,
 };
 
@@ -211,18 +212,20 @@ fn boxed_exchange(
     guard: Guard,
     fields: WrittenFields,
 ) -> BoxFuture<'static, Result<Observation, Failure>> {
-    Box::pin(exchange(cx, request, basis, guard, fields))
+    let pending = cx.begin_write(&request.kind, &request.key);
+    Box::pin(exchange(cx, pending, request, basis, guard, fields))
 }
 
 async fn exchange(
     cx: LiveCx,
+    pending: PendingWrite,
     request: Arc<Request>,
     basis: Option<Arc<Record>>,
     guard: Guard,
     fields: WrittenFields,
 ) -> Result<Observation, Failure> {
     let term = cx.term();
-    let exchange = Exchange::begin(&cx, WriteTarget::new(&request.kind, &request.key)).await?;
+    let exchange = Exchange::begin(&cx, pending).await?;
     let reply = term.api().send(&request, exchange.timeout).await;
     let result = reply.and_then(|reply| {
         interpret(&request.call, &reply, basis.as_ref(), &term.caches().parser_of(&request.kind))

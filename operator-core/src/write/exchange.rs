@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::{
     client::Failure,
     context::LiveCx,
-    queue::{OwnWrite, WriteEffect, WriteTarget},
+    queue::{OwnWrite, WriteEffect},
     term::PendingWrite,
     types::Digest,
 };
@@ -21,7 +21,7 @@ const QUICK: Duration = Duration::from_secs(1);
 pub(super) struct Exchange<'a> {
     cx: &'a LiveCx,
     write: OwnWrite,
-    pending: PendingWrite<'a>,
+    pending: PendingWrite,
     began: Instant,
     is_slow: bool,
     /// The request's timeout, for both the client and the API server.
@@ -30,16 +30,15 @@ pub(super) struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     /// Fails if the term allows no more writes. Call it after the rate limiter, and just before sending.
-    pub(super) async fn begin(cx: &'a LiveCx, target: WriteTarget) -> Result<Self, Failure> {
-        let term = cx.term();
+    pub(super) async fn begin(cx: &'a LiveCx, mut pending: PendingWrite) -> Result<Self, Failure> {
+        let (term, target) = (cx.term(), pending.target.clone());
         let is_slow = term.memory().slow_objects.get(cx.env().now(), &Digest::of(&target)).is_some();
         let timeout =
             if is_slow { term.fence().long_write_timeout().await } else { term.fence().write_timeout() };
-        let (began, key) = (cx.env().now(), cx.keyed().map(|(run, _)| &run.queue_key));
-        let passed = timeout
-            .and_then(|timeout| Some((timeout, cx.pending_writes().begin(key, &target, began + timeout)?)));
+        let began = cx.env().now();
+        let passed = timeout.filter(|timeout| pending.admit(began + *timeout));
         if passed.is_some() { &cx.meters().sent_writes } else { &cx.meters().fenced_writes }.inc();
-        let (timeout, pending) = passed.ok_or_else(Failure::term_is_over)?;
+        let timeout = passed.ok_or_else(Failure::term_is_over)?;
         let write = OwnWrite { target, member: term.remote_cluster().map(|cluster| cluster.name()) };
         cx.with_run(|run| run.begin_write(write.clone()));
         Ok(Self { cx, write, pending, began, is_slow, timeout })

@@ -21,6 +21,7 @@ use crate::{
     context::LiveCx,
     queue::{WriteEffect, WriteTarget},
     telemetry::RunEvent,
+    term::PendingWrite,
     types::{ClusterError, ErrorKind, KindInfo, ObjectKey, RequestInfo, Verb},
 };
 
@@ -79,18 +80,20 @@ impl RawAccess {
             return Ok(api.pass(request).await?);
         }
         // Spawn a task, so that the write completes and is accounted for even if the hook is dropped.
-        cx.env().spawn(self.write(cx.clone(), info, request).in_current_span()).await?
+        let pending = cx.begin_write(&self.kind, &info.key);
+        cx.env().spawn(self.write(cx.clone(), pending, info, request).in_current_span()).await?
     }
 
     async fn write(
         self: Arc<Self>,
         cx: LiveCx,
+        pending: PendingWrite,
         info: RawRequest,
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, BoxError> {
         let action = format!("{} {} {}", info.verb, self.kind.kind, info.key);
-        let target = WriteTarget::new(&self.kind, &info.key);
-        let accounting = Exchange::begin(&cx, target.clone()).await;
+        let target = pending.target.clone();
+        let accounting = Exchange::begin(&cx, pending).await;
         let accounting = accounting.map_err(|failure| failure.to_error(&action, &self.kind))?;
         let timeout = accounting.timeout;
         let exchange = async {

@@ -26,10 +26,10 @@ use crate::{
     client::ApiClient,
     env::Env,
     member::Member,
-    queue::{ActiveRun, RunId, Scheduler, WorkItem},
+    queue::{ActiveRun, RunId, Scheduler, WorkItem, WriteTarget},
     telemetry::{ControllerMeters, Trace},
-    term::{AnyState, ControllerCx, EndReason, PendingWrites, Term, TermRole},
-    types::{HashMap, Shard},
+    term::{AnyState, ControllerCx, EndReason, PendingWrite, PendingWrites, Term, TermRole},
+    types::{HashMap, KindInfo, ObjectKey, Shard},
 };
 
 /// What kind of run a context belongs to.
@@ -293,6 +293,11 @@ impl LiveCx {
 
     pub(crate) fn pending_writes(&self) -> &PendingWrites {
         &self.0.controller.pending_writes
+    }
+
+    /// Counts a write of this run as [in flight](PendingWrites::begin).
+    pub(crate) fn begin_write(&self, kind: &Arc<KindInfo>, key: &ObjectKey) -> PendingWrite {
+        self.pending_writes().begin(self.keyed().map(|(run, _)| &run.queue_key), WriteTarget::new(kind, key))
     }
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {

@@ -1,12 +1,14 @@
-//! A write whose connection broke lands after its Widget was deleted. Each kind of last hook must still clean it up.
+//! A write lands after its Widget was deleted, because its connection broke or its hook did not wait for it. Each kind
+//! of last hook must still clean it up.
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ObjectMeta;
 use operator_core::prelude::*;
 use operator_scenarios::Widget;
-use operator_testing::{Cluster, Simulation, Subject};
+use operator_testing::{Cluster, Fault, Requests, Simulation, Subject, Verb};
 
 async fn publish(cx: &Cx, writer: &Writer<ConfigMap>) -> Result<()> {
     let metadata =
@@ -97,4 +99,45 @@ async fn on_gone_waits_for_a_late_write() -> operator_testing::Result {
 #[tokio::test]
 async fn an_emptied_group_waits_for_a_late_write() -> operator_testing::Result {
     check_cleans_up(|| Operator::new("test").controller::<Grouping>(), 1).await
+}
+
+/// Drops its write as soon as that is on its way, as `try_join!` does when another of its futures fails.
+#[derive(Controller)]
+struct Dropping(Cache<ConfigMap>, Writer<ConfigMap>);
+
+#[hooks]
+impl Dropping {
+    #[reconcile]
+    async fn keep(&self, cx: &Cx, _: &Widget) -> Result<()> {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        publish(cx, &self.1).now_or_never().unwrap_or(Ok(()))
+    }
+
+    #[on_gone]
+    async fn clean_up(&self, cx: &Cx, _: &Gone<Widget>) -> Result<()> {
+        withdraw(cx, &self.0, &self.1).await
+    }
+}
+
+#[tokio::test]
+async fn a_run_waits_for_a_write_that_the_previous_run_has_dropped() -> operator_testing::Result {
+    let scenario = async |cluster: &Cluster| {
+        cluster.settle().await?;
+        let creations = Requests::verb(Verb::Patch).of::<ConfigMap>().named("page");
+        let _slow = cluster.inject(creations.clone(), Fault::DelayRequest(Duration::from_secs(2)));
+        cluster.apply(&Widget::with("a", "red")).await?;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        cluster.delete::<Widget>("a").await?;
+        cluster.settle().await?;
+        assert_eq!(cluster.count(creations), 1);
+        assert!(!cluster.has::<ConfigMap>("page").await?, "the ConfigMap has outlived its Widget");
+        Ok(())
+    };
+    let operator = || Operator::new("test").controller::<Dropping>();
+    let simulation = Simulation::on(Cluster::builder().crd::<Widget>().operator(operator));
+    // The seed decides whether the next run or the write's task starts first.
+    for seed in 0..24 {
+        simulation.clone().only(seed.to_string()).run(|_| {}, scenario).await?;
+    }
+    Ok(())
 }
