@@ -88,10 +88,10 @@ impl Patience {
         };
         loop {
             let overtaking = self.home.term().queues().next_overtaking();
-            let pause = match is_held_up() {
-                true if self.is_overtaken() => return,
-                true => PATIENCE_INTERVAL,
-                false => SHORTEST_STALL,
+            let pause = match (is_held_up(), self.is_overtaken()) {
+                (true, true) => return,
+                (false, false) => SHORTEST_STALL,
+                _ => PATIENCE_INTERVAL,
             };
             if self.ended.run_until_cancelled(timeout(pause, overtaking)).await.is_none()
                 || (is_held_up() && !self.may_wait())

@@ -178,7 +178,7 @@ impl Scheduler {
                 || queue.waits.contains_key(&queue_key.key)
         };
         if !queue.is_paused || has_state() {
-            self.has_overtaken |= self.runs.contains_key(&queue_key);
+            self.has_overtaken |= self.runs.contains_key(&queue_key) && !queue.keys.is_woken(&queue_key.key);
             self.edit(queue_key.queue, |queue| queue.keys.wake(at, queue_key.key, cause));
         }
     }
@@ -192,7 +192,7 @@ impl Scheduler {
         std::mem::take(&mut self.dirty)
     }
 
-    /// Whether a key has been woken while it was running, since the last call.
+    /// Whether a running key has been woken for the first time in its run, since the last call.
     pub(crate) fn take_overtaken(&mut self) -> bool {
         std::mem::take(&mut self.has_overtaken)
     }

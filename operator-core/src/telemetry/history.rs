@@ -28,7 +28,8 @@ pub(crate) struct History {
     pub(crate) incidents: Incidents,
 }
 
-/// Every run adds to a buffer, and only a request for the status page reads it. So it has no index by key.
+/// It has no index by key, which every run would have to update. Only the status page and a key that has more than
+/// [`MAX_RUNS`] runs search it, and [`MAX_BYTES`] bounds that search to a few thousand hashes.
 #[derive(Default)]
 struct RunBuffer {
     /// The runs, in the order in which they ended.

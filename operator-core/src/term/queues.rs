@@ -74,7 +74,7 @@ impl Queues {
         result
     }
 
-    /// Completes when any key is woken while it runs. That counts from this call, and not from the first poll.
+    /// Completes when any running key is first woken. That counts from this call, and not from the first poll.
     pub(crate) fn next_overtaking(&self) -> Notified<'_> {
         self.overtaken.notified()
     }

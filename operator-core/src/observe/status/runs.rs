@@ -40,7 +40,7 @@ pub(super) fn concerning(
     let running = view.telemetry.running().into_iter().map(|trace| Arc::new(trace.snapshot(view.env.now())));
     let mut runs = Vec::from_iter(running.filter(|run| is_wanted(run)));
     if let Some(history) = &view.telemetry.history {
-        // The runs wait for this lock, so it is held only to copy pointers.
+        // The runs wait for this lock, so it is held only to compare hashes and to copy pointers.
         let recorded = match (object, subjects) {
             (None, [subject]) => history.lock().of(subject),
             _ => history.lock().all().cloned().collect(),

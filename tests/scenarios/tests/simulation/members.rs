@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::future::select_ok;
+use futures::{StreamExt, TryStreamExt, stream::FuturesUnordered};
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Secret};
 use operator_core::{MemberConfig, MemberSource, prelude::*};
 use operator_scenarios::Widget;
@@ -114,10 +114,12 @@ async fn a_member_that_hangs_refuses_or_is_slow_holds_up_no_other_and_is_served_
                 );
             }
             if !matches!(fault, Fault::DelayReply(_)) {
-                // The few keys that get to wait for a slow member never report it, and those can be any keys.
+                // The four keys that get to wait for a slow member need not report it, and those can be any keys.
                 let names = Vec::from_iter((0..24).map(|number| format!("w{number}")));
                 let is_reported = |widget: &Widget| readiness(widget).starts_with("False cluster bad");
-                select_ok(names.iter().map(|name| Box::pin(cluster.wait_for(name, is_reported)))).await?;
+                let reports =
+                    FuturesUnordered::from_iter(names.iter().map(|name| cluster.wait_for(name, is_reported)));
+                reports.take(20).try_collect::<Vec<_>>().await?;
             }
             // A member that is only slow gets all its writes even so.
             let _still_slow = (fault == slow).then_some(active);
