@@ -23,7 +23,7 @@ pub(super) struct Patience {
     home: LiveCx,
     pub(super) cluster: Arc<MemberCluster>,
     /// Cancelled when the visit is to be dropped, or is over.
-    ended: CancellationToken,
+    pub(super) ended: CancellationToken,
     /// How many writes to the hook's own object the visit is making or waiting to make.
     writes_at_home: AtomicUsize,
 }

@@ -11,6 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{
@@ -107,6 +108,11 @@ pub(crate) struct OwnerWrite<'a> {
 }
 
 impl Visit {
+    /// The token that is cancelled when the visit ends.
+    pub(super) fn end(&self) -> CancellationToken {
+        self.patience.ended.clone()
+    }
+
     pub(crate) async fn begin_owner_write(&self) -> OwnerWrite<'_> {
         let _at_home = self.patience.at_home();
         OwnerWrite { recorded: self.placement.stored.lock().await, _at_home }
@@ -229,12 +235,13 @@ impl LiveCx {
         self.visiting(term, visit)
     }
 
-    /// Makes sure that the member's caches show the key's earlier writes, as a run does for its own cluster.
+    /// Makes sure that the member's caches show the key's earlier writes, as a run does for its own cluster. The
+    /// writes of a visit that is still going on are not earlier, but concurrent.
     async fn catch_up(&self) -> Result<(), VisitError> {
         let Some(key) = self.keyed().map(|(run, _)| &run.queue_key) else { return Ok(()) };
         let (pending, failed) =
             (self.pending_writes(), |error: ClusterError| VisitError::Failed(error.into()));
-        if pending.has_writes_in_flight_for(key) {
+        if pending.has_writes_of_ended_visits_for(key) {
             return Err(self.postpone());
         }
         for target in pending.unread_by(key) {

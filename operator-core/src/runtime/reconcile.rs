@@ -60,10 +60,12 @@ impl Reconciliation<'_> {
             return waiting;
         }
         let steps = async {
-            self.read_unconfirmed_writes().await?;
             match &self.plan.hooks {
                 QueueHooks::Objects(hooks) => self.run_object(hooks).await,
-                QueueHooks::Groups(hook) => self.run_group(hook).await,
+                QueueHooks::Groups(hook) => {
+                    self.read_unconfirmed_writes().await?;
+                    self.run_group(hook).await
+                }
             }
         };
         // Read the object before the steps, so that an error is never attributed to an edit made during the run.
@@ -81,7 +83,7 @@ impl Reconciliation<'_> {
         }
     }
 
-    /// Reads live each object that an earlier run of this key may have written without getting a reply.
+    /// Reads live each object that an earlier hook for this key may have written without getting a reply.
     async fn read_unconfirmed_writes(&self) -> OrOutcome<()> {
         self.wait_for_dropped_writes().await?;
         for target in self.cx.pending_writes().unread_by(self.queue_key) {
@@ -164,6 +166,8 @@ impl Reconciliation<'_> {
     async fn run_object(&self, hooks: &ObjectHooks) -> OrOutcome<Outcome> {
         let QueueKey { queue, key } = self.queue_key;
         loop {
+            // In every round, because the hook of the previous round may have dropped a write.
+            self.read_unconfirmed_writes().await?;
             // Read the object before the deleted objects. If it has replaced an object of the same name, that deletion
             // is then already recorded, and `#[on_gone]` sees it first.
             let entry = self.entry();

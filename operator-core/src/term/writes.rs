@@ -4,7 +4,7 @@
 //! conclusive reply, the write is *unconfirmed*: it may have landed, and may still land until its timeout. Three rules
 //! depend on this:
 //!
-//! - Before a key runs again, it waits for its writes in flight, and reads live the objects of its unconfirmed writes.
+//! - Before each hook, a key waits for its writes in flight, and reads live the objects of its unconfirmed writes.
 //! - Before a key's last hook runs, the key's writes must be past their timeouts, and it reads their objects live.
 //! - Before init runs or the lock is released, every write must be past its timeout, and the caches must show the
 //!   write's result.
@@ -12,6 +12,7 @@
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     env::Env,
@@ -26,13 +27,20 @@ const MAX_UNCONFIRMED: usize = 64;
 /// By this long after its deadline, the watches have delivered a write that landed.
 const DELIVERED_AFTER: Duration = Duration::from_mins(1);
 
+struct InFlight {
+    number: u64,
+    /// The key whose run began the write.
+    key: Option<QueueKey>,
+    /// For a write to a member cluster, the token that is cancelled when the visit that began it ends.
+    end_of_visit: Option<CancellationToken>,
+}
+
 #[derive(Default)]
 struct WriteAccounts {
     is_closed: bool,
     /// How many writes have begun.
     begun: u64,
-    /// The number of each write, with the key whose run began it.
-    in_flight: Vec<(u64, Option<QueueKey>)>,
+    in_flight: Vec<InFlight>,
     /// The latest deadline of any unconfirmed write.
     may_land_until: Option<Instant>,
     unconfirmed: Vec<WriteTarget>,
@@ -43,8 +51,8 @@ struct WriteAccounts {
 }
 
 impl WriteAccounts {
-    fn in_flight_for(&self, key: &QueueKey) -> impl Iterator<Item = u64> {
-        self.in_flight.iter().filter(move |(_, of)| of.as_ref() == Some(key)).map(|(number, _)| *number)
+    fn in_flight_for(&self, key: &QueueKey) -> impl Iterator<Item = &InFlight> {
+        self.in_flight.iter().filter(move |write| write.key.as_ref() == Some(key))
     }
 
     fn edit_recent(
@@ -69,12 +77,21 @@ pub(crate) struct PendingWrites(watch::Sender<WriteAccounts>);
 impl PendingWrites {
     /// Counts a write as in flight. Call this before the write's task is spawned, because the run may end before that
     /// task starts.
-    pub(crate) fn begin(&self, key: Option<&QueueKey>, target: WriteTarget) -> PendingWrite {
+    pub(crate) fn begin(
+        &self,
+        key: Option<&QueueKey>,
+        end_of_visit: Option<CancellationToken>,
+        target: WriteTarget,
+    ) -> PendingWrite {
         let mut number = 0;
         self.0.send_if_modified(|accounts| {
             accounts.begun += 1;
             number = accounts.begun;
-            accounts.in_flight.extend((!accounts.is_closed).then(|| (number, key.cloned())));
+            accounts.in_flight.extend((!accounts.is_closed).then(|| InFlight {
+                number,
+                key: key.cloned(),
+                end_of_visit,
+            }));
             false
         });
         PendingWrite { accounts: self.0.clone(), number, key: key.cloned(), target, may_land_until: None }
@@ -92,10 +109,17 @@ impl PendingWrites {
         self.0.borrow().in_flight_for(key).next().is_some()
     }
 
+    /// Whether a write of `key` is still in flight though the visit that began it has ended.
+    pub(crate) fn has_writes_of_ended_visits_for(&self, key: &QueueKey) -> bool {
+        let has_outlived =
+            |write: &InFlight| write.end_of_visit.as_ref().is_some_and(CancellationToken::is_cancelled);
+        self.0.borrow().in_flight_for(key).any(has_outlived)
+    }
+
     /// Waits for the writes of `key` that are in flight now.
     pub(crate) async fn until_ended(&self, key: &QueueKey) {
         let (mut accounts, begun) = (self.0.subscribe(), self.0.borrow().begun);
-        _ = accounts.wait_for(|accounts| accounts.in_flight_for(key).all(|number| number > begun)).await;
+        _ = accounts.wait_for(|accounts| accounts.in_flight_for(key).all(|write| write.number > begun)).await;
     }
 
     /// Until when one of the unconfirmed writes so far could land.
@@ -189,7 +213,7 @@ impl Drop for PendingWrite {
             |targets: &mut Vec<_>, target| targets.extend((!targets.contains(&target)).then_some(target));
         let Self { accounts, number, key, target, may_land_until } = &*self;
         accounts.send_modify(|accounts| {
-            accounts.in_flight.retain(|(other, _)| other != number);
+            accounts.in_flight.retain(|write| write.number != *number);
             let Some(deadline) = *may_land_until else { return };
             accounts.may_land_until = Some(deadline).max(accounts.may_land_until);
             if let Some(key) = key {
@@ -225,7 +249,7 @@ mod tests {
             [2, 3].map(|name| WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(name)));
         let deadline = env.now() + Duration::from_secs(5);
         let [answered, in_flight] = [answered, lost.clone()].map(|target| {
-            let mut write = writes.begin(Some(&key), target);
+            let mut write = writes.begin(Some(&key), None, target);
             assert!(write.admit(deadline));
             write
         });
@@ -240,7 +264,7 @@ mod tests {
         assert_eq!((writes.wait_out(&env).await, env.now()), (vec![lost.clone()], deadline));
         writes.confirm(env.now(), &lost);
         assert_eq!(writes.wait_out(&env).await, []);
-        let mut unsent = writes.begin(None, lost);
+        let mut unsent = writes.begin(None, None, lost);
         writes.close();
         assert!(!unsent.admit(deadline));
     }
@@ -249,8 +273,9 @@ mod tests {
     fn a_key_waits_only_for_its_own_earlier_writes() {
         let writes = PendingWrites::default();
         let [key, other] = [0, 1].map(|name| QueueKey { queue: QueueId(0), key: testing::key(name) });
-        let begin =
-            |key| writes.begin(Some(key), WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(2)));
+        let begin = |key| {
+            writes.begin(Some(key), None, WriteTarget::new(&KindInfo::of::<ConfigMap>(), &testing::key(2)))
+        };
         let (earlier, _others) = (begin(&key), begin(&other));
         let mut ended = pin!(writes.until_ended(&key));
         assert_eq!(ended.as_mut().now_or_never(), None);

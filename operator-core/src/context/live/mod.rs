@@ -297,7 +297,8 @@ impl LiveCx {
 
     /// Counts a write of this run as [in flight](PendingWrites::begin).
     pub(crate) fn begin_write(&self, kind: &Arc<KindInfo>, key: &ObjectKey) -> PendingWrite {
-        self.pending_writes().begin(self.keyed().map(|(run, _)| &run.queue_key), WriteTarget::new(kind, key))
+        let queue_key = self.keyed().map(|(run, _)| &run.queue_key);
+        self.pending_writes().begin(queue_key, self.visit().map(Visit::end), WriteTarget::new(kind, key))
     }
 
     pub(crate) fn children(&self) -> MutexGuard<'_, Option<ChildLog>> {

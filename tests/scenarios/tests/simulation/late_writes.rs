@@ -141,3 +141,44 @@ async fn a_run_waits_for_a_write_that_the_previous_run_has_dropped() -> operator
     }
     Ok(())
 }
+
+/// Stops waiting for its deletion, and lets the run go on to the Widget that has taken the name.
+#[derive(Controller)]
+struct Hurrying(Cache<ConfigMap>, Writer<ConfigMap>);
+
+#[hooks]
+impl Hurrying {
+    #[reconcile]
+    async fn keep(&self, cx: &Cx, _: &Widget) -> Result<()> {
+        self.0.get(cx, Key::new("default", "page"))?;
+        publish(cx, &self.1).await?;
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        Ok(())
+    }
+
+    #[on_gone]
+    async fn clean_up(&self, cx: &Cx, _: &Gone<Widget>) -> Result<()> {
+        withdraw(cx, &self.0, &self.1).now_or_never().unwrap_or(Ok(()))
+    }
+}
+
+#[tokio::test]
+async fn a_hook_waits_for_a_write_that_the_previous_hook_of_its_run_has_dropped() -> operator_testing::Result
+{
+    let scenario = async |cluster: &Cluster| {
+        cluster.settle().await?;
+        let deletions = Requests::verb(Verb::Delete).of::<ConfigMap>().named("page");
+        let _slow = cluster.inject(deletions.clone(), Fault::DelayRequest(Duration::from_secs(1)));
+        cluster.apply(&Widget::with("a", "red")).await?;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        cluster.delete::<Widget>("a").await?;
+        cluster.apply(&Widget::with("a", "blue")).await?;
+        cluster.settle().await?;
+        assert_eq!(cluster.count(deletions), 1);
+        assert!(cluster.has::<ConfigMap>("page").await?, "the new Widget has lost its ConfigMap");
+        Ok(())
+    };
+    let operator = || Operator::new("test").controller::<Hurrying>();
+    let simulation = Simulation::on(Cluster::builder().crd::<Widget>().operator(operator));
+    simulation.only("0").run(|_| {}, scenario).await.map(drop)
+}

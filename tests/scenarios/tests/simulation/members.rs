@@ -162,6 +162,47 @@ async fn a_run_that_waits_for_a_hung_member_gives_way_to_an_edit_at_once() -> Te
     .await
 }
 
+/// Writes two ConfigMaps to one member at the same time. The second closure begins while the first one's write is in flight.
+#[derive(Controller)]
+struct Joiner {
+    members: Members,
+    #[handle(in_members)]
+    writer: Writer<ConfigMap>,
+}
+
+#[hooks]
+impl Joiner {
+    #[reconcile]
+    async fn copy(&self, cx: &Cx, _: &Widget) -> Result<()> {
+        let Some(east) = self.members.get(cx, "east")? else { return Ok(()) };
+        let write = async |name: &str, delay: Duration| {
+            let mut config = config(name, "0");
+            config.metadata.namespace = Some("default".into());
+            sleep(delay).await;
+            self.members.in_one(cx, &east, async |cx| Ok(self.writer.apply(&cx, config).await?)).await
+        };
+        let (first, second) =
+            tokio::join!(write("first", Duration::ZERO), write("second", Duration::from_millis(30)));
+        first.and(second).map(drop)
+    }
+}
+
+#[tokio::test]
+async fn two_closures_of_one_run_work_in_one_member_at_the_same_time() -> TestResult {
+    let operator = || Operator::new("joiner").crd::<Widget>().controller::<Joiner>();
+    play(operator, async |cluster| {
+        let east = cluster.add_member("east").await?;
+        cluster.settle().await?;
+        let _slow =
+            east.inject(Requests::writes().named("first"), Fault::DelayRequest(Duration::from_millis(80)));
+        cluster.apply(&widget("a", "0")).await?;
+        wait_for_value(&east, "second", "0").await?;
+        assert!(!east.has::<ConfigMap>("first").await?, "the second closure has waited for the first");
+        wait_for_value(&east, "first", "0").await
+    })
+    .await
+}
+
 #[tokio::test]
 async fn a_hand_over_waits_only_for_the_writes_that_a_hung_member_was_sent() -> TestResult {
     for has_sent_a_write in [false, true] {
