@@ -27,7 +27,7 @@ const MAX_UNCONFIRMED: usize = 64;
 /// By this long after its deadline, the watches have delivered a write that landed.
 const DELIVERED_AFTER: Duration = Duration::from_mins(1);
 
-struct InFlight {
+struct WriteInFlight {
     number: u64,
     /// The key whose run began the write.
     key: Option<QueueKey>,
@@ -40,7 +40,7 @@ struct WriteAccounts {
     is_closed: bool,
     /// How many writes have begun.
     begun: u64,
-    in_flight: Vec<InFlight>,
+    in_flight: Vec<WriteInFlight>,
     /// The latest deadline of any unconfirmed write.
     may_land_until: Option<Instant>,
     unconfirmed: Vec<WriteTarget>,
@@ -51,7 +51,7 @@ struct WriteAccounts {
 }
 
 impl WriteAccounts {
-    fn in_flight_for(&self, key: &QueueKey) -> impl Iterator<Item = &InFlight> {
+    fn in_flight_for(&self, key: &QueueKey) -> impl Iterator<Item = &WriteInFlight> {
         self.in_flight.iter().filter(move |write| write.key.as_ref() == Some(key))
     }
 
@@ -87,7 +87,7 @@ impl PendingWrites {
         self.0.send_if_modified(|accounts| {
             accounts.begun += 1;
             number = accounts.begun;
-            accounts.in_flight.extend((!accounts.is_closed).then(|| InFlight {
+            accounts.in_flight.extend((!accounts.is_closed).then(|| WriteInFlight {
                 number,
                 key: key.cloned(),
                 end_of_visit,
@@ -112,7 +112,7 @@ impl PendingWrites {
     /// Whether a write of `key` is still in flight though the visit that began it has ended.
     pub(crate) fn has_writes_of_ended_visits_for(&self, key: &QueueKey) -> bool {
         let has_outlived =
-            |write: &InFlight| write.end_of_visit.as_ref().is_some_and(CancellationToken::is_cancelled);
+            |write: &WriteInFlight| write.end_of_visit.as_ref().is_some_and(CancellationToken::is_cancelled);
         self.0.borrow().in_flight_for(key).any(has_outlived)
     }
 
