@@ -165,7 +165,7 @@ fn proxy_from_environment(server: &Uri) -> Option<String> {
     let hosts = Vec::from_iter(
         exceptions.split(',').map(|entry| entry.trim().trim_start_matches("*.").trim_end_matches(&port)),
     );
-    let matcher = Matcher::builder().all("http://any").no(hosts.join(",")).build();
+    let matcher = Matcher::builder().all("http://any").no(hosts.join(",")).build_lossy();
     (!hosts.contains(&"*") && matcher.intercept(server).is_some()).then_some(proxy)
 }
 
