@@ -1,4 +1,4 @@
-//! What a term has learned from its writes. It holds hashes, and never a copy of an object.
+//! What a term has learned from its writes. It holds hashes, and an object only until that has been examined.
 //!
 //! The next term starts with an empty memory. As a result, a write may cost one more request, a child or a condition
 //! that would have been removed may stay, and a workload that is being recreated may lose its replica count.
@@ -10,6 +10,7 @@ use std::{
 
 use super::fights::RepeatedWrites;
 use crate::{
+    cache::Record,
     diff::Fingerprint,
     types::{Digest, ExpiringMap, HashMap, HashSet, KindInfo, LONGEST_DELAY},
 };
@@ -21,6 +22,9 @@ const UNCACHED_NOTES: Duration = Duration::from_hours(24);
 pub(crate) struct WriteMemory {
     /// The notes on each object, by the object's UID and then by the writer.
     notes: ExpiringMap<Digest, Vec<(Digest, Notes)>>,
+    /// By object and writer, a reply that nothing has been learned from yet, with the hash of the desired state that
+    /// was sent. An entry outlasts its write only if the hook has dropped that write.
+    pub(crate) unexamined_replies: ExpiringMap<Digest, (u64, Arc<Record>)>,
     /// By the child's UID, the `Owned` field whose `apply_only` last named the child.
     pub(crate) listed_by: HashMap<Digest, Digest>,
     /// The UIDs of the objects that were seen being deleted with `--cascade=orphan`. The garbage collector may remove

@@ -6,7 +6,7 @@
 //! object and those differences stay the same, there is nothing to send. If no fingerprint settles the question, a dry
 //! run does.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 
@@ -14,6 +14,7 @@ use super::{attempt::Guard, definition::TRUSTED_FOR, target::Target};
 use crate::{
     cache::Record,
     client::Call,
+    context::LiveCx,
     diff::{
         Difference, Fingerprint, Mismatch,
         compare::is_zero,
@@ -29,12 +30,31 @@ pub(crate) const FINGERPRINT_PREFIX: &str = "operator-core/fingerprint-";
 /// For this long after an init hook or a task starts, its writes are treated like those of a key's first pass.
 const START_OF_A_TASK: Duration = Duration::from_mins(1);
 
+/// How long the reply to a dropped write is kept for the hook's next run.
+const UNEXAMINED_REPLY_LIFETIME: Duration = Duration::from_hours(1);
+
 /// What a hook has asked to be stored in one object.
 pub(super) struct DesiredState<'a> {
     pub(super) write: WriteType,
     pub(super) hash: u64,
     /// Finds where a given version of the object differs from the desired state.
     pub(super) differences: &'a (dyn Fn(&Record) -> Vec<Difference> + Sync),
+}
+
+/// Identifies one writer's [`DesiredState`] for one object, in the task that sends the write.
+#[derive(Clone, Copy)]
+pub(super) struct DesiredId {
+    object_and_writer: Digest,
+    hash: u64,
+}
+
+impl DesiredId {
+    /// Keeps `reply` until the writer has learned from it, which a later run does if the hook has dropped the write.
+    pub(super) fn keep_reply(self, cx: &LiveCx, reply: Arc<Record>) {
+        let now = cx.env().now();
+        let (entry, expiry) = ((self.hash, reply), now + UNEXAMINED_REPLY_LIFETIME);
+        cx.term().memory().unexamined_replies.insert(now, self.object_and_writer, entry, expiry);
+    }
 }
 
 /// What the object's fingerprint annotation says about its present differences from the desired state.
@@ -125,6 +145,7 @@ impl Target<'_> {
         reply: &Record,
         left: Vec<Difference>,
     ) -> Vec<Difference> {
+        self.take_unexamined_reply(desired);
         self.learn_empty_values(sent, &left);
         let rewrites = self.rewrites_among(&left);
         let last_write = (!rewrites.is_empty()).then(|| LastWrite {
@@ -154,6 +175,30 @@ impl Target<'_> {
         if guard == Guard::Version || left.iter().all(was_sent) {
             self.learn_from(desired, sent, reply, left);
         }
+    }
+
+    /// As [`learn_from`](Self::learn_from), for an earlier write of `desired` to `current` that the hook has dropped.
+    /// Without this, a hook that never waits long enough would send the same write for ever.
+    pub(super) fn learn_from_dropped_write(
+        &self,
+        desired: &DesiredState,
+        current: &Record,
+    ) -> Vec<Difference> {
+        match self.take_unexamined_reply(desired) {
+            Some((hash, reply)) if hash == desired.hash && reply.uid == current.uid => {
+                self.learn_from(desired, &[], &reply, (desired.differences)(&reply))
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub(super) fn id_of(&self, desired: &DesiredState) -> DesiredId {
+        let object_and_writer = Digest::of((self.kind, &self.key, &self.manager, desired.write));
+        DesiredId { object_and_writer, hash: desired.hash }
+    }
+
+    fn take_unexamined_reply(&self, desired: &DesiredState) -> Option<(u64, Arc<Record>)> {
+        self.cx.term().memory().unexamined_replies.remove(&self.id_of(desired).object_and_writer)
     }
 
     fn empty_values_among(&self, differences: &[Difference]) -> Vec<Digest> {

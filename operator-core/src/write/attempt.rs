@@ -13,7 +13,10 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use super::{
-    at_rest::differs_only_in_fingerprints, exchange::Exchange, target::Target, trace::WrittenFields,
+    at_rest::{DesiredId, differs_only_in_fingerprints},
+    exchange::Exchange,
+    target::Target,
+    trace::WrittenFields,
 };
 use crate::{
     cache::{Observation, Parser, Record},
@@ -123,15 +126,17 @@ impl<'a> Attempt<'a> {
         call: Call,
         changes: &[Difference],
     ) -> Result<Option<Observation>, ClusterError> {
-        self.send_as(self.target.manager.clone(), call, changes).await
+        self.send_as(self.target.manager.clone(), call, changes, None).await
     }
 
-    /// As [`send`](Self::send), under another field manager.
+    /// As [`send`](Self::send), under the given field manager. Pass `desired` if the caller is going to learn the
+    /// server's rewrites from the reply.
     pub(super) async fn send_as(
         &mut self,
         manager: Arc<str>,
         call: Call,
         changes: &[Difference],
+        desired: Option<DesiredId>,
     ) -> Result<Option<Observation>, ClusterError> {
         if !std::mem::take(&mut self.has_passed_rate_limiter) && self.has_moved_while_waiting().await {
             self.has_passed_rate_limiter = true;
@@ -139,7 +144,9 @@ impl<'a> Attempt<'a> {
         }
         let request = Arc::new(Request { manager: Some(manager.clone()), ..self.target.request(call) });
         let failure =
-            match send_with_retries(self.target.cx, &request, self.basis(), self.guard(), changes).await {
+            match send_with_retries(self.target.cx, &request, self.basis(), self.guard(), changes, desired)
+                .await
+            {
                 Ok(reply) => {
                     let present = matches!(reply, Observation::Present(_)).then(|| reply.record().clone());
                     (self.basis, self.managed_fields) = (present, None);
@@ -151,7 +158,7 @@ impl<'a> Attempt<'a> {
                     let completed =
                         self.target.with_required_nulls(request.call.clone(), basis.as_deref(), &error);
                     return match Box::pin(completed).await {
-                        Some(call) => Box::pin(self.send_as(manager, call, changes)).await,
+                        Some(call) => Box::pin(self.send_as(manager, call, changes, desired)).await,
                         None => Err(error),
                     };
                 }
@@ -188,12 +195,14 @@ pub(super) async fn send_with_retries(
     basis: Option<Arc<Record>>,
     guard: Guard,
     changes: &[Difference],
+    desired: Option<DesiredId>,
 ) -> Result<Observation, Failure> {
     let fields = WrittenFields::of(cx, &request.call, changes);
     let mut tries = 1;
     loop {
         // In a task of its own, so that the reply reaches the caches even if the hook is dropped.
-        let exchange = boxed_exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone());
+        let exchange =
+            boxed_exchange(cx.clone(), request.clone(), basis.clone(), guard, fields.clone(), desired);
         let result = cx.env().spawn(exchange.in_current_span()).await;
         match result.unwrap_or_else(|error| Err(Failure::NoReply(error.to_string()))) {
             Err(failure) if failure.is_throttling() && tries < MAX_TRIES && !cx.is_cancelled() => tries += 1,
@@ -211,9 +220,10 @@ fn boxed_exchange(
     basis: Option<Arc<Record>>,
     guard: Guard,
     fields: WrittenFields,
+    desired: Option<DesiredId>,
 ) -> BoxFuture<'static, Result<Observation, Failure>> {
     let pending = cx.begin_write(&request.kind, &request.key);
-    Box::pin(exchange(cx, pending, request, basis, guard, fields))
+    Box::pin(exchange(cx, pending, request, basis, guard, fields, desired))
 }
 
 async fn exchange(
@@ -223,6 +233,7 @@ async fn exchange(
     basis: Option<Arc<Record>>,
     guard: Guard,
     fields: WrittenFields,
+    desired: Option<DesiredId>,
 ) -> Result<Observation, Failure> {
     let term = cx.term();
     let exchange = Exchange::begin(&cx, pending).await?;
@@ -233,6 +244,10 @@ async fn exchange(
     fields.note_write(&cx, &request, &result);
     if let Ok(observation) = &result {
         term.caches().written(&request.kind, basis.as_ref(), observation);
+    }
+    // Only with the version guard is every difference in the reply certain to be the server's.
+    if let (Some(desired), Ok(Observation::Present(reply)), Guard::Version) = (desired, &result, guard) {
+        desired.keep_reply(&cx, reply.clone());
     }
     exchange.end(match (&result, basis.as_deref()) {
         (Ok(Observation::Present(reply)), Some(basis)) if basis.is_same_version(reply) => WriteEffect::None,

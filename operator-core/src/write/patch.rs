@@ -56,6 +56,7 @@ impl Target<'_> {
                 }
                 Guard::Uid => Call::Patch(guard.json_patch(&basis, &stored, &patched, &[])),
             };
+            self.learn_from_dropped_write(&state, &basis);
             let is_at_rest = self
                 .is_at_rest(&state, &basis, &differences, Annotation::Unusable, || call(Guard::Uid))
                 .await;
@@ -67,7 +68,9 @@ impl Target<'_> {
                 return Ok(basis);
             } else if self.postpones(&repeat).await {
                 return Ok(basis);
-            } else if let Some(reply) = attempt.send(call(attempt.guard()), &differences).await? {
+            }
+            let (manager, id) = (self.manager.clone(), Some(self.id_of(&state)));
+            if let Some(reply) = attempt.send_as(manager, call(attempt.guard()), &differences, id).await? {
                 self.count_write(&repeat);
                 let left = differences_of(reply.record());
                 self.learn_from_patch(&state, &differences, reply.record(), left, attempt.guard());

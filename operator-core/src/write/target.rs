@@ -159,7 +159,7 @@ impl<'a> Target<'a> {
         loop {
             let request = Arc::new(self.request(call));
             self.cx.api().throttle().await;
-            let error = match send_with_retries(self.cx, &request, None, Guard::Version, &[]).await {
+            let error = match send_with_retries(self.cx, &request, None, Guard::Version, &[], None).await {
                 Ok(created) => return Ok(created.record().clone()),
                 Err(failure) => request.error(&failure),
             };
@@ -212,7 +212,7 @@ impl<'a> Target<'a> {
         let request =
             Arc::new(self.request(self.deletion_of(object, Propagation::Background, Guard::Version)));
         self.cx.api().throttle().await;
-        match send_with_retries(self.cx, &request, Some(object.clone()), Guard::Version, &[]).await {
+        match send_with_retries(self.cx, &request, Some(object.clone()), Guard::Version, &[], None).await {
             Err(failure) if failure.is_missing_object() => Ok(()),
             Err(failure) if failure.may_be_a_race() => Err(self.changed_since_read()),
             result => result.map(drop).map_err(|failure| request.error(&failure)),

@@ -190,9 +190,16 @@ impl<'a> Apply<'a> {
         loop {
             let basis = attempt.basis();
             let (current, comparison) = (basis.as_deref(), self.compare(basis.as_deref())?);
-            if !precondition.allows(current).await? || self.is_at_rest(&state, current, &comparison).await {
+            if !precondition.allows(current).await? {
                 target.note_skip();
                 return Ok(basis);
+            }
+            if let Some(current) = &basis {
+                let rewrites = target.learn_from_dropped_write(&state, current);
+                if self.is_at_rest(&state, current, &comparison).await {
+                    target.note_skip();
+                    return Ok(Some(self.with_fingerprint(current.clone(), &rewrites).await));
+                }
             }
             let differences = &comparison.differences;
             let repeat = Repeat { desired: &state, current, differences, owner: self.owner.as_ref() };
@@ -217,7 +224,8 @@ impl<'a> Apply<'a> {
                 continue;
             }
             let call = Call::Patch(target.apply_patch(body, current, attempt.guard()));
-            match attempt.send(call, differences).await {
+            match attempt.send_as(target.manager.clone(), call, differences, Some(target.id_of(&state))).await
+            {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
                     if !progress.has_repaired {
@@ -292,10 +300,10 @@ impl<'a> Apply<'a> {
     async fn is_at_rest(
         &self,
         state: &DesiredState<'_>,
-        current: Option<&Record>,
+        current: &Record,
         comparison: &Comparison<'_>,
     ) -> bool {
-        let (Some(current), Comparison { differences, .. }) = (current, comparison) else { return false };
+        let differences = &comparison.differences;
         let call =
             || Call::Patch(self.target.apply_patch(self.annotated(comparison), Some(current), Guard::Uid));
         differences.is_empty()
@@ -384,7 +392,7 @@ impl<'a> Apply<'a> {
                     attempt.guard().json_patch(current, stored, &object, &["/metadata/ownerReferences"]);
                 // The apply that follows changes no value. It makes our manager the owner of the fields.
                 progress.has_repaired =
-                    attempt.send_as(repairer.manager, Call::Patch(patch), differences).await?.is_some();
+                    attempt.send_as(repairer.manager, Call::Patch(patch), differences, None).await?.is_some();
                 if progress.has_repaired {
                     self.report_removal(current, &removed);
                 }

@@ -192,7 +192,7 @@ impl Apply<'_> {
                 None => Call::Create(fields.into()),
             }));
             cx.api().throttle().await;
-            match send_with_retries(cx, &request, stored, Guard::Version, &[]).await {
+            match send_with_retries(cx, &request, stored, Guard::Version, &[], None).await {
                 Ok(_) => {
                     limit.note_claims(cx.env().now(), &claims);
                     return Ok(obstacle);

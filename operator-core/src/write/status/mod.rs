@@ -118,11 +118,11 @@ impl StatusWrite<'_> {
             let replan = |record: &Record| {
                 self.plan(record, schema.as_deref(), others.as_ref(), cannot_apply).ok()?.ok()
             };
-            let differences_of = |record: &Record| {
-                replan(record).map_or_else(|| plan.differences.clone(), |plan| plan.differences)
-            };
+            let differences_of =
+                |record: &Record| replan(record).map(|plan| plan.differences).unwrap_or_default();
             let state = DesiredState { write: WriteType::Status, hash, differences: &differences_of };
             let call = || self.call(plan.desired.clone(), &plan, &current, Guard::Uid);
+            target.learn_from_dropped_write(&state, &current);
             if target.is_at_rest(&state, &current, &plan.differences, Annotation::Unusable, call).await {
                 self.note_skip();
                 self.remember_conditions(&plan);
@@ -155,9 +155,11 @@ impl StatusWrite<'_> {
             } else {
                 target.manager.clone()
             };
+            self.remember_added_conditions(&plan);
+            let id = Some(target.id_of(&state));
             // Nothing below reads `plan.desired`.
             let call = self.call(plan.desired.take(), &plan, &current, guard);
-            match attempt.send_as(manager, call, &plan.differences).await {
+            match attempt.send_as(manager, call, &plan.differences, id).await {
                 Ok(None) => {}
                 Ok(Some(reply)) => {
                     let mut left = Vec::new();
@@ -239,6 +241,17 @@ impl StatusWrite<'_> {
         if plan.has_other_conditions_than_before {
             self.target.edit_notes(self.uid, WriteType::Status, |notes| {
                 notes.conditions.clone_from(&plan.conditions)
+            });
+        }
+    }
+
+    /// Call this before the request. The conditions may be stored even if the reply is lost or the hook drops the
+    /// write, and a later write must be able to remove them.
+    fn remember_added_conditions(&self, plan: &StatusPlan) {
+        if plan.has_other_conditions_than_before && plan.patched.is_some() {
+            self.target.edit_notes(self.uid, WriteType::Status, |notes| {
+                notes.conditions.retain(|earlier| !plan.conditions.contains(earlier));
+                notes.conditions.extend(&plan.conditions);
             });
         }
     }

@@ -35,6 +35,7 @@ mod watches;
 // Writes
 mod children;
 mod deletions;
+mod dropped_writes;
 mod events;
 mod kept;
 mod leftovers;

@@ -218,6 +218,23 @@ async fn conditions_merge_by_type_in_an_atomic_list_and_with_no_schema() {
 }
 
 #[tokio::test]
+async fn a_condition_in_an_atomic_list_is_removed_though_the_hook_never_saw_the_reply_that_added_it() {
+    let site = Site::with_gadgets().await;
+    site.put(gadget(json!({}))).await;
+    site.edit_status::<Gadget>("auditor", json!({"conditions": [theirs("Audited")]})).await;
+    site.start::<Reporter>().await;
+    report(&site, json!({"conditions": ours(&["Synced"])})).await;
+
+    // The reply is held back until the write has timed out. By then the hook wants the condition gone.
+    let _held = site.inject_once(Requests::writes().of::<Gadget>(), Fault::StallReply);
+    ask(&site, json!({"status": json!({"conditions": ours(&["Synced", "Stale"])}).to_string()})).await;
+    let types = async || types_in(&site.stored::<Gadget>().await["status"]["conditions"]).join(" ");
+    until("the condition is stored", async || types().await == "Audited Synced Stale").await;
+    report(&site, json!({"conditions": ours(&["Synced"])})).await;
+    assert_eq!(types().await, "Audited Synced");
+}
+
+#[tokio::test]
 async fn conditions_are_stamped_wherever_they_stand_and_their_times_hold_still() {
     let site = Site::with_gadgets().await;
     site.put(gadget(json!({}))).await;
