@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
+use k8s_openapi::api::core::v1::ResourceQuota;
 
 use crate::support::*;
 
@@ -66,4 +67,27 @@ async fn a_dropped_patch_that_the_server_rewrites_is_sent_once_and_again_after_a
     ))
     .await;
     until("the edit is undone", async || site.stored::<Deployment>().await["spec"] == before).await;
+}
+
+#[derive(Controller)]
+struct HurriedReporter(StatusWriter<ResourceQuota>, Given<Journal>);
+
+#[hooks]
+impl HurriedReporter {
+    #[reconcile]
+    async fn run(&self, cx: &Cx, quota: &ResourceQuota) -> Result<()> {
+        let status = serde_json::from_value(json!({"used": {"cpu": "0.5"}}))?;
+        hurry(cx, &self.1, async { Ok(self.0.set(cx, quota, status).await?) })
+    }
+}
+
+#[tokio::test]
+async fn a_dropped_status_that_the_server_rewrites_is_sent_once() {
+    let site = Site::new().await;
+    site.start::<HurriedReporter>().await;
+    site.settle().await.unwrap();
+    site.put(object::<ResourceQuota>(json!({}))).await;
+    site.journal.has("done").await;
+    assert_eq!(site.stored::<ResourceQuota>().await["status"]["used"]["cpu"], "500m");
+    assert_eq!(site.writes_of::<ResourceQuota>(), 1);
 }
